@@ -1,0 +1,1 @@
+//! Configuration files as one checked model. Internal to Tightwire: no stable API.

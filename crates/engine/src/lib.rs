@@ -1,0 +1,1 @@
+//! Frames, lanes and crypto workers. Internal to Tightwire: no stable API.

@@ -1,0 +1,1 @@
+//! AF_XDP, XDP, TUN, UDP and netlink. Internal to Tightwire: no stable API.

@@ -1,0 +1,1 @@
+//! Header views, checksums and prefix tables. Internal to Tightwire: no stable API.

@@ -1,0 +1,1 @@
+//! WireGuard without I/O or clock. Internal to Tightwire: no stable API.
