@@ -1,1 +1,3 @@
 //! AF_XDP, XDP, TUN, UDP and netlink. Internal to Tightwire: no stable API.
+
+pub mod netlink;
