@@ -1,0 +1,47 @@
+//! The back ends, and which of them this CPU can run.
+
+use std::fmt;
+
+/// An implementation of the cipher. All give the same bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Backend {
+    /// Batches on AVX-512 F, BW, VL and IFMA.
+    Avx512,
+    /// Batches on AVX2.
+    Avx2,
+    /// aws-lc-rs, packet by packet, on any CPU.
+    Portable,
+}
+
+impl Backend {
+    /// The name that users see.
+    pub fn name(self) -> &'static str {
+        match self {
+            Backend::Avx512 => "avx512",
+            Backend::Avx2 => "avx2",
+            Backend::Portable => "portable",
+        }
+    }
+
+    /// The fastest back end that this CPU can run.
+    pub fn best() -> Backend {
+        Backend::available().next().unwrap_or(Backend::Portable)
+    }
+
+    /// The back ends that this CPU can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Backend> {
+        [Backend::Avx512, Backend::Avx2, Backend::Portable]
+            .into_iter()
+            .filter(|backend| backend.is_available())
+    }
+
+    pub(crate) fn is_available(self) -> bool {
+        self == Backend::Portable
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
