@@ -1,0 +1,88 @@
+//! Where a peer is, and which of our addresses it talks to.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+
+/// A remote address with the local address that replies must come from, if one is known.
+///
+/// One is built and compared for every packet, so it is flat: 40 bytes without padding.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    remote: [u8; 16],
+    local: [u8; 16],
+    scope_id: u32,
+    port: u16,
+    remote_family: Family,
+    local_family: Family,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Family {
+    Absent,
+    V4,
+    V6,
+}
+
+impl Endpoint {
+    /// Keeps an IPv6 scope and ignores the flow label, which may differ from packet to packet.
+    #[inline]
+    pub fn new(remote: SocketAddr, local: Option<IpAddr>) -> Endpoint {
+        let (remote_family, remote_bytes) = flatten(remote.ip());
+        let (local_family, local) = local.map_or((Family::Absent, [0; 16]), flatten);
+        Endpoint {
+            remote: remote_bytes,
+            local,
+            scope_id: match remote {
+                SocketAddr::V4(_) => 0,
+                SocketAddr::V6(remote) => remote.scope_id(),
+            },
+            port: remote.port(),
+            remote_family,
+            local_family,
+        }
+    }
+
+    #[inline]
+    pub fn remote(&self) -> SocketAddr {
+        match self.remote_family {
+            Family::V4 => SocketAddr::from((ipv4(self.remote), self.port)),
+            _ => SocketAddrV6::new(self.remote.into(), self.port, 0, self.scope_id).into(),
+        }
+    }
+
+    /// The sticky source address. Without one, the routing table chooses.
+    #[inline]
+    pub fn local(&self) -> Option<IpAddr> {
+        match self.local_family {
+            Family::Absent => None,
+            Family::V4 => Some(ipv4(self.local).into()),
+            Family::V6 => Some(Ipv6Addr::from(self.local).into()),
+        }
+    }
+}
+
+#[inline]
+fn flatten(address: IpAddr) -> (Family, [u8; 16]) {
+    match address {
+        IpAddr::V4(address) => {
+            let mut bytes = [0; 16];
+            bytes[..4].copy_from_slice(&address.octets());
+            (Family::V4, bytes)
+        }
+        IpAddr::V6(address) => (Family::V6, address.octets()),
+    }
+}
+
+#[inline]
+fn ipv4([a, b, c, d, ..]: [u8; 16]) -> Ipv4Addr {
+    Ipv4Addr::new(a, b, c, d)
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.local() {
+            Some(local) => write!(f, "{} from {local}", self.remote()),
+            None => write!(f, "{}", self.remote()),
+        }
+    }
+}
