@@ -1,1 +1,16 @@
 //! Header views, checksums and prefix tables. Internal to Tightwire: no stable API.
+//!
+//! A view checks lengths once, in `parse`; after that none of its methods can panic.
+
+pub mod checksum;
+mod ecn;
+pub mod ethernet;
+pub mod icmp;
+mod ip;
+mod prefix;
+mod udp;
+
+pub use ecn::Ecn;
+pub use ip::IpPacket;
+pub use prefix::PrefixTable;
+pub use udp::{Datagram, UdpTemplate};

@@ -1,0 +1,140 @@
+//! The Internet checksum (RFC 1071).
+//!
+//! Sums are kept in the machine's byte order, which one's-complement addition does not care about.
+
+#[cfg(target_arch = "x86_64")]
+mod simd;
+
+use std::net::IpAddr;
+use std::ops::Add;
+
+/// A sum that has not been folded yet. It has room for 2³¹ words of 32 bits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sum(u64);
+
+impl Sum {
+    /// Sums bytes that start at an even offset of their packet.
+    #[inline]
+    pub fn of(bytes: &[u8]) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(sum) = simd::sum(bytes) {
+            return Self(sum);
+        }
+        Self(sum_words(bytes))
+    }
+
+    /// One 16-bit field with this value.
+    #[inline]
+    pub fn word(value: u16) -> Self {
+        Self(u64::from(value.to_be()))
+    }
+
+    /// The pseudo-header of TCP, UDP and ICMPv6.
+    #[inline]
+    pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16) -> Self {
+        let address = |address| match address {
+            IpAddr::V4(address) => Self(sum_words(&address.octets())),
+            IpAddr::V6(address) => Self(sum_words(&address.octets())),
+        };
+        address(source) + address(destination) + Self::word(protocol.into()) + Self::word(len)
+    }
+
+    /// The sum as it stands in a field that a NIC is to complete.
+    #[inline]
+    pub fn folded(self) -> [u8; 2] {
+        let half = (self.0.wrapping_add(self.0.rotate_left(32)) >> 32) as u32;
+        ((half.wrapping_add(half.rotate_left(16)) >> 16) as u16).to_ne_bytes()
+    }
+
+    /// The value of the checksum field. It is zero for bytes that hold a correct checksum.
+    #[inline]
+    pub fn checksum(self) -> [u8; 2] {
+        self.folded().map(|byte| !byte)
+    }
+}
+
+impl Add for Sum {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+}
+
+/// Does what a NIC's checksum offload does, for a segment whose checksum field, at `field`, holds
+/// the folded pseudo-header sum.
+#[inline]
+pub fn complete(segment: &mut [u8], field: usize) {
+    let checksum = match Sum::of(segment).checksum() {
+        // To UDP, zero means "no checksum"; to TCP, both forms are the same.
+        [0, 0] => [0xff, 0xff],
+        checksum => checksum,
+    };
+    if let Some(field) = segment.get_mut(field..field + 2) {
+        field.copy_from_slice(&checksum);
+    }
+}
+
+/// Written so that the compiler vectorises it, at three operations for each vector: the sum of
+/// the low halves follows from the wrapped sum of whole words and the sum of the high halves.
+#[inline(always)]
+fn sum_words(bytes: &[u8]) -> u64 {
+    let (words, tail) = bytes.as_chunks::<8>();
+    let (mut whole, mut high) = (0u64, 0u64);
+    for word in words {
+        let word = u64::from_ne_bytes(*word);
+        whole = whole.wrapping_add(word);
+        high = high.wrapping_add(word >> 32);
+    }
+    let mut sum = whole.wrapping_sub(high << 32) + high;
+    let (pairs, odd) = tail.as_chunks::<2>();
+    for pair in pairs {
+        sum += u64::from(u16::from_ne_bytes(*pair));
+    }
+    if let [byte] = odd {
+        sum += u64::from(u16::from_ne_bytes([*byte, 0]));
+    }
+    sum
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    fn by_the_book(bytes: &[u8]) -> [u8; 2] {
+        let mut sum = 0u32;
+        for pair in bytes.chunks(2) {
+            sum += u32::from(u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
+            sum = (sum & 0xffff) + (sum >> 16);
+        }
+        (!(sum as u16)).to_be_bytes()
+    }
+
+    #[test]
+    fn matches_the_example_of_rfc_1071() {
+        let bytes = [0x00, 0x01, 0xf2, 0x03, 0xf4, 0xf5, 0xf6, 0xf7];
+        assert_eq!(Sum::of(&bytes).folded(), [0xdd, 0xf2]);
+    }
+
+    #[test]
+    fn matches_the_plain_algorithm_at_every_length() {
+        let mut random = vec![0; 65_535];
+        StdRng::seed_from_u64(1).fill_bytes(&mut random);
+        for bytes in [random, vec![0xff; 65_535], vec![0; 65_535]] {
+            for len in (0..1600).chain([9000, 65_534]) {
+                let bytes = &bytes[len % 2..][..len];
+                assert_eq!(Sum::of(bytes).checksum(), by_the_book(bytes), "{len}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_completed_checksum_is_never_zero() {
+        let mut segment = [0xff, 0xff, 0, 0];
+        complete(&mut segment, 2);
+        assert_eq!(segment, [0xff; 4]);
+    }
+}

@@ -1,0 +1,32 @@
+//! The same loop, compiled for wider vectors and chosen at run time.
+#![allow(unsafe_code)]
+
+use super::sum_words;
+
+/// Below this the call and the final reduction cost more than wide vectors save.
+const WORTHWHILE: usize = 256;
+
+#[inline]
+pub(super) fn sum(bytes: &[u8]) -> Option<u64> {
+    if bytes.len() < WORTHWHILE {
+        None
+    } else if is_x86_feature_detected!("avx512f") {
+        // SAFETY: the CPU has AVX-512F.
+        Some(unsafe { sum_avx512(bytes) })
+    } else if is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2.
+        Some(unsafe { sum_avx2(bytes) })
+    } else {
+        None
+    }
+}
+
+#[target_feature(enable = "avx512f")]
+fn sum_avx512(bytes: &[u8]) -> u64 {
+    sum_words(bytes)
+}
+
+#[target_feature(enable = "avx2")]
+fn sum_avx2(bytes: &[u8]) -> u64 {
+    sum_words(bytes)
+}

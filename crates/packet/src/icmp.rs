@@ -1,0 +1,107 @@
+//! The one ICMP error that a WireGuard device makes itself: there is no peer for this packet.
+
+use std::net::IpAddr;
+
+use crate::IpPacket;
+use crate::checksum::Sum;
+use crate::ip::protocol;
+use crate::udp::write_ip_header;
+
+/// The longest error: IPv6's minimum MTU (RFC 4443).
+pub const MAX_LEN: usize = 1280;
+/// RFC 1812, section 4.3.2.3.
+const MAX_V4_LEN: usize = 576;
+const HEADER_LEN: usize = 8;
+const TTL: u8 = 64;
+
+/// Builds a host-unreachable for `packet`, unless it is one that must not be answered.
+///
+/// The error comes from the packet's destination: Linux would refuse one of its own addresses as
+/// the source of a packet that arrives on the tunnel's device.
+pub fn unreachable<'a>(
+    packet: &IpPacket<impl AsRef<[u8]>>,
+    buffer: &'a mut [u8; MAX_LEN],
+) -> Option<&'a [u8]> {
+    if !may_answer(packet) {
+        return None;
+    }
+    let (protocol, type_and_code, limit) = if packet.is_ipv4() {
+        (protocol::ICMP, [3, 1], MAX_V4_LEN)
+    } else {
+        (protocol::ICMP_V6, [1, 3], MAX_LEN)
+    };
+    let (source, destination) = (packet.destination(), packet.source());
+    buffer.fill(0);
+    let ip_len = write_ip_header(buffer, source, destination, protocol, TTL)?;
+    let quoted = packet.bytes().len().min(limit - ip_len - HEADER_LEN);
+    let error = &mut buffer[..ip_len + HEADER_LEN + quoted];
+
+    let (ip, icmp) = error.split_at_mut(ip_len);
+    icmp[..2].copy_from_slice(&type_and_code);
+    icmp[HEADER_LEN..].copy_from_slice(&packet.bytes()[..quoted]);
+    let mut sum = Sum::of(icmp);
+    if packet.is_ipv4() {
+        ip[2..4].copy_from_slice(&((ip_len + icmp.len()) as u16).to_be_bytes());
+        let checksum = Sum::of(ip).checksum();
+        ip[10..12].copy_from_slice(&checksum);
+    } else {
+        ip[4..6].copy_from_slice(&(icmp.len() as u16).to_be_bytes());
+        sum = sum + Sum::pseudo_header(source, destination, protocol, icmp.len() as u16);
+    }
+    icmp[2..4].copy_from_slice(&sum.checksum());
+    Some(error)
+}
+
+/// No error about an error, a fragment, or a packet that is not between two single hosts.
+fn may_answer(packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
+    let single = |address: IpAddr| {
+        let broadcast = matches!(address, IpAddr::V4(address) if address.is_broadcast());
+        !(broadcast || address.is_multicast() || address.is_unspecified())
+    };
+    let answerable = match packet.segment() {
+        Some((protocol::ICMP, icmp)) => matches!(icmp.first(), Some(0 | 8 | 13..=18)),
+        Some((protocol::ICMP_V6, icmp)) => matches!(icmp.first(), Some(128..)),
+        other => other.is_some(),
+    };
+    answerable && single(packet.source()) && single(packet.destination())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::udp::tests::{V4, V6, packet};
+
+    fn answer(packet: &[u8]) -> Option<Vec<u8>> {
+        unreachable(&IpPacket::parse(packet).unwrap(), &mut [0; MAX_LEN]).map(<[u8]>::to_vec)
+    }
+
+    #[test]
+    fn the_error_goes_back_to_the_sender_and_quotes_its_packet() {
+        for ((source, destination), kind, len) in [(V4, [3, 1], 576), (V6, [1, 3], 1280)] {
+            let original = IpPacket::parse(packet(source, destination, &[7; 1400])).unwrap();
+            let error = IpPacket::parse(answer(original.bytes()).unwrap()).unwrap();
+            assert_eq!(error.bytes().len(), len);
+            assert_eq!(error.destination(), original.source());
+            assert!(error.is_plainly_forwardable());
+
+            let (protocol, icmp) = error.segment().unwrap();
+            assert_eq!(icmp[..2], kind);
+            assert!(original.bytes().starts_with(&icmp[HEADER_LEN..]));
+            let mut sum = Sum::of(icmp);
+            if !error.is_ipv4() {
+                sum = sum + Sum::pseudo_header(error.source(), error.destination(), protocol, 1240);
+            }
+            assert_eq!(sum.checksum(), [0, 0]);
+        }
+    }
+
+    #[test]
+    fn errors_and_multicast_get_no_answer() {
+        for (source, destination) in [V4, V6] {
+            let error = answer(&packet(source, destination, b"")).unwrap();
+            assert_eq!(answer(&error), None);
+        }
+        assert_eq!(answer(&packet(V4.0, "224.0.0.5:1", b"")), None);
+        assert_eq!(answer(&packet(V6.0, "[ff02::2]:1", b"")), None);
+    }
+}

@@ -1,0 +1,200 @@
+//! Longest-prefix match on an immutable table.
+//!
+//! Nested prefixes are flattened into disjoint ranges, so a lookup is a branch-free binary search
+//! in one array, whatever the prefix lengths. A table of n prefixes has at most 2n + 1 ranges.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+/// The slot of a range that no prefix covers.
+const UNCOVERED: u32 = u32::MAX;
+
+pub struct PrefixTable<T> {
+    v4: Ranges<u32>,
+    v6: Ranges<u128>,
+    values: Vec<T>,
+}
+
+impl<T> PrefixTable<T> {
+    /// A match of lower rank wins over any of higher rank, as one routing table does over the next.
+    /// Within a rank the longest prefix wins, and of equal prefixes the first.
+    pub fn from_ranked(entries: impl IntoIterator<Item = (u32, IpNet, T)>) -> Self {
+        let (mut v4, mut v6, mut values) = (Vec::new(), Vec::new(), Vec::new());
+        for (rank, prefix, value) in entries {
+            let (family, first, last) = match prefix {
+                IpNet::V4(net) => (
+                    &mut v4,
+                    net.network().to_bits().into(),
+                    net.broadcast().to_bits().into(),
+                ),
+                IpNet::V6(net) => (&mut v6, net.network().to_bits(), net.broadcast().to_bits()),
+            };
+            family.push(Span {
+                first,
+                last,
+                rank,
+                slot: values.len() as u32,
+            });
+            values.push(value);
+        }
+        Self {
+            v4: Ranges::flatten(v4),
+            v6: Ranges::flatten(v6),
+            values,
+        }
+    }
+
+    #[inline(always)]
+    pub fn lookup(&self, address: IpAddr) -> Option<&T> {
+        let slot = match address {
+            IpAddr::V4(address) => self.v4.slot(address.to_bits()),
+            IpAddr::V6(address) => self.v6.slot(address.to_bits()),
+        };
+        self.values.get(slot as usize)
+    }
+}
+
+impl<T> FromIterator<(IpNet, T)> for PrefixTable<T> {
+    fn from_iter<I: IntoIterator<Item = (IpNet, T)>>(entries: I) -> Self {
+        Self::from_ranked(entries.into_iter().map(|(net, value)| (0, net, value)))
+    }
+}
+
+impl<T> Default for PrefixTable<T> {
+    fn default() -> Self {
+        Self::from_ranked([])
+    }
+}
+
+/// The addresses of one prefix.
+#[derive(Clone, Copy)]
+struct Span {
+    first: u128,
+    last: u128,
+    rank: u32,
+    slot: u32,
+}
+
+/// `slots[i]` holds from `bounds[i - 1]` up to just below `bounds[i]`.
+struct Ranges<A> {
+    bounds: Vec<A>,
+    slots: Vec<u32>,
+}
+
+impl<A: Ord + Copy + TryFrom<u128>> Ranges<A> {
+    fn flatten(mut spans: Vec<Span>) -> Self {
+        spans.sort_unstable_by_key(|span| (span.first, !span.last, span.rank, span.slot));
+        spans.dedup_by_key(|span| (span.first, span.last));
+
+        let mut ranges = Self {
+            bounds: Vec::new(),
+            slots: vec![UNCOVERED],
+        };
+        // The prefixes around the current address, outermost first.
+        let mut open: Vec<Span> = Vec::new();
+        for mut span in spans {
+            ranges.close(&mut open, |outer| outer.last < span.first);
+            if let Some(outer) = open.last().filter(|outer| outer.rank < span.rank) {
+                (span.rank, span.slot) = (outer.rank, outer.slot);
+            }
+            ranges.begin(span.first, span.slot);
+            open.push(span);
+        }
+        ranges.close(&mut open, |_| true);
+        ranges
+    }
+
+    fn close(&mut self, open: &mut Vec<Span>, has_ended: impl Fn(&mut Span) -> bool) {
+        while let Some(ended) = open.pop_if(&has_ended) {
+            if let Some(next) = ended.last.checked_add(1) {
+                self.begin(next, open.last().map_or(UNCOVERED, |outer| outer.slot));
+            }
+        }
+    }
+
+    fn begin(&mut self, first: u128, slot: u32) {
+        // Nothing begins beyond the family's last address.
+        let Ok(first) = A::try_from(first) else {
+            return;
+        };
+        if self.bounds.last() == Some(&first) {
+            self.bounds.pop();
+            self.slots.pop();
+        }
+        if self.slots.last() != Some(&slot) {
+            self.bounds.push(first);
+            self.slots.push(slot);
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self, address: A) -> u32 {
+        self.slots[self.bounds.partition_point(|&bound| bound <= address)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cmp::Reverse;
+    use std::net::{Ipv4Addr, Ipv6Addr};
+
+    use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    #[test]
+    fn the_longest_prefix_wins_and_families_stay_apart() {
+        let table: PrefixTable<_> = ["0.0.0.0/0", "10.0.0.0/8", "10.1.0.0/16", "2001:db8::/32"]
+            .into_iter()
+            .map(|prefix| (prefix.parse().unwrap(), prefix))
+            .collect();
+        for (address, expected) in [
+            ("10.1.255.255", Some("10.1.0.0/16")),
+            ("10.2.0.0", Some("10.0.0.0/8")),
+            ("255.255.255.255", Some("0.0.0.0/0")),
+            ("2001:db8::1", Some("2001:db8::/32")),
+            ("::ffff:10.1.0.1", None),
+        ] {
+            assert_eq!(table.lookup(address.parse().unwrap()).copied(), expected);
+        }
+    }
+
+    /// Few free bits, at both ends, so that prefixes nest, touch, repeat and reach the last address.
+    fn address(random: &mut StdRng) -> IpAddr {
+        let middle = if random.random() { u128::MAX } else { 0 };
+        let (top, bottom) = (random.random_range(0..8u128), random.random_range(0..8u128));
+        let bits = |width: u32| (middle >> (131 - width)) & !7 | top << (width - 3) | bottom;
+        if random.random() {
+            Ipv4Addr::from_bits(bits(32) as u32).into()
+        } else {
+            Ipv6Addr::from_bits(bits(128)).into()
+        }
+    }
+
+    #[test]
+    fn agrees_with_a_linear_search() {
+        let mut random = StdRng::seed_from_u64(3);
+        for _ in 0..500 {
+            let entries: Vec<_> = (0..random.random_range(0..40))
+                .map(|value| {
+                    let address = address(&mut random);
+                    let (width, cut) =
+                        (IpNet::from(address).prefix_len(), random.random_range(0..5));
+                    let len = if random.random() { cut } else { width - cut };
+                    let prefix = IpNet::new(address, len).unwrap();
+                    (random.random_range(0..3), prefix, value)
+                })
+                .collect();
+            let table = PrefixTable::from_ranked(entries.clone());
+            for _ in 0..100 {
+                let address = address(&mut random);
+                let expected = entries
+                    .iter()
+                    .filter(|(_, prefix, _)| prefix.contains(&address))
+                    .min_by_key(|(rank, prefix, _)| (*rank, Reverse(prefix.prefix_len())));
+                assert_eq!(table.lookup(address), expected.map(|entry| &entry.2));
+            }
+        }
+    }
+}

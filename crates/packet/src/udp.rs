@@ -1,0 +1,220 @@
+//! The outer headers of a tunnel: reading them, and writing them from a template.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use crate::checksum::{self, Sum};
+use crate::ethernet::{self, Mac};
+use crate::ip::{V4_HEADER_LEN, V6_HEADER_LEN, protocol};
+use crate::{Ecn, IpPacket};
+
+const HEADER_LEN: usize = 8;
+const CHECKSUM_FIELD: usize = 6;
+const IP: usize = ethernet::HEADER_LEN;
+const V4_HEADERS_LEN: usize = IP + V4_HEADER_LEN + HEADER_LEN;
+const V6_HEADERS_LEN: usize = IP + V6_HEADER_LEN + HEADER_LEN;
+
+/// What the headers of an unfragmented UDP packet say.
+///
+/// The UDP checksum is not verified: a tunnel's payload carries a stronger tag.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Datagram {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub ecn: Ecn,
+    /// Where the payload lies in the parsed bytes.
+    pub payload: Range<usize>,
+}
+
+impl Datagram {
+    /// Reads bytes that start with the IP header.
+    #[inline(always)]
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let ip = IpPacket::parse(bytes)?;
+        let (protocol::UDP, segment) = ip.segment()? else {
+            return None;
+        };
+        let header = segment.first_chunk::<HEADER_LEN>()?;
+        let field = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
+        let (start, len) = (ip.bytes().len() - segment.len(), usize::from(field(4)));
+        (HEADER_LEN..=segment.len()).contains(&len).then(|| Self {
+            source: SocketAddr::new(ip.source(), field(0)),
+            destination: SocketAddr::new(ip.destination(), field(2)),
+            ecn: ip.ecn(),
+            payload: start + HEADER_LEN..start + len,
+        })
+    }
+}
+
+/// Ethernet, IP and UDP headers with all that stays the same from packet to packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UdpTemplate {
+    bytes: [u8; V6_HEADERS_LEN],
+    ipv4: bool,
+    /// The constant parts of the IPv4 header's and the pseudo-header's sums, as field values.
+    ip_sum: u16,
+    pseudo_sum: u16,
+}
+
+impl UdpTemplate {
+    /// The length of the headers with IPv6.
+    pub const MAX_LEN: usize = V6_HEADERS_LEN;
+
+    /// `None` if the addresses are of different families. IPv4's DF stays clear, as in Linux.
+    pub fn new(source: (Mac, SocketAddr), destination: (Mac, SocketAddr), ttl: u8) -> Option<Self> {
+        let (from, to) = (source.1, destination.1);
+        let mut bytes = [0; V6_HEADERS_LEN];
+        bytes[..IP].copy_from_slice(&ethernet::header(source.0, destination.0, to.is_ipv4()));
+        let ip_len = write_ip_header(&mut bytes[IP..], from.ip(), to.ip(), protocol::UDP, ttl)?;
+        let udp = IP + ip_len;
+        bytes[udp..udp + 2].copy_from_slice(&from.port().to_be_bytes());
+        bytes[udp + 2..udp + 4].copy_from_slice(&to.port().to_be_bytes());
+        let pseudo = Sum::pseudo_header(from.ip(), to.ip(), protocol::UDP, 0);
+        Some(Self {
+            bytes,
+            ipv4: to.is_ipv4(),
+            ip_sum: u16::from_be_bytes(Sum::of(&bytes[IP..udp]).folded()),
+            pseudo_sum: u16::from_be_bytes(pseudo.folded()),
+        })
+    }
+
+    /// The length of the three headers.
+    #[inline(always)]
+    pub fn headers_len(&self) -> usize {
+        if self.ipv4 {
+            V4_HEADERS_LEN
+        } else {
+            V6_HEADERS_LEN
+        }
+    }
+
+    /// Writes the headers into the start of `frame`, whose remainder is the payload.
+    ///
+    /// The UDP checksum is left for [`Self::complete`], since the payload may still change.
+    /// Panics if `frame` is shorter than the headers.
+    #[inline(always)]
+    pub fn write(&self, frame: &mut [u8], ecn: Ecn, id: u16) {
+        let udp_len = (frame.len() - self.headers_len() + HEADER_LEN) as u16;
+        let pseudo = (Sum::word(self.pseudo_sum) + Sum::word(udp_len)).folded();
+        let udp = if self.ipv4 {
+            let headers = &mut frame[..V4_HEADERS_LEN];
+            headers.copy_from_slice(&self.bytes[..V4_HEADERS_LEN]);
+            let ip_len = udp_len.wrapping_add(V4_HEADER_LEN as u16);
+            let varying = Sum::word(ecn as u16) + Sum::word(ip_len) + Sum::word(id);
+            let checksum = (Sum::word(self.ip_sum) + varying).checksum();
+            headers[IP + 1] = ecn as u8;
+            headers[IP + 2..IP + 4].copy_from_slice(&ip_len.to_be_bytes());
+            headers[IP + 4..IP + 6].copy_from_slice(&id.to_be_bytes());
+            headers[IP + 10..IP + 12].copy_from_slice(&checksum);
+            &mut headers[IP + V4_HEADER_LEN..]
+        } else {
+            let headers = &mut frame[..V6_HEADERS_LEN];
+            headers.copy_from_slice(&self.bytes);
+            headers[IP + 1] = (ecn as u8) << 4;
+            headers[IP + 4..IP + 6].copy_from_slice(&udp_len.to_be_bytes());
+            &mut headers[IP + V6_HEADER_LEN..]
+        };
+        udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
+        udp[CHECKSUM_FIELD..HEADER_LEN].copy_from_slice(&pseudo);
+    }
+
+    /// Completes the UDP checksum of a frame from [`Self::write`] whose payload starts at `payload`.
+    #[inline(always)]
+    pub fn complete(frame: &mut [u8], payload: usize) {
+        checksum::complete(&mut frame[payload - HEADER_LEN..], CHECKSUM_FIELD);
+    }
+
+    /// A finished frame around `payload`, for callers that may allocate.
+    pub fn frame(&self, payload: &[u8]) -> Vec<u8> {
+        let mut frame = vec![0; self.headers_len()];
+        frame.extend_from_slice(payload);
+        self.write(&mut frame, Ecn::NotCapable, 0);
+        Self::complete(&mut frame, self.headers_len());
+        frame
+    }
+}
+
+/// Writes into zeroed bytes an IP header without length and checksum, and returns its length.
+pub(crate) fn write_ip_header(
+    header: &mut [u8],
+    source: IpAddr,
+    destination: IpAddr,
+    protocol: u8,
+    ttl: u8,
+) -> Option<usize> {
+    match (source, destination) {
+        (IpAddr::V4(source), IpAddr::V4(destination)) => {
+            (header[0], header[8], header[9]) = (0x45, ttl, protocol);
+            header[12..16].copy_from_slice(&source.octets());
+            header[16..20].copy_from_slice(&destination.octets());
+            Some(V4_HEADER_LEN)
+        }
+        (IpAddr::V6(source), IpAddr::V6(destination)) => {
+            (header[0], header[6], header[7]) = (0x60, protocol, ttl);
+            header[8..24].copy_from_slice(&source.octets());
+            header[24..40].copy_from_slice(&destination.octets());
+            Some(V6_HEADER_LEN)
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub const V4: (&str, &str) = ("192.0.2.1:1000", "198.51.100.2:2000");
+    pub const V6: (&str, &str) = ("[2001:db8::1]:1000", "[2001:db8::2]:2000");
+
+    fn template(source: &str, destination: &str) -> Option<UdpTemplate> {
+        let source = ([2; 6], source.parse().unwrap());
+        UdpTemplate::new(source, ([4; 6], destination.parse().unwrap()), 64)
+    }
+
+    /// An IP packet, without its Ethernet header.
+    pub fn packet(source: &str, destination: &str, payload: &[u8]) -> Vec<u8> {
+        let mut frame = template(source, destination).unwrap().frame(payload);
+        frame.split_off(IP)
+    }
+
+    #[test]
+    fn written_headers_read_back_with_valid_checksums() {
+        for ((source, destination), ether_type) in [(V4, [8, 0]), (V6, [0x86, 0xdd])] {
+            let template = template(source, destination).unwrap();
+            for len in [0, 1, 32, 1453] {
+                let mut frame = vec![0xa5; template.headers_len() + len];
+                template.write(&mut frame, Ecn::Capable1, 0xfedc);
+                UdpTemplate::complete(&mut frame, template.headers_len());
+
+                assert_eq!(frame[..IP], [&[4; 6][..], &[2; 6], &ether_type].concat());
+                let packet = &frame[IP..];
+                let expected = Datagram {
+                    source: source.parse().unwrap(),
+                    destination: destination.parse().unwrap(),
+                    ecn: Ecn::Capable1,
+                    payload: packet.len() - len..packet.len(),
+                };
+                assert_eq!(Datagram::parse(packet), Some(expected));
+                let ip = IpPacket::parse(packet).unwrap();
+                assert!(ip.is_plainly_forwardable());
+                let (_, udp) = ip.segment().unwrap();
+                let pseudo = Sum::pseudo_header(ip.source(), ip.destination(), 17, len as u16 + 8);
+                assert_eq!((pseudo + Sum::of(udp)).checksum(), [0, 0]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_template_needs_one_family() {
+        assert_eq!(template(V4.0, V6.1), None);
+    }
+
+    #[test]
+    fn fragments_and_wrong_udp_lengths_are_refused() {
+        for (at, value) in [(6, 0x20), (7, 1), (9, 6), (25, 7), (25, 14)] {
+            let mut bytes = packet(V4.0, V4.1, b"hello");
+            bytes[at] = value;
+            assert_eq!(Datagram::parse(&bytes), None, "byte {at} = {value}");
+        }
+    }
+}
