@@ -1,0 +1,132 @@
+//! The settings of the whole process, with the command line's overrides.
+
+use std::collections::HashSet;
+
+use crate::draft::{DataplaneDraft, List, Placed};
+use crate::echo::quoted;
+use crate::error::Warnings;
+use crate::source::Place;
+use crate::{Dataplane, Error, Overrides, Threading, Tunnel, XdpMode, limits, value};
+
+pub(super) fn finish(
+    mut draft: DataplaneDraft<'_>,
+    overrides: &Overrides,
+    tunnels: &[Tunnel],
+    warnings: &mut Warnings,
+) -> Result<Dataplane, Error> {
+    apply(overrides, &mut draft);
+    check_ports(&draft.ports, tunnels)?;
+    if let Some(cpus) = &draft.cpus {
+        check_cpus(&cpus.value, draft.threading).map_err(|error| error.at(cpus.place))?;
+        warn_of_spare_cpus(cpus, draft.threading, warnings);
+    }
+    if let Some(xdp) = draft.xdp
+        && xdp.value != XdpMode::Auto
+        && draft.ports.is_empty()
+    {
+        return Err(Error::new(
+            format!(r#"xdp = "{}" has no ports to apply to"#, xdp.value),
+            r#"add the NICs to accelerate, as in ports = ["lan0", "wan0"], or remove `xdp`"#,
+        )
+        .at(xdp.place));
+    }
+    Ok(Dataplane {
+        ports: draft.ports.into_iter().map(|port| port.value).collect(),
+        threading: draft.threading,
+        cpus: draft.cpus.map(|cpus| cpus.value),
+        xdp: draft.xdp.map(|xdp| xdp.value).unwrap_or_default(),
+        bypass_firewall: draft.bypass_firewall,
+    })
+}
+
+fn apply(overrides: &Overrides, draft: &mut DataplaneDraft<'_>) {
+    if let Some(ports) = &overrides.ports {
+        let place = Place::Flag("--ports");
+        let ports = ports.iter().cloned();
+        draft.ports = ports.map(|value| Placed { value, place }).collect();
+    }
+    if let Some(threading) = overrides.threading {
+        draft.threading = threading;
+    }
+    if let Some(cpus) = &overrides.cpus {
+        draft.cpus = Some(Placed {
+            value: cpus.clone(),
+            place: Place::Flag("--cpus"),
+        });
+    }
+}
+
+fn check_ports(ports: &List<'_, String>, tunnels: &[Tunnel]) -> Result<(), Error> {
+    if let Some(extra) = ports.get(limits::PORTS) {
+        return Err(Error::new(
+            format!("a process accelerates at most {} ports", limits::PORTS),
+            "list the busiest; the others take the kernel path",
+        )
+        .at(extra.place));
+    }
+    let mut seen = HashSet::new();
+    for Placed { value: name, place } in ports {
+        value::check_port_name(name).map_err(|error| error.at(place))?;
+        if !seen.insert(name) {
+            let cause = format!("the port {} is listed twice", quoted(name));
+            let cure = "list it once, even if it is both LAN and WAN";
+            return Err(Error::new(cause, cure).at(place));
+        }
+        if tunnels.iter().any(|tunnel| tunnel.name == *name) {
+            return Err(Error::new(
+                format!("the port {} has the name of a tunnel", quoted(name)),
+                "list only NICs as ports, and give the tunnel a `name` that no NIC has",
+            )
+            .at(place));
+        }
+    }
+    Ok(())
+}
+
+fn check_cpus(cpus: &[usize], threading: Threading) -> Result<(), Error> {
+    let mut seen = HashSet::new();
+    for &cpu in cpus {
+        if cpu > limits::HIGHEST_CPU {
+            return Err(Error::new(
+                format!("CPU {cpu} is out of range"),
+                format!("use numbers from 0 to {}", limits::HIGHEST_CPU),
+            ));
+        }
+        if !seen.insert(cpu) {
+            let cause = format!("CPU {cpu} is listed twice");
+            return Err(Error::new(cause, "list each CPU once"));
+        }
+    }
+    match (cpus.len(), threading) {
+        (0, _) => Err(Error::new(
+            "the list of CPUs is empty",
+            "name at least one, or remove the setting to leave the threads unpinned",
+        )),
+        (1, Threading::Pipeline) => Err(Error::new(
+            "a pipeline needs a CPU for its lane and at least one for its workers",
+            r#"add a CPU, or use the threading mode "single""#,
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn warn_of_spare_cpus(
+    cpus: &Placed<'_, Vec<usize>>,
+    threading: Threading,
+    warnings: &mut Warnings,
+) {
+    let threads = match threading {
+        Threading::Single => 1,
+        Threading::Auto | Threading::Pipeline => 1 + limits::WORKERS,
+    };
+    let listed = cpus.value.len();
+    if listed > threads {
+        warnings.add(|| {
+            Error::new(
+                format!(r#"threading "{threading}" uses at most {threads} of the {listed} CPUs"#),
+                "those at the end of the list stay unused",
+            )
+            .at(cpus.place)
+        });
+    }
+}

@@ -1,0 +1,81 @@
+//! From drafts to a [`Config`]: every check that compares two values, in any file format.
+
+mod dataplane;
+mod peers;
+mod routes;
+mod tunnel;
+
+use std::collections::HashMap;
+
+use self::routes::Routes;
+use crate::draft::{DataplaneDraft, Draft, Placed};
+use crate::error::Warnings;
+use crate::{Config, Error, Overrides, echo, limits};
+
+pub(crate) fn config(
+    drafts: Vec<Draft<'_>>,
+    overrides: &Overrides,
+    mut warnings: Warnings,
+) -> Result<Config, Error> {
+    let mut tunnels = Vec::new();
+    let mut dataplane: Option<Placed<'_, DataplaneDraft<'_>>> = None;
+    let mut names = HashMap::new();
+    let mut listen_ports = HashMap::new();
+    let mut routes = Routes::default();
+
+    for draft in drafts {
+        if let Some(section) = draft.dataplane {
+            if let Some(first) = &dataplane {
+                return Err(Error::new(
+                    format!("[dataplane] is already set at {}", first.place),
+                    "it holds for the whole process, so keep it in one file",
+                )
+                .at(section.place));
+            }
+            dataplane = Some(section);
+        }
+        let Some(mut draft) = draft.tunnel else {
+            continue;
+        };
+        if tunnels.len() == limits::TUNNELS {
+            return Err(too_many_tunnels().at(draft.place));
+        }
+        let name = tunnel::name(&draft)?;
+        if let Some(first) = names.insert(name.value.clone(), name.place) {
+            return Err(Error::new(
+                format!(
+                    "the tunnel at {first} is also named {}",
+                    echo::quoted(&name.value)
+                ),
+                "give each file once, and each tunnel its own `name`",
+            )
+            .at(name.place));
+        }
+        if let Some(port) = draft.listen_port.filter(|port| port.value != 0)
+            && let Some(first) = listen_ports.insert(port.value, port.place)
+        {
+            return Err(Error::new(
+                format!("listen_port {} is already used at {first}", port.value),
+                "give each tunnel its own port",
+            )
+            .at(port.place));
+        }
+        peers::check(&mut draft, &mut warnings)?;
+        routes.add(&draft, &mut warnings)?;
+        tunnels.push(tunnel::finish(name.value, draft)?);
+    }
+
+    let dataplane = dataplane.map(|section| section.value).unwrap_or_default();
+    Ok(Config {
+        dataplane: dataplane::finish(dataplane, overrides, &tunnels, &mut warnings)?,
+        tunnels,
+        warnings: warnings.into_lines(),
+    })
+}
+
+pub(crate) fn too_many_tunnels() -> Error {
+    Error::new(
+        format!("a process runs at most {} tunnels", limits::TUNNELS),
+        "make some of them peers of one tunnel, or start another process on other ports",
+    )
+}

@@ -1,0 +1,143 @@
+//! The routes that the tunnels would install: none may clash, and none may swallow an endpoint.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+
+use super::peers::label;
+use crate::draft::{Placed, TunnelDraft};
+use crate::error::Warnings;
+use crate::source::Place;
+use crate::{Endpoint, Error, Table};
+
+const MAIN_TABLE: u32 = 254;
+/// `default`, `main` and `local`, which every packet consults whatever its mark.
+const SYSTEM_TABLES: RangeInclusive<u32> = 253..=255;
+/// wg-quick's table for a default route, unless a fwmark gives another number.
+const FULL_TUNNEL_TABLE: u32 = 51820;
+
+#[derive(Default)]
+pub(super) struct Routes<'a> {
+    by_table: HashMap<(u32, IpNet), Place<'a>>,
+    /// Default routes under `table = "auto"`, whose rules claim every packet without their mark.
+    full_tunnels: HashMap<IpNet, Place<'a>>,
+}
+
+impl<'a> Routes<'a> {
+    pub(super) fn add(
+        &mut self,
+        tunnel: &TunnelDraft<'a>,
+        warnings: &mut Warnings,
+    ) -> Result<(), Error> {
+        for &prefix in tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips) {
+            let table = match tunnel.table {
+                Table::Off => return Ok(()),
+                Table::Number(table) => table,
+                Table::Auto if prefix.value.prefix_len() > 0 => MAIN_TABLE,
+                Table::Auto => self.add_full_tunnel(tunnel, prefix)?,
+            };
+            if let Some(first) = self.by_table.insert((table, prefix.value), prefix.place) {
+                let table = match table {
+                    MAIN_TABLE => "the main table".to_owned(),
+                    number => format!("table {number}"),
+                };
+                return Err(Error::new(
+                    format!(
+                        "{} is already routed in {table} by the tunnel at {first}",
+                        prefix.value
+                    ),
+                    r#"remove it from one tunnel, or give that one another `table` or "off""#,
+                )
+                .at(prefix.place));
+            }
+        }
+        check_endpoints(tunnel, warnings)
+    }
+
+    /// Returns the table of the default route.
+    fn add_full_tunnel(
+        &mut self,
+        tunnel: &TunnelDraft<'a>,
+        default: Placed<'a, IpNet>,
+    ) -> Result<u32, Error> {
+        if let Some(first) = self.full_tunnels.insert(default.value, default.place) {
+            return Err(Error::new(
+                format!(
+                    r#"the tunnel at {first} already takes {} under table = "auto""#,
+                    default.value
+                ),
+                "give one of them a `table` number, and choose between them with `ip rule`",
+            )
+            .at(default.place));
+        }
+        match fwmark(tunnel) {
+            Some(mark) if SYSTEM_TABLES.contains(&mark.value) => Err(Error::new(
+                format!(
+                    "fwmark {} would put {} into one of Linux's own routing tables",
+                    mark.value, default.value
+                ),
+                "choose a mark other than 253, 254 and 255",
+            )
+            .at(mark.place)),
+            Some(mark) => Ok(mark.value),
+            None => Ok(FULL_TUNNEL_TABLE),
+        }
+    }
+}
+
+fn fwmark<'a>(tunnel: &TunnelDraft<'a>) -> Option<Placed<'a, u32>> {
+    tunnel.fwmark.filter(|mark| mark.value != 0)
+}
+
+/// A route in the main table that covers an endpoint sends the tunnel's packets into itself.
+///
+/// A narrower route or a rule can prevent that, but the file shows neither. A fwmark is taken as
+/// the sign that the user has seen to it.
+fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    let shortest_in_main = match tunnel.table {
+        Table::Auto => 1,
+        Table::Number(MAIN_TABLE) => 0,
+        Table::Number(_) | Table::Off => return Ok(()),
+    };
+    let prefixes = tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips);
+    let routes: HashMap<_, _> = prefixes
+        .filter(|prefix| prefix.value.prefix_len() >= shortest_in_main)
+        .map(|prefix| (prefix.value, prefix.place))
+        .collect();
+    let lengths: BTreeSet<_> = routes.keys().map(IpNet::prefix_len).collect();
+
+    for peer in &tunnel.peers {
+        let Some(Placed {
+            value: Endpoint::Address(endpoint),
+            place: endpoint_place,
+        }) = peer.endpoint
+        else {
+            continue;
+        };
+        let address = endpoint.ip();
+        let covering = lengths
+            .iter()
+            .rev()
+            .find_map(|&length| routes.get_key_value(&IpNet::new(address, length).ok()?.trunc()));
+        let Some((prefix, place)) = covering else {
+            continue;
+        };
+        let finding = |cure: &str| {
+            let cause = format!(
+                "{prefix} covers {address}, the endpoint of {} at {endpoint_place}, \
+                 so the tunnel's own packets would loop back into it",
+                label(peer)
+            );
+            Error::new(cause, cure).at(place)
+        };
+        if fwmark(tunnel).is_none() {
+            return Err(finding(
+                "leave the endpoint out of `allowed_ips`; or keep it outside the tunnel \
+                 with a narrower route or an `ip rule`, and set `fwmark` to say so",
+            ));
+        }
+        warnings.add(|| finding("make sure that a narrower route or a fwmark rule prevents that"));
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! A tunnel's own settings.
+
+use std::collections::HashSet;
+
+use ipnet::IpNet;
+
+use crate::draft::{List, PeerDraft, Placed, TunnelDraft};
+use crate::{Error, Peer, Tunnel, check_interface_name, limits, value};
+
+/// The name as written, or else the file's stem.
+pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Error> {
+    if let Some(name) = &draft.name {
+        check_interface_name(&name.value).map_err(|error| error.at(name.place))?;
+        return Ok(name.clone());
+    }
+    let stem = draft.source.path().file_stem().unwrap_or_default();
+    let stem = stem.to_string_lossy();
+    check_interface_name(&stem).map_err(|error| {
+        Error::new(
+            format!("the file's stem {error}"),
+            r#"add name = "tw0" under [interface], or rename the file"#,
+        )
+        .at(draft.place)
+    })?;
+    Ok(Placed {
+        value: stem.into_owned(),
+        place: draft.place,
+    })
+}
+
+pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Error> {
+    check_addresses(&draft)?;
+    check_mtu(&draft)?;
+    Ok(Tunnel {
+        name,
+        file: draft.source.path().to_owned(),
+        private_key: draft.private_key,
+        listen_port: draft
+            .listen_port
+            .map(|port| port.value)
+            .filter(|&port| port != 0),
+        addresses: values(draft.addresses),
+        mtu: draft.mtu.map(|mtu| mtu.value),
+        table: draft.table,
+        fwmark: draft
+            .fwmark
+            .map(|mark| mark.value)
+            .filter(|&mark| mark != 0),
+        leak_guard: draft.leak_guard,
+        peers: draft.peers.into_iter().map(finish_peer).collect(),
+    })
+}
+
+fn finish_peer(draft: PeerDraft<'_>) -> Peer {
+    Peer {
+        name: draft
+            .name
+            .map(|name| name.value)
+            .filter(|name| !name.is_empty()),
+        public_key: draft.public_key.value,
+        preshared_key: draft.preshared_key,
+        endpoint: draft.endpoint.map(|endpoint| endpoint.value),
+        allowed_ips: values(draft.allowed_ips),
+        persistent_keepalive: draft.persistent_keepalive.filter(|&seconds| seconds != 0),
+    }
+}
+
+fn values(list: List<'_, IpNet>) -> Vec<IpNet> {
+    list.iter().map(|item| item.value).collect()
+}
+
+fn check_addresses(draft: &TunnelDraft<'_>) -> Result<(), Error> {
+    let mut seen = HashSet::new();
+    for Placed { value, place } in &draft.addresses {
+        let address = value.addr();
+        if !value::is_unicast(address) {
+            return Err(Error::new(
+                format!("{address} is not an address that a host can have"),
+                "give this host's own address in the tunnel; what to route goes in `allowed_ips`",
+            )
+            .at(place));
+        }
+        if !seen.insert(address) {
+            let cause = format!("the address {address} is listed twice");
+            return Err(Error::new(cause, "remove one of them").at(place));
+        }
+    }
+    Ok(())
+}
+
+fn check_mtu(draft: &TunnelDraft<'_>) -> Result<(), Error> {
+    let Some(mtu) = draft.mtu.filter(|mtu| mtu.value < limits::IPV6_MIN_MTU) else {
+        return Ok(());
+    };
+    let allowed_ips = draft.peers.iter().flat_map(|peer| &peer.allowed_ips);
+    let mut prefixes = draft.addresses.iter().chain(allowed_ips);
+    match prefixes.find(|prefix| prefix.value.addr().is_ipv6()) {
+        Some(ipv6) => Err(Error::new(
+            format!(
+                "mtu {} is too small for IPv6, which the tunnel carries ({} at {})",
+                mtu.value, ipv6.value, ipv6.place
+            ),
+            format!(
+                "raise it to at least {}, or remove the IPv6 addresses and allowed IPs",
+                limits::IPV6_MIN_MTU
+            ),
+        )
+        .at(mtu.place)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,54 @@
+//! What a parser makes of one file: well-formed values that have not yet been compared.
+
+use ipnet::IpNet;
+use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
+
+use crate::source::{Place, Source};
+use crate::{Endpoint, Table, Threading, XdpMode};
+
+/// A value and where it was written.
+#[derive(Clone, Copy)]
+pub(crate) struct Placed<'a, T> {
+    pub(crate) value: T,
+    pub(crate) place: Place<'a>,
+}
+
+pub(crate) type List<'a, T> = Vec<Placed<'a, T>>;
+
+pub(crate) struct Draft<'a> {
+    pub(crate) tunnel: Option<TunnelDraft<'a>>,
+    pub(crate) dataplane: Option<Placed<'a, DataplaneDraft<'a>>>,
+}
+
+pub(crate) struct TunnelDraft<'a> {
+    pub(crate) source: &'a Source,
+    /// The section's header.
+    pub(crate) place: Place<'a>,
+    pub(crate) name: Option<Placed<'a, String>>,
+    pub(crate) private_key: PrivateKey,
+    pub(crate) listen_port: Option<Placed<'a, u16>>,
+    pub(crate) addresses: List<'a, IpNet>,
+    pub(crate) mtu: Option<Placed<'a, u16>>,
+    pub(crate) table: Table,
+    pub(crate) fwmark: Option<Placed<'a, u32>>,
+    pub(crate) leak_guard: bool,
+    pub(crate) peers: Vec<PeerDraft<'a>>,
+}
+
+pub(crate) struct PeerDraft<'a> {
+    pub(crate) name: Option<Placed<'a, String>>,
+    pub(crate) public_key: Placed<'a, PublicKey>,
+    pub(crate) preshared_key: Option<PresharedKey>,
+    pub(crate) endpoint: Option<Placed<'a, Endpoint>>,
+    pub(crate) allowed_ips: List<'a, IpNet>,
+    pub(crate) persistent_keepalive: Option<u16>,
+}
+
+#[derive(Default)]
+pub(crate) struct DataplaneDraft<'a> {
+    pub(crate) ports: List<'a, String>,
+    pub(crate) threading: Threading,
+    pub(crate) cpus: Option<Placed<'a, Vec<usize>>>,
+    pub(crate) xdp: Option<Placed<'a, XdpMode>>,
+    pub(crate) bypass_firewall: bool,
+}

@@ -1,0 +1,157 @@
+//! The checked configuration, as the daemon sees it.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
+
+use crate::{Error, value};
+
+/// What the command line puts in place of the files' `[dataplane]` keys.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub ports: Option<Vec<String>>,
+    pub threading: Option<Threading>,
+    pub cpus: Option<Vec<usize>>,
+}
+
+/// Everything that one process runs.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// In the order of their files. Empty if the only file holds `[dataplane]` alone.
+    pub tunnels: Vec<Tunnel>,
+    pub dataplane: Dataplane,
+    /// One line each, safe to print: `FILE:LINE: cause; cure`.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tunnel {
+    /// Has passed [`check_interface_name`](crate::check_interface_name).
+    pub name: String,
+    /// The path as it was given.
+    pub file: PathBuf,
+    pub private_key: PrivateKey,
+    /// Never zero. `None` leaves the choice to the kernel.
+    pub listen_port: Option<u16>,
+    /// With their host bits.
+    pub addresses: Vec<IpNet>,
+    pub mtu: Option<u16>,
+    pub table: Table,
+    /// Never zero.
+    pub fwmark: Option<u32>,
+    pub leak_guard: bool,
+    pub peers: Vec<Peer>,
+}
+
+/// Where the routes for allowed IPs go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Table {
+    /// The main table; a default route gets a table of its own and fwmark rules.
+    #[default]
+    Auto,
+    Off,
+    /// Never zero.
+    Number(u32),
+}
+
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// Any text, control characters too: escape it for a terminal.
+    pub name: Option<String>,
+    pub public_key: PublicKey,
+    pub preshared_key: Option<PresharedKey>,
+    pub endpoint: Option<Endpoint>,
+    /// Without host bits. No prefix occurs twice in a tunnel.
+    pub allowed_ips: Vec<IpNet>,
+    /// Seconds, never zero.
+    pub persistent_keepalive: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Address(SocketAddr),
+    /// A well-formed host name that has not been resolved.
+    Name {
+        host: String,
+        port: u16,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dataplane {
+    pub ports: Vec<String>,
+    pub threading: Threading,
+    /// Never empty, and at least two under [`Threading::Pipeline`].
+    pub cpus: Option<Vec<usize>>,
+    pub xdp: XdpMode,
+    /// The user has acknowledged that the fast path skips netfilter and qdiscs.
+    pub bypass_firewall: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Threading {
+    #[default]
+    Auto,
+    Single,
+    Pipeline,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum XdpMode {
+    #[default]
+    Auto,
+    ZeroCopy,
+    Copy,
+}
+
+impl FromStr for Threading {
+    type Err = Error;
+
+    /// The error displays its cure too, because argument parsers show nothing else.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        value::threading(text).map_err(Error::with_cure_inline)
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Off => f.pad("off"),
+            Self::Number(number) => number.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Name { host, port } => f.pad(&format!("{host}:{port}")),
+        }
+    }
+}
+
+impl fmt::Display for Threading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Single => "single",
+            Self::Pipeline => "pipeline",
+        })
+    }
+}
+
+impl fmt::Display for XdpMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::ZeroCopy => "zero-copy",
+            Self::Copy => "copy",
+        })
+    }
+}

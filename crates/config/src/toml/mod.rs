@@ -1,0 +1,158 @@
+//! The TOML format.
+//!
+//! This walks the parsed document rather than deriving `Deserialize`, because serde's messages
+//! repeat the offending key or value, which may be a secret.
+
+mod field;
+mod schema;
+mod syntax;
+
+use ::toml::de::DeTable;
+
+use self::field::{Field, Section};
+use crate::draft::{DataplaneDraft, Draft, PeerDraft, Placed, TunnelDraft};
+use crate::error::Warnings;
+use crate::secret::{self, Key, Secrets};
+use crate::source::Source;
+use crate::{Error, Table, limits, unsupported, value};
+
+pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
+    let document =
+        DeTable::parse(source.text()).map_err(|error| syntax::explain(source, &error))?;
+    let root = Section::root(source, document.get_ref())?;
+    if let Some(metrics) = root.field("metrics") {
+        return Err(unsupported::metrics().at(metrics.place()));
+    }
+    let interface = root.section(&schema::INTERFACE)?;
+    let dataplane = root.section(&schema::DATAPLANE)?;
+    let peers = root.sections(&schema::PEER)?;
+    if interface.is_none() && (dataplane.is_none() || !peers.is_empty()) {
+        return Err(Error::new(
+            "the file has no [interface] section",
+            r#"start it with [interface] and private_key_file = "FILE""#,
+        )
+        .at(peers.first().unwrap_or(&root).place()));
+    }
+    let mut secrets = Secrets::new(source, warnings);
+    Ok(Draft {
+        tunnel: interface
+            .map(|interface| read_tunnel(source, &interface, &peers, &mut secrets))
+            .transpose()?,
+        dataplane: dataplane.as_ref().map(read_dataplane).transpose()?,
+    })
+}
+
+fn read_tunnel<'a>(
+    source: &'a Source,
+    interface: &Section<'a, '_>,
+    peers: &[Section<'a, '_>],
+    secrets: &mut Secrets<'_, '_>,
+) -> Result<TunnelDraft<'a>, Error> {
+    Ok(TunnelDraft {
+        source,
+        place: interface.place(),
+        name: interface.placed("name", Field::string)?,
+        listen_port: interface.placed("listen_port", |port| port.integer(0..=u16::MAX))?,
+        addresses: interface.list("address", |address| address.parse(value::prefix))?,
+        mtu: interface.placed("mtu", |mtu| mtu.integer(limits::MTU))?,
+        table: interface.value("table", read_table)?.unwrap_or_default(),
+        fwmark: interface.placed("fwmark", |mark| mark.integer_or_off(u32::MAX))?,
+        leak_guard: interface
+            .value("leak_guard", Field::boolean)?
+            .unwrap_or(true),
+        private_key: read_secret(interface, "private_key", "private_key_file", secrets)?
+            .ok_or_else(|| {
+                Error::new(
+                    "[interface] has neither `private_key_file` nor `private_key`",
+                    r#"run `(umask 077; tightwire genkey > tw0.key)`, and add private_key_file = "tw0.key""#,
+                )
+                .at(interface.place())
+            })?,
+        peers: peers
+            .iter()
+            .map(|peer| read_peer(peer, secrets))
+            .collect::<Result<_, _>>()?,
+    })
+}
+
+fn read_table(field: &Field<'_, '_>) -> Result<Table, Error> {
+    if !field.is_string() {
+        return field.integer(1..=u32::MAX).map(Table::Number);
+    }
+    field.parse(|text| match text {
+        "auto" => Ok(Table::Auto),
+        "off" => Ok(Table::Off),
+        _ => Err(value::unknown_value(
+            text,
+            r#""auto", "off", or a table's number without quotes"#,
+        )),
+    })
+}
+
+fn read_peer<'a>(
+    peer: &Section<'a, '_>,
+    secrets: &mut Secrets<'_, '_>,
+) -> Result<PeerDraft<'a>, Error> {
+    Ok(PeerDraft {
+        name: peer.placed("name", Field::string)?,
+        public_key: peer
+            .placed("public_key", |key| key.parse(secret::key))?
+            .ok_or_else(|| {
+                Error::new(
+                    "this [[peer]] has no `public_key`",
+                    r#"add public_key = "...", with what `tightwire pubkey` prints on the peer"#,
+                )
+                .at(peer.place())
+            })?,
+        preshared_key: read_secret(peer, "preshared_key", "preshared_key_file", secrets)?,
+        endpoint: peer.placed("endpoint", |endpoint| endpoint.parse(value::endpoint))?,
+        allowed_ips: peer.list("allowed_ips", |prefix| prefix.parse(value::prefix))?,
+        persistent_keepalive: peer.value("persistent_keepalive", |seconds| {
+            seconds.integer_or_off(u16::MAX)
+        })?,
+    })
+}
+
+fn read_secret<K: Key>(
+    section: &Section<'_, '_>,
+    inline_key: &'static str,
+    file_key: &'static str,
+    secrets: &mut Secrets<'_, '_>,
+) -> Result<Option<K>, Error> {
+    match (section.field(inline_key), section.field(file_key)) {
+        (None, None) => Ok(None),
+        (Some(key), None) => key.parse(|text| secrets.inline(text, key.place()).map(Some)),
+        (None, Some(file)) => file.parse(|path| secrets.in_file(path, file.place()).map(Some)),
+        (Some(key), Some(_)) => Err(Error::new(
+            format!("both `{inline_key}` and `{file_key}` are set"),
+            "remove one of them",
+        )
+        .at(key.place())),
+    }
+}
+
+fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneDraft<'a>>, Error> {
+    if let Some(ports) = section.field("ports").filter(Field::is_string) {
+        ports.parse(|word| unsupported::check_value("ports", word))?;
+    }
+    let value = DataplaneDraft {
+        ports: section.list("ports", Field::string)?,
+        threading: section
+            .value("threading", |mode| mode.parse(value::threading))?
+            .unwrap_or_default(),
+        cpus: section.placed("cpus", |cpus| {
+            let numbers = cpus.items()?;
+            numbers
+                .map(|cpu| cpu.integer(0..=limits::HIGHEST_CPU))
+                .collect()
+        })?,
+        xdp: section.placed("xdp", |mode| mode.parse(value::xdp_mode))?,
+        bypass_firewall: section
+            .value("firewall", |mode| mode.parse(value::firewall))?
+            .unwrap_or(false),
+    };
+    Ok(Placed {
+        value,
+        place: section.place(),
+    })
+}

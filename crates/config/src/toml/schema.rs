@@ -1,0 +1,145 @@
+//! The known sections and keys, and what to say about any other.
+
+use crate::{Error, echo};
+
+pub(super) struct Schema {
+    pub(super) name: &'static str,
+    pub(super) header: &'static str,
+    keys: &'static [&'static str],
+}
+
+/// The part of the file before the first header. Its keys are the sections.
+pub(super) const ROOT: Schema = Schema {
+    name: "",
+    header: "",
+    keys: &[INTERFACE.name, PEER.name, DATAPLANE.name, METRICS.name],
+};
+
+pub(super) const INTERFACE: Schema = Schema {
+    name: "interface",
+    header: "[interface]",
+    keys: &[
+        "name",
+        "private_key",
+        "private_key_file",
+        "listen_port",
+        "address",
+        "mtu",
+        "table",
+        "fwmark",
+        "leak_guard",
+        "guard_prefixes",
+        "clamp_mss",
+        "pre_up",
+        "post_up",
+        "pre_down",
+        "post_down",
+        "dns",
+        "save_config",
+    ],
+};
+
+pub(super) const PEER: Schema = Schema {
+    name: "peer",
+    header: "[[peer]]",
+    keys: &[
+        "name",
+        "public_key",
+        "preshared_key",
+        "preshared_key_file",
+        "endpoint",
+        "allowed_ips",
+        "persistent_keepalive",
+    ],
+};
+
+pub(super) const DATAPLANE: Schema = Schema {
+    name: "dataplane",
+    header: "[dataplane]",
+    keys: &[
+        "ports",
+        "threading",
+        "cpus",
+        "xdp",
+        "firewall",
+        "bypass_prefixes",
+    ],
+};
+
+const METRICS: Schema = Schema {
+    name: "metrics",
+    header: "[metrics]",
+    keys: &["listen"],
+};
+
+const SECTIONS: [&Schema; 4] = [&INTERFACE, &PEER, &DATAPLANE, &METRICS];
+
+impl Schema {
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.keys.contains(&key)
+    }
+
+    pub(super) fn explain_unknown(&self, key: &str) -> Error {
+        let shown = echo::quoted(key);
+        let unknown = match self.name {
+            "" => format!("unknown section or key {shown}"),
+            _ => format!("unknown key {shown} in {}", self.header),
+        };
+        let folded = fold(key);
+        let spelled_in = |schema: &Schema| {
+            let mut keys = schema.keys.iter().copied();
+            keys.find(|known| fold(known) == folded)
+        };
+        // `listen` under [interface] is short for `listen_port` rather than astray from [metrics].
+        let begins_a_key = || {
+            self.keys
+                .iter()
+                .any(|known| fold(known).starts_with(&folded))
+        };
+        if !begins_a_key()
+            && let Some((known, home)) = SECTIONS
+                .iter()
+                .find_map(|section| Some((spelled_in(section)?, section.header)))
+        {
+            return Error::new(
+                format!("{unknown}: `{known}` belongs in {home}"),
+                format!("move it below the {home} line"),
+            );
+        }
+        let nearest = self.spell(self.nearest(&folded));
+        let all: Vec<_> = self.keys.iter().map(|key| self.spell(key)).collect();
+        Error::new(
+            format!("{unknown}; the nearest known one is {nearest}"),
+            format!("correct or remove it; known here: {}", all.join(", ")),
+        )
+    }
+
+    fn nearest(&self, folded: &str) -> &'static str {
+        let likeness = |known: &str| {
+            let known = fold(known);
+            // Edit distance alone would lead from `keepalive` or `allowed` to any short key.
+            let contained = folded.len() >= 4 && known.contains(folded);
+            strsim::normalized_damerau_levenshtein(&known, folded) + f64::from(u8::from(contained))
+        };
+        let keys = self.keys.iter().copied();
+        keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+            .unwrap_or_default()
+    }
+
+    fn spell(&self, key: &str) -> String {
+        match SECTIONS.iter().find(|section| section.name == key) {
+            Some(section) => section.header.to_owned(),
+            None => format!("`{key}`"),
+        }
+    }
+}
+
+/// Drops what sets `AllowedIPs` and `allowed-ips` apart from `allowed_ips`, and bounds the length
+/// for the sake of the edit distance.
+fn fold(key: &str) -> String {
+    key.chars()
+        .filter(char::is_ascii_alphanumeric)
+        .map(|c| c.to_ascii_lowercase())
+        .take(64)
+        .collect()
+}

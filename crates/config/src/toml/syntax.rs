@@ -1,0 +1,57 @@
+//! Explains a file that is not TOML, without repeating any of it.
+
+use crate::source::Source;
+use crate::{Error, echo, unsupported};
+
+pub(super) fn explain(source: &Source, error: &::toml::de::Error) -> Error {
+    let offset = error.span().map_or(0, |span| span.start);
+    let place = source.place(offset);
+    let mut lines = source.text().lines();
+    if lines.clone().any(|line| line.trim() == "[Interface]") {
+        return unsupported::wg_quick_file().at(place);
+    }
+    let line = lines.nth(source.line_number(offset) - 1).unwrap_or("");
+    // `message` is made of the parser's own words. The error's `Display` would quote the line.
+    let message = error.message();
+    Error::new(format!("not valid TOML: {message}"), cure(message, line)).at(place)
+}
+
+fn cure(message: &str, line: &str) -> &'static str {
+    let line = line.trim_matches([' ', '\t']);
+    let (key, value) = line.split_once('=').unwrap_or((line, ""));
+    let value = value.trim_start();
+    if message.contains("duplicate key") {
+        if line.starts_with("[peer]") || line.starts_with("[[peer]]") {
+            "start every peer with [[peer]], in double brackets"
+        } else if line.starts_with('[') {
+            "merge the two sections"
+        } else {
+            "set each key once in a section; every peer needs a [[peer]] line of its own"
+        }
+    } else if line.contains(['“', '”', '„', '‘', '’']) {
+        "replace the typographic quotes with plain ones (\")"
+    } else if line.contains(is_invisible) {
+        "retype the line: it holds an invisible character, such as a no-break space"
+    } else if line.starts_with(';') || line.starts_with("//") && !echo::holds_key(line) {
+        "start a comment with #"
+    } else if echo::holds_key(&line[..line.len() - value.len()]) && !key.contains('"') {
+        r#"this line looks like a bare key: write it as a setting, such as public_key = "...""#
+    } else if message.contains("array") || message.contains("`]`") && !line.starts_with('[') {
+        r#"write a list as ["one", "two"], and check that the one before this line is closed"#
+    } else if line.starts_with('[') {
+        "write a header alone on its line: [interface], [dataplane] or [[peer]]"
+    } else if line.matches('"').count() % 2 == 1 {
+        "close the quotes on the same line"
+    } else if message.contains("escape") {
+        "double each backslash, or put the text in single quotes"
+    } else if !value.is_empty() && !value.starts_with(['"', '\'']) {
+        r#"put keys, addresses and other text in double quotes, as in endpoint = "192.0.2.1:51820""#
+    } else {
+        r#"write one setting on each line, as key = "text", key = 123 or key = ["one", "two"]"#
+    }
+}
+
+fn is_invisible(c: char) -> bool {
+    let unusual_space = c.is_whitespace() || matches!(c, '\u{200b}'..='\u{200f}' | '\u{feff}');
+    (unusual_space || c.is_control()) && !matches!(c, ' ' | '\t')
+}

@@ -1,0 +1,181 @@
+//! The syntax of single values, whatever file or flag they come from.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use ipnet::IpNet;
+
+use crate::echo::{self, quoted};
+use crate::limits::INTERFACE_NAME_BYTES;
+use crate::{Endpoint, Error, Threading, XdpMode, unsupported};
+
+/// Checks a tunnel's name by wg-quick's rule. A name that passes is also safe as a file name.
+pub fn check_interface_name(name: &str) -> Result<(), Error> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_=+.-".contains(c);
+    check_device_name(name, allowed).map_err(|reason| {
+        Error::new(
+            format!("{} cannot name a tunnel: {reason}", quoted(name)),
+            format!("use 1 to {INTERFACE_NAME_BYTES} letters, digits or any of _=+.-, as in tw0"),
+        )
+    })
+}
+
+/// Others have named the NICs, so this admits whatever Linux does and a terminal can show.
+pub(crate) fn check_port_name(name: &str) -> Result<(), Error> {
+    unsupported::check_value("ports", name)?;
+    let allowed = |c: char| c.is_ascii_graphic() && !"/:".contains(c);
+    check_device_name(name, allowed).map_err(|reason| {
+        Error::new(
+            format!("{} cannot name a port: {reason}", quoted(name)),
+            "give each NIC's name on its own, as `ip link` shows it",
+        )
+    })
+}
+
+fn check_device_name(name: &str, allowed: fn(char) -> bool) -> Result<(), &'static str> {
+    match name {
+        "" => Err("it is empty"),
+        // Each device gets a directory under /proc/sys/net, where these four are taken.
+        "." | ".." | "all" | "default" => Err("Linux reserves it"),
+        _ if name.len() > INTERFACE_NAME_BYTES => Err("it is too long for Linux"),
+        _ if !name.chars().all(allowed) => Err("it has a character that is not allowed"),
+        _ => Ok(()),
+    }
+}
+
+/// An address with a prefix length, or a bare one, which stands for itself. Keeps host bits.
+pub(crate) fn prefix(text: &str) -> Result<IpNet, Error> {
+    // Not `IpNet`'s own parser, which takes 010.0.0.1 as decimal where other tools see octal.
+    let (address, length) = match text.trim().split_once('/') {
+        Some((address, length)) => (address, Some(length)),
+        None => (text.trim(), None),
+    };
+    let refuse = |what: &str, cure: &str| {
+        if text.trim().contains([',', ' ']) {
+            Error::new(
+                format!("{} is not a single prefix", quoted(text)),
+                r#"give each prefix its own quotes, as in ["192.0.2.0/24", "2001:db8::/64"]"#,
+            )
+        } else {
+            Error::new(format!("{} {what}", quoted(text)), cure)
+        }
+    };
+    let address: IpAddr = address.parse().map_err(|_| {
+        refuse(
+            "is not an IP address or prefix",
+            r#"write it like "192.0.2.0/24" or "2001:db8::/64", without leading zeros in IPv4"#,
+        )
+    })?;
+    let Some(length) = length else {
+        return Ok(address.into());
+    };
+    decimal(length)
+        .and_then(|length| IpNet::new(address, length).ok())
+        .ok_or_else(|| {
+            refuse(
+                "has a bad prefix length",
+                "put a number after the slash: up to 32 for IPv4, up to 128 for IPv6",
+            )
+        })
+}
+
+pub(crate) fn endpoint(text: &str) -> Result<Endpoint, Error> {
+    const FORMS: &str =
+        r#"write it like "192.0.2.1:51820", "[2001:db8::1]:51820" or "gw.example:51820""#;
+    let text = text.trim();
+    let refuse = |what: &str, cure: &str| Error::new(format!("{} {what}", quoted(text)), cure);
+
+    let Some((host, port)) = text.rsplit_once(':').filter(|_| !text.ends_with(']')) else {
+        return Err(refuse("has no port", FORMS));
+    };
+    if text.parse::<Ipv6Addr>().is_ok() || host.parse::<Ipv6Addr>().is_ok() {
+        return Err(refuse("lacks brackets around its IPv6 address", FORMS));
+    }
+    let Some(port) = decimal::<u16>(port).filter(|&port| port != 0) else {
+        return Err(refuse("does not end in a port from 1 to 65535", FORMS));
+    };
+    if let Ok(mut address) = text.parse::<SocketAddr>() {
+        // An IPv4-mapped address is IPv4 on the wire and in the routing table.
+        address.set_ip(address.ip().to_canonical());
+        if !is_unicast(address.ip()) {
+            return Err(refuse(
+                "is not the address of one host",
+                "give the peer's address, or remove `endpoint` and let the peer call",
+            ));
+        }
+        return Ok(Endpoint::Address(address));
+    }
+    if host.starts_with('[') && host.contains('%') {
+        return Err(refuse(
+            "has a zone that is not a number",
+            r#"use the interface's index from `ip link`, as in "[fe80::1%2]:51820""#,
+        ));
+    }
+    if !is_host_name(host) {
+        return Err(refuse("has neither an IP address nor a host name", FORMS));
+    }
+    Ok(Endpoint::Name {
+        host: host.to_owned(),
+        port,
+    })
+}
+
+pub(crate) fn is_unicast(address: IpAddr) -> bool {
+    let broadcast = matches!(address, IpAddr::V4(v4) if v4.is_broadcast());
+    !(address.is_unspecified() || address.is_multicast() || broadcast)
+}
+
+/// RFC 1123, and underscores, which resolvers accept.
+fn is_host_name(host: &str) -> bool {
+    let host = host.strip_suffix('.').unwrap_or(host);
+    let is_label = |label: &str| {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+        (1..=63).contains(&label.len()) && !label.starts_with('-') && label.chars().all(allowed)
+    };
+    // A numeric last label is a mistyped address, which a resolver might read as another one.
+    let numeric = host.rsplit('.').next().is_some_and(all_digits);
+    host.len() <= 253 && host.split('.').all(is_label) && !numeric && !echo::holds_key(host)
+}
+
+fn all_digits(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Unlike `parse`, refuses a sign.
+fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.parse().ok().filter(|_| all_digits(text))
+}
+
+pub(crate) fn threading(text: &str) -> Result<Threading, Error> {
+    unsupported::check_value("threading", text)?;
+    match text {
+        "auto" => Ok(Threading::Auto),
+        "single" => Ok(Threading::Single),
+        "pipeline" => Ok(Threading::Pipeline),
+        _ => Err(unknown_value(text, r#""auto", "single" or "pipeline""#)),
+    }
+}
+
+pub(crate) fn xdp_mode(text: &str) -> Result<XdpMode, Error> {
+    match text {
+        "auto" => Ok(XdpMode::Auto),
+        "zero-copy" => Ok(XdpMode::ZeroCopy),
+        "copy" => Ok(XdpMode::Copy),
+        _ => Err(unknown_value(text, r#""auto", "zero-copy" or "copy""#)),
+    }
+}
+
+/// Whether the firewall is bypassed.
+pub(crate) fn firewall(text: &str) -> Result<bool, Error> {
+    unsupported::check_value("firewall", text)?;
+    match text {
+        "bypass" => Ok(true),
+        _ => Err(unknown_value(text, r#""bypass", or remove the key"#)),
+    }
+}
+
+pub(crate) fn unknown_value(text: &str, choices: &str) -> Error {
+    Error::new(
+        format!("unknown value {}", quoted(text)),
+        format!("use {choices}"),
+    )
+}
