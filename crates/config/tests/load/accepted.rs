@@ -1,0 +1,211 @@
+//! What a good file turns into.
+
+use tightwire_config::{Dataplane, Endpoint, Table, Threading, XdpMode, limits};
+
+use crate::support::*;
+
+#[test]
+fn a_private_key_alone_gets_the_defaults() {
+    let config = tunnel("").unwrap();
+    let [tunnel] = &config.tunnels[..] else {
+        panic!("{config:?}")
+    };
+    assert_eq!(tunnel.name, "tw0");
+    assert_eq!(tunnel.private_key, own_key());
+    assert_eq!(
+        (tunnel.listen_port, tunnel.mtu, tunnel.fwmark),
+        (None, None, None)
+    );
+    assert_eq!((tunnel.table, tunnel.leak_guard), (Table::Auto, true));
+    assert!(tunnel.addresses.is_empty() && tunnel.peers.is_empty());
+    assert_eq!(config.dataplane, Dataplane::default());
+    assert!(config.warnings.is_empty());
+}
+
+#[test]
+fn every_setting_reaches_the_model() {
+    let site = Site::new();
+    site.write("b.psk", key(9));
+    let text = format!(
+        r#"
+        [interface]
+        name = "office"
+        private_key = "{}"
+        listen_port = 51_820
+        address = ["100.64.0.1/24", "2001:db8::1"]
+        mtu = 1280
+        table = 1234
+        fwmark = 0xca6c
+        leak_guard = false
+
+        [dataplane]
+        ports = ["lan0", "wan0.7"]
+        threading = "pipeline"
+        cpus = [3, 2]
+        xdp = "zero-copy"
+        firewall = "bypass"
+
+        [[peer]]
+        name = "Zürich \"HQ\""
+        public_key = "{}"
+        preshared_key_file = "b.psk"
+        endpoint = "gw.example:51821"
+        allowed_ips = ["203.0.113.0/24", "192.0.2.7", "2001:db8:b::7"]
+        persistent_keepalive = 25
+        "#,
+        key(0),
+        key(1)
+    );
+    let config = site.load(text).unwrap();
+    let tunnel = &config.tunnels[0];
+    assert_eq!(tunnel.name, "office");
+    assert_eq!(tunnel.file, site.path("tw0.toml"));
+    assert_eq!(tunnel.private_key, own_key());
+    assert_eq!((tunnel.listen_port, tunnel.mtu), (Some(51820), Some(1280)));
+    assert_eq!(
+        strings(&tunnel.addresses),
+        ["100.64.0.1/24", "2001:db8::1/128"]
+    );
+    assert_eq!(
+        (tunnel.table, tunnel.fwmark),
+        (Table::Number(1234), Some(51820))
+    );
+    assert!(!tunnel.leak_guard);
+    let peer = &tunnel.peers[0];
+    assert_eq!(peer.name.as_deref(), Some("Zürich \"HQ\""));
+    assert_eq!(peer.public_key.to_base64(), key(1));
+    assert_eq!(peer.preshared_key.as_ref().unwrap().as_bytes(), &bytes(9));
+    let host = "gw.example".to_owned();
+    assert_eq!(peer.endpoint, Some(Endpoint::Name { host, port: 51821 }));
+    assert_eq!(
+        strings(&peer.allowed_ips),
+        ["203.0.113.0/24", "192.0.2.7/32", "2001:db8:b::7/128"]
+    );
+    assert_eq!(peer.persistent_keepalive, Some(25));
+    let dataplane = Dataplane {
+        ports: strings(&["lan0", "wan0.7"]),
+        threading: Threading::Pipeline,
+        cpus: Some(vec![3, 2]),
+        xdp: XdpMode::ZeroCopy,
+        bypass_firewall: true,
+    };
+    assert_eq!(config.dataplane, dataplane);
+    assert!(config.warnings.is_empty());
+}
+
+#[test]
+fn zero_and_off_mean_unset() {
+    for off in ["0", "\"off\""] {
+        let peer = peer(1, &format!("persistent_keepalive = {off}"));
+        let config = tunnel(&format!("listen_port = 0\nfwmark = {off}\n{peer}")).unwrap();
+        let tunnel = &config.tunnels[0];
+        assert_eq!((tunnel.listen_port, tunnel.fwmark), (None, None));
+        assert_eq!(tunnel.peers[0].persistent_keepalive, None);
+    }
+}
+
+#[test]
+fn neutral_values_of_unbuilt_settings_are_accepted() {
+    let config = tunnel(
+        "pre_up = []\npost_up = []\npre_down = []\npost_down = []\ndns = []\n\
+         guard_prefixes = []\nclamp_mss = false\nsave_config = false\n\
+         [dataplane]\nbypass_prefixes = []",
+    );
+    assert!(config.unwrap().warnings.is_empty());
+}
+
+#[test]
+fn endpoints_are_addresses_or_names() {
+    for (written, shown, is_address) in [
+        ("192.0.2.1:1", "192.0.2.1:1", true),
+        ("[2001:DB8::1]:65535", "[2001:db8::1]:65535", true),
+        ("[fe80::1%2]:7", "[fe80::1%2]:7", true),
+        ("[::ffff:192.0.2.1]:7", "192.0.2.1:7", true),
+        ("gateway:7", "gateway:7", false),
+        ("3a_b-c.example.:7", "3a_b-c.example.:7", false),
+    ] {
+        let config = tunnel(&peer(1, &format!("endpoint = \"{written}\""))).unwrap();
+        let endpoint = config.tunnels[0].peers[0].endpoint.as_ref().unwrap();
+        assert_eq!(endpoint.to_string(), shown);
+        assert_eq!(matches!(endpoint, Endpoint::Address(_)), is_address);
+    }
+}
+
+#[test]
+fn prefixes_may_nest_and_a_peer_may_repeat_its_own() {
+    let wide = peer(
+        1,
+        r#"allowed_ips = ["192.0.2.0/24", "0.0.0.0/0", "192.0.2.0/24"]"#,
+    );
+    let config = tunnel(&(wide + &peer(2, r#"allowed_ips = ["192.0.2.0/25"]"#))).unwrap();
+    let peers = &config.tunnels[0].peers;
+    assert_eq!(
+        strings(&peers[0].allowed_ips),
+        ["192.0.2.0/24", "0.0.0.0/0"]
+    );
+    assert_eq!(strings(&peers[1].allowed_ips), ["192.0.2.0/25"]);
+    assert!(config.warnings.is_empty());
+}
+
+#[test]
+fn host_bits_are_cleared_with_a_warning() {
+    let config = tunnel(&peer(1, r#"allowed_ips = ["192.0.2.7/24"]"#)).unwrap();
+    assert_eq!(
+        strings(&config.tunnels[0].peers[0].allowed_ips),
+        ["192.0.2.0/24"]
+    );
+    assert_one_warning(&config, &["tw0.toml:7: 192.0.2.7/24", "192.0.2.0/24"]);
+}
+
+#[test]
+fn a_peer_with_our_own_key_is_skipped_with_its_prefixes() {
+    let prefixes = r#"allowed_ips = ["192.0.2.0/24"]"#;
+    let own = format!(
+        "[[peer]]\npublic_key = \"{}\"\n{prefixes}\n",
+        own_key().public_key()
+    );
+    let config = tunnel(&(own + &peer(1, prefixes))).unwrap();
+    assert_eq!(config.tunnels[0].peers.len(), 1);
+    assert_eq!(config.tunnels[0].peers[0].public_key.to_base64(), key(1));
+    assert_one_warning(&config, &["tw0.toml:6: ", "own key"]);
+}
+
+#[test]
+fn an_endpoint_may_lie_in_allowed_ips_where_that_cannot_loop() {
+    for (setting, prefix) in [
+        ("", "0.0.0.0/0"),
+        ("", "203.0.113.0/25"),
+        ("table = \"off\"", "203.0.113.128/25"),
+        ("table = 7", "203.0.113.128/25"),
+    ] {
+        let rest = format!("endpoint = \"203.0.113.130:1\"\nallowed_ips = [\"{prefix}\"]");
+        let config = tunnel(&format!("{setting}\n{}", peer(1, &rest))).unwrap();
+        assert!(config.warnings.is_empty());
+    }
+}
+
+#[test]
+fn a_fwmark_turns_a_possible_loop_into_a_warning() {
+    let rest = "endpoint = \"203.0.113.130:1\"\nallowed_ips = [\"203.0.113.128/25\"]";
+    let config = tunnel(&format!("fwmark = 7\n{}", peer(1, rest))).unwrap();
+    assert_one_warning(&config, &["203.0.113.128/25 covers 203.0.113.130"]);
+}
+
+#[test]
+fn ten_thousand_peers_load_and_their_warnings_are_bounded() {
+    let mut text = String::new();
+    for index in 1..=10_000 {
+        let mut prefixes: Vec<_> = (1..10)
+            .map(|net| format!("2001:db8:{index:x}:{net}::/64"))
+            .collect();
+        prefixes.push(format!("2001:db8:{index:x}::1/64"));
+        let rest = format!("endpoint = \"192.0.2.1:{index}\"\nallowed_ips = {prefixes:?}");
+        text += &peer(index, &rest);
+    }
+    let config = tunnel(&text).unwrap();
+    let peers = &config.tunnels[0].peers;
+    assert_eq!(peers.len(), 10_000);
+    assert!(peers.iter().all(|peer| peer.allowed_ips.len() == 10));
+    assert_eq!(config.warnings.len(), limits::WARNINGS + 1);
+    assert!(config.warnings[limits::WARNINGS].ends_with("9900"));
+}

@@ -1,0 +1,58 @@
+//! The files that the project ships load as they are.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use tightwire_config::{Overrides, load};
+
+use crate::support::*;
+
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .join(path)
+}
+
+fn toml_files(directory: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(directory).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            files.extend(toml_files(&path));
+        } else if path.extension() == Some("toml".as_ref()) {
+            files.push(path);
+        }
+    }
+    files
+}
+
+/// Copies `text` to a scratch directory, beside the key files that it names.
+fn assert_loads_cleanly(name: &str, text: &str) {
+    assert!(!text.contains("private_key ="), "{name} holds a secret");
+    let site = Site::new();
+    for (seed, line) in (1..).zip(text.lines()) {
+        if let Some((_, file)) = line.split_once("_key_file = ") {
+            site.write(file.trim_matches('"'), key(seed));
+        }
+    }
+    let config = load(&[site.write(name, text)], &Overrides::default()).unwrap();
+    assert!(config.warnings.is_empty(), "{:?}", config.warnings);
+    assert!(!config.tunnels[0].peers.is_empty(), "{name} has no peers");
+}
+
+#[test]
+fn every_example_loads_without_warnings() {
+    let files = toml_files(&in_repository("examples"));
+    assert!(files.len() >= 4, "{files:?}");
+    for file in files {
+        let name = file.file_name().unwrap().to_str().unwrap();
+        assert_loads_cleanly(name, &fs::read_to_string(&file).unwrap());
+    }
+}
+
+#[test]
+fn the_reference_opens_with_a_file_that_loads() {
+    let page = fs::read_to_string(in_repository("docs/configuration.md")).unwrap();
+    let (_, rest) = page.split_once("```toml\n").unwrap();
+    assert_loads_cleanly("tw0.toml", rest.split_once("```").unwrap().0);
+}
