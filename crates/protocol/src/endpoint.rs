@@ -2,6 +2,9 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::time::Duration;
+
+use crate::Instant;
 
 /// A remote address with the local address that replies must come from, if one is known.
 ///
@@ -84,5 +87,27 @@ impl fmt::Debug for Endpoint {
             Some(local) => write!(f, "{} from {local}", self.remote()),
             None => write!(f, "{}", self.remote()),
         }
+    }
+}
+
+/// One half's copy of a peer's endpoint.
+///
+/// Both halves learn endpoints, and their messages can cross. The copies converge because each
+/// keeps the one that was learnt last, and the tunnel's wins a tie.
+#[derive(Default)]
+pub(crate) struct DatedEndpoint {
+    pub(crate) endpoint: Option<Endpoint>,
+    pub(crate) learnt: Instant,
+}
+
+impl DatedEndpoint {
+    /// The date always advances, even if this thread read the clock before the other one did.
+    pub(crate) fn learn(&mut self, now: Instant, endpoint: Endpoint) {
+        self.adopt(endpoint, now.max(self.learnt + Duration::from_nanos(1)));
+    }
+
+    pub(crate) fn adopt(&mut self, endpoint: Endpoint, learnt: Instant) {
+        self.endpoint = Some(endpoint);
+        self.learnt = learnt;
     }
 }

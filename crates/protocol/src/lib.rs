@@ -1,12 +1,52 @@
 //! WireGuard without I/O or clock. Internal to Tightwire: no stable API.
+//!
+//! The protocol has two halves, so that a flood of handshakes costs the data path nothing:
+//!
+//! ```text
+//!                     Command ->
+//! Tunnel                                    Transport, one for each peer
+//! handshakes, cookies, rate limits,         keypairs, send counter, replay windows,
+//! indices, timers                           staged packets, roaming on data
+//!                     <- Event, Activity
+//! ```
+//!
+//! They may live on different threads. What they hand each other may be delayed, but must stay in
+//! order and must not be lost. Inputs are named `handle_*` and outputs `poll_*`. Both halves read
+//! the same clock. Sealing and opening data, and all checks of inner packets, are the caller's.
+//!
+//! # Where this differs from Linux
+//!
+//! None of these changes a message, and each avoids a stall or a lost packet.
+//!
+//! - Answering an initiation does not cancel our own, so two that cross both complete at once.
+//! - A rotation keeps the pair that the peer last sent with, even if that makes four pairs.
+//! - An initiator stops sending with a pair after 170 s, so that nothing arrives expired.
+//! - An initiation that the 5 s limit holds back is sent later, unless it is needless by then.
 
+mod cookie;
+pub mod data;
 mod endpoint;
+mod handover;
 mod keys;
+pub mod limits;
+mod message;
+mod noise;
+mod primitives;
+mod replay;
+mod session;
 mod time;
+mod timestamp;
+mod transport;
+mod tunnel;
 
 pub use endpoint::Endpoint;
+pub use handover::{Activity, Command, Event};
 pub use keys::{KeyError, PresharedKey, PrivateKey, PublicKey};
+pub use message::Message;
+pub use session::Session;
 pub use time::Instant;
+pub use transport::{Refusal, StagingBudget, Ticket, Transport};
+pub use tunnel::{Action, HandshakeCounters, PeerConfig, PeerError, PeerStatus, Tunnel};
 
 /// Names a peer within a tunnel. The caller chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

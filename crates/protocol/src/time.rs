@@ -8,6 +8,9 @@ use std::time::Duration;
 pub struct Instant(u64);
 
 impl Instant {
+    /// A deadline that does not come.
+    pub(crate) const MAX: Instant = Instant(u64::MAX);
+
     #[inline]
     pub const fn from_nanos(nanos: u64) -> Instant {
         Instant(nanos)
@@ -40,5 +43,23 @@ impl AddAssign<Duration> for Instant {
     #[inline]
     fn add_assign(&mut self, duration: Duration) {
         *self = *self + duration;
+    }
+}
+
+/// An instant or "never" in one word, for the packet path. "Never" sorts before every instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    pub(crate) const NEVER: Stamp = Stamp(0);
+
+    #[inline]
+    pub(crate) fn at(instant: Instant) -> Stamp {
+        Stamp(instant.0.wrapping_add(1))
+    }
+
+    #[inline]
+    pub(crate) fn get(self) -> Option<Instant> {
+        self.0.checked_sub(1).map(Instant)
     }
 }

@@ -1,0 +1,53 @@
+//! The layout of a data message: type 4, receiver, counter, ciphertext and tag.
+
+/// Bytes before the ciphertext.
+pub const HEADER_LEN: usize = 16;
+/// Bytes that a message has beyond its padded plaintext. A keepalive has no others.
+pub const OVERHEAD: usize = HEADER_LEN + tightwire_crypto::TAG_LEN;
+
+/// The three reserved bytes are part of the type, so that nonzero ones fail.
+const TYPE: [u8; 4] = [4, 0, 0, 0];
+const PADDING_MULTIPLE: usize = 16;
+
+/// What precedes the ciphertext.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// The index that the receiver chose for the pair.
+    pub receiver: u32,
+    pub counter: u64,
+}
+
+impl Header {
+    /// `None` unless `message` is of type 4 and has room for a tag.
+    #[inline]
+    pub fn parse(message: &[u8]) -> Option<Header> {
+        let shortest: &[u8; OVERHEAD] = message.first_chunk()?;
+        let (receiver, rest) = shortest.strip_prefix(&TYPE)?.split_first_chunk()?;
+        Some(Header {
+            receiver: u32::from_le_bytes(*receiver),
+            counter: u64::from_le_bytes(*rest.first_chunk()?),
+        })
+    }
+
+    #[inline]
+    pub fn to_bytes(self) -> [u8; HEADER_LEN] {
+        let mut bytes = [0; HEADER_LEN];
+        bytes[..4].copy_from_slice(&TYPE);
+        bytes[4..8].copy_from_slice(&self.receiver.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.counter.to_le_bytes());
+        bytes
+    }
+}
+
+/// Whether `message` claims to be data, however short it is.
+#[inline]
+pub fn is_data(message: &[u8]) -> bool {
+    message.first_chunk() == Some(&TYPE)
+}
+
+/// The length to which a packet is padded with zeros: a multiple of 16, but padding never takes
+/// it beyond `mtu`.
+#[inline]
+pub fn padded_len(len: usize, mtu: usize) -> usize {
+    len.next_multiple_of(PADDING_MULTIPLE).min(mtu).max(len)
+}

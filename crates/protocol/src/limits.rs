@@ -1,0 +1,63 @@
+//! Every limit of the protocol. The values are those of Linux unless a comment gives a reason.
+
+use std::time::Duration;
+
+/// A sender wants a new pair after this many messages.
+pub const REKEY_AFTER_MESSAGES: u64 = 1 << 60;
+/// The first counter that is neither sent nor accepted. This is wireguard-go's, which is lower.
+pub const REJECT_AFTER_MESSAGES: u64 = u64::MAX - (1 << 13);
+/// How far a counter may lie behind the highest one seen.
+pub const REPLAY_WINDOW: u64 = 8128;
+
+/// The initiator of a pair this old wants a new one when it sends.
+pub const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
+/// The initiator of a pair this old wants a new one when it receives.
+pub const REKEY_AFTER_TIME_RECEIVING: Duration = Duration::from_secs(165);
+/// The initiator stops sending early. The responder's pair is older by the trip of the response,
+/// and ages by the trip of the packet too, so the last packets would otherwise arrive expired.
+pub const INITIATOR_SEND_TIME: Duration = Duration::from_secs(170);
+/// A pair this old is refused in both directions.
+pub const REJECT_AFTER_TIME: Duration = Duration::from_secs(180);
+/// All keys are wiped this long after the last were derived.
+pub const ERASE_AFTER_TIME: Duration = Duration::from_secs(540);
+
+/// The least time from an initiation or a response of ours to our next initiation.
+pub const REKEY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Received data is acknowledged within this time.
+pub const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Sent data that has no answer for this long calls for a handshake.
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Keeps two peers from initiating in step.
+pub const MAX_JITTER: Duration = Duration::from_millis(333);
+/// Unanswered initiations before we give up.
+pub const MAX_INITIATIONS: u32 = 20;
+/// The least time between two initiations that we accept from one peer.
+pub const MIN_INITIATION_INTERVAL: Duration = Duration::from_millis(20);
+
+/// The caller hands over an [`Activity`](crate::Activity) at most this long after the traffic.
+pub const MAX_ACTIVITY_DELAY: Duration = Duration::from_millis(100);
+/// How often continued traffic repeats its wish for a handshake. That only resets the count of
+/// initiations, so any value well below the time to give up will do.
+pub const WANT_HANDSHAKE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Initiations and responses that may wait. Further ones are dropped.
+pub const HANDSHAKE_QUEUE_LEN: usize = 4096;
+/// With this many waiting, a tunnel is under load and demands cookies.
+pub const LOAD_THRESHOLD: usize = HANDSHAKE_QUEUE_LEN / 8;
+/// How long load outlasts its cause.
+pub const LOAD_LINGER: Duration = Duration::from_secs(1);
+/// How long the secret behind our cookies lasts.
+pub const COOKIE_SECRET_LIFETIME: Duration = Duration::from_secs(120);
+/// How long we use a cookie that a peer gave us.
+pub const COOKIE_LIFETIME: Duration = Duration::from_secs(115);
+/// Under load, each source gets one handshake in this time: 20 a second.
+pub const SOURCE_INTERVAL: Duration = Duration::from_millis(50);
+/// Handshakes that a rested source may send at once.
+pub const SOURCE_BURST: u32 = 5;
+/// Sources that the rate limiter follows. Further ones are refused until some fall quiet.
+pub const MAX_SOURCES: usize = 65_536;
+
+/// Packets that may wait for one peer's handshake. The oldest makes room.
+pub const MAX_STAGED_PACKETS: usize = 128;
+/// Bytes that may wait for all peers together: two full-sized packets each for 10,000 peers.
+pub const MAX_STAGED_BYTES: usize = 32 << 20;

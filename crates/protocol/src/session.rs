@@ -1,0 +1,101 @@
+//! The keypair that one handshake yields, with its counters.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tightwire_crypto::Key;
+
+use crate::Instant;
+use crate::limits::{
+    INITIATOR_SEND_TIME, REJECT_AFTER_MESSAGES, REJECT_AFTER_TIME, REKEY_AFTER_MESSAGES,
+    REKEY_AFTER_TIME, REKEY_AFTER_TIME_RECEIVING,
+};
+use crate::noise::TransportKeys;
+use crate::replay::ReplayWindow;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Initiator,
+    Responder,
+}
+
+/// A keypair. The tunnel makes it, so that a transport never allocates one.
+///
+/// Its ages are turned into deadlines here, and what every packet reads fills the first cache
+/// line.
+#[repr(C, align(64))]
+pub struct Session {
+    pub(crate) send_key: Arc<Key>,
+    pub(crate) send_counter: u64,
+    /// From then on, sending calls for a handshake.
+    rekey_sending_at: Instant,
+    pub(crate) remote_index: u32,
+    pub(crate) local_index: u32,
+    pub(crate) receive_key: Arc<Key>,
+    pub(crate) expires: Instant,
+    /// From then on, receiving calls for a handshake.
+    pub(crate) rekey_receiving_at: Instant,
+    pub(crate) window: ReplayWindow,
+    send_until: Instant,
+    pub(crate) role: Role,
+}
+
+impl Session {
+    pub(crate) fn new(
+        now: Instant,
+        role: Role,
+        keys: &TransportKeys,
+        local_index: u32,
+        remote_index: u32,
+    ) -> Box<Session> {
+        let expires = now + REJECT_AFTER_TIME;
+        // Only the initiator rekeys by age, so that the two do not both start at once.
+        let (rekey_sending_at, rekey_receiving_at, send_until) = match role {
+            Role::Initiator => (
+                now + REKEY_AFTER_TIME,
+                now + REKEY_AFTER_TIME_RECEIVING,
+                now + INITIATOR_SEND_TIME,
+            ),
+            Role::Responder => (expires, Instant::MAX, expires),
+        };
+        Box::new(Session {
+            send_key: Arc::new(Key::new(&keys.send)),
+            send_counter: 0,
+            rekey_sending_at,
+            remote_index,
+            local_index,
+            receive_key: Arc::new(Key::new(&keys.receive)),
+            expires,
+            rekey_receiving_at,
+            window: ReplayWindow::new(),
+            send_until,
+            role,
+        })
+    }
+
+    /// The receiver index in the data messages that the peer sends with this pair.
+    #[inline]
+    pub fn local_index(&self) -> u32 {
+        self.local_index
+    }
+
+    /// Whether it can send, and needs no successor yet.
+    #[inline]
+    pub(crate) fn is_fresh(&self, now: Instant) -> bool {
+        now < self.rekey_sending_at && self.send_counter < REKEY_AFTER_MESSAGES
+    }
+
+    pub(crate) fn can_send(&self, now: Instant) -> bool {
+        now < self.send_until && self.send_counter < REJECT_AFTER_MESSAGES
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("role", &self.role)
+            .field("local_index", &self.local_index)
+            .field("remote_index", &self.remote_index)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,50 @@
+//! TAI64N timestamps, which keep an initiation from being replayed.
+
+use std::time::Duration;
+
+use crate::Instant;
+
+/// The TAI64 label of the Unix epoch.
+const EPOCH: u64 = (1 << 62) + 10;
+/// Timestamps are rounded down to about 17 ms, so that they tell little about our clock.
+const TICK_NANOS: u32 = 1 << 24;
+
+/// Big-endian seconds and nanoseconds, so that the order of the bytes is the order in time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Timestamp(pub(crate) [u8; 12]);
+
+/// Issues the timestamps for one peer.
+#[derive(Default)]
+pub(crate) struct TimestampSource {
+    last: Duration,
+}
+
+impl TimestampSource {
+    /// Each is later than the one before. The peer would otherwise refuse us after our clock was
+    /// set back, until it had caught up.
+    pub(crate) fn issue(&mut self, unix: Duration) -> Timestamp {
+        let tick = Duration::from_nanos(TICK_NANOS.into());
+        let time = unix.max(self.last.saturating_add(tick));
+        self.last = Duration::new(time.as_secs(), time.subsec_nanos() & !(TICK_NANOS - 1));
+
+        let mut bytes = [0; 12];
+        bytes[..8].copy_from_slice(&EPOCH.saturating_add(self.last.as_secs()).to_be_bytes());
+        bytes[8..].copy_from_slice(&self.last.subsec_nanos().to_be_bytes());
+        Timestamp(bytes)
+    }
+}
+
+/// One reading of both clocks, by which an [`Instant`] becomes Unix time.
+#[derive(Default)]
+pub(crate) struct WallClock {
+    pub(crate) read_at: Instant,
+    pub(crate) unix: Duration,
+}
+
+impl WallClock {
+    pub(crate) fn unix_at(&self, instant: Instant) -> Duration {
+        self.unix
+            .saturating_add(instant.saturating_duration_since(self.read_at))
+            .saturating_sub(self.read_at.saturating_duration_since(instant))
+    }
+}

@@ -1,0 +1,379 @@
+//! One peer as the tunnel sees it: its handshakes, its endpoint and what its timers do.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::counters::{Cause, Total};
+use super::shared::Shared;
+use super::timers::{Expiry, Timers};
+use super::{Action, PeerConfig, PeerStatus};
+use crate::cookie::CookieJar;
+use crate::endpoint::DatedEndpoint;
+use crate::limits::{MAX_INITIATIONS, MIN_INITIATION_INTERVAL, REKEY_TIMEOUT};
+use crate::message::{CookieReply, Initiation, Response};
+use crate::noise::{Claim, Initiator, Remote};
+use crate::session::Role;
+use crate::timestamp::{Timestamp, TimestampSource};
+use crate::{Activity, Command, Endpoint, Event, Instant, Message, PeerId, Session};
+
+/// DSCP AF41, as Linux marks initiations and responses.
+const HANDSHAKE_TOS: u8 = 0x88;
+
+/// Our initiation that awaits its response.
+struct Outstanding {
+    index: u32,
+    initiator: Initiator,
+}
+
+pub(super) struct Peer {
+    id: PeerId,
+    pub(super) remote: Remote,
+    endpoint: DatedEndpoint,
+    cookies: CookieJar,
+    timers: Timers,
+
+    /// While we want a handshake, the initiations sent since we last came to want it.
+    attempts: Option<u32>,
+    outstanding: Option<Outstanding>,
+    timestamps: TimestampSource,
+    greatest_timestamp: Timestamp,
+    next_initiation_accepted_at: Instant,
+
+    installs: u64,
+    /// The value of `installs` after the last pair that we initiated.
+    installs_when_initiated: u64,
+
+    latest_handshake: Option<Duration>,
+    rx_bytes: u64,
+    tx_bytes: u64,
+}
+
+impl Peer {
+    pub(super) fn new(now: Instant, id: PeerId, config: PeerConfig, shared: &mut Shared) -> Peer {
+        let mut peer = Peer {
+            id,
+            remote: Remote::new(&shared.local, config.public_key, config.preshared_key),
+            endpoint: DatedEndpoint::default(),
+            cookies: CookieJar::default(),
+            timers: Timers::new(config.persistent_keepalive),
+            attempts: None,
+            outstanding: None,
+            timestamps: TimestampSource::default(),
+            greatest_timestamp: Timestamp::default(),
+            next_initiation_accepted_at: Instant::default(),
+            installs: 0,
+            installs_when_initiated: 0,
+            latest_handshake: None,
+            rx_bytes: 0,
+            tx_bytes: 0,
+        };
+        if let Some(remote) = config.endpoint {
+            peer.set_endpoint(now, remote, shared);
+        }
+        peer
+    }
+
+    pub(super) fn status(&self) -> PeerStatus {
+        PeerStatus {
+            endpoint: self.endpoint.endpoint,
+            latest_handshake: self.latest_handshake,
+            rx_bytes: self.rx_bytes,
+            tx_bytes: self.tx_bytes,
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next_deadline()
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) {
+        while let Some(expiry) = self.timers.poll_expired(now) {
+            match expiry {
+                Expiry::Handshake => self.retry(now, shared),
+                Expiry::Silence => {
+                    self.forget_source(shared);
+                    self.want_handshake(now, shared);
+                }
+                Expiry::Erase => {
+                    self.drop_outstanding(shared);
+                    shared.command(self.id, Command::EraseKeys);
+                }
+                Expiry::Keepalive { since } => {
+                    let command = Command::SendKeepalive {
+                        unless_sent_after: since,
+                    };
+                    shared.command(self.id, command);
+                }
+                Expiry::PersistentKeepalive { last_traffic } => {
+                    let command = Command::SendPersistentKeepalive {
+                        unless_active_after: last_traffic,
+                    };
+                    shared.command(self.id, command);
+                }
+            }
+        }
+    }
+
+    pub(super) fn handle_event(&mut self, now: Instant, event: Event, shared: &mut Shared) {
+        match event {
+            Event::WantHandshake { installs } => {
+                if installs >= self.installs_when_initiated {
+                    self.want_handshake(now, shared);
+                }
+            }
+            Event::Confirmed { at } => self.complete(at, shared),
+            Event::Roamed { endpoint, learnt } => {
+                if learnt > self.endpoint.learnt {
+                    self.endpoint.adopt(endpoint, learnt);
+                }
+                // Even if ours is unchanged, the transport's was different for a while.
+                self.announce_endpoint(shared);
+            }
+            Event::Retired(index) => {
+                shared.indices.remove(&index);
+            }
+        }
+    }
+
+    pub(super) fn handle_activity(&mut self, activity: &Activity, shared: &mut Shared) {
+        self.rx_bytes += activity.rx_bytes();
+        self.tx_bytes += activity.tx_bytes();
+        self.timers.on_activity(activity, &mut shared.rng);
+    }
+}
+
+// The endpoint.
+impl Peer {
+    pub(super) fn set_endpoint(&mut self, now: Instant, remote: SocketAddr, shared: &mut Shared) {
+        let known = self.endpoint.endpoint;
+        // The same address again keeps its source address.
+        let endpoint = known
+            .filter(|known| known.remote() == remote)
+            .unwrap_or(Endpoint::new(remote, None));
+        self.learn_endpoint(now, endpoint, shared);
+        if known.is_none() {
+            self.timers.on_first_endpoint(now);
+            self.handle_timeout(now, shared);
+        }
+        if self.attempts.is_some() && self.outstanding.is_none() {
+            self.initiate(now, shared);
+        }
+    }
+
+    /// The date stays, so that this does not undo a roam of which we have yet to hear.
+    pub(super) fn forget_source(&mut self, shared: &mut Shared) {
+        if let Some(endpoint) = &mut self.endpoint.endpoint
+            && endpoint.local().is_some()
+        {
+            *endpoint = Endpoint::new(endpoint.remote(), None);
+            self.share_endpoint(shared);
+            self.announce_endpoint(shared);
+        }
+    }
+
+    /// The transport is told even of an unchanged endpoint, since its own copy may have changed.
+    fn learn_endpoint(&mut self, now: Instant, endpoint: Endpoint, shared: &mut Shared) {
+        let is_new = self.endpoint.endpoint != Some(endpoint);
+        self.endpoint.learn(now, endpoint);
+        self.share_endpoint(shared);
+        if is_new {
+            self.announce_endpoint(shared);
+        }
+    }
+
+    fn share_endpoint(&self, shared: &mut Shared) {
+        if let Some(endpoint) = self.endpoint.endpoint {
+            let learnt = self.endpoint.learnt;
+            shared.command(self.id, Command::SetEndpoint { endpoint, learnt });
+        }
+    }
+
+    fn announce_endpoint(&self, shared: &mut Shared) {
+        if let Some(endpoint) = self.endpoint.endpoint {
+            let peer = self.id;
+            (shared.actions).push_back(Action::EndpointChanged { peer, endpoint });
+        }
+    }
+}
+
+// The handshake.
+impl Peer {
+    fn want_handshake(&mut self, now: Instant, shared: &mut Shared) {
+        self.attempts = Some(0);
+        // Otherwise the timer is running, and will retransmit.
+        if self.outstanding.is_none() {
+            self.initiate(now, shared);
+        }
+    }
+
+    /// Sends an initiation if it may. Every way out leaves the handshake timer running.
+    fn initiate(&mut self, now: Instant, shared: &mut Shared) {
+        if let Some(last) = self.timers.last_handshake_sent()
+            && now < last + REKEY_TIMEOUT
+        {
+            self.timers.handshake = Some(last + REKEY_TIMEOUT + shared.jitter());
+        } else if self.send_initiation(now, shared).is_some() {
+            self.attempts = self.attempts.map(|attempts| attempts + 1);
+            self.timers.handshake = Some(now + REKEY_TIMEOUT + shared.jitter());
+        } else {
+            // The peer is not reachable. Staged packets wait as long as for one that is silent.
+            self.timers.handshake = Some(now + REKEY_TIMEOUT * MAX_INITIATIONS);
+        }
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.endpoint.endpoint.is_some() && !self.remote.is_low_order()
+    }
+
+    fn send_initiation(&mut self, now: Instant, shared: &mut Shared) -> Option<()> {
+        let to = self.endpoint.endpoint?;
+        let (ephemeral, index) = (shared.ephemeral(), shared.unused_index());
+        let timestamp = self.timestamps.issue(shared.wall_clock.unix_at(now));
+        let (initiator, initiation) =
+            Initiator::start(&shared.local, &self.remote, ephemeral, index, timestamp)?;
+
+        shared.indices.insert(index, self.id);
+        self.outstanding = Some(Outstanding { index, initiator });
+        self.send(now, to, initiation.write(), shared);
+        shared.counters.count(Total::InitiationsSent);
+        Some(())
+    }
+
+    /// The handshake timer has run out.
+    fn retry(&mut self, now: Instant, shared: &mut Shared) {
+        let went_unanswered = self.drop_outstanding(shared);
+        match self.attempts {
+            // The peer's own handshake has completed meanwhile.
+            None => {}
+            Some(attempts) if attempts < MAX_INITIATIONS && self.is_reachable() => {
+                if went_unanswered {
+                    self.forget_source(shared);
+                }
+                self.initiate(now, shared);
+            }
+            Some(_) => {
+                self.attempts = None;
+                self.timers.on_giving_up(now);
+                shared.command(self.id, Command::DropStaged);
+                shared.counters.count(Total::Abandoned);
+            }
+        }
+    }
+
+    /// Returns whether an initiation was outstanding.
+    fn drop_outstanding(&mut self, shared: &mut Shared) -> bool {
+        let Some(outstanding) = &self.outstanding else {
+            return false;
+        };
+        shared.indices.remove(&outstanding.index);
+        // Dropped in place, so that the wiping reaches the secrets and not a copy of them.
+        self.outstanding = None;
+        true
+    }
+
+    pub(super) fn handle_initiation(
+        &mut self,
+        now: Instant,
+        from: Endpoint,
+        claim: Claim,
+        initiation: &Initiation,
+        shared: &mut Shared,
+    ) -> Result<(), Cause> {
+        let (responder, timestamp) = claim
+            .verify(&self.remote, initiation)
+            .ok_or(Cause::BadInitiation)?;
+        if timestamp <= self.greatest_timestamp {
+            return Err(Cause::OldTimestamp);
+        }
+        if now < self.next_initiation_accepted_at {
+            return Err(Cause::InitiationFlood);
+        }
+        let (ephemeral, index) = (shared.ephemeral(), shared.unused_index());
+        let (keys, response) = responder
+            .respond(&self.remote, initiation, ephemeral, index)
+            .ok_or(Cause::BadInitiation)?;
+
+        self.greatest_timestamp = timestamp;
+        self.next_initiation_accepted_at = now + MIN_INITIATION_INTERVAL;
+        self.note_received(now, from, Initiation::LEN, shared);
+        shared.counters.count(Total::InitiationsReceived);
+
+        shared.indices.insert(index, self.id);
+        let session = Session::new(now, Role::Responder, &keys, index, initiation.sender);
+        self.install(now, session, shared);
+        self.send(now, from, response.write(), shared);
+        shared.counters.count(Total::ResponsesSent);
+        Ok(())
+    }
+
+    pub(super) fn handle_response(
+        &mut self,
+        now: Instant,
+        from: Endpoint,
+        response: &Response,
+        shared: &mut Shared,
+    ) -> Result<(), Cause> {
+        let index = response.receiver;
+        let outstanding = (self.outstanding.as_ref())
+            .filter(|outstanding| outstanding.index == index)
+            .ok_or(Cause::UnexpectedResponse)?;
+        let keys = (outstanding.initiator)
+            .finish(&shared.local, &self.remote, response)
+            .ok_or(Cause::BadResponse)?;
+
+        // The index stays in the table, since the pair inherits it.
+        self.outstanding = None;
+        self.note_received(now, from, Response::LEN, shared);
+        shared.counters.count(Total::ResponsesReceived);
+
+        let session = Session::new(now, Role::Initiator, &keys, index, response.sender);
+        self.install(now, session, shared);
+        self.installs_when_initiated = self.installs;
+        self.complete(now, shared);
+        Ok(())
+    }
+
+    /// Anyone who saw our message can make a cookie reply, so it moves no timer and no endpoint.
+    pub(super) fn handle_cookie_reply(
+        &mut self,
+        now: Instant,
+        reply: &CookieReply,
+        shared: &mut Shared,
+    ) -> Result<(), Cause> {
+        (self.cookies)
+            .store(now, &self.remote.public_key, reply)
+            .ok_or(Cause::BadCookieReply)?;
+        shared.counters.count(Total::CookiesReceived);
+        Ok(())
+    }
+
+    fn install(&mut self, now: Instant, session: Box<Session>, shared: &mut Shared) {
+        self.installs += 1;
+        self.timers.on_keys_derived(now);
+        shared.command(self.id, Command::Install(session));
+    }
+
+    fn complete(&mut self, at: Instant, shared: &mut Shared) {
+        self.attempts = None;
+        // An initiation that crossed the peer's may still be answered until its timer drops it.
+        if self.outstanding.is_none() {
+            self.timers.handshake = None;
+        }
+        self.latest_handshake = Some(shared.wall_clock.unix_at(at));
+        shared.counters.count(Total::Completed);
+    }
+
+    fn note_received(&mut self, now: Instant, from: Endpoint, len: usize, shared: &mut Shared) {
+        self.rx_bytes += len as u64;
+        self.timers.on_handshake_received(now);
+        self.learn_endpoint(now, from, shared);
+    }
+
+    fn send(&mut self, now: Instant, to: Endpoint, mut message: Message, shared: &mut Shared) {
+        (self.cookies).add_macs(now, &self.remote.public_key, &mut message);
+        self.tx_bytes += message.len() as u64;
+        self.timers.on_handshake_sent(now);
+        let tos = HANDSHAKE_TOS;
+        shared.actions.push_back(Action::Send { to, message, tos });
+    }
+}

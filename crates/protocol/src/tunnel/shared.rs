@@ -1,0 +1,63 @@
+//! The parts of a tunnel that all its peers use.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{Rng, RngExt, SeedableRng};
+use rustc_hash::FxHashMap;
+
+use super::{Action, HandshakeCounters};
+use crate::keys::KeyExchange;
+use crate::limits::MAX_JITTER;
+use crate::timestamp::WallClock;
+use crate::{Command, PeerId, PrivateKey};
+
+pub(super) struct Shared {
+    pub(super) local: KeyExchange,
+    pub(super) rng: StdRng,
+    pub(super) wall_clock: WallClock,
+    /// The owners of the indices of outstanding initiations and of pairs not yet retired.
+    pub(super) indices: FxHashMap<u32, PeerId>,
+    pub(super) actions: VecDeque<Action>,
+    pub(super) counters: HandshakeCounters,
+}
+
+impl Shared {
+    pub(super) fn new(private_key: &PrivateKey, seed: [u8; 32]) -> Shared {
+        Shared {
+            local: KeyExchange::new(private_key),
+            rng: StdRng::from_seed(seed),
+            wall_clock: WallClock::default(),
+            indices: FxHashMap::default(),
+            actions: VecDeque::new(),
+            counters: HandshakeCounters::default(),
+        }
+    }
+
+    pub(super) fn command(&mut self, peer: PeerId, command: Command) {
+        self.actions.push_back(Action::Command { peer, command });
+    }
+
+    pub(super) fn ephemeral(&mut self) -> KeyExchange {
+        let key = PrivateKey::generate(&mut self.rng);
+        // A stream cipher can be wound back. Without a new key for it, whoever later read our
+        // memory could draw every past ephemeral again.
+        self.rng = StdRng::from_rng(&mut self.rng);
+        KeyExchange::new(&key)
+    }
+
+    /// Random, so that it links no two sessions in the eyes of an observer.
+    pub(super) fn unused_index(&mut self) -> u32 {
+        loop {
+            let index = self.rng.next_u32();
+            if !self.indices.contains_key(&index) {
+                return index;
+            }
+        }
+    }
+
+    pub(super) fn jitter(&mut self) -> Duration {
+        self.rng.random_range(Duration::ZERO..=MAX_JITTER)
+    }
+}
