@@ -30,6 +30,8 @@ fn cure(message: &str, line: &str) -> &'static str {
         }
     } else if line.contains(['“', '”', '„', '‘', '’']) {
         "replace the typographic quotes with plain ones (\")"
+    } else if line.contains('\r') {
+        "save the file with LF or CRLF line ends, not CR alone"
     } else if line.contains(is_invisible) {
         "retype the line: it holds an invisible character, such as a no-break space"
     } else if line.starts_with(';') || line.starts_with("//") && !echo::holds_key(line) {
@@ -44,6 +46,10 @@ fn cure(message: &str, line: &str) -> &'static str {
         "close the quotes on the same line"
     } else if message.contains("escape") {
         "double each backslash, or put the text in single quotes"
+    } else if message.contains("leading zero") {
+        "write a number without leading zeros, and an address in double quotes"
+    } else if is_misspelled_boolean(value) {
+        "write true or false, in lower case"
     } else if !value.is_empty() && !value.starts_with(['"', '\'']) {
         r#"put keys, addresses and other text in double quotes, as in endpoint = "192.0.2.1:51820""#
     } else {
@@ -54,4 +60,12 @@ fn cure(message: &str, line: &str) -> &'static str {
 fn is_invisible(c: char) -> bool {
     let unusual_space = c.is_whitespace() || matches!(c, '\u{200b}'..='\u{200f}' | '\u{feff}');
     (unusual_space || c.is_control()) && !matches!(c, ' ' | '\t')
+}
+
+fn is_misspelled_boolean(value: &str) -> bool {
+    let word = value.split([' ', '#']).next().unwrap_or(value);
+    let spellings = ["true", "false", "yes", "no"];
+    spellings
+        .iter()
+        .any(|known| known.eq_ignore_ascii_case(word))
 }
