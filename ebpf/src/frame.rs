@@ -1,0 +1,78 @@
+//! Access to the frame, with bounds checks that the verifier can follow.
+
+#![allow(unsafe_code)]
+
+use aya_ebpf::bindings::xdp_md;
+use aya_ebpf::helpers::generated::bpf_xdp_get_buff_len;
+use aya_ebpf::programs::XdpContext;
+
+pub const ETHERNET_HEADER: usize = 14;
+
+/// The received frame. Nothing in this program moves its start or its end.
+pub struct Frame<'a> {
+    context: &'a XdpContext,
+    len: usize,
+}
+
+impl<'a> Frame<'a> {
+    #[inline(always)]
+    pub fn new(context: &'a XdpContext) -> Self {
+        // The verifier allows `data_end - data` only to holders of CAP_PERFMON.
+        // SAFETY: the pointer is the context that the kernel called us with.
+        let len = unsafe { bpf_xdp_get_buff_len(context.ctx) } as usize;
+        Self { context, len }
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The device that received the frame.
+    #[inline(always)]
+    pub fn ifindex(&self) -> u32 {
+        self.context.ingress_ifindex() as u32
+    }
+
+    #[inline(always)]
+    pub fn queue(&self) -> u32 {
+        self.context.rx_queue_index()
+    }
+
+    #[inline(always)]
+    pub fn context(&self) -> *mut xdp_md {
+        self.context.ctx
+    }
+
+    #[inline(always)]
+    pub fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+        // SAFETY: the range lies in the frame, and writing to it takes `&mut self`.
+        self.range(offset).map(|bytes| unsafe { &*bytes })
+    }
+
+    #[inline(always)]
+    pub fn bytes_mut<const N: usize>(&mut self, offset: usize) -> Option<&mut [u8; N]> {
+        // SAFETY: the range lies in the frame, and `&mut self` excludes other references to it.
+        self.range(offset).map(|bytes| unsafe { &mut *bytes })
+    }
+
+    #[inline(always)]
+    fn range<const N: usize>(&self, offset: usize) -> Option<*mut [u8; N]> {
+        let start = self.context.data() + offset;
+        if start + N > self.context.data_end() {
+            return None;
+        }
+        // SAFETY: a frame is never at address 0. Saying so saves a comparison of the pointer
+        // with a number, which the verifier allows only to holders of CAP_PERFMON.
+        unsafe { core::hint::assert_unchecked(start != 0) };
+        Some(start as *mut [u8; N])
+    }
+}
+
+/// The `N` bytes at a constant offset of a header.
+#[inline(always)]
+pub fn field<const N: usize>(header: &[u8], offset: usize) -> [u8; N] {
+    let mut field = [0; N];
+    field.copy_from_slice(&header[offset..offset + N]);
+    field
+}

@@ -1,0 +1,40 @@
+//! What the program needs to know of an IP header, in either version.
+
+use crate::frame::Frame;
+
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
+pub const DCCP: u8 = 33;
+pub const SCTP: u8 = 132;
+pub const UDP_LITE: u8 = 136;
+
+/// An address in network byte order. IPv4 uses the first four bytes.
+///
+/// With narrower words, LLVM merges the zeros behind an IPv4 address into a misaligned store to
+/// the stack, which the verifier refuses.
+pub type Address = [u64; 2];
+
+pub trait IpHeader<'a>: Sized {
+    const LEN: usize;
+    /// `AF_INET` or `AF_INET6`.
+    const FAMILY: u8;
+    const NEEDS_UDP_CHECKSUM: bool;
+    const HAS_RP_FILTER: bool;
+
+    /// The frame's header, unless it is damaged, has a martian address, or asks more of a router
+    /// than forwarding.
+    fn parse(frame: &'a Frame) -> Option<Self>;
+
+    /// How many bytes follow the first [`Self::LEN`], by the header's word.
+    fn payload_len(&self) -> usize;
+    fn hop_limit(&self) -> u8;
+    /// The transport protocol. Its header starts the payload unless the packet is a fragment.
+    fn protocol(&self) -> u8;
+    fn is_fragment(&self) -> bool;
+    /// The bytes of `bpf_fib_lookup`'s union of `tos` and `flowinfo`.
+    fn flow_info(&self) -> [u8; 4];
+    fn source(&self) -> Address;
+    fn destination(&self) -> Address;
+    fn source_is_local(&self) -> bool;
+    fn destination_is_local(&self) -> bool;
+}

@@ -1,0 +1,107 @@
+//! The IPv6 header (RFC 8200).
+
+use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::ip::{Address, IpHeader};
+use crate::maps;
+
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+const FRAGMENT_HEADER: usize = 8;
+const NEXT_HEADER: usize = 6;
+const SOURCE: usize = 8;
+const DESTINATION: usize = 24;
+
+pub struct Ipv6<'a> {
+    header: &'a [u8; 40],
+    protocol: u8,
+}
+
+impl Ipv6<'_> {
+    #[inline(always)]
+    fn address(&self, offset: usize) -> Address {
+        let word = |offset| u64::from_ne_bytes(field(self.header, offset));
+        [word(offset), word(offset + 8)]
+    }
+
+    /// `::/32` (unspecified, loopback, IPv4-mapped), link-local and multicast.
+    #[inline(always)]
+    fn is_martian(&self, address: usize) -> bool {
+        let prefix = u32::from_be_bytes(field(self.header, address));
+        prefix == 0 || prefix >> 22 == 0xfe80 >> 6 || prefix >> 24 == 0xff
+    }
+}
+
+impl<'a> IpHeader<'a> for Ipv6<'a> {
+    const LEN: usize = 40;
+    const FAMILY: u8 = 10;
+    const NEEDS_UDP_CHECKSUM: bool = true;
+    const HAS_RP_FILTER: bool = false;
+
+    #[inline(always)]
+    fn parse(frame: &'a Frame) -> Option<Self> {
+        let header = frame.bytes(ETHERNET_HEADER)?;
+        let protocol = header[NEXT_HEADER];
+        let mut ip = Self { header, protocol };
+        if ip.is_fragment() {
+            if ip.payload_len() < FRAGMENT_HEADER {
+                return None;
+            }
+            [ip.protocol] = *frame.bytes(ETHERNET_HEADER + Self::LEN)?;
+        }
+        // Hop-by-hop options are for every router to read. The other two hide the protocol and
+        // the ports, which a routing rule may ask for.
+        let is_ordinary = header[0] >> 4 == 6
+            && !matches!(ip.protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS)
+            && !ip.is_martian(SOURCE)
+            && !ip.is_martian(DESTINATION);
+        is_ordinary.then_some(ip)
+    }
+
+    #[inline(always)]
+    fn payload_len(&self) -> usize {
+        u16::from_be_bytes(field(self.header, 4)).into()
+    }
+
+    #[inline(always)]
+    fn hop_limit(&self) -> u8 {
+        self.header[7]
+    }
+
+    #[inline(always)]
+    fn protocol(&self) -> u8 {
+        self.protocol
+    }
+
+    #[inline(always)]
+    fn is_fragment(&self) -> bool {
+        self.header[NEXT_HEADER] == FRAGMENT
+    }
+
+    /// Traffic class and flow label.
+    #[inline(always)]
+    fn flow_info(&self) -> [u8; 4] {
+        (u32::from_be_bytes(field(self.header, 0)) & 0x0fff_ffff).to_be_bytes()
+    }
+
+    #[inline(always)]
+    fn source(&self) -> Address {
+        self.address(SOURCE)
+    }
+
+    #[inline(always)]
+    fn destination(&self) -> Address {
+        self.address(DESTINATION)
+    }
+
+    #[inline(always)]
+    fn source_is_local(&self) -> bool {
+        maps::is_local_v6(&field(self.header, SOURCE))
+    }
+
+    #[inline(always)]
+    fn destination_is_local(&self) -> bool {
+        maps::is_local_v6(&field(self.header, DESTINATION))
+    }
+}

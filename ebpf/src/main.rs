@@ -1,0 +1,134 @@
+//! Tightwire's XDP program: it hands the common case to the lanes and everything else to Linux.
+//!
+//! Every check fails towards `XDP_PASS`. The program drops nothing and changes no frame that it
+//! passes, so Linux deals with whatever is odd, and sends the ICMP error if one is due.
+//!
+//! All functions are inlined. Calls cost time, and their symbols would make the object depend on
+//! where the standard library's sources lie.
+
+#![no_std]
+#![no_main]
+
+#[path = "../../crates/linux/src/xdp/abi.rs"]
+#[expect(dead_code, reason = "user space has the other half")]
+mod abi;
+mod frame;
+mod ip;
+mod ipv4;
+mod ipv6;
+mod maps;
+mod route;
+
+use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_REDIRECT};
+use aya_ebpf::macros::xdp;
+use aya_ebpf::programs::XdpContext;
+
+use crate::abi::{Kind, Port, RpFilter, Tag};
+use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::ip::{IpHeader, UDP};
+use crate::ipv4::Ipv4;
+use crate::ipv6::Ipv6;
+use crate::route::Flow;
+
+const ETHERTYPE_IPV4: u16 = 0x0800;
+const ETHERTYPE_IPV6: u16 = 0x86dd;
+const UDP_HEADER: usize = 8;
+/// WireGuard's message type 4 with its three reserved bytes.
+const DATA_MESSAGE: [u8; 4] = [4, 0, 0, 0];
+
+#[xdp]
+pub fn tightwire(context: XdpContext) -> u32 {
+    match take(&mut Frame::new(&context)) {
+        Some(()) => XDP_REDIRECT,
+        None => XDP_PASS,
+    }
+}
+
+/// Redirects the frame to its queue's socket, if it is one for the fast path.
+#[inline(always)]
+fn take(frame: &mut Frame) -> Option<()> {
+    let port = maps::port(frame.ifindex())?;
+    let ethernet = frame.bytes::<ETHERNET_HEADER>(0)?;
+    if field(ethernet, 0) != port.mac || frame.len() > usize::from(port.max_frame) {
+        return None;
+    }
+    let tag = match u16::from_be_bytes(field(ethernet, 12)) {
+        ETHERTYPE_IPV4 => classify::<Ipv4>(frame, &port),
+        ETHERTYPE_IPV6 => classify::<Ipv6>(frame, &port),
+        _ => None,
+    }?;
+
+    let socket = abi::socket_index(port.slot, frame.queue())?;
+    let destination_mac = frame.bytes_mut(0)?;
+    maps::redirect(socket)?;
+    // Not sooner: without a socket the frame goes to Linux, which needs the MAC.
+    *destination_mac = tag.to_bytes();
+    Some(())
+}
+
+#[inline(always)]
+fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, port: &Port) -> Option<Tag> {
+    let ip = H::parse(frame)?;
+    // The frame may be longer than the packet: Ethernet pads.
+    if ETHERNET_HEADER + H::LEN + ip.payload_len() > frame.len() {
+        return None;
+    }
+    let (kind, tunnel) = match sealed_for(frame, &ip) {
+        Some(tunnel) => (Kind::Sealed, tunnel),
+        None => (Kind::Plain, routed_into(frame, &ip, port)?),
+    };
+    (!ip.source_is_local()).then_some(Tag { kind, tunnel })
+}
+
+/// The tunnel that this packet brings a data message for.
+///
+/// No reverse-path filter applies: under a full tunnel the unmarked route back to a peer leads
+/// into the tunnel itself, and the message's tag proves more than a route could.
+#[inline(always)]
+fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
+    const NEEDED: usize = UDP_HEADER + DATA_MESSAGE.len();
+    if ip.protocol() != UDP || ip.is_fragment() || ip.payload_len() < NEEDED {
+        return None;
+    }
+    let udp = frame.bytes::<NEEDED>(ETHERNET_HEADER + H::LEN)?;
+    if field(udp, UDP_HEADER) != DATA_MESSAGE
+        || usize::from(u16::from_be_bytes(field(udp, 4))) != ip.payload_len()
+        || (H::NEEDS_UDP_CHECKSUM && field(udp, 6) == [0, 0])
+    {
+        return None;
+    }
+    let tunnel = maps::tunnel_listening_on(u16::from_be_bytes(field(udp, 2)))?;
+    ip.destination_is_local().then_some(tunnel)
+}
+
+/// The tunnel that Linux would forward this packet into, as it is.
+#[inline(always)]
+fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, port: &Port) -> Option<u16> {
+    if ip.hop_limit() <= 1 {
+        return None;
+    }
+    let flow = Flow::of(frame, ip);
+    let device = flow.egress(frame, frame.ifindex(), H::LEN + ip.payload_len())?;
+    let tunnel = maps::tunnel_of_device(device)?;
+
+    if H::HAS_RP_FILTER && port.rp_filter != RpFilter::Off as u16 {
+        // Like Linux, ask for the way of an answer that comes out of the tunnel.
+        let back = flow.reversed().egress(frame, device, 0)?;
+        if port.rp_filter == RpFilter::Strict as u16 && back != frame.ifindex() {
+            return None;
+        }
+    }
+    Some(tunnel)
+}
+
+/// The kernel offers `bpf_fib_lookup` only to programs under a GPL-compatible licence.
+#[allow(unsafe_code)]
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Never linked in: the verifier would refuse a program that could get here.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,89 @@
+//! Asks Linux where it would forward a packet.
+
+#![allow(unsafe_code)]
+
+use aya_ebpf::bindings::{
+    BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup,
+};
+use aya_ebpf::helpers::generated::bpf_fib_lookup;
+
+use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::ip::{Address, DCCP, IpHeader, SCTP, TCP, UDP, UDP_LITE};
+
+/// All that routes and rules can see of a packet, in network byte order.
+pub struct Flow {
+    family: u8,
+    protocol: u8,
+    info: [u8; 4],
+    source: (Address, u16),
+    destination: (Address, u16),
+}
+
+impl Flow {
+    #[inline(always)]
+    pub fn of<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Self {
+        let ports = ports(frame, ip).unwrap_or_default();
+        Self {
+            family: H::FAMILY,
+            protocol: ip.protocol(),
+            info: ip.flow_info(),
+            source: (ip.source(), u16::from_ne_bytes(field(&ports, 0))),
+            destination: (ip.destination(), u16::from_ne_bytes(field(&ports, 2))),
+        }
+    }
+
+    #[inline(always)]
+    pub fn reversed(self) -> Self {
+        Self {
+            source: self.destination,
+            destination: self.source,
+            ..self
+        }
+    }
+
+    /// The device through which Linux would forward `len` bytes that came in on `ingress`.
+    ///
+    /// There is none if forwarding is off, the destination is local or unreachable, or the packet
+    /// exceeds the MTU. For IPv4 the helper heeds a route's own MTU only if that is locked.
+    #[inline(always)]
+    pub fn egress(&self, frame: &Frame, ingress: u32, len: usize) -> Option<u32> {
+        // SAFETY: the structure holds only integers.
+        let mut lookup: Lookup = unsafe { core::mem::zeroed() };
+        lookup.family = self.family;
+        lookup.l4_protocol = self.protocol;
+        lookup.ifindex = ingress;
+        lookup.__bindgen_anon_1.tot_len = len as u16;
+        lookup.__bindgen_anon_2.flowinfo = u32::from_ne_bytes(self.info);
+        (lookup.__bindgen_anon_3.ipv6_src, lookup.sport) = (words(self.source.0), self.source.1);
+        (lookup.__bindgen_anon_4.ipv6_dst, lookup.dport) =
+            (words(self.destination.0), self.destination.1);
+
+        // No flags: `BPF_FIB_LOOKUP_SKIP_NEIGH` would save a lookup, but Linux 6.1 predates it.
+        let size = size_of::<Lookup>() as i32;
+        // SAFETY: the context is the kernel's, and `lookup` is `size` writable bytes.
+        let result = unsafe { bpf_fib_lookup(frame.context().cast(), &raw mut lookup, size, 0) };
+        // A TUN device has no neighbours, and the device is filled in before they are looked for.
+        let routed = matches!(
+            result as u32,
+            BPF_FIB_LKUP_RET_SUCCESS | BPF_FIB_LKUP_RET_NO_NEIGH
+        );
+        routed.then_some(lookup.ifindex)
+    }
+}
+
+#[inline(always)]
+fn words(address: Address) -> [u32; 4] {
+    // SAFETY: both types are 16 bytes of integers.
+    unsafe { core::mem::transmute(address) }
+}
+
+/// Source and destination port. As in Linux, not even a first fragment has them, so that all
+/// fragments take one route.
+#[inline(always)]
+fn ports<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<[u8; 4]> {
+    let has_ports = matches!(ip.protocol(), TCP | UDP | DCCP | SCTP | UDP_LITE);
+    if !has_ports || ip.is_fragment() || ip.payload_len() < 4 {
+        return None;
+    }
+    frame.bytes(ETHERNET_HEADER + H::LEN).copied()
+}
