@@ -1,1 +1,96 @@
-fn main() {}
+//! `cargo xtask`: set-up, test and benchmark commands. Each first installs what it lacks.
+
+mod bench;
+mod bpf_toolchain;
+mod cache;
+mod command;
+mod ebpf;
+mod packages;
+mod peers;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::bench::Benchmark;
+use crate::bpf_toolchain::BpfToolchain;
+use crate::command::{Run, cargo_as_root};
+
+/// Set-up, test and benchmark commands. Each first installs what it lacks: Debian packages with
+/// apt-get, and other tools into ${XDG_CACHE_HOME:-~/.cache}/tightwire.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what `demo`, `test` and `ebpf` need
+    Setup {
+        /// Also install iperf3, wireguard-go, boringtun and GotaTun, for `bench veth`
+        #[arg(long)]
+        peers: bool,
+    },
+    /// Rebuild the checked-in XDP object
+    Ebpf {
+        /// Change nothing, and fail if the object is stale
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the lints, then all tests as root
+    Test {
+        /// Filters and options for the test binaries; with any, the lints are skipped
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        filter: Vec<String>,
+    },
+    /// Send traffic through two gateways in throw-away namespaces, as root
+    Demo {
+        /// Options for `tightwire demo`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run benchmarks
+    Bench {
+        #[arg(value_enum, default_value_t = Benchmark::All)]
+        benchmark: Benchmark,
+        /// Filters and options for the benchmark
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Setup { peers } => setup(peers),
+        Task::Ebpf { check: false } => ebpf::rebuild(),
+        Task::Ebpf { check: true } => ebpf::check(),
+        Task::Test { filter } => test::run(&filter),
+        Task::Demo { arguments } => demo(&arguments),
+        Task::Bench {
+            benchmark,
+            arguments,
+        } => bench::run(benchmark, &arguments),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn setup(with_peers: bool) -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
+    test::install_linters()?;
+    BpfToolchain::install()?;
+    if with_peers {
+        peers::install()?;
+    }
+    Ok(())
+}
+
+fn demo(arguments: &[String]) -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TESTBED])?;
+    cargo_as_root("run --release --locked --package tightwire -- demo")?
+        .args(arguments)
+        .run()
+}

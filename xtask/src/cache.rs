@@ -1,0 +1,23 @@
+//! Where the tools go that xtask builds. Checkouts share it, and it may be deleted at any time.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+/// `${XDG_CACHE_HOME:-~/.cache}/tightwire`, created if need be.
+pub fn root() -> Result<PathBuf> {
+    let root = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("no place for a cache; set HOME or XDG_CACHE_HOME")?
+        .join("tightwire");
+    fs::create_dir_all(&root).with_context(|| format!("cannot create {}", root.display()))?;
+    Ok(root)
+}
+
+/// The executables. `cargo install --root` chooses the same place.
+pub fn bin() -> Result<PathBuf> {
+    Ok(root()?.join("bin"))
+}
