@@ -1,1 +1,29 @@
 //! Namespaces and traffic for the demo, tests and benchmarks. Internal to Tightwire: no stable API.
+//!
+//! - [`network`] makes namespaces and joins them into sites.
+//! - [`Gateway`] and [`Stock`] run Tightwire and other WireGuard programs on a [`Tunnel`].
+//! - [`traffic`] sends packets and checks what arrives.
+//!
+//! The machine's own network is never touched. Namespaces have no names and children die with this
+//! process, so not even SIGKILL leaves either behind. Every wait is bounded.
+
+mod demo;
+mod gateway;
+pub mod machine;
+mod name;
+pub mod network;
+mod process;
+mod status;
+mod stock;
+pub mod traffic;
+mod tunnel;
+mod wait;
+
+pub use demo::demo;
+pub use gateway::{Dataplane, Gateway};
+pub use name::TunnelName;
+pub use process::{Finished, Process};
+pub use status::{Counts, Handshakes, Packets, PeerStatus, PortStatus, Status};
+pub use stock::{Implementation, Stock};
+pub use tunnel::{Peer, Tunnel};
+pub use wait::{PATIENCE, wait_for, wait_up_to};

@@ -1,0 +1,167 @@
+//! `tightwire up`, driven through its command line alone.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+
+use crate::network::{LAN, Namespace, WAN};
+use crate::tunnel::toml_list;
+use crate::{Finished, Process, Status, Tunnel, TunnelName, wait_for};
+
+/// The `[dataplane]` table.
+#[derive(Clone, Copy, Debug)]
+pub struct Dataplane {
+    pub ports: &'static [&'static str],
+    pub threading: &'static str,
+    pub xdp: &'static str,
+}
+
+impl Dataplane {
+    /// A site's two ports, on the best path that they have.
+    pub const AUTO: Self = Self {
+        ports: &[LAN, WAN],
+        threading: "auto",
+        xdp: "auto",
+    };
+    /// A site's two ports in copy mode, or else no start.
+    pub const COPY: Self = Self {
+        xdp: "copy",
+        ..Self::AUTO
+    };
+    /// The kernel path alone.
+    pub const KERNEL: Self = Self {
+        ports: &[],
+        ..Self::AUTO
+    };
+
+    pub fn to_toml(&self) -> String {
+        let Self {
+            ports,
+            threading,
+            xdp,
+        } = self;
+        let ports = toml_list(ports);
+        format!("[dataplane]\nports = {ports}\nthreading = \"{threading}\"\nxdp = \"{xdp}\"\n")
+    }
+}
+
+/// A Tightwire process. Dropping it kills it; during a panic, it first prints its [`report`].
+///
+/// [`report`]: Self::report
+pub struct Gateway {
+    // Dropped first, so that the names remove files that nothing will make again.
+    process: Process,
+    names: Vec<TunnelName>,
+    files: Vec<PathBuf>,
+    binary: PathBuf,
+    namespace: Namespace,
+}
+
+impl Gateway {
+    /// Starts `binary up` with a file for each tunnel, and waits until all are ready to forward.
+    pub fn start(
+        binary: &Path,
+        namespace: &Namespace,
+        tunnels: &[Tunnel],
+        dataplane: Dataplane,
+    ) -> Result<Self> {
+        ensure!(!tunnels.is_empty(), "a gateway needs a tunnel");
+        let mut shared = Some(dataplane.to_toml());
+        let write = |tunnel: &Tunnel| {
+            let text = tunnel.to_toml() + &shared.take().unwrap_or_default();
+            tunnel.name.write_config(&text)
+        };
+        let files = tunnels.iter().map(write).collect::<Result<Vec<_>>>()?;
+        let mut gateway = Self {
+            process: up(binary, namespace, &files)?,
+            names: tunnels.iter().map(|tunnel| tunnel.name.clone()).collect(),
+            files,
+            binary: binary.into(),
+            namespace: namespace.clone(),
+        };
+        gateway.wait_until_ready()?;
+        Ok(gateway)
+    }
+
+    /// Starts a gateway that has ended once more, from the same files.
+    pub fn restart(&mut self) -> Result<()> {
+        self.process = up(&self.binary, &self.namespace, &self.files)?;
+        self.wait_until_ready()
+    }
+
+    /// Sends SIGTERM, and waits for the end.
+    pub fn terminate(&mut self) -> Result<Finished> {
+        self.process.stop(Signal::TERM)
+    }
+
+    /// Sends SIGKILL, and waits for the end.
+    pub fn kill(&mut self) -> Result<()> {
+        self.process.stop(Signal::KILL).map(drop)
+    }
+
+    pub fn process(&mut self) -> &mut Process {
+        &mut self.process
+    }
+
+    /// Runs another `tightwire` command in the gateway's namespace.
+    pub fn command(&self, arguments: &[&str]) -> Result<Finished> {
+        self.namespace.run(&self.binary, arguments)
+    }
+
+    /// The status of the first tunnel.
+    pub fn status(&self) -> Result<Status> {
+        self.status_of(&self.names[0])
+    }
+
+    pub fn status_of(&self, name: &TunnelName) -> Result<Status> {
+        let json = self.show(name)?.success().context("`show` failed")?;
+        serde_json::from_str(&json).with_context(|| format!("cannot read this status: {json}"))
+    }
+
+    /// The log and each tunnel's status, to explain a failure.
+    pub fn report(&self) -> String {
+        let mut report = format!("--- log of {}\n{}", self.names[0], self.process.log());
+        for name in &self.names {
+            let shown = self.show(name).and_then(Finished::success);
+            let shown = shown.unwrap_or_else(|error| format!("{error:#}"));
+            report += &format!("--- show {name} --json\n{}\n", shown.trim_end());
+        }
+        report
+    }
+
+    fn show(&self, name: &TunnelName) -> Result<Finished> {
+        self.command(&["show", name.as_str(), "--json"])
+    }
+
+    fn wait_until_ready(&mut self) -> Result<()> {
+        for name in self.names.clone() {
+            let ready = wait_for("`show` to succeed", || {
+                self.process.ensure_running()?;
+                Ok(self.show(&name)?.status.success().then_some(()))
+            });
+            if ready.is_err() {
+                // The error of a process that has ended quotes the log already.
+                self.process.ensure_running()?;
+                return ready.with_context(|| format!("no gateway came up\n{}", self.report()));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("{}", self.report());
+        }
+    }
+}
+
+fn up(binary: &Path, namespace: &Namespace, files: &[PathBuf]) -> Result<Process> {
+    let mut command = Command::new(binary);
+    command.arg("up").args(files);
+    namespace.spawn(command)
+}

@@ -1,0 +1,12 @@
+//! Throw-away networks, made by system calls alone so that no tool need be installed.
+
+mod cable;
+mod link;
+mod namespace;
+mod offload;
+mod site;
+
+pub use cable::{Cabling, Offloads, Veth};
+pub use link::Link;
+pub use namespace::Namespace;
+pub use site::{Family, Host, LAN, Router, Site, WAN};

@@ -1,0 +1,109 @@
+//! The output of `tightwire show --json`, read as any user's program would read it.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub public_key: String,
+    pub listen_port: u16,
+    pub threading: String,
+    pub crypto: String,
+    pub ports: Vec<PortStatus>,
+    pub packets: Packets,
+    pub handshakes: Handshakes,
+    pub drops: BTreeMap<String, u64>,
+    pub peers: Vec<PeerStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct PortStatus {
+    pub name: String,
+    pub path: String,
+    pub reason: Option<String>,
+    pub queues: u32,
+    /// For each receive queue.
+    pub rx_packets: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Packets {
+    pub fast: Counts,
+    pub kernel: Counts,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Counts {
+    pub encrypted: u64,
+    pub decrypted: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Handshakes {
+    pub initiations_sent: u64,
+    pub initiations_received: u64,
+    pub responses_sent: u64,
+    pub responses_received: u64,
+    pub cookies_sent: u64,
+    pub cookies_received: u64,
+    pub completed: u64,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct PeerStatus {
+    pub public_key: String,
+    pub endpoint: Option<SocketAddr>,
+    pub allowed_ips: Vec<String>,
+    pub latest_handshake: u64,
+    pub rx_bytes: u64,
+    pub tx_bytes: u64,
+}
+
+impl Status {
+    pub fn port(&self, name: &str) -> Result<&PortStatus> {
+        let port = self.ports.iter().find(|port| port.name == name);
+        port.with_context(|| format!("the gateway lists no port {name}"))
+    }
+
+    /// The drop counters that have moved since `earlier`, and by how much.
+    pub fn drops_since(&self, earlier: &Status) -> BTreeMap<&str, u64> {
+        let before = |cause| earlier.drops.get(cause).copied().unwrap_or(0);
+        self.drops
+            .iter()
+            .map(|(cause, count)| (cause.as_str(), count - before(cause)))
+            .filter(|&(_, count)| count > 0)
+            .collect()
+    }
+}
+
+impl Packets {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            fast: self.fast.since(earlier.fast),
+            kernel: self.kernel.since(earlier.kernel),
+        }
+    }
+
+    /// The part of all packets that took the fast path, from 0 to 1.
+    pub fn fast_share(self) -> f64 {
+        let all = self.fast.total() + self.kernel.total();
+        self.fast.total() as f64 / all.max(1) as f64
+    }
+}
+
+impl Counts {
+    pub fn total(self) -> u64 {
+        self.encrypted + self.decrypted
+    }
+
+    fn since(self, earlier: Self) -> Self {
+        Self {
+            encrypted: self.encrypted - earlier.encrypted,
+            decrypted: self.decrypted - earlier.decrypted,
+        }
+    }
+}

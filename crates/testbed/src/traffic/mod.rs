@@ -1,0 +1,18 @@
+//! Sources and sinks. Both ends of a conversation live in this process, so each payload is compared
+//! with what was sent, and a sender can wait for its receiver without any packet going back.
+
+mod flood;
+mod frame;
+mod pattern;
+mod pipe;
+mod stream;
+mod tap;
+mod tcp;
+
+pub use flood::Flood;
+pub use frame::UdpFrame;
+pub use pattern::pattern;
+pub use pipe::Pipe;
+pub use stream::{Stream, Tally};
+pub use tap::Tap;
+pub use tcp::transfer;

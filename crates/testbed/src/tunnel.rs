@@ -1,0 +1,124 @@
+//! A tunnel's settings, whichever program runs it.
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
+
+use crate::TunnelName;
+use crate::network::{Family, Site};
+
+#[derive(Clone)]
+pub struct Tunnel {
+    pub name: TunnelName,
+    pub private_key: PrivateKey,
+    pub listen_port: u16,
+    pub addresses: Vec<IpNet>,
+    pub peers: Vec<Peer>,
+    /// Further lines of Tightwire's `[interface]` table.
+    pub options: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Peer {
+    pub public_key: PublicKey,
+    pub preshared_key: Option<PresharedKey>,
+    /// Without one, the tunnel cannot initiate.
+    pub endpoint: Option<SocketAddr>,
+    pub allowed_ips: Vec<IpNet>,
+}
+
+impl Tunnel {
+    /// What a tunnel gets on links of 1500 bytes.
+    pub const MTU: usize = 1420;
+
+    /// A tunnel for `site`'s gateway, with a fresh name and key and no peers.
+    pub fn new(site: &Site) -> Self {
+        Self {
+            name: TunnelName::unique(),
+            private_key: PrivateKey::generate(&mut rand::rng()),
+            listen_port: 51820,
+            addresses: Family::BOTH
+                .map(|family| site.inside(family).address.into())
+                .into(),
+            peers: Vec::new(),
+            options: Vec::new(),
+        }
+    }
+
+    /// Tunnels for two sites that are each other's only peer. The first can initiate.
+    pub fn pair(first: &Site, second: &Site, outer: Family) -> (Self, Self) {
+        let (mut near, mut far) = (Self::new(first), Self::new(second));
+        near.peers.push(far.as_peer(second, Some(outer)));
+        far.peers.push(near.as_peer(first, None));
+        (near, far)
+    }
+
+    /// How others list this tunnel on `site`, with an endpoint if `outer` gives its family.
+    pub fn as_peer(&self, site: &Site, outer: Option<Family>) -> Peer {
+        Peer {
+            public_key: self.private_key.public_key(),
+            preshared_key: None,
+            endpoint: outer.map(|family| (site.outside(family).address, self.listen_port).into()),
+            allowed_ips: site.prefixes(),
+        }
+    }
+
+    /// The tunnel as Tightwire's configuration.
+    pub fn to_toml(&self) -> String {
+        let mut lines = vec![
+            "[interface]".into(),
+            format!("name = \"{}\"", self.name),
+            format!("private_key = \"{}\"", *self.private_key.to_base64()),
+            format!("listen_port = {}", self.listen_port),
+            format!("address = {}", toml_list(&self.addresses)),
+        ];
+        lines.extend(self.options.iter().cloned());
+        for peer in &self.peers {
+            lines.push("[[peer]]".into());
+            lines.push(format!("public_key = \"{}\"", peer.public_key));
+            if let Some(key) = &peer.preshared_key {
+                lines.push(format!("preshared_key = \"{}\"", *key.to_base64()));
+            }
+            lines.extend(
+                peer.endpoint
+                    .map(|endpoint| format!("endpoint = \"{endpoint}\"")),
+            );
+            lines.push(format!("allowed_ips = {}", toml_list(&peer.allowed_ips)));
+        }
+        lines.join("\n") + "\n"
+    }
+
+    /// The tunnel as the lines of a request to a userspace WireGuard.
+    pub(crate) fn to_uapi(&self) -> Vec<String> {
+        let mut lines = vec![
+            format!("private_key={}", hex(self.private_key.as_bytes())),
+            format!("listen_port={}", self.listen_port),
+        ];
+        for peer in &self.peers {
+            lines.push(format!("public_key={}", hex(peer.public_key.as_bytes())));
+            if let Some(key) = &peer.preshared_key {
+                lines.push(format!("preshared_key={}", hex(key.as_bytes())));
+            }
+            lines.extend(peer.endpoint.map(|endpoint| format!("endpoint={endpoint}")));
+            lines.extend(
+                peer.allowed_ips
+                    .iter()
+                    .map(|prefix| format!("allowed_ip={prefix}")),
+            );
+        }
+        lines
+    }
+}
+
+/// For items that need no escapes.
+pub(crate) fn toml_list(items: &[impl ToString]) -> String {
+    format!(
+        "{:?}",
+        items.iter().map(ToString::to_string).collect::<Vec<_>>()
+    )
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,39 @@
+//! Bounded waits.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+/// The limit for anything that should happen at once. It outlasts a repeated handshake, and the
+/// stalls of a busy or emulated machine.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
+/// Calls `check` until it gives a value or an error, for at most [`PATIENCE`].
+pub fn wait_for<T>(what: &str, check: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    wait_up_to(PATIENCE, what, check)
+}
+
+/// Calls `check` until it gives a value or an error, for at most `limit`.
+pub fn wait_up_to<T>(
+    limit: Duration,
+    what: &str,
+    mut check: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    let start = Instant::now();
+    let mut pause = FIRST_PAUSE;
+    loop {
+        if let Some(value) = check()? {
+            return Ok(value);
+        }
+        ensure!(
+            start.elapsed() < limit,
+            "waited {limit:?} in vain for {what}"
+        );
+        thread::sleep(pause);
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
