@@ -119,7 +119,9 @@ impl Drop for Stock {
         const LINES: usize = 15;
         if thread::panicking() {
             let log = self.process.log();
-            let lines: Vec<_> = log.lines().collect();
+            // wireguard-go begins with an advertisement in a box.
+            let is_news = |line: &&str| !line.starts_with(['┌', '│', '└']);
+            let lines: Vec<_> = log.lines().filter(is_news).collect();
             let end = lines[lines.len().saturating_sub(LINES)..].join("\n");
             eprintln!("--- end of the log of the peer {}\n{end}", self.name);
         }

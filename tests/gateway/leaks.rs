@@ -1,0 +1,123 @@
+//! Plaintext never reaches the WAN, although the gateway has a default route there.
+
+use std::thread;
+use std::time::Duration;
+
+use tightwire_testbed::network::Family;
+use tightwire_testbed::traffic::{Pipe, Tap};
+use tightwire_testbed::wait_for;
+
+use crate::rig::{Network, Setup, ip};
+
+const SECRET: &[u8] = b"for the far site's eyes only";
+
+/// Sends the secret from the host and from the gateway itself, and counts it on the WAN.
+struct Watch {
+    senders: Vec<Pipe>,
+    /// Plain traffic from the gateway to the router.
+    markers: [Pipe; 2],
+    wan: Tap,
+}
+
+impl Watch {
+    fn new(network: &Network) -> Self {
+        let open = |from, to| Pipe::open(&from, &to).unwrap();
+        let (near, far) = (&network.near, &network.far);
+        let senders = Family::BOTH.into_iter().flat_map(|family| {
+            [near.host(family), near.outside(family)].map(|from| open(from, far.host(family)))
+        });
+        let markers = Family::BOTH
+            .map(|family| open(near.outside(family), network.router.host(near, family)));
+        Self {
+            senders: senders.collect(),
+            markers,
+            wan: network.wan_tap(),
+        }
+    }
+
+    fn send(&self) {
+        for pipe in &self.senders {
+            // Where the guard holds, the gateway's own sockets are told "unreachable".
+            let _ = pipe.send(SECRET);
+        }
+    }
+
+    /// How many copies have crossed the WAN since the last call.
+    fn leaked(&self, network: &Network) -> usize {
+        // Each of these follows the secrets through one link, so none is still on its way.
+        for (family, marker) in Family::BOTH.into_iter().zip(&self.markers) {
+            let (host, gateway) = (network.near.host(family), network.near.outside(family));
+            Pipe::open(&host, &gateway)
+                .unwrap()
+                .carry(b"marker")
+                .unwrap();
+            marker.carry(b"marker").unwrap();
+        }
+        let has_secret = |frame: &&Vec<u8>| frame.windows(SECRET.len()).any(|part| part == SECRET);
+        self.wan.drain().unwrap().iter().filter(has_secret).count()
+    }
+}
+
+#[test]
+fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
+    // With this setting, the routes of a device that has lost its process no longer count.
+    for ignore_dead_links in ["0", "1"] {
+        let (network, mut gateway) = Setup::FAST.connect();
+        for family in ["ipv4", "ipv6"] {
+            let name = format!(
+                "{family}/conf/{}/ignore_routes_with_linkdown",
+                network.ours.name
+            );
+            network
+                .near
+                .gateway
+                .sysctl(&name, ignore_dead_links)
+                .unwrap();
+        }
+        let watch = Watch::new(&network);
+        let assert_tight = |when: &str| {
+            watch.send();
+            assert_eq!(watch.leaked(&network), 0, "{when}");
+        };
+
+        assert_tight("while running");
+        gateway.kill().unwrap();
+        wait_for_no_carrier(&network);
+        assert_tight("after SIGKILL");
+        during(|| watch.send(), || gateway.restart().unwrap());
+        assert_tight("during a restart");
+        during(|| watch.send(), || drop(gateway.terminate().unwrap()));
+        wait_for_no_carrier(&network);
+        assert_tight("during and after SIGTERM");
+
+        // Without the guard all of them leak, so the watch is not blind.
+        gateway
+            .command(&["down", network.ours.name.as_str()])
+            .unwrap()
+            .success()
+            .unwrap();
+        watch.send();
+        assert_eq!(watch.leaked(&network), watch.senders.len());
+    }
+}
+
+/// The kernel marks a device's routes up to a second after its process has gone.
+fn wait_for_no_carrier(network: &Network) {
+    wait_for("the tunnel's routes to be marked", || {
+        Ok(ip(&network.near.gateway, "route")
+            .contains("linkdown")
+            .then_some(()))
+    })
+    .unwrap();
+}
+
+/// Calls `repeated` every millisecond while `event` runs.
+fn during(repeated: impl Fn(), event: impl FnOnce() + Send) {
+    thread::scope(|scope| {
+        let event = scope.spawn(event);
+        while !event.is_finished() {
+            repeated();
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}

@@ -1,0 +1,16 @@
+//! The `tightwire` binary against wireguard-go, in network namespaces.
+//!
+//! These tests need root, `wireguard-go`, `ip`, `ping` and `setpriv`, and fail without them.
+
+mod cookies;
+mod demo;
+mod forwarding;
+mod hostile;
+mod interop;
+mod leaks;
+mod lifecycle;
+mod paths;
+mod rig;
+mod sessions;
+mod topologies;
+mod traffic;

@@ -1,0 +1,146 @@
+//! Which path each port gets, and what the gateway says about it.
+
+use tightwire_testbed::network::{Family, LAN, WAN};
+use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel};
+
+use crate::rig::{Initiator, Setup, binary, snapshot};
+use crate::traffic::{assert_fast, assert_kernel, counted, exchange};
+
+fn reason(port: &PortStatus) -> &str {
+    port.reason.as_deref().unwrap_or_default()
+}
+
+#[test]
+fn without_ports_the_kernel_path_carries_everything() {
+    let cases = [
+        (Family::V4, Initiator::Tightwire, "single"),
+        (Family::V6, Initiator::Stock, "pipeline"),
+    ];
+    for (outer, initiator, threading) in cases {
+        let dataplane = Dataplane {
+            threading,
+            ..Dataplane::KERNEL
+        };
+        let (network, mut gateway) = Setup {
+            outer,
+            initiator,
+            dataplane,
+            ..Setup::FAST
+        }
+        .connect();
+        for inner in Family::BOTH {
+            let (near, far) = network.hosts(inner);
+            assert_kernel(counted(
+                || gateway.status().unwrap(),
+                || exchange(&near, &far),
+            ));
+        }
+        assert!(
+            !network
+                .near
+                .gateway
+                .link(LAN)
+                .unwrap()
+                .has_xdp_program()
+                .unwrap()
+        );
+        assert!(
+            gateway.process().log().contains("ports = "),
+            "the log names no line to add"
+        );
+    }
+}
+
+#[test]
+fn auto_settles_for_copy_mode_on_veth_and_says_why() {
+    let (network, gateway) = Setup {
+        dataplane: Dataplane::AUTO,
+        ..Setup::FAST
+    }
+    .connect();
+    let status = gateway.status().unwrap();
+    let text = gateway
+        .command(&["show", &status.name])
+        .unwrap()
+        .success()
+        .unwrap();
+    for name in [LAN, WAN] {
+        let port = status.port(name).unwrap();
+        assert_eq!(port.path, "copy");
+        assert!(reason(port).contains("zero-copy"), "{port:?}");
+        assert!(text.contains(reason(port)), "{text}");
+    }
+    let (near, far) = network.hosts(Family::V4);
+    assert_fast(counted(
+        || gateway.status().unwrap(),
+        || exchange(&near, &far),
+    ));
+}
+
+#[test]
+fn insisting_on_zero_copy_fails_on_veth_and_leaves_nothing() {
+    let network = Setup::FAST.network();
+    let namespace = &network.near.gateway;
+    let dataplane = Dataplane {
+        xdp: "zero-copy",
+        ..Dataplane::AUTO
+    };
+    let name = &network.ours.name;
+    let file = name
+        .write_config(&(network.ours.to_toml() + &dataplane.to_toml()))
+        .unwrap();
+
+    let before = snapshot(namespace);
+    let refusal = namespace
+        .run(binary(), ["up", file.to_str().unwrap()])
+        .unwrap();
+    assert_eq!(refusal.status.code(), Some(1), "{refusal:?}");
+    let names_both = |line: &str| line.contains(LAN) && line.contains("zero-copy");
+    assert!(refusal.stderr.lines().any(names_both), "{refusal:?}");
+    assert_eq!(snapshot(namespace), before);
+    assert!(!name.control_socket().exists());
+}
+
+/// A NIC takes one XDP program, and here another gateway's is on the LAN port already.
+#[test]
+fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
+    let network = Setup {
+        dataplane: Dataplane::AUTO,
+        ..Setup::FAST
+    }
+    .network();
+    let namespace = &network.near.gateway;
+    let other = Tunnel {
+        listen_port: 4000,
+        addresses: Vec::new(),
+        ..Tunnel::new(&network.near)
+    };
+    let lan_only = Dataplane {
+        ports: &[LAN],
+        ..Dataplane::COPY
+    };
+    let _holder = Gateway::start(binary(), namespace, &[other], lan_only).unwrap();
+
+    let tunnels = [network.ours.clone()];
+    let refusal = Gateway::start(binary(), namespace, &tunnels, Dataplane::COPY).err();
+    let refusal = format!("{:#}", refusal.expect("`xdp = \"copy\"` must insist"));
+    assert!(
+        refusal.contains("exit status: 1") && refusal.contains(LAN),
+        "{refusal}"
+    );
+
+    let gateway = network.start();
+    let status = gateway.status().unwrap();
+    let lan = status.port(LAN).unwrap();
+    assert_eq!(lan.path, "kernel");
+    assert_ne!(reason(lan), "");
+    assert_eq!(status.port(WAN).unwrap().path, "copy");
+    network.greet();
+    for family in Family::BOTH {
+        let (near, far) = network.hosts(family);
+        assert_kernel(counted(
+            || gateway.status().unwrap(),
+            || exchange(&near, &far),
+        ));
+    }
+}

@@ -1,0 +1,251 @@
+//! The network of most tests.
+//!
+//! ```text
+//! host --- Tightwire --- router --- wireguard-go --- host
+//! `------ near -----'               `------ far -------'
+//! ```
+
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tightwire_protocol::PresharedKey;
+use tightwire_testbed::network::{Family, Host, Namespace, Router, Site, Veth};
+use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
+use tightwire_testbed::{Dataplane, Gateway, Status, Stock, Tunnel, wait_for};
+
+pub const INITIATION: u32 = 1;
+pub const COOKIE: u32 = 3;
+pub const DATA: u32 = 4;
+
+pub fn binary() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_tightwire"))
+}
+
+/// Held by each test that keeps every core busy for long, so that those take turns.
+pub fn heavy() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The only side that knows the other's endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Initiator {
+    Tightwire,
+    Stock,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub veth: Veth,
+    /// Whether the gateway's only NIC is both LAN and WAN.
+    pub one_armed: bool,
+    pub outer: Family,
+    pub initiator: Initiator,
+    pub preshared_key: bool,
+    pub dataplane: Dataplane,
+    /// Further lines of `[interface]`.
+    pub options: &'static [&'static str],
+}
+
+impl Setup {
+    pub const FAST: Self = Self {
+        veth: Veth::WIRE,
+        one_armed: false,
+        outer: Family::V4,
+        initiator: Initiator::Tightwire,
+        preshared_key: false,
+        dataplane: Dataplane::COPY,
+        options: &[],
+    };
+    pub const KERNEL: Self = Self {
+        dataplane: Dataplane::KERNEL,
+        ..Self::FAST
+    };
+    pub const BOTH_PATHS: [Self; 2] = [Self::FAST, Self::KERNEL];
+
+    /// Builds the network and starts wireguard-go, but not Tightwire.
+    pub fn network(self) -> Network {
+        println!("{self:?}");
+        let router = Router::new().unwrap();
+        let near = match self.one_armed {
+            true => router.add_one_armed_site(0, &self.veth).unwrap(),
+            false => router.add_site(0, &self.veth).unwrap(),
+        };
+        let far = router
+            .add_site(
+                1,
+                &Veth {
+                    queues: 1,
+                    ..self.veth
+                },
+            )
+            .unwrap();
+        let (mut ours, mut theirs) = match self.initiator {
+            Initiator::Tightwire => Tunnel::pair(&near, &far, self.outer),
+            Initiator::Stock => {
+                let (theirs, ours) = Tunnel::pair(&far, &near, self.outer);
+                (ours, theirs)
+            }
+        };
+        ours.options
+            .extend(self.options.iter().map(|&line| line.into()));
+        if self.preshared_key {
+            let key = PresharedKey::generate(&mut rand::rng());
+            ours.peers[0].preshared_key = Some(key.clone());
+            theirs.peers[0].preshared_key = Some(key);
+        }
+        let stock = Stock::wireguard_go(&far.gateway, &theirs).unwrap();
+        Network {
+            setup: self,
+            stock,
+            ours,
+            theirs,
+            router,
+            near,
+            far,
+        }
+    }
+
+    /// Starts both gateways, and waits until traffic takes the path that it will stay on.
+    pub fn connect(self) -> (Network, Gateway) {
+        let network = self.network();
+        let gateway = network.start();
+        network.warm_up(&gateway);
+        (network, gateway)
+    }
+}
+
+pub struct Network {
+    pub setup: Setup,
+    pub stock: Stock,
+    pub ours: Tunnel,
+    pub theirs: Tunnel,
+    pub router: Router,
+    pub near: Site,
+    pub far: Site,
+}
+
+impl Network {
+    pub fn start(&self) -> Gateway {
+        self.start_with(std::slice::from_ref(&self.ours))
+    }
+
+    pub fn start_with(&self, tunnels: &[Tunnel]) -> Gateway {
+        Gateway::start(binary(), &self.near.gateway, tunnels, self.setup.dataplane).unwrap()
+    }
+
+    /// The near and the far host.
+    pub fn hosts(&self, family: Family) -> (Host, Host) {
+        (self.near.host(family), self.far.host(family))
+    }
+
+    /// From the near host to the far one.
+    pub fn outbound(&self, family: Family) -> Pipe {
+        Pipe::open(&self.near.host(family), &self.far.host(family)).unwrap()
+    }
+
+    /// From the far host to the near one.
+    pub fn inbound(&self, family: Family) -> Pipe {
+        Pipe::open(&self.far.host(family), &self.near.host(family)).unwrap()
+    }
+
+    /// Captures at the router, on its link to Tightwire.
+    pub fn wan_tap(&self) -> Tap {
+        Tap::open(&self.router.link(&self.near).unwrap()).unwrap()
+    }
+
+    /// Completes a handshake, and resolves the neighbours of both families.
+    pub fn greet(&self) {
+        for family in Family::BOTH {
+            let mut pipes = [self.outbound(family), self.inbound(family)];
+            if self.setup.initiator == Initiator::Stock {
+                pipes.reverse();
+            }
+            for pipe in pipes {
+                pipe.carry(b"hello").unwrap();
+            }
+        }
+    }
+
+    pub fn warm_up(&self, gateway: &Gateway) {
+        self.greet();
+        if !self.setup.dataplane.ports.is_empty() {
+            wait_for_fast_path(&self.near, &self.far, || gateway.status().unwrap());
+        }
+    }
+
+    /// Adds a site that runs wireguard-go, and makes it and `ours` each other's peers.
+    pub fn add_peer_site(&self, number: u8, ours: &mut Tunnel, outer: Family) -> (Site, Tunnel) {
+        let site = self.router.add_site(number, &Veth::WIRE).unwrap();
+        let mut theirs = Tunnel::new(&site);
+        theirs.peers.push(ours.as_peer(&self.near, None));
+        ours.peers.push(theirs.as_peer(&site, Some(outer)));
+        (site, theirs)
+    }
+
+    /// A second tunnel for the near gateway, to a new site.
+    pub fn add_second_tunnel(&self) -> (Tunnel, Site, Stock) {
+        let mut ours = Tunnel::new(&self.near);
+        ours.listen_port += 1;
+        ours.addresses.clear();
+        let (site, theirs) = self.add_peer_site(2, &mut ours, self.setup.outer);
+        let stock = Stock::wireguard_go(&site.gateway, &theirs).unwrap();
+        (ours, site, stock)
+    }
+}
+
+/// Sends until all four kinds of packet take the fast path. Order is promised only within one path,
+/// and the first packets take the kernel's while the gateway learns its next hops.
+pub fn wait_for_fast_path(near: &Site, far: &Site, status: impl Fn() -> Status) {
+    wait_for("the fast path", || {
+        let before = status().packets;
+        for family in Family::BOTH {
+            let (near, far) = (near.host(family), far.host(family));
+            Pipe::open(&near, &far)?.carry(b"there")?;
+            Pipe::open(&far, &near)?.carry(b"back")?;
+        }
+        let moved = wait_for("the counters to show four packets", || {
+            let moved = status().packets.since(before);
+            Ok((moved.fast.total() + moved.kernel.total() >= 4).then_some(moved))
+        })?;
+        Ok((moved.kernel.total() == 0).then_some(()))
+    })
+    .unwrap();
+}
+
+/// The first status that satisfies `is_ready`. A packet may arrive just before it is counted.
+pub fn wait_for_status(
+    gateway: &Gateway,
+    what: &str,
+    is_ready: impl Fn(&Status) -> bool,
+) -> Status {
+    wait_for(what, || Ok(Some(gateway.status()?).filter(&is_ready))).unwrap()
+}
+
+/// The type of the WireGuard message in `frame`.
+pub fn message_type(frame: &UdpFrame) -> Option<u32> {
+    frame.payload.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+/// The output of `ip ARGUMENTS`.
+pub fn ip(namespace: &Namespace, arguments: &str) -> String {
+    namespace
+        .run("ip", arguments.split(' '))
+        .unwrap()
+        .success()
+        .unwrap()
+}
+
+/// All that a gateway could leave in a namespace: devices with their XDP programs, addresses,
+/// routes and rules.
+pub fn snapshot(namespace: &Namespace) -> String {
+    [
+        "address",
+        "-4 route show table all",
+        "-6 route show table all",
+        "-4 rule",
+        "-6 rule",
+    ]
+    .map(|arguments| ip(namespace, arguments))
+    .concat()
+}

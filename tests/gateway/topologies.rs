@@ -1,0 +1,167 @@
+//! More than one peer or tunnel, and fewer than two NICs.
+
+use std::thread;
+
+use tightwire_testbed::network::{Family, Site, WAN};
+use tightwire_testbed::traffic::Pipe;
+use tightwire_testbed::{Dataplane, Stock};
+
+use crate::rig::{Setup, wait_for_fast_path, wait_for_status};
+use crate::traffic::{STREAM, assert_fast, assert_kernel, assert_stream, counted, exchange};
+
+#[test]
+fn one_nic_is_both_lan_and_wan() {
+    let dataplane = Dataplane {
+        ports: &[WAN],
+        ..Dataplane::COPY
+    };
+    let (network, gateway) = Setup {
+        one_armed: true,
+        dataplane,
+        ..Setup::FAST
+    }
+    .connect();
+    for family in Family::BOTH {
+        let (near, far) = network.hosts(family);
+        assert_fast(counted(
+            || gateway.status().unwrap(),
+            || exchange(&near, &far),
+        ));
+    }
+}
+
+#[test]
+fn two_tunnels_share_their_nics_and_keep_their_own_counters() {
+    let network = Setup::FAST.network();
+    let (second, second_site, _stock) = network.add_second_tunnel();
+    let gateway = network.start_with(&[network.ours.clone(), second.clone()]);
+    let tunnels = [
+        (&network.ours.name, &network.far),
+        (&second.name, &second_site),
+    ];
+    for (name, far) in tunnels {
+        wait_for_fast_path(&network.near, far, || gateway.status_of(name).unwrap());
+    }
+
+    for ((name, far), family) in tunnels.into_iter().zip(Family::BOTH) {
+        // The second tunnel is idle while the first one is measured.
+        let moved = counted(
+            || gateway.status_of(name).unwrap(),
+            || exchange(&network.near.host(family), &far.host(family)),
+        );
+        assert_fast(moved);
+        if family == Family::V4 {
+            let idle = gateway.status_of(&second.name).unwrap().packets;
+            assert!(idle.fast.total() < moved.fast.total() / 10, "{idle:?}");
+        }
+    }
+
+    let all = gateway
+        .command(&["show", "--json"])
+        .unwrap()
+        .success()
+        .unwrap();
+    let all: Vec<serde_json::Value> = serde_json::from_str(&all).unwrap();
+    for (name, _) in tunnels {
+        assert_eq!(
+            all.iter()
+                .filter(|status| status["name"] == name.as_str())
+                .count(),
+            1
+        );
+    }
+}
+
+#[test]
+fn several_peers_each_get_their_own_traffic() {
+    let mut network = Setup::FAST.network();
+    let mut ours = network.ours.clone();
+    let others = [(2, Family::V6), (3, Family::V4)].map(|(number, outer)| {
+        let (site, theirs) = network.add_peer_site(number, &mut ours, outer);
+        (Stock::wireguard_go(&site.gateway, &theirs).unwrap(), site)
+    });
+    network.ours = ours;
+    let gateway = network.start();
+    let status = || gateway.status().unwrap();
+    let sites = [&network.far, &others[0].1, &others[1].1];
+    for far in sites {
+        wait_for_fast_path(&network.near, far, status);
+    }
+
+    // All at once, so that batches mix the peers. TCP would crowd the others' datagrams out.
+    let stream_with = |far: &Site| {
+        for family in Family::BOTH {
+            let (near, far) = (network.near.host(family), far.host(family));
+            assert_stream(&STREAM, &near, &far);
+            assert_stream(&STREAM, &far, &near);
+        }
+    };
+    assert_fast(counted(status, || {
+        thread::scope(|scope| {
+            for far in sites {
+                scope.spawn(move || stream_with(far));
+            }
+        });
+    }));
+
+    // Each peer had 6000 datagrams of about 770 bytes in each direction.
+    let expected = 4_000_000..5_500_000;
+    let status = wait_for_status(&gateway, "each peer's byte counts", |status| {
+        let mut counts = status
+            .peers
+            .iter()
+            .flat_map(|peer| [peer.rx_bytes, peer.tx_bytes]);
+        counts.all(|bytes| expected.contains(&bytes))
+    });
+    assert_eq!(status.peers.len(), 3);
+    assert_eq!(status.handshakes.completed, 3);
+}
+
+#[test]
+fn hub_relays_between_two_spokes() {
+    let mut network = Setup::FAST.network();
+    let mut ours = network.ours.clone();
+    let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V6);
+    network.ours = ours;
+    theirs.peers[0].allowed_ips.extend(network.far.prefixes());
+    let _other_stock = Stock::wireguard_go(&other.gateway, &theirs).unwrap();
+    network.theirs.peers[0].allowed_ips.extend(other.prefixes());
+    network
+        .stock
+        .apply(&network.far.gateway, &network.theirs)
+        .unwrap();
+
+    let _gateway = network.start();
+    for family in Family::BOTH {
+        // Only the hub knows endpoints, so it opens both sessions.
+        for spoke in [&network.far, &other] {
+            let pipe = Pipe::open(&network.near.host(family), &spoke.host(family)).unwrap();
+            pipe.carry(b"hello").unwrap();
+        }
+        exchange(&network.far.host(family), &other.host(family));
+    }
+}
+
+#[test]
+fn gateways_own_traffic_takes_the_kernel_path() {
+    let (network, gateway) = Setup::FAST.connect();
+    for family in Family::BOTH {
+        let (own, far) = (network.near.inside(family), network.far.host(family));
+        assert_kernel(counted(
+            || gateway.status().unwrap(),
+            || exchange(&own, &far),
+        ));
+    }
+}
+
+#[test]
+fn traffic_outside_the_tunnel_stays_with_linux() {
+    let (network, gateway) = Setup::FAST.connect();
+    let before = gateway.status().unwrap();
+    for family in Family::BOTH {
+        let own = network.near.outside(family);
+        exchange(&network.near.host(family), &own);
+        exchange(&network.router.host(&network.near, family), &own);
+    }
+    assert_eq!(gateway.status().unwrap().packets, before.packets);
+}
