@@ -51,3 +51,48 @@ pub fn is_data(message: &[u8]) -> bool {
 pub fn padded_len(len: usize, mtu: usize) -> usize {
     len.next_multiple_of(PADDING_MULTIPLE).min(mtu).max(len)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn padding_reaches_a_multiple_of_16_or_the_mtu() {
+        for (len, mtu, padded) in [
+            (0, 1420, 0),
+            (1, 1420, 16),
+            (16, 1420, 16),
+            (17, 1420, 32),
+            (1408, 1420, 1408),
+            (1409, 1420, 1420),
+            (1420, 1420, 1420),
+            (1421, 1420, 1421),
+            (1409, 1424, 1424),
+            (20, 0, 20),
+        ] {
+            assert_eq!(padded_len(len, mtu), padded, "{len} bytes, MTU {mtu}");
+        }
+    }
+
+    #[test]
+    fn a_header_is_little_endian_and_needs_room_for_a_tag() {
+        let header = Header {
+            receiver: 0x0403_0201,
+            counter: 0x0c0b_0a09_0807_0605,
+        };
+        let bytes = [4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12];
+        assert_eq!(header.to_bytes(), bytes);
+
+        let message = [bytes, [0; 16]].concat();
+        assert_eq!(Header::parse(&message), Some(header));
+        for len in 0..32 {
+            assert_eq!(Header::parse(&message[..len]), None);
+            assert_eq!(is_data(&message[..len]), len >= 4);
+        }
+        for byte in 0..4 {
+            let mut message = message.clone();
+            message[byte] ^= 1;
+            assert!(Header::parse(&message).is_none() && !is_data(&message));
+        }
+    }
+}

@@ -111,3 +111,29 @@ impl DatedEndpoint {
         self.learnt = learnt;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_keep_and_compare_every_part() {
+        let remotes = ["1.2.3.4:5", "1.2.3.4:6", "[102:304::]:5", "[102:304::%7]:5"];
+        let locals = ["none", "0.0.0.0", "::", "::ffff:1.2.3.4", "1.2.3.4"];
+        let mut seen = Vec::new();
+        for remote in remotes.map(|text| text.parse().unwrap()) {
+            for local in locals.map(|text| text.parse().ok()) {
+                let endpoint = Endpoint::new(remote, local);
+                assert_eq!((endpoint.remote(), endpoint.local()), (remote, local));
+                assert!(!seen.contains(&endpoint));
+                seen.push(endpoint);
+            }
+        }
+    }
+
+    #[test]
+    fn a_flow_label_is_no_roam() {
+        let with = |label| SocketAddrV6::new(Ipv6Addr::LOCALHOST, 1, label, 0).into();
+        assert_eq!(Endpoint::new(with(1), None), Endpoint::new(with(2), None));
+    }
+}

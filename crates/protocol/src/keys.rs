@@ -191,3 +191,68 @@ impl KeyExchange {
         .ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::SeedableRng;
+    use rand::rngs::StdRng;
+
+    use super::*;
+
+    /// Alice's keys in RFC 7748, section 6.1. The private one is not clamped.
+    const PRIVATE: &str = "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=";
+    const PUBLIC: &str = "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=";
+
+    #[test]
+    fn a_private_key_yields_its_public_key() {
+        let key: PrivateKey = PRIVATE.parse().unwrap();
+        assert_eq!(*key.to_base64(), PRIVATE);
+        assert_eq!(key.public_key().to_string(), PUBLIC);
+        assert_eq!(PUBLIC.parse(), Ok(key.public_key()));
+    }
+
+    #[test]
+    fn generated_keys_are_clamped() {
+        let mut rng = StdRng::seed_from_u64(1);
+        for _ in 0..100 {
+            let bytes = *PrivateKey::generate(&mut rng).as_bytes();
+            assert_eq!((bytes[0] & 7, bytes[31] >> 6), (0, 1));
+        }
+    }
+
+    #[test]
+    fn a_bad_text_gets_its_cause() {
+        for (text, error) in [
+            (String::new(), KeyError::Length(0)),
+            (PUBLIC.replace('=', ""), KeyError::Length(43)),
+            (format!("{PUBLIC}\n"), KeyError::Length(45)),
+            (PUBLIC.replace('/', "_"), KeyError::Character(24)),
+            (PUBLIC.replacen('h', "é", 1), KeyError::Character(1)),
+            (PUBLIC.replace('=', "A"), KeyError::Ending),
+            (PUBLIC.replace("mo=", "g=="), KeyError::Ending),
+            (PUBLIC.replace("o=", "p="), KeyError::Ending),
+        ] {
+            assert_eq!(text.parse::<PublicKey>(), Err(error), "{text}");
+        }
+    }
+
+    #[test]
+    fn debug_output_hides_secrets() {
+        let keys = (
+            PRIVATE.parse::<PrivateKey>(),
+            PRIVATE.parse::<PresharedKey>(),
+        );
+        let expected = "(Ok(PrivateKey(hidden)), Ok(PresharedKey(hidden)))";
+        assert_eq!(format!("{keys:?}"), expected);
+    }
+
+    /// A handshake with such an ephemeral would fail its tag anyway, so only this shows the check.
+    #[test]
+    fn a_low_order_point_yields_no_secret() {
+        let ours = KeyExchange::new(&PRIVATE.parse().unwrap());
+        let order_8 = "4Ot6fDtBuK4WVuP68Z/EatoJjeucMrH9hmIFFl9JuAA=";
+        assert!(ours.agree(&order_8.parse().unwrap()).is_none());
+        assert!(ours.agree(&PublicKey([0; 32])).is_none());
+        assert!(ours.agree(&ours.public_key).is_some());
+    }
+}

@@ -32,6 +32,8 @@ pub mod limits;
 mod message;
 mod noise;
 mod primitives;
+#[cfg(test)]
+mod recorded_tests;
 mod replay;
 mod session;
 mod time;

@@ -47,3 +47,78 @@ impl ReplayWindow {
         &mut self.ring[(number % WORDS) as usize]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn boundaries() {
+        let mut window = ReplayWindow::new();
+        for (counter, accepted) in [
+            (1, true),
+            (0, true),
+            (0, false),
+            (1, false),
+            (63, true),
+            (64, true),
+            // 2 is at the far edge, and then beyond it.
+            (8130, true),
+            (2, true),
+            (2, false),
+            (8132, true),
+            (3, false),
+            (4, true),
+            (64, false),
+            // These have the bits of 0 and 64.
+            (8192, true),
+            (64, false),
+            (8256, true),
+            // A jump past the whole ring leaves no stale bit.
+            (8256 + 10 * 8192, true),
+            (8192 + 10 * 8192, true),
+            (8130 + 10 * 8192, true),
+            (1 << 32, true),
+            (8131, false),
+            (u64::MAX, true),
+            (u64::MAX - 8128, true),
+            (u64::MAX - 8129, false),
+            (0, false),
+        ] {
+            assert_eq!(window.accept(counter), accepted, "counter {counter}");
+        }
+    }
+
+    #[test]
+    fn the_whole_window_is_usable_wherever_it_ends_in_a_word() {
+        for highest in 20_000..20_064 {
+            let mut window = ReplayWindow::new();
+            assert!((0..10_000).all(|counter| window.accept(counter)));
+            let reversed = (highest - 8128..=highest).rev();
+            assert!(reversed.clone().all(|counter| window.accept(counter)));
+            assert!(!reversed.clone().any(|counter| window.accept(counter)));
+            assert!(!window.accept(highest - 8129));
+        }
+    }
+
+    #[test]
+    fn it_agrees_with_a_set_of_all_counters() {
+        let mut rng = StdRng::seed_from_u64(1);
+        let (mut window, mut seen) = (ReplayWindow::new(), BTreeSet::new());
+        for _ in 0..200_000 {
+            let highest: u64 = seen.last().copied().unwrap_or(0);
+            let counter = match rng.random_range(0..1000) {
+                0 => highest + rng.random_range(0..20_000),
+                1..200 => highest + rng.random_range(0..70),
+                _ => highest.saturating_sub(rng.random_range(0..8400)),
+            };
+            let expected = counter + 8128 >= highest && seen.insert(counter);
+            assert_eq!(window.accept(counter), expected);
+        }
+    }
+}

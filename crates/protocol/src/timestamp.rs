@@ -48,3 +48,26 @@ impl WallClock {
             .saturating_sub(self.read_at.saturating_duration_since(instant))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timestamp_is_big_endian_and_rounded() {
+        let timestamp = TimestampSource::default().issue(Duration::new(0x100, 0x12ff_ffff));
+        assert_eq!(timestamp.0, [0x40, 0, 0, 0, 0, 0, 1, 10, 0x12, 0, 0, 0]);
+    }
+
+    #[test]
+    fn timestamps_rise_while_the_clock_stands_or_falls() {
+        let mut source = TimestampSource::default();
+        let mut last = Timestamp::default();
+        for step in 0..200 {
+            let next = source.issue(Duration::from_secs(1000 - step / 2));
+            assert!(next > last);
+            assert_eq!(next.0[9..], [0; 3]);
+            last = next;
+        }
+    }
+}

@@ -2,6 +2,8 @@
 
 mod keypairs;
 mod staging;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -78,3 +78,36 @@ impl Staged {
         std::mem::take(self).packets.len()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_of_128_makes_room() {
+        let (mut staged, mut budget) = (Staged::default(), StagingBudget::default());
+        for number in 0..130 {
+            let dropped = staged.push(&[number], &mut budget);
+            assert_eq!(dropped, usize::from(number >= 128));
+        }
+        let numbers = std::iter::from_fn(|| staged.pop(&mut budget)).map(|packet| packet[0]);
+        assert!(numbers.eq(2..130));
+        assert_eq!(budget.free, MAX_STAGED_BYTES);
+    }
+
+    #[test]
+    fn peers_share_the_budget_and_drop_only_their_own_packets() {
+        let (small, large) = ([0; 100], [0; 200]);
+        let mut budget = StagingBudget::new(3 * cost(&small));
+        let (mut first, mut second) = (Staged::default(), Staged::default());
+        (0..3).for_each(|_| assert_eq!(first.push(&small, &mut budget), 0));
+
+        assert_eq!(second.push(&small, &mut budget), 1);
+        assert_eq!(first.push(&[0; 1000], &mut budget), 1);
+        assert_eq!((first.packets.len(), second.packets.len()), (3, 0));
+        assert_eq!(first.push(&large, &mut budget), 2);
+
+        assert_eq!(first.clear(&mut budget), 2);
+        assert_eq!(budget.free, 3 * cost(&small));
+    }
+}

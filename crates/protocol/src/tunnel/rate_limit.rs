@@ -56,3 +56,61 @@ fn source_of(address: IpAddr) -> IpAddr {
         address => address,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    fn at(millis: u64) -> Instant {
+        Instant::default() + Duration::from_millis(millis)
+    }
+
+    /// How many of ten handshakes at once pass.
+    fn burst(limiter: &mut RateLimiter, millis: u64, source: &str) -> usize {
+        let source = source.parse().unwrap();
+        (0..10)
+            .filter(|_| limiter.allow(at(millis), source))
+            .count()
+    }
+
+    #[test]
+    fn a_source_gets_a_burst_of_5_and_20_a_second() {
+        let mut limiter = RateLimiter::default();
+        for (millis, passed) in [(0, 5), (49, 0), (50, 1), (150, 2), (9000, 5)] {
+            assert_eq!(burst(&mut limiter, millis, "192.0.2.1"), passed);
+        }
+        let next_3_s = (9001..=12_000).map(|millis| burst(&mut limiter, millis, "192.0.2.1"));
+        assert_eq!(next_3_s.sum::<usize>(), 60);
+    }
+
+    #[test]
+    fn each_ipv4_address_and_ipv6_prefix_has_its_own_allowance() {
+        let mut limiter = RateLimiter::default();
+        for (source, passed) in [
+            ("192.0.2.1", 5),
+            ("192.0.2.2", 5),
+            ("::ffff:192.0.2.2", 0),
+            ("::ffff:192.0.2.3", 5),
+            ("2001:db8::1", 5),
+            ("2001:db8::8000:0:0:1", 0),
+            ("2001:db8:0:1::1", 5),
+        ] {
+            assert_eq!(burst(&mut limiter, 0, source), passed, "{source}");
+        }
+    }
+
+    #[test]
+    fn a_full_table_refuses_new_sources_until_entries_expire() {
+        let mut limiter = RateLimiter::default();
+        assert!((0..65_536).all(|n| limiter.allow(at(0), Ipv4Addr::from_bits(n).into())));
+        assert_eq!(burst(&mut limiter, 999, "192.0.2.1"), 0);
+        assert_eq!(burst(&mut limiter, 999, "0.0.0.1"), 5);
+        assert_eq!(burst(&mut limiter, 1000, "192.0.2.1"), 5);
+
+        assert_eq!(limiter.poll_timeout(), Some(at(2000)));
+        limiter.handle_timeout(at(2000));
+        assert_eq!((limiter.full_at.len(), limiter.poll_timeout()), (0, None));
+    }
+}

@@ -1,0 +1,9 @@
+//! Two endpoints joined by a simulated link, on simulated time, through the public API.
+
+mod garbage;
+mod handshake;
+mod load;
+mod roaming;
+mod rotation;
+mod sim;
+mod timers;
