@@ -1,4 +1,4 @@
-//! Where the tools go that xtask builds. Checkouts share it, and it may be deleted at any time.
+//! Where the tools go that xtask builds. Checkouts share it, and it is safe to delete.
 
 use std::path::PathBuf;
 use std::{env, fs};

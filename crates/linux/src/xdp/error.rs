@@ -41,7 +41,7 @@ impl XdpError {
                 action: "load the XDP program",
                 os,
             },
-            // Early releases of Linux 6.1 keep packet bounds checks from unprivileged programs.
+            // Without it, the verifier of Linux 6.1 takes narrow stores to the stack for a leak.
             Some(libc::EACCES) if !holds(CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN) => {
                 let missing = "CAP_PERFMON on this kernel".into();
                 Self::Capability { missing, os }

@@ -57,6 +57,9 @@ pub struct Program {
 
 impl Program {
     /// Loads the program with empty maps: it passes every frame until they are filled.
+    ///
+    /// Needs CAP_BPF and CAP_NET_ADMIN, and should have CAP_PERFMON: without that, old kernels
+    /// refuse the program, and new ones slow it down with speculation barriers.
     pub fn load() -> Result<Self, XdpError> {
         let mut object = EbpfLoader::new()
             // The program uses no kernel type whose layout would need relocating.

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
+use aya::util::KernelVersion;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tightwire_linux::xdp::{
     MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, PortSettings, Program, XdpError,
@@ -19,6 +20,10 @@ fn assert_fails_with<T>(result: Result<T, XdpError>, parts: &[&str]) {
     let message = result.err().expect("it should fail").to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "{message}");
     assert!(!message.contains('\n'), "{message}");
+}
+
+fn kernel_is_at_least(major: u8, minor: u8) -> bool {
+    KernelVersion::current().unwrap() >= KernelVersion::new(major, minor, 0)
 }
 
 /// Capabilities belong to a thread, so other tests keep theirs.
@@ -76,10 +81,18 @@ fn a_driver_that_refuses_is_explained() {
 }
 
 #[test]
-fn bpf_and_net_admin_suffice_and_a_missing_one_is_named() {
+fn sys_admin_is_not_needed_and_a_missing_capability_is_named() {
     let gateway = Gateway::new();
-    keep_only(CapabilitySet::BPF | CapabilitySet::NET_ADMIN);
+    let essential = CapabilitySet::BPF | CapabilitySet::NET_ADMIN;
+    keep_only(essential | CapabilitySet::PERFMON);
     let _attachment = Program::load().unwrap().attach(gateway.lan).unwrap();
+
+    keep_only(essential);
+    let result = Program::load();
+    if result.is_err() {
+        assert!(!kernel_is_at_least(6, 12), "{:?}", result.err());
+        assert_fails_with(result, &["needs CAP_PERFMON", "os error 13"]);
+    }
     for (held, missing) in [
         (CapabilitySet::BPF, "needs CAP_NET_ADMIN;"),
         (CapabilitySet::NET_ADMIN, "needs CAP_BPF;"),
@@ -97,7 +110,7 @@ fn features_are_the_drivers_or_unknown() {
         let features = gateway.program.features(ifindex(name)).unwrap();
         (features.native, features.zero_copy)
     });
-    if aya::util::KernelVersion::current().unwrap() >= aya::util::KernelVersion::new(6, 3, 0) {
+    if kernel_is_at_least(6, 3) {
         assert_eq!(veth, (Some(true), Some(false)));
         assert_eq!(loopback, (Some(false), Some(false)));
     } else {
