@@ -1,0 +1,93 @@
+//! What became of a tunnel's packets.
+
+use tightwire_protocol::Refusal;
+
+macro_rules! causes {
+    ($($(#[$doc:meta])* $cause:ident => $name:literal,)*) => {
+        /// Why a lane dropped a packet.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Cause {
+            $($(#[$doc])* $cause,)*
+        }
+
+        impl Cause {
+            pub const ALL: &[Self] = &[$(Self::$cause,)*];
+
+            /// The counter's name, which users rely on.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$cause => $name,)*
+                }
+            }
+        }
+    };
+}
+
+causes! {
+    /// A data message too short for its header and tag.
+    Truncated => "truncated",
+    /// A data message for a session that we do not have.
+    UnknownIndex => "unknown_index",
+    ExpiredKey => "expired_key",
+    BadTag => "bad_tag",
+    /// Seen before, or too far behind to tell.
+    Replay => "replay",
+    /// Plaintext that is not a whole IP packet.
+    MalformedInner => "malformed_inner",
+    /// The inner source is not among the sending peer's allowed IPs.
+    SourceNotAllowed => "source_not_allowed",
+    /// The destination is among no peer's allowed IPs.
+    NoPeer => "no_peer",
+    NoEndpoint => "no_endpoint",
+    /// The route to the peer's endpoint leads into the tunnel itself.
+    RoutingLoop => "routing_loop",
+    /// Waited for a handshake, and was pushed out or given up on.
+    NoSession => "no_session",
+    /// No room for padding and tag.
+    Oversized => "oversized",
+    TransmitRingFull => "tx_ring_full",
+    TunWriteFailed => "tun_write_failed",
+    UdpSendFailed => "udp_send_failed",
+}
+
+impl From<Refusal> for Cause {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::UnknownIndex => Self::UnknownIndex,
+            Refusal::Expired => Self::ExpiredKey,
+            Refusal::Replay => Self::Replay,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Directions {
+    pub encrypted: u64,
+    pub decrypted: u64,
+}
+
+/// Keepalives are not counted as packets.
+#[derive(Clone, Debug, Default)]
+pub struct Counters {
+    /// Packets that both arrived and left through a port.
+    pub fast: Directions,
+    /// Packets that crossed the TUN or the UDP socket, or waited for a handshake.
+    pub kernel: Directions,
+    drops: [u64; Cause::ALL.len()],
+}
+
+impl Counters {
+    pub fn drops(&self, cause: Cause) -> u64 {
+        self.drops[cause as usize]
+    }
+
+    #[inline]
+    pub(crate) fn count_drops(&mut self, cause: Cause, packets: usize) {
+        self.drops[cause as usize] += packets as u64;
+    }
+
+    #[inline]
+    pub(crate) fn path(&mut self, fast: bool) -> &mut Directions {
+        if fast { &mut self.fast } else { &mut self.kernel }
+    }
+}

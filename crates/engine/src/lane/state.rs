@@ -1,0 +1,92 @@
+//! A lane's tunnels and peers.
+
+use std::mem;
+
+use rustc_hash::FxHashMap;
+use tightwire_packet::PrefixTable;
+use tightwire_protocol::{Endpoint, PeerId, Transport};
+
+use crate::batch::PeerRef;
+use crate::{ArenaId, Counters, Path, TunnelId, TunnelSetup};
+
+/// A removed tunnel stays as one without peers, so packets on their way find no special case.
+#[derive(Default)]
+pub(super) struct Tunnel {
+    pub mtu: u16,
+    pub allowed_ips: PrefixTable<PeerId>,
+    /// By local session index. We draw those at random, so no sender can make them collide.
+    pub sessions: FxHashMap<u32, PeerId>,
+    pub peers: Vec<Peer>,
+    pub counters: Counters,
+}
+
+pub(super) struct Peer {
+    pub transport: Transport,
+    pub path: Path,
+    /// The endpoint that `path` leads to.
+    pub path_endpoint: Option<Endpoint>,
+    /// The arena from which the last opened packet left: the guess for the next one.
+    pub exit_arena: Option<ArenaId>,
+    /// Whether the peer is in the reporter's lists.
+    pub listed_active: bool,
+    pub listed_unsent: bool,
+}
+
+impl Peer {
+    fn new() -> Self {
+        Self {
+            transport: Transport::new(),
+            path: Path::Socket,
+            path_endpoint: None,
+            exit_arena: None,
+            listed_active: false,
+            listed_unsent: false,
+        }
+    }
+
+    /// After a peer has roamed, the socket serves until the control thread has the new path.
+    pub fn forget_outdated_path(&mut self) {
+        if self.path_endpoint.as_ref() != self.transport.endpoint() {
+            (self.path, self.path_endpoint) = (Path::Socket, None);
+        }
+    }
+}
+
+pub(super) struct Tunnels(Vec<Tunnel>);
+
+impl Tunnels {
+    pub fn new(setups: Vec<TunnelSetup>) -> Self {
+        let tunnels = setups.into_iter().map(|setup| Tunnel {
+            mtu: setup.mtu,
+            allowed_ips: setup.allowed_ips,
+            peers: (0..setup.peers).map(|_| Peer::new()).collect(),
+            ..Tunnel::default()
+        });
+        Self(tunnels.collect())
+    }
+
+    /// Panics for a tunnel that the engine never had.
+    #[inline]
+    pub fn get(&mut self, tunnel: TunnelId) -> &mut Tunnel {
+        &mut self.0[usize::from(tunnel.0)]
+    }
+
+    #[inline]
+    pub fn counters(&mut self, tunnel: TunnelId) -> &mut Counters {
+        &mut self.get(tunnel).counters
+    }
+
+    /// `None` if its tunnel has been removed.
+    #[inline]
+    pub fn peer(&mut self, peer: PeerRef) -> Option<&mut Peer> {
+        self.get(peer.tunnel).peers.get_mut(peer.peer.0 as usize)
+    }
+
+    pub fn remove(&mut self, tunnel: TunnelId) -> Tunnel {
+        mem::take(self.get(tunnel))
+    }
+
+    pub fn all_counters(&self) -> Vec<Counters> {
+        self.0.iter().map(|tunnel| tunnel.counters.clone()).collect()
+    }
+}

@@ -1,0 +1,69 @@
+//! Adopts what the control thread sends.
+
+use tightwire_protocol::{Command, Instant};
+
+use super::Lane;
+use crate::batch::PeerRef;
+use crate::{Cause, Ports, Status, TunnelId, Update};
+
+impl<P: Ports> Lane<P> {
+    #[inline]
+    pub(super) fn adopt_updates(&mut self, now: Instant) {
+        // Only those that are here now, so that a busy control thread cannot hold up packets.
+        for _ in 0..self.updates.len() {
+            if let Ok(update) = self.updates.try_recv() {
+                self.adopt(now, update);
+            }
+        }
+    }
+
+    #[cold]
+    fn adopt(&mut self, now: Instant, update: Update) {
+        match update {
+            Update::Command(tunnel, peer, command) => {
+                self.adopt_command(now, PeerRef { tunnel, peer }, command);
+            }
+            Update::Path(tunnel, peer, path) => {
+                let (endpoint, path) = *path;
+                if let Some(peer) = self.tunnels.peer(PeerRef { tunnel, peer })
+                    && peer.transport.endpoint() == Some(&endpoint)
+                {
+                    (peer.path, peer.path_endpoint) = (path, Some(endpoint));
+                }
+            }
+            Update::NextHops(next_hops) => self.next_hops = next_hops,
+            Update::Mtu(tunnel, mtu) => self.tunnels.get(tunnel).mtu = mtu,
+            Update::RemoveTunnel(tunnel) => self.remove_tunnel(now, tunnel),
+            Update::Status(reply) => {
+                self.reporter.report_active(now, &mut self.tunnels);
+                // The asker may have given up.
+                let _ = reply.try_send(Status {
+                    tunnels: self.tunnels.all_counters(),
+                    queues: self.ports.queue_counters(),
+                });
+            }
+            Update::Stop => self.stopped = true,
+        }
+    }
+
+    fn adopt_command(&mut self, now: Instant, id: PeerRef, command: Command) {
+        let tunnel = self.tunnels.get(id.tunnel);
+        let Some(peer) = tunnel.peers.get_mut(id.peer.0 as usize) else {
+            return;
+        };
+        if let Command::Install(session) = &command {
+            tunnel.sessions.insert(session.local_index(), id.peer);
+        }
+        let dropped = peer.transport.handle_command(now, command, &mut self.staging);
+        tunnel.counters.count_drops(Cause::NoSession, dropped);
+        self.reporter.note_change(tunnel, id);
+    }
+
+    fn remove_tunnel(&mut self, now: Instant, tunnel: TunnelId) {
+        for mut peer in self.tunnels.remove(tunnel).peers {
+            // Returns their share of the limit that all tunnels have in common.
+            peer.transport.handle_command(now, Command::DropStaged, &mut self.staging);
+        }
+        self.ports.close_tunnel(tunnel);
+    }
+}

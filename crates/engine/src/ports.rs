@@ -1,0 +1,81 @@
+//! What a lane needs of the world: NIC queues, and each tunnel's TUN device and UDP socket.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use tightwire_packet::Ecn;
+use tightwire_protocol::{Endpoint, Instant};
+
+use crate::{BATCH, Frame, Pools};
+
+/// A tunnel's place in the list that the engine was built with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TunnelId(pub u16);
+
+/// An accelerated NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortId(pub u8);
+
+/// A packet that a lane has yet to look at.
+pub struct Arrival {
+    pub frame: Frame,
+    pub tunnel: TunnelId,
+    pub via: Via,
+}
+
+pub type Arrivals = ArrayVec<Arrival, BATCH>;
+
+/// How a packet came, which tells what its frame starts with.
+#[derive(Clone, Copy)]
+pub enum Via {
+    /// An IP packet from a NIC, which Linux would have forwarded into the tunnel. A sender behind
+    /// a virtual NIC may have left its TCP or UDP checksum unfinished.
+    PortPlain { virtual_nic: bool },
+    /// An IP packet from a NIC, with a data message in UDP.
+    PortSealed,
+    /// An IP packet that Linux has routed. It has [`Ports::TUN_HEADROOM`].
+    Tun,
+    /// A data message.
+    Socket { from: Endpoint, ecn: Ecn },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QueueCounters {
+    pub port: PortId,
+    pub received: u64,
+    /// Packets lost before the lane saw them, because it did not keep up.
+    pub overflowed: u64,
+}
+
+/// No method but `wait` may block, and none may allocate for a packet.
+pub trait Ports {
+    /// Room for the data message's header, and more so that the text starts on a cache line.
+    const TUN_HEADROOM: usize = 64;
+
+    /// Adds the packets that wait, as far as there is room, and is fair to all sources over time.
+    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals);
+
+    /// Queues an Ethernet frame from the port's own arena, or returns it if the ring is full.
+    fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame>;
+
+    /// Hands an IP packet to Linux. Returns whether it was taken.
+    fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool;
+
+    /// Has Linux send a message. Returns whether it was taken.
+    fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool;
+
+    /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
+    fn flush(&mut self, pools: &mut Pools);
+
+    /// Sleeps until a packet arrives, the waker is called, or the time is up.
+    fn wait(&mut self, timeout: Option<Duration>);
+
+    /// Ends the current `wait`, or else the next one.
+    fn waker(&self) -> Waker;
+
+    fn close_tunnel(&mut self, tunnel: TunnelId);
+
+    /// One entry for each receive queue, in the order of their numbers.
+    fn queue_counters(&self) -> Vec<QueueCounters>;
+}
