@@ -1,0 +1,146 @@
+//! Speed as ratios within one run, for the table that ends each benchmark.
+//!
+//! Criterion times one function after another, so a machine that slows down in between bends
+//! their ratio. Here the yardstick and the contender take short turns, and each pair of turns
+//! gives one ratio.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+/// Pairs of turns in a row. It is odd, so that the median is a measured value.
+const ROUNDS: usize = 101;
+
+/// Long enough to warm the caches, and short enough that most turns meet no interrupt.
+const TURN: Duration = Duration::from_millis(1);
+
+/// The time that some packets took, without any set-up or checking around them.
+pub struct Sample {
+    pub elapsed: Duration,
+    pub packets: usize,
+}
+
+impl Sample {
+    /// Times `work`, which handles `packets` packets.
+    pub fn of(packets: usize, work: impl FnOnce()) -> Sample {
+        let start = Instant::now();
+        work();
+        Sample {
+            elapsed: start.elapsed(),
+            packets,
+        }
+    }
+}
+
+/// Contenders against one yardstick. Print it with `{}`.
+pub struct RatioTable {
+    yardstick: String,
+    rows: Vec<Row>,
+}
+
+struct Row {
+    label: String,
+    yardstick_ns: Quartiles,
+    contender_ns: Quartiles,
+    ratio: Quartiles,
+}
+
+impl RatioTable {
+    /// `yardstick` is its name in the heading.
+    pub fn new(yardstick: &str) -> RatioTable {
+        RatioTable {
+            yardstick: yardstick.to_owned(),
+            rows: Vec::new(),
+        }
+    }
+
+    /// Measures one row, in about a fifth of a second.
+    pub fn compare(
+        &mut self,
+        label: impl Into<String>,
+        mut yardstick: impl FnMut() -> Sample,
+        mut contender: impl FnMut() -> Sample,
+    ) {
+        let rounds: Vec<(f64, f64)> = (0..ROUNDS)
+            .map(|_| (ns_per_packet(&mut yardstick), ns_per_packet(&mut contender)))
+            .collect();
+        self.rows.push(Row {
+            label: label.into(),
+            yardstick_ns: Quartiles::of(rounds.iter().map(|round| round.0)),
+            contender_ns: Quartiles::of(rounds.iter().map(|round| round.1)),
+            ratio: Quartiles::of(rounds.iter().map(|round| round.0 / round.1)),
+        });
+    }
+}
+
+impl fmt::Display for RatioTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let labels = self.rows.iter().map(|row| row.label.len());
+        let width = labels.max().unwrap_or(0);
+        let yardstick = &self.yardstick;
+        writeln!(f, "Measured in memory on one core of {}.", cpu_name())?;
+        writeln!(f, "Medians of {ROUNDS} interleaved rounds, in ns a packet.")?;
+        writeln!(
+            f,
+            "{:width$}  {yardstick:>12}  {:>9}  {:>6}  quartiles",
+            "", "tightwire", "ratio"
+        )?;
+        self.rows.iter().try_for_each(|row| {
+            writeln!(
+                f,
+                "{:width$}  {:12.1}  {:9.1}  {:5.2}x  {:.2} to {:.2}",
+                row.label,
+                row.yardstick_ns.median,
+                row.contender_ns.median,
+                row.ratio.median,
+                row.ratio.lower,
+                row.ratio.upper,
+            )
+        })
+    }
+}
+
+/// One turn.
+fn ns_per_packet(sample: &mut impl FnMut() -> Sample) -> f64 {
+    let (mut elapsed, mut packets) = (Duration::ZERO, 0);
+    while elapsed < TURN {
+        let sample = sample();
+        elapsed += sample.elapsed;
+        packets += sample.packets;
+    }
+    elapsed.as_nanos() as f64 / packets as f64
+}
+
+struct Quartiles {
+    lower: f64,
+    median: f64,
+    upper: f64,
+}
+
+impl Quartiles {
+    fn of(values: impl Iterator<Item = f64>) -> Quartiles {
+        let mut values: Vec<f64> = values.collect();
+        values.sort_by(f64::total_cmp);
+        let [lower, median, upper] = [1, 2, 3].map(|quarter| values[values.len() * quarter / 4]);
+        Quartiles {
+            lower,
+            median,
+            upper,
+        }
+    }
+}
+
+/// With family and model, because a hypervisor often gives a name as vague as "AMD EPYC".
+fn cpu_name() -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let field = |name: &str| {
+        info.lines()
+            .filter_map(|line| line.split_once(':'))
+            .find_map(|(key, value)| (key.trim() == name).then(|| value.trim()))
+    };
+    match (field("model name"), field("cpu family"), field("model")) {
+        (Some(name), Some(family), Some(model)) => {
+            format!("{name} (family {family}, model {model})")
+        }
+        _ => format!("an unnamed {} CPU", std::env::consts::ARCH),
+    }
+}
