@@ -88,6 +88,10 @@ impl Counters {
 
     #[inline]
     pub(crate) fn path(&mut self, fast: bool) -> &mut Directions {
-        if fast { &mut self.fast } else { &mut self.kernel }
+        if fast {
+            &mut self.fast
+        } else {
+            &mut self.kernel
+        }
     }
 }

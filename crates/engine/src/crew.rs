@@ -22,7 +22,6 @@ pub(crate) struct Crew {
     cipher: Cipher,
     done: Option<Box<Batch>>,
     links: Vec<Link>,
-    #[expect(clippy::vec_box, reason = "batches move between threads by pointer")]
     spare: Vec<Box<Batch>>,
     dealt: usize,
     collected: usize,
@@ -111,7 +110,10 @@ impl Crew {
     }
 
     pub fn can_collect(&self) -> bool {
-        self.collected < self.dealt && !self.links[self.collected % self.links.len()].done.is_empty()
+        self.collected < self.dealt
+            && !self.links[self.collected % self.links.len()]
+                .done
+                .is_empty()
     }
 }
 

@@ -85,7 +85,8 @@ impl MemoryPorts {
 
     /// How many frames lie in rings.
     pub fn frames_in_rings(&self) -> usize {
-        let in_rings = |nic: &Nic| nic.fill.len() + nic.rx.len() + nic.tx.len() + nic.completed.len();
+        let in_rings =
+            |nic: &Nic| nic.fill.len() + nic.rx.len() + nic.tx.len() + nic.completed.len();
         self.nics.iter().map(in_rings).sum()
     }
 }

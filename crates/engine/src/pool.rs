@@ -226,9 +226,15 @@ mod tests {
         assert!(pools[arena].take(256, 1793).is_none());
         let mut frame = pools[arena].take(256, 100).unwrap();
         frame.truncate(5000);
-        assert_eq!((frame.headroom(), frame.len(), frame.tailroom()), (256, 100, 1692));
+        assert_eq!(
+            (frame.headroom(), frame.len(), frame.tailroom()),
+            (256, 100, 1692)
+        );
         frame.skip(5000);
-        assert_eq!((frame.headroom(), frame.len(), frame.tailroom()), (356, 0, 1692));
+        assert_eq!(
+            (frame.headroom(), frame.len(), frame.tailroom()),
+            (356, 0, 1692)
+        );
     }
 
     #[test]

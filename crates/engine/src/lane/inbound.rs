@@ -54,11 +54,14 @@ impl<P: Ports> Lane<P> {
         frame.skip(data::HEADER_LEN);
         let from_port = frame.arena() != ArenaId::KERNEL;
         // The way out is hidden until the packet is open, but it is seldom a new one.
-        let elsewhere = peer.exit_arena.filter(|&exit| from_port && exit != frame.arena());
-        let (frame, source) = match elsewhere.and_then(|exit| self.pools[exit].take(HEADROOM, frame.len())) {
-            Some(fresh) => (fresh, Some(frame)),
-            None => (frame, None),
-        };
+        let elsewhere = peer
+            .exit_arena
+            .filter(|&exit| from_port && exit != frame.arena());
+        let (frame, source) =
+            match elsewhere.and_then(|exit| self.pools[exit].take(HEADROOM, frame.len())) {
+                Some(fresh) => (fresh, Some(frame)),
+                None => (frame, None),
+            };
         batch.inbound.push(Inbound {
             frame,
             source,
@@ -89,7 +92,9 @@ impl<P: Ports> Lane<P> {
         let Some(peer) = tunnel.peers.get_mut(from.peer.0 as usize) else {
             return self.discard(from.tunnel, frame, Cause::UnknownIndex);
         };
-        let accepted = peer.transport.accept(now, packet.header, frame.len(), &packet.endpoint);
+        let accepted = peer
+            .transport
+            .accept(now, packet.header, frame.len(), &packet.endpoint);
         if let Err(refusal) = accepted {
             return self.discard(from.tunnel, frame, refusal.into());
         }
@@ -116,7 +121,9 @@ impl<P: Ports> Lane<P> {
         let len = packet.bytes().len();
 
         // What came through Linux goes on through Linux.
-        let hop = from_port.then(|| self.next_hops.find(from.tunnel, &packet)).flatten();
+        let hop = from_port
+            .then(|| self.next_hops.find(from.tunnel, &packet))
+            .flatten();
         let Some(hop) = hop else {
             return self.hand_to_linux(from.tunnel, frame, len);
         };

@@ -19,8 +19,8 @@ use crate::crew::Crew;
 use crate::doorbell::Doorbell;
 use crate::messages::QUEUE_LEN;
 use crate::{
-    Arrival, Arrivals, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId, Update,
-    Via, Worker,
+    Arrival, Arrivals, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId, Update, Via,
+    Worker,
 };
 use reporter::Reporter;
 use state::Tunnels;
@@ -164,7 +164,9 @@ impl<P: Ports> Lane<P> {
         self.arrivals.reverse();
         while let Some(Arrival { frame, tunnel, via }) = self.arrivals.pop() {
             match via {
-                Via::PortPlain { .. } | Via::Tun => self.admit_plain(now, batch, tunnel, frame, via),
+                Via::PortPlain { .. } | Via::Tun => {
+                    self.admit_plain(now, batch, tunnel, frame, via)
+                }
                 Via::PortSealed => self.admit_datagram(now, batch, tunnel, frame),
                 Via::Socket { from, ecn } => {
                     self.admit_sealed(now, batch, tunnel, frame, from, ecn);

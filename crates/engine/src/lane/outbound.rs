@@ -141,7 +141,10 @@ impl<P: Ports> Lane<P> {
                 return self.discard(to.tunnel, frame, Cause::TransmitRingFull);
             }
         } else {
-            let endpoint = self.tunnels.peer(to).and_then(|peer| peer.transport.endpoint());
+            let endpoint = self
+                .tunnels
+                .peer(to)
+                .and_then(|peer| peer.transport.endpoint());
             if !endpoint.is_some_and(|at| self.ports.send_udp(to.tunnel, at, packet.ecn, &frame)) {
                 return self.discard(to.tunnel, frame, Cause::UdpSendFailed);
             }
@@ -194,7 +197,9 @@ fn place<'a>(
     pools: &mut Pools,
 ) -> (Frame, Option<Frame>, Option<&'a PortRoute>) {
     match route {
-        Some(PortRoute { arena, .. }) if *arena != frame.arena() || frame.headroom() < HEADERS_LEN => {
+        Some(PortRoute { arena, .. })
+            if *arena != frame.arena() || frame.headroom() < HEADERS_LEN =>
+        {
             match pools[*arena].take(HEADROOM, frame.len()) {
                 Some(fresh) => (fresh, Some(frame), route),
                 None => (frame, None, None),

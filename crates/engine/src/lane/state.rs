@@ -87,6 +87,9 @@ impl Tunnels {
     }
 
     pub fn all_counters(&self) -> Vec<Counters> {
-        self.0.iter().map(|tunnel| tunnel.counters.clone()).collect()
+        self.0
+            .iter()
+            .map(|tunnel| tunnel.counters.clone())
+            .collect()
     }
 }

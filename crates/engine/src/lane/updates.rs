@@ -54,7 +54,9 @@ impl<P: Ports> Lane<P> {
         if let Command::Install(session) = &command {
             tunnel.sessions.insert(session.local_index(), id.peer);
         }
-        let dropped = peer.transport.handle_command(now, command, &mut self.staging);
+        let dropped = peer
+            .transport
+            .handle_command(now, command, &mut self.staging);
         tunnel.counters.count_drops(Cause::NoSession, dropped);
         self.reporter.note_change(tunnel, id);
     }
@@ -62,7 +64,8 @@ impl<P: Ports> Lane<P> {
     fn remove_tunnel(&mut self, now: Instant, tunnel: TunnelId) {
         for mut peer in self.tunnels.remove(tunnel).peers {
             // Returns their share of the limit that all tunnels have in common.
-            peer.transport.handle_command(now, Command::DropStaged, &mut self.staging);
+            peer.transport
+                .handle_command(now, Command::DropStaged, &mut self.staging);
         }
         self.ports.close_tunnel(tunnel);
     }
