@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::simd::Simd;
+
 /// An implementation of the cipher. All give the same bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
@@ -14,6 +16,8 @@ pub enum Backend {
 }
 
 impl Backend {
+    pub(crate) const ALL: [Backend; 3] = [Backend::Avx512, Backend::Avx2, Backend::Portable];
+
     /// The name that users see.
     pub fn name(self) -> &'static str {
         match self {
@@ -30,13 +34,13 @@ impl Backend {
 
     /// The back ends that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Backend> {
-        [Backend::Avx512, Backend::Avx2, Backend::Portable]
+        Backend::ALL
             .into_iter()
             .filter(|backend| backend.is_available())
     }
 
     pub(crate) fn is_available(self) -> bool {
-        self == Backend::Portable
+        self == Backend::Portable || Simd::supports(self)
     }
 }
 

@@ -1,23 +1,42 @@
 //! The entry point.
 
+use arrayvec::ArrayVec;
+
+use crate::simd::Simd;
 use crate::{Backend, Job, MAX_BATCH, library};
 
 /// Seals and opens batches. Each thread has its own; only the constructors allocate.
+///
+/// Its scratch space holds copies of recent keys, and is wiped on drop.
 pub struct Cipher {
     backend: Backend,
+    /// `None` for the portable back end.
+    simd: Option<Simd>,
 }
 
 impl Cipher {
     /// A cipher on the fastest back end for this CPU.
     pub fn new() -> Cipher {
-        Cipher {
-            backend: Backend::best(),
-        }
+        Cipher::on(Backend::best())
     }
 
     /// A cipher on `backend`, if this CPU can run it.
     pub fn with_backend(backend: Backend) -> Option<Cipher> {
-        backend.is_available().then_some(Cipher { backend })
+        backend.is_available().then(|| Cipher::on(backend))
+    }
+
+    fn on(backend: Backend) -> Cipher {
+        Cipher {
+            backend,
+            simd: Simd::new(backend),
+        }
+    }
+
+    /// `None` unless `backend` has kernels, and this CPU can run them.
+    #[cfg(test)]
+    pub(crate) fn forcing_kernels(backend: Backend) -> Option<Cipher> {
+        let simd = Some(Simd::forcing_kernels(backend)?);
+        Some(Cipher { backend, simd })
     }
 
     pub fn backend(&self) -> Backend {
@@ -25,16 +44,40 @@ impl Cipher {
     }
 
     /// Encrypts each job's text and writes its tag.
+    ///
+    /// # Panics
+    /// If a job's destination is not exactly one tag longer than its text.
     pub fn seal<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) {
-        jobs.into_iter().for_each(library::seal);
+        let mut jobs = jobs.into_iter();
+        let Some(simd) = &mut self.simd else {
+            return jobs.for_each(|mut job| library::seal(&mut job));
+        };
+        loop {
+            let mut batch = ArrayVec::<_, MAX_BATCH>::new();
+            batch.extend(jobs.by_ref().take(MAX_BATCH));
+            simd.seal(&mut batch);
+            if !batch.is_full() {
+                return;
+            }
+        }
     }
 
-    /// Checks and decrypts each job. Bit `i` of the result is set if job `i` is authentic.
+    /// Checks and decrypts each of the first [`MAX_BATCH`] jobs. Bit `i` of the result is set if
+    /// job `i` is authentic.
+    ///
+    /// A job that is forged, or whose buffers do not fit a text and its tag, yields no plaintext:
+    /// its destination's text is left as it was, or zeroed.
     #[must_use]
     pub fn open<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) -> u64 {
-        (0..MAX_BATCH).zip(jobs).fold(0, |authentic, (i, job)| {
-            authentic | u64::from(library::open(job)) << i
-        })
+        let jobs = jobs.into_iter().take(MAX_BATCH);
+        let Some(simd) = &mut self.simd else {
+            return jobs.enumerate().fold(0, |authentic, (i, mut job)| {
+                authentic | u64::from(library::open(&mut job)) << i
+            });
+        };
+        let mut batch = ArrayVec::<_, MAX_BATCH>::new();
+        batch.extend(jobs);
+        simd.open(&mut batch)
     }
 }
 

@@ -7,7 +7,7 @@ use zeroize::Zeroizing;
 
 /// A ChaCha20-Poly1305 key. It is wiped on drop.
 pub struct Key {
-    #[allow(dead_code)]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub(crate) bytes: Zeroizing<[u8; 32]>,
     /// Made here because it allocates. The library wipes its copy when it frees it.
     pub(crate) library: LessSafeKey,

@@ -19,6 +19,10 @@ mod cipher;
 mod job;
 mod key;
 mod library;
+#[cfg_attr(not(target_arch = "x86_64"), path = "no_simd.rs")]
+mod simd;
+#[cfg(test)]
+mod tests;
 
 pub use backend::Backend;
 pub use cipher::Cipher;

@@ -10,7 +10,7 @@ fn nonce(counter: u64) -> Nonce {
     Nonce::assume_unique_for_key(nonce)
 }
 
-pub(crate) fn seal(job: Job<'_>) {
+pub(crate) fn seal(job: &mut Job<'_>) {
     let (key, nonce) = (&job.key.library, nonce(job.counter));
     let (text, tag) = job
         .destination
@@ -23,7 +23,7 @@ pub(crate) fn seal(job: Job<'_>) {
     .expect("the destination is one tag longer than the source");
 }
 
-pub(crate) fn open(job: Job<'_>) -> bool {
+pub(crate) fn open(job: &mut Job<'_>) -> bool {
     let (key, nonce) = (&job.key.library, nonce(job.counter));
     match job.source {
         Some(source) => source

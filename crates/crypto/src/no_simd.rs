@@ -1,0 +1,28 @@
+//! Stands in for the batch back ends on architectures that have none.
+
+use crate::{Backend, Job};
+
+pub(crate) enum Simd {}
+
+impl Simd {
+    pub(crate) fn supports(_: Backend) -> bool {
+        false
+    }
+
+    pub(crate) fn new(_: Backend) -> Option<Simd> {
+        None
+    }
+
+    #[cfg(test)]
+    pub(crate) fn forcing_kernels(_: Backend) -> Option<Simd> {
+        None
+    }
+
+    pub(crate) fn seal(&mut self, _: &mut [Job<'_>]) {
+        match *self {}
+    }
+
+    pub(crate) fn open(&mut self, _: &mut [Job<'_>]) -> u64 {
+        match *self {}
+    }
+}

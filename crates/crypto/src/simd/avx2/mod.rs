@@ -1,0 +1,32 @@
+//! AVX2: eight ChaCha20 blocks, or the Poly1305 of four packets, at a time.
+
+mod poly1305;
+mod words;
+
+use std::arch::x86_64::__m256i;
+
+use super::batch::Batch;
+use super::{Kernels, chacha};
+
+pub(super) static KERNELS: Kernels = Kernels {
+    is_supported: || is_x86_feature_detected!("avx2"),
+    derive_one_time_keys,
+    apply_keystream,
+    compute_tags: poly1305::compute_tags,
+    fewest_packets: 4,
+};
+
+/// One state fills all sixteen registers.
+const STATES: usize = 1;
+
+#[target_feature(enable = "avx2")]
+fn derive_one_time_keys(batch: &mut Batch) {
+    // SAFETY: this function runs only with AVX2.
+    unsafe { chacha::derive_one_time_keys::<__m256i, STATES>(batch) }
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn apply_keystream(batch: &mut Batch) {
+    // SAFETY: this function runs only with AVX2, and the caller vouches for the buffers.
+    unsafe { chacha::apply_keystream::<__m256i, STATES>(batch) }
+}

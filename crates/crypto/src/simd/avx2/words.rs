@@ -1,0 +1,159 @@
+//! ChaCha20's operations on eight lanes.
+
+use std::arch::x86_64::*;
+
+use crate::simd::batch::BLOCK_LEN;
+use crate::simd::chacha::{State, Words};
+
+impl Words for __m256i {
+    const LANES: usize = 8;
+    type Keystream = [[__m256i; 2]; 8];
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn splat(word: u32) -> Self {
+        _mm256_set1_epi32(word as i32)
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn load(words: *const u32) -> Self {
+        // SAFETY: the caller vouches for eight words.
+        unsafe { _mm256_loadu_si256(words.cast()) }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn store(self, words: *mut u32) {
+        // SAFETY: the caller vouches for eight words.
+        unsafe { _mm256_storeu_si256(words.cast(), self) }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn add(self, other: Self) -> Self {
+        _mm256_add_epi32(self, other)
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn xor_rotate<const BITS: i32>(self, other: Self) -> Self {
+        let x = _mm256_xor_si256(self, other);
+        let right = _mm256_srl_epi32(x, _mm_cvtsi32_si128(32 - BITS));
+        _mm256_or_si256(_mm256_slli_epi32::<BITS>(x), right)
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn shift_right(self, bits: u32) -> Self {
+        _mm256_srl_epi32(self, _mm_cvtsi32_si128(bits as i32))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn permute(self, indices: Self) -> Self {
+        _mm256_permutevar8x32_epi32(self, indices)
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn transpose(state: &State<Self>) -> Self::Keystream {
+        let mut keystream = [[_mm256_setzero_si256(); 2]; 8];
+        for half in 0..2 {
+            let front = transpose_halves(&state[8 * half..]);
+            let back = transpose_halves(&state[8 * half + 4..]);
+            for lane in 0..4 {
+                keystream[lane][half] = _mm256_permute2x128_si256::<0x20>(front[lane], back[lane]);
+                keystream[lane + 4][half] =
+                    _mm256_permute2x128_si256::<0x31>(front[lane], back[lane]);
+            }
+        }
+        keystream
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn xor_block(
+        keystream: &Self::Keystream,
+        lane: usize,
+        source: *const u8,
+        destination: *mut u8,
+        len: usize,
+    ) {
+        let mut cursor = Cursor {
+            keystream: keystream[lane].as_ptr().cast(),
+            source,
+            destination,
+        };
+        // SAFETY: the pieces add up to `len`, or to a block if that is less.
+        unsafe {
+            if len >= BLOCK_LEN {
+                cursor.xor::<32>();
+                cursor.xor::<32>();
+                return;
+            }
+            cursor.xor_if_in::<32>(len);
+            cursor.xor_if_in::<16>(len);
+            if !len.is_multiple_of(16) {
+                cursor.xor_if_in::<8>(len);
+                cursor.xor_if_in::<4>(len);
+                cursor.xor_if_in::<2>(len);
+                cursor.xor_if_in::<1>(len);
+            }
+        }
+    }
+}
+
+/// Transposes the 4×4 words in each 128-bit half of the first four rows.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose_halves(rows: &[__m256i]) -> [__m256i; 4] {
+    let front = [
+        _mm256_unpacklo_epi32(rows[0], rows[1]),
+        _mm256_unpacklo_epi32(rows[2], rows[3]),
+    ];
+    let back = [
+        _mm256_unpackhi_epi32(rows[0], rows[1]),
+        _mm256_unpackhi_epi32(rows[2], rows[3]),
+    ];
+    [
+        _mm256_unpacklo_epi64(front[0], front[1]),
+        _mm256_unpackhi_epi64(front[0], front[1]),
+        _mm256_unpacklo_epi64(back[0], back[1]),
+        _mm256_unpackhi_epi64(back[0], back[1]),
+    ]
+}
+
+/// Walks through a block in pieces, since AVX2 cannot mask single bytes.
+struct Cursor {
+    keystream: *const u8,
+    source: *const u8,
+    destination: *mut u8,
+}
+
+impl Cursor {
+    #[inline(always)]
+    unsafe fn xor<const LEN: usize>(&mut self) {
+        // SAFETY: the caller vouches for `LEN` more bytes behind each pointer.
+        unsafe {
+            let mut text = self.source.cast::<[u8; LEN]>().read();
+            let keystream = self.keystream.cast::<[u8; LEN]>().read();
+            for (byte, key) in text.iter_mut().zip(keystream) {
+                *byte ^= key;
+            }
+            self.destination.cast::<[u8; LEN]>().write(text);
+            self.keystream = self.keystream.add(LEN);
+            self.source = self.source.add(LEN);
+            self.destination = self.destination.add(LEN);
+        }
+    }
+
+    /// Takes a piece if `LEN` is one of the powers of two that add up to `len`.
+    #[inline(always)]
+    unsafe fn xor_if_in<const LEN: usize>(&mut self, len: usize) {
+        if len & LEN != 0 {
+            // SAFETY: the caller vouches for `len` bytes in all.
+            unsafe { self.xor::<LEN>() }
+        }
+    }
+}

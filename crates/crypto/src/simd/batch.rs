@@ -1,0 +1,235 @@
+//! A batch as the kernels read it: one array for each field, and one slot for each packet.
+
+use std::hint::black_box;
+use std::ptr;
+
+use zeroize::Zeroize;
+
+use crate::{Job, MAX_BATCH, TAG_LEN};
+
+/// Bytes in a ChaCha20 block.
+pub(super) const BLOCK_LEN: usize = 64;
+
+/// The most blocks that a kernel works on at once.
+pub(super) const WIDEST: usize = 32;
+
+/// The most packets that a Poly1305 kernel works on at once.
+const WIDEST_GROUP: usize = 8;
+
+/// One value for each slot, and room for a vector that starts at the last slot.
+pub(super) type Column<T> = [T; MAX_BATCH + 16];
+
+const MAX_BLOCKS: usize = MAX_BATCH * (u16::MAX as usize).div_ceil(BLOCK_LEN);
+
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Seal,
+    Open,
+}
+
+impl Direction {
+    /// `None` unless the job's buffers fit a text and its tag.
+    #[inline(always)]
+    pub(super) fn text_len(self, job: &Job<'_>) -> Option<usize> {
+        let destination = job.destination.len();
+        let Some(source) = job.source else {
+            return destination.checked_sub(TAG_LEN);
+        };
+        let (plain, sealed) = match self {
+            Direction::Seal => (source.len(), destination),
+            Direction::Open => (destination, source.len()),
+        };
+        (plain + TAG_LEN == sealed).then_some(plain)
+    }
+}
+
+/// A job's index and text length. It sorts longest first, and by index among equals.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place(u32);
+
+impl Place {
+    pub(super) fn new(index: usize, len: u16) -> Place {
+        Place(u32::from(!len) << 16 | index as u32)
+    }
+
+    pub(super) fn index(self) -> usize {
+        self.0 as usize % MAX_BATCH
+    }
+
+    pub(super) fn len(self) -> u32 {
+        !self.0 >> 16
+    }
+}
+
+/// One block of text: its offset, which is a multiple of 64, plus its packet's slot.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Block(u32);
+
+const _: () = assert!(MAX_BATCH == BLOCK_LEN);
+
+impl Block {
+    pub(super) fn slot(self) -> usize {
+        self.0 as usize % BLOCK_LEN
+    }
+
+    pub(super) fn offset(self) -> usize {
+        self.0 as usize - self.slot()
+    }
+}
+
+/// Slots are filled longest packet first, so that neighbours need about as many Poly1305 steps.
+#[repr(C, align(64))]
+pub(super) struct Batch {
+    /// Only slot 0 is filled if `has_one_key`.
+    pub(super) key: [Column<u32>; 8],
+    pub(super) counter: [Column<u32>; 2],
+    /// Poly1305's r and s.
+    pub(super) one_time_key: [Column<u32>; 8],
+    /// The low and the high half.
+    pub(super) tag: [Column<u64>; 2],
+    /// Of the text. This and `ciphertext` repeat their last slot to fill a Poly1305 group.
+    pub(super) len: Column<u32>,
+    /// The source when opening, and the destination when sealing. A tag's room follows the text.
+    pub(super) ciphertext: Column<*const u8>,
+    pub(super) source: Column<*const u8>,
+    pub(super) destination: Column<*mut u8>,
+    places: [Place; MAX_BATCH],
+    pub(super) blocks: Box<[Block]>,
+    pub(super) count: usize,
+    pub(super) has_one_key: bool,
+    /// The first word of every nonce. WireGuard's is zero; published test vectors have others.
+    pub(super) nonce_prefix: u32,
+    /// Associated data at the start of every `ciphertext`, where it is padded to 16 bytes and counts
+    /// towards `len`. WireGuard has none; published test vectors do.
+    pub(super) associated_len: u32,
+}
+
+// SAFETY: the pointers are followed only during the call that stored them.
+unsafe impl Send for Batch {}
+// SAFETY: as above, and that call has the batch to itself.
+unsafe impl Sync for Batch {}
+
+impl Batch {
+    pub(super) fn new() -> Batch {
+        Batch {
+            key: [[0; _]; _],
+            counter: [[0; _]; _],
+            one_time_key: [[0; _]; _],
+            tag: [[0; _]; _],
+            len: [0; _],
+            ciphertext: [ptr::null(); _],
+            source: [ptr::null(); _],
+            destination: [ptr::null_mut(); _],
+            places: [Place::default(); _],
+            blocks: vec![Block(0); MAX_BLOCKS + WIDEST].into(),
+            count: 0,
+            has_one_key: false,
+            nonce_prefix: 0,
+            associated_len: 0,
+        }
+    }
+
+    /// `places` is sorted, and has the lengths that `direction.text_len` gave for its jobs.
+    #[inline(always)]
+    pub(super) fn load(&mut self, jobs: &mut [Job<'_>], places: &[Place], direction: Direction) {
+        self.count = places.len();
+        let Some(first) = places.first() else { return };
+        let first_key = jobs[first.index()].key;
+        let mut has_one_key = true;
+        for (slot, &place) in (0..MAX_BATCH).zip(places) {
+            let job = &mut jobs[place.index()];
+            let destination = job.destination.as_mut_ptr();
+            let source = job.source.map_or(destination.cast_const(), <[u8]>::as_ptr);
+            has_one_key &= ptr::eq(job.key, first_key);
+            self.counter[0][slot] = job.counter as u32;
+            self.counter[1][slot] = (job.counter >> 32) as u32;
+            self.len[slot] = place.len();
+            self.source[slot] = source;
+            self.destination[slot] = destination;
+            self.ciphertext[slot] = match direction {
+                Direction::Seal => destination,
+                Direction::Open => source,
+            };
+            self.places[slot] = place;
+        }
+        self.has_one_key = has_one_key;
+        let keyed_slots = if has_one_key { 1 } else { MAX_BATCH };
+        for (slot, place) in (0..keyed_slots).zip(places) {
+            let (words, _) = jobs[place.index()].key.bytes.as_chunks();
+            for (column, word) in self.key.iter_mut().zip(words) {
+                column[slot] = u32::from_le_bytes(*word);
+            }
+        }
+        let (len, ciphertext) = (self.len[self.count - 1], self.ciphertext[self.count - 1]);
+        self.len[self.count..][..WIDEST_GROUP].fill(len);
+        self.ciphertext[self.count..][..WIDEST_GROUP].fill(ciphertext);
+    }
+
+    /// Fills `blocks`, and returns how many there are.
+    ///
+    /// An empty text gets a block too. So `n` blocks in a row span at most `n` slots, and one vector
+    /// from a column holds the values for all of them.
+    #[inline(always)]
+    pub(super) fn list_blocks(&mut self) -> usize {
+        const RUN: usize = 8;
+        let mut total = 0;
+        for (slot, &len) in (0..).zip(&self.len[..self.count]) {
+            let count = (len as usize).div_ceil(BLOCK_LEN).max(1);
+            // A run is one vector store. The next packet overwrites what it wrote in excess.
+            for first in (0..count).step_by(RUN) {
+                let start = slot + (first * BLOCK_LEN) as u32;
+                let run: [Block; RUN] =
+                    std::array::from_fn(|i| Block(start + (i * BLOCK_LEN) as u32));
+                self.blocks[total + first..][..RUN].copy_from_slice(&run);
+            }
+            total += count;
+        }
+        total
+    }
+
+    /// # Safety
+    /// The batch was loaded for sealing, and its buffers are still borrowed.
+    pub(super) unsafe fn write_tags(&self) {
+        for slot in 0..self.count.min(MAX_BATCH) {
+            let tag = [self.tag[0][slot], self.tag[1][slot]];
+            // SAFETY: `text_len` found room for a tag after the text.
+            unsafe {
+                let room = self.destination[slot].add(self.len[slot] as usize);
+                room.cast::<[u64; 2]>().write_unaligned(tag);
+            }
+        }
+    }
+
+    /// Returns a bit for each job whose tag is right. The others get a length of zero, so that
+    /// their plaintext is never written.
+    ///
+    /// # Safety
+    /// The batch was loaded for opening, and its buffers are still borrowed.
+    pub(super) unsafe fn keep_authentic(&mut self) -> u64 {
+        let mut authentic = 0;
+        for slot in 0..self.count.min(MAX_BATCH) {
+            // SAFETY: `text_len` found a tag after the text.
+            let [low, high] = unsafe {
+                let tag = self.source[slot].add(self.len[slot] as usize);
+                tag.cast::<[u64; 2]>().read_unaligned()
+            };
+            // The barrier keeps the compiler from testing one half before the other.
+            if black_box((low ^ self.tag[0][slot]) | (high ^ self.tag[1][slot])) == 0 {
+                authentic |= 1 << self.places[slot].index();
+            } else {
+                self.len[slot] = 0;
+            }
+        }
+        authentic
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        self.key.zeroize();
+        self.one_time_key.zeroize();
+        // Among them are the right tags for forged packets.
+        self.tag.zeroize();
+    }
+}

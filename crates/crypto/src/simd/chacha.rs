@@ -1,0 +1,233 @@
+//! ChaCha20 (RFC 8439) with one block in each lane, for any vector width.
+//!
+//! Everything here is inlined into a back end's kernel, and gets its instruction set from there.
+//! That is why it has loops and no closures: a closure would be compiled without it.
+
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+use super::batch::{BLOCK_LEN, Batch, Block, Column};
+
+/// "expand 32-byte k".
+const CONSTANTS: [u32; 4] = [0x6170_7865, 0x3320_646e, 0x7962_2d32, 0x6b20_6574];
+
+/// A vector of 32-bit words. Every method needs a CPU with the vector's instruction set.
+pub(super) trait Words: Copy {
+    const LANES: usize;
+    /// The keystream of one lane after the other.
+    type Keystream;
+
+    unsafe fn splat(word: u32) -> Self;
+    /// Reads `LANES` words.
+    unsafe fn load(words: *const u32) -> Self;
+    /// Writes `LANES` words.
+    unsafe fn store(self, words: *mut u32);
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn xor_rotate<const BITS: i32>(self, other: Self) -> Self;
+    unsafe fn shift_right(self, bits: u32) -> Self;
+    /// Lane `i` of the result is lane `indices[i] % LANES`.
+    unsafe fn permute(self, indices: Self) -> Self;
+    unsafe fn transpose(state: &State<Self>) -> Self::Keystream;
+    /// Reads and writes the first `len` bytes, but no more than a block.
+    unsafe fn xor_block(
+        keystream: &Self::Keystream,
+        lane: usize,
+        source: *const u8,
+        destination: *mut u8,
+        len: usize,
+    );
+}
+
+pub(super) type State<W> = [W; 16];
+
+/// Block 0 of each packet, on up to `STATES` interleaved states.
+///
+/// # Safety
+/// The CPU has `W`'s instruction set.
+#[inline(always)]
+pub(super) unsafe fn derive_one_time_keys<W: Words, const STATES: usize>(batch: &mut Batch) {
+    let mut slot = 0;
+    while slot < batch.count {
+        // SAFETY: the caller vouches for the CPU, and each state starts at a filled slot.
+        unsafe {
+            if STATES > 1 && batch.count - slot > (STATES - 1) * W::LANES {
+                derive_from::<W, STATES>(batch, slot);
+                slot += STATES * W::LANES;
+            } else {
+                derive_from::<W, 1>(batch, slot);
+                slot += W::LANES;
+            }
+        }
+    }
+}
+
+/// The blocks from 1 on, on up to `STATES` interleaved states.
+///
+/// # Safety
+/// The CPU has `W`'s instruction set, and the batch's buffers are still borrowed.
+#[inline(always)]
+pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut Batch) {
+    let total = batch.list_blocks();
+    let mut done = 0;
+    while done < total {
+        // SAFETY: the caller vouches for CPU and buffers, and each state starts at a listed block.
+        unsafe {
+            if STATES > 1 && total - done > (STATES - 1) * W::LANES {
+                apply_from::<W, STATES>(batch, done, total);
+                done += STATES * W::LANES;
+            } else {
+                apply_from::<W, 1>(batch, done, total);
+                done += W::LANES;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn derive_from<W: Words, const STATES: usize>(batch: &mut Batch, first: usize) {
+    // SAFETY: a column has room for a vector that starts at any slot.
+    unsafe {
+        let mut states = [[W::splat(0); 16]; STATES];
+        for (i, state) in states.iter_mut().enumerate() {
+            *state = initial_state(batch, first + i * W::LANES, None, W::splat(0));
+        }
+        for (i, state) in block_function(states).iter().enumerate() {
+            for (column, word) in batch.one_time_key.iter_mut().zip(state) {
+                word.store(column.as_mut_ptr().add(first + i * W::LANES));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn apply_from<W: Words, const STATES: usize>(batch: &Batch, first: usize, total: usize) {
+    let blocks = &batch.blocks[first..][..STATES * W::LANES];
+    let listed = &blocks[..blocks.len().min(total - first)];
+    // SAFETY: `blocks` has a vector for each state. A listed block starts within its packet's text,
+    // or at the start of an empty one, and `xor_block` stops at the text's end.
+    unsafe {
+        let mut states = [[W::splat(0); 16]; STATES];
+        for (state, blocks) in states.iter_mut().zip(blocks.chunks_exact(W::LANES)) {
+            let slot = blocks[0].slot();
+            let blocks = W::load(blocks.as_ptr().cast());
+            let indices = blocks.add(W::splat((slot as u32).wrapping_neg()));
+            let number = blocks.shift_right(BLOCK_LEN.ilog2()).add(W::splat(1));
+            *state = initial_state(batch, slot, Some(indices), number);
+        }
+        // The rounds take about as long as a fetch from memory.
+        for &block in listed {
+            prefetch(last_byte(batch, block));
+        }
+        let states = block_function(states);
+        for (i, state) in states.iter().enumerate() {
+            let keystream = W::transpose(state);
+            for (lane, block) in (0..W::LANES).zip(&listed[i * W::LANES..]) {
+                let (slot, offset) = (block.slot(), block.offset());
+                W::xor_block(
+                    &keystream,
+                    lane,
+                    batch.source[slot].add(offset),
+                    batch.destination[slot].add(offset),
+                    batch.len[slot] as usize - offset,
+                );
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn last_byte(batch: &Batch, block: Block) -> *const u8 {
+    batch.source[block.slot()].wrapping_add(block.offset() + BLOCK_LEN - 1)
+}
+
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch neither faults nor yields data.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
+/// Lane `i` gets the key and nonce of slot `slot + indices[i]`, or else of slot `slot + i`.
+#[inline(always)]
+unsafe fn initial_state<W: Words>(
+    batch: &Batch,
+    slot: usize,
+    indices: Option<W>,
+    block_number: W,
+) -> State<W> {
+    let mut state = [block_number; 16];
+    // SAFETY: the caller vouches for the CPU and the slot.
+    unsafe {
+        for (word, constant) in state.iter_mut().zip(CONSTANTS) {
+            *word = W::splat(constant);
+        }
+        if batch.has_one_key {
+            for (word, column) in state[4..].iter_mut().zip(&batch.key) {
+                *word = W::splat(column[0]);
+            }
+        } else {
+            for (word, column) in state[4..].iter_mut().zip(&batch.key) {
+                *word = spread(column, slot, indices);
+            }
+        }
+        state[13] = W::splat(batch.nonce_prefix);
+        state[14] = spread(&batch.counter[0], slot, indices);
+        state[15] = spread(&batch.counter[1], slot, indices);
+    }
+    state
+}
+
+#[inline(always)]
+unsafe fn spread<W: Words>(column: &Column<u32>, slot: usize, indices: Option<W>) -> W {
+    // SAFETY: a column has room for a vector that starts at any slot.
+    unsafe {
+        let words = W::load(column.as_ptr().add(slot));
+        match indices {
+            Some(indices) => words.permute(indices),
+            None => words,
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn block_function<W: Words, const STATES: usize>(
+    initial: [State<W>; STATES],
+) -> [State<W>; STATES] {
+    const COLUMNS: [[usize; 4]; 4] = [[0, 4, 8, 12], [1, 5, 9, 13], [2, 6, 10, 14], [3, 7, 11, 15]];
+    const DIAGONALS: [[usize; 4]; 4] =
+        [[0, 5, 10, 15], [1, 6, 11, 12], [2, 7, 8, 13], [3, 4, 9, 14]];
+    let mut states = initial;
+    // SAFETY: the caller vouches for the CPU.
+    unsafe {
+        for _ in 0..10 {
+            round(&mut states, COLUMNS);
+            round(&mut states, DIAGONALS);
+        }
+        for (state, initial) in states.iter_mut().zip(&initial) {
+            for (word, initial) in state.iter_mut().zip(initial) {
+                *word = word.add(*initial);
+            }
+        }
+    }
+    states
+}
+
+#[inline(always)]
+unsafe fn round<W: Words, const STATES: usize>(
+    states: &mut [State<W>; STATES],
+    quarters: [[usize; 4]; 4],
+) {
+    for x in states {
+        for [a, b, c, d] in quarters {
+            // SAFETY: the caller vouches for the CPU.
+            unsafe {
+                x[a] = x[a].add(x[b]);
+                x[d] = x[d].xor_rotate::<16>(x[a]);
+                x[c] = x[c].add(x[d]);
+                x[b] = x[b].xor_rotate::<12>(x[c]);
+                x[a] = x[a].add(x[b]);
+                x[d] = x[d].xor_rotate::<8>(x[a]);
+                x[c] = x[c].add(x[d]);
+                x[b] = x[b].xor_rotate::<7>(x[c]);
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The x86-64 back ends, which fill their vector lanes with different packets.
+
+#![allow(unsafe_code)]
+
+mod avx2;
+mod batch;
+mod chacha;
+#[cfg(test)]
+mod tests;
+
+use self::batch::{Batch, Direction, Place};
+use crate::{Backend, Job, MAX_BATCH, library};
+
+/// The three passes over a batch, for one instruction set.
+///
+/// Each needs a CPU with that instruction set, and a batch whose buffers are still borrowed.
+struct Kernels {
+    is_supported: fn() -> bool,
+    /// Fills `one_time_key`.
+    derive_one_time_keys: unsafe fn(&mut Batch),
+    /// Writes each source, XORed with its keystream, to its destination.
+    apply_keystream: unsafe fn(&mut Batch),
+    /// Fills `tag`, from `one_time_key` and `ciphertext`.
+    compute_tags: unsafe fn(&mut Batch),
+    /// With fewer packets, so many lanes are idle that the library is faster.
+    fewest_packets: usize,
+}
+
+impl Kernels {
+    fn of(backend: Backend) -> Option<&'static Kernels> {
+        match backend {
+            Backend::Avx512 => None,
+            Backend::Avx2 => Some(&avx2::KERNELS),
+            Backend::Portable => None,
+        }
+        .filter(|kernels| (kernels.is_supported)())
+    }
+}
+
+/// Kernels that this CPU can run, and their scratch space.
+pub(crate) struct Simd {
+    kernels: &'static Kernels,
+    batch: Box<Batch>,
+    /// Tests turn this off, so that the kernels also see the batches that they would lose on.
+    prefers_faster: bool,
+}
+
+impl Simd {
+    pub(crate) fn supports(backend: Backend) -> bool {
+        Kernels::of(backend).is_some()
+    }
+
+    pub(crate) fn new(backend: Backend) -> Option<Simd> {
+        Some(Simd {
+            kernels: Kernels::of(backend)?,
+            batch: Box::new(Batch::new()),
+            prefers_faster: true,
+        })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn forcing_kernels(backend: Backend) -> Option<Simd> {
+        Simd::new(backend).map(|simd| Simd {
+            prefers_faster: false,
+            ..simd
+        })
+    }
+
+    /// Takes up to `MAX_BATCH` jobs.
+    pub(crate) fn seal(&mut self, jobs: &mut [Job<'_>]) {
+        let left_over = self.load(jobs, Direction::Seal);
+        if self.batch.count > 0 {
+            // SAFETY: `Kernels::of` checked the CPU, and `jobs` still borrows the buffers.
+            unsafe {
+                (self.kernels.derive_one_time_keys)(&mut self.batch);
+                (self.kernels.apply_keystream)(&mut self.batch);
+                (self.kernels.compute_tags)(&mut self.batch);
+                self.batch.write_tags();
+            }
+        }
+        set_bits(left_over).for_each(|index| library::seal(&mut jobs[index]));
+    }
+
+    /// Takes up to `MAX_BATCH` jobs, and returns a bit for each that is authentic.
+    pub(crate) fn open(&mut self, jobs: &mut [Job<'_>]) -> u64 {
+        let left_over = self.load(jobs, Direction::Open);
+        let mut authentic = 0;
+        if self.batch.count > 0 {
+            // SAFETY: `Kernels::of` checked the CPU, and `jobs` still borrows the buffers.
+            unsafe {
+                (self.kernels.derive_one_time_keys)(&mut self.batch);
+                (self.kernels.compute_tags)(&mut self.batch);
+                authentic = self.batch.keep_authentic();
+                (self.kernels.apply_keystream)(&mut self.batch);
+            }
+        }
+        set_bits(left_over).fold(authentic, |authentic, index| {
+            authentic | u64::from(library::open(&mut jobs[index])) << index
+        })
+    }
+
+    /// Puts the jobs that suit the kernels into the batch. Returns a bit for each of the others.
+    #[inline(always)]
+    fn load(&mut self, jobs: &mut [Job<'_>], direction: Direction) -> u64 {
+        let mut places = [Place::default(); MAX_BATCH];
+        let (mut count, mut left_over) = (0, 0);
+        for (index, job) in jobs.iter().enumerate() {
+            match direction
+                .text_len(job)
+                .and_then(|len| u16::try_from(len).ok())
+            {
+                Some(len) => {
+                    places[count] = Place::new(index, len);
+                    count += 1;
+                }
+                None => left_over |= 1 << index,
+            }
+        }
+        let places = &mut places[..count];
+        places.sort_unstable();
+        let skipped = if self.prefers_faster {
+            self.faster_in_library(places)
+        } else {
+            0
+        };
+        let (skipped, places) = places.split_at(skipped);
+        self.batch.load(jobs, places, direction);
+        skipped
+            .iter()
+            .fold(left_over, |bits, place| bits | 1 << place.index())
+    }
+
+    /// How many of the longest packets are better left to the library.
+    fn faster_in_library(&self, places: &[Place]) -> usize {
+        if places.len() < self.kernels.fewest_packets {
+            places.len()
+        } else {
+            0
+        }
+    }
+}
+
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}

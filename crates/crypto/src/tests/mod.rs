@@ -1,0 +1,291 @@
+//! Every back end against the chacha20poly1305 crate.
+
+mod guarded;
+
+use std::io::Write;
+
+use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit};
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, RngExt, SeedableRng};
+
+use self::guarded::{Edge, Guarded};
+use crate::{Backend, Cipher, Job, Key, MAX_BATCH, TAG_LEN};
+
+/// What a destination holds before a copying job.
+const FILLER: u8 = 0xa5;
+
+/// The back ends that this CPU can run. Names the others, past the test harness's capture.
+pub(crate) fn testable_backends() -> impl Iterator<Item = Backend> {
+    for backend in Backend::ALL
+        .into_iter()
+        .filter(|backend| !backend.is_available())
+    {
+        let thread = std::thread::current();
+        let test = thread.name().unwrap_or("a test");
+        let line = format!("SKIPPED on {backend}, which this CPU cannot run: {test}\n");
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
+    }
+    Backend::available()
+}
+
+/// Each back end as users get it, and with its kernels forced on every packet.
+fn ciphers() -> Vec<Cipher> {
+    let both = |backend| {
+        [
+            Cipher::with_backend(backend),
+            Cipher::forcing_kernels(backend),
+        ]
+    };
+    testable_backends().flat_map(both).flatten().collect()
+}
+
+struct Packet {
+    key: usize,
+    counter: u64,
+    in_place: bool,
+    plain: Vec<u8>,
+    sealed: Vec<u8>,
+    is_forged: bool,
+}
+
+struct Trial {
+    keys: Vec<Key>,
+    packets: Vec<Packet>,
+}
+
+impl Trial {
+    fn new(rng: &mut StdRng, lengths: &[usize]) -> Trial {
+        let key_count = if rng.random() {
+            1
+        } else {
+            rng.random_range(2..=MAX_BATCH)
+        };
+        let keys: Vec<[u8; 32]> = (0..key_count).map(|_| rng.random()).collect();
+        let packet = |&len: &usize| {
+            let (key, counter): (_, u64) = (rng.random_range(0..key_count), rng.random());
+            let mut plain = vec![0; len];
+            rng.fill_bytes(&mut plain);
+            let nonce = [&[0; 4], &counter.to_le_bytes()[..]].concat();
+            let mut sealed = plain.clone();
+            let tag = ChaCha20Poly1305::new(&keys[key].into()).encrypt_inout_detached(
+                nonce[..].try_into().unwrap(),
+                &[],
+                sealed.as_mut_slice().into(),
+            );
+            sealed.extend(tag.unwrap());
+            Packet {
+                key,
+                counter,
+                in_place: rng.random(),
+                plain,
+                sealed,
+                is_forged: false,
+            }
+        };
+        Trial {
+            packets: lengths.iter().map(packet).collect(),
+            keys: keys.iter().map(Key::new).collect(),
+        }
+    }
+
+    /// Seals and opens with each cipher, in the buffers that `buffer` makes from their contents.
+    fn check<B: AsMut<[u8]>>(&self, ciphers: &mut [Cipher], buffer: impl Fn(Vec<u8>) -> B) {
+        for cipher in ciphers {
+            self.check_seal(cipher, &buffer);
+            self.check_open(cipher, &buffer);
+        }
+    }
+
+    fn check_seal<B: AsMut<[u8]>>(&self, cipher: &mut Cipher, buffer: impl Fn(Vec<u8>) -> B) {
+        let mut buffers = self.buffers(buffer, |packet| (&packet.plain, packet.sealed.len()));
+        cipher.seal(self.jobs(&mut buffers));
+        for (packet, (_, output)) in self.packets.iter().zip(&mut buffers) {
+            let (backend, len) = (cipher.backend(), packet.plain.len());
+            let is_right = output.as_mut() == packet.sealed;
+            assert_eq!(is_right, !packet.is_forged, "{backend} sealing {len} bytes");
+        }
+    }
+
+    fn check_open<B: AsMut<[u8]>>(&self, cipher: &mut Cipher, buffer: impl Fn(Vec<u8>) -> B) {
+        let mut buffers = self.buffers(buffer, |packet| (&packet.sealed, packet.plain.len()));
+        let authentic = cipher.open(self.jobs(&mut buffers));
+        let backend = cipher.backend();
+        let expected = (self.packets.iter().rev())
+            .fold(0, |bits, packet| bits << 1 | u64::from(!packet.is_forged));
+        assert_eq!(authentic, expected, "{backend}");
+        for (packet, (_, output)) in self.packets.iter().zip(&mut buffers) {
+            let len = packet.plain.len();
+            let text = &output.as_mut()[..len];
+            if packet.is_forged {
+                let before = if packet.in_place {
+                    &packet.sealed[..len]
+                } else {
+                    &vec![FILLER; len]
+                };
+                assert!(
+                    text == before || text == vec![0; len],
+                    "{backend} released {len} forged bytes"
+                );
+            } else {
+                assert!(text == packet.plain, "{backend} opening {len} bytes");
+            }
+        }
+    }
+
+    /// A source, unless the packet is in place, and a destination. `shape` gives the input and the
+    /// length of the output.
+    fn buffers<B>(
+        &self,
+        buffer: impl Fn(Vec<u8>) -> B,
+        shape: impl Fn(&Packet) -> (&Vec<u8>, usize),
+    ) -> Vec<(Option<B>, B)> {
+        let pair = |packet: &Packet| {
+            let (input, output_len) = shape(packet);
+            let mut input = input.clone();
+            if packet.in_place {
+                input.resize(packet.sealed.len(), FILLER);
+                (None, buffer(input))
+            } else {
+                (Some(buffer(input)), buffer(vec![FILLER; output_len]))
+            }
+        };
+        self.packets.iter().map(pair).collect()
+    }
+
+    fn jobs<'a, B: AsMut<[u8]>>(
+        &'a self,
+        buffers: &'a mut [(Option<B>, B)],
+    ) -> impl Iterator<Item = Job<'a>> {
+        self.packets
+            .iter()
+            .zip(buffers)
+            .map(|(packet, (source, destination))| {
+                let (key, destination) = (&self.keys[packet.key], destination.as_mut());
+                match source {
+                    Some(source) => Job::copying(key, packet.counter, source.as_mut(), destination),
+                    None => Job::in_place(key, packet.counter, destination),
+                }
+            })
+    }
+}
+
+fn random_lengths(rng: &mut StdRng, count: usize) -> Vec<usize> {
+    let longest = [0, 17, 64, 200, 1500][rng.random_range(0..5)];
+    (0..count).map(|_| rng.random_range(0..=longest)).collect()
+}
+
+#[test]
+fn every_length_of_a_frame_matches_in_mixed_batches() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(1), ciphers());
+    let mut lengths: Vec<usize> = (0..=2048).collect();
+    lengths.shuffle(&mut rng);
+    for lengths in lengths.chunks(MAX_BATCH) {
+        Trial::new(&mut rng, lengths).check(&mut ciphers, Vec::from);
+    }
+}
+
+#[test]
+fn batches_of_one_length_match() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(2), ciphers());
+    for len in (0..=272).chain([576, 1420, 1424]) {
+        Trial::new(&mut rng, &[len; 9]).check(&mut ciphers, Vec::from);
+    }
+}
+
+#[test]
+fn batches_of_every_size_match() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(3), ciphers());
+    for count in (0..=MAX_BATCH).cycle().take(4 * MAX_BATCH) {
+        let lengths = random_lengths(&mut rng, count);
+        Trial::new(&mut rng, &lengths).check(&mut ciphers, Vec::from);
+    }
+}
+
+#[test]
+fn long_packets_match() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(4), ciphers());
+    let random: Vec<usize> = (0..12).map(|_| rng.random_range(2048..65536)).collect();
+    let around_the_limit = [0, 65535, 1, 65536, 48, 65520, 70000, 9000];
+    for lengths in [&random[..], &around_the_limit, &[65535; MAX_BATCH]] {
+        Trial::new(&mut rng, lengths).check(&mut ciphers, Vec::from);
+    }
+}
+
+#[test]
+fn seal_takes_more_than_one_batch() {
+    let mut rng = StdRng::seed_from_u64(5);
+    let trial = Trial::new(&mut rng, &[48; 2 * MAX_BATCH + 5]);
+    for cipher in &mut ciphers() {
+        trial.check_seal(cipher, Vec::from);
+    }
+}
+
+#[test]
+fn nothing_beyond_a_buffer_is_touched() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(6), ciphers());
+    let mut lengths: Vec<usize> = (0..=200).chain(1400..=1440).collect();
+    for edge in [Edge::Start, Edge::End] {
+        for _ in 0..2 {
+            for lengths in lengths.chunks(13) {
+                Trial::new(&mut rng, lengths)
+                    .check(&mut ciphers, |bytes| Guarded::new(&bytes, edge));
+            }
+            lengths.shuffle(&mut rng);
+        }
+        lengths.sort_unstable();
+    }
+}
+
+#[test]
+fn a_forged_packet_fails_alone_and_yields_no_plaintext() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(7), ciphers());
+    for count in 1..=MAX_BATCH {
+        let lengths = random_lengths(&mut rng, count);
+        let mut trial = Trial::new(&mut rng, &lengths);
+        let share = [0.1, 0.5, 0.9, 1.0][count % 4];
+        for packet in &mut trial.packets {
+            packet.is_forged = rng.random_bool(share);
+            let bit = rng.random_range(0..8 * packet.sealed.len());
+            packet.sealed[bit / 8] ^= u8::from(packet.is_forged) << (bit % 8);
+        }
+        trial.check(&mut ciphers, Vec::from);
+    }
+}
+
+#[test]
+fn every_bit_of_a_tag_counts() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(8), ciphers());
+    for first_bit in [0, 64] {
+        let mut trial = Trial::new(&mut rng, &[48; MAX_BATCH]);
+        for (bit, packet) in (first_bit..).zip(&mut trial.packets) {
+            packet.sealed[48 + bit / 8] ^= 1 << (bit % 8);
+            packet.is_forged = true;
+        }
+        trial.check(&mut ciphers, Vec::from);
+    }
+}
+
+#[test]
+fn a_job_whose_buffers_do_not_fit_fails_to_open_alone() {
+    let key = Key::new(&[1; 32]);
+    for cipher in &mut ciphers() {
+        let mut sealed = [0; 20 + TAG_LEN];
+        cipher.seal([Job::copying(&key, 0, &[7; 20], &mut sealed)]);
+        for short in 0..TAG_LEN {
+            let mut texts = [[0; 20]; 4];
+            let (mut stub, mut narrow, mut wide) = (sealed, [0; 19], [0; 21]);
+            let misfits = [
+                Job::in_place(&key, 0, &mut stub[..short]),
+                Job::copying(&key, 0, &sealed[..short], &mut []),
+                Job::copying(&key, 0, &sealed, &mut narrow),
+                Job::copying(&key, 0, &sealed, &mut wide),
+            ];
+            let fitting = texts
+                .iter_mut()
+                .map(|text| Job::copying(&key, 0, &sealed, text));
+            assert_eq!(cipher.open(misfits.into_iter().chain(fitting)), 0xf0);
+            assert_eq!((texts, narrow, wide), ([[7; 20]; 4], [0; 19], [0; 21]));
+        }
+    }
+}
