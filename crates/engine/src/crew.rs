@@ -72,6 +72,11 @@ impl Crew {
         !self.spare.is_empty()
     }
 
+    /// Whether no worker has a batch.
+    pub fn is_idle(&self) -> bool {
+        self.collected == self.dealt
+    }
+
     /// Takes back a batch whose packets are gone.
     pub fn recycle(&mut self, mut batch: Box<Batch>) {
         batch.keys.clear();
@@ -96,14 +101,14 @@ impl Crew {
 
     /// The oldest batch, if it is done.
     pub fn collect(&mut self) -> Option<Box<Batch>> {
-        if self.collected == self.dealt {
+        if self.is_idle() {
             return self.done.take();
         }
         let turn = self.collected % self.links.len();
         let batch = self.links[turn].done.pop().ok()?;
         self.collected += 1;
         // Starting over keeps light traffic on one warm worker, and lets the others sleep.
-        if self.collected == self.dealt {
+        if self.is_idle() {
             (self.collected, self.dealt) = (0, 0);
         }
         Some(batch)

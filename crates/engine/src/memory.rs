@@ -1,9 +1,11 @@
 //! Ports in memory, for tests and benchmarks: the caller plays NICs and kernel.
 
 use std::collections::VecDeque;
-use std::task::Waker;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use crossbeam::sync::{Parker, Unparker};
 use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
 
@@ -22,10 +24,39 @@ struct Nic {
     counters: QueueCounters,
 }
 
+impl Nic {
+    fn receive(&mut self, arrivals: &mut Arrivals) {
+        let count = self.rx.len().min(arrivals.remaining_capacity());
+        self.counters.received += count as u64;
+        for mut arrival in self.rx.drain(..count) {
+            arrival.frame.prefetch_headers();
+            arrival.frame.skip(ethernet::HEADER_LEN);
+            arrivals.push(arrival);
+        }
+    }
+
+    fn take_back_completed(&mut self, pools: &mut Pools) {
+        self.completed.drain(..).for_each(|frame| pools.put(frame));
+    }
+}
+
+struct Alarm(Unparker);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
 pub struct MemoryPorts {
     nics: Vec<Nic>,
-    first_nic: usize,
+    /// The source that is served first: a NIC, or after the last of them the kernel.
+    first_source: usize,
     from_kernel: VecDeque<(TunnelId, Via, Vec<u8>)>,
+    in_frames: VecDeque<Arrival>,
+    parker: Parker,
+    /// Whether writing to a TUN device or a UDP socket fails.
+    pub kernel_refuses: bool,
     /// What the lane wrote to TUN devices.
     pub tun: Vec<(TunnelId, Vec<u8>)>,
     /// What the lane sent through UDP sockets.
@@ -49,8 +80,11 @@ impl MemoryPorts {
         });
         Self {
             nics: nics.collect(),
-            first_nic: 0,
+            first_source: 0,
             from_kernel: VecDeque::new(),
+            in_frames: VecDeque::new(),
+            parker: Parker::new(),
+            kernel_refuses: false,
             tun: Vec::new(),
             udp: Vec::new(),
         }
@@ -74,6 +108,11 @@ impl MemoryPorts {
         self.from_kernel.push_back((tunnel, via, bytes.to_vec()));
     }
 
+    /// A packet arrives from the kernel in a frame that the caller has laid out.
+    pub fn arrive_in_frame(&mut self, arrival: Arrival) {
+        self.in_frames.push_back(arrival);
+    }
+
     /// The NIC sends what is in its transmit ring.
     pub fn drain(&mut self, port: PortId, mut wire: impl FnMut(&[u8])) {
         let nic = &mut self.nics[usize::from(port.0)];
@@ -87,23 +126,12 @@ impl MemoryPorts {
     pub fn frames_in_rings(&self) -> usize {
         let in_rings =
             |nic: &Nic| nic.fill.len() + nic.rx.len() + nic.tx.len() + nic.completed.len();
-        self.nics.iter().map(in_rings).sum()
+        self.nics.iter().map(in_rings).sum::<usize>() + self.in_frames.len()
     }
-}
 
-impl Ports for MemoryPorts {
-    fn receive(&mut self, _: Instant, pools: &mut Pools, arrivals: &mut Arrivals) {
-        self.first_nic = (self.first_nic + 1) % self.nics.len().max(1);
-        let (later, sooner) = self.nics.split_at_mut(self.first_nic);
-        for nic in sooner.iter_mut().chain(later) {
-            let count = nic.rx.len().min(arrivals.remaining_capacity());
-            nic.counters.received += count as u64;
-            for mut arrival in nic.rx.drain(..count) {
-                arrival.frame.prefetch_headers();
-                arrival.frame.skip(ethernet::HEADER_LEN);
-                arrivals.push(arrival);
-            }
-        }
+    fn receive_from_kernel(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) {
+        let count = self.in_frames.len().min(arrivals.remaining_capacity());
+        arrivals.extend(self.in_frames.drain(..count));
         while let Some((tunnel, via, bytes)) = self.from_kernel.front()
             && !arrivals.is_full()
             && let Some(mut frame) = pools[ArenaId::KERNEL].take(Self::TUN_HEADROOM, bytes.len())
@@ -114,31 +142,51 @@ impl Ports for MemoryPorts {
             self.from_kernel.pop_front();
         }
     }
+}
+
+impl Ports for MemoryPorts {
+    fn receive(&mut self, _: Instant, pools: &mut Pools, arrivals: &mut Arrivals) {
+        let sources = self.nics.len() + 1;
+        self.first_source = (self.first_source + 1) % sources;
+        for source in (self.first_source..sources).chain(0..self.first_source) {
+            match self.nics.get_mut(source) {
+                Some(nic) => nic.receive(arrivals),
+                None => self.receive_from_kernel(pools, arrivals),
+            }
+        }
+    }
 
     #[inline]
-    fn transmit(&mut self, port: PortId, frame: Frame, _: &mut Pools) -> Result<(), Frame> {
+    fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let nic = &mut self.nics[usize::from(port.0)];
         assert_eq!(frame.arena(), nic.arena);
         if nic.tx.len() + nic.completed.len() == TX_RING {
-            return Err(frame);
+            if nic.completed.is_empty() {
+                return Err(frame);
+            }
+            nic.take_back_completed(pools);
         }
         nic.tx.push_back(frame);
         Ok(())
     }
 
     fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool {
-        self.tun.push((tunnel, packet.to_vec()));
-        true
+        if !self.kernel_refuses {
+            self.tun.push((tunnel, packet.to_vec()));
+        }
+        !self.kernel_refuses
     }
 
     fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool {
-        self.udp.push((tunnel, *to, ecn, message.to_vec()));
-        true
+        if !self.kernel_refuses {
+            self.udp.push((tunnel, *to, ecn, message.to_vec()));
+        }
+        !self.kernel_refuses
     }
 
     fn flush(&mut self, pools: &mut Pools) {
         for nic in &mut self.nics {
-            nic.completed.drain(..).for_each(|frame| pools.put(frame));
+            nic.take_back_completed(pools);
             while nic.fill.len() + nic.rx.len() < FILL_RING
                 && let Some(frame) = pools[nic.arena].take(XDP_HEADROOM, 0)
             {
@@ -147,13 +195,16 @@ impl Ports for MemoryPorts {
         }
     }
 
-    /// Nothing can arrive while the caller is in here.
-    fn wait(&mut self, _: Option<Duration>) {
-        std::thread::yield_now();
+    /// Nothing can arrive while the caller is in here, so only the waker and the time end it.
+    fn wait(&mut self, timeout: Option<Duration>) {
+        match timeout {
+            Some(timeout) => self.parker.park_timeout(timeout),
+            None => self.parker.park(),
+        }
     }
 
     fn waker(&self) -> Waker {
-        Waker::noop().clone()
+        Arc::new(Alarm(self.parker.unparker().clone())).into()
     }
 
     fn close_tunnel(&mut self, tunnel: TunnelId) {

@@ -91,6 +91,7 @@ pub struct Lane<P> {
     pools: Pools,
     tunnels: Tunnels,
     next_hops: Arc<NextHops>,
+    /// The oldest is last.
     arrivals: Arrivals,
     crew: Crew,
     staging: StagingBudget,
@@ -122,12 +123,12 @@ impl<P: Ports> Lane<P> {
     pub fn turn(&mut self, now: Instant) -> bool {
         self.receive(now);
         // After receiving, so that a session is here before any packet that answers its handshake.
-        self.adopt_updates(now);
+        let adopted = self.adopt_updates(now);
         let dispatched = self.dispatch(now);
         let finished = self.collect(now);
         self.ports.flush(&mut self.pools);
         self.reporter.flush(now, &mut self.tunnels);
-        dispatched || finished
+        adopted || dispatched || finished
     }
 
     /// For ports in memory, whose other side is the caller.
@@ -139,6 +140,7 @@ impl<P: Ports> Lane<P> {
         // Under overload the receive rings overflow, before any work is spent on a packet.
         if self.arrivals.is_empty() && self.crew.has_spare() {
             self.ports.receive(now, &mut self.pools, &mut self.arrivals);
+            self.arrivals.reverse();
         }
     }
 
@@ -150,19 +152,22 @@ impl<P: Ports> Lane<P> {
         let Some(mut batch) = self.crew.take_spare() else {
             return false;
         };
-        // Packets that have waited for a handshake are older than any arrival.
-        if self.reporter.has_unsent() {
-            self.release_unsent(now, &mut batch);
-        } else {
-            self.admit_arrivals(now, &mut batch);
-        }
+        // Packets that have waited for a handshake are older than any arrival. If they lack a
+        // frame and no batch will bring one back, arrivals pass them: those may hold the frames.
+        let released = self.reporter.has_unsent() && self.release_unsent(now, &mut batch);
+        let may_admit = !self.reporter.has_unsent() || (!released && self.crew.is_idle());
+        let admitted = may_admit && self.admit_arrivals(now, &mut batch);
         self.crew.deal(batch);
-        true
+        released || admitted
     }
 
-    fn admit_arrivals(&mut self, now: Instant, batch: &mut Batch) {
-        self.arrivals.reverse();
-        while let Some(Arrival { frame, tunnel, via }) = self.arrivals.pop() {
+    /// Moves arrivals into the batch, as far as there is room. Returns whether there were any.
+    fn admit_arrivals(&mut self, now: Instant, batch: &mut Batch) -> bool {
+        let waiting = self.arrivals.len();
+        let left = waiting.saturating_sub(batch.outbound.remaining_capacity());
+        while self.arrivals.len() > left
+            && let Some(Arrival { frame, tunnel, via }) = self.arrivals.pop()
+        {
             match via {
                 Via::PortPlain { .. } | Via::Tun => {
                     self.admit_plain(now, batch, tunnel, frame, via)
@@ -173,6 +178,7 @@ impl<P: Ports> Lane<P> {
                 }
             }
         }
+        waiting > left
     }
 
     /// Sends on the packets of each batch that is done, oldest first.
@@ -192,6 +198,7 @@ impl<P: Ports> Lane<P> {
         finished
     }
 
+    /// Arrivals or staged packets may be waiting, but only for a batch, whose worker will ring.
     fn sleep(&mut self, now: Instant) {
         let deadline = self.reporter.deadline();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));

@@ -50,15 +50,16 @@ impl<P: Ports> Lane<P> {
         self.enlist(now, batch, PeerRef { tunnel, peer }, frame, ecn);
     }
 
-    /// Moves staged packets and keepalives into the batch, as far as there is room.
+    /// Moves staged packets and keepalives into the batch, as far as there are room and frames.
+    /// Returns whether it got any further.
     #[cold]
-    pub(super) fn release_unsent(&mut self, now: Instant, batch: &mut Batch) {
+    pub(super) fn release_unsent(&mut self, now: Instant, batch: &mut Batch) -> bool {
+        let mut progressed = false;
         while let Some(&id) = self.reporter.unsent.front()
             && !batch.outbound.is_full()
+            && let Some(mut frame) = self.pools[ArenaId::KERNEL].take(P::TUN_HEADROOM, 0)
         {
-            let Some(mut frame) = self.pools[ArenaId::KERNEL].take(P::TUN_HEADROOM, 0) else {
-                return;
-            };
+            progressed = true;
             let unsent = self.tunnels.peer(id).and_then(|peer| {
                 let unsent = peer.transport.poll_unsent(now, &mut self.staging);
                 peer.listed_unsent = unsent.is_some();
@@ -69,12 +70,16 @@ impl<P: Ports> Lane<P> {
                 self.pools.put(frame);
                 continue;
             };
-            // It came in a frame with at least this much room.
+            if packet.len() > frame.tailroom() {
+                self.discard(id.tunnel, frame, Cause::Oversized);
+                continue;
+            }
             frame.grow_back(packet.len());
             frame.copy_from_slice(&packet);
             let ecn = IpPacket::parse(&packet).map_or(Ecn::NotCapable, |packet| packet.ecn());
             self.enlist(now, batch, id, frame, ecn.encapsulated());
         }
+        progressed
     }
 
     /// Gives a packet its counter and headers, and a place in the batch.

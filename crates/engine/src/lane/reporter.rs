@@ -5,14 +5,15 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam::channel::Sender;
+use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;
 use tightwire_protocol::{Event, Instant};
 
 use super::state::{Peer, Tunnel, Tunnels};
 use crate::Report;
 use crate::batch::PeerRef;
 
-/// The protocol's timers allow for activity that is reported this late.
-const ACTIVITY_DELAY: Duration = Duration::from_millis(100);
+/// Half of what the protocol's timers allow. The rest is for the way to the control thread.
+const ACTIVITY_DELAY: Duration = MAX_ACTIVITY_DELAY.checked_div(2).unwrap();
 /// The pause after finding the control thread's queue full.
 const RETRY_DELAY: Duration = Duration::from_millis(1);
 
@@ -60,6 +61,8 @@ impl Reporter {
         }
         if !self.report(tunnel, id) {
             self.list_active(&mut tunnel.peers[id.peer.0 as usize], id);
+            // An event must not wait for the next summary.
+            self.due = Some(Instant::default());
         }
     }
 

@@ -7,14 +7,17 @@ use crate::batch::PeerRef;
 use crate::{Cause, Ports, Status, TunnelId, Update};
 
 impl<P: Ports> Lane<P> {
+    /// Returns whether there were any.
     #[inline]
-    pub(super) fn adopt_updates(&mut self, now: Instant) {
+    pub(super) fn adopt_updates(&mut self, now: Instant) -> bool {
         // Only those that are here now, so that a busy control thread cannot hold up packets.
-        for _ in 0..self.updates.len() {
+        let count = self.updates.len();
+        for _ in 0..count {
             if let Ok(update) = self.updates.try_recv() {
                 self.adopt(now, update);
             }
         }
+        count > 0
     }
 
     #[cold]

@@ -1,0 +1,11 @@
+//! The engine between two sites in memory.
+
+mod allocations;
+mod control;
+mod drops;
+mod fast_path;
+mod garbage;
+mod kernel_path;
+mod rig;
+mod sessions;
+mod staging;

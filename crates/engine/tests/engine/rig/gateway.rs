@@ -1,0 +1,346 @@
+//! One gateway: an engine on ports in memory, with the caller as its control thread and kernel.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+use std::{mem, thread};
+
+use crossbeam::channel;
+use tightwire_engine::geometry::{FRAME_SIZE, arena_frames};
+use tightwire_engine::memory::MemoryPorts;
+use tightwire_engine::{
+    ArenaId, Cause, Counters, Engine, Forwarding, Frame, Hop, Lane, LaneHandle, NextHops, Path,
+    Pools, PortId, PortRoute, Report, Status, Target, TunnelId, TunnelSetup, Update, Via,
+};
+use tightwire_packet::{Ecn, UdpTemplate};
+use tightwire_protocol::{Action, Endpoint, Instant, PeerConfig, Tunnel, data};
+
+use super::plan::*;
+use super::stand_in::StandIn;
+use super::wire::{ETHERNET_LEN, Family, Packet, ethernet};
+use super::{PATIENCE, Setup};
+
+pub struct Gateway {
+    pub lane: Lane<MemoryPorts>,
+    pub handle: LaneHandle,
+    pub tunnels: Vec<Tunnel>,
+    pub address: IpAddr,
+    /// Takes the place of the lane.
+    pub stand_in: Option<StandIn>,
+    side: usize,
+    setup: Setup,
+    /// By port.
+    arenas: [ArenaId; 2],
+    /// Frames that a test has taken out of a pool.
+    borrowed: usize,
+    lan_output: Vec<Vec<u8>>,
+    wan_output: Vec<Packet>,
+}
+
+impl Gateway {
+    pub fn new(side: usize, setup: Setup) -> Gateway {
+        let mut pools = Pools::default();
+        let mut arena =
+            |ports| pools.add_on_heap(FRAME_SIZE, arena_frames(ports, ports, setup.workers));
+        let arenas = match setup.split_arenas {
+            true => [arena(1), arena(1)],
+            false => [arena(2); 2],
+        };
+        let ids = || (0..setup.tunnels).map(TunnelId);
+        let tunnels = ids().map(|id| tunnel_setup(side, id)).collect();
+        let ports = MemoryPorts::new(&arenas);
+        let engine = Engine::new(ports, pools, tunnels, setup.workers, Waker::noop().clone());
+        for worker in engine.workers {
+            thread::spawn(move || {
+                (setup.on_worker_start)();
+                worker.run();
+            });
+        }
+        let gateway = Gateway {
+            lane: engine.lane,
+            handle: engine.handle,
+            tunnels: ids().map(|id| tunnel(side, id, setup.outer)).collect(),
+            address: wan_address(side, setup.outer),
+            stand_in: None,
+            side,
+            setup,
+            arenas,
+            borrowed: 0,
+            lan_output: Vec::new(),
+            wan_output: Vec::new(),
+        };
+        gateway.route(1500, |_| {});
+        gateway
+    }
+
+    /// Publishes routes to the site's hosts and back into the tunnels, as `edit` leaves them.
+    pub fn route(&self, lan_mtu: u16, edit: impl FnOnce(&mut Routing)) {
+        let forwarding = Forwarding {
+            ipv4: true,
+            ipv6: true,
+            rp_filter: true,
+        };
+        let mut routing = Routing {
+            routes: Vec::new(),
+            forwarding,
+        };
+        for id in (0..self.setup.tunnels).map(TunnelId) {
+            for family in Family::BOTH {
+                routing.routes.extend([
+                    (subnet(self.side, id, family, 0), Target::Hop(family as u32)),
+                    (subnet(1 - self.side, id, family, 0), Target::Tunnel(id)),
+                ]);
+            }
+        }
+        edit(&mut routing);
+        let header = |family| ethernet(GATEWAY_MAC, HOST_MAC, family);
+        let hop = |family| Hop::new(LAN, self.arena(LAN), header(family), lan_mtu);
+        self.handle.send(Update::NextHops(Arc::new(NextHops {
+            targets: routing.routes.into_iter().collect(),
+            hops: Family::BOTH.map(hop).into(),
+            forwarding: vec![routing.forwarding; self.tunnels.len()],
+        })));
+    }
+
+    pub fn arena(&self, port: PortId) -> ArenaId {
+        self.arenas[usize::from(port.0)]
+    }
+
+    pub fn ports(&mut self) -> &mut MemoryPorts {
+        self.lane.ports_and_pools().0
+    }
+
+    /// Takes all free frames out of an arena.
+    pub fn exhaust(&mut self, now: Instant, arena: ArenaId) -> Vec<Frame> {
+        self.turn_until_idle(now);
+        let pool = &mut self.lane.ports_and_pools().1[arena];
+        let frames: Vec<_> = std::iter::from_fn(|| pool.take(0, 0)).collect();
+        self.borrowed += frames.len();
+        frames
+    }
+
+    pub fn give_back(&mut self, frames: Vec<Frame>) {
+        self.borrowed -= frames.len();
+        let pools = self.lane.ports_and_pools().1;
+        frames.into_iter().for_each(|frame| pools.put(frame));
+    }
+
+    /// Where the lane has been told that the first tunnel's peer is.
+    pub fn endpoint(&self) -> Endpoint {
+        self.tunnels[0].peer_status(PEER).unwrap().endpoint.unwrap()
+    }
+
+    pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, via: Via, ip: &[u8]) {
+        let frame = [&[0xee; ETHERNET_LEN], ip].concat();
+        self.ports().arrive(port, tunnel, via, &frame);
+    }
+
+    pub fn arrive_on_lan(&mut self, tunnel: TunnelId, ip: &[u8]) {
+        self.arrive(LAN, tunnel, Via::PortPlain { virtual_nic: false }, ip);
+    }
+
+    pub fn arrive_on_tun(&mut self, ip: &[u8]) {
+        self.ports().arrive_from_kernel(TUNNEL, Via::Tun, ip);
+    }
+
+    /// Steers a datagram as the XDP program and the sockets do.
+    pub fn arrive_on_wan(&mut self, now: Instant, datagram: &Packet) {
+        let tunnel = TunnelId(datagram.to.port() - FIRST_PORT);
+        let from = Endpoint::new(datagram.from, Some(datagram.to.ip()));
+        let (message, ip) = (&datagram.payload, datagram.bytes());
+        if !data::is_data(message) {
+            self.tunnels[usize::from(tunnel.0)].handle_datagram(now, from, message);
+        } else if let Some(stand_in) = &mut self.stand_in {
+            stand_in.open(now, &from, message);
+        } else if self.setup.wan_mtu.is_some_and(|mtu| ip.len() <= mtu.into()) {
+            self.arrive(WAN, tunnel, Via::PortSealed, &ip);
+        } else {
+            let ecn = Ecn::from_tos(datagram.tos);
+            (self.ports()).arrive_from_kernel(tunnel, Via::Socket { from, ecn }, message);
+        }
+    }
+
+    /// Turns the lane until it has no work, and every frame is free or in a ring. Returns whether
+    /// it had any. It allocates nothing.
+    #[track_caller]
+    pub fn turn_until_idle(&mut self, now: Instant) -> bool {
+        let (start, mut worked) = (std::time::Instant::now(), false);
+        loop {
+            if self.lane.turn(now) {
+                worked = true;
+            } else {
+                let (ports, pools) = self.lane.ports_and_pools();
+                if pools.held() == ports.frames_in_rings() + self.borrowed {
+                    return worked;
+                }
+                thread::yield_now();
+            }
+            assert!(
+                start.elapsed() < PATIENCE,
+                "a frame is lost, or the lane spins"
+            );
+        }
+    }
+
+    /// Runs lane and control thread until both are idle. Returns what they sent to the WAN.
+    #[track_caller]
+    pub fn work(&mut self, now: Instant) -> Vec<Packet> {
+        while self.control(now) | self.turn_until_idle(now) | self.pass_reports(now) {
+            self.collect_output();
+        }
+        self.collect_output();
+        mem::take(&mut self.wan_output)
+    }
+
+    /// What has left through the LAN port since the last call.
+    #[track_caller]
+    pub fn take_lan(&mut self) -> Vec<Packet> {
+        let frames = self.lan_output.drain(..);
+        frames.map(|frame| unframe(&frame, HOST_MAC)).collect()
+    }
+
+    /// What has been written to a TUN device since the last call.
+    pub fn take_tun(&mut self) -> Vec<Vec<u8>> {
+        self.ports().tun.drain(..).map(|(_, ip)| ip).collect()
+    }
+
+    pub fn status(&mut self, now: Instant) -> Status {
+        let (reply, answer) = channel::bounded(1);
+        self.handle.send(Update::Status(reply));
+        self.turn_until_idle(now);
+        answer.try_recv().unwrap()
+    }
+
+    pub fn counters(&mut self, now: Instant) -> Counters {
+        self.status(now).tunnels.swap_remove(0)
+    }
+
+    /// The first tunnel's drops that are not zero.
+    pub fn drops(&mut self, now: Instant) -> Vec<(Cause, u64)> {
+        let counters = self.counters(now);
+        let all = Cause::ALL
+            .iter()
+            .map(|&cause| (cause, counters.drops(cause)));
+        all.filter(|&(_, count)| count > 0).collect()
+    }
+
+    fn pass_reports(&mut self, now: Instant) -> bool {
+        let mut any = false;
+        while let Some(report) = self.handle.poll_report() {
+            match report {
+                Report::Event(id, peer, event) => {
+                    self.tunnels[usize::from(id.0)].handle_event(now, peer, event);
+                }
+                Report::Activity(id, peer, activity) => {
+                    self.tunnels[usize::from(id.0)].handle_activity(peer, activity);
+                }
+            }
+            any = true;
+        }
+        any
+    }
+
+    /// One round of the control thread. Returns whether it found work.
+    pub fn control(&mut self, now: Instant) -> bool {
+        let mut any = self.pass_reports(now);
+        for id in (0..self.setup.tunnels).map(TunnelId) {
+            let tunnel = &mut self.tunnels[usize::from(id.0)];
+            tunnel.set_wall_clock(now, Duration::from_nanos(now.as_nanos()));
+            while tunnel.process_handshakes(now, 64) {}
+            tunnel.handle_timeout(now);
+            while let Some(action) = self.tunnels[usize::from(id.0)].poll_action() {
+                self.act(now, id, action);
+                any = true;
+            }
+        }
+        any
+    }
+
+    fn act(&mut self, now: Instant, id: TunnelId, action: Action) {
+        match action {
+            Action::Send { to, message, tos } => self.send(id, &to, tos, message.to_vec()),
+            Action::Command { peer, command } => match &mut self.stand_in {
+                Some(stand_in) => stand_in.obey(now, command),
+                None => self.handle.send(Update::Command(id, peer, command)),
+            },
+            Action::EndpointChanged { peer, endpoint } => {
+                let path = self.path(id, &endpoint);
+                (self.handle).send(Update::Path(id, peer, Box::new((endpoint, path))));
+            }
+        }
+    }
+
+    pub fn path(&self, id: TunnelId, to: &Endpoint) -> Path {
+        let (source, destination) = ((GATEWAY_MAC, self.socket(id)), (ROUTER_MAC, to.remote()));
+        self.setup.wan_mtu.map_or(Path::Socket, |mtu| {
+            Path::Port(PortRoute {
+                port: WAN,
+                arena: self.arena(WAN),
+                template: UdpTemplate::new(source, destination, 64).unwrap(),
+                mtu,
+            })
+        })
+    }
+
+    pub fn socket(&self, id: TunnelId) -> SocketAddr {
+        SocketAddr::new(self.address, FIRST_PORT + id.0)
+    }
+
+    fn send(&mut self, id: TunnelId, to: &Endpoint, tos: u8, message: Vec<u8>) {
+        let datagram = Packet::new(self.socket(id), to.remote(), message);
+        self.wan_output.push(Packet { tos, ..datagram });
+    }
+
+    fn collect_output(&mut self) {
+        let ports = self.lane.ports_and_pools().0;
+        ports.drain(LAN, |frame| self.lan_output.push(frame.to_vec()));
+        ports.drain(WAN, |frame| {
+            self.wan_output.push(unframe(frame, ROUTER_MAC))
+        });
+        for (id, to, ecn, message) in mem::take(&mut ports.udp) {
+            self.send(id, &to, ecn as u8, message);
+        }
+    }
+}
+
+pub struct Routing {
+    /// Of equal prefixes the first wins.
+    pub routes: Vec<(ipnet::IpNet, Target)>,
+    pub forwarding: Forwarding,
+}
+
+#[track_caller]
+fn unframe(frame: &[u8], to: [u8; 6]) -> Packet {
+    let (header, ip) = frame.split_at(ETHERNET_LEN);
+    let packet = Packet::parse(ip);
+    assert_eq!(header, ethernet(GATEWAY_MAC, to, packet.family()));
+    packet
+}
+
+fn tunnel_setup(side: usize, id: TunnelId) -> TunnelSetup {
+    let prefixes = |family| {
+        [(0, PEER), (128, SILENT_PEER)]
+            .map(|(first, peer)| (subnet(1 - side, id, family, first), peer))
+    };
+    TunnelSetup {
+        mtu: MTU as u16,
+        peers: 2,
+        allowed_ips: Family::BOTH.into_iter().flat_map(prefixes).collect(),
+    }
+}
+
+fn tunnel(side: usize, id: TunnelId, outer: Family) -> Tunnel {
+    let mut tunnel = Tunnel::new(private_key(side, id), [side as u8 + 2 * id.0 as u8; 32]);
+    let config = PeerConfig {
+        public_key: private_key(1 - side, id).public_key(),
+        preshared_key: None,
+        endpoint: Some(SocketAddr::new(
+            wan_address(1 - side, outer),
+            FIRST_PORT + id.0,
+        )),
+        persistent_keepalive: None,
+    };
+    tunnel.add_peer(Instant::default(), PEER, config).unwrap();
+    tunnel
+}
