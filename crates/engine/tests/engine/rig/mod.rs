@@ -81,7 +81,7 @@ impl Rig {
         }
         rig.settle();
         let arrived = rig.sites[B].take_lan().len() + rig.sites[B].take_tun().len();
-        assert_eq!(arrived, setup.tunnels.into());
+        assert_eq!(arrived, usize::from(setup.tunnels));
         rig
     }
 

@@ -6,7 +6,7 @@ use tightwire_protocol::{Command, Endpoint, Instant, StagingBudget, Transport};
 
 #[derive(Default)]
 pub struct StandIn {
-    transport: Transport,
+    pub transport: Transport,
     /// With padding, and without keepalives.
     pub opened: Vec<Vec<u8>>,
 }
