@@ -10,6 +10,10 @@ use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::{Error, value};
 
+pub(crate) const MAIN_TABLE: u32 = 254;
+/// wg-quick's table for a default route, unless a fwmark gives another number.
+const FULL_TUNNEL_TABLE: u32 = 51820;
+
 /// What the command line puts in place of the files' `[dataplane]` keys.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
@@ -106,6 +110,44 @@ pub enum XdpMode {
     Auto,
     ZeroCopy,
     Copy,
+}
+
+impl Tunnel {
+    /// The mark on its encrypted packets. A full tunnel has one even without `fwmark`.
+    pub fn mark(&self) -> Option<u32> {
+        let mut prefixes = self.peers.iter().flat_map(|peer| &peer.allowed_ips);
+        match prefixes.find(|&&prefix| self.table.is_full_tunnel(prefix)) {
+            Some(&default) => self.table.for_prefix(default, self.fwmark),
+            None => self.fwmark,
+        }
+    }
+}
+
+impl Peer {
+    /// The endpoint, unless it is a name.
+    pub fn address(&self) -> Option<SocketAddr> {
+        match self.endpoint {
+            Some(Endpoint::Address(address)) => Some(address),
+            _ => None,
+        }
+    }
+}
+
+impl Table {
+    /// Whether the prefix gets fwmark rules, and a table of its own whose number is the mark.
+    pub fn is_full_tunnel(self, prefix: IpNet) -> bool {
+        self == Self::Auto && prefix.prefix_len() == 0
+    }
+
+    /// The table of the prefix's route, if it gets one.
+    pub fn for_prefix(self, prefix: IpNet, fwmark: Option<u32>) -> Option<u32> {
+        match self {
+            Self::Off => None,
+            Self::Number(table) => Some(table),
+            Self::Auto if self.is_full_tunnel(prefix) => fwmark.or(Some(FULL_TUNNEL_TABLE)),
+            Self::Auto => Some(MAIN_TABLE),
+        }
+    }
 }
 
 impl FromStr for Threading {

@@ -1,3 +1,31 @@
 //! AF_XDP, XDP, TUN, UDP and netlink. Internal to Tightwire: no stable API.
+//!
+//! The lane's side is [`LanePorts`]. The control thread has the rest: [`FastPath`] for the ports,
+//! [`provision`] for a tunnel's device and routes, and [`routing`] for next hops.
 
+mod bell;
+pub mod clock;
+mod error;
+mod ethtool;
+mod fast_path;
+mod lane_ports;
 pub mod netlink;
+mod patience;
+mod poll;
+pub mod provision;
+pub mod routing;
+mod sockopt;
+pub mod sysctl;
+mod tun;
+pub mod udp;
+pub mod xdp;
+mod xsk;
+
+pub use bell::Bell;
+pub use error::{Context, Error};
+pub use fast_path::{FastPath, PortStatus};
+pub use lane_ports::{KernelPath, LanePorts};
+pub use patience::retry_while;
+pub use poll::PollSet;
+pub use tun::Tun;
+pub use xsk::{Mode, Nic};

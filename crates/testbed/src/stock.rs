@@ -24,7 +24,7 @@ impl Implementation {
         match self {
             Self::WireguardGo => "wireguard-go",
             Self::Boringtun => "boringtun-cli",
-            Self::Gotatun => "gotatun-cli",
+            Self::Gotatun => "gotatun",
         }
     }
 

@@ -8,14 +8,12 @@ use ipnet::IpNet;
 use super::peers::label;
 use crate::draft::{Placed, TunnelDraft};
 use crate::error::Warnings;
+use crate::model::MAIN_TABLE;
 use crate::source::Place;
 use crate::{Endpoint, Error, Table};
 
-const MAIN_TABLE: u32 = 254;
 /// `default`, `main` and `local`, which every packet consults whatever its mark.
 const SYSTEM_TABLES: RangeInclusive<u32> = 253..=255;
-/// wg-quick's table for a default route, unless a fwmark gives another number.
-const FULL_TUNNEL_TABLE: u32 = 51820;
 
 #[derive(Default)]
 pub(super) struct Routes<'a> {
@@ -31,12 +29,13 @@ impl<'a> Routes<'a> {
         warnings: &mut Warnings,
     ) -> Result<(), Error> {
         for &prefix in tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips) {
-            let table = match tunnel.table {
-                Table::Off => return Ok(()),
-                Table::Number(table) => table,
-                Table::Auto if prefix.value.prefix_len() > 0 => MAIN_TABLE,
-                Table::Auto => self.add_full_tunnel(tunnel, prefix)?,
+            let mark = fwmark(tunnel).map(|mark| mark.value);
+            let Some(table) = tunnel.table.for_prefix(prefix.value, mark) else {
+                return Ok(());
             };
+            if tunnel.table.is_full_tunnel(prefix.value) {
+                self.add_full_tunnel(tunnel, prefix)?;
+            }
             if let Some(first) = self.by_table.insert((table, prefix.value), prefix.place) {
                 let table = match table {
                     MAIN_TABLE => "the main table".to_owned(),
@@ -55,12 +54,11 @@ impl<'a> Routes<'a> {
         check_endpoints(tunnel, warnings)
     }
 
-    /// Returns the table of the default route.
     fn add_full_tunnel(
         &mut self,
         tunnel: &TunnelDraft<'a>,
         default: Placed<'a, IpNet>,
-    ) -> Result<u32, Error> {
+    ) -> Result<(), Error> {
         if let Some(first) = self.full_tunnels.insert(default.value, default.place) {
             return Err(Error::new(
                 format!(
@@ -80,8 +78,7 @@ impl<'a> Routes<'a> {
                 "choose a mark other than 253, 254 and 255",
             )
             .at(mark.place)),
-            Some(mark) => Ok(mark.value),
-            None => Ok(FULL_TUNNEL_TABLE),
+            _ => Ok(()),
         }
     }
 }

@@ -1,5 +1,45 @@
 //! What Tightwire learns from the kernel, and asks of it, over route netlink.
+//!
+//! Each kind of object has a plain record with just the fields that we use.
 
+mod address;
+mod link;
+mod neighbour;
+mod route;
+mod rule;
 mod socket;
 
+use std::net::IpAddr;
+
+use netlink_packet_route::AddressFamily;
+
+pub use address::Address;
+pub use link::Link;
+pub use neighbour::{Neighbour, NeighbourId};
+pub use route::{Flow, LOCAL_TABLE, MAIN_TABLE, Route, Via};
+pub use rule::{Rule, Selector};
 pub use socket::Netlink;
+
+/// Marks the addresses, routes and rules that are ours. `ip` shows it as `proto 116`.
+pub const PROTOCOL: u8 = 116;
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    family(address.is_ipv4())
+}
+
+fn family(ipv4: bool) -> AddressFamily {
+    if ipv4 {
+        AddressFamily::Inet
+    } else {
+        AddressFamily::Inet6
+    }
+}
+
+/// The unspecified address of a family, if that is IPv4 or IPv6.
+fn unspecified(family: AddressFamily) -> Option<IpAddr> {
+    match family {
+        AddressFamily::Inet => Some([0u8; 4].into()),
+        AddressFamily::Inet6 => Some([0u8; 16].into()),
+        _ => None,
+    }
+}

@@ -10,6 +10,8 @@ use netlink_packet_core::{
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
+use crate::{Context, Error};
+
 /// The kernel fills at most 32 KiB per read.
 const READ_BUFFER: usize = 64 * 1024;
 /// A table that changes during this many dumps in a row is taken as it came: the change that
@@ -23,15 +25,12 @@ pub struct Netlink {
     buffer: Vec<u8>,
 }
 
-/// What one request brought.
-#[derive(Default)]
-struct Reply {
-    messages: Vec<RouteNetlinkMessage>,
-    interrupted: bool,
-}
-
 impl Netlink {
-    pub fn open() -> io::Result<Self> {
+    pub fn open() -> Result<Self, Error> {
+        Self::connect().to("open a netlink socket")
+    }
+
+    fn connect() -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
         socket.connect(&SocketAddr::new(0, 0))?;
@@ -42,46 +41,69 @@ impl Netlink {
         })
     }
 
-    /// Sends `message` with the given `NLM_F_*` flags, and returns the answers, if any.
+    /// Sends `message` with the given `NLM_F_*` flags, and returns the answer, if any.
     pub fn request(
         &mut self,
         message: RouteNetlinkMessage,
         flags: u16,
-    ) -> io::Result<Vec<RouteNetlinkMessage>> {
-        Ok(self.exchange(message, flags | NLM_F_ACK)?.messages)
+    ) -> io::Result<Option<RouteNetlinkMessage>> {
+        let mut answer = None;
+        self.exchange(message, flags | NLM_F_ACK, |message| answer = Some(message))?;
+        Ok(answer)
     }
 
-    /// Lists a whole table.
-    pub fn dump(&mut self, message: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
-        let mut reply = Reply::default();
+    /// Deleting what is not there succeeds, so that a clean-up may run twice.
+    pub(super) fn delete(&mut self, message: RouteNetlinkMessage) -> io::Result<()> {
+        const GONE: [i32; 4] = [libc::ENOENT, libc::ESRCH, libc::ENODEV, libc::EADDRNOTAVAIL];
+        match self.request(message, 0) {
+            Err(error) if !GONE.contains(&error.raw_os_error().unwrap_or(0)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Lists a whole table. `read` turns each message into a record, which is much smaller.
+    pub(super) fn dump<T>(
+        &mut self,
+        message: RouteNetlinkMessage,
+        read: impl Fn(RouteNetlinkMessage) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let mut records = Vec::new();
         for _ in 0..DUMP_ATTEMPTS {
-            reply = self.exchange(message.clone(), NLM_F_DUMP)?;
-            if !reply.interrupted {
+            records.clear();
+            let collect = |message| records.extend(read(message));
+            if self.exchange(message.clone(), NLM_F_DUMP, collect)? {
                 break;
             }
         }
-        Ok(reply.messages)
+        Ok(records)
     }
 
-    /// Joins `RTNLGRP_*` groups. Such a socket serves `events` alone.
+    /// Joins `RTNLGRP_*` groups. Such a socket serves `event` alone.
     pub(crate) fn subscribe(&self, groups: &[u32]) -> io::Result<()> {
         groups
             .iter()
             .try_for_each(|&group| self.socket.add_membership(group))
     }
 
-    /// The events of one read, without waiting. `ENOBUFS` means that some were lost.
-    pub(crate) fn events(&mut self) -> io::Result<Vec<RouteNetlinkMessage>> {
-        let messages = self.read(libc::MSG_DONTWAIT)?.into_iter();
-        Ok(messages
-            .filter_map(|message| match message.payload {
-                NetlinkPayload::InnerMessage(inner) => Some(inner),
+    /// The next event, without waiting; `None` if it is of a kind that we cannot read. `ENOBUFS`
+    /// means that some were lost.
+    pub(crate) fn event(&mut self) -> io::Result<Option<RouteNetlinkMessage>> {
+        self.receive(libc::MSG_DONTWAIT)?;
+        Ok(
+            match NetlinkMessage::deserialize(&self.buffer).map(|message| message.payload) {
+                Ok(NetlinkPayload::InnerMessage(event)) => Some(event),
                 _ => None,
-            })
-            .collect())
+            },
+        )
     }
 
-    fn exchange(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Reply> {
+    /// Returns whether the answers are consistent: no change has interrupted them.
+    fn exchange(
+        &mut self,
+        message: RouteNetlinkMessage,
+        flags: u16,
+        mut answer: impl FnMut(RouteNetlinkMessage),
+    ) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut request = NetlinkMessage::from(message);
         request.header.flags = flags | NLM_F_REQUEST;
@@ -91,35 +113,40 @@ impl Netlink {
         request.serialize(&mut bytes);
         self.socket.send(&bytes, 0)?;
 
-        let mut reply = Reply::default();
+        let mut consistent = true;
         loop {
-            for message in self.read(0)? {
+            for message in self.read()? {
                 if message.header.sequence_number != self.sequence {
                     continue;
                 }
-                reply.interrupted |= message.header.flags & NLM_F_DUMP_INTR != 0;
+                consistent &= message.header.flags & NLM_F_DUMP_INTR == 0;
                 match message.payload {
-                    NetlinkPayload::InnerMessage(inner) => reply.messages.push(inner),
+                    NetlinkPayload::InnerMessage(inner) => answer(inner),
                     NetlinkPayload::Error(error) if error.code.is_some() => {
                         return Err(error.to_io());
                     }
                     NetlinkPayload::Done(done) if done.code < 0 => {
                         return Err(io::Error::from_raw_os_error(-done.code));
                     }
-                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(reply),
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(consistent),
                     _ => {}
                 }
             }
         }
     }
 
-    fn read(&mut self, flags: i32) -> io::Result<Vec<NetlinkMessage<RouteNetlinkMessage>>> {
+    fn receive(&mut self, flags: i32) -> io::Result<()> {
         self.buffer.clear();
         while let Err(error) = self.socket.recv(&mut self.buffer, flags) {
             if error.kind() != io::ErrorKind::Interrupted {
                 return Err(error);
             }
         }
+        Ok(())
+    }
+
+    fn read(&mut self) -> io::Result<Vec<NetlinkMessage<RouteNetlinkMessage>>> {
+        self.receive(0)?;
         let mut messages = Vec::new();
         let mut rest = self.buffer.as_slice();
         while let Ok(header) = NetlinkBuffer::new_checked(rest) {

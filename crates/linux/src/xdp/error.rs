@@ -99,7 +99,7 @@ fn holds(any: CapabilitySet) -> bool {
 }
 
 /// The system's error behind a library's, or else the first line of the library's own.
-pub(super) fn os_error(error: &(dyn Error + 'static)) -> io::Error {
+pub(crate) fn os_error(error: &(dyn Error + 'static)) -> io::Error {
     iter::successors(Some(error), |&error| error.source())
         .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())
         .map(io::Error::from_raw_os_error)

@@ -14,4 +14,5 @@ mod sys;
 pub use abi::{Kind, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, RpFilter, Tag};
 pub use attachment::Attachment;
 pub use error::XdpError;
+pub(crate) use error::os_error;
 pub use program::{Features, PortSettings, Program};

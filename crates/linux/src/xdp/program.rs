@@ -84,7 +84,7 @@ impl Program {
         })
     }
 
-    /// Attaches in native mode. Never displaces another program, but waits a second for it to go.
+    /// Attaches in native mode. Never displaces another program, but waits briefly for it to go.
     pub fn attach(&mut self, ifindex: u32) -> Result<Attachment, XdpError> {
         Attachment::new(self.fd.as_fd(), ifindex)
     }

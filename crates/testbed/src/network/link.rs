@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, LinkXdp, State,
 };
@@ -58,13 +58,13 @@ impl Namespace {
     }
 
     fn describe(&self, link: LinkMessage) -> Result<LinkMessage> {
-        match self.request(Message::GetLink(link), 0)?.pop() {
+        match self.request(Message::GetLink(link), 0)? {
             Some(Message::NewLink(link)) => Ok(link),
             _ => bail!("the kernel did not describe the device"),
         }
     }
 
-    fn request(&self, message: Message, flags: u16) -> Result<Vec<Message>> {
+    fn request(&self, message: Message, flags: u16) -> Result<Option<Message>> {
         self.netlink(|netlink| netlink.request(message, flags))
     }
 
@@ -161,14 +161,10 @@ impl Link {
 
     /// An IPv6 address is tentative for a moment even without duplicate detection.
     fn wait_for_addresses(&self) -> Result<()> {
-        let is_tentative = |message: &Message| {
-            matches!(message, Message::NewAddress(address) if address.header.index == self.index
-                && address.header.flags.contains(AddressHeaderFlags::Tentative))
-        };
         wait_for(&format!("the addresses of {}", self.name), || {
-            let request = Message::GetAddress(AddressMessage::default());
-            let addresses = self.namespace.netlink(|netlink| netlink.dump(request))?;
-            Ok((!addresses.iter().any(is_tentative)).then_some(()))
+            let mut addresses = self.namespace.netlink(Netlink::addresses)?;
+            addresses.retain(|address| address.device == self.index && address.is_tentative);
+            Ok(addresses.is_empty().then_some(()))
         })
     }
 

@@ -1,0 +1,80 @@
+//! Errors that name what failed, why, and the cure.
+
+use std::fmt::Display;
+use std::io;
+
+use crate::xdp::XdpError;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Error {
+    cause: String,
+    cure: Option<String>,
+}
+
+impl Error {
+    pub fn new(cause: impl Display, cure: impl Display) -> Self {
+        Self {
+            cause: cause.to_string(),
+            cure: Some(cure.to_string()),
+        }
+    }
+
+    /// "cannot `action`", with the cure that this error number has wherever it comes up.
+    pub fn system(action: impl Display, os: &io::Error) -> Self {
+        let cure = match os.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES) => Some("run as root, or grant CAP_NET_ADMIN"),
+            Some(libc::EMFILE) => Some("raise the limit on open files (`ulimit -n`, LimitNOFILE)"),
+            _ => None,
+        };
+        Self {
+            cause: format!("cannot {action}: {os}"),
+            cure: cure.map(str::to_owned),
+        }
+    }
+
+    pub fn with_cure(self, cure: impl Display) -> Self {
+        Self::new(self.cause, cure)
+    }
+
+    pub fn help(&self) -> Option<&str> {
+        self.cure.as_deref()
+    }
+
+    /// Cause and cure on one line.
+    pub fn to_line(&self) -> String {
+        match &self.cure {
+            Some(cure) => format!("{}; {cure}", self.cause),
+            None => self.cause.clone(),
+        }
+    }
+}
+
+/// Its message includes the cure.
+impl From<XdpError> for Error {
+    fn from(error: XdpError) -> Self {
+        Self {
+            cause: error.to_string(),
+            cure: None,
+        }
+    }
+}
+
+/// Names the action that a system call was part of.
+pub trait Context<T> {
+    fn to(self, action: impl Display) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn to(self, action: impl Display) -> Result<T, Error> {
+        self.map_err(|os| Error::system(action, &os.into()))
+    }
+}
+
+/// For a system call through libc.
+pub(crate) fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+    if result < T::default() {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(result)
+}

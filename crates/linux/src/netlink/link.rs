@@ -1,0 +1,111 @@
+//! Network devices.
+
+use std::io;
+
+use netlink_packet_route::RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink};
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoKind, LinkAttribute, LinkFlags, LinkInfo,
+    LinkLayerType, LinkMessage,
+};
+use tightwire_packet::ethernet::Mac;
+
+use super::Netlink;
+
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub alias: String,
+    pub mtu: u32,
+    /// Only an Ethernet device has one.
+    pub mac: Option<Mac>,
+    pub is_up: bool,
+    /// The bridge, bond or VRF that it belongs to.
+    pub master: Option<u32>,
+    /// The device whose frames it takes although they have that device's MAC: as a VLAN does.
+    pub shares_mac_of: Option<u32>,
+}
+
+impl From<LinkMessage> for Link {
+    fn from(message: LinkMessage) -> Self {
+        let mut link = Self {
+            index: message.header.index,
+            is_up: message.header.flags.contains(LinkFlags::Up),
+            ..Self::default()
+        };
+        let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
+        let (mut lower, mut shares_mac, mut lower_is_elsewhere) = (None, false, false);
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::IfAlias(alias) => link.alias = alias,
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),
+                LinkAttribute::Controller(master) => link.master = Some(master),
+                LinkAttribute::Link(index) => lower = Some(index),
+                LinkAttribute::LinkNetNsId(_) => lower_is_elsewhere = true,
+                LinkAttribute::LinkInfo(infos) => {
+                    shares_mac = infos.iter().any(|info| {
+                        matches!(info, LinkInfo::Kind(InfoKind::Vlan | InfoKind::IpVlan))
+                    });
+                }
+                _ => {}
+            }
+        }
+        link.shares_mac_of = lower.filter(|_| shares_mac && !lower_is_elsewhere);
+        link
+    }
+}
+
+fn message(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    (message.header.index, message.attributes) = (index, attributes);
+    message
+}
+
+impl Netlink {
+    pub fn links(&mut self) -> io::Result<Vec<Link>> {
+        self.dump(GetLink(LinkMessage::default()), |answer| match answer {
+            NewLink(link) => Some(link.into()),
+            _ => None,
+        })
+    }
+
+    pub fn link_named(&mut self, name: &str) -> io::Result<Option<Link>> {
+        let request = message(0, vec![LinkAttribute::IfName(name.into())]);
+        match self.request(GetLink(request), 0) {
+            Ok(Some(NewLink(link))) => Ok(Some(link.into())),
+            Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn set_alias(&mut self, index: u32, alias: &str) -> io::Result<()> {
+        let request = message(index, vec![LinkAttribute::IfAlias(alias.into())]);
+        self.request(SetLink(request), 0).map(drop)
+    }
+
+    /// Like a kernel WireGuard device, it gets no multicast flag and no link-local address, and so
+    /// sends nothing of its own accord.
+    pub(crate) fn bring_up_tunnel(&mut self, index: u32, mtu: u16, queue: u32) -> io::Result<()> {
+        let settings = vec![
+            LinkAttribute::Mtu(mtu.into()),
+            LinkAttribute::TxQueueLen(queue),
+        ];
+        self.request(SetLink(message(index, settings)), 0)?;
+
+        let silent = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+        let silent = message(index, vec![LinkAttribute::AfSpecUnspec(vec![silent])]);
+        // Fails where the device has no IPv6, and then it is silent anyway.
+        let _ = self.request(SetLink(silent), 0);
+
+        let mut up = message(index, Vec::new());
+        up.header.flags = LinkFlags::Up;
+        up.header.change_mask = LinkFlags::Up | LinkFlags::Multicast;
+        self.request(SetLink(up), 0).map(drop)
+    }
+
+    pub(crate) fn delete_link(&mut self, index: u32) -> io::Result<()> {
+        self.delete(DelLink(message(index, Vec::new())))
+    }
+}

@@ -1,0 +1,111 @@
+//! Policy routing rules.
+
+use std::io;
+
+use ipnet::IpNet;
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
+
+use super::{Netlink, PROTOCOL, family, unspecified};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub ipv4: bool,
+    pub selector: Selector,
+    /// `None` if it does anything but look up a table.
+    pub table: Option<u32>,
+    /// A route that is no longer than this does not count.
+    pub suppress_prefix_len: Option<u8>,
+    pub is_ours: bool,
+}
+
+/// The packets that a rule applies to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Selector {
+    All,
+    /// All but those with this mark, which is not zero.
+    NotMark(u32),
+    /// None that is forwarded without a mark.
+    MarkedOrLocal,
+    /// Some or all of those for this prefix.
+    Within(IpNet),
+}
+
+impl Rule {
+    fn read(message: RuleMessage) -> Option<Self> {
+        let header = message.header;
+        let any = unspecified(header.family)?;
+        let mut rule = Self {
+            ipv4: any.is_ipv4(),
+            selector: Selector::All,
+            table: Some(header.table.into()),
+            suppress_prefix_len: None,
+            is_ours: false,
+        };
+        let (mut destination, mut mark, mut mask) = (any, 0, u32::MAX);
+        let (mut is_local, mut is_narrower) = (false, header.tos != 0);
+        for attribute in message.attributes {
+            match attribute {
+                RuleAttribute::Table(table) => rule.table = Some(table),
+                RuleAttribute::SuppressPrefixLen(len) => {
+                    rule.suppress_prefix_len = len.try_into().ok()
+                }
+                RuleAttribute::Protocol(protocol) => rule.is_ours = protocol == PROTOCOL.into(),
+                RuleAttribute::Priority(_) => {}
+                RuleAttribute::FwMark(value) => mark = value,
+                RuleAttribute::FwMask(value) => mask = value,
+                RuleAttribute::Oifname(_) => is_local = true,
+                RuleAttribute::Iifname(name) if name == "lo" => is_local = true,
+                RuleAttribute::Destination(address) => (destination, is_narrower) = (address, true),
+                _ => is_narrower = true,
+            }
+        }
+        let needs_mark = mark & mask != 0;
+        rule.selector = match header.flags.contains(RuleFlags::Invert) {
+            true if needs_mark && !is_narrower => Selector::NotMark(mark),
+            true => Selector::Within(IpNet::new(any, 0).ok()?),
+            false if needs_mark || is_local => Selector::MarkedOrLocal,
+            false if is_narrower => Selector::Within(IpNet::new(destination, header.dst_len).ok()?),
+            false => Selector::All,
+        };
+        rule.table = rule.table.filter(|_| header.action == RuleAction::ToTable);
+        Some(rule)
+    }
+
+    /// Covers the two kinds of rule that a full tunnel has.
+    fn message(&self) -> RuleMessage {
+        let mut message = RuleMessage::default();
+        (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
+        let attributes = &mut message.attributes;
+        attributes.push(RuleAttribute::Protocol(PROTOCOL.into()));
+        attributes.extend(self.table.map(RuleAttribute::Table));
+        let suppress = self.suppress_prefix_len.map(u32::from);
+        attributes.extend(suppress.map(RuleAttribute::SuppressPrefixLen));
+        if let Selector::NotMark(mark) = self.selector {
+            attributes.push(RuleAttribute::FwMark(mark));
+            message.header.flags = RuleFlags::Invert;
+        }
+        message
+    }
+}
+
+impl Netlink {
+    /// Those of each family are in the order in which they apply.
+    pub fn rules(&mut self) -> io::Result<Vec<Rule>> {
+        self.dump(GetRule(RuleMessage::default()), |answer| match answer {
+            NewRule(rule) => Rule::read(rule),
+            _ => None,
+        })
+    }
+
+    /// It comes before all others but the one for the local table.
+    pub(crate) fn add_rule(&mut self, rule: &Rule) -> io::Result<()> {
+        self.request(NewRule(rule.message()), NLM_F_CREATE)
+            .map(drop)
+    }
+
+    pub(crate) fn delete_rule(&mut self, rule: &Rule) -> io::Result<()> {
+        self.delete(DelRule(rule.message()))
+    }
+}

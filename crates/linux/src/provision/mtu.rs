@@ -1,0 +1,48 @@
+//! A tunnel's MTU where the user gives none.
+
+use super::Plan;
+use crate::netlink::{Flow, MAIN_TABLE, Netlink, Route};
+use crate::{Context, Error};
+
+/// An IPv6 header, UDP, the data message's header and the tag: a peer may roam to IPv6.
+const OVERHEAD: u32 = 80;
+const ETHERNET_MTU: u32 = 1500;
+/// Below this Linux turns IPv6 off on the device, so outer fragments are the lesser evil.
+const IPV6_MIN_MTU: u32 = 1280;
+const IPV4_MIN_MTU: u32 = 576;
+
+/// From the narrowest route to an endpoint, or else the default route.
+pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16, Error> {
+    let links = netlink.links().to("list the host's devices")?;
+    let narrowest = |routes: Vec<Route>| {
+        let mtus = routes.into_iter().filter_map(|route| {
+            let device = route.device().filter(|&device| device != own_device)?;
+            let link = links.iter().find(|link| link.index == device)?;
+            Some(route.mtu.unwrap_or(link.mtu))
+        });
+        mtus.min()
+    };
+    let to_endpoints = plan.endpoints.iter().filter_map(|&destination| {
+        netlink.route_for(&Flow {
+            source: None,
+            source_port: 0,
+            destination,
+            mark: plan.mark,
+        })
+    });
+    let mut outer = narrowest(to_endpoints.collect());
+    if outer.is_none() {
+        let mut routes = netlink.routes().to("list the host's routes")?;
+        routes.retain(|route| route.table == MAIN_TABLE && route.destination.prefix_len() == 0);
+        outer = narrowest(routes);
+    }
+
+    let mut prefixes = plan
+        .addresses
+        .iter()
+        .chain(plan.routes.iter().map(|(_, net)| net));
+    let has_ipv6 = prefixes.any(|net| net.addr().is_ipv6());
+    let least = if has_ipv6 { IPV6_MIN_MTU } else { IPV4_MIN_MTU };
+    let outer = outer.unwrap_or(ETHERNET_MTU).min(u16::MAX.into());
+    Ok(outer.saturating_sub(OVERHEAD).max(least) as u16)
+}

@@ -1,0 +1,92 @@
+//! A tunnel's routes, and the `unreachable` twins that guard them.
+
+use std::collections::HashSet;
+
+use ipnet::IpNet;
+
+use super::{Plan, refusal};
+use crate::netlink::{Netlink, Route, Via};
+use crate::{Context, Error};
+
+/// What `ip route add` gives an IPv6 route. IPv4's is zero.
+const IPV6_METRIC: u32 = 1024;
+
+/// The worst of metrics, with the tunnel's name hashed into its low 24 bits to say whose guard it
+/// is. A later release must find the guards of this one, so the function is fixed: FNV-1a.
+fn guard_metric(name: &str) -> u32 {
+    let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    let hash = name.bytes().fold(0x811c_9dc5, step);
+    0xff00_0000 | (hash ^ hash >> 24)
+}
+
+fn is_guard(route: &Route, metric: u32) -> bool {
+    route.is_ours && route.via == Via::Unreachable && route.metric == metric
+}
+
+fn list(netlink: &mut Netlink) -> Result<Vec<Route>, Error> {
+    netlink.routes().to("list the host's routes")
+}
+
+pub fn guards(netlink: &mut Netlink, name: &str) -> Result<Vec<Route>, Error> {
+    let metric = guard_metric(name);
+    let mut routes = list(netlink)?;
+    routes.retain(|route| is_guard(route, metric));
+    Ok(routes)
+}
+
+pub fn remove_guards(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
+    guards(netlink, name)?
+        .iter()
+        .try_for_each(|guard| delete(netlink, guard))
+}
+
+/// Adds the missing guards, then the missing routes, and only then deletes those left over.
+pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error> {
+    let guard_metric = guard_metric(&plan.name);
+    let guards = plan.routes.iter().filter(|_| plan.leak_guard);
+    let guards = guards.map(|&(table, net)| Route::new(table, net, guard_metric, Via::Unreachable));
+    let routes = plan.routes.iter().map(|&(table, net)| {
+        let metric = if net.addr().is_ipv4() { 0 } else { IPV6_METRIC };
+        let gateway = None;
+        Route::new(table, net, metric, Via::Device { index, gateway })
+    });
+    let wanted: Vec<_> = guards.chain(routes).collect();
+
+    // An address of the device brings a route too, which serves as well as ours.
+    let mut present = list(netlink)?;
+    present.retain(|route| route.device() == Some(index) || is_guard(route, guard_metric));
+    let present_keys: HashSet<_> = present.iter().map(key).collect();
+    for route in wanted
+        .iter()
+        .filter(|route| !present_keys.contains(&key(route)))
+    {
+        let net = route.destination;
+        let added = netlink.add_route(route);
+        added.map_err(|os| refusal(format_args!("route {net} into {}", plan.name), net, &os))?;
+    }
+
+    let wanted_keys: HashSet<_> = wanted.iter().map(key).collect();
+    present.retain(|route| route.is_ours && !wanted_keys.contains(&key(route)));
+    present.iter().try_for_each(|route| delete(netlink, route))
+}
+
+fn key(route: &Route) -> (u32, IpNet, u32) {
+    (route.table, route.destination, route.metric)
+}
+
+fn delete(netlink: &mut Netlink, route: &Route) -> Result<(), Error> {
+    let deleted = netlink.delete_route(route);
+    deleted.to(format_args!("delete the route for {}", route.destination))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_guard_metric_is_the_same_in_every_release() {
+        // FNV-1a of "a" is 0xe40c292c, and of "foobar" 0xbf9cf968.
+        assert_eq!(guard_metric("a"), 0xff0c_29c8);
+        assert_eq!(guard_metric("foobar"), 0xff9c_f9d7);
+    }
+}

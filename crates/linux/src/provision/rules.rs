@@ -1,0 +1,62 @@
+//! The two rules of a full tunnel, as wg-quick has them: the main table serves but for its default
+//! route, and what is left goes to the tunnel's table unless the tunnel itself has sent it.
+
+use super::Plan;
+use crate::netlink::{MAIN_TABLE, Netlink, Rule, Selector};
+use crate::{Context, Error};
+
+fn list(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
+    let mut rules = netlink.rules().to("list the routing rules")?;
+    rules.retain(|rule| rule.is_ours);
+    Ok(rules)
+}
+
+/// In the order of adding. Each new rule goes before the last.
+fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
+    let rule = |selector, table, suppress_prefix_len| Rule {
+        ipv4,
+        selector,
+        table: Some(table),
+        suppress_prefix_len,
+        is_ours: true,
+    };
+    [
+        rule(Selector::NotMark(table), table, None),
+        rule(Selector::All, MAIN_TABLE, Some(0)),
+    ]
+}
+
+pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
+    let present = list(netlink)?;
+    for &(table, default) in &plan.full_tunnel {
+        let pair = pair(default.addr().is_ipv4(), table);
+        for rule in pair.iter().skip_while(|rule| present.contains(rule)) {
+            netlink
+                .add_rule(rule)
+                .to(format_args!("add a routing rule for {}", plan.name))?;
+        }
+    }
+    remove_unused(netlink)
+}
+
+/// A rule has no room for its tunnel's name, so it goes when its table has lost our routes.
+pub fn remove_unused(netlink: &mut Netlink) -> Result<(), Error> {
+    let mut unused = list(netlink)?;
+    if unused.is_empty() {
+        return Ok(());
+    }
+    let mut routes = netlink.routes().to("list the host's routes")?;
+    routes.retain(|route| route.is_ours && route.destination.prefix_len() == 0);
+    let in_use = routes
+        .iter()
+        .map(|route| pair(route.destination.addr().is_ipv4(), route.table));
+    let in_use: Vec<_> = in_use
+        .filter(|[marked, _]| unused.contains(marked))
+        .collect();
+    unused.retain(|rule| !in_use.as_flattened().contains(rule));
+    // The last comes first, so that the main table keeps its say to the end.
+    unused
+        .iter()
+        .rev()
+        .try_for_each(|rule| netlink.delete_rule(rule).to("delete a routing rule"))
+}

@@ -1,0 +1,50 @@
+//! The kernel's forwarding settings. They are only read.
+
+use std::fs;
+use std::str::FromStr;
+
+use tightwire_engine::Forwarding;
+
+use crate::xdp::RpFilter;
+
+fn read<T: FromStr>(name: &str) -> Option<T> {
+    let text = fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?;
+    text.trim().parse().ok()
+}
+
+/// For packets that arrive on `device`. A setting that cannot be read counts as its strictest.
+pub fn forwarding(device: &str) -> Forwarding {
+    let is_on = |name: &str| read::<u8>(name).is_some_and(|value| value != 0);
+    Forwarding {
+        ipv4: is_on(&format!("ipv4/conf/{device}/forwarding")),
+        ipv6: is_on("ipv6/conf/all/forwarding")
+            && read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0),
+        rp_filter: rp_filter(device) != RpFilter::Off,
+    }
+}
+
+/// The higher of the device's value and that of `all` holds.
+pub fn rp_filter(device: &str) -> RpFilter {
+    let value = |device| read::<u8>(&format!("ipv4/conf/{device}/rp_filter"));
+    match value("all")
+        .zip(value(device))
+        .map(|(all, own)| all.max(own))
+    {
+        Some(0) => RpFilter::Off,
+        Some(1) | None => RpFilter::Strict,
+        Some(_) => RpFilter::Loose,
+    }
+}
+
+pub fn default_ttl() -> u8 {
+    read("ipv4/ip_default_ttl").unwrap_or(64)
+}
+
+pub fn hop_limit(device: &str) -> u8 {
+    read(&format!("ipv6/conf/{device}/hop_limit")).unwrap_or(64)
+}
+
+/// A router advertisement can set this below the device's MTU.
+pub fn ipv6_mtu(device: &str) -> Option<u32> {
+    read(&format!("ipv6/conf/{device}/mtu"))
+}

@@ -1,0 +1,240 @@
+//! A tunnel's UDP port.
+//!
+//! The lane and the control thread each have a socket for each address family. The kernel steers
+//! data messages to the lane's and all else to the control thread's, so a flood of handshakes
+//! costs the lane nothing.
+
+mod message;
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+use tightwire_protocol::Endpoint;
+
+use crate::{Error, retry_while, sockopt};
+pub use message::{Received, receive};
+
+/// Holds a few milliseconds of full-sized packets at 10 Gbit/s, or a full handshake queue.
+const BUFFER_BYTES: i32 = 4 << 20;
+/// The type and reserved bytes of a data message, as classic BPF loads them.
+const DATA_MESSAGE: u32 = 0x0400_0000;
+
+/// One thread's sockets. Neither ever waits.
+pub struct Sockets {
+    ipv4: Socket,
+    /// Absent if the kernel has no IPv6.
+    ipv6: Option<Socket>,
+}
+
+impl Sockets {
+    pub fn iter(&self) -> impl Iterator<Item = &Socket> {
+        [Some(&self.ipv4), self.ipv6.as_ref()].into_iter().flatten()
+    }
+
+    /// Sends from the endpoint's local address, or if that is gone, from the one that routing picks.
+    pub fn send(&self, to: &Endpoint, tos: u8, message: &[u8]) -> io::Result<()> {
+        let socket = match to.remote() {
+            SocketAddr::V4(_) => &self.ipv4,
+            SocketAddr::V6(_) => self.ipv6.as_ref().ok_or(ErrorKind::Unsupported)?,
+        };
+        match message::send(socket, to.remote(), to.local(), tos, message) {
+            Err(error) if to.local().is_some() && error.kind() != ErrorKind::WouldBlock => {
+                message::send(socket, to.remote(), None, tos, message)
+            }
+            result => result,
+        }
+    }
+}
+
+pub struct Listener {
+    pub port: u16,
+    pub control: Sockets,
+    pub lane: Sockets,
+}
+
+impl Listener {
+    /// Without a port, the kernel picks one.
+    pub fn bind(port: Option<u16>, mark: Option<u32>) -> Result<Self, Error> {
+        retry_while(ErrorKind::AddrInUse, || Self::try_bind(port, mark)).map_err(|os| {
+            let port = port.unwrap_or(0);
+            let error = Error::system(format_args!("listen on UDP port {port}"), &os);
+            match os.raw_os_error() {
+                Some(libc::EADDRINUSE) => error.with_cure(format_args!(
+                    "choose another listen_port, or stop what `ss -ulpn sport {port}` shows"
+                )),
+                Some(libc::EACCES) => error.with_cure("run as root, or grant CAP_NET_BIND_SERVICE"),
+                _ => error,
+            }
+        })
+    }
+
+    fn try_bind(port: Option<u16>, mark: Option<u32>) -> io::Result<Self> {
+        let port = probe(port.unwrap_or(0))?;
+        let (control4, lane4) = steered_pair((Ipv4Addr::UNSPECIFIED, port).into(), mark)?;
+        let ipv6 = unless_missing(steered_pair((Ipv6Addr::UNSPECIFIED, port).into(), mark))?;
+        let (control6, lane6) = ipv6.unzip();
+        Ok(Self {
+            port,
+            control: Sockets {
+                ipv4: control4,
+                ipv6: control6,
+            },
+            lane: Sockets {
+                ipv4: lane4,
+                ipv6: lane6,
+            },
+        })
+    }
+}
+
+/// Finds out that the port is free. With `SO_REUSEPORT` we would join its owner in silence.
+fn probe(port: u16) -> io::Result<u16> {
+    let bind = |address: SocketAddr| {
+        let socket = open(address)?;
+        socket.bind(&address.into())?;
+        Ok(socket.local_addr()?.as_socket().map_or(0, |at| at.port()))
+    };
+    let port = bind((Ipv4Addr::UNSPECIFIED, port).into())?;
+    unless_missing(bind((Ipv6Addr::UNSPECIFIED, port).into()))?;
+    Ok(port)
+}
+
+fn unless_missing<T>(ipv6: io::Result<T>) -> io::Result<Option<T>> {
+    match ipv6 {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn open(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::DGRAM.nonblocking(),
+        None,
+    )?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    Ok(socket)
+}
+
+/// The control thread's socket and the lane's.
+fn steered_pair(address: SocketAddr, mark: Option<u32>) -> io::Result<(Socket, Socket)> {
+    let control = join(address, mark)?;
+    // The result is a socket's place in the order of binding. A datagram too short to load from
+    // gives zero.
+    let instruction = |code: u32, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut filter = [
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, DATA_MESSAGE),
+        instruction(libc::BPF_RET | libc::BPF_K, 0, 1),
+        instruction(libc::BPF_RET | libc::BPF_K, 0, 0),
+    ];
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    sockopt::set(
+        &control,
+        libc::SOL_SOCKET,
+        libc::SO_ATTACH_REUSEPORT_CBPF,
+        program,
+    )?;
+    Ok((control, join(address, mark)?))
+}
+
+fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
+    let socket = open(address)?;
+    socket.set_reuse_port(true)?;
+    sockopt::set_buffers(&socket, BUFFER_BYTES)?;
+    if let Some(mark) = mark {
+        socket.set_mark(mark)?;
+    }
+    if address.is_ipv4() {
+        sockopt::set(&socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
+        socket.set_recv_tos_v4(true)?;
+        // As the kernel's WireGuard, let routers fragment.
+        sockopt::set(
+            &socket,
+            libc::SOL_IP,
+            libc::IP_MTU_DISCOVER,
+            libc::IP_PMTUDISC_DONT,
+        )?;
+    } else {
+        sockopt::set(&socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+        socket.set_recv_tclass_v6(true)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, UdpSocket};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::PollSet;
+
+    fn next(sockets: &Sockets) -> (Vec<u8>, Received) {
+        let mut set = PollSet::default();
+        sockets.iter().for_each(|socket| _ = set.add(socket));
+        set.wait(Some(Duration::from_secs(10)));
+        let mut buffer = [0; 64];
+        let received = sockets
+            .iter()
+            .find_map(|socket| receive(socket, &mut buffer).ok());
+        let received = received.expect("no datagram came");
+        (buffer[..received.len].to_vec(), received)
+    }
+
+    #[test]
+    fn data_goes_to_the_lane_and_all_else_to_the_control_thread() {
+        let listener = Listener::bind(None, None).unwrap();
+        let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let messages: [&[u8]; 4] = [b"\x01\0\0\0hello", b"\x04\0\0\x01", b"\x04", b""];
+        for message in messages {
+            sender
+                .send_to(message, ("127.0.0.1", listener.port))
+                .unwrap();
+            assert_eq!(next(&listener.control).0, message);
+        }
+        sender
+            .send_to(b"\x04\0\0\0data", ("127.0.0.1", listener.port))
+            .unwrap();
+        assert_eq!(next(&listener.lane).0, b"\x04\0\0\0data");
+    }
+
+    #[test]
+    fn both_addresses_and_the_tos_travel_with_a_datagram() {
+        let [near, far] = [(); 2].map(|()| Listener::bind(None, None).unwrap());
+        let [source, destination]: [IpAddr; 2] = [[127, 0, 0, 2].into(), [127, 0, 0, 3].into()];
+        let to = Endpoint::new((destination, far.port).into(), Some(source));
+        near.lane.send(&to, 0x8a, b"hi").unwrap();
+        let (_, received) = next(&far.control);
+        let back = Endpoint::new((source, near.port).into(), Some(destination));
+        assert_eq!((received.from, received.tos), (back, 0x8a));
+    }
+
+    #[test]
+    fn a_source_address_that_is_gone_is_replaced() {
+        let [near, far] = [(); 2].map(|()| Listener::bind(None, None).unwrap());
+        let gone = Some([192, 0, 2, 77].into());
+        let to = Endpoint::new((Ipv4Addr::LOCALHOST, far.port).into(), gone);
+        near.control.send(&to, 0, b"hi").unwrap();
+        assert_eq!(next(&far.control).1.from.remote().ip(), Ipv4Addr::LOCALHOST);
+    }
+
+    #[test]
+    fn a_port_in_use_is_not_joined() {
+        let first = Listener::bind(None, None).unwrap();
+        let error = Listener::try_bind(Some(first.port), None).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::AddrInUse);
+    }
+}

@@ -1,0 +1,27 @@
+//! AF_XDP sockets: one on every receive queue of a port.
+
+mod descriptor;
+mod group;
+mod nic;
+
+use std::fmt;
+
+pub(crate) use group::{BindError, Group, QueueName};
+pub use nic::Nic;
+pub(crate) use nic::Queue;
+
+/// How frames pass between a driver and a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    ZeroCopy,
+    Copy,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ZeroCopy => "zero-copy",
+            Self::Copy => "copy",
+        })
+    }
+}

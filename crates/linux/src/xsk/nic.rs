@@ -1,0 +1,243 @@
+//! The rings of one port, as the lane works them.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use tightwire_engine::geometry::{FILL_RING, TX_RING};
+use tightwire_engine::{
+    ArenaId, Arrival, Arrivals, BATCH, Frame, Pool, Pools, PortId, QueueCounters, TunnelId, Via,
+};
+use tightwire_packet::ethernet;
+use xsk_rs::FrameDesc;
+
+use super::descriptor::descriptor;
+use super::group::Rings;
+use crate::xdp::{Kind, Tag};
+
+/// The first pause before a driver that took no frames is asked again. It doubles up to 0.2 s, so
+/// a link that is down costs nothing.
+const FIRST_RETRY: Duration = Duration::from_micros(50);
+const MAX_DOUBLINGS: u32 = 12;
+
+type Descriptors = [FrameDesc; BATCH];
+
+/// One socket. Only the first of a port transmits, which keeps the packets' order.
+pub(crate) struct Queue {
+    rings: Rings,
+    arena: ArenaId,
+    /// Frames in the fill ring, with the driver, or in the receive ring.
+    filled: usize,
+    received: u64,
+}
+
+impl Queue {
+    pub(super) fn new(rings: Rings, arena: ArenaId) -> Self {
+        Self {
+            rings,
+            arena,
+            filled: 0,
+            received: 0,
+        }
+    }
+
+    pub fn arena(&self) -> ArenaId {
+        self.arena
+    }
+
+    #[inline]
+    fn refill(&mut self, pool: &mut Pool, scratch: &mut Descriptors) {
+        while self.filled < FILL_RING {
+            let wanted = (FILL_RING - self.filled).min(BATCH);
+            let mut count = 0;
+            while count < wanted
+                && let Some(address) = pool.lend_free()
+            {
+                scratch[count] = descriptor(address, 0);
+                count += 1;
+            }
+            // SAFETY: the frames are this UMEM's, and the pool has lent them.
+            let produced = unsafe { self.rings.fill.produce(&scratch[..count]) };
+            self.filled += produced;
+            // The kernel reports late what it has taken, so the ring can seem full.
+            for frame in &scratch[produced..count] {
+                // SAFETY: the frame was lent above, and no ring has it.
+                unsafe { pool.completed(frame.addr()) };
+            }
+            if produced < wanted {
+                break;
+            }
+        }
+    }
+}
+
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the rings keep their socket open.
+        unsafe { BorrowedFd::borrow_raw(self.rings.rx.fd().as_raw_fd()) }
+    }
+}
+
+/// A port with a socket on each of its receive queues.
+pub struct Nic {
+    queues: Vec<Queue>,
+    virtual_nic: bool,
+    /// Takes turns, so that a flooded queue starves no other.
+    first_queue: usize,
+    scratch: Box<Descriptors>,
+    /// Lent to the transmit ring, and not in it yet.
+    outgoing: ArrayVec<FrameDesc, BATCH>,
+    /// Lent to the transmit ring, and not yet completed.
+    in_flight: usize,
+    /// Whether the transmit ring may hold frames that the driver has yet to take.
+    unsent: bool,
+    /// Attempts in a row at which it took none.
+    stalls: u32,
+}
+
+impl Nic {
+    /// `queues` are in the order of their numbers, from zero.
+    pub(crate) fn new(queues: Vec<Queue>, virtual_nic: bool) -> Self {
+        Self {
+            queues,
+            virtual_nic,
+            first_queue: 0,
+            scratch: Box::new([FrameDesc::default(); BATCH]),
+            outgoing: ArrayVec::new(),
+            in_flight: 0,
+            unsent: false,
+            stalls: 0,
+        }
+    }
+
+    pub(crate) fn queues(&self) -> &[Queue] {
+        &self.queues
+    }
+
+    #[inline]
+    pub(crate) fn receive(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) {
+        let (later, sooner) = self.queues.split_at_mut(self.first_queue);
+        for queue in sooner.iter_mut().chain(later) {
+            let room = &mut self.scratch[..arrivals.remaining_capacity()];
+            // SAFETY: the descriptors are only written to.
+            let count = unsafe { queue.rings.rx.consume(room) };
+            if count == 0 {
+                continue;
+            }
+            queue.filled -= count;
+            queue.received += count as u64;
+            let mut frames = ArrayVec::<Frame, BATCH>::new();
+            for packet in &room[..count] {
+                let (address, len) = (packet.addr(), packet.lengths().data());
+                // SAFETY: the ring returns each frame that `refill` lent it, once.
+                let frame = unsafe { pools[queue.arena].received(address, len) };
+                // Another core wrote these frames, so let the misses overlap.
+                frame.prefetch_headers();
+                frames.push(frame);
+            }
+            for frame in frames {
+                match arrival(frame, self.virtual_nic) {
+                    Ok(arrival) => arrivals.push(arrival),
+                    Err(frame) => pools.put(frame),
+                }
+            }
+        }
+        if !arrivals.is_empty() {
+            self.first_queue = (self.first_queue + 1) % self.queues.len();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn transmit(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
+        if self.outgoing.is_full() || self.in_flight == TX_RING {
+            self.send(pools);
+            if self.outgoing.is_full() || self.in_flight == TX_RING {
+                return Err(frame);
+            }
+        }
+        let (address, len) = pools[self.queues[0].arena].lend(frame);
+        self.outgoing.push(descriptor(address, len));
+        self.in_flight += 1;
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, pools: &mut Pools) {
+        if self.in_flight > 0 {
+            self.send(pools);
+        }
+        for queue in &mut self.queues {
+            queue.refill(&mut pools[queue.arena], &mut self.scratch);
+        }
+    }
+
+    /// When `flush` has to be called again, if no packet comes before.
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        self.unsent
+            .then(|| FIRST_RETRY * (1 << self.stalls.min(MAX_DOUBLINGS)))
+    }
+
+    pub(crate) fn counters(&self, port: PortId) -> impl Iterator<Item = QueueCounters> {
+        self.queues.iter().map(move |queue| QueueCounters {
+            port,
+            received: queue.received,
+            overflowed: (queue.rings.rx.fd().xdp_statistics())
+                .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped()),
+        })
+    }
+
+    /// Submits what is queued, has the driver take it, and frees the frames that have left.
+    fn send(&mut self, pools: &mut Pools) {
+        let Queue { rings, arena, .. } = &mut self.queues[0];
+        // SAFETY: the frames are this UMEM's, and the pool has lent them.
+        if unsafe { rings.tx.produce(&self.outgoing) } > 0 {
+            self.outgoing.clear();
+            self.unsent = true;
+        }
+        let mut free = rings.tx.nb_free_exact();
+        // In copy mode a call sends only so many frames, and stops at one that the link drops.
+        while self.unsent && rings.tx.needs_wakeup() {
+            // What a port that is gone refuses stays in the ring, like what a busy one does.
+            let _ = rings.tx.wakeup();
+            let before = std::mem::replace(&mut free, rings.tx.nb_free_exact());
+            self.stalls = if free == before {
+                self.stalls.saturating_add(1)
+            } else {
+                0
+            };
+            if free == before || free as usize == TX_RING {
+                break;
+            }
+        }
+        self.unsent = (free as usize) < TX_RING || !self.outgoing.is_empty();
+
+        loop {
+            // SAFETY: the descriptors are only written to.
+            let count = unsafe { rings.completions.consume(&mut self.scratch[..]) };
+            for frame in &self.scratch[..count] {
+                // SAFETY: the ring returns each frame that `transmit` lent it, once.
+                unsafe { pools[*arena].completed(frame.addr()) };
+            }
+            self.in_flight -= count;
+            if count < BATCH {
+                break;
+            }
+        }
+    }
+}
+
+/// Reads the XDP program's finding. A frame without one is not from our program.
+#[inline(always)]
+fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<Arrival, Frame> {
+    let Some(tag) = Tag::read(&frame) else {
+        return Err(frame);
+    };
+    frame.skip(ethernet::HEADER_LEN);
+    let via = match tag.kind {
+        Kind::Plain => Via::PortPlain { virtual_nic },
+        Kind::Sealed => Via::PortSealed,
+    };
+    let tunnel = TunnelId(tag.tunnel);
+    Ok(Arrival { frame, tunnel, via })
+}
