@@ -12,5 +12,6 @@ mod lifecycle;
 mod paths;
 mod rig;
 mod sessions;
+mod settings;
 mod topologies;
 mod traffic;

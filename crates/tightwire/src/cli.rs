@@ -1,0 +1,89 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use tightwire_config::{Overrides, Threading};
+
+/// A WireGuard gateway on AF_XDP.
+#[derive(Parser)]
+#[command(name = "tightwire", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the gateway in the foreground, with a tunnel for each file
+    Up {
+        /// TOML configuration
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        dataplane: DataplaneFlags,
+    },
+    /// Stop a tunnel if it runs, and remove all that it set up, the leak guard too
+    Down {
+        /// The tunnel
+        #[arg(value_parser = tunnel_name)]
+        name: String,
+    },
+    /// Validate a file and print its effective settings, without secrets or side effects
+    Check {
+        /// TOML configuration
+        file: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a running tunnel's status; fails until it is ready to forward
+    Show {
+        /// The tunnel [default: all]
+        #[arg(value_parser = tunnel_name)]
+        name: Option<String>,
+        /// Print JSON: an object, or without NAME a list of them
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a new private key
+    Genkey,
+    /// Read a private key from standard input, and print its public key
+    Pubkey,
+    /// Print a new preshared key
+    Genpsk,
+    /// Send real traffic between two gateways in throw-away namespaces; needs root
+    Demo,
+}
+
+/// Each replaces the `[dataplane]` key of its name.
+#[derive(Args)]
+pub struct DataplaneFlags {
+    /// NICs to accelerate, as in lan0,wan0
+    #[arg(long, value_delimiter = ',', value_name = "NIC")]
+    ports: Option<Vec<String>>,
+    /// auto, single or pipeline
+    #[arg(long)]
+    threading: Option<Threading>,
+    /// CPUs for the lane and then its workers, as in 2,3,4
+    #[arg(long, value_delimiter = ',', value_name = "CPU")]
+    cpus: Option<Vec<usize>>,
+}
+
+impl From<DataplaneFlags> for Overrides {
+    fn from(flags: DataplaneFlags) -> Self {
+        Self {
+            ports: flags.ports,
+            threading: flags.threading,
+            cpus: flags.cpus,
+        }
+    }
+}
+
+/// The name becomes part of a path, so it is checked first.
+fn tunnel_name(text: &str) -> Result<String, String> {
+    match tightwire_config::check_interface_name(text) {
+        Ok(_) => Ok(text.to_owned()),
+        Err(error) => Err(format!("{error}; give the tunnel's name, not its file")),
+    }
+}

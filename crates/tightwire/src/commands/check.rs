@@ -1,0 +1,173 @@
+//! `check`. The fields' names are JSON that users rely on.
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use serde::Serialize;
+use tightwire_config::{self as config, Overrides};
+
+use super::peer_heading;
+use crate::Failure;
+use crate::terminal::{self, list};
+
+pub fn check(file: PathBuf, json: bool) -> Result<(), Failure> {
+    let config = config::load(&[file], &Overrides::default())?;
+    config.warnings.iter().for_each(terminal::warn);
+    let settings = Settings {
+        tunnel: config.tunnels.into_iter().next().map(Tunnel::from),
+        dataplane: config.dataplane.into(),
+    };
+    if json {
+        terminal::print_json(&settings)
+    } else {
+        terminal::print(settings.to_string())
+    }
+}
+
+/// A file's settings without its secrets. `None` is left to start-up.
+#[derive(Serialize)]
+struct Settings {
+    #[serde(flatten)]
+    tunnel: Option<Tunnel>,
+    dataplane: Dataplane,
+}
+
+#[derive(Serialize)]
+struct Tunnel {
+    name: String,
+    public_key: String,
+    /// Zero lets the kernel choose.
+    listen_port: u16,
+    address: Vec<IpNet>,
+    mtu: Option<u16>,
+    table: String,
+    fwmark: Option<u32>,
+    leak_guard: bool,
+    peers: Vec<Peer>,
+}
+
+#[derive(Serialize)]
+struct Peer {
+    name: Option<String>,
+    public_key: String,
+    has_preshared_key: bool,
+    endpoint: Option<String>,
+    allowed_ips: Vec<IpNet>,
+    persistent_keepalive: Option<u16>,
+}
+
+#[derive(Serialize)]
+struct Dataplane {
+    ports: Vec<String>,
+    threading: String,
+    cpus: Option<Vec<usize>>,
+    xdp: String,
+}
+
+impl From<config::Tunnel> for Tunnel {
+    fn from(tunnel: config::Tunnel) -> Self {
+        Self {
+            public_key: tunnel.private_key.public_key().to_base64(),
+            listen_port: tunnel.listen_port.unwrap_or(0),
+            mtu: tunnel.mtu,
+            table: tunnel.table.to_string(),
+            fwmark: tunnel.mark(),
+            leak_guard: tunnel.leak_guard,
+            name: tunnel.name,
+            address: tunnel.addresses,
+            peers: tunnel.peers.into_iter().map(Peer::from).collect(),
+        }
+    }
+}
+
+impl From<config::Peer> for Peer {
+    fn from(peer: config::Peer) -> Self {
+        Self {
+            name: peer.name,
+            public_key: peer.public_key.to_base64(),
+            has_preshared_key: peer.preshared_key.is_some(),
+            endpoint: peer.endpoint.map(|endpoint| endpoint.to_string()),
+            allowed_ips: peer.allowed_ips,
+            persistent_keepalive: peer.persistent_keepalive,
+        }
+    }
+}
+
+impl From<config::Dataplane> for Dataplane {
+    fn from(dataplane: config::Dataplane) -> Self {
+        Self {
+            ports: dataplane.ports,
+            threading: dataplane.threading.to_string(),
+            cpus: dataplane.cpus,
+            xdp: dataplane.xdp.to_string(),
+        }
+    }
+}
+
+fn or(value: Option<impl Display>, absent: &str) -> String {
+    value.map_or_else(|| absent.into(), |value| value.to_string())
+}
+
+impl Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(tunnel) = &self.tunnel {
+            writeln!(f, "{tunnel}")?;
+        }
+        write!(f, "{}", self.dataplane)?;
+        let mut peers = self.tunnel.iter().flat_map(|tunnel| &tunnel.peers);
+        peers.try_for_each(|peer| write!(f, "\n{peer}"))
+    }
+}
+
+impl Display for Tunnel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let port = Some(self.listen_port).filter(|&port| port != 0);
+        let mark = self.fwmark.map(|mark| format!("{mark:#x}"));
+        writeln!(f, "interface: {}", self.name)?;
+        writeln!(f, "  public key: {}", self.public_key)?;
+        writeln!(f, "  listening port: {}", or(port, "any free one"))?;
+        writeln!(f, "  address: {}", list(&self.address))?;
+        writeln!(f, "  mtu: {}", or(self.mtu, "the route's MTU less 80"))?;
+        writeln!(f, "  table: {}", self.table)?;
+        writeln!(f, "  fwmark: {}", or(mark, "off"))?;
+        writeln!(
+            f,
+            "  leak guard: {}",
+            if self.leak_guard { "on" } else { "off" }
+        )
+    }
+}
+
+impl Display for Dataplane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "dataplane:")?;
+        writeln!(f, "  ports: {}", list(&self.ports))?;
+        writeln!(f, "  threading: {}", self.threading)?;
+        writeln!(
+            f,
+            "  cpus: {}",
+            or(self.cpus.as_ref().map(list), "not pinned")
+        )?;
+        writeln!(f, "  xdp: {}", self.xdp)
+    }
+}
+
+impl Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{}",
+            peer_heading(&self.public_key, self.name.as_deref())
+        )?;
+        if self.has_preshared_key {
+            writeln!(f, "  preshared key: (hidden)")?;
+        }
+        writeln!(f, "  endpoint: {}", or(self.endpoint.as_ref(), "(none)"))?;
+        writeln!(f, "  allowed ips: {}", list(&self.allowed_ips))?;
+        if let Some(seconds) = self.persistent_keepalive {
+            writeln!(f, "  persistent keepalive: every {seconds} s")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,23 @@
+//! The commands that end by themselves.
+
+mod check;
+mod demo;
+mod down;
+mod keys;
+mod show;
+
+pub use check::check;
+pub use demo::demo;
+pub use down::down;
+pub use keys::{genkey, genpsk, pubkey};
+pub use show::show;
+
+use crate::terminal::escape;
+
+/// The first line of a peer's paragraph.
+fn peer_heading(public_key: &str, name: Option<&str>) -> String {
+    match name {
+        Some(name) => format!("peer: {public_key} ({})", escape(name)),
+        None => format!("peer: {public_key}"),
+    }
+}

@@ -1,0 +1,123 @@
+//! Keeps the lane told of the way to each peer of a tunnel.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::net::IpAddr;
+
+use tightwire_engine::{LaneHandle, Path, Update};
+use tightwire_linux::netlink::Flow;
+use tightwire_linux::routing::EndpointRoute;
+use tightwire_protocol::{Endpoint, PeerId};
+
+use super::router::Router;
+use super::tunnel::Identity;
+
+/// Busy peers to ask Linux about each second: about 10 ms of work. The others wait their turn.
+const CHECK_BUDGET: usize = 1024;
+
+pub struct PeerRoutes {
+    tunnel: Identity,
+    /// By peer.
+    entries: Vec<Option<Box<Entry>>>,
+    /// Each at most once.
+    in_use: VecDeque<PeerId>,
+}
+
+struct Entry {
+    endpoint: Endpoint,
+    route: EndpointRoute,
+    /// What the lane has been told.
+    path: Option<Path>,
+    is_in_use: bool,
+}
+
+impl PeerRoutes {
+    pub fn new(tunnel: Identity, peers: usize) -> Self {
+        Self {
+            tunnel,
+            entries: (0..peers).map(|_| None).collect(),
+            in_use: VecDeque::new(),
+        }
+    }
+
+    /// Always tells the lane, which forgets a path when the peer moves, even there and back.
+    pub fn set_endpoint(
+        &mut self,
+        peer: PeerId,
+        endpoint: Endpoint,
+        router: &mut Router,
+        lane: &LaneHandle,
+    ) {
+        let flow = Flow {
+            source: endpoint.local(),
+            source_port: self.tunnel.listen_port,
+            destination: endpoint.remote(),
+            mark: self.tunnel.mark,
+        };
+        let slot = &mut self.entries[peer.0 as usize];
+        let entry = Entry {
+            endpoint,
+            route: router.ask(flow),
+            path: None,
+            is_in_use: slot.as_ref().is_some_and(|old| old.is_in_use),
+        };
+        slot.insert(Box::new(entry))
+            .publish(self.tunnel, peer, router, lane);
+    }
+
+    pub fn note_use(&mut self, peer: PeerId) {
+        if let Some(entry) = &mut self.entries[peer.0 as usize]
+            && !std::mem::replace(&mut entry.is_in_use, true)
+        {
+            self.in_use.push_back(peer);
+        }
+    }
+
+    /// After routes have changed, Linux is asked again. Otherwise its answers still hold.
+    pub fn refresh(&mut self, ask_again: bool, router: &mut Router, lane: &LaneHandle) {
+        for (entry, peer) in self.entries.iter_mut().zip((0..).map(PeerId)) {
+            let Some(entry) = entry else { continue };
+            if ask_again {
+                entry.route = router.ask(entry.route.flow());
+            }
+            entry.publish(self.tunnel, peer, router, lane);
+        }
+    }
+
+    /// A learnt path MTU sends no event, and Linux does not see which neighbours we use.
+    pub fn check_those_in_use(&mut self, router: &mut Router, lane: &LaneHandle) {
+        for peer in self.in_use.drain(..self.in_use.len().min(CHECK_BUDGET)) {
+            let Some(entry) = &mut self.entries[peer.0 as usize] else {
+                continue;
+            };
+            entry.is_in_use = false;
+            entry.route = router.ask(entry.route.flow());
+            entry.publish(self.tunnel, peer, router, lane);
+            if let (Some(Path::Port(_)), Some(neighbour)) = (&entry.path, entry.route.neighbour()) {
+                router.keep_fresh(neighbour);
+            }
+        }
+    }
+
+    /// The peers that have reached us at an address that the host no longer has.
+    pub fn with_lost_source(&self, local: &BTreeSet<IpAddr>) -> impl Iterator<Item = PeerId> {
+        let entries = self.entries.iter().zip((0..).map(PeerId));
+        entries.filter_map(|(entry, peer)| {
+            let source = entry.as_ref()?.endpoint.local()?;
+            (!local.contains(&source)).then_some(peer)
+        })
+    }
+}
+
+impl Entry {
+    fn publish(&mut self, tunnel: Identity, peer: PeerId, router: &Router, lane: &LaneHandle) {
+        let path = router.path(&self.route, tunnel.device);
+        if self.path.as_ref() != Some(&path) {
+            self.path = Some(path.clone());
+            lane.send(Update::Path(
+                tunnel.id,
+                peer,
+                Box::new((self.endpoint, path)),
+            ));
+        }
+    }
+}

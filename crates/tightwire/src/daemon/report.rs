@@ -1,0 +1,75 @@
+//! Gathers a tunnel's status from the lane, the ports and the protocol.
+
+use tightwire_crypto::Backend;
+use tightwire_engine::{self as engine, Cause};
+use tightwire_linux::PortStatus;
+use tightwire_protocol::PeerId;
+
+use super::router::Router;
+use super::threads::Layout;
+use super::tunnel::Tunnel;
+use crate::status::{Directions, Packets, Peer, Port, Status};
+
+pub fn status(tunnel: &Tunnel, lane: &engine::Status, router: &Router, layout: &Layout) -> Status {
+    let counters = &lane.tunnels[usize::from(tunnel.identity.id.0)];
+    let handshakes = tunnel.protocol.counters();
+    let drops = (Cause::ALL.iter())
+        .map(|&cause| (cause.name(), counters.drops(cause)))
+        .chain(handshakes.drops())
+        .chain([("handshake_send_failed", tunnel.send_failures)]);
+    let owned = |(name, count): (&str, u64)| (name.to_owned(), count);
+    let directions = |counts: engine::Directions| Directions {
+        encrypted: counts.encrypted,
+        decrypted: counts.decrypted,
+    };
+    Status {
+        name: tunnel.name.clone(),
+        public_key: tunnel.protocol.public_key().to_base64(),
+        listen_port: tunnel.identity.listen_port,
+        fwmark: tunnel.identity.mark,
+        mtu: tunnel.mtu,
+        threading: layout.threading().to_string(),
+        workers: layout.workers,
+        crypto: Backend::best().name().into(),
+        ports: router.ports().map(|status| port(status, lane)).collect(),
+        packets: Packets {
+            fast: directions(counters.fast),
+            kernel: directions(counters.kernel),
+        },
+        handshakes: handshakes.totals().map(owned).collect(),
+        drops: drops.map(owned).collect(),
+        peers: peers(tunnel).collect(),
+    }
+}
+
+fn port(status: &PortStatus, lane: &engine::Status) -> Port {
+    let queues = lane
+        .queues
+        .iter()
+        .filter(|queue| Some(queue.port) == status.id);
+    Port {
+        name: status.name.clone(),
+        path: status.mode.map_or("kernel".into(), |mode| mode.to_string()),
+        reason: status.reason.clone(),
+        queues: status.queues,
+        rx_packets: queues.clone().map(|queue| queue.received).collect(),
+        rx_overflows: queues.map(|queue| queue.overflowed).collect(),
+    }
+}
+
+fn peers(tunnel: &Tunnel) -> impl Iterator<Item = Peer> {
+    let labels = tunnel.peers.iter().zip((0..).map(PeerId));
+    labels.filter_map(|(label, id)| {
+        let state = tunnel.protocol.peer_status(id)?;
+        Some(Peer {
+            name: label.name.clone(),
+            public_key: label.public_key.to_base64(),
+            endpoint: state.endpoint.map(|endpoint| endpoint.remote()),
+            allowed_ips: label.allowed_ips.clone(),
+            latest_handshake: state.latest_handshake.map_or(0, |at| at.as_secs()),
+            rx_bytes: state.rx_bytes,
+            tx_bytes: state.tx_bytes,
+            persistent_keepalive: label.persistent_keepalive,
+        })
+    })
+}

@@ -1,0 +1,37 @@
+//! Why a command failed, and the cure.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// It also crosses the control socket.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: String,
+    pub cure: Option<String>,
+}
+
+impl Failure {
+    pub fn new(cause: impl Display, cure: impl Display) -> Self {
+        Self::with_optional_cure(cause, Some(&cure.to_string()))
+    }
+
+    pub fn with_optional_cure(cause: impl Display, cure: Option<&str>) -> Self {
+        Self {
+            cause: cause.to_string(),
+            cure: cure.map(str::to_owned),
+        }
+    }
+}
+
+impl From<tightwire_config::Error> for Failure {
+    fn from(error: tightwire_config::Error) -> Self {
+        Self::with_optional_cure(&error, error.help())
+    }
+}
+
+impl From<tightwire_linux::Error> for Failure {
+    fn from(error: tightwire_linux::Error) -> Self {
+        Self::with_optional_cure(&error, error.help())
+    }
+}

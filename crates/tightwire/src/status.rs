@@ -1,0 +1,62 @@
+//! What `show` reports. The fields' names are JSON that users rely on.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub public_key: String,
+    pub listen_port: u16,
+    pub fwmark: Option<u32>,
+    pub mtu: u16,
+    pub threading: String,
+    pub workers: usize,
+    pub crypto: String,
+    pub ports: Vec<Port>,
+    pub packets: Packets,
+    pub handshakes: BTreeMap<String, u64>,
+    pub drops: BTreeMap<String, u64>,
+    pub peers: Vec<Peer>,
+}
+
+/// The tunnels of a process share its ports, and so these counters.
+#[derive(Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub path: String,
+    pub reason: Option<String>,
+    pub queues: u32,
+    /// By queue.
+    pub rx_packets: Vec<u64>,
+    /// By queue: lost before the lane saw them.
+    pub rx_overflows: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Packets {
+    pub fast: Directions,
+    pub kernel: Directions,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Directions {
+    pub encrypted: u64,
+    pub decrypted: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Peer {
+    pub name: Option<String>,
+    pub public_key: String,
+    pub endpoint: Option<SocketAddr>,
+    pub allowed_ips: Vec<IpNet>,
+    /// Unix time, or zero for never.
+    pub latest_handshake: u64,
+    pub rx_bytes: u64,
+    pub tx_bytes: u64,
+    pub persistent_keepalive: Option<u16>,
+}
