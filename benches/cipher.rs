@@ -1,6 +1,7 @@
 //! Batch seal and open on each back end, against aws-lc-rs packet by packet.
 //!
 //! Packets lie in frames as they do in the engine, and stay in the cache. Both sides work in place.
+//! In a row's name, `x16` means batches of 16 packets.
 
 mod support;
 
@@ -15,6 +16,7 @@ use tightwire_crypto::{Backend, Cipher, Job, Key, MAX_BATCH, TAG_LEN};
 
 use crate::support::{RatioTable, Sample};
 
+/// A jumbo packet gets several in a row.
 const FRAME_LEN: usize = 2048;
 
 /// The driver's headroom and an Ethernet header.
@@ -26,46 +28,51 @@ const IMIX: &[usize] = &[48, 48, 48, 48, 48, 48, 48, 576, 576, 576, 576, 1424];
 /// Different batches in turn, so that the branch predictor cannot learn one order of lengths.
 const LAYOUTS: usize = 64;
 
+const LENGTHS: [(&str, &[usize]); 6] = [
+    ("48 B", &[48]),
+    ("128 B", &[128]),
+    ("576 B", &[576]),
+    ("IMIX", IMIX),
+    ("1424 B", &[1424]),
+    ("8928 B", &[8928]),
+];
+
+/// Five and nine leave the most Poly1305 lanes idle.
+const BATCH_SIZES: [usize; 6] = [MAX_BATCH, 16, 9, 5, 3, 1];
+
+/// Acknowledgements, and now and then a jumbo packet that has no equal in its batch.
+const RARE_JUMBO: [usize; 16] = {
+    let mut lengths = [48; 16];
+    lengths[0] = 8928;
+    lengths
+};
+
 struct Case {
-    name: &'static str,
+    name: String,
     lengths: &'static [usize],
     packets: usize,
     keys: usize,
 }
 
-const CASES: [Case; 9] = [
-    Case::full("48 B", &[48]),
-    Case::full("128 B", &[128]),
-    Case::full("576 B", &[576]),
-    Case::full("IMIX", IMIX),
-    Case::full("1424 B", &[1424]),
-    Case {
-        keys: MAX_BATCH,
-        ..Case::full("48 B, 64 keys", &[48])
-    },
-    Case {
-        keys: MAX_BATCH,
-        ..Case::full("IMIX, 64 keys", IMIX)
-    },
-    Case {
-        packets: 4,
-        ..Case::full("IMIX, 4 packets", IMIX)
-    },
-    Case {
-        packets: 1,
-        ..Case::full("IMIX, 1 packet", IMIX)
-    },
-];
-
-impl Case {
-    const fn full(name: &'static str, lengths: &'static [usize]) -> Case {
-        Case {
-            name,
-            lengths,
-            packets: MAX_BATCH,
-            keys: 1,
-        }
-    }
+fn cases() -> Vec<Case> {
+    let case = |(name, lengths): (&str, &'static [usize]), packets, keys| Case {
+        name: match keys {
+            1 => format!("{name} x{packets}"),
+            _ => format!("{name} x{packets}, {keys} keys"),
+        },
+        lengths,
+        packets,
+        keys,
+    };
+    let grid = BATCH_SIZES
+        .into_iter()
+        .flat_map(|packets| LENGTHS.map(|lengths| case(lengths, packets, 1)));
+    grid.chain([
+        case(("48 B", &[48]), MAX_BATCH, MAX_BATCH),
+        case(("IMIX", IMIX), MAX_BATCH, MAX_BATCH),
+        case(("rare jumbo", &RARE_JUMBO), 16, 1),
+    ])
+    .collect()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,23 +81,14 @@ enum Operation {
     Open,
 }
 
-#[derive(Clone)]
-#[repr(align(2048))]
-struct Frame([u8; FRAME_LEN]);
-
-impl Frame {
-    fn message(&mut self, len: usize) -> &mut [u8] {
-        &mut self.0[TEXT_START..][..len + TAG_LEN]
-    }
-}
-
 /// One case on one implementation: a back end, or else the bare library.
 struct Workload {
     cipher: Option<Cipher>,
     /// For each frame, which of `keys` it has.
     key_indices: Vec<usize>,
     keys: Vec<(Key, LessSafeKey)>,
-    frames: Vec<Frame>,
+    memory: Vec<u8>,
+    frame_len: usize,
     layouts: Vec<Vec<usize>>,
     packets: usize,
     turn: usize,
@@ -106,22 +104,30 @@ impl Workload {
             (Key::new(&bytes), LessSafeKey::new(key))
         });
         let keys = keys.collect();
-        let mut frames = vec![Frame([0; FRAME_LEN]); MAX_BATCH];
-        frames
-            .iter_mut()
-            .for_each(|frame| rng.fill_bytes(&mut frame.0));
+        let longest = case.lengths.iter().max().unwrap();
+        let frame_len = (TEXT_START + longest + TAG_LEN).next_multiple_of(FRAME_LEN);
+        // Whole batches only.
+        let frame_count = MAX_BATCH / case.packets * case.packets;
         let mut length = || *case.lengths.choose(&mut rng).unwrap();
-        Workload {
+        let layouts = (0..LAYOUTS)
+            .map(|_| (0..frame_count).map(|_| length()).collect())
+            .collect();
+        let mut workload = Workload {
             cipher: backend.map(|backend| Cipher::with_backend(backend).unwrap()),
-            key_indices: (0..MAX_BATCH).map(|i| i % case.keys).collect(),
+            key_indices: (0..frame_count).map(|i| i % case.keys).collect(),
             keys,
-            frames,
-            layouts: (0..LAYOUTS)
-                .map(|_| (0..MAX_BATCH).map(|_| length()).collect())
-                .collect(),
+            memory: vec![0; frame_count * frame_len + FRAME_LEN],
+            frame_len,
+            layouts,
             packets: case.packets,
             turn: 0,
-        }
+        };
+        rng.fill_bytes(aligned(&mut workload.memory));
+        workload
+    }
+
+    fn frame_count(&self) -> usize {
+        self.key_indices.len()
     }
 
     /// Times one operation on all frames. Opening needs sealed packets, and makes them off the clock.
@@ -130,15 +136,19 @@ impl Workload {
         if operation == Operation::Open {
             self.run(Operation::Seal);
         }
-        Sample::of(MAX_BATCH, || self.run(operation))
+        Sample::of(self.frame_count(), || self.run(operation))
     }
 
     fn run(&mut self, operation: Operation) {
         let lengths = &self.layouts[self.turn % LAYOUTS];
         let first_counter = (self.turn * MAX_BATCH) as u64;
-        let mut packets = (self.frames.iter_mut().zip(lengths).zip(&self.key_indices))
+        let frames = aligned(&mut self.memory).chunks_exact_mut(self.frame_len);
+        let mut packets = (frames.zip(lengths).zip(&self.key_indices))
             .zip(first_counter..)
-            .map(|(((frame, &len), &key), counter)| (&self.keys[key], counter, frame.message(len)));
+            .map(|(((frame, &len), &key), counter)| {
+                let message = &mut frame[TEXT_START..][..len + TAG_LEN];
+                (&self.keys[key], counter, message)
+            });
         let Some(cipher) = &mut self.cipher else {
             return packets
                 .for_each(|(key, counter, message)| bare(operation, &key.1, counter, message));
@@ -154,6 +164,12 @@ impl Workload {
             }
         }
     }
+}
+
+/// The frames in `memory`, which has one to spare.
+fn aligned(memory: &mut [u8]) -> &mut [u8] {
+    let (start, len) = (memory.as_ptr().align_offset(FRAME_LEN), memory.len());
+    &mut memory[start..][..len - FRAME_LEN]
 }
 
 fn bare(operation: Operation, key: &LessSafeKey, counter: u64, message: &mut [u8]) {
@@ -174,11 +190,7 @@ fn assert_same_output(case: &Case, backend: Backend, operation: Operation) {
     for _ in 0..LAYOUTS {
         ours.sample(operation);
         theirs.sample(operation);
-        let same = ours
-            .frames
-            .iter()
-            .zip(&theirs.frames)
-            .all(|(a, b)| a.0 == b.0);
+        let same = aligned(&mut ours.memory) == aligned(&mut theirs.memory);
         assert!(same, "{backend} differs from aws-lc-rs on {}", case.name);
     }
 }
@@ -191,15 +203,20 @@ fn main() {
         .nresamples(10_000)
         .configure_from_args();
     let mut table = RatioTable::new("aws-lc-rs");
-    let contenders = || Backend::available().map(Some).chain([None]);
+    let cases = cases();
+    // The portable back end is the library itself, so it has rows only where there is no other.
+    let backends = Backend::available()
+        .filter(|&backend| backend != Backend::Portable || backend == Backend::best());
+    let contenders: Vec<_> = backends.map(Some).chain([None]).collect();
     for (verb, operation) in [("seal", Operation::Seal), ("open", Operation::Open)] {
         let mut group = criterion.benchmark_group(verb);
-        group.throughput(Throughput::Elements(MAX_BATCH as u64));
-        for (backend, case) in
-            contenders().flat_map(|backend| CASES.iter().map(move |case| (backend, case)))
+        for (backend, case) in contenders
+            .iter()
+            .flat_map(|&backend| cases.iter().map(move |case| (backend, case)))
         {
             let name = backend.map_or("aws-lc-rs", Backend::name);
             let mut workload = Workload::new(case, backend);
+            group.throughput(Throughput::Elements(workload.frame_count() as u64));
             // A filter on the command line selects the table's rows too.
             let mut is_selected = false;
             group.bench_function(format!("{name}/{}", case.name), |bencher| {

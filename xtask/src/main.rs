@@ -1,5 +1,6 @@
 //! `cargo xtask`: set-up, test and benchmark commands. Each first installs what it lacks.
 
+mod avx512;
 mod bench;
 mod bpf_toolchain;
 mod cache;
@@ -41,6 +42,15 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
+    /// Run the cipher's tests on an emulated CPU with AVX-512
+    Avx512 {
+        /// The cargo profile; `test` adds overflow checks
+        #[arg(long, default_value = "release")]
+        profile: String,
+        /// Filters and options for the test binary
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        filter: Vec<String>,
+    },
     /// Send traffic through two gateways in throw-away namespaces, as root
     Demo {
         /// Options for `tightwire demo`
@@ -63,6 +73,7 @@ fn main() -> ExitCode {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Test { filter } => test::run(&filter),
+        Task::Avx512 { profile, filter } => avx512::run(&profile, &filter),
         Task::Demo { arguments } => demo(&arguments),
         Task::Bench {
             benchmark,

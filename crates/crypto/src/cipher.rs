@@ -49,7 +49,7 @@ impl Cipher {
     /// If a job's destination is not exactly one tag longer than its text.
     pub fn seal<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) {
         let mut jobs = jobs.into_iter();
-        let Some(simd) = &mut self.simd else {
+        let Some(simd) = self.simd_for(&jobs) else {
             return jobs.for_each(|mut job| library::seal(&mut job));
         };
         loop {
@@ -70,7 +70,7 @@ impl Cipher {
     #[must_use]
     pub fn open<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) -> u64 {
         let jobs = jobs.into_iter().take(MAX_BATCH);
-        let Some(simd) = &mut self.simd else {
+        let Some(simd) = self.simd_for(&jobs) else {
             return jobs.enumerate().fold(0, |authentic, (i, mut job)| {
                 authentic | u64::from(library::open(&mut job)) << i
             });
@@ -78,6 +78,13 @@ impl Cipher {
         let mut batch = ArrayVec::<_, MAX_BATCH>::new();
         batch.extend(jobs);
         simd.open(&mut batch)
+    }
+
+    /// `None` also if `jobs` is known to be too few, so that a lone packet pays for no batch.
+    #[inline]
+    fn simd_for(&mut self, jobs: &impl Iterator) -> Option<&mut Simd> {
+        let at_most = jobs.size_hint().1.unwrap_or(MAX_BATCH);
+        self.simd.as_mut().filter(|simd| simd.takes(at_most))
     }
 }
 

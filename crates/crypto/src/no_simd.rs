@@ -18,6 +18,10 @@ impl Simd {
         None
     }
 
+    pub(crate) fn takes(&self, _: usize) -> bool {
+        match *self {}
+    }
+
     pub(crate) fn seal(&mut self, _: &mut [Job<'_>]) {
         match *self {}
     }

@@ -166,28 +166,6 @@ impl Batch {
         self.ciphertext[self.count..][..WIDEST_GROUP].fill(ciphertext);
     }
 
-    /// Fills `blocks`, and returns how many there are.
-    ///
-    /// An empty text gets a block too. So `n` blocks in a row span at most `n` slots, and one vector
-    /// from a column holds the values for all of them.
-    #[inline(always)]
-    pub(super) fn list_blocks(&mut self) -> usize {
-        const RUN: usize = 8;
-        let mut total = 0;
-        for (slot, &len) in (0..).zip(&self.len[..self.count]) {
-            let count = (len as usize).div_ceil(BLOCK_LEN).max(1);
-            // A run is one vector store. The next packet overwrites what it wrote in excess.
-            for first in (0..count).step_by(RUN) {
-                let start = slot + (first * BLOCK_LEN) as u32;
-                let run: [Block; RUN] =
-                    std::array::from_fn(|i| Block(start + (i * BLOCK_LEN) as u32));
-                self.blocks[total + first..][..RUN].copy_from_slice(&run);
-            }
-            total += count;
-        }
-        total
-    }
-
     /// # Safety
     /// The batch was loaded for sealing, and its buffers are still borrowed.
     pub(super) unsafe fn write_tags(&self) {

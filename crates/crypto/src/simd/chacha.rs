@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
-use super::batch::{BLOCK_LEN, Batch, Block, Column};
+use super::batch::{BLOCK_LEN, Batch, Block, Column, WIDEST};
 
 /// "expand 32-byte k".
 const CONSTANTS: [u32; 4] = [0x6170_7865, 0x3320_646e, 0x7962_2d32, 0x6b20_6574];
@@ -66,7 +66,8 @@ pub(super) unsafe fn derive_one_time_keys<W: Words, const STATES: usize>(batch: 
 /// The CPU has `W`'s instruction set, and the batch's buffers are still borrowed.
 #[inline(always)]
 pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut Batch) {
-    let total = batch.list_blocks();
+    // SAFETY: the caller vouches for the CPU.
+    let total = unsafe { list_blocks::<W>(batch) };
     let mut done = 0;
     while done < total {
         // SAFETY: the caller vouches for CPU and buffers, and each state starts at a listed block.
@@ -80,6 +81,31 @@ pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut 
             }
         }
     }
+}
+
+/// Fills `blocks`, and returns how many there are.
+///
+/// An empty text gets a block too. So `n` blocks in a row span at most `n` slots, and one vector
+/// from a column holds the values for all of them.
+#[inline(always)]
+unsafe fn list_blocks<W: Words>(batch: &mut Batch) -> usize {
+    let offsets: [u32; WIDEST] = std::array::from_fn(|i| (i * BLOCK_LEN) as u32);
+    let mut total = 0;
+    for (slot, &len) in (0..).zip(&batch.len[..batch.count]) {
+        let end = total + (len as usize).div_ceil(BLOCK_LEN).max(1);
+        // SAFETY: the caller vouches for the CPU, and both slices hold a vector.
+        unsafe {
+            let mut run = W::load(offsets.as_ptr()).add(W::splat(slot));
+            // The next packet overwrites what the last run writes in excess.
+            while total < end {
+                run.store(batch.blocks[total..][..W::LANES].as_mut_ptr().cast());
+                run = run.add(W::splat((W::LANES * BLOCK_LEN) as u32));
+                total += W::LANES;
+            }
+        }
+        total = end;
+    }
+    total
 }
 
 #[inline(always)]
@@ -216,18 +242,31 @@ unsafe fn round<W: Words, const STATES: usize>(
     quarters: [[usize; 4]; 4],
 ) {
     for x in states {
-        for [a, b, c, d] in quarters {
+        for quarters in quarters.as_chunks::<2>().0 {
             // SAFETY: the caller vouches for the CPU.
             unsafe {
-                x[a] = x[a].add(x[b]);
-                x[d] = x[d].xor_rotate::<16>(x[a]);
-                x[c] = x[c].add(x[d]);
-                x[b] = x[b].xor_rotate::<12>(x[c]);
-                x[a] = x[a].add(x[b]);
-                x[d] = x[d].xor_rotate::<8>(x[a]);
-                x[c] = x[c].add(x[d]);
-                x[b] = x[b].xor_rotate::<7>(x[c]);
+                mix::<W, 16>(x, quarters, [0, 1, 3]);
+                mix::<W, 12>(x, quarters, [2, 3, 1]);
+                mix::<W, 8>(x, quarters, [0, 1, 3]);
+                mix::<W, 7>(x, quarters, [2, 3, 1]);
             }
+        }
+    }
+}
+
+/// One line of several quarter rounds. They do not depend on each other, so the CPU overlaps them.
+#[inline(always)]
+unsafe fn mix<W: Words, const BITS: i32>(
+    x: &mut State<W>,
+    quarters: &[[usize; 4]; 2],
+    [sum, addend, rotated]: [usize; 3],
+) {
+    for quarter in quarters {
+        let (sum, addend, rotated) = (quarter[sum], quarter[addend], quarter[rotated]);
+        // SAFETY: the caller vouches for the CPU.
+        unsafe {
+            x[sum] = x[sum].add(x[addend]);
+            x[rotated] = x[rotated].xor_rotate::<BITS>(x[sum]);
         }
     }
 }

@@ -3,12 +3,15 @@
 #![allow(unsafe_code)]
 
 mod avx2;
+mod avx512;
 mod batch;
 mod chacha;
+mod costs;
 #[cfg(test)]
 mod tests;
 
 use self::batch::{Batch, Direction, Place};
+use self::costs::{Costs, FEWEST_PACKETS};
 use crate::{Backend, Job, MAX_BATCH, library};
 
 /// The three passes over a batch, for one instruction set.
@@ -22,14 +25,13 @@ struct Kernels {
     apply_keystream: unsafe fn(&mut Batch),
     /// Fills `tag`, from `one_time_key` and `ciphertext`.
     compute_tags: unsafe fn(&mut Batch),
-    /// With fewer packets, so many lanes are idle that the library is faster.
-    fewest_packets: usize,
+    costs: Costs,
 }
 
 impl Kernels {
     fn of(backend: Backend) -> Option<&'static Kernels> {
         match backend {
-            Backend::Avx512 => None,
+            Backend::Avx512 => Some(&avx512::KERNELS),
             Backend::Avx2 => Some(&avx2::KERNELS),
             Backend::Portable => None,
         }
@@ -64,6 +66,12 @@ impl Simd {
             prefers_faster: false,
             ..simd
         })
+    }
+
+    /// Whether so many jobs are worth sorting into a batch.
+    #[inline]
+    pub(crate) fn takes(&self, jobs: usize) -> bool {
+        jobs >= FEWEST_PACKETS || !self.prefers_faster
     }
 
     /// Takes up to `MAX_BATCH` jobs.
@@ -119,7 +127,7 @@ impl Simd {
         let places = &mut places[..count];
         places.sort_unstable();
         let skipped = if self.prefers_faster {
-            self.faster_in_library(places)
+            self.kernels.costs.faster_in_library(places, direction)
         } else {
             0
         };
@@ -128,15 +136,6 @@ impl Simd {
         skipped
             .iter()
             .fold(left_over, |bits, place| bits | 1 << place.index())
-    }
-
-    /// How many of the longest packets are better left to the library.
-    fn faster_in_library(&self, places: &[Place]) -> usize {
-        if places.len() < self.kernels.fewest_packets {
-            places.len()
-        } else {
-            0
-        }
     }
 }
 

@@ -6,6 +6,7 @@ mod words;
 use std::arch::x86_64::__m256i;
 
 use super::batch::Batch;
+use super::costs::{Costs, Time};
 use super::{Kernels, chacha};
 
 pub(super) static KERNELS: Kernels = Kernels {
@@ -13,7 +14,12 @@ pub(super) static KERNELS: Kernels = Kernels {
     derive_one_time_keys,
     apply_keystream,
     compute_tags: poly1305::compute_tags,
-    fewest_packets: 4,
+    costs: Costs {
+        batch: 200_000,
+        packet: Time::new(25_000, 366),
+        group: Time::new(80_000, 660),
+        group_size: poly1305::LANES,
+    },
 };
 
 /// One state fills all sixteen registers.

@@ -10,7 +10,7 @@ use std::hint::{black_box, select_unpredictable};
 
 use crate::simd::batch::Batch;
 
-const LANES: usize = 4;
+pub(super) const LANES: usize = 4;
 const BLOCK_LEN: usize = 16;
 const STEP_LEN: usize = 2 * BLOCK_LEN;
 

@@ -1,5 +1,6 @@
 //! ChaCha20's operations on eight lanes.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use crate::simd::batch::BLOCK_LEN;
@@ -39,6 +40,9 @@ impl Words for __m256i {
     #[target_feature(enable = "avx2")]
     unsafe fn xor_rotate<const BITS: i32>(self, other: Self) -> Self {
         let x = _mm256_xor_si256(self, other);
+        if BITS % 8 == 0 {
+            return rotate_bytes::<BITS>(x);
+        }
         let right = _mm256_srl_epi32(x, _mm_cvtsi32_si128(32 - BITS));
         _mm256_or_si256(_mm256_slli_epi32::<BITS>(x), right)
     }
@@ -102,6 +106,38 @@ impl Words for __m256i {
             }
         }
     }
+}
+
+/// Shuffles that rotate each word left by zero to three bytes.
+#[repr(align(32))]
+struct Rotations([[u8; 32]; 4]);
+
+static ROTATIONS: Rotations = {
+    let mut shuffles = [[0; 32]; 4];
+    let mut i = 0;
+    while i < 4 * 32 {
+        let (bytes, place) = (i / 32, i % 32);
+        shuffles[bytes][place] = ((place & 12) + (place + 4 - bytes) % 4) as u8;
+        i += 1;
+    }
+    Rotations(shuffles)
+};
+
+/// In assembly, because LLVM turns a shuffle of an XOR into two shuffles, and spends registers on
+/// the patterns that the state needs.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn rotate_bytes<const BITS: i32>(mut x: __m256i) -> __m256i {
+    // SAFETY: it reads 32 bytes of a static that never changes.
+    unsafe {
+        asm!(
+            "vpshufb {x}, {x}, [{shuffle}]",
+            x = inout(ymm_reg) x,
+            shuffle = in(reg) &ROTATIONS.0[BITS as usize / 8],
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    x
 }
 
 /// Transposes the 4×4 words in each 128-bit half of the first four rows.

@@ -1,0 +1,60 @@
+//! AVX-512: 32 ChaCha20 blocks, or the Poly1305 of eight packets, at a time.
+
+mod poly1305;
+mod words;
+
+use std::arch::x86_64::__m512i;
+
+use super::batch::Batch;
+use super::costs::{Costs, Time};
+use super::{Kernels, chacha};
+
+pub(super) static KERNELS: Kernels = Kernels {
+    is_supported,
+    derive_one_time_keys,
+    apply_keystream,
+    compute_tags: poly1305::compute_tags,
+    costs: Costs {
+        batch: 250_000,
+        packet: Time::new(15_000, 180),
+        group: Time::new(100_000, 370),
+        group_size: poly1305::LANES,
+    },
+};
+
+/// One state has four independent operations at a time, too few where each takes two cycles.
+const STATES: usize = 2;
+
+fn is_supported() -> bool {
+    is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512vl")
+        && is_x86_feature_detected!("avx512ifma")
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+fn derive_one_time_keys(batch: &mut Batch) {
+    // SAFETY: this function runs only with AVX-512.
+    unsafe { chacha::derive_one_time_keys::<__m512i, STATES>(batch) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+unsafe fn apply_keystream(batch: &mut Batch) {
+    // SAFETY: this function runs only with AVX-512, and the caller vouches for the buffers.
+    unsafe { chacha::apply_keystream::<__m512i, STATES>(batch) }
+}
+
+/// Transposes the 4×4 quarters, of 128 bits each, of four rows.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn transpose_quarters([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
+    use std::arch::x86_64::_mm512_shuffle_i64x2 as pick;
+    let front = [pick::<0x44>(a, b), pick::<0x44>(c, d)];
+    let back = [pick::<0xee>(a, b), pick::<0xee>(c, d)];
+    [
+        pick::<0x88>(front[0], front[1]),
+        pick::<0xdd>(front[0], front[1]),
+        pick::<0x88>(back[0], back[1]),
+        pick::<0xdd>(back[0], back[1]),
+    ]
+}

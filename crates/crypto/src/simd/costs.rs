@@ -1,0 +1,128 @@
+//! Which packets of a batch are faster in the library.
+//!
+//! The library overlaps scalar Poly1305 with vector ChaCha20, so it catches up on long packets. The
+//! kernels lose where their lanes are idle: a Poly1305 group takes as long as its longest packet.
+//!
+//! Times are picoseconds on a Zen 3 core, fitted to the cipher benchmark. Only their ratios matter.
+
+use super::batch::{Direction, Place};
+use crate::MAX_BATCH;
+
+/// Two packets never repay the two vectors of ChaCha20 that every batch needs.
+pub(super) const FEWEST_PACKETS: usize = 3;
+
+/// Up to this length, any batch of `FEWEST_PACKETS` wins, so it is spared the estimate.
+const ALWAYS_FASTER_LEN: u32 = 128;
+
+const LIBRARY_SEAL: Time = Time::new(200_000, 430);
+const LIBRARY_OPEN: Time = Time::new(140_000, 425);
+
+/// A time that grows with a text's length.
+#[derive(Clone, Copy)]
+pub(super) struct Time {
+    fixed: i64,
+    per_byte: i64,
+}
+
+impl Time {
+    pub(super) const fn new(fixed: i64, per_byte: i64) -> Time {
+        Time { fixed, per_byte }
+    }
+
+    fn of(self, place: Place) -> i64 {
+        self.fixed + self.per_byte * i64::from(place.len())
+    }
+}
+
+/// What one back end's kernels take.
+pub(super) struct Costs {
+    /// Once for a batch: mostly the idle lanes of the last ChaCha20 vectors.
+    pub(super) batch: i64,
+    /// ChaCha20 of one packet.
+    pub(super) packet: Time,
+    /// Poly1305 of one group, by its longest packet.
+    pub(super) group: Time,
+    /// Packets in a group.
+    pub(super) group_size: usize,
+}
+
+impl Costs {
+    /// How many of the longest packets to leave to the library. `places` is sorted.
+    #[inline]
+    pub(super) fn faster_in_library(&self, places: &[Place], direction: Direction) -> usize {
+        if places.len() < FEWEST_PACKETS {
+            places.len()
+        } else if places[0].len() <= ALWAYS_FASTER_LEN {
+            0
+        } else {
+            self.cheapest_split(places, direction)
+        }
+    }
+
+    /// Adds packets to the kernels' share from the shortest on, and keeps the share that saves most.
+    fn cheapest_split(&self, places: &[Place], direction: Direction) -> usize {
+        let library = match direction {
+            Direction::Seal => LIBRARY_SEAL,
+            Direction::Open => LIBRARY_OPEN,
+        };
+        // The time for all groups, if the first starts at this index.
+        let mut groups_from = [0; MAX_BATCH];
+        let mut saved_before_groups = -self.batch;
+        let (mut most_saved, mut split) = (0, places.len());
+        for (first, &place) in places.iter().enumerate().rev() {
+            let later_groups = groups_from.get(first + self.group_size).unwrap_or(&0);
+            groups_from[first] = self.group.of(place) + later_groups;
+            saved_before_groups += library.of(place) - self.packet.of(place);
+            let saved = saved_before_groups - groups_from[first];
+            if saved > most_saved {
+                (most_saved, split) = (saved, first);
+            }
+        }
+        split
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{Kernels, avx2, avx512};
+
+    /// `runs` are counts and lengths, longest first.
+    fn in_library(kernels: &Kernels, direction: Direction, runs: &[(usize, u16)]) -> usize {
+        let lengths = runs.iter().flat_map(|&(count, len)| vec![len; count]);
+        let places = lengths.enumerate().map(|(i, len)| Place::new(i, len));
+        (kernels.costs).faster_in_library(&places.collect::<Vec<_>>(), direction)
+    }
+
+    #[test]
+    fn few_packets_go_to_the_library_and_many_short_ones_do_not() {
+        for kernels in [&avx2::KERNELS, &avx512::KERNELS] {
+            for direction in [Direction::Seal, Direction::Open] {
+                let in_library = |runs| in_library(kernels, direction, runs);
+                assert_eq!(in_library(&[]), 0);
+                assert_eq!(in_library(&[(1, 48)]), 1);
+                assert_eq!(in_library(&[(2, 1424)]), 2);
+                assert_eq!(in_library(&[(4, 48)]), 0);
+                assert_eq!(in_library(&[(24, 576), (40, 48)]), 0);
+            }
+        }
+    }
+
+    #[test]
+    fn avx2_leaves_long_packets_and_odd_ones_out() {
+        let sealed = |runs| in_library(&avx2::KERNELS, Direction::Seal, runs);
+        assert_eq!(sealed(&[(64, 65535)]), 64);
+        assert_eq!(sealed(&[(1, 8928), (15, 48)]), 1);
+        assert_eq!(sealed(&[(9, 576)]), 1);
+        assert_eq!(sealed(&[(64, 1424)]), 0);
+        let opened = |runs| in_library(&avx2::KERNELS, Direction::Open, runs);
+        assert_eq!(opened(&[(8, 1424), (56, 48)]), 8);
+    }
+
+    #[test]
+    fn avx512_keeps_long_packets_that_fill_its_lanes() {
+        for direction in [Direction::Seal, Direction::Open] {
+            assert_eq!(in_library(&avx512::KERNELS, direction, &[(8, 8928)]), 0);
+        }
+    }
+}
