@@ -45,6 +45,8 @@ impl Flow {
     ///
     /// There is none if forwarding is off, the destination is local or unreachable, or the packet
     /// exceeds the MTU. For IPv4 the helper heeds a route's own MTU only if that is locked.
+    /// For IPv6 it ignores `suppress_prefixlength`, so under a full tunnel it finds the main table's
+    /// default route, and the packet takes the kernel path.
     #[inline(always)]
     pub fn egress(&self, frame: &Frame, ingress: u32, len: usize) -> Option<u32> {
         // SAFETY: the structure holds only integers.

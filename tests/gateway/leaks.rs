@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::{Pipe, Tap};
+use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
 use tightwire_testbed::wait_for;
 
 use crate::rig::{Network, Setup, ip};
@@ -42,8 +42,8 @@ impl Watch {
         }
     }
 
-    /// How many copies have crossed the WAN since the last call.
-    fn leaked(&self, network: &Network) -> usize {
+    /// The frames with the secret that have crossed the WAN since the last call.
+    fn leaked(&self, network: &Network) -> Vec<Vec<u8>> {
         // Each of these follows the secrets through one link, so none is still on its way.
         for (family, marker) in Family::BOTH.into_iter().zip(&self.markers) {
             let (host, gateway) = (network.near.host(family), network.near.outside(family));
@@ -53,8 +53,9 @@ impl Watch {
                 .unwrap();
             marker.carry(b"marker").unwrap();
         }
-        let has_secret = |frame: &&Vec<u8>| frame.windows(SECRET.len()).any(|part| part == SECRET);
-        self.wan.drain().unwrap().iter().filter(has_secret).count()
+        let has_secret = |frame: &Vec<u8>| frame.windows(SECRET.len()).any(|part| part == SECRET);
+        let frames = self.wan.drain().unwrap();
+        frames.into_iter().filter(has_secret).collect()
     }
 }
 
@@ -77,7 +78,7 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
         let watch = Watch::new(&network);
         let assert_tight = |when: &str| {
             watch.send();
-            assert_eq!(watch.leaked(&network), 0, "{when}");
+            assert_eq!(watch.leaked(&network).len(), 0, "{when}");
         };
 
         assert_tight("while running");
@@ -97,7 +98,10 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
             .success()
             .unwrap();
         watch.send();
-        assert_eq!(watch.leaked(&network), watch.senders.len());
+        // The router's ICMP errors quote the secret too.
+        let leaked = watch.leaked(&network);
+        let datagrams = leaked.iter().filter_map(|frame| UdpFrame::parse(frame));
+        assert_eq!(datagrams.count(), watch.senders.len());
     }
 }
 

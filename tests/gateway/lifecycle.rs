@@ -42,6 +42,17 @@ fn assert_nothing_is_left(network: &Network, before: &str) {
 }
 
 #[test]
+fn linux_sends_nothing_into_a_new_device_of_its_own_accord() {
+    let network = Setup::KERNEL.network();
+    let gateway = network.start();
+    // Multicast listener reports and router solicitations would come within a second.
+    thread::sleep(Duration::from_millis(1500));
+    let status = gateway.status().unwrap();
+    assert_eq!(status.drops.values().sum::<u64>(), 0, "{:?}", status.drops);
+    assert_eq!(status.handshakes.initiations_sent, 0);
+}
+
+#[test]
 fn sigterm_exits_with_success_and_detaches_xdp() {
     for threading in ["single", "pipeline"] {
         let dataplane = Dataplane {

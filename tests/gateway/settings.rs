@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use std::process::Command;
 
 use tightwire_testbed::network::{Family, LAN, Namespace, WAN};
-use tightwire_testbed::{Dataplane, Gateway, Tunnel, TunnelName, machine, wait_for};
+use tightwire_testbed::{Dataplane, Gateway, Packets, Tunnel, TunnelName, machine, wait_for};
 
 use crate::rig::{Setup, binary, ip, snapshot, wait_for_status};
 use crate::traffic::{assert_fast, counted, exchange};
@@ -28,18 +28,20 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
         let namespace = &network.near.gateway;
         let before = snapshot(namespace);
         let mut gateway = network.start();
-        network.warm_up(&gateway);
-        for inner in Family::BOTH {
+        network.greet();
+        let moved = |inner| {
             let (near, far) = network.hosts(inner);
-            assert_fast(counted(
-                || gateway.status().unwrap(),
-                || exchange(&near, &far),
-            ));
-        }
+            counted(|| gateway.status().unwrap(), || exchange(&near, &far))
+        };
+        assert_fast(moved(Family::V4));
+        // For IPv6 the XDP program sees the main table's default route, and leaves the packet to
+        // Linux. The way back is fast.
+        let Packets { fast, kernel } = moved(Family::V6);
+        assert!(fast.decrypted > 99 * kernel.decrypted);
 
         gateway.kill().unwrap();
         gateway.restart().unwrap();
-        network.warm_up(&gateway);
+        network.greet();
         down(namespace, &network.ours.name);
         gateway.process().finish().unwrap().success().unwrap();
         assert_eq!(snapshot(namespace), before);

@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -57,6 +57,7 @@ impl TunnelName {
             .mode(0o700)
             .create(CONFIG_FOLDER)
             .and_then(|()| fs::write(&path, text))
+            .and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(0o600)))
             .with_context(|| format!("cannot write {}", path.display()))?;
         Ok(path)
     }

@@ -11,6 +11,9 @@ use tightwire_packet::ethernet::Mac;
 
 use super::Netlink;
 
+/// Below this, Linux turns IPv6 off on a device.
+pub(crate) const IPV6_MIN_MTU: u32 = 1280;
+
 #[derive(Clone, Debug, Default)]
 pub struct Link {
     pub index: u32,
@@ -87,7 +90,15 @@ impl Netlink {
 
     /// Like a kernel WireGuard device, it gets no multicast flag and no link-local address, and so
     /// sends nothing of its own accord.
-    pub(crate) fn bring_up_tunnel(&mut self, index: u32, mtu: u16, queue: u32) -> io::Result<()> {
+    pub(crate) fn bring_up_tunnel(&mut self, link: &Link, mtu: u16, queue: u32) -> io::Result<()> {
+        let index = link.index;
+        if !link.is_up {
+            // A new TUN device has joined IPv6's all-routers group, and would report that. An MTU
+            // too small for IPv6 makes Linux forget it.
+            let mut forget = message(index, vec![LinkAttribute::Mtu(IPV6_MIN_MTU - 1)]);
+            forget.header.change_mask = LinkFlags::Multicast;
+            self.request(SetLink(forget), 0)?;
+        }
         let settings = vec![
             LinkAttribute::Mtu(mtu.into()),
             LinkAttribute::TxQueueLen(queue),
@@ -100,8 +111,7 @@ impl Netlink {
         let _ = self.request(SetLink(silent), 0);
 
         let mut up = message(index, Vec::new());
-        up.header.flags = LinkFlags::Up;
-        up.header.change_mask = LinkFlags::Up | LinkFlags::Multicast;
+        (up.header.flags, up.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
         self.request(SetLink(up), 0).map(drop)
     }
 

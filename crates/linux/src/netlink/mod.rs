@@ -14,6 +14,7 @@ use std::net::IpAddr;
 use netlink_packet_route::AddressFamily;
 
 pub use address::Address;
+pub(crate) use link::IPV6_MIN_MTU;
 pub use link::Link;
 pub use neighbour::{Neighbour, NeighbourId};
 pub use route::{Flow, LOCAL_TABLE, MAIN_TABLE, Route, Via};

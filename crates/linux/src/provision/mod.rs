@@ -59,7 +59,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<Device, Error> {
         None => mtu::choose(netlink, plan, link.index)?,
     };
     tun.set_persistent(plan.leak_guard)
-        .and_then(|()| netlink.bring_up_tunnel(link.index, mtu, TUN_QUEUE))
+        .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
         .to(format_args!("bring up {name}"))?;
     set_addresses(netlink, plan, link.index)?;
     routes::apply(netlink, plan, link.index)?;

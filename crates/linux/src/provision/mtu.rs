@@ -1,14 +1,12 @@
 //! A tunnel's MTU where the user gives none.
 
 use super::Plan;
-use crate::netlink::{Flow, MAIN_TABLE, Netlink, Route};
+use crate::netlink::{Flow, IPV6_MIN_MTU, MAIN_TABLE, Netlink, Route};
 use crate::{Context, Error};
 
 /// An IPv6 header, UDP, the data message's header and the tag: a peer may roam to IPv6.
 const OVERHEAD: u32 = 80;
 const ETHERNET_MTU: u32 = 1500;
-/// Below this Linux turns IPv6 off on the device, so outer fragments are the lesser evil.
-const IPV6_MIN_MTU: u32 = 1280;
 const IPV4_MIN_MTU: u32 = 576;
 
 /// From the narrowest route to an endpoint, or else the default route.
@@ -42,6 +40,7 @@ pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16
         .iter()
         .chain(plan.routes.iter().map(|(_, net)| net));
     let has_ipv6 = prefixes.any(|net| net.addr().is_ipv6());
+    // Outer fragments are a lesser evil than losing IPv6.
     let least = if has_ipv6 { IPV6_MIN_MTU } else { IPV4_MIN_MTU };
     let outer = outer.unwrap_or(ETHERNET_MTU).min(u16::MAX.into());
     Ok(outer.saturating_sub(OVERHEAD).max(least) as u16)
