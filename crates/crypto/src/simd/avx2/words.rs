@@ -134,7 +134,7 @@ fn rotate_bytes<const BITS: i32>(mut x: __m256i) -> __m256i {
             "vpshufb {x}, {x}, [{shuffle}]",
             x = inout(ymm_reg) x,
             shuffle = in(reg) &ROTATIONS.0[BITS as usize / 8],
-            options(pure, nomem, nostack, preserves_flags),
+            options(pure, readonly, nostack, preserves_flags),
         );
     }
     x
