@@ -40,7 +40,7 @@ struct Options {
           value_parser = value_parser!(u16).range(60..=1434))]
     sizes: Vec<u16>,
     /// Measurements of each contender at each size
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 15, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
     /// Length of each measurement
     #[arg(long, default_value_t = 2, value_parser = value_parser!(u64).range(1..=100))]

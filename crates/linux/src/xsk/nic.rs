@@ -46,12 +46,12 @@ impl Queue {
         self.arena
     }
 
+    /// In whole batches: each refill takes the ring's cache lines from the core that receives.
     #[inline]
     fn refill(&mut self, pool: &mut Pool, scratch: &mut Descriptors) {
-        while self.filled < FILL_RING {
-            let wanted = (FILL_RING - self.filled).min(BATCH);
+        while self.filled + BATCH <= FILL_RING {
             let mut count = 0;
-            while count < wanted
+            while count < BATCH
                 && let Some(address) = pool.lend_free()
             {
                 scratch[count] = descriptor(address, 0);
@@ -65,7 +65,7 @@ impl Queue {
                 // SAFETY: the frame was lent above, and no ring has it.
                 unsafe { pool.completed(frame.addr()) };
             }
-            if produced < wanted {
+            if produced < BATCH {
                 break;
             }
         }
