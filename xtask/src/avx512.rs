@@ -62,6 +62,14 @@ echo "exit status $?"
 /busybox reboot -f
 "#;
 
+/// Whether this is an x86-64 CPU that cannot run the `avx512` back end. IFMA came last.
+pub fn needs_emulation() -> bool {
+    cfg_select! {
+        target_arch = "x86_64" => !is_x86_feature_detected!("avx512ifma"),
+        _ => false,
+    }
+}
+
 pub fn run(profile: &str, filter: &[String]) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),

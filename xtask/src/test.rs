@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use crate::command::{Run, cargo, cargo_as_root, command};
-use crate::{ebpf, packages};
+use crate::{avx512, ebpf, packages};
 
 /// The data path is threads, rings and `poll`. None of these may come in, even as a dependency's
 /// dependency.
@@ -24,10 +24,16 @@ const ASYNC_RUNTIMES: &[&str] = &[
 pub fn run(filter: &[String]) -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
     let mut tests = cargo_as_root("test --workspace --locked --no-fail-fast --")?;
-    if filter.is_empty() {
-        lint()?;
+    if !filter.is_empty() {
+        return tests.args(filter).run();
     }
-    tests.args(filter).run()
+    lint()?;
+    tests.run()?;
+    // The tests above have skipped the back ends that this CPU lacks.
+    if avx512::needs_emulation() {
+        avx512::run("release", &[])?;
+    }
+    Ok(())
 }
 
 pub fn install_linters() -> Result<()> {
