@@ -9,6 +9,7 @@ mod hostile;
 mod interop;
 mod leaks;
 mod lifecycle;
+mod overload;
 mod paths;
 mod rig;
 mod sessions;

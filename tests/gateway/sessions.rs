@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use tightwire_protocol::PresharedKey;
-use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::{Dataplane, Gateway, wait_up_to};
+use tightwire_testbed::network::{Cabling, Family, Veth, WAN};
+use tightwire_testbed::traffic::{Tap, UdpFrame};
+use tightwire_testbed::{Dataplane, Gateway, wait_for, wait_up_to};
 
-use crate::rig::{Initiator, Setup, heavy, wait_for_status};
+use crate::rig::{Initiator, Setup, heavy, ip, wait_for_status};
 use crate::traffic::{STREAM, assert_fast, counted, exchange};
 
 const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
@@ -149,6 +151,34 @@ fn peer_roams_from_ipv4_to_ipv6() {
         network.warm_up(&gateway);
         tap.find(|frame| frame.destination == endpoint).unwrap();
         assert_eq!(gateway.status().unwrap().handshakes.completed, 1);
+    }
+}
+
+#[test]
+fn the_source_address_follows_the_route_to_another_device() {
+    for setup in Setup::BOTH_PATHS {
+        let (network, _gateway) = setup.connect();
+        let near = &network.near;
+        let router = network.router.host(near, Family::V4).namespace;
+        let ends = [(&router, "spare"), (&near.gateway, "wan1")];
+        let [theirs, ours] = Veth::WIRE.connect(ends).unwrap();
+        theirs
+            .add_address("203.0.113.225/27".parse().unwrap())
+            .unwrap();
+        let source: IpNet = "203.0.113.226/27".parse().unwrap();
+        ours.add_address(source).unwrap();
+        let tap = Tap::open(&network.router.link(&network.far).unwrap()).unwrap();
+
+        ip(&near.gateway, "route replace default via 203.0.113.225");
+        // Every packet is answered, so that no timer clears the source.
+        wait_for("the new source address", || {
+            network.outbound(Family::V4).carry(b"there")?;
+            network.inbound(Family::V4).carry(b"back")?;
+            let frames = tap.drain()?;
+            let mut frames = frames.iter().filter_map(|frame| UdpFrame::parse(frame));
+            Ok(frames.find(|frame| frame.source.ip() == source.addr()))
+        })
+        .unwrap();
     }
 }
 

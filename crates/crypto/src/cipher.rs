@@ -7,7 +7,7 @@ use crate::{Backend, Job, MAX_BATCH, library};
 
 /// Seals and opens batches. Each thread has its own; only the constructors allocate.
 ///
-/// Its scratch space holds copies of recent keys, and is wiped on drop.
+/// Its scratch space holds copies of recent keys, until [`forget_keys`](Self::forget_keys) or drop.
 pub struct Cipher {
     backend: Backend,
     /// `None` for the portable back end.
@@ -78,6 +78,12 @@ impl Cipher {
         let mut batch = ArrayVec::<_, MAX_BATCH>::new();
         batch.extend(jobs);
         simd.open(&mut batch)
+    }
+
+    pub fn forget_keys(&mut self) {
+        if let Some(simd) = &mut self.simd {
+            simd.forget_keys();
+        }
     }
 
     /// `None` also if `jobs` is known to be too few, so that a lone packet pays for no batch.

@@ -22,6 +22,10 @@ impl Simd {
         match *self {}
     }
 
+    pub(crate) fn forget_keys(&mut self) {
+        match *self {}
+    }
+
     pub(crate) fn seal(&mut self, _: &mut [Job<'_>]) {
         match *self {}
     }

@@ -77,6 +77,11 @@ impl Crew {
         self.collected == self.dealt
     }
 
+    /// To be called before the lane sleeps, which may be for longer than any key lives.
+    pub fn forget_keys(&mut self) {
+        self.cipher.forget_keys();
+    }
+
     /// Takes back a batch whose packets are gone.
     pub fn recycle(&mut self, mut batch: Box<Batch>) {
         batch.keys.clear();
@@ -152,7 +157,7 @@ impl Worker {
     /// Returns when the lane is gone.
     pub fn run(mut self) {
         let mut cipher = Cipher::new();
-        while let Some(mut batch) = self.next_batch() {
+        while let Some(mut batch) = self.next_batch(&mut cipher) {
             batch.run(&mut cipher);
             let pushed = self.done.push(batch).is_ok();
             assert!(pushed, "a ring has room for its worker's share of batches");
@@ -160,7 +165,7 @@ impl Worker {
         }
     }
 
-    fn next_batch(&mut self) -> Option<Box<Batch>> {
+    fn next_batch(&mut self, cipher: &mut Cipher) -> Option<Box<Batch>> {
         let mut idle_since = None;
         loop {
             if let Ok(batch) = self.todo.pop() {
@@ -172,6 +177,7 @@ impl Worker {
             if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
                 std::hint::spin_loop();
             } else {
+                cipher.forget_keys();
                 self.parker.park();
             }
         }

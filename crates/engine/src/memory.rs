@@ -76,6 +76,7 @@ impl MemoryPorts {
                 port: PortId(port),
                 received: 0,
                 overflowed: 0,
+                dropped: 0,
             },
         });
         Self {
@@ -196,7 +197,7 @@ impl Ports for MemoryPorts {
     }
 
     /// Nothing can arrive while the caller is in here, so only the waker and the time end it.
-    fn wait(&mut self, timeout: Option<Duration>) {
+    fn wait(&mut self, _: bool, timeout: Option<Duration>) {
         match timeout {
             Some(timeout) => self.parker.park_timeout(timeout),
             None => self.parker.park(),

@@ -119,6 +119,10 @@ impl Pool {
         Some(unsafe { self.frame_at(offset, headroom, len) })
     }
 
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
     /// The bytes that a frame can hold, headroom included.
     #[inline]
     pub fn capacity(&self) -> usize {

@@ -46,6 +46,8 @@ pub struct QueueCounters {
     pub received: u64,
     /// Packets lost before the lane saw them, because it did not keep up.
     pub overflowed: u64,
+    /// Packets that the link dropped after the lane had sent them on this queue.
+    pub dropped: u64,
 }
 
 /// No method but `wait` may block, and none may allocate for a packet.
@@ -68,8 +70,8 @@ pub trait Ports {
     /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
     fn flush(&mut self, pools: &mut Pools);
 
-    /// Sleeps until a packet arrives, the waker is called, or the time is up.
-    fn wait(&mut self, timeout: Option<Duration>);
+    /// Sleeps until the waker is called, the time is up, or if `for_packets`, a packet waits.
+    fn wait(&mut self, for_packets: bool, timeout: Option<Duration>);
 
     /// Ends the current `wait`, or else the next one.
     fn waker(&self) -> Waker;

@@ -123,10 +123,12 @@ impl LanePorts {
         pools: &mut Pools,
         arrivals: &mut Arrivals,
     ) {
-        let room = pools[ArenaId::KERNEL].capacity() - Self::TUN_HEADROOM;
+        // An opened packet goes to the TUN device as it is, and a datagram may need all the room.
+        let headroom = socket.map_or(Self::TUN_HEADROOM, |_| 0);
+        let room = pools[ArenaId::KERNEL].capacity() - headroom;
         while !arrivals.is_full()
             && let Some(path) = self.kernel_path(tunnel)
-            && let Some(mut frame) = pools[ArenaId::KERNEL].take(Self::TUN_HEADROOM, room)
+            && let Some(mut frame) = pools[ArenaId::KERNEL].take(headroom, room)
         {
             match path.read(socket, &mut frame) {
                 Ok(via) => arrivals.push(Arrival { frame, tunnel, via }),
@@ -184,10 +186,15 @@ impl Ports for LanePorts {
         self.nics.iter_mut().for_each(|nic| nic.flush(pools));
     }
 
-    fn wait(&mut self, timeout: Option<Duration>) {
-        let retries = self.nics.iter().filter_map(Nic::retry_after);
-        self.poll.wait(retries.chain(timeout).min());
-        self.next_poll = None;
+    fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
+        let retries = self.nics.iter_mut().filter_map(Nic::retry_after);
+        let timeout = retries.chain(timeout).min();
+        if for_packets {
+            self.poll.wait(timeout);
+            self.next_poll = None;
+        } else {
+            self.poll.wait_for(self.bell_place, timeout);
+        }
         if self.poll.is_ready(self.bell_place) {
             self.bell.silence();
         }

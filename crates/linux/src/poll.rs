@@ -29,13 +29,12 @@ impl PollSet {
 
     /// Sleeps until an entry is readable or the time is up. A signal ends it early.
     pub fn wait(&mut self, timeout: Option<Duration>) {
-        let timeout = timeout.map(|timeout| libc::timespec {
-            tv_sec: timeout.as_secs() as _,
-            tv_nsec: timeout.subsec_nanos().into(),
-        });
-        let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-        // SAFETY: the pointers are to live values or null, and the count is the vector's.
-        unsafe { libc::ppoll(self.0.as_mut_ptr(), self.0.len() as _, timeout, ptr::null()) };
+        poll(&mut self.0, timeout);
+    }
+
+    /// As `wait`, but for one entry. The others stay as the last `wait` found them.
+    pub fn wait_for(&mut self, place: usize, timeout: Option<Duration>) {
+        poll(&mut self.0[place..=place], timeout);
     }
 
     /// Whether the last `wait` found the entry readable or broken.
@@ -48,4 +47,21 @@ impl PollSet {
     pub fn mark_drained(&mut self, place: usize) {
         self.0[place].revents = 0;
     }
+}
+
+fn poll(entries: &mut [libc::pollfd], timeout: Option<Duration>) {
+    let timeout = timeout.map(|timeout| libc::timespec {
+        tv_sec: timeout.as_secs() as _,
+        tv_nsec: timeout.subsec_nanos().into(),
+    });
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the pointers are to live values or null, and the count is the slice's.
+    unsafe {
+        libc::ppoll(
+            entries.as_mut_ptr(),
+            entries.len() as _,
+            timeout,
+            ptr::null(),
+        )
+    };
 }

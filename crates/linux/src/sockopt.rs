@@ -13,8 +13,13 @@ pub fn set<T>(socket: &impl AsRawFd, level: c_int, name: c_int, value: T) -> io:
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) }).map(drop)
 }
 
-pub fn get(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Result<u32> {
-    let (mut value, mut len) = (0u32, size_of::<u32>() as libc::socklen_t);
+/// Reads the option's first `N` words.
+pub fn get<const N: usize>(
+    socket: &impl AsRawFd,
+    level: c_int,
+    name: c_int,
+) -> io::Result<[u32; N]> {
+    let (mut value, mut len) = ([0u32; N], size_of::<[u32; N]>() as libc::socklen_t);
     let fd = socket.as_raw_fd();
     // SAFETY: the kernel writes at most `len` bytes to `value`.
     check(unsafe { libc::getsockopt(fd, level, name, (&raw mut value).cast(), &mut len) })?;

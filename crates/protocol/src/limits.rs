@@ -59,5 +59,6 @@ pub const MAX_SOURCES: usize = 65_536;
 
 /// Packets that may wait for one peer's handshake. The oldest makes room.
 pub const MAX_STAGED_PACKETS: usize = 128;
-/// Bytes that may wait for all peers together: two full-sized packets each for 10,000 peers.
+/// Bytes that may wait for all peers together: two full-sized packets each for 10,000 peers. Once
+/// half is in use, a peer gets no more than two.
 pub const MAX_STAGED_BYTES: usize = 32 << 20;

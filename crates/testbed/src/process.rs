@@ -67,11 +67,15 @@ impl Process {
         }
     }
 
-    /// Sends `signal`, and waits for the end.
-    pub fn stop(&mut self, signal: Signal) -> Result<Finished> {
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
         // This also keeps the signal from an ID that has passed to another process.
         self.ensure_running()?;
-        process::kill_process(Pid::from_child(&self.child), signal)?;
+        Ok(process::kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    /// Sends `signal`, and waits for the end.
+    pub fn stop(&mut self, signal: Signal) -> Result<Finished> {
+        self.signal(signal)?;
         self.finish()
     }
 

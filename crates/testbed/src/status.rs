@@ -28,6 +28,8 @@ pub struct PortStatus {
     pub queues: u32,
     /// For each receive queue.
     pub rx_packets: Vec<u64>,
+    pub rx_overflows: Vec<u64>,
+    pub tx_drops: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

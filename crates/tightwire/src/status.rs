@@ -34,6 +34,8 @@ pub struct Port {
     pub rx_packets: Vec<u64>,
     /// By queue: lost before the lane saw them.
     pub rx_overflows: Vec<u64>,
+    /// Dropped by the link, after the lane had sent them.
+    pub tx_drops: u64,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -201,13 +201,17 @@ impl Batch {
         }
         authentic
     }
-}
 
-impl Drop for Batch {
-    fn drop(&mut self) {
+    pub(super) fn wipe(&mut self) {
         self.key.zeroize();
         self.one_time_key.zeroize();
         // Among them are the right tags for forged packets.
         self.tag.zeroize();
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        self.wipe();
     }
 }

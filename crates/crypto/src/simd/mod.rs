@@ -43,6 +43,7 @@ impl Kernels {
 pub(crate) struct Simd {
     kernels: &'static Kernels,
     batch: Box<Batch>,
+    has_keys: bool,
     /// Tests turn this off, so that the kernels also see the batches that they would lose on.
     prefers_faster: bool,
 }
@@ -56,6 +57,7 @@ impl Simd {
         Some(Simd {
             kernels: Kernels::of(backend)?,
             batch: Box::new(Batch::new()),
+            has_keys: false,
             prefers_faster: true,
         })
     }
@@ -72,6 +74,13 @@ impl Simd {
     #[inline]
     pub(crate) fn takes(&self, jobs: usize) -> bool {
         jobs >= FEWEST_PACKETS || !self.prefers_faster
+    }
+
+    pub(crate) fn forget_keys(&mut self) {
+        // Light traffic goes to the library, and leaves nothing to wipe.
+        if std::mem::take(&mut self.has_keys) {
+            self.batch.wipe();
+        }
     }
 
     /// Takes up to `MAX_BATCH` jobs.
@@ -133,6 +142,7 @@ impl Simd {
         };
         let (skipped, places) = places.split_at(skipped);
         self.batch.load(jobs, places, direction);
+        self.has_keys = true;
         skipped
             .iter()
             .fold(left_over, |bits, place| bits | 1 << place.index())

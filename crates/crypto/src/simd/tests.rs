@@ -165,3 +165,15 @@ fn dropping_a_batch_wipes_its_secrets() {
     };
     assert_eq!(secrets, ([[0; _]; _], [[0; _]; _], [[0; _]; _]));
 }
+
+#[test]
+fn forgetting_keys_wipes_those_of_the_last_batch() {
+    for (_, mut simd) in back_ends() {
+        let (key, mut message) = (Key::new(&[7; 32]), [0; 64]);
+        simd.seal(&mut [Job::in_place(&key, 0, &mut message)]);
+        assert_eq!(simd.batch.key[0][0], 0x0707_0707);
+        simd.forget_keys();
+        let secrets = (simd.batch.key, simd.batch.one_time_key);
+        assert_eq!(secrets, ([[0; _]; _], [[0; _]; _]));
+    }
+}

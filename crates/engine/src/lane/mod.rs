@@ -19,8 +19,8 @@ use crate::crew::Crew;
 use crate::doorbell::Doorbell;
 use crate::messages::QUEUE_LEN;
 use crate::{
-    Arrival, Arrivals, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId, Update, Via,
-    Worker,
+    ArenaId, Arrival, Arrivals, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId, Update,
+    Via, Worker,
 };
 use reporter::Reporter;
 use state::Tunnels;
@@ -202,9 +202,13 @@ impl<P: Ports> Lane<P> {
     fn sleep(&mut self, now: Instant) {
         let deadline = self.reporter.deadline();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
+        // A packet that cannot be received would end every sleep at once.
+        let has_room = self.crew.has_spare() && self.pools[ArenaId::KERNEL].has_free();
+        let for_packets = has_room || self.crew.is_idle();
+        self.crew.forget_keys();
         self.doorbell.while_armed(|| {
             if self.updates.is_empty() && !self.crew.can_collect() {
-                self.ports.wait(timeout);
+                self.ports.wait(for_packets, timeout);
             }
         });
     }

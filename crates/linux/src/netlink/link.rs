@@ -23,6 +23,8 @@ pub struct Link {
     /// Only an Ethernet device has one.
     pub mac: Option<Mac>,
     pub is_up: bool,
+    /// Packets that it has dropped instead of sending them. No event announces a change.
+    pub tx_dropped: u64,
     /// The bridge, bond or VRF that it belongs to.
     pub master: Option<u32>,
     /// The device whose frames it takes although they have that device's MAC: as a VLAN does.
@@ -43,6 +45,7 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::Stats64(stats) => link.tx_dropped = stats.tx_dropped,
                 LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),
                 LinkAttribute::Controller(master) => link.master = Some(master),
                 LinkAttribute::Link(index) => lower = Some(index),

@@ -32,6 +32,21 @@ impl Sockets {
         [Some(&self.ipv4), self.ipv6.as_ref()].into_iter().flatten()
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self {
+            ipv4: self.ipv4.try_clone()?,
+            ipv6: self.ipv6.as_ref().map(Socket::try_clone).transpose()?,
+        })
+    }
+
+    /// The datagrams that Linux has dropped for want of room.
+    pub fn overflows(&self) -> u64 {
+        const WORDS: usize = libc::SK_MEMINFO_DROPS as usize + 1;
+        let read = |socket| sockopt::get::<WORDS>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO).ok();
+        let drops = self.iter().filter_map(read).map(|[.., drops]| drops);
+        drops.map(u64::from).sum()
+    }
+
     /// Sends from the endpoint's local address, or if that is gone, from the one that routing picks.
     pub fn send(&self, to: &Endpoint, tos: u8, message: &[u8]) -> io::Result<()> {
         let socket = match to.remote() {

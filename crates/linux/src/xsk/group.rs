@@ -133,7 +133,7 @@ fn bind_queue(umem: &Umem, name: QueueName, mode: Mode) -> io::Result<Rings> {
     })?;
     let (fill, completions) = rings.ok_or(ErrorKind::ResourceBusy)?;
 
-    let options = sockopt::get(rx.fd(), libc::SOL_XDP, libc::XDP_OPTIONS)?;
+    let [options] = sockopt::get(rx.fd(), libc::SOL_XDP, libc::XDP_OPTIONS)?;
     if (options & libc::XDP_OPTIONS_ZEROCOPY != 0) != (mode == Mode::ZeroCopy) {
         return Err(io::Error::other("the kernel chose the other mode"));
     }

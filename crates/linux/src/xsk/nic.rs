@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 use tightwire_engine::geometry::{FILL_RING, TX_RING};
 use tightwire_engine::{
     ArenaId, Arrival, Arrivals, BATCH, Frame, Pool, Pools, PortId, QueueCounters, TunnelId, Via,
@@ -16,10 +18,10 @@ use super::descriptor::descriptor;
 use super::group::Rings;
 use crate::xdp::{Kind, Tag};
 
-/// The first pause before a driver that took no frames is asked again. It doubles up to 0.2 s, so
-/// a link that is down costs nothing.
+/// A driver that takes no frames is asked again after half as long as it has taken none, within
+/// these bounds. So a busy link is kept full, and one that is down costs nothing.
 const FIRST_RETRY: Duration = Duration::from_micros(50);
-const MAX_DOUBLINGS: u32 = 12;
+const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 
 type Descriptors = [FrameDesc; BATCH];
 
@@ -74,9 +76,13 @@ impl Queue {
 
 impl AsFd for Queue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the rings keep their socket open.
-        unsafe { BorrowedFd::borrow_raw(self.rings.rx.fd().as_raw_fd()) }
+        socket_of(&self.rings)
     }
+}
+
+fn socket_of(rings: &Rings) -> BorrowedFd<'_> {
+    // SAFETY: the rings keep their socket open.
+    unsafe { BorrowedFd::borrow_raw(rings.rx.fd().as_raw_fd()) }
 }
 
 /// A port with a socket on each of its receive queues.
@@ -92,8 +98,10 @@ pub struct Nic {
     in_flight: usize,
     /// Whether the transmit ring may hold frames that the driver has yet to take.
     unsent: bool,
-    /// Attempts in a row at which it took none.
-    stalls: u32,
+    /// When the lane first went to sleep on such frames, if the driver has taken none since.
+    stalled_since: Option<Instant>,
+    /// Frames that the link took and dropped.
+    dropped: u64,
 }
 
 impl Nic {
@@ -107,7 +115,8 @@ impl Nic {
             outgoing: ArrayVec::new(),
             in_flight: 0,
             unsent: false,
-            stalls: 0,
+            stalled_since: None,
+            dropped: 0,
         }
     }
 
@@ -173,14 +182,18 @@ impl Nic {
     }
 
     /// When `flush` has to be called again, if no packet comes before.
-    pub(crate) fn retry_after(&self) -> Option<Duration> {
-        self.unsent
-            .then(|| FIRST_RETRY * (1 << self.stalls.min(MAX_DOUBLINGS)))
+    pub(crate) fn retry_after(&mut self) -> Option<Duration> {
+        self.unsent.then(|| {
+            let stalled = self.stalled_since.get_or_insert_with(Instant::now);
+            (stalled.elapsed() / 2).clamp(FIRST_RETRY, SLOWEST_RETRY)
+        })
     }
 
     pub(crate) fn counters(&self, port: PortId) -> impl Iterator<Item = QueueCounters> {
-        self.queues.iter().map(move |queue| QueueCounters {
+        let dropped = [self.dropped].into_iter().chain(std::iter::repeat(0));
+        (self.queues.iter().zip(dropped)).map(move |(queue, dropped)| QueueCounters {
             port,
+            dropped,
             received: queue.received,
             overflowed: (queue.rings.rx.fd().xdp_statistics())
                 .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped()),
@@ -199,13 +212,9 @@ impl Nic {
         // In copy mode a call sends only so many frames, and stops at one that the link drops.
         while self.unsent && rings.tx.needs_wakeup() {
             // What a port that is gone refuses stays in the ring, like what a busy one does.
-            let _ = rings.tx.wakeup();
+            let outcome = rustix::net::send(socket_of(rings), &[], SendFlags::DONTWAIT);
             let before = std::mem::replace(&mut free, rings.tx.nb_free_exact());
-            self.stalls = if free == before {
-                self.stalls.saturating_add(1)
-            } else {
-                0
-            };
+            self.dropped += u64::from(free > before && outcome == Err(Errno::BUSY));
             if free == before || free as usize == TX_RING {
                 break;
             }
@@ -220,6 +229,9 @@ impl Nic {
                 unsafe { pools[*arena].completed(frame.addr()) };
             }
             self.in_flight -= count;
+            if count > 0 {
+                self.stalled_since = None;
+            }
             if count < BATCH {
                 break;
             }

@@ -79,10 +79,12 @@ impl Display for Port {
             write!(f, " ({reason})")?;
         }
         write!(f, ", queues: {}", self.queues)?;
-        match self.rx_overflows.iter().sum::<u64>() {
-            0 => Ok(()),
-            lost => write!(f, ", lost to overflow: {lost}"),
-        }
+        let losses = [
+            ("lost to overflow", self.rx_overflows.iter().sum()),
+            ("dropped by the link", self.tx_drops),
+        ];
+        let mut losses = losses.into_iter().filter(|&(_, count)| count > 0);
+        losses.try_for_each(|(how, count)| write!(f, ", {how}: {count}"))
     }
 }
 

@@ -208,7 +208,8 @@ impl Control {
         })?;
         self.take_reports(clock::now());
         let tunnel = find(&mut self.tunnels, id);
-        Ok(tunnel.map(|tunnel| report::status(tunnel, &lane, &self.router, &self.layout)))
+        let status = tunnel.map(|tunnel| report::status(tunnel, &lane, &self.router, &self.layout));
+        status.transpose()
     }
 
     /// Takes a tunnel out of the XDP program and the lane, while the others go on.
@@ -270,7 +271,7 @@ fn clean_up(tunnel: Tunnel, lift_guard: bool) -> Result<(), Failure> {
         provision::remove(&mut Netlink::open()?, name)?;
         tracing::info!("{name} is down");
     }
-    drop(tunnel.sockets);
+    drop((tunnel.sockets, tunnel.overflows));
     drop(tunnel.claim);
     Ok(())
 }

@@ -6,6 +6,7 @@
 mod advice;
 mod control;
 mod mailbox;
+mod overflows;
 mod peer_routes;
 mod report;
 mod resolver;

@@ -20,11 +20,14 @@ pub struct PeerRoutes {
     entries: Vec<Option<Box<Entry>>>,
     /// Each at most once.
     in_use: VecDeque<PeerId>,
+    rerouted: Vec<PeerId>,
 }
 
 struct Entry {
     endpoint: Endpoint,
     route: EndpointRoute,
+    /// That of the last route that had one.
+    device: Option<u32>,
     /// What the lane has been told.
     path: Option<Path>,
     is_in_use: bool,
@@ -36,6 +39,7 @@ impl PeerRoutes {
             tunnel,
             entries: (0..peers).map(|_| None).collect(),
             in_use: VecDeque::new(),
+            rerouted: Vec::new(),
         }
     }
 
@@ -54,9 +58,11 @@ impl PeerRoutes {
             mark: self.tunnel.mark,
         };
         let slot = &mut self.entries[peer.0 as usize];
+        let route = router.ask(flow);
         let entry = Entry {
             endpoint,
-            route: router.ask(flow),
+            route,
+            device: route.neighbour().map(|next| next.device),
             path: None,
             is_in_use: slot.as_ref().is_some_and(|old| old.is_in_use),
         };
@@ -76,8 +82,8 @@ impl PeerRoutes {
     pub fn refresh(&mut self, ask_again: bool, router: &mut Router, lane: &LaneHandle) {
         for (entry, peer) in self.entries.iter_mut().zip((0..).map(PeerId)) {
             let Some(entry) = entry else { continue };
-            if ask_again {
-                entry.route = router.ask(entry.route.flow());
+            if ask_again && entry.ask_again(router) {
+                self.rerouted.push(peer);
             }
             entry.publish(self.tunnel, peer, router, lane);
         }
@@ -90,12 +96,19 @@ impl PeerRoutes {
                 continue;
             };
             entry.is_in_use = false;
-            entry.route = router.ask(entry.route.flow());
+            if entry.ask_again(router) {
+                self.rerouted.push(peer);
+            }
             entry.publish(self.tunnel, peer, router, lane);
             if let (Some(Path::Port(_)), Some(neighbour)) = (&entry.path, entry.route.neighbour()) {
                 router.keep_fresh(neighbour);
             }
         }
+    }
+
+    /// The peers whose route has moved to another device, where their source address may not fit.
+    pub fn take_rerouted(&mut self) -> Vec<PeerId> {
+        std::mem::take(&mut self.rerouted)
     }
 
     /// The peers that have reached us at an address that the host no longer has.
@@ -109,6 +122,17 @@ impl PeerRoutes {
 }
 
 impl Entry {
+    /// Returns whether the route has moved to another device.
+    fn ask_again(&mut self, router: &mut Router) -> bool {
+        self.route = router.ask(self.route.flow());
+        let next = self.route.neighbour();
+        next.is_some_and(|next| {
+            self.device
+                .replace(next.device)
+                .is_some_and(|old| old != next.device)
+        })
+    }
+
     fn publish(&mut self, tunnel: Identity, peer: PeerId, router: &Router, lane: &LaneHandle) {
         let path = router.path(&self.route, tunnel.device);
         if self.path.as_ref() != Some(&path) {

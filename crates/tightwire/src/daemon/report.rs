@@ -8,13 +8,20 @@ use tightwire_protocol::PeerId;
 use super::router::Router;
 use super::threads::Layout;
 use super::tunnel::Tunnel;
+use crate::Failure;
 use crate::status::{Directions, Packets, Peer, Port, Status};
 
-pub fn status(tunnel: &Tunnel, lane: &engine::Status, router: &Router, layout: &Layout) -> Status {
+pub fn status(
+    tunnel: &Tunnel,
+    lane: &engine::Status,
+    router: &Router,
+    layout: &Layout,
+) -> Result<Status, Failure> {
     let counters = &lane.tunnels[usize::from(tunnel.identity.id.0)];
     let handshakes = tunnel.protocol.counters();
     let drops = (Cause::ALL.iter())
         .map(|&cause| (cause.name(), counters.drops(cause)))
+        .chain(tunnel.overflows.read(&tunnel.name, &tunnel.sockets)?)
         .chain(handshakes.drops())
         .chain([("handshake_send_failed", tunnel.send_failures)]);
     let owned = |(name, count): (&str, u64)| (name.to_owned(), count);
@@ -22,7 +29,7 @@ pub fn status(tunnel: &Tunnel, lane: &engine::Status, router: &Router, layout: &
         encrypted: counts.encrypted,
         decrypted: counts.decrypted,
     };
-    Status {
+    Ok(Status {
         name: tunnel.name.clone(),
         public_key: tunnel.protocol.public_key().to_base64(),
         listen_port: tunnel.identity.listen_port,
@@ -39,7 +46,7 @@ pub fn status(tunnel: &Tunnel, lane: &engine::Status, router: &Router, layout: &
         handshakes: handshakes.totals().map(owned).collect(),
         drops: drops.map(owned).collect(),
         peers: peers(tunnel).collect(),
-    }
+    })
 }
 
 fn port(status: &PortStatus, lane: &engine::Status) -> Port {
@@ -53,7 +60,8 @@ fn port(status: &PortStatus, lane: &engine::Status) -> Port {
         reason: status.reason.clone(),
         queues: status.queues,
         rx_packets: queues.clone().map(|queue| queue.received).collect(),
-        rx_overflows: queues.map(|queue| queue.overflowed).collect(),
+        rx_overflows: queues.clone().map(|queue| queue.overflowed).collect(),
+        tx_drops: queues.map(|queue| queue.dropped).sum(),
     }
 }
 

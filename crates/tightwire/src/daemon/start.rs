@@ -14,6 +14,7 @@ use tightwire_protocol::PeerId;
 
 use super::control::{Control, Inputs};
 use super::mailbox::Mailbox;
+use super::overflows::Overflows;
 use super::router::Router;
 use super::threads::Layout;
 use super::tunnel::{Identity, Tunnel};
@@ -62,10 +63,13 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
             listen_port: port,
             mark: plan.mark,
         };
+        let overflows = Overflows::new(&mut host.netlink, &plan.name, &lane)?;
         plans.push(plan);
         setups.push(lane_setup(&tunnel, mtu));
         paths.push(KernelPath { tun, udp: lane });
-        tunnels.push(Tunnel::new(tunnel, identity, mtu, control, claim)?);
+        tunnels.push(Tunnel::new(
+            tunnel, identity, mtu, control, overflows, claim,
+        )?);
     }
 
     let router = Router::new(fast_path, &tunnels)?;

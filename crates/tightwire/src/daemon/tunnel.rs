@@ -12,6 +12,7 @@ use tightwire_linux::udp::{self, Sockets};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
 use tightwire_protocol::{self as protocol, Action, Instant, PeerConfig, PeerId, PublicKey};
 
+use super::overflows::Overflows;
 use super::peer_routes::PeerRoutes;
 use super::router::Router;
 use crate::Failure;
@@ -52,6 +53,7 @@ pub struct Tunnel {
     pub protocol: protocol::Tunnel,
     pub routes: PeerRoutes,
     pub sockets: Sockets,
+    pub overflows: Overflows,
     /// Handshake messages that Linux refused to send.
     pub send_failures: u64,
     pub claim: Claim,
@@ -63,6 +65,7 @@ impl Tunnel {
         identity: Identity,
         mtu: u16,
         sockets: Sockets,
+        overflows: Overflows,
         claim: Claim,
     ) -> Result<Self, Failure> {
         let now = clock::now();
@@ -95,6 +98,7 @@ impl Tunnel {
             peers,
             protocol,
             sockets,
+            overflows,
             send_failures: 0,
             claim,
         })
@@ -131,6 +135,9 @@ impl Tunnel {
         router: &mut Router,
         lane: &LaneHandle,
     ) -> Option<Instant> {
+        for peer in self.routes.take_rerouted() {
+            self.protocol.forget_source(now, peer);
+        }
         let has_backlog = self.protocol.process_handshakes(now, HANDSHAKE_BUDGET);
         self.protocol.handle_timeout(now);
         while let Some(action) = self.protocol.poll_action() {
