@@ -229,6 +229,68 @@ fn a_start_that_the_host_refuses_says_why_and_changes_nothing() {
 }
 
 #[test]
+fn a_refused_restart_leaves_the_earlier_guard_and_no_other() {
+    let (network, mut gateway) = Setup::KERNEL.connect();
+    let namespace = &network.near.gateway;
+    gateway.terminate().unwrap();
+    let guards = || ip(namespace, "route show type unreachable");
+    let before = guards();
+    assert_ne!(before, "");
+
+    let mut clash = network.ours.clone();
+    let own_lan = network.near.lan_address(Family::V4, 0);
+    clash.peers[0].allowed_ips.push(own_lan);
+    let file = clash.name.write_config(&clash.to_toml()).unwrap();
+    let refusal = namespace.run(binary(), ["up", file.to_str().unwrap()]);
+    assert!(refusal.unwrap().stderr.contains("this site's own network"));
+    assert_eq!(guards(), before);
+}
+
+#[test]
+fn a_device_that_is_set_down_and_up_gets_its_routes_and_addresses_back() {
+    let (network, gateway) = Setup::FAST.connect();
+    let (namespace, name) = (&network.near.gateway, &network.ours.name);
+    let routes = || {
+        let of = |flag| {
+            ip(
+                namespace,
+                &format!("{flag} route show table all dev {name}"),
+            )
+        };
+        let mut lines: Vec<_> = (of("-4") + &of("-6")).lines().map(String::from).collect();
+        lines.sort();
+        lines
+    };
+    let before = routes();
+    ip(namespace, &format!("link set {name} down"));
+    assert_ne!(routes(), before);
+    ip(namespace, &format!("link set {name} up"));
+    wait_for("the routes", || Ok((routes() == before).then_some(()))).unwrap();
+    network.warm_up(&gateway);
+}
+
+#[test]
+fn an_endpoint_that_is_routed_into_its_own_tunnel_is_reported() {
+    let (network, mut gateway) = Setup::FAST.connect();
+    let (endpoint, name) = (network.far.outside(Family::V4).address, &network.ours.name);
+    ip(
+        &network.near.gateway,
+        &format!("route add {endpoint} dev {name}"),
+    );
+    let warning = format!("{endpoint}:51820 leads into its own tunnel");
+    wait_for("the warning", || {
+        Ok(gateway.process().log().contains(&warning).then_some(()))
+    })
+    .unwrap();
+    let pipe = network.outbound(Family::V4);
+    wait_for("the drop", || {
+        pipe.send(b"would loop")?;
+        Ok((gateway.status()?.drops["routing_loop"] > 0).then_some(()))
+    })
+    .unwrap();
+}
+
+#[test]
 fn deleting_the_device_stops_the_gateway_and_keeps_the_guard() {
     let (network, mut gateway) = Setup::FAST.connect();
     let namespace = &network.near.gateway;

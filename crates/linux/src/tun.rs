@@ -22,9 +22,12 @@ impl Tun {
             .write(true)
             .custom_flags(libc::O_NONBLOCK)
             .open(CLONE_DEVICE)
-            .to(format_args!("open {CLONE_DEVICE}"))
-            .map_err(|error| {
-                error.with_cure("run `modprobe tun`; a container needs that device passed in")
+            .map_err(|os| {
+                let cure = match os.raw_os_error() {
+                    Some(libc::EACCES) => "run as root, or let this user read and write it",
+                    _ => "run `modprobe tun`; a container needs that device passed in",
+                };
+                Error::system(format_args!("open {CLONE_DEVICE}"), &os).with_cure(cure)
             })?;
         let mut request = ethtool::request_for(name);
         request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as _;

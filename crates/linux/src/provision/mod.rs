@@ -61,14 +61,19 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<Device, Error> {
     tun.set_persistent(plan.leak_guard)
         .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
         .to(format_args!("bring up {name}"))?;
-    set_addresses(netlink, plan, link.index)?;
-    routes::apply(netlink, plan, link.index)?;
-    rules::apply(netlink, plan)?;
+    connect(netlink, plan, link.index)?;
     Ok(Device {
         tun,
         index: link.index,
         mtu,
     })
+}
+
+/// Gives a device that is up its addresses, routes and rules.
+pub fn connect(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<(), Error> {
+    set_addresses(netlink, plan, device)?;
+    routes::apply(netlink, plan, device)?;
+    rules::apply(netlink, plan)
 }
 
 /// Removes all that a tunnel of this name has set up, and nothing else.
@@ -125,7 +130,8 @@ fn refusal(action: fmt::Arguments, net: IpNet, os: &io::Error) -> Error {
                 "turn IPv6 on (net.ipv6.conf.default.disable_ipv6=0), or leave the prefix out",
             ),
         Some(libc::EEXIST) => error.with_cure(format_args!(
-            "remove the route that `ip route show table all {net}` shows, or set `table`"
+            "`ip route show table all {net}` shows the route in the way; if that is this site's own \
+             network, take it out of `allowed_ips`, and otherwise remove the route or set `table`"
         )),
         _ => error,
     }

@@ -56,18 +56,28 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     let mut present = list(netlink)?;
     present.retain(|route| route.device() == Some(index) || is_guard(route, guard_metric));
     let present_keys: HashSet<_> = present.iter().map(key).collect();
-    for route in wanted
-        .iter()
-        .filter(|route| !present_keys.contains(&key(route)))
-    {
-        let net = route.destination;
-        let added = netlink.add_route(route);
-        added.map_err(|os| refusal(format_args!("route {net} into {}", plan.name), net, &os))?;
-    }
+    let is_missing = |route: &&Route| !present_keys.contains(&key(route));
+    let missing: Vec<_> = wanted.iter().filter(is_missing).collect();
+    add_all(netlink, &plan.name, &missing)?;
 
     let wanted_keys: HashSet<_> = wanted.iter().map(key).collect();
     present.retain(|route| route.is_ours && !wanted_keys.contains(&key(route)));
     present.iter().try_for_each(|route| delete(netlink, route))
+}
+
+/// All or none, so that a refused restart leaves the earlier run's guards and no others.
+fn add_all(netlink: &mut Netlink, name: &str, routes: &[&Route]) -> Result<(), Error> {
+    for (added, route) in routes.iter().enumerate() {
+        if let Err(os) = netlink.add_route(route) {
+            for route in routes[..added].iter().rev() {
+                // The first error is the one to tell.
+                let _ = netlink.delete_route(route);
+            }
+            let net = route.destination;
+            return Err(refusal(format_args!("route {net} into {name}"), net, &os));
+        }
+    }
+    Ok(())
 }
 
 fn key(route: &Route) -> (u32, IpNet, u32) {

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use netlink_packet_route::RouteNetlinkMessage::{self, DelNeighbour, NewNeighbour};
+use netlink_packet_route::RouteNetlinkMessage::{self, DelNeighbour, NewLink, NewNeighbour};
+use netlink_packet_route::link::LinkFlags;
 
 use crate::netlink::{Address, Flow, Link, Neighbour, NeighbourId, Netlink, Route, Rule};
 use crate::{Context, Error};
@@ -63,6 +64,8 @@ pub struct Mirror {
     view: View,
     pending: Changes,
     lost_events: bool,
+    /// Devices that were set down. The next dump may find them up again.
+    went_down: BTreeSet<u32>,
 }
 
 impl Mirror {
@@ -76,6 +79,7 @@ impl Mirror {
             view: View::default(),
             pending: Changes::default(),
             lost_events: false,
+            went_down: BTreeSet::new(),
         };
         mirror.start_over();
         Ok(mirror)
@@ -104,6 +108,14 @@ impl Mirror {
     pub fn catch_up(&mut self) -> Result<Changes, Error> {
         self.dump().to("read the host's routes")?;
         Ok(std::mem::take(&mut self.pending))
+    }
+
+    /// The devices that are up again after being down, which has cost them their routes.
+    pub fn take_revived(&mut self) -> Vec<u32> {
+        let view = &self.view;
+        self.went_down.retain(|&device| view.link(device).is_some());
+        let is_up = |&device: &u32| view.link(device).is_some_and(|link| link.is_up);
+        self.went_down.extract_if(.., is_up).collect()
     }
 
     pub fn route_for(&mut self, flow: &Flow) -> Option<Route> {
@@ -135,6 +147,10 @@ impl Mirror {
         let entry = match event {
             Some(NewNeighbour(message)) => Neighbour::read(message),
             Some(DelNeighbour(message)) => Neighbour::read(message).map(|(id, _)| (id, None)),
+            Some(NewLink(link)) if !link.header.flags.contains(LinkFlags::Up) => {
+                self.went_down.insert(link.header.index);
+                return self.pending.routes = true;
+            }
             _ => return self.pending.routes = true,
         };
         let Some((id, new)) = entry else { return };

@@ -63,6 +63,7 @@ struct Dataplane {
     threading: String,
     cpus: Option<Vec<usize>>,
     xdp: String,
+    firewall: Option<&'static str>,
 }
 
 impl From<config::Tunnel> for Tunnel {
@@ -101,6 +102,7 @@ impl From<config::Dataplane> for Dataplane {
             threading: dataplane.threading.to_string(),
             cpus: dataplane.cpus,
             xdp: dataplane.xdp.to_string(),
+            firewall: dataplane.bypass_firewall.then_some("bypass"),
         }
     }
 }
@@ -149,7 +151,8 @@ impl Display for Dataplane {
             "  cpus: {}",
             or(self.cpus.as_ref().map(list), "not pinned")
         )?;
-        writeln!(f, "  xdp: {}", self.xdp)
+        writeln!(f, "  xdp: {}", self.xdp)?;
+        writeln!(f, "  firewall: {}", or(self.firewall, "unset"))
     }
 }
 

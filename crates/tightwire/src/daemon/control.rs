@@ -88,6 +88,10 @@ impl Control {
         self.router.view()
     }
 
+    pub fn tunnels(&self) -> &[Tunnel] {
+        &self.tunnels
+    }
+
     pub fn run(mut self) -> Result<(), Failure> {
         let (threading, cipher) = (self.layout.threading(), Backend::best());
         for Tunnel {
@@ -265,7 +269,7 @@ fn find(tunnels: &mut [Tunnel], id: TunnelId) -> Option<&mut Tunnel> {
 /// Removes what the tunnel has set up, unless its leak guard is to stay. Its name is freed last.
 fn clean_up(tunnel: Tunnel, lift_guard: bool) -> Result<(), Failure> {
     let name = &tunnel.name;
-    if tunnel.leak_guard && !lift_guard {
+    if tunnel.plan.leak_guard && !lift_guard {
         tracing::info!("{name} has stopped; its routes stay guarded until `tightwire down {name}`");
     } else {
         provision::remove(&mut Netlink::open()?, name)?;

@@ -133,9 +133,12 @@ impl Entry {
         })
     }
 
-    fn publish(&mut self, tunnel: Identity, peer: PeerId, router: &Router, lane: &LaneHandle) {
+    fn publish(&mut self, tunnel: Identity, peer: PeerId, router: &mut Router, lane: &LaneHandle) {
         let path = router.path(&self.route, tunnel.device);
         if self.path.as_ref() != Some(&path) {
+            if path == Path::Loop {
+                router.warn_of_loop(self.endpoint.remote());
+            }
             self.path = Some(path.clone());
             lane.send(Update::Path(
                 tunnel.id,

@@ -1,13 +1,14 @@
 //! Follows the host's routing, and passes it on to the XDP program and the lane.
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tightwire_engine::{Forwarding, LaneHandle, NextHops, Path, Update};
-use tightwire_linux::netlink::{Flow, NeighbourId};
+use tightwire_linux::netlink::{Flow, NeighbourId, Netlink};
 use tightwire_linux::routing::{self, Changes, EndpointRoute, Exit, Mirror, View};
-use tightwire_linux::{Error, FastPath, PortStatus, clock, sysctl};
+use tightwire_linux::{Error, FastPath, PortStatus, clock, provision, sysctl};
 use tightwire_protocol::Instant;
 
 use super::tunnel::{Identity, Tunnel};
@@ -29,6 +30,8 @@ pub struct Router {
     neighbours: Vec<NeighbourId>,
     next_rebuild: Instant,
     next_tick: Instant,
+    /// How often an endpoint was found to be routed into its own tunnel.
+    loops: u64,
 }
 
 impl Router {
@@ -49,6 +52,7 @@ impl Router {
             neighbours: Vec::new(),
             next_rebuild: Instant::default(),
             next_tick: clock::now() + TICK,
+            loops: 0,
         })
     }
 
@@ -66,6 +70,17 @@ impl Router {
 
     pub fn path(&self, route: &EndpointRoute, tunnel_device: u32) -> Path {
         route.path(self.view(), &self.exits, tunnel_device)
+    }
+
+    /// Ever rarer, so that a peer that roams about cannot fill the log.
+    pub fn warn_of_loop(&mut self, endpoint: SocketAddr) {
+        self.loops += 1;
+        if self.loops.is_power_of_two() {
+            tracing::warn!(
+                "the route to the endpoint {endpoint} leads into its own tunnel, so that peer gets \
+                 nothing; take the address out of `allowed_ips`, or give it a route of its own"
+            );
+        }
     }
 
     pub fn keep_fresh(&mut self, neighbour: NeighbourId) {
@@ -111,12 +126,35 @@ impl Router {
     ) -> Result<(), Error> {
         let changes = self.mirror.catch_up()?;
         if changes.routes {
+            self.reconnect_revived(tunnels);
             self.follow_devices(now, tunnels, lane);
         }
         self.publish(changes, tunnels, lane);
         let end = clock::now();
         self.next_rebuild = end + end.saturating_duration_since(now) * REBUILD_PAUSE;
         Ok(())
+    }
+
+    /// Linux deletes a device's routes and IPv6 addresses when it is set down.
+    fn reconnect_revived(&mut self, tunnels: &[Tunnel]) {
+        let revived = self.mirror.take_revived();
+        for Tunnel {
+            name,
+            identity,
+            plan,
+            ..
+        } in tunnels
+        {
+            if revived.contains(&identity.device) {
+                let connect = |mut netlink| provision::connect(&mut netlink, plan, identity.device);
+                match Netlink::open().and_then(connect) {
+                    Ok(()) => {
+                        tracing::info!("{name} was set down and up, and has its routes again")
+                    }
+                    Err(error) => tracing::warn!("{}", error.to_line()),
+                }
+            }
+        }
     }
 
     fn follow_devices(&mut self, now: Instant, tunnels: &mut [Tunnel], lane: &LaneHandle) {

@@ -48,7 +48,7 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     let (fast_path, nics) =
         FastPath::open(&mut host.netlink, ports, insist, layout.workers, &mut pools)?;
 
-    let (mut plans, mut setups, mut paths, mut tunnels) = (vec![], vec![], vec![], vec![]);
+    let (mut setups, mut paths, mut tunnels) = (vec![], vec![], vec![]);
     for ((tunnel, listener), (claim, id)) in config.tunnels.into_iter().zip(listeners).zip(claims) {
         let plan = plan(&tunnel);
         let Device { tun, index, mtu } = host.apply(&plan)?;
@@ -64,11 +64,10 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
             mark: plan.mark,
         };
         let overflows = Overflows::new(&mut host.netlink, &plan.name, &lane)?;
-        plans.push(plan);
         setups.push(lane_setup(&tunnel, mtu));
         paths.push(KernelPath { tun, udp: lane });
         tunnels.push(Tunnel::new(
-            tunnel, identity, mtu, control, overflows, claim,
+            tunnel, plan, identity, mtu, control, overflows, claim,
         )?);
     }
 
@@ -88,7 +87,7 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     };
     let control = Control::start(engine, layout, router, tunnels, inputs)?;
     advice::on_dataplane(&config.dataplane, control.view());
-    for plan in &plans {
+    for Tunnel { plan, .. } in control.tunnels() {
         advice::on_tunnel(plan, &config.dataplane, control.view());
     }
     host.keep_all();

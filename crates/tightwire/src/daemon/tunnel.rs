@@ -8,6 +8,7 @@ use rand::RngExt;
 use tightwire_config as config;
 use tightwire_engine::{LaneHandle, TunnelId, Update};
 use tightwire_linux::clock;
+use tightwire_linux::provision::Plan;
 use tightwire_linux::udp::{self, Sockets};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
 use tightwire_protocol::{self as protocol, Action, Instant, PeerConfig, PeerId, PublicKey};
@@ -47,7 +48,7 @@ pub struct Tunnel {
     pub name: String,
     pub identity: Identity,
     pub mtu: u16,
-    pub leak_guard: bool,
+    pub plan: Plan,
     /// By `PeerId`.
     pub peers: Vec<PeerLabel>,
     pub protocol: protocol::Tunnel,
@@ -62,6 +63,7 @@ pub struct Tunnel {
 impl Tunnel {
     pub fn new(
         config: config::Tunnel,
+        plan: Plan,
         identity: Identity,
         mtu: u16,
         sockets: Sockets,
@@ -93,7 +95,7 @@ impl Tunnel {
             name: config.name,
             identity,
             mtu,
-            leak_guard: config.leak_guard,
+            plan,
             routes: PeerRoutes::new(identity, peers.len()),
             peers,
             protocol,
