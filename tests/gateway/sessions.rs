@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use tightwire_protocol::PresharedKey;
 use tightwire_testbed::network::{Cabling, Family, Veth, WAN};
 use tightwire_testbed::traffic::{Tap, UdpFrame};
-use tightwire_testbed::{Dataplane, Gateway, wait_for, wait_up_to};
+use tightwire_testbed::{Dataplane, Gateway, wait_up_to};
 
 use crate::rig::{Initiator, Setup, heavy, ip, wait_for_status};
 use crate::traffic::{STREAM, assert_fast, counted, exchange};
@@ -18,6 +18,8 @@ const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
 /// Before this the streams only tick over, to spare the machine. From here they run flat out.
 const FULL_LOAD_FROM: Duration = Duration::from_secs(112);
 const LOAD_AFTER_REKEY: Duration = Duration::from_secs(2);
+/// After ten seconds a keepalive would be due anyway.
+const BEFORE_ANY_TIMER: Duration = Duration::from_secs(8);
 
 /// Waits for the real timer, so all four cases share one wait.
 #[test]
@@ -170,15 +172,16 @@ fn the_source_address_follows_the_route_to_another_device() {
         let tap = Tap::open(&network.router.link(&network.far).unwrap()).unwrap();
 
         ip(&near.gateway, "route replace default via 203.0.113.225");
-        // Every packet is answered, so that no timer clears the source.
-        wait_for("the new source address", || {
-            network.outbound(Family::V4).carry(b"there")?;
-            network.inbound(Family::V4).carry(b"back")?;
+        // Only the far side sends, and each of its packets would confirm the old address.
+        let inbound = network.inbound(Family::V4);
+        wait_up_to(BEFORE_ANY_TIMER, "the new source address", || {
+            inbound.carry(b"still here")?;
             let frames = tap.drain()?;
             let mut frames = frames.iter().filter_map(|frame| UdpFrame::parse(frame));
             Ok(frames.find(|frame| frame.source.ip() == source.addr()))
         })
         .unwrap();
+        network.greet();
     }
 }
 

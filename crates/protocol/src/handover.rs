@@ -13,6 +13,8 @@ pub enum Command {
     SetEndpoint {
         endpoint: Endpoint,
         learnt: Instant,
+        /// Sends a keepalive, if there is a key, before another packet can change the endpoint.
+        tell_peer: bool,
     },
     /// Acknowledges received data. The transport has the last word, since it may know of traffic
     /// that the tunnel has yet to hear of.

@@ -22,6 +22,7 @@
 //! - A rotation keeps the pair that the peer last sent with, even if that makes four pairs.
 //! - An initiator stops sending with a pair after 170 s, so that nothing arrives expired.
 //! - An initiation that the 5 s limit holds back is sent later, unless it is needless by then.
+//! - When our source address changes under a session, a keepalive tells the peer at once.
 
 mod cookie;
 pub mod data;

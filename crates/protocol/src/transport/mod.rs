@@ -80,9 +80,14 @@ impl Transport {
         let Activity { sent, received } = self.activity;
         match command {
             Command::Install(session) => self.install(session),
-            Command::SetEndpoint { endpoint, learnt } => {
+            Command::SetEndpoint {
+                endpoint,
+                learnt,
+                tell_peer,
+            } => {
                 if learnt >= self.endpoint.learnt {
                     self.endpoint.adopt(endpoint, learnt);
+                    self.keepalive_due |= tell_peer && self.can_send(now);
                 }
             }
             Command::SendKeepalive { unless_sent_after } => {

@@ -151,9 +151,10 @@ impl Tunnel {
         self.with_peer(id, |peer, _| peer.remote.preshared_key = key);
     }
 
-    /// The local address that the peer reached has disappeared.
+    /// The local address that the peer reached has disappeared, or no longer fits the route. The peer
+    /// is told at once, since its next packet for that address would bring it back.
     pub fn forget_source(&mut self, _now: Instant, id: PeerId) {
-        self.with_peer(id, Peer::forget_source);
+        self.with_peer(id, Peer::replace_source);
     }
 
     /// Takes any datagram that is not data. This does no X25519: initiations and responses with a

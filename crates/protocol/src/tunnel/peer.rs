@@ -160,13 +160,23 @@ impl Peer {
         }
     }
 
+    /// For a peer that is silent, and gets an initiation next.
+    fn forget_source(&mut self, shared: &mut Shared) {
+        self.clear_source(false, shared);
+    }
+
+    /// For a peer that may still be sending to the old address.
+    pub(super) fn replace_source(&mut self, shared: &mut Shared) {
+        self.clear_source(true, shared);
+    }
+
     /// The date stays, so that this does not undo a roam of which we have yet to hear.
-    pub(super) fn forget_source(&mut self, shared: &mut Shared) {
+    fn clear_source(&mut self, tell_peer: bool, shared: &mut Shared) {
         if let Some(endpoint) = &mut self.endpoint.endpoint
             && endpoint.local().is_some()
         {
             *endpoint = Endpoint::new(endpoint.remote(), None);
-            self.share_endpoint(shared);
+            self.share_endpoint(tell_peer, shared);
             self.announce_endpoint(shared);
         }
     }
@@ -175,16 +185,23 @@ impl Peer {
     fn learn_endpoint(&mut self, now: Instant, endpoint: Endpoint, shared: &mut Shared) {
         let is_new = self.endpoint.endpoint != Some(endpoint);
         self.endpoint.learn(now, endpoint);
-        self.share_endpoint(shared);
+        self.share_endpoint(false, shared);
         if is_new {
             self.announce_endpoint(shared);
         }
     }
 
-    fn share_endpoint(&self, shared: &mut Shared) {
+    fn share_endpoint(&self, tell_peer: bool, shared: &mut Shared) {
         if let Some(endpoint) = self.endpoint.endpoint {
             let learnt = self.endpoint.learnt;
-            shared.command(self.id, Command::SetEndpoint { endpoint, learnt });
+            shared.command(
+                self.id,
+                Command::SetEndpoint {
+                    endpoint,
+                    learnt,
+                    tell_peer,
+                },
+            );
         }
     }
 

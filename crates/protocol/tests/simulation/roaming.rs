@@ -78,6 +78,19 @@ fn a_forgotten_source_returns_with_the_next_packet() {
 }
 
 #[test]
+fn a_peer_is_told_of_a_forgotten_source_only_if_there_is_a_session() {
+    for (millis, keepalive_bytes) in [(31_000, 32), (300_000, 0)] {
+        let mut sim = Sim::connected();
+        sim.run_until(millis);
+        let received = |sim: &Sim| sim.nodes[A].tunnel.peer_status(PEER).unwrap().rx_bytes;
+        let before = received(&sim);
+        sim.control(B, |tunnel, now| tunnel.forget_source(now, PEER));
+        sim.run_until(millis + 1000);
+        assert_eq!(received(&sim) - before, keepalive_bytes);
+    }
+}
+
+#[test]
 fn when_a_roam_and_a_new_endpoint_cross_the_later_wins() {
     let configured = address("192.0.2.9:9");
     // The roam happens at 30,010 ms.
