@@ -32,7 +32,7 @@ pub fn run(chosen: Benchmark, arguments: &[String]) -> Result<()> {
         ));
     }
     if wants(Benchmark::Veth) {
-        packages::install(&[packages::BUILD, packages::TESTBED, packages::PEERS])?;
+        packages::install(&[packages::BUILD, packages::TESTBED])?;
         peers::install()?;
         let mut veth = cargo_as_root("bench --locked -p tightwire --bench veth --")?;
         veth.env("TIGHTWIRE_PEERS_DIR", cache::bin()?);

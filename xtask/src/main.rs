@@ -26,7 +26,7 @@ use crate::command::{Run, cargo_as_root};
 enum Task {
     /// Install what `demo`, `test` and `ebpf` need
     Setup {
-        /// Also install iperf3, wireguard-go, boringtun and GotaTun, for `bench veth`
+        /// Also install nftables, wireguard-go, boringtun and GotaTun, for `bench veth`
         #[arg(long)]
         peers: bool,
     },

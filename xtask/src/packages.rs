@@ -21,14 +21,9 @@ pub const BUILD: &[&str] = &[
 pub const EBPF: &[&str] = &["llvm"];
 /// To lay out namespaces.
 pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
-pub const TESTS: &[&str] = &[
-    "iputils-ping",
-    "nftables",
-    "wireguard-go",
-    "wireguard-tools",
-];
-/// To configure and load the implementations that the benchmark compares.
-pub const PEERS: &[&str] = &["iperf3", "iputils-ping", "wireguard-tools"];
+pub const TESTS: &[&str] = &["iputils-ping", "wireguard-go", "wireguard-tools"];
+/// To count what reaches the peer in the veth benchmark.
+pub const PEERS: &[&str] = &["nftables"];
 
 /// Installs those of the packages that are missing.
 pub fn install(groups: &[&[&str]]) -> Result<()> {
