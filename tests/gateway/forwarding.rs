@@ -19,14 +19,7 @@ fn headers(family: Family) -> usize {
 
 #[test]
 fn every_size_up_to_the_mtu_arrives_and_is_padded() {
-    for setup in [
-        Setup::FAST,
-        Setup {
-            outer: Family::V6,
-            ..Setup::FAST
-        },
-        Setup::KERNEL,
-    ] {
+    for setup in Setup::PATHS_AND_FAMILIES {
         let (network, gateway) = setup.connect();
         let before = gateway.status().unwrap().packets;
         let (tap, ours) = (network.wan_tap(), network.near.outside(setup.outer).address);
@@ -150,14 +143,7 @@ fn tcp_and_udp_work_with_the_default_offloads_of_veth() {
         window: 1,
         ..STREAM
     };
-    for setup in [
-        Setup::FAST,
-        Setup {
-            outer: Family::V6,
-            ..Setup::FAST
-        },
-        Setup::KERNEL,
-    ] {
+    for setup in Setup::PATHS_AND_FAMILIES {
         let (network, gateway) = Setup {
             veth: Veth::DEFAULT,
             ..setup

@@ -22,17 +22,8 @@ struct Scene {
 }
 
 impl Scene {
-    /// Both paths, and both outer families.
     fn all() -> impl Iterator<Item = Self> {
-        let setups = [
-            Setup::FAST,
-            Setup {
-                outer: Family::V6,
-                ..Setup::FAST
-            },
-            Setup::KERNEL,
-        ];
-        setups.into_iter().map(|setup| {
+        Setup::PATHS_AND_FAMILIES.into_iter().map(|setup| {
             let (network, gateway) = setup.connect();
             Self {
                 wan: network.wan_tap(),

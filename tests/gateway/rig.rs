@@ -62,6 +62,15 @@ impl Setup {
         ..Self::FAST
     };
     pub const BOTH_PATHS: [Self; 2] = [Self::FAST, Self::KERNEL];
+    /// Both paths, and on the fast one both outer families.
+    pub const PATHS_AND_FAMILIES: [Self; 3] = [
+        Self::FAST,
+        Self {
+            outer: Family::V6,
+            ..Self::FAST
+        },
+        Self::KERNEL,
+    ];
 
     /// Builds the network and starts wireguard-go, but not Tightwire.
     pub fn network(self) -> Network {

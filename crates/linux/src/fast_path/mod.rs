@@ -2,6 +2,9 @@
 
 mod setup;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use tightwire_engine::geometry::MAX_FRAME_LEN;
 use tightwire_engine::{ArenaId, PortId, TunnelId};
 
@@ -61,9 +64,8 @@ impl FastPath {
         (self.program.iter_mut()).try_for_each(|program| program.remove_tunnel(device, port))
     }
 
-    pub fn follow_addresses(&mut self, view: &View) -> Result<(), XdpError> {
-        let addresses = view.local_addresses();
-        (self.program.iter_mut()).try_for_each(|program| program.set_local_addresses(&addresses))
+    pub fn follow_addresses(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<(), XdpError> {
+        (self.program.iter_mut()).try_for_each(|program| program.set_local_addresses(addresses))
     }
 
     /// Tells the program what has changed about the ports, and returns those that can send. A port

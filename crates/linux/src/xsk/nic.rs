@@ -32,6 +32,8 @@ pub(crate) struct Queue {
     /// Frames in the fill ring, with the driver, or in the receive ring.
     filled: usize,
     received: u64,
+    /// Frames that the link took and dropped.
+    dropped: u64,
 }
 
 impl Queue {
@@ -41,6 +43,7 @@ impl Queue {
             arena,
             filled: 0,
             received: 0,
+            dropped: 0,
         }
     }
 
@@ -100,8 +103,6 @@ pub struct Nic {
     unsent: bool,
     /// When the lane first went to sleep on such frames, if the driver has taken none since.
     stalled_since: Option<Instant>,
-    /// Frames that the link took and dropped.
-    dropped: u64,
 }
 
 impl Nic {
@@ -116,7 +117,6 @@ impl Nic {
             in_flight: 0,
             unsent: false,
             stalled_since: None,
-            dropped: 0,
         }
     }
 
@@ -190,10 +190,9 @@ impl Nic {
     }
 
     pub(crate) fn counters(&self, port: PortId) -> impl Iterator<Item = QueueCounters> {
-        let dropped = [self.dropped].into_iter().chain(std::iter::repeat(0));
-        (self.queues.iter().zip(dropped)).map(move |(queue, dropped)| QueueCounters {
+        self.queues.iter().map(move |queue| QueueCounters {
             port,
-            dropped,
+            dropped: queue.dropped,
             received: queue.received,
             overflowed: (queue.rings.rx.fd().xdp_statistics())
                 .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped()),
@@ -202,7 +201,12 @@ impl Nic {
 
     /// Submits what is queued, has the driver take it, and frees the frames that have left.
     fn send(&mut self, pools: &mut Pools) {
-        let Queue { rings, arena, .. } = &mut self.queues[0];
+        let Queue {
+            rings,
+            arena,
+            dropped,
+            ..
+        } = &mut self.queues[0];
         // SAFETY: the frames are this UMEM's, and the pool has lent them.
         if unsafe { rings.tx.produce(&self.outgoing) } > 0 {
             self.outgoing.clear();
@@ -214,7 +218,7 @@ impl Nic {
             // What a port that is gone refuses stays in the ring, like what a busy one does.
             let outcome = rustix::net::send(socket_of(rings), &[], SendFlags::DONTWAIT);
             let before = std::mem::replace(&mut free, rings.tx.nb_free_exact());
-            self.dropped += u64::from(free > before && outcome == Err(Errno::BUSY));
+            *dropped += u64::from(free > before && outcome == Err(Errno::BUSY));
             if free == before || free as usize == TX_RING {
                 break;
             }

@@ -153,7 +153,7 @@ impl Tunnel {
 
     /// The local address that the peer reached has disappeared, or no longer fits the route. The peer
     /// is told at once, since its next packet for that address would bring it back.
-    pub fn forget_source(&mut self, _now: Instant, id: PeerId) {
+    pub fn forget_source(&mut self, id: PeerId) {
         self.with_peer(id, Peer::replace_source);
     }
 

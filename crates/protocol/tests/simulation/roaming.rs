@@ -69,7 +69,7 @@ fn replayed_and_forged_data_move_nothing() {
 #[test]
 fn a_forgotten_source_returns_with_the_next_packet() {
     let mut sim = Sim::connected();
-    sim.control(B, |tunnel, now| tunnel.forget_source(now, PEER));
+    sim.control(B, |tunnel, _| tunnel.forget_source(PEER));
     sim.run_until(31_000);
     assert_eq!(sim.endpoint(B), Endpoint::new(home(A), None));
     sim.send(A);
@@ -84,7 +84,7 @@ fn a_peer_is_told_of_a_forgotten_source_only_if_there_is_a_session() {
         sim.run_until(millis);
         let received = |sim: &Sim| sim.nodes[A].tunnel.peer_status(PEER).unwrap().rx_bytes;
         let before = received(&sim);
-        sim.control(B, |tunnel, now| tunnel.forget_source(now, PEER));
+        sim.control(B, |tunnel, _| tunnel.forget_source(PEER));
         sim.run_until(millis + 1000);
         assert_eq!(received(&sim) - before, keepalive_bytes);
     }
@@ -113,7 +113,7 @@ fn forgetting_the_source_does_not_undo_a_roam_in_flight() {
     sim.nodes[A].address = away();
     sim.send(A);
     sim.run_until(30_020);
-    sim.control(B, |tunnel, now| tunnel.forget_source(now, PEER));
+    sim.control(B, |tunnel, _| tunnel.forget_source(PEER));
     sim.run_until(31_000);
     assert_eq!(sim.endpoint(B).remote(), away());
 }
@@ -134,7 +134,7 @@ fn the_copies_converge_after_any_sequence_of_changes() {
                     sim.send(A);
                 }
                 1 => sim.control(B, |tunnel, now| tunnel.set_endpoint(now, PEER, place)),
-                _ => sim.control(B, |tunnel, now| tunnel.forget_source(now, PEER)),
+                _ => sim.control(B, |tunnel, _| tunnel.forget_source(PEER)),
             }
             sim.run_until(sim.millis() + rng.random_range(0..4));
             last = place;

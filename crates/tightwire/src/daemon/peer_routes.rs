@@ -20,7 +20,7 @@ pub struct PeerRoutes {
     entries: Vec<Option<Box<Entry>>>,
     /// Each at most once.
     in_use: VecDeque<PeerId>,
-    rerouted: Vec<PeerId>,
+    stale_sources: Vec<PeerId>,
 }
 
 struct Entry {
@@ -39,7 +39,7 @@ impl PeerRoutes {
             tunnel,
             entries: (0..peers).map(|_| None).collect(),
             in_use: VecDeque::new(),
-            rerouted: Vec::new(),
+            stale_sources: Vec::new(),
         }
     }
 
@@ -83,7 +83,7 @@ impl PeerRoutes {
         for (entry, peer) in self.entries.iter_mut().zip((0..).map(PeerId)) {
             let Some(entry) = entry else { continue };
             if ask_again && entry.ask_again(router) {
-                self.rerouted.push(peer);
+                self.stale_sources.push(peer);
             }
             entry.publish(self.tunnel, peer, router, lane);
         }
@@ -97,7 +97,7 @@ impl PeerRoutes {
             };
             entry.is_in_use = false;
             if entry.ask_again(router) {
-                self.rerouted.push(peer);
+                self.stale_sources.push(peer);
             }
             entry.publish(self.tunnel, peer, router, lane);
             if let (Some(Path::Port(_)), Some(neighbour)) = (&entry.path, entry.route.neighbour()) {
@@ -106,18 +106,19 @@ impl PeerRoutes {
         }
     }
 
-    /// The peers whose route has moved to another device, where their source address may not fit.
-    pub fn take_rerouted(&mut self) -> Vec<PeerId> {
-        std::mem::take(&mut self.rerouted)
+    /// `local` has the addresses that the host still has.
+    pub fn check_sources(&mut self, local: &BTreeSet<IpAddr>) {
+        let entries = self.entries.iter().zip((0..).map(PeerId));
+        self.stale_sources
+            .extend(entries.filter_map(|(entry, peer)| {
+                let source = entry.as_ref()?.endpoint.local()?;
+                (!local.contains(&source)).then_some(peer)
+            }));
     }
 
-    /// The peers that have reached us at an address that the host no longer has.
-    pub fn with_lost_source(&self, local: &BTreeSet<IpAddr>) -> impl Iterator<Item = PeerId> {
-        let entries = self.entries.iter().zip((0..).map(PeerId));
-        entries.filter_map(|(entry, peer)| {
-            let source = entry.as_ref()?.endpoint.local()?;
-            (!local.contains(&source)).then_some(peer)
-        })
+    /// The peers whose source address has gone, or whose route has moved to another device.
+    pub fn take_stale_sources(&mut self) -> Vec<PeerId> {
+        std::mem::take(&mut self.stale_sources)
     }
 }
 
@@ -125,12 +126,11 @@ impl Entry {
     /// Returns whether the route has moved to another device.
     fn ask_again(&mut self, router: &mut Router) -> bool {
         self.route = router.ask(self.route.flow());
-        let next = self.route.neighbour();
-        next.is_some_and(|next| {
-            self.device
-                .replace(next.device)
-                .is_some_and(|old| old != next.device)
-        })
+        let Some(next) = self.route.neighbour() else {
+            return false;
+        };
+        let earlier = self.device.replace(next.device);
+        earlier.is_some_and(|earlier| earlier != next.device)
     }
 
     fn publish(&mut self, tunnel: Identity, peer: PeerId, router: &mut Router, lane: &LaneHandle) {

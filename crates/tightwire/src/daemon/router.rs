@@ -127,7 +127,7 @@ impl Router {
         let changes = self.mirror.catch_up()?;
         if changes.routes {
             self.reconnect_revived(tunnels);
-            self.follow_devices(now, tunnels, lane);
+            self.follow_devices(tunnels, lane);
         }
         self.publish(changes, tunnels, lane);
         let end = clock::now();
@@ -157,17 +157,15 @@ impl Router {
         }
     }
 
-    fn follow_devices(&mut self, now: Instant, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+    fn follow_devices(&mut self, tunnels: &mut [Tunnel], lane: &LaneHandle) {
         let view = self.mirror.view();
-        if let Err(error) = self.fast_path.follow_addresses(view) {
+        let local = view.local_addresses();
+        if let Err(error) = self.fast_path.follow_addresses(&local) {
             tracing::warn!("{error}");
         }
         self.exits = self.fast_path.follow_ports(view);
-        let local = view.local_addresses();
         for tunnel in tunnels {
-            for peer in tunnel.routes.with_lost_source(&local) {
-                tunnel.protocol.forget_source(now, peer);
-            }
+            tunnel.routes.check_sources(&local);
             let link = view.link(tunnel.identity.device);
             if let Some(mtu) = link.and_then(|link| link.mtu.try_into().ok())
                 && mtu != tunnel.mtu

@@ -137,8 +137,8 @@ impl Tunnel {
         router: &mut Router,
         lane: &LaneHandle,
     ) -> Option<Instant> {
-        for peer in self.routes.take_rerouted() {
-            self.protocol.forget_source(now, peer);
+        for peer in self.routes.take_stale_sources() {
+            self.protocol.forget_source(peer);
         }
         let has_backlog = self.protocol.process_handshakes(now, HANDSHAKE_BUDGET);
         self.protocol.handle_timeout(now);
