@@ -3,23 +3,21 @@
 //! QEMU and Valgrind lack these instructions. Bochs has them, but emulates only whole machines, so
 //! the test binary boots from a CD image with Debian's kernel. The guest has no disk or network.
 
-use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use crate::command::{Run, cargo, command};
+use crate::initramfs::{Initramfs, copy};
+use crate::kernel::Kernel;
+use crate::test_binary::TestBinary;
 use crate::{cache, packages};
 
 const PACKAGES: &[&str] = &[
     "bochs",
     "bochs-term",
     "bochsbios",
-    "busybox-static",
-    "cpio",
     "isolinux",
     "syslinux-common",
     "vgabios",
@@ -76,14 +74,11 @@ pub fn run(profile: &str, filter: &[String]) -> Result<()> {
         "this command needs an x86-64 host"
     );
     packages::install(&[PACKAGES])?;
-    let tests = build_tests(profile)?;
-    let directory = cache::root()?.join("avx512");
-    let run = directory.join("run");
-    if run.exists() {
-        fs::remove_dir_all(&run)?;
-    }
-    fill_root(&run.join("root"), &tests, filter)?;
-    make_boot_image(&run, &kernel(&directory)?)?;
+    let mut build = cargo("test --locked -p tightwire-crypto --lib --profile");
+    let tests = TestBinary::build(build.arg(profile))?.pop();
+    let tests = tests.context("cargo built no test binary")?;
+    let run = cache::fresh_directory(cache::root()?.join("avx512"))?;
+    make_boot_image(&run, initramfs(&run, &tests.path, filter)?)?;
 
     eprintln!("Emulating, for about a minute. Logs: {}", run.display());
     let output = emulate(&run)?;
@@ -91,75 +86,28 @@ pub fn run(profile: &str, filter: &[String]) -> Result<()> {
     check(&output)
 }
 
-fn build_tests(profile: &str) -> Result<PathBuf> {
-    let messages = cargo("test --locked -p tightwire-crypto --lib --no-run --profile")
-        .args([profile, "--message-format=json-render-diagnostics"])
-        .stderr(Stdio::inherit())
-        .read()?;
-    messages
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .context("cargo built no test binary")
-}
-
-/// Debian's kernel, unpacked and not installed.
-fn kernel(directory: &Path) -> Result<PathBuf> {
-    let kernel = directory.join("linux");
-    if kernel.exists() {
-        return Ok(kernel);
-    }
-    let dependencies = command("apt-cache", "depends linux-image-cloud-amd64").read()?;
-    let version = dependencies
-        .split_whitespace()
-        .skip(1)
-        .find_map(|word| word.strip_prefix("linux-image-"))
-        .context("apt knows no linux-image-cloud-amd64; run `apt-get update` on Debian")?;
-    let download = directory.join("download");
-    fs::create_dir_all(&download)?;
-    command("apt-get", &format!("download linux-image-{version}"))
-        .current_dir(&download)
-        .run()?;
-    let package = fs::read_dir(&download)?.next();
-    let package = package.context("apt-get downloaded nothing")??.path();
-    command("dpkg", "--extract")
-        .args([&package, &download])
-        .run()?;
-    copy(download.join(format!("boot/vmlinuz-{version}")), &kernel)?;
-    fs::remove_dir_all(&download)?;
-    Ok(kernel)
-}
-
 /// The guest's files: the tests, the libraries that they load, and a shell.
-fn fill_root(root: &Path, tests: &Path, filter: &[String]) -> Result<()> {
-    for mount_point in ["dev", "proc"] {
-        fs::create_dir_all(root.join(mount_point))?;
-    }
-    copy(tests, &root.join("tests"))?;
-    copy("/bin/busybox", &root.join("busybox"))?;
+fn initramfs(run: &Path, tests: &Path, filter: &[String]) -> Result<Initramfs> {
+    let files = Initramfs::new(run.join("root"))?;
+    files.copy(tests, "tests")?;
     for word in command("ldd", "").arg(tests).read()?.split_whitespace() {
         if let Some(library) = word.strip_prefix('/') {
-            copy(word, &root.join(library))?;
+            files.copy(word, library)?;
         }
     }
-    fs::write(root.join("arguments"), filter.join("\n"))?;
-    fs::write(root.join("init"), INIT)?;
-    fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
-    Ok(())
+    files.write("arguments", &filter.join("\n"))?;
+    files.write("init", INIT)?;
+    Ok(files)
 }
 
-fn make_boot_image(run: &Path, kernel: &Path) -> Result<()> {
-    let (root, disc, listing) = (run.join("root"), run.join("disc"), run.join("listing"));
-    copy(kernel, &disc.join("linux"))?;
+fn make_boot_image(run: &Path, files: Initramfs) -> Result<()> {
+    let disc = run.join("disc");
+    copy(Kernel::install("6.1")?.image(), &disc.join("linux"))?;
     copy("/usr/lib/ISOLINUX/isolinux.bin", &disc.join("isolinux.bin"))?;
     let loader = "/usr/lib/syslinux/modules/bios/ldlinux.c32";
     copy(loader, &disc.join("ldlinux.c32"))?;
     fs::write(disc.join("isolinux.cfg"), format!("{BOOT}\n"))?;
-    fs::write(&listing, command("find", ".").current_dir(&root).read()?)?;
-    command("cpio", "--create --quiet --format=newc -O ../disc/initrd")
-        .stdin(File::open(listing)?)
-        .current_dir(root)
-        .run()?;
+    files.pack(&disc.join("initrd"))?;
     let options = "-as mkisofs -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table";
     command("xorriso", &format!("{options} -o boot.iso disc"))
         .current_dir(run)
@@ -193,12 +141,5 @@ fn check(output: &str) -> Result<()> {
         !output.contains("SKIPPED"),
         "the guest could not run every back end"
     );
-    Ok(())
-}
-
-fn copy(from: impl AsRef<Path>, to: &Path) -> Result<()> {
-    let from = from.as_ref();
-    to.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
     Ok(())
 }

@@ -17,6 +17,16 @@ pub fn root() -> Result<PathBuf> {
     Ok(root)
 }
 
+/// Makes `directory`, without whatever it held.
+pub fn fresh_directory(directory: PathBuf) -> Result<PathBuf> {
+    if directory.exists() {
+        fs::remove_dir_all(&directory)?;
+    }
+    fs::create_dir_all(&directory)
+        .with_context(|| format!("cannot create {}", directory.display()))?;
+    Ok(directory)
+}
+
 /// The executables. `cargo install --root` chooses the same place.
 pub fn bin() -> Result<PathBuf> {
     Ok(root()?.join("bin"))

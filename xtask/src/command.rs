@@ -17,6 +17,14 @@ pub fn workspace() -> PathBuf {
     root
 }
 
+/// Where cargo builds.
+pub fn target_directory() -> Result<PathBuf> {
+    let metadata = cargo("metadata --no-deps --format-version 1").read()?;
+    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    let directory = metadata["target_directory"].as_str();
+    Ok(directory.context("cargo names no target directory")?.into())
+}
+
 /// A command that starts in the workspace's root. `words` is split at spaces, so paths and other
 /// people's text go in through [`Command::arg`].
 pub fn command(program: impl AsRef<OsStr>, words: &str) -> Command {

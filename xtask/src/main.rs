@@ -1,14 +1,19 @@
 //! `cargo xtask`: set-up, test and benchmark commands. Each first installs what it lacks.
 
+mod archive;
 mod avx512;
 mod bench;
 mod bpf_toolchain;
 mod cache;
 mod command;
 mod ebpf;
+mod initramfs;
+mod kernel;
 mod packages;
 mod peers;
 mod test;
+mod test_binary;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -42,6 +47,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
+    /// Run tests in a QEMU guest, on zero-copy NICs and against kernel WireGuard
+    Vm(vm::Options),
     /// Run the cipher's tests on an emulated CPU with AVX-512
     Avx512 {
         /// The cargo profile; `test` adds overflow checks
@@ -73,6 +80,7 @@ fn main() -> ExitCode {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Test { filter } => test::run(&filter),
+        Task::Vm(options) => vm::run(options),
         Task::Avx512 { profile, filter } => avx512::run(&profile, &filter),
         Task::Demo { arguments } => demo(&arguments),
         Task::Bench {
@@ -84,7 +92,8 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            let failed = error.downcast_ref::<vm::Failed>();
+            failed.map_or(ExitCode::FAILURE, |failed| failed.0.into())
         }
     }
 }

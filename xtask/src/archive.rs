@@ -1,0 +1,91 @@
+//! Packages of other Debian releases, unpacked into the cache. The system's apt settings and
+//! packages stay as they are.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::command::{Run, as_root, command};
+use crate::{cache, packages};
+
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// An apt with a state of its own.
+pub struct Archive {
+    state: PathBuf,
+}
+
+impl Archive {
+    pub fn open(suites: &[&str]) -> Result<Self> {
+        packages::install(&[&["debian-archive-keyring"]])?;
+        let state = cache::fresh_directory(cache::root()?.join("apt"))?;
+        fs::create_dir_all(state.join("lists/partial"))?;
+        let mirror = mirror()?;
+        let line = |suite| format!("deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n");
+        let sources: String = suites.iter().map(line).collect();
+        fs::write(state.join("sources.list"), sources)?;
+        let archive = Self { state };
+        archive.apt("apt-get", "update --error-on=any").read()?;
+        Ok(archive)
+    }
+
+    pub fn names_that_start_with(&self, prefix: &str) -> Result<Vec<String>> {
+        let names = self.apt("apt-cache", "pkgnames").arg(prefix).read()?;
+        Ok(names.lines().map(String::from).collect())
+    }
+
+    /// Unpacks the packages into `directory`, which appears only once it is whole.
+    pub fn unpack(
+        &self,
+        packages: &[String],
+        directory: &Path,
+        finish: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        eprintln!("Unpacking {}", packages.join(" "));
+        let downloads = cache::fresh_directory(self.state.join("downloads"))?;
+        let root = cache::fresh_directory(self.state.join("root"))?;
+        let mut download = self.apt("apt-get", "download");
+        download.args(packages).current_dir(&downloads).read()?;
+        for package in fs::read_dir(&downloads)? {
+            command("dpkg", "--extract")
+                .args([&package?.path(), &root])
+                .read()?;
+        }
+        finish(&root)?;
+        fs::rename(root, directory)?;
+        Ok(fs::remove_dir_all(downloads)?)
+    }
+
+    fn apt(&self, program: &str, words: &str) -> Command {
+        let mut apt = command(program, words);
+        let settings = [
+            ("Dir::Etc::SourceList=", self.state.join("sources.list")),
+            ("Dir::Etc::SourceParts=", "/dev/null".into()),
+            ("Dir::State::Lists=", self.state.join("lists")),
+            ("Dir::State::status=", "/dev/null".into()),
+            ("Dir::Cache=", self.state.clone()),
+        ];
+        for (name, path) in settings {
+            let mut setting = OsString::from(name);
+            setting.push(path);
+            apt.arg("--option").arg(setting);
+        }
+        apt
+    }
+}
+
+/// The one that the system uses.
+fn mirror() -> Result<String> {
+    let find = || -> Result<Option<String>> {
+        let mut targets = command("apt-get", "indextargets --format $(REPO_URI)");
+        let mirrors = targets.args(["Origin: Debian", "Label: Debian"]).read()?;
+        Ok(mirrors.lines().next().map(String::from))
+    };
+    if find()?.is_none() {
+        as_root("apt-get update")?.run()?;
+    }
+    find()?.context("apt knows no Debian mirror; this command needs Debian 12 or later")
+}

@@ -1,0 +1,228 @@
+//! Boots a machine, has it run a script, and judges the outcome.
+//!
+//! The guest starts from busybox, and gets its programs from this system's `/usr`. It can write
+//! only to its directory of results.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::hardware::Machine;
+use super::qemu;
+use crate::cache;
+use crate::command::{as_root, target_directory, workspace};
+use crate::initramfs::Initramfs;
+use crate::kernel::Kernel;
+
+/// A panic or an oops reboots, which ends QEMU. Without the clock's settings, a busy host makes
+/// the guest misjudge time.
+const BOOT: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off net.ifnames=0 \
+                    cryptomgr.notests tsc=reliable no_timer_check";
+const MODPROBE: &str = "#!/busybox sh\nexec /sbin/modprobe --dirname /kernel \"$@\"\n";
+/// The flag in `kernel.tainted` for a warning.
+const HAS_WARNED: u32 = 1 << 9;
+/// What `timeout` exits with when it has ended its command.
+const TIMED_OUT: [i32; 2] = [124, 137];
+
+pub enum Job {
+    /// A script, and the minutes that it may take.
+    Batch(String, u32),
+    Shell,
+}
+
+struct Share {
+    host: PathBuf,
+    guest: PathBuf,
+    is_writable: bool,
+}
+
+pub fn run(machine: &Machine, job: &Job) -> Result<()> {
+    let kernel = Kernel::install(&machine.kernel)?;
+    let qemu = qemu::install(machine.nic)?;
+    let directory = target_directory()?.join(format!("vm/{}", std::process::id()));
+    let directory = cache::fresh_directory(directory)?;
+    let results = cache::fresh_directory(directory.join("results"))?;
+    let (console, initrd) = (directory.join("console.log"), directory.join("initrd"));
+    File::create(&console)?;
+
+    let shares = shares(&kernel, &results)?;
+    let files = Initramfs::new(directory.join("root"))?;
+    files.write("job", &script(machine, &kernel, job))?;
+    add_system(&files, &kernel, &shares)?;
+    files.pack(&initrd)?;
+
+    // No limit is written as zero.
+    let (minutes, input, signals) = match job {
+        Job::Batch(_, minutes) => (*minutes, Stdio::null(), "on"),
+        Job::Shell => (0, Stdio::inherit(), "off"),
+    };
+    eprintln!("Booting Linux {}", kernel.release);
+    let status = as_root(&format!("timeout --foreground --kill-after=10 {minutes}m"))?
+        .args(["unshare", "--net", "sh", "-ec"])
+        .args([machine.wiring() + "exec \"$@\"", "wiring".into()])
+        .args(qemu)
+        .args(machine.qemu_arguments())
+        .args(shares.iter().zip(0..).flat_map(Share::qemu_arguments))
+        .args(["-nodefaults", "-display", "none", "-no-reboot", "-chardev"])
+        .arg(option("file,id=console,path=", &console))
+        .args(["-chardev", &format!("stdio,id=terminal,signal={signals}")])
+        .args(["-serial", "chardev:console", "-serial", "chardev:terminal"])
+        .args([
+            Path::new("-kernel"),
+            &kernel.image(),
+            Path::new("-initrd"),
+            &initrd,
+        ])
+        .args(["-append", &format!("{BOOT} tsc_early_khz={}", tsc_khz()?)])
+        .stdin(input)
+        .status()?;
+
+    let console = String::from_utf8_lossy(&fs::read(console)?).into_owned();
+    let number = |name| {
+        fs::read_to_string(results.join(name))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    };
+    let (exit_status, tainted): (Option<u32>, _) = (number("status"), number("tainted"));
+    fs::remove_dir_all(&directory)?;
+    let trouble = match (exit_status, tainted) {
+        _ if status.code().is_some_and(|code| TIMED_OUT.contains(&code)) => {
+            format!("the guest was ended after {minutes} min; --minutes sets the limit")
+        }
+        (_, Some(flags)) if flags & HAS_WARNED != 0 => "the guest's kernel has warned".into(),
+        (Some(code), _) => {
+            ensure!(code == 0, Failed(code as u8));
+            return Ok(());
+        }
+        _ if status.success() => "the guest has crashed".into(),
+        _ => format!("QEMU failed ({status})"),
+    };
+    eprintln!("\n--- the guest's console\n{}", console.replace('\r', ""));
+    bail!(trouble)
+}
+
+/// The job's exit status, which becomes ours.
+#[derive(Debug)]
+pub struct Failed(pub u8);
+
+impl std::fmt::Display for Failed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the guest's job failed (exit status: {})", self.0)
+    }
+}
+
+/// Test binaries know the paths of the gateway's binary and of their sample files.
+fn shares(kernel: &Kernel, results: &Path) -> Result<Vec<Share>> {
+    let share = |host: &Path, guest: &Path, is_writable| Share {
+        host: host.into(),
+        guest: guest.into(),
+        is_writable,
+    };
+    let in_place = |path: PathBuf| share(&path, &path, false);
+    Ok(vec![
+        in_place("/usr".into()),
+        in_place(workspace()),
+        in_place(target_directory()?),
+        share(&kernel.root, Path::new("/kernel"), false),
+        share(results, Path::new("/results"), true),
+    ])
+}
+
+impl Share {
+    fn qemu_arguments((share, number): (&Self, usize)) -> [OsString; 2] {
+        let readonly = if share.is_writable { "off" } else { "on" };
+        let settings = format!(
+            "local,mount_tag=share{number},security_model=none,multidevs=remap,\
+             readonly={readonly},path="
+        );
+        ["-virtfs".into(), option(&settings, &share.host)]
+    }
+
+    /// A line of `/mounts`.
+    fn mount((share, number): (&Self, usize)) -> String {
+        let options = if share.is_writable {
+            "rw"
+        } else {
+            "ro,cache=loose"
+        };
+        format!("share{number} {options} {}\n", share.guest.display())
+    }
+}
+
+/// QEMU reads a lone comma as the end of a value.
+fn option(settings: &str, path: &Path) -> OsString {
+    format!(
+        "{settings}{}",
+        path.display().to_string().replace(',', ",,")
+    )
+    .into()
+}
+
+fn add_system(files: &Initramfs, kernel: &Kernel, shares: &[Share]) -> Result<()> {
+    files.write("init", include_str!("init.sh"))?;
+    files.write("modprobe", MODPROBE)?;
+    files.write("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
+    files.write("etc/passwd", "root::0:0::/root:/bin/bash\n")?;
+    let mounts: String = shares.iter().zip(0..).map(Share::mount).collect();
+    files.write("mounts", &mounts)?;
+    for name in ["bin", "sbin", "lib", "lib64"] {
+        files.link(name, &format!("usr/{name}"))?;
+    }
+    let modules = kernel.modules("virtio_pci 9pnet_virtio 9p")?;
+    for (module, place) in modules.iter().zip(10..) {
+        let name = module.file_name().context("a module without a name")?;
+        files.copy(module, &format!("modules/{place}-{}", name.display()))?;
+    }
+    Ok(())
+}
+
+fn script(machine: &Machine, kernel: &Kernel, job: &Job) -> String {
+    let description = quote(machine.description(kernel).to_string());
+    let commands = match job {
+        // The output may go to a file, which wants no carriage returns.
+        Job::Batch(commands, _) => format!("stty -opost\n{commands}"),
+        Job::Shell => format!("cd {} && exec bash", quote(workspace().to_string_lossy())),
+    };
+    format!("export TIGHTWIRE_GUEST={description}\n{commands}\n")
+}
+
+/// One word for the shell, whatever it holds.
+pub fn quote(text: impl AsRef<str>) -> String {
+    format!("'{}'", text.as_ref().replace('\'', r"'\''"))
+}
+
+/// The guest reads the host's time-stamp counter, but would measure its rate badly.
+#[allow(unsafe_code)]
+fn tsc_khz() -> Result<u128> {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            // SAFETY: every x86-64 CPU has the instruction.
+            let read = || (Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
+            let (start, first) = read();
+            thread::sleep(Duration::from_millis(250));
+            let (end, last) = read();
+            Ok(u128::from(last - first) * 1_000_000 / (end - start).as_nanos())
+        }
+        _ => bail!("this command needs an x86-64 host"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::command::{Run, command};
+
+    #[test]
+    fn quoted_text_reaches_a_program_as_it_is() {
+        let text = "it's $HOME; `a` \"b\" \\ *\nc";
+        let script = format!("printf %s {}", quote(text));
+        assert_eq!(command("sh", "-c").arg(script).read().unwrap(), text);
+    }
+}

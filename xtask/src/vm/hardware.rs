@@ -1,0 +1,203 @@
+//! The emulated machine: its CPUs, and NICs that are joined in pairs.
+//!
+//! Each NIC is a tap in a namespace that holds nothing else, and a bridge joins two to a cable. The
+//! tests move a cable's ends into their own namespaces, as they would a veth's.
+
+use clap::{Args, ValueEnum};
+use serde_json::{Value, json};
+
+use crate::kernel::{Kernel, NEWEST};
+
+#[derive(Args, Clone)]
+pub struct Machine {
+    /// A Linux series that Debian has, such as 6.1 or 6.12
+    #[arg(long, default_value = NEWEST, value_name = "SERIES")]
+    pub kernel: String,
+    /// The model of the gateway's NICs
+    #[arg(long, value_enum, default_value_t = Nic::Virtio)]
+    pub nic: Nic,
+    /// The model of the CPUs
+    #[arg(long, value_enum, default_value_t = Cpu::Avx2)]
+    pub cpu: Cpu,
+    /// The number of CPUs
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
+    pub cpus: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Nic {
+    Virtio,
+    Igb,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Cpu {
+    /// Haswell: AVX2, and no AVX-512
+    Avx2,
+    /// Nehalem: no AVX
+    NoAvx,
+}
+
+/// What the gateway's end of a cable is. The other is always a plain virtio-net.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// The machine's model.
+    Usual,
+    /// virtio-net as most hypervisors offer it, which has no zero-copy.
+    CopyOnly,
+    /// The machine's model on a wire of [`SLOW_RATE`], so that its transmit ring fills.
+    Slow,
+}
+
+/// With their queues. The rekey test runs four gateways at once.
+const CABLES: [(Kind, u32, usize); 4] = [
+    (Kind::Usual, 1, 8),
+    (Kind::Usual, 4, 2),
+    (Kind::CopyOnly, 2, 1),
+    (Kind::Slow, 1, 1),
+];
+const SLOW_RATE: &str = "4mbit";
+const LARGEST_MTU: u32 = 9000;
+/// virtio-net has it from Linux 6.13, and igb from 6.14. Debian has neither of those two.
+const ZERO_COPY_SINCE: [u32; 2] = [6, 14];
+/// PCI slots below this are left to the chipset and the shared directories.
+const FIRST_SLOT: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Cable {
+    number: usize,
+    kind: Kind,
+    queues: u32,
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    Port,
+    Far,
+}
+
+fn cables() -> impl Iterator<Item = Cable> {
+    let each = CABLES.into_iter();
+    let each = each.flat_map(|(kind, queues, count)| std::iter::repeat_n((kind, queues), count));
+    each.enumerate().map(|(number, (kind, queues))| Cable {
+        number,
+        kind,
+        queues,
+    })
+}
+
+impl Machine {
+    pub fn qemu_arguments(&self) -> Vec<String> {
+        // Without the features that TCG lacks, and would warn of.
+        let cpu = match self.cpu {
+            Cpu::Avx2 => "Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl",
+            Cpu::NoAvx => "Nehalem",
+        };
+        let cpus = self.cpus;
+        let mut line = format!("-accel tcg -machine q35 -m 2048 -cpu {cpu} -smp {cpus}");
+        for cable in cables() {
+            for end in [End::Port, End::Far] {
+                line += &format!(" -netdev {}", cable.tap(end));
+                line += &format!(" -device {}", cable.device(end, self.nic));
+            }
+        }
+        line.split(' ').map(String::from).collect()
+    }
+
+    /// Shell commands that lay the cables, in a new network namespace.
+    pub fn wiring(&self) -> String {
+        // So that the namespace itself says nothing on them.
+        let mut script = "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6\n".to_owned();
+        for cable in cables() {
+            let bridge = format!("cable{}", cable.number);
+            script += &format!("ip link add {bridge} up type bridge mcast_snooping 0\n");
+            for end in [End::Port, End::Far] {
+                let name = cable.name(end);
+                let queues = if cable.queues(end) > 1 {
+                    "multi_queue"
+                } else {
+                    ""
+                };
+                script += &format!("ip tuntap add {name} mode tap vnet_hdr {queues}\n");
+                script += &format!("ip link set {name} mtu {LARGEST_MTU} master {bridge} up\n");
+            }
+            if cable.kind == Kind::Slow {
+                let far = cable.name(End::Far);
+                let shaper = format!("tbf rate {SLOW_RATE} burst 10k limit 1m");
+                script += &format!("tc qdisc add dev {far} root {shaper}\n");
+            }
+        }
+        script
+    }
+
+    /// What the tests may use and should expect. `tightwire_testbed::Guest` reads it.
+    pub fn description(&self, kernel: &Kernel) -> Value {
+        let cable = |cable: Cable| {
+            let kind = match cable.kind {
+                Kind::Usual => "usual",
+                Kind::CopyOnly => "copy-only",
+                Kind::Slow => "slow",
+            };
+            let (port, far) = (cable.mac(End::Port), cable.mac(End::Far));
+            json!({"kind": kind, "queues": cable.queues, "port": port, "far": far})
+        };
+        json!({
+            "zero_copy": kernel.is_at_least(ZERO_COPY_SINCE),
+            "cipher": match self.cpu {
+                Cpu::Avx2 => "avx2",
+                Cpu::NoAvx => "portable",
+            },
+            "cpus": self.cpus,
+            "cables": cables().map(cable).collect::<Value>(),
+        })
+    }
+}
+
+impl Cable {
+    fn name(self, end: End) -> String {
+        format!("tap{}-{}", self.number, end as u8)
+    }
+
+    fn mac(self, end: End) -> [u8; 6] {
+        [0x02, b't', b'w', 0, self.number as u8, end as u8]
+    }
+
+    fn queues(self, end: End) -> u32 {
+        match end {
+            End::Port => self.queues,
+            End::Far => 1,
+        }
+    }
+
+    fn tap(self, end: End) -> String {
+        let (name, queues) = (self.name(end), self.queues(end));
+        let tap = format!("tap,id={name},ifname={name},queues={queues}");
+        // With a small buffer the shaper holds QEMU back, and QEMU the guest's driver.
+        let buffer = match (self.kind, end) {
+            (Kind::Slow, End::Port) => ",sndbuf=32768",
+            _ => "",
+        };
+        format!("{tap},script=no,downscript=no,vhost=off{buffer}")
+    }
+
+    fn device(self, end: End, nic: Nic) -> String {
+        let virtio = format!(
+            "virtio-net-pci,disable-legacy=on,mq=on,vectors={}",
+            2 * self.queues(end) + 2
+        );
+        let model = match (end, self.kind, nic) {
+            // Without offloads, the wire carries what a real one would.
+            (End::Far, ..) => format!(
+                "{virtio},rx_queue_size=1024,csum=off,guest_csum=off,\
+                 host_tso4=off,host_tso6=off,guest_tso4=off,guest_tso6=off"
+            ),
+            (End::Port, Kind::CopyOnly, _) => virtio,
+            (End::Port, _, Nic::Virtio) => format!("{virtio},iommu_platform=on"),
+            (End::Port, _, Nic::Igb) => "igb".into(),
+        };
+        let mac = self.mac(end).map(|byte| format!("{byte:02x}")).join(":");
+        let address = format!("{:x}.{}", FIRST_SLOT + self.number, end as u8);
+        let netdev = self.name(end);
+        format!("{model},netdev={netdev},mac={mac},addr={address},multifunction=on,romfile=")
+    }
+}

@@ -1,0 +1,83 @@
+//! Runs tests in a QEMU guest, which has what a build machine lacks: NICs with zero-copy, kernel
+//! WireGuard, netem, and any kernel or CPU. It needs no KVM, and says nothing about speed.
+
+mod guest;
+mod hardware;
+mod qemu;
+mod suites;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+pub use guest::Failed;
+use guest::{Job, quote};
+use hardware::Machine;
+pub use suites::Suite;
+
+use crate::command::cargo;
+use crate::packages;
+use crate::test_binary::TestBinary;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    machine: Machine,
+    /// Run a fixed choice of machines and tests instead
+    #[arg(long, value_enum, conflicts_with_all = ["Machine", "shell", "filter"])]
+    suite: Option<Suite>,
+    /// Open a shell in the guest instead
+    #[arg(long, conflicts_with_all = ["minutes", "filter"])]
+    shell: bool,
+    /// End a guest that takes longer, and show its console
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    minutes: u32,
+    /// Filters and options for the test binaries
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    filter: Vec<String>,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let Options {
+        machine,
+        minutes,
+        filter,
+        ..
+    } = &options;
+    if let Some(suite) = options.suite {
+        return suite.run(*minutes);
+    }
+    let binaries = build()?;
+    match options.shell {
+        true => guest::run(machine, &Job::Shell),
+        false => run_tests(machine, &binaries, filter, *minutes),
+    }
+}
+
+/// The pattern also takes in the tests that run only in a guest.
+fn build() -> Result<Vec<TestBinary>> {
+    packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
+    TestBinary::build(&mut cargo(
+        "test --workspace --locked --lib --bins --test *",
+    ))
+}
+
+fn run_tests(
+    machine: &Machine,
+    binaries: &[TestBinary],
+    filter: &[String],
+    minutes: u32,
+) -> Result<()> {
+    let arguments = filter.iter().map(quote).collect::<Vec<_>>().join(" ");
+    let mut runs = String::new();
+    for binary in binaries {
+        if binary.has_match(filter)? {
+            let [directory, path] =
+                [&binary.directory, &binary.path].map(|path| quote(path.to_string_lossy()));
+            runs += &format!("cd {directory} && {path} {arguments} || status=$?\n");
+        }
+    }
+    ensure!(!runs.is_empty(), "no test matches {arguments}");
+    // One at a time, since the tests share the NICs.
+    let script = format!("export RUST_TEST_THREADS=1 TERM=dumb\nstatus=0\n{runs}exit $status");
+    guest::run(machine, &Job::Batch(script, minutes))
+}
