@@ -1,7 +1,7 @@
 //! What a router owes each packet: its size, TTL, checksums, fragments and next hop.
 
 use tightwire_testbed::Tunnel;
-use tightwire_testbed::network::{Family, Host, Veth};
+use tightwire_testbed::network::{Family, Host, Nic, Veth};
 use tightwire_testbed::traffic::{Pipe, Stream, Tap, pattern};
 
 use crate::rig::{DATA, Setup, ip, message_type, wait_for_status};
@@ -144,11 +144,7 @@ fn tcp_and_udp_work_with_the_default_offloads_of_veth() {
         ..STREAM
     };
     for setup in Setup::PATHS_AND_FAMILIES {
-        let (network, gateway) = Setup {
-            veth: Veth::DEFAULT,
-            ..setup
-        }
-        .connect();
+        let (network, gateway) = setup.on(Nic::Veth(Veth::DEFAULT)).connect();
         for family in Family::BOTH {
             let (near, far) = network.hosts(family);
             let status = || gateway.status().unwrap();

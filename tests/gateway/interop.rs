@@ -3,9 +3,8 @@
 //! The cases cover every pair of values of the five settings, and all of the combinations of
 //! threading, queues and outer family.
 
-use tightwire_testbed::Dataplane;
 use tightwire_testbed::network::Family::{self, V4, V6};
-use tightwire_testbed::network::{LAN, Veth, WAN};
+use tightwire_testbed::network::{LAN, Nic, WAN};
 
 use crate::rig::Initiator::{self, Stock, Tightwire};
 use crate::rig::Setup;
@@ -22,19 +21,13 @@ fn carries_traffic(
     preshared_key: bool,
 ) {
     let (network, gateway) = Setup {
-        veth: Veth {
-            queues,
-            ..Veth::WIRE
-        },
-        dataplane: Dataplane {
-            threading,
-            ..Dataplane::COPY
-        },
         outer,
         initiator,
         preshared_key,
         ..Setup::FAST
     }
+    .on(Nic::Usual { queues })
+    .with_threading(threading)
     .connect();
     for inner in Family::BOTH {
         let (near, far) = network.hosts(inner);
@@ -61,7 +54,6 @@ fn carries_traffic(
 
     for name in [LAN, WAN] {
         let port = status.port(name).unwrap();
-        assert_eq!((port.path.as_str(), port.queues), ("copy", queues));
         assert_eq!(port.rx_packets.len(), queues as usize);
     }
     // 64 flows of 90 datagrams leave a queue idle once in 25 million runs. The WAN has one flow.

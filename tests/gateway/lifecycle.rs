@@ -55,15 +55,7 @@ fn linux_sends_nothing_into_a_new_device_of_its_own_accord() {
 #[test]
 fn sigterm_exits_with_success_and_detaches_xdp() {
     for threading in ["single", "pipeline"] {
-        let dataplane = Dataplane {
-            threading,
-            ..Dataplane::COPY
-        };
-        let (network, mut gateway) = Setup {
-            dataplane,
-            ..Setup::FAST
-        }
-        .connect();
+        let (network, mut gateway) = Setup::FAST.with_threading(threading).connect();
         assert_eq!(has_xdp(&network), [true; 2]);
 
         let end = gateway.terminate().unwrap();
@@ -180,7 +172,7 @@ fn down_of_one_tunnel_leaves_the_other_running() {
 fn second_start_of_a_running_tunnel_fails_and_does_not_disturb_it() {
     let (network, gateway) = Setup::FAST.connect();
     let running = snapshot(&network.near.gateway);
-    let text = network.ours.to_toml() + &Dataplane::COPY.to_toml();
+    let text = network.ours.to_toml() + &Dataplane::AUTO.to_toml();
     let file = network.ours.name.write_config(&text).unwrap();
     let refusal = gateway.command(&["up", file.to_str().unwrap()]).unwrap();
     assert_eq!(refusal.status.code(), Some(1), "{refusal:?}");
@@ -193,7 +185,7 @@ fn bad_file_changes_nothing() {
     let network = Setup::FAST.network();
     let (second, _site, _stock) = network.add_second_tunnel();
     let namespace = &network.near.gateway;
-    let first = network.ours.to_toml() + &Dataplane::COPY.to_toml();
+    let first = network.ours.to_toml() + &Dataplane::AUTO.to_toml();
     let first = network.ours.name.write_config(&first).unwrap();
     let before = snapshot(namespace);
 

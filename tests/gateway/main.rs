@@ -1,6 +1,7 @@
-//! The `tightwire` binary against wireguard-go, in network namespaces.
+//! The `tightwire` binary against stock WireGuard, in network namespaces. The same tests run on
+//! veth and in the guest of `cargo xtask vm`.
 //!
-//! These tests need root, `wireguard-go`, `ip`, `ping` and `setpriv`, and fail without them.
+//! These tests need root, `wireguard-go`, `wg`, `ip`, `ping` and `setpriv`, and fail without them.
 
 mod cookies;
 mod demo;

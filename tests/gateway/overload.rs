@@ -3,7 +3,7 @@
 use std::fs;
 
 use rustix::process::Signal;
-use tightwire_testbed::network::{Family, LAN, WAN};
+use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
 use tightwire_testbed::traffic::Pipe;
 use tightwire_testbed::{Gateway, Status, wait_for};
 
@@ -84,7 +84,7 @@ fn datagrams_that_overflow_the_socket_are_counted() {
 
 #[test]
 fn frames_that_the_link_drops_are_counted_and_hold_up_no_others() {
-    let (network, gateway) = Setup::FAST.connect();
+    let (network, gateway) = Setup::FAST.on(Nic::Veth(Veth::WIRE)).connect();
     let far_end = network.router.link(&network.near).unwrap();
     far_end.set_mtu(1280).unwrap();
     let pipe = network.outbound(Family::V4);

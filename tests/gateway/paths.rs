@@ -1,10 +1,12 @@
 //! Which path each port gets, and what the gateway says about it.
 
-use tightwire_testbed::network::{Family, LAN, WAN};
+use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
 use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel};
 
 use crate::rig::{Initiator, Setup, binary, snapshot};
 use crate::traffic::{assert_fast, assert_kernel, counted, exchange};
+
+const ON_VETH: Setup = Setup::FAST.on(Nic::Veth(Veth::WIRE));
 
 fn reason(port: &PortStatus) -> &str {
     port.reason.as_deref().unwrap_or_default()
@@ -53,11 +55,7 @@ fn without_ports_the_kernel_path_carries_everything() {
 
 #[test]
 fn auto_settles_for_copy_mode_on_veth_and_says_why() {
-    let (network, gateway) = Setup {
-        dataplane: Dataplane::AUTO,
-        ..Setup::FAST
-    }
-    .connect();
+    let (network, gateway) = ON_VETH.connect();
     let status = gateway.status().unwrap();
     let text = gateway
         .command(&["show", &status.name])
@@ -79,7 +77,7 @@ fn auto_settles_for_copy_mode_on_veth_and_says_why() {
 
 #[test]
 fn insisting_on_zero_copy_fails_on_veth_and_leaves_nothing() {
-    let network = Setup::FAST.network();
+    let network = ON_VETH.network();
     let namespace = &network.near.gateway;
     let dataplane = Dataplane {
         xdp: "zero-copy",
@@ -104,11 +102,7 @@ fn insisting_on_zero_copy_fails_on_veth_and_leaves_nothing() {
 /// A NIC takes one XDP program, and here another gateway's is on the LAN port already.
 #[test]
 fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
-    let network = Setup {
-        dataplane: Dataplane::AUTO,
-        ..Setup::FAST
-    }
-    .network();
+    let network = Setup::FAST.network();
     let namespace = &network.near.gateway;
     let other = Tunnel {
         listen_port: 4000,
@@ -134,7 +128,7 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
     let lan = status.port(LAN).unwrap();
     assert_eq!(lan.path, "kernel");
     assert_ne!(reason(lan), "");
-    assert_eq!(status.port(WAN).unwrap().path, "copy");
+    assert_eq!(status.port(WAN).unwrap().path, Nic::USUAL.best_path());
     network.greet();
     for family in Family::BOTH {
         let (near, far) = network.hosts(family);

@@ -1,15 +1,20 @@
 //! The network of most tests.
 //!
 //! ```text
-//! host --- Tightwire --- router --- wireguard-go --- host
-//! `------ near -----'               `------ far -------'
+//! host --- Tightwire --- router --- stock WireGuard --- host
+//! `------ near -----'               `-------- far --------'
 //! ```
+//!
+//! On a build machine, Tightwire's ports are veths and the far side is wireguard-go. In the guest
+//! of `cargo xtask vm`, they are emulated NICs and the kernel's WireGuard.
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rustix::net::sockopt::xdp_options;
+use rustix::net::xdp::XdpOptionsFlags;
 use tightwire_protocol::PresharedKey;
-use tightwire_testbed::network::{Family, Host, Namespace, Router, Site, Veth};
+use tightwire_testbed::network::{Family, Host, LAN, Namespace, Nic, Router, Site, Veth};
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
 use tightwire_testbed::{Dataplane, Gateway, Status, Stock, Tunnel, wait_for};
 
@@ -36,9 +41,9 @@ pub enum Initiator {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    pub veth: Veth,
-    /// Whether the gateway's only NIC is both LAN and WAN.
-    pub one_armed: bool,
+    /// Without one, the gateway's only NIC is both LAN and WAN.
+    pub lan: Option<Nic>,
+    pub wan: Nic,
     pub outer: Family,
     pub initiator: Initiator,
     pub preshared_key: bool,
@@ -49,12 +54,12 @@ pub struct Setup {
 
 impl Setup {
     pub const FAST: Self = Self {
-        veth: Veth::WIRE,
-        one_armed: false,
+        lan: Some(Nic::USUAL),
+        wan: Nic::USUAL,
         outer: Family::V4,
         initiator: Initiator::Tightwire,
         preshared_key: false,
-        dataplane: Dataplane::COPY,
+        dataplane: Dataplane::AUTO,
         options: &[],
     };
     pub const KERNEL: Self = Self {
@@ -72,23 +77,36 @@ impl Setup {
         Self::KERNEL,
     ];
 
-    /// Builds the network and starts wireguard-go, but not Tightwire.
+    pub const fn on(self, nic: Nic) -> Self {
+        Self {
+            lan: Some(nic),
+            wan: nic,
+            ..self
+        }
+    }
+
+    pub fn with_threading(mut self, threading: &'static str) -> Self {
+        self.dataplane.threading = threading;
+        self
+    }
+
+    /// Builds the network and starts the far side, but not Tightwire.
     pub fn network(self) -> Network {
         println!("{self:?}");
         let router = Router::new().unwrap();
-        let near = match self.one_armed {
-            true => router.add_one_armed_site(0, &self.veth).unwrap(),
-            false => router.add_site(0, &self.veth).unwrap(),
+        let near = match self.lan {
+            Some(lan) => {
+                let near = Site::new(0, &lan).unwrap();
+                router.connect(&near, &self.wan).unwrap();
+                near
+            }
+            None => router.add_one_armed_site(0, &self.wan).unwrap(),
         };
-        let far = router
-            .add_site(
-                1,
-                &Veth {
-                    queues: 1,
-                    ..self.veth
-                },
-            )
-            .unwrap();
+        let mut veth = Veth::WIRE;
+        if let Nic::Veth(ours) = self.wan {
+            veth.offloads = ours.offloads;
+        }
+        let far = router.add_site(1, &veth).unwrap();
         let (mut ours, mut theirs) = match self.initiator {
             Initiator::Tightwire => Tunnel::pair(&near, &far, self.outer),
             Initiator::Stock => {
@@ -103,7 +121,7 @@ impl Setup {
             ours.peers[0].preshared_key = Some(key.clone());
             theirs.peers[0].preshared_key = Some(key);
         }
-        let stock = Stock::wireguard_go(&far.gateway, &theirs).unwrap();
+        let stock = Stock::usual(&far.gateway, &theirs).unwrap();
         Network {
             setup: self,
             stock,
@@ -119,8 +137,34 @@ impl Setup {
     pub fn connect(self) -> (Network, Gateway) {
         let network = self.network();
         let gateway = network.start();
+        self.assert_paths(&gateway);
         network.warm_up(&gateway);
         (network, gateway)
+    }
+
+    /// Each queue of each port has a socket in the best mode, as `show` and the kernel both say.
+    fn assert_paths(self, gateway: &Gateway) {
+        let status = gateway.status().unwrap();
+        let mut expected = Vec::new();
+        for &name in self.dataplane.ports {
+            let nic = self.lan.filter(|_| name == LAN).unwrap_or(self.wan);
+            let path = match self.dataplane.xdp {
+                "auto" => nic.best_path(),
+                insisted => insisted,
+            };
+            let port = status.port(name).unwrap();
+            assert_eq!((port.path.as_str(), port.queues), (path, nic.queues()));
+            expected.extend((0..port.queues).map(|_| path == "zero-copy"));
+        }
+        let is_zero_copy = |socket| {
+            let options = xdp_options(socket).unwrap();
+            options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY)
+        };
+        let sockets = gateway.xdp_sockets().unwrap();
+        let mut confirmed: Vec<_> = sockets.into_iter().map(is_zero_copy).collect();
+        confirmed.sort();
+        expected.sort();
+        assert_eq!(confirmed, expected);
     }
 }
 
@@ -183,7 +227,7 @@ impl Network {
         }
     }
 
-    /// Adds a site that runs wireguard-go, and makes it and `ours` each other's peers.
+    /// Adds a site for stock WireGuard, and makes it and `ours` each other's peers.
     pub fn add_peer_site(&self, number: u8, ours: &mut Tunnel, outer: Family) -> (Site, Tunnel) {
         let site = self.router.add_site(number, &Veth::WIRE).unwrap();
         let mut theirs = Tunnel::new(&site);
@@ -198,7 +242,7 @@ impl Network {
         ours.listen_port += 1;
         ours.addresses.clear();
         let (site, theirs) = self.add_peer_site(2, &mut ours, self.setup.outer);
-        let stock = Stock::wireguard_go(&site.gateway, &theirs).unwrap();
+        let stock = Stock::usual(&site.gateway, &theirs).unwrap();
         (ours, site, stock)
     }
 }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use tightwire_protocol::PresharedKey;
 use tightwire_testbed::network::{Cabling, Family, Veth, WAN};
 use tightwire_testbed::traffic::{Tap, UdpFrame};
-use tightwire_testbed::{Dataplane, Gateway, wait_up_to};
+use tightwire_testbed::{Gateway, wait_up_to};
 
 use crate::rig::{Initiator, Setup, heavy, ip, wait_for_status};
 use crate::traffic::{STREAM, assert_fast, counted, exchange};
@@ -28,17 +28,11 @@ fn rekey_under_load_loses_nothing() {
     thread::scope(|scope| {
         for initiator in [Initiator::Tightwire, Initiator::Stock] {
             for threading in ["single", "pipeline"] {
-                let dataplane = Dataplane {
-                    threading,
-                    ..Dataplane::COPY
+                let setup = Setup {
+                    initiator,
+                    ..Setup::FAST
                 };
-                scope.spawn(move || {
-                    rekey(Setup {
-                        initiator,
-                        dataplane,
-                        ..Setup::FAST
-                    })
-                });
+                scope.spawn(move || rekey(setup.with_threading(threading)));
             }
         }
     });
@@ -105,7 +99,7 @@ fn assert_endpoint_becomes(gateway: &Gateway, endpoint: SocketAddr) {
 #[test]
 fn peer_roams_to_a_new_address_and_port_without_a_handshake() {
     for outer in Family::BOTH {
-        let (network, gateway) = Setup {
+        let (mut network, gateway) = Setup {
             outer,
             ..Setup::FAST
         }
@@ -118,7 +112,8 @@ fn peer_roams_to_a_new_address_and_port_without_a_handshake() {
             .remove_address(far.wan_address(outer, 2))
             .unwrap();
         far.address_wan(outer, host).unwrap();
-        network.stock.set(&[format!("listen_port={port}")]).unwrap();
+        network.theirs.listen_port = port;
+        network.stock.apply(&network.theirs).unwrap();
 
         network.inbound(Family::V4).carry(b"moved").unwrap();
         assert_endpoint_becomes(&gateway, (far.wan_address(outer, host).addr(), port).into());
@@ -137,10 +132,7 @@ fn peer_roams_from_ipv4_to_ipv6() {
     for setup in Setup::BOTH_PATHS {
         let (mut network, gateway) = setup.connect();
         network.theirs.peers[0] = network.ours.as_peer(&network.near, Some(Family::V6));
-        network
-            .stock
-            .apply(&network.far.gateway, &network.theirs)
-            .unwrap();
+        network.stock.apply(&network.theirs).unwrap();
 
         network.inbound(Family::V4).carry(b"moved").unwrap();
         let endpoint = (

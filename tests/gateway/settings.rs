@@ -4,7 +4,7 @@ use std::fs;
 use std::net::UdpSocket;
 use std::process::Command;
 
-use tightwire_testbed::network::{Family, LAN, Namespace, WAN};
+use tightwire_testbed::network::{Family, LAN, Namespace, Nic, WAN};
 use tightwire_testbed::{Dataplane, Gateway, Packets, Tunnel, TunnelName, machine, wait_for};
 
 use crate::rig::{Setup, binary, ip, snapshot, wait_for_status};
@@ -184,7 +184,8 @@ fn flags_replace_the_files_dataplane() {
             .ok())
     })
     .unwrap();
-    for line in ["threading: single", "port lan0: copy", "port wan0: copy"] {
+    let ports = [LAN, WAN].map(|name| format!("port {name}: {}", Nic::USUAL.best_path()));
+    for line in ["threading: single", &ports[0], &ports[1]] {
         assert!(shown.contains(line), "{shown}");
     }
     let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();

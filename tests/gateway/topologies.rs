@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tightwire_testbed::network::{Family, Site, WAN};
+use tightwire_testbed::network::{Family, Nic, Site, WAN};
 use tightwire_testbed::traffic::Pipe;
 use tightwire_testbed::{Dataplane, Stock};
 
@@ -11,22 +11,26 @@ use crate::traffic::{STREAM, assert_fast, assert_kernel, assert_stream, counted,
 
 #[test]
 fn one_nic_is_both_lan_and_wan() {
-    let dataplane = Dataplane {
-        ports: &[WAN],
-        ..Dataplane::COPY
-    };
-    let (network, gateway) = Setup {
-        one_armed: true,
-        dataplane,
-        ..Setup::FAST
-    }
-    .connect();
-    for family in Family::BOTH {
-        let (near, far) = network.hosts(family);
-        assert_fast(counted(
-            || gateway.status().unwrap(),
-            || exchange(&near, &far),
-        ));
+    for (queues, threading) in [(1, "single"), (4, "pipeline")] {
+        let dataplane = Dataplane {
+            ports: &[WAN],
+            threading,
+            ..Dataplane::AUTO
+        };
+        let (network, gateway) = Setup {
+            lan: None,
+            wan: Nic::Usual { queues },
+            dataplane,
+            ..Setup::FAST
+        }
+        .connect();
+        for family in Family::BOTH {
+            let (near, far) = network.hosts(family);
+            assert_fast(counted(
+                || gateway.status().unwrap(),
+                || exchange(&near, &far),
+            ));
+        }
     }
 }
 
@@ -75,7 +79,7 @@ fn several_peers_each_get_their_own_traffic() {
     let mut ours = network.ours.clone();
     let others = [(2, Family::V6), (3, Family::V4)].map(|(number, outer)| {
         let (site, theirs) = network.add_peer_site(number, &mut ours, outer);
-        (Stock::wireguard_go(&site.gateway, &theirs).unwrap(), site)
+        (Stock::usual(&site.gateway, &theirs).unwrap(), site)
     });
     network.ours = ours;
     let gateway = network.start();
@@ -121,12 +125,9 @@ fn hub_relays_between_two_spokes() {
     let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V6);
     network.ours = ours;
     theirs.peers[0].allowed_ips.extend(network.far.prefixes());
-    let _other_stock = Stock::wireguard_go(&other.gateway, &theirs).unwrap();
+    let _other_stock = Stock::usual(&other.gateway, &theirs).unwrap();
     network.theirs.peers[0].allowed_ips.extend(other.prefixes());
-    network
-        .stock
-        .apply(&network.far.gateway, &network.theirs)
-        .unwrap();
+    network.stock.apply(&network.theirs).unwrap();
 
     let _gateway = network.start();
     for family in Family::BOTH {

@@ -22,8 +22,8 @@ pub const EBPF: &[&str] = &["llvm"];
 /// To lay out namespaces.
 pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
 pub const TESTS: &[&str] = &["iputils-ping", "wireguard-go", "wireguard-tools"];
-/// To count what reaches the peer in the veth benchmark.
-pub const PEERS: &[&str] = &["nftables"];
+/// To set up the peers in the veth benchmark, and count what reaches them.
+pub const PEERS: &[&str] = &["nftables", "wireguard-tools"];
 
 /// Installs those of the packages that are missing.
 pub fn install(groups: &[&[&str]]) -> Result<()> {

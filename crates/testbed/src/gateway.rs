@@ -1,10 +1,13 @@
 //! `tightwire up`, driven through its command line alone.
 
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::socket_domain;
 use rustix::process::Signal;
 
 use crate::network::{LAN, Namespace, WAN};
@@ -104,6 +107,13 @@ impl Gateway {
 
     pub fn process(&mut self) -> &mut Process {
         &mut self.process
+    }
+
+    /// Copies of its AF_XDP sockets, so that the kernel can be asked about them directly.
+    pub fn xdp_sockets(&self) -> Result<Vec<OwnedFd>> {
+        let mut descriptors = self.process.descriptors()?;
+        descriptors.retain(|socket| socket_domain(socket) == Ok(AddressFamily::XDP));
+        Ok(descriptors)
     }
 
     /// Runs another `tightwire` command in the gateway's namespace.

@@ -2,6 +2,7 @@
 //!
 //! - [`network`] makes namespaces and joins them into sites.
 //! - [`Gateway`] and [`Stock`] run Tightwire and other WireGuard programs on a [`Tunnel`].
+//! - [`Guest`] tells what the machine has, if it is that of `cargo xtask vm`.
 //! - [`traffic`] sends packets and checks what arrives.
 //!
 //! The machine's own network is never touched. Namespaces have no names and children die with this
@@ -9,6 +10,7 @@
 
 mod demo;
 mod gateway;
+mod guest;
 pub mod machine;
 mod name;
 pub mod network;
@@ -21,6 +23,7 @@ mod wait;
 
 pub use demo::demo;
 pub use gateway::{Dataplane, Gateway};
+pub use guest::Guest;
 pub use name::TunnelName;
 pub use process::{Finished, Process};
 pub use status::{Counts, Handshakes, Packets, PeerStatus, PortStatus, Status};

@@ -49,9 +49,14 @@ impl TunnelName {
         Path::new(UAPI_FOLDER).join(format!("{self}.sock"))
     }
 
-    /// Writes this tunnel's configuration file, in a folder that only root can read.
+    /// Writes this tunnel's configuration for Tightwire.
     pub fn write_config(&self, text: &str) -> Result<PathBuf> {
-        let path = Path::new(CONFIG_FOLDER).join(format!("{self}.toml"));
+        self.write_file("toml", text)
+    }
+
+    /// The file is in a folder that only root can read.
+    pub(crate) fn write_file(&self, extension: &str, text: &str) -> Result<PathBuf> {
+        let path = Path::new(CONFIG_FOLDER).join(format!("{self}.{extension}"));
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)

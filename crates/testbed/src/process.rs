@@ -2,8 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{self, DirEntry, File};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -12,7 +13,7 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{self, Pid, Signal};
+use rustix::process::{self, Pid, PidfdFlags, PidfdGetfdFlags, Signal};
 
 use crate::wait_for;
 
@@ -52,6 +53,17 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Copies of those that it has open.
+    pub(crate) fn descriptors(&self) -> Result<Vec<OwnedFd>> {
+        let handle = process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
+        let copy = |entry: io::Result<DirEntry>| {
+            let number = entry.ok()?.file_name().to_str()?.parse().ok()?;
+            process::pidfd_getfd(&handle, number, PidfdGetfdFlags::empty()).ok()
+        };
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.id()))?;
+        Ok(entries.filter_map(copy).collect())
     }
 
     /// Everything that the program has printed so far.

@@ -1,15 +1,15 @@
-//! Other userspace WireGuard programs, configured through their `wg` socket.
+//! Other implementations of WireGuard, configured with `wg`.
 
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use netlink_packet_route::link::InfoKind;
 
 use crate::network::Namespace;
-use crate::{PATIENCE, Process, Tunnel, TunnelName, wait_for};
+use crate::{Guest, Process, Tunnel, TunnelName, wait_for};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Implementation {
@@ -42,83 +42,79 @@ impl Implementation {
     }
 }
 
-/// A running tunnel of another implementation. Dropping it kills it; during a panic, it first
-/// prints the end of its log.
+/// A running tunnel of another implementation. Dropping it kills its process; during a panic, it
+/// first prints the end of its log. The kernel's device goes with its namespace.
 pub struct Stock {
     // Dropped first, so that the name removes a socket that nothing will make again.
-    process: Process,
+    process: Option<Process>,
     name: TunnelName,
+    namespace: Namespace,
 }
 
 impl Stock {
-    /// Starts the `wireguard-go` in `PATH`.
-    pub fn wireguard_go(namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
-        Self::start(
-            Implementation::WireguardGo.command(Path::new("")),
-            namespace,
-            tunnel,
-        )
+    /// The kernel's WireGuard in a guest. Elsewhere that may be missing, so it is the
+    /// `wireguard-go` in `PATH`.
+    pub fn usual(namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
+        if Guest::current().is_none() {
+            let command = Implementation::WireguardGo.command(Path::new(""));
+            return Self::start(command, namespace, tunnel);
+        }
+        namespace.add_device(tunnel.name.as_str(), InfoKind::Wireguard)?;
+        Self::set_up(None, namespace, tunnel)
     }
 
-    /// Starts `command` with the tunnel's name as its last argument, and then does what `wg-quick`
-    /// would.
+    /// Starts `command` with the tunnel's name as its last argument.
     pub fn start(mut command: Command, namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
         command.arg(tunnel.name.as_str());
-        let mut stock = Self {
-            process: namespace.spawn(command)?,
-            name: tunnel.name.clone(),
-        };
+        let mut process = namespace.spawn(command)?;
         wait_for("the `wg` socket", || {
-            stock.process.ensure_running()?;
-            Ok(UnixStream::connect(stock.name.uapi_socket()).ok())
+            process.ensure_running()?;
+            Ok(UnixStream::connect(tunnel.name.uapi_socket()).ok())
         })?;
+        Self::set_up(Some(process), namespace, tunnel)
+    }
 
+    /// Does what `wg-quick` would.
+    fn set_up(process: Option<Process>, namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
         let device = namespace.link(tunnel.name.as_str())?;
         device.set_mtu(Tunnel::MTU as u32)?;
         device.set_up()?;
         for &address in &tunnel.addresses {
             device.add_address(address)?;
         }
-        stock.apply(namespace, tunnel)?;
+        let stock = Self {
+            process,
+            name: tunnel.name.clone(),
+            namespace: namespace.clone(),
+        };
+        stock.apply(tunnel)?;
         Ok(stock)
     }
 
     /// Sets the key, port, peers and routes of `tunnel`. Sessions survive this.
-    pub fn apply(&self, namespace: &Namespace, tunnel: &Tunnel) -> Result<()> {
-        self.set(&tunnel.to_uapi())?;
-        let device = namespace.link(self.name.as_str())?;
+    pub fn apply(&self, tunnel: &Tunnel) -> Result<()> {
+        let file = self.name.write_file("conf", &tunnel.to_wg_conf())?;
+        let arguments = [
+            "addconf".as_ref(),
+            self.name.as_str().as_ref(),
+            file.as_path(),
+        ];
+        let outcome = self.namespace.run("wg", arguments)?.success();
+        outcome.context("the settings were refused")?;
+        let device = self.namespace.link(self.name.as_str())?;
         for &prefix in tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips) {
             device.add_route(prefix, None)?;
         }
         // wireguard-go listens only once it has noticed that its device is up.
-        wait_until_listening(namespace, tunnel.listen_port)
-    }
-
-    /// Applies `key=value` lines of the `wg` protocol.
-    pub fn set(&self, lines: &[String]) -> Result<()> {
-        let mut socket = UnixStream::connect(self.name.uapi_socket())?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        socket.write_all(format!("set=1\n{}\n\n", lines.join("\n")).as_bytes())?;
-        let mut answer = String::new();
-        BufReader::new(socket)
-            .read_line(&mut answer)
-            .context("no answer on the `wg` socket")?;
-        match answer.trim() {
-            "errno=0" => Ok(()),
-            answer => bail!(
-                "the settings were refused ({answer}):\n{}",
-                self.process.log()
-            ),
-        }
+        wait_until_listening(&self.namespace, tunnel.listen_port)
     }
 }
 
 impl Drop for Stock {
     fn drop(&mut self) {
         const LINES: usize = 15;
-        if thread::panicking() {
-            let log = self.process.log();
+        if let Some(process) = self.process.as_ref().filter(|_| thread::panicking()) {
+            let log = process.log();
             // wireguard-go begins with an advertisement in a box.
             let is_news = |line: &&str| !line.starts_with(['┌', '│', '└']);
             let lines: Vec<_> = log.lines().filter(is_news).collect();

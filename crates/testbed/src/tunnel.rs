@@ -89,25 +89,23 @@ impl Tunnel {
         lines.join("\n") + "\n"
     }
 
-    /// The tunnel as the lines of a request to a userspace WireGuard.
-    pub(crate) fn to_uapi(&self) -> Vec<String> {
+    /// The tunnel as a file for `wg`.
+    pub(crate) fn to_wg_conf(&self) -> String {
         let mut lines = vec![
-            format!("private_key={}", hex(self.private_key.as_bytes())),
-            format!("listen_port={}", self.listen_port),
+            "[Interface]".into(),
+            format!("PrivateKey = {}", *self.private_key.to_base64()),
+            format!("ListenPort = {}", self.listen_port),
         ];
         for peer in &self.peers {
-            lines.push(format!("public_key={}", hex(peer.public_key.as_bytes())));
+            lines.push(format!("[Peer]\nPublicKey = {}", peer.public_key));
             if let Some(key) = &peer.preshared_key {
-                lines.push(format!("preshared_key={}", hex(key.as_bytes())));
+                lines.push(format!("PresharedKey = {}", *key.to_base64()));
             }
-            lines.extend(peer.endpoint.map(|endpoint| format!("endpoint={endpoint}")));
-            lines.extend(
-                peer.allowed_ips
-                    .iter()
-                    .map(|prefix| format!("allowed_ip={prefix}")),
-            );
+            lines.extend(peer.endpoint.map(|at| format!("Endpoint = {at}")));
+            let prefixes = peer.allowed_ips.iter();
+            lines.extend(prefixes.map(|prefix| format!("AllowedIPs = {prefix}")));
         }
-        lines
+        lines.join("\n") + "\n"
     }
 }
 
@@ -117,8 +115,4 @@ pub(crate) fn toml_list(items: &[impl ToString]) -> String {
         "{:?}",
         items.iter().map(ToString::to_string).collect::<Vec<_>>()
     )
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

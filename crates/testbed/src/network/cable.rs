@@ -10,7 +10,8 @@ use super::{Link, Namespace};
 
 /// A source of links. Sites and scenarios know nothing else about their NICs.
 pub trait Cabling {
-    /// Gives each namespace a device of the given name, the two joined, up and usable.
+    /// Gives each namespace a device of the given name, the two joined, up and usable. The
+    /// second is the one for a gateway.
     fn connect(&self, ends: [(&Namespace, &str); 2]) -> Result<[Link; 2]>;
 }
 

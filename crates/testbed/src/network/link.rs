@@ -42,14 +42,19 @@ impl Namespace {
 
     /// Makes a bridge, and brings it up.
     pub fn add_bridge(&self, name: &str) -> Result<Link> {
-        self.add_link(link_message([
-            LinkAttribute::IfName(name.into()),
-            LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)]),
-        ]))
-        .context("cannot make a bridge")?;
-        let bridge = self.link(name)?;
+        let bridge = self.add_device(name, InfoKind::Bridge)?;
         bridge.set_up()?;
         Ok(bridge)
+    }
+
+    pub(crate) fn add_device(&self, name: &str, kind: InfoKind) -> Result<Link> {
+        let failure = format!("cannot make a {kind} device");
+        self.add_link(link_message([
+            LinkAttribute::IfName(name.into()),
+            LinkAttribute::LinkInfo(vec![LinkInfo::Kind(kind)]),
+        ]))
+        .context(failure)?;
+        self.link(name)
     }
 
     pub(super) fn add_link(&self, link: LinkMessage) -> Result<()> {

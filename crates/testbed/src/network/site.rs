@@ -17,7 +17,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 
-use super::{Cabling, Link, Namespace};
+use super::{Cabling, Link, Namespace, Veth};
 
 /// The name of a gateway's port towards its host.
 pub const LAN: &str = "lan0";
@@ -193,24 +193,30 @@ impl Router {
     /// Makes site `number`, with its gateway on a link to this router.
     pub fn add_site(&self, number: u8, cabling: &dyn Cabling) -> Result<Site> {
         let site = Site::new(number, cabling)?;
-        let name = link_name(number);
-        let [link, _] = cabling.connect([(&self.namespace, &name), (&site.gateway, WAN)])?;
-        address_uplink(&link, &site)?;
+        self.connect(&site, cabling)?;
         Ok(site)
+    }
+
+    /// Gives the site's gateway a link to this router.
+    pub fn connect(&self, site: &Site, cabling: &dyn Cabling) -> Result<()> {
+        let name = link_name(site.number);
+        let [link, _] = cabling.connect([(&self.namespace, &name), (&site.gateway, WAN)])?;
+        address_uplink(&link, site)
     }
 
     /// Makes site `number` with a gateway that has only the port [`WAN`]. That port, the host and
     /// this router share a switch.
     pub fn add_one_armed_site(&self, number: u8, cabling: &dyn Cabling) -> Result<Site> {
         let switch = self.namespace.add_bridge(&link_name(number))?;
-        let plug_in = |name: &str| -> Result<Link> {
+        let plug_in = |name: &str, cabling: &dyn Cabling| -> Result<Link> {
             let socket = format!("{}-{name}", switch.name);
             let [socket, link] =
                 cabling.connect([(&self.namespace, &socket), (&Namespace::new()?, name)])?;
             socket.join_bridge(&switch)?;
             Ok(link)
         };
-        let site = Site::with_lan(number, plug_in("eth0")?, &plug_in(WAN)?)?;
+        let host_link = plug_in("eth0", &Veth::WIRE)?;
+        let site = Site::with_lan(number, host_link, &plug_in(WAN, cabling)?)?;
         switch.wait_until_usable()?;
         address_uplink(&switch, &site)?;
         Ok(site)

@@ -1,4 +1,4 @@
-//! What `ethtool -K` does. The structures are those of `linux/ethtool.h`, as arrays of words.
+//! What `ethtool -K` and `-L` do. The structures are those of `linux/ethtool.h`, as arrays of words.
 
 #![allow(unsafe_code)]
 
@@ -13,15 +13,15 @@ use super::Link;
 const ETHTOOL_GSTRINGS: u32 = 0x1b;
 const ETHTOOL_GSSET_INFO: u32 = 0x37;
 const ETHTOOL_SFEATURES: u32 = 0x3b;
+const ETHTOOL_GCHANNELS: u32 = 0x3c;
+const ETHTOOL_SCHANNELS: u32 = 0x3d;
 const ETH_SS_FEATURES: u32 = 4;
 const WORDS_PER_NAME: usize = 8;
 
 impl Link {
     /// Turns features on or off, by the kernel's names for them.
     pub fn set_features(&self, features: &[(&str, bool)]) -> Result<()> {
-        let socket = self
-            .namespace
-            .enter(|| Ok(UdpSocket::bind("127.0.0.1:0")?))?;
+        let socket = self.socket()?;
         let names = self.feature_names(&socket)?;
         // After the header, each 32 features have a word of those to change and one of their values.
         let blocks = names.len().div_ceil(32);
@@ -35,6 +35,23 @@ impl Link {
         }
         // SAFETY: the request holds as many blocks as it says.
         unsafe { self.ethtool(&socket, &mut request) }
+    }
+
+    /// Sets the number of queue pairs.
+    pub fn set_channels(&self, combined: u32) -> Result<()> {
+        let socket = self.socket()?;
+        let mut channels = [0; 9];
+        channels[0] = ETHTOOL_GCHANNELS;
+        // SAFETY: both commands take a structure of nine words.
+        unsafe {
+            self.ethtool(&socket, &mut channels)?;
+            (channels[0], channels[8]) = (ETHTOOL_SCHANNELS, combined);
+            self.ethtool(&socket, &mut channels)
+        }
+    }
+
+    fn socket(&self) -> Result<UdpSocket> {
+        self.namespace.enter(|| Ok(UdpSocket::bind("127.0.0.1:0")?))
     }
 
     fn feature_names(&self, socket: &UdpSocket) -> Result<Vec<String>> {
@@ -73,7 +90,7 @@ impl Link {
         // SAFETY: `request` and `command` outlive the call, and the caller vouches for the size.
         if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) } < 0 {
             return Err(io::Error::last_os_error())
-                .with_context(|| format!("cannot set the offloads of {}", self.name));
+                .with_context(|| format!("cannot change the settings of {}", self.name));
         }
         Ok(())
     }

@@ -1,0 +1,46 @@
+//! The emulated machine of `cargo xtask vm`, as that command describes it.
+
+use std::env;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Guest {
+    /// Whether the kernel's driver for the usual NICs has zero-copy.
+    pub zero_copy: bool,
+    /// The best back end that its CPU can run.
+    pub cipher: String,
+    pub cpus: usize,
+    pub(crate) cables: Vec<Cable>,
+}
+
+/// Two emulated NICs that lead only to each other.
+#[derive(Debug, Deserialize)]
+pub(crate) struct Cable {
+    pub kind: CableKind,
+    /// Those of the port.
+    pub queues: u32,
+    /// The MAC of the end for a gateway.
+    pub port: [u8; 6],
+    pub far: [u8; 6],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum CableKind {
+    Usual,
+    CopyOnly,
+    Slow,
+}
+
+impl Guest {
+    /// `None` on any other machine.
+    pub fn current() -> Option<&'static Self> {
+        static GUEST: LazyLock<Option<Guest>> = LazyLock::new(|| {
+            let description = env::var("TIGHTWIRE_GUEST").ok()?;
+            Some(serde_json::from_str(&description).expect("xtask describes the guest"))
+        });
+        GUEST.as_ref()
+    }
+}

@@ -1,0 +1,108 @@
+//! The NICs that a gateway can be tested on: veth anywhere, and emulated ones in a guest.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use netlink_packet_route::RouteNetlinkMessage::SetLink;
+use netlink_packet_route::link::LinkAttribute;
+use tightwire_linux::netlink::Netlink;
+
+use super::link::link_message;
+use super::{Cabling, Link, Namespace, Veth};
+use crate::guest::{Cable, CableKind};
+use crate::{Guest, wait_for};
+
+/// The second end of a cable.
+#[derive(Clone, Copy, Debug)]
+pub enum Nic {
+    /// The best that the machine has: its emulated model in a guest, and else veth.
+    Usual {
+        queues: u32,
+    },
+    Veth(Veth),
+    /// In a guest: virtio-net without zero-copy. It has two queues.
+    CopyOnly,
+    /// In a guest: a usual NIC whose wire carries 4 Mbit/s from it.
+    Slow,
+}
+
+impl Nic {
+    pub const USUAL: Self = Self::Usual { queues: 1 };
+
+    pub fn queues(self) -> u32 {
+        match self {
+            Self::Usual { queues } | Self::Veth(Veth { queues, .. }) => queues,
+            Self::CopyOnly => 2,
+            Self::Slow => 1,
+        }
+    }
+
+    /// The path that `show` should give for it.
+    pub fn best_path(self) -> &'static str {
+        match self {
+            Self::Usual { .. } | Self::Slow if Guest::current().is_some_and(|it| it.zero_copy) => {
+                "zero-copy"
+            }
+            _ => "copy",
+        }
+    }
+}
+
+impl Cabling for Nic {
+    fn connect(&self, ends: [(&Namespace, &str); 2]) -> Result<[Link; 2]> {
+        let kind = match *self {
+            Self::Veth(veth) => return veth.connect(ends),
+            Self::Usual { queues } if Guest::current().is_none() => {
+                return Veth {
+                    queues,
+                    ..Veth::WIRE
+                }
+                .connect(ends);
+            }
+            Self::Usual { .. } => CableKind::Usual,
+            Self::CopyOnly => CableKind::CopyOnly,
+            Self::Slow => CableKind::Slow,
+        };
+        let guest = Guest::current().context("this NIC needs a guest; use `cargo xtask vm`")?;
+        let suits = |cable: &&Cable| (cable.kind, cable.queues) == (kind, self.queues());
+        let cables: Vec<_> = guest.cables.iter().filter(suits).collect();
+        wait_for(&format!("a free cable for {self:?}"), || {
+            take(&cables, ends)
+        })?;
+
+        let [far, port] = ends.map(|(namespace, name)| namespace.link(name));
+        let links = [far?, port?];
+        // A driver starts with no more queues than there are CPUs.
+        links[1].set_channels(self.queues())?;
+        links.iter().try_for_each(Link::set_up)?;
+        links.iter().try_for_each(Link::wait_until_usable)?;
+        Ok(links)
+    }
+}
+
+/// Moves the ends of a free cable into their namespaces. When those go, Linux brings the NICs back
+/// to the guest's first namespace, which makes them free again.
+fn take(cables: &[&Cable], ends: [(&Namespace, &str); 2]) -> Result<Option<()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut netlink = Netlink::open()?;
+    let links = netlink.links()?;
+    let index = |mac| Some(links.iter().find(|link| link.mac == Some(mac))?.index);
+    let both = |cable: &&Cable| Some([index(cable.far)?, index(cable.port)?]);
+    let Some(indices) = cables.iter().find_map(both) else {
+        return Ok(None);
+    };
+    for (index, (namespace, name)) in indices.into_iter().zip(ends) {
+        let mut change = link_message([
+            LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd()),
+            LinkAttribute::IfName(name.into()),
+            // An earlier test may have changed it.
+            LinkAttribute::Mtu(1500),
+        ]);
+        change.header.index = index;
+        (netlink.request(SetLink(change), 0))
+            .with_context(|| format!("cannot move the NIC that is to be {name}"))?;
+    }
+    Ok(Some(()))
+}
