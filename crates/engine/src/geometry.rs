@@ -5,7 +5,7 @@ use tightwire_crypto::TAG_LEN;
 use crate::BATCH;
 use crate::crew::Crew;
 
-/// The smallest that AF_XDP allows, and enough for an MTU of 1500.
+/// The smallest that AF_XDP allows, and enough for an MTU of 1500. Some drivers need more.
 pub const FRAME_SIZE: usize = 2048;
 /// The kernel's `XDP_PACKET_HEADROOM`, into which the outer headers grow.
 pub const XDP_HEADROOM: usize = 256;
@@ -14,14 +14,14 @@ pub const MAX_FRAME_LEN: usize = FRAME_SIZE - XDP_HEADROOM - 15 - TAG_LEN;
 
 /// Packets that can wait for the lane on one queue. Further ones are dropped by the kernel.
 pub const RX_RING: usize = 1024;
-/// Twice the receive ring, so that a zero-copy NIC still has frames for ARP, SSH and handshakes
-/// while that ring is full.
+/// The fewest frames that a queue has for receiving. It is twice the receive ring, so that a
+/// zero-copy NIC still has frames for ARP, SSH and handshakes while that ring is full.
 pub const FILL_RING: usize = 2 * RX_RING;
 /// Frames that a port may have yet to send or complete. Further ones are dropped.
 pub const TX_RING: usize = 1024;
 
-/// The frames that an arena needs so that its fill rings never run dry.
-pub fn arena_frames(ports: usize, queues: usize, workers: usize) -> usize {
+/// The frames that an arena needs so that its fill rings, which take `receiving`, never run dry.
+pub fn arena_frames(ports: usize, receiving: usize, workers: usize) -> usize {
     let in_engine = (Crew::batches(workers) + 1) * BATCH;
-    queues * FILL_RING + ports * TX_RING + in_engine
+    receiving + ports * TX_RING + in_engine
 }

@@ -23,7 +23,7 @@ pub use frame::{ArenaId, Frame};
 pub use lane::{Engine, Lane, TunnelSetup};
 pub use messages::{LaneHandle, Report, Status, Update};
 pub use next_hop::{Forwarding, Hop, NextHops, Path, PortRoute, Target};
-pub use pool::{Pool, Pools};
+pub use pool::{FrameCounts, Pool, Pools};
 pub use ports::{Arrival, Arrivals, PortId, Ports, QueueCounters, TunnelId, Via};
 
 /// The most packets that a lane handles in one turn.

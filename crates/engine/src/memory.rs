@@ -72,12 +72,7 @@ impl MemoryPorts {
             rx: VecDeque::with_capacity(RX_RING),
             tx: VecDeque::with_capacity(TX_RING),
             completed: Vec::with_capacity(TX_RING),
-            counters: QueueCounters {
-                port: PortId(port),
-                received: 0,
-                overflowed: 0,
-                dropped: 0,
-            },
+            counters: QueueCounters::new(PortId(port)),
         });
         Self {
             nics: nics.collect(),
@@ -212,7 +207,7 @@ impl Ports for MemoryPorts {
         self.from_kernel.retain(|(other, ..)| *other != tunnel);
     }
 
-    fn queue_counters(&self) -> Vec<QueueCounters> {
+    fn queue_counters(&mut self) -> Vec<QueueCounters> {
         self.nics.iter().map(|nic| nic.counters).collect()
     }
 }

@@ -7,7 +7,7 @@ use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_protocol::{Activity, Command, Endpoint, Event, PeerId};
 
 use crate::doorbell::Doorbell;
-use crate::{Counters, NextHops, Path, QueueCounters, TunnelId};
+use crate::{Counters, FrameCounts, NextHops, Path, QueueCounters, TunnelId};
 
 /// Messages in each direction. When the queue to the lane is full, the control thread waits; when
 /// the other is, the lane keeps its news with the peer and tries again.
@@ -35,6 +35,7 @@ pub struct Status {
     /// By tunnel.
     pub tunnels: Vec<Counters>,
     pub queues: Vec<QueueCounters>,
+    pub frames: FrameCounts,
 }
 
 /// The control thread's end of a lane.

@@ -11,6 +11,14 @@ const KERNEL_FRAME_SIZE: usize = 1 << 16;
 /// Eight batches. While all are in use, packets wait in the kernel's queues.
 const KERNEL_FRAMES: usize = 8 * crate::BATCH;
 
+/// Those of all arenas. The rest are lent to rings.
+#[derive(Clone, Copy, Debug)]
+pub struct FrameCounts {
+    pub total: usize,
+    pub free: usize,
+    pub held: usize,
+}
+
 /// All the arenas of a lane.
 pub struct Pools(Vec<Pool>);
 
@@ -24,31 +32,11 @@ impl Default for Pools {
 }
 
 impl Pools {
-    /// Adds an arena of `count` frames of `size` bytes, a power of two.
-    ///
-    /// # Safety
-    ///
-    /// `base` points to `size * count` initialised bytes, valid while `owner` lives. Nothing else
-    /// uses them, except for a ring while a frame is lent to it.
-    pub unsafe fn add(
-        &mut self,
-        base: NonNull<u8>,
-        size: usize,
-        count: usize,
-        owner: Box<dyn Send>,
-    ) -> ArenaId {
-        assert!(size.is_power_of_two());
+    pub fn add(&mut self, mut pool: Pool) -> ArenaId {
+        assert_eq!(pool.held(), 0, "a frame would name another arena");
         let arena = ArenaId(u8::try_from(self.0.len()).expect("fewer than 256 arenas"));
-        self.0.push(Pool {
-            arena,
-            base,
-            size,
-            capacity: u16::try_from(size).unwrap_or(u16::MAX),
-            count,
-            free: (0..count).rev().map(|frame| frame * size).collect(),
-            lent: 0,
-            owner: Some(owner),
-        });
+        pool.arena = arena;
+        self.0.push(pool);
         arena
     }
 
@@ -59,7 +47,7 @@ impl Pools {
         let base = start.wrapping_add(start.addr().wrapping_neg() % size);
         let base = NonNull::new(base).expect("an allocation is not null");
         // SAFETY: aligning skips less than the one spare frame, and the pool now owns the vector.
-        unsafe { self.add(base, size, count, Box::new(memory)) }
+        self.add(unsafe { Pool::new(base, size, count, Box::new(memory)) })
     }
 
     #[inline]
@@ -72,6 +60,14 @@ impl Pools {
     /// How many frames are neither free nor lent.
     pub fn held(&self) -> usize {
         self.0.iter().map(Pool::held).sum()
+    }
+
+    pub(crate) fn count(&self) -> FrameCounts {
+        FrameCounts {
+            total: self.0.iter().map(|pool| pool.count).sum(),
+            free: self.0.iter().map(|pool| pool.free.len()).sum(),
+            held: self.held(),
+        }
     }
 }
 
@@ -101,6 +97,8 @@ pub struct Pool {
     /// Last in, first out: the frame that was used last is still in the cache.
     free: Vec<usize>,
     lent: usize,
+    /// By frame, in debug builds: it catches a ring that returns what it does not have.
+    is_lent: Vec<bool>,
     owner: Option<Box<dyn Send>>,
 }
 
@@ -108,6 +106,27 @@ pub struct Pool {
 unsafe impl Send for Pool {}
 
 impl Pool {
+    /// An arena of `count` frames of `size` bytes, a power of two.
+    ///
+    /// # Safety
+    ///
+    /// `base` points to `size * count` initialised bytes, valid while `owner` lives. Nothing else
+    /// uses them, except for a ring while a frame is lent to it.
+    pub unsafe fn new(base: NonNull<u8>, size: usize, count: usize, owner: Box<dyn Send>) -> Self {
+        assert!(size.is_power_of_two());
+        Self {
+            arena: ArenaId::KERNEL,
+            base,
+            size,
+            capacity: u16::try_from(size).unwrap_or(u16::MAX),
+            count,
+            free: (0..count).rev().map(|frame| frame * size).collect(),
+            lent: 0,
+            is_lent: vec![false; if cfg!(debug_assertions) { count } else { 0 }],
+            owner: Some(owner),
+        }
+    }
+
     /// A free frame with `len` bytes of stale content after `headroom`, if there is one that large.
     #[inline]
     pub fn take(&mut self, headroom: usize, len: usize) -> Option<Frame> {
@@ -133,15 +152,16 @@ impl Pool {
     #[inline]
     pub fn lend_free(&mut self) -> Option<usize> {
         let offset = self.free.pop()?;
-        self.lent += 1;
+        self.note_lent(offset, true);
         Some(offset)
     }
 
     /// Lends a frame to a transmit ring, and returns the address and length of its packet.
     #[inline]
     pub fn lend(&mut self, frame: Frame) -> (usize, usize) {
-        self.lent += 1;
-        (self.offset_of(&frame) + frame.headroom(), frame.len())
+        let offset = self.offset_of(&frame);
+        self.note_lent(offset, true);
+        (offset + frame.headroom(), frame.len())
     }
 
     /// Takes back a frame that now holds a packet.
@@ -151,7 +171,7 @@ impl Pool {
     /// `address` lies in a frame that this pool lent, and that the ring has returned just once.
     #[inline]
     pub unsafe fn received(&mut self, address: usize, len: usize) -> Frame {
-        self.lent -= 1;
+        self.note_lent(address, false);
         let start = address & (self.size - 1);
         // SAFETY: the ring was the frame's only user.
         unsafe { self.frame_at(address - start, start, len) }
@@ -164,7 +184,7 @@ impl Pool {
     /// As for [`Self::received`].
     #[inline]
     pub unsafe fn completed(&mut self, address: usize) {
-        self.lent -= 1;
+        self.note_lent(address, false);
         self.free.push(address & !(self.size - 1));
     }
 
@@ -182,6 +202,19 @@ impl Pool {
         let offset = frame.chunk_address().wrapping_sub(self.base.addr().get());
         assert!(offset < self.size * self.count, "a frame of another pool");
         offset
+    }
+
+    #[inline]
+    fn note_lent(&mut self, address: usize, is_lent: bool) {
+        self.lent = if is_lent {
+            self.lent + 1
+        } else {
+            self.lent - 1
+        };
+        if cfg!(debug_assertions) {
+            let was_lent = std::mem::replace(&mut self.is_lent[address / self.size], is_lent);
+            assert_ne!(was_lent, is_lent, "frame {address:#x} is in two places");
+        }
     }
 
     fn held(&self) -> usize {
@@ -239,6 +272,16 @@ mod tests {
             (frame.headroom(), frame.len(), frame.tailroom()),
             (356, 0, 1692)
         );
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
+    #[should_panic(expected = "in two places")]
+    fn a_frame_that_comes_back_twice_is_noticed() {
+        let pool = &mut Pools::default()[ArenaId::KERNEL];
+        let [address, _] = [(); 2].map(|()| pool.lend_free().unwrap());
+        pool.note_lent(address, false);
+        pool.note_lent(address + 256, false);
     }
 
     #[test]

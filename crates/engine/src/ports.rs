@@ -48,6 +48,26 @@ pub struct QueueCounters {
     pub overflowed: u64,
     /// Packets that the link dropped after the lane had sent them on this queue.
     pub dropped: u64,
+    /// Frames in the fill ring or the receive ring.
+    pub receiving: usize,
+    /// Frames that the driver has taken from the fill ring, and not yet passed on.
+    pub with_driver: usize,
+    /// Frames that have yet to be sent or completed.
+    pub sending: usize,
+}
+
+impl QueueCounters {
+    pub fn new(port: PortId) -> Self {
+        Self {
+            port,
+            received: 0,
+            overflowed: 0,
+            dropped: 0,
+            receiving: 0,
+            with_driver: 0,
+            sending: 0,
+        }
+    }
 }
 
 /// No method but `wait` may block, and none may allocate for a packet.
@@ -79,5 +99,5 @@ pub trait Ports {
     fn close_tunnel(&mut self, tunnel: TunnelId);
 
     /// One entry for each receive queue, in the order of their numbers.
-    fn queue_counters(&self) -> Vec<QueueCounters>;
+    fn queue_counters(&mut self) -> Vec<QueueCounters>;
 }

@@ -20,6 +20,13 @@ impl Error {
         }
     }
 
+    pub(crate) fn without_cure(cause: impl Display) -> Self {
+        Self {
+            cause: cause.to_string(),
+            cure: None,
+        }
+    }
+
     /// "cannot `action`", with the cure that this error number has wherever it comes up.
     pub fn system(action: impl Display, os: &io::Error) -> Self {
         let cure = match os.raw_os_error() {
@@ -53,10 +60,7 @@ impl Error {
 /// Its message includes the cure.
 impl From<XdpError> for Error {
     fn from(error: XdpError) -> Self {
-        Self {
-            cause: error.to_string(),
-            cure: None,
-        }
+        Self::without_cure(error)
     }
 }
 

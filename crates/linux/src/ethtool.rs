@@ -12,23 +12,38 @@ use crate::error::check;
 // From `linux/ethtool.h`, with the lengths of their structures in 32-bit words.
 const GET_DRIVER_INFO: u32 = 0x03;
 const DRIVER_INFO_WORDS: usize = 49;
+const GET_COALESCING: u32 = 0x0e;
+const COALESCING_WORDS: usize = 23;
+const GET_RINGS: u32 = 0x10;
+const RINGS_WORDS: usize = 9;
 const GET_CHANNELS: u32 = 0x3c;
 const CHANNELS_WORDS: usize = 9;
 
-/// The driver's name, if it gives one.
-pub fn driver(device: &str) -> Option<String> {
+/// The driver's name and the device's address on its bus, if it gives them.
+pub fn driver(device: &str) -> Option<(String, String)> {
     let words = query::<DRIVER_INFO_WORDS>(device, GET_DRIVER_INFO).ok()?;
-    let bytes: Vec<u8> = words[1..]
-        .iter()
-        .flat_map(|word| word.to_ne_bytes())
-        .collect();
-    Some(
-        CStr::from_bytes_until_nul(&bytes)
-            .ok()?
-            .to_str()
-            .ok()?
-            .into(),
-    )
+    let text = |words: &[u32]| {
+        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+        Some(
+            CStr::from_bytes_until_nul(&bytes)
+                .ok()?
+                .to_str()
+                .ok()?
+                .into(),
+        )
+    };
+    Some((text(&words[1..9])?, text(&words[25..33])?))
+}
+
+/// The descriptors of each receive queue.
+pub fn receive_ring(device: &str) -> Option<u32> {
+    let [.., receive, _, _, _] = query::<RINGS_WORDS>(device, GET_RINGS).ok()?;
+    Some(receive)
+}
+
+/// `tx-frames` of `ethtool -c`.
+pub fn transmit_coalescing_frames(device: &str) -> Option<u32> {
+    Some(query::<COALESCING_WORDS>(device, GET_COALESCING).ok()?[6])
 }
 
 /// A driver that cannot say has one.

@@ -16,7 +16,7 @@ use crate::udp::{self, Sockets};
 use crate::{Bell, Error, Nic, PollSet, Tun};
 
 /// How often a lane that is busy with its rings looks at the kernel path. The call takes about
-/// 0.3 µs, and also wakes a zero-copy driver that has run out of frames.
+/// 0.3 µs.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// The lane's descriptors for one tunnel.
@@ -60,11 +60,13 @@ pub struct LanePorts {
     sources: Vec<Source>,
     /// Takes turns, so that a flooded source starves no other.
     first_source: usize,
+    /// The bell, then the kernel path, then the NICs, which are only slept on.
     poll: PollSet,
     /// `None` right after a `wait`, which has just done the same.
     next_poll: Option<Instant>,
     bell: Arc<Bell>,
     bell_place: usize,
+    last_kernel_place: usize,
 }
 
 impl LanePorts {
@@ -72,21 +74,23 @@ impl LanePorts {
         let bell = Bell::new()?;
         let mut poll = PollSet::default();
         let bell_place = poll.add(&bell);
-        for queue in nics.iter().flat_map(Nic::queues) {
-            poll.add(queue);
-        }
+        let mut last_kernel_place = bell_place;
         let mut sources: Vec<_> = (0..nics.len()).map(Source::Nic).collect();
         for (path, tunnel) in tunnels.iter().zip((0..).map(TunnelId)) {
             let sockets = path.udp.iter().enumerate();
             let sockets = sockets.map(|(socket, fd)| (Some(socket), fd.as_fd()));
             for (socket, fd) in sockets.chain([(None, path.tun.as_fd())]) {
                 let place = poll.add(&fd);
+                last_kernel_place = place;
                 sources.push(Source::Kernel {
                     tunnel,
                     socket,
                     place,
                 });
             }
+        }
+        for descriptor in nics.iter().flat_map(Nic::descriptors) {
+            poll.add(&descriptor);
         }
         Ok(Self {
             nics,
@@ -97,6 +101,7 @@ impl LanePorts {
             next_poll: None,
             bell,
             bell_place,
+            last_kernel_place,
         })
     }
 
@@ -111,7 +116,11 @@ impl LanePorts {
             POLL_INTERVAL
         };
         if now >= *self.next_poll.get_or_insert(now + interval) {
-            self.poll.wait(Some(Duration::ZERO));
+            self.poll
+                .wait_up_to(self.last_kernel_place, Some(Duration::ZERO));
+            for nic in &self.nics {
+                nic.wake_if_starved();
+            }
             self.next_poll = Some(now + interval);
         }
     }
@@ -187,13 +196,13 @@ impl Ports for LanePorts {
     }
 
     fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
-        let retries = self.nics.iter_mut().filter_map(Nic::retry_after);
+        let retries = self.nics.iter_mut().filter_map(Nic::before_sleep);
         let timeout = retries.chain(timeout).min();
         if for_packets {
             self.poll.wait(timeout);
             self.next_poll = None;
         } else {
-            self.poll.wait_for(self.bell_place, timeout);
+            self.poll.wait_up_to(self.bell_place, timeout);
         }
         if self.poll.is_ready(self.bell_place) {
             self.bell.silence();
@@ -215,8 +224,8 @@ impl Ports for LanePorts {
         self.tunnels[usize::from(closed.0)] = None;
     }
 
-    fn queue_counters(&self) -> Vec<QueueCounters> {
-        let ports = self.nics.iter().zip((0..).map(PortId));
+    fn queue_counters(&mut self) -> Vec<QueueCounters> {
+        let ports = self.nics.iter_mut().zip((0..).map(PortId));
         ports.flat_map(|(nic, port)| nic.counters(port)).collect()
     }
 }

@@ -5,6 +5,7 @@
 
 mod bell;
 pub mod clock;
+mod driver;
 mod error;
 mod ethtool;
 mod fast_path;

@@ -32,9 +32,9 @@ impl PollSet {
         poll(&mut self.0, timeout);
     }
 
-    /// As `wait`, but for one entry. The others stay as the last `wait` found them.
-    pub fn wait_for(&mut self, place: usize, timeout: Option<Duration>) {
-        poll(&mut self.0[place..=place], timeout);
+    /// As `wait`, but for the entries up to `last`. The others stay as they were last found.
+    pub fn wait_up_to(&mut self, last: usize, timeout: Option<Duration>) {
+        poll(&mut self.0[..=last], timeout);
     }
 
     /// Whether the last `wait` found the entry readable or broken.

@@ -17,6 +17,8 @@ pub struct Status {
     pub workers: usize,
     pub crypto: String,
     pub ports: Vec<Port>,
+    /// A gateway of an earlier release, which may still run, reports none.
+    pub frames: Option<Frames>,
     pub packets: Packets,
     pub handshakes: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
@@ -36,6 +38,17 @@ pub struct Port {
     pub rx_overflows: Vec<u64>,
     /// Dropped by the link, after the lane had sent them.
     pub tx_drops: u64,
+}
+
+/// Where the process's frames are. The parts add up to `total`.
+#[derive(Serialize, Deserialize)]
+pub struct Frames {
+    pub total: usize,
+    pub free: usize,
+    pub receiving: usize,
+    pub with_drivers: usize,
+    pub processing: usize,
+    pub sending: usize,
 }
 
 #[derive(Serialize, Deserialize)]

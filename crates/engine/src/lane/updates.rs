@@ -43,6 +43,7 @@ impl<P: Ports> Lane<P> {
                 let _ = reply.try_send(Status {
                     tunnels: self.tunnels.all_counters(),
                     queues: self.ports.queue_counters(),
+                    frames: self.pools.count(),
                 });
             }
             Update::Stop => self.stopped = true,

@@ -7,10 +7,12 @@ use std::net::IpAddr;
 
 use tightwire_engine::geometry::MAX_FRAME_LEN;
 use tightwire_engine::{ArenaId, PortId, TunnelId};
+use tightwire_packet::ethernet;
 
 use crate::netlink::Link;
 use crate::routing::{Exit, Limits, View};
 use crate::xdp::{Attachment, PortSettings, Program, RpFilter, XdpError};
+use crate::xsk::Shape;
 use crate::{Mode, sysctl};
 
 /// Dropping it leaves all traffic to Linux.
@@ -29,7 +31,7 @@ struct Port {
 struct Sockets {
     _attachment: Attachment,
     id: PortId,
-    mode: Mode,
+    shape: Shape,
     /// Why the mode is not the best one.
     reason: Option<String>,
     /// The one that it transmits from.
@@ -84,12 +86,17 @@ impl FastPath {
 impl Port {
     fn follow(&mut self, program: &mut Program, view: &View) -> Option<Exit> {
         let sockets = self.sockets.as_mut()?;
-        let exit = match view.link(self.device) {
+        let link = view.link(self.device);
+        let exit = match link {
             Some(link) => sockets.follow(program, view, link),
             None => Err("the device is gone; restart once it is back".into()),
         };
         let (mode, reason) = match &exit {
-            Ok(_) => (Some(sockets.mode), sockets.reason.clone()),
+            Ok(_) if link.is_some_and(|link| !sockets.shape.holds(link.mtu)) => {
+                let reason = "its MTU has outgrown the frames, so long packets are lost; restart";
+                (Some(sockets.shape.mode), Some(reason.into()))
+            }
+            Ok(_) => (Some(sockets.shape.mode), sockets.reason.clone()),
             Err(reason) => {
                 if sockets.settings.is_some() && program.remove_port(self.device).is_ok() {
                     sockets.settings = None;
@@ -97,7 +104,7 @@ impl Port {
                 (None, Some(reason.clone()))
             }
         };
-        let has_changed = mode != self.status.mode;
+        let has_changed = (mode, &reason) != (self.status.mode, &self.status.reason);
         (self.status.mode, self.status.reason) = (mode, reason);
         if has_changed {
             self.status.log();
@@ -123,7 +130,8 @@ impl Sockets {
         let settings = PortSettings {
             slot: self.id.0.into(),
             mac,
-            max_frame: MAX_FRAME_LEN as u16,
+            // ice spreads a frame above the MTU over two of ours, and only the first has a tag.
+            max_frame: MAX_FRAME_LEN.min(link.mtu as usize + ethernet::HEADER_LEN) as u16,
             rp_filter: match sysctl::rp_filter(&link.name) {
                 // Linux is strict on a device without an address.
                 RpFilter::Loose if !has_ipv4 => RpFilter::Strict,

@@ -5,9 +5,10 @@ use std::os::fd::AsFd;
 use tightwire_engine::{Pools, PortId};
 
 use super::{FastPath, Port, PortStatus, Sockets, suitable_mac};
+use crate::driver::Driver;
 use crate::netlink::{Link, Netlink};
 use crate::xdp::{Attachment, MAX_QUEUES, Program, XdpError};
-use crate::xsk::{BindError, Group, Queue, QueueName};
+use crate::xsk::{BindError, Group, Queue, QueuePlan, Shape, fill_level};
 use crate::{Context, Error, Mode, Nic, ethtool};
 
 /// The kernel keeps state for every frame of a UMEM on each of its queues, so the cost of a group
@@ -15,15 +16,15 @@ use crate::{Context, Error, Mode, Nic, ethtool};
 const GROUP_QUEUES: usize = 16;
 /// A lane can name 255 arenas, so with very many queues the groups grow instead.
 const MAX_GROUPS_PER_MODE: usize = 127;
-/// Senders behind these drivers may leave their checksums unfinished.
-const VIRTUAL_DRIVERS: [&str; 5] = ["veth", "netkit", "tun", "virtio_net", "vif"];
 
 /// A port on its way down from the best path to one that works.
 struct Candidate {
     link: Link,
-    driver: String,
+    driver: Driver,
     attachment: Option<Attachment>,
     queues: u32,
+    /// The descriptors of each of the NIC's own receive rings.
+    ring: usize,
     mode: Option<Mode>,
     reason: Option<String>,
 }
@@ -67,8 +68,10 @@ impl FastPath {
             ports: Vec::new(),
         };
         let mut nics = Vec::new();
-        for (candidate, queues) in candidates.into_iter().zip(queues) {
-            let nic = fast_path.add_port(candidate, PortId(nics.len() as u8), queues)?;
+        let shape_of = |port: &Candidate| port.mode.map(|mode| shape(&candidates, mode));
+        let shapes: Vec<_> = candidates.iter().map(shape_of).collect();
+        for ((candidate, shape), queues) in candidates.into_iter().zip(shapes).zip(queues) {
+            let nic = fast_path.add_port(candidate, shape, PortId(nics.len() as u8), queues)?;
             nics.extend(nic);
         }
         Ok((fast_path, nics))
@@ -77,18 +80,19 @@ impl FastPath {
     fn add_port(
         &mut self,
         candidate: Candidate,
+        shape: Option<Shape>,
         id: PortId,
         queues: Vec<Queue>,
     ) -> Result<Option<Nic>, Error> {
         let Candidate { link, mode, .. } = candidate;
-        let sockets = mode
+        let sockets = shape
             .zip(candidate.attachment)
-            .map(|(mode, attachment)| Sockets {
+            .map(|(shape, attachment)| Sockets {
                 _attachment: attachment,
                 id,
-                mode,
+                shape,
                 reason: candidate.reason.clone(),
-                arena: queues[0].arena(),
+                arena: queues[0].arena,
                 settings: None,
             });
         let status = PortStatus {
@@ -106,14 +110,14 @@ impl FastPath {
             sockets,
         });
 
-        let Some((program, _)) = self.program.as_mut().zip(mode) else {
+        let Some((program, mode)) = self.program.as_mut().zip(mode) else {
             return Ok(None);
         };
         for (queue, number) in queues.iter().zip(0..) {
             program.set_socket(id.0.into(), number, queue.as_fd())?;
         }
-        let virtual_nic = VIRTUAL_DRIVERS.contains(&candidate.driver.as_str());
-        Ok(Some(Nic::new(queues, virtual_nic)))
+        let nic = Nic::new(queues, mode, candidate.driver.is_virtual());
+        nic.map(Some).to("watch a port's sockets")
     }
 }
 
@@ -127,9 +131,10 @@ impl Candidate {
             Error::new(cause, "correct `ports`; `ip link` lists the devices")
         })?;
         Ok(Self {
-            driver: ethtool::driver(name).unwrap_or_else(|| "the driver".into()),
+            driver: Driver::of(name),
             attachment: None,
             queues: ethtool::receive_queues(name),
+            ring: 0,
             mode: insist.or(Some(Mode::ZeroCopy)),
             reason: None,
             link,
@@ -146,19 +151,24 @@ impl Candidate {
             let program = program.map_err(|error| error.to_string())?;
             let attachment = program
                 .attach(self.link.index)
-                .map_err(|error| error.to_string())?;
-            // Asked after attaching, which changes both answers on some drivers.
+                .map_err(|error| self.driver.explain_attach(&error))?;
+            // Asked after attaching, which changes these answers on some drivers.
             let zero_copy = program
                 .features(self.link.index)
                 .ok()
                 .and_then(|has| has.zero_copy);
             self.queues = ethtool::receive_queues(&self.link.name).min(MAX_QUEUES);
+            self.ring = ethtool::receive_ring(&self.link.name).unwrap_or(0) as usize;
             self.attachment = Some(attachment);
-            Ok(zero_copy)
+            Ok(match zero_copy {
+                Some(false) => Some(self.driver.no_zero_copy()),
+                Some(true) => self.driver.zero_copy_flaw(&self.link.name),
+                None => None,
+            })
         });
         match attached {
-            Ok(Some(false)) if self.mode == Some(Mode::ZeroCopy) => {
-                self.step_down(format!("{} has no zero-copy", self.driver), insist)
+            Ok(Some(obstacle)) if self.mode == Some(Mode::ZeroCopy) => {
+                self.step_down(obstacle, insist)
             }
             Ok(_) => Ok(()),
             Err(reason) => {
@@ -166,6 +176,16 @@ impl Candidate {
                 self.mode = Some(Mode::Copy);
                 self.step_down(reason, insist)
             }
+        }
+    }
+
+    fn plan(&self, number: u32) -> QueuePlan<'_> {
+        let takes_our_frames = self.mode == Some(Mode::ZeroCopy);
+        QueuePlan {
+            device: &self.link.name,
+            driver: &self.driver,
+            number,
+            fill_level: fill_level(if takes_our_frames { self.ring } else { 0 }),
         }
     }
 
@@ -185,6 +205,12 @@ impl Candidate {
     }
 }
 
+/// Ports of one mode share a shape, so that a packet can leave in the frame that it came in.
+fn shape(candidates: &[Candidate], mode: Mode) -> Shape {
+    let ports = candidates.iter().filter(|port| port.mode == Some(mode));
+    Shape::common(mode, ports.map(|port| (&port.driver, port.link.mtu)))
+}
+
 /// Binds every queue in its port's mode, or names the place of a port that cannot have it.
 fn bind_all(candidates: &[Candidate], workers: usize) -> Result<Vec<Bound>, (usize, Error)> {
     let mut groups = Vec::new();
@@ -199,11 +225,9 @@ fn bind_all(candidates: &[Candidate], workers: usize) -> Result<Vec<Bound>, (usi
         // The queues that transmit come first, and so share a group.
         queues.sort_unstable();
         for members in queues.chunks(GROUP_QUEUES.max(queues.len().div_ceil(MAX_GROUPS_PER_MODE))) {
-            let names = members.iter().map(|&(number, place)| QueueName {
-                device: &candidates[place].link.name,
-                number,
-            });
-            let group = Group::bind(&names.collect::<Vec<_>>(), mode, workers)
+            let plan = |&(number, place): &(u32, usize)| candidates[place].plan(number);
+            let plans: Vec<_> = members.iter().map(plan).collect();
+            let group = Group::bind(&plans, shape(candidates, mode), workers)
                 .map_err(|BindError { queue, error }| (members[queue].1, error))?;
             groups.push((group, members.iter().map(|&(_, place)| place).collect()));
         }

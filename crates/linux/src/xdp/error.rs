@@ -19,7 +19,9 @@ pub enum XdpError {
     Unsupported(io::Error),
     #[error("the MTU is too large for XDP; lower it to 3000 or less: {0}")]
     MtuTooLarge(io::Error),
-    #[error("another XDP program is attached; stop its owner (see `ip link`): {0}")]
+    #[error(
+        "another XDP program is attached (see `ip link`), or tcp-data-split is on; end that: {0}"
+    )]
     Occupied(io::Error),
     #[error("too few queues for XDP; adjust them with `ethtool -L`: {0}")]
     TooFewQueues(io::Error),
@@ -61,12 +63,23 @@ impl XdpError {
             Some(libc::EOPNOTSUPP) => Self::Unsupported(os),
             Some(libc::ERANGE) => Self::MtuTooLarge(os),
             Some(libc::EBUSY | libc::EEXIST) => Self::Occupied(os),
-            Some(libc::ENOSPC) => Self::TooFewQueues(os),
+            Some(libc::ENOSPC | libc::ENOMEM) => Self::TooFewQueues(os),
             Some(libc::EINVAL) => Self::Driver(os),
             _ => Self::System {
                 action: "attach the XDP program",
                 os,
             },
+        }
+    }
+
+    /// The system's error, if the driver would not take the program.
+    pub(crate) fn driver_refusal(&self) -> Option<&io::Error> {
+        match self {
+            Self::Unsupported(os)
+            | Self::MtuTooLarge(os)
+            | Self::TooFewQueues(os)
+            | Self::Driver(os) => Some(os),
+            _ => None,
         }
     }
 

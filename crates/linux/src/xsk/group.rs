@@ -5,13 +5,14 @@ use std::io::{self, ErrorKind};
 use std::num::NonZeroU32;
 use std::ptr::NonNull;
 
-use tightwire_engine::geometry::{self, FILL_RING, FRAME_SIZE, RX_RING, TX_RING};
-use tightwire_engine::{ArenaId, Pools};
+use tightwire_engine::geometry::{self, FRAME_SIZE, RX_RING, TX_RING};
+use tightwire_engine::{Pool, Pools};
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, RxQueue, Socket, TxQueue, Umem};
 
 use super::descriptor::{descriptor, has_known_layout};
-use super::{Mode, Queue};
+use super::{Mode, Queue, Shape};
+use crate::driver::Driver;
 use crate::xdp::os_error;
 use crate::{Error, retry_while, sockopt};
 
@@ -21,9 +22,12 @@ const SEND_BUFFER: i32 = (TX_RING * FRAME_SIZE) as i32;
 const SEND_BUDGET_OPTION: i32 = 9;
 
 #[derive(Clone, Copy)]
-pub(crate) struct QueueName<'a> {
+pub(crate) struct QueuePlan<'a> {
     pub device: &'a str,
+    pub driver: &'a Driver,
     pub number: u32,
+    /// The frames to keep with it for receiving.
+    pub fill_level: usize,
 }
 
 pub(crate) struct BindError {
@@ -40,52 +44,53 @@ pub(super) struct Rings {
 }
 
 pub(crate) struct Group {
-    sockets: Vec<Rings>,
-    umem: Umem,
-    frames: usize,
+    queues: Vec<Queue>,
+    pool: Pool,
 }
 
 impl Group {
     /// All or nothing: a UMEM keeps its first socket's mode and queue even after that has closed.
-    pub fn bind(queues: &[QueueName], mode: Mode, workers: usize) -> Result<Self, BindError> {
-        let senders = queues.iter().filter(|queue| queue.number == 0).count();
-        let frames = geometry::arena_frames(senders, queues.len(), workers);
-        let umem = new_umem(frames).map_err(|error| BindError { queue: 0, error })?;
-        let sockets = queues.iter().enumerate().map(|(place, &name)| {
-            bind_queue(&umem, name, mode).map_err(|os| BindError {
+    pub fn bind(plans: &[QueuePlan], shape: Shape, workers: usize) -> Result<Self, BindError> {
+        let senders = plans.iter().filter(|plan| plan.number == 0).count();
+        let levels = plans.iter().map(|plan| plan.fill_level);
+        let frames = geometry::arena_frames(senders, levels.clone().sum(), workers);
+        let fill_ring = levels.max().unwrap_or(1).next_power_of_two();
+        let umem = new_umem(shape.frame_size, frames, fill_ring)
+            .map_err(|error| BindError { queue: 0, error })?;
+        let mut pool = pool_of(&umem, shape.frame_size, frames);
+        let queues = plans.iter().enumerate().map(|(place, &plan)| {
+            let rings = bind_queue(&umem, plan, shape).map_err(|os| BindError {
                 queue: place,
-                error: explain_bind(name, mode, &os),
-            })
+                error: explain_bind(plan, shape.mode, &os),
+            })?;
+            Ok(Queue::new(rings, plan.fill_level, fill_ring, &mut pool))
         });
-        Ok(Self {
-            sockets: sockets.collect::<Result<_, _>>()?,
-            umem,
-            frames,
-        })
+        let queues = queues.collect::<Result<_, _>>()?;
+        Ok(Self { queues, pool })
     }
 
-    /// Gives the frames to `pools`, and returns the queues in the order of their names.
-    pub fn into_queues(self, pools: &mut Pools) -> Vec<Queue> {
-        let arena = self.add_to(pools);
-        let queue = |rings| Queue::new(rings, arena);
-        self.sockets.into_iter().map(queue).collect()
+    /// Gives the frames to `pools`, and returns the queues in the order of their plans.
+    pub fn into_queues(mut self, pools: &mut Pools) -> Vec<Queue> {
+        let arena = pools.add(self.pool);
+        self.queues.iter_mut().for_each(|queue| queue.arena = arena);
+        self.queues
     }
+}
 
-    fn add_to(&self, pools: &mut Pools) -> ArenaId {
-        let mut first = descriptor(0, 0);
-        // SAFETY: address zero is the start of this UMEM, and no ring has a frame yet.
-        let base = NonNull::from(unsafe { self.umem.data_mut(&mut first) }.contents_mut()).cast();
-        // SAFETY: the UMEM is a zeroed mapping of that many frames, and its clone keeps it mapped.
-        // Its sockets' rings get frames from this pool alone.
-        unsafe { pools.add(base, FRAME_SIZE, self.frames, Box::new(self.umem.clone())) }
-    }
+fn pool_of(umem: &Umem, frame_size: usize, frames: usize) -> Pool {
+    let mut first = descriptor(0, 0);
+    // SAFETY: address zero is the start of this UMEM, and no ring has a frame yet.
+    let base = NonNull::from(unsafe { umem.data_mut(&mut first) }.contents_mut()).cast();
+    // SAFETY: the UMEM is a zeroed mapping of that many frames, and its clone keeps it mapped.
+    // Its sockets' rings get frames from this pool alone.
+    unsafe { Pool::new(base, frame_size, frames, Box::new(umem.clone())) }
 }
 
 fn ring_size(size: usize) -> QueueSize {
     QueueSize::new(size as u32).expect("ring sizes are powers of two")
 }
 
-fn new_umem(frames: usize) -> Result<Umem, Error> {
+fn new_umem(frame_size: usize, frames: usize, fill_ring: usize) -> Result<Umem, Error> {
     if !has_known_layout() {
         return Err(Error::new(
             "this build lays out AF_XDP descriptors in an unknown way",
@@ -93,15 +98,15 @@ fn new_umem(frames: usize) -> Result<Umem, Error> {
         ));
     }
     let config = UmemConfig::builder()
-        .frame_size(FrameSize::new(FRAME_SIZE as u32).expect("AF_XDP allows this size"))
-        .fill_queue_size(ring_size(FILL_RING))
+        .frame_size(FrameSize::new(frame_size as u32).expect("AF_XDP allows this size"))
+        .fill_queue_size(ring_size(fill_ring))
         .comp_queue_size(ring_size(TX_RING))
         .build()
         .expect("the headroom fits the frame");
     let count = NonZeroU32::new(frames as u32).expect("an arena has frames");
     let (umem, _) = Umem::new(config, count, false).map_err(|error| {
         let os = os_error(&error);
-        let size = (frames * FRAME_SIZE).div_ceil(1 << 20);
+        let size = (frames * frame_size).div_ceil(1 << 20);
         let error = Error::system(format_args!("set up a {size} MiB frame pool"), &os);
         match os.raw_os_error() {
             Some(libc::ENOBUFS) => error.with_cure(
@@ -115,26 +120,27 @@ fn new_umem(frames: usize) -> Result<Umem, Error> {
     Ok(umem)
 }
 
-fn bind_queue(umem: &Umem, name: QueueName, mode: Mode) -> io::Result<Rings> {
-    let mode_flag = match mode {
-        Mode::ZeroCopy => BindFlags::XDP_ZEROCOPY,
-        Mode::Copy => BindFlags::XDP_COPY,
-    };
+fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
+    let is_zero_copy = shape.mode == Mode::ZeroCopy;
+    let mut flags = BindFlags::empty();
+    flags.set(BindFlags::XDP_ZEROCOPY, is_zero_copy);
+    flags.set(BindFlags::XDP_COPY, !is_zero_copy);
+    flags.set(BindFlags::XDP_USE_NEED_WAKEUP, shape.need_wakeup);
     let config = SocketConfig::builder()
         .rx_queue_size(ring_size(RX_RING))
         .tx_queue_size(ring_size(TX_RING))
         .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
-        .bind_flags(mode_flag | BindFlags::XDP_USE_NEED_WAKEUP)
+        .bind_flags(flags)
         .build();
-    let device = name.device.parse().map_err(io::Error::other)?;
+    let device = plan.device.parse().map_err(io::Error::other)?;
     let (tx, rx, rings) = retry_while(ErrorKind::ResourceBusy, || {
         // SAFETY: libxdp loads no program, so it has none to detach twice.
-        unsafe { Socket::new(config, umem, &device, name.number) }.map_err(|error| os_error(&error))
+        unsafe { Socket::new(config, umem, &device, plan.number) }.map_err(|error| os_error(&error))
     })?;
     let (fill, completions) = rings.ok_or(ErrorKind::ResourceBusy)?;
 
     let [options] = sockopt::get(rx.fd(), libc::SOL_XDP, libc::XDP_OPTIONS)?;
-    if (options & libc::XDP_OPTIONS_ZEROCOPY != 0) != (mode == Mode::ZeroCopy) {
+    if (options & libc::XDP_OPTIONS_ZEROCOPY != 0) != is_zero_copy {
         return Err(io::Error::other("the kernel chose the other mode"));
     }
     sockopt::set_buffers(tx.fd(), SEND_BUFFER)?;
@@ -148,13 +154,16 @@ fn bind_queue(umem: &Umem, name: QueueName, mode: Mode) -> io::Result<Rings> {
     })
 }
 
-fn explain_bind(name: QueueName, mode: Mode, os: &io::Error) -> Error {
-    let error = Error::system(
-        format_args!("bind queue {} in {mode} mode", name.number),
-        os,
-    );
-    match os.kind() {
-        ErrorKind::ResourceBusy => error.with_cure("stop the AF_XDP program that `ss --xdp` shows"),
-        _ => error,
-    }
+fn explain_bind(plan: QueuePlan, mode: Mode, os: &io::Error) -> Error {
+    let action = format_args!("bind queue {} in {mode} mode", plan.number);
+    let error = Error::system(action, os);
+    let cure = match (os.raw_os_error(), mode) {
+        (Some(libc::EBUSY), _) => Some("stop the AF_XDP program that `ss --xdp` shows"),
+        (Some(libc::EINVAL), Mode::ZeroCopy) => plan.driver.zero_copy_cure(),
+        (Some(libc::EOPNOTSUPP), Mode::ZeroCopy) => {
+            return Error::without_cure(plan.driver.no_zero_copy());
+        }
+        _ => None,
+    };
+    cure.into_iter().fold(error, Error::with_cure)
 }

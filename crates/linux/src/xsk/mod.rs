@@ -3,12 +3,15 @@
 mod descriptor;
 mod group;
 mod nic;
+mod queue;
+mod shape;
 
 use std::fmt;
 
-pub(crate) use group::{BindError, Group, QueueName};
+pub(crate) use group::{BindError, Group, QueuePlan};
 pub use nic::Nic;
-pub(crate) use nic::Queue;
+pub(crate) use queue::Queue;
+pub(crate) use shape::{Shape, fill_level};
 
 /// How frames pass between a driver and a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,21 +1,24 @@
 //! The rings of one port, as the lane works them.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
-use tightwire_engine::geometry::{FILL_RING, TX_RING};
+use tightwire_engine::geometry::TX_RING;
 use tightwire_engine::{
-    ArenaId, Arrival, Arrivals, BATCH, Frame, Pool, Pools, PortId, QueueCounters, TunnelId, Via,
+    Arrival, Arrivals, BATCH, Frame, Pools, PortId, QueueCounters, TunnelId, Via,
 };
 use tightwire_packet::ethernet;
 use xsk_rs::FrameDesc;
 
 use super::descriptor::descriptor;
-use super::group::Rings;
+use super::queue::Descriptors;
+use super::{Mode, Queue};
 use crate::xdp::{Kind, Tag};
 
 /// A driver that takes no frames is asked again after half as long as it has taken none, within
@@ -23,74 +26,13 @@ use crate::xdp::{Kind, Tag};
 const FIRST_RETRY: Duration = Duration::from_micros(50);
 const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 
-type Descriptors = [FrameDesc; BATCH];
-
-/// One socket. Only the first of a port transmits, which keeps the packets' order.
-pub(crate) struct Queue {
-    rings: Rings,
-    arena: ArenaId,
-    /// Frames in the fill ring, with the driver, or in the receive ring.
-    filled: usize,
-    received: u64,
-    /// Frames that the link took and dropped.
-    dropped: u64,
-}
-
-impl Queue {
-    pub(super) fn new(rings: Rings, arena: ArenaId) -> Self {
-        Self {
-            rings,
-            arena,
-            filled: 0,
-            received: 0,
-            dropped: 0,
-        }
-    }
-
-    pub fn arena(&self) -> ArenaId {
-        self.arena
-    }
-
-    /// In whole batches: each refill takes the ring's cache lines from the core that receives.
-    #[inline]
-    fn refill(&mut self, pool: &mut Pool, scratch: &mut Descriptors) {
-        while self.filled + BATCH <= FILL_RING {
-            let mut count = 0;
-            while count < BATCH
-                && let Some(address) = pool.lend_free()
-            {
-                scratch[count] = descriptor(address, 0);
-                count += 1;
-            }
-            // SAFETY: the frames are this UMEM's, and the pool has lent them.
-            let produced = unsafe { self.rings.fill.produce(&scratch[..count]) };
-            self.filled += produced;
-            // The kernel reports late what it has taken, so the ring can seem full.
-            for frame in &scratch[produced..count] {
-                // SAFETY: the frame was lent above, and no ring has it.
-                unsafe { pool.completed(frame.addr()) };
-            }
-            if produced < BATCH {
-                break;
-            }
-        }
-    }
-}
-
-impl AsFd for Queue {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        socket_of(&self.rings)
-    }
-}
-
-fn socket_of(rings: &Rings) -> BorrowedFd<'_> {
-    // SAFETY: the rings keep their socket open.
-    unsafe { BorrowedFd::borrow_raw(rings.rx.fd().as_raw_fd()) }
-}
-
-/// A port with a socket on each of its receive queues.
+/// A port with a socket on each of its receive queues. Only the first transmits, which keeps the
+/// packets' order.
 pub struct Nic {
     queues: Vec<Queue>,
+    /// Stands in for zero-copy sockets: `poll` on one of those has its NIC raise an interrupt.
+    /// Copy mode goes without, since each packet would cost a call into it.
+    epoll: Option<OwnedFd>,
     virtual_nic: bool,
     /// Takes turns, so that a flooded queue starves no other.
     first_queue: usize,
@@ -103,13 +45,17 @@ pub struct Nic {
     unsent: bool,
     /// When the lane first went to sleep on such frames, if the driver has taken none since.
     stalled_since: Option<Instant>,
+    /// Frames that the link took and dropped.
+    dropped: u64,
 }
 
 impl Nic {
     /// `queues` are in the order of their numbers, from zero.
-    pub(crate) fn new(queues: Vec<Queue>, virtual_nic: bool) -> Self {
-        Self {
+    pub(crate) fn new(queues: Vec<Queue>, mode: Mode, virtual_nic: bool) -> io::Result<Self> {
+        let epoll = (mode == Mode::ZeroCopy).then(|| watch_all(&queues));
+        Ok(Self {
             queues,
+            epoll: epoll.transpose()?,
             virtual_nic,
             first_queue: 0,
             scratch: Box::new([FrameDesc::default(); BATCH]),
@@ -117,11 +63,16 @@ impl Nic {
             in_flight: 0,
             unsent: false,
             stalled_since: None,
-        }
+            dropped: 0,
+        })
     }
 
-    pub(crate) fn queues(&self) -> &[Queue] {
-        &self.queues
+    /// One of them is readable while a packet waits.
+    pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.epoll {
+            Some(epoll) => vec![epoll.as_fd()],
+            None => self.queues.iter().map(AsFd::as_fd).collect(),
+        }
     }
 
     #[inline]
@@ -129,22 +80,8 @@ impl Nic {
         let (later, sooner) = self.queues.split_at_mut(self.first_queue);
         for queue in sooner.iter_mut().chain(later) {
             let room = &mut self.scratch[..arrivals.remaining_capacity()];
-            // SAFETY: the descriptors are only written to.
-            let count = unsafe { queue.rings.rx.consume(room) };
-            if count == 0 {
-                continue;
-            }
-            queue.filled -= count;
-            queue.received += count as u64;
-            let mut frames = ArrayVec::<Frame, BATCH>::new();
-            for packet in &room[..count] {
-                let (address, len) = (packet.addr(), packet.lengths().data());
-                // SAFETY: the ring returns each frame that `refill` lent it, once.
-                let frame = unsafe { pools[queue.arena].received(address, len) };
-                // Another core wrote these frames, so let the misses overlap.
-                frame.prefetch_headers();
-                frames.push(frame);
-            }
+            let mut frames = ArrayVec::new();
+            queue.receive(&mut pools[queue.arena], room, &mut frames);
             for frame in frames {
                 match arrival(frame, self.virtual_nic) {
                     Ok(arrival) => arrivals.push(arrival),
@@ -181,44 +118,42 @@ impl Nic {
         }
     }
 
-    /// When `flush` has to be called again, if no packet comes before.
-    pub(crate) fn retry_after(&mut self) -> Option<Duration> {
-        self.unsent.then(|| {
-            let stalled = self.stalled_since.get_or_insert_with(Instant::now);
-            (stalled.elapsed() / 2).clamp(FIRST_RETRY, SLOWEST_RETRY)
-        })
+    /// Wakes each queue that has run out of frames, and returns whether there was one.
+    pub(crate) fn wake_if_starved(&self) -> bool {
+        self.queues.iter().filter(|it| it.wake_if_starved()).count() > 0
     }
 
-    pub(crate) fn counters(&self, port: PortId) -> impl Iterator<Item = QueueCounters> {
-        self.queues.iter().map(move |queue| QueueCounters {
-            port,
-            dropped: queue.dropped,
-            received: queue.received,
-            overflowed: (queue.rings.rx.fd().xdp_statistics())
-                .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped()),
-        })
+    /// Returns how long the lane may sleep, if no packet comes before.
+    pub(crate) fn before_sleep(&mut self) -> Option<Duration> {
+        let is_starved = self.wake_if_starved();
+        if !self.unsent {
+            return is_starved.then_some(SLOWEST_RETRY);
+        }
+        let stalled = self.stalled_since.get_or_insert_with(Instant::now);
+        Some((stalled.elapsed() / 2).clamp(FIRST_RETRY, SLOWEST_RETRY))
+    }
+
+    pub(crate) fn counters(&mut self, port: PortId) -> Vec<QueueCounters> {
+        let mut all: Vec<_> = self.queues.iter_mut().map(|it| it.counters(port)).collect();
+        (all[0].dropped, all[0].sending) = (self.dropped, self.in_flight);
+        all
     }
 
     /// Submits what is queued, has the driver take it, and frees the frames that have left.
     fn send(&mut self, pools: &mut Pools) {
-        let Queue {
-            rings,
-            arena,
-            dropped,
-            ..
-        } = &mut self.queues[0];
+        let queue = &mut self.queues[0];
         // SAFETY: the frames are this UMEM's, and the pool has lent them.
-        if unsafe { rings.tx.produce(&self.outgoing) } > 0 {
+        if unsafe { queue.rings.tx.produce(&self.outgoing) } > 0 {
             self.outgoing.clear();
             self.unsent = true;
         }
-        let mut free = rings.tx.nb_free_exact();
+        let mut free = queue.rings.tx.nb_free_exact();
         // In copy mode a call sends only so many frames, and stops at one that the link drops.
-        while self.unsent && rings.tx.needs_wakeup() {
+        while self.unsent && queue.rings.tx.needs_wakeup() {
             // What a port that is gone refuses stays in the ring, like what a busy one does.
-            let outcome = rustix::net::send(socket_of(rings), &[], SendFlags::DONTWAIT);
-            let before = std::mem::replace(&mut free, rings.tx.nb_free_exact());
-            *dropped += u64::from(free > before && outcome == Err(Errno::BUSY));
+            let outcome = rustix::net::send(&queue, &[], SendFlags::DONTWAIT);
+            let before = std::mem::replace(&mut free, queue.rings.tx.nb_free_exact());
+            self.dropped += u64::from(free > before && outcome == Err(Errno::BUSY));
             if free == before || free as usize == TX_RING {
                 break;
             }
@@ -227,10 +162,10 @@ impl Nic {
 
         loop {
             // SAFETY: the descriptors are only written to.
-            let count = unsafe { rings.completions.consume(&mut self.scratch[..]) };
+            let count = unsafe { queue.rings.completions.consume(&mut self.scratch[..]) };
             for frame in &self.scratch[..count] {
                 // SAFETY: the ring returns each frame that `transmit` lent it, once.
-                unsafe { pools[*arena].completed(frame.addr()) };
+                unsafe { pools[queue.arena].completed(frame.addr()) };
             }
             self.in_flight -= count;
             if count > 0 {
@@ -241,6 +176,19 @@ impl Nic {
             }
         }
     }
+}
+
+fn watch_all(queues: &[Queue]) -> io::Result<OwnedFd> {
+    let all = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for queue in queues {
+        epoll::add(
+            &all,
+            queue,
+            epoll::EventData::new_u64(0),
+            epoll::EventFlags::IN,
+        )?;
+    }
+    Ok(all)
 }
 
 /// Reads the XDP program's finding. A frame without one is not from our program.

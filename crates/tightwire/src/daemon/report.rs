@@ -9,7 +9,7 @@ use super::router::Router;
 use super::threads::Layout;
 use super::tunnel::Tunnel;
 use crate::Failure;
-use crate::status::{Directions, Packets, Peer, Port, Status};
+use crate::status::{Directions, Frames, Packets, Peer, Port, Status};
 
 pub fn status(
     tunnel: &Tunnel,
@@ -39,6 +39,7 @@ pub fn status(
         workers: layout.workers,
         crypto: Backend::best().name().into(),
         ports: router.ports().map(|status| port(status, lane)).collect(),
+        frames: Some(frames(lane)),
         packets: Packets {
             fast: directions(counters.fast),
             kernel: directions(counters.kernel),
@@ -62,6 +63,18 @@ fn port(status: &PortStatus, lane: &engine::Status) -> Port {
         rx_packets: queues.clone().map(|queue| queue.received).collect(),
         rx_overflows: queues.clone().map(|queue| queue.overflowed).collect(),
         tx_drops: queues.map(|queue| queue.dropped).sum(),
+    }
+}
+
+fn frames(lane: &engine::Status) -> Frames {
+    let queues = || lane.queues.iter();
+    Frames {
+        total: lane.frames.total,
+        free: lane.frames.free,
+        receiving: queues().map(|queue| queue.receiving).sum(),
+        with_drivers: queues().map(|queue| queue.with_driver).sum(),
+        processing: lane.frames.held,
+        sending: queues().map(|queue| queue.sending).sum(),
     }
 }
 

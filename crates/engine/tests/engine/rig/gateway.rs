@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use crossbeam::channel;
-use tightwire_engine::geometry::{FRAME_SIZE, arena_frames};
+use tightwire_engine::geometry::{FILL_RING, FRAME_SIZE, arena_frames};
 use tightwire_engine::memory::MemoryPorts;
 use tightwire_engine::{
     ArenaId, Cause, Counters, Engine, Forwarding, Frame, Hop, Lane, LaneHandle, NextHops, Path,
@@ -41,8 +41,12 @@ pub struct Gateway {
 impl Gateway {
     pub fn new(side: usize, setup: Setup) -> Gateway {
         let mut pools = Pools::default();
-        let mut arena =
-            |ports| pools.add_on_heap(FRAME_SIZE, arena_frames(ports, ports, setup.workers));
+        let mut arena = |ports| {
+            pools.add_on_heap(
+                FRAME_SIZE,
+                arena_frames(ports, ports * FILL_RING, setup.workers),
+            )
+        };
         let arenas = match setup.split_arenas {
             true => [arena(1), arena(1)],
             false => [arena(2); 2],

@@ -1,0 +1,122 @@
+//! What each NIC driver needs, as its source has it in Linux 6.1, 6.12 and 7.3.
+
+use std::fs;
+
+use crate::ethtool;
+use crate::xdp::XdpError;
+
+const VIRTIO: &str = "virtio_net";
+/// `VIRTIO_RING_F_INDIRECT_DESC`.
+const VIRTIO_INDIRECT_DESCRIPTORS: usize = 28;
+
+/// The driver of one port.
+pub struct Driver {
+    name: String,
+    /// Where the device sits on its bus.
+    bus_address: String,
+}
+
+impl Driver {
+    pub fn of(device: &str) -> Self {
+        match ethtool::driver(device) {
+            Some((name, bus_address)) => Self { name, bus_address },
+            None => Self::named("the driver"),
+        }
+    }
+
+    pub fn named(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            bus_address: String::new(),
+        }
+    }
+
+    /// Senders behind it may leave their checksums unfinished.
+    pub fn is_virtual(&self) -> bool {
+        matches!(&*self.name, "veth" | "netkit" | "tun" | VIRTIO | "vif")
+    }
+
+    /// In zero-copy mode it rounds a frame's room down to whole KiB. A packet that exceeds the rest
+    /// is dropped, or comes in pieces that each pass for a frame. Of ixgbe's chips, the 82599 does.
+    pub fn rounds_frames_down(&self) -> bool {
+        matches!(&*self.name, "igb" | "igc" | "ixgbe")
+    }
+
+    /// With need-wakeup, it stops receiving while our ring is full, and so holds up ARP, SSH and
+    /// handshakes too. igb and ixgbe then also keep a frame that the kernel has taken back.
+    pub fn stalls_under_need_wakeup(&self) -> bool {
+        matches!(&*self.name, "ice" | "i40e" | "igb" | "ixgbe")
+    }
+
+    pub fn no_zero_copy(&self) -> String {
+        format!("{} has no zero-copy", self.name)
+    }
+
+    /// Why zero-copy would bind, but not work.
+    pub fn zero_copy_flaw(&self, device: &str) -> Option<String> {
+        if self.name != VIRTIO {
+            return None;
+        }
+        if ethtool::transmit_coalescing_frames(device) == Some(0) {
+            return Some(format!(
+                "{VIRTIO} sends nothing in zero-copy mode without transmit NAPI; \
+                 with the link down, run `ethtool -C {device} tx-frames 1`"
+            ));
+        }
+        // A frame that is freed early leaves with whatever comes into it next, plaintext too.
+        (!self.has_virtio_feature(VIRTIO_INDIRECT_DESCRIPTORS)).then(|| {
+            format!(
+                "{VIRTIO} frees frames too early in zero-copy mode without indirect descriptors, \
+                 and /sys/bus/virtio shows none; turn them on in the hypervisor"
+            )
+        })
+    }
+
+    /// What to try when a zero-copy bind meets EINVAL.
+    pub fn zero_copy_cure(&self) -> Option<&'static str> {
+        match &*self.name {
+            VIRTIO => Some("the hypervisor must offer the device with iommu_platform=on"),
+            "gve" => Some("gve has it only where the device's largest MTU fits a frame"),
+            "ice" => Some("use combined channels only (`ethtool -L`)"),
+            _ => None,
+        }
+    }
+
+    /// A BPF link brings back a bare error number, and drivers do not agree on what each means.
+    pub fn explain_attach(&self, error: &XdpError) -> String {
+        let needs = match &*self.name {
+            "ice" => "an MTU up to 3046, and a free transmit queue for every two CPUs",
+            "i40e" | "igb" => "an MTU up to 3046",
+            "ixgbe" => "an MTU up to 3046, at most 128 CPUs, and LRO, SR-IOV and DCB off",
+            "igc" => "an MTU up to 1500",
+            "mlx5_core" => "an MTU up to 3498, and lro and rx-gro-hw off (`ethtool -K`)",
+            "ena" => "an MTU up to 3498, and at most half of its channels in use (`ethtool -L`)",
+            "gve" => {
+                "a newer kernel than 6.1, an MTU up to 2032, equal rx and tx channels up to half \
+                 the maximum (`ethtool -L`), and lro and rx-gro-hw off (`ethtool -K`)"
+            }
+            VIRTIO => "an MTU up to 3506, and a hypervisor that lets it turn receive offloads off",
+            "veth" => "a peer with an MTU up to 3506, and a receive queue for each of the peer's",
+            _ => return error.to_string(),
+        };
+        match error.driver_refusal() {
+            Some(os) => format!("{} refused XDP: {os}; it needs {needs}", self.name),
+            None => error.to_string(),
+        }
+    }
+
+    /// Asked of the bus, since `/sys/class/net` may be another network namespace's.
+    fn has_virtio_feature(&self, bit: usize) -> bool {
+        let devices = fs::read_dir("/sys/bus/virtio/devices")
+            .into_iter()
+            .flatten();
+        let ours = devices
+            .filter_map(|entry| entry.ok()?.path().canonicalize().ok())
+            .find(|path| {
+                path.parent()
+                    .is_some_and(|it| it.ends_with(&self.bus_address))
+            });
+        let features = ours.and_then(|path| fs::read(path.join("features")).ok());
+        features.is_some_and(|digits| digits.get(bit) == Some(&b'1'))
+    }
+}

@@ -1,0 +1,123 @@
+//! One socket, and the frames that it has for receiving.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use arrayvec::ArrayVec;
+use rustix::net::RecvFlags;
+use tightwire_engine::{ArenaId, BATCH, Frame, Pool, PortId, QueueCounters};
+use xsk_rs::FrameDesc;
+
+use super::descriptor::descriptor;
+use super::group::Rings;
+
+pub(super) type Descriptors = [FrameDesc; BATCH];
+
+pub(crate) struct Queue {
+    pub(super) rings: Rings,
+    /// Known once the group's pool is among the lane's.
+    pub(crate) arena: ArenaId,
+    /// Frames in the fill ring, with the driver, or in the receive ring.
+    filled: usize,
+    fill_level: usize,
+    fill_ring: usize,
+    received: u64,
+}
+
+impl Queue {
+    /// Fills it at once: in zero-copy mode the host hears nothing on a queue without frames.
+    pub(super) fn new(rings: Rings, fill_level: usize, fill_ring: usize, pool: &mut Pool) -> Self {
+        let mut queue = Self {
+            rings,
+            arena: ArenaId::KERNEL,
+            filled: 0,
+            fill_level,
+            fill_ring,
+            received: 0,
+        };
+        queue.refill(pool, &mut [FrameDesc::default(); BATCH]);
+        queue.wake_if_starved();
+        queue
+    }
+
+    /// Takes as many packets as `scratch` is long, at most.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        pool: &mut Pool,
+        scratch: &mut [FrameDesc],
+        frames: &mut ArrayVec<Frame, BATCH>,
+    ) {
+        // SAFETY: the descriptors are only written to.
+        let count = unsafe { self.rings.rx.consume(scratch) };
+        self.filled -= count;
+        self.received += count as u64;
+        for packet in &scratch[..count] {
+            // SAFETY: the ring returns each frame that `refill` lent it, once.
+            let frame = unsafe { pool.received(packet.addr(), packet.lengths().data()) };
+            // Another core wrote these frames, so let the misses overlap.
+            frame.prefetch_headers();
+            frames.push(frame);
+        }
+    }
+
+    /// In whole batches: each refill takes the ring's cache lines from the core that receives.
+    #[inline]
+    pub(super) fn refill(&mut self, pool: &mut Pool, scratch: &mut Descriptors) {
+        while self.filled + BATCH <= self.fill_level {
+            let mut count = 0;
+            while count < BATCH
+                && let Some(address) = pool.lend_free()
+            {
+                scratch[count] = descriptor(address, 0);
+                count += 1;
+            }
+            // SAFETY: the frames are this UMEM's, and the pool has lent them.
+            let produced = unsafe { self.rings.fill.produce(&scratch[..count]) };
+            self.filled += produced;
+            // The kernel reports late what it has taken, so the ring can seem full.
+            for frame in &scratch[produced..count] {
+                // SAFETY: the frame was lent above, and no ring has it.
+                unsafe { pool.completed(frame.addr()) };
+            }
+            if produced < BATCH {
+                break;
+            }
+        }
+    }
+
+    /// A driver that has found the fill ring empty does not look again by itself. Returns whether
+    /// it had.
+    pub(super) fn wake_if_starved(&self) -> bool {
+        let is_starved = self.rings.fill.needs_wakeup();
+        if is_starved {
+            // A port that is down refuses, and is asked again.
+            let _ = rustix::net::recv(self, &mut [0u8; 0], RecvFlags::DONTWAIT);
+        }
+        is_starved
+    }
+
+    /// Without what only the port's first queue has.
+    pub(super) fn counters(&mut self, port: PortId) -> QueueCounters {
+        let Rings { fill, rx, .. } = &mut self.rings;
+        // In this order, a frame that moves on meanwhile is not counted twice.
+        let unread = rx.nb_avail_exact() as usize;
+        let in_rings = unread + self.fill_ring - fill.nb_free_exact() as usize;
+        let with_driver = self.filled.saturating_sub(in_rings);
+        QueueCounters {
+            received: self.received,
+            overflowed: (rx.fd().xdp_statistics())
+                .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped()),
+            receiving: self.filled - with_driver,
+            with_driver,
+            ..QueueCounters::new(port)
+        }
+    }
+}
+
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the rings keep their socket open.
+        unsafe { BorrowedFd::borrow_raw(self.rings.rx.fd().as_raw_fd()) }
+    }
+}
