@@ -8,7 +8,7 @@ use tightwire_testbed::network::{LAN, Nic, WAN};
 
 use crate::rig::Initiator::{self, Stock, Tightwire};
 use crate::rig::Setup;
-use crate::traffic::{assert_fast, counted, exchange};
+use crate::traffic::assert_fast_exchange;
 
 const WITH_PSK: bool = true;
 const WITHOUT_PSK: bool = false;
@@ -30,11 +30,7 @@ fn carries_traffic(
     .with_threading(threading)
     .connect();
     for inner in Family::BOTH {
-        let (near, far) = network.hosts(inner);
-        assert_fast(counted(
-            || gateway.status().unwrap(),
-            || exchange(&near, &far),
-        ));
+        assert_fast_exchange(&network, &gateway, inner);
     }
 
     let status = gateway.status().unwrap();

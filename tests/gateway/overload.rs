@@ -1,54 +1,17 @@
 //! Packets that are lost outside the lane still have their counter.
 
-use std::fs;
-
-use rustix::process::Signal;
+use tightwire_testbed::Status;
 use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Gateway, Status, wait_for};
 
+use crate::pressure::{BURST, burst, while_frozen};
 use crate::rig::{DATA, Setup, wait_for_status};
-
-/// More than the TUN device or a receive ring holds.
-const BURST: u64 = 3000;
-
-/// Runs `traffic` while the gateway takes no packets.
-fn while_frozen(gateway: &mut Gateway, traffic: impl FnOnce()) {
-    let process = gateway.process();
-    process.signal(Signal::STOP).unwrap();
-    wait_for("every thread to stop", || {
-        for thread in fs::read_dir(format!("/proc/{}/task", process.id()))? {
-            let status = fs::read_to_string(thread?.path().join("status"));
-            if status.is_ok_and(|status| !status.contains("(stopped)")) {
-                return Ok(None);
-            }
-        }
-        Ok(Some(()))
-    })
-    .unwrap();
-    traffic();
-    process.signal(Signal::CONT).unwrap();
-}
 
 #[test]
 fn every_packet_of_a_burst_from_the_lan_is_sent_or_counted() {
     for setup in Setup::BOTH_PATHS {
         let (network, mut gateway) = setup.connect();
-        let (pipe, before) = (network.outbound(Family::V4), gateway.status().unwrap());
-        let to_gateway = Pipe::open(
-            &network.near.host(Family::V4),
-            &network.near.outside(Family::V4),
-        )
-        .unwrap();
-        while_frozen(&mut gateway, || {
-            for number in 0..BURST {
-                pipe.send(b"one of many").unwrap();
-                // Keeps the link's own queue from overflowing.
-                if number % 64 == 0 {
-                    to_gateway.carry(b"marker").unwrap();
-                }
-            }
-        });
+        let before = gateway.status().unwrap();
+        while_frozen(&mut gateway, |_| drop(burst(&network, b"one of many")));
         let lost = |status: &Status| match status.port(LAN) {
             Ok(port) => port.rx_overflows.iter().sum(),
             Err(_) => status.drops["tun_queue_full"],
@@ -70,7 +33,7 @@ fn datagrams_that_overflow_the_socket_are_counted() {
     let mut message = [0; 1400];
     message[..4].copy_from_slice(&DATA.to_le_bytes());
     let count = 10_000;
-    while_frozen(&mut gateway, || {
+    while_frozen(&mut gateway, |_| {
         for _ in 0..count {
             let to = (ours, network.ours.listen_port);
             socket.send_to(&message, to).unwrap();

@@ -1,16 +1,12 @@
 //! Which path each port gets, and what the gateway says about it.
 
 use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel};
+use tightwire_testbed::{Dataplane, Gateway, Tunnel};
 
-use crate::rig::{Initiator, Setup, binary, snapshot};
-use crate::traffic::{assert_fast, assert_kernel, counted, exchange};
+use crate::rig::{Initiator, Setup, binary};
+use crate::traffic::{assert_fast_exchange, assert_kernel, counted, exchange};
 
 const ON_VETH: Setup = Setup::FAST.on(Nic::Veth(Veth::WIRE));
-
-fn reason(port: &PortStatus) -> &str {
-    port.reason.as_deref().unwrap_or_default()
-}
 
 #[test]
 fn without_ports_the_kernel_path_carries_everything() {
@@ -65,38 +61,19 @@ fn auto_settles_for_copy_mode_on_veth_and_says_why() {
     for name in [LAN, WAN] {
         let port = status.port(name).unwrap();
         assert_eq!(port.path, "copy");
-        assert!(reason(port).contains("zero-copy"), "{port:?}");
-        assert!(text.contains(reason(port)), "{text}");
+        assert!(port.reason().contains("zero-copy"), "{port:?}");
+        assert!(text.contains(port.reason()), "{text}");
     }
-    let (near, far) = network.hosts(Family::V4);
-    assert_fast(counted(
-        || gateway.status().unwrap(),
-        || exchange(&near, &far),
-    ));
+    assert_fast_exchange(&network, &gateway, Family::V4);
 }
 
 #[test]
 fn insisting_on_zero_copy_fails_on_veth_and_leaves_nothing() {
-    let network = ON_VETH.network();
-    let namespace = &network.near.gateway;
-    let dataplane = Dataplane {
-        xdp: "zero-copy",
-        ..Dataplane::AUTO
-    };
-    let name = &network.ours.name;
-    let file = name
-        .write_config(&(network.ours.to_toml() + &dataplane.to_toml()))
-        .unwrap();
-
-    let before = snapshot(namespace);
-    let refusal = namespace
-        .run(binary(), ["up", file.to_str().unwrap()])
-        .unwrap();
-    assert_eq!(refusal.status.code(), Some(1), "{refusal:?}");
+    let mut setup = ON_VETH;
+    setup.dataplane.xdp = "zero-copy";
+    let refusal = setup.network().refusal();
     let names_both = |line: &str| line.contains(LAN) && line.contains("zero-copy");
-    assert!(refusal.stderr.lines().any(names_both), "{refusal:?}");
-    assert_eq!(snapshot(namespace), before);
-    assert!(!name.control_socket().exists());
+    assert!(refusal.lines().any(names_both), "{refusal}");
 }
 
 /// A NIC takes one XDP program, and here another gateway's is on the LAN port already.
@@ -127,7 +104,7 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
     let status = gateway.status().unwrap();
     let lan = status.port(LAN).unwrap();
     assert_eq!(lan.path, "kernel");
-    assert_ne!(reason(lan), "");
+    assert_ne!(lan.reason(), "");
     assert_eq!(status.port(WAN).unwrap().path, Nic::USUAL.best_path());
     network.greet();
     for family in Family::BOTH {

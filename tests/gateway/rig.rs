@@ -8,6 +8,7 @@
 //! On a build machine, Tightwire's ports are veths and the far side is wireguard-go. In the guest
 //! of `cargo xtask vm`, they are emulated NICs and the kernel's WireGuard.
 
+use std::fs;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -143,7 +144,7 @@ impl Setup {
     }
 
     /// Each queue of each port has a socket in the best mode, as `show` and the kernel both say.
-    fn assert_paths(self, gateway: &Gateway) {
+    pub fn assert_paths(self, gateway: &Gateway) {
         let status = gateway.status().unwrap();
         let mut expected = Vec::new();
         for &name in self.dataplane.ports {
@@ -185,6 +186,21 @@ impl Network {
 
     pub fn start_with(&self, tunnels: &[Tunnel]) -> Gateway {
         Gateway::start(binary(), &self.near.gateway, tunnels, self.setup.dataplane).unwrap()
+    }
+
+    /// The message of a start that must fail, and change nothing.
+    pub fn refusal(&self) -> String {
+        let (namespace, name) = (&self.near.gateway, &self.ours.name);
+        let text = self.ours.to_toml() + &self.setup.dataplane.to_toml();
+        let file = name.write_config(&text).unwrap();
+        let before = snapshot(namespace);
+        let refusal = namespace
+            .run(binary(), ["up", file.to_str().unwrap()])
+            .unwrap();
+        assert_eq!(refusal.status.code(), Some(1), "{refusal:?}");
+        assert_eq!(snapshot(namespace), before);
+        assert!(!name.control_socket().exists());
+        refusal.stderr
     }
 
     /// The near and the far host.
@@ -273,6 +289,13 @@ pub fn wait_for_status(
     is_ready: impl Fn(&Status) -> bool,
 ) -> Status {
     wait_for(what, || Ok(Some(gateway.status()?).filter(&is_ready))).unwrap()
+}
+
+/// The `status` file of each of the gateway's threads.
+pub fn threads(gateway: &Gateway) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{}/task", gateway.id())).unwrap();
+    let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).ok();
+    threads.flatten().filter_map(status).collect()
 }
 
 /// The type of the WireGuard message in `frame`.

@@ -12,7 +12,7 @@ use tightwire_testbed::traffic::{Tap, UdpFrame};
 use tightwire_testbed::{Gateway, wait_up_to};
 
 use crate::rig::{Initiator, Setup, heavy, ip, wait_for_status};
-use crate::traffic::{STREAM, assert_fast, counted, exchange};
+use crate::traffic::{STREAM, assert_fast, assert_fast_exchange};
 
 const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
 /// Before this the streams only tick over, to spare the machine. From here they run flat out.
@@ -118,11 +118,7 @@ fn peer_roams_to_a_new_address_and_port_without_a_handshake() {
         network.inbound(Family::V4).carry(b"moved").unwrap();
         assert_endpoint_becomes(&gateway, (far.wan_address(outer, host).addr(), port).into());
         network.warm_up(&gateway);
-        let (near, far) = network.hosts(Family::V4);
-        assert_fast(counted(
-            || gateway.status().unwrap(),
-            || exchange(&near, &far),
-        ));
+        assert_fast_exchange(&network, &gateway, Family::V4);
         assert_eq!(gateway.status().unwrap().handshakes.completed, 1);
     }
 }

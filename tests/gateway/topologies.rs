@@ -7,7 +7,9 @@ use tightwire_testbed::traffic::Pipe;
 use tightwire_testbed::{Dataplane, Stock};
 
 use crate::rig::{Setup, wait_for_fast_path, wait_for_status};
-use crate::traffic::{STREAM, assert_fast, assert_kernel, assert_stream, counted, exchange};
+use crate::traffic::{
+    STREAM, assert_fast, assert_fast_exchange, assert_kernel, assert_stream, counted, exchange,
+};
 
 #[test]
 fn one_nic_is_both_lan_and_wan() {
@@ -25,11 +27,7 @@ fn one_nic_is_both_lan_and_wan() {
         }
         .connect();
         for family in Family::BOTH {
-            let (near, far) = network.hosts(family);
-            assert_fast(counted(
-                || gateway.status().unwrap(),
-                || exchange(&near, &far),
-            ));
+            assert_fast_exchange(&network, &gateway, family);
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Traffic that must arrive whole, and the counters that it must move.
 
-use tightwire_testbed::network::Host;
+use tightwire_testbed::network::{Family, Host};
 use tightwire_testbed::traffic::{Stream, Tally, transfer};
-use tightwire_testbed::{Finished, Packets, Status, wait_for};
+use tightwire_testbed::{Finished, Gateway, Packets, Status, wait_for};
+
+use crate::rig::Network;
 
 /// The window is a third of what wireguard-go's socket holds. The longest payload fills the
 /// tunnel's MTU over IPv6.
@@ -86,6 +88,14 @@ pub fn counted(status: impl Fn() -> Status, traffic: impl FnOnce()) -> Packets {
         );
     }
     after.packets.since(before.packets)
+}
+
+/// An [`exchange`] between the network's hosts takes the fast path.
+#[track_caller]
+pub fn assert_fast_exchange(network: &Network, gateway: &Gateway, inner: Family) {
+    let (near, far) = network.hosts(inner);
+    let status = || gateway.status().unwrap();
+    assert_fast(counted(status, || exchange(&near, &far)));
 }
 
 /// More than 99% of the packets in each direction took the fast path.

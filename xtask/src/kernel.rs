@@ -102,7 +102,8 @@ fn choose<'a>(series: &str, packages: &'a [String]) -> Option<&'a str> {
         .max_by_key(|release| numbers(release))
 }
 
-fn numbers(release: &str) -> Vec<u32> {
+/// For comparing versions.
+pub fn numbers(release: &str) -> Vec<u32> {
     let words = release.split(|character: char| !character.is_ascii_digit());
     words.filter_map(|word| word.parse().ok()).collect()
 }

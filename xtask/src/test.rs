@@ -57,6 +57,8 @@ fn lint() -> Result<()> {
     }
     cargo("check --workspace --locked").run()?;
     cargo("clippy --workspace --locked --all-targets -- --deny warnings").run()?;
+    // The one target that `--all-targets` leaves out.
+    cargo("clippy --workspace --locked --test guest -- --deny warnings").run()?;
     ebpf::clippy()?;
     ebpf::check()
 }

@@ -105,6 +105,10 @@ impl Gateway {
         self.process.stop(Signal::KILL).map(drop)
     }
 
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn process(&mut self) -> &mut Process {
         &mut self.process
     }

@@ -30,7 +30,9 @@ pub(crate) struct Cable {
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum CableKind {
     Usual,
+    Virtio,
     CopyOnly,
+    NoIndirect,
     Slow,
 }
 

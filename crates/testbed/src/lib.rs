@@ -26,7 +26,7 @@ pub use gateway::{Dataplane, Gateway};
 pub use guest::Guest;
 pub use name::TunnelName;
 pub use process::{Finished, Process};
-pub use status::{Counts, Handshakes, Packets, PeerStatus, PortStatus, Status};
+pub use status::{Counts, Frames, Handshakes, Packets, PeerStatus, PortStatus, Status};
 pub use stock::{Implementation, Stock};
 pub use tunnel::{Peer, Tunnel};
 pub use wait::{PATIENCE, wait_for, wait_up_to};

@@ -12,8 +12,10 @@ pub struct Status {
     pub public_key: String,
     pub listen_port: u16,
     pub threading: String,
+    pub workers: usize,
     pub crypto: String,
     pub ports: Vec<PortStatus>,
+    pub frames: Frames,
     pub packets: Packets,
     pub handshakes: Handshakes,
     pub drops: BTreeMap<String, u64>,
@@ -30,6 +32,16 @@ pub struct PortStatus {
     pub rx_packets: Vec<u64>,
     pub rx_overflows: Vec<u64>,
     pub tx_drops: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Frames {
+    pub total: usize,
+    pub free: usize,
+    pub receiving: usize,
+    pub with_drivers: usize,
+    pub processing: usize,
+    pub sending: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -79,6 +91,13 @@ impl Status {
             .map(|(cause, count)| (cause.as_str(), count - before(cause)))
             .filter(|&(_, count)| count > 0)
             .collect()
+    }
+}
+
+impl PortStatus {
+    /// Empty if there is none.
+    pub fn reason(&self) -> &str {
+        self.reason.as_deref().unwrap_or_default()
     }
 }
 

@@ -43,7 +43,7 @@ struct Share {
 
 pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     let kernel = Kernel::install(&machine.kernel)?;
-    let qemu = qemu::install(machine.nic)?;
+    let qemu = qemu::install()?;
     let directory = target_directory()?.join(format!("vm/{}", std::process::id()));
     let directory = cache::fresh_directory(directory)?;
     let results = cache::fresh_directory(directory.join("results"))?;
@@ -62,7 +62,8 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
         Job::Shell => (0, Stdio::inherit(), "off"),
     };
     eprintln!("Booting Linux {}", kernel.release);
-    let status = as_root(&format!("timeout --foreground --kill-after=10 {minutes}m"))?
+    let status = as_root("setpriv --pdeathsig TERM timeout --foreground --kill-after=10")?
+        .arg(format!("{minutes}m"))
         .args(["unshare", "--net", "sh", "-ec"])
         .args([machine.wiring() + "exec \"$@\"", "wiring".into()])
         .args(qemu)

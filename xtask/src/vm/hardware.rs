@@ -43,19 +43,32 @@ pub enum Cpu {
 enum Kind {
     /// The machine's model.
     Usual,
-    /// virtio-net as most hypervisors offer it, which has no zero-copy.
+    /// virtio-net, whatever the machine's model is. So are the rest.
+    Virtio,
+    /// As most hypervisors offer it, which rules out zero-copy.
     CopyOnly,
-    /// The machine's model on a wire of [`SLOW_RATE`], so that its transmit ring fills.
+    NoIndirect,
+    /// On a wire of [`SLOW_RATE`], so that its transmit ring fills.
     Slow,
 }
 
 /// With their queues. The rekey test runs four gateways at once.
-const CABLES: [(Kind, u32, usize); 4] = [
+const CABLES: [(Kind, u32, usize); 6] = [
     (Kind::Usual, 1, 8),
     (Kind::Usual, 4, 2),
+    (Kind::Virtio, 1, 1),
     (Kind::CopyOnly, 2, 1),
+    (Kind::NoIndirect, 1, 1),
     (Kind::Slow, 1, 1),
 ];
+/// The namespace must say nothing on the cables. Netfilter would judge their frames, and release
+/// them from the sender's buffer.
+const SILENCE: &str = "
+echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
+for setting in /proc/sys/net/bridge/bridge-nf-call-*; do
+    if [ -e $setting ]; then echo 0 >$setting; fi
+done
+";
 const SLOW_RATE: &str = "4mbit";
 const LARGEST_MTU: u32 = 9000;
 /// virtio-net has it from Linux 6.13, and igb from 6.14. Debian has neither of those two.
@@ -106,8 +119,7 @@ impl Machine {
 
     /// Shell commands that lay the cables, in a new network namespace.
     pub fn wiring(&self) -> String {
-        // So that the namespace itself says nothing on them.
-        let mut script = "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6\n".to_owned();
+        let mut script = SILENCE.to_owned();
         for cable in cables() {
             let bridge = format!("cable{}", cable.number);
             script += &format!("ip link add {bridge} up type bridge mcast_snooping 0\n");
@@ -135,7 +147,9 @@ impl Machine {
         let cable = |cable: Cable| {
             let kind = match cable.kind {
                 Kind::Usual => "usual",
+                Kind::Virtio => "virtio",
                 Kind::CopyOnly => "copy-only",
+                Kind::NoIndirect => "no-indirect",
                 Kind::Slow => "slow",
             };
             let (port, far) = (cable.mac(End::Port), cable.mac(End::Far));
@@ -181,23 +195,33 @@ impl Cable {
     }
 
     fn device(self, end: End, nic: Nic) -> String {
-        let virtio = format!(
-            "virtio-net-pci,disable-legacy=on,mq=on,vectors={}",
-            2 * self.queues(end) + 2
+        let name = self.name(end);
+        let slot = format!(
+            "addr={:x}.{},multifunction=on",
+            FIRST_SLOT + self.number,
+            end as u8
         );
-        let model = match (end, self.kind, nic) {
+        let vectors = 2 * self.queues(end) + 2;
+        let virtio = format!(
+            "virtio-net-pci,{slot},disable-legacy=on,mq=on,vectors={vectors},rx_queue_size=1024"
+        );
+        let model = match (end, self.kind) {
             // Without offloads, the wire carries what a real one would.
-            (End::Far, ..) => format!(
-                "{virtio},rx_queue_size=1024,csum=off,guest_csum=off,\
+            (End::Far, _) => format!(
+                "{virtio},csum=off,guest_csum=off,\
                  host_tso4=off,host_tso6=off,guest_tso4=off,guest_tso6=off"
             ),
-            (End::Port, Kind::CopyOnly, _) => virtio,
-            (End::Port, _, Nic::Virtio) => format!("{virtio},iommu_platform=on"),
-            (End::Port, _, Nic::Igb) => "igb".into(),
+            // Its virtual functions need a bus of their own.
+            (End::Port, Kind::Usual) if nic == Nic::Igb => format!(
+                "pcie-root-port,id=bus-{name},{slot},chassis={},io-reserve=0 \
+                 -device igb,bus=bus-{name}",
+                self.number
+            ),
+            (End::Port, Kind::CopyOnly) => virtio,
+            (End::Port, Kind::NoIndirect) => virtio + ",iommu_platform=on,indirect_desc=off",
+            (End::Port, _) => virtio + ",iommu_platform=on",
         };
         let mac = self.mac(end).map(|byte| format!("{byte:02x}")).join(":");
-        let address = format!("{:x}.{}", FIRST_SLOT + self.number, end as u8);
-        let netdev = self.name(end);
-        format!("{model},netdev={netdev},mac={mac},addr={address},multifunction=on,romfile=")
+        format!("{model},netdev={name},mac={mac},romfile=")
     }
 }

@@ -1,23 +1,26 @@
-//! Finds a QEMU that has the machine's devices.
+//! Finds a QEMU that is new enough.
 
 use std::ffi::OsString;
 
 use anyhow::Result;
 
-use super::hardware::Nic;
 use crate::archive::Archive;
 use crate::command::{Run, command};
+use crate::kernel::numbers;
 use crate::{cache, packages};
 
 const PROGRAM: &str = "qemu-system-x86_64";
-/// Debian 12's own QEMU predates the igb model. Its backport needs the same libraries.
+/// Debian 12's 7.2 has no igb. It also lets one CPU run code that another has since patched, which
+/// now and then crashes the guest's kernel with an int3.
+const OLDEST: [u32; 2] = [8, 2];
+/// Its build needs the same libraries as Debian 12's own.
 const BACKPORTS: &str = "bookworm-backports";
 const BACKPORTED: [&str; 3] = ["qemu-system-x86", "qemu-system-common", "qemu-system-data"];
 
 /// The program and its first arguments.
-pub fn install(nic: Nic) -> Result<Vec<OsString>> {
+pub fn install() -> Result<Vec<OsString>> {
     packages::install(&[&["qemu-system-x86"]])?;
-    if nic != Nic::Igb || command(PROGRAM, "-device help").read()?.contains("\"igb\"") {
+    if numbers(&command(PROGRAM, "-version").read()?)[..] >= OLDEST[..] {
         return Ok(vec![PROGRAM.into()]);
     }
     let root = cache::root()?.join("qemu");

@@ -1,4 +1,4 @@
-//! What `ethtool -K` and `-L` do. The structures are those of `linux/ethtool.h`, as arrays of words.
+//! What `ethtool` does. The structures are those of `linux/ethtool.h`, as arrays of words.
 
 #![allow(unsafe_code)]
 
@@ -10,6 +10,8 @@ use anyhow::{Context, Result};
 
 use super::Link;
 
+const ETHTOOL_GRINGPARAM: u32 = 0x10;
+const ETHTOOL_SRINGPARAM: u32 = 0x11;
 const ETHTOOL_GSTRINGS: u32 = 0x1b;
 const ETHTOOL_GSSET_INFO: u32 = 0x37;
 const ETHTOOL_SFEATURES: u32 = 0x3b;
@@ -37,17 +39,31 @@ impl Link {
         unsafe { self.ethtool(&socket, &mut request) }
     }
 
-    /// Sets the number of queue pairs.
+    /// The number of queue pairs.
+    pub fn channels(&self) -> Result<u32> {
+        let [.., combined] = self.nine_words([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        Ok(combined)
+    }
+
     pub fn set_channels(&self, combined: u32) -> Result<()> {
-        let socket = self.socket()?;
-        let mut channels = [0; 9];
-        channels[0] = ETHTOOL_GCHANNELS;
-        // SAFETY: both commands take a structure of nine words.
-        unsafe {
-            self.ethtool(&socket, &mut channels)?;
-            (channels[0], channels[8]) = (ETHTOOL_SCHANNELS, combined);
-            self.ethtool(&socket, &mut channels)
-        }
+        let mut channels = self.nine_words([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        (channels[0], channels[8]) = (ETHTOOL_SCHANNELS, combined);
+        self.nine_words(channels).map(drop)
+    }
+
+    /// Gives each receive queue that many descriptors, or the most that it can have. Returns how
+    /// many that is.
+    pub fn set_receive_ring(&self, descriptors: u32) -> Result<u32> {
+        let mut rings = self.nine_words([ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        (rings[0], rings[5]) = (ETHTOOL_SRINGPARAM, descriptors.min(rings[1]));
+        self.nine_words(rings).map(|_| rings[5])
+    }
+
+    /// For the commands on channels and rings.
+    fn nine_words(&self, mut command: [u32; 9]) -> Result<[u32; 9]> {
+        // SAFETY: the structures of these commands have that length.
+        unsafe { self.ethtool(&self.socket()?, &mut command) }?;
+        Ok(command)
     }
 
     fn socket(&self) -> Result<UdpSocket> {
@@ -90,7 +106,7 @@ impl Link {
         // SAFETY: `request` and `command` outlive the call, and the caller vouches for the size.
         if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) } < 0 {
             return Err(io::Error::last_os_error())
-                .with_context(|| format!("cannot change the settings of {}", self.name));
+                .with_context(|| format!("{} refuses an ethtool request", self.name));
         }
         Ok(())
     }

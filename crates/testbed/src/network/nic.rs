@@ -21,30 +21,35 @@ pub enum Nic {
         queues: u32,
     },
     Veth(Veth),
-    /// In a guest: virtio-net without zero-copy. It has two queues.
+    /// This and the rest are virtio-net, and only in a guest.
+    Virtio,
+    /// It cannot have zero-copy, and has two queues.
     CopyOnly,
-    /// In a guest: a usual NIC whose wire carries 4 Mbit/s from it.
+    /// It lacks indirect descriptors.
+    NoIndirect,
+    /// Its wire carries 4 Mbit/s away from it.
     Slow,
 }
 
 impl Nic {
     pub const USUAL: Self = Self::Usual { queues: 1 };
+    /// The descriptors that an emulated NIC's receive queues start with.
+    pub const RING: u32 = 256;
 
     pub fn queues(self) -> u32 {
         match self {
             Self::Usual { queues } | Self::Veth(Veth { queues, .. }) => queues,
             Self::CopyOnly => 2,
-            Self::Slow => 1,
+            Self::Virtio | Self::NoIndirect | Self::Slow => 1,
         }
     }
 
     /// The path that `show` should give for it.
     pub fn best_path(self) -> &'static str {
-        match self {
-            Self::Usual { .. } | Self::Slow if Guest::current().is_some_and(|it| it.zero_copy) => {
-                "zero-copy"
-            }
-            _ => "copy",
+        let is_able = matches!(self, Self::Usual { .. } | Self::Virtio | Self::Slow);
+        match is_able && Guest::current().is_some_and(|guest| guest.zero_copy) {
+            true => "zero-copy",
+            false => "copy",
         }
     }
 }
@@ -61,7 +66,9 @@ impl Cabling for Nic {
                 .connect(ends);
             }
             Self::Usual { .. } => CableKind::Usual,
+            Self::Virtio => CableKind::Virtio,
             Self::CopyOnly => CableKind::CopyOnly,
+            Self::NoIndirect => CableKind::NoIndirect,
             Self::Slow => CableKind::Slow,
         };
         let guest = Guest::current().context("this NIC needs a guest; use `cargo xtask vm`")?;
@@ -75,6 +82,7 @@ impl Cabling for Nic {
         let links = [far?, port?];
         // A driver starts with no more queues than there are CPUs.
         links[1].set_channels(self.queues())?;
+        links[1].set_receive_ring(Self::RING)?;
         links.iter().try_for_each(Link::set_up)?;
         links.iter().try_for_each(Link::wait_until_usable)?;
         Ok(links)

@@ -1,0 +1,152 @@
+//! The drivers' limits on MTU, queues and zero-copy.
+
+use tightwire_testbed::network::{Family, LAN, Link, Nic, WAN};
+use tightwire_testbed::{Gateway, wait_for};
+
+use crate::guest;
+use crate::rig::{Network, Setup, ip};
+use crate::traffic::{assert_fast_exchange, assert_ping};
+
+fn set_lan_mtu(network: &Network, mtu: u32) {
+    let ends = [
+        network.near.gateway.link(LAN).unwrap(),
+        network.near.host_link.clone(),
+    ];
+    ends.iter().for_each(|end| end.set_mtu(mtu).unwrap());
+    ends.iter().try_for_each(Link::wait_until_usable).unwrap();
+}
+
+fn assert_host_takes_full_frames(network: &Network, mtu: u32) {
+    let (host, gateway) = (
+        network.near.host(Family::V4),
+        network.near.outside(Family::V4),
+    );
+    let payload = (mtu - 28).to_string();
+    assert_ping(
+        &host,
+        &gateway,
+        &["-M", "do", "-s", &payload, "-p", "c0ffee"],
+    );
+}
+
+fn assert_path(gateway: &Gateway, name: &str, path: &str, reason: &str) {
+    let status = gateway.status().unwrap();
+    let port = status.port(name).unwrap();
+    assert_eq!(port.path, path, "{port:?}");
+    assert!(port.reason().contains(reason), "{port:?}");
+}
+
+#[test]
+fn every_mtu_that_xdp_allows_keeps_the_best_path() {
+    guest();
+    // Either side of what a small frame holds, and igb's limit.
+    for mtu in [1766, 1767, 3046] {
+        let network = Setup::FAST.network();
+        set_lan_mtu(&network, mtu);
+        let gateway = network.start();
+        network.setup.assert_paths(&gateway);
+        network.warm_up(&gateway);
+        assert_host_takes_full_frames(&network, mtu);
+    }
+}
+
+#[test]
+fn a_jumbo_mtu_takes_the_kernel_path_and_names_the_limit() {
+    guest();
+    let network = Setup::FAST.network();
+    set_lan_mtu(&network, 9000);
+    let gateway = network.start();
+    assert_path(&gateway, LAN, "kernel", "it needs an MTU up to 3");
+    assert_path(&gateway, WAN, Nic::USUAL.best_path(), "");
+    network.greet();
+    assert_host_takes_full_frames(&network, 9000);
+}
+
+#[test]
+fn an_mtu_that_outgrows_the_frames_is_reported() {
+    // igb would refuse the change.
+    let (network, mut gateway) = Setup {
+        lan: Some(Nic::Virtio),
+        wan: Nic::CopyOnly,
+        ..Setup::FAST
+    }
+    .connect();
+    set_lan_mtu(&network, 3000);
+    if guest().zero_copy {
+        let has_warned = || Ok(gateway.process().log().contains("outgrown").then_some(()));
+        wait_for("the warning", has_warned).unwrap();
+        assert_path(&gateway, LAN, "zero-copy", "restart");
+        gateway.terminate().unwrap();
+        gateway.restart().unwrap();
+    }
+    assert_host_takes_full_frames(&network, 3000);
+}
+
+/// virtio-net adds a queue for each CPU when a program is attached.
+#[test]
+fn queues_that_come_with_the_program_are_served() {
+    guest();
+    let network = Setup::FAST.on(Nic::Usual { queues: 4 }).network();
+    let lan = network.near.gateway.link(LAN).unwrap();
+    lan.set_channels(2).unwrap();
+    lan.wait_until_usable().unwrap();
+    let gateway = network.start();
+    network.warm_up(&gateway);
+    assert_fast_exchange(&network, &gateway, Family::V4);
+
+    let status = gateway.status().unwrap();
+    let received = &status.port(LAN).unwrap().rx_packets;
+    assert_eq!(received.len(), lan.channels().unwrap() as usize);
+    assert!(received.iter().all(|&packets| packets > 0), "{received:?}");
+}
+
+/// Where the driver has no zero-copy at all, that is the reason.
+fn assert_copies_because(network: &Network, flaw: &str) {
+    let gateway = network.start();
+    let reason = if guest().zero_copy {
+        flaw
+    } else {
+        "has no zero-copy"
+    };
+    assert_path(&gateway, LAN, "copy", reason);
+    network.warm_up(&gateway);
+}
+
+#[test]
+fn virtio_without_indirect_descriptors_copies() {
+    let setup = Setup {
+        lan: Some(Nic::NoIndirect),
+        ..Setup::FAST
+    };
+    assert_copies_because(&setup.network(), "indirect descriptors");
+}
+
+#[test]
+fn virtio_without_transmit_napi_copies() {
+    /// The NIC outlives the test.
+    struct NapiOff<'a>(&'a Network);
+    impl Drop for NapiOff<'_> {
+        fn drop(&mut self) {
+            set_tx_frames(self.0, "1");
+        }
+    }
+    fn set_tx_frames(network: &Network, frames: &str) {
+        let namespace = &network.near.gateway;
+        let keep_addresses = format!("ipv6/conf/{LAN}/keep_addr_on_down");
+        namespace.sysctl(&keep_addresses, "1").unwrap();
+        ip(namespace, &format!("link set {LAN} down"));
+        let change = namespace.run("ethtool", ["-C", LAN, "tx-frames", frames]);
+        change.unwrap().success().unwrap();
+        ip(namespace, &format!("link set {LAN} up"));
+        namespace.link(LAN).unwrap().wait_until_usable().unwrap();
+    }
+
+    let setup = Setup {
+        lan: Some(Nic::Virtio),
+        ..Setup::FAST
+    };
+    let network = setup.network();
+    set_tx_frames(&network, "0");
+    let _off = NapiOff(&network);
+    assert_copies_because(&network, "tx-frames 1");
+}

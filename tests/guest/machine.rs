@@ -1,0 +1,73 @@
+//! The gateway makes the most of the guest's kernel and CPUs, and says what that is.
+
+use std::thread;
+
+use tightwire_testbed::network::{Family, LAN, Nic};
+use tightwire_testbed::traffic::Stream;
+
+use crate::guest;
+use crate::pressure::assert_recovers;
+use crate::rig::{Setup, threads};
+use crate::traffic::{STREAM, assert_fast, assert_fast_exchange, assert_stream, counted};
+
+#[test]
+fn the_best_path_and_cipher_are_used_and_named() {
+    let (network, mut gateway) = Setup::FAST.connect();
+    let status = gateway.status().unwrap();
+    assert_eq!(status.crypto, guest().cipher);
+    let lan = status.port(LAN).unwrap();
+    match guest().zero_copy {
+        true => assert_eq!(lan.reason, None),
+        false => assert!(lan.reason().ends_with(" has no zero-copy"), "{lan:?}"),
+    }
+
+    let path = Nic::USUAL.best_path();
+    let shown = gateway.command(&["show", &status.name]).unwrap().stdout;
+    for text in [&shown, &gateway.process().log()] {
+        assert!(text.contains(&format!("port {LAN}: {path}")), "{text}");
+    }
+    assert!(shown.contains(&format!("cipher: {}", guest().cipher)));
+    assert_fast_exchange(&network, &gateway, Family::V4);
+}
+
+#[test]
+fn a_pipeline_on_every_spare_cpu_keeps_order_and_loses_nothing() {
+    let setup = Setup::FAST.on(Nic::Usual { queues: 4 });
+    let (network, gateway) = setup.with_threading("pipeline").connect();
+    let workers = guest().cpus.saturating_sub(2).max(1);
+    assert_eq!(gateway.status().unwrap().workers, workers);
+
+    // A worker sleeps whenever it has no batch.
+    let sleeps = || -> Vec<u64> {
+        let count = |status: String| {
+            let (_, rest) = status.split_once("\nvoluntary_ctxt_switches:\t")?;
+            let count = rest.lines().next()?.parse().ok();
+            count.filter(|_| status.starts_with("Name:\tcrypto-"))
+        };
+        threads(&gateway).into_iter().filter_map(count).collect()
+    };
+    let (before, earlier) = (gateway.status().unwrap(), sleeps());
+    // One flow each way shows any overtaking, and the window keeps several batches under way.
+    let stream = Stream {
+        flows: 1,
+        window: 100,
+        ..STREAM
+    };
+    let (near, far) = network.hosts(Family::V4);
+    assert_fast(counted(
+        || gateway.status().unwrap(),
+        || {
+            thread::scope(|scope| {
+                for (from, to) in [(&near, &far), (&far, &near)] {
+                    let stream = &stream;
+                    scope.spawn(move || (0..4).for_each(|_| assert_stream(stream, from, to)));
+                }
+            });
+        },
+    ));
+    assert_eq!(gateway.status().unwrap().drops_since(&before), [].into());
+    let has_worked = |(now, earlier): &(u64, u64)| *now > earlier + 10;
+    let working = sleeps().into_iter().zip(earlier).filter(has_worked);
+    assert_eq!(working.count(), workers);
+    assert_recovers(&network, &gateway);
+}

@@ -1,0 +1,25 @@
+//! What only the guest of `cargo xtask vm` has: NICs that differ, a slow wire, netem, many CPUs.
+//!
+//! `cargo test` leaves these tests out. They fail on any other machine.
+
+mod drivers;
+mod impaired;
+mod machine;
+mod mixed;
+mod saturation;
+
+#[path = "../gateway/pressure.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod pressure;
+#[path = "../gateway/rig.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod rig;
+#[path = "../gateway/traffic.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod traffic;
+
+use tightwire_testbed::Guest;
+
+fn guest() -> &'static Guest {
+    Guest::current().expect("these tests need a guest; use `cargo xtask vm`")
+}
