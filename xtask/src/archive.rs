@@ -1,4 +1,4 @@
-//! Packages of other Debian releases, unpacked into the cache. The system's apt settings and
+//! Packages of other Debian releases and architectures, unpacked into the cache. The system's apt settings and
 //! packages stay as they are.
 
 use std::ffi::OsString;
@@ -16,18 +16,24 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// An apt with a state of its own.
 pub struct Archive {
     state: PathBuf,
+    architecture: &'static str,
 }
 
 impl Archive {
-    pub fn open(suites: &[&str]) -> Result<Self> {
+    pub fn open(architecture: &'static str, suites: &[&str]) -> Result<Self> {
         packages::install(&[&["debian-archive-keyring"]])?;
         let state = cache::fresh_directory(cache::root()?.join("apt"))?;
         fs::create_dir_all(state.join("lists/partial"))?;
         let mirror = mirror()?;
-        let line = |suite| format!("deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n");
+        let line = |suite| {
+            format!("deb [arch={architecture} signed-by={KEYRING}] {mirror} {suite} main\n")
+        };
         let sources: String = suites.iter().map(line).collect();
         fs::write(state.join("sources.list"), sources)?;
-        let archive = Self { state };
+        let archive = Self {
+            state,
+            architecture,
+        };
         archive.apt("apt-get", "update --error-on=any").read()?;
         Ok(archive)
     }
@@ -66,6 +72,7 @@ impl Archive {
             ("Dir::Etc::SourceParts=", "/dev/null".into()),
             ("Dir::State::Lists=", self.state.join("lists")),
             ("Dir::State::status=", "/dev/null".into()),
+            ("APT::Architecture=", self.architecture.into()),
             ("Dir::Cache=", self.state.clone()),
         ];
         for (name, path) in settings {

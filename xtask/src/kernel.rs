@@ -63,7 +63,7 @@ impl Kernel {
 }
 
 fn download(series: &str, root: &Path) -> Result<()> {
-    let archive = Archive::open(&SUITES)?;
+    let archive = Archive::open("amd64", &SUITES)?;
     let offered = archive.names_that_start_with("linux-")?;
     let release = choose(series, &offered).with_context(|| {
         format!("Debian has no Linux {series}; 6.1, 6.12 and {NEWEST} are always there")

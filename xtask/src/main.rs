@@ -1,5 +1,6 @@
 //! `cargo xtask`: set-up, test and benchmark commands. Each first installs what it lacks.
 
+mod aarch64;
 mod archive;
 mod avx512;
 mod bench;
@@ -41,7 +42,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run the lints, then all tests as root
+    /// Run the lints, then all tests as root, then the guest's quick suite
     Test {
         /// Filters and options for the test binaries; with any, the lints are skipped
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -55,6 +56,12 @@ enum Task {
         #[arg(long, default_value = "release")]
         profile: String,
         /// Filters and options for the test binary
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        filter: Vec<String>,
+    },
+    /// Run the unit tests on an emulated aarch64 CPU
+    Aarch64 {
+        /// Filters and options for the test binaries
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
@@ -82,6 +89,7 @@ fn main() -> ExitCode {
         Task::Test { filter } => test::run(&filter),
         Task::Vm(options) => vm::run(options),
         Task::Avx512 { profile, filter } => avx512::run(&profile, &filter),
+        Task::Aarch64 { filter } => aarch64::run(&filter),
         Task::Demo { arguments } => demo(&arguments),
         Task::Bench {
             benchmark,

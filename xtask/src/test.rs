@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 
 use crate::command::{Run, cargo, cargo_as_root, command};
+use crate::vm::Suite;
 use crate::{avx512, ebpf, packages};
 
 /// The data path is threads, rings and `poll`. None of these may come in, even as a dependency's
@@ -21,6 +22,9 @@ const ASYNC_RUNTIMES: &[&str] = &[
     "tokio",
 ];
 
+/// Three times what the quick suite takes.
+const GUEST_MINUTES: u32 = 9;
+
 pub fn run(filter: &[String]) -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
     let mut tests = cargo_as_root("test --workspace --locked --no-fail-fast --")?;
@@ -32,6 +36,11 @@ pub fn run(filter: &[String]) -> Result<()> {
     // The tests above have skipped the back ends that this CPU lacks.
     if avx512::needs_emulation() {
         avx512::run("release", &[])?;
+    }
+    if cfg!(target_arch = "x86_64") {
+        Suite::Quick.run(GUEST_MINUTES)?;
+    } else {
+        eprintln!("SKIPPED: the guest's tests need an x86-64 host");
     }
     Ok(())
 }

@@ -43,7 +43,8 @@ impl Driver {
     }
 
     /// With need-wakeup, it stops receiving while our ring is full, and so holds up ARP, SSH and
-    /// handshakes too. igb and ixgbe then also keep a frame that the kernel has taken back.
+    /// handshakes too. ixgbe then also keeps a frame that the kernel has taken back. igb has the
+    /// same code, which only a slip in Linux 7.3 keeps from running.
     pub fn stalls_under_need_wakeup(&self) -> bool {
         matches!(&*self.name, "ice" | "i40e" | "igb" | "ixgbe")
     }

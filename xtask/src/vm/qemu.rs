@@ -26,7 +26,7 @@ pub fn install() -> Result<Vec<OsString>> {
     let root = cache::root()?.join("qemu");
     if !root.exists() {
         let packages = BACKPORTED.map(String::from);
-        Archive::open(&[BACKPORTS])?.unpack(&packages, &root, |_| Ok(()))?;
+        Archive::open("amd64", &[BACKPORTS])?.unpack(&packages, &root, |_| Ok(()))?;
     }
     let program = root.join("usr/bin").join(PROGRAM);
     let firmware = [root.join("usr/share/qemu"), "/usr/share/seabios".into()];

@@ -1,12 +1,69 @@
-use anyhow::Result;
-use clap::ValueEnum;
+//! Fixed choices of machines and tests.
+
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
+
+use super::hardware::Machine;
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
+    /// What `cargo xtask test` includes: zero-copy and kernel WireGuard, in about three minutes
     Quick,
+    /// Every test, and then other NICs, kernels and CPUs, in about an hour
     Full,
 }
+
+/// Each run is a machine's options, and then its filter.
+const QUICK: &[(&str, &str)] = &[(
+    "",
+    "single_thread_initiates_over_ipv4 pipeline_on_four_queues_responds_over_ipv6 \
+     a_lone_packet_after_idling the_host_answers_on_a_flooded_port \
+     zero_copy_lan_and_copying_wan insisting_on_zero_copy tcp_survives_loss",
+)];
+
+const FULL: &[(&str, &str)] = &[
+    ("", ""),
+    ("--nic igb", ON_ANOTHER_DRIVER),
+    ("--cpus 8", "machine:: pipeline_on_four_queues"),
+    (
+        "--cpu no-avx",
+        "machine:: single_thread_initiates_over_ipv4",
+    ),
+    ("--kernel 6.12", "machine:: mixed:: rings::"),
+    ("--kernel 6.1", "--skip rekey_under"),
+];
+
+/// All that depends on the driver.
+const ON_ANOTHER_DRIVER: &str = "interop:: rings:: overload::every_packet one_nic_is_both \
+                                 every_size_up_to machine:: mixed:: saturation:: drivers::";
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Line {
+    #[command(flatten)]
+    machine: Machine,
+}
+
 impl Suite {
-    pub fn run(self, _m: u32) -> Result<()> {
+    /// Goes on after a machine that fails.
+    pub fn run(self, minutes: u32) -> Result<()> {
+        let runs = match self {
+            Self::Quick => QUICK,
+            Self::Full => FULL,
+        };
+        let binaries = super::build()?;
+        let mut failed = Vec::new();
+        for (options, filter) in runs {
+            let line = format!("cargo xtask vm {options} {filter}");
+            eprintln!("$ {line}");
+            let Line { machine } = Line::try_parse_from(options.split_whitespace())?;
+            let filter: Vec<_> = filter.split_whitespace().map(String::from).collect();
+            if let Err(error) = super::run_tests(&machine, &binaries, &filter, minutes) {
+                eprintln!("error: {error:#}");
+                failed.push(line);
+            }
+        }
+        ensure!(failed.is_empty(), "these failed:\n{}", failed.join("\n"));
         Ok(())
     }
 }
