@@ -5,7 +5,7 @@ use tightwire_testbed::{Gateway, wait_for};
 
 use crate::guest;
 use crate::rig::{Network, Setup, ip};
-use crate::traffic::{assert_fast_exchange, assert_ping};
+use crate::traffic::{assert_fast_exchange, assert_ping, exchange};
 
 fn set_lan_mtu(network: &Network, mtu: u32) {
     let ends = [
@@ -98,6 +98,21 @@ fn queues_that_come_with_the_program_are_served() {
     let received = &status.port(LAN).unwrap().rx_packets;
     assert_eq!(received.len(), lan.channels().unwrap() as usize);
     assert!(received.iter().all(|&packets| packets > 0), "{received:?}");
+}
+
+/// As another guest of the same hypervisor would, it sends super-packets and unfinished checksums.
+#[test]
+fn virtio_takes_traffic_from_a_neighbour_with_offloads() {
+    let setup = Setup {
+        lan: Some(Nic::Virtio),
+        ..Setup::FAST
+    };
+    let (network, gateway) = setup.connect();
+    assert_fast_exchange(&network, &gateway, Family::V4);
+    exchange(
+        &network.near.host(Family::V6),
+        &network.near.outside(Family::V6),
+    );
 }
 
 /// Where the driver has no zero-copy at all, that is the reason.

@@ -1,12 +1,10 @@
 //! Builds the workspace for aarch64, and runs its unit tests under qemu-user.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
 use crate::archive::Archive;
-use crate::bpf_toolchain::BpfToolchain;
 use crate::command::{Run, cargo, command};
 use crate::{cache, packages};
 
@@ -20,37 +18,33 @@ const PACKAGES: &[&str] = &[
 const SYSROOT: &str = "/usr/aarch64-linux-gnu";
 /// What libbpf needs. They are Debian 12's, whose C library is the oldest that we build on.
 const LIBRARIES: [&str; 4] = ["libelf-dev", "libelf1", "zlib1g", "zlib1g-dev"];
-/// The other test targets need BPF or start programs, neither of which qemu-user can do.
+const TOOLS: [(&str, &str); 3] = [("AR", "ar"), ("LD", "ld"), ("OBJCOPY", "objcopy")];
+/// The other test targets need BPF or start programs, and the UDP module's need a socket filter.
+/// qemu-user has none of these.
 const TESTS: &str = "--workspace --exclude xtask --lib --bins \
-                     --test engine --test load --test simulation";
+                     --test engine --test load --test simulation -- --skip udp::socket_tests::";
 
 pub fn run(filter: &[String]) -> Result<()> {
     packages::install(&[packages::BUILD, PACKAGES])?;
+    command("rustup", "target add").arg(TARGET).read()?;
     let root = libraries()?;
     let directories = ["usr/lib", "lib"].map(|lib| root.join(lib).join("aarch64-linux-gnu"));
     let [usr_lib, lib] = directories.each_ref().map(|path| path.display());
-    let include = format!("-I{}", root.join("usr/include").display());
+    let headers = format!("{SYSROOT}/include:{}/usr/include", root.display());
 
-    let prefix = format!("CARGO_TARGET_{}", TARGET.to_uppercase().replace('-', "_"));
-    cargo_with_std(&format!(
-        "test --locked --no-fail-fast --target {TARGET} {TESTS}"
-    ))?
-    .env(format!("{prefix}_LINKER"), "aarch64-linux-gnu-gcc")
-    .env(format!("{prefix}_RUNNER"), "qemu-aarch64")
-    .env(
-        format!("{prefix}_RUSTFLAGS"),
-        format!("-L{usr_lib} -L{lib}"),
-    )
-    .env(format!("CFLAGS_{TARGET}"), &include)
-    .env(
-        format!("BINDGEN_EXTRA_CLANG_ARGS_{TARGET}"),
-        format!("-I{SYSROOT}/include {include}"),
-    )
-    .env("QEMU_LD_PREFIX", SYSROOT)
-    .env("QEMU_SET_ENV", format!("LD_LIBRARY_PATH={usr_lib}:{lib}"))
-    .arg("--")
-    .args(filter)
-    .run()
+    let setting = |name| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}");
+    let test = format!("test --locked --no-fail-fast --target {TARGET} {TESTS}");
+    cargo(&test)
+        .env(setting("LINKER"), "aarch64-linux-gnu-gcc")
+        .env(setting("RUNNER"), "qemu-aarch64")
+        .env(setting("RUSTFLAGS"), format!("-L{usr_lib} -L{lib}"))
+        // The build scripts of libbpf and libxdp know no settings for a target.
+        .env("CPATH", headers)
+        .envs(TOOLS.map(|(name, tool)| (name, format!("aarch64-linux-gnu-{tool}"))))
+        .env("QEMU_LD_PREFIX", SYSROOT)
+        .env("QEMU_SET_ENV", format!("LD_LIBRARY_PATH={usr_lib}:{lib}"))
+        .args(filter)
+        .run()
 }
 
 fn libraries() -> Result<PathBuf> {
@@ -60,15 +54,4 @@ fn libraries() -> Result<PathBuf> {
         Archive::open("arm64", &["bookworm"])?.unpack(&packages, &root, |_| Ok(()))?;
     }
     Ok(root)
-}
-
-/// With the target's standard library from rustup, or else built from its sources.
-fn cargo_with_std(words: &str) -> Result<Command> {
-    let directory = command("rustc", &format!("--print target-libdir --target {TARGET}")).read()?;
-    if Path::new(&directory).exists() || command("rustup", "target add").arg(TARGET).read().is_ok()
-    {
-        return Ok(cargo(words));
-    }
-    eprintln!("rustup has no {TARGET}; building its standard library");
-    BpfToolchain::install()?.cargo(&format!("{words} -Z build-std"))
 }

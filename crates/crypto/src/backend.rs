@@ -49,3 +49,11 @@ impl fmt::Display for Backend {
         f.pad(self.name())
     }
 }
+
+#[cfg(all(test, not(target_arch = "x86_64")))]
+mod tests {
+    #[test]
+    fn this_architecture_gets_the_portable_back_end() {
+        assert_eq!(super::Backend::best().name(), "portable");
+    }
+}

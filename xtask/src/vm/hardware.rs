@@ -43,7 +43,7 @@ pub enum Cpu {
 enum Kind {
     /// The machine's model.
     Usual,
-    /// virtio-net, whatever the machine's model is. So are the rest.
+    /// virtio-net whatever the machine's model is, as are the rest. Its far end has offloads.
     Virtio,
     /// As most hypervisors offer it, which rules out zero-copy.
     CopyOnly,
@@ -206,6 +206,7 @@ impl Cable {
             "virtio-net-pci,{slot},disable-legacy=on,mq=on,vectors={vectors},rx_queue_size=1024"
         );
         let model = match (end, self.kind) {
+            (End::Far, Kind::Virtio) => virtio,
             // Without offloads, the wire carries what a real one would.
             (End::Far, _) => format!(
                 "{virtio},csum=off,guest_csum=off,\

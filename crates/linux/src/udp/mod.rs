@@ -190,7 +190,7 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
 }
 
 #[cfg(test)]
-mod tests {
+mod socket_tests {
     use std::net::{IpAddr, UdpSocket};
     use std::time::Duration;
 

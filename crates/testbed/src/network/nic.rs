@@ -21,7 +21,7 @@ pub enum Nic {
         queues: u32,
     },
     Veth(Veth),
-    /// This and the rest are virtio-net, and only in a guest.
+    /// This and the rest are virtio-net, and only in a guest. Its far end has the usual offloads.
     Virtio,
     /// It cannot have zero-copy, and has two queues.
     CopyOnly,
