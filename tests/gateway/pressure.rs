@@ -116,11 +116,6 @@ pub fn get_through(pipe: &Pipe) {
 
 /// The fast path carries traffic without loss again, and every frame is where it belongs.
 pub fn assert_recovers(network: &Network, gateway: &Gateway) {
-    assert_recovers_with_ring(network, gateway, Nic::RING);
-}
-
-/// `ring` is the most descriptors that a NIC's receive queue has had.
-pub fn assert_recovers_with_ring(network: &Network, gateway: &Gateway, ring: u32) {
     get_through(&network.outbound(Family::V4));
     get_through(&network.inbound(Family::V4));
     network.warm_up(gateway);
@@ -154,7 +149,7 @@ pub fn assert_recovers_with_ring(network: &Network, gateway: &Gateway, ring: u32
     };
     // A frame that a driver has lost would count as one that it has.
     assert!(
-        with_drivers <= queues(&["zero-copy"]) * ring as usize,
+        with_drivers <= queues(&["zero-copy"]) * Nic::RING as usize,
         "{status:?}"
     );
     let fewest = queues(&["zero-copy", "copy"]) * FEWEST_RECEIVING;

@@ -115,14 +115,10 @@ fn virtio_takes_traffic_from_a_neighbour_with_offloads() {
     );
 }
 
-/// Where the driver has no zero-copy at all, that is the reason.
 fn assert_copies_because(network: &Network, flaw: &str) {
     let gateway = network.start();
-    let reason = if guest().zero_copy {
-        flaw
-    } else {
-        "has no zero-copy"
-    };
+    // A driver that has no zero-copy at all may say that first.
+    let reason = if guest().zero_copy { flaw } else { "zero-copy" };
     assert_path(&gateway, LAN, "copy", reason);
     network.warm_up(&gateway);
 }

@@ -6,44 +6,51 @@ use tightwire_testbed::network::{Family, LAN, Nic};
 use tightwire_testbed::{Dataplane, Gateway, Status};
 
 use crate::guest;
-use crate::pressure::{
-    BURST, assert_recovers, assert_recovers_with_ring, burst, socket_counter, while_frozen,
-};
-use crate::rig::{Setup, wait_for_status};
+use crate::pressure::{BURST, assert_recovers, burst, get_through, socket_counter, while_frozen};
+use crate::rig::{Network, Setup, wait_for_status};
 
 fn times_found_empty(gateway: &Gateway) -> u64 {
     socket_counter(gateway, |kernel| kernel.rx_fill_ring_empty_descs)
+}
+
+fn set_lan_ring(network: &Network, descriptors: u32) {
+    let lan = network.near.gateway.link(LAN).unwrap();
+    lan.set_receive_ring(descriptors).unwrap();
+    lan.wait_until_usable().unwrap();
+}
+
+/// Frames that are lost could hide in a large ring, so they are counted with the usual one.
+fn assert_recovers_from_largest_ring(network: &Network, gateway: &Gateway) {
+    get_through(&network.outbound(Family::V4));
+    set_lan_ring(network, Nic::RING);
+    assert_recovers(network, gateway);
 }
 
 #[test]
 fn the_largest_nic_ring_never_empties_the_fill_ring() {
     guest();
     let network = Setup::FAST.network();
-    let lan = network.near.gateway.link(LAN).unwrap();
-    let ring = lan.set_receive_ring(u32::MAX).unwrap();
-    lan.wait_until_usable().unwrap();
+    set_lan_ring(&network, u32::MAX);
     let mut gateway = network.start();
     network.warm_up(&gateway);
 
     let before = times_found_empty(&gateway);
     while_frozen(&mut gateway, |_| drop(burst(&network, b"one of many")));
     assert_eq!(times_found_empty(&gateway), before);
-    assert_recovers_with_ring(&network, &gateway, ring);
+    assert_recovers_from_largest_ring(&network, &gateway);
 }
 
 /// The frames were counted for the ring that the NIC had at the start.
 #[test]
 fn the_gateway_recovers_from_an_empty_fill_ring() {
     let (network, mut gateway) = Setup::FAST.connect();
-    let lan = network.near.gateway.link(LAN).unwrap();
-    let ring = lan.set_receive_ring(u32::MAX).unwrap();
-    lan.wait_until_usable().unwrap();
+    set_lan_ring(&network, u32::MAX);
 
     let before = times_found_empty(&gateway);
     while_frozen(&mut gateway, |_| drop(burst(&network, b"one of many")));
     // In copy mode the NIC has buffers of its own.
     assert_eq!(times_found_empty(&gateway) > before, guest().zero_copy);
-    assert_recovers_with_ring(&network, &gateway, ring);
+    assert_recovers_from_largest_ring(&network, &gateway);
 }
 
 #[test]

@@ -1,12 +1,9 @@
 //! Builds the workspace for aarch64, and runs its unit tests under qemu-user.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 
-use crate::archive::Archive;
 use crate::command::{Run, cargo, command};
-use crate::{cache, packages};
+use crate::{archive, packages};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 const PACKAGES: &[&str] = &[
@@ -27,7 +24,7 @@ const TESTS: &str = "--workspace --exclude xtask --lib --bins \
 pub fn run(filter: &[String]) -> Result<()> {
     packages::install(&[packages::BUILD, PACKAGES])?;
     command("rustup", "target add").arg(TARGET).read()?;
-    let root = libraries()?;
+    let root = archive::install("aarch64", "arm64", "bookworm", &LIBRARIES)?;
     let directories = ["usr/lib", "lib"].map(|lib| root.join(lib).join("aarch64-linux-gnu"));
     let [usr_lib, lib] = directories.each_ref().map(|path| path.display());
     let headers = format!("{SYSROOT}/include:{}/usr/include", root.display());
@@ -45,13 +42,4 @@ pub fn run(filter: &[String]) -> Result<()> {
         .env("QEMU_SET_ENV", format!("LD_LIBRARY_PATH={usr_lib}:{lib}"))
         .args(filter)
         .run()
-}
-
-fn libraries() -> Result<PathBuf> {
-    let root = cache::root()?.join("aarch64");
-    if !root.exists() {
-        let packages = LIBRARIES.map(String::from);
-        Archive::open("arm64", &["bookworm"])?.unpack(&packages, &root, |_| Ok(()))?;
-    }
-    Ok(root)
 }

@@ -2,7 +2,7 @@
 //! packages stay as they are.
 
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -13,6 +13,40 @@ use crate::{cache, packages};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
+/// Returns the cache's directory `name`, which holds these packages.
+pub fn install(
+    name: &str,
+    architecture: &'static str,
+    suite: &str,
+    packages: &[&str],
+) -> Result<PathBuf> {
+    install_with(name, architecture, &[suite], |archive, root| {
+        archive.unpack(packages, root)
+    })
+}
+
+/// Returns the cache's directory `name`. If that is missing, `fill` makes its contents, and it
+/// appears once they are whole.
+pub fn install_with(
+    name: &str,
+    architecture: &'static str,
+    suites: &[&str],
+    fill: impl FnOnce(&Archive, &Path) -> Result<()>,
+) -> Result<PathBuf> {
+    // Checkouts share the cache.
+    let turn = File::create(cache::root()?.join("apt.lock"))?;
+    turn.lock()?;
+    let directory = cache::root()?.join(name);
+    if !directory.exists() {
+        let archive = Archive::open(architecture, suites)?;
+        let root = cache::fresh_directory(archive.state.join("root"))?;
+        fill(&archive, &root)?;
+        fs::rename(root, &directory)?;
+        fs::remove_dir_all(archive.state)?;
+    }
+    Ok(directory)
+}
+
 /// An apt with a state of its own.
 pub struct Archive {
     state: PathBuf,
@@ -20,7 +54,7 @@ pub struct Archive {
 }
 
 impl Archive {
-    pub fn open(architecture: &'static str, suites: &[&str]) -> Result<Self> {
+    fn open(architecture: &'static str, suites: &[&str]) -> Result<Self> {
         packages::install(&[&["debian-archive-keyring"]])?;
         let state = cache::fresh_directory(cache::root()?.join("apt"))?;
         fs::create_dir_all(state.join("lists/partial"))?;
@@ -43,26 +77,16 @@ impl Archive {
         Ok(names.lines().map(String::from).collect())
     }
 
-    /// Unpacks the packages into `directory`, which appears only once it is whole.
-    pub fn unpack(
-        &self,
-        packages: &[String],
-        directory: &Path,
-        finish: impl FnOnce(&Path) -> Result<()>,
-    ) -> Result<()> {
+    pub fn unpack(&self, packages: &[&str], root: &Path) -> Result<()> {
         eprintln!("Unpacking {}", packages.join(" "));
         let downloads = cache::fresh_directory(self.state.join("downloads"))?;
-        let root = cache::fresh_directory(self.state.join("root"))?;
         let mut download = self.apt("apt-get", "download");
         download.args(packages).current_dir(&downloads).read()?;
         for package in fs::read_dir(&downloads)? {
-            command("dpkg", "--extract")
-                .args([&package?.path(), &root])
-                .read()?;
+            let mut extract = command("dpkg", "--extract");
+            extract.arg(package?.path()).arg(root).read()?;
         }
-        finish(&root)?;
-        fs::rename(root, directory)?;
-        Ok(fs::remove_dir_all(downloads)?)
+        Ok(())
     }
 
     fn apt(&self, program: &str, words: &str) -> Command {

@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::command::{Run, command};
-use crate::{cache, packages};
+use crate::{archive, cache, packages};
 
 /// Has `/busybox`, and the mount points `/dev`, `/proc` and `/sys`.
 pub struct Initramfs {
@@ -17,12 +17,14 @@ pub struct Initramfs {
 impl Initramfs {
     /// The files are gathered in `directory`.
     pub fn new(directory: PathBuf) -> Result<Self> {
-        packages::install(&[&["busybox-static", "cpio"]])?;
+        packages::install(&[&["cpio"]])?;
+        // Installing it would replace the system's busybox, and rebuild the files that it boots from.
+        let busybox = archive::install("busybox", "amd64", "bookworm", &["busybox-static"])?;
         let root = cache::fresh_directory(directory)?;
         for mount_point in ["dev", "proc", "sys"] {
             fs::create_dir(root.join(mount_point))?;
         }
-        copy("/bin/busybox", &root.join("busybox"))?;
+        copy(busybox.join("bin/busybox"), &root.join("busybox"))?;
         Ok(Self { root })
     }
 
@@ -53,7 +55,7 @@ impl Initramfs {
             .stdout(File::create(archive)?)
             .current_dir(&self.root)
             .status()?;
-        anyhow::ensure!(status.success(), "cpio failed ({status})");
+        ensure!(status.success(), "cpio failed ({status})");
         Ok(())
     }
 }

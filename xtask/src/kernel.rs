@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::archive::Archive;
+use crate::archive::{self, Archive};
 use crate::command::{Run, command};
-use crate::{cache, packages};
+use crate::packages;
 
 /// The latest that Debian offers when it is first asked for.
 pub const NEWEST: &str = "newest";
@@ -26,10 +26,8 @@ impl Kernel {
     /// `series` is one such as `6.1`, or [`NEWEST`].
     pub fn install(series: &str) -> Result<Self> {
         packages::install(&[&["kmod"]])?;
-        let root = cache::root()?.join(format!("linux-{series}"));
-        if !root.exists() {
-            download(series, &root)?;
-        }
+        let fill = |archive: &Archive, root: &Path| unpack(series, archive, root);
+        let root = archive::install_with(&format!("linux-{series}"), "amd64", &SUITES, fill)?;
         let modules = fs::read_dir(root.join("lib/modules"))?.next();
         let modules = modules.with_context(|| format!("delete the damaged {}", root.display()))?;
         let release = modules?.file_name().display().to_string();
@@ -62,31 +60,30 @@ impl Kernel {
     }
 }
 
-fn download(series: &str, root: &Path) -> Result<()> {
-    let archive = Archive::open("amd64", &SUITES)?;
+fn unpack(series: &str, archive: &Archive, root: &Path) -> Result<()> {
     let offered = archive.names_that_start_with("linux-")?;
     let release = choose(series, &offered).with_context(|| {
         format!("Debian has no Linux {series}; 6.1, 6.12 and {NEWEST} are always there")
     })?;
-    let mut parts = PARTS.map(|part| format!("linux-{part}-{release}")).to_vec();
-    parts.retain(|part| offered.contains(part));
-    archive.unpack(&parts, root, |root| {
-        if root.join("usr/lib/modules").exists() {
-            fs::rename(root.join("usr/lib"), root.join("lib"))?;
-        }
-        let images = [
-            format!("lib/modules/{release}/vmlinuz"),
-            format!("boot/vmlinuz-{release}"),
-        ];
-        let mut images = images.iter().map(|image| root.join(image));
-        let image = images.find(|image| image.is_file());
-        fs::rename(
-            image.context("the package has no kernel")?,
-            root.join("vmlinuz"),
-        )?;
-        let mut depmod = command("/sbin/depmod", "--basedir");
-        depmod.arg(root).arg(release).read().map(drop)
-    })
+    let parts = PARTS.map(|part| format!("linux-{part}-{release}"));
+    let parts = parts.iter().filter(|part| offered.contains(part));
+    archive.unpack(&Vec::from_iter(parts.map(String::as_str)), root)?;
+
+    if root.join("usr/lib/modules").exists() {
+        fs::rename(root.join("usr/lib"), root.join("lib"))?;
+    }
+    let images = [
+        format!("lib/modules/{release}/vmlinuz"),
+        format!("boot/vmlinuz-{release}"),
+    ];
+    let mut images = images.iter().map(|image| root.join(image));
+    let image = images.find(|image| image.is_file());
+    fs::rename(
+        image.context("the package has no kernel")?,
+        root.join("vmlinuz"),
+    )?;
+    let mut depmod = command("/sbin/depmod", "--basedir");
+    depmod.arg(root).arg(release).read().map(drop)
 }
 
 /// The latest release of the series. The `cloud` and `rt` flavours lack drivers or are slower.

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use crate::command::{Run, cargo, cargo_as_root, command};
-use crate::vm::Suite;
+use crate::vm::{self, Suite};
 use crate::{avx512, ebpf, packages};
 
 /// The data path is threads, rings and `poll`. None of these may come in, even as a dependency's
@@ -37,10 +37,10 @@ pub fn run(filter: &[String]) -> Result<()> {
     if avx512::needs_emulation() {
         avx512::run("release", &[])?;
     }
-    if cfg!(target_arch = "x86_64") {
+    if vm::is_supported() {
         Suite::Quick.run(GUEST_MINUTES)?;
     } else {
-        eprintln!("SKIPPED: the guest's tests need an x86-64 host");
+        eprintln!("SKIPPED: the guest's tests need Debian on x86-64");
     }
     Ok(())
 }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use aya::util::KernelVersion;
+
 use crate::ethtool;
 use crate::xdp::XdpError;
 
@@ -53,11 +55,16 @@ impl Driver {
         format!("{} has no zero-copy", self.name)
     }
 
-    /// Why zero-copy would bind, but not work.
-    pub fn zero_copy_flaw(&self, device: &str) -> Option<String> {
-        if self.name != VIRTIO {
-            return None;
+    /// Why zero-copy would bind, but not work. `ring` is the size of the NIC's receive rings.
+    pub fn zero_copy_flaw(&self, device: &str, ring: usize) -> Option<String> {
+        match &*self.name {
+            VIRTIO => self.virtio_flaw(device),
+            "i40e" => i40e_flaw(device, ring, KernelVersion::current().ok()),
+            _ => None,
         }
+    }
+
+    fn virtio_flaw(&self, device: &str) -> Option<String> {
         if ethtool::transmit_coalescing_frames(device) == Some(0) {
             return Some(format!(
                 "{VIRTIO} sends nothing in zero-copy mode without transmit NAPI; \
@@ -119,5 +126,28 @@ impl Driver {
             });
         let features = ours.and_then(|path| fs::read(path.join("features")).ok());
         features.is_some_and(|digits| digits.get(bit) == Some(&b'1'))
+    }
+}
+
+/// In Linux 6.1 it masks its ring's index. 6.12 is the first that is known not to.
+fn i40e_flaw(device: &str, ring: usize, kernel: Option<KernelVersion>) -> Option<String> {
+    let is_mended = kernel.is_some_and(|version| version >= KernelVersion::new(6, 12, 0));
+    (!is_mended && !ring.is_power_of_two()).then(|| {
+        format!(
+            "on this kernel, i40e's zero-copy needs a receive ring that is a power of two; \
+             run `ethtool -G {device} rx 2048`"
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn i40e_needs_a_power_of_two_only_on_old_kernels() {
+        let has_flaw =
+            |ring, minor| i40e_flaw("eth0", ring, Some(KernelVersion::new(6, minor, 0))).is_some();
+        assert!(has_flaw(3072, 1) && !has_flaw(4096, 1) && !has_flaw(3072, 12));
     }
 }

@@ -156,7 +156,14 @@ fn spawn_tied(mut command: Command) -> io::Result<Child> {
     let tie = move || {
         // libxdp opens its sockets without close-on-exec, and a child must not keep a flood's.
         // SAFETY: this only sets a flag on descriptors.
-        unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as i32) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            )
+        };
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         // A parent that died before that call sends no signal.
         if process::getppid() == Some(parent) {

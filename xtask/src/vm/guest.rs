@@ -7,8 +7,6 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -23,6 +21,12 @@ use crate::kernel::Kernel;
 /// the guest misjudge time.
 const BOOT: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off net.ifnames=0 \
                     cryptomgr.notests tsc=reliable no_timer_check";
+/// Becomes QEMU, and leaves a child that ends it if process `$0` goes first. That is xtask, which
+/// may not signal root's processes.
+const LAUNCH: &str = r#"
+setpriv --pdeathsig KILL sh -c "while [ -d /proc/$0 ]; do sleep 1; done; kill $$" >/dev/null 2>&1 &
+exec "$@"
+"#;
 const MODPROBE: &str = "#!/busybox sh\nexec /sbin/modprobe --dirname /kernel \"$@\"\n";
 /// The flag in `kernel.tainted` for a warning.
 const HAS_WARNED: u32 = 1 << 9;
@@ -62,10 +66,10 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
         Job::Shell => (0, Stdio::inherit(), "off"),
     };
     eprintln!("Booting Linux {}", kernel.release);
-    let status = as_root("setpriv --pdeathsig TERM timeout --foreground --kill-after=10")?
+    let status = as_root("timeout --foreground --kill-after=10")?
         .arg(format!("{minutes}m"))
         .args(["unshare", "--net", "sh", "-ec"])
-        .args([machine.wiring() + "exec \"$@\"", "wiring".into()])
+        .args([machine.wiring() + LAUNCH, std::process::id().to_string()])
         .args(qemu)
         .args(machine.qemu_arguments())
         .args(shares.iter().zip(0..).flat_map(Share::qemu_arguments))
@@ -204,10 +208,11 @@ pub fn quote(text: impl AsRef<str>) -> String {
 fn tsc_khz() -> Result<u128> {
     cfg_select! {
         target_arch = "x86_64" => {
+            use std::time::{Duration, Instant};
             // SAFETY: every x86-64 CPU has the instruction.
             let read = || (Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
             let (start, first) = read();
-            thread::sleep(Duration::from_millis(250));
+            std::thread::sleep(Duration::from_millis(250));
             let (end, last) = read();
             Ok(u128::from(last - first) * 1_000_000 / (end - start).as_nanos())
         }

@@ -36,6 +36,12 @@ pub struct Options {
     filter: Vec<String>,
 }
 
+/// The kernel and QEMU come from Debian's archive, and the guest runs this machine's programs.
+pub fn is_supported() -> bool {
+    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    cfg!(target_arch = "x86_64") && release.lines().any(|line| line == "ID=debian")
+}
+
 pub fn run(options: Options) -> Result<()> {
     let Options {
         machine,
@@ -43,6 +49,7 @@ pub fn run(options: Options) -> Result<()> {
         filter,
         ..
     } = &options;
+    ensure!(is_supported(), "this command needs Debian on x86-64");
     if let Some(suite) = options.suite {
         return suite.run(*minutes);
     }

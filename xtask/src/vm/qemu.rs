@@ -4,10 +4,9 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
-use crate::archive::Archive;
 use crate::command::{Run, command};
 use crate::kernel::numbers;
-use crate::{cache, packages};
+use crate::{archive, packages};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// Debian 12's 7.2 has no igb. It also lets one CPU run code that another has since patched, which
@@ -23,11 +22,7 @@ pub fn install() -> Result<Vec<OsString>> {
     if numbers(&command(PROGRAM, "-version").read()?)[..] >= OLDEST[..] {
         return Ok(vec![PROGRAM.into()]);
     }
-    let root = cache::root()?.join("qemu");
-    if !root.exists() {
-        let packages = BACKPORTED.map(String::from);
-        Archive::open("amd64", &[BACKPORTS])?.unpack(&packages, &root, |_| Ok(()))?;
-    }
+    let root = archive::install("qemu", "amd64", BACKPORTS, &BACKPORTED)?;
     let program = root.join("usr/bin").join(PROGRAM);
     let firmware = [root.join("usr/share/qemu"), "/usr/share/seabios".into()];
     let search = firmware

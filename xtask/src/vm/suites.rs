@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
 use super::hardware::Machine;
+use crate::test_binary::TestBinary;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
@@ -58,6 +59,7 @@ impl Suite {
             eprintln!("$ {line}");
             let Line { machine } = Line::try_parse_from(options.split_whitespace())?;
             let filter: Vec<_> = filter.split_whitespace().map(String::from).collect();
+            ensure_each_matches(&binaries, &filter)?;
             if let Err(error) = super::run_tests(&machine, &binaries, &filter, minutes) {
                 eprintln!("error: {error:#}");
                 failed.push(line);
@@ -66,4 +68,14 @@ impl Suite {
         ensure!(failed.is_empty(), "these failed:\n{}", failed.join("\n"));
         Ok(())
     }
+}
+
+/// A test that is renamed must not drop out of a suite unnoticed.
+fn ensure_each_matches(binaries: &[TestBinary], filter: &[String]) -> Result<()> {
+    for name in filter.chunks(1).take_while(|word| word[0] != "--skip") {
+        let mut matches = binaries.iter().map(|binary| binary.has_match(name));
+        let is_found = matches.any(|has_match| has_match.unwrap_or(false));
+        ensure!(is_found, "no test matches {}; correct the suite", name[0]);
+    }
+    Ok(())
 }

@@ -162,8 +162,7 @@ impl Candidate {
             self.attachment = Some(attachment);
             Ok(match zero_copy {
                 Some(false) => Some(self.driver.no_zero_copy()),
-                Some(true) => self.driver.zero_copy_flaw(&self.link.name),
-                None => None,
+                _ => self.driver.zero_copy_flaw(&self.link.name, self.ring),
             })
         });
         match attached {

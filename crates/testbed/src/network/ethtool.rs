@@ -51,12 +51,11 @@ impl Link {
         self.nine_words(channels).map(drop)
     }
 
-    /// Gives each receive queue that many descriptors, or the most that it can have. Returns how
-    /// many that is.
-    pub fn set_receive_ring(&self, descriptors: u32) -> Result<u32> {
+    /// Gives each receive queue that many descriptors, or the most that it can have.
+    pub fn set_receive_ring(&self, descriptors: u32) -> Result<()> {
         let mut rings = self.nine_words([ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0])?;
         (rings[0], rings[5]) = (ETHTOOL_SRINGPARAM, descriptors.min(rings[1]));
-        self.nine_words(rings).map(|_| rings[5])
+        self.nine_words(rings).map(drop)
     }
 
     /// For the commands on channels and rings.
