@@ -3,11 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use tightwire_testbed::network::Family;
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::wait_for;
+use tightwire_testbed::{Gateway, wait_for};
 
-use crate::rig::{Network, Setup, ip};
+use crate::rig::{Network, Setup, ip, snapshot};
 
 const SECRET: &[u8] = b"for the far site's eyes only";
 
@@ -92,17 +93,107 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
         assert_tight("during and after SIGTERM");
 
         // Without the guard all of them leak, so the watch is not blind.
-        gateway
-            .command(&["down", network.ours.name.as_str()])
-            .unwrap()
-            .success()
-            .unwrap();
+        down(&gateway, &network);
         watch.send();
         // The router's ICMP errors quote the secret too.
         let leaked = watch.leaked(&network);
         let datagrams = leaked.iter().filter_map(|frame| UdpFrame::parse(frame));
         assert_eq!(datagrams.count(), watch.senders.len());
     }
+}
+
+#[test]
+fn guards_and_rules_that_another_program_deletes_return_to_their_places() {
+    let mut network = Setup::FAST.network();
+    let everything = ["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse::<IpNet>().unwrap());
+    network.ours.peers[0].allowed_ips.extend(everything);
+    let namespace = &network.near.gateway;
+    let untouched = snapshot(namespace);
+    let mut gateway = network.start();
+    // A rule that came back without its priority would go before this one.
+    let exception = "priority 100 to 192.0.2.99 lookup main";
+    ip(namespace, &format!("rule add {exception}"));
+    let whole = snapshot(namespace);
+
+    for family in ["-4", "-6"] {
+        for deletion in [
+            "route flush table all type unreachable proto 116",
+            "rule delete table 51820",
+            "rule delete table main suppress_prefixlength 0",
+        ] {
+            ip(namespace, &format!("{family} {deletion}"));
+            let what = format!("the repair of `ip {family} {deletion}`");
+            wait_for(&what, || Ok((snapshot(namespace) == whole).then_some(()))).unwrap();
+        }
+    }
+    assert!(gateway.process().log().contains("was deleted, and is back"));
+    network.greet();
+
+    down(&gateway, &network);
+    ip(namespace, &format!("rule delete {exception}"));
+    assert_eq!(snapshot(namespace), untouched);
+}
+
+#[test]
+fn a_route_that_is_deleted_stays_so_and_its_guard_holds() {
+    let (network, gateway) = Setup::FAST.connect();
+    let watch = Watch::new(&network);
+    for (family, flag) in Family::BOTH.into_iter().zip(["-4", "-6"]) {
+        let (prefix, name) = (network.far.lan_address(family, 0), &network.ours.name);
+        let route = format!("{flag} route delete {prefix} dev {name}");
+        ip(&network.near.gateway, &route);
+    }
+    // Its answer comes after it has seen the change.
+    let before = gateway.status().unwrap();
+    watch.send();
+    assert_eq!(watch.leaked(&network).len(), 0);
+    assert_eq!(gateway.status().unwrap().packets, before.packets);
+}
+
+#[test]
+fn guard_prefixes_hold_what_others_route_into_the_tunnel() {
+    let mut network = Setup {
+        options: &["table = \"off\""],
+        ..Setup::FAST
+    }
+    .network();
+    let mut unguarded = network.start();
+    assert!(unguarded.process().log().contains("`guard_prefixes`"));
+    unguarded.terminate().unwrap();
+    drop(unguarded);
+
+    let [ipv4, ipv6] = Family::BOTH.map(|family| network.far.lan_address(family, 0));
+    let guards = format!("guard_prefixes = [\"{ipv4}\", \"{ipv6}\"]");
+    network.ours.options.push(guards);
+    let mut gateway = network.start();
+    assert!(!gateway.process().log().contains("`guard_prefixes`"));
+    let watch = Watch::new(&network);
+    let assert_tight = |when: &str| {
+        watch.send();
+        assert_eq!(watch.leaked(&network).len(), 0, "{when}");
+    };
+    let change_routes = |verb: &str| {
+        for prefix in [ipv4, ipv6] {
+            let route = format!("route {verb} {prefix} dev {}", network.ours.name);
+            ip(&network.near.gateway, &route);
+        }
+    };
+
+    assert_tight("before there is a route");
+    change_routes("add");
+    network.warm_up(&gateway);
+    change_routes("delete");
+    assert_tight("after the route is withdrawn");
+    gateway.kill().unwrap();
+    assert_tight("after SIGKILL");
+    down(&gateway, &network);
+    watch.send();
+    assert_ne!(watch.leaked(&network).len(), 0);
+}
+
+fn down(gateway: &Gateway, network: &Network) {
+    let down = gateway.command(&["down", network.ours.name.as_str()]);
+    down.unwrap().success().unwrap();
 }
 
 /// The kernel marks a device's routes up to a second after its process has gone.

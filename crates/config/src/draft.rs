@@ -32,6 +32,7 @@ pub(crate) struct TunnelDraft<'a> {
     pub(crate) table: Table,
     pub(crate) fwmark: Option<Placed<'a, u32>>,
     pub(crate) leak_guard: bool,
+    pub(crate) guard_prefixes: List<'a, IpNet>,
     pub(crate) peers: Vec<PeerDraft<'a>>,
 }
 

@@ -48,6 +48,8 @@ pub struct Tunnel {
     /// Never zero.
     pub fwmark: Option<u32>,
     pub leak_guard: bool,
+    /// Without host bits, each once. Only under [`Table::Off`], and with `leak_guard`.
+    pub guard_prefixes: Vec<IpNet>,
     pub peers: Vec<Peer>,
 }
 

@@ -42,11 +42,6 @@ pub(crate) const KEYS: &[Key] = &[
         instead: "set the servers with `resolvectl dns` or resolvconf once the tunnel is up",
     },
     Key {
-        name: "guard_prefixes",
-        neutral: Neutral::EmptyList,
-        instead: "guard each prefix with `ip route add unreachable PREFIX metric 4294967295`",
-    },
-    Key {
         name: "bypass_prefixes",
         neutral: Neutral::EmptyList,
         instead: "leave the NICs whose traffic the firewall must see out of `ports`",

@@ -1,11 +1,14 @@
 //! From drafts to a [`Config`]: every check that compares two values, in any file format.
 
 mod dataplane;
+mod guards;
 mod peers;
 mod routes;
 mod tunnel;
 
 use std::collections::HashMap;
+
+use ipnet::IpNet;
 
 use self::routes::Routes;
 use crate::draft::{DataplaneDraft, Draft, Placed};
@@ -61,6 +64,7 @@ pub(crate) fn config(
             .at(port.place));
         }
         peers::check(&mut draft, &mut warnings)?;
+        guards::check(&mut draft, &mut warnings)?;
         routes.add(&draft, &mut warnings)?;
         tunnels.push(tunnel::finish(name.value, draft)?);
     }
@@ -71,6 +75,21 @@ pub(crate) fn config(
         tunnels,
         warnings: warnings.into_lines(),
     })
+}
+
+fn without_host_bits(written: Placed<'_, IpNet>, warnings: &mut Warnings) -> IpNet {
+    let Placed { value, place } = written;
+    let prefix = value.trunc();
+    if prefix != value {
+        warnings.add(|| {
+            Error::new(
+                format!("{value} has host bits set and is read as {prefix}"),
+                format!("write that, or {} for the one host", value.addr()),
+            )
+            .at(place)
+        });
+    }
+    prefix
 }
 
 pub(crate) fn too_many_tunnels() -> Error {

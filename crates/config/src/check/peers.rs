@@ -129,16 +129,7 @@ fn assign_prefixes(peers: &mut [PeerDraft<'_>], warnings: &mut Warnings) -> Resu
         let mut kept = Vec::with_capacity(peers[index].allowed_ips.len());
         for &written in &peers[index].allowed_ips {
             let Placed { value, place } = written;
-            let prefix = value.trunc();
-            if prefix != value {
-                warnings.add(|| {
-                    Error::new(
-                        format!("{value} has host bits set and is read as {prefix}"),
-                        format!("write that, or {} for the one host", value.addr()),
-                    )
-                    .at(place)
-                });
-            }
+            let prefix = super::without_host_bits(written, warnings);
             match owners.entry(prefix) {
                 Entry::Vacant(entry) => {
                     entry.insert((index, written));

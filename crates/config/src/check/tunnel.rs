@@ -47,6 +47,7 @@ pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Err
             .map(|mark| mark.value)
             .filter(|&mark| mark != 0),
         leak_guard: draft.leak_guard,
+        guard_prefixes: values(draft.guard_prefixes),
         peers: draft.peers.into_iter().map(finish_peer).collect(),
     })
 }

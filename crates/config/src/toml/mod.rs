@@ -60,6 +60,7 @@ fn read_tunnel<'a>(
         leak_guard: interface
             .value("leak_guard", Field::boolean)?
             .unwrap_or(true),
+        guard_prefixes: interface.list("guard_prefixes", |prefix| prefix.parse(value::prefix))?,
         private_key: read_secret(interface, "private_key", "private_key_file", secrets)?
             .ok_or_else(|| {
                 Error::new(

@@ -115,6 +115,22 @@ fn neutral_values_of_unbuilt_settings_are_accepted() {
 }
 
 #[test]
+fn guard_prefixes_are_tidied_and_one_over_an_endpoint_brings_a_warning() {
+    let load = |list: &str| {
+        let peer = peer(1, "endpoint = \"203.0.113.1:1\"");
+        tunnel(&format!(
+            "table = \"off\"\nguard_prefixes = [{list}]\n{peer}"
+        ))
+        .unwrap()
+    };
+    let config = load(r#""192.0.2.7/24", "192.0.2.0/24", "2001:db8::/32""#);
+    let guards = strings(&config.tunnels[0].guard_prefixes);
+    assert_eq!(guards, ["192.0.2.0/24", "2001:db8::/32"]);
+    assert_one_warning(&config, &["host bits"]);
+    assert_one_warning(&load(r#""203.0.113.0/24""#), &["the endpoint 203.0.113.1"]);
+}
+
+#[test]
 fn endpoints_are_addresses_or_names() {
     for (written, shown, is_address) in [
         ("192.0.2.1:1", "192.0.2.1:1", true),

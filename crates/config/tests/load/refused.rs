@@ -156,7 +156,6 @@ fn settings_that_are_not_built_are_refused() {
         "pre_down = [\"true\"]",
         "post_down = [\"true\"]",
         "dns = [\"192.0.2.53\"]",
-        "guard_prefixes = [\"192.0.2.0/24\"]",
         "clamp_mss = true",
         "save_config = true",
         "[metrics]",
@@ -168,6 +167,25 @@ fn settings_that_are_not_built_are_refused() {
         "[dataplane]\nfirewall = \"respect\"",
     ];
     assert_rows_refused("", &rows.map(|row| (row, "not supported yet")));
+}
+
+#[test]
+fn guard_prefixes_that_would_guard_nothing_are_refused() {
+    let guard = "guard_prefixes = [\"192.0.2.0/24\"]";
+    let cases = [
+        (guard.to_owned(), "needs table"),
+        (
+            format!("{guard}\ntable = \"off\"\nleak_guard = false"),
+            "no effect",
+        ),
+        (
+            "guard_prefixes = [\"::/0\"]\ntable = \"off\"".into(),
+            "two halves",
+        ),
+    ];
+    for (text, explanation) in cases {
+        assert_refused(tunnel(&text), "tw0.toml:5", &[explanation]);
+    }
 }
 
 #[test]

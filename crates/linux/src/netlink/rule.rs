@@ -3,7 +3,7 @@
 use std::io;
 
 use ipnet::IpNet;
-use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 
@@ -12,6 +12,8 @@ use super::{Netlink, PROTOCOL, family, unspecified};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub ipv4: bool,
+    /// Without one, a new rule comes before all others but the one for the local table.
+    pub priority: Option<u32>,
     pub selector: Selector,
     /// `None` if it does anything but look up a table.
     pub table: Option<u32>,
@@ -38,6 +40,7 @@ impl Rule {
         let any = unspecified(header.family)?;
         let mut rule = Self {
             ipv4: any.is_ipv4(),
+            priority: None,
             selector: Selector::All,
             table: Some(header.table.into()),
             suppress_prefix_len: None,
@@ -52,7 +55,7 @@ impl Rule {
                     rule.suppress_prefix_len = len.try_into().ok()
                 }
                 RuleAttribute::Protocol(protocol) => rule.is_ours = protocol == PROTOCOL.into(),
-                RuleAttribute::Priority(_) => {}
+                RuleAttribute::Priority(priority) => rule.priority = Some(priority),
                 RuleAttribute::FwMark(value) => mark = value,
                 RuleAttribute::FwMask(value) => mask = value,
                 RuleAttribute::Oifname(_) => is_local = true,
@@ -79,6 +82,7 @@ impl Rule {
         (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
         let attributes = &mut message.attributes;
         attributes.push(RuleAttribute::Protocol(PROTOCOL.into()));
+        attributes.extend(self.priority.map(RuleAttribute::Priority));
         attributes.extend(self.table.map(RuleAttribute::Table));
         let suppress = self.suppress_prefix_len.map(u32::from);
         attributes.extend(suppress.map(RuleAttribute::SuppressPrefixLen));
@@ -99,9 +103,8 @@ impl Netlink {
         })
     }
 
-    /// It comes before all others but the one for the local table.
     pub(crate) fn add_rule(&mut self, rule: &Rule) -> io::Result<()> {
-        self.request(NewRule(rule.message()), NLM_F_CREATE)
+        self.request(NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL)
             .map(drop)
     }
 

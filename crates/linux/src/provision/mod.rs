@@ -3,6 +3,7 @@
 //! There is no state file. Everything carries a mark that says whose it is, so a start after a
 //! crash finds what is there, and [`remove`] needs only the tunnel's name.
 
+mod defences;
 mod mtu;
 mod routes;
 mod rules;
@@ -11,6 +12,8 @@ use std::net::SocketAddr;
 use std::{fmt, io};
 
 use ipnet::IpNet;
+
+pub use defences::Defences;
 
 use crate::netlink::{Link, Netlink};
 use crate::{Context, Error, Tun};
@@ -33,6 +36,8 @@ pub struct Plan {
     /// The default routes among them that unmarked packets are led to by rules.
     pub full_tunnel: Vec<(u32, IpNet)>,
     pub leak_guard: bool,
+    /// To be guarded in the main table, for routes that others add.
+    pub guard_prefixes: Vec<IpNet>,
 }
 
 pub struct Device {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ipnet::IpNet;
 
 use super::{Plan, refusal};
-use crate::netlink::{Netlink, Route, Via};
+use crate::netlink::{MAIN_TABLE, Netlink, Route, Via};
 use crate::{Context, Error};
 
 /// What `ip route add` gives an IPv6 route. IPv4's is zero.
@@ -40,17 +40,23 @@ pub fn remove_guards(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
         .try_for_each(|guard| delete(netlink, guard))
 }
 
+pub fn wanted_guards(plan: &Plan) -> impl Iterator<Item = Route> {
+    let metric = guard_metric(&plan.name);
+    let further = plan.guard_prefixes.iter().map(|&net| (MAIN_TABLE, net));
+    (plan.routes.iter().copied().chain(further))
+        .filter(|_| plan.leak_guard)
+        .map(move |(table, net)| Route::new(table, net, metric, Via::Unreachable))
+}
+
 /// Adds the missing guards, then the missing routes, and only then deletes those left over.
 pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error> {
     let guard_metric = guard_metric(&plan.name);
-    let guards = plan.routes.iter().filter(|_| plan.leak_guard);
-    let guards = guards.map(|&(table, net)| Route::new(table, net, guard_metric, Via::Unreachable));
     let routes = plan.routes.iter().map(|&(table, net)| {
         let metric = if net.addr().is_ipv4() { 0 } else { IPV6_METRIC };
         let gateway = None;
         Route::new(table, net, metric, Via::Device { index, gateway })
     });
-    let wanted: Vec<_> = guards.chain(routes).collect();
+    let wanted: Vec<_> = wanted_guards(plan).chain(routes).collect();
 
     // An address of the device brings a route too, which serves as well as ours.
     let mut present = list(netlink)?;
@@ -80,7 +86,7 @@ fn add_all(netlink: &mut Netlink, name: &str, routes: &[&Route]) -> Result<(), E
     Ok(())
 }
 
-fn key(route: &Route) -> (u32, IpNet, u32) {
+pub fn key(route: &Route) -> (u32, IpNet, u32) {
     (route.table, route.destination, route.metric)
 }
 

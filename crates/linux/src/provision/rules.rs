@@ -5,16 +5,44 @@ use super::Plan;
 use crate::netlink::{MAIN_TABLE, Netlink, Rule, Selector};
 use crate::{Context, Error};
 
-fn list(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
+fn list_with_priorities(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
     let mut rules = netlink.rules().to("list the routing rules")?;
     rules.retain(|rule| rule.is_ours);
     Ok(rules)
+}
+
+fn list(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
+    Ok(list_with_priorities(netlink)?
+        .iter()
+        .map(unranked)
+        .collect())
+}
+
+fn unranked(rule: &Rule) -> Rule {
+    Rule {
+        priority: None,
+        ..*rule
+    }
+}
+
+/// The plan's rules as Linux has them, in the order in which they apply.
+pub fn installed(netlink: &mut Netlink, plan: &Plan) -> Result<Vec<Rule>, Error> {
+    let wanted: Vec<_> = pairs(plan).flatten().collect();
+    let mut rules = list_with_priorities(netlink)?;
+    rules.retain(|rule| wanted.contains(&unranked(rule)));
+    Ok(rules)
+}
+
+fn pairs(plan: &Plan) -> impl Iterator<Item = [Rule; 2]> {
+    let tables = plan.full_tunnel.iter();
+    tables.map(|&(table, default)| pair(default.addr().is_ipv4(), table))
 }
 
 /// In the order of adding. Each new rule goes before the last.
 fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
     let rule = |selector, table, suppress_prefix_len| Rule {
         ipv4,
+        priority: None,
         selector,
         table: Some(table),
         suppress_prefix_len,
@@ -28,8 +56,7 @@ fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
 
 pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
     let present = list(netlink)?;
-    for &(table, default) in &plan.full_tunnel {
-        let pair = pair(default.addr().is_ipv4(), table);
+    for pair in pairs(plan) {
         for rule in pair.iter().skip_while(|rule| present.contains(rule)) {
             netlink
                 .add_rule(rule)

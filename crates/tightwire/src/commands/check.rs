@@ -44,6 +44,7 @@ struct Tunnel {
     table: String,
     fwmark: Option<u32>,
     leak_guard: bool,
+    guard_prefixes: Vec<IpNet>,
     peers: Vec<Peer>,
 }
 
@@ -75,6 +76,7 @@ impl From<config::Tunnel> for Tunnel {
             table: tunnel.table.to_string(),
             fwmark: tunnel.mark(),
             leak_guard: tunnel.leak_guard,
+            guard_prefixes: tunnel.guard_prefixes,
             name: tunnel.name,
             address: tunnel.addresses,
             peers: tunnel.peers.into_iter().map(Peer::from).collect(),
@@ -111,6 +113,10 @@ fn or(value: Option<impl Display>, absent: &str) -> String {
     value.map_or_else(|| absent.into(), |value| value.to_string())
 }
 
+fn on_or_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
 impl Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(tunnel) = &self.tunnel {
@@ -133,11 +139,11 @@ impl Display for Tunnel {
         writeln!(f, "  mtu: {}", or(self.mtu, "the route's MTU less 80"))?;
         writeln!(f, "  table: {}", self.table)?;
         writeln!(f, "  fwmark: {}", or(mark, "off"))?;
-        writeln!(
-            f,
-            "  leak guard: {}",
-            if self.leak_guard { "on" } else { "off" }
-        )
+        writeln!(f, "  leak guard: {}", on_or_off(self.leak_guard))?;
+        if !self.guard_prefixes.is_empty() {
+            writeln!(f, "  guard prefixes: {}", list(&self.guard_prefixes))?;
+        }
+        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tightwire_config::Dataplane;
+use tightwire_config::{Dataplane, Table, Tunnel};
 use tightwire_linux::netlink::{MAIN_TABLE, Route};
 use tightwire_linux::provision::Plan;
 use tightwire_linux::routing::View;
@@ -29,6 +29,16 @@ pub fn on_dataplane(dataplane: &Dataplane, view: &View) {
             "the fast path skips netfilter rules (NAT too) and qdiscs on {}; \
              to accept that, add under [dataplane]: firewall = \"bypass\"",
             list(&dataplane.ports)
+        );
+    }
+}
+
+pub fn on_guard(tunnel: &Tunnel) {
+    if tunnel.table == Table::Off && tunnel.leak_guard && tunnel.guard_prefixes.is_empty() {
+        tracing::warn!(
+            "{} guards nothing, so a packet whose route into it is gone may leave in the clear; \
+             list what must not in `guard_prefixes`",
+            tunnel.name
         );
     }
 }

@@ -32,6 +32,8 @@ pub struct Router {
     next_tick: Instant,
     /// How often an endpoint was found to be routed into its own tunnel.
     loops: u64,
+    /// How often a guard or rule was found missing.
+    breaches: u64,
 }
 
 impl Router {
@@ -53,6 +55,7 @@ impl Router {
             next_rebuild: Instant::default(),
             next_tick: clock::now() + TICK,
             loops: 0,
+            breaches: 0,
         })
     }
 
@@ -126,6 +129,7 @@ impl Router {
     ) -> Result<(), Error> {
         let changes = self.mirror.catch_up()?;
         if changes.routes {
+            self.restore_defences(tunnels);
             self.reconnect_revived(tunnels);
             self.follow_devices(tunnels, lane);
         }
@@ -133,6 +137,24 @@ impl Router {
         let end = clock::now();
         self.next_rebuild = end + end.saturating_duration_since(now) * REBUILD_PAUSE;
         Ok(())
+    }
+
+    fn restore_defences(&mut self, tunnels: &[Tunnel]) {
+        for Tunnel { name, defences, .. } in tunnels {
+            let news = match defences.restore(self.mirror.view()) {
+                Ok(false) => continue,
+                Ok(true) => "a leak guard or routing rule was deleted, and is back; if that was \
+                             systemd-networkd, set ManageForeignRoutes=no and \
+                             ManageForeignRoutingPolicyRules=no"
+                    .into(),
+                Err(error) => error.to_line(),
+            };
+            self.breaches += 1;
+            // Ever rarer, so that a program that keeps deleting them cannot fill the log.
+            if self.breaches.is_power_of_two() {
+                tracing::warn!("{name}: {news}");
+            }
+        }
     }
 
     /// Linux deletes a device's routes and IPv6 addresses when it is set down.

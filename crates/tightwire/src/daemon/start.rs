@@ -26,6 +26,7 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     for warning in &config.warnings {
         tracing::warn!("{warning}");
     }
+    config.tunnels.iter().for_each(advice::on_guard);
     let layout = Layout::choose(&config.dataplane)?;
     let bell = Bell::new()?;
     let (mailbox, requests) = Mailbox::new(Arc::clone(&bell));
@@ -124,6 +125,7 @@ fn plan(tunnel: &config::Tunnel) -> Plan {
         full_tunnel: full_tunnel.copied().collect(),
         routes,
         leak_guard: tunnel.leak_guard,
+        guard_prefixes: tunnel.guard_prefixes.clone(),
     }
 }
 

@@ -8,7 +8,8 @@ use rand::RngExt;
 use tightwire_config as config;
 use tightwire_engine::{LaneHandle, TunnelId, Update};
 use tightwire_linux::clock;
-use tightwire_linux::provision::Plan;
+use tightwire_linux::netlink::Netlink;
+use tightwire_linux::provision::{Defences, Plan};
 use tightwire_linux::udp::{self, Sockets};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
 use tightwire_protocol::{self as protocol, Action, Instant, PeerConfig, PeerId, PublicKey};
@@ -49,6 +50,7 @@ pub struct Tunnel {
     pub identity: Identity,
     pub mtu: u16,
     pub plan: Plan,
+    pub defences: Defences,
     /// By `PeerId`.
     pub peers: Vec<PeerLabel>,
     pub protocol: protocol::Tunnel,
@@ -95,6 +97,7 @@ impl Tunnel {
             name: config.name,
             identity,
             mtu,
+            defences: Defences::of(&mut Netlink::open()?, &plan)?,
             plan,
             routes: PeerRoutes::new(identity, peers.len()),
             peers,

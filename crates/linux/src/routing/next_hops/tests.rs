@@ -20,6 +20,7 @@ fn route(table: u32, prefix: &str, index: u32, gateway: &str) -> Route {
 
 fn rule(selector: Selector, table: u32) -> Rule {
     Rule {
+        priority: None,
         ipv4: true,
         selector,
         table: Some(table),
