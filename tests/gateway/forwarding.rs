@@ -1,12 +1,19 @@
 //! What a router owes each packet: its size, TTL, checksums, fragments and next hop.
 
+use socket2::SockRef;
 use tightwire_testbed::Tunnel;
 use tightwire_testbed::network::{Family, Host, Nic, Veth};
-use tightwire_testbed::traffic::{Pipe, Stream, Tap, pattern};
+use tightwire_testbed::traffic::{Pipe, Stream, Tap, connect, pattern};
 
 use crate::rig::{DATA, Setup, ip, message_type, wait_for_status};
 use crate::traffic::{
     STREAM, assert_fast, assert_kernel, assert_ping, counted, exchange_with, ping,
+};
+
+/// A veth with its default offloads does not keep order itself.
+const ONE_AT_A_TIME: Stream = Stream {
+    window: 1,
+    ..STREAM
 };
 
 /// IP and UDP, or IP and ICMP.
@@ -64,6 +71,42 @@ fn packet_above_the_mtu_brings_too_big() {
         let length = (Tunnel::MTU + 1 - headers(family)).to_string();
         let output = ping(&near, &far, &["-M", "do", "-s", &length]).stdout;
         assert!(output.replace(' ', "").contains("mtu=1420"), "{output}");
+    }
+}
+
+#[test]
+fn clamping_lets_tcp_work_without_path_mtu_discovery() {
+    /// What TCP's timestamps take of each segment.
+    const OPTIONS: usize = 12;
+    // The last has unfinished checksums, which must be finished before the MSS changes.
+    for setup in [
+        Setup::FAST,
+        Setup::KERNEL,
+        Setup::FAST.on(Nic::Veth(Veth::DEFAULT)),
+    ] {
+        let options = &["clamp_mss = true"];
+        let (network, gateway) = Setup { options, ..setup }.connect();
+        for (family, mss) in [(Family::V4, 1380), (Family::V6, 1360)] {
+            let (near, far) = network.hosts(family);
+            for (from, to) in [(&near, &far), (&far, &near)] {
+                let ends = <[_; 2]>::from(connect(from, to).unwrap());
+                let sizes = ends.map(|end| SockRef::from(&end).tcp_mss().unwrap() as usize);
+                assert_eq!(sizes, [mss - OPTIONS; 2]);
+            }
+            let moved = counted(
+                || gateway.status().unwrap(),
+                || exchange_with(&ONE_AT_A_TIME, &near, &far),
+            );
+            match setup.dataplane.ports {
+                [] => assert_kernel(moved),
+                _ => assert_fast(moved),
+            }
+            // Neither host has been told of a smaller MTU.
+            for (from, to) in [(&near, &far), (&far, &near)] {
+                let route = ip(&from.namespace, &format!("route get {}", to.address));
+                assert!(!route.contains("mtu"), "{route}");
+            }
+        }
     }
 }
 
@@ -138,17 +181,12 @@ fn expiring_packet_brings_time_exceeded_from_the_gateway() {
 /// Senders behind such a veth leave their checksums unfinished, and hand over super-packets.
 #[test]
 fn tcp_and_udp_work_with_the_default_offloads_of_veth() {
-    // These links do not keep order themselves, so each flow has one datagram under way.
-    let stream = Stream {
-        window: 1,
-        ..STREAM
-    };
     for setup in Setup::PATHS_AND_FAMILIES {
         let (network, gateway) = setup.on(Nic::Veth(Veth::DEFAULT)).connect();
         for family in Family::BOTH {
             let (near, far) = network.hosts(family);
             let status = || gateway.status().unwrap();
-            let moved = counted(status, || exchange_with(&stream, &near, &far));
+            let moved = counted(status, || exchange_with(&ONE_AT_A_TIME, &near, &far));
             match setup.dataplane.ports {
                 [] => assert_kernel(moved),
                 _ => assert_fast(moved),

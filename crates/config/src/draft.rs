@@ -33,6 +33,7 @@ pub(crate) struct TunnelDraft<'a> {
     pub(crate) fwmark: Option<Placed<'a, u32>>,
     pub(crate) leak_guard: bool,
     pub(crate) guard_prefixes: List<'a, IpNet>,
+    pub(crate) clamp_mss: bool,
     pub(crate) peers: Vec<PeerDraft<'a>>,
 }
 

@@ -50,6 +50,7 @@ pub struct Tunnel {
     pub leak_guard: bool,
     /// Without host bits, each once. Only under [`Table::Off`], and with `leak_guard`.
     pub guard_prefixes: Vec<IpNet>,
+    pub clamp_mss: bool,
     pub peers: Vec<Peer>,
 }
 

@@ -47,11 +47,6 @@ pub(crate) const KEYS: &[Key] = &[
         instead: "leave the NICs whose traffic the firewall must see out of `ports`",
     },
     Key {
-        name: "clamp_mss",
-        neutral: Neutral::False,
-        instead: "rely on path MTU discovery, or clamp the MSS on another router of the path",
-    },
-    Key {
         name: "save_config",
         neutral: Neutral::False,
         instead: "make changes in this file",

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use crate::Ecn;
 use crate::checksum::{self, Sum};
+use crate::{Ecn, tcp};
 
 pub(crate) const V4_HEADER_LEN: usize = 20;
 pub(crate) const V6_HEADER_LEN: usize = 40;
@@ -166,6 +166,21 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
         }
     }
 
+    /// Lowers the MSS that a SYN announces, so that the answers fit `mtu`.
+    pub fn clamp_mss(&mut self, mtu: u16) {
+        let Some((protocol::TCP, segment)) = self.segment() else {
+            return;
+        };
+        let header_len = if self.ipv4 {
+            V4_HEADER_LEN
+        } else {
+            V6_HEADER_LEN
+        };
+        let limit = mtu.saturating_sub((header_len + tcp::HEADER_LEN) as u16);
+        let start = self.len - segment.len();
+        tcp::clamp_mss(&mut self.bytes.as_mut()[start..self.len], limit);
+    }
+
     /// Updates the checksum by difference (RFC 1624), so that a corrupt header stays corrupt.
     #[inline(always)]
     fn replace_v4_word(&mut self, at: usize, new: [u8; 2]) {
@@ -290,6 +305,7 @@ mod tests {
             };
             ip.is_plainly_forwardable();
             ip.complete_offloaded_checksum();
+            ip.clamp_mss(576);
             ip.merge_ecn(Ecn::Congested);
             ip.decrement_ttl();
             crate::Datagram::parse(ip.bytes());

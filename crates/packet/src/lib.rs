@@ -8,6 +8,7 @@ pub mod ethernet;
 pub mod icmp;
 mod ip;
 mod prefix;
+mod tcp;
 mod udp;
 
 pub use ecn::Ecn;

@@ -48,6 +48,7 @@ pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Err
             .filter(|&mark| mark != 0),
         leak_guard: draft.leak_guard,
         guard_prefixes: values(draft.guard_prefixes),
+        clamp_mss: draft.clamp_mss,
         peers: draft.peers.into_iter().map(finish_peer).collect(),
     })
 }

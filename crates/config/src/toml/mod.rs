@@ -61,6 +61,7 @@ fn read_tunnel<'a>(
             .value("leak_guard", Field::boolean)?
             .unwrap_or(true),
         guard_prefixes: interface.list("guard_prefixes", |prefix| prefix.parse(value::prefix))?,
+        clamp_mss: interface.value("clamp_mss", Field::boolean)?.unwrap_or(false),
         private_key: read_secret(interface, "private_key", "private_key_file", secrets)?
             .ok_or_else(|| {
                 Error::new(

@@ -108,7 +108,7 @@ fn zero_and_off_mean_unset() {
 fn neutral_values_of_unbuilt_settings_are_accepted() {
     let config = tunnel(
         "pre_up = []\npost_up = []\npre_down = []\npost_down = []\ndns = []\n\
-         guard_prefixes = []\nclamp_mss = false\nsave_config = false\n\
+         save_config = false\n\
          [dataplane]\nbypass_prefixes = []",
     );
     assert!(config.unwrap().warnings.is_empty());

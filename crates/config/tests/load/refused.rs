@@ -156,7 +156,6 @@ fn settings_that_are_not_built_are_refused() {
         "pre_down = [\"true\"]",
         "post_down = [\"true\"]",
         "dns = [\"192.0.2.53\"]",
-        "clamp_mss = true",
         "save_config = true",
         "[metrics]",
         "[dataplane]\nbypass_prefixes = [\"192.0.2.0/24\"]",

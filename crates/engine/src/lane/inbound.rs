@@ -118,6 +118,9 @@ impl<P: Ports> Lane<P> {
             return self.discard(from.tunnel, frame, Cause::SourceNotAllowed);
         }
         packet.merge_ecn(outer_ecn);
+        if tunnel.clamp_mss {
+            packet.clamp_mss(tunnel.mtu);
+        }
         let len = packet.bytes().len();
 
         // What came through Linux goes on through Linux.

@@ -31,6 +31,7 @@ pub(crate) const SPIN: Duration = Duration::from_micros(20);
 /// What a lane knows of a tunnel from the start.
 pub struct TunnelSetup {
     pub mtu: u16,
+    pub clamp_mss: bool,
     /// The peers are numbered from zero.
     pub peers: usize,
     pub allowed_ips: PrefixTable<PeerId>,

@@ -45,6 +45,9 @@ impl<P: Ports> Lane<P> {
                 packet.complete_offloaded_checksum();
             }
         }
+        if state.clamp_mss {
+            packet.clamp_mss(state.mtu);
+        }
         let (len, ecn) = (packet.bytes().len(), packet.ecn().encapsulated());
         frame.truncate(len);
         self.enlist(now, batch, PeerRef { tunnel, peer }, frame, ecn);

@@ -13,6 +13,7 @@ use crate::{ArenaId, Counters, Path, TunnelId, TunnelSetup};
 #[derive(Default)]
 pub(super) struct Tunnel {
     pub mtu: u16,
+    pub clamp_mss: bool,
     pub allowed_ips: PrefixTable<PeerId>,
     /// By local session index. We draw those at random, so no sender can make them collide.
     pub sessions: FxHashMap<u32, PeerId>,
@@ -58,6 +59,7 @@ impl Tunnels {
     pub fn new(setups: Vec<TunnelSetup>) -> Self {
         let tunnels = setups.into_iter().map(|setup| Tunnel {
             mtu: setup.mtu,
+            clamp_mss: setup.clamp_mss,
             allowed_ips: setup.allowed_ips,
             peers: (0..setup.peers).map(|_| Peer::new()).collect(),
             ..Tunnel::default()

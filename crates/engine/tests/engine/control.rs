@@ -60,6 +60,7 @@ impl Wake for WakeCount {
 fn bare_engine(peers: usize, control: Waker) -> Engine<MemoryPorts> {
     let tunnel = TunnelSetup {
         mtu: MTU as u16,
+        clamp_mss: false,
         peers,
         allowed_ips: Default::default(),
     };

@@ -15,4 +15,4 @@ pub use pattern::pattern;
 pub use pipe::Pipe;
 pub use stream::{Stream, Tally};
 pub use tap::Tap;
-pub use tcp::transfer;
+pub use tcp::{connect, transfer};

@@ -27,7 +27,8 @@ pub fn transfer(from: &Host, to: &Host, more: impl FnMut(u64) -> bool) -> Result
     Ok(sent)
 }
 
-fn connect(from: &Host, to: &Host) -> Result<(TcpStream, TcpStream)> {
+/// The two ends of a new connection.
+pub fn connect(from: &Host, to: &Host) -> Result<(TcpStream, TcpStream)> {
     let listener = to
         .namespace
         .enter(|| Ok(TcpListener::bind((to.address, 0))?))?;

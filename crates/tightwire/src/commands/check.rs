@@ -45,6 +45,7 @@ struct Tunnel {
     fwmark: Option<u32>,
     leak_guard: bool,
     guard_prefixes: Vec<IpNet>,
+    clamp_mss: bool,
     peers: Vec<Peer>,
 }
 
@@ -77,6 +78,7 @@ impl From<config::Tunnel> for Tunnel {
             fwmark: tunnel.mark(),
             leak_guard: tunnel.leak_guard,
             guard_prefixes: tunnel.guard_prefixes,
+            clamp_mss: tunnel.clamp_mss,
             name: tunnel.name,
             address: tunnel.addresses,
             peers: tunnel.peers.into_iter().map(Peer::from).collect(),
@@ -143,7 +145,7 @@ impl Display for Tunnel {
         if !self.guard_prefixes.is_empty() {
             writeln!(f, "  guard prefixes: {}", list(&self.guard_prefixes))?;
         }
-        Ok(())
+        writeln!(f, "  clamp mss: {}", on_or_off(self.clamp_mss))
     }
 }
 

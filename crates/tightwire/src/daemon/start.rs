@@ -135,6 +135,7 @@ fn lane_setup(tunnel: &config::Tunnel, mtu: u16) -> TunnelSetup {
         peers.flat_map(|(peer, id)| peer.allowed_ips.iter().map(move |&net| (0, net, id)));
     TunnelSetup {
         mtu,
+        clamp_mss: tunnel.clamp_mss,
         peers: tunnel.peers.len(),
         allowed_ips: PrefixTable::from_ranked(prefixes),
     }

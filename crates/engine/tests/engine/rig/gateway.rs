@@ -329,6 +329,7 @@ fn tunnel_setup(side: usize, id: TunnelId) -> TunnelSetup {
     };
     TunnelSetup {
         mtu: MTU as u16,
+        clamp_mss: false,
         peers: 2,
         allowed_ips: Family::BOTH.into_iter().flat_map(prefixes).collect(),
     }
