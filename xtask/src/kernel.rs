@@ -38,8 +38,8 @@ impl Kernel {
         self.root.join("vmlinuz")
     }
 
-    pub fn is_at_least(&self, series: [u32; 2]) -> bool {
-        numbers(&self.release)[..] >= series[..]
+    pub fn is_newer_than(&self, series: [u32; 2]) -> bool {
+        numbers(&self.release)[..2] > series[..]
     }
 
     /// The files of these modules and of those that they need, in the order of loading.

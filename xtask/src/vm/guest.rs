@@ -3,15 +3,16 @@
 //! The guest starts from busybox, and gets its programs from this system's `/usr`. It can write
 //! only to its directory of results.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::path::Path;
+use std::process::{ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::hardware::Machine;
-use super::qemu;
+use super::cables;
+use super::machine::Machine;
+use super::qemu::{self, option};
+use super::shares::{self, Share};
 use crate::cache;
 use crate::command::{as_root, target_directory, workspace};
 use crate::initramfs::Initramfs;
@@ -39,12 +40,6 @@ pub enum Job {
     Shell,
 }
 
-struct Share {
-    host: PathBuf,
-    guest: PathBuf,
-    is_writable: bool,
-}
-
 pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     let kernel = Kernel::install(&machine.kernel)?;
     let qemu = qemu::install()?;
@@ -54,7 +49,7 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     let (console, initrd) = (directory.join("console.log"), directory.join("initrd"));
     File::create(&console)?;
 
-    let shares = shares(&kernel, &results)?;
+    let shares = shares::all(&kernel, &results)?;
     let files = Initramfs::new(directory.join("root"))?;
     files.write("job", &script(machine, &kernel, job))?;
     add_system(&files, &kernel, &shares)?;
@@ -69,35 +64,32 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     let status = as_root("timeout --foreground --kill-after=10")?
         .arg(format!("{minutes}m"))
         .args(["unshare", "--net", "sh", "-ec"])
-        .args([machine.wiring() + LAUNCH, std::process::id().to_string()])
+        .args([cables::wiring() + LAUNCH, std::process::id().to_string()])
         .args(qemu)
         .args(machine.qemu_arguments())
-        .args(shares.iter().zip(0..).flat_map(Share::qemu_arguments))
+        .args(shares.iter().flat_map(Share::qemu_arguments))
         .args(["-nodefaults", "-display", "none", "-no-reboot", "-chardev"])
         .arg(option("file,id=console,path=", &console))
         .args(["-chardev", &format!("stdio,id=terminal,signal={signals}")])
         .args(["-serial", "chardev:console", "-serial", "chardev:terminal"])
-        .args([
-            Path::new("-kernel"),
-            &kernel.image(),
-            Path::new("-initrd"),
-            &initrd,
-        ])
+        .args([Path::new("-kernel"), &kernel.image()])
+        .args([Path::new("-initrd"), &initrd])
         .args(["-append", &format!("{BOOT} tsc_early_khz={}", tsc_khz()?)])
         .stdin(input)
         .status()?;
 
-    let console = String::from_utf8_lossy(&fs::read(console)?).into_owned();
-    let number = |name| {
-        fs::read_to_string(results.join(name))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
-    };
-    let (exit_status, tainted): (Option<u32>, _) = (number("status"), number("tainted"));
+    let outcome = judge(status, minutes, &results, &console);
     fs::remove_dir_all(&directory)?;
-    let trouble = match (exit_status, tainted) {
+    outcome
+}
+
+/// Shows the console if the trouble is the guest's and not the job's.
+fn judge(status: ExitStatus, minutes: u32, results: &Path, console: &Path) -> Result<()> {
+    let number = |name| -> Option<u32> {
+        let text = fs::read_to_string(results.join(name)).ok()?;
+        text.trim().parse().ok()
+    };
+    let trouble = match (number("status"), number("tainted")) {
         _ if status.code().is_some_and(|code| TIMED_OUT.contains(&code)) => {
             format!("the guest was ended after {minutes} min; --minutes sets the limit")
         }
@@ -109,7 +101,8 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
         _ if status.success() => "the guest has crashed".into(),
         _ => format!("QEMU failed ({status})"),
     };
-    eprintln!("\n--- the guest's console\n{}", console.replace('\r', ""));
+    let console = String::from_utf8_lossy(&fs::read(console)?).replace('\r', "");
+    eprintln!("\n--- the guest's console\n{console}");
     bail!(trouble)
 }
 
@@ -123,59 +116,12 @@ impl std::fmt::Display for Failed {
     }
 }
 
-/// Test binaries know the paths of the gateway's binary and of their sample files.
-fn shares(kernel: &Kernel, results: &Path) -> Result<Vec<Share>> {
-    let share = |host: &Path, guest: &Path, is_writable| Share {
-        host: host.into(),
-        guest: guest.into(),
-        is_writable,
-    };
-    let in_place = |path: PathBuf| share(&path, &path, false);
-    Ok(vec![
-        in_place("/usr".into()),
-        in_place(workspace()),
-        in_place(target_directory()?),
-        share(&kernel.root, Path::new("/kernel"), false),
-        share(results, Path::new("/results"), true),
-    ])
-}
-
-impl Share {
-    fn qemu_arguments((share, number): (&Self, usize)) -> [OsString; 2] {
-        let readonly = if share.is_writable { "off" } else { "on" };
-        let settings = format!(
-            "local,mount_tag=share{number},security_model=none,multidevs=remap,\
-             readonly={readonly},path="
-        );
-        ["-virtfs".into(), option(&settings, &share.host)]
-    }
-
-    /// A line of `/mounts`.
-    fn mount((share, number): (&Self, usize)) -> String {
-        let options = if share.is_writable {
-            "rw"
-        } else {
-            "ro,cache=loose"
-        };
-        format!("share{number} {options} {}\n", share.guest.display())
-    }
-}
-
-/// QEMU reads a lone comma as the end of a value.
-fn option(settings: &str, path: &Path) -> OsString {
-    format!(
-        "{settings}{}",
-        path.display().to_string().replace(',', ",,")
-    )
-    .into()
-}
-
 fn add_system(files: &Initramfs, kernel: &Kernel, shares: &[Share]) -> Result<()> {
     files.write("init", include_str!("init.sh"))?;
     files.write("modprobe", MODPROBE)?;
     files.write("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
     files.write("etc/passwd", "root::0:0::/root:/bin/bash\n")?;
-    let mounts: String = shares.iter().zip(0..).map(Share::mount).collect();
+    let mounts: String = shares.iter().map(Share::mount).collect();
     files.write("mounts", &mounts)?;
     for name in ["bin", "sbin", "lib", "lib64"] {
         files.link(name, &format!("usr/{name}"))?;

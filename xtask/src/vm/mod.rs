@@ -1,9 +1,11 @@
 //! Runs tests in a QEMU guest, which has what a build machine lacks: NICs with zero-copy, kernel
 //! WireGuard, netem, and any kernel or CPU. It needs no KVM, and says nothing about speed.
 
+mod cables;
 mod guest;
-mod hardware;
+mod machine;
 mod qemu;
+mod shares;
 mod suites;
 
 use anyhow::{Result, ensure};
@@ -11,7 +13,7 @@ use clap::Args;
 
 pub use guest::Failed;
 use guest::{Job, quote};
-use hardware::Machine;
+use machine::Machine;
 pub use suites::Suite;
 
 use crate::command::cargo;
@@ -29,7 +31,7 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["minutes", "filter"])]
     shell: bool,
     /// End a guest that takes longer, and show its console
-    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     minutes: u32,
     /// Filters and options for the test binaries
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]

@@ -1,6 +1,7 @@
 //! Finds a QEMU that is new enough.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -29,4 +30,9 @@ pub fn install() -> Result<Vec<OsString>> {
         .into_iter()
         .flat_map(|path| ["-L".into(), path.into()]);
     Ok([program.into()].into_iter().chain(search).collect())
+}
+
+/// QEMU reads a lone comma as the end of a value.
+pub fn option(settings: &str, path: &Path) -> String {
+    settings.to_owned() + &path.to_string_lossy().replace(',', ",,")
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
-use super::hardware::Machine;
+use super::machine::Machine;
 use crate::test_binary::TestBinary;
 
 #[derive(Clone, Copy, ValueEnum)]

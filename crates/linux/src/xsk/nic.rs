@@ -181,12 +181,8 @@ impl Nic {
 fn watch_all(queues: &[Queue]) -> io::Result<OwnedFd> {
     let all = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     for queue in queues {
-        epoll::add(
-            &all,
-            queue,
-            epoll::EventData::new_u64(0),
-            epoll::EventFlags::IN,
-        )?;
+        let unused = epoll::EventData::new_u64(0);
+        epoll::add(&all, queue, unused, epoll::EventFlags::IN)?;
     }
     Ok(all)
 }

@@ -1,42 +1,11 @@
-//! The emulated machine: its CPUs, and NICs that are joined in pairs.
+//! The guest's NICs, which are joined in pairs.
 //!
 //! Each NIC is a tap in a namespace that holds nothing else, and a bridge joins two to a cable. The
 //! tests move a cable's ends into their own namespaces, as they would a veth's.
 
-use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
-use crate::kernel::{Kernel, NEWEST};
-
-#[derive(Args, Clone)]
-pub struct Machine {
-    /// A Linux series that Debian has, such as 6.1 or 6.12
-    #[arg(long, default_value = NEWEST, value_name = "SERIES")]
-    pub kernel: String,
-    /// The model of the gateway's NICs
-    #[arg(long, value_enum, default_value_t = Nic::Virtio)]
-    pub nic: Nic,
-    /// The model of the CPUs
-    #[arg(long, value_enum, default_value_t = Cpu::Avx2)]
-    pub cpu: Cpu,
-    /// The number of CPUs
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
-    pub cpus: u8,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Nic {
-    Virtio,
-    Igb,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Cpu {
-    /// Haswell: AVX2, and no AVX-512
-    Avx2,
-    /// Nehalem: no AVX
-    NoAvx,
-}
+use super::machine::Nic;
 
 /// What the gateway's end of a cable is. The other is always a plain virtio-net.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,8 +40,6 @@ done
 ";
 const SLOW_RATE: &str = "4mbit";
 const LARGEST_MTU: u32 = 9000;
-/// virtio-net has it from Linux 6.13, and igb from 6.14. Debian has neither of those two.
-const ZERO_COPY_SINCE: [u32; 2] = [6, 14];
 /// PCI slots below this are left to the chipset and the shared directories.
 const FIRST_SLOT: usize = 16;
 
@@ -99,72 +66,56 @@ fn cables() -> impl Iterator<Item = Cable> {
     })
 }
 
-impl Machine {
-    pub fn qemu_arguments(&self) -> Vec<String> {
-        // Without the features that TCG lacks, and would warn of.
-        let cpu = match self.cpu {
-            Cpu::Avx2 => "Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl",
-            Cpu::NoAvx => "Nehalem",
-        };
-        let cpus = self.cpus;
-        let mut line = format!("-accel tcg -machine q35 -m 2048 -cpu {cpu} -smp {cpus}");
-        for cable in cables() {
-            for end in [End::Port, End::Far] {
-                line += &format!(" -netdev {}", cable.tap(end));
-                line += &format!(" -device {}", cable.device(end, self.nic));
-            }
-        }
-        line.split(' ').map(String::from).collect()
-    }
+pub fn qemu_arguments(nic: Nic) -> String {
+    let ends = cables().flat_map(|cable| [(cable, End::Port), (cable, End::Far)]);
+    ends.map(|(cable, end)| {
+        format!(
+            " -netdev {} -device {}",
+            cable.tap(end),
+            cable.device(end, nic)
+        )
+    })
+    .collect()
+}
 
-    /// Shell commands that lay the cables, in a new network namespace.
-    pub fn wiring(&self) -> String {
-        let mut script = SILENCE.to_owned();
-        for cable in cables() {
-            let bridge = format!("cable{}", cable.number);
-            script += &format!("ip link add {bridge} up type bridge mcast_snooping 0\n");
-            for end in [End::Port, End::Far] {
-                let name = cable.name(end);
-                let queues = if cable.queues(end) > 1 {
-                    "multi_queue"
-                } else {
-                    ""
-                };
-                script += &format!("ip tuntap add {name} mode tap vnet_hdr {queues}\n");
-                script += &format!("ip link set {name} mtu {LARGEST_MTU} master {bridge} up\n");
-            }
-            if cable.kind == Kind::Slow {
-                let far = cable.name(End::Far);
-                let shaper = format!("tbf rate {SLOW_RATE} burst 10k limit 1m");
-                script += &format!("tc qdisc add dev {far} root {shaper}\n");
-            }
-        }
-        script
-    }
-
-    /// What the tests may use and should expect. `tightwire_testbed::Guest` reads it.
-    pub fn description(&self, kernel: &Kernel) -> Value {
-        let cable = |cable: Cable| {
-            let kind = match cable.kind {
-                Kind::Usual => "usual",
-                Kind::Virtio => "virtio",
-                Kind::CopyOnly => "copy-only",
-                Kind::NoIndirect => "no-indirect",
-                Kind::Slow => "slow",
+/// Shell commands that lay the cables, in a new network namespace.
+pub fn wiring() -> String {
+    let mut script = SILENCE.to_owned();
+    for cable in cables() {
+        let bridge = format!("cable{}", cable.number);
+        script += &format!("ip link add {bridge} up type bridge mcast_snooping 0\n");
+        for end in [End::Port, End::Far] {
+            let name = cable.name(end);
+            let queues = if cable.queues(end) > 1 {
+                "multi_queue"
+            } else {
+                ""
             };
-            let (port, far) = (cable.mac(End::Port), cable.mac(End::Far));
-            json!({"kind": kind, "queues": cable.queues, "port": port, "far": far})
-        };
-        json!({
-            "zero_copy": kernel.is_at_least(ZERO_COPY_SINCE),
-            "cipher": match self.cpu {
-                Cpu::Avx2 => "avx2",
-                Cpu::NoAvx => "portable",
-            },
-            "cpus": self.cpus,
-            "cables": cables().map(cable).collect::<Value>(),
-        })
+            script += &format!("ip tuntap add {name} mode tap vnet_hdr {queues}\n");
+            script += &format!("ip link set {name} mtu {LARGEST_MTU} master {bridge} up\n");
+        }
+        if cable.kind == Kind::Slow {
+            let far = cable.name(End::Far);
+            let shaper = format!("tbf rate {SLOW_RATE} burst 10k limit 1m");
+            script += &format!("tc qdisc add dev {far} root {shaper}\n");
+        }
     }
+    script
+}
+
+pub fn description() -> Value {
+    let describe = |cable: Cable| {
+        let kind = match cable.kind {
+            Kind::Usual => "usual",
+            Kind::Virtio => "virtio",
+            Kind::CopyOnly => "copy-only",
+            Kind::NoIndirect => "no-indirect",
+            Kind::Slow => "slow",
+        };
+        let (port, far) = (cable.mac(End::Port), cable.mac(End::Far));
+        json!({"kind": kind, "queues": cable.queues, "port": port, "far": far})
+    };
+    cables().map(describe).collect()
 }
 
 impl Cable {

@@ -1,0 +1,66 @@
+//! The emulated machine.
+
+use clap::{Args, ValueEnum};
+use serde_json::{Value, json};
+
+use super::cables;
+use crate::kernel::{Kernel, NEWEST};
+
+/// Of Debian's kernels, this is the last whose virtio-net and igb have no zero-copy.
+const LAST_WITHOUT_ZERO_COPY: [u32; 2] = [6, 12];
+
+#[derive(Args, Clone)]
+pub struct Machine {
+    /// A Linux series that Debian has, such as 6.1 or 6.12
+    #[arg(long, default_value = NEWEST, value_name = "SERIES")]
+    pub kernel: String,
+    /// The model of the gateway's NICs
+    #[arg(long, value_enum, default_value_t = Nic::Virtio)]
+    pub nic: Nic,
+    /// The model of the CPUs
+    #[arg(long, value_enum, default_value_t = Cpu::Avx2)]
+    pub cpu: Cpu,
+    /// The number of CPUs
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
+    pub cpus: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Nic {
+    Virtio,
+    Igb,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Cpu {
+    /// Haswell: AVX2, and no AVX-512
+    Avx2,
+    /// Nehalem: no AVX
+    NoAvx,
+}
+
+impl Machine {
+    pub fn qemu_arguments(&self) -> Vec<String> {
+        // Without the features that TCG lacks, and would warn of.
+        let cpu = match self.cpu {
+            Cpu::Avx2 => "Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl",
+            Cpu::NoAvx => "Nehalem",
+        };
+        let (cpus, nics) = (self.cpus, cables::qemu_arguments(self.nic));
+        let line = format!("-accel tcg -machine q35 -m 2048 -cpu {cpu} -smp {cpus}{nics}");
+        line.split(' ').map(String::from).collect()
+    }
+
+    /// What the tests may use and should expect. `tightwire_testbed::Guest` reads it.
+    pub fn description(&self, kernel: &Kernel) -> Value {
+        json!({
+            "zero_copy": kernel.is_newer_than(LAST_WITHOUT_ZERO_COPY),
+            "cipher": match self.cpu {
+                Cpu::Avx2 => "avx2",
+                Cpu::NoAvx => "portable",
+            },
+            "cpus": self.cpus,
+            "cables": cables::description(),
+        })
+    }
+}

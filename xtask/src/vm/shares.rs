@@ -1,0 +1,58 @@
+//! The directories that the guest gets from this machine.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::qemu::option;
+use crate::command::{target_directory, workspace};
+use crate::kernel::Kernel;
+
+pub struct Share {
+    tag: &'static str,
+    host: PathBuf,
+    guest: PathBuf,
+}
+
+/// The only one that the guest can write to.
+const RESULTS: &str = "results";
+
+/// Test binaries know the paths of the gateway's binary and of their sample files.
+pub fn all(kernel: &Kernel, results: &Path) -> Result<Vec<Share>> {
+    let in_place = |tag, path: PathBuf| Share {
+        tag,
+        host: path.clone(),
+        guest: path,
+    };
+    let under_tag = |tag, path: &Path| Share {
+        tag,
+        host: path.into(),
+        guest: Path::new("/").join(tag),
+    };
+    Ok(vec![
+        in_place("usr", "/usr".into()),
+        in_place("workspace", workspace()),
+        in_place("target", target_directory()?),
+        under_tag("kernel", &kernel.root),
+        under_tag(RESULTS, results),
+    ])
+}
+
+impl Share {
+    pub fn qemu_arguments(&self) -> [String; 2] {
+        let Self { tag, host, .. } = self;
+        let readonly = if *tag == RESULTS { "off" } else { "on" };
+        let settings = "security_model=none,multidevs=remap";
+        let settings = format!("local,mount_tag={tag},{settings},readonly={readonly},path=");
+        ["-virtfs".into(), option(&settings, host)]
+    }
+
+    /// Its line of `/mounts`.
+    pub fn mount(&self) -> String {
+        let options = match self.tag {
+            RESULTS => "rw",
+            _ => "ro,cache=loose",
+        };
+        format!("{} {options} {}\n", self.tag, self.guest.display())
+    }
+}
