@@ -198,7 +198,9 @@ impl Network {
             .run(binary(), ["up", file.to_str().unwrap()])
             .unwrap();
         assert_eq!(refusal.status.code(), Some(1), "{refusal:?}");
-        assert_eq!(snapshot(namespace), before);
+        // Attaching and detaching cost some NICs their carrier for a moment.
+        let is_as_before = || Ok((snapshot(namespace) == before).then_some(()));
+        wait_for("the host to be as it was", is_as_before).unwrap();
         assert!(!name.control_socket().exists());
         refusal.stderr
     }

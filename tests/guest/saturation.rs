@@ -1,5 +1,6 @@
 //! Rings that only a real driver can fill or empty.
 
+use std::fs;
 use std::time::Duration;
 
 use tightwire_testbed::network::{Family, LAN, Nic};
@@ -23,6 +24,8 @@ fn set_lan_ring(network: &Network, descriptors: u32) {
 fn assert_recovers_from_largest_ring(network: &Network, gateway: &Gateway) {
     get_through(&network.outbound(Family::V4));
     set_lan_ring(network, Nic::RING);
+    // The kernel keeps the frames of the old ring, and uses them up before any others.
+    burst(network, b"one of many");
     assert_recovers(network, gateway);
 }
 
@@ -43,6 +46,14 @@ fn the_largest_nic_ring_never_empties_the_fill_ring() {
 /// The frames were counted for the ring that the NIC had at the start.
 #[test]
 fn the_gateway_recovers_from_an_empty_fill_ring() {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let series = release
+        .split('.')
+        .map_while(|number| number.parse::<u32>().ok());
+    assert!(
+        !guest().zero_copy || series.ge([7, 3]),
+        "this needs Linux 7.3: an older virtio_net may corrupt memory when a bound ring grows"
+    );
     let (network, mut gateway) = Setup::FAST.connect();
     set_lan_ring(&network, u32::MAX);
 

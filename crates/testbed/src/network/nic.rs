@@ -83,10 +83,21 @@ impl Cabling for Nic {
         // A driver starts with no more queues than there are CPUs.
         links[1].set_channels(self.queues())?;
         links[1].set_receive_ring(Self::RING)?;
+        if self.queues() > 1 {
+            spread_udp_by_port(&links[1])?;
+        }
         links.iter().try_for_each(Link::set_up)?;
         links.iter().try_for_each(Link::wait_until_usable)?;
         Ok(links)
     }
+}
+
+/// igb would look at the addresses alone. virtio-net refuses, but its tap looks at ports anyway.
+fn spread_udp_by_port(link: &Link) -> Result<()> {
+    ["udp4", "udp6"].into_iter().try_for_each(|flow| {
+        let arguments = ["-N", &link.name, "rx-flow-hash", flow, "sdfn"];
+        link.namespace.run("ethtool", arguments).map(drop)
+    })
 }
 
 /// Moves the ends of a free cable into their namespaces. When those go, Linux brings the NICs back
