@@ -104,10 +104,21 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
 
 #[test]
 fn guards_and_rules_that_another_program_deletes_return_to_their_places() {
+    // Ours go just before this rule of the host's, so the second puts one at priority 0.
+    [30_000, 2]
+        .into_iter()
+        .for_each(assert_guards_and_rules_return);
+}
+
+fn assert_guards_and_rules_return(first_priority: u32) {
     let mut network = Setup::FAST.network();
     let everything = ["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse::<IpNet>().unwrap());
     network.ours.peers[0].allowed_ips.extend(everything);
     let namespace = &network.near.gateway;
+    ip(
+        namespace,
+        &format!("rule add priority {first_priority} to 192.0.2.98 lookup main"),
+    );
     let untouched = snapshot(namespace);
     let mut gateway = network.start();
     // A rule that came back without its priority would go before this one.

@@ -35,7 +35,7 @@ pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Re
         if prefix.prefix_len() == 0 {
             return Err(Error::new(
                 format!("a guard for {prefix} would lose against any default route"),
-                "list its two halves instead, and give each endpoint a route of its own",
+                "guard and route its two halves instead, and give each endpoint a route of its own",
             )
             .at(place));
         }

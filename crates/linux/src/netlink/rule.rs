@@ -40,7 +40,8 @@ impl Rule {
         let any = unspecified(header.family)?;
         let mut rule = Self {
             ipv4: any.is_ipv4(),
-            priority: None,
+            // Linux leaves out this one.
+            priority: Some(0),
             selector: Selector::All,
             table: Some(header.table.into()),
             suppress_prefix_len: None,
@@ -103,8 +104,10 @@ impl Netlink {
         })
     }
 
+    /// One with a priority is refused if it is there already.
     pub(crate) fn add_rule(&mut self, rule: &Rule) -> io::Result<()> {
-        self.request(NewRule(rule.message()), NLM_F_CREATE | NLM_F_EXCL)
+        let once = rule.priority.map_or(0, |_| NLM_F_EXCL);
+        self.request(NewRule(rule.message()), NLM_F_CREATE | once)
             .map(drop)
     }
 

@@ -30,6 +30,14 @@ pub fn installed(netlink: &mut Netlink, plan: &Plan) -> Result<Vec<Rule>, Error>
     let wanted: Vec<_> = pairs(plan).flatten().collect();
     let mut rules = list_with_priorities(netlink)?;
     rules.retain(|rule| wanted.contains(&unranked(rule)));
+    let is_there = |wanted: &Rule| rules.iter().any(|rule| unranked(rule) == *wanted);
+    if !wanted.iter().all(is_there) {
+        let cause = format_args!(
+            "another program has deleted a routing rule of {}",
+            plan.name
+        );
+        return Err(Error::new(cause, "start again once the network is set up"));
+    }
     Ok(rules)
 }
 

@@ -32,8 +32,10 @@ pub struct Router {
     next_tick: Instant,
     /// How often an endpoint was found to be routed into its own tunnel.
     loops: u64,
-    /// How often a guard or rule was found missing.
-    breaches: u64,
+    /// How often a missing guard or rule was put back.
+    repairs: u64,
+    /// How often in a row that has failed.
+    failed_repairs: u64,
 }
 
 impl Router {
@@ -55,7 +57,8 @@ impl Router {
             next_rebuild: Instant::default(),
             next_tick: clock::now() + TICK,
             loops: 0,
-            breaches: 0,
+            repairs: 0,
+            failed_repairs: 0,
         })
     }
 
@@ -139,21 +142,28 @@ impl Router {
         Ok(())
     }
 
+    /// It warns ever more rarely, so that a program that keeps deleting them cannot fill the log.
     fn restore_defences(&mut self, tunnels: &[Tunnel]) {
+        let mut failure = None;
         for Tunnel { name, defences, .. } in tunnels {
-            let news = match defences.restore(self.mirror.view()) {
-                Ok(false) => continue,
-                Ok(true) => "a leak guard or routing rule was deleted, and is back; if that was \
-                             systemd-networkd, set ManageForeignRoutes=no and \
+            match defences.restore(self.mirror.view()) {
+                Ok(false) => {}
+                Ok(true) => {
+                    self.repairs += 1;
+                    if self.repairs.is_power_of_two() {
+                        tracing::warn!(
+                            "{name}: a leak guard or routing rule was deleted, and is back; if that \
+                             was systemd-networkd, set ManageForeignRoutes=no and \
                              ManageForeignRoutingPolicyRules=no"
-                    .into(),
-                Err(error) => error.to_line(),
-            };
-            self.breaches += 1;
-            // Ever rarer, so that a program that keeps deleting them cannot fill the log.
-            if self.breaches.is_power_of_two() {
-                tracing::warn!("{name}: {news}");
+                        );
+                    }
+                }
+                Err(error) => failure = Some((name, error)),
             }
+        }
+        self.failed_repairs = failure.as_ref().map_or(0, |_| self.failed_repairs + 1);
+        if let Some((name, error)) = failure.filter(|_| self.failed_repairs.is_power_of_two()) {
+            tracing::warn!("{name}: {}", error.to_line());
         }
     }
 
@@ -211,6 +221,9 @@ impl Router {
     }
 
     fn tick(&mut self, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+        if self.failed_repairs > 0 {
+            self.restore_defences(tunnels);
+        }
         let exits = self.fast_path.follow_ports(self.mirror.view());
         if exits != self.exits || self.forwarding() != self.next_hops.forwarding {
             self.exits = exits;
