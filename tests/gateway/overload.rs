@@ -47,11 +47,14 @@ fn datagrams_that_overflow_the_socket_are_counted() {
 
 #[test]
 fn frames_that_the_link_drops_are_counted_and_hold_up_no_others() {
-    let (network, gateway) = Setup::FAST.on(Nic::Veth(Veth::WIRE)).connect();
+    let (network, mut gateway) = Setup::FAST.on(Nic::Veth(Veth::WIRE)).connect();
     let far_end = network.router.link(&network.near).unwrap();
     far_end.set_mtu(1280).unwrap();
     let pipe = network.outbound(Family::V4);
-    (0..5).for_each(|_| pipe.send(&[0; 1350]).unwrap());
+    // So that they reach the transmit ring together.
+    while_frozen(&mut gateway, |_| {
+        (0..5).for_each(|_| pipe.send(&[0; 1350]).unwrap());
+    });
     pipe.carry(b"short enough").unwrap();
     assert_eq!(gateway.status().unwrap().port(WAN).unwrap().tx_drops, 5);
 }

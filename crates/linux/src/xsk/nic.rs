@@ -25,11 +25,15 @@ use crate::xdp::{Kind, Tag};
 /// these bounds. So a busy link is kept full, and one that is down costs nothing.
 const FIRST_RETRY: Duration = Duration::from_micros(50);
 const SLOWEST_RETRY: Duration = Duration::from_millis(200);
+/// Linux 6.1 and 6.12 copy 32 frames a call, and show none as taken until they have sent all that
+/// they saw. That looks like a busy driver, so this many calls are made on trust: more than a batch.
+const BLIND_CALLS: usize = BATCH / 32 + 1;
 
 /// A port with a socket on each of its receive queues. Only the first transmits, which keeps the
 /// packets' order.
 pub struct Nic {
     queues: Vec<Queue>,
+    mode: Mode,
     /// Stands in for zero-copy sockets: `poll` on one of those has its NIC raise an interrupt.
     /// Copy mode goes without, since each packet would cost a call into it.
     epoll: Option<OwnedFd>,
@@ -55,6 +59,7 @@ impl Nic {
         let epoll = (mode == Mode::ZeroCopy).then(|| watch_all(&queues));
         Ok(Self {
             queues,
+            mode,
             epoll: epoll.transpose()?,
             virtual_nic,
             first_queue: 0,
@@ -148,13 +153,17 @@ impl Nic {
             self.unsent = true;
         }
         let mut free = queue.rings.tx.nb_free_exact();
+        let mut blind_calls = 0;
         // In copy mode a call sends only so many frames, and stops at one that the link drops.
         while self.unsent && queue.rings.tx.needs_wakeup() {
             // What a port that is gone refuses stays in the ring, like what a busy one does.
             let outcome = rustix::net::send(&queue, &[], SendFlags::DONTWAIT);
             let before = std::mem::replace(&mut free, queue.rings.tx.nb_free_exact());
-            self.dropped += u64::from(free > before && outcome == Err(Errno::BUSY));
-            if free == before || free as usize == TX_RING {
+            let has_dropped = self.mode == Mode::Copy && outcome == Err(Errno::BUSY);
+            self.dropped += u64::from(has_dropped);
+            blind_calls += usize::from(free == before && !has_dropped);
+            let may_have_sent = outcome == Err(Errno::AGAIN) && blind_calls < BLIND_CALLS;
+            if free as usize == TX_RING || !(free > before || has_dropped || may_have_sent) {
                 break;
             }
         }
