@@ -80,7 +80,7 @@ pub fn run(profile: &str, filter: &[String]) -> Result<()> {
     let run = cache::fresh_directory(cache::root()?.join("avx512"))?;
     make_boot_image(&run, initramfs(&run, &tests.path, filter)?)?;
 
-    eprintln!("Emulating, for about a minute. Logs: {}", run.display());
+    eprintln!("Emulating, for about two minutes. Logs: {}", run.display());
     let output = emulate(&run)?;
     print!("{output}");
     check(&output)

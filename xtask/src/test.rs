@@ -22,7 +22,7 @@ const ASYNC_RUNTIMES: &[&str] = &[
     "tokio",
 ];
 
-/// Three times what the quick suite takes.
+/// Far more than the quick suite takes.
 const GUEST_MINUTES: u32 = 9;
 
 pub fn run(filter: &[String]) -> Result<()> {

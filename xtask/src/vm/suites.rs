@@ -8,7 +8,7 @@ use crate::test_binary::TestBinary;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
-    /// What `cargo xtask test` includes: zero-copy and kernel WireGuard, in about three minutes
+    /// What `cargo xtask test` includes: zero-copy and kernel WireGuard, in about two minutes
     Quick,
     /// Every test, and then other NICs, kernels and CPUs, in about an hour
     Full,
