@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use tightwire_testbed::network::Family;
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::{Gateway, wait_for};
+use tightwire_testbed::wait_for;
 
 use crate::rig::{Network, Setup, ip, snapshot};
 
@@ -93,7 +93,7 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
         assert_tight("during and after SIGTERM");
 
         // Without the guard all of them leak, so the watch is not blind.
-        down(&gateway, &network);
+        network.down(&network.ours);
         watch.send();
         // The router's ICMP errors quote the secret too.
         let leaked = watch.leaked(&network);
@@ -140,7 +140,7 @@ fn assert_guards_and_rules_return(first_priority: u32) {
     assert!(gateway.process().log().contains("was deleted, and is back"));
     network.greet();
 
-    down(&gateway, &network);
+    network.down(&network.ours);
     ip(namespace, &format!("rule delete {exception}"));
     assert_eq!(snapshot(namespace), untouched);
 }
@@ -197,14 +197,9 @@ fn guard_prefixes_hold_what_others_route_into_the_tunnel() {
     assert_tight("after the route is withdrawn");
     gateway.kill().unwrap();
     assert_tight("after SIGKILL");
-    down(&gateway, &network);
+    network.down(&network.ours);
     watch.send();
     assert_ne!(watch.leaked(&network).len(), 0);
-}
-
-fn down(gateway: &Gateway, network: &Network) {
-    let down = gateway.command(&["down", network.ours.name.as_str()]);
-    down.unwrap().success().unwrap();
 }
 
 /// The kernel marks a device's routes up to a second after its process has gone.

@@ -20,10 +20,6 @@ fn has_xdp(network: &Network) -> [bool; 2] {
     })
 }
 
-fn down(gateway: &Gateway, name: &str) {
-    gateway.command(&["down", name]).unwrap().success().unwrap();
-}
-
 /// A working gateway, and the state of its namespace before it started.
 fn connect_after_snapshot(setup: Setup) -> (Network, Gateway, String) {
     let network = setup.network();
@@ -98,7 +94,7 @@ fn start_after_sigkill_works_at_once_every_time() {
     }
 
     // Nothing has piled up that one `down` would miss.
-    down(&gateway, network.ours.name.as_str());
+    network.down(&network.ours);
     gateway.process().finish().unwrap().success().unwrap();
     assert_nothing_is_left(&network, &before);
 }
@@ -121,7 +117,7 @@ fn down_removes_what_a_stopped_gateway_left() {
     let (network, mut gateway, before) = connect_after_snapshot(Setup::FAST);
     gateway.terminate().unwrap().success().unwrap();
     assert_ne!(snapshot(&network.near.gateway), before);
-    down(&gateway, network.ours.name.as_str());
+    network.down(&network.ours);
     assert_nothing_is_left(&network, &before);
 }
 
@@ -129,7 +125,7 @@ fn down_removes_what_a_stopped_gateway_left() {
 fn down_removes_what_a_killed_gateway_left() {
     let (network, mut gateway, before) = connect_after_snapshot(Setup::FAST);
     gateway.kill().unwrap();
-    down(&gateway, network.ours.name.as_str());
+    network.down(&network.ours);
     // The kernel may let go of the dead process's programs a moment later.
     wait_for("XDP to go", || {
         Ok((has_xdp(&network) == [false; 2]).then_some(()))
@@ -147,7 +143,7 @@ fn down_of_one_tunnel_leaves_the_other_running() {
     let mut gateway = network.start_with(&[network.ours.clone(), second.clone()]);
     network.warm_up(&gateway);
 
-    down(&gateway, network.ours.name.as_str());
+    network.down(&network.ours);
     assert!(gateway.status().is_err());
     assert!(namespace.link(network.ours.name.as_str()).is_err());
     let routes =
@@ -163,7 +159,7 @@ fn down_of_one_tunnel_leaves_the_other_running() {
     });
     assert_eq!(closed.receive(Duration::from_millis(100)).unwrap(), None);
 
-    down(&gateway, second.name.as_str());
+    network.down(&second);
     gateway.process().finish().unwrap().success().unwrap();
     assert_nothing_is_left(&network, &before);
 }

@@ -23,7 +23,7 @@ const FEWEST_RECEIVING: usize = 2048 - 64;
 pub fn while_frozen(gateway: &mut Gateway, traffic: impl FnOnce(&Gateway)) {
     gateway.process().signal(Signal::STOP).unwrap();
     wait_for("every thread to stop", || {
-        let all = threads(gateway);
+        let all = threads(gateway.id());
         Ok(all.iter().all(|it| it.contains("(stopped)")).then_some(()))
     })
     .unwrap();

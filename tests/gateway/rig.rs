@@ -205,6 +205,27 @@ impl Network {
         refusal.stderr
     }
 
+    /// Runs `tightwire down` in the near gateway's namespace.
+    pub fn down(&self, tunnel: &Tunnel) {
+        let down = self
+            .near
+            .gateway
+            .run(binary(), ["down", tunnel.name.as_str()]);
+        down.unwrap().success().unwrap();
+    }
+
+    /// Sets the LAN port `"down"` or `"up"`. It keeps its addresses.
+    pub fn set_lan(&self, state: &str) {
+        let namespace = &self.near.gateway;
+        let keep_addresses = format!("ipv6/conf/{LAN}/keep_addr_on_down");
+        namespace.sysctl(&keep_addresses, "1").unwrap();
+        ip(namespace, &format!("link set {LAN} {state}"));
+        if state == "up" {
+            namespace.link(LAN).unwrap().wait_until_usable().unwrap();
+            self.near.host_link.wait_until_usable().unwrap();
+        }
+    }
+
     /// The near and the far host.
     pub fn hosts(&self, family: Family) -> (Host, Host) {
         (self.near.host(family), self.far.host(family))
@@ -293,9 +314,9 @@ pub fn wait_for_status(
     wait_for(what, || Ok(Some(gateway.status()?).filter(&is_ready))).unwrap()
 }
 
-/// The `status` file of each of the gateway's threads.
-pub fn threads(gateway: &Gateway) -> Vec<String> {
-    let threads = fs::read_dir(format!("/proc/{}/task", gateway.id())).unwrap();
+/// The `status` file of each of a process's threads.
+pub fn threads(process: u32) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap();
     let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).ok();
     threads.flatten().filter_map(status).collect()
 }

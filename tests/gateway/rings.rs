@@ -7,7 +7,7 @@ use tightwire_testbed::network::{Family, LAN, WAN};
 use tightwire_testbed::{Gateway, wait_for};
 
 use crate::pressure::{assert_recovers, during_flood, socket_counter, while_frozen};
-use crate::rig::{Network, Setup, heavy, ip, threads, wait_for_status};
+use crate::rig::{Network, Setup, heavy, threads, wait_for_status};
 
 /// The flood may crowd out a request on the wire, so this asks until three are answered.
 fn assert_host_answers_ping(network: &Network, port: &str) {
@@ -23,7 +23,7 @@ fn assert_host_answers_ping(network: &Network, port: &str) {
 
 fn wait_until_asleep(gateway: &Gateway) {
     wait_for("every thread to sleep", || {
-        let all = threads(gateway);
+        let all = threads(gateway.id());
         Ok(all.iter().all(|it| it.contains("(sleeping)")).then_some(()))
     })
     .unwrap();
@@ -100,17 +100,6 @@ fn the_gateway_stops_and_restarts_under_a_flood() {
     assert_recovers(&network, &gateway);
 }
 
-fn set_lan(network: &Network, state: &str) {
-    let namespace = &network.near.gateway;
-    let keep_addresses = format!("ipv6/conf/{LAN}/keep_addr_on_down");
-    namespace.sysctl(&keep_addresses, "1").unwrap();
-    ip(namespace, &format!("link set {LAN} {state}"));
-    if state == "up" {
-        namespace.link(LAN).unwrap().wait_until_usable().unwrap();
-        network.near.host_link.wait_until_usable().unwrap();
-    }
-}
-
 #[test]
 fn a_port_that_goes_down_under_traffic_loses_no_frames() {
     let _turn = heavy();
@@ -118,14 +107,14 @@ fn a_port_that_goes_down_under_traffic_loses_no_frames() {
     let (outbound, inbound) = (network.outbound(Family::V4), network.inbound(Family::V4));
     for _ in 0..3 {
         thread::scope(|scope| {
-            let going_down = scope.spawn(|| set_lan(&network, "down"));
+            let going_down = scope.spawn(|| network.set_lan("down"));
             while !going_down.is_finished() {
                 // The near host may have lost its carrier.
                 let _ = outbound.send(b"under way");
                 inbound.send(b"under way").unwrap();
             }
         });
-        set_lan(&network, "up");
+        network.set_lan("up");
     }
     assert_recovers(&network, &gateway);
 }
@@ -133,9 +122,9 @@ fn a_port_that_goes_down_under_traffic_loses_no_frames() {
 #[test]
 fn a_port_that_is_down_at_the_start_gets_its_best_path() {
     let network = Setup::FAST.network();
-    set_lan(&network, "down");
+    network.set_lan("down");
     let gateway = network.start();
-    set_lan(&network, "up");
+    network.set_lan("up");
     network.setup.assert_paths(&gateway);
     assert_recovers(&network, &gateway);
 }

@@ -1,19 +1,13 @@
 //! What settings and flags do to the host and to the process.
 
-use std::fs;
 use std::net::UdpSocket;
 use std::process::Command;
 
 use tightwire_testbed::network::{Family, LAN, Namespace, Nic, WAN};
-use tightwire_testbed::{Dataplane, Gateway, Packets, Tunnel, TunnelName, machine, wait_for};
+use tightwire_testbed::{Dataplane, Gateway, Packets, Tunnel, machine, wait_for};
 
-use crate::rig::{Setup, binary, ip, snapshot, wait_for_status};
+use crate::rig::{Setup, binary, ip, snapshot, threads, wait_for_status};
 use crate::traffic::{assert_fast, counted, exchange};
-
-fn down(namespace: &Namespace, name: &TunnelName) {
-    let command = namespace.run(binary(), ["down", name.as_str()]);
-    command.unwrap().success().unwrap();
-}
 
 #[test]
 fn a_full_tunnel_takes_everything_but_its_own_packets() {
@@ -42,7 +36,7 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
         gateway.kill().unwrap();
         gateway.restart().unwrap();
         network.greet();
-        down(namespace, &network.ours.name);
+        network.down(&network.ours);
         gateway.process().finish().unwrap().success().unwrap();
         assert_eq!(snapshot(namespace), before);
     }
@@ -188,10 +182,8 @@ fn flags_replace_the_files_dataplane() {
     for line in ["threading: single", &ports[0], &ports[1]] {
         assert!(shown.contains(line), "{shown}");
     }
-    let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
-    let mut states =
-        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok());
-    let lane = states
+    let lane = threads(process.id())
+        .into_iter()
         .find(|state| state.starts_with("Name:\tlane\n"))
         .unwrap();
     assert!(
@@ -300,6 +292,6 @@ fn deleting_the_device_stops_the_gateway_and_keeps_the_guard() {
     assert!(end.stderr.contains("has been deleted"), "{end:?}");
     let guard = format!("unreachable {}", network.far.lan_address(Family::V4, 0));
     assert!(ip(namespace, "route").contains(&guard));
-    down(namespace, &network.ours.name);
+    network.down(&network.ours);
     assert!(!ip(namespace, "route").contains(&guard));
 }

@@ -4,7 +4,7 @@ use tightwire_testbed::network::{Family, LAN, Link, Nic, WAN};
 use tightwire_testbed::{Gateway, wait_for};
 
 use crate::guest;
-use crate::rig::{Network, Setup, ip};
+use crate::rig::{Network, Setup};
 use crate::traffic::{assert_fast_exchange, assert_ping, exchange};
 
 fn set_lan_mtu(network: &Network, mtu: u32) {
@@ -143,13 +143,10 @@ fn virtio_without_transmit_napi_copies() {
     }
     fn set_tx_frames(network: &Network, frames: &str) {
         let namespace = &network.near.gateway;
-        let keep_addresses = format!("ipv6/conf/{LAN}/keep_addr_on_down");
-        namespace.sysctl(&keep_addresses, "1").unwrap();
-        ip(namespace, &format!("link set {LAN} down"));
+        network.set_lan("down");
         let change = namespace.run("ethtool", ["-C", LAN, "tx-frames", frames]);
         change.unwrap().success().unwrap();
-        ip(namespace, &format!("link set {LAN} up"));
-        namespace.link(LAN).unwrap().wait_until_usable().unwrap();
+        network.set_lan("up");
     }
 
     let setup = Setup {

@@ -44,7 +44,10 @@ fn a_pipeline_on_every_spare_cpu_keeps_order_and_loses_nothing() {
             let count = rest.lines().next()?.parse().ok();
             count.filter(|_| status.starts_with("Name:\tcrypto-"))
         };
-        threads(&gateway).into_iter().filter_map(count).collect()
+        threads(gateway.id())
+            .into_iter()
+            .filter_map(count)
+            .collect()
     };
     let (before, earlier) = (gateway.status().unwrap(), sleeps());
     // One flow each way shows any overtaking, and the window keeps several batches under way.

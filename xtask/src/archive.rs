@@ -1,5 +1,5 @@
-//! Packages of other Debian releases and architectures, unpacked into the cache. The system's apt settings and
-//! packages stay as they are.
+//! Packages of other Debian releases and architectures, unpacked into the cache. The system's
+//! apt settings and packages stay as they are.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
