@@ -20,6 +20,8 @@ pub struct Dataplane {
     pub ports: &'static [&'static str],
     pub threading: &'static str,
     pub xdp: &'static str,
+    /// Further lines.
+    pub options: &'static [&'static str],
 }
 
 impl Dataplane {
@@ -28,6 +30,7 @@ impl Dataplane {
         ports: &[LAN, WAN],
         threading: "auto",
         xdp: "auto",
+        options: &[],
     };
     /// A site's two ports in copy mode, or else no start.
     pub const COPY: Self = Self {
@@ -45,9 +48,12 @@ impl Dataplane {
             ports,
             threading,
             xdp,
+            options,
         } = self;
-        let ports = toml_list(ports);
-        format!("[dataplane]\nports = {ports}\nthreading = \"{threading}\"\nxdp = \"{xdp}\"\n")
+        let (ports, options) = (toml_list(ports), options.join("\n"));
+        format!(
+            "[dataplane]\nports = {ports}\nthreading = \"{threading}\"\nxdp = \"{xdp}\"\n{options}\n"
+        )
     }
 }
 
