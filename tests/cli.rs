@@ -133,6 +133,32 @@ fn check_prints_the_promised_json() {
 }
 
 #[test]
+fn check_prints_what_skips_the_firewall() {
+    for (setting, firewall, prefixes, line) in [
+        ("", "respect", json!([]), "firewall: respect\n"),
+        (
+            r#"firewall = "bypass""#,
+            "bypass",
+            json!([]),
+            "firewall: bypass\n",
+        ),
+        (
+            r#"bypass_prefixes = ["10.0.0.0/8"]"#,
+            "respect",
+            json!(["10.0.0.0/8"]),
+            "bypass prefixes: 10.0.0.0/8\n",
+        ),
+    ] {
+        let text = format!("{}[dataplane]\n{setting}", configuration());
+        let printed: Value = serde_json::from_str(&check(&text, &["--json"]).stdout).unwrap();
+        assert_eq!(printed["dataplane"]["firewall"], firewall);
+        assert_eq!(printed["dataplane"]["bypass_prefixes"], prefixes);
+        let outcome = check(&text, &[]);
+        assert!(outcome.stdout.contains(line), "{outcome:?}");
+    }
+}
+
+#[test]
 fn check_prints_a_name_as_text() {
     let outcome = check(&configuration(), &[]);
     assert_eq!(outcome.code, 0, "{outcome:?}");

@@ -53,4 +53,5 @@ pub(crate) struct DataplaneDraft<'a> {
     pub(crate) cpus: Option<Placed<'a, Vec<usize>>>,
     pub(crate) xdp: Option<Placed<'a, XdpMode>>,
     pub(crate) bypass_firewall: bool,
+    pub(crate) bypass_prefixes: List<'a, IpNet>,
 }

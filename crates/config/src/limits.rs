@@ -12,6 +12,8 @@ pub const TUNNELS: usize = 64;
 pub const FILES: usize = TUNNELS + 1;
 /// Accelerated ports in one process.
 pub const PORTS: usize = 64;
+/// Entries of `bypass_prefixes`.
+pub const BYPASS_PREFIXES: usize = 4096;
 /// Peers of one tunnel, as in the kernel's WireGuard.
 pub const PEERS: usize = 1 << 20;
 /// Characters in a peer's name.

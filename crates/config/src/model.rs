@@ -95,8 +95,11 @@ pub struct Dataplane {
     /// Never empty, and at least two under [`Threading::Pipeline`].
     pub cpus: Option<Vec<usize>>,
     pub xdp: XdpMode,
-    /// The user has acknowledged that the fast path skips netfilter and qdiscs.
+    /// All traffic may take the fast path, although it skips netfilter and qdiscs there.
     pub bypass_firewall: bool,
+    /// So may a packet whose source and destination are both in these. Without host bits, each
+    /// once.
+    pub bypass_prefixes: Vec<IpNet>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -42,11 +42,6 @@ pub(crate) const KEYS: &[Key] = &[
         instead: "set the servers with `resolvectl dns` or resolvconf once the tunnel is up",
     },
     Key {
-        name: "bypass_prefixes",
-        neutral: Neutral::EmptyList,
-        instead: "leave the NICs whose traffic the firewall must see out of `ports`",
-    },
-    Key {
         name: "save_config",
         neutral: Neutral::False,
         instead: "make changes in this file",
@@ -64,11 +59,6 @@ const VALUES: &[(&str, &[&str], &str)] = &[
         "threading",
         &["inline", "rss"],
         r#"use "auto", "single" or "pipeline""#,
-    ),
-    (
-        "firewall",
-        &["respect"],
-        r#"the fast path skips netfilter and qdiscs: accept that with firewall = "bypass", or remove `firewall` and `ports` to keep all traffic on the kernel path"#,
     ),
 ];
 

@@ -166,10 +166,10 @@ pub(crate) fn xdp_mode(text: &str) -> Result<XdpMode, Error> {
 
 /// Whether the firewall is bypassed.
 pub(crate) fn firewall(text: &str) -> Result<bool, Error> {
-    unsupported::check_value("firewall", text)?;
     match text {
+        "respect" => Ok(false),
         "bypass" => Ok(true),
-        _ => Err(unknown_value(text, r#""bypass", or remove the key"#)),
+        _ => Err(unknown_value(text, r#""respect" or "bypass""#)),
     }
 }
 

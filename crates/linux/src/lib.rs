@@ -9,6 +9,7 @@ mod driver;
 mod error;
 mod ethtool;
 mod fast_path;
+pub mod firewall;
 mod lane_ports;
 pub mod netlink;
 mod patience;

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use ipnet::IpNet;
+
 use crate::draft::{DataplaneDraft, List, Placed};
 use crate::echo::quoted;
 use crate::error::Warnings;
@@ -31,6 +33,7 @@ pub(super) fn finish(
         .at(xdp.place));
     }
     Ok(Dataplane {
+        bypass_prefixes: bypass_prefixes(&draft, warnings)?,
         ports: draft.ports.into_iter().map(|port| port.value).collect(),
         threading: draft.threading,
         cpus: draft.cpus.map(|cpus| cpus.value),
@@ -81,6 +84,34 @@ fn check_ports(ports: &List<'_, String>, tunnels: &[Tunnel]) -> Result<(), Error
         }
     }
     Ok(())
+}
+
+/// Each prefix once, without host bits.
+fn bypass_prefixes(
+    draft: &DataplaneDraft<'_>,
+    warnings: &mut Warnings,
+) -> Result<Vec<IpNet>, Error> {
+    let written = &draft.bypass_prefixes;
+    if let Some(extra) = written.get(limits::BYPASS_PREFIXES) {
+        let limit = limits::BYPASS_PREFIXES;
+        let cause = format!("`bypass_prefixes` holds at most {limit} prefixes");
+        return Err(Error::new(cause, "merge them into wider ones").at(extra.place));
+    }
+    if let Some(first) = written.first().filter(|_| draft.bypass_firewall) {
+        warnings.add(|| {
+            Error::new(
+                r#"`bypass_prefixes` has no effect with firewall = "bypass""#,
+                "remove `firewall`, so that only these prefixes skip the firewall",
+            )
+            .at(first.place)
+        });
+    }
+    let mut seen = HashSet::new();
+    Ok(written
+        .iter()
+        .map(|&prefix| super::without_host_bits(prefix, warnings))
+        .filter(|&prefix| seen.insert(prefix))
+        .collect())
 }
 
 fn check_cpus(cpus: &[usize], threading: Threading) -> Result<(), Error> {

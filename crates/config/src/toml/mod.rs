@@ -152,6 +152,7 @@ fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneD
         bypass_firewall: section
             .value("firewall", |mode| mode.parse(value::firewall))?
             .unwrap_or(false),
+        bypass_prefixes: section.list("bypass_prefixes", |prefix| prefix.parse(value::prefix))?,
     };
     Ok(Placed {
         value,

@@ -88,6 +88,7 @@ fn every_setting_reaches_the_model() {
         cpus: Some(vec![3, 2]),
         xdp: XdpMode::ZeroCopy,
         bypass_firewall: true,
+        bypass_prefixes: Vec::new(),
     };
     assert_eq!(config.dataplane, dataplane);
     assert!(config.warnings.is_empty());
@@ -108,8 +109,7 @@ fn zero_and_off_mean_unset() {
 fn neutral_values_of_unbuilt_settings_are_accepted() {
     let config = tunnel(
         "pre_up = []\npost_up = []\npre_down = []\npost_down = []\ndns = []\n\
-         save_config = false\n\
-         [dataplane]\nbypass_prefixes = []",
+         save_config = false",
     );
     assert!(config.unwrap().warnings.is_empty());
 }

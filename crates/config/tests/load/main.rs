@@ -3,6 +3,7 @@
 mod accepted;
 mod examples;
 mod files;
+mod firewall;
 mod process;
 mod refused;
 mod secrets;

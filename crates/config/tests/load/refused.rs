@@ -158,12 +158,10 @@ fn settings_that_are_not_built_are_refused() {
         "dns = [\"192.0.2.53\"]",
         "save_config = true",
         "[metrics]",
-        "[dataplane]\nbypass_prefixes = [\"192.0.2.0/24\"]",
         "[dataplane]\nports = \"auto\"",
         "[dataplane]\nports = [\"auto\"]",
         "[dataplane]\nthreading = \"inline\"",
         "[dataplane]\nthreading = \"rss\"",
-        "[dataplane]\nfirewall = \"respect\"",
     ];
     assert_rows_refused("", &rows.map(|row| (row, "not supported yet")));
 }

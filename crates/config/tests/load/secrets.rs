@@ -36,7 +36,7 @@ fn mistakes() -> Vec<String> {
     ]);
     let keys = "name private_key private_key_file listen_port address mtu table fwmark leak_guard \
         post_up dns ports threading cpus xdp firewall preshared_key preshared_key_file endpoint \
-        allowed_ips persistent_keepalive";
+        allowed_ips bypass_prefixes persistent_keepalive";
     let values = [
         "@",
         "\"@\"",

@@ -65,7 +65,8 @@ struct Dataplane {
     threading: String,
     cpus: Option<Vec<usize>>,
     xdp: String,
-    firewall: Option<&'static str>,
+    firewall: &'static str,
+    bypass_prefixes: Vec<IpNet>,
 }
 
 impl From<config::Tunnel> for Tunnel {
@@ -106,7 +107,12 @@ impl From<config::Dataplane> for Dataplane {
             threading: dataplane.threading.to_string(),
             cpus: dataplane.cpus,
             xdp: dataplane.xdp.to_string(),
-            firewall: dataplane.bypass_firewall.then_some("bypass"),
+            firewall: if dataplane.bypass_firewall {
+                "bypass"
+            } else {
+                "respect"
+            },
+            bypass_prefixes: dataplane.bypass_prefixes,
         }
     }
 }
@@ -160,7 +166,11 @@ impl Display for Dataplane {
             or(self.cpus.as_ref().map(list), "not pinned")
         )?;
         writeln!(f, "  xdp: {}", self.xdp)?;
-        writeln!(f, "  firewall: {}", or(self.firewall, "unset"))
+        writeln!(f, "  firewall: {}", self.firewall)?;
+        if !self.bypass_prefixes.is_empty() {
+            writeln!(f, "  bypass prefixes: {}", list(&self.bypass_prefixes))?;
+        }
+        Ok(())
     }
 }
 
