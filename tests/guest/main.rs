@@ -3,6 +3,7 @@
 //! `cargo test` leaves these tests out. They fail on any other machine.
 
 mod drivers;
+mod firewall;
 mod impaired;
 mod machine;
 mod mixed;

@@ -21,7 +21,13 @@ pub const BUILD: &[&str] = &[
 pub const EBPF: &[&str] = &["llvm"];
 /// To lay out namespaces.
 pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
-pub const TESTS: &[&str] = &["iputils-ping", "wireguard-go", "wireguard-tools"];
+pub const TESTS: &[&str] = &[
+    "iptables",
+    "iputils-ping",
+    "nftables",
+    "wireguard-go",
+    "wireguard-tools",
+];
 /// To set up the peers in the veth benchmark, and count what reaches them.
 pub const PEERS: &[&str] = &["nftables", "wireguard-tools"];
 

@@ -1,0 +1,140 @@
+//! Questions to the kernel over any netlink protocol.
+//!
+//! Unlike [`Netlink`](crate::netlink::Netlink), this fails on an answer that it cannot read, and
+//! can leave a dump after its first entry.
+
+use std::io;
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    parse_i32,
+};
+use netlink_sys::{Socket, SocketAddr};
+
+/// The kernel fills at most 32 KiB per read.
+const READ_BUFFER: usize = 64 * 1024;
+
+pub(super) struct Channel {
+    protocol: isize,
+    /// Only one that has no answers left in it is kept.
+    socket: Option<Socket>,
+    buffer: Vec<u8>,
+}
+
+impl Channel {
+    pub(super) fn new(protocol: isize) -> Self {
+        Self {
+            protocol,
+            socket: None,
+            buffer: Vec::with_capacity(READ_BUFFER),
+        }
+    }
+
+    /// Asks for one object, and gives what `read` makes of it.
+    pub(super) fn get<M, T>(&mut self, request: M, read: impl Fn(M) -> Option<T>) -> io::Result<T>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        let answer = self.collect(request, NLM_F_ACK, read)?.pop();
+        answer.ok_or_else(|| io::Error::other("the kernel's answer is incomplete"))
+    }
+
+    /// Lists a table, and keeps what `read` makes of each entry.
+    pub(super) fn dump<M, T>(
+        &mut self,
+        request: M,
+        read: impl Fn(M) -> Option<T>,
+    ) -> io::Result<Vec<T>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        self.collect(request, NLM_F_DUMP, read)
+    }
+
+    /// Whether a table has an entry. The cost does not depend on how many it has.
+    pub(super) fn has_any(&mut self, request: impl NetlinkSerializable) -> io::Result<bool> {
+        let flow = self.exchange(request, NLM_F_DUMP, |_| Ok(Break(())))?;
+        Ok(flow.is_break())
+    }
+
+    fn collect<M, T>(
+        &mut self,
+        request: M,
+        flags: u16,
+        read: impl Fn(M) -> Option<T>,
+    ) -> io::Result<Vec<T>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        let mut records = Vec::new();
+        let _always_complete = self.exchange(request, flags, |bytes| {
+            let message = NetlinkMessage::deserialize(bytes).map_err(io::Error::other)?;
+            if let NetlinkPayload::InnerMessage(answer) = message.payload {
+                records.extend(read(answer));
+            }
+            Ok(Continue(()))
+        })?;
+        Ok(records)
+    }
+
+    fn exchange(
+        &mut self,
+        request: impl NetlinkSerializable,
+        flags: u16,
+        mut answer: impl FnMut(&[u8]) -> io::Result<ControlFlow<()>>,
+    ) -> io::Result<ControlFlow<()>> {
+        let socket = self
+            .socket
+            .take()
+            .map_or_else(|| connect(self.protocol), Ok)?;
+        socket.send(&serialize(request, flags), 0)?;
+        loop {
+            self.buffer.clear();
+            match socket.recv(&mut self.buffer, 0) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                received => received?,
+            };
+            let mut rest = self.buffer.as_slice();
+            while !rest.is_empty() {
+                let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
+                if matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
+                    self.socket = Some(socket);
+                    return outcome(message.payload()).map(Continue);
+                }
+                let length = message.length() as usize;
+                if answer(&rest[..length])?.is_break() {
+                    return Ok(Break(()));
+                }
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+fn connect(protocol: isize) -> io::Result<Socket> {
+    let mut socket = Socket::new(protocol)?;
+    socket.bind_auto()?;
+    // Now only the kernel can send to it.
+    socket.connect(&SocketAddr::new(0, 0))?;
+    Ok(socket)
+}
+
+fn serialize(request: impl NetlinkSerializable, flags: u16) -> Vec<u8> {
+    let payload = NetlinkPayload::InnerMessage(request);
+    let mut message = NetlinkMessage::new(NetlinkHeader::default(), payload);
+    message.header.flags = flags | NLM_F_REQUEST;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+/// Both messages that end an exchange begin with a negated error number.
+fn outcome(payload: &[u8]) -> io::Result<()> {
+    match parse_i32(payload.get(..4).unwrap_or_default()).map_err(io::Error::other)? {
+        0.. => Ok(()),
+        negated => Err(io::Error::from_raw_os_error(-negated)),
+    }
+}

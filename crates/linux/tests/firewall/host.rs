@@ -1,0 +1,126 @@
+//! A throw-away host with two devices, `lan0` and `wan0`.
+
+use std::task::Waker;
+
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, Gid, Uid, set_capabilities, set_keep_capabilities,
+    set_thread_gid, set_thread_groups, set_thread_uid,
+};
+use tightwire_linux::firewall::{Obstacle, Place, Watch};
+use tightwire_linux::netlink::Netlink;
+use tightwire_linux::{Bell, PollSet};
+use tightwire_testbed::PATIENCE;
+use tightwire_testbed::network::Namespace;
+
+pub const EVERYWHERE: [Place; 4] = [
+    Place::Prerouting,
+    Place::Forward,
+    Place::Output,
+    Place::Postrouting,
+];
+
+pub const ROOT: u32 = 0;
+pub const NOBODY: u32 = 65534;
+pub const GATEWAY: CapabilitySet = CapabilitySet::NET_ADMIN
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::BPF)
+    .union(CapabilitySet::IPC_LOCK);
+
+pub struct Host {
+    pub namespace: Namespace,
+}
+
+impl Host {
+    pub fn new() -> Self {
+        let host = Self {
+            namespace: Namespace::new().unwrap(),
+        };
+        host.run(
+            "ip link add lan0 numtxqueues 2 type veth peer wan0 numtxqueues 2
+             ip link set lan0 up
+             ip link set wan0 up",
+        );
+        host
+    }
+
+    /// Runs a shell script that must succeed.
+    pub fn run(&self, script: &str) -> String {
+        self.namespace
+            .run("sh", ["-ec", script])
+            .unwrap()
+            .success()
+            .unwrap()
+    }
+
+    pub fn index(&self, device: &str) -> u32 {
+        let link = self
+            .namespace
+            .enter(|| Ok(Netlink::open()?.link_named(device)?));
+        link.unwrap().unwrap().index
+    }
+
+    pub fn survey(&self) -> Vec<Obstacle> {
+        self.watch(Waker::noop().clone()).take_news().unwrap()
+    }
+
+    /// What is found after `script` has run.
+    pub fn survey_after(&self, script: &str) -> Vec<Obstacle> {
+        self.run(script);
+        self.survey()
+    }
+
+    /// Credentials belong to a thread, so other tests keep theirs.
+    pub fn survey_as(&self, user: u32, group: u32, granted: CapabilitySet) -> Vec<Obstacle> {
+        let survey = || {
+            set_keep_capabilities(true)?;
+            set_thread_groups(&[Gid::from_raw(group)])?;
+            set_thread_gid(Gid::from_raw(user))?;
+            set_thread_uid(Uid::from_raw(user))?;
+            let sets = CapabilitySets {
+                effective: granted,
+                permitted: granted,
+                inheritable: CapabilitySet::empty(),
+            };
+            set_capabilities(None, sets)?;
+            Ok(Watch::start(Waker::noop().clone())?.take_news())
+        };
+        self.namespace.enter(survey).unwrap().unwrap()
+    }
+
+    /// Starts a watch. Each call of the result sleeps until it reports what is expected.
+    pub fn follow(&self) -> impl Fn(&[Obstacle]) + use<> {
+        let bell = Bell::new().unwrap();
+        let watch = self.watch(bell.clone().into());
+        watch.take_news().unwrap();
+        move |expected| {
+            let mut poll = PollSet::default();
+            let entry = poll.add(&bell);
+            let mut news = None;
+            while news.as_deref() != Some(expected) {
+                poll.wait(Some(PATIENCE));
+                assert!(poll.is_ready(entry), "got {news:?}, and not {expected:?}");
+                bell.silence();
+                news = watch.take_news();
+            }
+        }
+    }
+
+    pub fn watch(&self, waker: Waker) -> Watch {
+        self.namespace.enter(|| Ok(Watch::start(waker)?)).unwrap()
+    }
+}
+
+pub fn obstacle(place: Place, what: &str) -> Obstacle {
+    Obstacle {
+        place,
+        is_nat: false,
+        what: what.into(),
+    }
+}
+
+pub fn nat(place: Place, what: &str) -> Obstacle {
+    Obstacle {
+        is_nat: true,
+        ..obstacle(place, what)
+    }
+}
