@@ -7,11 +7,14 @@ use aya_ebpf::helpers::generated::bpf_xdp_get_buff_len;
 use aya_ebpf::programs::XdpContext;
 
 pub const ETHERNET_HEADER: usize = 14;
+const VLAN_TAG: usize = 4;
 
 /// The received frame. Nothing in this program moves its start or its end.
 pub struct Frame<'a> {
     context: &'a XdpContext,
     len: usize,
+    /// Where the IP header starts. Inlining makes it a constant, as the verifier wants.
+    packet: usize,
 }
 
 impl<'a> Frame<'a> {
@@ -20,7 +23,35 @@ impl<'a> Frame<'a> {
         // The verifier allows `data_end - data` only to holders of CAP_PERFMON.
         // SAFETY: the pointer is the context that the kernel called us with.
         let len = unsafe { bpf_xdp_get_buff_len(context.ctx) } as usize;
-        Self { context, len }
+        Self {
+            context,
+            len,
+            packet: ETHERNET_HEADER,
+        }
+    }
+
+    /// The same frame, known to have a VLAN tag.
+    #[inline(always)]
+    pub fn tagged(self) -> Self {
+        let packet = ETHERNET_HEADER + VLAN_TAG;
+        Self { packet, ..self }
+    }
+
+    /// Whether the frame holds a packet of that length. It may be longer: Ethernet pads.
+    #[inline(always)]
+    pub fn holds(&self, packet_len: usize) -> bool {
+        self.packet + packet_len <= self.len
+    }
+
+    #[inline(always)]
+    pub fn ether_type(&self) -> Option<u16> {
+        self.bytes(self.packet - 2).copied().map(u16::from_be_bytes)
+    }
+
+    /// `offset` counts from the start of the IP header.
+    #[inline(always)]
+    pub fn packet_bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+        self.bytes(self.packet + offset)
     }
 
     #[inline(always)]

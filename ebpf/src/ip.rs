@@ -9,10 +9,7 @@ pub const SCTP: u8 = 132;
 pub const UDP_LITE: u8 = 136;
 
 /// An address in network byte order. IPv4 uses the first four bytes.
-///
-/// With narrower words, LLVM merges the zeros behind an IPv4 address into a misaligned store to
-/// the stack, which the verifier refuses.
-pub type Address = [u64; 2];
+pub type Address = [u32; 4];
 
 pub trait IpHeader<'a>: Sized {
     const LEN: usize;

@@ -1,6 +1,6 @@
 //! The IPv4 header (RFC 791), checked as a router must (RFC 1812, sections 5.2.2 and 5.3.7).
 
-use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::frame::{Frame, field};
 use crate::ip::{Address, IpHeader};
 use crate::maps;
 
@@ -47,7 +47,7 @@ impl<'a> IpHeader<'a> for Ipv4<'a> {
 
     #[inline(always)]
     fn parse(frame: &'a Frame) -> Option<Self> {
-        let ip = Self(frame.bytes(ETHERNET_HEADER)?);
+        let ip = Self(frame.packet_bytes(0)?);
         let is_ordinary = ip.0[0] == VERSION_4_WITHOUT_OPTIONS
             && ip.total_len() >= Self::LEN
             && ip.checksum_is_valid()
@@ -83,12 +83,12 @@ impl<'a> IpHeader<'a> for Ipv4<'a> {
 
     #[inline(always)]
     fn source(&self) -> Address {
-        [self.word(SOURCE).into(), 0]
+        [self.word(SOURCE), 0, 0, 0]
     }
 
     #[inline(always)]
     fn destination(&self) -> Address {
-        [self.word(DESTINATION).into(), 0]
+        [self.word(DESTINATION), 0, 0, 0]
     }
 
     #[inline(always)]

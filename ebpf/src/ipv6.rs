@@ -1,6 +1,6 @@
 //! The IPv6 header (RFC 8200).
 
-use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::frame::{Frame, field};
 use crate::ip::{Address, IpHeader};
 use crate::maps;
 
@@ -21,8 +21,13 @@ pub struct Ipv6<'a> {
 impl Ipv6<'_> {
     #[inline(always)]
     fn address(&self, offset: usize) -> Address {
-        let word = |offset| u64::from_ne_bytes(field(self.header, offset));
-        [word(offset), word(offset + 8)]
+        let word = |offset| u32::from_ne_bytes(field(self.header, offset));
+        [
+            word(offset),
+            word(offset + 4),
+            word(offset + 8),
+            word(offset + 12),
+        ]
     }
 
     /// `::/32` (unspecified, loopback, IPv4-mapped), link-local and multicast.
@@ -41,14 +46,14 @@ impl<'a> IpHeader<'a> for Ipv6<'a> {
 
     #[inline(always)]
     fn parse(frame: &'a Frame) -> Option<Self> {
-        let header = frame.bytes(ETHERNET_HEADER)?;
+        let header = frame.packet_bytes(0)?;
         let protocol = header[NEXT_HEADER];
         let mut ip = Self { header, protocol };
         if ip.is_fragment() {
             if ip.payload_len() < FRAGMENT_HEADER {
                 return None;
             }
-            [ip.protocol] = *frame.bytes(ETHERNET_HEADER + Self::LEN)?;
+            [ip.protocol] = *frame.packet_bytes(Self::LEN)?;
         }
         // Hop-by-hop options are for every router to read. The other two hide the protocol and
         // the ports, which a routing rule may ask for.

@@ -18,12 +18,13 @@ mod ipv4;
 mod ipv6;
 mod maps;
 mod route;
+mod stack;
 
 use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_REDIRECT};
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
-use crate::abi::{Kind, Port, RpFilter, Tag};
+use crate::abi::{Interface, Kind, Plain, RpFilter, Tag, UNTAGGED};
 use crate::frame::{ETHERNET_HEADER, Frame, field};
 use crate::ip::{IpHeader, UDP};
 use crate::ipv4::Ipv4;
@@ -32,33 +33,43 @@ use crate::route::Flow;
 
 const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;
+const ETHERTYPE_VLAN: u16 = 0x8100;
+const VLAN_ID: u16 = 0x0fff;
 const UDP_HEADER: usize = 8;
 /// WireGuard's message type 4 with its three reserved bytes.
 const DATA_MESSAGE: [u8; 4] = [4, 0, 0, 0];
 
 #[xdp]
 pub fn tightwire(context: XdpContext) -> u32 {
-    match take(&mut Frame::new(&context)) {
+    match receive(Frame::new(&context)) {
         Some(()) => XDP_REDIRECT,
         None => XDP_PASS,
     }
 }
 
+#[inline(always)]
+fn receive(frame: Frame) -> Option<()> {
+    if frame.ether_type()? != ETHERTYPE_VLAN {
+        return take(frame, UNTAGGED);
+    }
+    let vlan = u16::from_be_bytes(*frame.bytes(ETHERNET_HEADER)?) & VLAN_ID;
+    take(frame.tagged(), vlan)
+}
+
 /// Redirects the frame to its queue's socket, if it is one for the fast path.
 #[inline(always)]
-fn take(frame: &mut Frame) -> Option<()> {
-    let port = maps::port(frame.ifindex())?;
-    let ethernet = frame.bytes::<ETHERNET_HEADER>(0)?;
-    if field(ethernet, 0) != port.mac || frame.len() > usize::from(port.max_frame) {
+fn take(mut frame: Frame, vlan: u16) -> Option<()> {
+    let interface = maps::interface(frame.ifindex(), vlan)?;
+    if *frame.bytes(0)? != interface.mac || frame.len() > usize::from(interface.max_frame) {
         return None;
     }
-    let tag = match u16::from_be_bytes(field(ethernet, 12)) {
-        ETHERTYPE_IPV4 => classify::<Ipv4>(frame, &port),
-        ETHERTYPE_IPV6 => classify::<Ipv6>(frame, &port),
+    let tag = match frame.ether_type()? {
+        ETHERTYPE_IPV4 => classify::<Ipv4>(&frame, &interface),
+        ETHERTYPE_IPV6 => classify::<Ipv6>(&frame, &interface),
         _ => None,
     }?;
 
-    let socket = abi::socket_index(port.slot, frame.queue())?;
+    let socket = abi::socket_index(interface.slot, frame.queue())?;
     let destination_mac = frame.bytes_mut(0)?;
     maps::redirect(socket)?;
     // Not sooner: without a socket the frame goes to Linux, which needs the MAC.
@@ -67,15 +78,15 @@ fn take(frame: &mut Frame) -> Option<()> {
 }
 
 #[inline(always)]
-fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, port: &Port) -> Option<Tag> {
+fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, interface: &Interface) -> Option<Tag> {
     let ip = H::parse(frame)?;
-    // The frame may be longer than the packet: Ethernet pads.
-    if ETHERNET_HEADER + H::LEN + ip.payload_len() > frame.len() {
+    if !frame.holds(H::LEN + ip.payload_len()) {
         return None;
     }
     let (kind, tunnel) = match sealed_for(frame, &ip) {
+        Some(_) if interface.takes_sealed == 0 => return None,
         Some(tunnel) => (Kind::Sealed, tunnel),
-        None => (Kind::Plain, routed_into(frame, &ip, port)?),
+        None => (Kind::Plain, routed_into(frame, &ip, interface)?),
     };
     (!ip.source_is_local()).then_some(Tag { kind, tunnel })
 }
@@ -90,7 +101,7 @@ fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
     if ip.protocol() != UDP || ip.is_fragment() || ip.payload_len() < NEEDED {
         return None;
     }
-    let udp = frame.bytes::<NEEDED>(ETHERNET_HEADER + H::LEN)?;
+    let udp = frame.packet_bytes::<NEEDED>(H::LEN)?;
     if field(udp, UDP_HEADER) != DATA_MESSAGE
         || usize::from(u16::from_be_bytes(field(udp, 4))) != ip.payload_len()
         || (H::NEEDS_UDP_CHECKSUM && field(udp, 6) == [0, 0])
@@ -103,22 +114,26 @@ fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
 
 /// The tunnel that Linux would forward this packet into, as it is.
 #[inline(always)]
-fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, port: &Port) -> Option<u16> {
-    if ip.hop_limit() <= 1 {
+fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface) -> Option<u16> {
+    if ip.hop_limit() <= 1 || interface.plain == Plain::None as u8 {
         return None;
     }
-    let flow = Flow::of(frame, ip);
-    let device = flow.egress(frame, frame.ifindex(), H::LEN + ip.payload_len())?;
-    let tunnel = maps::tunnel_of_device(device)?;
+    let (flow, len) = (Flow::of(frame, ip), H::LEN + ip.payload_len());
+    let egress = flow.egress(frame, interface.device, len)?;
+    let device = maps::tunnel_device(egress)?;
+    let is_filtered = device.is_filtered != 0 || interface.plain != Plain::All as u8;
+    if len > device.mtu.into() || (is_filtered && !flow.bypasses()) {
+        return None;
+    }
 
-    if H::HAS_RP_FILTER && port.rp_filter != RpFilter::Off as u16 {
+    if H::HAS_RP_FILTER && interface.rp_filter != RpFilter::Off as u8 {
         // Like Linux, ask for the way of an answer that comes out of the tunnel.
-        let back = flow.reversed().egress(frame, device, 0)?;
-        if port.rp_filter == RpFilter::Strict as u16 && back != frame.ifindex() {
+        let back = flow.reversed().egress(frame, egress, 0)?;
+        if interface.rp_filter == RpFilter::Strict as u8 && back != interface.device {
             return None;
         }
     }
-    Some(tunnel)
+    Some(device.tunnel)
 }
 
 /// The kernel offers `bpf_fib_lookup` only to programs under a GPL-compatible licence.

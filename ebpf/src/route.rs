@@ -2,13 +2,17 @@
 
 #![allow(unsafe_code)]
 
+use core::array::from_mut;
+
 use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup,
 };
 use aya_ebpf::helpers::generated::bpf_fib_lookup;
 
-use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::frame::{Frame, field};
 use crate::ip::{Address, DCCP, IpHeader, SCTP, TCP, UDP, UDP_LITE};
+use crate::maps;
+use crate::stack::store;
 
 /// All that routes and rules can see of a packet, in network byte order.
 pub struct Flow {
@@ -41,10 +45,18 @@ impl Flow {
         }
     }
 
+    /// Whether both ends are among the prefixes that may skip the firewall.
+    #[inline(always)]
+    pub fn bypasses(&self) -> bool {
+        maps::may_bypass(self.family, self.source.0)
+            && maps::may_bypass(self.family, self.destination.0)
+    }
+
     /// The device through which Linux would forward `len` bytes that came in on `ingress`.
     ///
     /// There is none if forwarding is off, the destination is local or unreachable, or the packet
-    /// exceeds the MTU. For IPv4 the helper heeds a route's own MTU only if that is locked.
+    /// exceeds the MTU. For IPv4 the helper heeds a route's own MTU only if that is locked, so
+    /// user space limits each tunnel to its narrowest route.
     /// For IPv6 it ignores `suppress_prefixlength`, so under a full tunnel it finds the main table's
     /// default route, and the packet takes the kernel path.
     #[inline(always)]
@@ -56,9 +68,13 @@ impl Flow {
         lookup.ifindex = ingress;
         lookup.__bindgen_anon_1.tot_len = len as u16;
         lookup.__bindgen_anon_2.flowinfo = u32::from_ne_bytes(self.info);
-        (lookup.__bindgen_anon_3.ipv6_src, lookup.sport) = (words(self.source.0), self.source.1);
-        (lookup.__bindgen_anon_4.ipv6_dst, lookup.dport) =
-            (words(self.destination.0), self.destination.1);
+        store(&[self.source.1], from_mut(&mut lookup.sport));
+        store(&[self.destination.1], from_mut(&mut lookup.dport));
+        // SAFETY: the unions hold only integers, and are zeroed.
+        unsafe {
+            store(&self.source.0, &mut lookup.__bindgen_anon_3.ipv6_src);
+            store(&self.destination.0, &mut lookup.__bindgen_anon_4.ipv6_dst);
+        }
 
         // No flags: `BPF_FIB_LOOKUP_SKIP_NEIGH` would save a lookup, but Linux 6.1 predates it.
         let size = size_of::<Lookup>() as i32;
@@ -73,12 +89,6 @@ impl Flow {
     }
 }
 
-#[inline(always)]
-fn words(address: Address) -> [u32; 4] {
-    // SAFETY: both types are 16 bytes of integers.
-    unsafe { core::mem::transmute(address) }
-}
-
 /// Source and destination port. As in Linux, not even a first fragment has them, so that all
 /// fragments take one route.
 #[inline(always)]
@@ -87,5 +97,5 @@ fn ports<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<[u8; 4]> {
     if !has_ports || ip.is_fragment() || ip.payload_len() < 4 {
         return None;
     }
-    frame.bytes(ETHERNET_HEADER + H::LEN).copied()
+    frame.packet_bytes(H::LEN).copied()
 }

@@ -207,6 +207,13 @@ impl Ports for MemoryPorts {
         self.from_kernel.retain(|(other, ..)| *other != tunnel);
     }
 
+    /// These stay, but what they have yet to receive is lost.
+    fn exchange_nics(&mut self, pools: &mut Pools) {
+        for arrival in self.nics.iter_mut().flat_map(|nic| nic.rx.drain(..)) {
+            pools.put(arrival.frame);
+        }
+    }
+
     fn queue_counters(&mut self) -> Vec<QueueCounters> {
         self.nics.iter().map(|nic| nic.counters).collect()
     }

@@ -1,5 +1,6 @@
 //! All that passes between a lane and the control thread.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +22,9 @@ pub enum Update {
     NextHops(Arc<NextHops>),
     Mtu(TunnelId, u16),
     RemoveTunnel(TunnelId),
+    /// The lane finishes its packets, forgets every way through a port, and calls
+    /// [`Ports::exchange_nics`](crate::Ports::exchange_nics).
+    ExchangeNics,
     Status(Sender<Status>),
     Stop,
 }
@@ -34,8 +38,18 @@ pub enum Report {
 pub struct Status {
     /// By tunnel.
     pub tunnels: Vec<Counters>,
+    /// By tunnel.
+    pub strays: Vec<Vec<Stray>>,
     pub queues: Vec<QueueCounters>,
     pub frames: FrameCounts,
+}
+
+/// A peer that has sent from outside its allowed IPs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stray {
+    pub peer: PeerId,
+    pub packets: u64,
+    pub last_source: IpAddr,
 }
 
 /// The control thread's end of a lane.

@@ -1,5 +1,7 @@
 //! Where packets go next, as the control thread has learnt it from Linux.
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tightwire_packet::{IpPacket, PrefixTable, UdpTemplate, ethernet};
@@ -23,48 +25,83 @@ pub struct PortRoute {
     pub template: UdpTemplate,
     /// The path MTU. A longer packet goes through the socket, where Linux fragments it.
     pub mtu: u16,
+    /// It is only for packets that may [bypass](NextHops::bypass) the firewall.
+    pub is_filtered: bool,
 }
 
 /// What Linux would do with a packet for some address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone)]
 pub enum Target {
-    /// Send it to the neighbour with this place in [`NextHops::hops`].
-    Hop(u32),
-    Tunnel(TunnelId),
+    Hop(Hop),
+    /// Each neighbour on a link has its own.
+    OnLink(Arc<PrefixTable<Target>>),
+    Spread(Arc<Spread>),
+    Tunnel {
+        id: TunnelId,
+        mtu: u16,
+    },
+    /// A neighbour that Linux must be asked to resolve, since it may choose another itself.
+    Unresolved(Usage),
     Local,
     /// Something else, or we are not sure.
     Kernel,
 }
 
 /// A resolved neighbour on a port.
+#[derive(Clone)]
 pub struct Hop {
-    pub(crate) port: PortId,
-    pub(crate) arena: ArenaId,
-    pub(crate) ethernet: [u8; ethernet::HEADER_LEN],
-    mtu: u16,
-    used: AtomicBool,
+    pub port: PortId,
+    pub arena: ArenaId,
+    pub ethernet: ethernet::Header,
+    pub mtu: u16,
+    /// It is only for packets that may [bypass](NextHops::bypass) the firewall.
+    pub is_filtered: bool,
+    pub usage: Usage,
 }
 
-impl Hop {
-    pub fn new(
-        port: PortId,
-        arena: ArenaId,
-        ethernet: [u8; ethernet::HEADER_LEN],
-        mtu: u16,
-    ) -> Self {
-        Self {
-            port,
-            arena,
-            ethernet,
-            mtu,
-            used: AtomicBool::new(false),
+/// Whether packets go to a neighbour. Linux cannot know, and would never check that it is there.
+#[derive(Clone, Default)]
+pub struct Usage(Arc<AtomicBool>);
+
+impl Usage {
+    #[inline(always)]
+    pub fn note(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether there was a packet since the last call.
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+}
+
+/// The members of a multipath route or of a bond. A flow keeps to one.
+pub struct Spread {
+    /// Each with the sum of its weight and those before it.
+    members: Vec<(u32, Target)>,
+    by_ports: bool,
+}
+
+impl Spread {
+    /// `members` have weights. With `by_ports`, the flows between two hosts are spread too.
+    pub fn over(members: impl IntoIterator<Item = (u16, Target)>, by_ports: bool) -> Target {
+        let add_up = |sum: &mut u32, (weight, target): (u16, Target)| {
+            *sum += u32::from(weight);
+            Some((*sum, target))
+        };
+        let mut members: Vec<_> = members.into_iter().scan(0, add_up).collect();
+        match members.len() {
+            0 => Target::Kernel,
+            1 => members.remove(0).1,
+            _ => Target::Spread(Arc::new(Self { members, by_ports })),
         }
     }
 
-    /// Whether a packet went this way since the last call. Linux cannot know, and would never
-    /// check that the neighbour is still there.
-    pub fn take_used(&self) -> bool {
-        self.used.swap(false, Ordering::Relaxed)
+    fn pick(&self, packet: &IpPacket<&mut [u8]>, salt: u32) -> Option<&Target> {
+        let total = self.members.last()?.0;
+        let share = (u64::from(packet.flow_hash(self.by_ports, salt)) * u64::from(total)) >> 32;
+        let place = (self.members).partition_point(|&(sum, _)| u64::from(sum) <= share);
+        Some(&self.members.get(place)?.1)
     }
 }
 
@@ -74,40 +111,122 @@ pub struct Forwarding {
     pub ipv4: bool,
     pub ipv6: bool,
     pub rp_filter: bool,
+    /// The firewall must see what this device forwards, in either direction.
+    pub is_filtered: bool,
 }
+
+/// Each destination's place in [`NextHops::targets`]. It comes in shards, so that a change to one
+/// of a million routes copies little. Nothing is known of an address without a shard.
+pub type Routes = PrefixTable<Arc<PrefixTable<u32>>>;
 
 /// An immutable picture of the host's routing, for opened packets.
 #[derive(Default)]
 pub struct NextHops {
-    pub targets: PrefixTable<Target>,
-    pub hops: Vec<Hop>,
+    pub routes: Arc<Routes>,
+    pub targets: Vec<Target>,
+    /// The least MTU of those routes into tunnels that have one of their own.
+    pub narrowest_route: Option<u16>,
+    /// Sources that have routing rules of their own.
+    pub policy_sources: Option<PrefixTable<()>>,
+    /// A packet between two of these addresses may skip the firewall.
+    pub bypass: Arc<PrefixTable<()>>,
     /// By tunnel.
     pub forwarding: Vec<Forwarding>,
 }
 
+/// Where the lane sends an opened packet itself.
+pub(crate) enum Onward<'a> {
+    Hop(&'a Hop),
+    Tunnel(TunnelId),
+}
+
 impl NextHops {
-    /// The neighbour to which Linux would simply forward this packet. `None` leaves it to Linux.
+    /// Where Linux would simply forward this packet. `None` leaves it to Linux.
     #[inline(always)]
-    pub(crate) fn find(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<&Hop> {
+    pub(crate) fn find(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<Onward<'_>> {
         let forwarding = self.forwarding.get(usize::from(from.0))?;
-        let allowed = if packet.is_ipv4() {
-            forwarding.ipv4
-                && match self.targets.lookup(packet.source()) {
-                    Some(&Target::Tunnel(back)) if back == from => true,
-                    Some(Target::Local) => false,
-                    _ => !forwarding.rp_filter,
-                }
-        } else {
-            forwarding.ipv6
-        };
-        if !allowed || !packet.is_plainly_forwardable() {
+        if !packet.is_plainly_forwardable() || !self.admits(from, forwarding, packet) {
             return None;
         }
-        let &Target::Hop(hop) = self.targets.lookup(packet.destination())? else {
-            return None;
+        let mut target = self.target(packet.destination())?;
+        // Nested spreads must not all pick their first member for the same flows.
+        let mut salt = 0;
+        let (onward, mtu, is_filtered) = loop {
+            target = match target {
+                Target::Hop(hop) => {
+                    hop.usage.note();
+                    break (Onward::Hop(hop), hop.mtu, hop.is_filtered);
+                }
+                &Target::Tunnel { id, mtu } => {
+                    let is_filtered = self.forwarding.get(usize::from(id.0))?.is_filtered;
+                    break (Onward::Tunnel(id), mtu, is_filtered);
+                }
+                Target::OnLink(neighbours) => neighbours.lookup(packet.destination())?,
+                Target::Spread(spread) => spread.pick(packet, salt)?,
+                Target::Unresolved(usage) => {
+                    usage.note();
+                    return None;
+                }
+                Target::Local | Target::Kernel => return None,
+            };
+            salt += 1;
         };
-        let hop = self.hops.get(hop as usize)?;
-        hop.used.store(true, Ordering::Relaxed);
-        (packet.bytes().len() <= hop.mtu.into()).then_some(hop)
+        let may_pass = !(is_filtered || forwarding.is_filtered) || self.bypasses(packet);
+        (may_pass && packet.bytes().len() <= mtu.into()).then_some(onward)
+    }
+
+    /// Padding ends at the MTU of a packet's route, which is there to make the outer packet fit.
+    #[inline(always)]
+    pub(crate) fn route_mtu_below(&self, padded: usize, packet: &[u8]) -> Option<u16> {
+        self.narrowest_route.filter(|&mtu| padded > mtu.into())?;
+        match *self.target(IpPacket::parse(packet)?.destination())? {
+            Target::Tunnel { mtu, .. } => Some(mtu),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn bypasses(&self, packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
+        let covers = |address| self.bypass.lookup(address).is_some();
+        covers(packet.source()) && covers(packet.destination())
+    }
+
+    /// Whether Linux is sure to accept the packet's source, and to route by its destination.
+    #[inline(always)]
+    fn admits(&self, from: TunnelId, settings: &Forwarding, packet: &IpPacket<&mut [u8]>) -> bool {
+        let has_rule = |address| {
+            (self.policy_sources.as_ref()).is_some_and(|sources| sources.lookup(address).is_some())
+        };
+        if has_rule(packet.source()) {
+            return false;
+        }
+        if !packet.is_ipv4() {
+            return settings.ipv6;
+        }
+        settings.ipv4
+            && match self.target(packet.source()) {
+                None | Some(Target::Local) => false,
+                Some(_) if !settings.rp_filter => true,
+                // The filter looks for the way of an answer, whose source is our destination.
+                Some(back) => back.can_enter(from) && !has_rule(packet.destination()),
+            }
+    }
+
+    #[inline(always)]
+    fn target(&self, address: IpAddr) -> Option<&Target> {
+        let place = self.routes.lookup(address)?.lookup(address);
+        let target = place.and_then(|&place| self.targets.get(place as usize));
+        Some(target.unwrap_or(&Target::Kernel))
+    }
+}
+
+impl Target {
+    #[inline(always)]
+    fn can_enter(&self, tunnel: TunnelId) -> bool {
+        let is_tunnel = |target: &Self| matches!(target, &Self::Tunnel { id, .. } if id == tunnel);
+        match self {
+            Self::Spread(spread) => spread.members.iter().any(|(_, member)| is_tunnel(member)),
+            other => is_tunnel(other),
+        }
     }
 }

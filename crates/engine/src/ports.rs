@@ -29,7 +29,7 @@ pub type Arrivals = ArrayVec<Arrival, BATCH>;
 /// How a packet came, which tells what its frame starts with.
 #[derive(Clone, Copy)]
 pub enum Via {
-    /// An IP packet from a NIC, which Linux would have forwarded into the tunnel. A sender behind
+    /// An IP packet from a NIC or a tunnel, which Linux would have forwarded into the tunnel. A sender behind
     /// a virtual NIC may have left its TCP or UDP checksum unfinished.
     PortPlain { virtual_nic: bool },
     /// An IP packet from a NIC, with a data message in UDP.
@@ -68,6 +68,13 @@ impl QueueCounters {
             sending: 0,
         }
     }
+
+    /// Adds the counts of packets.
+    pub fn add(&mut self, other: &Self) {
+        self.received += other.received;
+        self.overflowed += other.overflowed;
+        self.dropped += other.dropped;
+    }
 }
 
 /// No method but `wait` may block, and none may allocate for a packet.
@@ -97,6 +104,9 @@ pub trait Ports {
     fn waker(&self) -> Waker;
 
     fn close_tunnel(&mut self, tunnel: TunnelId);
+
+    /// Takes other NICs, and the pools that they use. The lane holds no frame at this time.
+    fn exchange_nics(&mut self, pools: &mut Pools);
 
     /// One entry for each receive queue, in the order of their numbers.
     fn queue_counters(&mut self) -> Vec<QueueCounters>;

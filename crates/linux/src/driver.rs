@@ -38,6 +38,11 @@ impl Driver {
         matches!(&*self.name, "veth" | "netkit" | "tun" | VIRTIO | "vif")
     }
 
+    /// The other end decides whether a frame has its VLAN tag in it, where XDP can see it.
+    pub fn may_hide_vlan_tags(&self) -> bool {
+        matches!(&*self.name, "veth" | "netkit")
+    }
+
     /// In zero-copy mode it rounds a frame's room down to whole KiB. A packet that exceeds the rest
     /// is dropped, or comes in pieces that each pass for a frame. Of ixgbe's chips, the 82599 does.
     pub fn rounds_frames_down(&self) -> bool {

@@ -16,6 +16,8 @@ const GET_COALESCING: u32 = 0x0e;
 const COALESCING_WORDS: usize = 23;
 const GET_RINGS: u32 = 0x10;
 const RINGS_WORDS: usize = 9;
+const GET_FLAGS: u32 = 0x25;
+const FLAG_RX_VLAN: u32 = 1 << 8;
 const GET_CHANNELS: u32 = 0x3c;
 const CHANNELS_WORDS: usize = 9;
 
@@ -44,6 +46,11 @@ pub fn receive_ring(device: &str) -> Option<u32> {
 /// `tx-frames` of `ethtool -c`.
 pub fn transmit_coalescing_frames(device: &str) -> Option<u32> {
     Some(query::<COALESCING_WORDS>(device, GET_COALESCING).ok()?[6])
+}
+
+/// `rxvlan` of `ethtool -k`. A driver that cannot say may do so.
+pub fn strips_vlan_tags(device: &str) -> bool {
+    !query(device, GET_FLAGS).is_ok_and(|[_, flags]| flags & FLAG_RX_VLAN == 0)
 }
 
 /// A driver that cannot say has one.

@@ -1,8 +1,10 @@
 //! A lane's ports on Linux: AF_XDP sockets, and each tunnel's TUN device and UDP sockets.
 
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -18,6 +20,9 @@ use crate::{Bell, Error, Nic, PollSet, Tun};
 /// How often a lane that is busy with its rings looks at the kernel path. The call takes about
 /// 0.3 µs.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+/// Its place in the poll set.
+const BELL: usize = 0;
 
 /// The lane's descriptors for one tunnel.
 pub struct KernelPath {
@@ -40,6 +45,16 @@ impl KernelPath {
     }
 }
 
+/// NICs in the order of their ids, and all the frames of the lane that serves them.
+#[derive(Default)]
+pub struct NicSet {
+    pub nics: Vec<Nic>,
+    pub pools: Pools,
+}
+
+/// A lane's next NICs, and where its last ones go: closing them takes too long for the lane.
+pub type Handover = (NicSet, Sender<NicSet>);
+
 /// Something to receive from.
 #[derive(Clone, Copy)]
 enum Source {
@@ -55,6 +70,7 @@ enum Source {
 pub struct LanePorts {
     /// By port.
     nics: Vec<Nic>,
+    handovers: Receiver<Handover>,
     /// By tunnel.
     tunnels: Vec<Option<KernelPath>>,
     sources: Vec<Source>,
@@ -65,44 +81,52 @@ pub struct LanePorts {
     /// `None` right after a `wait`, which has just done the same.
     next_poll: Option<Instant>,
     bell: Arc<Bell>,
-    bell_place: usize,
     last_kernel_place: usize,
 }
 
 impl LanePorts {
-    pub fn new(nics: Vec<Nic>, tunnels: Vec<KernelPath>) -> Result<Self, Error> {
-        let bell = Bell::new()?;
-        let mut poll = PollSet::default();
-        let bell_place = poll.add(&bell);
-        let mut last_kernel_place = bell_place;
-        let mut sources: Vec<_> = (0..nics.len()).map(Source::Nic).collect();
-        for (path, tunnel) in tunnels.iter().zip((0..).map(TunnelId)) {
+    pub fn new(
+        nics: Vec<Nic>,
+        handovers: Receiver<Handover>,
+        tunnels: Vec<KernelPath>,
+    ) -> Result<Self, Error> {
+        let mut ports = Self {
+            nics,
+            handovers,
+            tunnels: tunnels.into_iter().map(Some).collect(),
+            sources: Vec::new(),
+            first_source: 0,
+            poll: PollSet::default(),
+            next_poll: None,
+            bell: Bell::new()?,
+            last_kernel_place: BELL,
+        };
+        ports.list_sources();
+        Ok(ports)
+    }
+
+    fn list_sources(&mut self) {
+        self.poll = PollSet::default();
+        self.last_kernel_place = self.poll.add(&self.bell);
+        self.sources = (0..self.nics.len()).map(Source::Nic).collect();
+        self.first_source = 0;
+        for (path, tunnel) in self.tunnels.iter().zip((0..).map(TunnelId)) {
+            let Some(path) = path else { continue };
             let sockets = path.udp.iter().enumerate();
             let sockets = sockets.map(|(socket, fd)| (Some(socket), fd.as_fd()));
             for (socket, fd) in sockets.chain([(None, path.tun.as_fd())]) {
-                let place = poll.add(&fd);
-                last_kernel_place = place;
-                sources.push(Source::Kernel {
+                let place = self.poll.add(&fd);
+                self.last_kernel_place = place;
+                self.sources.push(Source::Kernel {
                     tunnel,
                     socket,
                     place,
                 });
             }
         }
-        for descriptor in nics.iter().flat_map(Nic::descriptors) {
-            poll.add(&descriptor);
+        for descriptor in self.nics.iter().flat_map(Nic::descriptors) {
+            self.poll.add(&descriptor);
         }
-        Ok(Self {
-            nics,
-            tunnels: tunnels.into_iter().map(Some).collect(),
-            sources,
-            first_source: 0,
-            poll,
-            next_poll: None,
-            bell,
-            bell_place,
-            last_kernel_place,
-        })
     }
 
     fn kernel_path(&self, tunnel: TunnelId) -> Option<&KernelPath> {
@@ -202,9 +226,9 @@ impl Ports for LanePorts {
             self.poll.wait(timeout);
             self.next_poll = None;
         } else {
-            self.poll.wait_up_to(self.bell_place, timeout);
+            self.poll.wait_up_to(BELL, timeout);
         }
-        if self.poll.is_ready(self.bell_place) {
+        if self.poll.is_ready(BELL) {
             self.bell.silence();
         }
     }
@@ -214,14 +238,18 @@ impl Ports for LanePorts {
     }
 
     fn close_tunnel(&mut self, closed: TunnelId) {
-        for source in &self.sources {
-            if let &Source::Kernel { tunnel, place, .. } = source
-                && tunnel == closed
-            {
-                self.poll.remove(place);
-            }
-        }
         self.tunnels[usize::from(closed.0)] = None;
+        self.list_sources();
+    }
+
+    fn exchange_nics(&mut self, pools: &mut Pools) {
+        if let Ok((mut set, back)) = self.handovers.try_recv() {
+            mem::swap(&mut self.nics, &mut set.nics);
+            mem::swap(pools, &mut set.pools);
+            self.list_sources();
+            // Nobody waits for a set without NICs.
+            let _ = back.send(set);
+        }
     }
 
     fn queue_counters(&mut self) -> Vec<QueueCounters> {

@@ -25,8 +25,8 @@ mod xsk;
 
 pub use bell::Bell;
 pub use error::{Context, Error};
-pub use fast_path::{FastPath, PortStatus};
-pub use lane_ports::{KernelPath, LanePorts};
+pub use fast_path::{FastPath, Filters, PortStatus};
+pub use lane_ports::{Handover, KernelPath, LanePorts, NicSet};
 pub use patience::retry_while;
 pub use poll::PollSet;
 pub use tun::Tun;

@@ -1,4 +1,4 @@
-//! The kernel's forwarding settings. They are only read.
+//! The kernel's forwarding settings.
 
 use std::fs;
 use std::str::FromStr;
@@ -20,7 +20,26 @@ pub fn forwarding(device: &str) -> Forwarding {
         ipv6: is_on("ipv6/conf/all/forwarding")
             && read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0),
         rp_filter: rp_filter(device) != RpFilter::Off,
+        is_filtered: false,
     }
+}
+
+/// As kernel WireGuard does, since a hub must not tell one spoke to go to another directly. Linux
+/// needs both settings off. Other devices keep their own, which are on by default.
+pub(crate) fn stop_redirects(device: &str) {
+    for name in [device, "all"] {
+        // In a container the settings may be read-only. A spoke comes to no harm by that.
+        let _ = fs::write(
+            format!("/proc/sys/net/ipv4/conf/{name}/send_redirects"),
+            "0",
+        );
+    }
+}
+
+/// Whether a multipath route spreads the flows between two hosts.
+pub(crate) fn multipath_by_ports(ipv4: bool) -> bool {
+    let family = if ipv4 { "ipv4" } else { "ipv6" };
+    read(&format!("{family}/fib_multipath_hash_policy")) == Some(1)
 }
 
 /// The higher of the device's value and that of `all` holds.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::IpPacket;
 use crate::checksum::Sum;
-use crate::ip::protocol;
+use crate::ip::{V6_HEADER_LEN, protocol};
 use crate::udp::write_ip_header;
 
 /// The longest error: IPv6's minimum MTU (RFC 4443).
@@ -12,7 +12,11 @@ pub const MAX_LEN: usize = 1280;
 /// RFC 1812, section 4.3.2.3.
 const MAX_V4_LEN: usize = 576;
 const HEADER_LEN: usize = 8;
-const TTL: u8 = 64;
+/// Linux's default, after it has forwarded the error.
+const TTL: u8 = 65;
+/// Internetwork control, with the packet's own type of service (RFC 1812, section 4.3.2.5).
+const PRECEDENCE: u8 = 0xc0;
+const TYPE_OF_SERVICE: u8 = 0x1e;
 
 /// Builds a host-unreachable for `packet`, unless it is one that must not be answered.
 ///
@@ -41,6 +45,7 @@ pub fn unreachable<'a>(
     icmp[HEADER_LEN..].copy_from_slice(&packet.bytes()[..quoted]);
     let mut sum = Sum::of(icmp);
     if packet.is_ipv4() {
+        ip[1] = PRECEDENCE | packet.bytes()[1] & TYPE_OF_SERVICE;
         ip[2..4].copy_from_slice(&((ip_len + icmp.len()) as u16).to_be_bytes());
         let checksum = Sum::of(ip).checksum();
         ip[10..12].copy_from_slice(&checksum);
@@ -52,18 +57,40 @@ pub fn unreachable<'a>(
     Some(error)
 }
 
-/// No error about an error, a fragment, or a packet that is not between two single hosts.
+/// No error about an error, a later IPv4 fragment, or a packet that is not between two single hosts.
 fn may_answer(packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
     let single = |address: IpAddr| {
         let broadcast = matches!(address, IpAddr::V4(address) if address.is_broadcast());
         !(broadcast || address.is_multicast() || address.is_unspecified())
     };
-    let answerable = match packet.segment() {
-        Some((protocol::ICMP, icmp)) => matches!(icmp.first(), Some(0 | 8 | 13..=18)),
-        Some((protocol::ICMP_V6, icmp)) => matches!(icmp.first(), Some(128..)),
-        other => other.is_some(),
+    let answerable = match (packet.is_ipv4(), payload(packet)) {
+        (true, Some((protocol::ICMP, icmp))) => matches!(icmp.first(), Some(0 | 8 | 13..=18)),
+        (false, Some((protocol::ICMP_V6, icmp))) => matches!(icmp.first(), None | Some(128..)),
+        (is_ipv4, payload) => payload.is_some() || !is_ipv4,
     };
     answerable && single(packet.source()) && single(packet.destination())
+}
+
+/// The protocol and bytes behind all options and extension headers. A later fragment has none.
+fn payload(packet: &IpPacket<impl AsRef<[u8]>>) -> Option<(u8, &[u8])> {
+    let (mut protocol, bytes) = (packet.protocol(), packet.bytes());
+    let word = |bytes: &[u8], at: usize| Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
+    if packet.is_ipv4() {
+        let rest = bytes.get(usize::from(bytes[0] & 0x0f) * 4..)?;
+        return (word(bytes, 6)? & 0x1fff == 0).then_some((protocol, rest));
+    }
+    let mut rest = bytes.get(V6_HEADER_LEN..)?;
+    loop {
+        let units = || rest.get(1).map(|&len| usize::from(len));
+        let len = match protocol {
+            protocol::HOP_BY_HOP | protocol::ROUTING | protocol::OPTIONS => (units()? + 1) * 8,
+            protocol::AUTHENTICATION => (units()? + 2) * 4,
+            protocol::FRAGMENT if word(rest, 2)? >> 3 == 0 => 8,
+            protocol::FRAGMENT => return None,
+            _ => return Some((protocol, rest)),
+        };
+        (protocol, rest) = (rest[0], rest.get(len..)?);
+    }
 }
 
 #[cfg(test)]
@@ -93,6 +120,35 @@ mod tests {
             }
             assert_eq!(sum.checksum(), [0, 0]);
         }
+    }
+
+    #[test]
+    fn what_counts_is_the_protocol_behind_fragment_and_extension_headers() {
+        let v4 = |protocol, fragment: [u8; 2]| {
+            let mut bytes = packet(V4.0, V4.1, b"");
+            bytes[6..8].copy_from_slice(&fragment);
+            (bytes[9], bytes[20]) = (protocol, 3);
+            answer(&bytes).is_some()
+        };
+        let cases = [(17, [0x20, 0]), (58, [0, 0]), (17, [0, 1]), (1, [0x20, 0])];
+        assert_eq!(cases.map(|(it, at)| v4(it, at)), [true, true, false, false]);
+
+        let v6 = |first, header: [u8; 4]| {
+            let mut bytes = packet(V6.0, V6.1, &[1]);
+            bytes[6] = first;
+            bytes[40..44].copy_from_slice(&header);
+            answer(&bytes).is_some()
+        };
+        let cases = [
+            (1, [3, 0, 0, 0]),
+            (44, [58, 0, 0, 8]),
+            (44, [58, 0, 0, 1]),
+            (43, [58, 0, 0, 0]),
+        ];
+        assert_eq!(
+            cases.map(|(it, rest)| v6(it, rest)),
+            [true, true, false, false]
+        );
     }
 
     #[test]

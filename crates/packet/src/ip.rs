@@ -8,12 +8,19 @@ use crate::{Ecn, tcp};
 pub(crate) const V4_HEADER_LEN: usize = 20;
 pub(crate) const V6_HEADER_LEN: usize = 40;
 
+/// 2⁶⁴/φ, whose multiples spread neighbouring numbers evenly.
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
 pub(crate) mod protocol {
     pub const HOP_BY_HOP: u8 = 0;
     pub const ICMP: u8 = 1;
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
+    pub const ROUTING: u8 = 43;
+    pub const FRAGMENT: u8 = 44;
+    pub const AUTHENTICATION: u8 = 51;
     pub const ICMP_V6: u8 = 58;
+    pub const OPTIONS: u8 = 60;
 }
 
 /// Bytes that begin with a whole IP packet. Padding may follow it.
@@ -99,6 +106,21 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
             V6_HEADER_LEN
         };
         Some((self.protocol(), self.bytes().get(start..)?))
+    }
+
+    /// The same for all packets between two addresses, or with `by_ports`, of one TCP or UDP flow.
+    pub fn flow_hash(&self, by_ports: bool, salt: u32) -> u32 {
+        let addresses = if self.ipv4 { 12..20 } else { 8..40 };
+        let ports = match self.segment() {
+            Some((protocol::TCP | protocol::UDP, segment)) if by_ports => segment.first_chunk(),
+            _ => None,
+        };
+        let words = self.bytes()[addresses].as_chunks::<4>().0.iter();
+        let mix = |hash: u64, word: &[u8; 4]| {
+            (hash.rotate_left(32) ^ u64::from(u32::from_be_bytes(*word))).wrapping_mul(GOLDEN_RATIO)
+        };
+        let hash = words.chain(ports).fold(salt.into(), mix);
+        (mix(hash, &[0; 4]) >> 32) as u32
     }
 
     /// Whether a router has nothing to do for this packet but to find its next hop and lower its
@@ -304,6 +326,7 @@ mod tests {
                 continue;
             };
             ip.is_plainly_forwardable();
+            ip.flow_hash(true, 0);
             ip.complete_offloaded_checksum();
             ip.clamp_mss(576);
             ip.merge_ecn(Ecn::Congested);

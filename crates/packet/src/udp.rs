@@ -10,9 +10,8 @@ use crate::{Ecn, IpPacket};
 
 const HEADER_LEN: usize = 8;
 const CHECKSUM_FIELD: usize = 6;
-const IP: usize = ethernet::HEADER_LEN;
-const V4_HEADERS_LEN: usize = IP + V4_HEADER_LEN + HEADER_LEN;
-const V6_HEADERS_LEN: usize = IP + V6_HEADER_LEN + HEADER_LEN;
+const V4_HEADERS_LEN: usize = V4_HEADER_LEN + HEADER_LEN;
+const V6_HEADERS_LEN: usize = V6_HEADER_LEN + HEADER_LEN;
 
 /// What the headers of an unfragmented UDP packet say.
 ///
@@ -49,6 +48,7 @@ impl Datagram {
 /// Ethernet, IP and UDP headers with all that stays the same from packet to packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UdpTemplate {
+    ethernet: ethernet::Header,
     bytes: [u8; V6_HEADERS_LEN],
     ipv4: bool,
     /// The constant parts of the IPv4 header's and the pseudo-header's sums, as field values.
@@ -57,30 +57,39 @@ pub struct UdpTemplate {
 }
 
 impl UdpTemplate {
-    /// The length of the headers with IPv6.
-    pub const MAX_LEN: usize = V6_HEADERS_LEN;
+    /// The length of the headers with IPv6 in a VLAN.
+    pub const MAX_LEN: usize = ethernet::MAX_LEN + V6_HEADERS_LEN;
 
     /// `None` if the addresses are of different families. IPv4's DF stays clear, as in Linux.
     pub fn new(source: (Mac, SocketAddr), destination: (Mac, SocketAddr), ttl: u8) -> Option<Self> {
         let (from, to) = (source.1, destination.1);
         let mut bytes = [0; V6_HEADERS_LEN];
-        bytes[..IP].copy_from_slice(&ethernet::header(source.0, destination.0, to.is_ipv4()));
-        let ip_len = write_ip_header(&mut bytes[IP..], from.ip(), to.ip(), protocol::UDP, ttl)?;
-        let udp = IP + ip_len;
+        let udp = write_ip_header(&mut bytes, from.ip(), to.ip(), protocol::UDP, ttl)?;
         bytes[udp..udp + 2].copy_from_slice(&from.port().to_be_bytes());
         bytes[udp + 2..udp + 4].copy_from_slice(&to.port().to_be_bytes());
         let pseudo = Sum::pseudo_header(from.ip(), to.ip(), protocol::UDP, 0);
         Some(Self {
+            ethernet: ethernet::Header::new(source.0, destination.0, to.is_ipv4()),
             bytes,
             ipv4: to.is_ipv4(),
-            ip_sum: u16::from_be_bytes(Sum::of(&bytes[IP..udp]).folded()),
+            ip_sum: u16::from_be_bytes(Sum::of(&bytes[..udp]).folded()),
             pseudo_sum: u16::from_be_bytes(pseudo.folded()),
         })
+    }
+
+    pub fn in_vlan(self, vlan: Option<u16>) -> Self {
+        let ethernet = self.ethernet.in_vlan(vlan);
+        Self { ethernet, ..self }
     }
 
     /// The length of the three headers.
     #[inline(always)]
     pub fn headers_len(&self) -> usize {
+        self.ethernet.size() + self.ip_and_udp_len()
+    }
+
+    #[inline(always)]
+    pub fn ip_and_udp_len(&self) -> usize {
         if self.ipv4 {
             V4_HEADERS_LEN
         } else {
@@ -96,23 +105,24 @@ impl UdpTemplate {
     pub fn write(&self, frame: &mut [u8], ecn: Ecn, id: u16) {
         let udp_len = (frame.len() - self.headers_len() + HEADER_LEN) as u16;
         let pseudo = (Sum::word(self.pseudo_sum) + Sum::word(udp_len)).folded();
+        let frame = self.ethernet.write(frame);
         let udp = if self.ipv4 {
             let headers = &mut frame[..V4_HEADERS_LEN];
             headers.copy_from_slice(&self.bytes[..V4_HEADERS_LEN]);
             let ip_len = udp_len.wrapping_add(V4_HEADER_LEN as u16);
             let varying = Sum::word(ecn as u16) + Sum::word(ip_len) + Sum::word(id);
             let checksum = (Sum::word(self.ip_sum) + varying).checksum();
-            headers[IP + 1] = ecn as u8;
-            headers[IP + 2..IP + 4].copy_from_slice(&ip_len.to_be_bytes());
-            headers[IP + 4..IP + 6].copy_from_slice(&id.to_be_bytes());
-            headers[IP + 10..IP + 12].copy_from_slice(&checksum);
-            &mut headers[IP + V4_HEADER_LEN..]
+            headers[1] = ecn as u8;
+            headers[2..4].copy_from_slice(&ip_len.to_be_bytes());
+            headers[4..6].copy_from_slice(&id.to_be_bytes());
+            headers[10..12].copy_from_slice(&checksum);
+            &mut headers[V4_HEADER_LEN..]
         } else {
             let headers = &mut frame[..V6_HEADERS_LEN];
             headers.copy_from_slice(&self.bytes);
-            headers[IP + 1] = (ecn as u8) << 4;
-            headers[IP + 4..IP + 6].copy_from_slice(&udp_len.to_be_bytes());
-            &mut headers[IP + V6_HEADER_LEN..]
+            headers[1] = (ecn as u8) << 4;
+            headers[4..6].copy_from_slice(&udp_len.to_be_bytes());
+            &mut headers[V6_HEADER_LEN..]
         };
         udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
         udp[CHECKSUM_FIELD..HEADER_LEN].copy_from_slice(&pseudo);
@@ -162,6 +172,7 @@ pub(crate) fn write_ip_header(
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
+    use crate::ethernet::HEADER_LEN as IP;
 
     pub const V4: (&str, &str) = ("192.0.2.1:1000", "198.51.100.2:2000");
     pub const V6: (&str, &str) = ("[2001:db8::1]:1000", "[2001:db8::2]:2000");

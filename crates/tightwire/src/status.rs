@@ -1,7 +1,7 @@
 //! What `show` reports. The fields' names are JSON that users rely on.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -74,4 +74,8 @@ pub struct Peer {
     pub rx_bytes: u64,
     pub tx_bytes: u64,
     pub persistent_keepalive: Option<u16>,
+    /// Its packets from outside its allowed IPs. A gateway of an earlier release reports none.
+    #[serde(default)]
+    pub source_not_allowed: u64,
+    pub last_refused_source: Option<IpAddr>,
 }

@@ -1,13 +1,14 @@
 //! From a data message to a plain packet on its way to the next hop.
 
 use tightwire_crypto::TAG_LEN;
-use tightwire_packet::{Datagram, Ecn, IpPacket, ethernet};
+use tightwire_packet::{Datagram, Ecn, IpPacket};
 use tightwire_protocol::{Endpoint, Instant, data};
 
 use super::Lane;
 use super::outbound::HEADROOM;
 use crate::batch::{Batch, Inbound, PeerRef};
-use crate::{ArenaId, Cause, Frame, Ports, TunnelId};
+use crate::next_hop::Onward;
+use crate::{ArenaId, Arrival, Cause, Frame, Ports, TunnelId, Via};
 
 impl<P: Ports> Lane<P> {
     #[inline(always)]
@@ -115,6 +116,7 @@ impl<P: Ports> Lane<P> {
             return self.discard(from.tunnel, frame, Cause::MalformedInner);
         };
         if tunnel.allowed_ips.lookup(packet.source()) != Some(&from.peer) {
+            tunnel.note_stray(from.peer, packet.source());
             return self.discard(from.tunnel, frame, Cause::SourceNotAllowed);
         }
         packet.merge_ecn(outer_ecn);
@@ -124,11 +126,15 @@ impl<P: Ports> Lane<P> {
         let len = packet.bytes().len();
 
         // What came through Linux goes on through Linux.
-        let hop = from_port
-            .then(|| self.next_hops.find(from.tunnel, &packet))
-            .flatten();
-        let Some(hop) = hop else {
-            return self.hand_to_linux(from.tunnel, frame, len);
+        let onward = from_port.then(|| self.next_hops.find(from.tunnel, &packet));
+        let hop = match onward.flatten() {
+            Some(Onward::Hop(hop)) => hop,
+            Some(Onward::Tunnel(next)) => {
+                tunnel.counters.fast.decrypted += 1;
+                let (tunnel, via) = (next, Via::PortPlain { virtual_nic: false });
+                return self.relayed.push_back(Arrival { frame, tunnel, via });
+            }
+            None => return self.hand_to_linux(from.tunnel, frame, len),
         };
         tunnel.peers[from.peer.0 as usize].exit_arena = Some(hop.arena);
         // After a wrong guess, nothing is left but to copy the packet.
@@ -147,8 +153,8 @@ impl<P: Ports> Lane<P> {
         }
 
         // The outer headers, or a fresh frame, have left this room.
-        frame.grow_front(ethernet::HEADER_LEN);
-        frame[..ethernet::HEADER_LEN].copy_from_slice(&hop.ethernet);
+        frame.grow_front(hop.ethernet.size());
+        hop.ethernet.write(&mut frame);
         match self.ports.transmit(hop.port, frame, &mut self.pools) {
             Ok(()) => tunnel.counters.fast.decrypted += 1,
             Err(frame) => self.discard(from.tunnel, frame, Cause::TransmitRingFull),

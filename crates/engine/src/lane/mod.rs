@@ -6,6 +6,7 @@ mod reporter;
 mod state;
 mod updates;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -19,8 +20,8 @@ use crate::crew::Crew;
 use crate::doorbell::Doorbell;
 use crate::messages::QUEUE_LEN;
 use crate::{
-    ArenaId, Arrival, Arrivals, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId, Update,
-    Via, Worker,
+    ArenaId, Arrival, Arrivals, BATCH, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId,
+    Update, Via, Worker,
 };
 use reporter::Reporter;
 use state::Tunnels;
@@ -55,6 +56,7 @@ impl<P: Ports> Engine<P> {
         control: Waker,
     ) -> Self {
         let doorbell = Arc::new(Doorbell::new(ports.waker()));
+        let relayed = VecDeque::with_capacity((Crew::batches(workers) + 1) * BATCH);
         let (crew, workers) = Crew::new(workers, &doorbell);
         let (send_update, updates) = channel::bounded(QUEUE_LEN);
         let (send_report, reports) = channel::bounded(QUEUE_LEN);
@@ -70,6 +72,7 @@ impl<P: Ports> Engine<P> {
             tunnels: Tunnels::new(tunnels),
             next_hops: Arc::default(),
             arrivals: Arrivals::new(),
+            relayed,
             crew,
             staging: StagingBudget::default(),
             next_unreachable: Instant::default(),
@@ -94,6 +97,9 @@ pub struct Lane<P> {
     next_hops: Arc<NextHops>,
     /// The oldest is last.
     arrivals: Arrivals,
+    /// Opened packets for a tunnel. None is received while any waits, so they are at most those
+    /// that the batches and `arrivals` held.
+    relayed: VecDeque<Arrival>,
     crew: Crew,
     staging: StagingBudget,
     /// The rate limiter for ICMP errors.
@@ -140,9 +146,26 @@ impl<P: Ports> Lane<P> {
     fn receive(&mut self, now: Instant) {
         // Under overload the receive rings overflow, before any work is spent on a packet.
         if self.arrivals.is_empty() && self.crew.has_spare() {
-            self.ports.receive(now, &mut self.pools, &mut self.arrivals);
+            if self.relayed.is_empty() {
+                self.ports.receive(now, &mut self.pools, &mut self.arrivals);
+            } else {
+                let count = self.relayed.len().min(BATCH);
+                self.arrivals.extend(self.relayed.drain(..count));
+            }
             self.arrivals.reverse();
         }
+    }
+
+    /// Sends on every packet that the lane has, and takes no new one.
+    fn drain(&mut self, now: Instant) {
+        while !(self.arrivals.is_empty() && self.relayed.is_empty() && self.crew.is_idle()) {
+            if !self.relayed.is_empty() {
+                self.receive(now);
+            }
+            self.dispatch(now);
+            self.collect(now);
+        }
+        self.ports.flush(&mut self.pools);
     }
 
     /// Fills one batch and sends it on its way through the cipher.

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use tightwire_crypto::TAG_LEN;
-use tightwire_packet::{Ecn, IpPacket, UdpTemplate, ethernet, icmp};
+use tightwire_packet::{Ecn, IpPacket, UdpTemplate, icmp};
 use tightwire_protocol::{Instant, data};
 
 use super::Lane;
 use crate::batch::{Batch, Outbound, PeerRef};
-use crate::{ArenaId, Cause, Frame, Path, Pools, PortRoute, Ports, TunnelId, Via};
+use crate::{ArenaId, Cause, Frame, NextHops, Path, Pools, PortRoute, Ports, TunnelId, Via};
 
 /// Room for all headers in front of the text.
 const HEADERS_LEN: usize = UdpTemplate::MAX_LEN + data::HEADER_LEN;
@@ -32,6 +32,12 @@ impl<P: Ports> Lane<P> {
         let Some(mut packet) = IpPacket::parse(&mut *frame) else {
             return self.discard(tunnel, frame, Cause::MalformedInner);
         };
+        if let Via::PortPlain { virtual_nic } = via {
+            packet.decrement_ttl();
+            if virtual_nic {
+                packet.complete_offloaded_checksum();
+            }
+        }
         let state = self.tunnels.get(tunnel);
         let Some(&peer) = state.allowed_ips.lookup(packet.destination()) else {
             return self.refuse(now, tunnel, frame, Cause::NoPeer);
@@ -39,17 +45,14 @@ impl<P: Ports> Lane<P> {
         if state.peers[peer.0 as usize].transport.endpoint().is_none() {
             return self.refuse(now, tunnel, frame, Cause::NoEndpoint);
         }
-        if let Via::PortPlain { virtual_nic } = via {
-            packet.decrement_ttl();
-            if virtual_nic {
-                packet.complete_offloaded_checksum();
-            }
-        }
         if state.clamp_mss {
             packet.clamp_mss(state.mtu);
         }
         let (len, ecn) = (packet.bytes().len(), packet.ecn().encapsulated());
-        frame.truncate(len);
+        // Ethernet pads. What Linux has left behind a packet stays.
+        if !matches!(via, Via::Tun) {
+            frame.truncate(len);
+        }
         self.enlist(now, batch, PeerRef { tunnel, peer }, frame, ecn);
     }
 
@@ -91,13 +94,18 @@ impl<P: Ports> Lane<P> {
         let tunnel = self.tunnels.get(to.tunnel);
         let peer = &mut tunnel.peers[to.peer.0 as usize];
         let len = frame.len();
-        let padded = data::padded_len(len, tunnel.mtu.into());
+        let mut padded = data::padded_len(len, tunnel.mtu.into());
+        if let Some(mtu) = self.next_hops.route_mtu_below(padded, &frame) {
+            padded = data::padded_len(len, mtu.into());
+        }
         let growth = padded - len + TAG_LEN;
         if frame.tailroom() < growth || frame.headroom() < data::HEADER_LEN {
             return self.discard(to.tunnel, frame, Cause::Oversized);
         }
         let route = match &peer.path {
-            Path::Port(route) => Some(route).filter(|route| fits(route, padded)),
+            Path::Port(route) => Some(route)
+                .filter(|route| fits(route, padded))
+                .filter(|route| !route.is_filtered || bypasses(&self.next_hops, &frame)),
             Path::Socket => None,
             Path::Loop => return self.discard(to.tunnel, frame, Cause::RoutingLoop),
         };
@@ -190,8 +198,13 @@ impl<P: Ports> Lane<P> {
 
 #[inline(always)]
 fn fits(route: &PortRoute, padded: usize) -> bool {
-    let headers = route.template.headers_len() - ethernet::HEADER_LEN;
-    headers + data::OVERHEAD + padded <= route.mtu.into()
+    route.template.ip_and_udp_len() + data::OVERHEAD + padded <= route.mtu.into()
+}
+
+/// A keepalive does not.
+#[inline]
+fn bypasses(next_hops: &NextHops, packet: &[u8]) -> bool {
+    IpPacket::parse(packet).is_some_and(|packet| next_hops.bypasses(&packet))
 }
 
 /// Chooses the frame that a packet leaves in: its own if the port can send from that, else one of

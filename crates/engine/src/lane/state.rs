@@ -1,13 +1,14 @@
 //! A lane's tunnels and peers.
 
 use std::mem;
+use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId, Transport};
 
 use crate::batch::PeerRef;
-use crate::{ArenaId, Counters, Path, TunnelId, TunnelSetup};
+use crate::{ArenaId, Counters, Path, Stray, TunnelId, TunnelSetup};
 
 /// A removed tunnel stays as one without peers, so packets on their way find no special case.
 #[derive(Default)]
@@ -19,6 +20,24 @@ pub(super) struct Tunnel {
     pub sessions: FxHashMap<u32, PeerId>,
     pub peers: Vec<Peer>,
     pub counters: Counters,
+    /// It has room for one of each peer.
+    pub strays: Vec<Stray>,
+}
+
+impl Tunnel {
+    #[cold]
+    pub fn note_stray(&mut self, peer: PeerId, last_source: IpAddr) {
+        let place = self.peers[peer.0 as usize].stray.get_or_insert_with(|| {
+            self.strays.push(Stray {
+                peer,
+                packets: 0,
+                last_source,
+            });
+            self.strays.len() as u32 - 1
+        });
+        let stray = &mut self.strays[*place as usize];
+        (stray.packets, stray.last_source) = (stray.packets + 1, last_source);
+    }
 }
 
 pub(super) struct Peer {
@@ -28,6 +47,8 @@ pub(super) struct Peer {
     pub path_endpoint: Option<Endpoint>,
     /// The arena from which the last opened packet left: the guess for the next one.
     pub exit_arena: Option<ArenaId>,
+    /// Its place among the tunnel's strays.
+    stray: Option<u32>,
     /// Whether the peer is in the reporter's lists.
     pub listed_active: bool,
     pub listed_unsent: bool,
@@ -40,6 +61,7 @@ impl Peer {
             path: Path::Socket,
             path_endpoint: None,
             exit_arena: None,
+            stray: None,
             listed_active: false,
             listed_unsent: false,
         }
@@ -62,6 +84,7 @@ impl Tunnels {
             clamp_mss: setup.clamp_mss,
             allowed_ips: setup.allowed_ips,
             peers: (0..setup.peers).map(|_| Peer::new()).collect(),
+            strays: Vec::with_capacity(setup.peers),
             ..Tunnel::default()
         });
         Self(tunnels.collect())
@@ -88,10 +111,18 @@ impl Tunnels {
         mem::take(self.get(tunnel))
     }
 
-    pub fn all_counters(&self) -> Vec<Counters> {
-        self.0
-            .iter()
-            .map(|tunnel| tunnel.counters.clone())
-            .collect()
+    /// After this, no peer names a port or an arena.
+    pub fn forget_ports(&mut self) {
+        for peer in self.0.iter_mut().flat_map(|tunnel| &mut tunnel.peers) {
+            peer.exit_arena = None;
+            if matches!(peer.path, Path::Port(_)) {
+                peer.path = Path::Socket;
+            }
+        }
+    }
+
+    /// What `read` finds in each.
+    pub fn gather<T>(&self, read: impl Fn(&Tunnel) -> T) -> Vec<T> {
+        self.0.iter().map(read).collect()
     }
 }

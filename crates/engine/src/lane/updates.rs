@@ -1,5 +1,7 @@
 //! Adopts what the control thread sends.
 
+use std::sync::Arc;
+
 use tightwire_protocol::{Command, Instant};
 
 use super::Lane;
@@ -37,11 +39,18 @@ impl<P: Ports> Lane<P> {
             Update::NextHops(next_hops) => self.next_hops = next_hops,
             Update::Mtu(tunnel, mtu) => self.tunnels.get(tunnel).mtu = mtu,
             Update::RemoveTunnel(tunnel) => self.remove_tunnel(now, tunnel),
+            Update::ExchangeNics => {
+                self.drain(now);
+                self.tunnels.forget_ports();
+                self.next_hops = Arc::default();
+                self.ports.exchange_nics(&mut self.pools);
+            }
             Update::Status(reply) => {
                 self.reporter.report_active(now, &mut self.tunnels);
                 // The asker may have given up.
                 let _ = reply.try_send(Status {
-                    tunnels: self.tunnels.all_counters(),
+                    tunnels: self.tunnels.gather(|tunnel| tunnel.counters.clone()),
+                    strays: self.tunnels.gather(|tunnel| tunnel.strays.clone()),
                     queues: self.ports.queue_counters(),
                     frames: self.pools.count(),
                 });

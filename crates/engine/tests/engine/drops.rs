@@ -123,7 +123,7 @@ fn no_peer_and_no_endpoint_are_answered_with_a_limited_number_of_errors() {
                 assert_eq!(errors.len(), allowed);
                 let icmp = &errors[0][family.header_len()..];
                 assert_eq!(icmp[..2], [[3, 1], [1, 3]][family as usize]);
-                assert_eq!(icmp[8..], sent.bytes());
+                assert_eq!(icmp[8..], sent.after_hops(1).bytes());
             }
             assert_eq!(rig.drops(A), [(cause, 300)]);
         }

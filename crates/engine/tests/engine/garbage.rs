@@ -2,7 +2,7 @@
 
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
-use tightwire_engine::{Cause, Counters, Via};
+use tightwire_engine::{Cause, Counters, Target, Via};
 use tightwire_packet::Ecn;
 
 use crate::rig::*;
@@ -76,6 +76,11 @@ fn garbage_is_counted_and_leaves_the_tunnel_working() {
             workers,
             split_arenas: seed > 1,
             ..Setup::default()
+        });
+        // A packet for a tunnel would be counted on its way in and on its way out.
+        rig.sites[A].route(1500, |routing| {
+            routing.forwarding.rp_filter = false;
+            (routing.routes).retain(|(_, target)| !matches!(target, Target::Tunnel { .. }));
         });
         let before = total(&rig.counters(A));
         for _ in 0..ROUNDS {

@@ -5,16 +5,6 @@ use tightwire_engine::{Directions, Target};
 
 use crate::rig::*;
 
-/// B gives the packet to Linux, with the TTL that it had in the tunnel.
-#[track_caller]
-fn assert_handed_to_linux(rig: &mut Rig, sent: &Packet) {
-    let before = rig.counters(B).kernel.decrypted;
-    rig.send(A, std::slice::from_ref(sent));
-    assert_eq!(rig.sites[B].take_tun(), [sent.after_hops(1).bytes()]);
-    assert_eq!(rig.sites[B].take_lan(), []);
-    assert_eq!(rig.counters(B).kernel.decrypted, before + 1);
-}
-
 fn route_host(rig: &Rig, address: std::net::IpAddr, target: Target) {
     rig.sites[B].route(1500, |routing| {
         routing.routes.push((address.into(), target))
@@ -76,7 +66,7 @@ fn a_packet_too_big_for_the_path_takes_the_socket() {
             ..Setup::default()
         });
         rig.assert_carries(A, &[packet(A, TUNNEL, Family::V4, longest, 0)]);
-        assert_handed_to_linux(&mut rig, &packet(A, TUNNEL, Family::V4, longest + 1, 0));
+        rig.assert_handed_to_linux(&packet(A, TUNNEL, Family::V4, longest + 1, 0));
         assert_eq!(rig.counters(A).fast.encrypted, 1);
     }
 }
@@ -87,7 +77,7 @@ fn a_packet_too_big_for_its_hop_is_left_to_linux() {
     rig.sites[B].route(1300, |_| {});
     for family in Family::BOTH {
         rig.assert_carries(A, &[packet(A, TUNNEL, family, 1300, 0)]);
-        assert_handed_to_linux(&mut rig, &packet(A, TUNNEL, family, 1301, 0));
+        rig.assert_handed_to_linux(&packet(A, TUNNEL, family, 1301, 0));
     }
 }
 
@@ -98,18 +88,18 @@ fn a_packet_without_a_resolved_hop_is_left_to_linux() {
         for target in [
             Target::Kernel,
             Target::Local,
-            Target::Tunnel(TUNNEL),
-            Target::Hop(9),
+            Target::OnLink(Default::default()),
+            Target::Unresolved(Default::default()),
         ] {
             route_host(&rig, sent.to.ip(), target);
-            assert_handed_to_linux(&mut rig, &sent);
+            rig.assert_handed_to_linux(&sent);
         }
         rig.sites[B].route(1500, |routing| {
             routing
                 .routes
                 .retain(|(net, _)| !net.contains(&sent.to.ip()));
         });
-        assert_handed_to_linux(&mut rig, &sent);
+        rig.assert_handed_to_linux(&sent);
     }
 }
 
@@ -118,7 +108,7 @@ fn a_packet_whose_ttl_runs_out_is_left_to_linux() {
     let mut rig = Rig::connected(Setup::default());
     for sent in Family::BOTH.map(|family| small(A, family)) {
         rig.assert_carries(A, &[sent.after_hops(61)]);
-        assert_handed_to_linux(&mut rig, &sent.after_hops(62));
+        rig.assert_handed_to_linux(&sent.after_hops(62));
     }
 }
 
@@ -127,10 +117,10 @@ fn each_family_is_forwarded_only_if_linux_would() {
     let mut rig = Rig::connected(Setup::default());
     let [v4, v6] = Family::BOTH.map(|family| small(A, family));
     rig.sites[B].route(1500, |routing| routing.forwarding.ipv4 = false);
-    assert_handed_to_linux(&mut rig, &v4);
+    rig.assert_handed_to_linux(&v4);
     rig.assert_carries(A, std::slice::from_ref(&v6));
     rig.sites[B].route(1500, |routing| routing.forwarding.ipv6 = false);
-    assert_handed_to_linux(&mut rig, &v6);
+    rig.assert_handed_to_linux(&v6);
     rig.assert_carries(A, &[v4]);
 }
 
@@ -138,10 +128,11 @@ fn each_family_is_forwarded_only_if_linux_would() {
 fn the_reverse_path_filter_and_local_sources_are_left_to_linux() {
     let mut rig = Rig::connected(Setup::default());
     let sent = small(A, Family::V4);
+    let hop = Target::Hop(rig.sites[B].hop(Family::V4, 1500));
     for (rp_filter, way_back, forwarded) in [
-        (true, Target::Hop(0), false),
+        (true, hop.clone(), false),
         (true, Target::Kernel, false),
-        (false, Target::Hop(0), true),
+        (false, hop.clone(), true),
         (false, Target::Local, false),
     ] {
         rig.sites[B].route(1500, |routing: &mut Routing| {
@@ -151,7 +142,7 @@ fn the_reverse_path_filter_and_local_sources_are_left_to_linux() {
         if forwarded {
             rig.assert_carries(A, std::slice::from_ref(&sent));
         } else {
-            assert_handed_to_linux(&mut rig, &sent);
+            rig.assert_handed_to_linux(&sent);
         }
     }
 }
@@ -177,7 +168,7 @@ fn linux_serves_while_the_other_arena_has_no_free_frame() {
         let arena = rig.sites[side].arena(port);
         rig.sites[side].exhaust(rig.now, arena)
     });
-    assert_handed_to_linux(&mut rig, &small(A, Family::V4));
+    rig.assert_handed_to_linux(&small(A, Family::V4));
     assert_eq!(rig.counters(A).fast.encrypted, 0);
 
     for (site, frames) in rig.sites.iter_mut().zip(taken) {

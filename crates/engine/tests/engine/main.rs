@@ -6,6 +6,7 @@ mod drops;
 mod fast_path;
 mod garbage;
 mod kernel_path;
+mod onward;
 mod rig;
 mod sessions;
 mod staging;

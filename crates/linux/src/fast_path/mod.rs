@@ -1,65 +1,147 @@
 //! The control thread's side of the ports: which path each has, and the XDP program's maps.
 
-mod setup;
+mod bind;
+mod filters;
+mod nics;
+mod stack;
+mod survey;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::mpsc::Receiver;
+use std::task::Waker;
 
-use tightwire_engine::geometry::MAX_FRAME_LEN;
-use tightwire_engine::{ArenaId, PortId, TunnelId};
-use tightwire_packet::ethernet;
+use tightwire_engine::{LaneHandle, QueueCounters};
 
-use crate::netlink::Link;
-use crate::routing::{Exit, Limits, View};
-use crate::xdp::{Attachment, PortSettings, Program, RpFilter, XdpError};
-use crate::xsk::Shape;
-use crate::{Mode, sysctl};
+use crate::netlink::Netlink;
+use crate::routing::{Exits, View};
+use crate::xdp::{DeviceSettings, Program, XdpError};
+use crate::{Context, Error, Handover, Mode, NicSet};
+use bind::Binder;
+pub use filters::Filters;
+use nics::Nics;
+use survey::{Interfaces, Survey};
 
 /// Dropping it leaves all traffic to Linux.
 pub struct FastPath {
-    /// Absent if no port has sockets.
+    pub filters: Filters,
+    /// Absent without ports, or if it cannot be loaded.
     program: Option<Program>,
-    ports: Vec<Port>,
-}
-
-struct Port {
-    status: PortStatus,
-    device: u32,
-    sockets: Option<Sockets>,
-}
-
-struct Sockets {
-    _attachment: Attachment,
-    id: PortId,
-    shape: Shape,
-    /// Why the mode is not the best one.
-    reason: Option<String>,
-    /// The one that it transmits from.
-    arena: ArenaId,
     /// What the program has been told.
-    settings: Option<PortSettings>,
+    interfaces: Interfaces,
+    layers: BTreeSet<u32>,
+    names: Vec<String>,
+    ports: Vec<PortStatus>,
+    nics: Nics,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortStatus {
     pub name: String,
     /// `None` is the kernel path.
     pub mode: Option<Mode>,
-    /// Why it has no better path.
+    /// Why it has no better path, for all packets or for some.
     pub reason: Option<String>,
+    /// Those of all its NICs.
     pub queues: u32,
-    /// Names its queues in the lane's counters.
-    pub id: Option<PortId>,
+    pub nics: Vec<String>,
 }
 
 impl FastPath {
-    /// In the order of the configuration.
-    pub fn ports(&self) -> impl Iterator<Item = &PortStatus> {
-        self.ports.iter().map(|port| &port.status)
+    /// Attaches to the NICs of the named ports and binds their queues. Fails if a port is missing,
+    /// or cannot have the mode that `insist` names. `waker` calls for [`Self::take_new_nics`].
+    pub fn open(
+        names: Vec<String>,
+        insist: Option<Mode>,
+        filters: Filters,
+        workers: usize,
+        waker: Waker,
+    ) -> Result<(Self, NicSet, Receiver<Handover>), Error> {
+        let links = Netlink::open()?.links().to("list the host's devices")?;
+        if let Some(name) = (names.iter()).find(|&name| links.iter().all(|it| it.name != *name)) {
+            let cause = format_args!("there is no device named {name}");
+            return Err(Error::new(
+                cause,
+                "correct `ports`; `ip link` lists the devices",
+            ));
+        }
+        let view = View {
+            links: links.into_iter().map(|link| (link.index, link)).collect(),
+            ..View::default()
+        };
+        let program = if names.is_empty() {
+            Err(String::new())
+        } else {
+            load(&filters)
+        };
+        let code = program
+            .as_ref()
+            .map(|it| it.code.clone())
+            .map_err(String::clone);
+        let mut program = program.ok();
+        let (mut nics, handovers) = Nics::new(
+            Binder {
+                code,
+                insist,
+                workers,
+            },
+            waker,
+        );
+        let plans = nics.plans(&view.links, &names);
+        let set = nics.bind(plans, program.as_mut());
+
+        let mut survey = Survey::new(&view, &nics.bound, &filters);
+        let mut ports = names.iter().map(|name| survey.add_port(name, &[]));
+        if let Some(mode) = insist
+            && let Some(PortStatus { name, reason, .. }) = ports.find(|port| port.mode.is_none())
+        {
+            return Err(Error::new(
+                format_args!(
+                    "port {name} cannot have {mode} mode: {}",
+                    reason.unwrap_or_default()
+                ),
+                "with xdp = \"auto\" each port takes the best path that it has",
+            ));
+        }
+        let (interfaces, layers, ports) = Default::default();
+        Ok((
+            Self {
+                filters,
+                program,
+                interfaces,
+                layers,
+                names,
+                ports,
+                nics,
+            },
+            set,
+            handovers,
+        ))
     }
 
-    pub fn add_tunnel(&mut self, id: TunnelId, device: u32, port: u16) -> Result<(), XdpError> {
-        (self.program.iter_mut()).try_for_each(|program| program.add_tunnel(id.0, device, port))
+    /// Whether this device is a port, or above or beneath one.
+    pub fn passes(&self, device: u32) -> bool {
+        self.layers.contains(&device)
+    }
+
+    /// In the order of the configuration.
+    pub fn ports(&self) -> &[PortStatus] {
+        &self.ports
+    }
+
+    /// For each queue of the port, since the start. `lane` has the lane's latest.
+    pub fn counters(&self, port: &PortStatus, lane: &[QueueCounters]) -> Vec<QueueCounters> {
+        let nics = port.nics.iter();
+        nics.flat_map(|nic| self.nics.counters(nic, lane)).collect()
+    }
+
+    pub fn set_tunnel(
+        &mut self,
+        device: u32,
+        port: u16,
+        settings: DeviceSettings,
+    ) -> Result<(), XdpError> {
+        (self.program.iter_mut()).try_for_each(|it| it.set_tunnel(device, port, settings))
     }
 
     pub fn remove_tunnel(&mut self, device: u32, port: u16) -> Result<(), XdpError> {
@@ -70,94 +152,69 @@ impl FastPath {
         (self.program.iter_mut()).try_for_each(|program| program.set_local_addresses(addresses))
     }
 
-    /// Tells the program what has changed about the ports, and returns those that can send. A port
-    /// takes no frames before the first call.
-    pub fn follow_ports(&mut self, view: &View) -> Vec<Exit> {
-        let Some(program) = &mut self.program else {
-            return Vec::new();
-        };
-        self.ports
-            .iter_mut()
-            .filter_map(|port| port.follow(program, view))
-            .collect()
+    /// These devices have left the namespace, if only for a moment.
+    pub fn note_left(&mut self, devices: BTreeSet<u32>) {
+        self.nics.note_left(devices);
     }
-}
 
-impl Port {
-    fn follow(&mut self, program: &mut Program, view: &View) -> Option<Exit> {
-        let sockets = self.sockets.as_mut()?;
-        let link = view.link(self.device);
-        let exit = match link {
-            Some(link) => sockets.follow(program, view, link),
-            None => Err("the device is gone; restart once it is back".into()),
-        };
-        let (mode, reason) = match &exit {
-            Ok(_) if link.is_some_and(|link| !sockets.shape.holds(link.mtu)) => {
-                let reason = "its MTU has outgrown the frames, so long packets are lost; restart";
-                (Some(sockets.shape.mode), Some(reason.into()))
-            }
-            Ok(_) => (Some(sockets.shape.mode), sockets.reason.clone()),
-            Err(reason) => {
-                if sockets.settings.is_some() && program.remove_port(self.device).is_ok() {
-                    sockets.settings = None;
-                }
-                (None, Some(reason.clone()))
-            }
-        };
-        let has_changed = (mode, &reason) != (self.status.mode, &self.status.reason);
-        (self.status.mode, self.status.reason) = (mode, reason);
-        if has_changed {
-            self.status.log();
+    /// Returns whether the lane has been given other NICs, which [`Self::follow_ports`] must see.
+    pub fn take_new_nics(&mut self, lane: &LaneHandle) -> bool {
+        self.nics.finish_binding(self.program.as_mut(), lane)
+    }
+
+    /// Tells the program what has changed about the ports, and returns the devices that can send.
+    /// No frame is taken before the first call. `tunnels` has their devices.
+    pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lane: &LaneHandle) -> Exits {
+        let plans = self.nics.plans(&view.links, &self.names);
+        if self.nics.need_binding(&plans) {
+            self.set_interfaces(Interfaces::new());
+            self.nics.start_binding(plans, lane);
         }
-        exit.ok().flatten()
-    }
-}
-
-impl Sockets {
-    /// Gives no exit while the link is down, and a reason if the port must take the kernel path.
-    fn follow(
-        &mut self,
-        program: &mut Program,
-        view: &View,
-        link: &Link,
-    ) -> Result<Option<Exit>, String> {
-        let mac = suitable_mac(link, &view.links)?;
-        let mut own = view
-            .addresses
+        let mut survey = Survey::new(view, &self.nics.bound, &self.filters);
+        let ports = self.names.iter().map(|name| survey.add_port(name, tunnels));
+        let ports: Vec<_> = ports.collect();
+        let Survey {
+            interfaces,
+            exits,
+            layers,
+            ..
+        } = survey;
+        self.layers = layers;
+        self.set_interfaces(interfaces);
+        ports
             .iter()
-            .filter(|address| address.device == link.index);
-        let has_ipv4 = own.any(|address| address.net.addr().is_ipv4());
-        let settings = PortSettings {
-            slot: self.id.0.into(),
-            mac,
-            // ice spreads a frame above the MTU over two of ours, and only the first has a tag.
-            max_frame: MAX_FRAME_LEN.min(link.mtu as usize + ethernet::HEADER_LEN) as u16,
-            rp_filter: match sysctl::rp_filter(&link.name) {
-                // Linux is strict on a device without an address.
-                RpFilter::Loose if !has_ipv4 => RpFilter::Strict,
-                filter => filter,
-            },
-        };
-        if self.settings != Some(settings) {
-            program
-                .set_port(link.index, settings)
-                .map_err(|error| error.to_string())?;
-            self.settings = Some(settings);
-        }
-        let limits = |mtu: u32, ttl| Limits {
-            mtu: mtu.try_into().unwrap_or(u16::MAX),
-            ttl,
-        };
-        let ipv6_mtu = sysctl::ipv6_mtu(&link.name).unwrap_or(link.mtu);
-        Ok(link.is_up.then(|| Exit {
-            device: link.index,
-            port: self.id,
-            arena: self.arena,
-            mac,
-            ipv4: limits(link.mtu, sysctl::default_ttl()),
-            ipv6: limits(ipv6_mtu, sysctl::hop_limit(&link.name)),
-        }))
+            .filter(|port| !self.ports.contains(port))
+            .for_each(PortStatus::log);
+        self.ports = ports;
+        exits
     }
+
+    /// What the program has no room for takes the kernel path.
+    fn set_interfaces(&mut self, wanted: Interfaces) {
+        let Some(program) = &mut self.program else {
+            return;
+        };
+        let is_wanted = |key: &_| wanted.contains_key(key);
+        (self.interfaces)
+            .retain(|key, _| is_wanted(key) || program.remove_interface(*key).is_err());
+        for (key, settings) in wanted {
+            if self.interfaces.insert(key, settings) != Some(settings)
+                && let Err(error) = program.set_interface(key, settings)
+            {
+                tracing::warn!("{error}");
+                let _ = program.remove_interface(key);
+            }
+        }
+    }
+}
+
+fn load(filters: &Filters) -> Result<Program, String> {
+    let loaded = Program::load().and_then(|mut program| {
+        let mut prefixes = filters.prefixes().iter();
+        prefixes.try_for_each(|&prefix| program.add_bypass_prefix(prefix))?;
+        Ok(program)
+    });
+    loaded.map_err(|error| error.to_string())
 }
 
 impl PortStatus {
@@ -172,23 +229,4 @@ impl PortStatus {
             None => tracing::warn!("port {name}: kernel path{reason}"),
         }
     }
-}
-
-/// The port's MAC, or why frames that have it may be meant for another device.
-fn suitable_mac(link: &Link, all: &[Link]) -> Result<[u8; 6], String> {
-    if link.master.is_some() {
-        return Err(
-            "it belongs to a bridge, bond or VRF, which the fast path does not serve".into(),
-        );
-    }
-    if all
-        .iter()
-        .any(|upper| upper.shares_mac_of == Some(link.index))
-    {
-        return Err(
-            "it carries a VLAN or ipvlan device, which the fast path does not serve".into(),
-        );
-    }
-    link.mac
-        .ok_or_else(|| "it is not an Ethernet device".into())
 }

@@ -4,8 +4,9 @@ use std::io;
 
 use netlink_packet_route::RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink};
 use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoKind, LinkAttribute, LinkFlags, LinkInfo,
-    LinkLayerType, LinkMessage,
+    AfSpecInet6, AfSpecUnspec, BondMode, BondPortState, BondXmitHashPolicy, In6AddrGenMode,
+    InfoBond, InfoBondPort, InfoData, InfoKind, InfoPortData, InfoVlan, LinkAttribute, LinkFlags,
+    LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MiiStatus, VlanProtocol,
 };
 use tightwire_packet::ethernet::Mac;
 
@@ -27,8 +28,30 @@ pub struct Link {
     pub tx_dropped: u64,
     /// The bridge, bond or VRF that it belongs to.
     pub master: Option<u32>,
-    /// The device whose frames it takes although they have that device's MAC: as a VLAN does.
-    pub shares_mac_of: Option<u32>,
+    /// The device that it is stacked on, if that is in this namespace.
+    pub lower: Option<u32>,
+    pub kind: LinkKind,
+    /// Its bond sends and receives through it.
+    pub is_active_member: bool,
+    pub has_carrier: bool,
+    pub has_xdp_program: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkKind {
+    #[default]
+    Other,
+    /// It has an id if its frames differ from others by nothing but an 802.1Q tag with that id.
+    Vlan(Option<u16>),
+    Bond {
+        /// Each flow keeps to one active member, and all members have the bond's MAC.
+        is_by_flow: bool,
+        by_ports: bool,
+    },
+    Bridge,
+    Vrf,
+    /// An ipvlan or macvlan, which takes some of the frames of the device beneath it.
+    Tenant,
 }
 
 impl From<LinkMessage> for Link {
@@ -36,10 +59,11 @@ impl From<LinkMessage> for Link {
         let mut link = Self {
             index: message.header.index,
             is_up: message.header.flags.contains(LinkFlags::Up),
+            has_carrier: message.header.flags.contains(LinkFlags::Running),
             ..Self::default()
         };
         let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
-        let (mut lower, mut shares_mac, mut lower_is_elsewhere) = (None, false, false);
+        let mut lower_is_elsewhere = false;
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
@@ -48,18 +72,63 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::Stats64(stats) => link.tx_dropped = stats.tx_dropped,
                 LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),
                 LinkAttribute::Controller(master) => link.master = Some(master),
-                LinkAttribute::Link(index) => lower = Some(index),
+                LinkAttribute::Link(index) => link.lower = Some(index),
                 LinkAttribute::LinkNetNsId(_) => lower_is_elsewhere = true,
-                LinkAttribute::LinkInfo(infos) => {
-                    shares_mac = infos.iter().any(|info| {
-                        matches!(info, LinkInfo::Kind(InfoKind::Vlan | InfoKind::IpVlan))
-                    });
+                LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|it| link.read_info(it)),
+                LinkAttribute::Xdp(xdp) => {
+                    link.has_xdp_program = xdp.iter().any(|it| matches!(it, LinkXdp::ProgId(_)));
                 }
                 _ => {}
             }
         }
-        link.shares_mac_of = lower.filter(|_| shares_mac && !lower_is_elsewhere);
+        link.lower = link.lower.filter(|_| !lower_is_elsewhere);
         link
+    }
+}
+
+impl Link {
+    fn read_info(&mut self, info: &LinkInfo) {
+        use InfoKind::{Bridge, IpVlan, IpVtap, MacVlan, MacVtap, Vrf};
+        match info {
+            LinkInfo::Kind(Bridge) => self.kind = LinkKind::Bridge,
+            LinkInfo::Kind(Vrf) => self.kind = LinkKind::Vrf,
+            LinkInfo::Kind(IpVlan | IpVtap | MacVlan | MacVtap) => self.kind = LinkKind::Tenant,
+            LinkInfo::Data(InfoData::Vlan(vlan)) => self.kind = LinkKind::Vlan(plain_id(vlan)),
+            LinkInfo::Data(InfoData::Bond(bond)) => self.kind = bond_kind(bond),
+            LinkInfo::PortData(InfoPortData::BondPort(member)) => {
+                self.is_active_member = member
+                    .contains(&InfoBondPort::BondPortState(BondPortState::Active))
+                    && member.contains(&InfoBondPort::MiiStatus(MiiStatus::Up));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn plain_id(vlan: &[InfoVlan]) -> Option<u16> {
+    let sets_priorities = |it: &InfoVlan| matches!(it, InfoVlan::EgressQos(map) if !map.is_empty());
+    let is_plain = vlan.contains(&InfoVlan::Protocol(VlanProtocol::Ieee8021Q))
+        && !vlan.iter().any(sets_priorities);
+    vlan.iter().find_map(|info| match *info {
+        // Linux takes a frame with id 0 for one without a tag.
+        InfoVlan::Id(id) if is_plain && id != 0 => Some(id),
+        _ => None,
+    })
+}
+
+fn bond_kind(bond: &[InfoBond]) -> LinkKind {
+    use BondMode::{ActiveBackup, BalanceXor, Ieee8023Ad};
+    use BondXmitHashPolicy::{Encap34, Layer34};
+    let has = |info| bond.contains(&info);
+    LinkKind::Bond {
+        is_by_flow: [ActiveBackup, BalanceXor, Ieee8023Ad]
+            .map(InfoBond::Mode)
+            .into_iter()
+            .any(has),
+        by_ports: [Layer34, Encap34]
+            .map(InfoBond::XmitHashPolicy)
+            .into_iter()
+            .any(has),
     }
 }
 

@@ -15,10 +15,11 @@ use netlink_packet_route::AddressFamily;
 
 pub use address::Address;
 pub(crate) use link::IPV6_MIN_MTU;
-pub use link::Link;
+pub use link::{Link, LinkKind};
 pub use neighbour::{Neighbour, NeighbourId};
-pub use route::{Flow, LOCAL_TABLE, MAIN_TABLE, Route, Via};
+pub use route::{Flow, LOCAL_TABLE, MAIN_TABLE, Member, Route, RouteFilter, Via};
 pub use rule::{Rule, Selector};
+pub(crate) use socket::Event;
 pub use socket::Netlink;
 
 /// Marks the addresses, routes and rules that are ours. `ip` shows it as `proto 116`.

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
+use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::RouteNetlinkMessage::{GetNeighbour, NewNeighbour};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
@@ -11,7 +12,7 @@ use tightwire_packet::ethernet::Mac;
 
 use super::{Netlink, family_of};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NeighbourId {
     pub device: u32,
     pub address: IpAddr,
@@ -51,8 +52,6 @@ impl Neighbour {
             address: address?,
         };
         let is_stale = header.state == NeighbourState::Stale;
-        // Entries for broadcast and multicast addresses are of no use to us.
-        let mac = mac.filter(|mac| mac[0] & 1 == 0);
         Some((id, mac.map(|mac| Self { mac, is_stale })))
     }
 }
@@ -80,6 +79,6 @@ impl Netlink {
             IpAddr::V4(address) => NeighbourAddress::Inet(address),
             IpAddr::V6(address) => NeighbourAddress::Inet6(address),
         })];
-        self.request(NewNeighbour(message), 0).map(drop)
+        self.request(NewNeighbour(message), NLM_F_CREATE).map(drop)
     }
 }

@@ -1,46 +1,72 @@
 //! Routes.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteScope, RouteType,
-    RouteVia,
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHop,
+    RouteNextHopFlags, RouteScope, RouteType, RouteVia,
 };
 
-use super::{Netlink, PROTOCOL, family_of, unspecified};
+use super::{Netlink, PROTOCOL, family, family_of, unspecified};
 
 pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub table: u32,
     pub destination: IpNet,
     pub metric: u32,
     pub via: Via,
-    /// Its next hop, its encapsulation, or whether it applies at all depends on more than the
-    /// destination.
+    /// It applies only to some sources, or to one TOS.
+    pub is_selective: bool,
+    /// It encapsulates, or its link is down and Linux may pass it over.
     pub is_conditional: bool,
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
     pub hop_limit: Option<u8>,
+    /// The id of the nexthop object that it refers to.
+    pub object: Option<u32>,
+    /// A hash of whatever else tells it from another route with the same metric.
+    pub variant: u64,
     pub is_ours: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Via {
     /// Without a gateway, the destination is on the link.
     Device {
         index: u32,
         gateway: Option<IpAddr>,
     },
+    /// Sorted.
+    Multipath(Vec<Member>),
+    /// To this host, by one of its addresses or by broadcast.
     Local,
     Unreachable,
     Other,
+}
+
+/// One way of a multipath route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Member {
+    pub device: u32,
+    pub gateway: Option<IpAddr>,
+    pub weight: u16,
+    pub is_live: bool,
+}
+
+/// The routes to list. The kernel picks them, which spares us reading a million others.
+#[derive(Clone, Copy)]
+pub enum RouteFilter {
+    All,
+    Ours,
+    Through(u32),
 }
 
 /// What decides the route of a UDP datagram that this host sends.
@@ -60,10 +86,13 @@ impl Route {
             destination,
             metric,
             via,
+            is_selective: false,
             is_conditional: false,
             source: None,
             mtu: None,
             hop_limit: None,
+            object: None,
+            variant: 0,
             is_ours: true,
         }
     }
@@ -75,39 +104,59 @@ impl Route {
         }
     }
 
-    fn read(message: RouteMessage) -> Option<Self> {
+    /// Those of all its ways.
+    pub fn devices(&self) -> impl Iterator<Item = u32> {
+        let members = match &self.via {
+            Via::Multipath(members) => members.as_slice(),
+            _ => &[],
+        };
+        members.iter().map(|it| it.device).chain(self.device())
+    }
+
+    pub(crate) fn read(message: RouteMessage) -> Option<Self> {
         let header = message.header;
         let mut destination = unspecified(header.address_family)?;
         let mut route = Self {
-            is_conditional: header.tos != 0
-                || header
-                    .flags
-                    .intersects(RouteFlags::Dead | RouteFlags::Linkdown),
+            is_selective: header.tos != 0,
+            is_conditional: (header.flags).intersects(RouteFlags::Dead | RouteFlags::Linkdown),
             is_ours: header.protocol == PROTOCOL.into(),
             ..Self::new(header.table.into(), destination.into(), 0, Via::Other)
         };
-        let (mut device, mut gateway) = (None, None);
-        for attribute in message.attributes {
+        let mut variant = DefaultHasher::new();
+        let kind = [
+            header.protocol.into(),
+            header.scope.into(),
+            header.kind.into(),
+        ];
+        (kind as [u8; 3], header.tos, header.source_prefix_length).hash(&mut variant);
+        let (mut device, mut members) = (None, Vec::new());
+        for attribute in &message.attributes {
             match attribute {
-                RouteAttribute::Table(table) => route.table = table,
+                &RouteAttribute::Table(table) => route.table = table,
                 RouteAttribute::Destination(address) => destination = ip(address)?,
-                RouteAttribute::Priority(metric) => route.metric = metric,
-                RouteAttribute::Oif(index) => device = Some(index),
-                RouteAttribute::Gateway(address) => gateway = ip(address),
-                RouteAttribute::Via(RouteVia::Inet6(address)) => gateway = Some(address.into()),
+                &RouteAttribute::Priority(metric) => route.metric = metric,
+                &RouteAttribute::Oif(index) => device = Some(index),
+                &RouteAttribute::NhId(id) => route.object = Some(id),
                 RouteAttribute::PrefSource(address) => route.source = ip(address),
-                RouteAttribute::Metrics(metrics) => route.read_metrics(&metrics),
-                RouteAttribute::Source(_)
-                | RouteAttribute::Via(_)
-                | RouteAttribute::MultiPath(_)
-                | RouteAttribute::EncapType(_) => route.is_conditional = true,
+                RouteAttribute::Metrics(metrics) => route.read_metrics(metrics),
+                RouteAttribute::Source(_) => route.is_selective = true,
+                RouteAttribute::MultiPath(hops) => {
+                    members = hops.iter().map(Member::read).collect();
+                    route.is_conditional |= hops.iter().any(|hop| encapsulates(&hop.attributes));
+                }
                 _ => {}
             }
+            hash_detail(attribute, &mut variant);
         }
+        route.is_conditional |= encapsulates(&message.attributes);
+        route.variant = variant.finish();
         route.destination = IpNet::new(destination, header.destination_prefix_length).ok()?;
+        members.sort_unstable();
+        let gateway = gateway(&message.attributes);
         route.via = match (header.kind, device) {
+            (RouteType::Unicast, _) if !members.is_empty() => Via::Multipath(members),
             (RouteType::Unicast, Some(index)) => Via::Device { index, gateway },
-            (RouteType::Local, _) => Via::Local,
+            (RouteType::Local | RouteType::Broadcast | RouteType::Anycast, _) => Via::Local,
             (RouteType::Unreachable, _) => Via::Unreachable,
             _ => Via::Other,
         };
@@ -143,8 +192,40 @@ impl Route {
     }
 }
 
-fn ip(address: RouteAddress) -> Option<IpAddr> {
-    match address {
+impl Member {
+    fn read(hop: &RouteNextHop) -> Self {
+        Self {
+            device: hop.interface_index,
+            gateway: gateway(&hop.attributes),
+            weight: u16::from(hop.hops) + 1,
+            is_live: !(hop.flags).intersects(RouteNextHopFlags::Dead | RouteNextHopFlags::Linkdown),
+        }
+    }
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        &RouteAttribute::Via(RouteVia::Inet6(address)) => Some(address.into()),
+        _ => None,
+    })
+}
+
+fn encapsulates(attributes: &[RouteAttribute]) -> bool {
+    (attributes.iter()).any(|attribute| matches!(attribute, RouteAttribute::EncapType(_)))
+}
+
+fn hash_detail(attribute: &RouteAttribute, variant: &mut impl Hasher) {
+    use RouteAttribute::{Encap, Metrics, Realm, Source};
+    if matches!(attribute, Encap(_) | Metrics(_) | Realm(_) | Source(_)) {
+        let mut bytes = vec![0; attribute.buffer_len()];
+        attribute.emit(&mut bytes);
+        variant.write(&bytes);
+    }
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
         RouteAddress::Inet(address) => Some(address.into()),
         RouteAddress::Inet6(address) => Some(address.into()),
         _ => None,
@@ -160,14 +241,41 @@ fn message_for(destination: IpNet) -> RouteMessage {
 }
 
 impl Netlink {
+    pub fn routes(&mut self, filter: RouteFilter) -> io::Result<Vec<Route>> {
+        let mut routes = Vec::new();
+        self.for_each_route(filter, |route| routes.push(route))?;
+        Ok(routes)
+    }
+
     /// Those of IPv4 and IPv6 in all tables, without the exceptions that Linux has learnt.
-    pub fn routes(&mut self) -> io::Result<Vec<Route>> {
-        self.dump(GetRoute(RouteMessage::default()), |answer| match answer {
-            NewRoute(route) if !route.header.flags.contains(RouteFlags::Cloned) => {
-                Route::read(route)
-            }
-            _ => None,
-        })
+    pub(crate) fn for_each_route(
+        &mut self,
+        filter: RouteFilter,
+        mut visit: impl FnMut(Route),
+    ) -> io::Result<()> {
+        [true, false]
+            .map(family)
+            .into_iter()
+            .try_for_each(|family| {
+                let mut request = RouteMessage::default();
+                request.header.address_family = family;
+                match filter {
+                    RouteFilter::All => {}
+                    RouteFilter::Ours => request.header.protocol = PROTOCOL.into(),
+                    RouteFilter::Through(device) => {
+                        request.attributes = vec![RouteAttribute::Oif(device)]
+                    }
+                }
+                self.dump_filtered(GetRoute(request), |answer| {
+                    // A kernel without IPv6 answers with the other families.
+                    if let NewRoute(route) = answer
+                        && route.header.address_family == family
+                        && let Some(route) = Route::read(route)
+                    {
+                        visit(route);
+                    }
+                })
+            })
     }
 
     /// What `ip route get` says, with the path MTU if one has been learnt. `None` without a route.
@@ -187,13 +295,9 @@ impl Netlink {
             attributes.push(RouteAttribute::Source(source.into()));
             request.header.source_prefix_length = IpNet::from(source).prefix_len();
         }
-        let Ok(Some(NewRoute(mut answer))) = self.request(GetRoute(request), 0) else {
+        let Ok(Some(NewRoute(answer))) = self.request(GetRoute(request), 0) else {
             return None;
         };
-        // The answer repeats the source that we asked for, which is no condition.
-        answer
-            .attributes
-            .retain(|attribute| !matches!(attribute, RouteAttribute::Source(_)));
         let route = Route::read(answer)?;
         let source = flow.source.or(route.source);
         Some(Route { source, ..route })

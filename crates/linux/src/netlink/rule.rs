@@ -2,12 +2,19 @@
 
 use std::io;
 
+use arrayvec::ArrayString;
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::IpProtocol;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
-use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
+use netlink_packet_route::rule::{
+    RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
+};
 
 use super::{Netlink, PROTOCOL, family, unspecified};
+
+/// Where a rule takes the host's own packets to come from.
+const LOOPBACK: &str = "lo";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule {
@@ -28,10 +35,18 @@ pub enum Selector {
     All,
     /// All but those with this mark, which is not zero.
     NotMark(u32),
-    /// None that is forwarded without a mark.
-    MarkedOrLocal,
+    /// Those without a mark that this host would send from this UDP port.
+    OwnPort(u16),
+    /// None that a device outside a VRF forwards without a mark.
+    NotForwarded,
+    /// All for this prefix.
+    To(IpNet),
     /// Some or all of those for this prefix.
     Within(IpNet),
+    /// Some or all of those from this prefix.
+    From(IpNet),
+    /// Some or all of those that arrive on the device of this name, and are for this prefix.
+    Arriving(ArrayString<{ libc::IFNAMSIZ }>, IpNet),
 }
 
 impl Rule {
@@ -47,8 +62,9 @@ impl Rule {
             suppress_prefix_len: None,
             is_ours: false,
         };
-        let (mut destination, mut mark, mut mask) = (any, 0, u32::MAX);
-        let (mut is_local, mut is_narrower) = (false, header.tos != 0);
+        let (mut source, mut destination, mut mark, mut mask) = (any, any, 0, u32::MAX);
+        let (mut device, mut source_port) = (None, None);
+        let (mut is_elsewhere, mut is_narrower) = (false, header.tos != 0);
         for attribute in message.attributes {
             match attribute {
                 RuleAttribute::Table(table) => rule.table = Some(table),
@@ -59,25 +75,37 @@ impl Rule {
                 RuleAttribute::Priority(priority) => rule.priority = Some(priority),
                 RuleAttribute::FwMark(value) => mark = value,
                 RuleAttribute::FwMask(value) => mask = value,
-                RuleAttribute::Oifname(_) => is_local = true,
-                RuleAttribute::Iifname(name) if name == "lo" => is_local = true,
-                RuleAttribute::Destination(address) => (destination, is_narrower) = (address, true),
+                RuleAttribute::Oifname(_) | RuleAttribute::L3MDev(true) => is_elsewhere = true,
+                RuleAttribute::Iifname(name) => device = Some(ArrayString::from(&name).ok()?),
+                RuleAttribute::Source(address) => source = address,
+                RuleAttribute::Destination(address) => destination = address,
+                RuleAttribute::SourcePortRange(ports) => {
+                    (source_port, is_narrower) = (Some(ports.start), true)
+                }
                 _ => is_narrower = true,
             }
         }
+        let source = IpNet::new(source, header.src_len).ok()?;
+        let destination = IpNet::new(destination, header.dst_len).ok()?;
+        let is_inverted = header.flags.contains(RuleFlags::Invert);
         let needs_mark = mark & mask != 0;
-        rule.selector = match header.flags.contains(RuleFlags::Invert) {
-            true if needs_mark && !is_narrower => Selector::NotMark(mark),
-            true => Selector::Within(IpNet::new(any, 0).ok()?),
-            false if needs_mark || is_local => Selector::MarkedOrLocal,
-            false if is_narrower => Selector::Within(IpNet::new(destination, header.dst_len).ok()?),
-            false => Selector::All,
+        rule.selector = match (device, source_port) {
+            _ if is_inverted && needs_mark => Selector::NotMark(mark),
+            _ if is_inverted => Selector::Within(IpNet::new(any, 0).ok()?),
+            (_, Some(port)) if rule.is_ours => Selector::OwnPort(port),
+            _ if needs_mark || is_elsewhere => Selector::NotForwarded,
+            (Some(device), _) if &device == LOOPBACK => Selector::NotForwarded,
+            _ if header.src_len > 0 => Selector::From(source),
+            (Some(device), _) => Selector::Arriving(device, destination),
+            _ if is_narrower => Selector::Within(destination),
+            _ if header.dst_len > 0 => Selector::To(destination),
+            _ => Selector::All,
         };
         rule.table = rule.table.filter(|_| header.action == RuleAction::ToTable);
         Some(rule)
     }
 
-    /// Covers the two kinds of rule that a full tunnel has.
+    /// Covers the kinds of rule that a full tunnel has.
     fn message(&self) -> RuleMessage {
         let mut message = RuleMessage::default();
         (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
@@ -87,9 +115,21 @@ impl Rule {
         attributes.extend(self.table.map(RuleAttribute::Table));
         let suppress = self.suppress_prefix_len.map(u32::from);
         attributes.extend(suppress.map(RuleAttribute::SuppressPrefixLen));
-        if let Selector::NotMark(mark) = self.selector {
-            attributes.push(RuleAttribute::FwMark(mark));
-            message.header.flags = RuleFlags::Invert;
+        match self.selector {
+            Selector::NotMark(mark) => {
+                attributes.push(RuleAttribute::FwMark(mark));
+                message.header.flags = RuleFlags::Invert;
+            }
+            Selector::OwnPort(port) => attributes.extend([
+                RuleAttribute::FwMask(u32::MAX),
+                RuleAttribute::Iifname(LOOPBACK.into()),
+                RuleAttribute::IpProtocol(IpProtocol::Udp),
+                RuleAttribute::SourcePortRange(RulePortRange {
+                    start: port,
+                    end: port,
+                }),
+            ]),
+            _ => {}
         }
         message
     }

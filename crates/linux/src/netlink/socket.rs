@@ -10,13 +10,25 @@ use netlink_packet_core::{
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
-use crate::{Context, Error};
+use crate::{Context, Error, sockopt};
 
 /// The kernel fills at most 32 KiB per read.
 const READ_BUFFER: usize = 64 * 1024;
 /// A table that changes during this many dumps in a row is taken as it came: the change that
 /// disturbed it also sends an event.
 const DUMP_ATTEMPTS: usize = 4;
+
+/// Holds some 50,000 events: those of a busy BGP router while we dump its routes.
+const EVENT_BUFFER: i32 = 32 << 20;
+
+/// What the kernel announces.
+pub(crate) enum Event {
+    /// With its `NLM_F_*` flags.
+    Message(RouteNetlinkMessage, u16),
+    /// The nexthop object with this id has come, changed or gone.
+    NextHop(u32),
+    Unreadable,
+}
 
 /// A route netlink socket in the namespace of the thread that opened it.
 pub struct Netlink {
@@ -78,21 +90,38 @@ impl Netlink {
         Ok(records)
     }
 
+    /// Lists a table once, in which the kernel itself picks by the fields of `filter`.
+    pub(super) fn dump_filtered(
+        &mut self,
+        filter: RouteNetlinkMessage,
+        answer: impl FnMut(RouteNetlinkMessage),
+    ) -> io::Result<()> {
+        self.socket.set_netlink_get_strict_chk(true)?;
+        let outcome = self.exchange(filter, NLM_F_DUMP, answer);
+        self.socket.set_netlink_get_strict_chk(false)?;
+        outcome.map(drop)
+    }
+
     /// Joins `RTNLGRP_*` groups. Such a socket serves `event` alone.
     pub(crate) fn subscribe(&self, groups: &[u32]) -> io::Result<()> {
+        sockopt::set_buffers(&self.socket, EVENT_BUFFER)?;
         groups
             .iter()
             .try_for_each(|&group| self.socket.add_membership(group))
     }
 
-    /// The next event, without waiting; `None` if it is of a kind that we cannot read. `ENOBUFS`
-    /// means that some were lost.
-    pub(crate) fn event(&mut self) -> io::Result<Option<RouteNetlinkMessage>> {
+    /// The next event, without waiting. `ENOBUFS` means that some were lost.
+    pub(crate) fn event(&mut self) -> io::Result<Event> {
         self.receive(libc::MSG_DONTWAIT)?;
+        if let Some(id) = next_hop_id(&self.buffer) {
+            return Ok(Event::NextHop(id));
+        }
         Ok(
-            match NetlinkMessage::deserialize(&self.buffer).map(|message| message.payload) {
-                Ok(NetlinkPayload::InnerMessage(event)) => Some(event),
-                _ => None,
+            match NetlinkMessage::deserialize(&self.buffer).map(NetlinkMessage::into_parts) {
+                Ok((header, NetlinkPayload::InnerMessage(event))) => {
+                    Event::Message(event, header.flags)
+                }
+                _ => Event::Unreadable,
             },
         )
     }
@@ -159,6 +188,16 @@ impl Netlink {
         }
         Ok(messages)
     }
+}
+
+/// netlink-packet-route lacks these messages. Their first attribute is `NHA_ID`.
+fn next_hop_id(event: &[u8]) -> Option<u32> {
+    const NEW_AND_DELETED: [u16; 2] = [104, 105];
+    /// Behind `struct nhmsg` and the attribute's own header.
+    const ID: usize = 8 + 4;
+    let event = NetlinkBuffer::new_checked(event).ok()?;
+    let id = event.payload().get(ID..)?.first_chunk()?;
+    (NEW_AND_DELETED.contains(&event.message_type())).then(|| u32::from_ne_bytes(*id))
 }
 
 impl AsFd for Netlink {

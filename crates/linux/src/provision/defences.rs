@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 
 use super::{Plan, routes, rules};
-use crate::netlink::{Netlink, Route, Rule};
-use crate::routing::View;
+use crate::netlink::{Netlink, Route, RouteFilter, Rule};
 use crate::{Context, Error};
 
 /// What keeps a tunnel's packets from leaving in the clear. Its routes are not among that: one
@@ -25,19 +24,19 @@ impl Defences {
         })
     }
 
-    /// Returns whether `view` lacked any. One that fails does not keep the others away.
-    pub fn restore(&self, view: &View) -> Result<bool, Error> {
-        let ours = view.routes.iter().filter(|route| route.is_ours);
-        let present: HashSet<_> = ours.map(routes::key).collect();
+    /// Returns whether any was missing. One that fails does not keep the others away.
+    pub fn restore(&self, netlink: &mut Netlink) -> Result<bool, Error> {
+        let ours = routes::list(netlink, RouteFilter::Ours)?;
+        let present: HashSet<_> = ours.iter().map(routes::key).collect();
         let is_missing = |guard: &&Route| !present.contains(&routes::key(guard));
         let guards: Vec<_> = self.guards.iter().filter(is_missing).collect();
-        let is_missing = |rule: &&Rule| !view.rules.contains(rule);
+        let present = rules::list_with_priorities(netlink)?;
+        let is_missing = |rule: &&Rule| !present.contains(rule);
         let rules: Vec<_> = self.rules.iter().filter(is_missing).collect();
         if guards.is_empty() && rules.is_empty() {
             return Ok(false);
         }
 
-        let mut netlink = Netlink::open()?;
         let mut outcome = Ok(true);
         for guard in guards {
             let action = format_args!("put back the leak guard for {}", guard.destination);
@@ -53,7 +52,7 @@ impl Defences {
     }
 }
 
-/// The view may be older than our last repair.
+/// The other program may have put it back itself.
 fn unless_there(added: io::Result<()>) -> io::Result<()> {
     match added {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),

@@ -14,9 +14,10 @@ use std::{fmt, io};
 use ipnet::IpNet;
 
 pub use defences::Defences;
+pub(crate) use routes::LEAST_GUARD_METRIC;
 
 use crate::netlink::{Link, Netlink};
-use crate::{Context, Error, Tun};
+use crate::{Context, Error, Tun, sysctl};
 
 /// Tells our TUN devices from those of other programs.
 const ALIAS: &str = "tightwire";
@@ -30,6 +31,7 @@ pub struct Plan {
     /// Without one, it follows from the routes to `endpoints`.
     pub mtu: Option<u16>,
     pub endpoints: Vec<SocketAddr>,
+    pub listen_port: u16,
     pub mark: Option<u32>,
     /// Each with its table.
     pub routes: Vec<(u32, IpNet)>,
@@ -66,6 +68,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<Device, Error> {
     tun.set_persistent(plan.leak_guard)
         .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
         .to(format_args!("bring up {name}"))?;
+    sysctl::stop_redirects(name);
     connect(netlink, plan, link.index)?;
     Ok(Device {
         tun,

@@ -1,7 +1,7 @@
 //! A tunnel's MTU where the user gives none.
 
 use super::Plan;
-use crate::netlink::{Flow, IPV6_MIN_MTU, MAIN_TABLE, Netlink, Route};
+use crate::netlink::{Flow, IPV6_MIN_MTU, MAIN_TABLE, Netlink, Route, RouteFilter};
 use crate::{Context, Error};
 
 /// An IPv6 header, UDP, the data message's header and the tag: a peer may roam to IPv6.
@@ -30,8 +30,13 @@ pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16
     });
     let mut outer = narrowest(to_endpoints.collect());
     if outer.is_none() {
-        let mut routes = netlink.routes().to("list the host's routes")?;
-        routes.retain(|route| route.table == MAIN_TABLE && route.destination.prefix_len() == 0);
+        let mut routes = Vec::new();
+        let keep_default = |route: Route| {
+            if route.table == MAIN_TABLE && route.destination.prefix_len() == 0 {
+                routes.push(route);
+            }
+        };
+        (netlink.for_each_route(RouteFilter::All, keep_default)).to("list the host's routes")?;
         outer = narrowest(routes);
     }
 

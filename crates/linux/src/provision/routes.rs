@@ -5,31 +5,32 @@ use std::collections::HashSet;
 use ipnet::IpNet;
 
 use super::{Plan, refusal};
-use crate::netlink::{MAIN_TABLE, Netlink, Route, Via};
+use crate::netlink::{MAIN_TABLE, Netlink, Route, RouteFilter, Via};
 use crate::{Context, Error};
 
 /// What `ip route add` gives an IPv6 route. IPv4's is zero.
 const IPV6_METRIC: u32 = 1024;
+pub(crate) const LEAST_GUARD_METRIC: u32 = 0xff00_0000;
 
 /// The worst of metrics, with the tunnel's name hashed into its low 24 bits to say whose guard it
 /// is. A later release must find the guards of this one, so the function is fixed: FNV-1a.
 fn guard_metric(name: &str) -> u32 {
     let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
     let hash = name.bytes().fold(0x811c_9dc5, step);
-    0xff00_0000 | (hash ^ hash >> 24)
+    LEAST_GUARD_METRIC | (hash ^ hash >> 24)
 }
 
 fn is_guard(route: &Route, metric: u32) -> bool {
     route.is_ours && route.via == Via::Unreachable && route.metric == metric
 }
 
-fn list(netlink: &mut Netlink) -> Result<Vec<Route>, Error> {
-    netlink.routes().to("list the host's routes")
+pub fn list(netlink: &mut Netlink, filter: RouteFilter) -> Result<Vec<Route>, Error> {
+    netlink.routes(filter).to("list the host's routes")
 }
 
 pub fn guards(netlink: &mut Netlink, name: &str) -> Result<Vec<Route>, Error> {
     let metric = guard_metric(name);
-    let mut routes = list(netlink)?;
+    let mut routes = list(netlink, RouteFilter::Ours)?;
     routes.retain(|route| is_guard(route, metric));
     Ok(routes)
 }
@@ -50,7 +51,6 @@ pub fn wanted_guards(plan: &Plan) -> impl Iterator<Item = Route> {
 
 /// Adds the missing guards, then the missing routes, and only then deletes those left over.
 pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error> {
-    let guard_metric = guard_metric(&plan.name);
     let routes = plan.routes.iter().map(|&(table, net)| {
         let metric = if net.addr().is_ipv4() { 0 } else { IPV6_METRIC };
         let gateway = None;
@@ -59,8 +59,8 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     let wanted: Vec<_> = wanted_guards(plan).chain(routes).collect();
 
     // An address of the device brings a route too, which serves as well as ours.
-    let mut present = list(netlink)?;
-    present.retain(|route| route.device() == Some(index) || is_guard(route, guard_metric));
+    let mut present = list(netlink, RouteFilter::Through(index))?;
+    present.extend(guards(netlink, &plan.name)?);
     let present_keys: HashSet<_> = present.iter().map(key).collect();
     let is_missing = |route: &&Route| !present_keys.contains(&key(route));
     let missing: Vec<_> = wanted.iter().filter(is_missing).collect();

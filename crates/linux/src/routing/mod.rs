@@ -1,27 +1,45 @@
 //! Follows the host's routing, and turns it into what a lane needs to send without Linux.
+//!
+//! The control thread has a [`Mirror`] of what is small: devices, addresses and neighbours. Routes
+//! can be a million, so a [`Feed`] follows them on a thread of its own.
 
+mod feed;
+mod fib;
 mod mirror;
 mod next_hops;
 mod path;
+mod policy;
 
 use tightwire_engine::{ArenaId, PortId};
 use tightwire_packet::ethernet::Mac;
 
 use crate::netlink::Route;
+pub use feed::{Feed, News};
+pub use fib::Table;
 pub use mirror::{Changes, Mirror, View};
-pub use next_hops::next_hops;
+pub use next_hops::Resolver;
 pub use path::EndpointRoute;
+pub use policy::all_addresses;
 
-/// A port that a lane can send on.
+/// A device that a lane can send on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exit {
-    pub device: u32,
-    pub port: PortId,
-    pub arena: ArenaId,
+    /// The NIC beneath it, or a bond's active members.
+    pub ports: Vec<(PortId, ArenaId)>,
+    /// Whether the flows between two hosts are spread over those.
+    pub by_ports: bool,
+    pub vlan: Option<u16>,
     pub mac: Mac,
     pub ipv4: Limits,
     pub ipv6: Limits,
+    /// The firewall must see what is forwarded through it.
+    pub filters_opened: bool,
+    /// The firewall must see what this host sends through it.
+    pub filters_sealed: bool,
 }
+
+/// By device.
+pub type Exits = std::collections::BTreeMap<u32, Exit>;
 
 /// What holds for a packet whose route says nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,20 +49,20 @@ pub struct Limits {
 }
 
 impl Exit {
-    fn find(exits: &[Self], device: u32) -> Option<&Self> {
-        exits.iter().find(|exit| exit.device == device)
-    }
-
     fn limits(&self, route: &Route) -> Limits {
         let own = if route.destination.addr().is_ipv4() {
             self.ipv4
         } else {
             self.ipv6
         };
-        let route_mtu = route.mtu.and_then(|mtu| mtu.try_into().ok());
         Limits {
-            mtu: own.mtu.min(route_mtu.unwrap_or(u16::MAX)),
+            mtu: own.mtu.min(mtu_of(route)),
             ttl: route.hop_limit.unwrap_or(own.ttl),
         }
     }
+}
+
+fn mtu_of(route: &Route) -> u16 {
+    let mtu = route.mtu.and_then(|mtu| mtu.try_into().ok());
+    mtu.unwrap_or(u16::MAX)
 }

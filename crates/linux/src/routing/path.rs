@@ -1,13 +1,15 @@
 //! The way of sealed packets to a peer's endpoint.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use tightwire_engine::{Path, PortRoute};
 use tightwire_packet::UdpTemplate;
 
-use super::{Exit, Mirror, View};
+use super::{Exits, Mirror, View};
 use crate::netlink::{Flow, NeighbourId, Route, Via};
 
 /// What Linux has said about a flow. It holds until routes change or a path MTU is learnt.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct EndpointRoute {
     flow: Flow,
     route: Option<Route>,
@@ -24,7 +26,7 @@ impl EndpointRoute {
     }
 
     pub fn neighbour(&self) -> Option<NeighbourId> {
-        let Via::Device { index, gateway } = self.route?.via else {
+        let Via::Device { index, gateway } = self.route.as_ref()?.via else {
             return None;
         };
         Some(NeighbourId {
@@ -34,7 +36,7 @@ impl EndpointRoute {
     }
 
     /// `tunnel` is the device of the peer's own tunnel.
-    pub fn path(&self, view: &View, exits: &[Exit], tunnel: u32) -> Path {
+    pub fn path(&self, view: &View, exits: &Exits, tunnel: u32) -> Path {
         if self.neighbour().is_some_and(|next| next.device == tunnel) {
             return Path::Loop;
         }
@@ -42,18 +44,22 @@ impl EndpointRoute {
             .map_or(Path::Socket, Path::Port)
     }
 
-    fn port_route(&self, view: &View, exits: &[Exit]) -> Option<PortRoute> {
-        let route = self.route.filter(|route| !route.is_conditional)?;
+    fn port_route(&self, view: &View, exits: &Exits) -> Option<PortRoute> {
+        let route = self.route.as_ref().filter(|route| !route.is_conditional)?;
         let next = self.neighbour()?;
-        let exit = Exit::find(exits, next.device)?;
-        let limits = exit.limits(&route);
+        let exit = exits.get(&next.device)?;
+        let limits = exit.limits(route);
         let source = (exit.mac, (route.source?, self.flow.source_port).into());
         let destination = (view.neighbours.get(&next)?.mac, self.flow.destination);
+        // A peer keeps to one member of a bond, so that its packets keep their order.
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.flow.destination);
+        let (port, arena) = exit.ports[(hash as usize).checked_rem(exit.ports.len())?];
         Some(PortRoute {
-            port: exit.port,
-            arena: exit.arena,
-            template: UdpTemplate::new(source, destination, limits.ttl)?,
+            port,
+            arena,
+            template: UdpTemplate::new(source, destination, limits.ttl)?.in_vlan(exit.vlan),
             mtu: limits.mtu,
+            is_filtered: exit.filters_sealed,
         })
     }
 }

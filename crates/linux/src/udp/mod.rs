@@ -184,6 +184,8 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     } else {
         sockopt::set(&socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
         socket.set_recv_tclass_v6(true)?;
+        // As on the fast path, so that a flow has one label.
+        sockopt::set(&socket, libc::SOL_IPV6, libc::IPV6_AUTOFLOWLABEL, 0)?;
     }
     socket.bind(&address.into())?;
     Ok(socket)

@@ -3,6 +3,10 @@
 
 /// Ports that one program serves.
 pub const MAX_PORTS: u32 = 64;
+/// Pairs of a port and a VLAN.
+pub const MAX_INTERFACES: u32 = 32_768;
+/// Prefixes whose packets may skip the firewall.
+pub const MAX_BYPASS_PREFIXES: u32 = 4096;
 /// Receive queues of one port. Frames on further queues go to Linux.
 pub const MAX_QUEUES: u32 = 256;
 /// Tunnels that one program serves.
@@ -57,28 +61,65 @@ impl Tag {
 
 /// The reverse-path filter for IPv4 packets on their way into a tunnel, numbered like the sysctl.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[repr(u16)]
+#[repr(u8)]
 pub enum RpFilter {
     Off = 0,
-    /// The route back to the source leaves through the same port.
+    /// The route back to the source leaves through the same device.
     Strict = 1,
     /// There is a route back to the source.
     Loose = 2,
 }
 
-/// A value of the `PORTS` map.
+/// The plain packets to take from an interface.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[repr(u8)]
+pub enum Plain {
+    None = 0,
+    /// Those between two of the prefixes that may skip the firewall.
+    Bypassing = 1,
+    All = 2,
+}
+
+/// A value of the `INTERFACES` map: the layer-3 device behind a port and a VLAN.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Port {
+pub struct Interface {
+    pub device: u32,
     pub mac: [u8; 6],
     pub max_frame: u16,
-    pub slot: u16,
+    pub slot: u8,
     /// An [`RpFilter`].
-    pub rp_filter: u16,
+    pub rp_filter: u8,
+    /// A [`Plain`].
+    pub plain: u8,
+    pub takes_sealed: u8,
 }
+
+/// Stands for frames without a tag, and is no VLAN's id.
+pub const UNTAGGED: u16 = u16::MAX;
+
+/// An interface's key in the `INTERFACES` map.
+#[inline]
+pub fn interface_key(port: u32, vlan: u16) -> u64 {
+    u64::from(port) << 16 | u64::from(vlan)
+}
+
+/// A value of the `DEVICES` map.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Device {
+    pub tunnel: u16,
+    /// The longest packet to take.
+    pub mtu: u16,
+    /// Whether only [`Plain::Bypassing`] packets are taken for it.
+    pub is_filtered: u16,
+}
+
+/// A key of the `BYPASS` trie: `AF_INET` or `AF_INET6`, and then the address.
+pub type BypassKey = [u32; 5];
 
 /// A socket's key in the `SOCKETS` map.
 #[inline]
-pub fn socket_index(slot: u16, queue: u32) -> Option<u32> {
+pub fn socket_index(slot: u8, queue: u32) -> Option<u32> {
     (queue < MAX_QUEUES).then(|| u32::from(slot) * MAX_QUEUES + queue)
 }

@@ -121,7 +121,12 @@ pub(crate) fn os_error(error: &(dyn Error + 'static)) -> io::Error {
 
 /// The verifier's log ends with its complaint, followed by statistics.
 fn verifier_complaint(error: &(dyn Error + 'static)) -> Option<String> {
-    const STATISTICS: [&str; 3] = ["processed ", "verification time ", "stack depth "];
+    const STATISTICS: [&str; 4] = [
+        "processed ",
+        "subprog ",
+        "verification time ",
+        "stack depth ",
+    ];
     let ProgramError::LoadError { verifier_log, .. } = error.downcast_ref()? else {
         return None;
     };

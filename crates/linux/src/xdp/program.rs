@@ -2,52 +2,57 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
-use aya::maps::{HashMap, Map, MapData, MapError, XskMap};
-use aya::programs::{ProgramFd, Xdp};
-use aya::util::KernelVersion;
+use aya::maps::lpm_trie::Key;
+use aya::maps::{HashMap, LpmTrie, Map, MapData, MapError, XskMap};
+use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader, Pod};
-use libbpf_rs::XdpFlags;
+use ipnet::IpNet;
 
-use super::abi::{self, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Port, RpFilter};
+use super::abi::{
+    self, BypassKey, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
+    Plain, RpFilter, UNTAGGED,
+};
 use super::error::os_error;
-use super::{Attachment, XdpError};
+use super::{Code, XdpError};
 
-/// `enum netdev_xdp_act` of `linux/netdev.h`.
-const XDP_ACT_BASIC: u64 = 1 << 0;
-const XDP_ACT_REDIRECT: u64 = 1 << 1;
-const XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
-/// The first kernel whose drivers announce their XDP features.
-const FEATURES_SINCE: KernelVersion = KernelVersion::new(6, 3, 0);
+const ADDING: &str = "add to a map of the XDP program";
 
-/// Which frames the program takes on a port.
+/// Which frames the program takes on a port, of those with one VLAN tag or with none.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct PortSettings {
-    /// Names the port in [`Program::set_socket`]. Below [`MAX_PORTS`], and not shared.
-    pub slot: u16,
+pub struct InterfaceSettings {
+    /// Names the port in [`Program::set_socket`]. Below [`MAX_PORTS`], and no other port's.
+    pub slot: u8,
+    /// Where Linux would have the frames arrive: the port itself, its bond, or a VLAN.
+    pub device: u32,
     pub mac: [u8; 6],
     /// The longest frame to take, with its Ethernet header.
     pub max_frame: u16,
     pub rp_filter: RpFilter,
+    pub plain: Plain,
+    pub takes_sealed: bool,
 }
 
-/// What a driver announces. `None` where the kernel cannot say.
+/// Which packets the program takes of those that are routed into a tunnel's device.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Features {
-    /// It runs XDP programs itself, and can redirect.
-    pub native: Option<bool>,
-    pub zero_copy: Option<bool>,
+pub struct DeviceSettings {
+    pub tunnel: u16,
+    pub mtu: u16,
+    /// Only those between two prefixes of [`Program::add_bypass_prefix`].
+    pub is_filtered: bool,
 }
 
 /// The XDP program in the kernel. Interface indices are those of the calling thread's namespace.
 ///
 /// Every change takes effect at once, also while the program is attached.
 pub struct Program {
-    fd: ProgramFd,
-    ports: HashMap<MapData, u32, Port>,
+    pub code: Code,
+    interfaces: HashMap<MapData, u64, Interface>,
+    bypass: LpmTrie<MapData, BypassKey, u8>,
     sockets: XskMap<MapData>,
-    devices: HashMap<MapData, u32, u16>,
+    devices: HashMap<MapData, u32, Device>,
     listen_ports: HashMap<MapData, u16, u16>,
     local_v4: HashMap<MapData, [u8; 4], u8>,
     local_v6: HashMap<MapData, [u8; 16], u8>,
@@ -73,8 +78,9 @@ impl Program {
         program.load().map_err(|error| XdpError::loading(&error))?;
         let fd = program.fd().expect("the program is loaded").try_clone();
         Ok(Self {
-            fd: fd.map_err(|error| XdpError::loading(&error))?,
-            ports: take_map(&mut object, "PORTS"),
+            code: Code(Arc::new(fd.map_err(|error| XdpError::loading(&error))?)),
+            interfaces: take_map(&mut object, "INTERFACES"),
+            bypass: take_map(&mut object, "BYPASS"),
             sockets: take_map(&mut object, "SOCKETS"),
             devices: take_map(&mut object, "DEVICES"),
             listen_ports: take_map(&mut object, "LISTEN_PORTS"),
@@ -84,37 +90,47 @@ impl Program {
         })
     }
 
-    /// Attaches in native mode. Never displaces another program, but waits briefly for it to go.
-    pub fn attach(&mut self, ifindex: u32) -> Result<Attachment, XdpError> {
-        Attachment::new(self.fd.as_fd(), ifindex)
-    }
-
-    /// Adds a port or changes its settings.
-    pub fn set_port(&mut self, ifindex: u32, settings: PortSettings) -> Result<(), XdpError> {
-        check_index(settings.slot, MAX_PORTS, "ports")?;
-        let port = Port {
+    /// Adds an interface or changes its settings.
+    pub fn set_interface(
+        &mut self,
+        (port, vlan): (u32, Option<u16>),
+        settings: InterfaceSettings,
+    ) -> Result<(), XdpError> {
+        check_index(settings.slot.into(), MAX_PORTS, "ports")?;
+        let interface = Interface {
+            device: settings.device,
             mac: settings.mac,
             max_frame: settings.max_frame,
             slot: settings.slot,
-            rp_filter: settings.rp_filter as u16,
+            rp_filter: settings.rp_filter as u8,
+            plain: settings.plain as u8,
+            takes_sealed: settings.takes_sealed.into(),
         };
-        insert(&mut self.ports, ifindex, port)
+        let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
+        insert(&mut self.interfaces, key, interface)
     }
 
-    /// Leaves all of a port's frames to Linux. Its sockets keep their places until they close.
-    pub fn remove_port(&mut self, ifindex: u32) -> Result<(), XdpError> {
-        remove(&mut self.ports, ifindex)
+    /// Leaves its frames to Linux. The port's sockets keep their places until they close.
+    pub fn remove_interface(&mut self, (port, vlan): (u32, Option<u16>)) -> Result<(), XdpError> {
+        let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
+        remove(&mut self.interfaces, key)
+    }
+
+    pub fn add_bypass_prefix(&mut self, prefix: IpNet) -> Result<(), XdpError> {
+        let (family, bits) = match prefix.addr() {
+            IpAddr::V4(address) => (libc::AF_INET, u128::from(address.to_bits()) << 96),
+            IpAddr::V6(address) => (libc::AF_INET6, address.to_bits()),
+        };
+        let [a, b, c, d] = [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be());
+        let len = u32::BITS + u32::from(prefix.prefix_len());
+        let key = Key::new(len, [family.cast_unsigned(), a, b, c, d]);
+        (self.bypass.insert(&key, 0, 0)).map_err(|error| XdpError::system(ADDING, &error))
     }
 
     /// Sends a queue's frames to `socket`, which must be bound to that queue. The kernel undoes
     /// this when the socket closes.
-    pub fn set_socket(
-        &mut self,
-        slot: u16,
-        queue: u32,
-        socket: BorrowedFd,
-    ) -> Result<(), XdpError> {
-        check_index(slot, MAX_PORTS, "ports")?;
+    pub fn set_socket(&mut self, slot: u8, queue: u32, socket: BorrowedFd) -> Result<(), XdpError> {
+        check_index(slot.into(), MAX_PORTS, "ports")?;
         let index = abi::socket_index(slot, queue).ok_or(XdpError::Limit {
             what: "queues per port",
             limit: MAX_QUEUES,
@@ -125,18 +141,23 @@ impl Program {
     }
 
     /// Takes what is routed into the device `ifindex`, and the data messages for `listen_port`.
-    pub fn add_tunnel(
+    pub fn set_tunnel(
         &mut self,
-        tunnel: u16,
         ifindex: u32,
         listen_port: u16,
+        settings: DeviceSettings,
     ) -> Result<(), XdpError> {
-        check_index(tunnel, MAX_TUNNELS, "tunnels")?;
-        insert(&mut self.devices, ifindex, tunnel)?;
-        insert(&mut self.listen_ports, listen_port, tunnel)
+        check_index(settings.tunnel, MAX_TUNNELS, "tunnels")?;
+        let device = Device {
+            tunnel: settings.tunnel,
+            mtu: settings.mtu,
+            is_filtered: settings.is_filtered.into(),
+        };
+        insert(&mut self.devices, ifindex, device)?;
+        insert(&mut self.listen_ports, listen_port, settings.tunnel)
     }
 
-    /// Undoes [`Self::add_tunnel`], also one that failed. Frames with the tunnel's tag may still
+    /// Undoes [`Self::set_tunnel`], also one that failed. Frames with the tunnel's tag may still
     /// wait in the sockets.
     pub fn remove_tunnel(&mut self, ifindex: u32, listen_port: u16) -> Result<(), XdpError> {
         remove(&mut self.devices, ifindex)?;
@@ -170,21 +191,6 @@ impl Program {
         }
         Ok(())
     }
-
-    /// Asks the driver what it supports. Only attaching and binding give proof.
-    pub fn features(&self, ifindex: u32) -> Result<Features, XdpError> {
-        let flags = libbpf_rs::Xdp::new(self.fd.as_fd())
-            .query(ifindex.cast_signed(), XdpFlags::NONE)
-            .map_err(|error| XdpError::system("ask the driver for its XDP features", &error))?
-            .feature_flags;
-        // libbpf also reports no features when the kernel is too old for the question.
-        let known = flags != 0 || KernelVersion::current().is_ok_and(|now| now >= FEATURES_SINCE);
-        let has = |wanted| known.then_some(flags & wanted == wanted);
-        Ok(Features {
-            native: has(XDP_ACT_BASIC | XDP_ACT_REDIRECT),
-            zero_copy: has(XDP_ACT_XSK_ZEROCOPY),
-        })
-    }
 }
 
 fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> M {
@@ -207,7 +213,7 @@ fn insert<K: Pod, V: Pod>(
     value: V,
 ) -> Result<(), XdpError> {
     map.insert(key, value, 0)
-        .map_err(|error| XdpError::system("add to a map of the XDP program", &error))
+        .map_err(|error| XdpError::system(ADDING, &error))
 }
 
 /// Removing what is not there succeeds, so that a clean-up may run twice.

@@ -7,12 +7,15 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libbpf_rs::libbpf_sys::{BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts};
 
-use super::abi::Port;
+use super::abi::{Device, Interface};
 
-const _: () = assert!(size_of::<Port>() == 6 + 3 * 2, "Port must have no padding");
+const _: () = assert!(size_of::<Interface>() == 4 + 6 + 2 + 4, "it has padding");
+const _: () = assert!(size_of::<Device>() == 3 * 2, "it has padding");
 
-// SAFETY: `Port` is `repr(C)`, holds only integers and has no padding.
-unsafe impl aya::Pod for Port {}
+// SAFETY: `Interface` is `repr(C)`, holds only integers and has no padding.
+unsafe impl aya::Pod for Interface {}
+// SAFETY: so is `Device`.
+unsafe impl aya::Pod for Device {}
 
 /// Attaches `program` in the driver, for as long as the returned descriptor is open.
 ///

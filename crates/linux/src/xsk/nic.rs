@@ -72,11 +72,16 @@ impl Nic {
         })
     }
 
+    /// In the order of their queues.
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.queues.iter().map(AsFd::as_fd)
+    }
+
     /// One of them is readable while a packet waits.
     pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         match &self.epoll {
             Some(epoll) => vec![epoll.as_fd()],
-            None => self.queues.iter().map(AsFd::as_fd).collect(),
+            None => self.sockets().collect(),
         }
     }
 
@@ -202,7 +207,7 @@ fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<Arrival, Frame> {
     let Some(tag) = Tag::read(&frame) else {
         return Err(frame);
     };
-    frame.skip(ethernet::HEADER_LEN);
+    frame.skip(ethernet::header_len(&frame));
     let via = match tag.kind {
         Kind::Plain => Via::PortPlain { virtual_nic },
         Kind::Sealed => Via::PortSealed,

@@ -14,7 +14,9 @@ use std::process::Command;
 
 use libbpf_rs::{MapCore, MapHandle, Object, ObjectBuilder, ProgramInput, XdpFlags};
 use socket2::{Domain, Socket, Type};
-use tightwire_linux::xdp::{Kind, PortSettings, Program, RpFilter, Tag};
+use tightwire_linux::xdp::{
+    DeviceSettings, InterfaceSettings, Kind, Plain, Program, RpFilter, Tag,
+};
 
 use crate::frames::{Frame, V4, V6};
 
@@ -22,12 +24,22 @@ const OBJECT: &[u8] = include_bytes!("../../src/xdp/program.o");
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 
+/// The index that [`LAYOUT`] asks for.
+const LAN: u32 = 100;
 pub const PORT_MAC: [u8; 6] = [2, 0x11, 0x22, 0x33, 0x44, 0x55];
-pub const PORT: PortSettings = PortSettings {
+pub const PORT: InterfaceSettings = InterfaceSettings {
     slot: 3,
+    device: LAN,
     mac: PORT_MAC,
     max_frame: 1514,
     rp_filter: RpFilter::Off,
+    plain: Plain::All,
+    takes_sealed: true,
+};
+pub const DEVICE: DeviceSettings = DeviceSettings {
+    tunnel: TUNNEL,
+    mtu: u16::MAX,
+    is_filtered: false,
 };
 pub const TUNNEL_MTU: usize = 1420;
 pub const TUNNEL: u16 = 5;
@@ -48,7 +60,7 @@ pub const fn taken(kind: Kind, tunnel: u16) -> Verdict {
 /// A TUN without a reader has no carrier, which keeps no route from being used.
 const LAYOUT: &str = "
     link set lo up
-    link add lan type veth peer lan-peer
+    link add lan index 100 type veth peer lan-peer
     link add dmz type veth peer dmz-peer
     tuntap add tun0 mode tun
     tuntap add tun1 mode tun
@@ -83,12 +95,19 @@ impl Gateway {
         ip(LAYOUT);
         let lan = ifindex("lan");
         let mut program = Program::load().unwrap();
-        program.set_port(lan, PORT).unwrap();
+        program.set_interface((lan, None), PORT).unwrap();
         program
-            .add_tunnel(TUNNEL, ifindex("tun0"), LISTEN_PORT)
+            .set_tunnel(ifindex("tun0"), LISTEN_PORT, DEVICE)
             .unwrap();
         program
-            .add_tunnel(SECOND_TUNNEL, ifindex("tun1"), SECOND_LISTEN_PORT)
+            .set_tunnel(
+                ifindex("tun1"),
+                SECOND_LISTEN_PORT,
+                DeviceSettings {
+                    tunnel: SECOND_TUNNEL,
+                    ..DEVICE
+                },
+            )
             .unwrap();
         let twin = load_twin(&mut program, lan);
         let mut gateway = Self {
@@ -102,8 +121,10 @@ impl Gateway {
         gateway
     }
 
-    pub fn set_port(&mut self, settings: PortSettings) {
-        self.program.set_port(self.lan, settings).unwrap();
+    pub fn set_port(&mut self, settings: InterfaceSettings) {
+        self.program
+            .set_interface((self.lan, None), settings)
+            .unwrap();
     }
 
     pub fn set_local_addresses(&mut self, addresses: &[&str]) {
@@ -111,7 +132,7 @@ impl Gateway {
         self.program.set_local_addresses(&addresses).unwrap();
     }
 
-    pub fn open_socket(&mut self, slot: u16, queue: u32) {
+    pub fn open_socket(&mut self, slot: u8, queue: u32) {
         let socket = xdp_socket();
         self.program
             .set_socket(slot, queue, socket.as_fd())
@@ -162,7 +183,7 @@ impl Gateway {
 }
 
 fn load_twin(program: &mut Program, ifindex: u32) -> Object {
-    let _attachment = program.attach(ifindex).unwrap();
+    let _attachment = program.code.attach(ifindex).unwrap();
     let id = attached_program(ifindex).unwrap();
     let original = aya::programs::loaded_programs()
         .flatten()

@@ -9,7 +9,8 @@ use std::time::Duration;
 use aya::util::KernelVersion;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tightwire_linux::xdp::{
-    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, PortSettings, Program, XdpError,
+    DeviceSettings, InterfaceSettings, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
+    Program, XdpError,
 };
 
 use crate::frames::V4;
@@ -35,48 +36,48 @@ fn keep_only(effective: CapabilitySet) {
 
 #[test]
 fn dropping_the_attachment_frees_the_port() {
-    let mut gateway = Gateway::new();
-    let attachment = gateway.program.attach(gateway.lan).unwrap();
+    let gateway = Gateway::new();
+    let attachment = gateway.program.code.attach(gateway.lan).unwrap();
     let first = attached_program(gateway.lan).expect("native mode");
     drop(attachment);
-    let _attachment = Program::load().unwrap().attach(gateway.lan).unwrap();
+    let _attachment = Program::load().unwrap().code.attach(gateway.lan).unwrap();
     assert!(attached_program(gateway.lan).is_some_and(|second| second != first));
 }
 
 #[test]
 fn another_program_is_not_displaced() {
-    let mut gateway = Gateway::new();
-    let _other = Program::load().unwrap().attach(gateway.lan).unwrap();
+    let gateway = Gateway::new();
+    let _other = Program::load().unwrap().code.attach(gateway.lan).unwrap();
     let other = attached_program(gateway.lan);
-    let result = gateway.program.attach(gateway.lan);
+    let result = gateway.program.code.attach(gateway.lan);
     assert_fails_with(result, &["another XDP program", "os error 16"]);
     assert_eq!(attached_program(gateway.lan), other);
 }
 
 #[test]
 fn attaching_waits_for_a_predecessor_to_go() {
-    let mut gateway = Gateway::new();
-    let predecessor = Program::load().unwrap().attach(gateway.lan).unwrap();
+    let gateway = Gateway::new();
+    let predecessor = Program::load().unwrap().code.attach(gateway.lan).unwrap();
     thread::spawn(move || {
         thread::sleep(Duration::from_millis(100));
         drop(predecessor);
     });
-    let result = gateway.program.attach(gateway.lan);
+    let result = gateway.program.code.attach(gateway.lan);
     assert!(result.is_ok(), "{result:?}");
 }
 
 #[test]
 fn a_driver_that_refuses_is_explained() {
-    let mut gateway = Gateway::new();
-    let result = gateway.program.attach(ifindex("lo"));
+    let gateway = Gateway::new();
+    let result = gateway.program.code.attach(ifindex("lo"));
     assert_fails_with(result, &["no native XDP", "os error 95"]);
 
     ip("link set lan-peer mtu 65000");
-    let result = gateway.program.attach(gateway.lan);
+    let result = gateway.program.code.attach(gateway.lan);
     assert_fails_with(result, &["MTU is too large", "os error 34"]);
 
     ip("link add few numrxqueues 1 numtxqueues 1 type veth peer many numrxqueues 4 numtxqueues 4");
-    let result = gateway.program.attach(ifindex("few"));
+    let result = gateway.program.code.attach(ifindex("few"));
     assert_fails_with(result, &["too few queues", "os error 28"]);
 }
 
@@ -85,7 +86,7 @@ fn sys_admin_is_not_needed_and_a_missing_capability_is_named() {
     let gateway = Gateway::new();
     let essential = CapabilitySet::BPF | CapabilitySet::NET_ADMIN;
     keep_only(essential | CapabilitySet::PERFMON);
-    let _attachment = Program::load().unwrap().attach(gateway.lan).unwrap();
+    let _attachment = Program::load().unwrap().code.attach(gateway.lan).unwrap();
 
     keep_only(essential);
     let result = Program::load();
@@ -107,7 +108,7 @@ fn sys_admin_is_not_needed_and_a_missing_capability_is_named() {
 fn features_are_the_drivers_or_unknown() {
     let gateway = Gateway::new();
     let [veth, loopback] = ["lan", "lo"].map(|name| {
-        let features = gateway.program.features(ifindex(name)).unwrap();
+        let features = gateway.program.code.features(ifindex(name)).unwrap();
         (features.native, features.zero_copy)
     });
     if kernel_is_at_least(6, 3) {
@@ -124,13 +125,20 @@ fn limits_are_stated() {
         mut program, lan, ..
     } = Gateway::new();
     let socket = xdp_socket();
-    let slot = MAX_PORTS as u16;
-    let result = program.set_port(lan, PortSettings { slot, ..PORT });
+    let slot = MAX_PORTS as u8;
+    let result = program.set_interface((lan, None), InterfaceSettings { slot, ..PORT });
     assert_fails_with(result, &["64 ports"]);
     assert_fails_with(program.set_socket(slot, 0, socket.as_fd()), &["64 ports"]);
     let result = program.set_socket(0, MAX_QUEUES, socket.as_fd());
     assert_fails_with(result, &["256 queues"]);
-    let result = program.add_tunnel(MAX_TUNNELS as u16, lan, 1);
+    let result = program.set_tunnel(
+        lan,
+        1,
+        DeviceSettings {
+            tunnel: MAX_TUNNELS as u16,
+            ..DEVICE
+        },
+    );
     assert_fails_with(result, &["64 tunnels"]);
 }
 

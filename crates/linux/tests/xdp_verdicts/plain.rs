@@ -1,6 +1,6 @@
 //! Packets that Linux would route into a tunnel.
 
-use tightwire_linux::xdp::{Kind, PortSettings, RpFilter};
+use tightwire_linux::xdp::{InterfaceSettings, Kind, RpFilter};
 
 use crate::frames::{ICMP, IP, SCTP, SOURCE_PORT, TCP, V4, V6};
 use crate::gateway::*;
@@ -239,7 +239,7 @@ fn the_reverse_path_filter_follows_the_ports_mode() {
         (RpFilter::Loose, PLAIN, PASSED),
         (RpFilter::Strict, PASSED, PASSED),
     ] {
-        gateway.set_port(PortSettings { rp_filter, ..PORT });
+        gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
         let mode = &format!("{rp_filter:?}");
         gateway.expect(PLAIN, mode, V4.plain());
         gateway.expect(PLAIN, mode, V4.plain().from(V4.peer));
@@ -253,7 +253,7 @@ fn the_reverse_path_filter_follows_the_ports_mode() {
 fn the_reverse_path_is_that_of_an_answer_from_the_tunnel() {
     let mut gateway = Gateway::new();
     let rp_filter = RpFilter::Strict;
-    gateway.set_port(PortSettings { rp_filter, ..PORT });
+    gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
     ip("route add default dev lan mtu lock 600 table 7
         rule add iif tun0 sport 53 table 7");
     let stranger = || V4.plain().from(V4.nowhere).total_len(1000);

@@ -1,6 +1,8 @@
 //! What holds for both kinds of frame: Ethernet, ports, queues and tunnels.
 
-use tightwire_linux::xdp::{Kind, MAX_PORTS, MAX_QUEUES, PortSettings, Tag};
+use tightwire_linux::xdp::{
+    DeviceSettings, InterfaceSettings, Kind, MAX_PORTS, MAX_QUEUES, Plain, RpFilter, Tag,
+};
 
 use crate::frames::{Frame, V4, V6};
 use crate::gateway::*;
@@ -16,7 +18,7 @@ fn fast_frames() -> [(Verdict, Frame); 4] {
 }
 
 #[test]
-fn only_untagged_ip_frames_for_the_ports_mac_are_taken() {
+fn only_ip_frames_for_the_ports_mac_are_taken() {
     let gateway = Gateway::new();
     for (verdict, frame) in fast_frames() {
         let frame = || frame.clone();
@@ -26,8 +28,81 @@ fn only_untagged_ip_frames_for_the_ports_mac_are_taken() {
         for byte in 0..6 {
             gateway.expect(PASSED, "other host", frame().write(byte, &[0x06]));
         }
-        gateway.expect(PASSED, "VLAN", frame().vlan_tagged());
+        gateway.expect(PASSED, "an unknown VLAN", frame().vlan_tagged());
         gateway.expect(PASSED, "ARP", frame().set(12, 0x0806));
+    }
+}
+
+#[test]
+fn a_vlan_has_its_own_device_and_settings() {
+    let mut gateway = Gateway::new();
+    let (vlan, dmz) = ((gateway.lan, Some(5)), ifindex("dmz"));
+    gateway.program.set_interface(vlan, PORT).unwrap();
+    for (verdict, frame) in fast_frames() {
+        let tagged = || frame.clone().vlan_tagged();
+        gateway.expect(verdict, "its id", tagged());
+        gateway.expect(verdict, "with a priority", tagged().set(14, 0xa005));
+        gateway.expect(PASSED, "another id", tagged().set(14, 0x0105));
+        gateway.expect(PASSED, "no id", tagged().set(14, 0xa000));
+        gateway.expect(PASSED, "802.1ad", tagged().set(12, 0x88a8));
+        gateway.expect(PASSED, "two tags", tagged().vlan_tagged());
+        let len = tagged().0.len();
+        gateway.expect(PASSED, "cut short", tagged().resize(len - 1));
+    }
+
+    // The way back to the sender leads through `lan`.
+    for (device, verdict) in [(dmz, PASSED), (gateway.lan, PLAIN)] {
+        let rp_filter = RpFilter::Strict;
+        let settings = InterfaceSettings {
+            device,
+            rp_filter,
+            ..PORT
+        };
+        gateway.program.set_interface(vlan, settings).unwrap();
+        gateway.expect(verdict, "reverse path", V4.plain().frame().vlan_tagged());
+    }
+}
+
+#[test]
+fn past_a_firewall_only_packets_between_bypass_prefixes_are_taken() {
+    for (plain, is_filtered) in [(Plain::Bypassing, false), (Plain::All, true)] {
+        let mut gateway = Gateway::new();
+        gateway.set_port(InterfaceSettings { plain, ..PORT });
+        let device = DeviceSettings {
+            is_filtered,
+            ..DEVICE
+        };
+        (gateway
+            .program
+            .set_tunnel(ifindex("tun0"), LISTEN_PORT, device))
+        .unwrap();
+        let steps = [
+            (["10.1.0.0/16", "fd01::/16"], PASSED),
+            (["172.16.0.0/12", "fd09::/16"], PASSED),
+            (["10.0.0.0/24", "fd00::/64"], PLAIN),
+        ];
+        for (prefixes, verdict) in steps {
+            for (prefix, family) in prefixes.into_iter().zip([V4, V6]) {
+                (gateway.program.add_bypass_prefix(prefix.parse().unwrap())).unwrap();
+                gateway.expect(verdict, prefix, family.plain());
+                gateway.expect(SEALED, prefix, family.sealed());
+            }
+        }
+    }
+}
+
+#[test]
+fn each_kind_of_frame_can_be_left_to_linux() {
+    let mut gateway = Gateway::new();
+    for (plain, takes_sealed, taken) in [(Plain::None, true, SEALED), (Plain::All, false, PLAIN)] {
+        gateway.set_port(InterfaceSettings {
+            plain,
+            takes_sealed,
+            ..PORT
+        });
+        for (verdict, frame) in fast_frames() {
+            gateway.expect(verdict.filter(|_| verdict == taken), "one kind", frame);
+        }
     }
 }
 
@@ -35,7 +110,7 @@ fn only_untagged_ip_frames_for_the_ports_mac_are_taken() {
 fn frames_above_the_ports_limit_go_to_linux() {
     let mut gateway = Gateway::new();
     let max_frame = 300;
-    gateway.set_port(PortSettings { max_frame, ..PORT });
+    gateway.set_port(InterfaceSettings { max_frame, ..PORT });
     for (verdict, frame) in fast_frames() {
         gateway.expect(verdict, "at the limit", frame.clone().resize(300));
         gateway.expect(PASSED, "above it", frame.resize(301));
@@ -46,13 +121,16 @@ fn frames_above_the_ports_limit_go_to_linux() {
 fn each_port_has_its_own_mac_and_sockets() {
     let mut gateway = Gateway::new();
     let dmz = ifindex("dmz");
-    let (slot, mac) = (MAX_PORTS as u16 - 1, [2, 0, 0, 0, 0, 7]);
+    let (slot, mac) = (MAX_PORTS as u8 - 1, [2, 0, 0, 0, 0, 7]);
     let for_lan = V4.plain().frame();
     let for_dmz = for_lan.clone().write(0, &mac);
     assert_eq!(gateway.receive(dmz, 0, &for_lan), PASSED, "not a port");
 
-    let settings = PortSettings { slot, mac, ..PORT };
-    gateway.program.set_port(dmz, settings).unwrap();
+    let settings = InterfaceSettings { slot, mac, ..PORT };
+    gateway
+        .program
+        .set_interface((dmz, None), settings)
+        .unwrap();
     assert_eq!(gateway.receive(dmz, 0, &for_dmz), PASSED, "no socket");
     gateway.open_socket(slot, 0);
     assert_eq!(gateway.receive(dmz, 0, &for_dmz), PLAIN);
@@ -68,7 +146,7 @@ fn a_queue_without_a_socket_is_left_to_linux() {
     let slot = 10;
     gateway
         .program
-        .set_port(wide, PortSettings { slot, ..PORT })
+        .set_interface((wide, None), InterfaceSettings { slot, ..PORT })
         .unwrap();
     gateway.open_socket(slot, 1);
     gateway.open_socket(slot, MAX_QUEUES - 1);
@@ -86,7 +164,10 @@ fn a_removed_port_is_left_to_linux_until_it_is_set_again() {
     let mut gateway = Gateway::new();
     for (verdict, frame) in fast_frames() {
         for _ in 0..2 {
-            gateway.program.remove_port(gateway.lan).unwrap();
+            gateway
+                .program
+                .remove_interface((gateway.lan, None))
+                .unwrap();
             gateway.expect(PASSED, "removed", frame.clone());
         }
         gateway.set_port(PORT);

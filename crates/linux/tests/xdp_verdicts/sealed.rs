@@ -1,6 +1,6 @@
 //! WireGuard data messages for this host.
 
-use tightwire_linux::xdp::{Kind, PortSettings, RpFilter};
+use tightwire_linux::xdp::{InterfaceSettings, Kind, RpFilter};
 
 use crate::frames::{IP, TCP, V4, V6};
 use crate::gateway::*;
@@ -137,7 +137,7 @@ fn routes_do_not_matter() {
     let mut gateway = Gateway::new();
     ip("route add default dev tun0");
     let rp_filter = RpFilter::Strict;
-    gateway.set_port(PortSettings { rp_filter, ..PORT });
+    gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
     gateway.expect(SEALED, "full tunnel", V4.sealed().from(V4.nowhere));
     set_forwarding(false);
     for family in [V4, V6] {

@@ -119,6 +119,14 @@ impl Display for Peer {
         if let Some(seconds) = self.persistent_keepalive {
             writeln!(f, "  persistent keepalive: every {seconds} s")?;
         }
+        if let Some(source) = self.last_refused_source {
+            let count = self.source_not_allowed;
+            writeln!(
+                f,
+                "  refused for their source: {count}, the last from {source}; \
+                 if that is this peer's, add it to `allowed_ips`"
+            )?;
+        }
         Ok(())
     }
 }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use ipnet::IpNet;
 use tightwire_config::{Dataplane, Table, Tunnel};
-use tightwire_linux::netlink::{MAIN_TABLE, Route};
 use tightwire_linux::provision::Plan;
 use tightwire_linux::routing::View;
 use tightwire_linux::sysctl;
-use tightwire_linux::xdp::RpFilter;
 
 use crate::terminal::{escape, list};
 
@@ -24,12 +23,6 @@ pub fn on_dataplane(dataplane: &Dataplane, view: &View) {
              ports = [{}]",
             list(names)
         );
-    } else if !dataplane.bypass_firewall {
-        tracing::warn!(
-            "the fast path skips netfilter rules (NAT too) and qdiscs on {}; \
-             to accept that, add under [dataplane]: firewall = \"bypass\"",
-            list(&dataplane.ports)
-        );
     }
 }
 
@@ -43,7 +36,7 @@ pub fn on_guard(tunnel: &Tunnel) {
     }
 }
 
-pub fn on_tunnel(plan: &Plan, dataplane: &Dataplane, view: &View) {
+pub fn on_tunnel(plan: &Plan, dataplane: &Dataplane) {
     let name = &plan.name;
     let forwarding = sysctl::forwarding(name);
     let families = [
@@ -62,22 +55,14 @@ pub fn on_tunnel(plan: &Plan, dataplane: &Dataplane, view: &View) {
             );
         }
     }
-    if plan.full_tunnel.iter().any(|(_, net)| net.addr().is_ipv4()) {
-        for nic in routed_nics(view).filter(|nic| sysctl::rp_filter(nic) == RpFilter::Strict) {
-            tracing::warn!(
-                "{name} takes the default route, so the strict reverse-path filter on {nic} drops \
-                 its peers' packets; `sysctl -w net/ipv4/conf/{nic}/rp_filter=2`",
-                nic = escape(nic)
-            );
-        }
-    }
 }
 
-/// The Ethernet devices that the main table uses.
+/// The Ethernet devices that have an address for more than their own link.
 fn routed_nics(view: &View) -> impl Iterator<Item = &str> {
-    let routes = view.routes.iter().filter(|route| route.table == MAIN_TABLE);
-    let devices: BTreeSet<_> = routes.filter_map(Route::device).collect();
-    let links = devices.into_iter().filter_map(|device| view.link(device));
+    let is_link_local = |net| matches!(net, IpNet::V6(net) if net.addr().is_unicast_link_local());
+    let addresses = view.addresses.iter().filter(|it| !is_link_local(it.net));
+    let devices: BTreeSet<_> = addresses.map(|it| it.device).collect();
+    let links = devices.into_iter().filter_map(|it| view.links.get(&it));
     links
         .filter(|link| link.mac.is_some())
         .map(|link| link.name.as_str())

@@ -172,7 +172,7 @@ impl Control {
     /// Takes one request, so that a busy client cannot starve handshakes.
     fn serve_requests(&mut self) -> Option<End> {
         let view = self.router.view();
-        let is_deleted = |tunnel: &Tunnel| view.link(tunnel.identity.device).is_none();
+        let is_deleted = |tunnel: &Tunnel| !view.links.contains_key(&tunnel.identity.device);
         if let Some(place) = self.tunnels.iter().position(is_deleted) {
             tracing::warn!("the device {} has been deleted", self.tunnels[place].name);
             if self.tunnels.len() == 1 {

@@ -5,9 +5,11 @@
 
 mod advice;
 mod control;
+mod firewall;
 mod mailbox;
 mod overflows;
 mod peer_routes;
+mod repairs;
 mod report;
 mod resolver;
 mod router;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use tightwire_engine::{LaneHandle, Path, Update};
 use tightwire_linux::netlink::Flow;
 use tightwire_linux::routing::EndpointRoute;
+use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId};
 
 use super::router::Router;
@@ -61,8 +62,8 @@ impl PeerRoutes {
         let route = router.ask(flow);
         let entry = Entry {
             endpoint,
-            route,
             device: route.neighbour().map(|next| next.device),
+            route,
             path: None,
             is_in_use: slot.as_ref().is_some_and(|old| old.is_in_use),
         };
@@ -78,11 +79,12 @@ impl PeerRoutes {
         }
     }
 
-    /// After routes have changed, Linux is asked again. Otherwise its answers still hold.
-    pub fn refresh(&mut self, ask_again: bool, router: &mut Router, lane: &LaneHandle) {
+    /// Linux is asked again about the endpoints in `changed`. Its other answers still hold.
+    pub fn refresh(&mut self, changed: &PrefixTable<()>, router: &mut Router, lane: &LaneHandle) {
         for (entry, peer) in self.entries.iter_mut().zip((0..).map(PeerId)) {
             let Some(entry) = entry else { continue };
-            if ask_again && entry.ask_again(router) {
+            let has_changed = changed.lookup(entry.endpoint.remote().ip()).is_some();
+            if has_changed && entry.ask_again(router) {
                 self.stale_sources.push(peer);
             }
             entry.publish(self.tunnel, peer, router, lane);

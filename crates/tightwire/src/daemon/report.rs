@@ -1,8 +1,10 @@
 //! Gathers a tunnel's status from the lane, the ports and the protocol.
 
+use std::collections::HashMap;
+
 use tightwire_crypto::Backend;
-use tightwire_engine::{self as engine, Cause};
-use tightwire_linux::PortStatus;
+use tightwire_engine::{self as engine, Cause, Stray};
+use tightwire_linux::FastPath;
 use tightwire_protocol::PeerId;
 
 use super::router::Router;
@@ -17,7 +19,8 @@ pub fn status(
     router: &Router,
     layout: &Layout,
 ) -> Result<Status, Failure> {
-    let counters = &lane.tunnels[usize::from(tunnel.identity.id.0)];
+    let place = usize::from(tunnel.identity.id.0);
+    let counters = &lane.tunnels[place];
     let handshakes = tunnel.protocol.counters();
     let drops = (Cause::ALL.iter())
         .map(|&cause| (cause.name(), counters.drops(cause)))
@@ -38,7 +41,7 @@ pub fn status(
         threading: layout.threading().to_string(),
         workers: layout.workers,
         crypto: Backend::best().name().into(),
-        ports: router.ports().map(|status| port(status, lane)).collect(),
+        ports: ports(router.fast_path(), lane).collect(),
         frames: Some(frames(lane)),
         packets: Packets {
             fast: directions(counters.fast),
@@ -46,24 +49,23 @@ pub fn status(
         },
         handshakes: handshakes.totals().map(owned).collect(),
         drops: drops.map(owned).collect(),
-        peers: peers(tunnel).collect(),
+        peers: peers(tunnel, &lane.strays[place]).collect(),
     })
 }
 
-fn port(status: &PortStatus, lane: &engine::Status) -> Port {
-    let queues = lane
-        .queues
-        .iter()
-        .filter(|queue| Some(queue.port) == status.id);
-    Port {
-        name: status.name.clone(),
-        path: status.mode.map_or("kernel".into(), |mode| mode.to_string()),
-        reason: status.reason.clone(),
-        queues: status.queues,
-        rx_packets: queues.clone().map(|queue| queue.received).collect(),
-        rx_overflows: queues.clone().map(|queue| queue.overflowed).collect(),
-        tx_drops: queues.map(|queue| queue.dropped).sum(),
-    }
+fn ports(fast_path: &FastPath, lane: &engine::Status) -> impl Iterator<Item = Port> {
+    fast_path.ports().iter().map(|status| {
+        let queues = fast_path.counters(status, &lane.queues);
+        Port {
+            name: status.name.clone(),
+            path: status.mode.map_or("kernel".into(), |mode| mode.to_string()),
+            reason: status.reason.clone(),
+            queues: status.queues,
+            rx_packets: queues.iter().map(|queue| queue.received).collect(),
+            rx_overflows: queues.iter().map(|queue| queue.overflowed).collect(),
+            tx_drops: queues.iter().map(|queue| queue.dropped).sum(),
+        }
+    })
 }
 
 fn frames(lane: &engine::Status) -> Frames {
@@ -78,9 +80,10 @@ fn frames(lane: &engine::Status) -> Frames {
     }
 }
 
-fn peers(tunnel: &Tunnel) -> impl Iterator<Item = Peer> {
+fn peers(tunnel: &Tunnel, strays: &[Stray]) -> impl Iterator<Item = Peer> {
+    let strays: HashMap<_, _> = strays.iter().map(|stray| (stray.peer, stray)).collect();
     let labels = tunnel.peers.iter().zip((0..).map(PeerId));
-    labels.filter_map(|(label, id)| {
+    labels.filter_map(move |(label, id)| {
         let state = tunnel.protocol.peer_status(id)?;
         Some(Peer {
             name: label.name.clone(),
@@ -91,6 +94,8 @@ fn peers(tunnel: &Tunnel) -> impl Iterator<Item = Peer> {
             rx_bytes: state.rx_bytes,
             tx_bytes: state.tx_bytes,
             persistent_keepalive: label.persistent_keepalive,
+            source_not_allowed: strays.get(&id).map_or(0, |stray| stray.packets),
+            last_refused_source: strays.get(&id).map(|stray| stray.last_source),
         })
     })
 }

@@ -1,16 +1,23 @@
 //! Follows the host's routing, and passes it on to the XDP program and the lane.
 
+use std::collections::HashMap;
+use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
-use tightwire_engine::{Forwarding, LaneHandle, NextHops, Path, Update};
-use tightwire_linux::netlink::{Flow, NeighbourId, Netlink};
-use tightwire_linux::routing::{self, Changes, EndpointRoute, Exit, Mirror, View};
-use tightwire_linux::{Error, FastPath, PortStatus, clock, provision, sysctl};
+use tightwire_engine::{Forwarding, LaneHandle, NextHops, Path, Update, Usage};
+use tightwire_linux::netlink::{Flow, NeighbourId};
+use tightwire_linux::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
+use tightwire_linux::xdp::DeviceSettings;
+use tightwire_linux::{Error, FastPath, clock, sysctl};
+use tightwire_packet::PrefixTable;
 use tightwire_protocol::Instant;
 
+use super::firewall::Firewall;
+use super::repairs::{self, Repairs};
 use super::tunnel::{Identity, Tunnel};
 
 /// For what sends no event: settings, path MTUs, and the use of neighbours.
@@ -21,44 +28,52 @@ const REBUILD_PAUSE: u32 = 9;
 
 pub struct Router {
     mirror: Mirror,
+    feed: Feed,
+    firewall: Firewall,
     fast_path: FastPath,
     /// By tunnel, stopped ones too.
     devices: Vec<u32>,
-    exits: Vec<Exit>,
+    table: Table,
+    exits: Exits,
+    /// The firewall or the NICs have changed since the last rebuild.
+    ports_are_due: bool,
     next_hops: Arc<NextHops>,
-    /// By hop.
-    neighbours: Vec<NeighbourId>,
+    /// Earlier ones that the lane still has. Freeing one may take too long for it.
+    retired: Vec<Arc<NextHops>>,
+    neighbours: HashMap<NeighbourId, Usage>,
     next_rebuild: Instant,
     next_tick: Instant,
     /// How often an endpoint was found to be routed into its own tunnel.
     loops: u64,
-    /// How often a missing guard or rule was put back.
-    repairs: u64,
-    /// How often in a row that has failed.
-    failed_repairs: u64,
+    repairs: Repairs,
 }
 
 impl Router {
-    /// The ports take no frames before the first [`rebuild`](Self::rebuild).
-    pub fn new(mut fast_path: FastPath, tunnels: &[Tunnel]) -> Result<Self, Error> {
-        for Tunnel { identity, .. } in tunnels {
-            fast_path.add_tunnel(identity.id, identity.device, identity.listen_port)?;
-        }
+    /// The ports take no frames before the first [`rebuild`](Self::rebuild). `waker` calls for
+    /// [`work`](Self::work).
+    pub fn new(
+        fast_path: FastPath,
+        firewall: Firewall,
+        tunnels: &[Tunnel],
+        waker: Waker,
+    ) -> Result<Self, Error> {
+        let names = tunnels.iter().map(|it| it.name.clone()).collect();
         Ok(Self {
             mirror: Mirror::open()?,
+            feed: Feed::start(names, waker)?,
+            firewall,
             fast_path,
-            devices: tunnels
-                .iter()
-                .map(|tunnel| tunnel.identity.device)
-                .collect(),
-            exits: Vec::new(),
+            devices: tunnels.iter().map(|it| it.identity.device).collect(),
+            table: Table::default(),
+            exits: Exits::new(),
+            ports_are_due: false,
             next_hops: Arc::default(),
-            neighbours: Vec::new(),
+            retired: Vec::new(),
+            neighbours: HashMap::new(),
             next_rebuild: Instant::default(),
             next_tick: clock::now() + TICK,
             loops: 0,
-            repairs: 0,
-            failed_repairs: 0,
+            repairs: Repairs::default(),
         })
     }
 
@@ -66,8 +81,8 @@ impl Router {
         self.mirror.view()
     }
 
-    pub fn ports(&self) -> impl Iterator<Item = &PortStatus> {
-        self.fast_path.ports()
+    pub fn fast_path(&self) -> &FastPath {
+        &self.fast_path
     }
 
     pub fn ask(&mut self, flow: Flow) -> EndpointRoute {
@@ -106,7 +121,8 @@ impl Router {
 
     /// Does what is due. Returns when to call it again.
     pub fn work(&mut self, now: Instant, tunnels: &mut [Tunnel], lane: &LaneHandle) -> Instant {
-        if self.mirror.has_changes()
+        self.look_at_ports(lane);
+        if self.has_changes()
             && now >= self.next_rebuild
             && let Err(error) = self.rebuild(now, tunnels, lane)
         {
@@ -117,7 +133,7 @@ impl Router {
             self.tick(tunnels, lane);
             self.next_tick = now + TICK;
         }
-        if self.mirror.has_changes() {
+        if self.has_changes() {
             self.next_tick.min(self.next_rebuild)
         } else {
             self.next_tick
@@ -130,75 +146,55 @@ impl Router {
         tunnels: &mut [Tunnel],
         lane: &LaneHandle,
     ) -> Result<(), Error> {
+        self.look_at_ports(lane);
         let changes = self.mirror.catch_up()?;
-        if changes.routes {
-            self.restore_defences(tunnels);
-            self.reconnect_revived(tunnels);
-            self.follow_devices(tunnels, lane);
+        let mut news = self.feed.take_news();
+        if let Some(table) = news.table {
+            self.table = table;
         }
-        self.publish(changes, tunnels, lane);
+        if news.may_lack_ours {
+            self.repairs.restore_defences(tunnels);
+        }
+        if changes.devices {
+            self.follow_devices(tunnels, lane);
+            news.changed = routing::all_addresses();
+        }
+        if mem::take(&mut self.ports_are_due) || changes.devices {
+            self.follow_ports(lane);
+        }
+        let changed = news.changed.into_iter().map(|net| (net, ()));
+        self.publish(&changed.collect(), tunnels, lane);
         let end = clock::now();
         self.next_rebuild = end + end.saturating_duration_since(now) * REBUILD_PAUSE;
         Ok(())
     }
 
-    /// It warns ever more rarely, so that a program that keeps deleting them cannot fill the log.
-    fn restore_defences(&mut self, tunnels: &[Tunnel]) {
-        let mut failure = None;
-        for Tunnel { name, defences, .. } in tunnels {
-            match defences.restore(self.mirror.view()) {
-                Ok(false) => {}
-                Ok(true) => {
-                    self.repairs += 1;
-                    if self.repairs.is_power_of_two() {
-                        tracing::warn!(
-                            "{name}: a leak guard or routing rule was deleted, and is back; if that \
-                             was systemd-networkd, set ManageForeignRoutes=no and \
-                             ManageForeignRoutingPolicyRules=no"
-                        );
-                    }
-                }
-                Err(error) => failure = Some((name, error)),
-            }
-        }
-        self.failed_repairs = failure.as_ref().map_or(0, |_| self.failed_repairs + 1);
-        if let Some((name, error)) = failure.filter(|_| self.failed_repairs.is_power_of_two()) {
-            tracing::warn!("{name}: {}", error.to_line());
-        }
+    fn look_at_ports(&mut self, lane: &LaneHandle) {
+        self.ports_are_due |= self.firewall.take_news(&mut self.fast_path);
+        self.ports_are_due |= self.fast_path.take_new_nics(lane);
     }
 
-    /// Linux deletes a device's routes and IPv6 addresses when it is set down.
-    fn reconnect_revived(&mut self, tunnels: &[Tunnel]) {
-        let revived = self.mirror.take_revived();
-        for Tunnel {
-            name,
-            identity,
-            plan,
-            ..
-        } in tunnels
-        {
-            if revived.contains(&identity.device) {
-                let connect = |mut netlink| provision::connect(&mut netlink, plan, identity.device);
-                match Netlink::open().and_then(connect) {
-                    Ok(()) => {
-                        tracing::info!("{name} was set down and up, and has its routes again")
-                    }
-                    Err(error) => tracing::warn!("{}", error.to_line()),
-                }
-            }
-        }
+    fn has_changes(&self) -> bool {
+        self.ports_are_due || self.mirror.has_changes() || self.feed.has_news()
     }
 
     fn follow_devices(&mut self, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+        let revived = self.mirror.take_revived();
+        self.fast_path.note_left(self.mirror.take_left());
         let view = self.mirror.view();
         let local = view.local_addresses();
-        if let Err(error) = self.fast_path.follow_addresses(&local) {
+        if let Err(error) = self
+            .fast_path
+            .follow_addresses(&(&local | &view.broadcast_addresses()))
+        {
             tracing::warn!("{error}");
         }
-        self.exits = self.fast_path.follow_ports(view);
         for tunnel in tunnels {
+            if revived.contains(&tunnel.identity.device) {
+                repairs::reconnect(tunnel);
+            }
             tunnel.routes.check_sources(&local);
-            let link = view.link(tunnel.identity.device);
+            let link = view.links.get(&tunnel.identity.device);
             if let Some(mtu) = link.and_then(|link| link.mtu.try_into().ok())
                 && mtu != tunnel.mtu
             {
@@ -208,27 +204,62 @@ impl Router {
         }
     }
 
-    fn publish(&mut self, changes: Changes, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+    /// Returns whether the exits have changed.
+    fn follow_ports(&mut self, lane: &LaneHandle) -> bool {
+        let view = self.mirror.view();
+        let exits = self.fast_path.follow_ports(view, &self.devices, lane);
+        let is_passed = |device| self.devices.contains(&device) || self.fast_path.passes(device);
+        self.firewall.warn_of_skipped(is_passed);
+        mem::replace(&mut self.exits, exits) != self.exits
+    }
+
+    /// `changed` has the endpoints to ask Linux about again.
+    fn publish(&mut self, changed: &PrefixTable<()>, tunnels: &mut [Tunnel], lane: &LaneHandle) {
         self.freshen_hops();
-        let (mut next_hops, neighbours) =
-            routing::next_hops(self.view(), &self.exits, &self.devices);
+        let resolver = Resolver::new(self.view(), &self.exits, &self.devices);
+        let (mut next_hops, neighbours) = resolver.resolve(&self.table);
         next_hops.forwarding = self.forwarding();
-        (self.next_hops, self.neighbours) = (Arc::new(next_hops), neighbours);
+        next_hops.bypass = self.fast_path.filters.bypass();
+        self.neighbours = neighbours;
+        self.retired
+            .push(mem::replace(&mut self.next_hops, Arc::new(next_hops)));
+        self.retired.retain(|old| Arc::strong_count(old) > 1);
         lane.send(Update::NextHops(Arc::clone(&self.next_hops)));
+        self.freshen_hops();
         for tunnel in tunnels {
-            tunnel.routes.refresh(changes.routes, self, lane);
+            tunnel.routes.refresh(changed, self, lane);
+            self.admit(tunnel.identity);
+        }
+    }
+
+    /// Tells the XDP program what to take for a tunnel.
+    fn admit(
+        &mut self,
+        Identity {
+            id,
+            device,
+            listen_port,
+            ..
+        }: Identity,
+    ) {
+        let settings = DeviceSettings {
+            tunnel: id.0,
+            mtu: self.table.least_mtu(device),
+            is_filtered: self.fast_path.filters.watch_tunnel(device),
+        };
+        if let Err(error) = self.fast_path.set_tunnel(device, listen_port, settings) {
+            tracing::warn!("{error}");
         }
     }
 
     fn tick(&mut self, tunnels: &mut [Tunnel], lane: &LaneHandle) {
-        if self.failed_repairs > 0 {
-            self.restore_defences(tunnels);
+        if self.repairs.have_failed() {
+            self.repairs.restore_defences(tunnels);
         }
-        let exits = self.fast_path.follow_ports(self.mirror.view());
-        if exits != self.exits || self.forwarding() != self.next_hops.forwarding {
-            self.exits = exits;
-            self.publish(Changes::default(), tunnels, lane);
+        if self.follow_ports(lane) || self.forwarding() != self.next_hops.forwarding {
+            self.publish(&PrefixTable::default(), tunnels, lane);
         }
+        self.retired.retain(|old| Arc::strong_count(old) > 1);
         self.freshen_hops();
         for tunnel in tunnels {
             tunnel.routes.check_those_in_use(self, lane);
@@ -236,23 +267,26 @@ impl Router {
     }
 
     fn freshen_hops(&mut self) {
-        for (hop, &neighbour) in self.next_hops.hops.iter().zip(&self.neighbours) {
-            if hop.take_used() {
-                self.mirror.keep_fresh(neighbour);
-            }
+        for (&neighbour, _) in self.neighbours.iter().filter(|(_, usage)| usage.take()) {
+            self.mirror.keep_fresh(neighbour);
         }
     }
 
     fn forwarding(&self) -> Vec<Forwarding> {
-        let links = self.devices.iter().map(|&device| self.view().link(device));
-        // A device that is down takes no packets, so the fast path must not take them for it.
-        let links = links.map(|link| link.filter(|link| link.is_up));
-        links
-            .map(|link| {
-                link.map(|link| sysctl::forwarding(&link.name))
-                    .unwrap_or_default()
-            })
-            .collect()
+        let of = |device| {
+            // A device that is down takes no packets, and one in a VRF has routes of its own.
+            let link = self.view().links.get(&device);
+            let link = link.filter(|link| link.is_up && link.master.is_none());
+            let own = link
+                .map(|it| sysctl::forwarding(&it.name))
+                .unwrap_or_default();
+            Forwarding {
+                ipv4: own.ipv4 && !(own.rp_filter && self.table.hides_reverse_paths()),
+                is_filtered: self.fast_path.filters.watch_tunnel(device),
+                ..own
+            }
+        };
+        self.devices.iter().copied().map(of).collect()
     }
 }
 

@@ -2,17 +2,19 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::Waker;
 
 use tightwire_config::{self as config, Config, Endpoint, XdpMode};
-use tightwire_engine::{Engine, Pools, TunnelId, TunnelSetup};
+use tightwire_engine::{Engine, TunnelId, TunnelSetup};
 use tightwire_linux::netlink::Netlink;
 use tightwire_linux::provision::{self, Device, Plan};
 use tightwire_linux::udp::Listener;
-use tightwire_linux::{Bell, Error, FastPath, KernelPath, LanePorts, Mode};
+use tightwire_linux::{Bell, Error, FastPath, Filters, KernelPath, LanePorts, Mode, NicSet};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::PeerId;
 
 use super::control::{Control, Inputs};
+use super::firewall::Firewall;
 use super::mailbox::Mailbox;
 use super::overflows::Overflows;
 use super::router::Router;
@@ -44,14 +46,20 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     let listeners: Vec<_> = config.tunnels.iter().map(bind).collect::<Result<_, _>>()?;
 
     let mut host = Host::open()?;
-    let mut pools = Pools::default();
-    let (ports, insist) = (&config.dataplane.ports, insisted_mode(config.dataplane.xdp));
-    let (fast_path, nics) =
-        FastPath::open(&mut host.netlink, ports, insist, layout.workers, &mut pools)?;
+    let waker = Waker::from(Arc::clone(&bell));
+    let dataplane = &config.dataplane;
+    let firewall = Firewall::watch(dataplane, waker.clone())?;
+    let (fast_path, NicSet { nics, pools }, handovers) = FastPath::open(
+        dataplane.ports.clone(),
+        insisted_mode(dataplane.xdp),
+        Filters::new(dataplane.bypass_prefixes.clone()),
+        layout.workers,
+        waker.clone(),
+    )?;
 
     let (mut setups, mut paths, mut tunnels) = (vec![], vec![], vec![]);
     for ((tunnel, listener), (claim, id)) in config.tunnels.into_iter().zip(listeners).zip(claims) {
-        let plan = plan(&tunnel);
+        let plan = plan(&tunnel, listener.port);
         let Device { tun, index, mtu } = host.apply(&plan)?;
         let Listener {
             port,
@@ -72,15 +80,9 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
         )?);
     }
 
-    let router = Router::new(fast_path, &tunnels)?;
-    let ports = LanePorts::new(nics, paths)?;
-    let engine = Engine::new(
-        ports,
-        pools,
-        setups,
-        layout.workers,
-        Arc::clone(&bell).into(),
-    );
+    let router = Router::new(fast_path, firewall, &tunnels, waker.clone())?;
+    let ports = LanePorts::new(nics, handovers, paths)?;
+    let engine = Engine::new(ports, pools, setups, layout.workers, waker);
     let inputs = Inputs {
         bell,
         requests,
@@ -89,7 +91,7 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     let control = Control::start(engine, layout, router, tunnels, inputs)?;
     advice::on_dataplane(&config.dataplane, control.view());
     for Tunnel { plan, .. } in control.tunnels() {
-        advice::on_tunnel(plan, &config.dataplane, control.view());
+        advice::on_tunnel(plan, &config.dataplane);
     }
     host.keep_all();
     mailbox.announce_ready();
@@ -104,7 +106,7 @@ fn insisted_mode(xdp: XdpMode) -> Option<Mode> {
     }
 }
 
-fn plan(tunnel: &config::Tunnel) -> Plan {
+fn plan(tunnel: &config::Tunnel, listen_port: u16) -> Plan {
     let prefixes = tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips);
     let route = |&prefix| Some((tunnel.table.for_prefix(prefix, tunnel.fwmark)?, prefix));
     let routes: Vec<_> = prefixes.filter_map(route).collect();
@@ -121,6 +123,7 @@ fn plan(tunnel: &config::Tunnel) -> Plan {
         addresses: tunnel.addresses.clone(),
         mtu: tunnel.mtu,
         endpoints,
+        listen_port,
         mark: tunnel.mark(),
         full_tunnel: full_tunnel.copied().collect(),
         routes,

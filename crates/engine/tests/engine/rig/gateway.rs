@@ -7,13 +7,15 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use crossbeam::channel;
+use ipnet::IpNet;
 use tightwire_engine::geometry::{FILL_RING, FRAME_SIZE, arena_frames};
 use tightwire_engine::memory::MemoryPorts;
 use tightwire_engine::{
     ArenaId, Cause, Counters, Engine, Forwarding, Frame, Hop, Lane, LaneHandle, NextHops, Path,
-    Pools, PortId, PortRoute, Report, Status, Target, TunnelId, TunnelSetup, Update, Via,
+    Pools, PortId, PortRoute, Report, Status, Target, TunnelId, TunnelSetup, Update, Usage, Via,
 };
-use tightwire_packet::{Ecn, UdpTemplate};
+use tightwire_packet::ethernet::Header;
+use tightwire_packet::{Ecn, PrefixTable, UdpTemplate};
 use tightwire_protocol::{Action, Endpoint, Instant, PeerConfig, Tunnel, data};
 
 use super::plan::*;
@@ -84,27 +86,53 @@ impl Gateway {
             ipv4: true,
             ipv6: true,
             rp_filter: true,
+            is_filtered: false,
         };
         let mut routing = Routing {
             routes: Vec::new(),
+            policy_sources: Vec::new(),
+            bypass: Vec::new(),
             forwarding,
         };
         for id in (0..self.setup.tunnels).map(TunnelId) {
             for family in Family::BOTH {
+                let (here, there) = (self.side, 1 - self.side);
+                let neighbours = [(subnet(here, id, family, 0), self.hop(family, lan_mtu))];
+                let neighbours = neighbours.map(|(net, hop)| (net, Target::Hop(hop)));
+                let on_link = Target::OnLink(Arc::new(neighbours.into_iter().collect()));
+                let mtu = MTU as u16;
                 routing.routes.extend([
-                    (subnet(self.side, id, family, 0), Target::Hop(family as u32)),
-                    (subnet(1 - self.side, id, family, 0), Target::Tunnel(id)),
+                    (subnet(here, id, family, 0), on_link),
+                    (subnet(there, id, family, 0), Target::Tunnel { id, mtu }),
                 ]);
             }
         }
         edit(&mut routing);
-        let header = |family| ethernet(GATEWAY_MAC, HOST_MAC, family);
-        let hop = |family| Hop::new(LAN, self.arena(LAN), header(family), lan_mtu);
+        let (prefixes, targets): (Vec<_>, _) = routing.routes.into_iter().unzip();
+        let shard: Arc<PrefixTable<u32>> = Arc::new(prefixes.into_iter().zip(0..).collect());
+        let shards = ["0.0.0.0/0", "::/0"].map(|all| (all.parse().unwrap(), shard.clone()));
+        let set = |prefixes: Vec<IpNet>| prefixes.into_iter().map(|net| (net, ())).collect();
+        let policy_sources = Some(routing.policy_sources).filter(|all| !all.is_empty());
         self.handle.send(Update::NextHops(Arc::new(NextHops {
-            targets: routing.routes.into_iter().collect(),
-            hops: Family::BOTH.map(hop).into(),
+            routes: Arc::new(shards.into_iter().collect()),
+            targets,
+            narrowest_route: None,
+            policy_sources: policy_sources.map(set),
+            bypass: Arc::new(set(routing.bypass)),
             forwarding: vec![routing.forwarding; self.tunnels.len()],
         })));
+    }
+
+    /// The site's host.
+    pub fn hop(&self, family: Family, mtu: u16) -> Hop {
+        Hop {
+            port: LAN,
+            arena: self.arena(LAN),
+            ethernet: Header::new(GATEWAY_MAC, HOST_MAC, family == Family::V4),
+            mtu,
+            is_filtered: false,
+            usage: Usage::default(),
+        }
     }
 
     pub fn arena(&self, port: PortId) -> ArenaId {
@@ -283,6 +311,7 @@ impl Gateway {
                 arena: self.arena(WAN),
                 template: UdpTemplate::new(source, destination, 64).unwrap(),
                 mtu,
+                is_filtered: self.setup.wan_is_filtered,
             })
         })
     }
@@ -310,7 +339,9 @@ impl Gateway {
 
 pub struct Routing {
     /// Of equal prefixes the first wins.
-    pub routes: Vec<(ipnet::IpNet, Target)>,
+    pub routes: Vec<(IpNet, Target)>,
+    pub policy_sources: Vec<IpNet>,
+    pub bypass: Vec<IpNet>,
     pub forwarding: Forwarding,
 }
 

@@ -30,6 +30,7 @@ pub struct Setup {
     pub split_arenas: bool,
     /// Without one, the WAN is on the kernel path.
     pub wan_mtu: Option<u16>,
+    pub wan_is_filtered: bool,
     pub tunnels: u16,
 }
 
@@ -41,6 +42,7 @@ impl Default for Setup {
             on_worker_start: || {},
             split_arenas: false,
             wan_mtu: Some(1500),
+            wan_is_filtered: false,
             tunnels: 1,
         }
     }
@@ -132,6 +134,16 @@ impl Rig {
     #[track_caller]
     pub fn settle(&mut self) {
         while self.serve(A) | self.serve(B) {}
+    }
+
+    /// B gives A's packet to Linux, with the TTL that it had in the tunnel.
+    #[track_caller]
+    pub fn assert_handed_to_linux(&mut self, sent: &Packet) {
+        let before = self.counters(B).kernel.decrypted;
+        self.send(A, std::slice::from_ref(sent));
+        assert_eq!(self.sites[B].take_tun(), [sent.after_hops(1).bytes()]);
+        assert_eq!(self.sites[B].take_lan(), []);
+        assert_eq!(self.counters(B).kernel.decrypted, before + 1);
     }
 
     /// Lets time pass, in steps short enough for every timer.

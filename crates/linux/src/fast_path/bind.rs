@@ -1,0 +1,230 @@
+//! Finds each NIC's best path: zero-copy, then copy mode, then the kernel's.
+
+use tightwire_engine::{ArenaId, PortId};
+
+use crate::driver::Driver;
+use crate::netlink::Link;
+use crate::xdp::{Attachment, Code, MAX_PORTS, MAX_QUEUES, XdpError};
+use crate::xsk::{BindError, Group, Queue, QueuePlan, Shape, fill_level};
+use crate::{Context, Error, Mode, Nic, NicSet, ethtool};
+
+/// The kernel keeps state for every frame of a UMEM on each of its queues, so the cost of a group
+/// grows with the square of its size: about 70 MiB for this many.
+const GROUP_QUEUES: usize = 16;
+/// A lane can name 255 arenas, so with very many queues the groups grow instead.
+const MAX_GROUPS_PER_MODE: usize = 127;
+
+/// What binding a NIC depends on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub device: u32,
+    pub name: String,
+    pub mtu: u32,
+    pub queues: u32,
+}
+
+/// A NIC on its way down from the best path to one that works, and then on that path.
+pub struct Bound {
+    pub plan: Plan,
+    pub driver: Driver,
+    pub sockets: Option<Sockets>,
+    /// Why it has no better path.
+    pub reason: Option<String>,
+    /// Another XDP program is in the way.
+    pub is_occupied: bool,
+    attachment: Option<Attachment>,
+    /// The descriptors of each of the NIC's own receive rings.
+    ring: usize,
+    mode: Option<Mode>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sockets {
+    pub id: PortId,
+    pub shape: Shape,
+    /// The one that it transmits from.
+    pub arena: ArenaId,
+}
+
+/// The sockets of a group, each with its NIC's place.
+type BoundGroup = (Group, Vec<usize>);
+
+/// All that any thread needs to bind NICs.
+#[derive(Clone)]
+pub struct Binder {
+    /// Or why there is none.
+    pub code: Result<Code, String>,
+    /// A NIC has this mode, or takes the kernel path.
+    pub insist: Option<Mode>,
+    pub workers: usize,
+}
+
+impl Binder {
+    /// Attaches to the NICs and binds their queues. The sockets of `earlier` must be closed; its
+    /// attachments are kept, since making one costs some NICs their carrier.
+    pub fn bind(&self, plans: Vec<Plan>, mut earlier: Vec<Bound>) -> (Vec<Bound>, NicSet) {
+        earlier.retain(|old| plans.iter().any(|plan| plan.device == old.plan.device));
+        let mut nics = Vec::new();
+        for plan in plans {
+            let old = earlier
+                .iter_mut()
+                .find(|old| old.plan.device == plan.device);
+            let mut nic = Bound::new(plan, old.and_then(|old| old.attachment.take()), self.insist);
+            if nics.len() < MAX_PORTS as usize {
+                nic.attach(&self.code, self.insist);
+            } else {
+                nic.give_up(format!("a process accelerates at most {MAX_PORTS} NICs"));
+            }
+            nics.push(nic);
+        }
+        loop {
+            match self.try_bind(&mut nics) {
+                Ok(set) => return (nics, set),
+                Err((place, error)) => nics[place].step_down(error.to_line(), self.insist),
+            }
+        }
+    }
+
+    /// Names the place of a NIC that cannot have its mode.
+    fn try_bind(&self, nics: &mut [Bound]) -> Result<NicSet, (usize, Error)> {
+        let mut set = NicSet::default();
+        let mut queues: Vec<Vec<Queue>> = nics.iter().map(|_| Vec::new()).collect();
+        for (group, places) in bind_all(nics, self.workers)? {
+            let bound = places.into_iter().zip(group.into_queues(&mut set.pools));
+            bound.for_each(|(place, queue)| queues[place].push(queue));
+        }
+        for (place, queues) in queues.into_iter().enumerate() {
+            nics[place].sockets = nics[place].mode.map(|mode| Sockets {
+                id: PortId(set.nics.len() as u8),
+                shape: shape(nics, mode),
+                arena: queues[0].arena,
+            });
+            if let Some(mode) = nics[place].mode {
+                let nic = Nic::new(queues, mode, nics[place].driver.is_virtual());
+                set.nics.push(
+                    nic.to("watch its sockets")
+                        .map_err(|error| (place, error))?,
+                );
+            }
+        }
+        Ok(set)
+    }
+}
+
+impl Plan {
+    pub fn of(link: &Link) -> Self {
+        Self {
+            device: link.index,
+            name: link.name.clone(),
+            mtu: link.mtu,
+            queues: ethtool::receive_queues(&link.name).min(MAX_QUEUES),
+        }
+    }
+}
+
+impl Bound {
+    fn new(plan: Plan, attachment: Option<Attachment>, insist: Option<Mode>) -> Self {
+        Self {
+            driver: Driver::of(&plan.name),
+            plan,
+            sockets: None,
+            reason: None,
+            is_occupied: false,
+            attachment,
+            ring: 0,
+            mode: insist.or(Some(Mode::ZeroCopy)),
+        }
+    }
+
+    /// Whether binding it again, as it is `now`, would come to the same.
+    pub fn suits(&self, now: &Plan) -> bool {
+        let holds_mtu = self.sockets.is_some_and(|it| it.shape.holds(now.mtu));
+        let mtu = if holds_mtu { now.mtu } else { self.plan.mtu };
+        *now == Plan {
+            mtu,
+            ..self.plan.clone()
+        }
+    }
+
+    pub fn give_up(&mut self, reason: String) {
+        (self.mode, self.sockets, self.attachment) = (None, None, None);
+        self.reason = Some(reason);
+    }
+
+    fn attach(&mut self, code: &Result<Code, String>, insist: Option<Mode>) {
+        let code = match code {
+            Ok(code) => code,
+            Err(reason) => return self.give_up(reason.clone()),
+        };
+        let (device, name) = (self.plan.device, &self.plan.name);
+        match self
+            .attachment
+            .take()
+            .map_or_else(|| code.attach(device), Ok)
+        {
+            Ok(attachment) => self.attachment = Some(attachment),
+            Err(error) => {
+                self.is_occupied = matches!(error, XdpError::Occupied(_));
+                return self.give_up(self.driver.explain_attach(&error));
+            }
+        }
+        // Asked after attaching, which changes these answers on some drivers.
+        self.plan.queues = ethtool::receive_queues(name).min(MAX_QUEUES);
+        self.ring = ethtool::receive_ring(name).unwrap_or(0) as usize;
+        let obstacle = match code.features(device).ok().and_then(|has| has.zero_copy) {
+            Some(false) => Some(self.driver.no_zero_copy()),
+            _ => self.driver.zero_copy_flaw(name, self.ring),
+        };
+        if let Some(obstacle) = obstacle.filter(|_| self.mode == Some(Mode::ZeroCopy)) {
+            self.step_down(obstacle, insist);
+        }
+    }
+
+    fn queue(&self, number: u32) -> QueuePlan<'_> {
+        let takes_our_frames = self.mode == Some(Mode::ZeroCopy);
+        QueuePlan {
+            device: &self.plan.name,
+            driver: &self.driver,
+            number,
+            fill_level: fill_level(if takes_our_frames { self.ring } else { 0 }),
+        }
+    }
+
+    fn step_down(&mut self, reason: String, insist: Option<Mode>) {
+        if self.mode == Some(Mode::ZeroCopy) && insist.is_none() {
+            (self.mode, self.reason) = (Some(Mode::Copy), Some(reason));
+        } else {
+            self.give_up(reason);
+        }
+    }
+}
+
+/// Ports of one mode share a shape, so that a packet can leave in the frame that it came in.
+fn shape(candidates: &[Bound], mode: Mode) -> Shape {
+    let ports = candidates.iter().filter(|port| port.mode == Some(mode));
+    Shape::common(mode, ports.map(|port| (&port.driver, port.plan.mtu)))
+}
+
+/// Binds every queue in its port's mode, or names the place of a port that cannot have it.
+fn bind_all(candidates: &[Bound], workers: usize) -> Result<Vec<BoundGroup>, (usize, Error)> {
+    let mut groups = Vec::new();
+    for mode in [Mode::ZeroCopy, Mode::Copy] {
+        let ports = candidates
+            .iter()
+            .enumerate()
+            .filter(|(_, port)| port.mode == Some(mode));
+        let mut queues: Vec<_> = ports
+            .flat_map(|(place, port)| (0..port.plan.queues).map(move |number| (number, place)))
+            .collect();
+        // The queues that transmit come first, and so share a group.
+        queues.sort_unstable();
+        for members in queues.chunks(GROUP_QUEUES.max(queues.len().div_ceil(MAX_GROUPS_PER_MODE))) {
+            let plan = |&(number, place): &(u32, usize)| candidates[place].queue(number);
+            let plans: Vec<_> = members.iter().map(plan).collect();
+            let group = Group::bind(&plans, shape(candidates, mode), workers)
+                .map_err(|BindError { queue, error }| (members[queue].1, error))?;
+            groups.push((group, members.iter().map(|&(_, place)| place).collect()));
+        }
+    }
+    Ok(groups)
+}

@@ -1,0 +1,121 @@
+//! Which packets the firewall must see. It is never interpreted: a rule on a packet's way counts.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tightwire_packet::PrefixTable;
+
+use super::stack::Stack;
+use crate::firewall::{Obstacle, Place};
+use crate::netlink::Link;
+
+/// How many obstacles a reason names.
+const NAMED: usize = 3;
+
+pub struct Filters {
+    /// Those to respect.
+    pub obstacles: Vec<Obstacle>,
+    prefixes: Vec<IpNet>,
+    bypass: Arc<PrefixTable<()>>,
+}
+
+impl Filters {
+    /// A packet between two of `prefixes` may skip every obstacle.
+    pub fn new(prefixes: Vec<IpNet>) -> Self {
+        Self {
+            obstacles: Vec::new(),
+            bypass: Arc::new(prefixes.iter().map(|&net| (net, ())).collect()),
+            prefixes,
+        }
+    }
+
+    pub fn bypass(&self) -> Arc<PrefixTable<()>> {
+        Arc::clone(&self.bypass)
+    }
+
+    /// For what is forwarded into this tunnel's device, or out of it.
+    pub fn watch_tunnel(&self, device: u32) -> bool {
+        self.any(|place| is_on_inner_way(place, device))
+    }
+
+    pub(super) fn prefixes(&self) -> &[IpNet] {
+        &self.prefixes
+    }
+
+    pub(super) fn watch_arriving(&self, stack: &Stack) -> bool {
+        self.any(|place| is_on_way_in(place, stack))
+    }
+
+    pub(super) fn watch_arriving_on<'a>(&self, mut links: impl Iterator<Item = &'a Link>) -> bool {
+        links.any(|link| self.any(|place| place == Place::Ingress(link.index)))
+    }
+
+    pub(super) fn watch_leaving(&self, stack: &Stack) -> bool {
+        self.any(|place| is_on_way_out(place, stack))
+    }
+
+    pub(super) fn watch_output(&self) -> bool {
+        self.any(|place| place == Place::Output)
+    }
+
+    /// Whether no packet can come or go there but through Linux.
+    pub(super) fn block(&self, stack: &Stack) -> bool {
+        self.prefixes.is_empty() && self.watch_arriving(stack) && self.watch_leaving(stack)
+    }
+
+    /// Names what sends some of a port's packets through Linux, and the cure.
+    pub(super) fn reason(&self, stacks: &[Stack], tunnels: &[u32]) -> Option<String> {
+        let is_outer = |place| {
+            let is_on = |stack| is_on_way_in(place, stack) || is_on_way_out(place, stack);
+            place == Place::Output || stacks.iter().any(is_on)
+        };
+        let is_inner = |place| tunnels.iter().any(|&it| is_on_inner_way(place, it));
+        let met = self.obstacles.iter();
+        let mut met: Vec<_> = met
+            .filter(|it| is_outer(it.place) || is_inner(it.place))
+            .map(|it| &*it.what)
+            .collect();
+        met.sort_unstable();
+        met.dedup();
+        let mut names = met.get(..NAMED).unwrap_or(&met).join(", ");
+        match met.len() {
+            0 => return None,
+            1..=NAMED => {}
+            count => names += &format!(" and {} more", count - NAMED),
+        }
+        let packets = if self.any(is_outer) {
+            "packets"
+        } else {
+            "inner packets"
+        };
+        let which = if self.prefixes.is_empty() {
+            ""
+        } else {
+            " outside `bypass_prefixes`"
+        };
+        Some(format!(
+            "{packets}{which} take the kernel path because of {names}; to skip that, list their \
+             networks in `bypass_prefixes`, or set firewall = \"bypass\""
+        ))
+    }
+
+    fn any(&self, is_met: impl Fn(Place) -> bool) -> bool {
+        self.obstacles.iter().any(|obstacle| is_met(obstacle.place))
+    }
+}
+
+fn is_on_inner_way(place: Place, tunnel: u32) -> bool {
+    match place {
+        Place::Prerouting | Place::Forward | Place::Postrouting => true,
+        Place::Ingress(device) | Place::Egress(device) => device == tunnel,
+        Place::Output => false,
+    }
+}
+
+fn is_on_way_in(place: Place, stack: &Stack) -> bool {
+    place == Place::Prerouting || stack.layers().any(|it| place == Place::Ingress(it))
+}
+
+fn is_on_way_out(place: Place, stack: &Stack) -> bool {
+    place == Place::Postrouting || stack.layers().any(|it| place == Place::Egress(it))
+}

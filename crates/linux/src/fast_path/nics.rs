@@ -1,0 +1,177 @@
+//! Keeps sockets on the NICs that the ports stand for, as those come, go and change.
+//!
+//! NICs share their frames, so all are bound anew together. A thread of its own does that, while
+//! the kernel path carries the traffic.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::task::Waker;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tightwire_engine::{LaneHandle, QueueCounters, Update};
+
+use super::bind::{Binder, Bound, Plan};
+use super::stack::Port;
+use crate::netlink::{Link, Netlink};
+use crate::xdp::Program;
+use crate::{Handover, NicSet};
+
+/// A NIC that is down for this long is let go. Linux refuses to take a queue from under a socket,
+/// and an MTU that XDP cannot have.
+const RELEASE_AFTER: Duration = Duration::from_secs(2);
+/// For its last counts. A lane answers between two batches.
+const LANE_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Nics {
+    binder: Binder,
+    /// Empty while they are being bound.
+    pub bound: Vec<Bound>,
+    binding: Option<Receiver<(Vec<Bound>, NicSet)>>,
+    handovers: Sender<Handover>,
+    /// By device.
+    down_since: HashMap<u32, Instant>,
+    /// Devices that have left the namespace, which ends their sockets even if they come back.
+    left: BTreeSet<u32>,
+    /// By name: the counts of sockets that are closed.
+    earlier: HashMap<String, Vec<QueueCounters>>,
+    waker: Waker,
+}
+
+impl Nics {
+    pub fn new(binder: Binder, waker: Waker) -> (Self, Receiver<Handover>) {
+        let (handovers, for_lane) = mpsc::channel();
+        let nics = Self {
+            binder,
+            bound: Vec::new(),
+            binding: None,
+            handovers,
+            down_since: HashMap::new(),
+            left: BTreeSet::new(),
+            earlier: HashMap::new(),
+            waker,
+        };
+        (nics, for_lane)
+    }
+
+    /// Those beneath the ports, but for any that has been down for a while.
+    pub fn plans(&mut self, links: &BTreeMap<u32, Link>, ports: &[String]) -> Vec<Plan> {
+        let nics = ports.iter().flat_map(|name| Port::find(links, name).nics);
+        let nics: BTreeMap<_, _> = nics.map(|nic| (nic.index, nic)).collect();
+        (self.down_since).retain(|device, _| nics.get(device).is_some_and(|nic| !nic.is_up));
+        let is_wanted = |nic: &&Link| {
+            nic.is_up
+                || self
+                    .down_since
+                    .entry(nic.index)
+                    .or_insert_with(Instant::now)
+                    .elapsed()
+                    < RELEASE_AFTER
+        };
+        nics.into_values().filter(is_wanted).map(Plan::of).collect()
+    }
+
+    /// For the first time, and on this thread.
+    pub fn bind(&mut self, plans: Vec<Plan>, program: Option<&mut Program>) -> NicSet {
+        let (bound, set) = self.binder.bind(plans, Vec::new());
+        self.adopt(bound, &set, program);
+        set
+    }
+
+    pub fn note_left(&mut self, devices: BTreeSet<u32>) {
+        self.left.extend(devices);
+    }
+
+    pub fn need_binding(&mut self, plans: &[Plan]) -> bool {
+        if self.binding.is_some() {
+            return false;
+        }
+        for device in mem::take(&mut self.left) {
+            if let Some(place) = self.bound.iter().position(|it| it.plan.device == device) {
+                // Its attachment is void too, and no plan matches it from here on.
+                self.bound[place].give_up(String::new());
+                self.bound[place].plan.queues = 0;
+            }
+        }
+        let is_outdated = |(nic, plan): (&Bound, &Plan)| !nic.suits(plan) || is_freed(nic);
+        self.bound.len() != plans.len() || self.bound.iter().zip(plans).any(is_outdated)
+    }
+
+    /// The XDP program must take no more frames by now.
+    pub fn start_binding(&mut self, plans: Vec<Plan>, lane: &LaneHandle) {
+        let last = lane.status(LANE_PATIENCE).map(|status| status.queues);
+        for Bound { plan, .. } in &self.bound {
+            let counts = self.counters(&plan.name, last.as_deref().unwrap_or_default());
+            self.earlier.insert(plan.name.clone(), counts);
+        }
+        let closing = self.hand_over(NicSet::default(), lane);
+        let (done, binding) = mpsc::channel();
+        let (binder, waker) = (self.binder.clone(), self.waker.clone());
+        let earlier = mem::take(&mut self.bound);
+        let bind = move || {
+            drop(closing.recv());
+            let _ = done.send(binder.bind(plans, earlier));
+            waker.wake();
+        };
+        // Without a thread no NIC is bound, and so the next look tries again.
+        let thread = thread::Builder::new().name("bind".into()).spawn(bind);
+        self.binding = thread.is_ok().then_some(binding);
+    }
+
+    /// Gives the lane its new NICs if they are ready, and returns whether they were.
+    pub fn finish_binding(&mut self, program: Option<&mut Program>, lane: &LaneHandle) -> bool {
+        let Some((bound, set)) = self.binding.as_ref().and_then(|it| it.try_recv().ok()) else {
+            return false;
+        };
+        self.binding = None;
+        self.adopt(bound, &set, program);
+        self.hand_over(set, lane);
+        true
+    }
+
+    /// By queue, since the start. `lane` has those of the sockets that are open.
+    pub fn counters(&self, nic: &str, lane: &[QueueCounters]) -> Vec<QueueCounters> {
+        let bound = self.bound.iter().find(|it| it.plan.name == nic);
+        let id = bound.and_then(|it| it.sockets).map(|it| it.id);
+        let mut counts = self.earlier.get(nic).cloned().unwrap_or_default();
+        for (number, now) in lane.iter().filter(|it| Some(it.port) == id).enumerate() {
+            match counts.get_mut(number) {
+                Some(sum) => sum.add(now),
+                None => counts.push(*now),
+            }
+        }
+        counts
+    }
+
+    fn adopt(&mut self, bound: Vec<Bound>, set: &NicSet, program: Option<&mut Program>) {
+        self.bound = bound;
+        let Some(program) = program else { return };
+        for nic in &mut self.bound {
+            let Some(slot) = nic.sockets.map(|it| it.id.0) else {
+                continue;
+            };
+            let mut sockets = set.nics[usize::from(slot)].sockets().zip(0..);
+            if let Err(error) =
+                sockets.try_for_each(|(fd, queue)| program.set_socket(slot, queue, fd))
+            {
+                nic.give_up(error.to_string());
+            }
+        }
+    }
+
+    /// Returns where the lane's last set will arrive.
+    fn hand_over(&self, set: NicSet, lane: &LaneHandle) -> Receiver<NicSet> {
+        let (back, returned) = mpsc::channel();
+        // Fails only once the lane has stopped.
+        let _ = self.handovers.send((set, back));
+        lane.send(Update::ExchangeNics);
+        returned
+    }
+}
+
+/// No event says that another XDP program has gone.
+fn is_freed(nic: &Bound) -> bool {
+    let link = || Netlink::open().ok()?.link_named(&nic.plan.name).ok()?;
+    nic.is_occupied && link().is_some_and(|link| !link.has_xdp_program)
+}

@@ -1,0 +1,153 @@
+//! Which devices a port stands for, and which NICs lie beneath them.
+//!
+//! A port may name any layer of NIC, bond and VLAN. It stands for that layer and those above it.
+
+use std::collections::BTreeMap;
+
+use crate::netlink::{Link, LinkKind};
+
+type Links = BTreeMap<u32, Link>;
+
+/// A device that routes lead through, with all beneath it.
+pub struct Stack<'a> {
+    pub device: &'a Link,
+    pub vlan: Option<u16>,
+    /// The bond or NIC beneath a VLAN, and otherwise the device itself.
+    pub base: &'a Link,
+    pub nics: Vec<&'a Link>,
+}
+
+/// What there is of one port.
+#[derive(Default)]
+pub struct Port<'a> {
+    pub stacks: Vec<Stack<'a>>,
+    /// Those that the port stands for. A bond may have more.
+    pub nics: Vec<&'a Link>,
+    /// Why a device that it stands for has no stack.
+    pub refusal: Option<String>,
+}
+
+impl<'a> Port<'a> {
+    pub fn find(links: &'a Links, name: &str) -> Self {
+        let Some(named) = links.values().find(|link| link.name == name) else {
+            let refusal = Some("the device is gone".into());
+            return Self {
+                refusal,
+                ..Self::default()
+            };
+        };
+        let base = bond_of(links, named).unwrap_or(named);
+        let mut port = Self::default();
+        let tenants = links.values().filter(|link| link.kind == LinkKind::Tenant);
+        let tenants: Vec<_> = tenants.collect();
+        for device in [base].into_iter().chain(vlans_on(links, base)) {
+            match Stack::of(links, &tenants, device) {
+                Ok(stack) => port.stacks.push(stack),
+                Err(why) => {
+                    let subject = if device.index == named.index {
+                        "it"
+                    } else {
+                        &device.name
+                    };
+                    let subject = subject.escape_debug();
+                    (port.refusal).get_or_insert_with(|| format!("{subject} {why}"));
+                }
+            }
+        }
+        port.nics = match port.stacks.first() {
+            Some(_) if base.index != named.index => vec![named],
+            Some(stack) => stack.nics.clone(),
+            None => Vec::new(),
+        };
+        port
+    }
+}
+
+impl<'a> Stack<'a> {
+    /// Fails with what keeps the fast path from doing exactly as Linux would.
+    fn of(links: &'a Links, tenants: &[&Link], device: &'a Link) -> Result<Self, &'static str> {
+        match device
+            .master
+            .and_then(|it| links.get(&it))
+            .map(|it| it.kind)
+        {
+            None => {}
+            Some(LinkKind::Bridge) => {
+                return Err("is in a bridge, which only Linux can switch for");
+            }
+            Some(LinkKind::Vrf) => return Err("is in a VRF, which only Linux can route for"),
+            Some(_) => return Err("belongs to another device, which only Linux can work"),
+        }
+        let mut on_it = tenants.iter().filter(|it| it.lower == Some(device.index));
+        if on_it.any(|tenant| tenant.mac == device.mac) {
+            return Err(
+                "shares its MAC with an ipvlan or macvlan, which only Linux can tell apart",
+            );
+        }
+        let (base, vlan) = match device.kind {
+            LinkKind::Vlan(None) => return Err("is not a plain 802.1Q VLAN without priorities"),
+            LinkKind::Vlan(id) => {
+                let lower = device.lower.and_then(|index| links.get(&index));
+                (lower.ok_or("is a VLAN on another namespace's device")?, id)
+            }
+            _ => (device, None),
+        };
+        let nics = match base.kind {
+            LinkKind::Bond {
+                is_by_flow: true, ..
+            } => {
+                let is_member = |link: &&Link| link.master == Some(base.index);
+                links.values().filter(is_member).collect()
+            }
+            LinkKind::Bond { .. } => {
+                return Err("needs a bond mode other than active-backup, balance-xor and 802.3ad");
+            }
+            _ if bond_of(links, base).is_some() => return Err("is a VLAN on one member of a bond"),
+            _ => vec![base],
+        };
+        for nic in &nics {
+            match nic.kind {
+                LinkKind::Other if nic.mac.is_some() => {}
+                LinkKind::Other => return Err("is not an Ethernet device, as PPPoE is not"),
+                LinkKind::Bridge => return Err("needs a bridge, which only Linux can switch for"),
+                LinkKind::Vrf => return Err("is a VRF, which only Linux can route for"),
+                _ => return Err("is stacked in a way that only Linux can work"),
+            }
+        }
+        if nics.is_empty() {
+            return Err("needs a bond that has no members");
+        }
+        Ok(Self {
+            device,
+            vlan,
+            base,
+            nics,
+        })
+    }
+
+    /// Those that its packets pass, some of them twice.
+    pub fn layers(&self) -> impl Iterator<Item = u32> {
+        let links = [self.device, self.base]
+            .into_iter()
+            .chain(self.nics.iter().copied());
+        links.map(|link| link.index)
+    }
+
+    /// The NICs that send and receive for it now.
+    pub fn active_nics(&self) -> impl Iterator<Item = &'a Link> {
+        let is_active = |nic: &&Link| nic.index == self.base.index || nic.is_active_member;
+        let is_up = |nic: &&Link| nic.is_up && self.base.is_up && self.device.is_up;
+        self.nics.iter().copied().filter(is_active).filter(is_up)
+    }
+}
+
+pub fn vlans_on<'a>(links: &'a Links, base: &Link) -> impl Iterator<Item = &'a Link> + use<'a> {
+    let base = Some(base.index);
+    let is_on_it = move |link: &&Link| matches!(link.kind, LinkKind::Vlan(_)) && link.lower == base;
+    links.values().filter(is_on_it)
+}
+
+fn bond_of<'a>(links: &'a Links, member: &Link) -> Option<&'a Link> {
+    let master = links.get(&member.master?)?;
+    matches!(master.kind, LinkKind::Bond { .. }).then_some(master)
+}

@@ -1,0 +1,187 @@
+//! Works out what each port can do now: which frames to take, where to send, and why no more.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tightwire_engine::geometry::MAX_FRAME_LEN;
+use tightwire_packet::ethernet;
+
+use super::bind::Bound;
+use super::stack::{Port, Stack, vlans_on};
+use super::{Filters, PortStatus};
+use crate::netlink::{Link, LinkKind};
+use crate::routing::{Exit, Exits, Limits, View};
+use crate::xdp::{InterfaceSettings, Plain, RpFilter};
+use crate::{Mode, ethtool, sysctl};
+
+/// By NIC and VLAN.
+pub type Interfaces = BTreeMap<(u32, Option<u16>), InterfaceSettings>;
+
+pub struct Survey<'a> {
+    view: &'a View,
+    bound: &'a [Bound],
+    filters: &'a Filters,
+    pub interfaces: Interfaces,
+    pub exits: Exits,
+    /// All devices on the fast path's way.
+    pub layers: BTreeSet<u32>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(view: &'a View, bound: &'a [Bound], filters: &'a Filters) -> Self {
+        let (interfaces, exits, layers) = Default::default();
+        Self {
+            view,
+            bound,
+            filters,
+            interfaces,
+            exits,
+            layers,
+        }
+    }
+
+    /// `tunnels` has their devices.
+    pub fn add_port(&mut self, name: &str, tunnels: &[u32]) -> PortStatus {
+        let port = Port::find(&self.view.links, name);
+        let mut reasons = Vec::from_iter(port.refusal.clone());
+        let mut modes = Vec::new();
+        for nic in &port.nics {
+            let bound = self.bound(nic);
+            modes.extend(bound.and_then(|it| it.sockets).map(|it| it.shape.mode));
+            let reason = match bound {
+                Some(bound) => bound.reason.clone(),
+                None if nic.is_up => Some("its queues are being bound".into()),
+                None => Some("it is down".into()),
+            };
+            let hidden_tags = self.hides_tags(&port.stacks[0], nic);
+            let told = reason.into_iter().chain(hidden_tags);
+            reasons.extend(told.map(|why| {
+                if nic.name == name {
+                    why
+                } else {
+                    format!("{}: {why}", nic.name.escape_debug())
+                }
+            }));
+        }
+        if !modes.is_empty() {
+            reasons.extend(self.filters.reason(&port.stacks, tunnels));
+        }
+        for stack in &port.stacks {
+            self.add_interfaces(stack, &port.nics);
+            self.add_exit(stack);
+            self.layers.extend(stack.layers());
+        }
+
+        let is_blocked = port.stacks.iter().all(|stack| self.filters.block(stack));
+        let mode = modes.into_iter().max_by_key(|&mode| mode == Mode::Copy);
+        let nics = port.nics.iter().map(|nic| nic.name.clone());
+        let mut nics: Vec<_> = nics.collect();
+        if nics.is_empty() {
+            nics.push(name.into());
+        }
+        PortStatus {
+            name: name.into(),
+            mode: mode.filter(|_| !is_blocked),
+            reason: Some(reasons.join("; ")).filter(|all| !all.is_empty()),
+            queues: nics.iter().map(|nic| ethtool::receive_queues(nic)).sum(),
+            nics,
+        }
+    }
+
+    fn bound(&self, nic: &Link) -> Option<&'a Bound> {
+        self.bound.iter().find(|it| it.plan.device == nic.index)
+    }
+
+    /// Why a frame of one of its VLANs may seem to have no tag, and the cure.
+    fn hides_tags(&self, stack: &Stack, nic: &Link) -> Option<String> {
+        let mut vlans = vlans_on(&self.view.links, stack.base).peekable();
+        vlans.peek()?;
+        let cause = if ethtool::strips_vlan_tags(&nic.name) {
+            let name = nic.name.escape_debug();
+            format!("it strips VLAN tags before XDP (`ethtool -K {name} rxvlan off`)")
+        } else if self.bound(nic)?.driver.may_hide_vlan_tags() {
+            "its other end may hide VLAN tags from XDP (`ethtool -K PEER txvlan off`)".into()
+        } else if vlans.any(|vlan| vlan.kind == LinkKind::Vlan(None)) {
+            "it may strip 802.1ad tags before XDP".into()
+        } else {
+            return None;
+        };
+        Some(format!(
+            "{cause}, so plaintext that shows no tag takes the kernel path"
+        ))
+    }
+
+    fn add_interfaces(&mut self, stack: &Stack, nics: &[&Link]) {
+        let is_the_ports = |nic: &&Link| nics.iter().any(|it| it.index == nic.index);
+        for nic in stack.active_nics().filter(is_the_ports) {
+            let sockets = self.bound(nic).and_then(|it| it.sockets);
+            let Some((sockets, mac)) = sockets.zip(stack.device.mac) else {
+                continue;
+            };
+            let is_unsure = stack.vlan.is_none() && self.hides_tags(stack, nic).is_some();
+            let is_watched = self.filters.watch_arriving(stack)
+                || is_unsure
+                    && self
+                        .filters
+                        .watch_arriving_on(vlans_on(&self.view.links, stack.base));
+            let header = ethernet::HEADER_LEN + stack.vlan.map_or(0, |_| ethernet::TAG_LEN);
+            let settings = InterfaceSettings {
+                slot: sockets.id.0,
+                device: stack.device.index,
+                mac,
+                // ice spreads a frame above the MTU over two of ours, and only the first has a tag.
+                max_frame: MAX_FRAME_LEN.min(nic.mtu as usize + header) as u16,
+                rp_filter: self.rp_filter(stack.device),
+                plain: match (is_unsure, is_watched) {
+                    (true, _) => Plain::None,
+                    (_, true) => Plain::Bypassing,
+                    _ => Plain::All,
+                },
+                // Whether a message may skip the firewall shows only once it is open.
+                takes_sealed: !is_watched || !self.filters.prefixes().is_empty(),
+            };
+            self.interfaces.insert((nic.index, stack.vlan), settings);
+        }
+    }
+
+    fn rp_filter(&self, device: &Link) -> RpFilter {
+        let mut own = self
+            .view
+            .addresses
+            .iter()
+            .filter(|it| it.device == device.index);
+        match sysctl::rp_filter(&device.name) {
+            // Linux is strict on a device without an address.
+            RpFilter::Loose if !own.any(|it| it.net.addr().is_ipv4()) => RpFilter::Strict,
+            filter => filter,
+        }
+    }
+
+    /// A bond is none unless all its active members have sockets: the others would idle.
+    fn add_exit(&mut self, stack: &Stack) {
+        let sockets = stack.active_nics().map(|nic| self.bound(nic)?.sockets);
+        let ports: Option<Vec<_>> = sockets.map(|it| Some((it?.id, it?.arena))).collect();
+        let Link { name, mtu, mac, .. } = stack.device;
+        let Some((ports, mac)) = ports.filter(|all| !all.is_empty()).zip(*mac) else {
+            return;
+        };
+        let limits = |mtu: u32, ttl| Limits {
+            mtu: mtu.try_into().unwrap_or(u16::MAX),
+            ttl,
+        };
+        let filters_opened = self.filters.watch_leaving(stack);
+        let exit = Exit {
+            ports,
+            by_ports: matches!(stack.base.kind, LinkKind::Bond { by_ports: true, .. }),
+            vlan: stack.vlan,
+            mac,
+            ipv4: limits(*mtu, sysctl::default_ttl()),
+            ipv6: limits(
+                sysctl::ipv6_mtu(name).unwrap_or(*mtu),
+                sysctl::hop_limit(name),
+            ),
+            filters_opened,
+            filters_sealed: filters_opened || self.filters.watch_output(),
+        };
+        self.exits.insert(stack.device.index, exit);
+    }
+}

@@ -1,0 +1,61 @@
+//! Puts back what Linux or another program takes from a running tunnel.
+
+use tightwire_linux::netlink::Netlink;
+use tightwire_linux::provision;
+
+use super::tunnel::Tunnel;
+
+#[derive(Default)]
+pub struct Repairs {
+    /// How often a missing guard or rule was put back.
+    made: u64,
+    /// How often in a row that has failed.
+    failed: u64,
+}
+
+impl Repairs {
+    pub fn have_failed(&self) -> bool {
+        self.failed > 0
+    }
+
+    /// It warns ever more rarely, so that a program that keeps deleting them cannot fill the log.
+    pub fn restore_defences(&mut self, tunnels: &[Tunnel]) {
+        let mut failure = None;
+        for Tunnel { name, defences, .. } in tunnels {
+            match Netlink::open().and_then(|mut netlink| defences.restore(&mut netlink)) {
+                Ok(false) => {}
+                Ok(true) => {
+                    self.made += 1;
+                    if self.made.is_power_of_two() {
+                        tracing::warn!(
+                            "{name}: a leak guard or routing rule was deleted, and is back; if that \
+                             was systemd-networkd, set ManageForeignRoutes=no and \
+                             ManageForeignRoutingPolicyRules=no"
+                        );
+                    }
+                }
+                Err(error) => failure = Some((name, error)),
+            }
+        }
+        self.failed = failure.as_ref().map_or(0, |_| self.failed + 1);
+        if let Some((name, error)) = failure.filter(|_| self.failed.is_power_of_two()) {
+            tracing::warn!("{name}: {}", error.to_line());
+        }
+    }
+}
+
+/// Linux deletes a device's routes and IPv6 addresses when it is set down.
+pub fn reconnect(
+    Tunnel {
+        name,
+        identity,
+        plan,
+        ..
+    }: &Tunnel,
+) {
+    let connect = |mut netlink| provision::connect(&mut netlink, plan, identity.device);
+    match Netlink::open().and_then(connect) {
+        Ok(()) => tracing::info!("{name} was set down and up, and has its routes again"),
+        Err(error) => tracing::warn!("{}", error.to_line()),
+    }
+}

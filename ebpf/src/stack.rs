@@ -1,0 +1,12 @@
+//! Stores to the stack that the verifier accepts.
+
+#![allow(unsafe_code)]
+
+/// Word by word. LLVM would merge neighbours into a misaligned store.
+#[inline(always)]
+pub fn store<T: Copy, const N: usize>(words: &[T; N], places: &mut [T; N]) {
+    for (word, place) in words.iter().zip(places) {
+        // SAFETY: the pointer comes from a reference.
+        unsafe { core::ptr::write_volatile(place, *word) };
+    }
+}
