@@ -56,8 +56,8 @@ impl Obstacle {
 impl Place {
     /// The place of an `NF_INET_*` hook that belongs to no device.
     ///
-    /// Input and output filters have none. They see only outer packets, and since handshakes always
-    /// cross them, a block ends the session.
+    /// Input and output filters have none. They miss only outer data messages, and since handshakes
+    /// always cross them, a block still ends the session.
     pub(super) fn of_hook(hook: u32, can_reroute: bool) -> Option<Self> {
         match hook.cast_signed() {
             libc::NF_INET_PRE_ROUTING => Some(Self::Prerouting),
