@@ -5,6 +5,7 @@
 
 mod cookies;
 mod demo;
+mod firewall;
 mod forwarding;
 mod hostile;
 mod interop;

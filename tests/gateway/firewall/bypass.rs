@@ -1,0 +1,105 @@
+//! The two settings that skip the firewall.
+
+use tightwire_testbed::network::Family;
+use tightwire_testbed::traffic::Pipe;
+use tightwire_testbed::{Gateway, Stock, wait_for};
+
+use super::support::*;
+use crate::traffic::{assert_fast_exchange, assert_kernel};
+
+#[test]
+fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
+    let mut network = with_dataplane(&[BYPASS_BOTH_LANS]).network();
+    let mut ours = network.ours.clone();
+    let (client, mut theirs) = network.add_peer_site(2, &mut ours, Family::V4);
+    network.ours = ours;
+    let servers = Family::BOTH.map(|family| network.router.host(&network.near, family));
+    theirs.peers[0].allowed_ips.extend(
+        servers
+            .iter()
+            .map(|server| ipnet::IpNet::from(server.address)),
+    );
+    let _client = Stock::usual(&client.gateway, &theirs).unwrap();
+    let rule = format!("iifname \"{}\" oifname wan0 masquerade", network.ours.name);
+    load(
+        &network,
+        &chain("inet", "clients", "nat hook postrouting", &rule),
+    );
+
+    let gateway = network.start();
+    network.warm_up(&gateway);
+    for (family, server) in Family::BOTH.into_iter().zip(&servers) {
+        // Of these two hosts, only one is in the prefixes. The hub's packet opens the session.
+        let to_client = Pipe::open(&network.near.host(family), &client.host(family)).unwrap();
+        let to_server = Pipe::open(&client.host(family), server).unwrap();
+        assert_kernel(moved_by(&gateway, 40, || {
+            ask(&to_client, to_client.sink.local_addr().unwrap());
+            let seen = ask(&to_server, to_server.sink.local_addr().unwrap());
+            assert_eq!(seen.ip(), network.near.outside(family).address);
+        }));
+    }
+    for family in Family::BOTH {
+        assert_fast_exchange(&network, &gateway, family);
+    }
+}
+
+fn wait_for_log(gateway: &mut Gateway, words: &str) -> String {
+    let has_words = || Ok(Some(gateway.process().log()).filter(|log| log.contains(words)));
+    wait_for(&format!("the log to say {words}"), has_words).unwrap()
+}
+
+fn has_nat_warning(log: &str) -> bool {
+    log.lines()
+        .any(|line| line.contains("NAT") && line.to_lowercase().contains("warn"))
+}
+
+#[test]
+fn a_whole_bypass_says_at_start_what_it_skips_and_warns_of_nat() {
+    let network = with_dataplane(&[r#"firewall = "bypass""#]).network();
+    let chains = [
+        chain(
+            "inet",
+            "redirects",
+            "nat hook prerouting",
+            "tcp dport 80 redirect",
+        ),
+        chain("inet", "routed", "filter hook forward", "accept"),
+    ];
+    load(&network, &chains.concat());
+    run(
+        &network,
+        "tc qdisc add dev wan0 root tbf rate 1mbit burst 9k latency 99ms",
+    );
+    let mut gateway = network.start();
+
+    let log = gateway.process().log();
+    for what in [
+        "`inet test redirects`",
+        "`inet test routed`",
+        "the tbf qdisc on wan0",
+    ] {
+        assert!(log.contains(what), "{what}");
+    }
+    assert!(has_nat_warning(&log));
+    network.setup.assert_paths(&gateway);
+    network.warm_up(&gateway);
+}
+
+#[test]
+fn a_whole_bypass_tells_of_later_rules_and_skips_them() {
+    let (network, mut gateway) = with_dataplane(&[r#"firewall = "bypass""#]).connect();
+    load(
+        &network,
+        &chain("inet", "closed", "filter hook forward", "drop"),
+    );
+    let log = wait_for_log(&mut gateway, "the nftables chain `inet test closed`");
+    assert!(!has_nat_warning(&log));
+    network.warm_up(&gateway);
+
+    load(
+        &network,
+        &chain("inet", "hide", "nat hook postrouting", "masquerade"),
+    );
+    wait_for_log(&mut gateway, "the nftables chain `inet test hide`");
+    assert!(has_nat_warning(&wait_for_log(&mut gateway, "NAT")));
+}

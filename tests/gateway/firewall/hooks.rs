@@ -1,0 +1,227 @@
+//! Which packets a rule on each hook gets to see, and which stay fast.
+
+use tightwire_testbed::network::{Family, LAN, WAN};
+use tightwire_testbed::{Gateway, Packets, Status};
+
+use super::support::*;
+use crate::rig::{Network, Setup, wait_for_fast_path, wait_for_status};
+
+const ROUNDS: u64 = 20;
+
+/// The four forms in which a datagram and its answer cross the gateway. Their lengths differ.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Form {
+    PlainOut,
+    SealedOut,
+    SealedIn,
+    PlainIn,
+}
+use Form::*;
+
+const FORMS: [Form; 4] = [PlainOut, SealedOut, SealedIn, PlainIn];
+/// Over either family, the lengths of UDP with 300 and 600 bytes, and of the messages around them.
+const COUNT_EACH_FORM: &str = "udp length 308 counter
+    udp length { 376, 392 } counter
+    udp length { 680, 696 } counter
+    udp length 608 counter";
+
+/// Gives the forms that the rules saw, which must be all packets of each, and the gateway's counts.
+fn observe(network: &Network, gateway: &Gateway, family: Family) -> (Vec<Form>, Packets) {
+    let before = counters(network);
+    let (outbound, inbound) = (network.outbound(family), network.inbound(family));
+    let moved = moved_by(gateway, ROUNDS, || {
+        for _ in 0..ROUNDS {
+            outbound.carry(&[1; 300]).unwrap();
+            inbound.carry(&[2; 600]).unwrap();
+        }
+    });
+    let mut seen = Vec::new();
+    for ((form, after), before) in FORMS.into_iter().zip(counters(network)).zip(before) {
+        if after != before {
+            assert_eq!(after - before, ROUNDS, "{form:?}");
+            seen.push(form);
+        }
+    }
+    (seen, moved)
+}
+
+/// Puts a chain on each hook in turn, while the gateway runs. Each case has the forms that Linux
+/// shows to that hook, and whether packets stay fast on their way out and in.
+fn assert_hooks(
+    network: &Network,
+    gateway: &Gateway,
+    family: &str,
+    cases: &[(&str, &[Form], [bool; 2])],
+) {
+    for (number, &(hook, forms, stays_fast)) in cases.iter().enumerate() {
+        load(
+            network,
+            &chain(family, &format!("c{number}"), hook, COUNT_EACH_FORM),
+        );
+        wait_for_reason(
+            gateway,
+            &format!("the nftables chain `{family} test c{number}`"),
+        );
+        for inner in Family::BOTH {
+            let (seen, Packets { fast, .. }) = observe(network, gateway, inner);
+            assert_eq!(seen, forms, "{hook}");
+            assert_eq!(
+                [fast.encrypted > 0, fast.decrypted > 0],
+                stays_fast,
+                "{hook}"
+            );
+        }
+    }
+}
+
+#[test]
+fn each_routing_hook_sees_what_linux_would_show_it() {
+    let (network, gateway) = Setup::FAST.connect();
+    let cases: [(_, &[_], _); _] = [
+        (
+            "filter hook prerouting",
+            &[PlainOut, SealedIn, PlainIn],
+            [false, false],
+        ),
+        ("filter hook forward", &[PlainOut, PlainIn], [false, false]),
+        ("route hook output", &[SealedOut], [false, true]),
+        (
+            "filter hook postrouting",
+            &[PlainOut, SealedOut, PlainIn],
+            [false, false],
+        ),
+    ];
+    assert_hooks(&network, &gateway, "inet", &cases);
+}
+
+#[test]
+fn each_device_hook_sees_what_linux_would_show_it() {
+    let (network, gateway) = Setup::FAST.connect();
+    let [tunnel_in, tunnel_out] = ["ingress", "egress"]
+        .map(|hook| format!("filter hook {hook} device \"{}\"", network.ours.name));
+    let cases: [(_, &[_], _); _] = [
+        (
+            "filter hook ingress device lan0",
+            &[PlainOut],
+            [false, true],
+        ),
+        (
+            "filter hook egress device wan0",
+            &[SealedOut],
+            [false, true],
+        ),
+        (
+            "filter hook ingress device wan0",
+            &[SealedIn],
+            [true, false],
+        ),
+        ("filter hook egress device lan0", &[PlainIn], [true, false]),
+        (tunnel_in.as_str(), &[PlainIn], [false, false]),
+        (tunnel_out.as_str(), &[PlainOut], [false, false]),
+    ];
+    assert_hooks(&network, &gateway, "netdev", &cases);
+}
+
+#[test]
+fn input_and_output_filters_and_other_devices_leave_the_fast_path_alone() {
+    let network = Setup::FAST.network();
+    let chains = [
+        chain("inet", "input", "filter hook input", "tcp dport 23 drop"),
+        chain("inet", "output", "filter hook output", "tcp dport 23 drop"),
+        chain(
+            "netdev",
+            "loopback",
+            "filter hook ingress device lo",
+            "counter",
+        ),
+    ];
+    load(&network, &chains.concat());
+    run(
+        &network,
+        "tc qdisc add dev lo root tbf rate 1mbit burst 99k latency 9ms",
+    );
+    let gateway = network.start();
+    network.setup.assert_paths(&gateway);
+    network.warm_up(&gateway);
+}
+
+#[test]
+fn outer_packets_stay_on_af_xdp_under_a_forward_rule() {
+    let network = Setup::FAST.network();
+    let chains = [
+        chain("inet", "input", "filter hook input", COUNT_EACH_FORM),
+        chain("inet", "output", "filter hook output", COUNT_EACH_FORM),
+        chain("inet", "routed", "filter hook forward", "accept"),
+    ];
+    load(&network, &chains.concat());
+    let gateway = network.start();
+    network.setup.assert_paths(&gateway);
+    network.greet();
+
+    let received = |status: &Status| status.port(WAN).unwrap().rx_packets.iter().sum::<u64>();
+    let before = received(&gateway.status().unwrap());
+    let (_, moved) = observe(&network, &gateway, Family::V4);
+    assert_eq!(moved.fast.total(), 0);
+    assert_eq!(counters(&network), [0; 8]);
+    wait_for_status(&gateway, "the WAN port to count the messages", |status| {
+        received(status) >= before + ROUNDS
+    });
+}
+
+#[test]
+fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
+    let (network, mut gateway) = Setup::FAST.connect();
+    let chains = [
+        chain("inet", "early", "filter hook prerouting", "counter"),
+        chain("inet", "late", "filter hook postrouting", "counter"),
+    ];
+    load(&network, &chains.concat());
+    let what = "the nftables chain `inet test early`";
+    let status = wait_for_reason(&gateway, what);
+    for port in [LAN, WAN] {
+        assert_eq!(status.port(port).unwrap().path, "kernel");
+    }
+    assert!(gateway.process().log().contains(what));
+    network.greet();
+
+    load(&network, "");
+    let status = wait_for_status(&gateway, "the reasons to go", |status| {
+        status
+            .ports
+            .iter()
+            .all(|port| !port.reason().contains("nftables"))
+    });
+    assert_eq!(status.handshakes.completed, 1);
+    network.setup.assert_paths(&gateway);
+    wait_for_fast_path(&network.near, &network.far, || gateway.status().unwrap());
+}
+
+#[test]
+fn bypass_prefixes_hide_their_packets_from_every_hook_and_no_others() {
+    let (network, gateway) =
+        with_dataplane(&[r#"bypass_prefixes = ["198.51.100.0/26"]"#]).connect();
+    // The inner addresses of a message are unknown when it arrives, so it skips prerouting.
+    let cases: [(_, _, &[_]); _] = [
+        ("netdev", "filter hook ingress device lan0", &[PlainOut]),
+        ("inet", "filter hook prerouting", &[PlainOut, PlainIn]),
+        ("inet", "filter hook forward", &[PlainOut, PlainIn]),
+        ("inet", "route hook output", &[SealedOut]),
+        (
+            "inet",
+            "filter hook postrouting",
+            &[PlainOut, SealedOut, PlainIn],
+        ),
+        ("netdev", "filter hook egress device lan0", &[PlainIn]),
+        ("netdev", "filter hook egress device wan0", &[SealedOut]),
+    ];
+    for (number, (family, hook, forms)) in cases.into_iter().enumerate() {
+        load(
+            &network,
+            &chain(family, &format!("c{number}"), hook, COUNT_EACH_FORM),
+        );
+        wait_for_reason(&gateway, &format!("`{family} test c{number}`"));
+        let (seen, moved) = observe(&network, &gateway, Family::V4);
+        assert_eq!((seen, moved.kernel.total()), (vec![], 0), "{hook}");
+        assert_eq!(observe(&network, &gateway, Family::V6).0, forms, "{hook}");
+    }
+}

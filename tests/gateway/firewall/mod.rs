@@ -1,0 +1,9 @@
+//! Rules, policies and shapers take effect, unless the configuration says to skip them.
+//!
+//! These tests also need `nft`, `iptables-nft`, `iptables-legacy` and `tc`.
+
+mod bypass;
+mod effects;
+mod hooks;
+mod rule_sets;
+mod support;
