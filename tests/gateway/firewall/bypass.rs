@@ -1,5 +1,7 @@
 //! The two settings that skip the firewall.
 
+use std::time::Duration;
+
 use tightwire_testbed::network::Family;
 use tightwire_testbed::traffic::Pipe;
 use tightwire_testbed::{Gateway, Stock, wait_for};
@@ -40,6 +42,28 @@ fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
     }
     for family in Family::BOTH {
         assert_fast_exchange(&network, &gateway, family);
+    }
+}
+
+/// Linux drops the first packets, and so has no cause to resolve their neighbour.
+#[test]
+fn listed_traffic_gets_past_a_firewall_that_drops_it() {
+    for options in [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]] {
+        let network = with_dataplane(options).network();
+        load(
+            &network,
+            &chain("inet", "closed", "filter hook forward", "drop"),
+        );
+        let _gateway = network.start();
+        for family in Family::BOTH {
+            for pipe in [network.outbound(family), network.inbound(family)] {
+                let knock = || {
+                    pipe.send(b"knock")?;
+                    pipe.receive(Duration::from_millis(20))
+                };
+                wait_for(&format!("{:?} to be reached", pipe.sink), knock).unwrap();
+            }
+        }
     }
 }
 
