@@ -84,7 +84,7 @@ fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, interface: &Interface) -> Opt
         return None;
     }
     let (kind, tunnel) = match sealed_for(frame, &ip) {
-        Some(_) if interface.takes_sealed == 0 => return None,
+        Some(_) if interface.flags & Interface::TAKES_SEALED == 0 => return None,
         Some(tunnel) => (Kind::Sealed, tunnel),
         None => (Kind::Plain, routed_into(frame, &ip, interface)?),
     };
@@ -115,7 +115,8 @@ fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
 /// The tunnel that Linux would forward this packet into, as it is.
 #[inline(always)]
 fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface) -> Option<u16> {
-    if ip.hop_limit() <= 1 || interface.plain == Plain::None as u8 {
+    let is_forwarded = H::FAMILY == Ipv4::FAMILY || interface.flags & Interface::FORWARDS_IPV6 != 0;
+    if !is_forwarded || ip.hop_limit() <= 1 || interface.plain == Plain::None as u8 {
         return None;
     }
     let (flow, len) = (Flow::of(frame, ip), H::LEN + ip.payload_len());

@@ -12,16 +12,23 @@ fn read<T: FromStr>(name: &str) -> Option<T> {
     text.trim().parse().ok()
 }
 
+fn is_on(name: &str) -> bool {
+    read::<i32>(name).is_some_and(|value| value != 0)
+}
+
 /// For packets that arrive on `device`. A setting that cannot be read counts as its strictest.
 pub fn forwarding(device: &str) -> Forwarding {
-    let is_on = |name: &str| read::<u8>(name).is_some_and(|value| value != 0);
     Forwarding {
         ipv4: is_on(&format!("ipv4/conf/{device}/forwarding")),
-        ipv6: is_on("ipv6/conf/all/forwarding")
-            && read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0),
+        ipv6: forwards_ipv6(device),
         rp_filter: rp_filter(device) != RpFilter::Off,
         is_filtered: false,
     }
+}
+
+pub(crate) fn forwards_ipv6(device: &str) -> bool {
+    (is_on("ipv6/conf/all/forwarding") || is_on(&format!("ipv6/conf/{device}/force_forwarding")))
+        && read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0)
 }
 
 /// As kernel WireGuard does, since a hub must not tell one spoke to go to another directly. Linux

@@ -136,6 +136,7 @@ impl<'a> Survey<'a> {
                     (_, true) => Plain::Bypassing,
                     _ => Plain::All,
                 },
+                forwards_ipv6: sysctl::forwards_ipv6(&stack.device.name),
                 // Whether a message may skip the firewall shows only once it is open.
                 takes_sealed: !is_watched || !self.filters.prefixes().is_empty(),
             };

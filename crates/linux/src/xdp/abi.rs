@@ -92,7 +92,13 @@ pub struct Interface {
     pub rp_filter: u8,
     /// A [`Plain`].
     pub plain: u8,
-    pub takes_sealed: u8,
+    pub flags: u8,
+}
+
+impl Interface {
+    pub const TAKES_SEALED: u8 = 1;
+    /// `bpf_fib_lookup` asks the device's own setting for IPv6, but Linux asks that of `all`.
+    pub const FORWARDS_IPV6: u8 = 2;
 }
 
 /// Stands for frames without a tag, and is no VLAN's id.

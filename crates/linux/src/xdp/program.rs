@@ -32,6 +32,7 @@ pub struct InterfaceSettings {
     pub max_frame: u16,
     pub rp_filter: RpFilter,
     pub plain: Plain,
+    pub forwards_ipv6: bool,
     pub takes_sealed: bool,
 }
 
@@ -104,7 +105,8 @@ impl Program {
             slot: settings.slot,
             rp_filter: settings.rp_filter as u8,
             plain: settings.plain as u8,
-            takes_sealed: settings.takes_sealed.into(),
+            flags: (u8::from(settings.takes_sealed) * Interface::TAKES_SEALED)
+                | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6),
         };
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
         insert(&mut self.interfaces, key, interface)

@@ -34,6 +34,7 @@ pub const PORT: InterfaceSettings = InterfaceSettings {
     max_frame: 1514,
     rp_filter: RpFilter::Off,
     plain: Plain::All,
+    forwards_ipv6: true,
     takes_sealed: true,
 };
 pub const DEVICE: DeviceSettings = DeviceSettings {

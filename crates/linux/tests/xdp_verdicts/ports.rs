@@ -107,6 +107,18 @@ fn each_kind_of_frame_can_be_left_to_linux() {
 }
 
 #[test]
+fn ipv6_is_not_forwarded_for_the_devices_own_setting_alone() {
+    let mut gateway = Gateway::new();
+    gateway.set_port(InterfaceSettings {
+        forwards_ipv6: false,
+        ..PORT
+    });
+    gateway.expect(PASSED, "IPv6", V6.plain());
+    gateway.expect(SEALED, "for the host", V6.sealed());
+    gateway.expect(PLAIN, "IPv4", V4.plain());
+}
+
+#[test]
 fn frames_above_the_ports_limit_go_to_linux() {
     let mut gateway = Gateway::new();
     let max_frame = 300;
