@@ -39,7 +39,16 @@ pub enum Family {
 impl Family {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    fn everything(self) -> IpNet {
+    /// The one of the two that belongs to this family.
+    pub fn pick<T>(self, ipv4: T, ipv6: T) -> T {
+        match self {
+            Self::V4 => ipv4,
+            Self::V6 => ipv6,
+        }
+    }
+
+    /// The prefix of a default route.
+    pub fn everything(self) -> IpNet {
         match self {
             Self::V4 => IpNet::V4(Default::default()),
             Self::V6 => IpNet::V6(Default::default()),
@@ -220,6 +229,10 @@ impl Router {
         switch.wait_until_usable()?;
         address_uplink(&switch, &site)?;
         Ok(site)
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
     }
 
     /// The router's device towards `site`.

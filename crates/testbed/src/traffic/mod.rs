@@ -3,6 +3,8 @@
 
 mod flood;
 mod frame;
+mod multicast;
+mod packet;
 mod pattern;
 mod pipe;
 mod stream;
@@ -11,6 +13,8 @@ mod tcp;
 
 pub use flood::Flood;
 pub use frame::UdpFrame;
+pub use multicast::multicast;
+pub use packet::IpPacket;
 pub use pattern::pattern;
 pub use pipe::Pipe;
 pub use stream::{Stream, Tally};

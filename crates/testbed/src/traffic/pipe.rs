@@ -1,10 +1,11 @@
 //! Single datagrams from one host to another.
 
 use std::io::ErrorKind;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use socket2::SockRef;
 
 use crate::PATIENCE;
 use crate::network::Host;
@@ -30,6 +31,23 @@ impl Pipe {
     pub fn send(&self, payload: &[u8]) -> Result<()> {
         self.source.send_to(payload, self.sink.local_addr()?)?;
         Ok(())
+    }
+
+    pub fn set_ttl(&self, ttl: u8) -> Result<()> {
+        let source = SockRef::from(&self.source);
+        match self.source.local_addr()? {
+            SocketAddr::V4(_) => Ok(source.set_ttl_v4(ttl.into())?),
+            SocketAddr::V6(_) => Ok(source.set_unicast_hops_v6(ttl.into())?),
+        }
+    }
+
+    /// Sets DSCP and ECN.
+    pub fn set_tos(&self, tos: u8) -> Result<()> {
+        let source = SockRef::from(&self.source);
+        match self.source.local_addr()? {
+            SocketAddr::V4(_) => Ok(source.set_tos_v4(tos.into())?),
+            SocketAddr::V6(_) => Ok(source.set_tclass_v6(tos.into())?),
+        }
     }
 
     /// The next datagram, if one comes within `limit`.
