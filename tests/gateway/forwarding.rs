@@ -1,139 +1,29 @@
-//! What a router owes each packet: its size, TTL, checksums, fragments and next hop.
+//! What a router owes each packet's header: its TTL, and its ECN and DSCP.
 
-use socket2::SockRef;
-use tightwire_testbed::Tunnel;
-use tightwire_testbed::network::{Family, Host, Nic, Veth};
-use tightwire_testbed::traffic::{Pipe, Stream, Tap, connect, pattern};
+use std::net::IpAddr;
 
-use crate::rig::{DATA, Setup, ip, message_type, wait_for_status};
-use crate::traffic::{
-    STREAM, assert_fast, assert_kernel, assert_ping, counted, exchange_with, ping,
-};
+use tightwire_testbed::PATIENCE;
+use tightwire_testbed::network::{Family, Site};
+use tightwire_testbed::traffic::{IpPacket, Pipe, Tap};
 
-/// A veth with its default offloads does not keep order itself.
-const ONE_AT_A_TIME: Stream = Stream {
-    window: 1,
-    ..STREAM
-};
+use crate::icmp::{IcmpError, Kind};
+use crate::relay::Relay;
+use crate::rig::Setup;
+use crate::traffic::{assert_all_on_path, assert_ping, ping};
 
-/// IP and UDP, or IP and ICMP.
-fn headers(family: Family) -> usize {
-    match family {
-        Family::V4 => 28,
-        Family::V6 => 48,
-    }
-}
-
-#[test]
-fn every_size_up_to_the_mtu_arrives_and_is_padded() {
-    for setup in Setup::PATHS_AND_FAMILIES {
-        let (network, gateway) = setup.connect();
-        let before = gateway.status().unwrap().packets;
-        let (tap, ours) = (network.wan_tap(), network.near.outside(setup.outer).address);
-        let mut each_way = 0;
-        for inner in Family::BOTH {
-            let (outbound, inbound) = (network.outbound(inner), network.inbound(inner));
-            for size in headers(inner)..=Tunnel::MTU {
-                let payload = pattern(size as u64, size - headers(inner));
-                outbound.carry(payload).unwrap();
-                inbound.carry(payload).unwrap();
-                each_way += 1;
-
-                let sealed = tap.find(|frame| {
-                    let is_keepalive = frame.payload.len() == 32;
-                    frame.source.ip() == ours && message_type(frame) == Some(DATA) && !is_keepalive
-                });
-                let padded = size.next_multiple_of(16).min(Tunnel::MTU);
-                assert_eq!(
-                    sealed.unwrap().payload.len(),
-                    32 + padded,
-                    "for {size} bytes"
-                );
-            }
-        }
-
-        let status = wait_for_status(&gateway, "every packet to be counted", |status| {
-            let moved = status.packets.since(before);
-            moved.fast.total() + moved.kernel.total() >= 2 * each_way
-        });
-        match setup.dataplane.ports {
-            [] => assert_kernel(status.packets.since(before)),
-            _ => assert_fast(status.packets.since(before)),
-        }
-    }
-}
-
-#[test]
-fn packet_above_the_mtu_brings_too_big() {
-    let (network, _gateway) = Setup::FAST.connect();
-    for family in Family::BOTH {
-        let (near, far) = network.hosts(family);
-        let length = (Tunnel::MTU + 1 - headers(family)).to_string();
-        let output = ping(&near, &far, &["-M", "do", "-s", &length]).stdout;
-        assert!(output.replace(' ', "").contains("mtu=1420"), "{output}");
-    }
-}
-
-#[test]
-fn clamping_lets_tcp_work_without_path_mtu_discovery() {
-    /// What TCP's timestamps take of each segment.
-    const OPTIONS: usize = 12;
-    // The last has unfinished checksums, which must be finished before the MSS changes.
-    for setup in [
-        Setup::FAST,
-        Setup::KERNEL,
-        Setup::FAST.on(Nic::Veth(Veth::DEFAULT)),
-    ] {
-        let options = &["clamp_mss = true"];
-        let (network, gateway) = Setup { options, ..setup }.connect();
-        for (family, mss) in [(Family::V4, 1380), (Family::V6, 1360)] {
-            let (near, far) = network.hosts(family);
-            for (from, to) in [(&near, &far), (&far, &near)] {
-                let ends = <[_; 2]>::from(connect(from, to).unwrap());
-                let sizes = ends.map(|end| SockRef::from(&end).tcp_mss().unwrap() as usize);
-                assert_eq!(sizes, [mss - OPTIONS; 2]);
-            }
-            let moved = counted(
-                || gateway.status().unwrap(),
-                || exchange_with(&ONE_AT_A_TIME, &near, &far),
-            );
-            match setup.dataplane.ports {
-                [] => assert_kernel(moved),
-                _ => assert_fast(moved),
-            }
-            // Neither host has been told of a smaller MTU.
-            for (from, to) in [(&near, &far), (&far, &near)] {
-                let route = ip(&from.namespace, &format!("route get {}", to.address));
-                assert!(!route.contains("mtu"), "{route}");
-            }
-        }
-    }
-}
-
-#[test]
-fn fragmented_pings_are_answered() {
-    for setup in Setup::BOTH_PATHS {
-        let (network, gateway) = setup.connect();
-        let before = gateway.status().unwrap();
-        for family in Family::BOTH {
-            let (near, far) = network.hosts(family);
-            let both_ways = [(&near, &far), (&far, &near)];
-            // Each host first learns the path's MTU, from a ping that is refused.
-            for (from, to) in both_ways {
-                assert!(!ping(from, to, &["-M", "do", "-s", "1440"]).status.success());
-            }
-            for (from, to) in both_ways {
-                assert_ping(from, to, &["-s", "4000", "-p", "c0ffee"]);
-            }
-        }
-        assert_eq!(gateway.status().unwrap().drops_since(&before), [].into());
-    }
-}
+/// Expedited forwarding, in its place in the TOS byte.
+const EF: u8 = 46 << 2;
+const NOT_ECT: u8 = 0b00;
+const ECT_1: u8 = 0b01;
+const ECT_0: u8 = 0b10;
+const CE: u8 = 0b11;
+/// Longer than a keepalive with its headers.
+const PAYLOAD: &[u8] = &[7; 100];
 
 #[test]
 fn ttl_goes_down_by_one_at_each_gateway() {
     for setup in Setup::BOTH_PATHS {
-        let (network, _gateway) = setup.connect();
+        let (network, gateway) = setup.connect();
         for family in Family::BOTH {
             let directions = [
                 (network.outbound(family), &network.far),
@@ -142,80 +32,120 @@ fn ttl_goes_down_by_one_at_each_gateway() {
             for (pipe, receiver) in directions {
                 let tap = Tap::open(&receiver.host_link).unwrap();
                 for ttl in [3, 64, 255] {
-                    match family {
-                        Family::V4 => pipe.source.set_ttl(ttl.into()).unwrap(),
-                        Family::V6 => {
-                            rustix::net::sockopt::set_ipv6_unicast_hops(&pipe.source, Some(ttl))
-                                .unwrap();
-                        }
-                    }
-                    pipe.carry(&[ttl]).unwrap();
-                    assert_eq!(
-                        tap.find(|frame| frame.payload == [ttl]).unwrap().ttl,
-                        ttl - 2
-                    );
+                    pipe.set_ttl(ttl).unwrap();
+                    assert_all_on_path(setup, &gateway, 1, || pipe.carry(&[ttl]).unwrap());
+                    let arrived = tap.find(|frame| frame.payload == [ttl]).unwrap();
+                    assert_eq!(arrived.ttl, ttl - 2);
                 }
             }
         }
     }
 }
 
+/// Whether the other site's allowed IPs have `address` for this site's gateway.
+fn is_gateway_of(site: &Site, family: Family, address: IpAddr) -> bool {
+    [
+        site.lan_address(family, 1).addr(),
+        site.inside(family).address,
+    ]
+    .contains(&address)
+}
+
 #[test]
-fn expiring_packet_brings_time_exceeded_from_the_gateway() {
+fn traceroute_shows_each_gateway_once() {
     let (network, _gateway) = Setup::FAST.connect();
-    for family in Family::BOTH {
-        let (near, far) = network.hosts(family);
-        let lan = network.near.lan_address(family, 1).addr();
-        let tunnel = network.near.inside(family).address;
-        for (from, to, ttl) in [(&near, &far, "1"), (&far, &near, "2")] {
-            let output = ping(from, to, &["-t", ttl]).stdout;
-            let is_from = |address| output.contains(&format!("From {address} "));
-            assert!(
-                output.contains("exceeded") && (is_from(lan) || is_from(tunnel)),
-                "{output}"
-            );
+    let (near, far) = (&network.near, &network.far);
+    for (from, to) in [(near, far), (far, near)] {
+        for limit in ["ipv4/icmp_ratelimit", "ipv6/icmp/ratelimit"] {
+            near.gateway.sysctl(limit, "0").unwrap();
+            far.gateway.sysctl(limit, "0").unwrap();
+        }
+        for family in Family::BOTH {
+            let (source, target) = (from.host(family), to.host(family));
+            let pipe = Pipe::open(&source, &target).unwrap();
+            let tap = Tap::open(&from.host_link).unwrap();
+            let assert_expired_at = |site, protocol| {
+                let error = IcmpError::next(&tap);
+                assert_eq!(error.kind, Kind::TimeExceeded);
+                assert!(is_gateway_of(site, family, error.source), "{error:?}");
+                let quoted = (error.quoted.destination(), error.quoted.protocol());
+                assert_eq!(quoted, (target.address, protocol));
+            };
+            for (ttl, site) in [(1, from), (2, to)] {
+                pipe.set_ttl(ttl).unwrap();
+                pipe.send(b"expires").unwrap();
+                assert_expired_at(site, IpPacket::UDP);
+                assert!(
+                    !ping(&source, &target, &["-t", &ttl.to_string()])
+                        .status
+                        .success()
+                );
+                assert_expired_at(site, family.pick(IpPacket::ICMP, IpPacket::ICMPV6));
+            }
+            pipe.set_ttl(3).unwrap();
+            pipe.carry(b"arrives").unwrap();
+            assert_ping(&source, &target, &["-t", "3"]);
         }
     }
 }
 
-/// Senders behind such a veth leave their checksums unfinished, and hand over super-packets.
+fn carries_payload(packet: &IpPacket) -> bool {
+    packet.protocol() == IpPacket::UDP && packet.payload().len() > PAYLOAD.len()
+}
+
 #[test]
-fn tcp_and_udp_work_with_the_default_offloads_of_veth() {
+fn outer_header_has_the_inner_ecn_and_no_dscp() {
     for setup in Setup::PATHS_AND_FAMILIES {
-        let (network, gateway) = setup.on(Nic::Veth(Veth::DEFAULT)).connect();
-        for family in Family::BOTH {
-            let (near, far) = network.hosts(family);
-            let status = || gateway.status().unwrap();
-            let moved = counted(status, || exchange_with(&ONE_AT_A_TIME, &near, &far));
-            match setup.dataplane.ports {
-                [] => assert_kernel(moved),
-                _ => assert_fast(moved),
+        let (network, gateway) = setup.connect();
+        let (wan, far_lan) = (
+            network.wan_tap(),
+            Tap::open(&network.far.host_link).unwrap(),
+        );
+        for inner in Family::BOTH {
+            let pipe = network.outbound(inner);
+            // As in Linux, congestion before the tunnel is not repeated on its outside.
+            for (ecn, outer) in [
+                (ECT_0, ECT_0),
+                (ECT_1, ECT_1),
+                (NOT_ECT, NOT_ECT),
+                (CE, ECT_0),
+            ] {
+                pipe.set_tos(EF | ecn).unwrap();
+                assert_all_on_path(setup, &gateway, 1, || pipe.carry(PAYLOAD).unwrap());
+                assert_eq!(wan.first(carries_payload).unwrap().tos(), outer);
+                assert_eq!(far_lan.first(carries_payload).unwrap().tos(), EF | ecn);
             }
         }
     }
 }
 
 #[test]
-fn first_packet_to_an_unresolved_neighbour_arrives() {
-    let (network, gateway) = Setup::FAST.connect();
-    for family in Family::BOTH {
-        // A host that has never spoken.
-        let address = network.near.lan_address(family, 20);
-        network.near.host_link.add_address(address).unwrap();
-        let silent = Host {
-            namespace: network.near.host.clone(),
-            address: address.addr(),
-        };
-        Pipe::open(&network.far.host(family), &silent)
-            .unwrap()
-            .carry(b"first")
-            .unwrap();
-
-        // Neighbours that were known: the host, and the router.
-        for pipe in [network.inbound(family), network.outbound(family)] {
-            ip(&network.near.gateway, "neighbour flush all");
-            pipe.carry(b"first again").unwrap();
+fn congestion_on_the_wan_reaches_inner_packets_that_can_carry_it() {
+    for setup in Setup::PATHS_AND_FAMILIES {
+        let (network, gateway) = setup.connect();
+        let (relay, lan) = (
+            Relay::new(&network),
+            Tap::open(&network.near.host_link).unwrap(),
+        );
+        for inner in Family::BOTH {
+            let pipe = network.inbound(inner);
+            let cases = [
+                (ECT_0, CE, CE),
+                (ECT_1, CE, CE),
+                (ECT_0, ECT_0, ECT_0),
+                (NOT_ECT, CE, NOT_ECT),
+            ];
+            for (sent, outer, expected) in cases {
+                pipe.set_tos(EF | sent).unwrap();
+                pipe.send(PAYLOAD).unwrap();
+                let mut sealed = relay.take(1).remove(0);
+                sealed.set_tos(outer);
+                assert_all_on_path(setup, &gateway, 1, || relay.pass(&sealed));
+                assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(PAYLOAD));
+                let arrived = lan.first(carries_payload).unwrap();
+                assert_eq!(arrived.tos(), EF | expected);
+                assert!(arrived.has_valid_checksums(), "{arrived:?}");
+            }
         }
     }
-    network.warm_up(&gateway);
 }

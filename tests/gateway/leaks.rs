@@ -1,14 +1,12 @@
 //! Plaintext never reaches the WAN, although the gateway has a default route there.
 
-use std::thread;
-use std::time::Duration;
-
-use ipnet::IpNet;
+use rustix::process::Signal;
 use tightwire_testbed::network::Family;
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
 use tightwire_testbed::wait_for;
 
 use crate::rig::{Network, Setup, ip, snapshot};
+use crate::traffic::during;
 
 const SECRET: &[u8] = b"for the far site's eyes only";
 
@@ -64,12 +62,9 @@ impl Watch {
 fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
     // With this setting, the routes of a device that has lost its process no longer count.
     for ignore_dead_links in ["0", "1"] {
-        let (network, mut gateway) = Setup::FAST.connect();
+        let network = Setup::FAST.network();
         for family in ["ipv4", "ipv6"] {
-            let name = format!(
-                "{family}/conf/{}/ignore_routes_with_linkdown",
-                network.ours.name
-            );
+            let name = format!("{family}/conf/default/ignore_routes_with_linkdown");
             network
                 .near
                 .gateway
@@ -82,15 +77,30 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
             assert_eq!(watch.leaked(&network).len(), 0, "{when}");
         };
 
+        // Nothing can hold the packets before the first start, but the flow is under way by then.
+        let mut gateway = during(|| watch.send(), || network.start());
+        watch.leaked(&network);
+        during(|| watch.send(), || network.greet());
+        assert_tight("during the first handshake");
+        network.warm_up(&gateway);
         assert_tight("while running");
-        gateway.kill().unwrap();
-        wait_for_no_carrier(&network);
-        assert_tight("after SIGKILL");
-        during(|| watch.send(), || gateway.restart().unwrap());
-        assert_tight("during a restart");
-        during(|| watch.send(), || drop(gateway.terminate().unwrap()));
-        wait_for_no_carrier(&network);
-        assert_tight("during and after SIGTERM");
+
+        for signal in [Signal::KILL, Signal::TERM] {
+            let stop = || {
+                gateway.process().stop(signal).unwrap();
+                wait_for_no_carrier(&network);
+            };
+            during(|| watch.send(), stop);
+            assert_tight(&format!("during and after {signal:?}"));
+            let restart = || {
+                gateway.restart().unwrap();
+                network.greet();
+            };
+            during(|| watch.send(), restart);
+            assert_tight(&format!("during the start after {signal:?}"));
+        }
+        gateway.terminate().unwrap();
+        assert_tight("after the last stop");
 
         // Without the guard all of them leak, so the watch is not blind.
         network.down(&network.ours);
@@ -112,7 +122,7 @@ fn guards_and_rules_that_another_program_deletes_return_to_their_places() {
 
 fn assert_guards_and_rules_return(first_priority: u32) {
     let mut network = Setup::FAST.network();
-    let everything = ["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse::<IpNet>().unwrap());
+    let everything = Family::BOTH.map(Family::everything);
     network.ours.peers[0].allowed_ips.extend(everything);
     let namespace = &network.near.gateway;
     ip(
@@ -151,11 +161,7 @@ fn assert_guards_and_rules_return(first_priority: u32) {
 fn a_route_that_is_deleted_stays_so_and_its_guard_holds() {
     let (network, gateway) = Setup::FAST.connect();
     let watch = Watch::new(&network);
-    for (family, flag) in Family::BOTH.into_iter().zip(["-4", "-6"]) {
-        let (prefix, name) = (network.far.lan_address(family, 0), &network.ours.name);
-        let route = format!("{flag} route delete {prefix} dev {name}");
-        ip(&network.near.gateway, &route);
-    }
+    network.change_tunnel_routes("delete");
     // Its answer comes after it has seen the change.
     let before = gateway.status().unwrap();
     watch.send();
@@ -185,17 +191,11 @@ fn guard_prefixes_hold_what_others_route_into_the_tunnel() {
         watch.send();
         assert_eq!(watch.leaked(&network).len(), 0, "{when}");
     };
-    let change_routes = |verb: &str| {
-        for prefix in [ipv4, ipv6] {
-            let route = format!("route {verb} {prefix} dev {}", network.ours.name);
-            ip(&network.near.gateway, &route);
-        }
-    };
 
     assert_tight("before there is a route");
-    change_routes("add");
+    network.change_tunnel_routes("add");
     network.warm_up(&gateway);
-    change_routes("delete");
+    network.change_tunnel_routes("delete");
     assert_tight("after the route is withdrawn");
     gateway.kill().unwrap();
     assert_tight("after SIGKILL");
@@ -212,15 +212,4 @@ fn wait_for_no_carrier(network: &Network) {
             .then_some(()))
     })
     .unwrap();
-}
-
-/// Calls `repeated` every millisecond while `event` runs.
-fn during(repeated: impl Fn(), event: impl FnOnce() + Send) {
-    thread::scope(|scope| {
-        let event = scope.spawn(event);
-        while !event.is_finished() {
-            repeated();
-            thread::sleep(Duration::from_millis(1));
-        }
-    });
 }

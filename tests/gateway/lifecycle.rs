@@ -3,10 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use tightwire_testbed::network::{Family, LAN, WAN};
 use tightwire_testbed::{Dataplane, Gateway, wait_for};
 
 use crate::rig::{Network, Setup, binary, heavy, ip, snapshot, wait_for_fast_path};
+use crate::traffic::during;
 
 fn has_xdp(network: &Network) -> [bool; 2] {
     [LAN, WAN].map(|name| {
@@ -82,14 +84,19 @@ fn start_after_sigkill_works_at_once_every_time() {
     let _turn = heavy();
     let (network, mut gateway, before) = connect_after_snapshot(Setup::FAST);
     let background = network.outbound(Family::V6);
-    for _ in 0..20 {
+    for round in 0..50 {
         // The peer refuses a second initiation within 20 ms, or with an equal timestamp.
         thread::sleep(Duration::from_millis(40));
-        for _ in 0..32 {
-            background.send(b"under way").unwrap();
-        }
-        gateway.kill().unwrap();
-        gateway.restart().unwrap();
+        let crash_and_start = || {
+            // Every other start does not even wait for the old process to end.
+            match round % 2 {
+                0 => gateway.kill().unwrap(),
+                _ => gateway.process().signal(Signal::KILL).unwrap(),
+            }
+            gateway.restart().unwrap();
+        };
+        during(|| background.send(b"under way").unwrap(), crash_and_start);
+        network.setup.assert_paths(&gateway);
         network.warm_up(&gateway);
     }
 

@@ -1,22 +1,36 @@
 //! The `tightwire` binary against stock WireGuard, in network namespaces. The same tests run on
 //! veth and in the guest of `cargo xtask vm`.
 //!
-//! These tests need root, `wireguard-go`, `wg`, `ip`, `ping` and `setpriv`, and fail without them.
+//! These tests need root, `wireguard-go`, `wg`, `ip`, `nft`, `ping` and the tools of util-linux,
+//! and fail without them.
 
+mod clamping;
 mod cookies;
 mod demo;
 mod firewall;
+mod flaps;
 mod forwarding;
 mod hostile;
+mod icmp;
 mod interop;
 mod leaks;
 mod lifecycle;
+mod loops;
+mod martians;
+mod neighbours;
+mod offloads;
 mod overload;
+mod own_traffic;
 mod paths;
 mod pressure;
+mod relay;
+mod reordering;
 mod rig;
 mod rings;
+mod selection;
 mod sessions;
 mod settings;
+mod sizes;
 mod topologies;
 mod traffic;
+mod uplinks;

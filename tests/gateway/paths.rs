@@ -1,12 +1,13 @@
 //! Which path each port gets, and what the gateway says about it.
 
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_testbed::network::{Family, LAN, Nic, WAN};
+use tightwire_testbed::traffic::Flood;
 use tightwire_testbed::{Dataplane, Gateway, Tunnel};
 
+use crate::icmp::assert_too_big;
+use crate::pressure::flood_frame;
 use crate::rig::{Initiator, Setup, binary};
 use crate::traffic::{assert_fast_exchange, assert_kernel, counted, exchange};
-
-const ON_VETH: Setup = Setup::FAST.on(Nic::Veth(Veth::WIRE));
 
 #[test]
 fn without_ports_the_kernel_path_carries_everything() {
@@ -51,7 +52,7 @@ fn without_ports_the_kernel_path_carries_everything() {
 
 #[test]
 fn auto_settles_for_copy_mode_on_veth_and_says_why() {
-    let (network, gateway) = ON_VETH.connect();
+    let (network, gateway) = Setup::ON_VETH.connect();
     let status = gateway.status().unwrap();
     let text = gateway
         .command(&["show", &status.name])
@@ -69,7 +70,7 @@ fn auto_settles_for_copy_mode_on_veth_and_says_why() {
 
 #[test]
 fn insisting_on_zero_copy_fails_on_veth_and_leaves_nothing() {
-    let mut setup = ON_VETH;
+    let mut setup = Setup::ON_VETH;
     setup.dataplane.xdp = "zero-copy";
     let refusal = setup.network().refusal();
     let names_both = |line: &str| line.contains(LAN) && line.contains("zero-copy");
@@ -113,5 +114,55 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
             || gateway.status().unwrap(),
             || exchange(&near, &far),
         ));
+    }
+}
+
+#[test]
+fn queue_that_another_program_holds_is_named_with_the_cure() {
+    let mut network = Setup::ON_VETH.network();
+    let lan = network.near.gateway.link(LAN).unwrap();
+    // It only binds the queue, and never sends.
+    let _holder = Flood::new(&lan, &flood_frame(&network, LAN).1).unwrap();
+    let is_clear = |text: &str| ["queue 0", "busy", "ss --xdp"].map(|part| text.contains(part));
+
+    network.setup.dataplane = Dataplane::COPY;
+    let refusal = network.refusal();
+    assert!(refusal.contains(LAN), "{refusal}");
+    assert_eq!(is_clear(&refusal), [true; 3], "{refusal}");
+
+    network.setup.dataplane = Dataplane::AUTO;
+    let gateway = network.start();
+    let status = gateway.status().unwrap();
+    let port = status.port(LAN).unwrap();
+    assert_eq!(port.path, "kernel");
+    assert_eq!(is_clear(port.reason()), [true; 3], "{port:?}");
+    assert_eq!(status.port(WAN).unwrap().path, "copy");
+    assert!(!lan.has_xdp_program().unwrap());
+    network.greet();
+}
+
+#[test]
+fn jumbo_port_is_left_to_linux_whole_and_the_limit_is_named() {
+    let mut network = Setup::ON_VETH.network();
+    network.set_lan_mtu(9000);
+    network.setup.dataplane = Dataplane::COPY;
+    let refusal = network.refusal();
+    assert!(
+        refusal.contains(LAN) && refusal.contains("MTU up to 3506"),
+        "{refusal}"
+    );
+
+    network.setup.dataplane = Dataplane::AUTO;
+    let gateway = network.start();
+    let status = gateway.status().unwrap();
+    let port = status.port(LAN).unwrap();
+    assert_eq!(port.path, "kernel");
+    assert!(port.reason().contains("MTU up to 3506"), "{port:?}");
+    let lan = network.near.gateway.link(LAN).unwrap();
+    assert!(!lan.has_xdp_program().unwrap());
+    assert_eq!(gateway.xdp_sockets().unwrap().len(), 1, "the WAN's alone");
+    network.greet();
+    for family in Family::BOTH {
+        assert_too_big(&network, family, 8000);
     }
 }

@@ -12,7 +12,7 @@ use tightwire_testbed::traffic::{Flood, Pipe, UdpFrame};
 use tightwire_testbed::{Frames, Gateway, wait_for};
 
 use crate::rig::{DATA, Network, threads, wait_for_status};
-use crate::traffic::{STREAM, assert_fast, assert_stream, counted};
+use crate::traffic::assert_streams_on_path;
 
 /// More than the TUN device or a receive ring holds.
 pub const BURST: u64 = 3000;
@@ -70,7 +70,7 @@ pub fn during_flood(network: &Network, port: &str, work: impl FnOnce()) {
 }
 
 /// From the LAN a packet for the far host, and from the WAN a data message of no session.
-fn flood_frame(network: &Network, port: &str) -> (Link, UdpFrame) {
+pub fn flood_frame(network: &Network, port: &str) -> (Link, UdpFrame) {
     let (near, family) = (&network.near, Family::V4);
     let (link, from, to) = match port {
         LAN => (
@@ -107,8 +107,12 @@ pub fn socket_counter(gateway: &Gateway, pick: impl Fn(XdpStatistics) -> Option<
 
 /// Sends until a packet gets through. The queues on its way have then given up what they held.
 pub fn get_through(pipe: &Pipe) {
+    get_through_with(pipe, b"anyone there?");
+}
+
+pub fn get_through_with(pipe: &Pipe, payload: &[u8]) {
     wait_for("a packet to get through", || {
-        pipe.send(b"anyone there?")?;
+        pipe.send(payload)?;
         pipe.receive(Duration::from_millis(100))
     })
     .unwrap();
@@ -119,15 +123,8 @@ pub fn assert_recovers(network: &Network, gateway: &Gateway) {
     get_through(&network.outbound(Family::V4));
     get_through(&network.inbound(Family::V4));
     network.warm_up(gateway);
-    let (near, far) = network.hosts(Family::V4);
     // Each stream goes round the rings more than once.
-    assert_fast(counted(
-        || gateway.status().unwrap(),
-        || {
-            assert_stream(&STREAM, &near, &far);
-            assert_stream(&STREAM, &far, &near);
-        },
-    ));
+    assert_streams_on_path(network, gateway, Family::V4);
 
     let status = wait_for_status(gateway, "the frames to come home", |status| {
         (status.frames.processing, status.frames.sending) == (0, 0)

@@ -15,11 +15,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::net::sockopt::xdp_options;
 use rustix::net::xdp::XdpOptionsFlags;
 use tightwire_protocol::PresharedKey;
-use tightwire_testbed::network::{Family, Host, LAN, Namespace, Nic, Router, Site, Veth};
+use tightwire_testbed::network::{Family, Host, LAN, Link, Namespace, Nic, Router, Site, Veth};
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
 use tightwire_testbed::{Dataplane, Gateway, Status, Stock, Tunnel, wait_for};
 
 pub const INITIATION: u32 = 1;
+pub const RESPONSE: u32 = 2;
 pub const COOKIE: u32 = 3;
 pub const DATA: u32 = 4;
 
@@ -67,16 +68,12 @@ impl Setup {
         dataplane: Dataplane::KERNEL,
         ..Self::FAST
     };
+    /// For tests that change a link in ways that an emulated NIC would carry into the next test.
+    pub const ON_VETH: Self = Self::FAST.on(Nic::Veth(Veth::WIRE));
     pub const BOTH_PATHS: [Self; 2] = [Self::FAST, Self::KERNEL];
     /// Both paths, and on the fast one both outer families.
-    pub const PATHS_AND_FAMILIES: [Self; 3] = [
-        Self::FAST,
-        Self {
-            outer: Family::V6,
-            ..Self::FAST
-        },
-        Self::KERNEL,
-    ];
+    pub const PATHS_AND_FAMILIES: [Self; 3] =
+        [Self::FAST, Self::FAST.over(Family::V6), Self::KERNEL];
 
     pub const fn on(self, nic: Nic) -> Self {
         Self {
@@ -84,6 +81,14 @@ impl Setup {
             wan: nic,
             ..self
         }
+    }
+
+    pub const fn over(self, outer: Family) -> Self {
+        Self { outer, ..self }
+    }
+
+    pub const fn with_options(self, options: &'static [&'static str]) -> Self {
+        Self { options, ..self }
     }
 
     pub fn with_threading(mut self, threading: &'static str) -> Self {
@@ -217,12 +222,50 @@ impl Network {
     /// Sets the LAN port `"down"` or `"up"`. It keeps its addresses.
     pub fn set_lan(&self, state: &str) {
         let namespace = &self.near.gateway;
-        let keep_addresses = format!("ipv6/conf/{LAN}/keep_addr_on_down");
-        namespace.sysctl(&keep_addresses, "1").unwrap();
-        ip(namespace, &format!("link set {LAN} {state}"));
+        set_link(namespace, LAN, state);
         if state == "up" {
             namespace.link(LAN).unwrap().wait_until_usable().unwrap();
             self.near.host_link.wait_until_usable().unwrap();
+        }
+    }
+
+    pub fn set_lan_mtu(&self, mtu: u32) {
+        let ends = [
+            self.near.gateway.link(LAN).unwrap(),
+            self.near.host_link.clone(),
+        ];
+        ends.iter().for_each(|end| end.set_mtu(mtu).unwrap());
+        ends.iter().try_for_each(Link::wait_until_usable).unwrap();
+    }
+
+    /// Gives the far side all addresses as its allowed IPs, from the next start on.
+    pub fn allow_everything(&mut self) {
+        self.ours.peers[0].allowed_ips = Family::BOTH.map(Family::everything).into();
+    }
+
+    /// Has the far side accept all addresses from Tightwire, and leaves its routes alone.
+    pub fn let_far_side_accept_everything(&self) {
+        let (name, key) = (&self.theirs.name, self.ours.private_key.public_key());
+        let line = format!("wg set {name} peer {key} allowed-ips 0.0.0.0/0,::/0");
+        run(&self.far.gateway, &line);
+    }
+
+    /// Does `ip route VERB` for the far LAN and the tunnel's device.
+    pub fn change_tunnel_routes(&self, verb: &str) {
+        for family in Family::BOTH {
+            let (prefix, name) = (self.far.lan_address(family, 0), &self.ours.name);
+            ip(
+                &self.near.gateway,
+                &format!("route {verb} {prefix} dev {name}"),
+            );
+        }
+    }
+
+    /// Has the router drop all that comes from the far side.
+    pub fn silence_far_side(&self) {
+        for flag in ["-4", "-6"] {
+            let rule = format!("{flag} rule add iif site1 blackhole");
+            ip(self.router.namespace(), &rule);
         }
     }
 
@@ -328,11 +371,23 @@ pub fn message_type(frame: &UdpFrame) -> Option<u32> {
 
 /// The output of `ip ARGUMENTS`.
 pub fn ip(namespace: &Namespace, arguments: &str) -> String {
-    namespace
-        .run("ip", arguments.split(' '))
-        .unwrap()
+    run(namespace, &format!("ip {arguments}"))
+}
+
+/// The output of a command that must succeed, and whose words need no quotes.
+pub fn run(namespace: &Namespace, line: &str) -> String {
+    let mut words = line.split(' ');
+    let finished = namespace.run(words.next().unwrap(), words).unwrap();
+    finished
         .success()
-        .unwrap()
+        .unwrap_or_else(|error| panic!("`{line}`: {error}"))
+}
+
+/// Sets a device `"down"` or `"up"`. It keeps its addresses.
+pub fn set_link(namespace: &Namespace, name: &str, state: &str) {
+    let keep_addresses = format!("ipv6/conf/{name}/keep_addr_on_down");
+    namespace.sysctl(&keep_addresses, "1").unwrap();
+    ip(namespace, &format!("link set {name} {state}"));
 }
 
 /// All that a gateway could leave in a namespace: devices with their XDP programs, addresses,
@@ -347,4 +402,10 @@ pub fn snapshot(namespace: &Namespace) -> String {
     ]
     .map(|arguments| ip(namespace, arguments))
     .concat()
+}
+
+/// A device's MAC, as `ip` writes it.
+pub fn mac_text(link: &Link) -> String {
+    let octets = link.mac().unwrap().map(|octet| format!("{octet:02x}"));
+    octets.join(":")
 }

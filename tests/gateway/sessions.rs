@@ -5,21 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ipnet::IpNet;
 use tightwire_protocol::PresharedKey;
-use tightwire_testbed::network::{Cabling, Family, Veth, WAN};
-use tightwire_testbed::traffic::{Tap, UdpFrame};
+use tightwire_testbed::network::{Family, WAN};
 use tightwire_testbed::{Gateway, wait_up_to};
 
-use crate::rig::{Initiator, Setup, heavy, ip, wait_for_status};
+use crate::rig::{Initiator, Setup, heavy, wait_for_status};
 use crate::traffic::{STREAM, assert_fast, assert_fast_exchange};
 
 const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
 /// Before this the streams only tick over, to spare the machine. From here they run flat out.
 const FULL_LOAD_FROM: Duration = Duration::from_secs(112);
 const LOAD_AFTER_REKEY: Duration = Duration::from_secs(2);
-/// After ten seconds a keepalive would be due anyway.
-const BEFORE_ANY_TIMER: Duration = Duration::from_secs(8);
 
 /// Waits for the real timer, so all four cases share one wait.
 #[test]
@@ -141,35 +137,6 @@ fn peer_roams_from_ipv4_to_ipv6() {
         network.warm_up(&gateway);
         tap.find(|frame| frame.destination == endpoint).unwrap();
         assert_eq!(gateway.status().unwrap().handshakes.completed, 1);
-    }
-}
-
-#[test]
-fn the_source_address_follows_the_route_to_another_device() {
-    for setup in Setup::BOTH_PATHS {
-        let (network, _gateway) = setup.connect();
-        let near = &network.near;
-        let router = network.router.host(near, Family::V4).namespace;
-        let ends = [(&router, "spare"), (&near.gateway, "wan1")];
-        let [theirs, ours] = Veth::WIRE.connect(ends).unwrap();
-        theirs
-            .add_address("203.0.113.225/27".parse().unwrap())
-            .unwrap();
-        let source: IpNet = "203.0.113.226/27".parse().unwrap();
-        ours.add_address(source).unwrap();
-        let tap = Tap::open(&network.router.link(&network.far).unwrap()).unwrap();
-
-        ip(&near.gateway, "route replace default via 203.0.113.225");
-        // Only the far side sends, and each of its packets would confirm the old address.
-        let inbound = network.inbound(Family::V4);
-        wait_up_to(BEFORE_ANY_TIMER, "the new source address", || {
-            inbound.carry(b"still here")?;
-            let frames = tap.drain()?;
-            let mut frames = frames.iter().filter_map(|frame| UdpFrame::parse(frame));
-            Ok(frames.find(|frame| frame.source.ip() == source.addr()))
-        })
-        .unwrap();
-        network.greet();
     }
 }
 

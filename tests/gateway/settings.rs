@@ -17,8 +17,7 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
             ..Setup::FAST
         }
         .network();
-        let everything = ["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse().unwrap());
-        network.ours.peers[0].allowed_ips = everything.into();
+        network.allow_everything();
         let namespace = &network.near.gateway;
         let before = snapshot(namespace);
         let mut gateway = network.start();
@@ -260,27 +259,6 @@ fn a_device_that_is_set_down_and_up_gets_its_routes_and_addresses_back() {
     ip(namespace, &format!("link set {name} up"));
     wait_for("the routes", || Ok((routes() == before).then_some(()))).unwrap();
     network.warm_up(&gateway);
-}
-
-#[test]
-fn an_endpoint_that_is_routed_into_its_own_tunnel_is_reported() {
-    let (network, mut gateway) = Setup::FAST.connect();
-    let (endpoint, name) = (network.far.outside(Family::V4).address, &network.ours.name);
-    ip(
-        &network.near.gateway,
-        &format!("route add {endpoint} dev {name}"),
-    );
-    let warning = format!("{endpoint}:51820 leads into its own tunnel");
-    wait_for("the warning", || {
-        Ok(gateway.process().log().contains(&warning).then_some(()))
-    })
-    .unwrap();
-    let pipe = network.outbound(Family::V4);
-    wait_for("the drop", || {
-        pipe.send(b"would loop")?;
-        Ok((gateway.status()?.drops["routing_loop"] > 0).then_some(()))
-    })
-    .unwrap();
 }
 
 #[test]

@@ -3,13 +3,10 @@
 use std::thread;
 
 use tightwire_testbed::network::{Family, Nic, Site, WAN};
-use tightwire_testbed::traffic::Pipe;
 use tightwire_testbed::{Dataplane, Stock};
 
 use crate::rig::{Setup, wait_for_fast_path, wait_for_status};
-use crate::traffic::{
-    STREAM, assert_fast, assert_fast_exchange, assert_kernel, assert_stream, counted, exchange,
-};
+use crate::traffic::{STREAM, assert_fast, assert_fast_exchange, assert_stream, counted, exchange};
 
 #[test]
 fn one_nic_is_both_lan_and_wan() {
@@ -114,50 +111,4 @@ fn several_peers_each_get_their_own_traffic() {
     });
     assert_eq!(status.peers.len(), 3);
     assert_eq!(status.handshakes.completed, 3);
-}
-
-#[test]
-fn hub_relays_between_two_spokes() {
-    let mut network = Setup::FAST.network();
-    let mut ours = network.ours.clone();
-    let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V6);
-    network.ours = ours;
-    theirs.peers[0].allowed_ips.extend(network.far.prefixes());
-    let _other_stock = Stock::usual(&other.gateway, &theirs).unwrap();
-    network.theirs.peers[0].allowed_ips.extend(other.prefixes());
-    network.stock.apply(&network.theirs).unwrap();
-
-    let _gateway = network.start();
-    for family in Family::BOTH {
-        // Only the hub knows endpoints, so it opens both sessions.
-        for spoke in [&network.far, &other] {
-            let pipe = Pipe::open(&network.near.host(family), &spoke.host(family)).unwrap();
-            pipe.carry(b"hello").unwrap();
-        }
-        exchange(&network.far.host(family), &other.host(family));
-    }
-}
-
-#[test]
-fn gateways_own_traffic_takes_the_kernel_path() {
-    let (network, gateway) = Setup::FAST.connect();
-    for family in Family::BOTH {
-        let (own, far) = (network.near.inside(family), network.far.host(family));
-        assert_kernel(counted(
-            || gateway.status().unwrap(),
-            || exchange(&own, &far),
-        ));
-    }
-}
-
-#[test]
-fn traffic_outside_the_tunnel_stays_with_linux() {
-    let (network, gateway) = Setup::FAST.connect();
-    let before = gateway.status().unwrap();
-    for family in Family::BOTH {
-        let own = network.near.outside(family);
-        exchange(&network.near.host(family), &own);
-        exchange(&network.router.host(&network.near, family), &own);
-    }
-    assert_eq!(gateway.status().unwrap().packets, before.packets);
 }

@@ -1,10 +1,13 @@
 //! Traffic that must arrive whole, and the counters that it must move.
 
+use std::thread;
+use std::time::Duration;
+
 use tightwire_testbed::network::{Family, Host};
 use tightwire_testbed::traffic::{Stream, Tally, transfer};
 use tightwire_testbed::{Finished, Gateway, Packets, Status, wait_for};
 
-use crate::rig::Network;
+use crate::rig::{Network, Setup, wait_for_status};
 
 /// The window is a third of what wireguard-go's socket holds. The longest payload fills the
 /// tunnel's MTU over IPv6.
@@ -13,8 +16,18 @@ pub const STREAM: Stream = Stream {
     window: 32,
     lengths: 8..=1372,
 };
-const DATAGRAMS: u64 = 3000;
+/// A veth with its default offloads does not keep order itself.
+pub const ONE_AT_A_TIME: Stream = Stream {
+    window: 1,
+    ..STREAM
+};
+pub const DATAGRAMS: u64 = 3000;
 const TCP_BYTES: u64 = 4 << 20;
+
+/// The payload that makes a datagram or a ping an IP packet of `size` bytes.
+pub fn payload_for(size: usize, family: Family) -> usize {
+    size - family.pick(28, 48)
+}
 
 /// Sends one echo request.
 pub fn ping(from: &Host, to: &Host, options: &[&str]) -> Finished {
@@ -41,6 +54,12 @@ pub fn assert_stream(stream: &Stream, from: &Host, to: &Host) {
         reordered: 0,
     };
     assert_eq!(tally, intact, "from {} to {}", from.address, to.address);
+}
+
+/// A [`STREAM`] from each host to the other.
+pub fn assert_streams(first: &Host, second: &Host) {
+    assert_stream(&STREAM, first, second);
+    assert_stream(&STREAM, second, first);
 }
 
 /// Ping, UDP and TCP, from each host to the other, with every payload compared.
@@ -98,6 +117,42 @@ pub fn assert_fast_exchange(network: &Network, gateway: &Gateway, inner: Family)
     assert_fast(counted(status, || exchange(&near, &far)));
 }
 
+/// A [`STREAM`] each way between the network's hosts takes the setup's path.
+#[track_caller]
+pub fn assert_streams_on_path(network: &Network, gateway: &Gateway, inner: Family) {
+    let (near, far) = network.hosts(inner);
+    let status = || gateway.status().unwrap();
+    assert_path(
+        network.setup,
+        counted(status, || assert_streams(&near, &far)),
+    );
+}
+
+/// `traffic` sends at least `packets` through the tunnel, and every one takes the setup's path.
+#[track_caller]
+pub fn assert_all_on_path(setup: Setup, gateway: &Gateway, packets: u64, traffic: impl FnOnce()) {
+    let before = gateway.status().unwrap().packets;
+    traffic();
+    let after = wait_for_status(gateway, "every packet to be counted", |status| {
+        let moved = status.packets.since(before);
+        moved.fast.total() + moved.kernel.total() >= packets
+    });
+    let moved = after.packets.since(before);
+    match setup.dataplane.ports {
+        [] => assert_kernel(moved),
+        _ => assert_eq!(moved.kernel.total(), 0, "{moved:?}"),
+    }
+}
+
+/// The packets took the fast path if the setup has ports, and else the kernel's.
+#[track_caller]
+pub fn assert_path(setup: Setup, moved: Packets) {
+    match setup.dataplane.ports {
+        [] => assert_kernel(moved),
+        _ => assert_fast(moved),
+    }
+}
+
 /// More than 99% of the packets in each direction took the fast path.
 #[track_caller]
 pub fn assert_fast(moved: Packets) {
@@ -110,4 +165,16 @@ pub fn assert_fast(moved: Packets) {
 #[track_caller]
 pub fn assert_kernel(moved: Packets) {
     assert_eq!(moved.fast.total(), 0, "{moved:?}");
+}
+
+/// Calls `repeated` every millisecond while `event` runs.
+pub fn during<T: Send>(repeated: impl Fn(), event: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| {
+        let event = scope.spawn(event);
+        while !event.is_finished() {
+            repeated();
+            thread::sleep(Duration::from_millis(1));
+        }
+        event.join().unwrap()
+    })
 }

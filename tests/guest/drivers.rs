@@ -1,20 +1,12 @@
 //! The drivers' limits on MTU, queues and zero-copy.
 
-use tightwire_testbed::network::{Family, LAN, Link, Nic, WAN};
+use tightwire_testbed::network::{Family, LAN, Nic, WAN};
 use tightwire_testbed::{Gateway, wait_for};
 
 use crate::guest;
+use crate::icmp::assert_too_big;
 use crate::rig::{Network, Setup};
 use crate::traffic::{assert_fast_exchange, assert_ping, exchange};
-
-fn set_lan_mtu(network: &Network, mtu: u32) {
-    let ends = [
-        network.near.gateway.link(LAN).unwrap(),
-        network.near.host_link.clone(),
-    ];
-    ends.iter().for_each(|end| end.set_mtu(mtu).unwrap());
-    ends.iter().try_for_each(Link::wait_until_usable).unwrap();
-}
 
 fn assert_host_takes_full_frames(network: &Network, mtu: u32) {
     let (host, gateway) = (
@@ -42,11 +34,14 @@ fn every_mtu_that_xdp_allows_keeps_the_best_path() {
     // Either side of what a small frame holds, and igb's limit.
     for mtu in [1766, 1767, 3046] {
         let network = Setup::FAST.network();
-        set_lan_mtu(&network, mtu);
+        network.set_lan_mtu(mtu);
         let gateway = network.start();
         network.setup.assert_paths(&gateway);
         network.warm_up(&gateway);
         assert_host_takes_full_frames(&network, mtu);
+        for family in Family::BOTH {
+            assert_too_big(&network, family, mtu as usize);
+        }
     }
 }
 
@@ -54,12 +49,15 @@ fn every_mtu_that_xdp_allows_keeps_the_best_path() {
 fn a_jumbo_mtu_takes_the_kernel_path_and_names_the_limit() {
     guest();
     let network = Setup::FAST.network();
-    set_lan_mtu(&network, 9000);
+    network.set_lan_mtu(9000);
     let gateway = network.start();
     assert_path(&gateway, LAN, "kernel", "it needs an MTU up to 3");
     assert_path(&gateway, WAN, Nic::USUAL.best_path(), "");
     network.greet();
     assert_host_takes_full_frames(&network, 9000);
+    for family in Family::BOTH {
+        assert_too_big(&network, family, 8000);
+    }
 }
 
 #[test]
@@ -71,7 +69,7 @@ fn an_mtu_that_outgrows_the_frames_is_reported() {
         ..Setup::FAST
     }
     .connect();
-    set_lan_mtu(&network, 3000);
+    network.set_lan_mtu(3000);
     if guest().zero_copy {
         let has_warned = || Ok(gateway.process().log().contains("outgrown").then_some(()));
         wait_for("the warning", has_warned).unwrap();

@@ -8,7 +8,11 @@ mod impaired;
 mod machine;
 mod mixed;
 mod saturation;
+mod timers;
 
+#[path = "../gateway/icmp.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod icmp;
 #[path = "../gateway/pressure.rs"]
 #[expect(dead_code, reason = "the gateway's tests use the rest")]
 mod pressure;

@@ -38,7 +38,12 @@ impl Tap {
 
     /// Sends `frame` out of the device.
     pub fn inject(&self, frame: &UdpFrame) -> Result<()> {
-        self.socket.send(&frame.to_bytes())?;
+        self.inject_bytes(&frame.to_bytes())
+    }
+
+    /// Sends any frame out of the device, however malformed.
+    pub fn inject_bytes(&self, frame: &[u8]) -> Result<()> {
+        self.socket.send(frame)?;
         Ok(())
     }
 
@@ -65,7 +70,8 @@ impl Tap {
         frames
     }
 
-    fn read(&self) -> Result<Option<Vec<u8>>> {
+    /// The next frame, or `None` after waiting for it in vain.
+    pub fn read(&self) -> Result<Option<Vec<u8>>> {
         let mut buffer = [0; SNAP_LENGTH];
         loop {
             match (&self.socket).read(&mut buffer) {

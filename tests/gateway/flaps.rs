@@ -1,0 +1,92 @@
+//! A WAN link that goes away under traffic, and comes back with another router behind it.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use tightwire_testbed::Gateway;
+use tightwire_testbed::network::{Family, Veth, WAN};
+
+use crate::pressure::{assert_recovers, get_through};
+use crate::rig::{Network, Setup, ip, set_link};
+use crate::traffic::during;
+
+/// Long enough for the gateway to give up a port that is down.
+const OUTAGE: Duration = Duration::from_millis(2500);
+/// The router's end of the link.
+const FAR_END: &str = "site0";
+
+fn processor_time(gateway: &Gateway) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", gateway.id())).unwrap();
+    let (_, after_name) = stat.rsplit_once(") ").unwrap();
+    let user_and_system = after_name.split(' ').skip(11).take(2);
+    let ticks: u32 = user_and_system.map(|it| it.parse::<u32>().unwrap()).sum();
+    Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32
+}
+
+fn assert_survives(outer: Family, cut: impl Fn(&Network) + Sync, mend: impl Fn(&Network) + Sync) {
+    let (network, gateway) = Setup::ON_VETH.over(outer).connect();
+    let pipe = network.outbound(Family::V4);
+    during(|| pipe.send(b"under way").unwrap(), || cut(&network));
+
+    // A trickle, so that any large share of a core is spinning. A busy machine only lowers it.
+    let (start, used) = (Instant::now(), processor_time(&gateway));
+    while start.elapsed() < OUTAGE {
+        pipe.send(b"in vain").unwrap();
+        thread::sleep(Duration::from_millis(50));
+    }
+    let used = processor_time(&gateway) - used;
+    assert!(used < start.elapsed() / 4, "it used {used:?}");
+
+    during(|| pipe.send(b"under way").unwrap(), || mend(&network));
+    get_through(&network.outbound(Family::V4));
+    assert_recovers(&network, &gateway);
+    network.setup.assert_paths(&gateway);
+}
+
+/// Gives the router another MAC and another address, so that nothing from before leads to it.
+fn replace_router(network: &Network) {
+    let (router, near) = (&network.router, &network.near);
+    let link = router.link(near).unwrap();
+    let wan = near.gateway.link(WAN).unwrap();
+    link.wait_until_usable().unwrap();
+    wan.wait_until_usable().unwrap();
+    let mac = format!("link set {FAR_END} address 02:00:00:00:00:77");
+    ip(router.namespace(), &mac);
+    for family in Family::BOTH {
+        let address = near.wan_address(family, 3);
+        link.remove_address(near.wan_address(family, 1)).unwrap();
+        link.add_address(address).unwrap();
+        wan.add_route(family.everything(), Some(address.addr()))
+            .unwrap();
+    }
+}
+
+#[test]
+fn traffic_resumes_after_the_carrier_was_lost() {
+    let set = |network: &Network, state| set_link(network.router.namespace(), FAR_END, state);
+    let mend = |network: &Network| {
+        set(network, "up");
+        replace_router(network);
+    };
+    assert_survives(Family::V4, |network| set(network, "down"), mend);
+}
+
+#[test]
+fn traffic_resumes_after_the_port_was_down() {
+    let set = |network: &Network, state| set_link(&network.near.gateway, WAN, state);
+    let mend = |network: &Network| {
+        set(network, "up");
+        replace_router(network);
+    };
+    assert_survives(Family::V6, |network| set(network, "down"), mend);
+}
+
+#[test]
+fn traffic_resumes_after_the_port_was_deleted_and_made_again() {
+    let cut = |network: &Network| _ = ip(&network.near.gateway, &format!("link delete {WAN}"));
+    let mend = |network: &Network| {
+        network.router.connect(&network.near, &Veth::WIRE).unwrap();
+        replace_router(network);
+    };
+    assert_survives(Family::V4, cut, mend);
+}

@@ -1,0 +1,93 @@
+//! The protocol's timers against the kernel's, in real time. The protocol's own tests have their
+//! exact bounds; these show that the timers learn of what the fast path carries.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tightwire_testbed::network::Family;
+use tightwire_testbed::traffic::{Pipe, UdpFrame};
+use tightwire_testbed::{Gateway, PATIENCE, wait_up_to};
+
+use crate::guest;
+use crate::rig::{INITIATION, Network, Setup, message_type};
+use crate::traffic::assert_all_on_path;
+
+const MINUTE: Duration = Duration::from_secs(60);
+/// From the first unanswered packet to a new handshake.
+const SILENCE: Duration = Duration::from_secs(15);
+const PAUSE: Duration = Duration::from_millis(250);
+
+/// The cases have a tunnel each, since one after the other they would reach the rekey at 120 s.
+#[test]
+fn handshakes_start_only_when_the_peer_falls_silent() {
+    guest();
+    let cases: [fn(&Network, &Gateway); 3] = [idle, sending_until_silence, receiving];
+    thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(move || {
+                let (network, gateway) = Setup::FAST.connect();
+                case(&network, &gateway);
+            });
+        }
+    });
+}
+
+/// Neither side starts a handshake during `traffic`.
+fn assert_no_handshake(gateway: &Gateway, traffic: impl FnOnce()) {
+    let initiations = || {
+        let handshakes = gateway.status().unwrap().handshakes;
+        (handshakes.initiations_sent, handshakes.initiations_received)
+    };
+    let before = initiations();
+    traffic();
+    assert_eq!(initiations(), before);
+}
+
+fn assert_minute_without_handshake(network: &Network, gateway: &Gateway, pipe: &Pipe) {
+    let traffic = || {
+        let start = Instant::now();
+        while start.elapsed() < MINUTE {
+            pipe.carry(b"one way").unwrap();
+            thread::sleep(PAUSE);
+        }
+    };
+    assert_no_handshake(gateway, || {
+        assert_all_on_path(network.setup, gateway, 1, traffic)
+    });
+}
+
+fn idle(network: &Network, gateway: &Gateway) {
+    assert_no_handshake(gateway, || {
+        thread::sleep(MINUTE);
+        let pipe = network.outbound(Family::V4);
+        assert_all_on_path(network.setup, gateway, 1, || pipe.carry(b"lone").unwrap());
+        // Only the peer's keepalive answers it.
+        thread::sleep(SILENCE + Duration::from_secs(3));
+    });
+}
+
+/// Only our keepalives keep the peer from starting a handshake.
+fn receiving(network: &Network, gateway: &Gateway) {
+    assert_minute_without_handshake(network, gateway, &network.inbound(Family::V4));
+}
+
+fn sending_until_silence(network: &Network, gateway: &Gateway) {
+    let pipe = network.outbound(Family::V4);
+    assert_minute_without_handshake(network, gateway, &pipe);
+
+    // This answers all so far, so the next packet is the first unanswered one.
+    network.inbound(Family::V4).carry(b"last words").unwrap();
+    network.silence_far_side();
+    let (wan, start) = (network.wan_tap(), Instant::now());
+    wait_up_to(SILENCE + PATIENCE, "an initiation", || {
+        pipe.carry(b"unanswered")?;
+        let frames = wan.drain()?;
+        let mut frames = frames.iter().filter_map(|frame| UdpFrame::parse(frame));
+        Ok(frames.find(|frame| message_type(frame) == Some(INITIATION)))
+    })
+    .unwrap();
+    // A slow machine can only make it later. The lane's clock may lag a little.
+    let waited = start.elapsed();
+    println!("the handshake began after {waited:?}");
+    assert!(waited > SILENCE - Duration::from_secs(1));
+}
