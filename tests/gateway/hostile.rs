@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use tightwire_testbed::network::{Family, Host};
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::{Gateway, Status};
+use tightwire_testbed::{Gateway, PeerStatus, Status};
 
 use crate::rig::{DATA, Network, Setup, message_type, wait_for_status};
 
@@ -145,10 +145,30 @@ fn assert_source_is_refused(scene: &Scene, family: Family, source: IpAddr) {
         address: source,
     };
     let pipe = Pipe::open(&liar, &network.near.host(family)).unwrap();
+    let before = scene.gateway.status().unwrap().peers[0].source_not_allowed;
     scene.assert_dropped("source_not_allowed", 2, || {
         pipe.send(b"spoofed").unwrap();
         pipe.send(b"spoofed again").unwrap();
     });
+
+    // The sender is blamed, and not a peer that may own the address.
+    let status = scene.gateway.status().unwrap();
+    let refusals = |peer: &PeerStatus| (peer.source_not_allowed, peer.last_refused_source);
+    let (sender, others) = status.peers.split_first().unwrap();
+    assert_eq!(refusals(sender), (before + 2, Some(source)));
+    assert!(others.iter().all(|peer| refusals(peer) == (0, None)));
+    let shown = scene
+        .gateway
+        .command(&["show", &status.name])
+        .unwrap()
+        .stdout;
+    let parts = [
+        format!(" {},", before + 2),
+        source.to_string(),
+        "`allowed_ips`".into(),
+    ];
+    let says_all = |line: &str| parts.iter().all(|part| line.contains(part));
+    assert!(shown.lines().any(says_all), "{shown}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The output of `tightwire show --json`, read as any user's program would read it.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -75,6 +75,8 @@ pub struct PeerStatus {
     pub latest_handshake: u64,
     pub rx_bytes: u64,
     pub tx_bytes: u64,
+    pub source_not_allowed: u64,
+    pub last_refused_source: Option<IpAddr>,
 }
 
 impl Status {
