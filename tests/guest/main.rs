@@ -2,6 +2,7 @@
 //!
 //! `cargo test` leaves these tests out. They fail on any other machine.
 
+mod differential;
 mod drivers;
 mod firewall;
 mod impaired;

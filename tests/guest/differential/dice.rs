@@ -1,0 +1,51 @@
+//! Seeded choices, which remember the odd ones for the report.
+
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+
+pub struct Dice {
+    rng: Xoshiro256PlusPlus,
+    oddities: Vec<&'static str>,
+}
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            rng: Xoshiro256PlusPlus::seed_from_u64(seed),
+            oddities: Vec::new(),
+        }
+    }
+
+    pub fn percent(&mut self, chance: u32) -> bool {
+        self.rng.random_ratio(chance, 100)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.rng.random_range(..limit)
+    }
+
+    pub fn word(&mut self) -> u16 {
+        self.rng.random()
+    }
+
+    pub fn bytes(&mut self, count: usize) -> Vec<u8> {
+        let mut bytes = vec![0; count];
+        self.rng.fill(&mut bytes[..]);
+        bytes
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// With a `chance` in percent, one of the named `choices`.
+    pub fn odd<T: Copy>(&mut self, chance: u32, choices: &[(&'static str, T)]) -> Option<T> {
+        let (name, choice) = self.percent(chance).then(|| self.pick(choices))?;
+        self.oddities.push(name);
+        Some(choice)
+    }
+
+    pub fn take_oddities(&mut self) -> Vec<&'static str> {
+        std::mem::take(&mut self.oddities)
+    }
+}

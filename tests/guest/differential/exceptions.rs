@@ -1,0 +1,159 @@
+//! The deliberate differences. `docs/differences.md` gives the reason for each.
+
+use tightwire_testbed::Tunnel;
+use tightwire_testbed::network::Family;
+
+use super::envelope::{Envelope, Quirk};
+use super::output::{Outer, Output, clear_random_fields};
+use super::plan::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
+use super::stream::Arrival;
+use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exception {
+    OuterUdpChecksum,
+    OuterReversePath,
+    UnfinishedChecksum,
+    UnreachableSource,
+    InnerChecksum,
+    LearntMtuPadding,
+    MultipathMember,
+}
+
+/// An input that Tightwire may take this one for. It must then do what Linux does with that.
+pub fn stand_in(arrival: &Arrival) -> Option<(Exception, Arrival)> {
+    let mut stand_in = arrival.clone();
+    let exception = match &mut stand_in {
+        Arrival::Sealed { envelope, .. } => remove_unchecked_quirk(envelope)?,
+        Arrival::Plain { frame, .. } => finish_checksum(&mut frame[ETHERNET_LEN..])?,
+    };
+    Some((exception, stand_in))
+}
+
+fn remove_unchecked_quirk(envelope: &mut Envelope) -> Option<Exception> {
+    match envelope.quirk.take()? {
+        Quirk::BadUdpChecksum => Some(Exception::OuterUdpChecksum),
+        Quirk::LanSource => Some(Exception::OuterReversePath),
+        _ => None,
+    }
+}
+
+fn finish_checksum(packet: &mut [u8]) -> Option<Exception> {
+    let ip = wire::parse(packet)?;
+    let (header, segment) = (ip.header, ip.header_len..ip.len);
+    let segment = packet.get_mut(segment)?;
+    let field = header.checksum_field()?;
+    let is_unfinished = matches!(header.protocol, TCP | UDP)
+        && segment.len() >= field + 2
+        && word(segment, field) == header.pseudo_header_sum(segment.len());
+    header.set_checksum(segment);
+    is_unfinished.then_some(Exception::UnfinishedChecksum)
+}
+
+/// The exceptions that make Tightwire's outputs equal to Linux's, or `None` if none do.
+pub fn reconcile(
+    arrival: &Arrival,
+    linux: &[Output],
+    tightwire: &[Output],
+) -> Option<Vec<Exception>> {
+    if linux == tightwire {
+        return Some(Vec::new());
+    }
+    if tightwire.is_empty() && is_corrupt_and_for_gateway(arrival) == Some(true) {
+        return Some(vec![Exception::InnerChecksum]);
+    }
+    let (mut outputs, mut exceptions) = (tightwire.to_vec(), Vec::new());
+    for (output, model) in outputs.iter_mut().zip(linux) {
+        exceptions.extend(adopt_source(output, model));
+        exceptions.extend(adopt_member(output, model));
+        exceptions.extend(adopt_padding(output, model));
+    }
+    (outputs == linux).then_some(exceptions)
+}
+
+fn is_corrupt_and_for_gateway(arrival: &Arrival) -> Option<bool> {
+    let Arrival::Sealed { plaintext, .. } = arrival else {
+        return None;
+    };
+    let ip = wire::parse(plaintext)?;
+    let (header, segment) = ip.transport()?;
+    let field = segment.get(header.checksum_field()?..)?;
+    let is_optional = header.protocol == UDP && header.source.is_ipv4();
+    let is_corrupt = header.checksum(segment) != 0 && !(is_optional && field.starts_with(&[0, 0]));
+    let to = header.destination;
+    let is_anycast = to == Net::Lan.host(Family::V6, 0);
+    Some(is_corrupt && (is_gateway(to) || is_anycast || to.is_multicast()))
+}
+
+/// The unreachable for a packet without a peer comes from that packet's destination.
+fn adopt_source(output: &mut Output, model: &Output) -> Option<Exception> {
+    let source = wire::parse(&model.packet)?.header.source;
+    let ip = wire::parse(&output.packet)?;
+    let quoted = match (ip.header.protocol, ip.payload.split_at_checked(8)?) {
+        (ICMP, ([3, 1, ..], quoted)) | (ICMP_V6, ([1, 3, ..], quoted)) => wire::parse(quoted)?,
+        _ => return None,
+    };
+    let lacks_peer = [Net::NoPeer, Net::NoEndpoint, Net::Tunnel, Net::Internet]
+        .iter()
+        .any(|net| net.contains(ip.header.source));
+    let is_as_meant = lacks_peer
+        && is_gateway(source)
+        && ip.header.source == quoted.header.destination
+        && ip.header.checksum(ip.payload) == 0;
+    if !is_as_meant {
+        return None;
+    }
+    let (mut header, segment) = (ip.header, ip.header_len..ip.len);
+    header.source = source;
+    header.set_checksum(output.packet.get_mut(segment)?);
+    let field = if source.is_ipv4() { 12..16 } else { 8..24 };
+    wire::edit_header(&mut output.packet, |header| {
+        header[field].copy_from_slice(&wire::octets(source));
+    });
+    clear_random_fields(&mut output.packet);
+    Some(Exception::UnreachableSource)
+}
+
+fn adopt_member(output: &mut Output, model: &Output) -> Option<Exception> {
+    let members = ROUTERS.map(|router| Port::Lan.mac(router));
+    let (ours, theirs) = (&output.ethernet[..6], &model.ethernet[..6]);
+    let is_member = |mac: &[u8]| members.iter().any(|member| member == mac);
+    let is_multipath = Net::BehindBoth.contains(wire::parse(&output.packet)?.header.destination);
+    if !(is_multipath && ours != theirs && is_member(ours) && is_member(theirs)) {
+        return None;
+    }
+    output.ethernet[..6].copy_from_slice(theirs);
+    Some(Exception::MultipathMember)
+}
+
+/// Linux pads for a path MTU that it has learnt, and Tightwire as if there were none.
+fn adopt_padding(output: &mut Output, model: &Output) -> Option<Exception> {
+    let length = wire::parse(&output.packet)?.len;
+    let last_unit = length % LEARNT_MTU;
+    let for_learnt = length - last_unit + last_unit.next_multiple_of(16).min(LEARNT_MTU);
+    let usual = length.next_multiple_of(16).min(Tunnel::MTU);
+    // Another length may also mean other fragments.
+    let rest_of_header = |outer: &Outer| {
+        let header = wire::parse(&outer.ip_headers[0])?.header;
+        let ends = (header.source, header.destination);
+        Some((
+            ends,
+            header.ttl,
+            header.tos,
+            header.id,
+            header.dont_fragment,
+        ))
+    };
+    let (ours, theirs) = (output.outer.as_mut()?, model.outer.as_ref()?);
+    let is_as_meant = usual != for_learnt
+        && (output.packet.len(), model.packet.len()) == (usual, for_learnt)
+        && output.packet.get(length..)?.iter().all(|&byte| byte == 0)
+        && rest_of_header(ours) == rest_of_header(theirs);
+    if !is_as_meant {
+        return None;
+    }
+    output.packet.resize(for_learnt, 0);
+    ours.ip_headers.clone_from(&theirs.ip_headers);
+    ours.udp[2] = theirs.udp[2];
+    Some(Exception::LearntMtuPadding)
+}

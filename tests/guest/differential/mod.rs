@@ -1,0 +1,114 @@
+//! The same packets through Tightwire and through the kernel's WireGuard must have the same effect.
+//!
+//! ```text
+//!        .--- lan0  Linux with its WireGuard  wan0 ---.
+//! hosts <                                              > peers A and B, and the Internet
+//!        '--- lan0  Linux with Tightwire      wan0 ---'
+//! ```
+//!
+//! The test plays everything but the two gateways, frame by frame.
+
+mod dice;
+mod envelope;
+mod exceptions;
+mod framing;
+mod output;
+mod packets;
+mod peer;
+mod plan;
+mod probe;
+mod report;
+mod setups;
+mod stream;
+mod twins;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use exceptions::Exception;
+use output::Output;
+use probe::Probe;
+use setups::Setup;
+use stream::{Arrival, Stream};
+use twins::Twins;
+
+const INPUTS: usize = 2000;
+/// A marker may overtake an output that takes another path, so a difference must outlast these.
+const FURTHER_MARKER_ROUNDS: usize = 4;
+/// Well before a gateway would want a new session.
+const SESSION_TIME: Duration = Duration::from_secs(60);
+const SHOWN_DIFFERENCES: usize = 20;
+
+fn assert_twins_agree(setup: &Setup) {
+    let mut twins = Twins::start(setup);
+    twins.shake_hands();
+    let mut session_start = Instant::now();
+    let mut differences = Vec::new();
+    let mut excepted = BTreeMap::<Exception, usize>::new();
+    for (number, input) in Stream::new(setup).take(INPUTS).enumerate() {
+        if session_start.elapsed() > SESSION_TIME {
+            twins.shake_hands();
+            session_start = Instant::now();
+        }
+        match compare(&mut twins, &input.arrival) {
+            Ok(exceptions) => {
+                for exception in exceptions {
+                    *excepted.entry(exception).or_default() += 1;
+                }
+            }
+            Err(outputs) => differences.push(report::difference(number, &input, &outputs)),
+        }
+    }
+
+    let fast = twins.gateway.status().unwrap().packets.fast;
+    println!("{INPUTS} inputs; fast path: {fast:?}; exceptions: {excepted:?}");
+    let count = differences.len();
+    differences.truncate(SHOWN_DIFFERENCES);
+    assert!(
+        count == 0,
+        "{count} inputs differ:\n\n{}",
+        differences.join("\n")
+    );
+    let least = setup
+        .fast_percent
+        .map(|percent| percent * INPUTS as u64 / 100);
+    assert!(
+        fast.encrypted >= least[0] && fast.decrypted >= least[1],
+        "the fast path should have sealed and opened {least:?}"
+    );
+}
+
+/// The exceptions that it takes to make the outputs equal, or else Linux's and Tightwire's outputs.
+fn compare(twins: &mut Twins, arrival: &Arrival) -> Result<Vec<Exception>, [Vec<Output>; 2]> {
+    let mut probes = [&mut twins.linux, &mut twins.tightwire];
+    for probe in &mut probes {
+        probe.send(arrival);
+    }
+    exchange_markers(&mut probes);
+    // An odd outer packet may move the peer's endpoint, and a later marker must move it back.
+    if matches!(arrival, Arrival::Sealed { envelope, .. } if envelope.quirk.is_some()) {
+        exchange_markers(&mut probes);
+    }
+    for _ in 0..FURTHER_MARKER_ROUNDS {
+        if probes[0].outputs() != probes[1].outputs() {
+            exchange_markers(&mut probes);
+        }
+    }
+    let [linux, tightwire] = probes.map(Probe::take_outputs);
+    let exceptions = exceptions::reconcile(arrival, &linux, &tightwire).or_else(|| {
+        let (exception, stand_in) = exceptions::stand_in(arrival)?;
+        twins.linux.send(&stand_in);
+        for _ in 0..=FURTHER_MARKER_ROUNDS {
+            exchange_markers(&mut [&mut twins.linux]);
+        }
+        let others = exceptions::reconcile(&stand_in, &twins.linux.take_outputs(), &tightwire)?;
+        Some([vec![exception], others].concat())
+    });
+    exceptions.ok_or([linux, tightwire])
+}
+
+fn exchange_markers(probes: &mut [&mut Probe]) {
+    probes.iter_mut().for_each(|probe| probe.send_markers());
+    probes.iter_mut().for_each(|probe| probe.await_markers());
+}

@@ -1,0 +1,204 @@
+//! The routing set-ups, each a test.
+
+use tightwire_testbed::network::{Family, LAN};
+
+use super::assert_twins_agree;
+use super::packets::PORTS;
+use super::plan::{HOSTS, Net, ROUTERS};
+use super::wire::{TCP, UDP};
+
+pub struct Setup {
+    pub seed: u64,
+    /// Peer A has the default routes.
+    pub is_full_tunnel: bool,
+    /// The gateway's addresses are on a VLAN of each port.
+    pub has_vlans: bool,
+    /// Under `/proc/sys/net`, set before the tunnel's device exists.
+    pub settings: &'static [(&'static str, &'static str)],
+    /// Lines for `ip`, given the tunnel's device.
+    pub routing: fn(Family, &str) -> Vec<String>,
+    /// Where packets go unless their destination is odd.
+    pub from_ports_to: &'static [Net],
+    pub from_peers_to: &'static [Net],
+    /// Of all inputs, the least that the fast path must seal, and the least that it must open.
+    pub fast_percent: [u64; 2],
+}
+
+const USUAL: Setup = Setup {
+    seed: 0,
+    is_full_tunnel: false,
+    has_vlans: false,
+    settings: &[],
+    routing: |_, _| Vec::new(),
+    from_ports_to: &[Net::SiteA, Net::SiteB],
+    from_peers_to: &[Net::Lan, Net::Lan, Net::BehindLan],
+    fast_percent: [15, 15],
+};
+
+#[test]
+fn site_to_site() {
+    assert_twins_agree(&USUAL);
+}
+
+#[test]
+fn hub_between_spokes() {
+    assert_twins_agree(&Setup {
+        seed: 1,
+        from_peers_to: &[Net::SiteA, Net::SiteB],
+        ..USUAL
+    });
+}
+
+#[test]
+fn full_tunnel() {
+    assert_twins_agree(&Setup {
+        seed: 2,
+        is_full_tunnel: true,
+        from_ports_to: &[Net::Internet, Net::Internet, Net::SiteB],
+        fast_percent: [10, 15],
+        ..USUAL
+    });
+}
+
+/// Table 100 turns the usual destinations elsewhere, and table 101 passes some of them on.
+fn further_tables(family: Family, device: &str) -> Vec<String> {
+    let net = |net: Net| net.prefix(family);
+    let [lan, wan] = [Net::Lan, Net::Wan].map(|net| net.host(family, ROUTERS[1]));
+    vec![
+        format!("route add {} via {wan} table 100", net(Net::SiteA)),
+        format!("route add {} via {lan} table 100", net(Net::BehindLan)),
+        format!("route add {} dev {device} table 100", net(Net::Internet)),
+        format!("route add throw {} table 101", net(Net::SiteA)),
+        format!("route add throw {} table 101", net(Net::Lan)),
+        format!("route add prohibit {} table 101", net(Net::SiteB)),
+        format!("route add {} via {wan} table 101", net(Net::BehindLan)),
+    ]
+}
+
+/// No rule tells Linux's unreachable from Tightwire's, which has another source and comes from the
+/// tunnel's device.
+#[test]
+fn rules_by_source_and_device() {
+    assert_twins_agree(&Setup {
+        seed: 3,
+        routing: |family, device| {
+            let host = |net: Net, place: usize| net.host(family, HOSTS[place]);
+            let rules = [
+                format!("from {} table 100", host(Net::Lan, 1)),
+                format!("from {} table 100", host(Net::SiteA, 1)),
+                format!("iif {LAN} from {} table 101", host(Net::Lan, 2)),
+                format!("iif {device} from {} table 101", host(Net::SiteA, 2)),
+                format!("iif {device} from {} prohibit", host(Net::SiteB, 2)),
+                format!("iif lo from {} blackhole", host(Net::SiteB, 0)),
+            ];
+            let rules = rules.map(|rule| format!("rule add {rule}"));
+            [further_tables(family, device), rules.into()].concat()
+        },
+        fast_percent: [10, 10],
+        ..USUAL
+    });
+}
+
+#[test]
+fn rules_by_tos_and_port() {
+    assert_twins_agree(&Setup {
+        seed: 4,
+        routing: |family, device| {
+            let rules = [
+                "tos 0x10 table 100".into(),
+                format!("ipproto {UDP} dport {} table 101", PORTS[0]),
+                format!("ipproto {TCP} sport {} table 100", PORTS[1]),
+                format!("dport {} unreachable", PORTS[2]),
+            ];
+            let rules = rules.map(|rule| format!("rule add {rule}"));
+            [further_tables(family, device), rules.into()].concat()
+        },
+        fast_percent: [5, 0],
+        ..USUAL
+    });
+}
+
+#[test]
+fn routes_with_their_own_mtu() {
+    assert_twins_agree(&Setup {
+        seed: 5,
+        routing: |family, device| {
+            let router = Net::Lan.host(family, ROUTERS[0]);
+            let ways = [
+                (Net::SiteA, format!("dev {device}")),
+                (Net::Lan, format!("dev {LAN}")),
+                (Net::BehindLan, format!("via {router}")),
+            ];
+            let routes = ways.iter().flat_map(|(net, way)| {
+                let route =
+                    |host, mtu| format!("route add {} {way} mtu {mtu}", net.host(family, host));
+                [route(HOSTS[1], "1300"), route(HOSTS[2], "lock 1350")]
+            });
+            routes.collect()
+        },
+        ..USUAL
+    });
+}
+
+#[test]
+fn narrow_path_to_the_peers() {
+    assert_twins_agree(&Setup {
+        seed: 6,
+        routing: |family, _| {
+            let (endpoints, router) = (
+                Net::Endpoints.prefix(family),
+                Net::Wan.host(family, ROUTERS[1]),
+            );
+            vec![format!("route add {endpoints} via {router} mtu 1400")]
+        },
+        fast_percent: [10, 15],
+        ..USUAL
+    });
+}
+
+#[test]
+fn vlans() {
+    assert_twins_agree(&Setup {
+        seed: 12,
+        has_vlans: true,
+        ..USUAL
+    });
+}
+
+#[test]
+fn strict_reverse_path_filter() {
+    assert_twins_agree(&Setup {
+        seed: 7,
+        settings: &[("ipv4/conf/all/rp_filter", "1")],
+        ..USUAL
+    });
+}
+
+#[test]
+fn loose_reverse_path_filter() {
+    assert_twins_agree(&Setup {
+        seed: 8,
+        settings: &[("ipv4/conf/all/rp_filter", "2")],
+        ..USUAL
+    });
+}
+
+#[test]
+fn ipv4_forwarding_off() {
+    assert_twins_agree(&Setup {
+        seed: 9,
+        settings: &[("ipv4/ip_forward", "0")],
+        fast_percent: [7, 7],
+        ..USUAL
+    });
+}
+
+#[test]
+fn ipv6_forwarding_off() {
+    assert_twins_agree(&Setup {
+        seed: 10,
+        settings: &[("ipv6/conf/all/forwarding", "0")],
+        fast_percent: [7, 7],
+        ..USUAL
+    });
+}

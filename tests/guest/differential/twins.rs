@@ -1,0 +1,287 @@
+//! Two gateways that differ only in who runs the tunnel.
+
+use std::fs;
+use std::io::Write;
+
+use ipnet::IpNet;
+use tightwire_protocol::PrivateKey;
+use tightwire_testbed::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
+use tightwire_testbed::traffic::Tap;
+use tightwire_testbed::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName};
+
+use super::plan::{
+    BROADCAST, GATEWAY, HOSTS, LISTEN_PORT, MARKER, Net, Port, ROUTERS, SECOND_ADDRESS, Spoke,
+};
+use super::probe::Probe;
+use super::setups::Setup;
+use crate::rig::{binary, ip};
+
+/// Nothing that comes out may depend on the time.
+const SETTINGS: [(&str, &str); 8] = [
+    ("ipv4/icmp_ratemask", "0"),
+    ("ipv6/icmp/ratemask", "\n"),
+    ("ipv4/ipfrag_time", "3600"),
+    ("ipv6/ip6frag_time", "3600"),
+    ("ipv4/route/mtu_expires", "3600"),
+    ("ipv6/route/mtu_expires", "3600"),
+    ("ipv6/conf/default/mldv2_unsolicited_report_interval", "1"),
+    ("ipv6/conf/default/accept_ra", "0"),
+];
+/// Limits the errors from routes such as `unreachable`, for all of the guest's namespaces at once.
+const ERROR_COST: &str = "/proc/sys/net/ipv4/route/error_cost";
+/// wg-quick's mark and table.
+const FULL_TUNNEL: &str = "51820";
+
+pub struct Twins {
+    pub linux: Probe,
+    pub tightwire: Probe,
+    pub gateway: Gateway,
+    keys: [PrivateKey; 2],
+    tunnel: Tunnel,
+    _stock: Stock,
+    /// Those with NICs.
+    namespaces: Vec<Namespace>,
+    error_cost: String,
+}
+
+impl Twins {
+    pub fn start(setup: &Setup) -> Self {
+        crate::guest();
+        let keys = Spoke::BOTH.map(|_| new_key());
+        let tunnel = tunnel(setup, &keys);
+
+        let (namespace, outside, linux) = host(setup);
+        let mut namespaces = vec![namespace.clone(), outside];
+        let stock = Stock::usual(&namespace, &tunnel).unwrap();
+        if setup.is_full_tunnel {
+            route_as_wg_quick(&namespace, &tunnel.name);
+        }
+        route(&namespace, setup, &tunnel.name);
+
+        // Routes need the device, which outlives a first run. The second then starts with all of
+        // them, so that the test need not guess when it has caught up.
+        let (namespace, outside, tightwire) = host(setup);
+        namespaces.extend([namespace.clone(), outside]);
+        let tunnels = std::slice::from_ref(&tunnel);
+        let start = |dataplane| Gateway::start(binary(), &namespace, tunnels, dataplane).unwrap();
+        start(Dataplane::KERNEL).terminate().unwrap();
+        route(&namespace, setup, &tunnel.name);
+        let gateway = start(Dataplane::AUTO);
+
+        let error_cost = fs::read_to_string(ERROR_COST).unwrap();
+        fs::write(ERROR_COST, "0").unwrap();
+        Self {
+            linux,
+            tightwire,
+            gateway,
+            keys,
+            tunnel,
+            _stock: stock,
+            namespaces,
+            error_cost,
+        }
+    }
+
+    pub fn shake_hands(&mut self) {
+        let gateway = self.tunnel.private_key.public_key();
+        for probe in [&mut self.linux, &mut self.tightwire] {
+            probe.shake_hands(&self.keys, gateway);
+        }
+    }
+}
+
+impl Drop for Twins {
+    fn drop(&mut self) {
+        // A panic here would hide the test's own.
+        let _ = fs::write(ERROR_COST, &self.error_cost);
+        for namespace in &self.namespaces {
+            for name in [LAN, WAN] {
+                let _ = namespace.run("ip", ["link", "set", name, "promisc", "off"]);
+            }
+        }
+    }
+}
+
+fn new_key() -> PrivateKey {
+    PrivateKey::generate(&mut rand::rng())
+}
+
+fn tunnel(setup: &Setup, [a, b]: &[PrivateKey; 2]) -> Tunnel {
+    let peer = |key: &PrivateKey, site: Net| Peer {
+        public_key: key.public_key(),
+        preshared_key: None,
+        endpoint: None,
+        allowed_ips: Family::BOTH.map(|family| site.prefix(family)).into(),
+    };
+    let mut peers = vec![
+        peer(a, Net::SiteA),
+        peer(b, Net::SiteB),
+        peer(&new_key(), Net::NoEndpoint),
+    ];
+    if setup.is_full_tunnel {
+        peers[0].allowed_ips = vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+    }
+    let address = |family| Net::Tunnel.interface(family, GATEWAY);
+    Tunnel {
+        listen_port: LISTEN_PORT,
+        addresses: Family::BOTH.map(address).into(),
+        peers,
+        options: vec![format!("mtu = {}", Tunnel::MTU)],
+        // For a fresh name and key.
+        ..Tunnel::new(&Site::new(0, &Veth::WIRE).unwrap())
+    }
+}
+
+/// A router without a tunnel, the namespace of its cables' far ends, and a probe on those.
+fn host(setup: &Setup) -> (Namespace, Namespace, Probe) {
+    let (gateway, outside) = (Namespace::new().unwrap(), Namespace::new().unwrap());
+    outside
+        .sysctl("ipv6/conf/default/disable_ipv6", "1")
+        .unwrap();
+    gateway.forward().unwrap();
+    for (name, value) in SETTINGS {
+        gateway.sysctl(name, value).unwrap();
+    }
+    let macs = Port::BOTH.map(|port| {
+        let ends = [(&outside, port.name()), (&gateway, port.name())];
+        let [far, near] = Nic::USUAL.connect(ends).unwrap();
+        far.set_mtu(1600).unwrap();
+        near.mac().unwrap()
+    });
+    for namespace in [&outside, &gateway] {
+        ip_batch(namespace, "", &links(setup));
+    }
+    let taps = Port::BOTH.map(|port| {
+        let device = device(setup, port);
+        let redirects = format!("ipv4/conf/{device}/send_redirects");
+        gateway.sysctl(&redirects, "0").unwrap();
+        let [far, near] = [&outside, &gateway].map(|namespace| namespace.link(&device).unwrap());
+        far.wait_until_usable().unwrap();
+        near.wait_until_usable().unwrap();
+        (Tap::open(&far).unwrap(), macs[port as usize])
+    });
+    for (name, value) in setup.settings {
+        gateway.sysctl(name, value).unwrap();
+    }
+    ip_for_both(&gateway, |family| addresses(setup, family));
+    (gateway, outside, Probe::new(taps))
+}
+
+/// The device that has the port's addresses.
+fn device(setup: &Setup, port: Port) -> String {
+    match setup.has_vlans {
+        true => format!("{}.{}", port.name(), vlan(port)),
+        false => port.name().into(),
+    }
+}
+
+fn vlan(port: Port) -> u16 {
+    [10, 20][port as usize]
+}
+
+/// Redirects have rate limits that no setting lifts, so the ports send none. For IPv6 that takes
+/// the lack of a link-local address.
+fn links(setup: &Setup) -> Vec<String> {
+    let mut lines = Vec::new();
+    for port in Port::BOTH {
+        let (name, device, id) = (port.name(), device(setup, port), vlan(port));
+        // Or the NICs would drop an odd frame before anyone saw it.
+        lines.push(format!("link set {name} promisc on"));
+        lines.push(format!("address flush dev {name} scope link"));
+        if setup.has_vlans {
+            lines.push(format!("link add {device} link {name} type vlan id {id}"));
+            lines.push(format!("link set {device} addrgenmode none"));
+            lines.push(format!("link set {device} up"));
+        }
+    }
+    lines
+}
+
+/// Every neighbour that a packet can lead to is permanent, since resolving one involves timers.
+fn addresses(setup: &Setup, family: Family) -> Vec<String> {
+    let mut lines = Vec::new();
+    for port in Port::BOTH {
+        let (name, net) = (device(setup, port), port.net());
+        lines.push(format!(
+            "address add {} dev {name}",
+            net.interface(family, GATEWAY)
+        ));
+        let mut hosts = [&ROUTERS[..], &HOSTS, &[0, MARKER]].concat();
+        hosts.extend((family == Family::V6).then_some(BROADCAST));
+        let mut neighbours: Vec<_> = hosts
+            .iter()
+            .map(|&host| (net.host(family, host), host))
+            .collect();
+        if family == Family::V6 {
+            neighbours.push(("fe80::a".parse().unwrap(), HOSTS[0]));
+        }
+        for (address, host) in neighbours {
+            let mac = port.mac(host).map(|byte| format!("{byte:02x}")).join(":");
+            lines.push(format!("neighbour add {address} lladdr {mac} dev {name}"));
+        }
+    }
+    let second = Net::Wan.interface(family, SECOND_ADDRESS);
+    lines.push(format!(
+        "address add {second} dev {}",
+        device(setup, Port::Wan)
+    ));
+    lines.push(default_route(family));
+    lines
+}
+
+fn default_route(family: Family) -> String {
+    format!(
+        "route replace default via {}",
+        Net::Wan.host(family, ROUTERS[0])
+    )
+}
+
+/// Leaves out wg-quick's firewall rules, whose connection tracking would reassemble fragments.
+fn route_as_wg_quick(namespace: &Namespace, device: &TunnelName) {
+    let mark = namespace.run("wg", ["set", device.as_str(), "fwmark", FULL_TUNNEL]);
+    mark.unwrap().success().unwrap();
+    ip_for_both(namespace, |family| {
+        vec![
+            format!("route delete default dev {device}"),
+            default_route(family),
+            format!("route add default dev {device} table {FULL_TUNNEL}"),
+            format!("rule add not fwmark {FULL_TUNNEL} table {FULL_TUNNEL}"),
+            "rule add table main suppress_prefixlength 0".into(),
+        ]
+    });
+}
+
+/// The routes that every set-up has, and then its own.
+fn route(namespace: &Namespace, setup: &Setup, device: &TunnelName) {
+    ip_for_both(namespace, |family| {
+        let net = |net: Net| net.prefix(family);
+        let [first, second] = ROUTERS.map(|router| Net::Lan.host(family, router));
+        let members = format!("nexthop via {first} nexthop via {second}");
+        let mut lines = vec![
+            format!("route add {} via {first}", net(Net::BehindLan)),
+            format!("route add {} {members}", net(Net::BehindBoth)),
+            format!("route add {} dev {device}", net(Net::NoPeer)),
+            format!("route add unreachable {}", net(Net::Unreachable)),
+            format!("route add prohibit {}", net(Net::Prohibited)),
+            format!("route add blackhole {}", net(Net::Blackhole)),
+            format!("route add throw {}", net(Net::Thrown)),
+        ];
+        lines.extend((setup.routing)(family, device.as_str()));
+        lines
+    });
+}
+
+fn ip_for_both(namespace: &Namespace, lines: impl Fn(Family) -> Vec<String>) {
+    ip_batch(namespace, "-4 ", &lines(Family::V4));
+    ip_batch(namespace, "-6 ", &lines(Family::V6));
+}
+
+/// The guest is slow to start a process.
+fn ip_batch(namespace: &Namespace, options: &str, lines: &[String]) {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    writeln!(file, "{}", lines.join("\n")).unwrap();
+    ip(
+        namespace,
+        &format!("{options}-batch {}", file.path().display()),
+    );
+}
