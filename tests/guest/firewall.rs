@@ -1,15 +1,21 @@
-//! The firewall survey on a kernel that has modules, and all the qdiscs.
+//! The firewall on a kernel that has modules, VLANs, bonds and all the qdiscs.
 
 #[path = "../../crates/linux/tests/firewall/host.rs"]
 #[expect(dead_code, reason = "the survey's own tests use the rest")]
 mod host;
+#[path = "../gateway/firewall/support.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod support;
 
 use std::fs;
 
 use tightwire_linux::firewall::Place::Egress;
+use tightwire_testbed::network::{Family, Nic, Veth};
 
 use self::host::*;
+use self::support::*;
 use crate::guest;
+use crate::rig::{Network, Setup};
 
 #[test]
 fn qdiscs_count_if_they_shape_delay_or_classify() {
@@ -67,4 +73,69 @@ fn legacy_modules_stay_unloaded_and_an_unused_one_stops_no_user() {
     assert_eq!(host.survey(), []);
     assert_eq!(host.survey_as(NOBODY, NOBODY, GATEWAY), []);
     assert_eq!(host.run(MODULES), "ip_tables\n");
+}
+
+/// Moves the LAN to the VLAN `office`, which the gateway has on a bond.
+fn stack_the_lan(network: &Network) {
+    let site = &network.near;
+    let addressed = |host| {
+        let [v4, v6] = Family::BOTH.map(|family| site.lan_address(family, host));
+        format!(
+            "ip address add {v4} dev office; ip address add {v6} dev office; ip link set office up"
+        )
+    };
+    run(
+        network,
+        &format!(
+            "ethtool -K lan0 rxvlan off txvlan off
+         ip link set lan0 down; ip address flush lan0
+         ip link add bond0 up type bond mode active-backup
+         ip link set lan0 master bond0
+         ip link add office link bond0 type vlan id 7
+         {}",
+            addressed(1)
+        ),
+    );
+    let [v4, v6] = Family::BOTH.map(|family| site.lan_address(family, 1).addr());
+    let script = format!(
+        "ethtool -K eth0 rxvlan off txvlan off
+         ip address flush eth0; ip -6 route flush default
+         ip link add office link eth0 type vlan id 7
+         {}
+         ip route add default via {v4}; ip route add default via {v6}",
+        addressed(10)
+    );
+    site.host
+        .run("sh", ["-ec", &script])
+        .unwrap()
+        .success()
+        .unwrap();
+}
+
+#[test]
+fn rules_hold_on_every_layer_of_a_vlan_on_a_bond() {
+    guest();
+    let network = Setup::FAST.on(Nic::Veth(Veth::WIRE)).network();
+    stack_the_lan(&network);
+    let gateway = network.start();
+    network.warm_up(&gateway);
+
+    let (near, far) = network.hosts(Family::V4);
+    let rules = format!("udp sport != {ADMITTED_PORT} drop");
+    for (hook, device, from, to) in [
+        ("ingress", "office", &near, &far),
+        ("egress", "office", &far, &near),
+        ("ingress", "bond0", &near, &far),
+        ("egress", "bond0", &far, &near),
+        ("ingress", "lan0", &near, &far),
+        ("egress", "lan0", &far, &near),
+    ] {
+        let (name, hook) = (
+            format!("{device}_{hook}"),
+            format!("filter hook {hook} device {device}"),
+        );
+        load(&network, &chain("netdev", &name, &hook, &rules));
+        wait_for_reason(&gateway, &name);
+        assert_filtered(from, to);
+    }
 }

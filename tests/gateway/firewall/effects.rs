@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 
 use serde_json::Value;
+use tightwire_testbed::Stock;
 use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::traffic::transfer;
+use tightwire_testbed::traffic::{Pipe, transfer};
 
 use super::support::*;
-use crate::rig::Setup;
+use crate::rig::{Setup, wait_for_fast_path};
 
 #[test]
 fn dnat_redirects_both_ways_and_is_undone_for_replies() {
@@ -50,7 +51,7 @@ fn masquerading_hides_each_side_from_the_other() {
             "inet",
             "hide",
             "nat hook postrouting",
-            "oifname != wan0 meta l4proto udp masquerade",
+            "oifname != wan0 meta l4proto 17 masquerade",
         ),
     );
     let gateway = network.start();
@@ -104,6 +105,35 @@ fn a_forward_chain_drops() {
 }
 
 #[test]
+fn a_hubs_forward_chain_stands_between_its_spokes() {
+    let mut network = Setup::FAST.network();
+    let mut ours = network.ours.clone();
+    let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V4);
+    network.ours = ours;
+    theirs.peers[0].allowed_ips.extend(network.far.prefixes());
+    let _other_stock = Stock::usual(&other.gateway, &theirs).unwrap();
+    network.theirs.peers[0].allowed_ips.extend(other.prefixes());
+    network.stock.apply(&network.theirs).unwrap();
+    let gateway = network.start();
+    // Only the hub knows endpoints, so it opens both sessions.
+    for spoke in [&network.far, &other] {
+        let pipe = Pipe::open(&network.near.host(Family::V4), &spoke.host(Family::V4));
+        pipe.unwrap().carry(b"hello").unwrap();
+    }
+    wait_for_fast_path(&network.far, &other, || gateway.status().unwrap());
+
+    let rules = format!("udp sport != {ADMITTED_PORT} drop");
+    load(
+        &network,
+        &chain("inet", "guard", "filter hook forward", &rules),
+    );
+    wait_for_reason(&gateway, "the nftables chain `inet test guard`");
+    for family in Family::BOTH {
+        assert_filtered(&network.far.host(family), &other.host(family));
+    }
+}
+
+#[test]
 fn a_legacy_iptables_table_drops() {
     let script = format!(
         "ip6tables-legacy -w -A FORWARD -p udp ! --sport {ADMITTED_PORT} -j DROP
@@ -114,10 +144,11 @@ fn a_legacy_iptables_table_drops() {
 
 #[test]
 fn an_ipsec_policy_drops() {
+    // UDP goes by its number, since the guest has no /etc/protocols.
     let script = format!(
         "for all in 0.0.0.0/0 ::/0; do
-             ip xfrm policy add src $all dst $all proto udp sport {ADMITTED_PORT} dir fwd priority 1
-             ip xfrm policy add src $all dst $all proto udp dir fwd priority 2 action block
+             ip xfrm policy add src $all dst $all proto 17 sport {ADMITTED_PORT} dir fwd priority 1
+             ip xfrm policy add src $all dst $all proto 17 dir fwd priority 2 action block
          done"
     );
     assert_blocks(&script, "an IPsec (xfrm) policy");

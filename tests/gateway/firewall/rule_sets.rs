@@ -56,7 +56,7 @@ const FIREWALLD: &str = "
         nft insert rule inet firewalld $chain ct state established,related accept
         nft add rule inet firewalld $chain reject with icmpx admin-prohibited
     done
-    nft add rule inet firewalld filter_INPUT_zone meta l4proto ipv6-icmp accept
+    nft add rule inet firewalld filter_INPUT_zone icmpv6 type 133-136 accept
     nft add rule inet firewalld filter_INPUT_zone udp dport 51820 accept
     nft add rule inet firewalld filter_FORWARD_zone udp sport $port accept";
 
