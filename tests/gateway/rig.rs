@@ -15,9 +15,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::net::sockopt::xdp_options;
 use rustix::net::xdp::XdpOptionsFlags;
 use tightwire_protocol::PresharedKey;
-use tightwire_testbed::network::{Family, Host, LAN, Link, Namespace, Nic, Router, Site, Veth};
+use tightwire_testbed::network::{
+    Cabling, Family, Host, LAN, Link, Namespace, Nic, Router, Site, Veth,
+};
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::{Dataplane, Gateway, Status, Stock, Tunnel, wait_for};
+use tightwire_testbed::{Dataplane, Gateway, PortStatus, Status, Stock, Tunnel, wait_for};
 
 pub const INITIATION: u32 = 1;
 pub const RESPONSE: u32 = 2;
@@ -98,16 +100,23 @@ impl Setup {
 
     /// Builds the network and starts the far side, but not Tightwire.
     pub fn network(self) -> Network {
-        println!("{self:?}");
+        if let Some(lan) = self.lan {
+            return self.network_over(&lan, &self.wan);
+        }
         let router = Router::new().unwrap();
-        let near = match self.lan {
-            Some(lan) => {
-                let near = Site::new(0, &lan).unwrap();
-                router.connect(&near, &self.wan).unwrap();
-                near
-            }
-            None => router.add_one_armed_site(0, &self.wan).unwrap(),
-        };
+        let near = router.add_one_armed_site(0, &self.wan).unwrap();
+        self.around(router, near)
+    }
+
+    /// The same with other links than the setup's NICs.
+    pub fn network_over(self, lan: &dyn Cabling, wan: &dyn Cabling) -> Network {
+        let (router, near) = (Router::new().unwrap(), Site::new(0, lan).unwrap());
+        router.connect(&near, wan).unwrap();
+        self.around(router, near)
+    }
+
+    fn around(self, router: Router, near: Site) -> Network {
+        println!("{self:?}");
         let mut veth = Veth::WIRE;
         if let Nic::Veth(ours) = self.wan {
             veth.offloads = ours.offloads;
@@ -355,6 +364,17 @@ pub fn wait_for_status(
     is_ready: impl Fn(&Status) -> bool,
 ) -> Status {
     wait_for(what, || Ok(Some(gateway.status()?).filter(&is_ready))).unwrap()
+}
+
+/// The first status of a port that satisfies `is_ready`.
+#[track_caller]
+pub fn wait_for_port(
+    gateway: &Gateway,
+    name: &str,
+    is_ready: impl Fn(&PortStatus) -> bool,
+) -> PortStatus {
+    let port = || Ok(Some(gateway.status()?.port(name)?.clone()).filter(&is_ready));
+    wait_for(&format!("the port {name}"), port).unwrap()
 }
 
 /// The `status` file of each of a process's threads.

@@ -128,6 +128,16 @@ pub fn assert_streams_on_path(network: &Network, gateway: &Gateway, inner: Famil
     );
 }
 
+/// A [`STREAM`] each way, in each family, takes the kernel path.
+#[track_caller]
+pub fn assert_kernel_streams(network: &Network, gateway: &Gateway) {
+    network.greet();
+    for (near, far) in Family::BOTH.map(|family| network.hosts(family)) {
+        let status = || gateway.status().unwrap();
+        assert_kernel(counted(status, || assert_streams(&near, &far)));
+    }
+}
+
 /// `traffic` sends at least `packets` through the tunnel, and every one takes the setup's path.
 #[track_caller]
 pub fn assert_all_on_path(setup: Setup, gateway: &Gateway, packets: u64, traffic: impl FnOnce()) {

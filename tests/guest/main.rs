@@ -6,8 +6,10 @@ mod differential;
 mod drivers;
 mod firewall;
 mod impaired;
+mod links;
 mod machine;
 mod mixed;
+mod pppoe;
 mod saturation;
 mod timers;
 

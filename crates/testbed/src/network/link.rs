@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
@@ -99,6 +100,12 @@ impl Link {
 
     pub fn set_mtu(&self, mtu: u32) -> Result<()> {
         self.change(self.message([LinkAttribute::Mtu(mtu)]))
+    }
+
+    /// Returns it as the other namespace has it: down, and without addresses.
+    pub fn move_to(&self, namespace: &Namespace) -> Result<Link> {
+        self.change(self.message([LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd())]))?;
+        namespace.link(&self.name)
     }
 
     pub fn join_bridge(&self, bridge: &Link) -> Result<()> {

@@ -1,0 +1,61 @@
+//! From one spoke to another.
+
+use tightwire_testbed::Stock;
+use tightwire_testbed::network::Family;
+use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
+
+use crate::rig::{Setup, wait_for_fast_path};
+use crate::traffic::{assert_path, counted, exchange};
+
+const SECRET: &[u8] = b"between spokes";
+
+#[test]
+fn a_hub_relays_between_spokes_with_one_hop_and_no_plaintext_or_redirect() {
+    for setup in [
+        Setup::FAST,
+        Setup::FAST.with_threading("pipeline"),
+        Setup::KERNEL,
+    ] {
+        let mut network = setup.network();
+        let mut ours = network.ours.clone();
+        let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V6);
+        network.ours = ours;
+        theirs.peers[0].allowed_ips.extend(network.far.prefixes());
+        let _other_stock = Stock::usual(&other.gateway, &theirs).unwrap();
+        network.theirs.peers[0].allowed_ips.extend(other.prefixes());
+        network.stock.apply(&network.theirs).unwrap();
+
+        let gateway = network.start();
+        let status = || gateway.status().unwrap();
+        // Only the hub knows endpoints, so it opens both sessions.
+        for spoke in [&network.far, &other] {
+            let hello = Pipe::open(&network.near.host(Family::V4), &spoke.host(Family::V4));
+            hello.unwrap().carry(b"hello").unwrap();
+        }
+        if !setup.dataplane.ports.is_empty() {
+            wait_for_fast_path(&network.far, &other, status);
+        }
+
+        for family in Family::BOTH {
+            let (from, to) = (network.far.host(family), other.host(family));
+            let hub_links = [
+                network.wan_tap(),
+                Tap::open(&network.near.host_link).unwrap(),
+            ];
+            let arrival = Tap::open(&other.host_link).unwrap();
+            Pipe::open(&from, &to).unwrap().carry(SECRET).unwrap();
+            let arrived = arrival.find(|frame: &UdpFrame| frame.payload == SECRET);
+            assert_eq!(arrived.unwrap().ttl, 64 - 3);
+            for frame in hub_links.iter().flat_map(|tap| tap.drain().unwrap()) {
+                assert!(!frame.windows(SECRET.len()).any(|it| it == SECRET));
+            }
+            assert_path(setup, counted(status, || exchange(&from, &to)));
+        }
+        let counters = network
+            .near
+            .gateway
+            .run("nstat", ["-asz", "IcmpOutRedirects"]);
+        let counters = counters.unwrap().success().unwrap();
+        assert_eq!(counters.split_whitespace().nth(2), Some("0"), "{counters}");
+    }
+}

@@ -1,0 +1,163 @@
+//! Ports that change under a running gateway, and ports that cannot be accelerated.
+
+use tightwire_testbed::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
+use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel};
+
+use crate::pressure::assert_recovers;
+use crate::rig::{Setup, binary, ip, run, wait_for_port};
+use crate::traffic::{assert_kernel_streams, assert_streams_on_path};
+
+#[test]
+fn queues_can_be_added_at_any_time_and_taken_while_the_port_is_down() {
+    let four = Nic::Veth(Veth {
+        queues: 4,
+        ..Veth::WIRE
+    });
+    let network = Setup::FAST.on(four).network();
+    let set_queues = |count| {
+        // A veth under XDP needs a receive queue for each that the other end sends on.
+        let steps = [
+            (&network.near.host, "eth0 tx"),
+            (&network.near.gateway, "lan0 rx"),
+        ];
+        let order = if count == 4 { [1, 0] } else { [0, 1] };
+        for (namespace, what) in order.map(|step| steps[step]) {
+            run(namespace, &format!("ethtool -L {what} {count}"));
+        }
+    };
+    let is_bound = |queues| move |port: &PortStatus| (&*port.path, port.queues) == ("copy", queues);
+    set_queues(1);
+    let gateway = network.start();
+    assert_recovers(&network, &gateway);
+    let before = wait_for_port(&gateway, LAN, is_bound(1)).rx_packets;
+
+    set_queues(4);
+    wait_for_port(&gateway, LAN, |port| port.rx_packets.len() == 4);
+    assert_recovers(&network, &gateway);
+    let after = wait_for_port(&gateway, LAN, is_bound(4)).rx_packets;
+    assert!(after[0] > before[0] && !after.contains(&0), "{after:?}");
+
+    network.set_lan("down");
+    wait_for_port(&gateway, LAN, |port| port.reason() == "it is down");
+    wait_for_port(&gateway, WAN, is_bound(4));
+    set_queues(2);
+    network.set_lan("up");
+    wait_for_port(&gateway, LAN, is_bound(2));
+    assert_recovers(&network, &gateway);
+}
+
+#[test]
+fn a_port_takes_the_kernel_path_only_while_its_mtu_is_too_large_for_xdp() {
+    let (network, gateway) = Setup::ON_VETH.connect();
+    network.set_lan_mtu(3000);
+    assert_recovers(&network, &gateway);
+
+    network.set_lan("down");
+    let lan = network.near.gateway.link(LAN).unwrap();
+    tightwire_testbed::wait_for("the port to be let go", || {
+        Ok((!lan.has_xdp_program()?).then_some(()))
+    })
+    .unwrap();
+    [&lan, &network.near.host_link]
+        .iter()
+        .for_each(|end| end.set_mtu(9000).unwrap());
+    network.set_lan("up");
+    wait_for_port(&gateway, LAN, |port| {
+        port.path == "kernel" && port.reason().contains("MTU")
+    });
+    assert_kernel_streams(&network, &gateway);
+
+    network.set_lan_mtu(1500);
+    assert_recovers(&network, &gateway);
+}
+
+/// As in a driver's reset, or a hot-plug: it keeps its index, but its sockets are dead.
+#[test]
+fn a_nic_that_leaves_and_comes_back_is_accelerated_again() {
+    let (network, mut gateway) = Setup::FAST.connect();
+    let (home, away) = (&network.near.gateway, Namespace::new().unwrap());
+    let leave_and_return = || {
+        home.link(WAN)
+            .unwrap()
+            .move_to(&away)
+            .unwrap()
+            .move_to(home)
+            .unwrap();
+        ip(home, &format!("link set {WAN} up"));
+        home.link(WAN).unwrap().wait_until_usable().unwrap();
+        for family in Family::BOTH {
+            network.near.address_wan(family, 2).unwrap();
+        }
+    };
+    leave_and_return();
+    assert_recovers(&network, &gateway);
+    // The gateway then never sees the NIC missing.
+    crate::pressure::while_frozen(&mut gateway, |_| leave_and_return());
+    assert_recovers(&network, &gateway);
+    network.setup.assert_paths(&gateway);
+}
+
+#[test]
+fn a_port_is_accelerated_once_another_xdp_program_has_left_it() {
+    let network = Setup::FAST.network();
+    let other = Tunnel {
+        listen_port: 4000,
+        addresses: Vec::new(),
+        ..Tunnel::new(&network.near)
+    };
+    let lan_only = Dataplane {
+        ports: &[LAN],
+        ..Dataplane::COPY
+    };
+    let holder = Gateway::start(binary(), &network.near.gateway, &[other], lan_only).unwrap();
+    let gateway = network.start();
+    wait_for_port(&gateway, LAN, |port| {
+        port.reason().contains("another XDP program")
+    });
+    drop(holder);
+    assert_recovers(&network, &gateway);
+}
+
+/// The gateway's end is a bridge over one veth.
+struct Bridged;
+
+impl Cabling for Bridged {
+    fn connect(
+        &self,
+        [far, (gateway, name)]: [(&Namespace, &str); 2],
+    ) -> anyhow::Result<[Link; 2]> {
+        let [far, member] = Veth::WIRE.connect([far, (gateway, "member")])?;
+        let bridge = gateway.add_bridge(name)?;
+        member.join_bridge(&bridge)?;
+        bridge.wait_until_usable()?;
+        Ok([far, bridge])
+    }
+}
+
+#[test]
+fn a_bridge_and_its_members_take_the_kernel_path_and_say_why() {
+    let mut setup = Setup::ON_VETH;
+    setup.dataplane.ports = &[LAN, "member", WAN];
+    let network = setup.network_over(&Bridged, &Veth::WIRE);
+    let gateway = network.start();
+    for name in [LAN, "member"] {
+        wait_for_port(&gateway, name, |port| {
+            port.path == "kernel" && port.reason().contains("bridge")
+        });
+    }
+    assert_kernel_streams(&network, &gateway);
+    let wan = wait_for_port(&gateway, WAN, |port| port.path == "copy");
+    assert!(wan.rx_packets[0] > 3000, "{wan:?}");
+}
+
+#[test]
+fn a_port_that_joins_a_bridge_and_leaves_it_is_accelerated_again() {
+    let (network, gateway) = Setup::ON_VETH.connect();
+    let namespace = &network.near.gateway;
+    let bridge = namespace.add_bridge("br0").unwrap();
+    namespace.link(LAN).unwrap().join_bridge(&bridge).unwrap();
+    wait_for_port(&gateway, LAN, |port| port.reason().contains("bridge"));
+    ip(namespace, &format!("link set {LAN} nomaster"));
+    network.warm_up(&gateway);
+    assert_streams_on_path(&network, &gateway, Family::V6);
+}
