@@ -70,10 +70,10 @@ fn take(mut frame: Frame, vlan: u16) -> Option<()> {
     }?;
 
     let socket = abi::socket_index(interface.slot, frame.queue())?;
-    let destination_mac = frame.bytes_mut(0)?;
+    let macs = frame.bytes_mut(0)?;
     maps::redirect(socket)?;
     // Not sooner: without a socket the frame goes to Linux, which needs the MAC.
-    *destination_mac = tag.to_bytes();
+    *macs = tag.to_bytes();
     Some(())
 }
 
@@ -88,7 +88,12 @@ fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, interface: &Interface) -> Opt
         Some(tunnel) => (Kind::Sealed, tunnel),
         None => (Kind::Plain, routed_into(frame, &ip, interface)?),
     };
-    (!ip.source_is_local()).then_some(Tag { kind, tunnel })
+    let device = interface.device;
+    (!ip.source_is_local()).then_some(Tag {
+        kind,
+        tunnel,
+        device,
+    })
 }
 
 /// The tunnel that this packet brings a data message for.

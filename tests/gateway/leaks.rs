@@ -115,7 +115,7 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
 #[test]
 fn guards_and_rules_that_another_program_deletes_return_to_their_places() {
     // Ours go just before this rule of the host's, so the second puts one at priority 0.
-    [30_000, 3]
+    [30_000, 2]
         .into_iter()
         .for_each(assert_guards_and_rules_return);
 }
@@ -141,8 +141,6 @@ fn assert_guards_and_rules_return(first_priority: u32) {
             "route flush table all type unreachable proto 116",
             "rule delete table 51820",
             "rule delete table main suppress_prefixlength 0",
-            // The first of ours, which for IPv4 is the one for the reverse-path filter.
-            "rule delete protocol 116",
         ] {
             ip(namespace, &format!("{family} {deletion}"));
             let what = format!("the repair of `ip {family} {deletion}`");

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Sender};
-use tightwire_protocol::{Activity, Command, Endpoint, Event, PeerId};
+use tightwire_protocol::{Activity, Command, Event, PeerId};
 
 use crate::doorbell::Doorbell;
-use crate::{Counters, FrameCounts, NextHops, Path, QueueCounters, TunnelId};
+use crate::{Counters, FrameCounts, NextHops, PeerPath, QueueCounters, TunnelId};
 
 /// Messages in each direction. When the queue to the lane is full, the control thread waits; when
 /// the other is, the lane keeps its news with the peer and tries again.
@@ -18,7 +18,7 @@ pub(crate) const QUEUE_LEN: usize = 4096;
 pub enum Update {
     Command(TunnelId, PeerId, Command),
     /// Ignored if the peer has moved on from that endpoint.
-    Path(TunnelId, PeerId, Box<(Endpoint, Path)>),
+    Path(TunnelId, PeerId, Box<PeerPath>),
     NextHops(Arc<NextHops>),
     Mtu(TunnelId, u16),
     RemoveTunnel(TunnelId),

@@ -5,10 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tightwire_packet::{IpPacket, PrefixTable, UdpTemplate, ethernet};
+use tightwire_protocol::Endpoint;
 
 use crate::{ArenaId, PortId, TunnelId};
 
-/// The way to a peer's endpoint.
+/// The way to a peer, for as long as it stays at this endpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerPath {
+    pub endpoint: Endpoint,
+    /// Whether the socket sends from the endpoint's local address. If not, routing picks one.
+    pub keeps_source: bool,
+    pub path: Path,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Path {
     #[default]

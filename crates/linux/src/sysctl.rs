@@ -43,6 +43,12 @@ pub(crate) fn stop_redirects(device: &str) {
     }
 }
 
+/// Returns whether it could be turned on.
+pub(crate) fn heed_marks_in_reverse_paths() -> bool {
+    const NAME: &str = "ipv4/conf/all/src_valid_mark";
+    is_on(NAME) || fs::write(format!("/proc/sys/net/{NAME}"), "1").is_ok()
+}
+
 /// Whether a multipath route spreads the flows between two hosts.
 pub(crate) fn multipath_by_ports(ipv4: bool) -> bool {
     let family = if ipv4 { "ipv4" } else { "ipv6" };

@@ -65,7 +65,7 @@ fn may_answer(packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
     };
     let answerable = match (packet.is_ipv4(), payload(packet)) {
         (true, Some((protocol::ICMP, icmp))) => matches!(icmp.first(), Some(0 | 8 | 13..=18)),
-        (false, Some((protocol::ICMP_V6, icmp))) => matches!(icmp.first(), None | Some(128..)),
+        (false, Some((protocol::ICMP_V6, icmp))) => matches!(icmp.first(), Some(128..)),
         (is_ipv4, payload) => payload.is_some() || !is_ipv4,
     };
     answerable && single(packet.source()) && single(packet.destination())
@@ -89,7 +89,7 @@ fn payload(packet: &IpPacket<impl AsRef<[u8]>>) -> Option<(u8, &[u8])> {
             protocol::FRAGMENT => return None,
             _ => return Some((protocol, rest)),
         };
-        (protocol, rest) = (rest[0], rest.get(len..)?);
+        (protocol, rest) = (rest[0], rest.get(len..).unwrap_or_default());
     }
 }
 

@@ -8,12 +8,13 @@ use crate::Instant;
 
 /// A remote address with the local address that replies must come from, if one is known.
 ///
-/// One is built and compared for every packet, so it is flat: 40 bytes without padding.
+/// One is built and compared for every packet, so it is flat: 44 bytes without padding.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     remote: [u8; 16],
     local: [u8; 16],
     scope_id: u32,
+    device: u32,
     port: u16,
     remote_family: Family,
     local_family: Family,
@@ -39,10 +40,26 @@ impl Endpoint {
                 SocketAddr::V4(_) => 0,
                 SocketAddr::V6(remote) => remote.scope_id(),
             },
+            device: 0,
             port: remote.port(),
             remote_family,
             local_family,
         }
+    }
+
+    #[inline]
+    pub fn arriving_on(self, device: u32) -> Endpoint {
+        Endpoint { device, ..self }
+    }
+
+    #[inline]
+    pub fn without_local(self) -> Endpoint {
+        Endpoint::new(self.remote(), None)
+    }
+
+    /// The index of the device on which the peer's packets arrive, if that is known.
+    pub fn device(&self) -> Option<u32> {
+        Some(self.device).filter(|&index| index != 0)
     }
 
     #[inline]

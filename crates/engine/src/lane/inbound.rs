@@ -18,13 +18,14 @@ impl<P: Ports> Lane<P> {
         batch: &mut Batch,
         tunnel: TunnelId,
         mut frame: Frame,
+        device: u32,
     ) {
         let Some(datagram) = Datagram::parse(&frame) else {
             return self.discard(tunnel, frame, Cause::Truncated);
         };
         frame.truncate(datagram.payload.end);
         frame.skip(datagram.payload.start);
-        let endpoint = Endpoint::new(datagram.source, Some(datagram.destination.ip()));
+        let endpoint = Endpoint::new(datagram.source, Some(datagram.destination.ip())).arriving_on(device);
         self.admit_sealed(now, batch, tunnel, frame, endpoint, datagram.ecn);
     }
 

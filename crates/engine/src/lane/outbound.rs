@@ -160,8 +160,8 @@ impl<P: Ports> Lane<P> {
             let endpoint = self
                 .tunnels
                 .peer(to)
-                .and_then(|peer| peer.transport.endpoint());
-            if !endpoint.is_some_and(|at| self.ports.send_udp(to.tunnel, at, packet.ecn, &frame)) {
+                .and_then(|peer| peer.socket_endpoint());
+            if !endpoint.is_some_and(|at| self.ports.send_udp(to.tunnel, &at, packet.ecn, &frame)) {
                 return self.discard(to.tunnel, frame, Cause::UdpSendFailed);
             }
             self.pools.put(frame);

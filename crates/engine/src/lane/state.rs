@@ -45,6 +45,7 @@ pub(super) struct Peer {
     pub path: Path,
     /// The endpoint that `path` leads to.
     pub path_endpoint: Option<Endpoint>,
+    pub keeps_source: bool,
     /// The arena from which the last opened packet left: the guess for the next one.
     pub exit_arena: Option<ArenaId>,
     /// Its place among the tunnel's strays.
@@ -60,6 +61,7 @@ impl Peer {
             transport: Transport::new(),
             path: Path::Socket,
             path_endpoint: None,
+ keeps_source: true,
             exit_arena: None,
             stray: None,
             listed_active: false,
@@ -71,7 +73,14 @@ impl Peer {
     pub fn forget_outdated_path(&mut self) {
         if self.path_endpoint.as_ref() != self.transport.endpoint() {
             (self.path, self.path_endpoint) = (Path::Socket, None);
+            self.keeps_source = true;
         }
+    }
+
+    /// Where the socket sends to, and from.
+    pub fn socket_endpoint(&self) -> Option<Endpoint> {
+        let endpoint = *self.transport.endpoint()?;
+        Some(if self.keeps_source { endpoint } else { endpoint.without_local() })
     }
 }
 

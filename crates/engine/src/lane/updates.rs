@@ -6,7 +6,7 @@ use tightwire_protocol::{Command, Instant};
 
 use super::Lane;
 use crate::batch::PeerRef;
-use crate::{Cause, Ports, Status, TunnelId, Update};
+use crate::{Cause, PeerPath, Ports, Status, TunnelId, Update};
 
 impl<P: Ports> Lane<P> {
     /// Returns whether there were any.
@@ -29,11 +29,12 @@ impl<P: Ports> Lane<P> {
                 self.adopt_command(now, PeerRef { tunnel, peer }, command);
             }
             Update::Path(tunnel, peer, path) => {
-                let (endpoint, path) = *path;
+                let PeerPath { endpoint, keeps_source, path } = *path;
                 if let Some(peer) = self.tunnels.peer(PeerRef { tunnel, peer })
                     && peer.transport.endpoint() == Some(&endpoint)
                 {
                     (peer.path, peer.path_endpoint) = (path, Some(endpoint));
+ peer.keeps_source = keeps_source;
                 }
             }
             Update::NextHops(next_hops) => self.next_hops = next_hops,

@@ -156,7 +156,7 @@ fn a_full_transmit_ring_in_both_directions() {
         let datagrams = rig.seal(A, &vec![small(A, Family::V4); TX_RING / 2 + 5]);
         let site = &mut rig.sites[B];
         for datagram in datagrams {
-            site.arrive(WAN, TUNNEL, Via::PortSealed, &datagram.bytes());
+            site.arrive(WAN, TUNNEL, Via::PortSealed { device: 0 }, &datagram.bytes());
             site.arrive_on_lan(TUNNEL, &plain);
         }
         site.turn_until_idle(rig.now);

@@ -58,7 +58,7 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
         2 => site.arrive(
             WAN,
             TUNNEL,
-            Via::PortSealed,
+            Via::PortSealed { device: 0 },
             &damage(random, authentic.bytes()),
         ),
         3 => (site.ports()).arrive_from_kernel(TUNNEL, socket, &damage(random, authentic.payload)),

@@ -5,10 +5,9 @@ use std::io;
 use arrayvec::ArrayString;
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::IpProtocol;
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{
-    RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
+    RuleAction, RuleAttribute, RuleFlags, RuleMessage,
 };
 
 use super::{Netlink, PROTOCOL, family, unspecified};
@@ -35,8 +34,6 @@ pub enum Selector {
     All,
     /// All but those with this mark, which is not zero.
     NotMark(u32),
-    /// Those without a mark that this host would send from this UDP port.
-    OwnPort(u16),
     /// None that a device outside a VRF forwards without a mark.
     NotForwarded,
     /// All for this prefix.
@@ -63,7 +60,7 @@ impl Rule {
             is_ours: false,
         };
         let (mut source, mut destination, mut mark, mut mask) = (any, any, 0, u32::MAX);
-        let (mut device, mut source_port) = (None, None);
+        let mut device = None;
         let (mut is_elsewhere, mut is_narrower) = (false, header.tos != 0);
         for attribute in message.attributes {
             match attribute {
@@ -79,9 +76,6 @@ impl Rule {
                 RuleAttribute::Iifname(name) => device = Some(ArrayString::from(&name).ok()?),
                 RuleAttribute::Source(address) => source = address,
                 RuleAttribute::Destination(address) => destination = address,
-                RuleAttribute::SourcePortRange(ports) => {
-                    (source_port, is_narrower) = (Some(ports.start), true)
-                }
                 _ => is_narrower = true,
             }
         }
@@ -89,14 +83,13 @@ impl Rule {
         let destination = IpNet::new(destination, header.dst_len).ok()?;
         let is_inverted = header.flags.contains(RuleFlags::Invert);
         let needs_mark = mark & mask != 0;
-        rule.selector = match (device, source_port) {
+        rule.selector = match device {
             _ if is_inverted && needs_mark => Selector::NotMark(mark),
             _ if is_inverted => Selector::Within(IpNet::new(any, 0).ok()?),
-            (_, Some(port)) if rule.is_ours => Selector::OwnPort(port),
             _ if needs_mark || is_elsewhere => Selector::NotForwarded,
-            (Some(device), _) if &device == LOOPBACK => Selector::NotForwarded,
+            Some(device) if &device == LOOPBACK => Selector::NotForwarded,
             _ if header.src_len > 0 => Selector::From(source),
-            (Some(device), _) => Selector::Arriving(device, destination),
+            Some(device) => Selector::Arriving(device, destination),
             _ if is_narrower => Selector::Within(destination),
             _ if header.dst_len > 0 => Selector::To(destination),
             _ => Selector::All,
@@ -105,7 +98,7 @@ impl Rule {
         Some(rule)
     }
 
-    /// Covers the kinds of rule that a full tunnel has.
+    /// Covers the two kinds of rule that a full tunnel has.
     fn message(&self) -> RuleMessage {
         let mut message = RuleMessage::default();
         (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
@@ -115,21 +108,9 @@ impl Rule {
         attributes.extend(self.table.map(RuleAttribute::Table));
         let suppress = self.suppress_prefix_len.map(u32::from);
         attributes.extend(suppress.map(RuleAttribute::SuppressPrefixLen));
-        match self.selector {
-            Selector::NotMark(mark) => {
-                attributes.push(RuleAttribute::FwMark(mark));
-                message.header.flags = RuleFlags::Invert;
-            }
-            Selector::OwnPort(port) => attributes.extend([
-                RuleAttribute::FwMask(u32::MAX),
-                RuleAttribute::Iifname(LOOPBACK.into()),
-                RuleAttribute::IpProtocol(IpProtocol::Udp),
-                RuleAttribute::SourcePortRange(RulePortRange {
-                    start: port,
-                    end: port,
-                }),
-            ]),
-            _ => {}
+        if let Selector::NotMark(mark) = self.selector {
+            attributes.push(RuleAttribute::FwMark(mark));
+            message.header.flags = RuleFlags::Invert;
         }
         message
     }

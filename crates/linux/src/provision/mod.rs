@@ -4,6 +4,7 @@
 //! crash finds what is there, and [`remove`] needs only the tunnel's name.
 
 mod defences;
+mod marking;
 mod mtu;
 mod routes;
 mod rules;
@@ -14,6 +15,7 @@ use std::{fmt, io};
 use ipnet::IpNet;
 
 pub use defences::Defences;
+pub(crate) use marking::TABLE_PREFIX;
 pub(crate) use routes::LEAST_GUARD_METRIC;
 
 use crate::netlink::{Link, Netlink};
@@ -69,7 +71,9 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<Device, Error> {
         .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
         .to(format_args!("bring up {name}"))?;
     sysctl::stop_redirects(name);
+    remove_marking(netlink, name)?;
     connect(netlink, plan, link.index)?;
+    marking::apply(netlink, plan)?;
     Ok(Device {
         tun,
         index: link.index,
@@ -93,8 +97,17 @@ pub fn remove(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
         // Its addresses and routes go with it.
         netlink.delete_link(link.index).to(action)?;
     }
+    remove_marking(netlink, name)?;
     routes::remove_guards(netlink, name)?;
     rules::remove_unused(netlink)
+}
+
+/// Only a host with a full tunnel can have any, and on others nftables is left unloaded.
+fn remove_marking(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
+    if rules::list_with_priorities(netlink)?.iter().any(|rule| rule.ipv4) {
+        marking::remove(name);
+    }
+    Ok(())
 }
 
 fn open_device(netlink: &mut Netlink, name: &str) -> Result<(Tun, Link), Error> {

@@ -14,7 +14,7 @@ pub(crate) const LEAST_GUARD_METRIC: u32 = 0xff00_0000;
 
 /// The worst of metrics, with the tunnel's name hashed into its low 24 bits to say whose guard it
 /// is. A later release must find the guards of this one, so the function is fixed: FNV-1a.
-fn guard_metric(name: &str) -> u32 {
+pub fn guard_metric(name: &str) -> u32 {
     let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
     let hash = name.bytes().fold(0x811c_9dc5, step);
     LEAST_GUARD_METRIC | (hash ^ hash >> 24)

@@ -1,8 +1,5 @@
-//! The rules of a full tunnel, as wg-quick has them: the main table serves but for its default
+//! The two rules of a full tunnel, as wg-quick has them: the main table serves but for its default
 //! route, and what is left goes to the tunnel's table unless the tunnel itself has sent it.
-//!
-//! For IPv4 a third lets the peers' packets through a strict reverse-path filter, which looks for
-//! the way of an answer without the tunnel's mark. wg-quick needs netfilter for that.
 
 use super::{Plan, routes};
 use crate::netlink::{MAIN_TABLE, Netlink, RouteFilter, Rule, Selector};
@@ -30,7 +27,7 @@ fn unranked(rule: &Rule) -> Rule {
 
 /// The plan's rules as Linux has them, in the order in which they apply.
 pub fn installed(netlink: &mut Netlink, plan: &Plan) -> Result<Vec<Rule>, Error> {
-    let wanted: Vec<_> = sets(plan).flatten().collect();
+    let wanted: Vec<_> = pairs(plan).flatten().collect();
     let mut rules = list_with_priorities(netlink)?;
     rules.retain(|rule| wanted.contains(&unranked(rule)));
     let is_there = |wanted: &Rule| rules.iter().any(|rule| unranked(rule) == *wanted);
@@ -44,56 +41,31 @@ pub fn installed(netlink: &mut Netlink, plan: &Plan) -> Result<Vec<Rule>, Error>
     Ok(rules)
 }
 
-/// One for each address family, in the order of adding. Each new rule goes before the last.
-fn sets(plan: &Plan) -> impl Iterator<Item = Vec<Rule>> {
-    plan.full_tunnel.iter().map(|&(table, default)| {
-        let ipv4 = default.addr().is_ipv4();
-        let own_port = rule(ipv4, Selector::OwnPort(plan.listen_port), MAIN_TABLE);
-        (pair(ipv4, table)
-            .into_iter()
-            .chain(ipv4.then_some(own_port)))
-        .collect()
-    })
+fn pairs(plan: &Plan) -> impl Iterator<Item = [Rule; 2]> {
+    let tables = plan.full_tunnel.iter();
+    tables.map(|&(table, default)| pair(default.addr().is_ipv4(), table))
 }
 
+/// In the order of adding. Each new rule goes before the last.
 fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
-    let without_default = Rule {
-        suppress_prefix_len: Some(0),
-        ..rule(ipv4, Selector::All, MAIN_TABLE)
-    };
-    [rule(ipv4, Selector::NotMark(table), table), without_default]
-}
-
-fn rule(ipv4: bool, selector: Selector, table: u32) -> Rule {
-    Rule {
+    let rule = |selector, table, suppress_prefix_len| Rule {
         ipv4,
         priority: None,
         selector,
         table: Some(table),
-        suppress_prefix_len: None,
+        suppress_prefix_len,
         is_ours: true,
-    }
-}
-
-fn is_own_port(rule: &Rule) -> bool {
-    matches!(rule.selector, Selector::OwnPort(_))
-}
-
-fn delete(netlink: &mut Netlink, rule: &Rule) -> Result<(), Error> {
-    netlink.delete_rule(rule).to("delete a routing rule")
+    };
+    [
+        rule(Selector::NotMark(table), table, None),
+        rule(Selector::All, MAIN_TABLE, Some(0)),
+    ]
 }
 
 pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
     let present = list(netlink)?;
-    for set in sets(plan) {
-        if set.iter().any(is_own_port) {
-            // An earlier run may have listened on another port.
-            let mut outdated = present
-                .iter()
-                .filter(|it| is_own_port(it) && !set.contains(it));
-            outdated.try_for_each(|rule| delete(netlink, rule))?;
-        }
-        for rule in set.iter().skip_while(|rule| present.contains(rule)) {
+    for pair in pairs(plan) {
+        for rule in pair.iter().skip_while(|rule| present.contains(rule)) {
             netlink
                 .add_rule(rule)
                 .to(format_args!("add a routing rule for {}", plan.name))?;
@@ -116,11 +88,10 @@ pub fn remove_unused(netlink: &mut Netlink) -> Result<(), Error> {
     let in_use: Vec<_> = in_use
         .filter(|[marked, _]| unused.contains(marked))
         .collect();
-    let has_ipv4 = in_use.iter().any(|[marked, _]| marked.ipv4);
-    unused.retain(|rule| !(in_use.as_flattened().contains(rule) || has_ipv4 && is_own_port(rule)));
+    unused.retain(|rule| !in_use.as_flattened().contains(rule));
     // The last comes first, so that the main table keeps its say to the end.
     unused
         .iter()
         .rev()
-        .try_for_each(|rule| delete(netlink, rule))
+        .try_for_each(|rule| netlink.delete_rule(rule).to("delete a routing rule"))
 }

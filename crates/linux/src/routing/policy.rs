@@ -34,7 +34,7 @@ impl Policy {
             let destinations = match rule.selector {
                 Selector::All | Selector::NotMark(_) => everything(rule.ipv4),
                 Selector::To(prefix) => prefix.trunc(),
-                Selector::NotForwarded | Selector::OwnPort(_) => continue,
+                Selector::NotForwarded => continue,
                 Selector::From(prefix) => {
                     policy.sources.push(prefix);
                     continue;

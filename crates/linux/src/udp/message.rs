@@ -45,9 +45,9 @@ pub fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<Received> {
             Ok((len as usize, header.msg_controllen as _))
         })
     }?;
-    let (local, tos) = read_control(&control[..CONTROL_LEN.min(control_len)]);
+    let (local, device, tos) = read_control(&control[..CONTROL_LEN.min(control_len)]);
     let remote = remote.as_socket().ok_or(ErrorKind::InvalidData)?;
-    let from = Endpoint::new(remote, local);
+    let from = Endpoint::new(remote, local).arriving_on(device);
     Ok(Received { len, from, tos })
 }
 
@@ -90,9 +90,9 @@ pub fn send(
     socket.sendmsg(&header, 0).map(drop)
 }
 
-/// The local address and the TOS byte.
-fn read_control(mut bytes: &[u8]) -> (Option<IpAddr>, u8) {
-    let (mut local, mut tos) = (None, 0);
+/// The local address, the device and the TOS byte.
+fn read_control(mut bytes: &[u8]) -> (Option<IpAddr>, u32, u8) {
+    let (mut local, mut device, mut tos) = (None, 0, 0);
     while let Some((len, rest)) = bytes.split_first_chunk::<ALIGN>()
         && let len = usize::from_ne_bytes(*len)
         && let ([level, kind, ..], _) = rest.as_chunks()
@@ -104,10 +104,12 @@ fn read_control(mut bytes: &[u8]) -> (Option<IpAddr>, u8) {
             data,
         ) {
             // The second of its three fields is our own address even if the datagram was broadcast.
-            (libc::SOL_IP, libc::IP_PKTINFO, &[_, _, _, _, a, b, c, d, ..]) => {
+            (libc::SOL_IP, libc::IP_PKTINFO, &[w, x, y, z, a, b, c, d, ..]) => {
+                device = u32::from_ne_bytes([w, x, y, z]);
                 local = Some([a, b, c, d].into());
             }
-            (libc::SOL_IPV6, libc::IPV6_PKTINFO, _) => {
+            (libc::SOL_IPV6, libc::IPV6_PKTINFO, &[.., w, x, y, z]) => {
+                device = u32::from_ne_bytes([w, x, y, z]);
                 let address = data.first_chunk::<16>().map(|&bytes| IpAddr::from(bytes));
                 local = address.filter(|address| !address.is_multicast());
             }
@@ -119,7 +121,7 @@ fn read_control(mut bytes: &[u8]) -> (Option<IpAddr>, u8) {
         }
         bytes = bytes.get(len.next_multiple_of(ALIGN)..).unwrap_or_default();
     }
-    (local, tos)
+    (local, device, tos)
 }
 
 /// Control messages in the kernel's layout: length, level, type and data.

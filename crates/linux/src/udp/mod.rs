@@ -236,7 +236,8 @@ mod socket_tests {
         near.lane.send(&to, 0x8a, b"hi").unwrap();
         let (_, received) = next(&far.control);
         let back = Endpoint::new((source, near.port).into(), Some(destination));
-        assert_eq!((received.from, received.tos), (back, 0x8a));
+        // The loopback device is always the first.
+        assert_eq!((received.from, received.tos), (back.arriving_on(1), 0x8a));
     }
 
     #[test]

@@ -24,13 +24,15 @@ pub enum Kind {
     Sealed = 2,
 }
 
-/// The program's finding, written over the destination MAC of each frame that it takes.
+/// The program's finding, written over the MACs of each frame that it takes.
 ///
 /// XDP metadata would serve too, but not every driver has it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Tag {
     pub kind: Kind,
     pub tunnel: u16,
+    /// Where Linux would have had the frame arrive.
+    pub device: u32,
 }
 
 impl Tag {
@@ -40,22 +42,28 @@ impl Tag {
     /// The tag of a frame that came from one of the program's sockets.
     #[inline]
     pub fn read(frame: &[u8]) -> Option<Self> {
-        let [m0, m1, m2, kind, low, high] = *frame.first_chunk()?;
+        let [m0, m1, m2, kind, low, high, a, b, c, d] = *frame.first_chunk()?;
         let kind = match kind {
             1 => Kind::Plain,
             2 => Kind::Sealed,
             _ => return None,
         };
         let tunnel = u16::from_le_bytes([low, high]);
-        ([m0, m1, m2] == Self::MAGIC).then_some(Self { kind, tunnel })
+        let device = u32::from_le_bytes([a, b, c, d]);
+        ([m0, m1, m2] == Self::MAGIC).then_some(Self {
+            kind,
+            tunnel,
+            device,
+        })
     }
 
-    /// The six bytes that replace the destination MAC.
+    /// What replaces the start of the frame.
     #[inline]
-    pub fn to_bytes(self) -> [u8; 6] {
+    pub fn to_bytes(self) -> [u8; 10] {
+        let [a, b, c, d] = self.device.to_le_bytes();
         let [m0, m1, m2] = Self::MAGIC;
         let [low, high] = self.tunnel.to_le_bytes();
-        [m0, m1, m2, self.kind as u8, low, high]
+        [m0, m1, m2, self.kind as u8, low, high, a, b, c, d]
     }
 }
 

@@ -210,7 +210,7 @@ fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<Arrival, Frame> {
     frame.skip(ethernet::header_len(&frame));
     let via = match tag.kind {
         Kind::Plain => Via::PortPlain { virtual_nic },
-        Kind::Sealed => Via::PortSealed,
+        Kind::Sealed => Via::PortSealed { device: tag.device },
     };
     let tunnel = TunnelId(tag.tunnel);
     Ok(Arrival { frame, tunnel, via })

@@ -55,7 +55,7 @@ pub const PLAIN: Verdict = taken(Kind::Plain, TUNNEL);
 pub const SEALED: Verdict = taken(Kind::Sealed, TUNNEL);
 
 pub const fn taken(kind: Kind, tunnel: u16) -> Verdict {
-    Some(Tag { kind, tunnel })
+    Some(Tag { kind, tunnel, device: LAN })
 }
 
 /// A TUN without a reader has no carrier, which keeps no route from being used.
@@ -175,7 +175,7 @@ impl Gateway {
                 PASSED
             }
             XDP_REDIRECT => {
-                assert_eq!(after[6..], frame[6..], "more than the MAC was changed");
+                assert_eq!(after[12..], frame[12..], "more than the MACs were changed");
                 Some(Tag::read(after).expect("a redirected frame has no tag"))
             }
             other => panic!("XDP action {other}"),

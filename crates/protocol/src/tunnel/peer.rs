@@ -175,7 +175,7 @@ impl Peer {
         if let Some(endpoint) = &mut self.endpoint.endpoint
             && endpoint.local().is_some()
         {
-            *endpoint = Endpoint::new(endpoint.remote(), None);
+            *endpoint = endpoint.without_local();
             self.share_endpoint(tell_peer, shared);
             self.announce_endpoint(shared);
         }

@@ -1,9 +1,9 @@
 //! Keeps the lane told of the way to each peer of a tunnel.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::net::IpAddr;
 
-use tightwire_engine::{LaneHandle, Path, Update};
+use tightwire_engine::{LaneHandle, Path, PeerPath, Update};
 use tightwire_linux::netlink::Flow;
 use tightwire_linux::routing::EndpointRoute;
 use tightwire_packet::PrefixTable;
@@ -22,15 +22,19 @@ pub struct PeerRoutes {
     /// Each at most once.
     in_use: VecDeque<PeerId>,
     stale_sources: Vec<PeerId>,
+    /// The endpoints whose local addresses are not to be used.
+    asymmetric: HashSet<Endpoint>,
 }
 
 struct Entry {
     endpoint: Endpoint,
     route: EndpointRoute,
-    /// That of the last route that had one.
+    /// That of the last route from the endpoint's local address that had one.
     device: Option<u32>,
+    /// The last source that was dropped because the route had moved.
+    given_up: Option<IpAddr>,
     /// What the lane has been told.
-    path: Option<Path>,
+    path: Option<PeerPath>,
     is_in_use: bool,
 }
 
@@ -41,6 +45,7 @@ impl PeerRoutes {
             entries: (0..peers).map(|_| None).collect(),
             in_use: VecDeque::new(),
             stale_sources: Vec::new(),
+            asymmetric: HashSet::new(),
         }
     }
 
@@ -52,23 +57,30 @@ impl PeerRoutes {
         router: &mut Router,
         lane: &LaneHandle,
     ) {
-        let flow = Flow {
-            source: endpoint.local(),
-            source_port: self.tunnel.listen_port,
-            destination: endpoint.remote(),
-            mark: self.tunnel.mark,
-        };
-        let slot = &mut self.entries[peer.0 as usize];
-        let route = router.ask(flow);
-        let entry = Entry {
+        let old = self.entries[peer.0 as usize].take();
+        if let Some(old) = &old {
+            self.asymmetric.remove(&old.endpoint);
+        }
+        let route = router.ask(self.tunnel.flow_to(endpoint));
+        let mut entry = Entry {
             endpoint,
             device: route.neighbour().map(|next| next.device),
             route,
+            given_up: old.as_ref().and_then(|old| old.given_up),
             path: None,
-            is_in_use: slot.as_ref().is_some_and(|old| old.is_in_use),
+            is_in_use: old.is_some_and(|old| old.is_in_use),
         };
-        slot.insert(Box::new(entry))
-            .publish(self.tunnel, peer, router, lane);
+        entry.drop_asymmetric_source(router);
+        self.entries[peer.0 as usize] = Some(Box::new(entry));
+        self.update(peer, false, router, lane);
+    }
+
+    /// Where a handshake message for `endpoint` goes, and from which address.
+    pub fn for_handshake(&self, endpoint: Endpoint) -> Endpoint {
+        if self.asymmetric.contains(&endpoint) {
+            return endpoint.without_local();
+        }
+        endpoint
     }
 
     pub fn note_use(&mut self, peer: PeerId) {
@@ -81,28 +93,27 @@ impl PeerRoutes {
 
     /// Linux is asked again about the endpoints in `changed`. Its other answers still hold.
     pub fn refresh(&mut self, changed: &PrefixTable<()>, router: &mut Router, lane: &LaneHandle) {
-        for (entry, peer) in self.entries.iter_mut().zip((0..).map(PeerId)) {
-            let Some(entry) = entry else { continue };
-            let has_changed = changed.lookup(entry.endpoint.remote().ip()).is_some();
-            if has_changed && entry.ask_again(router) {
-                self.stale_sources.push(peer);
+        for peer in (0..self.entries.len() as u32).map(PeerId) {
+            if let Some(entry) = &self.entries[peer.0 as usize] {
+                let has_changed = changed.lookup(entry.endpoint.remote().ip()).is_some();
+                self.update(peer, has_changed, router, lane);
             }
-            entry.publish(self.tunnel, peer, router, lane);
         }
     }
 
     /// A learnt path MTU sends no event, and Linux does not see which neighbours we use.
     pub fn check_those_in_use(&mut self, router: &mut Router, lane: &LaneHandle) {
-        for peer in self.in_use.drain(..self.in_use.len().min(CHECK_BUDGET)) {
+        for _ in 0..CHECK_BUDGET {
+            let Some(peer) = self.in_use.pop_front() else {
+                break;
+            };
+            self.update(peer, true, router, lane);
             let Some(entry) = &mut self.entries[peer.0 as usize] else {
                 continue;
             };
             entry.is_in_use = false;
-            if entry.ask_again(router) {
-                self.stale_sources.push(peer);
-            }
-            entry.publish(self.tunnel, peer, router, lane);
-            if let (Some(Path::Port(_)), Some(neighbour)) = (&entry.path, entry.route.neighbour()) {
+            let is_fast = entry.path.as_ref().is_some_and(|it| matches!(it.path, Path::Port(_)));
+            if let Some(neighbour) = entry.route.neighbour().filter(|_| is_fast) {
                 router.keep_fresh(neighbour);
             }
         }
@@ -122,31 +133,65 @@ impl PeerRoutes {
     pub fn take_stale_sources(&mut self) -> Vec<PeerId> {
         std::mem::take(&mut self.stale_sources)
     }
+
+    /// Tells the lane if the peer's path has changed.
+    fn update(&mut self, peer: PeerId, ask_again: bool, router: &mut Router, lane: &LaneHandle) {
+        let Some(entry) = &mut self.entries[peer.0 as usize] else {
+            return;
+        };
+        let endpoint = entry.endpoint;
+        if ask_again && entry.ask_again(self.tunnel.flow_to(endpoint), router) {
+            self.stale_sources.push(peer);
+        }
+        let path = PeerPath {
+            endpoint,
+            keeps_source: entry.route.flow().source == endpoint.local(),
+            path: router.path(&entry.route, self.tunnel.device),
+        };
+        if entry.path.as_ref() == Some(&path) {
+            return;
+        }
+        if path.path == Path::Loop {
+            router.warn_of_loop(endpoint.remote());
+        }
+        if path.keeps_source {
+            self.asymmetric.remove(&endpoint);
+        } else {
+            self.asymmetric.insert(endpoint);
+        }
+        entry.path = Some(path.clone());
+        lane.send(Update::Path(self.tunnel.id, peer, Box::new(path)));
+    }
 }
 
 impl Entry {
-    /// Returns whether the route has moved to another device.
-    fn ask_again(&mut self, router: &mut Router) -> bool {
-        self.route = router.ask(self.route.flow());
+    /// Returns whether the route has moved off the device on which the peer's packets arrive.
+    fn ask_again(&mut self, flow: Flow, router: &mut Router) -> bool {
+        self.route = router.ask(flow);
         let Some(next) = self.route.neighbour() else {
             return false;
         };
         let earlier = self.device.replace(next.device);
-        earlier.is_some_and(|earlier| earlier != next.device)
+        let has_moved = earlier.is_some_and(|it| it != next.device)
+            && self.endpoint.device() != Some(next.device);
+        if has_moved {
+            self.given_up = self.endpoint.local().or(self.given_up);
+        }
+        self.drop_asymmetric_source(router);
+        has_moved
     }
 
-    fn publish(&mut self, tunnel: Identity, peer: PeerId, router: &mut Router, lane: &LaneHandle) {
-        let path = router.path(&self.route, tunnel.device);
-        if self.path.as_ref() != Some(&path) {
-            if path == Path::Loop {
-                router.warn_of_loop(self.endpoint.remote());
-            }
-            self.path = Some(path.clone());
-            lane.send(Update::Path(
-                tunnel.id,
-                peer,
-                Box::new((self.endpoint, path)),
-            ));
+    /// If answers would leave by another device than the peer's packets arrive on, routing picks an
+    /// IPv4 source, as in kernel WireGuard. An IPv6 one stays, unless it was given up and a late
+    /// packet has brought it back.
+    fn drop_asymmetric_source(&mut self, router: &mut Router) {
+        let devices = self.endpoint.device().zip(self.device);
+        let may_go = |source: IpAddr| source.is_ipv4() || Some(source) == self.given_up;
+        if devices.is_some_and(|(arrival, exit)| arrival != exit)
+            && self.endpoint.local().is_some_and(may_go)
+        {
+            let source = None;
+            self.route = router.ask(Flow { source, ..self.route.flow() });
         }
     }
 }

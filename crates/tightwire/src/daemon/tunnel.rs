@@ -8,11 +8,11 @@ use rand::RngExt;
 use tightwire_config as config;
 use tightwire_engine::{LaneHandle, TunnelId, Update};
 use tightwire_linux::clock;
-use tightwire_linux::netlink::Netlink;
+use tightwire_linux::netlink::{Flow, Netlink};
 use tightwire_linux::provision::{Defences, Plan};
 use tightwire_linux::udp::{self, Sockets};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
-use tightwire_protocol::{self as protocol, Action, Instant, PeerConfig, PeerId, PublicKey};
+use tightwire_protocol::{self as protocol, Action, Endpoint, Instant, PeerConfig, PeerId, PublicKey};
 
 use super::overflows::Overflows;
 use super::peer_routes::PeerRoutes;
@@ -35,6 +35,17 @@ pub struct Identity {
     pub device: u32,
     pub listen_port: u16,
     pub mark: Option<u32>,
+}
+
+impl Identity {
+    pub fn flow_to(&self, endpoint: Endpoint) -> Flow {
+        Flow {
+            source: endpoint.local(),
+            source_port: self.listen_port,
+            destination: endpoint.remote(),
+            mark: self.mark,
+        }
+    }
 }
 
 /// What `show` says of a peer, beyond what the protocol knows.
@@ -160,7 +171,7 @@ impl Tunnel {
                 self.routes.set_endpoint(peer, endpoint, router, lane);
             }
             Action::Send { to, message, tos } => {
-                if let Err(error) = self.sockets.send(&to, tos, &message) {
+                if let Err(error) = self.sockets.send(&self.routes.for_handshake(to), tos, &message) {
                     self.send_failures += 1;
                     // Ever rarer, so that neither an outage nor a flood fills the log.
                     if self.send_failures.is_power_of_two() {

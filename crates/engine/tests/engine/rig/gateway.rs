@@ -186,7 +186,7 @@ impl Gateway {
         } else if let Some(stand_in) = &mut self.stand_in {
             stand_in.open(now, &from, message);
         } else if self.setup.wan_mtu.is_some_and(|mtu| ip.len() <= mtu.into()) {
-            self.arrive(WAN, tunnel, Via::PortSealed, &ip);
+            self.arrive(WAN, tunnel, Via::PortSealed { device: 0 }, &ip);
         } else {
             let ecn = Ecn::from_tos(datagram.tos);
             (self.ports()).arrive_from_kernel(tunnel, Via::Socket { from, ecn }, message);

@@ -99,8 +99,7 @@ fn a_full_tunnel_takes_only_the_default_route() {
         suppress_prefix_len: Some(0),
         ..rule(Selector::All, MAIN_TABLE)
     };
-    let own = rule(Selector::OwnPort(51820), MAIN_TABLE);
-    let mut fib = host(&[own, suppress, rule(Selector::NotMark(51820), 51820)]);
+    let mut fib = host(&[suppress, rule(Selector::NotMark(51820), 51820)]);
     fib.insert(route(51820, "0.0.0.0/0", 9));
     assert_eq!(devices(&mut fib, "192.0.2.10"), [2]);
     assert_eq!(devices(&mut fib, "203.0.113.1"), [9]);
