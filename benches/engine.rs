@@ -121,7 +121,12 @@ impl Gateways {
 
         let mut tunnels = self.burst.iter().map(|&(tunnel, ..)| tunnel);
         a.ports().drain(WAN, |frame| {
-            (b.ports()).arrive(WAN, tunnels.next().unwrap(), Via::PortSealed { device: 0 }, frame);
+            (b.ports()).arrive(
+                WAN,
+                tunnels.next().unwrap(),
+                Via::PortSealed { device: 0 },
+                frame,
+            );
         });
         let decrypting = turn(b);
 

@@ -19,6 +19,8 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
         .network();
         network.allow_everything();
         let namespace = &network.near.gateway;
+        // The way back to the peer's endpoint seems to be the tunnel, unless the mark counts.
+        namespace.sysctl("ipv4/conf/all/rp_filter", "1").unwrap();
         let before = snapshot(namespace);
         let mut gateway = network.start();
         network.greet();

@@ -22,7 +22,9 @@ pub use crew::Worker;
 pub use frame::{ArenaId, Frame};
 pub use lane::{Engine, Lane, TunnelSetup};
 pub use messages::{LaneHandle, Report, Status, Stray, Update};
-pub use next_hop::{Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Routes, Spread, Target, Usage};
+pub use next_hop::{
+    Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Routes, Spread, Target, Usage,
+};
 pub use pool::{FrameCounts, Pool, Pools};
 pub use ports::{Arrival, Arrivals, PortId, Ports, QueueCounters, TunnelId, Via};
 

@@ -25,7 +25,8 @@ impl<P: Ports> Lane<P> {
         };
         frame.truncate(datagram.payload.end);
         frame.skip(datagram.payload.start);
-        let endpoint = Endpoint::new(datagram.source, Some(datagram.destination.ip())).arriving_on(device);
+        let endpoint =
+            Endpoint::new(datagram.source, Some(datagram.destination.ip())).arriving_on(device);
         self.admit_sealed(now, batch, tunnel, frame, endpoint, datagram.ecn);
     }
 

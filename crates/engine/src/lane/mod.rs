@@ -196,7 +196,9 @@ impl<P: Ports> Lane<P> {
                 Via::PortPlain { .. } | Via::Tun => {
                     self.admit_plain(now, batch, tunnel, frame, via)
                 }
-                Via::PortSealed { device } => self.admit_datagram(now, batch, tunnel, frame, device),
+                Via::PortSealed { device } => {
+                    self.admit_datagram(now, batch, tunnel, frame, device)
+                }
                 Via::Socket { from, ecn } => {
                     self.admit_sealed(now, batch, tunnel, frame, from, ecn);
                 }

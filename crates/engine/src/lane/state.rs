@@ -61,7 +61,7 @@ impl Peer {
             transport: Transport::new(),
             path: Path::Socket,
             path_endpoint: None,
- keeps_source: true,
+            keeps_source: true,
             exit_arena: None,
             stray: None,
             listed_active: false,
@@ -71,7 +71,9 @@ impl Peer {
 
     /// After a peer has roamed, the socket serves until the control thread has the new path.
     pub fn forget_outdated_path(&mut self) {
-        if self.path_endpoint.as_ref() != self.transport.endpoint() {
+        // A peer whose packets merely arrive on another device is still reached the same way.
+        let addresses = |endpoint: &Endpoint| endpoint.arriving_on(0);
+        if self.path_endpoint.as_ref().map(addresses) != self.transport.endpoint().map(addresses) {
             (self.path, self.path_endpoint) = (Path::Socket, None);
             self.keeps_source = true;
         }
@@ -80,7 +82,11 @@ impl Peer {
     /// Where the socket sends to, and from.
     pub fn socket_endpoint(&self) -> Option<Endpoint> {
         let endpoint = *self.transport.endpoint()?;
-        Some(if self.keeps_source { endpoint } else { endpoint.without_local() })
+        Some(if self.keeps_source {
+            endpoint
+        } else {
+            endpoint.without_local()
+        })
     }
 }
 

@@ -29,12 +29,16 @@ impl<P: Ports> Lane<P> {
                 self.adopt_command(now, PeerRef { tunnel, peer }, command);
             }
             Update::Path(tunnel, peer, path) => {
-                let PeerPath { endpoint, keeps_source, path } = *path;
+                let PeerPath {
+                    endpoint,
+                    keeps_source,
+                    path,
+                } = *path;
                 if let Some(peer) = self.tunnels.peer(PeerRef { tunnel, peer })
                     && peer.transport.endpoint() == Some(&endpoint)
                 {
                     (peer.path, peer.path_endpoint) = (path, Some(endpoint));
- peer.keeps_source = keeps_source;
+                    peer.keeps_source = keeps_source;
                 }
             }
             Update::NextHops(next_hops) => self.next_hops = next_hops,

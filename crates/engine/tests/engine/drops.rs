@@ -133,7 +133,8 @@ fn no_peer_and_no_endpoint_are_answered_with_a_limited_number_of_errors() {
 #[test]
 fn routing_loop() {
     let mut rig = Rig::connected(Setup::default());
-    let path = Box::new((rig.sites[A].endpoint(), Path::Loop));
+    let mut path = rig.sites[A].path(TUNNEL, rig.sites[A].endpoint());
+    path.path = Path::Loop;
     rig.sites[A].handle.send(Update::Path(TUNNEL, PEER, path));
     assert_eq!(rig.seal(A, &packets(A, 2)), []);
     assert_eq!(rig.drops(A), [(Cause::RoutingLoop, 2)]);
@@ -156,7 +157,12 @@ fn a_full_transmit_ring_in_both_directions() {
         let datagrams = rig.seal(A, &vec![small(A, Family::V4); TX_RING / 2 + 5]);
         let site = &mut rig.sites[B];
         for datagram in datagrams {
-            site.arrive(WAN, TUNNEL, Via::PortSealed { device: 0 }, &datagram.bytes());
+            site.arrive(
+                WAN,
+                TUNNEL,
+                Via::PortSealed { device: 0 },
+                &datagram.bytes(),
+            );
             site.arrive_on_lan(TUNNEL, &plain);
         }
         site.turn_until_idle(rig.now);

@@ -86,7 +86,7 @@ fn replies_follow_a_roaming_peer_first_by_socket_and_then_by_port() {
         site.turn_until_idle(now);
 
         // A path to the old endpoint may be on its way, and the control thread has yet to run.
-        let outdated = Box::new((home, site.path(TUNNEL, &home)));
+        let outdated = site.path(TUNNEL, home);
         site.handle.send(Update::Path(TUNNEL, PEER, outdated));
         site.arrive_on_lan(TUNNEL, &small(B, Family::V4).bytes());
         site.turn_until_idle(now);

@@ -126,7 +126,7 @@ impl<'a> Survey<'a> {
             let header = ethernet::HEADER_LEN + stack.vlan.map_or(0, |_| ethernet::TAG_LEN);
             let settings = InterfaceSettings {
                 slot: sockets.id.0,
-                device: stack.device.index,
+                device: if is_unsure { 0 } else { stack.device.index },
                 mac,
                 // ice spreads a frame above the MTU over two of ours, and only the first has a tag.
                 max_frame: MAX_FRAME_LEN.min(nic.mtu as usize + header) as u16,

@@ -22,8 +22,8 @@ use super::module::Module;
 use super::survey::Subsystem;
 use super::{Obstacle, Place};
 
-/// Its rules only guard the tunnel's own addresses, and carry the mark over to replies.
-const WG_QUICK_TABLE: &str = "wg-quick-";
+/// Their rules only guard a full tunnel's own addresses, and mark its peers' packets.
+const EXEMPT_TABLES: [&str; 2] = ["wg-quick-", crate::provision::TABLE_PREFIX];
 /// What the kernel answers if it lacks nfnetlink, or nf_tables.
 const MISSING: [i32; 2] = [libc::EPROTONOSUPPORT, libc::EINVAL];
 
@@ -170,8 +170,8 @@ impl Table {
                 _ => {}
             }
         }
-        let is_wg_quick =
-            matches!(family, Family::IPv4 | Family::IPv6) && name.starts_with(WG_QUICK_TABLE);
+        let is_wg_quick = matches!(family, Family::IPv4 | Family::IPv6)
+            && EXEMPT_TABLES.iter().any(|it| name.starts_with(it));
         (family_name(family).is_some() && !is_wg_quick).then_some(Self { family, name })
     }
 }

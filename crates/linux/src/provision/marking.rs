@@ -21,11 +21,18 @@ fn table(tunnel: &str) -> String {
 
 /// Does nothing on a host without a strict filter. The tunnel may work without it, so this warns.
 pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
-    let Some(&(mark, _)) = plan.full_tunnel.iter().find(|(_, net)| net.addr().is_ipv4()) else {
+    let Some(&(mark, _)) = plan
+        .full_tunnel
+        .iter()
+        .find(|(_, net)| net.addr().is_ipv4())
+    else {
         return Ok(());
     };
     let links = netlink.links().to("list the host's devices")?;
-    if !links.iter().any(|it| sysctl::rp_filter(&it.name) == RpFilter::Strict) {
+    if !links
+        .iter()
+        .any(|it| sysctl::rp_filter(&it.name) == RpFilter::Strict)
+    {
         return Ok(());
     }
     let (table, port) = (table(&plan.name), plan.listen_port);
@@ -51,6 +58,9 @@ pub fn remove(tunnel: &str) {
 
 /// Returns whether it has worked.
 fn nft(commands: &str) -> bool {
-    let output = Command::new("nft").arg(commands).stdin(Stdio::null()).output();
+    let output = Command::new("nft")
+        .arg(commands)
+        .stdin(Stdio::null())
+        .output();
     output.is_ok_and(|output| output.status.success())
 }

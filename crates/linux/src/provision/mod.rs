@@ -104,7 +104,10 @@ pub fn remove(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
 
 /// Only a host with a full tunnel can have any, and on others nftables is left unloaded.
 fn remove_marking(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
-    if rules::list_with_priorities(netlink)?.iter().any(|rule| rule.ipv4) {
+    if rules::list_with_priorities(netlink)?
+        .iter()
+        .any(|rule| rule.ipv4)
+    {
         marking::remove(name);
     }
     Ok(())

@@ -25,7 +25,8 @@ const ADDING: &str = "add to a map of the XDP program";
 pub struct InterfaceSettings {
     /// Names the port in [`Program::set_socket`]. Below [`MAX_PORTS`], and no other port's.
     pub slot: u8,
-    /// Where Linux would have the frames arrive: the port itself, its bond, or a VLAN.
+    /// Where Linux would have the frames arrive: the port itself, its bond, or a VLAN. Zero if
+    /// that is not known.
     pub device: u32,
     pub mac: [u8; 6],
     /// The longest frame to take, with its Ethernet header.

@@ -55,7 +55,11 @@ pub const PLAIN: Verdict = taken(Kind::Plain, TUNNEL);
 pub const SEALED: Verdict = taken(Kind::Sealed, TUNNEL);
 
 pub const fn taken(kind: Kind, tunnel: u16) -> Verdict {
-    Some(Tag { kind, tunnel, device: LAN })
+    Some(Tag {
+        kind,
+        tunnel,
+        device: LAN,
+    })
 }
 
 /// A TUN without a reader has no carrier, which keeps no route from being used.

@@ -212,5 +212,8 @@ fn a_frame_that_the_program_has_not_taken_has_no_tag() {
     };
     assert_eq!(Tag::read(&tag.to_bytes()), Some(tag));
     assert_eq!(Tag::read(&tag.to_bytes()[..9]), None);
-    assert_eq!(Tag::read(&[2, 0, 0, Kind::Plain as u8, 0, 0, 0, 0, 0, 0]), None);
+    assert_eq!(
+        Tag::read(&[2, 0, 0, Kind::Plain as u8, 0, 0, 0, 0, 0, 0]),
+        None
+    );
 }

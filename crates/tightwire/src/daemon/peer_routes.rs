@@ -112,7 +112,10 @@ impl PeerRoutes {
                 continue;
             };
             entry.is_in_use = false;
-            let is_fast = entry.path.as_ref().is_some_and(|it| matches!(it.path, Path::Port(_)));
+            let is_fast = entry
+                .path
+                .as_ref()
+                .is_some_and(|it| matches!(it.path, Path::Port(_)));
             if let Some(neighbour) = entry.route.neighbour().filter(|_| is_fast) {
                 router.keep_fresh(neighbour);
             }
@@ -191,7 +194,10 @@ impl Entry {
             && self.endpoint.local().is_some_and(may_go)
         {
             let source = None;
-            self.route = router.ask(Flow { source, ..self.route.flow() });
+            self.route = router.ask(Flow {
+                source,
+                ..self.route.flow()
+            });
         }
     }
 }

@@ -12,7 +12,9 @@ use tightwire_linux::netlink::{Flow, Netlink};
 use tightwire_linux::provision::{Defences, Plan};
 use tightwire_linux::udp::{self, Sockets};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
-use tightwire_protocol::{self as protocol, Action, Endpoint, Instant, PeerConfig, PeerId, PublicKey};
+use tightwire_protocol::{
+    self as protocol, Action, Endpoint, Instant, PeerConfig, PeerId, PublicKey,
+};
 
 use super::overflows::Overflows;
 use super::peer_routes::PeerRoutes;
@@ -171,7 +173,10 @@ impl Tunnel {
                 self.routes.set_endpoint(peer, endpoint, router, lane);
             }
             Action::Send { to, message, tos } => {
-                if let Err(error) = self.sockets.send(&self.routes.for_handshake(to), tos, &message) {
+                if let Err(error) = self
+                    .sockets
+                    .send(&self.routes.for_handshake(to), tos, &message)
+                {
                     self.send_failures += 1;
                     // Ever rarer, so that neither an outage nor a flood fills the log.
                     if self.send_failures.is_power_of_two() {

@@ -12,7 +12,8 @@ use tightwire_engine::geometry::{FILL_RING, FRAME_SIZE, arena_frames};
 use tightwire_engine::memory::MemoryPorts;
 use tightwire_engine::{
     ArenaId, Cause, Counters, Engine, Forwarding, Frame, Hop, Lane, LaneHandle, NextHops, Path,
-    Pools, PortId, PortRoute, Report, Status, Target, TunnelId, TunnelSetup, Update, Usage, Via,
+    PeerPath, Pools, PortId, PortRoute, Report, Status, Target, TunnelId, TunnelSetup, Update,
+    Usage, Via,
 };
 use tightwire_packet::ethernet::Header;
 use tightwire_packet::{Ecn, PrefixTable, UdpTemplate};
@@ -297,15 +298,14 @@ impl Gateway {
                 None => self.handle.send(Update::Command(id, peer, command)),
             },
             Action::EndpointChanged { peer, endpoint } => {
-                let path = self.path(id, &endpoint);
-                (self.handle).send(Update::Path(id, peer, Box::new((endpoint, path))));
+                (self.handle).send(Update::Path(id, peer, self.path(id, endpoint)));
             }
         }
     }
 
-    pub fn path(&self, id: TunnelId, to: &Endpoint) -> Path {
+    pub fn path(&self, id: TunnelId, to: Endpoint) -> Box<PeerPath> {
         let (source, destination) = ((GATEWAY_MAC, self.socket(id)), (ROUTER_MAC, to.remote()));
-        self.setup.wan_mtu.map_or(Path::Socket, |mtu| {
+        let path = self.setup.wan_mtu.map_or(Path::Socket, |mtu| {
             Path::Port(PortRoute {
                 port: WAN,
                 arena: self.arena(WAN),
@@ -313,6 +313,11 @@ impl Gateway {
                 mtu,
                 is_filtered: self.setup.wan_is_filtered,
             })
+        });
+        Box::new(PeerPath {
+            endpoint: to,
+            keeps_source: true,
+            path,
         })
     }
 
