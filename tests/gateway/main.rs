@@ -25,6 +25,7 @@ mod own_traffic;
 mod paths;
 mod ports;
 mod pressure;
+mod privileges;
 mod relay;
 mod reordering;
 mod rig;
