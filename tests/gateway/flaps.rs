@@ -1,10 +1,12 @@
 //! A WAN link that goes away under traffic, and comes back with another router behind it.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tightwire_testbed::Gateway;
 use tightwire_testbed::network::{Family, Veth, WAN};
+use tightwire_testbed::traffic::Pipe;
+use tightwire_testbed::{Gateway, wait_for};
 
 use crate::pressure::{assert_recovers, get_through};
 use crate::rig::{Network, Setup, ip, set_link};
@@ -15,28 +17,44 @@ const OUTAGE: Duration = Duration::from_millis(2500);
 /// The router's end of the link.
 const FAR_END: &str = "site0";
 
-fn processor_time(gateway: &Gateway) -> Duration {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", gateway.id())).unwrap();
-    let (_, after_name) = stat.rsplit_once(") ").unwrap();
-    let user_and_system = after_name.split(' ').skip(11).take(2);
-    let ticks: u32 = user_and_system.map(|it| it.parse::<u32>().unwrap()).sum();
-    Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32
+/// The time that the whole process has run, and that its lane has.
+fn processor_times(gateway: &Gateway) -> [Duration; 2] {
+    let process = PathBuf::from(format!("/proc/{}", gateway.id()));
+    let stat = |folder: PathBuf| fs::read_to_string(folder.join("stat")).unwrap_or_default();
+    let threads = fs::read_dir(process.join("task")).unwrap().flatten();
+    let lane = threads
+        .map(|thread| stat(thread.path()))
+        .find(|it| it.contains("(lane)"));
+    [stat(process), lane.unwrap()].map(|stat| {
+        let (_, after_name) = stat.rsplit_once(") ").unwrap();
+        let user_and_system = after_name.split(' ').skip(11).take(2);
+        let ticks: u32 = user_and_system.map(|it| it.parse::<u32>().unwrap()).sum();
+        Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32
+    })
+}
+
+/// Under a trickle of packets, any large share of a core is spinning. A busy machine only lowers it.
+fn assert_rests(gateway: &Gateway, pipe: &Pipe) {
+    // On an emulated CPU, binding the remaining port anew can take the control thread seconds.
+    wait_for("the gateway to rest", || {
+        let (start, before) = (Instant::now(), processor_times(gateway));
+        while start.elapsed() < OUTAGE {
+            pipe.send(b"in vain")?;
+            thread::sleep(Duration::from_millis(50));
+        }
+        let after = processor_times(gateway);
+        let [whole, lane] = [0, 1].map(|part| after[part] - before[part]);
+        assert!(lane < start.elapsed() / 4, "the lane ran for {lane:?}");
+        Ok((whole < start.elapsed() / 4).then_some(()))
+    })
+    .unwrap();
 }
 
 fn assert_survives(outer: Family, cut: impl Fn(&Network) + Sync, mend: impl Fn(&Network) + Sync) {
     let (network, gateway) = Setup::ON_VETH.over(outer).connect();
     let pipe = network.outbound(Family::V4);
     during(|| pipe.send(b"under way").unwrap(), || cut(&network));
-
-    // A trickle, so that any large share of a core is spinning. A busy machine only lowers it.
-    let (start, used) = (Instant::now(), processor_time(&gateway));
-    while start.elapsed() < OUTAGE {
-        pipe.send(b"in vain").unwrap();
-        thread::sleep(Duration::from_millis(50));
-    }
-    let used = processor_time(&gateway) - used;
-    assert!(used < start.elapsed() / 4, "it used {used:?}");
-
+    assert_rests(&gateway, &pipe);
     during(|| pipe.send(b"under way").unwrap(), || mend(&network));
     get_through(&network.outbound(Family::V4));
     assert_recovers(&network, &gateway);

@@ -51,20 +51,33 @@ fn finishing_checksums_does_not_make_a_corrupt_packet_valid() {
     }
 }
 
-/// Has the gateway's WAN port merge the datagrams of a flow that arrive within 2 ms.
+/// Has the gateway's WAN port merge the datagrams of a flow that arrive within 2 ms. Linux spares
+/// those for a local socket once the machine has any UDP tunnel, so the router merges them too.
 fn merge_on_wan(network: &Network) {
-    let namespace = &network.near.gateway;
-    let features = [("rx-gro", true), ("rx-udp-gro-forwarding", true)];
-    namespace
-        .link(WAN)
+    let router = &network.router;
+    for (namespace, name) in [(&network.near.gateway, WAN), (router.namespace(), "site1")] {
+        let features = [("rx-gro", true), ("rx-udp-gro-forwarding", true)];
+        namespace
+            .link(name)
+            .unwrap()
+            .set_features(&features)
+            .unwrap();
+        // The machine's own /sys shows the machine's devices.
+        let script = format!(
+            "mount -t sysfs sys /sys && echo 2000000 >/sys/class/net/{name}/gro_flush_timeout"
+        );
+        let setting = namespace.run("unshare", ["--mount", "sh", "-c", &script]);
+        setting.unwrap().success().unwrap();
+    }
+    let features = [
+        ("tx-checksum-ip-generic", true),
+        ("tx-udp-segmentation", true),
+    ];
+    router
+        .link(&network.near)
         .unwrap()
         .set_features(&features)
         .unwrap();
-    // The machine's own /sys shows the machine's devices.
-    let script =
-        format!("mount -t sysfs sys /sys && echo 2000000 >/sys/class/net/{WAN}/gro_flush_timeout");
-    let setting = namespace.run("unshare", ["--mount", "sh", "-c", &script]);
-    setting.unwrap().success().unwrap();
 }
 
 #[test]

@@ -9,7 +9,7 @@ use tightwire_testbed::traffic::{Pipe, UdpFrame};
 use tightwire_testbed::{Gateway, PATIENCE, wait_up_to};
 
 use crate::guest;
-use crate::rig::{INITIATION, Network, Setup, message_type};
+use crate::rig::{INITIATION, Network, Setup, heavy, message_type};
 use crate::traffic::assert_all_on_path;
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -25,7 +25,10 @@ fn handshakes_start_only_when_the_peer_falls_silent() {
     thread::scope(|scope| {
         for case in cases {
             scope.spawn(move || {
+                // Three starts at once would take an emulated machine too long.
+                let turn = heavy();
                 let (network, gateway) = Setup::FAST.connect();
+                drop(turn);
                 case(&network, &gateway);
             });
         }
