@@ -54,6 +54,17 @@ impl Uplink {
         let tap = Tap::open(&self.link).unwrap();
         let route = format!("route replace default via {}", self.router);
         ip(&network.near.gateway, &route);
+        self.wait_until_used(&tap, traffic);
+    }
+
+    /// Has the far side send to this uplink's address, until it hears from another.
+    fn dial(&self, network: &Network) {
+        let mut theirs = network.theirs.clone();
+        theirs.peers[0].endpoint = Some((self.source, network.ours.listen_port).into());
+        network.stock.apply(&theirs).unwrap();
+    }
+
+    fn wait_until_used(&self, tap: &Tap, traffic: impl Fn()) {
         wait_up_to(BEFORE_ANY_TIMER, "the uplink's source address", || {
             traffic();
             let frames = tap.drain()?;
@@ -91,6 +102,10 @@ fn sealed_packets_follow_the_default_route_to_another_uplink_and_back() {
         };
         for (uplink, former) in [(&second, &first), (&first, &second)] {
             uplink.take_over(&network, there_and_back);
+            // As a packet that was under way during the change.
+            former.dial(&network);
+            inbound.carry(b"straggler").unwrap();
+            uplink.wait_until_used(&Tap::open(&uplink.link).unwrap(), there_and_back);
             network.warm_up(&gateway);
             let abandoned = Tap::open(&former.link).unwrap();
             assert_streams_on_path(&network, &gateway, Family::V4);
