@@ -6,7 +6,7 @@ use std::process::Command;
 use tightwire_testbed::network::{Family, LAN, Namespace, Nic, WAN};
 use tightwire_testbed::{Dataplane, Gateway, Packets, Tunnel, machine, wait_for};
 
-use crate::rig::{Setup, binary, ip, snapshot, threads, wait_for_status};
+use crate::rig::{Setup, binary, ip, run, snapshot, threads, wait_for_status};
 use crate::traffic::{assert_fast, counted, exchange};
 
 #[test]
@@ -37,8 +37,11 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
         gateway.kill().unwrap();
         gateway.restart().unwrap();
         network.greet();
+        let tables = || run(namespace, "nft list tables");
+        assert_eq!(tables().matches(" tightwire-").count(), 1, "{}", tables());
         network.down(&network.ours);
         gateway.process().finish().unwrap().success().unwrap();
+        assert_eq!(tables(), "");
         assert_eq!(snapshot(namespace), before);
     }
 }
