@@ -50,6 +50,17 @@ fn hub_between_spokes() {
 }
 
 #[test]
+fn destinations_without_a_peer() {
+    assert_twins_agree(&Setup {
+        seed: 11,
+        from_ports_to: &[Net::SiteA, Net::NoPeer, Net::NoEndpoint],
+        from_peers_to: &[Net::BehindBoth, Net::NoPeer, Net::NoEndpoint],
+        fast_percent: [5, 5],
+        ..USUAL
+    });
+}
+
+#[test]
 fn full_tunnel() {
     assert_twins_agree(&Setup {
         seed: 2,
