@@ -1,9 +1,9 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
 use tightwire_testbed::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
-use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel};
+use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel, wait_for};
 
-use crate::pressure::assert_recovers;
+use crate::pressure::{assert_recovers, get_through, while_frozen};
 use crate::rig::{Setup, binary, ip, run, wait_for_port};
 use crate::traffic::{assert_kernel_streams, assert_streams_on_path};
 
@@ -54,7 +54,7 @@ fn a_port_takes_the_kernel_path_only_while_its_mtu_is_too_large_for_xdp() {
 
     network.set_lan("down");
     let lan = network.near.gateway.link(LAN).unwrap();
-    tightwire_testbed::wait_for("the port to be let go", || {
+    wait_for("the port to be let go", || {
         Ok((!lan.has_xdp_program()?).then_some(()))
     })
     .unwrap();
@@ -89,10 +89,15 @@ fn a_nic_that_leaves_and_comes_back_is_accelerated_again() {
             network.near.address_wan(family, 2).unwrap();
         }
     };
-    leave_and_return();
+    let received = || gateway.status().unwrap().port(WAN).unwrap().rx_packets[0];
     assert_recovers(&network, &gateway);
+    let before = received();
+    leave_and_return();
+    get_through(&network.outbound(Family::V4));
+    network.warm_up(&gateway);
+    assert!(received() > before);
     // The gateway then never sees the NIC missing.
-    crate::pressure::while_frozen(&mut gateway, |_| leave_and_return());
+    while_frozen(&mut gateway, |_| leave_and_return());
     assert_recovers(&network, &gateway);
     network.setup.assert_paths(&gateway);
 }
@@ -116,6 +121,19 @@ fn a_port_is_accelerated_once_another_xdp_program_has_left_it() {
     });
     drop(holder);
     assert_recovers(&network, &gateway);
+}
+
+#[test]
+fn a_port_may_go_by_an_alternative_name() {
+    let mut network = Setup::ON_VETH.network();
+    ip(
+        &network.near.gateway,
+        &format!("link property add dev {LAN} altname inside"),
+    );
+    network.setup.dataplane.ports = &["inside", WAN];
+    let gateway = network.start();
+    network.warm_up(&gateway);
+    wait_for_port(&gateway, "inside", |port| port.rx_packets[0] > 0);
 }
 
 /// The gateway's end is a bridge over one veth.

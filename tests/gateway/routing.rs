@@ -13,7 +13,7 @@ use tightwire_testbed::traffic::{Tally, Tap, UdpFrame};
 use tightwire_testbed::{Dataplane, Gateway, Guest, wait_for, wait_up_to};
 
 use crate::pressure::while_frozen;
-use crate::rig::{Network, Setup, heavy, ip};
+use crate::rig::{Network, Setup, heavy, ip, set_link};
 use crate::traffic::STREAM;
 
 const SECOND_LAN: &str = "lan1";
@@ -133,7 +133,7 @@ impl TwoCables {
     }
 
     fn set_second_cable(&self, state: &str) {
-        crate::rig::set_link(&self.network.near.host, "eth1", state);
+        set_link(&self.network.near.host, "eth1", state);
     }
 }
 

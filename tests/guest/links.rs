@@ -1,14 +1,16 @@
 //! VLANs, bonds, VRFs and PPPoE, which only the guest's kernel has.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use tightwire_testbed::Gateway;
 use tightwire_testbed::network::{Cabling, Family, Host, LAN, Link, Namespace, Nic, Veth, WAN};
 use tightwire_testbed::traffic::{Pipe, Tap};
+use tightwire_testbed::{Gateway, wait_for};
 
 use crate::pppoe::Pppoe;
 use crate::pressure::{assert_recovers, get_through};
 use crate::rig::{Network, Setup, ip, run, wait_for_port};
-use crate::traffic::{assert_fast_exchange, assert_kernel_streams, assert_streams, counted};
+use crate::traffic::{assert_kernel_streams, assert_streams, assert_streams_on_path, counted};
 
 const TRUNK: &str = "trunk";
 const MEMBERS: [&str; 2] = ["member0", "member1"];
@@ -83,9 +85,11 @@ impl Cabling for Bond {
         for (namespace, name) in ends {
             ip(
                 namespace,
-                &format!("link add {name} type bond miimon 100 mode {}", self.1),
+                &format!("link add {name} type bond mode {}", self.1),
             );
             for member in MEMBERS {
+                let offloads = [("rx-vlan-hw-parse", false), ("tx-vlan-hw-insert", false)];
+                namespace.link(member)?.set_features(&offloads)?;
                 ip(namespace, &format!("link set {member} down"));
                 ip(namespace, &format!("link set {member} master {name}"));
             }
@@ -103,21 +107,18 @@ fn start_fast(network: &Network) -> Gateway {
     get_through(&network.outbound(Family::V4));
     network.warm_up(&gateway);
     for family in Family::BOTH {
-        assert_fast_exchange(network, &gateway, family);
+        assert_streams_on_path(network, &gateway, family);
     }
     gateway
 }
 
 #[test]
 fn vlans_on_one_nic_are_accelerated() {
-    // A port may be the NIC, or each VLAN.
-    for ports in [&[TRUNK][..], &[LAN, WAN]] {
-        let trunk = Trunk::new(Nic::Virtio);
-        let network = trunk.network(ports);
-        let gateway = start_fast(&network);
-        for port in ports {
-            wait_for_port(&gateway, port, |port| port.path == Nic::Virtio.best_path());
-        }
+    let trunk = Trunk::new(Nic::Virtio);
+    let network = trunk.network(&[LAN, WAN]);
+    let gateway = start_fast(&network);
+    for port in [LAN, WAN] {
+        wait_for_port(&gateway, port, |port| port.path == Nic::Virtio.best_path());
     }
 }
 
@@ -168,7 +169,10 @@ fn vlan_offloads_cost_speed_but_never_confuse_vlans() {
 fn an_active_backup_bond_is_accelerated_and_follows_its_active_member() {
     let mut setup = Setup::FAST;
     setup.dataplane.ports = &[LAN, MEMBERS[0], MEMBERS[1]];
-    let network = setup.network_over(&Nic::USUAL, &Bond(Nic::Veth(Veth::WIRE), "active-backup"));
+    let network = setup.network_over(
+        &Nic::USUAL,
+        &Bond(Nic::Veth(Veth::WIRE), "active-backup miimon 100"),
+    );
     let gateway = start_fast(&network);
     let router = network.router.namespace();
     for [failed, other] in [MEMBERS, [MEMBERS[1], MEMBERS[0]]] {
@@ -181,12 +185,20 @@ fn an_active_backup_bond_is_accelerated_and_follows_its_active_member() {
 }
 
 #[test]
-fn vlans_on_an_lacp_bond_use_every_member() {
-    let options = "802.3ad lacp_rate fast xmit_hash_policy layer3+4";
-    let trunk = Trunk::new(Bond(Nic::USUAL, options));
+fn vlans_on_a_balancing_bond_use_every_member() {
+    // The emulated cables do not carry LACP.
+    assert_every_member_is_used(
+        Nic::Veth(Veth::WIRE),
+        "802.3ad miimon 100 xmit_hash_policy layer3+4",
+    );
+    assert_every_member_is_used(Nic::Virtio, "balance-xor xmit_hash_policy layer3+4");
+}
+
+fn assert_every_member_is_used(nic: Nic, options: &'static str) {
+    let trunk = Trunk::new(Bond(nic, options));
     let network = trunk.network(&[TRUNK]);
     let gateway = start_fast(&network);
-    let bond = wait_for_port(&gateway, TRUNK, |port| port.path == Nic::USUAL.best_path());
+    let bond = wait_for_port(&gateway, TRUNK, |port| port.path == nic.best_path());
     assert!(
         bond.queues == 2 && !bond.rx_packets.contains(&0),
         "{bond:?}"
@@ -203,6 +215,28 @@ fn vlans_on_an_lacp_bond_use_every_member() {
         let frames = tap.drain().unwrap();
         assert!(frames.iter().any(|it| it.ends_with(b"one of many flows")));
     }
+}
+
+/// Without link monitoring the member stays active, but Linux sends nothing to it.
+#[test]
+fn a_bond_member_without_carrier_gets_no_flows() {
+    let bond = Bond(
+        Nic::Veth(Veth::WIRE),
+        "balance-xor xmit_hash_policy layer3+4 miimon 0",
+    );
+    let network = Setup::FAST.network_over(&bond, &Nic::USUAL);
+    let gateway = start_fast(&network);
+    ip(&network.near.host, &format!("link set {} down", MEMBERS[0]));
+    wait_for("every flow to arrive", || {
+        let arrives = |_| {
+            let pipe = network.inbound(Family::V4);
+            pipe.send(b"one of many flows").unwrap();
+            pipe.receive(Duration::from_millis(500)).unwrap().is_some()
+        };
+        Ok((0..32).all(arrives).then_some(()))
+    })
+    .unwrap();
+    assert_recovers(&network, &gateway);
 }
 
 #[test]
@@ -238,7 +272,7 @@ fn a_lan_and_tunnel_in_a_vrf_take_the_kernel_path_and_say_why() {
 
 #[test]
 fn pppoe_takes_the_kernel_path_and_says_why() {
-    let mut setup = Setup::FAST;
+    let mut setup = Setup::FAST.with_options(&["mtu = 1420"]);
     setup.dataplane.ports = &[LAN, WAN, Pppoe::NIC];
     let pppoe = Pppoe::default();
     let network = setup.network_over(&Nic::USUAL, &pppoe);

@@ -1,10 +1,13 @@
 //! Finds each NIC's best path: zero-copy, then copy mode, then the kernel's.
 
+use std::thread;
+use std::time::Duration;
+
 use tightwire_engine::{ArenaId, PortId};
 
 use crate::driver::Driver;
-use crate::netlink::Link;
-use crate::xdp::{Attachment, Code, MAX_PORTS, MAX_QUEUES, XdpError};
+use crate::netlink::{Link, Netlink};
+use crate::xdp::{Attachment, Code, MAX_PORTS, MAX_QUEUES};
 use crate::xsk::{BindError, Group, Queue, QueuePlan, Shape, fill_level};
 use crate::{Context, Error, Mode, Nic, NicSet, ethtool};
 
@@ -13,6 +16,10 @@ use crate::{Context, Error, Mode, Nic, NicSet, ethtool};
 const GROUP_QUEUES: usize = 16;
 /// A lane can name 255 arenas, so with very many queues the groups grow instead.
 const MAX_GROUPS_PER_MODE: usize = 127;
+
+/// For a mode that a NIC has just had. Linux frees the old frames' locked memory in the background.
+const RETRIES: u32 = 5;
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// What binding a NIC depends on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,7 +38,9 @@ pub struct Bound {
     /// Why it has no better path.
     pub reason: Option<String>,
     /// Another XDP program is in the way.
-    pub is_occupied: bool,
+    is_occupied: bool,
+    /// It has left the namespace, which ends its sockets and attachment even if it comes back.
+    pub has_left: bool,
     attachment: Option<Attachment>,
     /// The descriptors of each of the NIC's own receive rings.
     ring: usize,
@@ -63,7 +72,9 @@ impl Binder {
     /// Attaches to the NICs and binds their queues. The sockets of `earlier` must be closed; its
     /// attachments are kept, since making one costs some NICs their carrier.
     pub fn bind(&self, plans: Vec<Plan>, mut earlier: Vec<Bound>) -> (Vec<Bound>, NicSet) {
-        earlier.retain(|old| plans.iter().any(|plan| plan.device == old.plan.device));
+        let mut retries = RETRIES;
+        earlier
+            .retain(|old| !old.has_left && plans.iter().any(|plan| plan.device == old.plan.device));
         let mut nics = Vec::new();
         for plan in plans {
             let old = earlier
@@ -80,6 +91,10 @@ impl Binder {
         loop {
             match self.try_bind(&mut nics) {
                 Ok(set) => return (nics, set),
+                Err((place, _)) if retries > 0 && had_its_mode(&earlier, &nics[place]) => {
+                    retries -= 1;
+                    thread::sleep(RETRY_PAUSE);
+                }
                 Err((place, error)) => nics[place].step_down(error.to_line(), self.insist),
             }
         }
@@ -117,7 +132,7 @@ impl Plan {
             device: link.index,
             name: link.name.clone(),
             mtu: link.mtu,
-            queues: ethtool::receive_queues(&link.name).min(MAX_QUEUES),
+            queues: queues_of(&link.name),
         }
     }
 }
@@ -130,6 +145,7 @@ impl Bound {
             sockets: None,
             reason: None,
             is_occupied: false,
+            has_left: false,
             attachment,
             ring: 0,
             mode: insist.or(Some(Mode::ZeroCopy)),
@@ -138,6 +154,10 @@ impl Bound {
 
     /// Whether binding it again, as it is `now`, would come to the same.
     pub fn suits(&self, now: &Plan) -> bool {
+        // No event says that another XDP program has gone.
+        if self.has_left || self.is_occupied && !has_xdp_program(&now.name) {
+            return false;
+        }
         let holds_mtu = self.sockets.is_some_and(|it| it.shape.holds(now.mtu));
         let mtu = if holds_mtu { now.mtu } else { self.plan.mtu };
         *now == Plan {
@@ -149,6 +169,8 @@ impl Bound {
     pub fn give_up(&mut self, reason: String) {
         (self.mode, self.sockets, self.attachment) = (None, None, None);
         self.reason = Some(reason);
+        // Some drivers take back the queues that they added for the program.
+        self.plan.queues = queues_of(&self.plan.name);
     }
 
     fn attach(&mut self, code: &Result<Code, String>, insist: Option<Mode>) {
@@ -164,12 +186,12 @@ impl Bound {
         {
             Ok(attachment) => self.attachment = Some(attachment),
             Err(error) => {
-                self.is_occupied = matches!(error, XdpError::Occupied(_));
+                self.is_occupied = has_xdp_program(name);
                 return self.give_up(self.driver.explain_attach(&error));
             }
         }
         // Asked after attaching, which changes these answers on some drivers.
-        self.plan.queues = ethtool::receive_queues(name).min(MAX_QUEUES);
+        self.plan.queues = queues_of(name);
         self.ring = ethtool::receive_ring(name).unwrap_or(0) as usize;
         let obstacle = match code.features(device).ok().and_then(|has| has.zero_copy) {
             Some(false) => Some(self.driver.no_zero_copy()),
@@ -197,6 +219,21 @@ impl Bound {
             self.give_up(reason);
         }
     }
+}
+
+fn had_its_mode(earlier: &[Bound], nic: &Bound) -> bool {
+    (earlier.iter()).any(|old| (old.plan.device, old.mode) == (nic.plan.device, nic.mode))
+}
+
+fn queues_of(nic: &str) -> u32 {
+    ethtool::receive_queues(nic).min(MAX_QUEUES)
+}
+
+fn has_xdp_program(nic: &str) -> bool {
+    let link = Netlink::open()
+        .ok()
+        .and_then(|mut it| it.link_named(nic).ok()?);
+    link.is_some_and(|link| link.has_xdp_program)
 }
 
 /// Ports of one mode share a shape, so that a packet can leave in the frame that it came in.

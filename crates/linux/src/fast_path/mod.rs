@@ -58,7 +58,7 @@ impl FastPath {
         waker: Waker,
     ) -> Result<(Self, NicSet, Receiver<Handover>), Error> {
         let links = Netlink::open()?.links().to("list the host's devices")?;
-        if let Some(name) = (names.iter()).find(|&name| links.iter().all(|it| it.name != *name)) {
+        if let Some(name) = (names.iter()).find(|&name| links.iter().all(|it| !it.is_named(name))) {
             let cause = format_args!("there is no device named {name}");
             return Err(Error::new(
                 cause,

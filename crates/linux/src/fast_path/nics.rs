@@ -14,13 +14,16 @@ use tightwire_engine::{LaneHandle, QueueCounters, Update};
 
 use super::bind::{Binder, Bound, Plan};
 use super::stack::Port;
-use crate::netlink::{Link, Netlink};
+use crate::netlink::Link;
 use crate::xdp::Program;
 use crate::{Handover, NicSet};
 
 /// A NIC that is down for this long is let go. Linux refuses to take a queue from under a socket,
 /// and an MTU that XDP cannot have.
 const RELEASE_AFTER: Duration = Duration::from_secs(2);
+/// After this many bindings in a row, each further one waits for the pause.
+const HASTY_BINDINGS: u32 = 4;
+const SLOW_BINDING_PAUSE: Duration = Duration::from_secs(10);
 /// For its last counts. A lane answers between two batches.
 const LANE_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -32,8 +35,11 @@ pub struct Nics {
     handovers: Sender<Handover>,
     /// By device.
     down_since: HashMap<u32, Instant>,
-    /// Devices that have left the namespace, which ends their sockets even if they come back.
+    /// Devices that have left the namespace since the last look.
     left: BTreeSet<u32>,
+    /// Bindings since all NICs last were as planned.
+    streak: u32,
+    bound_at: Instant,
     /// By name: the counts of sockets that are closed.
     earlier: HashMap<String, Vec<QueueCounters>>,
     waker: Waker,
@@ -49,6 +55,8 @@ impl Nics {
             handovers,
             down_since: HashMap::new(),
             left: BTreeSet::new(),
+            streak: 0,
+            bound_at: Instant::now(),
             earlier: HashMap::new(),
             waker,
         };
@@ -87,15 +95,17 @@ impl Nics {
         if self.binding.is_some() {
             return false;
         }
-        for device in mem::take(&mut self.left) {
-            if let Some(place) = self.bound.iter().position(|it| it.plan.device == device) {
-                // Its attachment is void too, and no plan matches it from here on.
-                self.bound[place].give_up(String::new());
-                self.bound[place].plan.queues = 0;
-            }
+        let left = mem::take(&mut self.left);
+        for nic in &mut self.bound {
+            nic.has_left |= left.contains(&nic.plan.device);
         }
-        let is_outdated = |(nic, plan): (&Bound, &Plan)| !nic.suits(plan) || is_freed(nic);
-        self.bound.len() != plans.len() || self.bound.iter().zip(plans).any(is_outdated)
+        let suits = |(nic, plan): (&Bound, &Plan)| nic.suits(plan);
+        if self.bound.len() == plans.len() && self.bound.iter().zip(plans).all(suits) {
+            self.streak = 0;
+            return false;
+        }
+        // Should binding never satisfy a NIC, the others still get most of the time.
+        self.streak < HASTY_BINDINGS || self.bound_at.elapsed() > SLOW_BINDING_PAUSE
     }
 
     /// The XDP program must take no more frames by now.
@@ -145,7 +155,8 @@ impl Nics {
     }
 
     fn adopt(&mut self, bound: Vec<Bound>, set: &NicSet, program: Option<&mut Program>) {
-        self.bound = bound;
+        (self.bound, self.bound_at) = (bound, Instant::now());
+        self.streak = self.streak.saturating_add(1);
         let Some(program) = program else { return };
         for nic in &mut self.bound {
             let Some(slot) = nic.sockets.map(|it| it.id.0) else {
@@ -168,10 +179,4 @@ impl Nics {
         lane.send(Update::ExchangeNics);
         returned
     }
-}
-
-/// No event says that another XDP program has gone.
-fn is_freed(nic: &Bound) -> bool {
-    let link = || Netlink::open().ok()?.link_named(&nic.plan.name).ok()?;
-    nic.is_occupied && link().is_some_and(|link| !link.has_xdp_program)
 }

@@ -29,7 +29,7 @@ pub struct Port<'a> {
 
 impl<'a> Port<'a> {
     pub fn find(links: &'a Links, name: &str) -> Self {
-        let Some(named) = links.values().find(|link| link.name == name) else {
+        let Some(named) = links.values().find(|link| link.is_named(name)) else {
             let refusal = Some("the device is gone".into());
             return Self {
                 refusal,
@@ -38,10 +38,13 @@ impl<'a> Port<'a> {
         };
         let base = bond_of(links, named).unwrap_or(named);
         let mut port = Self::default();
-        let tenants = links.values().filter(|link| link.kind == LinkKind::Tenant);
-        let tenants: Vec<_> = tenants.collect();
+        // There may be thousands of VLANs, so each looks only at these few.
+        let others = links
+            .values()
+            .filter(|link| link.kind == LinkKind::Tenant || bond_of(links, link).is_some());
+        let others: Vec<_> = others.collect();
         for device in [base].into_iter().chain(vlans_on(links, base)) {
-            match Stack::of(links, &tenants, device) {
+            match Stack::of(links, &others, device) {
                 Ok(stack) => port.stacks.push(stack),
                 Err(why) => {
                     let subject = if device.index == named.index {
@@ -64,8 +67,9 @@ impl<'a> Port<'a> {
 }
 
 impl<'a> Stack<'a> {
-    /// Fails with what keeps the fast path from doing exactly as Linux would.
-    fn of(links: &'a Links, tenants: &[&Link], device: &'a Link) -> Result<Self, &'static str> {
+    /// Fails with what keeps the fast path from doing exactly as Linux would. `others` has the
+    /// host's tenants and bond members.
+    fn of(links: &'a Links, others: &[&'a Link], device: &'a Link) -> Result<Self, &'static str> {
         match device
             .master
             .and_then(|it| links.get(&it))
@@ -78,7 +82,9 @@ impl<'a> Stack<'a> {
             Some(LinkKind::Vrf) => return Err("is in a VRF, which only Linux can route for"),
             Some(_) => return Err("belongs to another device, which only Linux can work"),
         }
-        let mut on_it = tenants.iter().filter(|it| it.lower == Some(device.index));
+        let mut on_it = others
+            .iter()
+            .filter(|it| it.kind == LinkKind::Tenant && it.lower == Some(device.index));
         if on_it.any(|tenant| tenant.mac == device.mac) {
             return Err(
                 "shares its MAC with an ipvlan or macvlan, which only Linux can tell apart",
@@ -97,7 +103,7 @@ impl<'a> Stack<'a> {
                 is_by_flow: true, ..
             } => {
                 let is_member = |link: &&Link| link.master == Some(base.index);
-                links.values().filter(is_member).collect()
+                others.iter().copied().filter(is_member).collect()
             }
             LinkKind::Bond { .. } => {
                 return Err("needs a bond mode other than active-backup, balance-xor and 802.3ad");
@@ -113,6 +119,13 @@ impl<'a> Stack<'a> {
                 LinkKind::Vrf => return Err("is a VRF, which only Linux can route for"),
                 _ => return Err("is stacked in a way that only Linux can work"),
             }
+        }
+        let is_above_nics = |link: &Link| link.kind != LinkKind::Other;
+        if [device, base]
+            .into_iter()
+            .any(|it| is_above_nics(it) && it.has_xdp_program)
+        {
+            return Err("is under another XDP program, which must see its frames");
         }
         if nics.is_empty() {
             return Err("needs a bond that has no members");
@@ -135,7 +148,8 @@ impl<'a> Stack<'a> {
 
     /// The NICs that send and receive for it now.
     pub fn active_nics(&self) -> impl Iterator<Item = &'a Link> {
-        let is_active = |nic: &&Link| nic.index == self.base.index || nic.is_active_member;
+        let is_active =
+            |nic: &&Link| nic.index == self.base.index || nic.is_active_member && nic.has_carrier;
         let is_up = |nic: &&Link| nic.is_up && self.base.is_up && self.device.is_up;
         self.nics.iter().copied().filter(is_active).filter(is_up)
     }

@@ -22,8 +22,14 @@ use super::module::Module;
 use super::survey::Subsystem;
 use super::{Obstacle, Place};
 
-/// Their rules only guard a full tunnel's own addresses, and mark its peers' packets.
-const EXEMPT_TABLES: [&str; 2] = ["wg-quick-", crate::provision::TABLE_PREFIX];
+/// These chains only guard a full tunnel's own addresses, and mark its peers' packets. Each is
+/// given with the start of its table's name.
+const EXEMPT: [(&str, &str); 4] = [
+    ("wg-quick-", "preraw"),
+    ("wg-quick-", "premangle"),
+    ("wg-quick-", "postmangle"),
+    crate::provision::MARKING_CHAIN,
+];
 /// What the kernel answers if it lacks nfnetlink, or nf_tables.
 const MISSING: [i32; 2] = [libc::EPROTONOSUPPORT, libc::EINVAL];
 
@@ -119,6 +125,7 @@ impl Subsystem for Nftables {
             let places = chain.places(devices);
             if !places.is_empty()
                 && self.tables.contains(&chain.table)
+                && !chain.is_exempt()
                 && (chain.drops_by_policy || self.has_rule(&chain)?)
             {
                 found.extend(places.into_iter().map(|place| chain.obstacle(place)));
@@ -170,9 +177,7 @@ impl Table {
                 _ => {}
             }
         }
-        let is_wg_quick = matches!(family, Family::IPv4 | Family::IPv6)
-            && EXEMPT_TABLES.iter().any(|it| name.starts_with(it));
-        (family_name(family).is_some() && !is_wg_quick).then_some(Self { family, name })
+        family_name(family).map(|_| Self { family, name })
     }
 }
 
@@ -216,6 +221,12 @@ impl BaseChain {
             devices,
             drops_by_policy,
         })
+    }
+
+    fn is_exempt(&self) -> bool {
+        let is_it =
+            |&(table, name): &(&str, &str)| self.table.name.starts_with(table) && self.name == name;
+        EXEMPT.iter().any(is_it)
     }
 
     fn places(&self, devices: &Names) -> Vec<Place> {

@@ -6,7 +6,7 @@ use netlink_packet_route::RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLi
 use netlink_packet_route::link::{
     AfSpecInet6, AfSpecUnspec, BondMode, BondPortState, BondXmitHashPolicy, In6AddrGenMode,
     InfoBond, InfoBondPort, InfoData, InfoKind, InfoPortData, InfoVlan, LinkAttribute, LinkFlags,
-    LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MiiStatus, VlanProtocol,
+    LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MiiStatus, Prop, VlanProtocol, XdpAttached,
 };
 use tightwire_packet::ethernet::Mac;
 
@@ -19,6 +19,7 @@ pub(crate) const IPV6_MIN_MTU: u32 = 1280;
 pub struct Link {
     pub index: u32,
     pub name: String,
+    pub other_names: Vec<String>,
     pub alias: String,
     pub mtu: u32,
     /// Only an Ethernet device has one.
@@ -68,6 +69,16 @@ impl From<LinkMessage> for Link {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
+                LinkAttribute::PropList(properties) => {
+                    let name = |it| {
+                        if let Prop::AltIfName(name) = it {
+                            Some(name)
+                        } else {
+                            None
+                        }
+                    };
+                    link.other_names = properties.into_iter().filter_map(name).collect();
+                }
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::Stats64(stats) => link.tx_dropped = stats.tx_dropped,
                 LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),
@@ -76,7 +87,7 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::LinkNetNsId(_) => lower_is_elsewhere = true,
                 LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|it| link.read_info(it)),
                 LinkAttribute::Xdp(xdp) => {
-                    link.has_xdp_program = xdp.iter().any(|it| matches!(it, LinkXdp::ProgId(_)));
+                    link.has_xdp_program = !xdp.contains(&LinkXdp::Attached(XdpAttached::None));
                 }
                 _ => {}
             }
@@ -87,6 +98,10 @@ impl From<LinkMessage> for Link {
 }
 
 impl Link {
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.other_names.iter().any(|other| other == name)
+    }
+
     fn read_info(&mut self, info: &LinkInfo) {
         use InfoKind::{Bridge, IpVlan, IpVtap, MacVlan, MacVtap, Vrf};
         match info {

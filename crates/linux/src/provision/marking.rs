@@ -11,8 +11,10 @@ use crate::netlink::Netlink;
 use crate::xdp::RpFilter;
 use crate::{Context, Error, sysctl};
 
-/// How the names of our tables begin.
-pub(crate) const TABLE_PREFIX: &str = "tightwire-";
+const TABLE_PREFIX: &str = "tightwire-";
+const CHAIN: &str = "peers";
+/// How the name of its table begins, and its own.
+pub(crate) const MARKING_CHAIN: (&str, &str) = (TABLE_PREFIX, CHAIN);
 
 /// A tunnel's name may have characters that a table's cannot.
 fn table(tunnel: &str) -> String {
@@ -38,8 +40,8 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
     let (table, port) = (table(&plan.name), plan.listen_port);
     let rules = format!(
         "add table {table}; flush table {table}; \
-         add chain {table} peers {{ type filter hook prerouting priority mangle; }}; \
-         add rule {table} peers udp dport {port} fib daddr type local meta mark set {mark}"
+         add chain {table} {CHAIN} {{ type filter hook prerouting priority mangle; }}; \
+         add rule {table} {CHAIN} udp dport {port} fib daddr type local meta mark set {mark}"
     );
     if !(nft(&rules) && sysctl::heed_marks_in_reverse_paths()) {
         tracing::warn!(

@@ -15,7 +15,7 @@ use std::{fmt, io};
 use ipnet::IpNet;
 
 pub use defences::Defences;
-pub(crate) use marking::TABLE_PREFIX;
+pub(crate) use marking::MARKING_CHAIN;
 pub(crate) use routes::LEAST_GUARD_METRIC;
 
 use crate::netlink::{Link, Netlink};

@@ -58,18 +58,22 @@ fn an_empty_chain_counts_only_with_a_drop_policy() {
 #[test]
 fn rules_that_no_routed_packet_meets_do_not_count() {
     let hooked = "chain c { type filter hook prerouting priority 0; counter; }";
+    let [preraw, peers] = ["preraw", "peers"].map(|it| hooked.replace(" c ", &format!(" {it} ")));
     let host = Host::new();
     let found = host.survey_after(&format!(
         "nft 'table ip sleeping {{ flags dormant; {hooked}; }}'
          nft 'table bridge t {{ {hooked}; }}'
          nft 'table arp t {{ chain c {{ type filter hook input priority 0; counter; }}; }}'
-         nft 'table ip wg-quick-wg0 {{ {hooked}; }}'
-         nft 'table ip6 wg-quick-wg0 {{ {hooked}; }}'
+         nft 'table ip wg-quick-wg0 {{ {preraw}; }}'
+         nft 'table ip6 wg-quick-wg0 {{ {preraw}; }}'
+         nft 'table ip tightwire-ff000001 {{ {peers}; }}'
          nft 'table ip t {{ chain unhooked {{ drop; }}; chain c {{ type filter hook forward priority 0; }}; }}'"
     ));
     assert_eq!(found, []);
     let woken = host.survey_after("nft add table ip sleeping");
     assert_eq!(woken, [chain(Prerouting, "ip sleeping c")]);
+    let beside_ours = format!("nft 'table ip tightwire-ff000001 {{ {hooked}; }}'");
+    assert_eq!(host.survey_after(&beside_ours).len(), 2);
 }
 
 #[test]

@@ -131,7 +131,9 @@ impl Router {
         }
         if now >= self.next_tick {
             self.tick(tunnels, lane);
-            self.next_tick = now + TICK;
+            // With thousands of VLANs, reading their settings takes a while.
+            let took = clock::now().saturating_duration_since(now);
+            self.next_tick = now + TICK.max(took * REBUILD_PAUSE);
         }
         if self.has_changes() {
             self.next_tick.min(self.next_rebuild)
