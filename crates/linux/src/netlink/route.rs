@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHop,
@@ -65,6 +66,7 @@ pub struct Member {
 #[derive(Clone, Copy)]
 pub enum RouteFilter {
     All,
+    Ipv6,
     Ours,
     Through(u32),
 }
@@ -260,7 +262,8 @@ impl Netlink {
                 let mut request = RouteMessage::default();
                 request.header.address_family = family;
                 match filter {
-                    RouteFilter::All => {}
+                    RouteFilter::Ipv6 if family == AddressFamily::Inet => return Ok(()),
+                    RouteFilter::All | RouteFilter::Ipv6 => {}
                     RouteFilter::Ours => request.header.protocol = PROTOCOL.into(),
                     RouteFilter::Through(device) => {
                         request.attributes = vec![RouteAttribute::Oif(device)]

@@ -18,7 +18,7 @@ const READ_BUFFER: usize = 64 * 1024;
 /// disturbed it also sends an event.
 const DUMP_ATTEMPTS: usize = 4;
 
-/// Holds some 50,000 events: those of a busy BGP router while we dump its routes.
+/// Holds some 70,000 events: those of a busy BGP router while we dump its routes.
 const EVENT_BUFFER: i32 = 32 << 20;
 
 /// What the kernel announces.
@@ -124,6 +124,13 @@ impl Netlink {
                 _ => Event::Unreadable,
             },
         )
+    }
+
+    /// To be called before a dump that makes up for lost events. Those that wait are older than the
+    /// lost ones, and until they are gone the kernel drops new ones without a word.
+    pub(crate) fn discard_events(&mut self) {
+        let is_lost = |error: io::Error| error.raw_os_error() == Some(libc::ENOBUFS);
+        while self.receive(libc::MSG_DONTWAIT).err().is_none_or(is_lost) {}
     }
 
     /// Returns whether the answers are consistent: no change has interrupted them.

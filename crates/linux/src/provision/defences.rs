@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 
+use ipnet::IpNet;
+
 use super::{Plan, routes, rules};
 use crate::netlink::{Netlink, Route, RouteFilter, Rule};
 use crate::{Context, Error};
@@ -15,6 +17,22 @@ pub struct Defences {
     rules: Vec<Rule>,
 }
 
+/// Those of all tunnels that the host has now. Linux walks all its routes to list them.
+pub struct Present {
+    guards: HashSet<(u32, IpNet, u32)>,
+    rules: Vec<Rule>,
+}
+
+impl Present {
+    pub fn list(netlink: &mut Netlink) -> Result<Self, Error> {
+        let ours = routes::list(netlink, RouteFilter::Ours)?;
+        Ok(Self {
+            guards: ours.iter().map(routes::key).collect(),
+            rules: rules::list_with_priorities(netlink)?,
+        })
+    }
+}
+
 impl Defences {
     /// Those of a plan that has been applied.
     pub fn of(netlink: &mut Netlink, plan: &Plan) -> Result<Self, Error> {
@@ -25,13 +43,10 @@ impl Defences {
     }
 
     /// Returns whether any was missing. One that fails does not keep the others away.
-    pub fn restore(&self, netlink: &mut Netlink) -> Result<bool, Error> {
-        let ours = routes::list(netlink, RouteFilter::Ours)?;
-        let present: HashSet<_> = ours.iter().map(routes::key).collect();
-        let is_missing = |guard: &&Route| !present.contains(&routes::key(guard));
+    pub fn restore(&self, netlink: &mut Netlink, present: &Present) -> Result<bool, Error> {
+        let is_missing = |guard: &&Route| !present.guards.contains(&routes::key(guard));
         let guards: Vec<_> = self.guards.iter().filter(is_missing).collect();
-        let present = rules::list_with_priorities(netlink)?;
-        let is_missing = |rule: &&Rule| !present.contains(rule);
+        let is_missing = |rule: &&Rule| !present.rules.contains(rule);
         let rules: Vec<_> = self.rules.iter().filter(is_missing).collect();
         if guards.is_empty() && rules.is_empty() {
             return Ok(false);
@@ -52,7 +67,7 @@ impl Defences {
     }
 }
 
-/// The other program may have put it back itself.
+/// Tunnels may share a rule, and the other program may have put it back itself.
 fn unless_there(added: io::Result<()>) -> io::Result<()> {
     match added {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),

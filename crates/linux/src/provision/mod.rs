@@ -14,7 +14,7 @@ use std::{fmt, io};
 
 use ipnet::IpNet;
 
-pub use defences::Defences;
+pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
 pub(crate) use routes::LEAST_GUARD_METRIC;
 

@@ -17,7 +17,7 @@ use netlink_packet_route::RouteNetlinkMessage::{
 
 use super::fib::{Fib, Table, Unsure};
 use super::policy::{Policy, all_addresses};
-use crate::netlink::{Event, Link, Netlink, Route, RouteFilter, Via};
+use crate::netlink::{Address, Event, Link, Netlink, Route, RouteFilter, Via};
 use crate::{Context, Error, PollSet};
 
 const GROUPS: [u32; 7] = [
@@ -30,11 +30,13 @@ const GROUPS: [u32; 7] = [
     libc::RTNLGRP_IPV4_IFADDR,
     libc::RTNLGRP_NEXTHOP,
 ];
-/// Routes to read or flatten before the table is published again: about 0.1 s of work.
+/// Routes to read or flatten before the table is published again. Reading them takes about 0.1 s.
 const BUDGET: usize = 65_536;
 /// Lets the events of one change gather.
 const PAUSE: Duration = Duration::from_millis(2);
 const RETRY: Duration = Duration::from_secs(1);
+/// Further dumps of IPv6's routes. A route stays unknown only if each of them skips it.
+const TOP_UPS: usize = 2;
 /// Beyond this many, the news is that everything has changed.
 const MAX_CHANGES: usize = 4096;
 
@@ -92,6 +94,7 @@ impl Feed {
             is_sure: false,
             has_new_rules: false,
             is_replaying: false,
+            has_lost_ipv6_routes: false,
             outbox: Outbox {
                 draft: News::default(),
                 mailbox: Arc::clone(&mailbox),
@@ -145,6 +148,7 @@ struct Follower {
     has_new_rules: bool,
     /// The events that wait may be older than the last dump.
     is_replaying: bool,
+    has_lost_ipv6_routes: bool,
     outbox: Outbox,
 }
 
@@ -169,7 +173,7 @@ impl Follower {
                 is_flat = self.fib.flatten(BUDGET);
                 self.outbox.post(self.fib.table());
             }
-            if is_flat && !self.is_replaying {
+            if is_flat && self.is_sure && !(self.is_replaying || self.has_new_rules) {
                 poll.wait(None);
                 thread::sleep(PAUSE);
             }
@@ -185,7 +189,9 @@ impl Follower {
                 }
                 Err(_) => Err(Unsure),
             };
-            self.is_sure &= outcome.is_ok();
+            if outcome.is_err() {
+                return self.is_sure = false;
+            }
         }
     }
 
@@ -214,9 +220,11 @@ impl Follower {
             }
             // A device's first address revives its members of multipath routes.
             Event::Message(NewAddress(_), _) => has_way(&has_dead_member),
-            Event::Message(DelAddress(address), _) => {
-                leads_through(address.header.index) || has_way(&|way| way.source.is_some())
-            }
+            Event::Message(DelAddress(message), _) => Address::read(message).is_none_or(|gone| {
+                let uses_it =
+                    |way: &Route| way.via != Via::Local && way.source == Some(gone.net.addr());
+                leads_through(gone.device) || has_way(&uses_it)
+            }),
             Event::NextHop(id) => has_way(&|way| way.object == Some(id)),
             Event::Message(..) => false,
             Event::Unreadable => true,
@@ -238,6 +246,7 @@ impl Follower {
     fn remove(&mut self, route: Route) -> Result<(), Unsure> {
         self.outbox.draft.note(route.destination);
         self.outbox.draft.may_lack_ours |= route.is_ours;
+        self.has_lost_ipv6_routes |= route.destination.addr().is_ipv6();
         self.fib.remove(route, self.is_replaying)
     }
 
@@ -245,18 +254,38 @@ impl Follower {
         if self.is_sure && !self.has_new_rules {
             return Ok(());
         }
+        if !self.is_sure {
+            self.events.discard_events();
+        }
         // Links come first: their dump waits for a change that is under way to finish.
         let links = self.requests.links()?;
         let policy = Policy::new(&self.requests.rules()?, &self.tunnels);
         self.outbox.draft.note_everything();
+        self.has_new_rules = false;
         if self.is_sure {
             self.fib.set_policy(policy);
-        } else {
-            self.states = links.iter().map(|it| (it.index, state(it))).collect();
-            self.dump_routes(policy)?;
+            return Ok(());
         }
-        (self.is_sure, self.has_new_rules) = (true, false);
+        self.states = links.iter().map(|it| (it.index, state(it))).collect();
+        self.dump_routes(policy)?;
+        self.is_sure = true;
+        // An IPv6 dump finds its place again by counting, so a deletion can make it skip a route.
+        for _ in 0..TOP_UPS {
+            if !self.replay() {
+                return Ok(());
+            }
+            let add = |route| self.fib.insert_if_unknown(route);
+            self.requests.for_each_route(RouteFilter::Ipv6, add)?;
+        }
+        self.replay();
         Ok(())
+    }
+
+    /// Follows the events that came during a dump. Returns whether IPv6 lost a route by them.
+    fn replay(&mut self) -> bool {
+        (self.is_replaying, self.has_lost_ipv6_routes) = (true, false);
+        self.read_events();
+        self.has_lost_ipv6_routes
     }
 
     fn dump_routes(&mut self, policy: Policy) -> io::Result<()> {
@@ -265,7 +294,7 @@ impl Follower {
             ..self.fib.table()
         };
         let (mut withdrawn, mut count) = (Some(withdrawn), 0);
-        (self.fib, self.is_replaying) = (Fib::new(policy), true);
+        self.fib = Fib::new(policy);
         self.requests.for_each_route(RouteFilter::All, |route| {
             self.fib.insert(route);
             count += 1;

@@ -178,6 +178,9 @@ impl Mirror {
     }
 
     fn dump(&mut self) -> io::Result<()> {
+        if self.lost_events {
+            self.events.discard_events();
+        }
         if self.pending.devices {
             let links = self.requests.links()?.into_iter();
             self.view.links = links.map(|link| (link.index, link)).collect();

@@ -1,7 +1,8 @@
 //! Puts back what Linux or another program takes from a running tunnel.
 
+use tightwire_linux::Error;
 use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision;
+use tightwire_linux::provision::{self, Present};
 
 use super::tunnel::Tunnel;
 
@@ -20,26 +21,36 @@ impl Repairs {
 
     /// It warns ever more rarely, so that a program that keeps deleting them cannot fill the log.
     pub fn restore_defences(&mut self, tunnels: &[Tunnel]) {
-        let mut failure = None;
+        let Err(error) = self.try_to_restore(tunnels) else {
+            return self.failed = 0;
+        };
+        self.failed += 1;
+        if self.failed.is_power_of_two() {
+            tracing::warn!("{}", error.to_line());
+        }
+    }
+
+    fn try_to_restore(&mut self, tunnels: &[Tunnel]) -> Result<(), Error> {
+        let mut netlink = Netlink::open()?;
+        let present = Present::list(&mut netlink)?;
+        let mut outcome = Ok(());
         for Tunnel { name, defences, .. } in tunnels {
-            match Netlink::open().and_then(|mut netlink| defences.restore(&mut netlink)) {
+            match defences.restore(&mut netlink, &present) {
                 Ok(false) => {}
-                Ok(true) => {
-                    self.made += 1;
-                    if self.made.is_power_of_two() {
-                        tracing::warn!(
-                            "{name}: a leak guard or routing rule was deleted, and is back; if that \
-                             was systemd-networkd, set ManageForeignRoutes=no and \
-                             ManageForeignRoutingPolicyRules=no"
-                        );
-                    }
-                }
-                Err(error) => failure = Some((name, error)),
+                Ok(true) => self.warn(name),
+                Err(error) => outcome = Err(error),
             }
         }
-        self.failed = failure.as_ref().map_or(0, |_| self.failed + 1);
-        if let Some((name, error)) = failure.filter(|_| self.failed.is_power_of_two()) {
-            tracing::warn!("{name}: {}", error.to_line());
+        outcome
+    }
+
+    fn warn(&mut self, name: &str) {
+        self.made += 1;
+        if self.made.is_power_of_two() {
+            tracing::warn!(
+                "{name}: a leak guard or routing rule was deleted, and is back; if that was \
+                 systemd-networkd, set ManageForeignRoutes=no and ManageForeignRoutingPolicyRules=no"
+            );
         }
     }
 }

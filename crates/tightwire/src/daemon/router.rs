@@ -25,6 +25,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// The pause after a rebuild, in multiples of its time. A storm of changes thus gets a tenth of
 /// the control thread.
 const REBUILD_PAUSE: u32 = 9;
+/// A change must take effect within a second all the same.
+const LONGEST_PAUSE: Duration = Duration::from_millis(300);
 
 pub struct Router {
     mirror: Mirror,
@@ -167,7 +169,8 @@ impl Router {
         let changed = news.changed.into_iter().map(|net| (net, ()));
         self.publish(&changed.collect(), tunnels, lane);
         let end = clock::now();
-        self.next_rebuild = end + end.saturating_duration_since(now) * REBUILD_PAUSE;
+        self.next_rebuild =
+            end + LONGEST_PAUSE.min(end.saturating_duration_since(now) * REBUILD_PAUSE);
         Ok(())
     }
 

@@ -77,6 +77,8 @@ pub struct Fib {
     policy: Arc<Policy>,
     /// They cover all addresses, each once. Those that are out of date have no table.
     shards: BTreeMap<IpNet, Option<Arc<PrefixTable<u32>>>>,
+    /// Flattening goes on below this one, so that changes elsewhere cannot starve a shard.
+    last_flattened: IpNet,
 }
 
 impl Fib {
@@ -86,6 +88,7 @@ impl Fib {
             ways: Ways::default(),
             policy: Arc::new(policy),
             shards: [true, false].map(|ipv4| (everything(ipv4), None)).into(),
+            last_flattened: everything(true),
         }
     }
 
@@ -114,6 +117,12 @@ impl Fib {
             self.outdate(prefix);
         } else {
             self.ways.release(way);
+        }
+    }
+
+    pub fn insert_if_unknown(&mut self, route: Route) {
+        if self.ties(&route).is_empty() {
+            self.insert(route);
         }
     }
 
@@ -159,6 +168,8 @@ impl Fib {
     pub fn flatten(&mut self, mut budget: usize) -> bool {
         let outdated = self.shards.iter().filter(|(_, table)| table.is_none());
         let mut outdated: Vec<_> = outdated.map(|(&shard, _)| shard).collect();
+        let done = outdated.partition_point(|&shard| shard < self.last_flattened);
+        outdated.rotate_left(done);
         while budget > 0
             && let Some(shard) = outdated.pop()
         {
@@ -171,6 +182,7 @@ impl Fib {
                 outdated.extend(halves);
             } else {
                 self.shards.insert(shard, Some(Arc::new(self.flat(shard))));
+                self.last_flattened = shard;
                 budget = budget.saturating_sub(routes);
             }
         }

@@ -173,6 +173,18 @@ fn a_change_leaves_other_shards_as_they_are() {
 }
 
 #[test]
+fn a_shard_that_keeps_changing_starves_no_other() {
+    let mut fib = host(&[]);
+    (0..100).for_each(|n| fib.insert(route(MAIN_TABLE, &format!("10.0.{n}.0/24"), 4)));
+    for device in 5..200 {
+        fib.add(route(MAIN_TABLE, "10.0.99.0/24", device), NLM_F_REPLACE)
+            .unwrap();
+        fib.flatten(1);
+    }
+    assert_eq!(devices_in(&fib.table(), "10.0.0.1".parse().unwrap()), [4]);
+}
+
+#[test]
 fn random_changes_agree_with_a_linear_search() {
     let mut random = StdRng::seed_from_u64(4);
     let address = |random: &mut StdRng| {
