@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use tightwire_testbed::network::{Cabling, Family, Host, LAN, Link, Veth, WAN};
@@ -125,11 +125,12 @@ impl TwoCables {
     fn settle(&self, is_fast: bool, wanted: &[usize]) -> Cables {
         let is_wanted = |all: &Cables| BTreeSet::from_iter(all.values()).into_iter().eq(wanted);
         let what = format!("the flows to take the cables {wanted:?}; fast: {is_fast}");
-        let patience = Duration::from_secs(60);
-        wait_up_to(patience, &what, || {
+        let (patience, start) = (Duration::from_secs(60), Instant::now());
+        let cables = wait_up_to(patience, &what, || {
             Ok(self.cables(is_fast).filter(is_wanted))
-        })
-        .unwrap()
+        });
+        println!("waited {:.1?} for {what}", start.elapsed());
+        cables.unwrap()
     }
 
     fn set_second_cable(&self, state: &str) {
@@ -238,9 +239,16 @@ fn a_million_routes_stall_nothing_and_lost_events_lead_to_a_fresh_dump() {
     net.settle(true, &[1]);
 
     net.gateway.kill().unwrap();
+    let start = Instant::now();
     net.gateway.restart().unwrap();
+    println!("started in {:.1?}", start.elapsed());
     net.network.greet();
     net.settle(true, &[1]);
+
+    for (way, cable) in [("FIRST", 0), ("SECOND", 1)] {
+        net.ip(&format!("route replace HOST {way}"));
+        net.settle(true, &[cable]);
+    }
 
     // The second change makes it read all routes again.
     let (near, far) = net.network.hosts(Family::V4);
