@@ -1,13 +1,12 @@
 //! Links that leave checksums unfinished, or merge packets.
 
+use tightwire_testbed::PATIENCE;
 use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::{IpPacket, Stream, Tap};
+use tightwire_testbed::traffic::{IpPacket, Tap, pattern, send_train};
 
+use crate::relay::Relay;
 use crate::rig::{Network, Setup};
-use crate::traffic::{
-    DATAGRAMS, ONE_AT_A_TIME, STREAM, assert_all_on_path, assert_path, assert_stream, counted,
-    exchange_with,
-};
+use crate::traffic::{ONE_AT_A_TIME, assert_all_on_path, assert_path, counted, exchange_with};
 
 /// Senders behind such a veth leave their checksums unfinished, and hand over super-packets.
 #[test]
@@ -51,67 +50,59 @@ fn finishing_checksums_does_not_make_a_corrupt_packet_valid() {
     }
 }
 
-/// Has the gateway's WAN port merge the datagrams of a flow that arrive within 2 ms. Linux spares
-/// those for a local socket once the machine has any UDP tunnel, so the router merges them too.
-fn merge_on_wan(network: &Network) {
-    let router = &network.router;
-    for (namespace, name) in [(&network.near.gateway, WAN), (router.namespace(), "site1")] {
-        let features = [("rx-gro", true), ("rx-udp-gro-forwarding", true)];
-        namespace
-            .link(name)
-            .unwrap()
-            .set_features(&features)
+/// Lets datagrams cross the gateway's WAN link merged, and lets its port merge more.
+fn allow_merging(network: &Network, mtu: u32) {
+    let port = network.near.gateway.link(WAN).unwrap();
+    let router = network.router.link(&network.near).unwrap();
+    for (end, features) in [
+        (port, ["rx-gro", "rx-udp-gro-forwarding"]),
+        (router, ["tx-checksum-ip-generic", "tx-udp-segmentation"]),
+    ] {
+        end.set_features(&features.map(|name| (name, true)))
             .unwrap();
-        // The machine's own /sys shows the machine's devices.
-        let script = format!(
-            "mount -t sysfs sys /sys && echo 2000000 >/sys/class/net/{name}/gro_flush_timeout"
-        );
-        let setting = namespace.run("unshare", ["--mount", "sh", "-c", &script]);
-        setting.unwrap().success().unwrap();
+        end.set_mtu(mtu).unwrap();
     }
-    let features = [
-        ("tx-checksum-ip-generic", true),
-        ("tx-udp-segmentation", true),
-    ];
-    router
-        .link(&network.near)
-        .unwrap()
-        .set_features(&features)
-        .unwrap();
 }
 
+/// Whether GRO itself merges a burst depends on timing, and on the machine's other UDP tunnels. So
+/// the router sends the far side's messages on as one super-packet.
 #[test]
 fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
+    const BURST: u64 = 32;
     const LENGTH: usize = 300;
-    let bursts = Stream {
-        lengths: LENGTH..=LENGTH,
-        ..STREAM
-    };
+    const UDP_HEADER: usize = 8;
     for outer in Family::BOTH {
         // With a jumbo MTU a veth has only generic XDP, which would see the merged packets.
         for (mtu, path) in [(1500, Setup::FAST), (9000, Setup::KERNEL)] {
-            let setup = Setup::ON_VETH.over(outer).with_options(&["mtu = 1420"]);
-            let network = setup.network();
-            let wan = network.near.gateway.link(WAN).unwrap();
-            for end in [&wan, &network.router.link(&network.near).unwrap()] {
-                end.set_mtu(mtu).unwrap();
-            }
-            merge_on_wan(&network);
+            let network = Setup::ON_VETH
+                .over(outer)
+                .with_options(&["mtu = 1420"])
+                .network();
+            allow_merging(&network, mtu);
             let gateway = network.start();
             match mtu {
                 1500 => network.warm_up(&gateway),
                 _ => network.greet(),
             }
 
-            let (linux, before) = (Tap::open(&wan).unwrap(), gateway.status().unwrap());
-            let (near, far) = network.hosts(Family::V4);
-            assert_all_on_path(path, &gateway, DATAGRAMS, || {
-                assert_stream(&bursts, &far, &near)
+            let (near, relay) = (&network.near, Relay::new(&network));
+            let pipe = network.inbound(Family::V4);
+            (0..BURST).for_each(|number| pipe.send(pattern(number, LENGTH)).unwrap());
+            let sealed = relay.take(BURST as usize);
+            let messages = Vec::from_iter(sealed.iter().map(|it| &it.payload()[UDP_HEADER..]));
+            let linux = Tap::open(&near.gateway.link(WAN).unwrap()).unwrap();
+            let router = network.router.host(near, outer).udp_socket().unwrap();
+            let ours = (near.outside(outer).address, network.ours.listen_port).into();
+            assert_all_on_path(path, &gateway, BURST, || {
+                send_train(&router, ours, &messages).unwrap()
             });
-            assert_eq!(gateway.status().unwrap().drops_since(&before), [].into());
+            for number in 0..BURST {
+                let arrived = pipe.receive(PATIENCE).unwrap();
+                assert_eq!(arrived.as_deref(), Some(pattern(number, LENGTH)));
+            }
             if mtu == 9000 {
-                let merged = linux.first(|packet| packet.length() > 2 * LENGTH);
-                merged.expect("the port merged nothing");
+                let merged = linux.first(|packet| packet.length() > BURST as usize * LENGTH);
+                merged.expect("the burst did not arrive merged");
             }
         }
     }

@@ -10,6 +10,7 @@ mod pipe;
 mod stream;
 mod tap;
 mod tcp;
+mod train;
 
 pub use flood::Flood;
 pub use frame::UdpFrame;
@@ -20,3 +21,4 @@ pub use pipe::Pipe;
 pub use stream::{Stream, Tally};
 pub use tap::Tap;
 pub use tcp::{connect, transfer};
+pub use train::send_train;
