@@ -1,6 +1,5 @@
 //! From one spoke to another.
 
-use tightwire_testbed::Stock;
 use tightwire_testbed::network::Family;
 use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
 
@@ -17,21 +16,8 @@ fn a_hub_relays_between_spokes_with_one_hop_and_no_plaintext_or_redirect() {
         Setup::KERNEL,
     ] {
         let mut network = setup.network();
-        let mut ours = network.ours.clone();
-        let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V6);
-        network.ours = ours;
-        theirs.peers[0].allowed_ips.extend(network.far.prefixes());
-        let _other_stock = Stock::usual(&other.gateway, &theirs).unwrap();
-        network.theirs.peers[0].allowed_ips.extend(other.prefixes());
-        network.stock.apply(&network.theirs).unwrap();
-
-        let gateway = network.start();
+        let (gateway, other, _stock) = network.start_hub();
         let status = || gateway.status().unwrap();
-        // Only the hub knows endpoints, so it opens both sessions.
-        for spoke in [&network.far, &other] {
-            let hello = Pipe::open(&network.near.host(Family::V4), &spoke.host(Family::V4));
-            hello.unwrap().carry(b"hello").unwrap();
-        }
         if !setup.dataplane.ports.is_empty() {
             wait_for_fast_path(&network.far, &other, status);
         }

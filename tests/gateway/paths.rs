@@ -5,7 +5,7 @@ use tightwire_testbed::traffic::Flood;
 use tightwire_testbed::{Dataplane, Gateway, Tunnel};
 
 use crate::icmp::assert_too_big;
-use crate::pressure::flood_frame;
+use crate::pressure::{assert_recovers, flood_frame};
 use crate::rig::{Initiator, Setup, binary};
 use crate::traffic::{assert_fast_exchange, assert_kernel, counted, exchange};
 
@@ -91,7 +91,7 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
         ports: &[LAN],
         ..Dataplane::COPY
     };
-    let _holder = Gateway::start(binary(), namespace, &[other], lan_only).unwrap();
+    let holder = Gateway::start(binary(), namespace, &[other], lan_only).unwrap();
 
     let tunnels = [network.ours.clone()];
     let refusal = Gateway::start(binary(), namespace, &tunnels, Dataplane::COPY).err();
@@ -105,7 +105,7 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
     let status = gateway.status().unwrap();
     let lan = status.port(LAN).unwrap();
     assert_eq!(lan.path, "kernel");
-    assert_ne!(lan.reason(), "");
+    assert!(lan.reason().contains("another XDP program"), "{lan:?}");
     assert_eq!(status.port(WAN).unwrap().path, Nic::USUAL.best_path());
     network.greet();
     for family in Family::BOTH {
@@ -115,6 +115,9 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
             || exchange(&near, &far),
         ));
     }
+
+    drop(holder);
+    assert_recovers(&network, &gateway);
 }
 
 #[test]

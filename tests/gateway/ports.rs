@@ -1,10 +1,10 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
 use tightwire_testbed::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
-use tightwire_testbed::{Dataplane, Gateway, PortStatus, Tunnel, wait_for};
+use tightwire_testbed::{PortStatus, wait_for};
 
 use crate::pressure::{assert_recovers, get_through, while_frozen};
-use crate::rig::{Setup, binary, ip, run, wait_for_port};
+use crate::rig::{Setup, ip, run, wait_for_port};
 use crate::traffic::{assert_kernel_streams, assert_streams_on_path};
 
 #[test]
@@ -100,27 +100,6 @@ fn a_nic_that_leaves_and_comes_back_is_accelerated_again() {
     while_frozen(&mut gateway, |_| leave_and_return());
     assert_recovers(&network, &gateway);
     network.setup.assert_paths(&gateway);
-}
-
-#[test]
-fn a_port_is_accelerated_once_another_xdp_program_has_left_it() {
-    let network = Setup::FAST.network();
-    let other = Tunnel {
-        listen_port: 4000,
-        addresses: Vec::new(),
-        ..Tunnel::new(&network.near)
-    };
-    let lan_only = Dataplane {
-        ports: &[LAN],
-        ..Dataplane::COPY
-    };
-    let holder = Gateway::start(binary(), &network.near.gateway, &[other], lan_only).unwrap();
-    let gateway = network.start();
-    wait_for_port(&gateway, LAN, |port| {
-        port.reason().contains("another XDP program")
-    });
-    drop(holder);
-    assert_recovers(&network, &gateway);
 }
 
 #[test]

@@ -327,6 +327,24 @@ impl Network {
         (site, theirs)
     }
 
+    /// Starts the near gateway as the hub between the far site and a new one, with both sessions.
+    pub fn start_hub(&mut self) -> (Gateway, Site, Stock) {
+        let mut ours = self.ours.clone();
+        let (other, mut theirs) = self.add_peer_site(2, &mut ours, Family::V6);
+        self.ours = ours;
+        theirs.peers[0].allowed_ips.extend(self.far.prefixes());
+        let stock = Stock::usual(&other.gateway, &theirs).unwrap();
+        self.theirs.peers[0].allowed_ips.extend(other.prefixes());
+        self.stock.apply(&self.theirs).unwrap();
+        let gateway = self.start();
+        // Only the hub knows endpoints.
+        for spoke in [&self.far, &other] {
+            let pipe = Pipe::open(&self.near.host(Family::V4), &spoke.host(Family::V4));
+            pipe.unwrap().carry(b"hello").unwrap();
+        }
+        (gateway, other, stock)
+    }
+
     /// A second tunnel for the near gateway, to a new site.
     pub fn add_second_tunnel(&self) -> (Tunnel, Site, Stock) {
         let mut ours = Tunnel::new(&self.near);

@@ -191,7 +191,7 @@ fn vlans_on_a_balancing_bond_use_every_member() {
         Nic::Veth(Veth::WIRE),
         "802.3ad miimon 100 xmit_hash_policy layer3+4",
     );
-    assert_every_member_is_used(Nic::Virtio, "balance-xor xmit_hash_policy layer3+4");
+    assert_every_member_is_used(Nic::USUAL, "balance-xor xmit_hash_policy layer3+4");
 }
 
 fn assert_every_member_is_used(nic: Nic, options: &'static str) {

@@ -3,9 +3,8 @@
 use std::net::SocketAddr;
 
 use serde_json::Value;
-use tightwire_testbed::Stock;
 use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::traffic::{Pipe, transfer};
+use tightwire_testbed::traffic::transfer;
 
 use super::support::*;
 use crate::rig::{Setup, wait_for_fast_path};
@@ -107,19 +106,7 @@ fn a_forward_chain_drops() {
 #[test]
 fn a_hubs_forward_chain_stands_between_its_spokes() {
     let mut network = Setup::FAST.network();
-    let mut ours = network.ours.clone();
-    let (other, mut theirs) = network.add_peer_site(2, &mut ours, Family::V4);
-    network.ours = ours;
-    theirs.peers[0].allowed_ips.extend(network.far.prefixes());
-    let _other_stock = Stock::usual(&other.gateway, &theirs).unwrap();
-    network.theirs.peers[0].allowed_ips.extend(other.prefixes());
-    network.stock.apply(&network.theirs).unwrap();
-    let gateway = network.start();
-    // Only the hub knows endpoints, so it opens both sessions.
-    for spoke in [&network.far, &other] {
-        let pipe = Pipe::open(&network.near.host(Family::V4), &spoke.host(Family::V4));
-        pipe.unwrap().carry(b"hello").unwrap();
-    }
+    let (gateway, other, _stock) = network.start_hub();
     wait_for_fast_path(&network.far, &other, || gateway.status().unwrap());
 
     let rules = format!("udp sport != {ADMITTED_PORT} drop");

@@ -8,9 +8,9 @@ use crate::test_binary::TestBinary;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
-    /// What `cargo xtask test` includes: zero-copy and kernel WireGuard, in about two minutes
+    /// What `cargo xtask test` includes: zero-copy and kernel WireGuard, in about three minutes
     Quick,
-    /// Every test, and then other NICs, kernels and CPUs, in about an hour
+    /// Every test, and then other NICs, kernels and CPUs, in about two hours
     Full,
 }
 
