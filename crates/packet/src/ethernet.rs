@@ -58,12 +58,10 @@ impl Header {
     /// Writes it into the start of `frame`, and returns the rest. Panics if it does not fit.
     #[inline(always)]
     pub fn write<'a>(&self, frame: &'a mut [u8]) -> &'a mut [u8] {
-        // Each branch copies a constant length, which needs no call.
-        if self.is_tagged {
-            frame[..MAX_LEN].copy_from_slice(&self.bytes);
-        } else {
-            frame[..HEADER_LEN].copy_from_slice(&self.bytes[..HEADER_LEN]);
-        }
+        // Two copies of constant length, which may overlap, need no call.
+        let last = self.size() - TAG_LEN..self.size();
+        frame[..HEADER_LEN].copy_from_slice(&self.bytes[..HEADER_LEN]);
+        frame[last.clone()].copy_from_slice(&self.bytes[last]);
         &mut frame[self.size()..]
     }
 }

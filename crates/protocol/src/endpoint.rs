@@ -8,12 +8,12 @@ use crate::Instant;
 
 /// A remote address with the local address that replies must come from, if one is known.
 ///
-/// One is built and compared for every packet, so it is flat: 44 bytes without padding.
+/// One is built and compared for every packet, so it is flat: 40 bytes without padding.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     remote: [u8; 16],
     local: [u8; 16],
-    scope_id: u32,
+    /// Where its packets arrive. For a link-local address, that is also its scope.
     device: u32,
     port: u16,
     remote_family: Family,
@@ -25,22 +25,25 @@ enum Family {
     Absent,
     V4,
     V6,
+    V6WithScope,
 }
 
 impl Endpoint {
     /// Keeps an IPv6 scope and ignores the flow label, which may differ from packet to packet.
     #[inline]
     pub fn new(remote: SocketAddr, local: Option<IpAddr>) -> Endpoint {
-        let (remote_family, remote_bytes) = flatten(remote.ip());
+        let (mut remote_family, remote_bytes) = flatten(remote.ip());
         let (local_family, local) = local.map_or((Family::Absent, [0; 16]), flatten);
+        let mut device = 0;
+        if let SocketAddr::V6(remote) = remote
+            && remote.scope_id() != 0
+        {
+            (remote_family, device) = (Family::V6WithScope, remote.scope_id());
+        }
         Endpoint {
             remote: remote_bytes,
             local,
-            scope_id: match remote {
-                SocketAddr::V4(_) => 0,
-                SocketAddr::V6(remote) => remote.scope_id(),
-            },
-            device: 0,
+            device,
             port: remote.port(),
             remote_family,
             local_family,
@@ -49,7 +52,10 @@ impl Endpoint {
 
     #[inline]
     pub fn arriving_on(self, device: u32) -> Endpoint {
-        Endpoint { device, ..self }
+        match self.remote_family {
+            Family::V6WithScope => self,
+            _ => Endpoint { device, ..self },
+        }
     }
 
     #[inline]
@@ -66,7 +72,10 @@ impl Endpoint {
     pub fn remote(&self) -> SocketAddr {
         match self.remote_family {
             Family::V4 => SocketAddr::from((ipv4(self.remote), self.port)),
-            _ => SocketAddrV6::new(self.remote.into(), self.port, 0, self.scope_id).into(),
+            Family::V6WithScope => {
+                SocketAddrV6::new(self.remote.into(), self.port, 0, self.device).into()
+            }
+            _ => SocketAddr::from((self.remote, self.port)),
         }
     }
 
@@ -76,7 +85,7 @@ impl Endpoint {
         match self.local_family {
             Family::Absent => None,
             Family::V4 => Some(ipv4(self.local).into()),
-            Family::V6 => Some(Ipv6Addr::from(self.local).into()),
+            Family::V6 | Family::V6WithScope => Some(Ipv6Addr::from(self.local).into()),
         }
     }
 }
@@ -142,6 +151,8 @@ mod tests {
             for local in locals.map(|text| text.parse().ok()) {
                 let endpoint = Endpoint::new(remote, local);
                 assert_eq!((endpoint.remote(), endpoint.local()), (remote, local));
+                assert_eq!(endpoint.arriving_on(7).remote(), remote);
+                assert_eq!(endpoint.arriving_on(7).device(), Some(7));
                 assert!(!seen.contains(&endpoint));
                 seen.push(endpoint);
             }

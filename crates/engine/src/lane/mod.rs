@@ -157,6 +157,7 @@ impl<P: Ports> Lane<P> {
     }
 
     /// Sends on every packet that the lane has, and takes no new one.
+    #[cold]
     fn drain(&mut self, now: Instant) {
         while !(self.arrivals.is_empty() && self.relayed.is_empty() && self.crew.is_idle()) {
             if !self.relayed.is_empty() {
@@ -169,6 +170,7 @@ impl<P: Ports> Lane<P> {
     }
 
     /// Fills one batch and sends it on its way through the cipher.
+    #[inline(always)]
     fn dispatch(&mut self, now: Instant) -> bool {
         if self.arrivals.is_empty() && !self.reporter.has_unsent() {
             return false;
@@ -208,6 +210,7 @@ impl<P: Ports> Lane<P> {
     }
 
     /// Sends on the packets of each batch that is done, oldest first.
+    #[inline(always)]
     fn collect(&mut self, now: Instant) -> bool {
         let mut finished = false;
         while let Some(mut batch) = self.crew.collect() {
