@@ -16,17 +16,17 @@ mod messages;
 mod next_hop;
 mod pool;
 mod ports;
+mod routes;
 
 pub use counters::{Cause, Counters, Directions};
 pub use crew::Worker;
 pub use frame::{ArenaId, Frame};
 pub use lane::{Engine, Lane, TunnelSetup};
 pub use messages::{LaneHandle, Report, Status, Stray, Update};
-pub use next_hop::{
-    Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Routes, Spread, Target, Usage,
-};
+pub use next_hop::{Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Spread, Target, Usage};
 pub use pool::{FrameCounts, Pool, Pools};
 pub use ports::{Arrival, Arrivals, PortId, Ports, QueueCounters, TunnelId, Via};
+pub use routes::{Routes, Shard};
 
 /// The most packets that a lane handles in one turn.
 pub const BATCH: usize = tightwire_crypto::MAX_BATCH;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tightwire_packet::{IpPacket, PrefixTable, UdpTemplate, ethernet};
 use tightwire_protocol::Endpoint;
 
-use crate::{ArenaId, PortId, TunnelId};
+use crate::{ArenaId, PortId, Routes, TunnelId};
 
 /// The way to a peer, for as long as it stays at this endpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,8 @@ pub struct PortRoute {
 
 /// What Linux would do with a packet for some address.
 #[derive(Clone)]
+// A tag of its own is quicker to test than one in a niche.
+#[repr(u8)]
 pub enum Target {
     Hop(Hop),
     /// Each neighbour on a link has its own.
@@ -106,6 +108,25 @@ impl Spread {
         }
     }
 
+    /// The hop or tunnel that the packet's flow comes to.
+    fn follow(&self, packet: &IpPacket<&mut [u8]>) -> Option<&Target> {
+        // Nested spreads must not all pick their first member for the same flows.
+        let mut salt = 0;
+        let mut target = self.pick(packet, salt)?;
+        loop {
+            salt += 1;
+            target = match target {
+                Target::OnLink(neighbours) => neighbours.lookup(packet.destination())?,
+                Target::Spread(spread) => spread.pick(packet, salt)?,
+                Target::Unresolved(usage) => {
+                    usage.note();
+                    return None;
+                }
+                last => return Some(last),
+            };
+        }
+    }
+
     fn pick(&self, packet: &IpPacket<&mut [u8]>, salt: u32) -> Option<&Target> {
         let total = self.members.last()?.0;
         let share = (u64::from(packet.flow_hash(self.by_ports, salt)) * u64::from(total)) >> 32;
@@ -123,10 +144,6 @@ pub struct Forwarding {
     /// The firewall must see what this device forwards, in either direction.
     pub is_filtered: bool,
 }
-
-/// Each destination's place in [`NextHops::targets`]. It comes in shards, so that a change to one
-/// of a million routes copies little. Nothing is known of an address without a shard.
-pub type Routes = PrefixTable<Arc<PrefixTable<u32>>>;
 
 /// An immutable picture of the host's routing, for opened packets.
 #[derive(Default)]
@@ -158,27 +175,22 @@ impl NextHops {
             return None;
         }
         let mut target = self.target(packet.destination())?;
-        // Nested spreads must not all pick their first member for the same flows.
-        let mut salt = 0;
-        let (onward, mtu, is_filtered) = loop {
-            target = match target {
-                Target::Hop(hop) => {
-                    hop.usage.note();
-                    break (Onward::Hop(hop), hop.mtu, hop.is_filtered);
-                }
-                &Target::Tunnel { id, mtu } => {
-                    let is_filtered = self.forwarding.get(usize::from(id.0))?.is_filtered;
-                    break (Onward::Tunnel(id), mtu, is_filtered);
-                }
-                Target::OnLink(neighbours) => neighbours.lookup(packet.destination())?,
-                Target::Spread(spread) => spread.pick(packet, salt)?,
-                Target::Unresolved(usage) => {
-                    usage.note();
-                    return None;
-                }
-                Target::Local | Target::Kernel => return None,
-            };
-            salt += 1;
+        if let Target::OnLink(neighbours) = target {
+            target = neighbours.lookup(packet.destination())?;
+        }
+        if let Target::Spread(spread) = target {
+            target = spread.follow(packet)?;
+        }
+        let (onward, mtu, is_filtered) = match target {
+            Target::Hop(hop) => {
+                hop.usage.note();
+                (Onward::Hop(hop), hop.mtu, hop.is_filtered)
+            }
+            &Target::Tunnel { id, mtu } => {
+                let is_filtered = self.forwarding.get(usize::from(id.0))?.is_filtered;
+                (Onward::Tunnel(id), mtu, is_filtered)
+            }
+            _ => return None,
         };
         let may_pass = !(is_filtered || forwarding.is_filtered) || self.bypasses(packet);
         (may_pass && packet.bytes().len() <= mtu.into()).then_some(onward)
@@ -214,6 +226,9 @@ impl NextHops {
         }
         settings.ipv4
             && match self.target(packet.source()) {
+                Some(&Target::Tunnel { id, .. }) if id == from && self.policy_sources.is_none() => {
+                    true
+                }
                 None | Some(Target::Local) => false,
                 Some(_) if !settings.rp_filter => true,
                 // The filter looks for the way of an answer, whose source is our destination.
@@ -223,7 +238,7 @@ impl NextHops {
 
     #[inline(always)]
     fn target(&self, address: IpAddr) -> Option<&Target> {
-        let place = self.routes.lookup(address)?.lookup(address);
+        let place = self.routes.shard(address)?.lookup(address);
         let target = place.and_then(|&place| self.targets.get(place as usize));
         Some(target.unwrap_or(&Target::Kernel))
     }

@@ -1,6 +1,6 @@
 //! Longest-prefix match on an immutable table.
 //!
-//! Nested prefixes are flattened into disjoint ranges, so a lookup is a branch-free binary search
+//! Nested prefixes are flattened into disjoint ranges, so a lookup is a search
 //! in one array, whatever the prefix lengths. A table of n prefixes has at most 2n + 1 ranges.
 
 use std::net::IpAddr;
@@ -9,6 +9,10 @@ use ipnet::IpNet;
 
 /// The slot of a range that no prefix covers.
 const UNCOVERED: u32 = u32::MAX;
+
+/// Up to this many bounds are scanned. The CPU guesses where that ends and runs ahead, while it
+/// must wait for each step of a binary search.
+const SCANNED: usize = 16;
 
 pub struct PrefixTable<T> {
     v4: Ranges<u32>,
@@ -130,7 +134,12 @@ impl<A: Ord + Copy + TryFrom<u128>> Ranges<A> {
 
     #[inline(always)]
     fn slot(&self, address: A) -> u32 {
-        self.slots[self.bounds.partition_point(|&bound| bound <= address)]
+        let place = if self.bounds.len() <= SCANNED {
+            self.bounds.iter().take_while(|&&it| it <= address).count()
+        } else {
+            self.bounds.partition_point(|&it| it <= address)
+        };
+        self.slots[place]
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_EXCL, NLM_F_REPLACE};
-use tightwire_engine::Routes;
+use tightwire_engine::{Routes, Shard};
 use tightwire_packet::PrefixTable;
 
 use super::mtu_of;
@@ -76,7 +76,7 @@ pub struct Fib {
     ways: Ways,
     policy: Arc<Policy>,
     /// They cover all addresses, each once. Those that are out of date have no table.
-    shards: BTreeMap<IpNet, Option<Arc<PrefixTable<u32>>>>,
+    shards: BTreeMap<IpNet, Option<Shard>>,
     /// Flattening goes on below this one, so that changes elsewhere cannot starve a shard.
     last_flattened: IpNet,
 }
