@@ -150,7 +150,7 @@ fn opened_packets_follow_routes_and_rules_as_they_change() {
         ("rule add priority 9 from FAR lookup 7", !FAST, 0),
         ("rule delete priority 9", FAST, 1),
         ("rule add priority 9 iif lan0 lookup 7", FAST, 1),
-        ("rule add priority 8 ipproto udp to HOST lookup 7", !FAST, 0),
+        ("rule add priority 8 ipproto 17 to HOST lookup 7", !FAST, 0),
         ("rule delete priority 8", FAST, 1),
         ("route replace HOST FIRST metric 10", FAST, 0),
         ("route replace HOST SECOND metric 10", FAST, 1),

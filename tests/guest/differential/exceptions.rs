@@ -12,6 +12,7 @@ use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exception {
     OuterUdpChecksum,
+    OuterUdpLength,
     OuterReversePath,
     UnfinishedChecksum,
     UnreachableSource,
@@ -33,6 +34,7 @@ pub fn stand_in(arrival: &Arrival) -> Option<(Exception, Arrival)> {
 fn remove_unchecked_quirk(envelope: &mut Envelope) -> Option<Exception> {
     match envelope.quirk.take()? {
         Quirk::BadUdpChecksum => Some(Exception::OuterUdpChecksum),
+        Quirk::UdpLength(0) if envelope.way.from.is_ipv6() => Some(Exception::OuterUdpLength),
         Quirk::LanSource => Some(Exception::OuterReversePath),
         _ => None,
     }

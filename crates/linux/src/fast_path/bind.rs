@@ -73,8 +73,9 @@ impl Binder {
     /// attachments are kept, since making one costs some NICs their carrier.
     pub fn bind(&self, plans: Vec<Plan>, mut earlier: Vec<Bound>) -> (Vec<Bound>, NicSet) {
         let mut retries = RETRIES;
-        earlier
-            .retain(|old| !old.has_left && plans.iter().any(|plan| plan.device == old.plan.device));
+        // Some drivers run the program only on the queues that they had when it was attached.
+        let is_same = |old: &Plan, new: &Plan| (old.device, old.queues) == (new.device, new.queues);
+        earlier.retain(|old| !old.has_left && plans.iter().any(|plan| is_same(&old.plan, plan)));
         let mut nics = Vec::new();
         for plan in plans {
             let old = earlier
