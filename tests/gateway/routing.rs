@@ -197,7 +197,8 @@ fn on_a_multipath_route_each_flow_keeps_one_live_member() {
         // Linux deletes a nexthop object for good when its carrier goes.
         if lines == plain {
             net.set_second_cable("up");
-            assert_eq!(net.settle(true, &[0, 1]), spread);
+            let is_as_before = || Ok(net.cables(true).filter(|now| *now == spread));
+            wait_for("each flow to return to its member", is_as_before).unwrap();
         }
     }
 }
