@@ -5,7 +5,7 @@ use tightwire_testbed::{Gateway, wait_for};
 
 use crate::guest;
 use crate::icmp::assert_too_big;
-use crate::rig::{Network, Setup};
+use crate::rig::{Network, Setup, wait_for_port};
 use crate::traffic::{assert_fast_exchange, assert_ping, exchange};
 
 fn assert_host_takes_full_frames(network: &Network, mtu: u32) {
@@ -61,7 +61,7 @@ fn a_jumbo_mtu_takes_the_kernel_path_and_names_the_limit() {
 }
 
 #[test]
-fn an_mtu_that_outgrows_the_frames_is_reported() {
+fn an_mtu_that_outgrows_the_frames_gets_larger_ones() {
     // igb would refuse the change.
     let (network, mut gateway) = Setup {
         lan: Some(Nic::Virtio),
@@ -71,12 +71,17 @@ fn an_mtu_that_outgrows_the_frames_is_reported() {
     .connect();
     network.set_lan_mtu(3000);
     if guest().zero_copy {
-        let has_warned = || Ok(gateway.process().log().contains("outgrown").then_some(()));
-        wait_for("the warning", has_warned).unwrap();
-        assert_path(&gateway, LAN, "zero-copy", "restart");
-        gateway.terminate().unwrap();
-        gateway.restart().unwrap();
+        let has_begun = || {
+            Ok(gateway
+                .process()
+                .log()
+                .contains("being bound")
+                .then_some(()))
+        };
+        wait_for("the NICs to be bound anew", has_begun).unwrap();
     }
+    wait_for_port(&gateway, LAN, |port| port.path == Nic::Virtio.best_path());
+    network.setup.assert_paths(&gateway);
     assert_host_takes_full_frames(&network, 3000);
 }
 
