@@ -7,14 +7,12 @@ use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
-    parse_i32,
+    NLM_F_ACK, NLM_F_DUMP, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkDeserializable,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable, parse_i32,
 };
-use netlink_sys::{Socket, SocketAddr};
+use netlink_sys::Socket;
 
-/// The kernel fills at most 32 KiB per read.
-const READ_BUFFER: usize = 64 * 1024;
+use crate::netlink::wire::{READ_BUFFER, connect, serialize};
 
 pub(super) struct Channel {
     protocol: isize,
@@ -89,7 +87,7 @@ impl Channel {
             .socket
             .take()
             .map_or_else(|| connect(self.protocol), Ok)?;
-        socket.send(&serialize(request, flags), 0)?;
+        socket.send(&serialize(request, flags, 0), 0)?;
         loop {
             self.buffer.clear();
             match socket.recv(&mut self.buffer, 0) {
@@ -111,24 +109,6 @@ impl Channel {
             }
         }
     }
-}
-
-fn connect(protocol: isize) -> io::Result<Socket> {
-    let mut socket = Socket::new(protocol)?;
-    socket.bind_auto()?;
-    // Now only the kernel can send to it.
-    socket.connect(&SocketAddr::new(0, 0))?;
-    Ok(socket)
-}
-
-fn serialize(request: impl NetlinkSerializable, flags: u16) -> Vec<u8> {
-    let payload = NetlinkPayload::InnerMessage(request);
-    let mut message = NetlinkMessage::new(NetlinkHeader::default(), payload);
-    message.header.flags = flags | NLM_F_REQUEST;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    bytes
 }
 
 /// Both messages that end an exchange begin with a negated error number.

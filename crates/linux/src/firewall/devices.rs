@@ -5,7 +5,7 @@ use std::io;
 
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
-use crate::netlink::Netlink;
+use crate::netlink::{Netlink, wire};
 
 /// Events that one look takes from the queue. The rest wait for the next.
 const EVENTS_PER_LOOK: usize = 4096;
@@ -47,8 +47,7 @@ pub(super) struct Events(Socket);
 
 impl Events {
     pub(super) fn subscribe(groups: &[u32]) -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind_auto()?;
+        let socket = wire::connect(NETLINK_ROUTE)?;
         for &group in groups {
             socket.add_membership(group)?;
         }

@@ -8,6 +8,7 @@ mod neighbour;
 mod route;
 mod rule;
 mod socket;
+pub(crate) mod wire;
 
 use std::net::IpAddr;
 

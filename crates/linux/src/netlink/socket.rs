@@ -4,16 +4,14 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage,
-    NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::RouteNetlinkMessage;
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
+use super::wire::{READ_BUFFER, connect, serialize};
 use crate::{Context, Error, sockopt};
 
-/// The kernel fills at most 32 KiB per read.
-const READ_BUFFER: usize = 64 * 1024;
 /// A table that changes during this many dumps in a row is taken as it came: the change that
 /// disturbed it also sends an event.
 const DUMP_ATTEMPTS: usize = 4;
@@ -39,15 +37,8 @@ pub struct Netlink {
 
 impl Netlink {
     pub fn open() -> Result<Self, Error> {
-        Self::connect().to("open a netlink socket")
-    }
-
-    fn connect() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind_auto()?;
-        socket.connect(&SocketAddr::new(0, 0))?;
         Ok(Self {
-            socket,
+            socket: connect(NETLINK_ROUTE).to("open a netlink socket")?,
             sequence: 0,
             buffer: Vec::with_capacity(READ_BUFFER),
         })
@@ -141,13 +132,8 @@ impl Netlink {
         mut answer: impl FnMut(RouteNetlinkMessage),
     ) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut request = NetlinkMessage::from(message);
-        request.header.flags = flags | NLM_F_REQUEST;
-        request.header.sequence_number = self.sequence;
-        request.finalize();
-        let mut bytes = vec![0; request.buffer_len()];
-        request.serialize(&mut bytes);
-        self.socket.send(&bytes, 0)?;
+        self.socket
+            .send(&serialize(message, flags, self.sequence), 0)?;
 
         let mut consistent = true;
         loop {
