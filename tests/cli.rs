@@ -159,6 +159,43 @@ fn check_prints_what_skips_the_firewall() {
 }
 
 #[test]
+fn check_prints_where_threads_and_interrupts_go() {
+    for (setting, fields, line) in [
+        (
+            "",
+            json!({"cpus": null, "pinned": false, "lanes": null}),
+            "cpus: not pinned",
+        ),
+        (
+            "cpus = [3, 2]\nlanes = 2",
+            json!({"cpus": [3, 2], "pinned": true, "lanes": 2}),
+            "lanes: 2",
+        ),
+        (
+            "busy_poll = true",
+            json!({"cpus": null, "pinned": true, "busy_poll": true}),
+            "cpus: auto",
+        ),
+        (
+            "interrupts = [1]",
+            json!({"interrupts": "reserved", "interrupt_cpus": [1]}),
+            "interrupts: on CPUs 1",
+        ),
+    ] {
+        let text = format!(
+            "{}[dataplane]\nports = [\"lan0\"]\n{setting}",
+            configuration()
+        );
+        let printed: Value = serde_json::from_str(&check(&text, &["--json"]).stdout).unwrap();
+        for (name, value) in fields.as_object().unwrap() {
+            assert_eq!(&printed["dataplane"][name], value, "{setting}");
+        }
+        let outcome = check(&text, &[]);
+        assert!(outcome.stdout.contains(line), "{outcome:?}");
+    }
+}
+
+#[test]
 fn check_prints_a_name_as_text() {
     let outcome = check(&configuration(), &[]);
     assert_eq!(outcome.code, 0, "{outcome:?}");

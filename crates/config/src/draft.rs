@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::source::{Place, Source};
-use crate::{Endpoint, Table, Threading, XdpMode};
+use crate::{Cpus, Endpoint, Interrupts, Table, Threading, XdpMode};
 
 /// A value and where it was written.
 #[derive(Clone, Copy)]
@@ -50,7 +50,10 @@ pub(crate) struct PeerDraft<'a> {
 pub(crate) struct DataplaneDraft<'a> {
     pub(crate) ports: List<'a, String>,
     pub(crate) threading: Threading,
-    pub(crate) cpus: Option<Placed<'a, Vec<usize>>>,
+    pub(crate) lanes: Option<Placed<'a, usize>>,
+    pub(crate) cpus: Option<Placed<'a, Cpus>>,
+    pub(crate) busy_poll: bool,
+    pub(crate) interrupts: Option<Placed<'a, Interrupts>>,
     pub(crate) xdp: Option<Placed<'a, XdpMode>>,
     pub(crate) bypass_firewall: bool,
     pub(crate) bypass_prefixes: List<'a, IpNet>,

@@ -25,7 +25,10 @@ mod value;
 use std::path::PathBuf;
 
 pub use error::Error;
-pub use model::{Config, Dataplane, Endpoint, Overrides, Peer, Table, Threading, Tunnel, XdpMode};
+pub use model::{
+    Config, Cpus, Dataplane, Endpoint, Interrupts, Overrides, Peer, Table, Threading, Tunnel,
+    XdpMode,
+};
 pub use value::check_interface_name;
 
 use draft::Draft;

@@ -26,7 +26,9 @@ pub const MTU: RangeInclusive<u16> = 576..=65455;
 pub const IPV6_MIN_MTU: u16 = 1280;
 /// The highest CPU number that a `cpu_set_t` holds.
 pub const HIGHEST_CPU: usize = 1023;
-/// Crypto workers in a pipeline.
+/// Lanes in one process.
+pub const LANES: usize = 32;
+/// Crypto workers of one lane in a pipeline.
 pub const WORKERS: usize = 16;
 /// Warnings that are spelled out. The rest are counted.
 pub const WARNINGS: usize = 100;

@@ -19,7 +19,7 @@ const FULL_TUNNEL_TABLE: u32 = 51820;
 pub struct Overrides {
     pub ports: Option<Vec<String>>,
     pub threading: Option<Threading>,
-    pub cpus: Option<Vec<usize>>,
+    pub cpus: Option<Cpus>,
 }
 
 /// Everything that one process runs.
@@ -92,8 +92,13 @@ pub enum Endpoint {
 pub struct Dataplane {
     pub ports: Vec<String>,
     pub threading: Threading,
-    /// Never empty, and at least two under [`Threading::Pipeline`].
-    pub cpus: Option<Vec<usize>>,
+    /// Within [`limits::LANES`](crate::limits::LANES), and 1 under [`Threading::Single`]. `None`
+    /// leaves the number to start-up.
+    pub lanes: Option<usize>,
+    /// `None` pins nothing. Never so with `busy_poll`, or with interrupts to place.
+    pub cpus: Option<Cpus>,
+    pub busy_poll: bool,
+    pub interrupts: Interrupts,
     pub xdp: XdpMode,
     /// All traffic may take the fast path, although it skips netfilter and qdiscs there.
     pub bypass_firewall: bool,
@@ -108,6 +113,29 @@ pub enum Threading {
     Auto,
     Single,
     Pipeline,
+    Inline,
+    Rss,
+}
+
+/// The CPUs to which the threads are pinned, one to each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cpus {
+    /// Chosen at start-up, from the machine's topology.
+    Auto,
+    /// The lanes' and then the workers'. Each once, and enough for the lanes and, under
+    /// [`Threading::Pipeline`], a worker for each.
+    Listed(Vec<usize>),
+}
+
+/// Where the interrupts of the ports' queues go.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Interrupts {
+    #[default]
+    Leave,
+    /// Each to the CPU of its queue's lane.
+    Lanes,
+    /// Never empty. Each once, and none among [`Cpus::Listed`].
+    Reserved(Vec<usize>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -165,6 +193,15 @@ impl FromStr for Threading {
     }
 }
 
+impl FromStr for Cpus {
+    type Err = Error;
+
+    /// `auto`, or numbers with commas between them.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        value::cpus(text).map_err(Error::with_cure_inline)
+    }
+}
+
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -190,6 +227,8 @@ impl fmt::Display for Threading {
             Self::Auto => "auto",
             Self::Single => "single",
             Self::Pipeline => "pipeline",
+            Self::Inline => "inline",
+            Self::Rss => "rss",
         })
     }
 }

@@ -49,18 +49,11 @@ pub(crate) const KEYS: &[Key] = &[
 ];
 
 /// A key, those of its values that are not built, and what to do instead.
-const VALUES: &[(&str, &[&str], &str)] = &[
-    (
-        "ports",
-        &["auto"],
-        r#"name the NICs, as in ports = ["lan0", "wan0"] or --ports lan0,wan0"#,
-    ),
-    (
-        "threading",
-        &["inline", "rss"],
-        r#"use "auto", "single" or "pipeline""#,
-    ),
-];
+const VALUES: &[(&str, &[&str], &str)] = &[(
+    "ports",
+    &["auto"],
+    r#"name the NICs, as in ports = ["lan0", "wan0"] or --ports lan0,wan0"#,
+)];
 
 pub(crate) fn wg_quick_file() -> Error {
     Error::new(

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::echo::{self, quoted};
 use crate::limits::INTERFACE_NAME_BYTES;
-use crate::{Endpoint, Error, Threading, XdpMode, unsupported};
+use crate::{Cpus, Endpoint, Error, Threading, XdpMode, unsupported};
 
 /// Checks a tunnel's name by wg-quick's rule. A name that passes is also safe as a file name.
 pub fn check_interface_name(name: &str) -> Result<(), Error> {
@@ -146,13 +146,27 @@ fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
 }
 
 pub(crate) fn threading(text: &str) -> Result<Threading, Error> {
-    unsupported::check_value("threading", text)?;
     match text {
         "auto" => Ok(Threading::Auto),
         "single" => Ok(Threading::Single),
         "pipeline" => Ok(Threading::Pipeline),
-        _ => Err(unknown_value(text, r#""auto", "single" or "pipeline""#)),
+        "inline" => Ok(Threading::Inline),
+        "rss" => Ok(Threading::Rss),
+        _ => Err(unknown_value(
+            text,
+            r#""auto", "single", "pipeline", "inline" or "rss""#,
+        )),
     }
+}
+
+pub(crate) fn cpus(text: &str) -> Result<Cpus, Error> {
+    if text == "auto" {
+        return Ok(Cpus::Auto);
+    }
+    let numbers: Result<_, _> = text.split(',').map(str::parse).collect();
+    numbers
+        .map(Cpus::Listed)
+        .map_err(|_| unknown_value(text, "auto, or numbers as in 2,3,4"))
 }
 
 pub(crate) fn xdp_mode(text: &str) -> Result<XdpMode, Error> {

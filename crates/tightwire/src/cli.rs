@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use tightwire_config::{Overrides, Threading};
+use tightwire_config::{Cpus, Overrides, Threading};
 
 /// A WireGuard gateway on AF_XDP.
 #[derive(Parser)]
@@ -62,12 +62,12 @@ pub struct DataplaneFlags {
     /// NICs to accelerate, as in lan0,wan0
     #[arg(long, value_delimiter = ',', value_name = "NIC")]
     ports: Option<Vec<String>>,
-    /// auto, single or pipeline
+    /// auto, single, pipeline, inline or rss
     #[arg(long)]
     threading: Option<Threading>,
-    /// CPUs for the lane and then its workers, as in 2,3,4
-    #[arg(long, value_delimiter = ',', value_name = "CPU")]
-    cpus: Option<Vec<usize>>,
+    /// CPUs for the lanes and then their workers, as in 2,3,4; or auto
+    #[arg(long, value_name = "CPU")]
+    cpus: Vec<Cpus>,
 }
 
 impl From<DataplaneFlags> for Overrides {
@@ -75,8 +75,16 @@ impl From<DataplaneFlags> for Overrides {
         Self {
             ports: flags.ports,
             threading: flags.threading,
-            cpus: flags.cpus,
+            cpus: flags.cpus.into_iter().reduce(join_cpus),
         }
+    }
+}
+
+/// A repeated `--cpus` lengthens the list. Beside `auto`, the later one holds.
+fn join_cpus(earlier: Cpus, later: Cpus) -> Cpus {
+    match (earlier, later) {
+        (Cpus::Listed(earlier), Cpus::Listed(later)) => Cpus::Listed([earlier, later].concat()),
+        (_, later) => later,
     }
 }
 

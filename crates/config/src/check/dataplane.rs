@@ -8,7 +8,7 @@ use crate::draft::{DataplaneDraft, List, Placed};
 use crate::echo::quoted;
 use crate::error::Warnings;
 use crate::source::Place;
-use crate::{Dataplane, Error, Overrides, Threading, Tunnel, XdpMode, limits, value};
+use crate::{Cpus, Dataplane, Error, Interrupts, Overrides, Tunnel, XdpMode, limits, value};
 
 pub(super) fn finish(
     mut draft: DataplaneDraft<'_>,
@@ -18,10 +18,7 @@ pub(super) fn finish(
 ) -> Result<Dataplane, Error> {
     apply(overrides, &mut draft);
     check_ports(&draft.ports, tunnels)?;
-    if let Some(cpus) = &draft.cpus {
-        check_cpus(&cpus.value, draft.threading).map_err(|error| error.at(cpus.place))?;
-        warn_of_spare_cpus(cpus, draft.threading, warnings);
-    }
+    super::threads::check(&draft, warnings)?;
     if let Some(xdp) = draft.xdp
         && xdp.value != XdpMode::Auto
         && draft.ports.is_empty()
@@ -32,11 +29,19 @@ pub(super) fn finish(
         )
         .at(xdp.place));
     }
+    let bypass_prefixes = bypass_prefixes(&draft, warnings)?;
+    let interrupts = draft.interrupts.map(|to| to.value).unwrap_or_default();
+    // Both are about a lane's own CPU, so it has to have one.
+    let needs_pinning = draft.busy_poll || interrupts != Interrupts::Leave;
+    let cpus = draft.cpus.map(|cpus| cpus.value);
     Ok(Dataplane {
-        bypass_prefixes: bypass_prefixes(&draft, warnings)?,
+        bypass_prefixes,
         ports: draft.ports.into_iter().map(|port| port.value).collect(),
         threading: draft.threading,
-        cpus: draft.cpus.map(|cpus| cpus.value),
+        lanes: draft.lanes.map(|lanes| lanes.value),
+        cpus: cpus.or(needs_pinning.then_some(Cpus::Auto)),
+        busy_poll: draft.busy_poll,
+        interrupts,
         xdp: draft.xdp.map(|xdp| xdp.value).unwrap_or_default(),
         bypass_firewall: draft.bypass_firewall,
     })
@@ -112,52 +117,4 @@ fn bypass_prefixes(
         .map(|&prefix| super::without_host_bits(prefix, warnings))
         .filter(|&prefix| seen.insert(prefix))
         .collect())
-}
-
-fn check_cpus(cpus: &[usize], threading: Threading) -> Result<(), Error> {
-    let mut seen = HashSet::new();
-    for &cpu in cpus {
-        if cpu > limits::HIGHEST_CPU {
-            return Err(Error::new(
-                format!("CPU {cpu} is out of range"),
-                format!("use numbers from 0 to {}", limits::HIGHEST_CPU),
-            ));
-        }
-        if !seen.insert(cpu) {
-            let cause = format!("CPU {cpu} is listed twice");
-            return Err(Error::new(cause, "list each CPU once"));
-        }
-    }
-    match (cpus.len(), threading) {
-        (0, _) => Err(Error::new(
-            "the list of CPUs is empty",
-            "name at least one, or remove the setting to leave the threads unpinned",
-        )),
-        (1, Threading::Pipeline) => Err(Error::new(
-            "a pipeline needs a CPU for its lane and at least one for its workers",
-            r#"add a CPU, or use the threading mode "single""#,
-        )),
-        _ => Ok(()),
-    }
-}
-
-fn warn_of_spare_cpus(
-    cpus: &Placed<'_, Vec<usize>>,
-    threading: Threading,
-    warnings: &mut Warnings,
-) {
-    let threads = match threading {
-        Threading::Single => 1,
-        Threading::Auto | Threading::Pipeline => 1 + limits::WORKERS,
-    };
-    let listed = cpus.value.len();
-    if listed > threads {
-        warnings.add(|| {
-            Error::new(
-                format!(r#"threading "{threading}" uses at most {threads} of the {listed} CPUs"#),
-                "those at the end of the list stay unused",
-            )
-            .at(cpus.place)
-        });
-    }
 }

@@ -4,6 +4,7 @@ mod dataplane;
 mod guards;
 mod peers;
 mod routes;
+mod threads;
 mod tunnel;
 
 use std::collections::HashMap;

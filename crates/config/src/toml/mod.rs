@@ -14,7 +14,7 @@ use crate::draft::{DataplaneDraft, Draft, PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::secret::{self, Key, Secrets};
 use crate::source::Source;
-use crate::{Error, Table, limits, unsupported, value};
+use crate::{Cpus, Error, Interrupts, Table, limits, unsupported, value};
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
     let document =
@@ -142,12 +142,10 @@ fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneD
         threading: section
             .value("threading", |mode| mode.parse(value::threading))?
             .unwrap_or_default(),
-        cpus: section.placed("cpus", |cpus| {
-            let numbers = cpus.items()?;
-            numbers
-                .map(|cpu| cpu.integer(0..=limits::HIGHEST_CPU))
-                .collect()
-        })?,
+        lanes: section.placed("lanes", |lanes| lanes.integer(1..=limits::LANES))?,
+        cpus: section.placed("cpus", read_cpus)?,
+        busy_poll: section.value("busy_poll", Field::boolean)?.unwrap_or(false),
+        interrupts: section.placed("interrupts", read_interrupts)?,
         xdp: section.placed("xdp", |mode| mode.parse(value::xdp_mode))?,
         bypass_firewall: section
             .value("firewall", |mode| mode.parse(value::firewall))?
@@ -158,4 +156,38 @@ fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneD
         value,
         place: section.place(),
     })
+}
+
+fn read_cpus(field: &Field<'_, '_>) -> Result<Cpus, Error> {
+    if !field.is_string() {
+        return read_cpu_numbers(field).map(Cpus::Listed);
+    }
+    field.parse(|text| match text {
+        "auto" => Ok(Cpus::Auto),
+        _ => Err(value::unknown_value(
+            text,
+            r#""auto", or a list of numbers, as in cpus = [2, 3]"#,
+        )),
+    })
+}
+
+fn read_interrupts(field: &Field<'_, '_>) -> Result<Interrupts, Error> {
+    if !field.is_string() {
+        return read_cpu_numbers(field).map(Interrupts::Reserved);
+    }
+    field.parse(|text| match text {
+        "leave" => Ok(Interrupts::Leave),
+        "lanes" => Ok(Interrupts::Lanes),
+        _ => Err(value::unknown_value(
+            text,
+            r#""leave", "lanes", or a list of CPUs, as in interrupts = [0, 1]"#,
+        )),
+    })
+}
+
+fn read_cpu_numbers(field: &Field<'_, '_>) -> Result<Vec<usize>, Error> {
+    let numbers = field.items()?;
+    numbers
+        .map(|cpu| cpu.integer(0..=limits::HIGHEST_CPU))
+        .collect()
 }

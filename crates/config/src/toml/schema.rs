@@ -59,7 +59,10 @@ pub(super) const DATAPLANE: Schema = Schema {
     keys: &[
         "ports",
         "threading",
+        "lanes",
         "cpus",
+        "busy_poll",
+        "interrupts",
         "xdp",
         "firewall",
         "bypass_prefixes",

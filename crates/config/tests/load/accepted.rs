@@ -1,6 +1,6 @@
 //! What a good file turns into.
 
-use tightwire_config::{Dataplane, Endpoint, Table, Threading, XdpMode, limits};
+use tightwire_config::{Cpus, Dataplane, Endpoint, Interrupts, Table, Threading, XdpMode, limits};
 
 use crate::support::*;
 
@@ -41,7 +41,10 @@ fn every_setting_reaches_the_model() {
         [dataplane]
         ports = ["lan0", "wan0.7"]
         threading = "pipeline"
+        lanes = 1
         cpus = [3, 2]
+        busy_poll = true
+        interrupts = [0]
         xdp = "zero-copy"
         firewall = "bypass"
 
@@ -85,7 +88,10 @@ fn every_setting_reaches_the_model() {
     let dataplane = Dataplane {
         ports: strings(&["lan0", "wan0.7"]),
         threading: Threading::Pipeline,
-        cpus: Some(vec![3, 2]),
+        lanes: Some(1),
+        cpus: Some(Cpus::Listed(vec![3, 2])),
+        busy_poll: true,
+        interrupts: Interrupts::Reserved(vec![0]),
         xdp: XdpMode::ZeroCopy,
         bypass_firewall: true,
         bypass_prefixes: Vec::new(),

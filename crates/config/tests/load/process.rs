@@ -1,6 +1,6 @@
 //! Several files in one process, `[dataplane]`, and the flags that override it.
 
-use tightwire_config::{Config, Error, Overrides, Threading, limits, load};
+use tightwire_config::{Config, Cpus, Error, Overrides, Threading, limits, load};
 
 use crate::support::*;
 
@@ -36,7 +36,7 @@ fn ports(names: &[&str]) -> Overrides {
 
 fn cpus(numbers: &[usize]) -> Overrides {
     Overrides {
-        cpus: Some(numbers.to_vec()),
+        cpus: Some(Cpus::Listed(numbers.to_vec())),
         ..Overrides::default()
     }
 }
@@ -120,6 +120,16 @@ fn contradictory_dataplane_settings_are_refused() {
         ("cpus = [1, 1]", "twice"),
         ("cpus = []", "empty"),
         ("cpus = [1]\nthreading = \"pipeline\"", "workers"),
+        ("lanes = 2\nthreading = \"single\"", "one lane"),
+        ("cpus = [1, 2]\nlanes = 3", "at least 3 CPUs"),
+        (
+            "cpus = [1, 2, 3]\nlanes = 2\nthreading = \"pipeline\"",
+            "at least 4 CPUs",
+        ),
+        ("interrupts = []", "empty"),
+        ("interrupts = [1, 1]", "twice"),
+        ("interrupts = [1]\ncpus = [0, 1]", "CPU 1 is reserved"),
+        (r#"interrupts = "lanes""#, "no ports"),
         (r#"xdp = "copy""#, "no ports"),
         (r#"xdp = "zero-copy""#, "no ports"),
     ] {
@@ -135,6 +145,33 @@ fn contradictory_dataplane_settings_are_refused() {
 fn cpus_that_no_thread_uses_bring_a_warning() {
     let config = tunnel("[dataplane]\nthreading = \"single\"\ncpus = [0, 1]").unwrap();
     assert_one_warning(&config, &["tw0.toml:7", "1 of the 2"]);
+    let config = tunnel("[dataplane]\nlanes = 2\ncpus = [0, 1, 2]").unwrap();
+    assert_one_warning(&config, &["tw0.toml:7", "2 of the 3"]);
+}
+
+#[test]
+fn busy_polling_and_placed_interrupts_pin_the_threads() {
+    for (setting, cpus) in [
+        ("busy_poll = false\ninterrupts = \"leave\"", None),
+        ("cpus = \"auto\"", Some(Cpus::Auto)),
+        ("busy_poll = true", Some(Cpus::Auto)),
+        ("interrupts = \"lanes\"", Some(Cpus::Auto)),
+        ("interrupts = [0]", Some(Cpus::Auto)),
+        ("busy_poll = true\ncpus = [1]", Some(Cpus::Listed(vec![1]))),
+    ] {
+        let config = tunnel(&format!("[dataplane]\nports = [\"lan0\"]\n{setting}"));
+        assert_eq!(config.unwrap().dataplane.cpus, cpus, "{setting}");
+    }
+}
+
+#[test]
+fn the_cpus_flag_takes_auto_or_numbers() {
+    assert_eq!("auto".parse(), Ok(Cpus::Auto));
+    assert_eq!("3,2".parse(), Ok(Cpus::Listed(vec![3, 2])));
+    for text in ["", "auto,1", "1,", "2-5"] {
+        let error = text.parse::<Cpus>().unwrap_err().to_string();
+        assert!(error.contains("as in 2,3,4"), "{error}");
+    }
 }
 
 #[test]
@@ -142,7 +179,7 @@ fn flags_replace_the_files_settings_before_the_checks() {
     let overrides = Overrides {
         ports: Some(strings(&["wan0"])),
         threading: Some(Threading::Pipeline),
-        cpus: Some(vec![4, 5]),
+        cpus: Some(Cpus::Listed(vec![4, 5])),
     };
     let file = "[dataplane]\nxdp = \"copy\"\nthreading = \"single\"\ncpus = [1]";
     let dataplane = with_flags(file, &overrides).unwrap().dataplane;
@@ -167,12 +204,13 @@ fn a_bad_flag_is_named() {
 
 #[test]
 fn threading_parses_what_it_displays_and_explains_the_rest() {
-    for mode in [Threading::Auto, Threading::Single, Threading::Pipeline] {
+    use Threading::{Auto, Inline, Pipeline, Rss, Single};
+    for mode in [Auto, Single, Pipeline, Inline, Rss] {
         assert_eq!(mode.to_string().parse(), Ok(mode));
     }
     assert_eq!(
-        "rss".parse::<Threading>().unwrap_err().to_string(),
-        r#""rss" is not supported yet; use "auto", "single" or "pipeline""#
+        "many".parse::<Threading>().unwrap_err().to_string(),
+        r#"unknown value "many"; use "auto", "single", "pipeline", "inline" or "rss""#
     );
 }
 

@@ -110,6 +110,12 @@ fn a_bad_value_says_what_is_allowed() {
             ("[dataplane]\nxdp = \"zerocopy\"", "\"zero-copy\""),
             ("[dataplane]\nfirewall = \"off\"", "\"bypass\""),
             ("[dataplane]\ncpus = [1024]", "0 to 1023"),
+            ("[dataplane]\ncpus = \"2,3\"", "cpus = [2, 3]"),
+            ("[dataplane]\nlanes = 0", "1 to 32"),
+            ("[dataplane]\nlanes = 33", "1 to 32"),
+            ("[dataplane]\nbusy_poll = 50", "true or false"),
+            ("[dataplane]\ninterrupts = \"auto\"", "\"lanes\""),
+            ("[dataplane]\ninterrupts = 0", "interrupts = [...]"),
             ("[dataplane]\nports = \"lan0\"", "ports = [...]"),
         ],
     );
@@ -160,8 +166,6 @@ fn settings_that_are_not_built_are_refused() {
         "[metrics]",
         "[dataplane]\nports = \"auto\"",
         "[dataplane]\nports = [\"auto\"]",
-        "[dataplane]\nthreading = \"inline\"",
-        "[dataplane]\nthreading = \"rss\"",
     ];
     assert_rows_refused("", &rows.map(|row| (row, "not supported yet")));
 }

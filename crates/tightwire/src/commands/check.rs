@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 use serde::Serialize;
-use tightwire_config::{self as config, Overrides};
+use tightwire_config::{self as config, Cpus, Interrupts, Overrides};
 
 use super::peer_heading;
 use crate::Failure;
@@ -63,7 +63,14 @@ struct Peer {
 struct Dataplane {
     ports: Vec<String>,
     threading: String,
+    lanes: Option<usize>,
+    /// Only a list.
     cpus: Option<Vec<usize>>,
+    /// Without `cpus`, start-up chooses them.
+    pinned: bool,
+    busy_poll: bool,
+    interrupts: &'static str,
+    interrupt_cpus: Vec<usize>,
     xdp: String,
     firewall: &'static str,
     bypass_prefixes: Vec<IpNet>,
@@ -102,10 +109,23 @@ impl From<config::Peer> for Peer {
 
 impl From<config::Dataplane> for Dataplane {
     fn from(dataplane: config::Dataplane) -> Self {
+        let (interrupts, interrupt_cpus) = match dataplane.interrupts {
+            Interrupts::Leave => ("leave", Vec::new()),
+            Interrupts::Lanes => ("lanes", Vec::new()),
+            Interrupts::Reserved(cpus) => ("reserved", cpus),
+        };
         Self {
             ports: dataplane.ports,
             threading: dataplane.threading.to_string(),
-            cpus: dataplane.cpus,
+            lanes: dataplane.lanes,
+            pinned: dataplane.cpus.is_some(),
+            cpus: match dataplane.cpus {
+                Some(Cpus::Listed(cpus)) => Some(cpus),
+                Some(Cpus::Auto) | None => None,
+            },
+            busy_poll: dataplane.busy_poll,
+            interrupts,
+            interrupt_cpus,
             xdp: dataplane.xdp.to_string(),
             firewall: if dataplane.bypass_firewall {
                 "bypass"
@@ -160,11 +180,16 @@ impl Display for Dataplane {
         writeln!(f, "dataplane:")?;
         writeln!(f, "  ports: {}", list(&self.ports))?;
         writeln!(f, "  threading: {}", self.threading)?;
-        writeln!(
-            f,
-            "  cpus: {}",
-            or(self.cpus.as_ref().map(list), "not pinned")
-        )?;
+        if let Some(lanes) = self.lanes {
+            writeln!(f, "  lanes: {lanes}")?;
+        }
+        let unlisted = if self.pinned { "auto" } else { "not pinned" };
+        writeln!(f, "  cpus: {}", or(self.cpus.as_ref().map(list), unlisted))?;
+        writeln!(f, "  busy poll: {}", on_or_off(self.busy_poll))?;
+        match &self.interrupt_cpus[..] {
+            [] => writeln!(f, "  interrupts: {}", self.interrupts)?,
+            cpus => writeln!(f, "  interrupts: on CPUs {}", list(cpus))?,
+        }
         writeln!(f, "  xdp: {}", self.xdp)?;
         writeln!(f, "  firewall: {}", self.firewall)?;
         if !self.bypass_prefixes.is_empty() {

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::thread::{self, Builder, JoinHandle};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
-use tightwire_config::{Dataplane, Threading, limits};
+use tightwire_config::{Cpus, Dataplane, Threading, limits};
 use tightwire_engine::{Engine, LaneHandle};
 use tightwire_linux::{Context, LanePorts, clock};
 
@@ -25,7 +25,10 @@ pub struct Layout {
 impl Layout {
     /// Fails if a listed CPU cannot be had.
     pub fn choose(dataplane: &Dataplane) -> Result<Self, Failure> {
-        let cpus = dataplane.cpus.clone().unwrap_or_default();
+        let cpus = match &dataplane.cpus {
+            Some(Cpus::Listed(cpus)) => cpus.clone(),
+            _ => Vec::new(),
+        };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let workers = count_workers(dataplane.threading, cpus.len(), cores);
         // On another thread, since threads inherit their parent's CPUs.
@@ -90,7 +93,7 @@ fn count_workers(threading: Threading, listed: usize, cores: usize) -> usize {
         (cores, RESERVED_CORES)
     };
     match threading {
-        Threading::Single => 0,
+        Threading::Single | Threading::Inline | Threading::Rss => 0,
         Threading::Auto if cores < PIPELINE_CORES => 0,
         Threading::Auto | Threading::Pipeline => {
             cores.saturating_sub(reserved).clamp(1, limits::WORKERS)
