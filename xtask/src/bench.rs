@@ -1,43 +1,65 @@
-//! Runs the benchmarks.
+//! Runs the study, and the benchmarks of the cipher and the engine.
 
 use anyhow::Result;
-use clap::ValueEnum;
 
 use crate::command::{Run, cargo, cargo_as_root};
 use crate::{cache, packages, peers};
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Benchmark {
-    /// The three below, in turn
-    All,
-    /// Batch ChaCha20-Poly1305 against a library
-    Cipher,
-    /// The whole engine path in memory
-    Engine,
-    /// Packet rate on veth against other WireGuard implementations, as root
-    Veth,
+const CIPHER: &str = "bench --locked -p tightwire-crypto --bench cipher --";
+const ENGINE: &str = "bench --locked -p tightwire-engine --bench engine --";
+const STUDY: &str = "bench --locked -p tightwire --bench study --";
+/// The parts of the study that need neither root nor other gateways.
+const IN_MEMORY: [&str; 2] = ["memory", "sharing"];
+
+pub fn run(arguments: &[String]) -> Result<()> {
+    let first = arguments.first().map(String::as_str);
+    let rest = arguments.get(1..).unwrap_or_default();
+    match first {
+        Some("cipher") => cargo(CIPHER).args(rest).run(),
+        Some("engine") => cargo(ENGINE).args(rest).run(),
+        Some("all") => {
+            cargo(CIPHER).run()?;
+            cargo(ENGINE).run()?;
+            study(rest)
+        }
+        _ => study(arguments),
+    }
 }
 
-pub fn run(chosen: Benchmark, arguments: &[String]) -> Result<()> {
-    let wants = |benchmark| chosen == benchmark || chosen == Benchmark::All;
-    let mut runs = Vec::new();
-    if wants(Benchmark::Cipher) {
-        runs.push(cargo(
-            "bench --locked -p tightwire-crypto --bench cipher --",
-        ));
+fn study(arguments: &[String]) -> Result<()> {
+    packages::install(&[packages::BUILD])?;
+    if !needs_network(arguments) {
+        return cargo(STUDY).args(arguments).run();
     }
-    if wants(Benchmark::Engine) {
-        runs.push(cargo(
-            "bench --locked -p tightwire-engine --bench engine --",
-        ));
+    packages::install(&[packages::TESTBED])?;
+    peers::install()?;
+    let mut study = cargo_as_root(STUDY)?;
+    study.env("TIGHTWIRE_PEERS_DIR", cache::bin()?);
+    study.args(arguments).run()
+}
+
+/// Parts come before options, and none means all.
+fn needs_network(arguments: &[String]) -> bool {
+    let words = || arguments.iter().map(String::as_str);
+    let parts: Vec<_> = words().take_while(|word| !word.starts_with('-')).collect();
+    let wants_help = words().any(|word| matches!(word, "-h" | "--help"));
+    !wants_help && (parts.is_empty() || parts.iter().any(|part| !IN_MEMORY.contains(part)))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_network_parts_ask_for_root() {
+        let cases = [
+            ("", true),
+            ("--out memory", true),
+            ("memory veth", true),
+            ("memory sharing --out there", false),
+            ("veth --help", false),
+        ];
+        for (line, expected) in cases {
+            let words: Vec<_> = line.split_whitespace().map(String::from).collect();
+            assert_eq!(super::needs_network(&words), expected, "{line}");
+        }
     }
-    if wants(Benchmark::Veth) {
-        packages::install(&[packages::BUILD, packages::TESTBED])?;
-        peers::install()?;
-        let mut veth = cargo_as_root("bench --locked -p tightwire --bench veth --")?;
-        veth.env("TIGHTWIRE_PEERS_DIR", cache::bin()?);
-        runs.push(veth);
-    }
-    runs.iter_mut()
-        .try_for_each(|run| run.args(arguments).run())
 }

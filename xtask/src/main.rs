@@ -21,7 +21,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::bench::Benchmark;
 use crate::bpf_toolchain::BpfToolchain;
 use crate::command::{Run, cargo_as_root};
 
@@ -32,7 +31,7 @@ use crate::command::{Run, cargo_as_root};
 enum Task {
     /// Install what `demo`, `test` and `ebpf` need
     Setup {
-        /// Also install nftables, wireguard-go, boringtun and GotaTun, for `bench veth`
+        /// Also install wireguard-go, boringtun, GotaTun and OpenVPN, for `bench`
         #[arg(long)]
         peers: bool,
     },
@@ -71,11 +70,10 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Run benchmarks
+    /// Run the performance study or parts of it, or the `cipher` or `engine` benchmark, or `all`
+    #[command(disable_help_flag = true)]
     Bench {
-        #[arg(value_enum, default_value_t = Benchmark::All)]
-        benchmark: Benchmark,
-        /// Filters and options for the benchmark
+        /// What to run, and its options; `--help` lists those of the study
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -91,10 +89,7 @@ fn main() -> ExitCode {
         Task::Avx512 { profile, filter } => avx512::run(&profile, &filter),
         Task::Aarch64 { filter } => aarch64::run(&filter),
         Task::Demo { arguments } => demo(&arguments),
-        Task::Bench {
-            benchmark,
-            arguments,
-        } => bench::run(benchmark, &arguments),
+        Task::Bench { arguments } => bench::run(&arguments),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,4 +1,4 @@
-//! The WireGuard implementations that the veth benchmark compares against.
+//! The other gateways that the study compares against.
 
 use std::fs;
 

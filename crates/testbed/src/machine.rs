@@ -16,11 +16,15 @@ pub fn cpus() -> Result<Vec<usize>> {
 /// The CPU's name, the number of usable CPUs and the kernel's version, in one line.
 pub fn describe() -> Result<String> {
     let info = fs::read_to_string("/proc/cpuinfo")?;
-    let model = info
-        .lines()
-        .filter_map(|line| line.split_once(':'))
-        .find(|(key, _)| key.trim() == "model name")
-        .map_or(std::env::consts::ARCH, |(_, name)| name.trim());
+    let field = |name: &str| {
+        let mut fields = info.lines().filter_map(|line| line.split_once(':'));
+        fields.find_map(|(key, value)| (key.trim() == name).then(|| value.trim()))
+    };
+    let mut model = String::from(field("model name").unwrap_or(std::env::consts::ARCH));
+    // A hypervisor often gives a name as vague as "AMD EPYC".
+    if let Some((family, number)) = field("cpu family").zip(field("model")) {
+        model += &format!(" (family {family}, model {number})");
+    }
     let count = cpus()?.len();
     let plural = if count == 1 { "" } else { "s" };
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
@@ -28,4 +32,22 @@ pub fn describe() -> Result<String> {
         "{model}, {count} CPU{plural}, Linux {}",
         kernel.trim()
     ))
+}
+
+/// What the kernel says of each flaw that this CPU has, in one line.
+pub fn mitigations() -> String {
+    let Ok(flaws) = fs::read_dir("/sys/devices/system/cpu/vulnerabilities") else {
+        return "unknown".into();
+    };
+    let describe = |flaw: fs::DirEntry| {
+        let state = fs::read_to_string(flaw.path()).ok()?;
+        let state = state.trim().trim_start_matches("Mitigation: ");
+        (state != "Not affected").then(|| format!("{} ({state})", flaw.file_name().display()))
+    };
+    let mut lines: Vec<_> = flaws.flatten().filter_map(describe).collect();
+    lines.sort();
+    match lines.is_empty() {
+        true => "none needed".into(),
+        false => lines.join(", "),
+    }
 }

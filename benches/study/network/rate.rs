@@ -7,9 +7,9 @@ use tightwire_testbed::network::LAN;
 use tightwire_testbed::traffic::{Flood, UdpFrame, pattern};
 use tightwire_testbed::{Gateway, Packets};
 
-use crate::contender::{Contender, Running};
-use crate::counter::Counter;
-use crate::rig::{Bench, Rig};
+use super::contender::{Contender, Running};
+use super::counter::Counter;
+use super::rig::{Bench, Rig};
 
 const ETHERNET_HEADER: usize = 14;
 const IP_AND_UDP_HEADERS: usize = 28;

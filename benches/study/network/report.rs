@@ -1,8 +1,8 @@
 //! Medians, spreads and ratios.
 
-use crate::contender::Contender;
-use crate::idle::Idle;
-use crate::rate::Sample;
+use super::contender::Contender;
+use super::idle::Idle;
+use super::rate::Sample;
 
 /// One contender's samples at one size; never empty when printed.
 pub struct Series {

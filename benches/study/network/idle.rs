@@ -5,8 +5,8 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
-use crate::contender::start_tightwire;
-use crate::rig::{Bench, Rig};
+use super::contender::start_tightwire;
+use super::rig::{Bench, Rig};
 
 pub struct Idle {
     pub watched: Duration,

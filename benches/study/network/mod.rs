@@ -17,21 +17,20 @@ mod report;
 mod rig;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Parser, ValueEnum, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use tightwire_testbed::machine;
 
+use crate::frame::{Axis, Basis, Spread, Study, Table};
 use contender::Contender;
 use report::Series;
 use rig::Bench;
 
-/// Measures the rate of one core on veth, and the cost of an idle gateway.
-#[derive(Parser)]
-#[command(name = "veth")]
-struct Options {
+#[derive(Args)]
+#[group(id = "network")]
+pub struct Options {
     /// Measure only these [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
@@ -48,22 +47,9 @@ struct Options {
     /// How long to watch the idle gateway; 0 leaves that out
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(..=3600))]
     idle_seconds: u64,
-    /// Added by `cargo bench`.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
-fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn run(options: &Options) -> Result<()> {
+pub fn run(study: &mut Study, options: &Options) -> Result<()> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "this benchmark needs root; run it with sudo"
@@ -87,6 +73,8 @@ fn run(options: &Options) -> Result<()> {
         "Sender on CPU {sender_cpu}, gateway on CPU {gateway_cpu}; one flow, IPv4; {} rounds of {} s",
         options.rounds, options.seconds
     );
+    let axis = Axis::Log("Frame, bytes");
+    let mut table = Table::new("veth-size", "Rate by size", axis, "Mpps");
     for &size in &options.sizes {
         let mut all: Vec<_> = contenders
             .iter()
@@ -103,7 +91,17 @@ fn run(options: &Options) -> Result<()> {
             }
         }
         report::print_rates(size, &all);
+        for series in &all {
+            let rates = series.samples.iter().map(|sample| sample.delivered / 1e6);
+            table.add(
+                series.contender,
+                usize::from(size),
+                Spread::of(rates),
+                Basis::OnVeth,
+            );
+        }
     }
+    study.publish(&table)?;
     if options.idle_seconds > 0 && contenders.contains(&Contender::Tightwire) {
         let idle = idle::measure(&bench, Duration::from_secs(options.idle_seconds))?;
         report::print_idle(&idle);
