@@ -2,11 +2,12 @@
 
 mod frame;
 mod network;
+mod sharing;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
 use frame::Study;
@@ -16,22 +17,28 @@ use frame::Study;
 enum Part {
     /// Tightwire beside other gateways on veth, as root
     Veth,
+    /// What a shared send counter and copied keys would cost
+    Sharing,
+    /// Instead of `veth`, over the NICs of two machines: the one that is measured
+    Gateway,
+    /// The other machine, which sends and counts
+    Load,
 }
 
 /// Measures Tightwire, and writes tables, plots and a report.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// The parts to run [default: all]
+    /// The parts to run [default: all that need one machine]
     parts: Vec<Part>,
     /// Where the results go [default: target/study]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    #[command(flatten)]
-    network: network::Options,
     /// Added by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
+    #[command(flatten)]
+    network: network::Options,
 }
 
 fn main() -> ExitCode {
@@ -45,11 +52,21 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
+    if options.parts.contains(&Part::Load) {
+        ensure!(options.parts.len() == 1, "`load` runs alone");
+        return network::run_as_load(&options.network);
+    }
     let mut study = Study::new(options.out.as_deref())?;
-    let is_wanted = |part: &&Part| options.parts.is_empty() || options.parts.contains(part);
+    let is_wanted = |part: &&Part| match options.parts.is_empty() {
+        true => !matches!(part, Part::Gateway | Part::Load),
+        false => options.parts.contains(part),
+    };
     let mut parts = Part::value_variants().iter().filter(is_wanted);
     let outcome = parts.try_for_each(|part| match part {
-        Part::Veth => network::run(&mut study, &options.network),
+        Part::Veth => network::run_on_veth(&mut study, &options.network),
+        Part::Sharing => sharing::run(&mut study),
+        Part::Gateway => network::run_as_gateway(&mut study, &options.network),
+        Part::Load => unreachable!("it runs alone"),
     });
     // What was measured before a failure is still worth its report.
     study.finish(outcome.as_ref().err())?;

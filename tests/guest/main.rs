@@ -6,6 +6,7 @@ mod differential;
 mod drivers;
 mod firewall;
 mod impaired;
+mod kernel_tunnels;
 mod links;
 mod machine;
 mod mixed;

@@ -28,8 +28,8 @@ pub const TESTS: &[&str] = &[
     "wireguard-go",
     "wireguard-tools",
 ];
-/// To set up the peers in the study, and count what reaches them.
-pub const PEERS: &[&str] = &["nftables", "openvpn", "wireguard-tools"];
+/// To set up the peers in the study.
+pub const PEERS: &[&str] = &["openssl", "openvpn", "wireguard-tools"];
 
 /// Installs those of the packages that are missing.
 pub fn install(groups: &[&[&str]]) -> Result<()> {

@@ -12,13 +12,10 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-#[allow(unused_imports, reason = "parts that are yet to come use the rest")]
 pub use progress::Progress;
 use report::Report;
-#[allow(unused_imports, reason = "parts that are yet to come use the rest")]
 pub use report::{Goal, Target};
 pub use spread::Spread;
-#[allow(unused_imports, reason = "parts that are yet to come use the rest")]
 pub use table::{Axis, Basis, Table, X};
 
 /// One run's results.

@@ -33,7 +33,7 @@ pub fn draw(table: &Table) -> Result<String> {
     let legend_width = 40 + CHARACTER_WIDTH * longest.unwrap_or(0) as u32;
     let is_bars = matches!(table.axis, Axis::Names(_));
     let height = match is_bars {
-        true => 85 + (table.xs().len() * (12 * series.len() + 10)) as u32,
+        true => 85 + (table.xs().len() * (16 * series.len() + 8)) as u32,
         false => HEIGHT,
     };
     let height = height.max(TITLE_HEIGHT + 20 * series.len() as u32 + 10);

@@ -35,7 +35,7 @@ impl Report {
         let facts = [
             ("Machine", machine::describe()?),
             ("Mitigations", machine::mitigations()),
-            ("Tightwire", env!("CARGO_PKG_VERSION").into()),
+            ("Version", env!("CARGO_PKG_VERSION").into()),
             ("Cipher back end", Backend::best().to_string()),
         ];
         Ok(Self {

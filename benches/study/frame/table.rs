@@ -116,7 +116,7 @@ impl Table {
         csv
     }
 
-    /// The medians, with a row for each series, and then the notes.
+    /// The medians, with a row for each series or else for each of many names, and then the notes.
     pub(super) fn to_markdown(&self) -> String {
         let xs = self.xs();
         let is_mixed = distinct(self.points.iter().map(|point| point.basis)).len() > 1;
@@ -134,6 +134,10 @@ impl Table {
         for series in self.series() {
             let cells = xs.iter().map(|x| cell(series, x));
             rows.push([series.to_owned()].into_iter().chain(cells).collect());
+        }
+        if matches!(self.axis, Axis::Names(_)) && xs.len() >= rows.len() {
+            let column = |place: usize| rows.iter().map(|row| row[place].clone()).collect();
+            rows = (0..=xs.len()).map(column).collect();
         }
         let notes = self.notes.iter().map(|note| format!("\n{note}\n"));
         markdown(&rows) + &notes.collect::<String>()
@@ -184,7 +188,7 @@ impl From<String> for X {
 impl fmt::Display for X {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Number(number) => f.pad(&figure(*number)),
+            Self::Number(number) => write!(f, "{}", *number as f32),
             Self::Name(name) => f.pad(name),
         }
     }

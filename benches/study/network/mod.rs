@@ -1,118 +1,151 @@
-//! The rate of one core on veth, for Tightwire and three other userspace WireGuards.
+//! Tightwire beside other gateways: on veth, or over the NICs of two machines.
 //!
 //! ```text
-//! left ------------------ gateway ------------------ peer
-//! AF_XDP sender,          the contender,             wireguard-go answers the handshake;
-//! first CPU               second CPU                 nftables counts and drops the data
+//!            near host ---------- gateway ---------- far gateway ---------- far host
+//! floods:    AF_XDP sender,       the contender,     answers handshakes;
+//!            first CPU            second CPU         a sink counts and drops
 //! ```
 //!
-//! Every contender gets a fresh copy of the same network for each measurement, and they take turns
-//! within each round, so that a noisy spell hits all alike. Needs root, `nft` and two CPUs.
+//! All but the gateway is the *load*, which [`control`] directs in the same way whether it is a
+//! thread of this process or another machine. Contenders start afresh and take turns within each
+//! round, so that a noisy spell hits all alike.
 
 mod contender;
-mod counter;
-mod idle;
-mod rate;
-mod report;
+mod control;
+mod experiments;
+mod load;
+mod programs;
 mod rig;
+mod side;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use tightwire_testbed::machine;
+use tightwire_testbed::network::{Link, Namespace};
 
-use crate::frame::{Axis, Basis, Spread, Study, Table};
+use crate::frame::Study;
 use contender::Contender;
-use report::Series;
-use rig::Bench;
+use experiments::Experiment;
+use load::Surroundings;
+use rig::Rig;
 
 #[derive(Args)]
 #[group(id = "network")]
+#[command(next_help_heading = "On veth and NICs")]
 pub struct Options {
     /// Measure only these [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
-    /// Lengths of the Ethernet frames, without the frame check sequence
-    #[arg(long, value_delimiter = ',', default_values_t = [64, 1434],
-          value_parser = value_parser!(u16).range(60..=1434))]
+    /// Run only these [default: all]
+    #[arg(long, value_delimiter = ',')]
+    experiments: Vec<Experiment>,
+    /// Lengths of the Ethernet frames in the sweep, without the frame check sequence
+    #[arg(long, value_delimiter = ',', default_values_t = [64, 128, 256, 512, 1024, 1434, 1514],
+          value_parser = value_parser!(u16).range(60..=1514))]
     sizes: Vec<u16>,
-    /// Measurements of each contender at each size
-    #[arg(long, default_value_t = 15, value_parser = value_parser!(u16).range(1..))]
+    /// Turns of each contender; the targets get three times as many
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
-    /// Length of each measurement
-    #[arg(long, default_value_t = 2, value_parser = value_parser!(u64).range(1..=100))]
-    seconds: u64,
+    /// Length of each measurement, from 0.05 to 100
+    #[arg(long, default_value = "0.2", value_parser = seconds)]
+    seconds: Duration,
     /// How long to watch the idle gateway; 0 leaves that out
-    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(..=3600))]
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(..=900))]
     idle_seconds: u64,
+    /// For `gateway` and `load`: an unused NIC that is cabled to the other machine's --lan
+    #[arg(long, value_name = "NIC", requires = "wan")]
+    lan: Option<String>,
+    /// Likewise, cabled to the other machine's --wan
+    #[arg(long, value_name = "NIC", requires = "lan")]
+    wan: Option<String>,
 }
 
-pub fn run(study: &mut Study, options: &Options) -> Result<()> {
+pub fn run_on_veth(study: &mut Study, options: &Options) -> Result<()> {
     ensure!(
-        rustix::process::geteuid().is_root(),
-        "this benchmark needs root; run it with sudo"
+        options.lan.is_none(),
+        "--lan and --wan are for the parts `gateway` and `load`"
     );
-    let [sender_cpu, gateway_cpu, ..] = machine::cpus()?[..] else {
-        bail!("this benchmark needs two CPUs: one for the sender and one for the gateway");
-    };
-    let bench = Bench {
-        peers_folder: peers_folder()?,
-        sender_cpu,
-        gateway_cpu,
-    };
-    let mut contenders = Contender::value_variants().to_vec();
-    contenders.retain(|contender| options.only.is_empty() || options.only.contains(contender));
-    for contender in &contenders {
-        contender.ensure_installed(&bench.peers_folder)?;
-    }
+    let contenders = survey(study, options)?;
+    let mut rig = Rig::for_floods(&contenders, options.seconds)?;
+    experiments::with_floods(study, &mut rig, options)?;
+    rig.finish()?;
+    let mut rig = Rig::on_wires(&contenders, options.seconds)?;
+    experiments::end_to_end(study, &mut rig, options)?;
+    rig.finish()
+}
 
-    println!("Measured on veth: {}", machine::describe()?);
-    println!(
-        "Sender on CPU {sender_cpu}, gateway on CPU {gateway_cpu}; one flow, IPv4; {} rounds of {} s",
-        options.rounds, options.seconds
+/// The measured one of two machines.
+pub fn run_as_gateway(study: &mut Study, options: &Options) -> Result<()> {
+    let contenders = survey(study, options)?;
+    let gateway = Namespace::new()?;
+    let ports = borrow_nics(options, [&gateway, &gateway])?;
+    eprintln!("Waiting for `cargo xtask bench load` on the other machine");
+    let mut rig = Rig::new(ports, &contenders, options.seconds)?;
+    study.record("The load's machine", &rig.load_machine);
+    for lacking in contenders.iter().filter(|it| !rig.contenders.contains(it)) {
+        study.record(&lacking.to_string(), "absent from the load's kernel");
+    }
+    experiments::with_floods(study, &mut rig, options)?;
+    experiments::end_to_end(study, &mut rig, options)?;
+    rig.finish()
+}
+
+/// The other one.
+pub fn run_as_load(options: &Options) -> Result<()> {
+    ensure_root()?;
+    let links = borrow_nics(options, [&Namespace::new()?, &Namespace::new()?])?;
+    eprintln!("Serving `cargo xtask bench gateway` on the other machine, which gets the results");
+    Surroundings::new(links)?.serve()
+}
+
+/// Records the versions of the chosen contenders, and returns those that this machine has.
+fn survey(study: &mut Study, options: &Options) -> Result<Vec<Contender>> {
+    ensure_root()?;
+    ensure!(
+        machine::cpus()?.len() >= 2,
+        "this needs two CPUs: one for the sender and one for the gateway"
     );
-    let axis = Axis::Log("Frame, bytes");
-    let mut table = Table::new("veth-size", "Rate by size", axis, "Mpps");
-    for &size in &options.sizes {
-        let mut all: Vec<_> = contenders
-            .iter()
-            .map(|&contender| Series::new(contender))
-            .collect();
-        for round in 1..=options.rounds {
-            eprintln!("{size} B: round {round} of {}", options.rounds);
-            for series in &mut all {
-                let contender = series.contender;
-                let duration = Duration::from_secs(options.seconds);
-                let sample = rate::measure(&bench, contender, size.into(), duration)
-                    .with_context(|| format!("cannot measure {contender} at {size} B"))?;
-                series.samples.push(sample);
-            }
+    let mut present = Vec::new();
+    for contender in chosen(&options.only) {
+        let version = contender.version()?;
+        let text = version.as_deref().unwrap_or("absent from this kernel");
+        if !text.is_empty() {
+            study.record(&contender.to_string(), text);
         }
-        report::print_rates(size, &all);
-        for series in &all {
-            let rates = series.samples.iter().map(|sample| sample.delivered / 1e6);
-            table.add(
-                series.contender,
-                usize::from(size),
-                Spread::of(rates),
-                Basis::OnVeth,
-            );
-        }
+        present.extend(version.map(|_| contender));
     }
-    study.publish(&table)?;
-    if options.idle_seconds > 0 && contenders.contains(&Contender::Tightwire) {
-        let idle = idle::measure(&bench, Duration::from_secs(options.idle_seconds))?;
-        report::print_idle(&idle);
-    }
+    ensure!(!present.is_empty(), "this kernel has none of --only");
+    let (rounds, seconds) = (options.rounds, options.seconds.as_secs_f64());
+    let method = format!("{rounds} rounds of {seconds} s, IPv4; sizes are of plain frames");
+    study.record("Network", method);
+    Ok(present)
+}
+
+fn borrow_nics(options: &Options, into: [&Namespace; 2]) -> Result<[Link; 2]> {
+    let (Some(lan), Some(wan)) = (&options.lan, &options.wan) else {
+        bail!("name two unused NICs with --lan and --wan");
+    };
+    ensure!(lan != wan, "--lan and --wan must be two NICs");
+    Ok([into[0].borrow_nic(lan)?, into[1].borrow_nic(wan)?])
+}
+
+/// In their usual order. None means all.
+fn chosen<T: ValueEnum + PartialEq>(wanted: &[T]) -> Vec<T> {
+    let all = T::value_variants().iter().cloned();
+    all.filter(|it| wanted.is_empty() || wanted.contains(it))
+        .collect()
+}
+
+fn ensure_root() -> Result<()> {
+    let is_root = rustix::process::geteuid().is_root();
+    ensure!(is_root, "this part needs root; run it with sudo");
     Ok(())
 }
 
-fn peers_folder() -> Result<PathBuf> {
-    let default = || Some(std::env::home_dir()?.join(".cache/tightwire/bin"));
-    let folder = std::env::var_os("TIGHTWIRE_PEERS_DIR")
-        .map(PathBuf::from)
-        .or_else(default);
-    folder.context("there is no home folder; set TIGHTWIRE_PEERS_DIR")
+fn seconds(text: &str) -> Result<Duration> {
+    let seconds: f64 = text.parse()?;
+    ensure!((0.05..=100.0).contains(&seconds), "not from 0.05 to 100");
+    Ok(Duration::from_secs_f64(seconds))
 }

@@ -1,61 +1,199 @@
-//! The network that every contender gets.
+//! The gateway's side of the network, which directs the measurements.
 
-use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
 
-use anyhow::Result;
-use tightwire_testbed::network::{Family, Site, Veth, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Implementation, Stock, Tunnel};
+use anyhow::{Context, Result, anyhow, ensure};
+use tightwire_testbed::network::{Cabling, LAN, Link, Namespace, Veth, WAN};
 
-/// What all measurements share.
-pub struct Bench {
-    pub peers_folder: PathBuf,
-    pub sender_cpu: usize,
-    pub gateway_cpu: usize,
+use super::contender::{Contender, Entrant, Running, Secrets, Setting, Station};
+use super::control::{Connection, Request, Welcome};
+use super::load::{EndToEnd, Flood, Job, Outcome, Surroundings};
+use super::side::Side;
+use crate::frame::Basis;
+
+/// Has room for a full Ethernet frame in any of the tunnels.
+const ROOMY_MTU: u32 = 1580;
+/// About a batch's worth of frames, and a quarter of veth's ring.
+const COALESCING: Duration = Duration::from_micros(50);
+/// Sealed messages for this much more than the last flood offered.
+const SEALED_MARGIN: f64 = 1.2;
+
+pub struct Rig {
+    station: Station,
+    load: Connection,
+    /// Those that both sides have.
+    pub contenders: Vec<Contender>,
+    pub load_machine: String,
+    pub basis: Basis,
+    /// The longest inner packet.
+    pub mtu: usize,
+    /// Of each measurement.
+    duration: Duration,
+    is_coalescing: bool,
 }
 
-/// Two sites, of which the far one runs wireguard-go.
-pub struct Rig {
-    _responder: Stock,
-    pub near: Site,
-    pub far: Site,
-    /// For the near gateway.
-    pub tunnel: Tunnel,
+/// One entrant's turn.
+pub struct Turn<'a> {
+    rig: &'a mut Rig,
+    pub entrant: Entrant,
+    pub running: &'a mut Running,
+    /// Packets a second, in the last flood that was flat out.
+    last_offered: f64,
 }
 
 impl Rig {
-    pub fn new(bench: &Bench) -> Result<Self> {
-        let (near, far) = (Site::new(0, &Veth::DEFAULT)?, Site::new(1, &Veth::DEFAULT)?);
-        near.join(&far, &Veth::DEFAULT)?;
-        // A super-packet would reach the peer whole, and count as one. Checksum offload stays on.
-        near.gateway
-            .link(WAN)?
-            .set_features(&[("tx-udp-segmentation", false)])?;
+    /// For floods, on veth with its usual offloads.
+    pub fn for_floods(contenders: &[Contender], duration: Duration) -> Result<Self> {
+        let (ports, links) = cables(Veth::DEFAULT)?;
+        ports[1].set_mtu(ROOMY_MTU)?;
+        links[1].set_mtu(ROOMY_MTU)?;
+        Self::with_local_load(ports, links, contenders, duration)
+    }
 
-        let (tunnel, theirs) = Tunnel::pair(&near, &far, Family::V4);
-        // It only answers handshakes, so any version will do.
-        let program = Implementation::WireguardGo;
-        let is_built = bench.peers_folder.join(program.program()).is_file();
-        let command = program.command(if is_built {
-            &bench.peers_folder
-        } else {
-            Path::new("")
-        });
-        let responder = Stock::start(command, &far.gateway.confined_to(bench.sender_cpu), &theirs)?;
+    /// On veth that carries what a cable would.
+    pub fn on_wires(contenders: &[Contender], duration: Duration) -> Result<Self> {
+        let (ports, links) = cables(Veth::WIRE)?;
+        Self::with_local_load(ports, links, contenders, duration)
+    }
+
+    fn with_local_load(
+        ports: [Link; 2],
+        links: [Link; 2],
+        contenders: &[Contender],
+        duration: Duration,
+    ) -> Result<Self> {
+        let surroundings = Surroundings::new(links)?;
+        // Its errors also come back over the connection, and it ends with that.
+        thread::spawn(|| surroundings.serve());
+        Self::new(ports, contenders, duration)
+    }
+
+    /// The LAN's and the WAN's port share a namespace, and lead to the load's side.
+    pub fn new(ports: [Link; 2], contenders: &[Contender], duration: Duration) -> Result<Self> {
+        let [lan, wan] = &ports;
+        let mut basis = Basis::OnNics;
+        for port in &ports {
+            if port.is_veth()? {
+                // A super-packet would reach the sink whole, and count as one.
+                port.set_features(&[("tx-udp-segmentation", false)])?;
+                basis = Basis::OnVeth;
+            }
+        }
+        Side::Near.set_up_gateway(lan, wan)?;
+        let (mut load, secrets) = (
+            Connection::call(lan.namespace())?,
+            Secrets::new(contenders)?,
+        );
+        let welcome: Welcome = load.ask(&Request::Hello {
+            macs: [lan.mac()?, wan.mac()?],
+            contenders: contenders.into(),
+            secrets: secrets.clone(),
+        })?;
+        let station = Station {
+            side: Side::Near,
+            ports,
+            neighbours: welcome.macs,
+            secrets,
+        };
+        let mtu = station.mtu()?;
+        ensure!(
+            mtu == welcome.mtu,
+            "the two --wan NICs differ in MTU; give them the same"
+        );
         Ok(Self {
-            _responder: responder,
-            near,
-            far,
-            tunnel,
+            station,
+            load,
+            contenders: welcome.contenders,
+            load_machine: welcome.machine,
+            basis,
+            mtu,
+            duration,
+            is_coalescing: false,
         })
     }
 
-    /// Completes a handshake, and proves that the peer can open a payload of this length.
-    pub fn connect(&self, payload: &[u8]) -> Result<Pipe> {
-        let (near, far) = (self.near.host(Family::V4), self.far.host(Family::V4));
-        let pipe = Pipe::open(&near, &far)?;
-        pipe.carry(payload)?;
-        Pipe::open(&far, &near)?.carry(payload)?;
-        Ok(pipe)
+    /// Starts both gateways afresh, connects them, measures, and stops them.
+    pub fn turn<T>(
+        &mut self,
+        entrant: Entrant,
+        setting: Setting,
+        measure: impl FnOnce(&mut Turn) -> Result<T>,
+    ) -> Result<T> {
+        let attempt = || -> Result<T> {
+            self.load.ask::<()>(&Request::Start(entrant, setting))?;
+            let mut running = self.station.start(entrant, setting)?;
+            let connected = self.load.ask::<()>(&Request::Connect);
+            let mut turn = Turn {
+                rig: self,
+                entrant,
+                running: &mut running,
+                last_offered: 0.0,
+            };
+            let measured = connected.and_then(|()| measure(&mut turn));
+            let measured = measured.map_err(|error| match &running.tightwire {
+                Some(gateway) => anyhow!("{error:#}\n{}", gateway.report()),
+                None => error,
+            })?;
+            running.stop()?;
+            self.load.ask::<()>(&Request::Stop)?;
+            Ok(measured)
+        };
+        attempt().with_context(|| format!("cannot measure {entrant}"))
     }
+
+    /// Has veth's receive softirq wait for a timer, as a NIC's interrupt would. Otherwise it runs
+    /// for every frame, and the sender's core gives out before an AF_XDP gateway's.
+    fn coalesce(&mut self, is_wanted: bool) -> Result<()> {
+        if std::mem::replace(&mut self.is_coalescing, is_wanted) == is_wanted {
+            return Ok(());
+        }
+        for port in &self.station.ports {
+            if port.is_veth()? {
+                port.defer_receiving(if is_wanted {
+                    COALESCING
+                } else {
+                    Duration::ZERO
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the load's side end.
+    pub fn finish(mut self) -> Result<()> {
+        self.load.ask(&Request::Goodbye)
+    }
+}
+
+impl Turn<'_> {
+    /// Decryption ends the far gateway, so it comes last. It needs an earlier flood for its size.
+    pub fn flood(&mut self, job: Job) -> Result<Outcome> {
+        // A paced flood measures latency, to which the timer would add.
+        self.rig.coalesce(job.pace.is_none())?;
+        let seconds = Flood::length_with_warm_up(self.rig.duration).as_secs_f64();
+        let outcome: Outcome = self.rig.load.ask(&Request::Flood(Flood {
+            job,
+            duration: self.rig.duration,
+            is_tunnel: self.entrant.contender().is_tunnel(),
+            sealed_messages: (self.last_offered * seconds * SEALED_MARGIN) as usize,
+        }))?;
+        if job.pace.is_none() {
+            self.last_offered = outcome.offered;
+        }
+        Ok(outcome)
+    }
+
+    pub fn end_to_end(&mut self) -> Result<EndToEnd> {
+        self.rig.coalesce(false)?;
+        self.rig.load.ask(&Request::EndToEnd(self.rig.duration))
+    }
+}
+
+/// The gateway's two ports, and their other ends.
+fn cables(veth: Veth) -> Result<([Link; 2], [Link; 2])> {
+    let gateway = Namespace::new()?;
+    let [host, lan] = veth.connect([(&Namespace::new()?, "eth0"), (&gateway, LAN)])?;
+    let [far, wan] = veth.connect([(&Namespace::new()?, WAN), (&gateway, WAN)])?;
+    Ok(([lan, wan], [host, far]))
 }

@@ -11,6 +11,7 @@
 mod demo;
 mod gateway;
 mod guest;
+mod ipsec;
 pub mod machine;
 mod name;
 pub mod network;
@@ -24,6 +25,7 @@ mod wait;
 pub use demo::demo;
 pub use gateway::{Dataplane, Gateway};
 pub use guest::Guest;
+pub use ipsec::{Ipsec, IpsecEnd};
 pub use name::TunnelName;
 pub use process::{Finished, Process};
 pub use status::{Counts, Frames, Handshakes, Packets, PeerStatus, PortStatus, Status};

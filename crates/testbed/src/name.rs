@@ -25,7 +25,7 @@ pub struct TunnelName(Arc<Owned>);
 struct Owned(String);
 
 impl TunnelName {
-    pub(crate) fn unique() -> Self {
+    pub fn unique() -> Self {
         static SWEEP: Once = Once::new();
         static SERIAL: AtomicU16 = AtomicU16::new(0);
         SWEEP.call_once(|| remove_files(is_orphan));
@@ -55,7 +55,7 @@ impl TunnelName {
     }
 
     /// The file is in a folder that only root can read.
-    pub(crate) fn write_file(&self, extension: &str, text: &str) -> Result<PathBuf> {
+    pub fn write_file(&self, extension: &str, text: &str) -> Result<PathBuf> {
         let path = Path::new(CONFIG_FOLDER).join(format!("{self}.{extension}"));
         DirBuilder::new()
             .recursive(true)

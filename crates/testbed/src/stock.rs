@@ -59,25 +59,44 @@ impl Stock {
             let command = Implementation::WireguardGo.command(Path::new(""));
             return Self::start(command, namespace, tunnel);
         }
+        Self::kernel(namespace, tunnel, Tunnel::MTU)
+    }
+
+    /// The kernel's WireGuard, if it has one.
+    pub fn kernel(namespace: &Namespace, tunnel: &Tunnel, mtu: usize) -> Result<Self> {
         namespace.add_device(tunnel.name.as_str(), InfoKind::Wireguard)?;
-        Self::set_up(None, namespace, tunnel)
+        Self::set_up(None, namespace, tunnel, mtu)
     }
 
     /// Starts `command` with the tunnel's name as its last argument.
-    pub fn start(mut command: Command, namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
+    pub fn start(command: Command, namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
+        Self::start_with_mtu(command, namespace, tunnel, Tunnel::MTU)
+    }
+
+    pub fn start_with_mtu(
+        mut command: Command,
+        namespace: &Namespace,
+        tunnel: &Tunnel,
+        mtu: usize,
+    ) -> Result<Self> {
         command.arg(tunnel.name.as_str());
         let mut process = namespace.spawn(command)?;
         wait_for("the `wg` socket", || {
             process.ensure_running()?;
             Ok(UnixStream::connect(tunnel.name.uapi_socket()).ok())
         })?;
-        Self::set_up(Some(process), namespace, tunnel)
+        Self::set_up(Some(process), namespace, tunnel, mtu)
     }
 
     /// Does what `wg-quick` would.
-    fn set_up(process: Option<Process>, namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
+    fn set_up(
+        process: Option<Process>,
+        namespace: &Namespace,
+        tunnel: &Tunnel,
+        mtu: usize,
+    ) -> Result<Self> {
         let device = namespace.link(tunnel.name.as_str())?;
-        device.set_mtu(Tunnel::MTU as u32)?;
+        device.set_mtu(mtu as u32)?;
         device.set_up()?;
         for &address in &tunnel.addresses {
             device.add_address(address)?;

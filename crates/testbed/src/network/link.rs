@@ -3,8 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
@@ -39,6 +40,25 @@ impl Namespace {
             name: name.into(),
             index: found.header.index,
         })
+    }
+
+    /// Moves a NIC here from the caller's namespace. Linux gives it back when this one ends, if it
+    /// is a physical one. Only an unused NIC is taken, so that a typing error cuts nobody off.
+    pub fn borrow_nic(&self, name: &str) -> Result<Link> {
+        let mut netlink = Netlink::open()?;
+        let nic = netlink.link_named(name)?;
+        let nic = nic.with_context(|| format!("there is no NIC {name}; `ip link` lists them"))?;
+        let has_address = netlink.addresses()?.iter().any(|it| it.device == nic.index);
+        ensure!(
+            !nic.is_up && !has_address && nic.master.is_none(),
+            "{name} may be in use; if it is not, take it down, out of any bridge or bond, \
+             and remove its addresses"
+        );
+        let mut change = link_message([LinkAttribute::NetNsFd(self.as_fd().as_raw_fd())]);
+        change.header.index = nic.index;
+        (netlink.request(Message::SetLink(change), 0))
+            .with_context(|| format!("cannot move {name} into a namespace"))?;
+        self.link(&nic.name)
     }
 
     /// Makes a bridge, and brings it up.
@@ -83,6 +103,14 @@ impl Namespace {
 }
 
 impl Link {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
     /// A handle to the same device whose traffic is sent from `cpu` alone.
     pub fn confined_to(&self, cpu: usize) -> Self {
         Self {
@@ -106,6 +134,19 @@ impl Link {
     pub fn move_to(&self, namespace: &Namespace) -> Result<Link> {
         self.change(self.message([LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd())]))?;
         namespace.link(&self.name)
+    }
+
+    /// Makes a busy receive queue wait this long between polls, or not at all if that is zero.
+    pub fn defer_receiving(&self, pause: Duration) -> Result<()> {
+        // Only a sysfs that is mounted from within the namespace shows its devices.
+        let script = r#"mount -t sysfs sysfs /sys && cd "/sys/class/net/$0" &&
+                        echo $1 >gro_flush_timeout && echo $2 >napi_defer_hard_irqs"#;
+        let values = [pause.as_nanos(), (!pause.is_zero()).into()].map(|it| it.to_string());
+        let arguments = [
+            "--mount", "sh", "-c", script, &self.name, &values[0], &values[1],
+        ];
+        let outcome = self.namespace.run("unshare", arguments)?.success();
+        (outcome.map(drop)).with_context(|| format!("cannot defer receiving on {}", self.name))
     }
 
     pub fn join_bridge(&self, bridge: &Link) -> Result<()> {
@@ -152,6 +193,23 @@ impl Link {
             _ => None,
         })?;
         mac.with_context(|| format!("{} has no Ethernet address", self.name))
+    }
+
+    pub fn mtu(&self) -> Result<u32> {
+        let mtu = self.find(|attribute| match attribute {
+            LinkAttribute::Mtu(mtu) => Some(mtu),
+            _ => None,
+        })?;
+        mtu.with_context(|| format!("{} has no MTU", self.name))
+    }
+
+    pub fn is_veth(&self) -> Result<bool> {
+        let veth = LinkInfo::Kind(InfoKind::Veth);
+        let found = self.find(|attribute| match attribute {
+            LinkAttribute::LinkInfo(info) => info.contains(&veth).then_some(()),
+            _ => None,
+        })?;
+        Ok(found.is_some())
     }
 
     pub fn has_xdp_program(&self) -> Result<bool> {

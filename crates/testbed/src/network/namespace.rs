@@ -60,8 +60,13 @@ impl Namespace {
 
     /// A handle to the same namespace whose threads and processes run on `cpu` alone.
     pub fn confined_to(&self, cpu: usize) -> Self {
+        self.confined_to_any(&[cpu])
+    }
+
+    /// A handle to the same namespace whose threads and processes run on these CPUs.
+    pub fn confined_to_any(&self, allowed: &[usize]) -> Self {
         let mut cpus = CpuSet::new();
-        cpus.set(cpu);
+        allowed.iter().for_each(|&cpu| cpus.set(cpu));
         Self {
             file: self.file.clone(),
             cpus: Some(cpus),
@@ -105,6 +110,12 @@ impl Namespace {
         let mut command = Command::new(program);
         command.args(arguments);
         self.spawn(command)?.finish()
+    }
+
+    /// Runs iproute2's `ip` with these words, and fails if it does.
+    pub fn ip(&self, words: &str) -> Result<String> {
+        let finished = self.run("ip", words.split_whitespace())?;
+        (finished.success()).with_context(|| format!("`ip {words}` failed"))
     }
 
     fn join(&self) -> io::Result<()> {

@@ -1,0 +1,243 @@
+//! A gateway's place in the network, where the contenders take turns.
+
+use std::any::Any;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tightwire_protocol::PrivateKey;
+use tightwire_testbed::network::{Link, Namespace};
+use tightwire_testbed::{
+    Dataplane, Gateway, Implementation, Ipsec, IpsecEnd, Packets, Peer, Stock, Tunnel, TunnelName,
+    machine,
+};
+
+use super::floor::{Floor, Order};
+use super::{Contender, Design, Entrant, openvpn, peers_folder};
+use crate::network::side::{Mac, Side};
+
+/// What WireGuard leaves room for in the WAN's MTU.
+const OVERHEAD: usize = 80;
+/// Those that take the kernel path until the neighbours are known.
+const FIRST_PACKETS: u64 = 20;
+const ETHERNET_MTU: usize = 1500;
+
+/// The CPUs that a gateway gets.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Setting {
+    /// The second. The far gateway only answers handshakes.
+    OneCore,
+    /// Likewise, but with all except the first, which is the sender's.
+    SpareCores,
+    /// Nothing is pinned or tuned for one core, and the far gateway is the near one's twin.
+    EndToEnd,
+}
+
+/// Both sides' keys, made for one run. Arrays are by [`Side`].
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Secrets {
+    wireguard: [String; 2],
+    ipsec: [[u8; 20]; 2],
+    openvpn: String,
+}
+
+pub struct Station {
+    pub side: Side,
+    /// The LAN's and the WAN's.
+    pub ports: [Link; 2],
+    /// What each port leads to.
+    pub neighbours: [Mac; 2],
+    pub secrets: Secrets,
+}
+
+/// A contender that runs until it is stopped. Dropping it ends it too, but may leave its routes.
+pub struct Running {
+    pub tightwire: Option<Gateway>,
+    other: Option<Box<dyn Any>>,
+    namespace: Namespace,
+    name: TunnelName,
+    /// Arguments for `ip`.
+    undo: Option<String>,
+}
+
+impl Secrets {
+    pub fn new(contenders: &[Contender]) -> Result<Self> {
+        let key = |_| {
+            PrivateKey::generate(&mut rand::rng())
+                .to_base64()
+                .to_string()
+        };
+        let identity = (contenders.contains(&Contender::Openvpn)).then(openvpn::new_identity);
+        Ok(Self {
+            wireguard: [(); 2].map(key),
+            ipsec: rand::random(),
+            openvpn: identity.transpose()?.unwrap_or_default(),
+        })
+    }
+
+    pub fn private_key(&self, side: Side) -> Result<PrivateKey> {
+        Ok(self.wireguard[side as usize].parse()?)
+    }
+
+    /// Only the near side initiates.
+    fn tunnel(&self, side: Side) -> Result<Tunnel> {
+        let peer = Peer {
+            public_key: self.private_key(side.other())?.public_key(),
+            preshared_key: None,
+            endpoint: (side == Side::Near).then(|| Side::Far.endpoint()),
+            allowed_ips: vec![side.other().prefix()],
+        };
+        Ok(Tunnel {
+            name: TunnelName::unique(),
+            private_key: self.private_key(side)?,
+            listen_port: side.endpoint().port(),
+            addresses: Vec::new(),
+            peers: vec![peer],
+            options: Vec::new(),
+        })
+    }
+
+    fn start_ipsec(&self, namespace: &Namespace, side: Side) -> Result<Ipsec> {
+        let [local, remote] = [side, side.other()].map(|side| IpsecEnd {
+            address: side.endpoint().ip(),
+            prefix: side.prefix(),
+            key: self.ipsec[side as usize],
+        });
+        Ipsec::start(namespace, local, remote)
+    }
+}
+
+impl Station {
+    /// The longest inner packet.
+    pub fn mtu(&self) -> Result<usize> {
+        let wan = self.ports[1].mtu()? as usize;
+        Ok(wan.saturating_sub(OVERHEAD).min(ETHERNET_MTU))
+    }
+
+    pub fn start(&self, entrant: Entrant, setting: Setting) -> Result<Running> {
+        let (side, mtu, cpus) = (self.side, self.mtu()?, machine::cpus()?);
+        let only_answers = side == Side::Far && setting != Setting::EndToEnd;
+        let cpus = match setting {
+            Setting::EndToEnd => &cpus[..],
+            _ if only_answers => &cpus[..1],
+            Setting::OneCore => &cpus[1..2],
+            Setting::SpareCores => &cpus[1..],
+        };
+        let namespace = self.ports[0].namespace().confined_to_any(cpus);
+        let mut tunnel = self.secrets.tunnel(side)?;
+        let name = tunnel.name.clone();
+        let (mut tightwire, mut undo) = (None, None);
+        let mut route = || {
+            let (prefix, router) = (side.other().prefix(), side.other().endpoint().ip());
+            undo = Some(format!("route delete {prefix}"));
+            self.ports[1].add_route(prefix, Some(router))
+        };
+        let other: Box<dyn Any> = match entrant.contender() {
+            Contender::Tightwire => {
+                tunnel.options.push(format!("mtu = {mtu}"));
+                let binary = Path::new(env!("CARGO_BIN_EXE_tightwire"));
+                let dataplane = self.dataplane(entrant, only_answers)?;
+                tightwire = Some(Gateway::start(binary, &namespace, &[tunnel], dataplane)?);
+                Box::new(())
+            }
+            Contender::Floor if !only_answers => {
+                Box::new(Floor::start(&namespace, self, order(entrant))?)
+            }
+            Contender::Floor | Contender::Router => Box::new(route()?),
+            Contender::Ipsec => {
+                route()?;
+                Box::new(self.secrets.start_ipsec(&namespace, side)?)
+            }
+            Contender::KernelWireguard => {
+                undo = Some(format!("link delete {name}"));
+                Box::new(Stock::kernel(&namespace, &tunnel, mtu)?)
+            }
+            Contender::Openvpn => {
+                let identity = &self.secrets.openvpn;
+                Box::new(openvpn::start(&namespace, side, &name, identity, mtu)?)
+            }
+            other => {
+                let implementation = other.implementation().context("it has no program")?;
+                let command = command(implementation, cpus.len())?;
+                Box::new(Stock::start_with_mtu(command, &namespace, &tunnel, mtu)?)
+            }
+        };
+        Ok(Running {
+            tightwire,
+            other: Some(other),
+            namespace,
+            name,
+            undo,
+        })
+    }
+
+    fn dataplane(&self, entrant: Entrant, only_answers: bool) -> Result<Dataplane> {
+        if only_answers {
+            return Ok(Dataplane::KERNEL);
+        }
+        let design = match entrant {
+            Entrant::Tightwire(design) => design,
+            _ => Design::Auto,
+        };
+        // A few bytes for each start, since the testbed's tables are constants.
+        let names = self
+            .ports
+            .iter()
+            .map(|port| &*port.name().to_owned().leak());
+        Ok(Dataplane {
+            ports: names.collect::<Vec<_>>().leak(),
+            threading: design.name(),
+            ..match self.ports[1].is_veth()? {
+                true => Dataplane::COPY,
+                false => Dataplane::AUTO,
+            }
+        })
+    }
+}
+
+impl Running {
+    /// Leaves the station as it was. Fails if Tightwire's packets did not take the fast path.
+    pub fn stop(mut self) -> Result<()> {
+        if let Some(mut gateway) = self.tightwire.take() {
+            let status = gateway.status()?;
+            let Packets { fast, kernel } = status.packets;
+            ensure!(
+                status.ports.is_empty() || kernel.total() <= fast.total() / 100 + FIRST_PACKETS,
+                "the packets did not take the fast path\n{}",
+                gateway.report()
+            );
+            gateway.command(&["down", self.name.as_str()])?.success()?;
+            gateway.process().finish()?;
+        }
+        drop(self.other.take());
+        let undo = self.undo.as_ref();
+        undo.map_or(Ok(()), |words| self.namespace.ip(words).map(drop))
+    }
+}
+
+/// Sets up a tunnel of the kernel's in an empty namespace, to see whether it has such.
+pub fn try_in_kernel(contender: Contender, namespace: &Namespace) -> Result<()> {
+    let (secrets, side) = (Secrets::new(&[])?, Side::Far);
+    match contender {
+        Contender::Ipsec => secrets.start_ipsec(namespace, side).map(drop),
+        _ => Stock::kernel(namespace, &secrets.tunnel(side)?, Tunnel::MTU).map(drop),
+    }
+}
+
+fn order(entrant: Entrant) -> Option<Order> {
+    match entrant {
+        Entrant::Floor(order) => Some(order),
+        _ => None,
+    }
+}
+
+/// With a thread for each CPU.
+fn command(implementation: Implementation, cpus: usize) -> Result<std::process::Command> {
+    let (mut command, cpus) = (implementation.command(&peers_folder()?), cpus.to_string());
+    match implementation {
+        Implementation::WireguardGo => command.env("GOMAXPROCS", cpus).env("LOG_LEVEL", "error"),
+        Implementation::Boringtun => command.args(["--threads", &cpus]),
+        Implementation::Gotatun => command.env("TOKIO_WORKER_THREADS", cpus),
+    };
+    Ok(command)
+}

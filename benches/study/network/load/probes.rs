@@ -1,0 +1,81 @@
+//! The time from the sender to the sink, for packets that travel within a flood.
+//!
+//! The sink cannot read a sealed packet, so each probe in flight has a length of its own.
+
+use std::ops::RangeInclusive;
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+use tightwire_testbed::traffic::Sender;
+
+use super::sink::{CLASS_WIDTH, Sink, Tally};
+
+/// Clear of 64-byte frames and of handshakes, and within the usual MTU.
+const LENGTHS: RangeInclusive<usize> = 144..=1408;
+/// A length comes round again after 80 ms. A probe that takes longer is mistaken for the next.
+const INTERVAL_NS: u64 = 1_000_000;
+
+pub struct Probes {
+    probes: Vec<Probe>,
+    sent: usize,
+    next_ns: u64,
+    latencies_us: Vec<f64>,
+}
+
+struct Probe {
+    frame: Vec<u8>,
+    /// In which it arrives.
+    class: usize,
+    sent_ns: Option<u64>,
+}
+
+impl Probes {
+    /// `frame` makes one whose IP packet has the given length, which grows by `overhead`.
+    pub fn new(frame: impl Fn(usize) -> Vec<u8>, overhead: usize) -> Self {
+        let probe = |length| Probe {
+            frame: frame(length),
+            class: (length + overhead) / CLASS_WIDTH,
+            sent_ns: None,
+        };
+        Self {
+            probes: LENGTHS.step_by(CLASS_WIDTH).map(probe).collect(),
+            sent: 0,
+            next_ns: 0,
+            latencies_us: Vec::new(),
+        }
+    }
+
+    pub fn push_if_due(&mut self, sender: &mut Sender, sink: &Sink) -> Result<()> {
+        if now_ns() < self.next_ns {
+            return Ok(());
+        }
+        let place = self.sent % self.probes.len();
+        let probe = &mut self.probes[place];
+        self.latencies_us.extend(probe.take_latency(&sink.read()?));
+        let now = now_ns();
+        probe.sent_ns = sender.push(&probe.frame)?.then_some(now);
+        (self.sent, self.next_ns) = (self.sent + 1, now + INTERVAL_NS);
+        Ok(())
+    }
+
+    /// The latencies of those that arrived, in µs and sorted.
+    pub fn finish(mut self, tally: &Tally) -> Vec<f64> {
+        let last = (self.probes.iter_mut()).filter_map(|probe| probe.take_latency(tally));
+        self.latencies_us.extend(last);
+        self.latencies_us.sort_by(f64::total_cmp);
+        self.latencies_us
+    }
+}
+
+impl Probe {
+    fn take_latency(&mut self, tally: &Tally) -> Option<f64> {
+        let nanoseconds = tally.latest_ns[self.class].checked_sub(self.sent_ns.take()?)?;
+        Some(nanoseconds as f64 / 1e3)
+    }
+}
+
+/// The sink's clock.
+fn now_ns() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}

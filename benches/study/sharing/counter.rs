@@ -1,0 +1,167 @@
+//! The send counter under a mutex, a spinlock, an atomic and one owner.
+
+use std::hint::{black_box, spin_loop};
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Barrier, Mutex, PoisonError};
+use std::time::Instant;
+use std::{panic, thread};
+
+use anyhow::{Result, ensure};
+use crossbeam::utils::CachePadded;
+use rustix::thread::{CpuSet, sched_setaffinity};
+use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
+use tightwire_testbed::machine;
+
+use super::{BLANK, ROUNDS, TURN};
+use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Guard {
+    /// Each thread has a tunnel to itself.
+    Owner,
+    Atomic,
+    Spinlock,
+    Mutex,
+    /// As `rss` does.
+    AtomicOnceABatch,
+}
+
+const GUARDS: [(Guard, &str); 5] = [
+    (Guard::Owner, "One owner"),
+    (Guard::Atomic, "Atomic"),
+    (Guard::Spinlock, "Spinlock"),
+    (Guard::Mutex, "Mutex"),
+    (Guard::AtomicOnceABatch, "Atomic, once a batch"),
+];
+
+/// Each counter shares a cache line with its lock, and with nothing else.
+#[derive(Default)]
+struct Shared {
+    atomic: CachePadded<AtomicU64>,
+    spinlock: CachePadded<(AtomicBool, AtomicU64)>,
+    mutex: CachePadded<Mutex<u64>>,
+}
+
+pub fn run(study: &mut Study) -> Result<()> {
+    let cpus = machine::cpus()?;
+    let is_measured = |count: &usize| count.is_power_of_two() || *count == cpus.len();
+    let counts: Vec<_> = (1..=cpus.len()).filter(is_measured).collect();
+    let tables = [
+        (
+            "sharing-counter",
+            "one seal after each reservation",
+            1,
+            &GUARDS[..4],
+        ),
+        (
+            "sharing-counter-batch",
+            "sealed in batches of 64",
+            MAX_BATCH,
+            &GUARDS[..],
+        ),
+    ];
+    for (name, how, batch, guards) in tables {
+        let title = format!("The send counter at 48 B, {how}");
+        let mut table = Table::new(name, &title, Axis::Linear("Threads"), "Mpps");
+        let mut progress = Progress::new("The send counter", counts.len() * ROUNDS);
+        for &threads in &counts {
+            let mut rates = vec![Vec::new(); guards.len()];
+            for _ in 0..ROUNDS {
+                progress.step(format_args!("{how}, threads: {threads}"));
+                for (rates, &(guard, _)) in rates.iter_mut().zip(guards) {
+                    rates.push(measure(guard, &cpus[..threads], batch)? / 1e6);
+                }
+            }
+            for (rates, (_, name)) in rates.into_iter().zip(guards) {
+                table.add(name, threads, Spread::of(rates), Basis::InMemory);
+            }
+        }
+        drop(progress);
+        table.note("Threads that own their counter have a tunnel each; the others share one.");
+        study.publish(&table)?;
+    }
+    Ok(())
+}
+
+/// Packets a second, of a thread on each CPU.
+fn measure(guard: Guard, cpus: &[usize], batch: usize) -> Result<f64> {
+    let (shared, barrier) = (Shared::default(), Barrier::new(cpus.len()));
+    let work = |cpu| {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        let pinned = sched_setaffinity(None, &only);
+        let key = Key::new(&[if guard == Guard::Owner { cpu as u8 } else { 0 }; 32]);
+        barrier.wait();
+        let start = Instant::now();
+        let sealed = seal_for_a_turn(&shared, guard, &key, batch);
+        pinned.map(|()| (sealed, start..Instant::now()))
+    };
+    let turns = thread::scope(|scope| {
+        let threads: Vec<_> = (cpus.iter())
+            .map(|&cpu| scope.spawn(move || work(cpu)))
+            .collect();
+        let ends = threads.into_iter().map(|thread| thread.join());
+        ends.map(|end| end.unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            .collect::<Result<Vec<(u64, Range<Instant>)>, _>>()
+    })?;
+    let (mut sealed, mut span) = (0, turns[0].1.clone());
+    for (count, turn) in turns {
+        sealed += count;
+        span = span.start.min(turn.start)..span.end.max(turn.end);
+    }
+    ensure!(
+        guard == Guard::Owner || shared.reserve(guard, &mut 0, 0) == sealed,
+        "two threads got the same counter"
+    );
+    Ok(sealed as f64 / (span.end - span.start).as_secs_f64())
+}
+
+fn seal_for_a_turn(shared: &Shared, guard: Guard, key: &Key, batch: usize) -> u64 {
+    let (mut cipher, mut messages, mut counters) = (Cipher::new(), BLANK, [0; MAX_BATCH]);
+    let at_once = if guard == Guard::AtomicOnceABatch {
+        batch
+    } else {
+        1
+    };
+    let (start, mut own, mut sealed) = (Instant::now(), 0, 0);
+    while start.elapsed() < TURN {
+        for messages in messages.chunks_mut(batch) {
+            for counters in counters[..batch].chunks_mut(at_once) {
+                let first = shared.reserve(guard, &mut own, at_once as u64);
+                (counters.iter_mut().zip(first..)).for_each(|(slot, counter)| *slot = counter);
+            }
+            let jobs = messages.iter_mut().zip(counters);
+            cipher.seal(jobs.map(|(message, counter)| Job::in_place(key, counter, message)));
+        }
+        black_box(&messages);
+        sealed += MAX_BATCH as u64;
+    }
+    sealed
+}
+
+impl Shared {
+    /// Returns the first of `count` counters.
+    #[inline]
+    fn reserve(&self, guard: Guard, own: &mut u64, count: u64) -> u64 {
+        let advance = |next: &mut u64| std::mem::replace(next, *next + count);
+        match guard {
+            Guard::Owner => advance(own),
+            Guard::Atomic | Guard::AtomicOnceABatch => self.atomic.fetch_add(count, Relaxed),
+            Guard::Mutex => advance(&mut self.mutex.lock().unwrap_or_else(PoisonError::into_inner)),
+            Guard::Spinlock => {
+                let (is_held, next) = &*self.spinlock;
+                while is_held.swap(true, Acquire) {
+                    while is_held.load(Relaxed) {
+                        spin_loop();
+                    }
+                }
+                let first = next.load(Relaxed);
+                next.store(first + count, Relaxed);
+                is_held.store(false, Release);
+                first
+            }
+        }
+    }
+}
