@@ -111,7 +111,7 @@ impl Gateways {
 
     fn sample(&mut self, direction: Direction) -> Sample {
         let (now, [a, b]) = (self.rig.now, &mut self.rig.sites);
-        let turn = |site: &mut Gateway| Sample::of(BURST, || while site.lane.turn(now) {});
+        let turn = |site: &mut Gateway| Sample::of(BURST, || while site.turn(now) {});
 
         for (tunnel, frame, _) in &self.burst {
             let via = Via::PortPlain { virtual_nic: false };

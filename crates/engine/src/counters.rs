@@ -45,6 +45,12 @@ causes! {
     NoSession => "no_session",
     /// No room for padding and tag.
     Oversized => "oversized",
+    /// Its peer floods a lane that other peers need too.
+    Overload => "overload",
+    /// Opened, and bound for a peer whose lane has too many waiting.
+    LaneQueueFull => "lane_queue_full",
+    /// Under `rss`: other lanes have sent so many later counters that the peer might refuse it.
+    Late => "late",
     TransmitRingFull => "tx_ring_full",
     TunWriteFailed => "tun_write_failed",
     UdpSendFailed => "udp_send_failed",
@@ -86,12 +92,33 @@ impl Counters {
         self.drops[cause as usize] += packets as u64;
     }
 
-    #[inline]
-    pub(crate) fn path(&mut self, fast: bool) -> &mut Directions {
-        if fast {
-            &mut self.fast
-        } else {
-            &mut self.kernel
+    #[inline(always)]
+    pub(crate) fn count(&mut self, tally: Tally) {
+        match tally {
+            Tally::FastEncrypted => self.fast.encrypted += 1,
+            Tally::FastDecrypted => self.fast.decrypted += 1,
+            Tally::KernelEncrypted => self.kernel.encrypted += 1,
+            Tally::Keepalive => {}
         }
     }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        for (sum, more) in [
+            (&mut self.fast, other.fast),
+            (&mut self.kernel, other.kernel),
+        ] {
+            sum.encrypted += more.encrypted;
+            sum.decrypted += more.decrypted;
+        }
+        (self.drops.iter_mut().zip(other.drops)).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+/// What a packet counts as once it has been sent.
+#[derive(Clone, Copy)]
+pub(crate) enum Tally {
+    FastEncrypted,
+    FastDecrypted,
+    KernelEncrypted,
+    Keepalive,
 }

@@ -1,90 +1,104 @@
-//! Who runs a lane's batches through the cipher: its workers, or without any the lane itself.
+//! Has a lane's batches run through the cipher, and gives them back in order.
 //!
-//! Batches are dealt to the workers in turn and collected in the same turn, which keeps their
-//! order without sequence numbers.
+//! Workers do that if there are any. Else the lane does, and under `auto` it lends batches to idle
+//! lanes for as long as it has a backlog.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
-use crossbeam::sync::{Parker, Unparker};
-use rtrb::{Consumer, Producer, RingBuffer};
 use tightwire_crypto::Cipher;
+use tightwire_protocol::Instant;
 
+use crate::Threads;
 use crate::batch::Batch;
-use crate::doorbell::Doorbell;
-use crate::lane::SPIN;
+use crate::team::Team;
 
 /// One batch in the works, one waiting, and slack for uneven batches. More would only add delay.
 const BATCHES_PER_WORKER: usize = 4;
+/// The lender takes what is left over, so it needs no slack.
+const BATCHES_PER_HELPER: usize = 2;
+const MAX_BATCHES: usize = 64;
+/// How long a lane goes on lending after its backlog is gone. Without that, a load just above
+/// one core's would put the helper to sleep and wake it all the time.
+const PRESSURE_LINGERS: Duration = Duration::from_millis(1);
 
 pub(crate) struct Crew {
-    /// Serves when there are no workers.
+    team: Arc<Team>,
+    lane: usize,
     cipher: Cipher,
-    done: Option<Box<Batch>>,
-    links: Vec<Link>,
     spare: Vec<Box<Batch>>,
+    /// By their numbers.
+    done: [Option<Box<Batch>>; MAX_BATCHES],
     dealt: usize,
     collected: usize,
-}
-
-/// The lane's end of a worker.
-struct Link {
-    todo: Producer<Box<Batch>>,
-    done: Consumer<Box<Batch>>,
-    /// Last, so that the worker wakes to find `todo` abandoned.
-    alarm: Alarm,
-}
-
-struct Alarm(Unparker);
-
-impl Drop for Alarm {
-    fn drop(&mut self) {
-        self.0.unpark();
-    }
+    /// Batches that are on offer, or with another thread.
+    away: usize,
+    /// How many may be under way. If only one, the lane runs it at once.
+    depth: usize,
+    pressed_until: Option<Instant>,
+    last_helped: usize,
 }
 
 impl Crew {
-    /// How many batches a lane with that many workers has.
-    pub fn batches(workers: usize) -> usize {
-        (workers * BATCHES_PER_WORKER).max(1)
+    /// How many batches a lane has.
+    pub fn batches(threads: Threads) -> usize {
+        let lent = usize::from(threads.lends()) * threads.lanes * BATCHES_PER_HELPER;
+        (threads.workers * BATCHES_PER_WORKER + lent).clamp(1, MAX_BATCHES)
     }
 
-    pub fn new(workers: usize, lane: &Arc<Doorbell>) -> (Self, Vec<Worker>) {
-        let spare = (0..Self::batches(workers)).map(|_| Box::default());
-        let (links, workers) = (0..workers).map(|_| Worker::new(lane)).unzip();
-        let crew = Self {
+    pub fn new(team: Arc<Team>, lane: usize) -> Self {
+        let batches = Self::batches(team.threads);
+        Self {
+            lane,
             cipher: Cipher::new(),
-            done: None,
-            links,
-            spare: spare.collect(),
+            spare: (0..batches).map(|_| Box::default()).collect(),
+            done: [const { None }; MAX_BATCHES],
             dealt: 0,
             collected: 0,
-        };
-        (crew, workers)
+            away: 0,
+            depth: if team.threads.lends() { 1 } else { batches },
+            pressed_until: None,
+            last_helped: 0,
+            team,
+        }
     }
 
-    /// An empty batch, unless all are in use.
+    /// Decides whether to lend, and how much.
+    #[inline]
+    pub fn note_backlog(&mut self, now: Instant, has_backlog: bool) {
+        if has_backlog && self.team.threads.lends() {
+            if self.pressed_until.replace(now + PRESSURE_LINGERS).is_none() {
+                self.team.boards.set_pressed(self.lane, true);
+            }
+            self.depth = match self.team.boards.helpers().count_ones() as usize {
+                0 => 1,
+                helpers => (helpers + 1) * BATCHES_PER_HELPER,
+            };
+        } else if self.pressed_until.is_some_and(|until| now >= until) {
+            self.relax();
+        }
+    }
+
+    /// An empty batch, unless enough are under way.
     pub fn take_spare(&mut self) -> Option<Box<Batch>> {
-        self.spare.pop()
+        self.has_spare().then(|| self.spare.pop())?
     }
 
     pub fn has_spare(&self) -> bool {
-        !self.spare.is_empty()
+        self.dealt - self.collected < self.depth
     }
 
-    /// Whether no worker has a batch.
     pub fn is_idle(&self) -> bool {
         self.collected == self.dealt
     }
 
-    /// To be called before the lane sleeps, which may be for longer than any key lives.
-    pub fn forget_keys(&mut self) {
-        self.cipher.forget_keys();
+    /// The batches that have been dealt, and those that have been collected.
+    pub fn progress(&self) -> (usize, usize) {
+        (self.dealt, self.collected)
     }
 
     /// Takes back a batch whose packets are gone.
-    pub fn recycle(&mut self, mut batch: Box<Batch>) {
-        batch.keys.clear();
+    pub fn recycle(&mut self, batch: Box<Batch>) {
         self.spare.push(batch);
     }
 
@@ -92,94 +106,81 @@ impl Crew {
         if batch.is_empty() {
             return self.recycle(batch);
         }
-        let Some(turn) = self.dealt.checked_rem(self.links.len()) else {
-            batch.run(&mut self.cipher);
-            self.done = Some(batch);
-            return;
-        };
-        let link = &mut self.links[turn];
-        let pushed = link.todo.push(batch).is_ok();
-        assert!(pushed, "a ring has room for its worker's share of batches");
-        link.alarm.0.unpark();
+        batch.number = self.dealt;
         self.dealt += 1;
+        if self.depth == 1 {
+            self.run(batch);
+        } else {
+            self.away += 1;
+            self.team.boards.offer(self.lane, batch);
+        }
+    }
+
+    /// Runs the oldest batch that no helper has taken. Returns whether there was one.
+    #[inline]
+    pub fn take_back(&mut self) -> bool {
+        let may = self.away > 0 && self.team.threads.workers == 0;
+        let Some(batch) = may.then(|| self.team.boards.take(self.lane)).flatten() else {
+            return false;
+        };
+        self.away -= 1;
+        self.run(batch);
+        true
     }
 
     /// The oldest batch, if it is done.
+    #[inline]
     pub fn collect(&mut self) -> Option<Box<Batch>> {
-        if self.is_idle() {
-            return self.done.take();
+        while self.away > 0
+            && let Some(batch) = self.team.boards.collect(self.lane)
+        {
+            self.away -= 1;
+            self.shelve(batch);
         }
-        let turn = self.collected % self.links.len();
-        let batch = self.links[turn].done.pop().ok()?;
+        let batch = self.done[self.collected % MAX_BATCHES].take()?;
         self.collected += 1;
-        // Starting over keeps light traffic on one warm worker, and lets the others sleep.
-        if self.is_idle() {
-            (self.collected, self.dealt) = (0, 0);
-        }
         Some(batch)
     }
 
+    /// Runs one batch of another lane. Returns whether there was one.
+    #[inline]
+    pub fn help(&mut self) -> bool {
+        let work = |batch: &mut Box<Batch>| batch.run_from_afar(&mut self.cipher);
+        let boards = &self.team.boards;
+        let is_fit = self.team.threads.lends() && boards.helpers() >> self.lane & 1 == 1;
+        is_fit && boards.serve(&mut self.last_helped, work)
+    }
+
+    /// A lane may sleep for longer than any key lives.
+    pub fn before_sleep(&mut self) {
+        self.cipher.forget_keys();
+        if self.pressed_until.is_some() && self.is_idle() {
+            self.relax();
+        }
+    }
+
     pub fn can_collect(&self) -> bool {
-        self.collected < self.dealt
-            && !self.links[self.collected % self.links.len()]
-                .done
-                .is_empty()
+        self.team.boards.has_done(self.lane)
+    }
+
+    fn relax(&mut self) {
+        (self.pressed_until, self.depth) = (None, 1);
+        self.team.boards.set_pressed(self.lane, false);
+    }
+
+    fn run(&mut self, mut batch: Box<Batch>) {
+        batch.run(&mut self.cipher);
+        self.shelve(batch);
+    }
+
+    fn shelve(&mut self, batch: Box<Batch>) {
+        let place = batch.number % MAX_BATCHES;
+        self.done[place] = Some(batch);
     }
 }
 
-/// Seals and opens batches, on a thread of its own.
-pub struct Worker {
-    todo: Consumer<Box<Batch>>,
-    done: Producer<Box<Batch>>,
-    parker: Parker,
-    lane: Arc<Doorbell>,
-}
-
-impl Worker {
-    fn new(lane: &Arc<Doorbell>) -> (Link, Self) {
-        let (deal, todo) = RingBuffer::new(BATCHES_PER_WORKER);
-        let (done, collect) = RingBuffer::new(BATCHES_PER_WORKER);
-        let parker = Parker::new();
-        let link = Link {
-            todo: deal,
-            done: collect,
-            alarm: Alarm(parker.unparker().clone()),
-        };
-        let worker = Self {
-            todo,
-            done,
-            parker,
-            lane: Arc::clone(lane),
-        };
-        (link, worker)
-    }
-
-    /// Returns when the lane is gone.
-    pub fn run(mut self) {
-        let mut cipher = Cipher::new();
-        while let Some(mut batch) = self.next_batch(&mut cipher) {
-            batch.run(&mut cipher);
-            let pushed = self.done.push(batch).is_ok();
-            assert!(pushed, "a ring has room for its worker's share of batches");
-            self.lane.ring();
-        }
-    }
-
-    fn next_batch(&mut self, cipher: &mut Cipher) -> Option<Box<Batch>> {
-        let mut idle_since = None;
-        loop {
-            if let Ok(batch) = self.todo.pop() {
-                return Some(batch);
-            }
-            if self.todo.is_abandoned() {
-                return None;
-            }
-            if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
-                std::hint::spin_loop();
-            } else {
-                cipher.forget_keys();
-                self.parker.park();
-            }
-        }
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.team.boards.note_lane_ended();
     }
 }

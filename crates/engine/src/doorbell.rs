@@ -1,9 +1,10 @@
-//! Wakes a sleeping lane, and costs no system call while the lane is awake.
+//! Wakes a sleeping thread, and costs no system call while that thread is awake.
 
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::task::Waker;
 
 use crossbeam::utils::CachePadded;
+
+use crate::sync::{AtomicBool, Ordering, fence};
 
 pub(crate) struct Doorbell {
     asleep: CachePadded<AtomicBool>,
@@ -13,18 +14,23 @@ pub(crate) struct Doorbell {
 impl Doorbell {
     pub fn new(waker: Waker) -> Self {
         Self {
-            asleep: CachePadded::default(),
+            asleep: CachePadded::new(AtomicBool::new(false)),
             waker,
         }
     }
 
-    /// To be called after work has been queued for the lane.
+    /// To be called after work has been queued for the thread.
     pub fn ring(&self) {
-        // Pairs with the fence below: either we see the flag, or the lane sees the work.
+        // Pairs with the fence below: either we see the flag, or the thread sees the work.
         fence(Ordering::SeqCst);
-        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+        if self.is_armed() && self.asleep.swap(false, Ordering::Relaxed) {
             self.waker.wake_by_ref();
         }
+    }
+
+    /// If not, and a fence has followed the queueing of work, the thread will see that work.
+    pub fn is_armed(&self) -> bool {
+        self.asleep.load(Ordering::Relaxed)
     }
 
     /// Runs `sleep`, which must first look for queued work once more.

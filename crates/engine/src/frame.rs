@@ -18,13 +18,17 @@ impl ArenaId {
 /// A frame must go back to its pool; one that is dropped is lost.
 #[must_use]
 pub struct Frame {
-    chunk: NonNull<u8>,
-    // Invariant: start <= end <= capacity.
-    start: u16,
-    end: u16,
-    capacity: u16,
-    arena: ArenaId,
+    packet: NonNull<u8>,
+    /// Length, headroom, capacity and arena, 16 bits each. Two words travel in registers, while a
+    /// copy of fields that were just written one by one stalls the core.
+    // Invariant: headroom + length <= capacity, and `packet` is `headroom` bytes into the chunk.
+    layout: u64,
 }
+
+const LEN: u64 = 1;
+const HEADROOM: u64 = 1 << 16;
+const CAPACITY: u64 = 1 << 32;
+const ARENA: u64 = 1 << 48;
 
 // SAFETY: a frame is the only way to its chunk, like a `Box<[u8]>`.
 unsafe impl Send for Frame {}
@@ -44,60 +48,77 @@ impl Frame {
         start: usize,
         len: usize,
     ) -> Self {
-        let clamped = |offset: usize| offset.min(capacity.into()) as u16;
+        let start = start.min(capacity.into());
+        let len = len.min(usize::from(capacity) - start);
+        let place = start as u64 * HEADROOM + len as u64 * LEN;
         Self {
-            chunk,
-            start: clamped(start),
-            end: clamped(start.saturating_add(len)),
-            capacity,
-            arena,
+            // SAFETY: start <= capacity, so this stays within the chunk.
+            packet: unsafe { chunk.add(start) },
+            layout: place + u64::from(capacity) * CAPACITY + u64::from(arena.0) * ARENA,
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn field(&self, unit: u64) -> usize {
+        usize::from((self.layout / unit) as u16)
+    }
+
+    #[inline(always)]
     pub(crate) fn chunk_address(&self) -> usize {
-        self.chunk.addr().get()
+        self.packet.addr().get() - self.headroom()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn arena(&self) -> ArenaId {
-        self.arena
+        ArenaId(self.field(ARENA) as u8)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn headroom(&self) -> usize {
-        self.start.into()
+        self.field(HEADROOM)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tailroom(&self) -> usize {
-        (self.capacity - self.end).into()
+        self.field(CAPACITY) - self.headroom() - self.len()
     }
 
     /// Panics without that much headroom.
-    #[inline]
+    #[inline(always)]
     pub fn grow_front(&mut self, by: usize) {
         assert!(by <= self.headroom());
-        self.start -= by as u16;
+        // SAFETY: the chunk has that headroom.
+        self.packet = unsafe { self.packet.sub(by) };
+        self.layout -= by as u64 * (HEADROOM - LEN);
     }
 
     /// Panics without that much tailroom.
-    #[inline]
+    #[inline(always)]
     pub fn grow_back(&mut self, by: usize) {
         assert!(by <= self.tailroom());
-        self.end += by as u16;
+        self.layout += by as u64 * LEN;
     }
 
     /// Leaves out the first `len` bytes, or all if there are fewer.
-    #[inline]
+    #[inline(always)]
     pub fn skip(&mut self, len: usize) {
-        self.start += len.min(self.len()) as u16;
+        let by = len.min(self.len());
+        // SAFETY: the packet has that many bytes.
+        self.packet = unsafe { self.packet.add(by) };
+        self.layout += by as u64 * (HEADROOM - LEN);
     }
 
     /// Leaves out all beyond the first `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn truncate(&mut self, len: usize) {
-        self.end = self.start + len.min(self.len()) as u16;
+        self.layout -= self.len().saturating_sub(len) as u64 * LEN;
+    }
+
+    /// The last `N` bytes of the headroom, if it has so many.
+    #[inline(always)]
+    pub fn preceding<const N: usize>(&mut self) -> Option<&mut [u8; N]> {
+        // SAFETY: those bytes lie within the chunk, which this frame owns, and `self` is unique.
+        (N <= self.headroom()).then(|| unsafe { self.packet.sub(N).cast().as_mut() })
     }
 
     /// Starts to fetch the two cache lines that hold the headers.
@@ -111,11 +132,9 @@ impl Frame {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn packet(&self) -> NonNull<[u8]> {
-        // SAFETY: start <= capacity, so this stays within the chunk.
-        let start = unsafe { self.chunk.add(self.start.into()) };
-        NonNull::slice_from_raw_parts(start, (self.end - self.start).into())
+        NonNull::slice_from_raw_parts(self.packet, self.field(LEN))
     }
 }
 

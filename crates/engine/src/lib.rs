@@ -1,32 +1,53 @@
 //! Frames, lanes and crypto workers. Internal to Tightwire: no stable API.
 //!
 //! A [`Lane`] takes packets from its [`Ports`], finds their peers, has a batch sealed or opened,
-//! and sends each packet on in the frame that it came in. It owns all the state that it touches.
-//! The control thread reaches it only by messages, through a [`LaneHandle`].
+//! and sends each packet on in the frame that it came in. A packet whose peer belongs to another
+//! lane is handed to that one. The control thread reaches lanes only by messages, through
+//! [`Lanes`].
 
+mod arena;
+mod balance;
 mod batch;
+mod boards;
 mod counters;
 mod crew;
 mod doorbell;
+mod engine;
 mod frame;
+mod gauges;
 pub mod geometry;
+mod handoff;
 mod lane;
+mod lanes;
 pub mod memory;
 mod messages;
 mod next_hop;
+mod parcel;
 mod pool;
 mod ports;
+mod rounds;
 mod routes;
+mod status;
+mod sync;
+mod team;
+mod threads;
+mod worker;
 
 pub use counters::{Cause, Counters, Directions};
-pub use crew::Worker;
+pub use engine::{Engine, TunnelSetup};
 pub use frame::{ArenaId, Frame};
-pub use lane::{Engine, Lane, TunnelSetup};
-pub use messages::{LaneHandle, Report, Status, Stray, Update};
+pub use gauges::Work;
+pub use lane::Lane;
+pub use lanes::Lanes;
+pub use messages::{Report, Update};
 pub use next_hop::{Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Spread, Target, Usage};
+pub use parcel::PeerRef;
 pub use pool::{FrameCounts, Pool, Pools};
-pub use ports::{Arrival, Arrivals, PortId, Ports, QueueCounters, TunnelId, Via};
+pub use ports::{Arrival, Arrivals, Outlet, PortId, Ports, QueueCounters, TunnelId, Via};
 pub use routes::{Routes, Shard};
+pub use status::{PendingStatus, Status, Stray};
+pub use threads::{MAX_LANES, Tenure, Threads};
+pub use worker::Worker;
 
-/// The most packets that a lane handles in one turn.
+/// The most packets in a batch.
 pub const BATCH: usize = tightwire_crypto::MAX_BATCH;

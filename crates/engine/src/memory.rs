@@ -1,22 +1,25 @@
 //! Ports in memory, for tests and benchmarks: the caller plays NICs and kernel.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
-use crossbeam::sync::{Parker, Unparker};
+use crossbeam::sync::Parker;
 use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
 
 use crate::geometry::{FILL_RING, RX_RING, TX_RING, XDP_HEADROOM};
+use crate::worker::waker_of;
 use crate::{
-    ArenaId, Arrival, Arrivals, Frame, Pools, PortId, Ports, QueueCounters, TunnelId, Via,
+    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, Ports, QueueCounters, TunnelId, Via,
 };
 
-/// A zero-copy NIC with one queue.
+/// A lane's queue on a zero-copy NIC. It is unused if the outlet is on another lane.
 struct Nic {
-    arena: ArenaId,
+    outlet: Outlet,
+    is_ours: bool,
+    /// Frames at the head of `tx`.
+    marked: usize,
     fill: VecDeque<Frame>,
     rx: VecDeque<Arrival>,
     tx: VecDeque<Frame>,
@@ -25,7 +28,7 @@ struct Nic {
 }
 
 impl Nic {
-    fn receive(&mut self, arrivals: &mut Arrivals) {
+    fn receive(&mut self, arrivals: &mut Arrivals) -> usize {
         let count = self.rx.len().min(arrivals.remaining_capacity());
         self.counters.received += count as u64;
         for mut arrival in self.rx.drain(..count) {
@@ -33,6 +36,7 @@ impl Nic {
             arrival.frame.skip(ethernet::HEADER_LEN);
             arrivals.push(arrival);
         }
+        self.rx.len() * usize::from(count > 0)
     }
 
     fn take_back_completed(&mut self, pools: &mut Pools) {
@@ -40,19 +44,14 @@ impl Nic {
     }
 }
 
-struct Alarm(Unparker);
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
+/// A packet, or with its origin a datagram.
+type FromKernel = (TunnelId, Option<(Endpoint, Ecn)>, Vec<u8>);
 
 pub struct MemoryPorts {
     nics: Vec<Nic>,
     /// The source that is served first: a NIC, or after the last of them the kernel.
     first_source: usize,
-    from_kernel: VecDeque<(TunnelId, Via, Vec<u8>)>,
+    from_kernel: VecDeque<FromKernel>,
     in_frames: VecDeque<Arrival>,
     parker: Parker,
     /// Whether writing to a TUN device or a UDP socket fails.
@@ -64,15 +63,17 @@ pub struct MemoryPorts {
 }
 
 impl MemoryPorts {
-    /// One port for each entry of `arenas`; ports may share one.
-    pub fn new(arenas: &[ArenaId]) -> Self {
-        let nics = arenas.iter().zip(0..).map(|(&arena, port)| Nic {
-            arena,
+    /// Those of one lane, with a port for each outlet. Ports may share an arena.
+    pub fn new(lane: usize, outlets: &[Outlet]) -> Self {
+        let nics = outlets.iter().zip(0..).map(|(&outlet, port)| Nic {
+            outlet,
+            is_ours: outlet.lane == lane,
+            marked: 0,
             fill: VecDeque::with_capacity(FILL_RING),
             rx: VecDeque::with_capacity(RX_RING),
             tx: VecDeque::with_capacity(TX_RING),
             completed: Vec::with_capacity(TX_RING),
-            counters: QueueCounters::new(PortId(port)),
+            counters: QueueCounters::new(PortId(port), lane),
         });
         Self {
             nics: nics.collect(),
@@ -99,9 +100,12 @@ impl MemoryPorts {
         nic.rx.push_back(Arrival { frame, tunnel, via });
     }
 
-    /// A packet arrives from the TUN device, or a message from the UDP socket.
-    pub fn arrive_from_kernel(&mut self, tunnel: TunnelId, via: Via, bytes: &[u8]) {
-        self.from_kernel.push_back((tunnel, via, bytes.to_vec()));
+    pub fn arrive_on_tun(&mut self, tunnel: TunnelId, packet: &[u8]) {
+        self.from_kernel.push_back((tunnel, None, packet.to_vec()));
+    }
+
+    pub fn arrive_on_socket(&mut self, tunnel: TunnelId, from: Endpoint, ecn: Ecn, message: &[u8]) {
+        (self.from_kernel).push_back((tunnel, Some((from, ecn)), message.to_vec()));
     }
 
     /// A packet arrives from the kernel in a frame that the caller has laid out.
@@ -116,6 +120,7 @@ impl MemoryPorts {
             wire(&frame);
             nic.completed.push(frame);
         }
+        nic.marked = 0;
     }
 
     /// How many frames lie in rings.
@@ -128,34 +133,43 @@ impl MemoryPorts {
     fn receive_from_kernel(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) {
         let count = self.in_frames.len().min(arrivals.remaining_capacity());
         arrivals.extend(self.in_frames.drain(..count));
-        while let Some((tunnel, via, bytes)) = self.from_kernel.front()
+        while let Some(&(tunnel, origin, ref bytes)) = self.from_kernel.front()
             && !arrivals.is_full()
             && let Some(mut frame) = pools[ArenaId::KERNEL].take(Self::TUN_HEADROOM, bytes.len())
         {
             frame.copy_from_slice(bytes);
-            let (tunnel, via) = (*tunnel, *via);
-            arrivals.push(Arrival { frame, tunnel, via });
+            let via = Via::Tun;
+            arrivals.push(match origin {
+                Some((from, ecn)) => Arrival::from_socket(frame, tunnel, from, ecn),
+                None => Arrival { frame, tunnel, via },
+            });
             self.from_kernel.pop_front();
         }
     }
 }
 
 impl Ports for MemoryPorts {
-    fn receive(&mut self, _: Instant, pools: &mut Pools, arrivals: &mut Arrivals) {
+    fn outlets(&self) -> Vec<Outlet> {
+        self.nics.iter().map(|nic| nic.outlet).collect()
+    }
+
+    fn receive(&mut self, _: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
+        let mut backlog = 0;
         let sources = self.nics.len() + 1;
         self.first_source = (self.first_source + 1) % sources;
         for source in (self.first_source..sources).chain(0..self.first_source) {
             match self.nics.get_mut(source) {
-                Some(nic) => nic.receive(arrivals),
+                Some(nic) => backlog = backlog.max(nic.receive(arrivals)),
                 None => self.receive_from_kernel(pools, arrivals),
             }
         }
+        backlog
     }
 
     #[inline]
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let nic = &mut self.nics[usize::from(port.0)];
-        assert_eq!(frame.arena(), nic.arena);
+        assert!(nic.is_ours && frame.arena() == nic.outlet.arena);
         if nic.tx.len() + nic.completed.len() == TX_RING {
             if nic.completed.is_empty() {
                 return Err(frame);
@@ -181,26 +195,35 @@ impl Ports for MemoryPorts {
     }
 
     fn flush(&mut self, pools: &mut Pools) {
-        for nic in &mut self.nics {
+        for nic in self.nics.iter_mut().filter(|nic| nic.is_ours) {
             nic.take_back_completed(pools);
             while nic.fill.len() + nic.rx.len() < FILL_RING
-                && let Some(frame) = pools[nic.arena].take(XDP_HEADROOM, 0)
+                && let Some(frame) = pools[nic.outlet.arena].take(XDP_HEADROOM, 0)
             {
                 nic.fill.push_back(frame);
             }
         }
     }
 
+    fn mark_sending(&mut self) {
+        (self.nics.iter_mut()).for_each(|nic| nic.marked = nic.tx.len());
+    }
+
+    fn marked_sending(&self) -> usize {
+        self.nics.iter().map(|nic| nic.marked).sum()
+    }
+
     /// Nothing can arrive while the caller is in here, so only the waker and the time end it.
-    fn wait(&mut self, _: bool, timeout: Option<Duration>) {
+    fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
         match timeout {
+            _ if for_packets && self.nics.iter().any(|nic| !nic.rx.is_empty()) => {}
             Some(timeout) => self.parker.park_timeout(timeout),
             None => self.parker.park(),
         }
     }
 
     fn waker(&self) -> Waker {
-        Arc::new(Alarm(self.parker.unparker().clone())).into()
+        waker_of(&self.parker)
     }
 
     fn close_tunnel(&mut self, tunnel: TunnelId) {
@@ -215,6 +238,7 @@ impl Ports for MemoryPorts {
     }
 
     fn queue_counters(&mut self) -> Vec<QueueCounters> {
-        self.nics.iter().map(|nic| nic.counters).collect()
+        let ours = self.nics.iter().filter(|nic| nic.is_ours);
+        ours.map(|nic| nic.counters).collect()
     }
 }

@@ -1,20 +1,19 @@
-//! All that passes between a lane and the control thread.
+//! All that passes between the lanes and the control thread.
 
-use std::net::IpAddr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use crossbeam::channel::{self, Receiver, Sender};
+use crossbeam::channel::Sender;
 use tightwire_protocol::{Activity, Command, Event, PeerId};
 
-use crate::doorbell::Doorbell;
-use crate::{Counters, FrameCounts, NextHops, PeerPath, QueueCounters, TunnelId};
+use crate::balance::Demand;
+use crate::lane::Sweep;
+use crate::{NextHops, PeerPath, PeerRef, Status, TunnelId};
 
-/// Messages in each direction. When the queue to the lane is full, the control thread waits; when
-/// the other is, the lane keeps its news with the peer and tries again.
+/// Messages to each lane, and from all together. When a queue to a lane is full, the control
+/// thread waits; when the other is, a lane keeps its news with the peer and tries again.
 pub(crate) const QUEUE_LEN: usize = 4096;
 
-/// From the control thread to a lane, which adopts it between two batches.
+/// From the control thread. A lane adopts it between two batches.
 pub enum Update {
     Command(TunnelId, PeerId, Command),
     /// Ignored if the peer has moved on from that endpoint.
@@ -22,10 +21,9 @@ pub enum Update {
     NextHops(Arc<NextHops>),
     Mtu(TunnelId, u16),
     RemoveTunnel(TunnelId),
-    /// The lane finishes its packets, forgets every way through a port, and calls
+    /// The lanes finish their packets, forget every way through a port, and call
     /// [`Ports::exchange_nics`](crate::Ports::exchange_nics).
     ExchangeNics,
-    Status(Sender<Status>),
     Stop,
 }
 
@@ -35,46 +33,26 @@ pub enum Report {
     Activity(TunnelId, PeerId, Activity),
 }
 
-pub struct Status {
-    /// By tunnel.
-    pub tunnels: Vec<Counters>,
-    /// By tunnel.
-    pub strays: Vec<Vec<Stray>>,
-    pub queues: Vec<QueueCounters>,
-    pub frames: FrameCounts,
+/// An update, as it concerns one lane.
+pub(crate) enum Order {
+    Peer(PeerRef, PeerOrder),
+    /// Which peer has this receiver index, if any still does.
+    Session(TunnelId, u32, Option<PeerId>),
+    NextHops(Arc<NextHops>),
+    Mtu(TunnelId, u16),
+    RemoveTunnel(TunnelId),
+    Sweep(Arc<Sweep>),
+    Status(Sender<Status>),
+    Stop,
 }
 
-/// A peer that has sent from outside its allowed IPs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stray {
-    pub peer: PeerId,
-    pub packets: u64,
-    pub last_source: IpAddr,
+pub(crate) enum PeerOrder {
+    Command(Command),
+    /// All lanes that share the peer get it, and the first carries it out. So none can see a
+    /// packet before its session.
+    SharedCommand(Arc<Mutex<Option<Command>>>),
+    Path(Box<PeerPath>),
 }
 
-/// The control thread's end of a lane.
-pub struct LaneHandle {
-    pub(crate) updates: Sender<Update>,
-    pub(crate) reports: Receiver<Report>,
-    pub(crate) doorbell: Arc<Doorbell>,
-}
-
-impl LaneHandle {
-    /// Does nothing once the lane has stopped.
-    pub fn send(&self, update: Update) {
-        if self.updates.send(update).is_ok() {
-            self.doorbell.ring();
-        }
-    }
-
-    pub fn poll_report(&self) -> Option<Report> {
-        self.reports.try_recv().ok()
-    }
-
-    /// Returns once the lane has adopted all earlier updates and reported its peers' activity.
-    pub fn status(&self, timeout: Duration) -> Option<Status> {
-        let (reply, answer) = channel::bounded(1);
-        self.send(Update::Status(reply));
-        answer.recv_timeout(timeout).ok()
-    }
-}
+/// A report, and with an activity, what its packets cost.
+pub(crate) type Letter = (Report, Demand);

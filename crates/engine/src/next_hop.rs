@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tightwire_packet::{IpPacket, PrefixTable, UdpTemplate, ethernet};
 use tightwire_protocol::Endpoint;
 
-use crate::{ArenaId, PortId, Routes, TunnelId};
+use crate::{PortId, Routes, TunnelId};
 
 /// The way to a peer, for as long as it stays at this endpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +30,6 @@ pub enum Path {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortRoute {
     pub port: PortId,
-    pub arena: ArenaId,
     pub template: UdpTemplate,
     /// The path MTU. A longer packet goes through the socket, where Linux fragments it.
     pub mtu: u16,
@@ -62,7 +61,6 @@ pub enum Target {
 #[derive(Clone)]
 pub struct Hop {
     pub port: PortId,
-    pub arena: ArenaId,
     pub ethernet: ethernet::Header,
     pub mtu: u16,
     /// It is only for packets that may [bypass](NextHops::bypass) the firewall.
@@ -77,7 +75,10 @@ pub struct Usage(Arc<AtomicBool>);
 impl Usage {
     #[inline(always)]
     pub fn note(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        // A store for each packet would take the cache line from the other lanes.
+        if !self.0.load(Ordering::Relaxed) {
+            self.0.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Whether there was a packet since the last call.

@@ -1,39 +1,87 @@
-//! The frames of each arena, and where they are: free, lent to a ring, or held as a [`Frame`].
+//! A lane's frames of each arena, and where they are: free, lent to a ring, or held as a [`Frame`].
 #![allow(unsafe_code)]
 
 use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use crate::{ArenaId, Frame};
+use crate::arena::Arena;
+use crate::{ArenaId, BATCH, Frame};
 
 /// No UDP datagram is longer than such a frame. Pages that no packet reaches take no memory.
 const KERNEL_FRAME_SIZE: usize = 1 << 16;
-/// Eight batches. While all are in use, packets wait in the kernel's queues.
-const KERNEL_FRAMES: usize = 8 * crate::BATCH;
+/// Eight batches for each lane. While all are in use, packets wait in the kernel's queues.
+const KERNEL_FRAMES: usize = 8 * BATCH;
+/// The most free frames of an arena that one of several lanes keeps to itself. One that sends as
+/// much as it receives then never needs the depot.
+pub(crate) const STOCK: usize = 4 * BATCH;
 
-/// Those of all arenas. The rest are lent to rings.
-#[derive(Clone, Copy, Debug)]
+/// Those of all arenas. The rest are held.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct FrameCounts {
     pub total: usize,
-    pub free: usize,
-    pub held: usize,
+    in_depots: usize,
+    in_stock: usize,
+    /// For one lane alone, this may have wrapped below zero.
+    lent: usize,
 }
 
-/// All the arenas of a lane.
+impl FrameCounts {
+    /// Adds those of another lane.
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            in_stock: self.in_stock + other.in_stock,
+            lent: self.lent.wrapping_add(other.lent),
+            ..other
+        }
+    }
+
+    /// Lanes count one after the other, and may count a frame twice that passes between them.
+    pub fn free(self) -> usize {
+        (self.in_depots + self.in_stock).min(self.total.saturating_sub(self.lent))
+    }
+
+    pub fn held(self) -> usize {
+        self.total.saturating_sub(self.free() + self.lent)
+    }
+}
+
+/// A lane's share of all arenas.
 pub struct Pools(Vec<Pool>);
 
 impl Default for Pools {
-    /// The kernel path's arena alone.
     fn default() -> Self {
-        let mut pools = Self(Vec::new());
-        pools.add_on_heap(KERNEL_FRAME_SIZE, KERNEL_FRAMES);
-        pools
+        Self::for_lanes(1)
     }
 }
 
 impl Pools {
+    /// The kernel path's arena alone. [`Self::split`] shares it, and those that are added.
+    pub fn for_lanes(lanes: usize) -> Self {
+        let mut pools = Self(Vec::new());
+        pools.add_on_heap(KERNEL_FRAME_SIZE, lanes * KERNEL_FRAMES);
+        pools
+    }
+
+    /// One for each lane. A frame may go back to any of them.
+    pub fn split(mut self, lanes: usize) -> Vec<Self> {
+        if lanes > 1 {
+            self.0.iter_mut().for_each(|pool| pool.stock = STOCK);
+            self.send_spares_home();
+        }
+        let sibling = |_| Self(self.0.iter().map(Pool::sibling).collect());
+        let mut all: Vec<_> = (1..lanes).map(sibling).collect();
+        all.insert(0, self);
+        all
+    }
+
     pub fn add(&mut self, mut pool: Pool) -> ArenaId {
-        assert_eq!(pool.held(), 0, "a frame would name another arena");
+        let accounted = pool.free.len() + pool.lent;
+        assert_eq!(
+            accounted, pool.shared.count,
+            "a frame would name another arena"
+        );
         let arena = ArenaId(u8::try_from(self.0.len()).expect("fewer than 256 arenas"));
         pool.arena = arena;
         self.0.push(pool);
@@ -57,16 +105,23 @@ impl Pools {
         pool.free.push(offset);
     }
 
-    /// How many frames are neither free nor lent.
-    pub fn held(&self) -> usize {
-        self.0.iter().map(Pool::held).sum()
+    /// Leaves what exceeds the lane's stock to the others.
+    #[inline]
+    pub(crate) fn send_spares_home(&mut self) {
+        for pool in &mut self.0 {
+            while pool.free.len() > pool.stock {
+                pool.deposit();
+            }
+        }
     }
 
-    pub(crate) fn count(&self) -> FrameCounts {
+    pub fn count(&self) -> FrameCounts {
+        let sum = |count: fn(&Pool) -> usize| self.0.iter().map(count).fold(0, usize::wrapping_add);
         FrameCounts {
-            total: self.0.iter().map(|pool| pool.count).sum(),
-            free: self.0.iter().map(|pool| pool.free.len()).sum(),
-            held: self.held(),
+            total: sum(|pool| pool.shared.count),
+            in_depots: sum(|pool| pool.shared.in_depot()),
+            in_stock: sum(|pool| pool.free.len()),
+            lent: sum(|pool| pool.lent),
         }
     }
 }
@@ -93,16 +148,16 @@ pub struct Pool {
     base: NonNull<u8>,
     size: usize,
     capacity: u16,
-    count: usize,
+    bytes: usize,
     /// Last in, first out: the frame that was used last is still in the cache.
     free: Vec<usize>,
+    stock: usize,
+    /// It wraps below zero for a lane whose queues another pool has filled.
     lent: usize,
-    /// By frame, in debug builds: it catches a ring that returns what it does not have.
-    is_lent: Vec<bool>,
-    owner: Option<Box<dyn Send>>,
+    shared: Arc<Arena>,
 }
 
-// SAFETY: the pool owns the free frames behind `base`, and `owner` is `Send`.
+// SAFETY: the pool owns its free frames behind `base`, which `shared` keeps valid.
 unsafe impl Send for Pool {}
 
 impl Pool {
@@ -119,11 +174,21 @@ impl Pool {
             base,
             size,
             capacity: u16::try_from(size).unwrap_or(u16::MAX),
-            count,
+            bytes: size * count,
             free: (0..count).rev().map(|frame| frame * size).collect(),
+            stock: count,
             lent: 0,
-            is_lent: vec![false; if cfg!(debug_assertions) { count } else { 0 }],
-            owner: Some(owner),
+            shared: Arc::new(Arena::new(base, count, owner)),
+        }
+    }
+
+    fn sibling(&self) -> Self {
+        Self {
+            base: self.shared.base,
+            free: Vec::with_capacity(self.shared.count),
+            lent: 0,
+            shared: Arc::clone(&self.shared),
+            ..*self
         }
     }
 
@@ -133,13 +198,13 @@ impl Pool {
         if headroom + len > self.capacity() {
             return None;
         }
-        let offset = self.free.pop()?;
+        let offset = self.pop_free()?;
         // SAFETY: a free frame has no other user.
         Some(unsafe { self.frame_at(offset, headroom, len) })
     }
 
     pub fn has_free(&self) -> bool {
-        !self.free.is_empty()
+        !self.free.is_empty() || !self.shared.depot.is_empty()
     }
 
     /// The bytes that a frame can hold, headroom included.
@@ -151,7 +216,7 @@ impl Pool {
     /// Lends a free frame to a fill ring, and returns its address.
     #[inline]
     pub fn lend_free(&mut self) -> Option<usize> {
-        let offset = self.free.pop()?;
+        let offset = self.pop_free()?;
         self.note_lent(offset, true);
         Some(offset)
     }
@@ -193,41 +258,55 @@ impl Pool {
     /// `offset` is the start of a frame of this pool that has no other user.
     #[inline]
     unsafe fn frame_at(&self, offset: usize, start: usize, len: usize) -> Frame {
-        // SAFETY: the chunk lies within the arena, which `drop` keeps while a frame is held.
+        // SAFETY: the chunk lies within the arena, which is kept while a frame is held.
         unsafe { Frame::new(self.arena, self.base.add(offset), self.capacity, start, len) }
     }
 
     #[inline]
     fn offset_of(&self, frame: &Frame) -> usize {
         let offset = frame.chunk_address().wrapping_sub(self.base.addr().get());
-        assert!(offset < self.size * self.count, "a frame of another pool");
+        assert!(offset < self.bytes, "a frame of another pool");
         offset
     }
 
     #[inline]
     fn note_lent(&mut self, address: usize, is_lent: bool) {
-        self.lent = if is_lent {
-            self.lent + 1
-        } else {
-            self.lent - 1
-        };
+        self.lent = self.lent.wrapping_add_signed(if is_lent { 1 } else { -1 });
         if cfg!(debug_assertions) {
-            let was_lent = std::mem::replace(&mut self.is_lent[address / self.size], is_lent);
+            let was_lent =
+                self.shared.is_lent[address / self.size].swap(is_lent, Ordering::Relaxed);
             assert_ne!(was_lent, is_lent, "frame {address:#x} is in two places");
         }
     }
 
-    fn held(&self) -> usize {
-        self.count - self.free.len() - self.lent
+    #[inline]
+    fn pop_free(&mut self) -> Option<usize> {
+        if self.free.is_empty() {
+            self.withdraw();
+        }
+        self.free.pop()
+    }
+
+    #[cold]
+    fn withdraw(&mut self) {
+        let numbers = self.shared.depot.pop().into_iter().flatten();
+        (self.free).extend(numbers.map(|number| number as usize * self.size));
+    }
+
+    #[cold]
+    fn deposit(&mut self) {
+        let kept = self.free.len() - BATCH;
+        let number = |place| (self.free[kept + place] >> self.size.ilog2()) as u32;
+        let pushed = self.shared.depot.push(std::array::from_fn(number));
+        pushed.expect("the depot has room for all frames");
+        self.free.truncate(kept);
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        // A frame that is still held somewhere must never dangle.
-        if self.held() > 0 {
-            std::mem::forget(self.owner.take());
-        }
+        let settled = self.lent.wrapping_add(self.free.len());
+        self.shared.settled.fetch_add(settled, Ordering::Relaxed);
     }
 }
 
@@ -243,10 +322,13 @@ mod tests {
         first.copy_from_slice(b"hello");
         let filled = pools[arena].lend_free().unwrap();
         assert!(pools[arena].take(0, 0).is_none());
-        assert_eq!(pools.held(), 1);
+        assert_eq!(pools.count().held(), 1);
 
         let (address, len) = pools[arena].lend(first);
-        assert_eq!((address, len, filled, pools.held()), (256, 5, 2048, 0));
+        assert_eq!(
+            (address, len, filled, pools.count().held()),
+            (256, 5, 2048, 0)
+        );
         // SAFETY: both frames were lent above, and each comes back once.
         let back = unsafe {
             pools[arena].completed(filled + 300);
@@ -254,6 +336,25 @@ mod tests {
         };
         assert_eq!(&back[..], b"hello");
         assert_eq!(pools[arena].lend_free(), Some(2048));
+    }
+
+    #[test]
+    fn a_lane_that_only_receives_gets_the_frames_of_one_that_only_sends() {
+        let mut pools = Pools::for_lanes(2);
+        let arena = pools.add_on_heap(2048, 1000);
+        let Ok([mut receiver, mut sender]) = <[_; 2]>::try_from(pools.split(2)) else {
+            panic!("not two");
+        };
+        for _ in 0..10 {
+            let frames: Vec<_> = std::iter::from_fn(|| receiver[arena].take(0, 0)).collect();
+            let mut addresses: Vec<_> = frames.iter().map(Frame::chunk_address).collect();
+            addresses.sort();
+            addresses.dedup();
+            assert!(addresses.len() == frames.len() && frames.len() >= 1000 - STOCK);
+            assert_eq!(receiver.count().merge(sender.count()).held(), frames.len());
+            frames.into_iter().for_each(|frame| sender.put(frame));
+            sender.send_spares_home();
+        }
     }
 
     #[test]

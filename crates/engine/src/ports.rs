@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
 
-use crate::{BATCH, Frame, Pools};
+use crate::{ArenaId, BATCH, Frame, Pools};
 
 /// A tunnel's place in the list that the engine was built with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,13 +36,31 @@ pub enum Via {
     PortSealed { device: u32 },
     /// An IP packet that Linux has routed. It has [`Ports::TUN_HEADROOM`].
     Tun,
-    /// A data message.
-    Socket { from: Endpoint, ecn: Ecn },
+    /// A data message, from [`Arrival::from_socket`].
+    Socket { ecn: Ecn },
+}
+
+impl Arrival {
+    /// Panics unless `frame` has [`Ports::SOCKET_HEADROOM`].
+    pub fn from_socket(mut frame: Frame, tunnel: TunnelId, from: Endpoint, ecn: Ecn) -> Self {
+        *frame.preceding().expect("room for the origin") = from.to_bytes();
+        let via = Via::Socket { ecn };
+        Self { frame, tunnel, via }
+    }
+}
+
+/// How a lane's packets leave a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outlet {
+    /// The lane itself, if it has a queue there.
+    pub lane: usize,
+    pub arena: ArenaId,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct QueueCounters {
     pub port: PortId,
+    pub number: usize,
     pub received: u64,
     /// Packets lost before the lane saw them, because it did not keep up.
     pub overflowed: u64,
@@ -57,9 +75,10 @@ pub struct QueueCounters {
 }
 
 impl QueueCounters {
-    pub fn new(port: PortId) -> Self {
+    pub fn new(port: PortId, number: usize) -> Self {
         Self {
             port,
+            number,
             received: 0,
             overflowed: 0,
             dropped: 0,
@@ -81,11 +100,17 @@ impl QueueCounters {
 pub trait Ports {
     /// Room for the data message's header, and more so that the text starts on a cache line.
     const TUN_HEADROOM: usize = 64;
+    /// Room for a data message's origin. The message of the largest MTU fits the rest.
+    const SOCKET_HEADROOM: usize = Endpoint::LEN;
+
+    /// By port.
+    fn outlets(&self) -> Vec<Outlet>;
 
     /// Adds the packets that wait, as far as there is room, and is fair to all sources over time.
-    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals);
+    /// Returns how many it left in the fullest NIC queue that it took some from.
+    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize;
 
-    /// Queues an Ethernet frame from the port's own arena, or returns it if the ring is full.
+    /// Queues an Ethernet frame from the outlet's arena, or returns it if the ring is full.
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame>;
 
     /// Hands an IP packet to Linux. Returns whether it was taken.
@@ -97,6 +122,12 @@ pub trait Ports {
     /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
     fn flush(&mut self, pools: &mut Pools);
 
+    /// Marks the frames that have yet to leave.
+    fn mark_sending(&mut self);
+
+    /// How many of those still have.
+    fn marked_sending(&self) -> usize;
+
     /// Sleeps until the waker is called, the time is up, or if `for_packets`, a packet waits.
     fn wait(&mut self, for_packets: bool, timeout: Option<Duration>);
 
@@ -105,9 +136,9 @@ pub trait Ports {
 
     fn close_tunnel(&mut self, tunnel: TunnelId);
 
-    /// Takes other NICs, and the pools that they use. The lane holds no frame at this time.
+    /// Takes other NICs, and the pools that they use. No lane holds a frame of the old ones.
     fn exchange_nics(&mut self, pools: &mut Pools);
 
-    /// One entry for each receive queue, in the order of their numbers.
+    /// One entry for each of the lane's queues.
     fn queue_counters(&mut self) -> Vec<QueueCounters>;
 }

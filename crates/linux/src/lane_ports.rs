@@ -9,7 +9,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tightwire_engine::{
-    ArenaId, Arrival, Arrivals, Frame, Pools, PortId, Ports, QueueCounters, TunnelId, Via,
+    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, Ports, QueueCounters, Threads,
+    TunnelId, Via,
 };
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
@@ -24,36 +25,60 @@ const POLL_INTERVAL: Duration = Duration::from_micros(50);
 /// Its place in the poll set.
 const BELL: usize = 0;
 
-/// The lane's descriptors for one tunnel.
+/// The lanes' descriptors for one tunnel. All write to them, and one reads.
 pub struct KernelPath {
     pub tun: Tun,
     pub udp: Sockets,
 }
 
 impl KernelPath {
-    /// Reads one packet into `frame`, from a socket or else from the TUN device.
-    fn read(&self, socket: Option<usize>, frame: &mut Frame) -> io::Result<Via> {
+    /// Reads one packet into `frame`, from a socket or else from the TUN device. Returns a
+    /// datagram's origin.
+    fn read(
+        &self,
+        socket: Option<usize>,
+        frame: &mut Frame,
+    ) -> io::Result<Option<(Endpoint, Ecn)>> {
         let Some(socket) = socket.and_then(|place| self.udp.iter().nth(place)) else {
             let len = self.tun.read(frame)?;
             frame.truncate(len);
-            return Ok(Via::Tun);
+            return Ok(None);
         };
         let udp::Received { len, from, tos } = udp::receive(socket, frame)?;
         frame.truncate(len);
-        let ecn = Ecn::from_tos(tos);
-        Ok(Via::Socket { from, ecn })
+        Ok(Some((from, Ecn::from_tos(tos))))
     }
 }
 
-/// NICs in the order of their ids, and all the frames of the lane that serves them.
-#[derive(Default)]
+/// One lane's share of the NICs and the frames.
 pub struct NicSet {
-    pub nics: Vec<Nic>,
-    pub pools: Pools,
+    /// By port. `None` where the lane has no queue.
+    pub(crate) nics: Vec<Option<Nic>>,
+    /// By port.
+    pub(crate) outlets: Vec<Outlet>,
+    pools: Pools,
+}
+
+impl NicSet {
+    /// One for each lane, so far without NICs.
+    pub(crate) fn sharing(pools: Pools, lanes: usize) -> Vec<Self> {
+        let set = |pools| Self {
+            nics: Vec::new(),
+            outlets: Vec::new(),
+            pools,
+        };
+        pools.split(lanes).into_iter().map(set).collect()
+    }
 }
 
 /// A lane's next NICs, and where its last ones go: closing them takes too long for the lane.
-pub type Handover = (NicSet, Sender<NicSet>);
+pub(crate) type Handover = (NicSet, Sender<NicSet>);
+
+/// A lane's first NICs, and where it gets later ones.
+pub struct NicSupply {
+    pub(crate) first: NicSet,
+    pub(crate) handovers: Receiver<Handover>,
+}
 
 /// Something to receive from.
 #[derive(Clone, Copy)]
@@ -68,11 +93,14 @@ enum Source {
 }
 
 pub struct LanePorts {
+    lane: usize,
+    threads: Threads,
     /// By port.
-    nics: Vec<Nic>,
+    nics: Vec<Option<Nic>>,
+    outlets: Vec<Outlet>,
     handovers: Receiver<Handover>,
     /// By tunnel.
-    tunnels: Vec<Option<KernelPath>>,
+    tunnels: Vec<Option<Arc<KernelPath>>>,
     sources: Vec<Source>,
     /// Takes turns, so that a flooded source starves no other.
     first_source: usize,
@@ -85,15 +113,30 @@ pub struct LanePorts {
 }
 
 impl LanePorts {
-    pub fn new(
-        nics: Vec<Nic>,
-        handovers: Receiver<Handover>,
+    /// The ports and frames of each lane.
+    pub fn for_lanes(
+        threads: Threads,
+        supplies: Vec<NicSupply>,
         tunnels: Vec<KernelPath>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Vec<(Self, Pools)>, Error> {
+        let tunnels: Vec<_> = tunnels.into_iter().map(Arc::new).map(Some).collect();
+        let equip = |(lane, supply)| Self::new(lane, threads, supply, tunnels.clone());
+        supplies.into_iter().enumerate().map(equip).collect()
+    }
+
+    fn new(
+        lane: usize,
+        threads: Threads,
+        NicSupply { first, handovers }: NicSupply,
+        tunnels: Vec<Option<Arc<KernelPath>>>,
+    ) -> Result<(Self, Pools), Error> {
         let mut ports = Self {
-            nics,
+            lane,
+            threads,
+            nics: first.nics,
+            outlets: first.outlets,
             handovers,
-            tunnels: tunnels.into_iter().map(Some).collect(),
+            tunnels,
             sources: Vec::new(),
             first_source: 0,
             poll: PollSet::default(),
@@ -102,16 +145,20 @@ impl LanePorts {
             last_kernel_place: BELL,
         };
         ports.list_sources();
-        Ok(ports)
+        Ok((ports, first.pools))
     }
 
     fn list_sources(&mut self) {
         self.poll = PollSet::default();
         self.last_kernel_place = self.poll.add(&self.bell);
-        self.sources = (0..self.nics.len()).map(Source::Nic).collect();
+        let ours = (0..self.nics.len()).filter(|&port| self.nics[port].is_some());
+        self.sources = ours.map(Source::Nic).collect();
         self.first_source = 0;
         for (path, tunnel) in self.tunnels.iter().zip((0..).map(TunnelId)) {
-            let Some(path) = path else { continue };
+            let is_ours = self.threads.lane_of(tunnel.0.into()) == self.lane;
+            let Some(path) = path.as_ref().filter(|_| is_ours) else {
+                continue;
+            };
             let sockets = path.udp.iter().enumerate();
             let sockets = sockets.map(|(socket, fd)| (Some(socket), fd.as_fd()));
             for (socket, fd) in sockets.chain([(None, path.tun.as_fd())]) {
@@ -124,25 +171,26 @@ impl LanePorts {
                 });
             }
         }
-        for descriptor in self.nics.iter().flat_map(Nic::descriptors) {
+        for descriptor in self.nics.iter().flatten().flat_map(Nic::descriptors) {
             self.poll.add(&descriptor);
         }
     }
 
     fn kernel_path(&self, tunnel: TunnelId) -> Option<&KernelPath> {
-        self.tunnels.get(usize::from(tunnel.0))?.as_ref()
+        self.tunnels.get(usize::from(tunnel.0))?.as_deref()
     }
 
     fn poll_if_due(&mut self, now: Instant) {
-        let interval = if self.nics.is_empty() {
-            Duration::ZERO
-        } else {
-            POLL_INTERVAL
+        let interval = match self.sources.first() {
+            None => return,
+            Some(Source::Nic(_)) => POLL_INTERVAL,
+            Some(Source::Kernel { .. }) => Duration::ZERO,
         };
         if now >= *self.next_poll.get_or_insert(now + interval) {
-            self.poll
-                .wait_up_to(self.last_kernel_place, Some(Duration::ZERO));
-            for nic in &self.nics {
+            if self.last_kernel_place != BELL {
+                (self.poll).wait_up_to(self.last_kernel_place, Some(Duration::ZERO));
+            }
+            for nic in self.nics.iter().flatten() {
                 nic.wake_if_starved();
             }
             self.next_poll = Some(now + interval);
@@ -156,15 +204,21 @@ impl LanePorts {
         pools: &mut Pools,
         arrivals: &mut Arrivals,
     ) {
-        // An opened packet goes to the TUN device as it is, and a datagram may need all the room.
-        let headroom = socket.map_or(Self::TUN_HEADROOM, |_| 0);
+        let headroom = socket.map_or(Self::TUN_HEADROOM, |_| Self::SOCKET_HEADROOM);
         let room = pools[ArenaId::KERNEL].capacity() - headroom;
         while !arrivals.is_full()
             && let Some(path) = self.kernel_path(tunnel)
             && let Some(mut frame) = pools[ArenaId::KERNEL].take(headroom, room)
         {
             match path.read(socket, &mut frame) {
-                Ok(via) => arrivals.push(Arrival { frame, tunnel, via }),
+                Ok(Some((from, ecn))) => {
+                    arrivals.push(Arrival::from_socket(frame, tunnel, from, ecn))
+                }
+                Ok(None) => arrivals.push(Arrival {
+                    frame,
+                    tunnel,
+                    via: Via::Tun,
+                }),
                 Err(error) => {
                     pools.put(frame);
                     self.poll.mark_drained(place);
@@ -180,12 +234,20 @@ impl LanePorts {
 }
 
 impl Ports for LanePorts {
-    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) {
+    fn outlets(&self) -> Vec<Outlet> {
+        self.outlets.clone()
+    }
+
+    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
         self.poll_if_due(now);
-        let count = self.sources.len();
+        let (count, mut backlog) = (self.sources.len(), 0);
         for index in (self.first_source..count).chain(0..self.first_source) {
             match self.sources[index] {
-                Source::Nic(port) => self.nics[port].receive(pools, arrivals),
+                Source::Nic(port) => {
+                    backlog = self.nics[port]
+                        .as_mut()
+                        .map_or(0, |nic| nic.receive(pools, arrivals));
+                }
                 Source::Kernel {
                     tunnel,
                     socket,
@@ -200,11 +262,15 @@ impl Ports for LanePorts {
                 break;
             }
         }
+        backlog
     }
 
     #[inline]
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
-        self.nics[usize::from(port.0)].transmit(frame, pools)
+        match &mut self.nics[usize::from(port.0)] {
+            Some(nic) => nic.transmit(frame, pools),
+            None => Err(frame),
+        }
     }
 
     fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool {
@@ -216,11 +282,19 @@ impl Ports for LanePorts {
     }
 
     fn flush(&mut self, pools: &mut Pools) {
-        self.nics.iter_mut().for_each(|nic| nic.flush(pools));
+        (self.nics.iter_mut().flatten()).for_each(|nic| nic.flush(pools));
+    }
+
+    fn mark_sending(&mut self) {
+        self.nics.iter_mut().flatten().for_each(Nic::mark_sending);
+    }
+
+    fn marked_sending(&self) -> usize {
+        self.nics.iter().flatten().map(Nic::marked_sending).sum()
     }
 
     fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
-        let retries = self.nics.iter_mut().filter_map(Nic::before_sleep);
+        let retries = self.nics.iter_mut().flatten().filter_map(Nic::before_sleep);
         let timeout = retries.chain(timeout).min();
         if for_packets {
             self.poll.wait(timeout);
@@ -245,6 +319,7 @@ impl Ports for LanePorts {
     fn exchange_nics(&mut self, pools: &mut Pools) {
         if let Ok((mut set, back)) = self.handovers.try_recv() {
             mem::swap(&mut self.nics, &mut set.nics);
+            mem::swap(&mut self.outlets, &mut set.outlets);
             mem::swap(pools, &mut set.pools);
             self.list_sources();
             // Nobody waits for a set without NICs.
@@ -254,6 +329,7 @@ impl Ports for LanePorts {
 
     fn queue_counters(&mut self) -> Vec<QueueCounters> {
         let ports = self.nics.iter_mut().zip((0..).map(PortId));
-        ports.flat_map(|(nic, port)| nic.counters(port)).collect()
+        let ours = ports.filter_map(|(nic, port)| Some(nic.as_mut()?.counters(port)));
+        ours.flatten().collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
-use crate::checksum::{self, Sum};
+use crate::checksum::Sum;
 use crate::ethernet::{self, Mac};
 use crate::ip::{V4_HEADER_LEN, V6_HEADER_LEN, protocol};
 use crate::{Ecn, IpPacket};
@@ -51,9 +51,9 @@ pub struct UdpTemplate {
     ethernet: ethernet::Header,
     bytes: [u8; V6_HEADERS_LEN],
     ipv4: bool,
-    /// The constant parts of the IPv4 header's and the pseudo-header's sums, as field values.
+    /// The constant parts of the IPv4 header's and the UDP checksum's sums, as field values.
     ip_sum: u16,
-    pseudo_sum: u16,
+    udp_sum: u16,
 }
 
 impl UdpTemplate {
@@ -73,7 +73,7 @@ impl UdpTemplate {
             bytes,
             ipv4: to.is_ipv4(),
             ip_sum: u16::from_be_bytes(Sum::of(&bytes[..udp]).folded()),
-            pseudo_sum: u16::from_be_bytes(pseudo.folded()),
+            udp_sum: u16::from_be_bytes((pseudo + Sum::of(&bytes[udp..])).folded()),
         })
     }
 
@@ -97,14 +97,18 @@ impl UdpTemplate {
         }
     }
 
-    /// Writes the headers into the start of `frame`, whose remainder is the payload.
+    /// Writes the headers into the start of `frame`, and behind them `prefix`, with which the
+    /// payload begins. Panics if `frame` is shorter than those.
     ///
-    /// The UDP checksum is left for [`Self::complete`], since the payload may still change.
-    /// Panics if `frame` is shorter than the headers.
+    /// The checksum reads none of what is written here, since that would stall the core.
     #[inline(always)]
-    pub fn write(&self, frame: &mut [u8], ecn: Ecn, id: u16) {
-        let udp_len = (frame.len() - self.headers_len() + HEADER_LEN) as u16;
-        let pseudo = (Sum::word(self.pseudo_sum) + Sum::word(udp_len)).folded();
+    pub fn write<const N: usize>(&self, frame: &mut [u8], prefix: &[u8; N], ecn: Ecn, id: u16) {
+        const { assert!(N.is_multiple_of(2)) };
+        let (frame, payload) = frame.split_at_mut(self.headers_len());
+        let udp_len = (payload.len() + HEADER_LEN) as u16;
+        let lengths = Sum::word(udp_len) + Sum::word(udp_len);
+        let sum = Sum::word(self.udp_sum) + lengths + Sum::of(prefix) + Sum::of(&payload[N..]);
+        payload[..N].copy_from_slice(prefix);
         let frame = self.ethernet.write(frame);
         let udp = if self.ipv4 {
             let headers = &mut frame[..V4_HEADERS_LEN];
@@ -125,21 +129,14 @@ impl UdpTemplate {
             &mut headers[V6_HEADER_LEN..]
         };
         udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
-        udp[CHECKSUM_FIELD..HEADER_LEN].copy_from_slice(&pseudo);
-    }
-
-    /// Completes the UDP checksum of a frame from [`Self::write`] whose payload starts at `payload`.
-    #[inline(always)]
-    pub fn complete(frame: &mut [u8], payload: usize) {
-        checksum::complete(&mut frame[payload - HEADER_LEN..], CHECKSUM_FIELD);
+        udp[CHECKSUM_FIELD..HEADER_LEN].copy_from_slice(&sum.nonzero_checksum());
     }
 
     /// A finished frame around `payload`, for callers that may allocate.
     pub fn frame(&self, payload: &[u8]) -> Vec<u8> {
         let mut frame = vec![0; self.headers_len()];
         frame.extend_from_slice(payload);
-        self.write(&mut frame, Ecn::NotCapable, 0);
-        Self::complete(&mut frame, self.headers_len());
+        self.write(&mut frame, &[], Ecn::NotCapable, 0);
         frame
     }
 }
@@ -194,8 +191,10 @@ pub(crate) mod tests {
             let template = template(source, destination).unwrap();
             for len in [0, 1, 32, 1453] {
                 let mut frame = vec![0xa5; template.headers_len() + len];
-                template.write(&mut frame, Ecn::Capable1, 0xfedc);
-                UdpTemplate::complete(&mut frame, template.headers_len());
+                match len {
+                    ..2 => template.write(&mut frame, &[], Ecn::Capable1, 0xfedc),
+                    _ => template.write(&mut frame, &[1, 2], Ecn::Capable1, 0xfedc),
+                }
 
                 assert_eq!(frame[..IP], [&[4; 6][..], &[2; 6], &ether_type].concat());
                 let packet = &frame[IP..];

@@ -29,6 +29,36 @@ enum Family {
 }
 
 impl Endpoint {
+    /// The length of [`Self::to_bytes`].
+    pub const LEN: usize = 40;
+
+    /// For keeping it next to its packet. It is no stored format.
+    #[inline(always)]
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..16].copy_from_slice(&self.remote);
+        bytes[16..32].copy_from_slice(&self.local);
+        bytes[32..36].copy_from_slice(&self.device.to_ne_bytes());
+        bytes[36..38].copy_from_slice(&self.port.to_ne_bytes());
+        (bytes[38], bytes[39]) = (self.remote_family as u8, self.local_family as u8);
+        bytes
+    }
+
+    #[inline]
+    pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Endpoint {
+        const FAMILIES: [Family; 4] = [Family::Absent, Family::V4, Family::V6, Family::V6WithScope];
+        let [.., a, b, c, d, high, low, remote_family, local_family] = *bytes;
+        let (addresses, _) = bytes.as_chunks();
+        Endpoint {
+            remote: addresses[0],
+            local: addresses[1],
+            device: u32::from_ne_bytes([a, b, c, d]),
+            port: u16::from_ne_bytes([high, low]),
+            remote_family: FAMILIES[usize::from(remote_family) % FAMILIES.len()],
+            local_family: FAMILIES[usize::from(local_family) % FAMILIES.len()],
+        }
+    }
+
     /// Keeps an IPv6 scope and ignores the flow label, which may differ from packet to packet.
     #[inline]
     pub fn new(remote: SocketAddr, local: Option<IpAddr>) -> Endpoint {
@@ -153,6 +183,7 @@ mod tests {
                 assert_eq!((endpoint.remote(), endpoint.local()), (remote, local));
                 assert_eq!(endpoint.arriving_on(7).remote(), remote);
                 assert_eq!(endpoint.arriving_on(7).device(), Some(7));
+                assert_eq!(Endpoint::from_bytes(&endpoint.to_bytes()), endpoint);
                 assert!(!seen.contains(&endpoint));
                 seen.push(endpoint);
             }

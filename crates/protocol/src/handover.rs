@@ -46,6 +46,30 @@ pub enum Event {
     Retired(u32),
 }
 
+/// Some data messages together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Volume {
+    pub messages: usize,
+    /// Of padded plaintext. A keepalive has none.
+    pub bytes: usize,
+}
+
+impl Volume {
+    #[inline]
+    pub fn add(&mut self, len: usize) {
+        self.messages += 1;
+        self.bytes += len;
+    }
+}
+
+/// One message with so many bytes.
+impl From<usize> for Volume {
+    #[inline]
+    fn from(bytes: usize) -> Volume {
+        Volume { messages: 1, bytes }
+    }
+}
+
 /// A summary of a peer's data messages since the last summary.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
@@ -70,14 +94,14 @@ impl Activity {
     }
 
     #[inline]
-    pub(crate) fn note_sent(&mut self, now: Instant, len: usize) {
-        self.sent.note(now, len);
+    pub(crate) fn note_sent(&mut self, now: Instant, volume: Volume) {
+        self.sent.note(now, volume);
         self.received.first_unanswered = Stamp::NEVER;
     }
 
     #[inline]
-    pub(crate) fn note_received(&mut self, now: Instant, len: usize) {
-        self.received.note(now, len);
+    pub(crate) fn note_received(&mut self, now: Instant, volume: Volume) {
+        self.received.note(now, volume);
         self.sent.first_unanswered = Stamp::NEVER;
     }
 
@@ -109,11 +133,11 @@ impl Traffic {
     }
 
     #[inline]
-    fn note(&mut self, now: Instant, len: usize) {
+    fn note(&mut self, now: Instant, volume: Volume) {
         let now = Stamp::at(now);
-        self.bytes += (len + OVERHEAD) as u64;
+        self.bytes += (volume.bytes + volume.messages * OVERHEAD) as u64;
         self.last = now;
-        if len != 0 {
+        if volume.bytes != 0 {
             self.last_data = now;
             if self.first_unanswered == Stamp::NEVER {
                 self.first_unanswered = now;

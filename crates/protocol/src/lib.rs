@@ -43,12 +43,12 @@ mod transport;
 mod tunnel;
 
 pub use endpoint::Endpoint;
-pub use handover::{Activity, Command, Event};
+pub use handover::{Activity, Command, Event, Volume};
 pub use keys::{KeyError, PresharedKey, PrivateKey, PublicKey};
 pub use message::Message;
 pub use session::Session;
 pub use time::Instant;
-pub use transport::{Refusal, StagingBudget, Ticket, Transport};
+pub use transport::{Refusal, StagingBudget, Ticket, Transport, Window};
 pub use tunnel::{Action, HandshakeCounters, PeerConfig, PeerError, PeerStatus, Tunnel};
 
 /// Names a peer within a tunnel. The caller chooses it.

@@ -85,8 +85,9 @@ impl Session {
         now < self.rekey_sending_at && self.send_counter < REKEY_AFTER_MESSAGES
     }
 
-    pub(crate) fn can_send(&self, now: Instant) -> bool {
-        now < self.send_until && self.send_counter < REJECT_AFTER_MESSAGES
+    pub(crate) fn can_send(&self, now: Instant, messages: usize) -> bool {
+        let counters_left = REJECT_AFTER_MESSAGES.saturating_sub(self.send_counter);
+        now < self.send_until && messages as u64 <= counters_left
     }
 }
 

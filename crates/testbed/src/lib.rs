@@ -28,7 +28,9 @@ pub use guest::Guest;
 pub use ipsec::{Ipsec, IpsecEnd};
 pub use name::TunnelName;
 pub use process::{Finished, Process};
-pub use status::{Counts, Frames, Handshakes, Packets, PeerStatus, PortStatus, Status};
+pub use status::{
+    Counts, Frames, Handshakes, Packets, PeerStatus, PortStatus, Status, ThreadStatus,
+};
 pub use stock::{Implementation, Stock};
 pub use tunnel::{Peer, Tunnel};
 pub use wait::{PATIENCE, wait_for, wait_up_to};

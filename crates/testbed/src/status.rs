@@ -12,7 +12,10 @@ pub struct Status {
     pub public_key: String,
     pub listen_port: u16,
     pub threading: String,
+    pub lanes: usize,
     pub workers: usize,
+    pub threads: Vec<ThreadStatus>,
+    pub peer_moves: u64,
     pub crypto: String,
     pub ports: Vec<PortStatus>,
     pub frames: Frames,
@@ -20,6 +23,15 @@ pub struct Status {
     pub handshakes: Handshakes,
     pub drops: BTreeMap<String, u64>,
     pub peers: Vec<PeerStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct ThreadStatus {
+    pub name: String,
+    pub busy_seconds: f64,
+    pub packets: u64,
+    pub handed_over: u64,
+    pub batches_helped: u64,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -75,6 +87,7 @@ pub struct PeerStatus {
     pub latest_handshake: u64,
     pub rx_bytes: u64,
     pub tx_bytes: u64,
+    pub lane: Option<usize>,
     pub source_not_allowed: u64,
     pub last_refused_source: Option<IpAddr>,
 }

@@ -14,7 +14,14 @@ pub struct Status {
     pub fwmark: Option<u32>,
     pub mtu: u16,
     pub threading: String,
+    /// A gateway of an earlier release reports none, and no threads.
+    #[serde(default)]
+    pub lanes: usize,
     pub workers: usize,
+    #[serde(default)]
+    pub threads: Vec<Thread>,
+    #[serde(default)]
+    pub peer_moves: u64,
     pub crypto: String,
     pub ports: Vec<Port>,
     /// A gateway of an earlier release, which may still run, reports none.
@@ -23,6 +30,16 @@ pub struct Status {
     pub handshakes: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
     pub peers: Vec<Peer>,
+}
+
+/// A lane or a worker, and what it has done for all tunnels of the process.
+#[derive(Serialize, Deserialize)]
+pub struct Thread {
+    pub name: String,
+    pub busy_seconds: f64,
+    pub packets: u64,
+    pub handed_over: u64,
+    pub batches_helped: u64,
 }
 
 /// The tunnels of a process share its ports, and so these counters.
@@ -74,6 +91,8 @@ pub struct Peer {
     pub rx_bytes: u64,
     pub tx_bytes: u64,
     pub persistent_keepalive: Option<u16>,
+    /// None if all lanes share it.
+    pub lane: Option<usize>,
     /// Its packets from outside its allowed IPs. A gateway of an earlier release reports none.
     #[serde(default)]
     pub source_not_allowed: u64,

@@ -1,174 +1,160 @@
-//! From a data message to a plain packet on its way to the next hop.
+//! From a data message to text that is authentic and new.
+
+use std::sync::Arc;
 
 use tightwire_crypto::TAG_LEN;
-use tightwire_packet::{Datagram, Ecn, IpPacket};
-use tightwire_protocol::{Endpoint, Instant, data};
+use tightwire_protocol::data::{HEADER_LEN, Header};
+use tightwire_protocol::{Endpoint, Instant, Volume};
 
 use super::Lane;
 use super::outbound::HEADROOM;
-use crate::batch::{Batch, Inbound, PeerRef};
-use crate::next_hop::Onward;
-use crate::{ArenaId, Arrival, Cause, Frame, Ports, TunnelId, Via};
+use super::state::Peer;
+use crate::batch::{Batch, InboundRun, Packet, Run};
+use crate::counters::Tally;
+use crate::parcel::{Label, Parcel};
+use crate::{ArenaId, Arrivals, Cause, Ports};
 
 impl<P: Ports> Lane<P> {
+    /// Finds the key of the first ready message, and puts it into the batch with those that follow
+    /// under the same key.
     #[inline(always)]
-    pub(super) fn admit_datagram(
-        &mut self,
-        now: Instant,
-        batch: &mut Batch,
-        tunnel: TunnelId,
-        mut frame: Frame,
-        device: u32,
-    ) {
-        let Some(datagram) = Datagram::parse(&frame) else {
-            return self.discard(tunnel, frame, Cause::Truncated);
+    pub(super) fn admit_sealed(&mut self, now: Instant, batch: &mut Batch, label: Label) {
+        let first = self.ready.front().and_then(|it| Header::parse(&it.frame));
+        let found = first.and_then(|header| {
+            self.tunnels.with(label.peer(), |peer| {
+                let key = peer.transport.receive_key(now, header.receiver)?;
+                Ok((header, Arc::clone(key), peer.exit))
+            })
+        });
+        let (header, key, exit) = match found.unwrap_or(Err(Cause::UnknownIndex)) {
+            Ok(found) => found,
+            Err(cause) => return self.turn_away(now, 1, Some(cause)),
         };
-        frame.truncate(datagram.payload.end);
-        frame.skip(datagram.payload.start);
-        let endpoint =
-            Endpoint::new(datagram.source, Some(datagram.destination.ip())).arriving_on(device);
-        self.admit_sealed(now, batch, tunnel, frame, endpoint, datagram.ecn);
-    }
+        // The way out is hidden until a packet is open, but it is seldom a new one.
+        let exit_arena = exit.map(|port| self.outlets[usize::from(port.0)].arena);
 
-    /// Finds a message's key, and gives it a place in the batch.
-    #[inline(always)]
-    pub(super) fn admit_sealed(
-        &mut self,
-        now: Instant,
-        batch: &mut Batch,
-        tunnel: TunnelId,
-        mut frame: Frame,
-        endpoint: Endpoint,
-        ecn: Ecn,
-    ) {
-        let Some(header) = data::Header::parse(&frame) else {
-            return self.discard(tunnel, frame, Cause::Truncated);
-        };
-        let state = self.tunnels.get(tunnel);
-        let Some(&id) = state.sessions.get(&header.receiver) else {
-            return self.discard(tunnel, frame, Cause::UnknownIndex);
-        };
-        let peer = &state.peers[id.0 as usize];
-        let key = match peer.transport.receive_key(now, header.receiver) {
-            Ok(key) => batch.refer(key),
-            Err(refusal) => return self.discard(tunnel, frame, refusal.into()),
-        };
-
-        frame.skip(data::HEADER_LEN);
-        let from_port = frame.arena() != ArenaId::KERNEL;
-        // The way out is hidden until the packet is open, but it is seldom a new one.
-        let elsewhere = peer
-            .exit_arena
-            .filter(|&exit| from_port && exit != frame.arena());
-        let (frame, source) =
-            match elsewhere.and_then(|exit| self.pools[exit].take(HEADROOM, frame.len())) {
-                Some(fresh) => (fresh, Some(frame)),
-                None => (frame, None),
+        let (place, before) = (batch.inbound_runs.len() as u8, batch.inbound.len());
+        for _ in 0..batch.room() {
+            let next = self
+                .ready
+                .front()
+                .filter(|it| it.label.stream() == label.stream());
+            let next = next.and_then(|it| Header::parse(&it.frame));
+            let Some(Header { counter, .. }) = next.filter(|it| it.receiver == header.receiver)
+            else {
+                break;
             };
-        batch.inbound.push(Inbound {
-            frame,
-            source,
+            let Some(Parcel { mut frame, label }) = self.ready.pop_front() else {
+                break;
+            };
+            frame.skip(HEADER_LEN);
+            let mut source = None;
+            if let Some(arena) = exit_arena
+                && arena != frame.arena()
+                && frame.arena() != ArenaId::KERNEL
+                && let Some(fresh) = self.pools[arena].take(HEADROOM, frame.len())
+            {
+                source = Some(std::mem::replace(&mut frame, fresh));
+            }
+            batch.inbound.push(Packet {
+                frame,
+                source,
+                counter,
+                run: place,
+                ecn: label.ecn(),
+                to_port: false,
+                tally: Tally::FastDecrypted,
+                refusal: None,
+            });
+        }
+        let run = Run {
+            label,
             key,
             header,
-            from: PeerRef { tunnel, peer: id },
-            endpoint,
-            ecn,
-            from_port,
-        });
+            len: batch.inbound.len() - before,
+        };
+        batch.inbound_runs.push(InboundRun { run, exit });
     }
 
-    #[inline(always)]
-    pub(super) fn deliver_opened(&mut self, now: Instant, packet: Inbound, authentic: bool) {
-        let Inbound {
-            mut frame, from, ..
-        } = packet;
-        if let Some(source) = packet.source {
-            self.pools.put(source);
-        }
-        if !authentic {
-            return self.discard(from.tunnel, frame, Cause::BadTag);
-        }
-        frame.truncate(frame.len() - TAG_LEN);
-
-        // A forged counter must not move the window, so this comes after the tag check.
-        let tunnel = self.tunnels.get(from.tunnel);
-        let Some(peer) = tunnel.peers.get_mut(from.peer.0 as usize) else {
-            return self.discard(from.tunnel, frame, Cause::UnknownIndex);
-        };
-        let accepted = peer
-            .transport
-            .accept(now, packet.header, frame.len(), &packet.endpoint);
-        if let Err(refusal) = accepted {
-            return self.discard(from.tunnel, frame, refusal.into());
-        }
-        self.reporter.note_packet(tunnel, from);
-
-        if frame.is_empty() {
-            self.pools.put(frame);
-        } else {
-            self.forward(from, frame, packet.ecn, packet.from_port);
-        }
-    }
-
-    /// Sends a peer's packet to its next hop, or hands it to Linux.
-    #[inline(always)]
-    fn forward(&mut self, from: PeerRef, mut frame: Frame, outer_ecn: Ecn, from_port: bool) {
-        let (tunnel, arena) = (self.tunnels.get(from.tunnel), frame.arena());
-        let Some(mut packet) = IpPacket::parse(&mut *frame) else {
-            return self.discard(from.tunnel, frame, Cause::MalformedInner);
-        };
-        if tunnel.allowed_ips.lookup(packet.source()) != Some(&from.peer) {
-            tunnel.note_stray(from.peer, packet.source());
-            return self.discard(from.tunnel, frame, Cause::SourceNotAllowed);
-        }
-        packet.merge_ecn(outer_ecn);
-        if tunnel.clamp_mss {
-            packet.clamp_mss(tunnel.mtu);
-        }
-        let len = packet.bytes().len();
-
-        // What came through Linux goes on through Linux.
-        let onward = from_port.then(|| self.next_hops.find(from.tunnel, &packet));
-        let hop = match onward.flatten() {
-            Some(Onward::Hop(hop)) => hop,
-            Some(Onward::Tunnel(next)) => {
-                tunnel.counters.fast.decrypted += 1;
-                let (tunnel, via) = (next, Via::PortPlain { virtual_nic: false });
-                return self.relayed.push_back(Arrival { frame, tunnel, via });
-            }
-            None => return self.hand_to_linux(from.tunnel, frame, len),
-        };
-        tunnel.peers[from.peer.0 as usize].exit_arena = Some(hop.arena);
-        // After a wrong guess, nothing is left but to copy the packet.
-        let mut fresh = None;
-        if hop.arena != arena {
-            fresh = self.pools[hop.arena].take(HEADROOM, len);
-            if fresh.is_none() {
-                return self.hand_to_linux(from.tunnel, frame, len);
+    /// Those that go on into a tunnel are added to `relayed`.
+    #[inline(never)]
+    pub(super) fn deliver_opened(
+        &mut self,
+        now: Instant,
+        batch: &mut Batch,
+        relayed: &mut Arrivals,
+    ) {
+        let mut rest = &mut batch.inbound[..];
+        for InboundRun { run, .. } in &batch.inbound_runs {
+            let (id, packets) = (
+                run.label.peer(),
+                rest.split_off_mut(..run.len).unwrap_or_default(),
+            );
+            let outcome = self.tunnels.with(id, |peer| {
+                if accept(now, peer, run, packets)? {
+                    self.reporter.note_packet(peer, id);
+                }
+                Ok(())
+            });
+            if let Err(cause) = outcome.unwrap_or(Err(Cause::UnknownIndex)) {
+                (packets.iter_mut()).for_each(|packet| _ = packet.refusal.get_or_insert(cause));
             }
         }
-        packet.decrement_ttl();
-        frame.truncate(len);
-        if let Some(mut fresh) = fresh {
-            fresh.copy_from_slice(&frame);
-            self.pools.put(std::mem::replace(&mut frame, fresh));
-        }
 
-        // The outer headers, or a fresh frame, have left this room.
-        frame.grow_front(hop.ethernet.size());
-        hop.ethernet.write(&mut frame);
-        match self.ports.transmit(hop.port, frame, &mut self.pools) {
-            Ok(()) => tunnel.counters.fast.decrypted += 1,
-            Err(frame) => self.discard(from.tunnel, frame, Cause::TransmitRingFull),
+        let mut packets = batch.inbound.drain(..);
+        for InboundRun { run, exit } in &batch.inbound_runs {
+            let (id, mut last_exit) = (run.label.peer(), *exit);
+            for packet in packets.by_ref().take(run.len) {
+                if let Some(source) = packet.source {
+                    self.pools.put(source);
+                }
+                let mut frame = packet.frame;
+                frame.truncate(frame.len() - TAG_LEN);
+                match packet.refusal {
+                    Some(cause) => self.discard(id.tunnel, frame, cause),
+                    None if frame.is_empty() => self.pools.put(frame),
+                    None => {
+                        last_exit = self
+                            .forward(now, id, frame, packet.ecn, relayed)
+                            .or(last_exit)
+                    }
+                }
+            }
+            if last_exit != *exit {
+                self.tunnels.with(id, |peer| peer.exit = last_exit);
+            }
+        }
+        batch.inbound_runs.clear();
+    }
+}
+
+/// Puts the authentic packets through the replay window. Returns whether any passed.
+#[inline(always)]
+fn accept(now: Instant, peer: &mut Peer, run: &Run, packets: &mut [Packet]) -> Result<bool, Cause> {
+    let index = run.header.receiver;
+    let mut window = peer.transport.window(now, index)?;
+    let (mut volume, mut last) = (Volume::default(), None);
+    // A forged counter must not move the window, so this comes after the tag check.
+    for packet in packets.iter_mut().filter(|packet| packet.refusal.is_none()) {
+        match window.accept(packet.counter) {
+            Ok(()) => {
+                volume.add(packet.frame.len() - TAG_LEN);
+                last = Some(packet);
+            }
+            Err(refusal) => packet.refusal = Some(refusal.into()),
         }
     }
+    let Some(from) = last.and_then(origin) else {
+        return Ok(false);
+    };
+    peer.transport.note_accepted(now, index, volume, &from);
+    peer.demand.note(run.label.lane(), volume.messages);
+    Ok(true)
+}
 
-    /// The TTL is untouched, since Linux will lower it.
-    fn hand_to_linux(&mut self, tunnel: TunnelId, frame: Frame, len: usize) {
-        if !self.ports.write_tun(tunnel, &frame[..len]) {
-            return self.discard(tunnel, frame, Cause::TunWriteFailed);
-        }
-        self.tunnels.counters(tunnel).kernel.decrypted += 1;
-        self.pools.put(frame);
-    }
+#[inline(always)]
+fn origin(packet: &mut Packet) -> Option<Endpoint> {
+    let arrived = packet.source.as_mut().unwrap_or(&mut packet.frame);
+    let preceding: &[u8; Endpoint::LEN + HEADER_LEN] = arrived.preceding()?;
+    preceding.first_chunk().map(Endpoint::from_bytes)
 }

@@ -1,116 +1,140 @@
 //! The loop that moves packets.
 
+mod forward;
 mod inbound;
+mod orders;
 mod outbound;
 mod reporter;
+mod shedder;
 mod state;
-mod updates;
+mod steering;
+mod sweep;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
-use crossbeam::channel::{self, Receiver};
-use tightwire_packet::PrefixTable;
-use tightwire_protocol::{Instant, PeerId, StagingBudget};
+use crossbeam::channel::Receiver;
+use tightwire_protocol::Instant;
 
 use crate::batch::Batch;
+use crate::counters::Tally;
 use crate::crew::Crew;
-use crate::doorbell::Doorbell;
-use crate::messages::QUEUE_LEN;
+use crate::gauges::Gauges;
+use crate::handoff::{CONGESTED, Inbox, Outbox};
+use crate::messages::{Order, PeerOrder};
+use crate::parcel::{Departure, Parcel};
+use crate::team::Team;
 use crate::{
-    ArenaId, Arrival, Arrivals, BATCH, Cause, Frame, LaneHandle, NextHops, Pools, Ports, TunnelId,
-    Update, Via, Worker,
+    ArenaId, Arrivals, BATCH, Cause, Frame, NextHops, Outlet, PeerRef, Pools, PortId, Ports,
+    TunnelId,
 };
-use reporter::Reporter;
-use state::Tunnels;
+pub(crate) use reporter::Reporter;
+use shedder::Shedder;
+pub(crate) use state::Tunnels;
+pub(crate) use sweep::Sweep;
+use sweep::Sweeping;
 
 /// How long a thread without work looks for more before it sleeps: about what a wake-up costs.
 pub(crate) const SPIN: Duration = Duration::from_micros(20);
+/// How long a lane sleeps while it waits for something that does not ring.
+const NAP: Duration = Duration::from_micros(100);
+/// Packets that a lane holds back while their peers move. It stops receiving a batch before.
+const MAX_HELD: usize = CONGESTED + 2 * BATCH;
 
-/// What a lane knows of a tunnel from the start.
-pub struct TunnelSetup {
-    pub mtu: u16,
-    pub clamp_mss: bool,
-    /// The peers are numbered from zero.
-    pub peers: usize,
-    pub allowed_ips: PrefixTable<PeerId>,
+/// A lane's ties to the other threads.
+pub(crate) struct Links {
+    pub team: Arc<Team>,
+    pub number: usize,
+    pub orders: Receiver<Order>,
+    pub reporter: Reporter,
+    pub parcels: (Outbox<Parcel>, Inbox<Parcel>),
+    pub departures: (Outbox<Departure>, Inbox<Departure>),
 }
 
-/// The parts of an engine. The lane and each worker want a thread; the handle stays with the
-/// control thread.
-pub struct Engine<P> {
-    pub lane: Lane<P>,
-    pub workers: Vec<Worker>,
-    pub handle: LaneHandle,
-}
-
-impl<P: Ports> Engine<P> {
-    /// `control` is woken when the handle has reports.
-    pub fn new(
-        ports: P,
-        pools: Pools,
-        tunnels: Vec<TunnelSetup>,
-        workers: usize,
-        control: Waker,
-    ) -> Self {
-        let doorbell = Arc::new(Doorbell::new(ports.waker()));
-        let relayed = VecDeque::with_capacity((Crew::batches(workers) + 1) * BATCH);
-        let (crew, workers) = Crew::new(workers, &doorbell);
-        let (send_update, updates) = channel::bounded(QUEUE_LEN);
-        let (send_report, reports) = channel::bounded(QUEUE_LEN);
-        let peers = tunnels.iter().map(|tunnel| tunnel.peers).sum();
-        let handle = LaneHandle {
-            updates: send_update,
-            reports,
-            doorbell: Arc::clone(&doorbell),
-        };
-        let lane = Lane {
-            ports,
-            pools,
-            tunnels: Tunnels::new(tunnels),
-            next_hops: Arc::default(),
-            arrivals: Arrivals::new(),
-            relayed,
-            crew,
-            staging: StagingBudget::default(),
-            next_unreachable: Instant::default(),
-            reporter: Reporter::new(send_report, control, peers),
-            updates,
-            doorbell,
-            stopped: false,
-        };
-        Self {
-            lane,
-            workers,
-            handle,
-        }
-    }
+/// What a turn was spent on.
+#[derive(Clone, Copy, PartialEq)]
+enum Occupation {
+    Own,
+    Helping,
+    Idle,
 }
 
 /// Owns queues and peers, and does lookups, counters and transmission.
 pub struct Lane<P> {
+    number: usize,
     ports: P,
+    /// By port.
+    outlets: Vec<Outlet>,
     pools: Pools,
     tunnels: Tunnels,
     next_hops: Arc<NextHops>,
-    /// The oldest is last.
-    arrivals: Arrivals,
-    /// Opened packets for a tunnel. None is received while any waits, so they are at most those
-    /// that the batches and `arrivals` held.
-    relayed: VecDeque<Arrival>,
+
+    /// On their way from `ports` to one of the four below, within a turn.
+    addressed: Vec<Parcel>,
+    /// For our own peers. None is received while a batch of them waits.
+    ready: VecDeque<Parcel>,
+    /// For peers that are moving.
+    held: Vec<Parcel>,
+    parcels_out: Outbox<Parcel>,
+    parcels_in: Inbox<Parcel>,
+    departures_out: Outbox<Departure>,
+    departures_in: Inbox<Departure>,
+    /// From other lanes, within a turn.
+    departing: Vec<Departure>,
+
     crew: Crew,
-    staging: StagingBudget,
+    shedder: Shedder,
+    /// Turns in a row that found a full batch to receive.
+    full_turns: usize,
     /// The rate limiter for ICMP errors.
     next_unreachable: Instant,
+    last_turn: (Instant, Occupation),
+
+    team: Arc<Team>,
     reporter: Reporter,
-    updates: Receiver<Update>,
-    doorbell: Arc<Doorbell>,
+    orders: Receiver<Order>,
+    sweeping: Option<Sweeping>,
+    /// It waits for the end of the sweep, and so do all orders behind it.
+    postponed: Option<Order>,
+    /// For peers that are on their way here.
+    awaiting_peers: Vec<(PeerRef, PeerOrder)>,
     stopped: bool,
 }
 
 impl<P: Ports> Lane<P> {
+    pub(crate) fn new(ports: P, pools: Pools, tunnels: Tunnels, links: Links) -> Self {
+        let relayed = Crew::batches(links.team.threads) * BATCH;
+        Self {
+            number: links.number,
+            outlets: ports.outlets(),
+            ports,
+            pools,
+            tunnels,
+            next_hops: Arc::default(),
+            addressed: Vec::with_capacity(BATCH),
+            ready: VecDeque::with_capacity(4 * BATCH + relayed + MAX_HELD),
+            held: Vec::with_capacity(MAX_HELD),
+            parcels_out: links.parcels.0,
+            parcels_in: links.parcels.1,
+            departures_out: links.departures.0,
+            departures_in: links.departures.1,
+            departing: Vec::with_capacity(CONGESTED),
+            crew: Crew::new(Arc::clone(&links.team), links.number),
+            shedder: Shedder::default(),
+            full_turns: 0,
+            next_unreachable: Instant::default(),
+            last_turn: (Instant::default(), Occupation::Idle),
+            team: links.team,
+            reporter: links.reporter,
+            orders: links.orders,
+            sweeping: None,
+            postponed: None,
+            awaiting_peers: Vec::new(),
+            stopped: false,
+        }
+    }
+
     /// Turns until told to stop.
     pub fn run(mut self, clock: impl Fn() -> Instant) {
         let mut idle_since = None;
@@ -128,14 +152,25 @@ impl<P: Ports> Lane<P> {
 
     /// One turn of a lane. Returns whether it found work.
     pub fn turn(&mut self, now: Instant) -> bool {
-        self.receive(now);
+        let mut arrivals = Arrivals::new();
+        let received = self.receive(now, &mut arrivals);
         // After receiving, so that a session is here before any packet that answers its handshake.
-        let adopted = self.adopt_updates(now);
+        let adopted = self.adopt_orders(now);
+        self.steer(now, &mut arrivals);
         let dispatched = self.dispatch(now);
         let finished = self.collect(now);
-        self.ports.flush(&mut self.pools);
-        self.reporter.flush(now, &mut self.tunnels);
-        adopted || dispatched || finished
+        self.flush(now);
+        let swept = self.sweeping.is_some() && self.sweep(now);
+
+        let occupation = if received || adopted || dispatched || finished || swept {
+            Occupation::Own
+        } else if self.crew.help() {
+            Occupation::Helping
+        } else {
+            Occupation::Idle
+        };
+        self.account(now, occupation);
+        occupation != Occupation::Idle
     }
 
     /// For ports in memory, whose other side is the caller.
@@ -143,70 +178,88 @@ impl<P: Ports> Lane<P> {
         (&mut self.ports, &mut self.pools)
     }
 
-    fn receive(&mut self, now: Instant) {
-        // Under overload the receive rings overflow, before any work is spent on a packet.
-        if self.arrivals.is_empty() && self.crew.has_spare() {
-            if self.relayed.is_empty() {
-                self.ports.receive(now, &mut self.pools, &mut self.arrivals);
-            } else {
-                let count = self.relayed.len().min(BATCH);
-                self.arrivals.extend(self.relayed.drain(..count));
+    /// Takes up to a batch from the other lanes, and one from the ports. Returns whether any came.
+    #[inline(always)]
+    fn receive(&mut self, now: Instant, arrivals: &mut Arrivals) -> bool {
+        let departing = (self.departures_in).take(CONGESTED, |it| self.departing.push(it));
+        let (mut handed, mut backlog) = (0, 0);
+        if self.has_room() {
+            handed = self.parcels_in.take(BATCH, |parcel| {
+                parcel.frame.prefetch_headers();
+                self.ready.push_back(parcel);
+            });
+            if self.may_receive() {
+                backlog = self.ports.receive(now, &mut self.pools, arrivals);
             }
-            self.arrivals.reverse();
+            let is_full = handed + arrivals.len() >= BATCH;
+            self.full_turns = if is_full { self.full_turns + 1 } else { 0 };
+            self.crew.note_backlog(now, self.has_backlog());
         }
+        if !arrivals.is_empty() {
+            self.shedder.note_backlog(now, backlog);
+        }
+        departing + handed + arrivals.len() > 0
     }
 
-    /// Sends on every packet that the lane has, and takes no new one.
-    #[cold]
-    fn drain(&mut self, now: Instant) {
-        while !(self.arrivals.is_empty() && self.relayed.is_empty() && self.crew.is_idle()) {
-            if !self.relayed.is_empty() {
-                self.receive(now);
-            }
-            self.dispatch(now);
-            self.collect(now);
-        }
-        self.ports.flush(&mut self.pools);
+    /// Without room, the rings overflow before any work is spent on a packet.
+    fn has_room(&self) -> bool {
+        self.ready.len() < BATCH && self.crew.has_spare()
+    }
+
+    fn may_receive(&self) -> bool {
+        let is_congested = self.parcels_out.is_congested() || self.departures_out.is_congested();
+        !is_congested && self.held.len() <= MAX_HELD - 2 * BATCH && !self.is_paused()
+    }
+
+    /// One full batch may be a burst, for which waking a helper does not pay.
+    fn has_backlog(&self) -> bool {
+        self.full_turns > 1
     }
 
     /// Fills one batch and sends it on its way through the cipher.
     #[inline(always)]
     fn dispatch(&mut self, now: Instant) -> bool {
-        if self.arrivals.is_empty() && !self.reporter.has_unsent() {
-            return false;
+        let has_unsent = self.reporter.has_unsent() && !self.is_paused();
+        let mut dispatched = false;
+        if (has_unsent || !self.ready.is_empty())
+            && let Some(mut batch) = self.crew.take_spare()
+        {
+            // Packets that have waited for a handshake are older than any that are ready. If they
+            // lack a frame and no batch will bring one back, those pass them: they may hold it.
+            let released = has_unsent && self.release_unsent(now, &mut batch);
+            let are_left = has_unsent && self.reporter.has_unsent();
+            let may_admit = !are_left || (!released && self.crew.is_idle());
+            dispatched = may_admit && self.admit_ready(now, &mut batch) || released;
+            self.crew.deal(batch);
         }
-        let Some(mut batch) = self.crew.take_spare() else {
-            return false;
-        };
-        // Packets that have waited for a handshake are older than any arrival. If they lack a
-        // frame and no batch will bring one back, arrivals pass them: those may hold the frames.
-        let released = self.reporter.has_unsent() && self.release_unsent(now, &mut batch);
-        let may_admit = !self.reporter.has_unsent() || (!released && self.crew.is_idle());
-        let admitted = may_admit && self.admit_arrivals(now, &mut batch);
-        self.crew.deal(batch);
-        released || admitted
+        // Helpers must not run dry while this lane is busy with a batch of its own.
+        let stocks_up = dispatched && self.has_backlog() && self.crew.has_spare();
+        !stocks_up && self.crew.take_back() || dispatched
     }
 
-    /// Moves arrivals into the batch, as far as there is room. Returns whether there were any.
-    fn admit_arrivals(&mut self, now: Instant, batch: &mut Batch) -> bool {
-        let waiting = self.arrivals.len();
-        let left = waiting.saturating_sub(batch.outbound.remaining_capacity());
-        while self.arrivals.len() > left
-            && let Some(Arrival { frame, tunnel, via }) = self.arrivals.pop()
+    /// Moves packets into the batch, as far as there is room. Returns whether there were any.
+    #[inline(always)]
+    fn admit_ready(&mut self, now: Instant, batch: &mut Batch) -> bool {
+        let waiting = self.ready.len();
+        while batch.room() > 0
+            && let Some(label) = self.ready.front().map(|parcel| parcel.label)
         {
-            match via {
-                Via::PortPlain { .. } | Via::Tun => {
-                    self.admit_plain(now, batch, tunnel, frame, via)
-                }
-                Via::PortSealed { device } => {
-                    self.admit_datagram(now, batch, tunnel, frame, device)
-                }
-                Via::Socket { from, ecn } => {
-                    self.admit_sealed(now, batch, tunnel, frame, from, ecn);
-                }
+            if label.is_sealed() {
+                self.admit_sealed(now, batch, label);
+            } else {
+                self.admit_plain(now, batch, label, batch.room());
             }
         }
-        waiting > left
+        let admitted = waiting - self.ready.len();
+        if self.ready.is_empty() {
+            // Back to the start of its buffer, which is in the cache.
+            self.ready.clear();
+        }
+        self.gauges().packets.add(admitted as u64);
+        if let Some(sweeping) = &mut self.sweeping {
+            sweeping.note_admitted(admitted);
+        }
+        admitted > 0
     }
 
     /// Sends on the packets of each batch that is done, oldest first.
@@ -214,12 +267,13 @@ impl<P: Ports> Lane<P> {
     fn collect(&mut self, now: Instant) -> bool {
         let mut finished = false;
         while let Some(mut batch) = self.crew.collect() {
-            for packet in batch.outbound.drain(..) {
-                self.send_sealed(packet);
+            if !batch.outbound.is_empty() {
+                self.send_sealed(&mut batch);
             }
-            let authentic = batch.authentic;
-            for (index, packet) in batch.inbound.drain(..).enumerate() {
-                self.deliver_opened(now, packet, authentic >> index & 1 == 1);
+            if !batch.inbound.is_empty() {
+                let mut relayed = Arrivals::new();
+                self.deliver_opened(now, &mut batch, &mut relayed);
+                self.steer(now, &mut relayed);
             }
             self.crew.recycle(batch);
             finished = true;
@@ -227,19 +281,91 @@ impl<P: Ports> Lane<P> {
         finished
     }
 
-    /// Arrivals or staged packets may be waiting, but only for a batch, whose worker will ring.
+    #[inline(always)]
+    fn flush(&mut self, now: Instant) {
+        if !self.departing.is_empty() {
+            let mut departing = std::mem::take(&mut self.departing);
+            for it in departing.drain(..) {
+                self.transmit(it.port, it.frame, it.tunnel, it.tally);
+            }
+            self.departing = departing;
+        }
+        self.parcels_out.flush(&self.team.boards);
+        self.departures_out.flush(&self.team.boards);
+        self.ports.flush(&mut self.pools);
+        self.pools.send_spares_home();
+        self.reporter.flush(now, &mut self.tunnels);
+    }
+
+    #[inline(always)]
+    fn transmit(&mut self, port: PortId, frame: Frame, tunnel: TunnelId, tally: Tally) {
+        let lane = self.outlets[usize::from(port.0)].lane;
+        let outcome = if lane == self.number {
+            let sent = self.ports.transmit(port, frame, &mut self.pools);
+            sent.map(|()| self.tunnels.counters(tunnel).count(tally))
+        } else {
+            let departure = Departure {
+                frame,
+                port,
+                tunnel,
+                tally,
+            };
+            (self.departures_out.push(lane, departure)).map_err(|it| it.frame)
+        };
+        if let Err(frame) = outcome {
+            self.discard(tunnel, frame, Cause::TransmitRingFull);
+        }
+    }
+
+    /// A turn's length is known when the next one begins.
+    #[inline(always)]
+    fn account(&mut self, now: Instant, occupation: Occupation) {
+        let (since, last) = std::mem::replace(&mut self.last_turn, (now, occupation));
+        let (gauges, nanos) = (
+            self.gauges(),
+            now.as_nanos().saturating_sub(since.as_nanos()),
+        );
+        match last {
+            Occupation::Own => gauges.own_nanos.add(nanos),
+            Occupation::Helping => gauges.helping_nanos.add(nanos),
+            Occupation::Idle => {}
+        }
+        if occupation == Occupation::Helping {
+            gauges.batches_helped.add(1);
+        }
+    }
+
+    /// Packets may be waiting, but only for a batch whose worker will ring, or for a nap.
     fn sleep(&mut self, now: Instant) {
+        // A packet that cannot be received would end every sleep at once.
+        let has_frames = self.pools[ArenaId::KERNEL].has_free();
+        let for_packets = self.has_room() && self.may_receive() && has_frames;
+        let needs_nap = !self.may_receive() || !has_frames || self.sweeping.is_some();
         let deadline = self.reporter.deadline();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
-        // A packet that cannot be received would end every sleep at once.
-        let has_room = self.crew.has_spare() && self.pools[ArenaId::KERNEL].has_free();
-        let for_packets = has_room || self.crew.is_idle();
-        self.crew.forget_keys();
-        self.doorbell.while_armed(|| {
-            if self.updates.is_empty() && !self.crew.can_collect() {
+        let timeout = timeout.into_iter().chain(needs_nap.then_some(NAP)).min();
+
+        self.crew.before_sleep();
+        let team = Arc::clone(&self.team);
+        team.boards.doorbell(self.number).while_armed(|| {
+            if !self.has_work() {
                 self.ports.wait(for_packets, timeout);
             }
         });
+    }
+
+    /// All that other threads ring for.
+    fn has_work(&self) -> bool {
+        self.has_orders()
+            || self.crew.can_collect()
+            || !self.departures_in.is_empty()
+            || self.has_room() && !self.parcels_in.is_empty()
+            || self.sweeping.as_ref().is_some_and(Sweeping::is_due)
+    }
+
+    #[inline(always)]
+    fn gauges(&self) -> &Gauges {
+        &self.team.gauges[self.number]
     }
 
     #[cold]

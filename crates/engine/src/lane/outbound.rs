@@ -1,59 +1,141 @@
-//! From a plain packet to a data message on its way to the peer.
+//! From padded text to a data message on its way to the peer.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use tightwire_crypto::TAG_LEN;
-use tightwire_packet::{Ecn, IpPacket, UdpTemplate, icmp};
-use tightwire_protocol::{Instant, data};
+use tightwire_packet::{Ecn, IpPacket, UdpTemplate};
+use tightwire_protocol::{Instant, Volume, data};
 
 use super::Lane;
-use crate::batch::{Batch, Outbound, PeerRef};
-use crate::{ArenaId, Cause, Frame, NextHops, Path, Pools, PortRoute, Ports, TunnelId, Via};
+use super::state::MOVING;
+use crate::batch::{Batch, OutboundRun, Packet, Run};
+use crate::counters::Tally;
+use crate::parcel::{Label, Parcel};
+use crate::team::lock;
+use crate::{ArenaId, Cause, Frame, NextHops, Path, PeerRef, PortRoute, Ports, Tenure};
 
 /// Room for all headers in front of the text.
 const HEADERS_LEN: usize = UdpTemplate::MAX_LEN + data::HEADER_LEN;
 /// The same in a fresh frame, where the text can start on a cache line.
 pub(super) const HEADROOM: usize = HEADERS_LEN.next_multiple_of(64);
-
-/// Linux's limit on ICMP errors: 1000 a second, in bursts of 50.
-const UNREACHABLE_INTERVAL: Duration = Duration::from_millis(1);
-const UNREACHABLE_BURST: Duration = Duration::from_millis(50);
+/// How far a shared send counter may run ahead of a packet: half of the peer's replay window. The
+/// other half is for the transmit rings.
+const LATE: u64 = 4096;
 
 impl<P: Ports> Lane<P> {
+    /// Gives the first ready packet, and up to `most` with it, counters and a place in the batch.
     #[inline(always)]
     pub(super) fn admit_plain(
         &mut self,
         now: Instant,
         batch: &mut Batch,
-        tunnel: TunnelId,
-        mut frame: Frame,
-        via: Via,
+        label: Label,
+        most: usize,
     ) {
-        let Some(mut packet) = IpPacket::parse(&mut *frame) else {
-            return self.discard(tunnel, frame, Cause::MalformedInner);
-        };
-        if let Via::PortPlain { virtual_nic } = via {
-            packet.decrement_ttl();
-            if virtual_nic {
-                packet.complete_offloaded_checksum();
+        let mut volume = Volume::default();
+        let run = self.ready.iter().take(most);
+        (run.take_while(|it| it.label.stream() == label.stream()))
+            .for_each(|parcel| volume.add(parcel.frame.len()));
+        if let Err(cause) = self.reserve(now, batch, label, volume) {
+            return self.turn_away(now, volume.messages, cause);
+        }
+
+        let place = batch.outbound_runs.len() - 1;
+        let OutboundRun { run, route } = &batch.outbound_runs[place];
+        let outlet = |route: &PortRoute| self.outlets[usize::from(route.port.0)].arena;
+        let way = route.as_ref().map(|route| (route, outlet(route)));
+        for counter in (run.header.counter..).take(volume.messages) {
+            let Some(Parcel { mut frame, label }) = self.ready.pop_front() else {
+                break;
+            };
+            let (len, from_port) = (frame.len(), frame.arena() != ArenaId::KERNEL);
+            let way = way.filter(|(route, _)| takes(route, &self.next_hops, &frame));
+            let (mut to_port, mut source) = (way.is_some(), None);
+            // A packet that cannot leave in its own frame is sealed into one of the port's. Without
+            // such a frame the socket serves.
+            if let Some((_, arena)) = way
+                && (arena != frame.arena() || frame.headroom() < HEADERS_LEN)
+            {
+                match self.pools[arena].take(HEADROOM, len + TAG_LEN) {
+                    Some(fresh) => source = Some(std::mem::replace(&mut frame, fresh)),
+                    None => to_port = false,
+                }
+            }
+            frame.grow_back(len + TAG_LEN - frame.len());
+            batch.outbound.push(Packet {
+                frame,
+                source,
+                counter,
+                run: place as u8,
+                ecn: label.ecn(),
+                to_port,
+                tally: match (len, from_port && to_port) {
+                    (0, _) => Tally::Keepalive,
+                    (_, true) => Tally::FastEncrypted,
+                    (_, false) => Tally::KernelEncrypted,
+                },
+                refusal: None,
+            });
+        }
+    }
+
+    /// Adds a run to the batch. Without a cause for failing to, the packets have been staged.
+    #[inline(always)]
+    fn reserve(
+        &mut self,
+        now: Instant,
+        batch: &mut Batch,
+        label: Label,
+        volume: Volume,
+    ) -> Result<(), Option<Cause>> {
+        let (id, mut pushed_out) = (label.peer(), 0);
+        let outcome = self.tunnels.with(id, |peer| {
+            peer.transport.endpoint().ok_or(Cause::NoEndpoint)?;
+            let route = match &peer.path {
+                Path::Port(route) => Some(route),
+                Path::Socket => None,
+                Path::Loop => return Err(Some(Cause::RoutingLoop)),
+            };
+            let Some(ticket) = peer.transport.reserve(now, volume) else {
+                let staging = &mut lock(&self.team.staging);
+                let stage = |parcel: &Parcel| peer.transport.stage(&parcel.frame, staging);
+                pushed_out = self.ready.iter().take(volume.messages).map(stage).sum();
+                self.reporter.note_packet(peer, id);
+                return Err(None);
+            };
+            batch.outbound_runs.push(OutboundRun {
+                run: Run {
+                    label,
+                    key: Arc::clone(ticket.key),
+                    header: ticket.header,
+                    len: volume.messages,
+                },
+                route: route.cloned(),
+            });
+            peer.demand.note(label.lane(), volume.messages);
+            self.reporter.note_packet(peer, id);
+            Ok(())
+        });
+        if pushed_out > 0 {
+            (self.tunnels.counters(id.tunnel)).count_drops(Cause::NoSession, pushed_out);
+        }
+        outcome.unwrap_or(Err(Some(Cause::NoPeer)))
+    }
+
+    /// Frees the frames of the first ready packets, which are lost if there is a cause.
+    #[cold]
+    pub(super) fn turn_away(&mut self, now: Instant, count: usize, cause: Option<Cause>) {
+        for _ in 0..count {
+            let Some(Parcel { frame, label }) = self.ready.pop_front() else {
+                break;
+            };
+            let tunnel = label.peer().tunnel;
+            match cause {
+                Some(Cause::NoEndpoint) => self.refuse(now, tunnel, frame, Cause::NoEndpoint),
+                Some(cause) => self.discard(tunnel, frame, cause),
+                None => self.pools.put(frame),
             }
         }
-        let state = self.tunnels.get(tunnel);
-        let Some(&peer) = state.allowed_ips.lookup(packet.destination()) else {
-            return self.refuse(now, tunnel, frame, Cause::NoPeer);
-        };
-        if state.peers[peer.0 as usize].transport.endpoint().is_none() {
-            return self.refuse(now, tunnel, frame, Cause::NoEndpoint);
-        }
-        if state.clamp_mss {
-            packet.clamp_mss(state.mtu);
-        }
-        let (len, ecn) = (packet.bytes().len(), packet.ecn().encapsulated());
-        // Ethernet pads. What Linux has left behind a packet stays.
-        if !matches!(via, Via::Tun) {
-            frame.truncate(len);
-        }
-        self.enlist(now, batch, PeerRef { tunnel, peer }, frame, ecn);
     }
 
     /// Moves staged packets and keepalives into the batch, as far as there are room and frames.
@@ -62,170 +144,83 @@ impl<P: Ports> Lane<P> {
     pub(super) fn release_unsent(&mut self, now: Instant, batch: &mut Batch) -> bool {
         let mut progressed = false;
         while let Some(&id) = self.reporter.unsent.front()
-            && !batch.outbound.is_full()
+            && batch.room() > 0
             && let Some(mut frame) = self.pools[ArenaId::KERNEL].take(P::TUN_HEADROOM, 0)
         {
             progressed = true;
-            let unsent = self.tunnels.peer(id).and_then(|peer| {
-                let unsent = peer.transport.poll_unsent(now, &mut self.staging);
-                peer.listed_unsent = unsent.is_some();
-                unsent
-            });
-            let Some(packet) = unsent else {
+            let Some(text) = self.poll_unsent(now, id) else {
                 self.reporter.unsent.pop_front();
                 self.pools.put(frame);
                 continue;
             };
-            if packet.len() > frame.tailroom() {
+            if text.len() + TAG_LEN > frame.tailroom() {
                 self.discard(id.tunnel, frame, Cause::Oversized);
                 continue;
             }
-            frame.grow_back(packet.len());
-            frame.copy_from_slice(&packet);
-            let ecn = IpPacket::parse(&packet).map_or(Ecn::NotCapable, |packet| packet.ecn());
-            self.enlist(now, batch, id, frame, ecn.encapsulated());
+            frame.grow_back(text.len());
+            frame.copy_from_slice(&text);
+            let ecn = IpPacket::parse(&text).map_or(Ecn::NotCapable, |packet| packet.ecn());
+            let label = Label::new(id, false, ecn.encapsulated(), self.number);
+            self.ready.push_front(Parcel { frame, label });
+            self.admit_plain(now, batch, label, 1);
         }
         progressed
     }
 
-    /// Gives a packet its counter and headers, and a place in the batch.
-    #[inline(always)]
-    fn enlist(&mut self, now: Instant, batch: &mut Batch, to: PeerRef, mut frame: Frame, ecn: Ecn) {
-        let tunnel = self.tunnels.get(to.tunnel);
-        let peer = &mut tunnel.peers[to.peer.0 as usize];
-        let len = frame.len();
-        let mut padded = data::padded_len(len, tunnel.mtu.into());
-        if let Some(mtu) = self.next_hops.route_mtu_below(padded, &frame) {
-            padded = data::padded_len(len, mtu.into());
-        }
-        let growth = padded - len + TAG_LEN;
-        if frame.tailroom() < growth || frame.headroom() < data::HEADER_LEN {
-            return self.discard(to.tunnel, frame, Cause::Oversized);
-        }
-        let route = match &peer.path {
-            Path::Port(route) => Some(route)
-                .filter(|route| fits(route, padded))
-                .filter(|route| !route.is_filtered || bypasses(&self.next_hops, &frame)),
-            Path::Socket => None,
-            Path::Loop => return self.discard(to.tunnel, frame, Cause::RoutingLoop),
-        };
-        let Some(ticket) = peer.transport.reserve(now, padded) else {
-            return self.stage(to, frame);
-        };
-
-        frame.grow_back(growth);
-        // Padding is shorter than a tag, so one store of fixed size clears it.
-        frame[len..len + TAG_LEN].fill(0);
-        let from_port = frame.arena() != ArenaId::KERNEL;
-        let (mut frame, source, route) = place(frame, route, &mut self.pools);
-
-        let header = ticket.header;
-        frame.grow_front(data::HEADER_LEN);
-        frame[..data::HEADER_LEN].copy_from_slice(&header.to_bytes());
-        let mut text_start = data::HEADER_LEN;
-        if let Some(route) = route {
-            frame.grow_front(route.template.headers_len());
-            text_start += route.template.headers_len();
-            // An IPv4 ID from what is public anyway, and unique among the peer's recent packets.
-            let id = (header.counter as u16).wrapping_add(header.receiver as u16);
-            route.template.write(&mut frame, ecn, id);
-        }
-        let key = batch.refer(ticket.key);
-        batch.outbound.push(Outbound {
-            frame,
-            source,
-            text_start: text_start as u8,
-            key,
-            counter: header.counter,
-            to,
-            port: route.map(|route| route.port),
-            ecn,
-            from_port,
-        });
-        self.reporter.note_packet(tunnel, to);
+    /// A peer that moves takes them along.
+    fn poll_unsent(&mut self, now: Instant, id: PeerRef) -> Option<Box<[u8]>> {
+        let stays = *self.tunnels.owner(id)? != MOVING;
+        self.tunnels.with(id, |peer| {
+            let text =
+                stays.then(|| (peer.transport).poll_unsent(now, &mut lock(&self.team.staging)));
+            peer.listed_unsent = matches!(text, Some(Some(_)));
+            text.flatten()
+        })?
     }
 
-    #[inline(always)]
-    pub(super) fn send_sealed(&mut self, packet: Outbound) {
-        let Outbound { frame, to, .. } = packet;
-        if let Some(source) = packet.source {
-            self.pools.put(source);
-        }
-        let is_keepalive = frame.len() == usize::from(packet.text_start) + TAG_LEN;
-        if let Some(port) = packet.port {
-            if let Err(frame) = self.ports.transmit(port, frame, &mut self.pools) {
-                return self.discard(to.tunnel, frame, Cause::TransmitRingFull);
+    #[inline(never)]
+    pub(super) fn send_sealed(&mut self, batch: &mut Batch) {
+        let is_shared = self.team.threads.tenure == Tenure::Shared;
+        let mut packets = batch.outbound.drain(..);
+        for OutboundRun { run, route } in &batch.outbound_runs {
+            let (id, port) = (run.label.peer(), route.as_ref().map(|route| route.port));
+            let is_late = is_shared
+                && self
+                    .tunnels
+                    .with(id, |peer| peer.transport.reserved_since(run.header))
+                    > Some(LATE);
+            for packet in packets.by_ref().take(run.len) {
+                if let Some(source) = packet.source {
+                    self.pools.put(source);
+                }
+                match port.filter(|_| packet.to_port) {
+                    _ if is_late => self.discard(id.tunnel, packet.frame, Cause::Late),
+                    Some(port) => self.transmit(port, packet.frame, id.tunnel, packet.tally),
+                    None => self.send_by_socket(id, packet.frame, packet.ecn, packet.tally),
+                }
             }
-        } else {
-            let endpoint = self
-                .tunnels
-                .peer(to)
-                .and_then(|peer| peer.socket_endpoint());
-            if !endpoint.is_some_and(|at| self.ports.send_udp(to.tunnel, &at, packet.ecn, &frame)) {
-                return self.discard(to.tunnel, frame, Cause::UdpSendFailed);
-            }
-            self.pools.put(frame);
         }
-        let fast = packet.from_port && packet.port.is_some();
-        self.tunnels.counters(to.tunnel).path(fast).encrypted += u64::from(!is_keepalive);
+        batch.outbound_runs.clear();
     }
 
-    /// Keeps a copy of the packet until there is a key.
-    #[cold]
-    fn stage(&mut self, to: PeerRef, frame: Frame) {
-        let tunnel = self.tunnels.get(to.tunnel);
-        let transport = &mut tunnel.peers[to.peer.0 as usize].transport;
-        let dropped = transport.stage(&frame, &mut self.staging);
-        tunnel.counters.count_drops(Cause::NoSession, dropped);
-        self.reporter.note_packet(tunnel, to);
-        self.pools.put(frame);
-    }
-
-    /// Drops a packet, and tells its sender.
-    #[cold]
-    fn refuse(&mut self, now: Instant, tunnel: TunnelId, frame: Frame, cause: Cause) {
-        let mut buffer = [0; icmp::MAX_LEN];
-        if self.next_unreachable < now + UNREACHABLE_BURST
-            && let Some(packet) = IpPacket::parse(&*frame)
-            && let Some(error) = icmp::unreachable(&packet, &mut buffer)
-        {
-            self.next_unreachable = self.next_unreachable.max(now) + UNREACHABLE_INTERVAL;
-            self.ports.write_tun(tunnel, error);
+    #[inline(never)]
+    fn send_by_socket(&mut self, id: PeerRef, message: Frame, ecn: Ecn, tally: Tally) {
+        let endpoint = self
+            .tunnels
+            .with(id, |peer| peer.socket_endpoint())
+            .flatten();
+        if !endpoint.is_some_and(|to| self.ports.send_udp(id.tunnel, &to, ecn, &message)) {
+            return self.discard(id.tunnel, message, Cause::UdpSendFailed);
         }
-        self.discard(tunnel, frame, cause);
+        self.tunnels.counters(id.tunnel).count(tally);
+        self.pools.put(message);
     }
 }
 
+/// Whether padded text may take this route. A keepalive does not bypass a filter.
 #[inline(always)]
-fn fits(route: &PortRoute, padded: usize) -> bool {
-    route.template.ip_and_udp_len() + data::OVERHEAD + padded <= route.mtu.into()
-}
-
-/// A keepalive does not.
-#[inline]
-fn bypasses(next_hops: &NextHops, packet: &[u8]) -> bool {
-    IpPacket::parse(packet).is_some_and(|packet| next_hops.bypasses(&packet))
-}
-
-/// Chooses the frame that a packet leaves in: its own if the port can send from that, else one of
-/// the port's, into which the cipher will write. Without such a frame the socket serves.
-///
-/// Returns that frame, the packet's old one if it differs, and the route if it is taken.
-#[inline(always)]
-fn place<'a>(
-    frame: Frame,
-    route: Option<&'a PortRoute>,
-    pools: &mut Pools,
-) -> (Frame, Option<Frame>, Option<&'a PortRoute>) {
-    match route {
-        Some(PortRoute { arena, .. })
-            if *arena != frame.arena() || frame.headroom() < HEADERS_LEN =>
-        {
-            match pools[*arena].take(HEADROOM, frame.len()) {
-                Some(fresh) => (fresh, Some(frame), route),
-                None => (frame, None, None),
-            }
-        }
-        _ => (frame, None, route),
-    }
+fn takes(route: &PortRoute, next_hops: &NextHops, text: &[u8]) -> bool {
+    let bypasses = || IpPacket::parse(text).is_some_and(|packet| next_hops.bypasses(&packet));
+    route.template.ip_and_udp_len() + data::OVERHEAD + text.len() <= route.mtu.into()
+        && (!route.is_filtered || bypasses())
 }

@@ -5,12 +5,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam::channel::Sender;
+use tightwire_protocol::Instant;
 use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;
-use tightwire_protocol::{Event, Instant};
 
-use super::state::{Peer, Tunnel, Tunnels};
-use crate::Report;
-use crate::batch::PeerRef;
+use super::state::{Peer, Tunnels};
+use crate::balance::Demand;
+use crate::messages::{Letter, QUEUE_LEN};
+use crate::{PeerRef, Report};
 
 /// Half of what the protocol's timers allow. The rest is for the way to the control thread.
 const ACTIVITY_DELAY: Duration = MAX_ACTIVITY_DELAY.checked_div(2).unwrap();
@@ -18,8 +19,9 @@ const ACTIVITY_DELAY: Duration = MAX_ACTIVITY_DELAY.checked_div(2).unwrap();
 const RETRY_DELAY: Duration = Duration::from_millis(1);
 
 /// Each list holds a peer at most once, so neither grows.
-pub(super) struct Reporter {
-    reports: Sender<Report>,
+pub(crate) struct Reporter {
+    /// One queue for all lanes, so that a peer's reports stay in order when it moves.
+    reports: Sender<Letter>,
     control: Waker,
     has_sent: bool,
     /// Peers with activity or events to report.
@@ -30,7 +32,7 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(reports: Sender<Report>, control: Waker, peers: usize) -> Self {
+    pub fn new(reports: Sender<Letter>, control: Waker, peers: usize) -> Self {
         Self {
             reports,
             control,
@@ -41,29 +43,38 @@ impl Reporter {
         }
     }
 
-    /// To be called after a peer's transport has handled a packet.
-    #[inline]
-    pub fn note_packet(&mut self, tunnel: &mut Tunnel, id: PeerRef) {
-        let peer = &mut tunnel.peers[id.peer.0 as usize];
+    /// To be called after a peer's transport has handled packets.
+    #[inline(always)]
+    pub(super) fn note_packet(&mut self, peer: &mut Peer, id: PeerRef) {
         self.list_active(peer, id);
         if peer.transport.has_event() {
-            self.note_change(tunnel, id);
+            self.note_change(peer, id);
         }
     }
 
     /// To be called after a peer's keys or endpoint may have changed.
     #[cold]
-    pub fn note_change(&mut self, tunnel: &mut Tunnel, id: PeerRef) {
-        let peer = &mut tunnel.peers[id.peer.0 as usize];
+    pub(super) fn note_change(&mut self, peer: &mut Peer, id: PeerRef) {
         peer.forget_outdated_path();
         if !std::mem::replace(&mut peer.listed_unsent, true) {
             self.unsent.push_back(id);
         }
-        if !self.report(tunnel, id) {
-            self.list_active(&mut tunnel.peers[id.peer.0 as usize], id);
+        if !self.report(peer, id) {
+            self.list_active(peer, id);
             // An event must not wait for the next summary.
             self.due = Some(Instant::default());
         }
+    }
+
+    /// For a peer that comes from another lane, with whatever that one had yet to report or send.
+    pub(super) fn take_over(&mut self, peer: &mut Peer, id: PeerRef) {
+        (peer.listed_active, peer.listed_unsent) = (false, false);
+        self.note_change(peer, id);
+    }
+
+    pub fn retain(&mut self, mut is_here: impl FnMut(PeerRef) -> bool) {
+        self.active.retain(|&id| is_here(id));
+        self.unsent.retain(|&id| is_here(id));
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -77,7 +88,9 @@ impl Reporter {
 
     #[inline]
     pub fn flush(&mut self, now: Instant, tunnels: &mut Tunnels) {
-        if !self.active.is_empty() && now >= *self.due.get_or_insert(now + ACTIVITY_DELAY) {
+        if self.active.is_empty() {
+            self.due = None;
+        } else if now >= *self.due.get_or_insert(now + ACTIVITY_DELAY) {
             self.report_active(now, tunnels);
         }
         if std::mem::take(&mut self.has_sent) {
@@ -87,13 +100,13 @@ impl Reporter {
 
     pub fn report_active(&mut self, now: Instant, tunnels: &mut Tunnels) {
         while let Some(&id) = self.active.front() {
-            let tunnel = tunnels.get(id.tunnel);
-            if (id.peer.0 as usize) < tunnel.peers.len() {
-                if !self.report(tunnel, id) {
-                    self.due = Some(now + RETRY_DELAY);
-                    return;
-                }
-                tunnel.peers[id.peer.0 as usize].listed_active = false;
+            let is_left = tunnels.with(id, |peer| {
+                peer.listed_active = !self.report(peer, id);
+                peer.listed_active
+            });
+            if is_left == Some(true) {
+                self.due = Some(now + RETRY_DELAY);
+                return;
             }
             self.active.pop_front();
         }
@@ -109,21 +122,17 @@ impl Reporter {
     }
 
     /// Returns whether the queue had room for all of the peer's news.
-    fn report(&mut self, tunnel: &mut Tunnel, id: PeerRef) -> bool {
-        let transport = &mut tunnel.peers[id.peer.0 as usize].transport;
-        // We are the only sender, so room that we see stays.
-        while !self.reports.is_full() {
-            let report = if let Some(activity) = transport.take_activity() {
-                Report::Activity(id.tunnel, id.peer, activity)
-            } else if let Some(event) = transport.poll_event() {
-                if let Event::Retired(index) = event {
-                    tunnel.sessions.remove(&index);
-                }
-                Report::Event(id.tunnel, id.peer, event)
+    fn report(&mut self, peer: &mut Peer, id: PeerRef) -> bool {
+        while self.reports.len() < QUEUE_LEN {
+            let letter = if let Some(activity) = peer.transport.take_activity() {
+                let demand = std::mem::take(&mut peer.demand);
+                (Report::Activity(id.tunnel, id.peer, activity), demand)
+            } else if let Some(event) = peer.transport.poll_event() {
+                (Report::Event(id.tunnel, id.peer, event), Demand::default())
             } else {
                 return true;
             };
-            self.has_sent |= self.reports.try_send(report).is_ok();
+            self.has_sent |= self.reports.try_send(letter).is_ok();
         }
         false
     }

@@ -95,10 +95,10 @@ fn no_packet_allocates() {
         let setup = Setup {
             outer,
             split_arenas,
-            on_worker_start: || WATCHED.set(true),
+            on_worker_start: Some(|| WATCHED.set(true)),
             ..Setup::default()
         };
-        for setup in setup.all_crews() {
+        for setup in setup.all_designs() {
             let mut rig = Rig::connected(setup);
             for side in [A, B, A, B, A, B] {
                 assert_eq!(allocations_for_burst(&mut rig, side), 0);

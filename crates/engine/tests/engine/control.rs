@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError};
 use tightwire_engine::memory::MemoryPorts;
-use tightwire_engine::{Engine, Lane, Pools, Report, TunnelSetup, Update};
+use tightwire_engine::{Engine, Lane, Pools, Report, Threads, TunnelSetup, Update};
 use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;
 use tightwire_protocol::{Command, Event, Instant, PeerId};
 
@@ -64,13 +64,8 @@ fn bare_engine(peers: usize, control: Waker) -> Engine<MemoryPorts> {
         peers,
         allowed_ips: Default::default(),
     };
-    Engine::new(
-        MemoryPorts::new(&[]),
-        Pools::default(),
-        vec![tunnel],
-        0,
-        control,
-    )
+    let equipment = vec![(MemoryPorts::new(0, &[]), Pools::default())];
+    Engine::new(Threads::SINGLE, equipment, vec![tunnel], control)
 }
 
 fn keepalive(peer: PeerId) -> Update {
@@ -80,8 +75,10 @@ fn keepalive(peer: PeerId) -> Update {
 
 #[test]
 fn a_sleeping_lane_wakes_for_each_update_and_stops_when_told() {
-    let Engine { lane, handle, .. } = bare_engine(1, Waker::noop().clone());
-    let stopped = run(lane, hurried(|_| {}));
+    let Engine {
+        mut lanes, handle, ..
+    } = bare_engine(1, Waker::noop().clone());
+    let stopped = run(lanes.remove(0), hurried(|_| {}));
     (0..2000).for_each(|_| assert!(handle.status(PATIENCE).is_some()));
     handle.send(Update::Stop);
     assert_stops(&stopped);
@@ -90,25 +87,28 @@ fn a_sleeping_lane_wakes_for_each_update_and_stops_when_told() {
 
 #[test]
 fn a_lane_told_to_stop_does_not_go_to_sleep_first() {
-    let Engine { lane, handle, .. } = bare_engine(1, Waker::noop().clone());
+    let Engine {
+        mut lanes, handle, ..
+    } = bare_engine(1, Waker::noop().clone());
     // The order comes just before a turn that would otherwise end in sleep.
     let clock = hurried(move |turn| {
         if turn == 1 {
             handle.send(Update::Stop);
         }
     });
-    assert_stops(&run(lane, clock));
+    assert_stops(&run(lanes.remove(0), clock));
 }
 
 #[test]
-fn workers_wake_a_lane_that_sleeps_with_packets_pending() {
-    for setup in Setup::default().all_crews() {
+fn workers_and_lanes_wake_a_lane_that_sleeps_with_packets_pending() {
+    for setup in Setup::default().all_designs() {
         let mut rig = Rig::connected(setup);
         for packet in packets(B, 1000) {
             rig.sites[B].arrive_on_lan(TUNNEL, &packet.bytes());
         }
-        let [_, Gateway { lane, handle, .. }] = rig.sites;
-        let stopped = run(lane, real_time_from(rig.now));
+        let [_, Gateway { lanes, handle, .. }] = rig.sites;
+        let start = |lane| run(lane, real_time_from(rig.now));
+        let stopped: Vec<_> = lanes.into_iter().rev().map(start).collect();
         // Asking for the status would wake the lane. Reports come unasked.
         let (start, mut sealed_bytes) = (std::time::Instant::now(), 0);
         let padded = |packet: &Packet| packet.bytes().len().next_multiple_of(16).min(MTU) + 32;
@@ -121,7 +121,7 @@ fn workers_wake_a_lane_that_sleeps_with_packets_pending() {
             assert!(start.elapsed() < PATIENCE);
         }
         handle.send(Update::Stop);
-        assert_stops(&stopped);
+        stopped.iter().for_each(assert_stops);
     }
 }
 
@@ -151,7 +151,7 @@ fn events_that_find_the_queue_full_follow_promptly() {
     let now = Instant::default();
     for peer in (0..PEERS).map(PeerId) {
         engine.handle.send(keepalive(peer));
-        engine.lane.turn(now);
+        engine.lanes[0].turn(now);
     }
     let mut wanting = Vec::new();
     for millis in [2, 4] {
@@ -161,7 +161,7 @@ fn events_that_find_the_queue_full_follow_promptly() {
                 wanting.push(peer.0);
             }
         }
-        engine.lane.turn(now + Duration::from_millis(millis));
+        engine.lanes[0].turn(now + Duration::from_millis(millis));
     }
     assert!(wanting.into_iter().eq(0..PEERS));
 }
@@ -177,7 +177,7 @@ fn a_command_in_every_turn_does_not_hold_up_packets() {
         let unless_sent_after = rig.now + Duration::from_secs(1);
         let command = Command::SendKeepalive { unless_sent_after };
         site.handle.send(Update::Command(TUNNEL, PEER, command));
-        site.lane.turn(rig.now);
+        site.turn(rig.now);
     }
     let mut frames = 0;
     site.ports().drain(WAN, |_| frames += 1);

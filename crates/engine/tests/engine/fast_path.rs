@@ -1,7 +1,7 @@
 //! From port to port.
 
 use tightwire_engine::geometry::{FILL_RING, MAX_FRAME_LEN, RX_RING};
-use tightwire_engine::{Update, Via};
+use tightwire_engine::{Threads, Update, Via};
 
 use crate::rig::*;
 
@@ -37,13 +37,13 @@ fn every_length_crosses_both_ways_in_every_mix_of_families() {
 }
 
 #[test]
-fn order_holds_with_any_number_of_workers_and_arenas() {
+fn order_holds_with_every_design_and_any_number_of_arenas() {
     for split_arenas in [false, true] {
         let setup = Setup {
             split_arenas,
             ..Setup::default()
         };
-        for setup in setup.all_crews() {
+        for setup in setup.all_designs() {
             let mut rig = Rig::connected(setup);
             let bursts = [A, B].map(|side| packets(side, RX_RING));
             let mut sent = 0;
@@ -70,7 +70,7 @@ fn outer_headers_name_the_endpoints_and_counters_run_in_order() {
     for outer in Family::BOTH {
         let mut rig = Rig::connected(Setup {
             outer,
-            workers: 3,
+            threads: Threads::pipeline(1, 3),
             ..Setup::default()
         });
         let sockets = [A, B].map(|side| rig.sites[side].socket(TUNNEL));
@@ -78,7 +78,7 @@ fn outer_headers_name_the_endpoints_and_counters_run_in_order() {
         assert_eq!(datagrams.len(), 500);
         for (datagram, counter) in datagrams.iter().zip(1u64..) {
             assert_eq!(([datagram.from, datagram.to], datagram.ttl), (sockets, 64));
-            assert_eq!(datagram.payload[8..16], counter.to_le_bytes());
+            assert_eq!(datagram.counter(), counter);
         }
     }
 }

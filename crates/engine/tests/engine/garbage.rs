@@ -40,10 +40,7 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
     let authentic = rig.sealed_by_stand_in(&answer);
     let authentic_garbage = rig.sealed_by_stand_in(&damage(random, answer));
     let site = &mut rig.sites[A];
-    let socket = Via::Socket {
-        from: site.endpoint(),
-        ecn: Ecn::from_tos(random.random()),
-    };
+    let (from, ecn) = (site.endpoint(), Ecn::from_tos(random.random()));
     match random.random_range(0..6) {
         0 => {
             let virtual_nic = random.random();
@@ -61,21 +58,20 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
             Via::PortSealed { device: 0 },
             &damage(random, authentic.bytes()),
         ),
-        3 => (site.ports()).arrive_from_kernel(TUNNEL, socket, &damage(random, authentic.payload)),
+        3 => (site.ports()).arrive_on_socket(TUNNEL, from, ecn, &damage(random, authentic.payload)),
         4 => site.arrive_on_wan(rig.now, &authentic_garbage),
-        _ => (site.ports()).arrive_from_kernel(TUNNEL, socket, &authentic_garbage.payload),
+        _ => (site.ports()).arrive_on_socket(TUNNEL, from, ecn, &authentic_garbage.payload),
     }
 }
 
 #[test]
 fn garbage_is_counted_and_leaves_the_tunnel_working() {
-    for (seed, outer, workers) in [(1, Family::V4, 0), (2, Family::V6, 0), (3, Family::V4, 3)] {
+    for (setup, seed) in Setup::default().all_designs().into_iter().zip(1..) {
         let mut random = StdRng::seed_from_u64(seed);
         let mut rig = Rig::with_stand_in(Setup {
-            outer,
-            workers,
+            outer: Family::BOTH[seed as usize % 2],
             split_arenas: seed > 1,
-            ..Setup::default()
+            ..setup
         });
         // A packet for a tunnel would be counted on its way in and on its way out.
         rig.sites[A].route(1500, |routing| {
@@ -88,7 +84,7 @@ fn garbage_is_counted_and_leaves_the_tunnel_working() {
             let site = &mut rig.sites[A];
             site.turn_until_idle(rig.now);
             // A damaged payload is still forwarded, so what leaves cannot be checked by the book.
-            site.ports().drain(LAN, |_| {});
+            (0..site.lanes.len()).for_each(|lane| site.queue(lane).drain(LAN, |_| {}));
             site.work(rig.now);
         }
         assert_eq!(total(&rig.counters(A)) - before, ROUNDS * BURST);

@@ -185,6 +185,6 @@ fn busy_ports_do_not_starve_the_kernel_path() {
         site.arrive_on_lan(TUNNEL, &packet.bytes());
     }
     site.arrive_on_tun(&packet(B, TUNNEL, Family::V4, 2000, 0).bytes());
-    (0..3).for_each(|_| assert!(site.lane.turn(rig.now)));
+    (0..3).for_each(|_| assert!(site.turn(rig.now)));
     assert_eq!(site.ports().udp.len(), 1);
 }

@@ -3,9 +3,12 @@
 mod allocations;
 mod control;
 mod drops;
+mod fairness;
 mod fast_path;
 mod garbage;
 mod kernel_path;
+mod lanes;
+mod moves;
 mod onward;
 mod rig;
 mod sessions;

@@ -116,22 +116,21 @@ fn a_filtered_way_to_the_peer_serves_only_packets_between_bypass_prefixes() {
 
 #[test]
 fn an_exchange_of_nics_finishes_the_lanes_packets_and_leaves_later_ones_to_linux() {
-    for setup in Setup::default().all_crews() {
+    for setup in Setup::default().all_designs() {
         let mut rig = Rig::connected(setup);
         let sent = packets(A, 40);
         for packet in &sent {
             rig.sites[A].arrive_on_lan(TUNNEL, &packet.bytes());
         }
         rig.sites[A].handle.send(Update::ExchangeNics);
-        rig.sites[A].lane.turn(rig.now);
-        let (ports, pools) = rig.sites[A].lane.ports_and_pools();
-        assert_eq!(pools.held(), ports.frames_in_rings());
+        rig.sites[A].turn_until_idle(rig.now);
         rig.settle();
         rig.assert_arrived(B, &sent, 2);
 
         rig.sites[A].arrive_on_tun(&sent[0].bytes());
         rig.sites[A].turn_until_idle(rig.now);
-        assert_eq!(rig.sites[A].ports().udp.len(), 1);
+        let by_socket = (0..setup.threads.lanes).map(|lane| rig.sites[A].queue(lane).udp.len());
+        assert_eq!(by_socket.sum::<usize>(), 1);
     }
 }
 
@@ -144,10 +143,11 @@ fn a_peers_foreign_sources_are_counted_and_the_last_is_kept() {
         let datagram = rig.sealed_by_stand_in(&stray.bytes());
         rig.deliver(A, &[datagram]);
         let expected = Stray {
-            peer: PEER,
             packets,
+            last_at: rig.now,
             last_source: stray.from.ip(),
         };
-        assert_eq!(rig.sites[A].status(rig.now).strays, [[expected]]);
+        let strays = rig.sites[A].status(rig.now).strays.remove(0);
+        assert_eq!(Vec::from_iter(strays), [(PEER, expected)]);
     }
 }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tightwire_engine::{Cause, Directions, TunnelId, Update};
+use tightwire_engine::{BATCH, Cause, Directions, TunnelId, Update};
 use tightwire_protocol::Endpoint;
 
 use crate::rig::*;
@@ -113,11 +113,10 @@ fn neither_a_replay_nor_a_forgery_moves_the_endpoint() {
     rig.assert_carries(B, &packets(B, 1));
 }
 
-fn two_tunnels(workers: usize) -> Rig {
+fn two_tunnels(setup: Setup) -> Rig {
     Rig::connected(Setup {
         tunnels: 2,
-        workers,
-        ..Setup::default()
+        ..setup
     })
 }
 
@@ -134,7 +133,7 @@ fn interleave(rig: &mut Rig, count: usize) -> Vec<Packet> {
 
 #[test]
 fn two_tunnels_share_ports_but_neither_keys_nor_counters() {
-    let mut rig = two_tunnels(1);
+    let mut rig = two_tunnels(Setup::default().all_crews()[1]);
     let sent = interleave(&mut rig, 301);
     rig.settle();
     rig.assert_arrived(B, &sent, 2);
@@ -154,16 +153,16 @@ fn two_tunnels_share_ports_but_neither_keys_nor_counters() {
 
 #[test]
 fn removing_a_tunnel_under_load_spares_the_other() {
-    for workers in [0, 3] {
+    for setup in Setup::default().all_designs() {
         for side in [A, B] {
-            let mut rig = two_tunnels(workers);
+            let mut rig = two_tunnels(setup);
             let sent = interleave(&mut rig, 1000);
             if side == B {
                 for datagram in rig.sites[A].work(rig.now) {
                     rig.sites[B].arrive_on_wan(rig.now, &datagram);
                 }
             }
-            (0..3).for_each(|_| _ = rig.sites[side].lane.turn(rig.now));
+            (0..3).for_each(|_| _ = rig.sites[side].turn(rig.now));
             rig.sites[side].handle.send(Update::RemoveTunnel(SECOND));
             // The removed tunnel's timers go on, and so do its commands.
             rig.wait(Duration::from_secs(20));
@@ -173,7 +172,7 @@ fn removing_a_tunnel_under_load_spares_the_other() {
                 rig.sites[B].take_lan().into_iter().partition(kept);
             let expected = sent.iter().step_by(2).map(|packet| packet.after_hops(2));
             assert!(first.into_iter().eq(expected));
-            assert!(second.len() <= 96);
+            assert!(second.len() <= 3 * BATCH);
             let removed = &rig.sites[side].status(rig.now).tunnels[1];
             assert_eq!(removed.kernel, Directions::default());
             rig.assert_carries(B, &packets(B, 5));

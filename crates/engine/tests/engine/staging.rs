@@ -71,7 +71,7 @@ fn a_staged_packet_that_fits_no_frame_is_dropped_alone() {
     let mut rig = Rig::new(Setup::default());
     // It arrives with the least headroom that will do, so a frame with the usual is too short.
     let huge = packet(A, TUNNEL, Family::V4, 65_488, 0).bytes();
-    let (ports, pools) = rig.sites[A].lane.ports_and_pools();
+    let (ports, pools) = rig.sites[A].lanes[0].ports_and_pools();
     let mut frame = pools[ArenaId::KERNEL].take(16, huge.len()).unwrap();
     frame.copy_from_slice(&huge);
     let (tunnel, via) = (TUNNEL, Via::Tun);

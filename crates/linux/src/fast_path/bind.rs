@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use tightwire_engine::{ArenaId, PortId};
+use tightwire_engine::{Outlet, Pools, PortId, Threads};
 
 use crate::driver::Driver;
 use crate::netlink::{Link, Netlink};
@@ -51,8 +51,6 @@ pub struct Bound {
 pub struct Sockets {
     pub id: PortId,
     pub shape: Shape,
-    /// The one that it transmits from.
-    pub arena: ArenaId,
 }
 
 /// The sockets of a group, each with its NIC's place.
@@ -65,13 +63,13 @@ pub struct Binder {
     pub code: Result<Code, String>,
     /// A NIC has this mode, or takes the kernel path.
     pub insist: Option<Mode>,
-    pub workers: usize,
+    pub threads: Threads,
 }
 
 impl Binder {
     /// Attaches to the NICs and binds their queues. The sockets of `earlier` must be closed; its
     /// attachments are kept, since making one costs some NICs their carrier.
-    pub fn bind(&self, plans: Vec<Plan>, mut earlier: Vec<Bound>) -> (Vec<Bound>, NicSet) {
+    pub fn bind(&self, plans: Vec<Plan>, mut earlier: Vec<Bound>) -> (Vec<Bound>, Vec<NicSet>) {
         let mut retries = RETRIES;
         // Some drivers run the program only on the queues that they had when it was attached.
         let is_same = |old: &Plan, new: &Plan| (old.device, old.queues) == (new.device, new.queues);
@@ -91,7 +89,7 @@ impl Binder {
         }
         loop {
             match self.try_bind(&mut nics) {
-                Ok(set) => return (nics, set),
+                Ok(sets) => return (nics, sets),
                 Err((place, _)) if retries > 0 && had_its_mode(&earlier, &nics[place]) => {
                     retries -= 1;
                     thread::sleep(RETRY_PAUSE);
@@ -102,28 +100,48 @@ impl Binder {
     }
 
     /// Names the place of a NIC that cannot have its mode.
-    fn try_bind(&self, nics: &mut [Bound]) -> Result<NicSet, (usize, Error)> {
-        let mut set = NicSet::default();
+    fn try_bind(&self, nics: &mut [Bound]) -> Result<Vec<NicSet>, (usize, Error)> {
+        let mut pools = Pools::for_lanes(self.threads.lanes);
         let mut queues: Vec<Vec<Queue>> = nics.iter().map(|_| Vec::new()).collect();
-        for (group, places) in bind_all(nics, self.workers)? {
-            let bound = places.into_iter().zip(group.into_queues(&mut set.pools));
+        for (group, places) in bind_all(nics, self.threads)? {
+            let bound = places.into_iter().zip(group.into_queues(&mut pools));
             bound.for_each(|(place, queue)| queues[place].push(queue));
         }
+        let mut sets = NicSet::sharing(pools, self.threads.lanes);
         for (place, queues) in queues.into_iter().enumerate() {
             nics[place].sockets = nics[place].mode.map(|mode| Sockets {
-                id: PortId(set.nics.len() as u8),
+                id: PortId(sets[0].nics.len() as u8),
                 shape: shape(nics, mode),
-                arena: queues[0].arena,
             });
             if let Some(mode) = nics[place].mode {
-                let nic = Nic::new(queues, mode, nics[place].driver.is_virtual());
-                set.nics.push(
-                    nic.to("watch its sockets")
-                        .map_err(|error| (place, error))?,
-                );
+                self.deal(queues, mode, &nics[place].driver, &mut sets)
+                    .map_err(|error| (place, error))?;
             }
         }
-        Ok(set)
+        Ok(sets)
+    }
+
+    /// Gives each lane its queues of one NIC.
+    fn deal(
+        &self,
+        mut queues: Vec<Queue>,
+        mode: Mode,
+        driver: &Driver,
+        sets: &mut [NicSet],
+    ) -> Result<(), Error> {
+        let arenas: Vec<_> = queues.iter().map(|queue| queue.arena).collect();
+        for (lane, set) in sets.iter_mut().enumerate() {
+            let sender = Threads::sending_queue(lane, arenas.len());
+            set.outlets.push(Outlet {
+                lane: self.threads.lane_of(sender),
+                arena: arenas[sender],
+            });
+            let is_ours = |queue: &mut Queue| self.threads.lane_of(queue.number as usize) == lane;
+            let ours: Vec<_> = queues.extract_if(.., is_ours).collect();
+            let nic = (!ours.is_empty()).then(|| Nic::new(ours, mode, driver.is_virtual()));
+            set.nics.push(nic.transpose().to("watch its sockets")?);
+        }
+        Ok(())
     }
 }
 
@@ -244,7 +262,7 @@ fn shape(candidates: &[Bound], mode: Mode) -> Shape {
 }
 
 /// Binds every queue in its port's mode, or names the place of a port that cannot have it.
-fn bind_all(candidates: &[Bound], workers: usize) -> Result<Vec<BoundGroup>, (usize, Error)> {
+fn bind_all(candidates: &[Bound], threads: Threads) -> Result<Vec<BoundGroup>, (usize, Error)> {
     let mut groups = Vec::new();
     for mode in [Mode::ZeroCopy, Mode::Copy] {
         let ports = candidates
@@ -254,12 +272,12 @@ fn bind_all(candidates: &[Bound], workers: usize) -> Result<Vec<BoundGroup>, (us
         let mut queues: Vec<_> = ports
             .flat_map(|(place, port)| (0..port.plan.queues).map(move |number| (number, place)))
             .collect();
-        // The queues that transmit come first, and so share a group.
+        // A lane's queues on all ports have the same number, and so share a group.
         queues.sort_unstable();
         for members in queues.chunks(GROUP_QUEUES.max(queues.len().div_ceil(MAX_GROUPS_PER_MODE))) {
             let plan = |&(number, place): &(u32, usize)| candidates[place].queue(number);
             let plans: Vec<_> = members.iter().map(plan).collect();
-            let group = Group::bind(&plans, shape(candidates, mode), workers)
+            let group = Group::bind(&plans, shape(candidates, mode), threads)
                 .map_err(|BindError { queue, error }| (members[queue].1, error))?;
             groups.push((group, members.iter().map(|&(_, place)| place).collect()));
         }

@@ -8,15 +8,14 @@ mod survey;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::sync::mpsc::Receiver;
 use std::task::Waker;
 
-use tightwire_engine::{LaneHandle, QueueCounters};
+use tightwire_engine::{Lanes, QueueCounters, Threads};
 
 use crate::netlink::Netlink;
 use crate::routing::{Exits, View};
 use crate::xdp::{DeviceSettings, Program, XdpError};
-use crate::{Context, Error, Handover, Mode, NicSet};
+use crate::{Context, Error, Mode, NicSupply};
 use bind::Binder;
 pub use filters::Filters;
 use nics::Nics;
@@ -54,9 +53,9 @@ impl FastPath {
         names: Vec<String>,
         insist: Option<Mode>,
         filters: Filters,
-        workers: usize,
+        threads: Threads,
         waker: Waker,
-    ) -> Result<(Self, NicSet, Receiver<Handover>), Error> {
+    ) -> Result<(Self, Vec<NicSupply>), Error> {
         let links = Netlink::open()?.links().to("list the host's devices")?;
         if let Some(name) = (names.iter()).find(|&name| links.iter().all(|it| !it.is_named(name))) {
             let cause = format_args!("there is no device named {name}");
@@ -79,16 +78,16 @@ impl FastPath {
             .map(|it| it.code.clone())
             .map_err(String::clone);
         let mut program = program.ok();
-        let (mut nics, handovers) = Nics::new(
+        let mut nics = Nics::new(
             Binder {
                 code,
                 insist,
-                workers,
+                threads,
             },
             waker,
         );
         let plans = nics.plans(&view.links, &names);
-        let set = nics.bind(plans, program.as_mut());
+        let supplies = nics.bind(plans, program.as_mut());
 
         let mut survey = Survey::new(&view, &nics.bound, &filters);
         let mut ports = names.iter().map(|name| survey.add_port(name, &[]));
@@ -114,8 +113,7 @@ impl FastPath {
                 ports,
                 nics,
             },
-            set,
-            handovers,
+            supplies,
         ))
     }
 
@@ -129,10 +127,11 @@ impl FastPath {
         &self.ports
     }
 
-    /// For each queue of the port, since the start. `lane` has the lane's latest.
-    pub fn counters(&self, port: &PortStatus, lane: &[QueueCounters]) -> Vec<QueueCounters> {
+    /// For each queue of the port, since the start. `lanes` has the lanes' latest.
+    pub fn counters(&self, port: &PortStatus, lanes: &[QueueCounters]) -> Vec<QueueCounters> {
         let nics = port.nics.iter();
-        nics.flat_map(|nic| self.nics.counters(nic, lane)).collect()
+        nics.flat_map(|nic| self.nics.counters(nic, lanes))
+            .collect()
     }
 
     pub fn set_tunnel(
@@ -158,17 +157,17 @@ impl FastPath {
     }
 
     /// Returns whether the lane has been given other NICs, which [`Self::follow_ports`] must see.
-    pub fn take_new_nics(&mut self, lane: &LaneHandle) -> bool {
-        self.nics.finish_binding(self.program.as_mut(), lane)
+    pub fn take_new_nics(&mut self, lanes: &Lanes) -> bool {
+        self.nics.finish_binding(self.program.as_mut(), lanes)
     }
 
     /// Tells the program what has changed about the ports, and returns the devices that can send.
     /// No frame is taken before the first call. `tunnels` has their devices.
-    pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lane: &LaneHandle) -> Exits {
+    pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lanes: &Lanes) -> Exits {
         let plans = self.nics.plans(&view.links, &self.names);
         if self.nics.need_binding(&plans) {
             self.set_interfaces(Interfaces::new());
-            self.nics.start_binding(plans, lane);
+            self.nics.start_binding(plans, lanes);
         }
         let mut survey = Survey::new(view, &self.nics.bound, &self.filters);
         let ports = self.names.iter().map(|name| survey.add_port(name, tunnels));

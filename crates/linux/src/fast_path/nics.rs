@@ -10,13 +10,13 @@ use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_engine::{LaneHandle, QueueCounters, Update};
+use tightwire_engine::{Lanes, Pools, QueueCounters, Update};
 
 use super::bind::{Binder, Bound, Plan};
 use super::stack::Port;
 use crate::netlink::Link;
 use crate::xdp::Program;
-use crate::{Handover, NicSet};
+use crate::{Handover, NicSet, NicSupply};
 
 /// A NIC that is down for this long is let go. Linux refuses to take a queue from under a socket,
 /// and an MTU that XDP cannot have.
@@ -31,8 +31,9 @@ pub struct Nics {
     binder: Binder,
     /// Empty while they are being bound.
     pub bound: Vec<Bound>,
-    binding: Option<Receiver<(Vec<Bound>, NicSet)>>,
-    handovers: Sender<Handover>,
+    binding: Option<Receiver<(Vec<Bound>, Vec<NicSet>)>>,
+    /// By lane.
+    handovers: Vec<Sender<Handover>>,
     /// By device.
     down_since: HashMap<u32, Instant>,
     /// Devices that have left the namespace since the last look.
@@ -46,21 +47,19 @@ pub struct Nics {
 }
 
 impl Nics {
-    pub fn new(binder: Binder, waker: Waker) -> (Self, Receiver<Handover>) {
-        let (handovers, for_lane) = mpsc::channel();
-        let nics = Self {
+    pub fn new(binder: Binder, waker: Waker) -> Self {
+        Self {
             binder,
             bound: Vec::new(),
             binding: None,
-            handovers,
+            handovers: Vec::new(),
             down_since: HashMap::new(),
             left: BTreeSet::new(),
             streak: 0,
             bound_at: Instant::now(),
             earlier: HashMap::new(),
             waker,
-        };
-        (nics, for_lane)
+        }
     }
 
     /// Those beneath the ports, but for any that has been down for a while.
@@ -81,10 +80,15 @@ impl Nics {
     }
 
     /// For the first time, and on this thread.
-    pub fn bind(&mut self, plans: Vec<Plan>, program: Option<&mut Program>) -> NicSet {
-        let (bound, set) = self.binder.bind(plans, Vec::new());
-        self.adopt(bound, &set, program);
-        set
+    pub fn bind(&mut self, plans: Vec<Plan>, program: Option<&mut Program>) -> Vec<NicSupply> {
+        let (bound, sets) = self.binder.bind(plans, Vec::new());
+        self.adopt(bound, &sets, program);
+        let supply = |first| {
+            let (sender, handovers) = mpsc::channel();
+            self.handovers.push(sender);
+            NicSupply { first, handovers }
+        };
+        sets.into_iter().map(supply).collect()
     }
 
     pub fn note_left(&mut self, devices: BTreeSet<u32>) {
@@ -109,18 +113,19 @@ impl Nics {
     }
 
     /// The XDP program must take no more frames by now.
-    pub fn start_binding(&mut self, plans: Vec<Plan>, lane: &LaneHandle) {
-        let last = lane.status(LANE_PATIENCE).map(|status| status.queues);
+    pub fn start_binding(&mut self, plans: Vec<Plan>, lanes: &Lanes) {
+        let last = lanes.status(LANE_PATIENCE).map(|status| status.queues);
         for Bound { plan, .. } in &self.bound {
             let counts = self.counters(&plan.name, last.as_deref().unwrap_or_default());
             self.earlier.insert(plan.name.clone(), counts);
         }
-        let closing = self.hand_over(NicSet::default(), lane);
+        let count = self.handovers.len();
+        let closing = self.hand_over(NicSet::sharing(Pools::for_lanes(count), count), lanes);
         let (done, binding) = mpsc::channel();
         let (binder, waker) = (self.binder.clone(), self.waker.clone());
         let earlier = mem::take(&mut self.bound);
         let bind = move || {
-            drop(closing.recv());
+            closing.into_iter().for_each(drop);
             let _ = done.send(binder.bind(plans, earlier));
             waker.wake();
         };
@@ -130,22 +135,22 @@ impl Nics {
     }
 
     /// Gives the lane its new NICs if they are ready, and returns whether they were.
-    pub fn finish_binding(&mut self, program: Option<&mut Program>, lane: &LaneHandle) -> bool {
-        let Some((bound, set)) = self.binding.as_ref().and_then(|it| it.try_recv().ok()) else {
+    pub fn finish_binding(&mut self, program: Option<&mut Program>, lanes: &Lanes) -> bool {
+        let Some((bound, sets)) = self.binding.as_ref().and_then(|it| it.try_recv().ok()) else {
             return false;
         };
         self.binding = None;
-        self.adopt(bound, &set, program);
-        self.hand_over(set, lane);
+        self.adopt(bound, &sets, program);
+        self.hand_over(sets, lanes);
         true
     }
 
-    /// By queue, since the start. `lane` has those of the sockets that are open.
-    pub fn counters(&self, nic: &str, lane: &[QueueCounters]) -> Vec<QueueCounters> {
+    /// By queue, since the start. `lanes` has those of the sockets that are open.
+    pub fn counters(&self, nic: &str, lanes: &[QueueCounters]) -> Vec<QueueCounters> {
         let bound = self.bound.iter().find(|it| it.plan.name == nic);
         let id = bound.and_then(|it| it.sockets).map(|it| it.id);
         let mut counts = self.earlier.get(nic).cloned().unwrap_or_default();
-        for (number, now) in lane.iter().filter(|it| Some(it.port) == id).enumerate() {
+        for (number, now) in lanes.iter().filter(|it| Some(it.port) == id).enumerate() {
             match counts.get_mut(number) {
                 Some(sum) => sum.add(now),
                 None => counts.push(*now),
@@ -154,7 +159,7 @@ impl Nics {
         counts
     }
 
-    fn adopt(&mut self, bound: Vec<Bound>, set: &NicSet, program: Option<&mut Program>) {
+    fn adopt(&mut self, bound: Vec<Bound>, sets: &[NicSet], program: Option<&mut Program>) {
         (self.bound, self.bound_at) = (bound, Instant::now());
         self.streak = self.streak.saturating_add(1);
         let Some(program) = program else { return };
@@ -162,21 +167,24 @@ impl Nics {
             let Some(slot) = nic.sockets.map(|it| it.id.0) else {
                 continue;
             };
-            let mut sockets = set.nics[usize::from(slot)].sockets().zip(0..);
+            let shares = sets.iter().flat_map(|set| &set.nics[usize::from(slot)]);
+            let mut sockets = shares.flat_map(|share| share.sockets());
             if let Err(error) =
-                sockets.try_for_each(|(fd, queue)| program.set_socket(slot, queue, fd))
+                sockets.try_for_each(|(queue, fd)| program.set_socket(slot, queue, fd))
             {
                 nic.give_up(error.to_string());
             }
         }
     }
 
-    /// Returns where the lane's last set will arrive.
-    fn hand_over(&self, set: NicSet, lane: &LaneHandle) -> Receiver<NicSet> {
+    /// Returns where the lanes' last sets will arrive.
+    fn hand_over(&self, sets: Vec<NicSet>, lanes: &Lanes) -> Receiver<NicSet> {
         let (back, returned) = mpsc::channel();
-        // Fails only once the lane has stopped.
-        let _ = self.handovers.send((set, back));
-        lane.send(Update::ExchangeNics);
+        for (handovers, set) in self.handovers.iter().zip(sets) {
+            // Fails only once the lane has stopped.
+            let _ = handovers.send((set, back.clone()));
+        }
+        lanes.send(Update::ExchangeNics);
         returned
     }
 }

@@ -160,7 +160,7 @@ impl<'a> Survey<'a> {
     /// A bond is none unless all its active members have sockets: the others would idle.
     fn add_exit(&mut self, stack: &Stack) {
         let sockets = stack.active_nics().map(|nic| self.bound(nic)?.sockets);
-        let ports: Option<Vec<_>> = sockets.map(|it| Some((it?.id, it?.arena))).collect();
+        let ports: Option<Vec<_>> = sockets.map(|it| Some(it?.id)).collect();
         let Link { name, mtu, mac, .. } = stack.device;
         let Some((ports, mac)) = ports.filter(|all| !all.is_empty()).zip(*mac) else {
             return;

@@ -10,7 +10,7 @@ mod next_hops;
 mod path;
 mod policy;
 
-use tightwire_engine::{ArenaId, PortId};
+use tightwire_engine::PortId;
 use tightwire_packet::ethernet::Mac;
 
 use crate::netlink::Route;
@@ -25,7 +25,7 @@ pub use policy::all_addresses;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exit {
     /// The NIC beneath it, or a bond's active members.
-    pub ports: Vec<(PortId, ArenaId)>,
+    pub ports: Vec<PortId>,
     /// Whether the flows between two hosts are spread over those.
     pub by_ports: bool,
     pub vlan: Option<u16>,

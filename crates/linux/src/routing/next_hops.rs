@@ -136,9 +136,8 @@ impl<'a> Resolver<'a> {
         let exit = self.exits.get(&id.device)?;
         let mac = self.view.neighbours.get(&id)?.mac;
         let usage = self.usage_of(id);
-        let hops = exit.ports.iter().map(|&(port, arena)| Hop {
+        let hops = exit.ports.iter().map(|&port| Hop {
             port,
-            arena,
             ethernet: ethernet::Header::new(exit.mac, mac, is_ipv4(way)).in_vlan(exit.vlan),
             mtu: exit.limits(way).mtu,
             is_filtered: exit.filters_opened,

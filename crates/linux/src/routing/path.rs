@@ -53,10 +53,9 @@ impl EndpointRoute {
         let destination = (view.neighbours.get(&next)?.mac, self.flow.destination);
         // A peer keeps to one member of a bond, so that its packets keep their order.
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.flow.destination);
-        let (port, arena) = exit.ports[(hash as usize).checked_rem(exit.ports.len())?];
+        let port = exit.ports[(hash as usize).checked_rem(exit.ports.len())?];
         Some(PortRoute {
             port,
-            arena,
             template: UdpTemplate::new(source, destination, limits.ttl)?.in_vlan(exit.vlan),
             mtu: limits.mtu,
             is_filtered: exit.filters_sealed,

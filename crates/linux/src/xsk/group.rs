@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::ptr::NonNull;
 
 use tightwire_engine::geometry::{self, FRAME_SIZE, RX_RING, TX_RING};
-use tightwire_engine::{Pool, Pools};
+use tightwire_engine::{Pool, Pools, Threads};
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, RxQueue, Socket, TxQueue, Umem};
 
@@ -50,10 +50,13 @@ pub(crate) struct Group {
 
 impl Group {
     /// All or nothing: a UMEM keeps its first socket's mode and queue even after that has closed.
-    pub fn bind(plans: &[QueuePlan], shape: Shape, workers: usize) -> Result<Self, BindError> {
-        let senders = plans.iter().filter(|plan| plan.number == 0).count();
+    pub fn bind(plans: &[QueuePlan], shape: Shape, threads: Threads) -> Result<Self, BindError> {
+        let senders = plans
+            .iter()
+            .filter(|plan| (plan.number as usize) < threads.lanes)
+            .count();
         let levels = plans.iter().map(|plan| plan.fill_level);
-        let frames = geometry::arena_frames(senders, levels.clone().sum(), workers);
+        let frames = geometry::arena_frames(senders, levels.clone().sum(), threads);
         let fill_ring = levels.max().unwrap_or(1).next_power_of_two();
         let umem = new_umem(shape.frame_size, frames, fill_ring)
             .map_err(|error| BindError { queue: 0, error })?;
@@ -63,7 +66,7 @@ impl Group {
                 queue: place,
                 error: explain_bind(plan, shape.mode, &os),
             })?;
-            Ok(Queue::new(rings, plan.fill_level, fill_ring, &mut pool))
+            Ok(Queue::new(rings, plan, fill_ring, &mut pool))
         });
         let queues = queues.collect::<Result<_, _>>()?;
         Ok(Self { queues, pool })

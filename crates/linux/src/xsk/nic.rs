@@ -1,4 +1,4 @@
-//! The rings of one port, as the lane works them.
+//! The rings that one lane has on one port.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -29,8 +29,7 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 /// they saw. That looks like a busy driver, so this many calls are made on trust: more than a batch.
 const BLIND_CALLS: usize = BATCH / 32 + 1;
 
-/// A port with a socket on each of its receive queues. Only the first transmits, which keeps the
-/// packets' order.
+/// A lane's queues on a port. Only the first transmits, which keeps the packets' order.
 pub struct Nic {
     queues: Vec<Queue>,
     mode: Mode,
@@ -45,6 +44,8 @@ pub struct Nic {
     outgoing: ArrayVec<FrameDesc, BATCH>,
     /// Lent to the transmit ring, and not yet completed.
     in_flight: usize,
+    /// The oldest of those.
+    marked: usize,
     /// Whether the transmit ring may hold frames that the driver has yet to take.
     unsent: bool,
     /// When the lane first went to sleep on such frames, if the driver has taken none since.
@@ -54,7 +55,7 @@ pub struct Nic {
 }
 
 impl Nic {
-    /// `queues` are in the order of their numbers, from zero.
+    /// `queues` are in the order of their numbers. There is at least one.
     pub(crate) fn new(queues: Vec<Queue>, mode: Mode, virtual_nic: bool) -> io::Result<Self> {
         let epoll = (mode == Mode::ZeroCopy).then(|| watch_all(&queues));
         Ok(Self {
@@ -66,32 +67,37 @@ impl Nic {
             scratch: Box::new([FrameDesc::default(); BATCH]),
             outgoing: ArrayVec::new(),
             in_flight: 0,
+            marked: 0,
             unsent: false,
             stalled_since: None,
             dropped: 0,
         })
     }
 
-    /// In the order of their queues.
-    pub(crate) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.queues.iter().map(AsFd::as_fd)
+    /// Each with the number of its queue.
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>)> {
+        self.queues
+            .iter()
+            .map(|queue| (queue.number, queue.as_fd()))
     }
 
     /// One of them is readable while a packet waits.
     pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         match &self.epoll {
             Some(epoll) => vec![epoll.as_fd()],
-            None => self.sockets().collect(),
+            None => self.queues.iter().map(AsFd::as_fd).collect(),
         }
     }
 
+    /// Returns how many it left in the last queue that it took some from.
     #[inline]
-    pub(crate) fn receive(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) {
+    pub(crate) fn receive(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
+        let (before, mut backlog) = (arrivals.len(), 0);
         let (later, sooner) = self.queues.split_at_mut(self.first_queue);
         for queue in sooner.iter_mut().chain(later) {
             let room = &mut self.scratch[..arrivals.remaining_capacity()];
             let mut frames = ArrayVec::new();
-            queue.receive(&mut pools[queue.arena], room, &mut frames);
+            backlog += queue.receive(&mut pools[queue.arena], room, &mut frames);
             for frame in frames {
                 match arrival(frame, self.virtual_nic) {
                     Ok(arrival) => arrivals.push(arrival),
@@ -99,9 +105,10 @@ impl Nic {
                 }
             }
         }
-        if !arrivals.is_empty() {
+        if arrivals.len() > before {
             self.first_queue = (self.first_queue + 1) % self.queues.len();
         }
+        backlog
     }
 
     #[inline]
@@ -126,6 +133,14 @@ impl Nic {
         for queue in &mut self.queues {
             queue.refill(&mut pools[queue.arena], &mut self.scratch);
         }
+    }
+
+    pub(crate) fn mark_sending(&mut self) {
+        self.marked = self.in_flight;
+    }
+
+    pub(crate) fn marked_sending(&self) -> usize {
+        self.marked
     }
 
     /// Wakes each queue that has run out of frames, and returns whether there was one.
@@ -182,6 +197,7 @@ impl Nic {
                 unsafe { pools[queue.arena].completed(frame.addr()) };
             }
             self.in_flight -= count;
+            self.marked = self.marked.saturating_sub(count);
             if count > 0 {
                 self.stalled_since = None;
             }

@@ -9,30 +9,35 @@ use tightwire_engine::{ArenaId, BATCH, Frame, Pool, PortId, QueueCounters};
 use xsk_rs::FrameDesc;
 
 use super::descriptor::descriptor;
-use super::group::Rings;
+use super::group::{QueuePlan, Rings};
 
 pub(super) type Descriptors = [FrameDesc; BATCH];
 
 pub(crate) struct Queue {
     pub(super) rings: Rings,
+    pub(crate) number: u32,
     /// Known once the group's pool is among the lane's.
     pub(crate) arena: ArenaId,
     /// Frames in the fill ring, with the driver, or in the receive ring.
     filled: usize,
     fill_level: usize,
     fill_ring: usize,
+    /// The pool could not top up the fill ring, since other lanes have the frames for now.
+    is_short: bool,
     received: u64,
 }
 
 impl Queue {
     /// Fills it at once: in zero-copy mode the host hears nothing on a queue without frames.
-    pub(super) fn new(rings: Rings, fill_level: usize, fill_ring: usize, pool: &mut Pool) -> Self {
+    pub(super) fn new(rings: Rings, plan: QueuePlan, fill_ring: usize, pool: &mut Pool) -> Self {
         let mut queue = Self {
             rings,
             arena: ArenaId::KERNEL,
             filled: 0,
-            fill_level,
+            number: plan.number,
+            fill_level: plan.fill_level,
             fill_ring,
+            is_short: false,
             received: 0,
         };
         queue.refill(pool, &mut [FrameDesc::default(); BATCH]);
@@ -40,14 +45,18 @@ impl Queue {
         queue
     }
 
-    /// Takes as many packets as `scratch` is long, at most.
+    /// Takes as many packets as `scratch` is long, at most. Returns how many it left, if it took any.
     #[inline]
     pub(super) fn receive(
         &mut self,
         pool: &mut Pool,
         scratch: &mut [FrameDesc],
         frames: &mut ArrayVec<Frame, BATCH>,
-    ) {
+    ) -> usize {
+        // A full receive ring gives the driver its frames back, so it never runs out.
+        if self.is_short {
+            return 0;
+        }
         // SAFETY: the descriptors are only written to.
         let count = unsafe { self.rings.rx.consume(scratch) };
         self.filled -= count;
@@ -59,11 +68,16 @@ impl Queue {
             frame.prefetch_headers();
             frames.push(frame);
         }
+        if count == 0 || count < scratch.len() {
+            return 0;
+        }
+        self.rings.rx.nb_avail_exact() as usize
     }
 
     /// In whole batches: each refill takes the ring's cache lines from the core that receives.
     #[inline]
     pub(super) fn refill(&mut self, pool: &mut Pool, scratch: &mut Descriptors) {
+        self.is_short = false;
         while self.filled + BATCH <= self.fill_level {
             let mut count = 0;
             while count < BATCH
@@ -72,6 +86,7 @@ impl Queue {
                 scratch[count] = descriptor(address, 0);
                 count += 1;
             }
+            self.is_short = count < BATCH;
             // SAFETY: the frames are this UMEM's, and the pool has lent them.
             let produced = unsafe { self.rings.fill.produce(&scratch[..count]) };
             self.filled += produced;
@@ -97,7 +112,7 @@ impl Queue {
         is_starved
     }
 
-    /// Without what only the port's first queue has.
+    /// Without what only a queue that transmits has.
     pub(super) fn counters(&mut self, port: PortId) -> QueueCounters {
         let Rings { fill, rx, .. } = &mut self.rings;
         // In this order, a frame that moves on meanwhile is not counted twice.
@@ -110,7 +125,7 @@ impl Queue {
                 .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped()),
             receiving: self.filled - with_driver,
             with_driver,
-            ..QueueCounters::new(port)
+            ..QueueCounters::new(port, self.number as usize)
         }
     }
 }

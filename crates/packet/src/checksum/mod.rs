@@ -51,6 +51,15 @@ impl Sum {
     pub fn checksum(self) -> [u8; 2] {
         self.folded().map(|byte| !byte)
     }
+
+    /// To UDP, zero means "no checksum"; to TCP, both forms are the same.
+    #[inline]
+    pub fn nonzero_checksum(self) -> [u8; 2] {
+        match self.checksum() {
+            [0, 0] => [0xff, 0xff],
+            checksum => checksum,
+        }
+    }
 }
 
 impl Add for Sum {
@@ -66,11 +75,7 @@ impl Add for Sum {
 /// the folded pseudo-header sum.
 #[inline]
 pub fn complete(segment: &mut [u8], field: usize) {
-    let checksum = match Sum::of(segment).checksum() {
-        // To UDP, zero means "no checksum"; to TCP, both forms are the same.
-        [0, 0] => [0xff, 0xff],
-        checksum => checksum,
-    };
+    let checksum = Sum::of(segment).nonzero_checksum();
     if let Some(field) = segment.get_mut(field..field + 2) {
         field.copy_from_slice(&checksum);
     }

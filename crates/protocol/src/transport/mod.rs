@@ -15,9 +15,10 @@ pub use self::staging::StagingBudget;
 use crate::data::Header;
 use crate::endpoint::DatedEndpoint;
 use crate::limits::{REJECT_AFTER_MESSAGES, WANT_HANDSHAKE_INTERVAL};
+use crate::replay::ReplayWindow;
 use crate::session::Role;
 use crate::time::Stamp;
-use crate::{Activity, Command, Endpoint, Event, Instant, Session};
+use crate::{Activity, Command, Endpoint, Event, Instant, Session, Volume};
 
 /// Why a data message is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +31,25 @@ pub enum Refusal {
     Replay,
 }
 
-/// The right to seal one message.
+/// The right to seal some messages. The header is that of the first, and the counter rises by one.
 #[derive(Debug)]
 pub struct Ticket<'a> {
     pub key: &'a Arc<Key>,
     pub header: Header,
+}
+
+/// A pair's record of the counters that it has received.
+pub struct Window<'a>(&'a mut ReplayWindow);
+
+impl Window<'_> {
+    /// Call it only once the tag has verified: a forged message must not move the window.
+    #[inline]
+    pub fn accept(&mut self, counter: u64) -> Result<(), Refusal> {
+        if counter >= REJECT_AFTER_MESSAGES {
+            return Err(Refusal::Expired);
+        }
+        self.0.accept(counter).then_some(()).ok_or(Refusal::Replay)
+    }
 }
 
 // The events that wait to be polled, as bits of one byte.
@@ -119,29 +134,36 @@ impl Transport {
         self.endpoint.endpoint.as_ref()
     }
 
-    /// Takes the next counter for a padded plaintext of `len` bytes; 0 is a keepalive.
+    /// Takes the next counters, one for each message.
     ///
     /// `None` means that no key is usable, and a handshake has been asked for.
     #[inline]
-    pub fn reserve(&mut self, now: Instant, len: usize) -> Option<Ticket<'_>> {
+    pub fn reserve(&mut self, now: Instant, volume: impl Into<Volume>) -> Option<Ticket<'_>> {
+        let volume = volume.into();
         let is_fresh = (self.keypairs.current.as_ref()).is_some_and(|pair| pair.is_fresh(now));
         if !is_fresh {
             self.want_handshake(now);
-            if !self.can_send(now) {
-                return None;
-            }
+            (self.keypairs.current.as_ref()).filter(|pair| pair.can_send(now, volume.messages))?;
         }
         let pair = self.keypairs.current.as_deref_mut()?;
         let header = Header {
             receiver: pair.remote_index,
             counter: pair.send_counter,
         };
-        pair.send_counter += 1;
-        self.activity.note_sent(now, len);
+        pair.send_counter += volume.messages as u64;
+        self.activity.note_sent(now, volume);
         Some(Ticket {
             key: &pair.send_key,
             header,
         })
+    }
+
+    /// How many counters of this header's pair have been taken, from its own on. It is 0 once
+    /// another pair sends.
+    pub fn reserved_since(&self, header: Header) -> u64 {
+        let pair = self.keypairs.current.as_ref();
+        let pair = pair.filter(|pair| pair.remote_index == header.receiver);
+        pair.map_or(0, |pair| pair.send_counter.saturating_sub(header.counter))
     }
 
     /// Copies a packet that [`reserve`](Self::reserve) refused. Returns how many packets were
@@ -181,14 +203,24 @@ impl Transport {
         len: usize,
         from: &Endpoint,
     ) -> Result<(), Refusal> {
-        let index = header.receiver;
+        self.window(now, header.receiver)?.accept(header.counter)?;
+        self.note_accepted(now, header.receiver, len.into(), from);
+        Ok(())
+    }
+
+    /// The first half of [`accept`](Self::accept), for several messages with one receiver index.
+    #[inline]
+    pub fn window(&mut self, now: Instant, index: u32) -> Result<Window<'_>, Refusal> {
         let pair = self.keypairs.find_mut(index).ok_or(Refusal::UnknownIndex)?;
-        if now >= pair.expires || header.counter >= REJECT_AFTER_MESSAGES {
+        if now >= pair.expires {
             return Err(Refusal::Expired);
         }
-        if !pair.window.accept(header.counter) {
-            return Err(Refusal::Replay);
-        }
+        Ok(Window(&mut pair.window))
+    }
+
+    /// The second half, if the window has accepted any. `from` is where the last of those came from.
+    #[inline]
+    pub fn note_accepted(&mut self, now: Instant, index: u32, volume: Volume, from: &Endpoint) {
         self.keypairs.last_heard = Some(index);
 
         if self.endpoint() != Some(from) {
@@ -204,8 +236,7 @@ impl Transport {
             current.rekey_receiving_at = Instant::MAX;
             self.want_handshake(now);
         }
-        self.activity.note_received(now, len);
-        Ok(())
+        self.activity.note_received(now, volume);
     }
 
     #[inline]
@@ -251,7 +282,7 @@ impl Transport {
     }
 
     fn can_send(&self, now: Instant) -> bool {
-        (self.keypairs.current.as_ref()).is_some_and(|pair| pair.can_send(now))
+        (self.keypairs.current.as_ref()).is_some_and(|pair| pair.can_send(now, 1))
     }
 
     fn install(&mut self, session: Box<Session>) {

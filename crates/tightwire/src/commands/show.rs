@@ -56,10 +56,14 @@ impl Display for Status {
             writeln!(f, "  fwmark: {mark:#x}")?;
         }
         writeln!(f, "  mtu: {}", self.mtu)?;
-        match self.workers {
-            0 => writeln!(f, "  threading: {}", self.threading)?,
-            workers => writeln!(f, "  threading: {}, workers: {workers}", self.threading)?,
+        write!(f, "  threading: {}", self.threading)?;
+        if self.lanes > 1 {
+            write!(f, ", lanes: {}", self.lanes)?;
         }
+        if self.workers > 0 {
+            write!(f, ", workers: {}", self.workers)?;
+        }
+        writeln!(f)?;
         writeln!(f, "  cipher: {}", self.crypto)?;
         for port in &self.ports {
             writeln!(f, "  {port}")?;

@@ -1,17 +1,17 @@
-//! The control thread's loop: routing changes, the lane's reports, handshakes, timers and requests.
+//! The control thread's loop: routing changes, the lanes' reports, handshakes, timers and requests.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam::channel::Receiver;
 use tightwire_crypto::Backend;
-use tightwire_engine::{Engine, LaneHandle, Report, TunnelId, Update};
+use tightwire_engine::{Engine, Lanes, Report, TunnelId, Update};
 use tightwire_linux::netlink::Netlink;
 use tightwire_linux::routing::View;
 use tightwire_linux::{Bell, LanePorts, PollSet, clock, provision};
 use tightwire_protocol::Instant;
 
+use super::lane_threads::LaneThreads;
 use super::mailbox::Request;
 use super::report;
 use super::resolver::Resolved;
@@ -24,7 +24,7 @@ use crate::status::Status;
 
 /// A lane answers between two batches, unless it has lost its core.
 const LANE_PATIENCE: Duration = Duration::from_secs(5);
-/// Reports to take in one round: all that the lane's queue holds.
+/// Reports to take in one round: all that the lanes' queue holds.
 const REPORT_BUDGET: usize = 4096;
 
 /// What other threads send. Each rings the bell, as the lane does for its reports.
@@ -38,8 +38,8 @@ pub struct Control {
     /// Those that run, in the order of their ids.
     tunnels: Vec<Tunnel>,
     router: Router,
-    lane: LaneHandle,
-    lane_thread: JoinHandle<()>,
+    lanes: Lanes,
+    lane_threads: LaneThreads,
     layout: Layout,
     inputs: Inputs,
     /// The bell, the router, and then each tunnel's sockets.
@@ -65,17 +65,17 @@ impl Control {
         mut tunnels: Vec<Tunnel>,
         inputs: Inputs,
     ) -> Result<Self, Failure> {
-        let (lane, lane_thread) = layout.launch(engine)?;
+        let (lanes, lane_threads) = LaneThreads::launch(engine, &layout)?;
         // Endpoints first: packets may be waiting in the TUN device, and the ports open below.
         for tunnel in &mut tunnels {
-            tunnel.work(clock::now(), &mut router, &lane);
+            tunnel.work(clock::now(), &mut router, &lanes);
         }
-        router.rebuild(clock::now(), &mut tunnels, &lane)?;
+        router.rebuild(clock::now(), &mut tunnels, &lanes)?;
         let mut control = Self {
             tunnels,
             router,
-            lane,
-            lane_thread,
+            lanes,
+            lane_threads,
             layout,
             inputs,
             poll: PollSet::default(),
@@ -131,8 +131,10 @@ impl Control {
         if self.poll.is_ready(ROUTER) {
             self.router.read_events();
         }
-        let mut deadline = self.router.work(now, &mut self.tunnels, &self.lane);
+        let mut deadline = self.router.work(now, &mut self.tunnels, &self.lanes);
         self.take_reports(now);
+        let balance = (self.lanes).balance(now, |lane| self.lane_threads.waited(lane));
+        deadline = balance.map_or(deadline, |due| deadline.min(due));
         for (id, peer, address) in self.inputs.resolved.try_iter() {
             if let Some(tunnel) = find(&mut self.tunnels, id) {
                 tunnel.offer_endpoint(now, peer, address);
@@ -145,14 +147,14 @@ impl Control {
             if places.into_iter().any(|place| self.poll.is_ready(place)) {
                 tunnel.receive(clock::now());
             }
-            let due = tunnel.work(clock::now(), &mut self.router, &self.lane);
+            let due = tunnel.work(clock::now(), &mut self.router, &self.lanes);
             deadline = due.map_or(deadline, |due| deadline.min(due));
         }
         deadline
     }
 
     fn take_reports(&mut self, now: Instant) {
-        for report in std::iter::from_fn(|| self.lane.poll_report()).take(REPORT_BUDGET) {
+        for report in std::iter::from_fn(|| self.lanes.poll_report()).take(REPORT_BUDGET) {
             let (Report::Event(id, ..) | Report::Activity(id, ..)) = report;
             let Some(tunnel) = find(&mut self.tunnels, id) else {
                 continue;
@@ -206,13 +208,14 @@ impl Control {
 
     /// `None` if the tunnel has stopped.
     fn status(&mut self, id: TunnelId) -> Result<Option<Status>, Failure> {
-        let lane = self.lane.status(LANE_PATIENCE).ok_or_else(|| {
-            let cause = format_args!("the lane has not answered for {LANE_PATIENCE:?}");
+        let lanes = self.lanes.status(LANE_PATIENCE).ok_or_else(|| {
+            let cause = format_args!("a lane has not answered for {LANE_PATIENCE:?}");
             Failure::new(cause, "see whether another process has taken its CPU")
         })?;
         self.take_reports(clock::now());
         let tunnel = find(&mut self.tunnels, id);
-        let status = tunnel.map(|tunnel| report::status(tunnel, &lane, &self.router, &self.layout));
+        let status = tunnel
+            .map(|tunnel| report::status(tunnel, &lanes, &self.lanes, &self.router, &self.layout));
         status.transpose()
     }
 
@@ -220,19 +223,18 @@ impl Control {
     fn detach(&mut self, place: usize) -> Result<Tunnel, Failure> {
         let tunnel = self.tunnels.remove(place);
         self.list_descriptors();
-        self.lane.send(Update::RemoveTunnel(tunnel.identity.id));
+        self.lanes.send(Update::RemoveTunnel(tunnel.identity.id));
         self.router.remove_tunnel(tunnel.identity)?;
         // Once it answers, the lane has closed the tunnel's device and sockets.
-        self.lane.status(LANE_PATIENCE);
+        self.lanes.status(LANE_PATIENCE);
         Ok(tunnel)
     }
 
     fn finish(self, end: End) -> Result<(), Failure> {
         // The ports go back to Linux before their sockets close.
         drop(self.router);
-        self.lane.send(Update::Stop);
-        // A panic would have ended the process.
-        let _ = self.lane_thread.join();
+        self.lanes.send(Update::Stop);
+        self.lane_threads.join();
 
         let is_down = matches!(end, End::Down(_));
         let outcomes = self

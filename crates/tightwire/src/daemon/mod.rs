@@ -1,11 +1,12 @@
 //! `up`: the gateway itself.
 //!
-//! The main thread starts the lane and its workers, and then becomes the control thread. All other
+//! The main thread starts the lanes and their workers, and then becomes the control thread. All other
 //! threads only wait for something slow (a signal, a client, a name server) and post it a message.
 
 mod advice;
 mod control;
 mod firewall;
+mod lane_threads;
 mod mailbox;
 mod overflows;
 mod peer_routes;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::net::IpAddr;
 
-use tightwire_engine::{LaneHandle, Path, PeerPath, Update};
+use tightwire_engine::{Lanes, Path, PeerPath, Update};
 use tightwire_linux::netlink::Flow;
 use tightwire_linux::routing::EndpointRoute;
 use tightwire_packet::PrefixTable;
@@ -55,7 +55,7 @@ impl PeerRoutes {
         peer: PeerId,
         endpoint: Endpoint,
         router: &mut Router,
-        lane: &LaneHandle,
+        lanes: &Lanes,
     ) {
         let old = self.entries[peer.0 as usize].take();
         if let Some(old) = &old {
@@ -72,7 +72,7 @@ impl PeerRoutes {
         };
         entry.drop_asymmetric_source(router);
         self.entries[peer.0 as usize] = Some(Box::new(entry));
-        self.update(peer, false, router, lane);
+        self.update(peer, false, router, lanes);
     }
 
     /// Where a handshake message for `endpoint` goes, and from which address.
@@ -92,22 +92,22 @@ impl PeerRoutes {
     }
 
     /// Linux is asked again about the endpoints in `changed`. Its other answers still hold.
-    pub fn refresh(&mut self, changed: &PrefixTable<()>, router: &mut Router, lane: &LaneHandle) {
+    pub fn refresh(&mut self, changed: &PrefixTable<()>, router: &mut Router, lanes: &Lanes) {
         for peer in (0..self.entries.len() as u32).map(PeerId) {
             if let Some(entry) = &self.entries[peer.0 as usize] {
                 let has_changed = changed.lookup(entry.endpoint.remote().ip()).is_some();
-                self.update(peer, has_changed, router, lane);
+                self.update(peer, has_changed, router, lanes);
             }
         }
     }
 
     /// A learnt path MTU sends no event, and Linux does not see which neighbours we use.
-    pub fn check_those_in_use(&mut self, router: &mut Router, lane: &LaneHandle) {
+    pub fn check_those_in_use(&mut self, router: &mut Router, lanes: &Lanes) {
         for _ in 0..CHECK_BUDGET {
             let Some(peer) = self.in_use.pop_front() else {
                 break;
             };
-            self.update(peer, true, router, lane);
+            self.update(peer, true, router, lanes);
             let Some(entry) = &mut self.entries[peer.0 as usize] else {
                 continue;
             };
@@ -138,7 +138,7 @@ impl PeerRoutes {
     }
 
     /// Tells the lane if the peer's path has changed.
-    fn update(&mut self, peer: PeerId, ask_again: bool, router: &mut Router, lane: &LaneHandle) {
+    fn update(&mut self, peer: PeerId, ask_again: bool, router: &mut Router, lanes: &Lanes) {
         let Some(entry) = &mut self.entries[peer.0 as usize] else {
             return;
         };
@@ -163,7 +163,7 @@ impl PeerRoutes {
             self.asymmetric.insert(endpoint);
         }
         entry.path = Some(path.clone());
-        lane.send(Update::Path(self.tunnel.id, peer, Box::new(path)));
+        lanes.send(Update::Path(self.tunnel.id, peer, Box::new(path)));
     }
 }
 

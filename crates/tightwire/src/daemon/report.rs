@@ -1,26 +1,26 @@
 //! Gathers a tunnel's status from the lane, the ports and the protocol.
 
-use std::collections::HashMap;
-
 use tightwire_crypto::Backend;
-use tightwire_engine::{self as engine, Cause, Stray};
+use tightwire_engine::{self as engine, Cause, Lanes, PeerRef, Tenure};
 use tightwire_linux::FastPath;
 use tightwire_protocol::PeerId;
 
+use super::lane_threads::thread_name;
 use super::router::Router;
 use super::threads::Layout;
 use super::tunnel::Tunnel;
 use crate::Failure;
-use crate::status::{Directions, Frames, Packets, Peer, Port, Status};
+use crate::status::{Directions, Frames, Packets, Peer, Port, Status, Thread};
 
 pub fn status(
     tunnel: &Tunnel,
-    lane: &engine::Status,
+    counts: &engine::Status,
+    lanes: &Lanes,
     router: &Router,
     layout: &Layout,
 ) -> Result<Status, Failure> {
     let place = usize::from(tunnel.identity.id.0);
-    let counters = &lane.tunnels[place];
+    let counters = &counts.tunnels[place];
     let handshakes = tunnel.protocol.counters();
     let drops = (Cause::ALL.iter())
         .map(|&cause| (cause.name(), counters.drops(cause)))
@@ -39,23 +39,26 @@ pub fn status(
         fwmark: tunnel.identity.mark,
         mtu: tunnel.mtu,
         threading: layout.threading().to_string(),
-        workers: layout.workers,
+        lanes: lanes.threads().lanes,
+        workers: lanes.threads().workers,
+        threads: threads(lanes).collect(),
+        peer_moves: lanes.moves(),
         crypto: Backend::best().name().into(),
-        ports: ports(router.fast_path(), lane).collect(),
-        frames: Some(frames(lane)),
+        ports: ports(router.fast_path(), counts).collect(),
+        frames: Some(frames(counts)),
         packets: Packets {
             fast: directions(counters.fast),
             kernel: directions(counters.kernel),
         },
         handshakes: handshakes.totals().map(owned).collect(),
         drops: drops.map(owned).collect(),
-        peers: peers(tunnel, &lane.strays[place]).collect(),
+        peers: peers(tunnel, counts, lanes).collect(),
     })
 }
 
-fn ports(fast_path: &FastPath, lane: &engine::Status) -> impl Iterator<Item = Port> {
+fn ports(fast_path: &FastPath, lanes: &engine::Status) -> impl Iterator<Item = Port> {
     fast_path.ports().iter().map(|status| {
-        let queues = fast_path.counters(status, &lane.queues);
+        let queues = fast_path.counters(status, &lanes.queues);
         Port {
             name: status.name.clone(),
             path: status.mode.map_or("kernel".into(), |mode| mode.to_string()),
@@ -68,20 +71,34 @@ fn ports(fast_path: &FastPath, lane: &engine::Status) -> impl Iterator<Item = Po
     })
 }
 
-fn frames(lane: &engine::Status) -> Frames {
-    let queues = || lane.queues.iter();
+fn frames(lanes: &engine::Status) -> Frames {
+    let queues = || lanes.queues.iter();
     Frames {
-        total: lane.frames.total,
-        free: lane.frames.free,
+        total: lanes.frames.total,
+        free: lanes.frames.free(),
         receiving: queues().map(|queue| queue.receiving).sum(),
         with_drivers: queues().map(|queue| queue.with_driver).sum(),
-        processing: lane.frames.held,
+        processing: lanes.frames.held(),
         sending: queues().map(|queue| queue.sending).sum(),
     }
 }
 
-fn peers(tunnel: &Tunnel, strays: &[Stray]) -> impl Iterator<Item = Peer> {
-    let strays: HashMap<_, _> = strays.iter().map(|stray| (stray.peer, stray)).collect();
+fn threads(lanes: &Lanes) -> impl Iterator<Item = Thread> {
+    (lanes.work().into_iter().enumerate()).map(|(place, work)| Thread {
+        name: thread_name(lanes.threads(), place),
+        busy_seconds: (work.own_time + work.helping_time).as_secs_f64(),
+        packets: work.packets,
+        handed_over: work.handed_over,
+        batches_helped: work.batches_helped,
+    })
+}
+
+fn peers(tunnel: &Tunnel, counts: &engine::Status, lanes: &Lanes) -> impl Iterator<Item = Peer> {
+    let strays = &counts.strays[usize::from(tunnel.identity.id.0)];
+    let owner = move |peer| {
+        let tunnel = tunnel.identity.id;
+        (lanes.owner(PeerRef { tunnel, peer })).filter(|_| lanes.threads().tenure != Tenure::Shared)
+    };
     let labels = tunnel.peers.iter().zip((0..).map(PeerId));
     labels.filter_map(move |(label, id)| {
         let state = tunnel.protocol.peer_status(id)?;
@@ -94,6 +111,7 @@ fn peers(tunnel: &Tunnel, strays: &[Stray]) -> impl Iterator<Item = Peer> {
             rx_bytes: state.rx_bytes,
             tx_bytes: state.tx_bytes,
             persistent_keepalive: label.persistent_keepalive,
+            lane: owner(id),
             source_not_allowed: strays.get(&id).map_or(0, |stray| stray.packets),
             last_refused_source: strays.get(&id).map(|stray| stray.last_source),
         })

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use tightwire_engine::{Forwarding, LaneHandle, NextHops, Path, Update, Usage};
+use tightwire_engine::{Forwarding, Lanes, NextHops, Path, Update, Usage};
 use tightwire_linux::netlink::{Flow, NeighbourId};
 use tightwire_linux::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
 use tightwire_linux::xdp::DeviceSettings;
@@ -122,17 +122,17 @@ impl Router {
     }
 
     /// Does what is due. Returns when to call it again.
-    pub fn work(&mut self, now: Instant, tunnels: &mut [Tunnel], lane: &LaneHandle) -> Instant {
-        self.look_at_ports(lane);
+    pub fn work(&mut self, now: Instant, tunnels: &mut [Tunnel], lanes: &Lanes) -> Instant {
+        self.look_at_ports(lanes);
         if self.has_changes()
             && now >= self.next_rebuild
-            && let Err(error) = self.rebuild(now, tunnels, lane)
+            && let Err(error) = self.rebuild(now, tunnels, lanes)
         {
             tracing::warn!("{}", error.to_line());
             self.next_rebuild = now + TICK;
         }
         if now >= self.next_tick {
-            self.tick(tunnels, lane);
+            self.tick(tunnels, lanes);
             // With thousands of VLANs, reading their settings takes a while.
             let took = clock::now().saturating_duration_since(now);
             self.next_tick = now + TICK.max(took * REBUILD_PAUSE);
@@ -148,9 +148,9 @@ impl Router {
         &mut self,
         now: Instant,
         tunnels: &mut [Tunnel],
-        lane: &LaneHandle,
+        lanes: &Lanes,
     ) -> Result<(), Error> {
-        self.look_at_ports(lane);
+        self.look_at_ports(lanes);
         let changes = self.mirror.catch_up()?;
         let mut news = self.feed.take_news();
         if let Some(table) = news.table {
@@ -160,30 +160,30 @@ impl Router {
             self.repairs.restore_defences(tunnels);
         }
         if changes.devices {
-            self.follow_devices(tunnels, lane);
+            self.follow_devices(tunnels, lanes);
             news.changed = routing::all_addresses();
         }
         if mem::take(&mut self.ports_are_due) || changes.devices {
-            self.follow_ports(lane);
+            self.follow_ports(lanes);
         }
         let changed = news.changed.into_iter().map(|net| (net, ()));
-        self.publish(&changed.collect(), tunnels, lane);
+        self.publish(&changed.collect(), tunnels, lanes);
         let end = clock::now();
         self.next_rebuild =
             end + LONGEST_PAUSE.min(end.saturating_duration_since(now) * REBUILD_PAUSE);
         Ok(())
     }
 
-    fn look_at_ports(&mut self, lane: &LaneHandle) {
+    fn look_at_ports(&mut self, lanes: &Lanes) {
         self.ports_are_due |= self.firewall.take_news(&mut self.fast_path);
-        self.ports_are_due |= self.fast_path.take_new_nics(lane);
+        self.ports_are_due |= self.fast_path.take_new_nics(lanes);
     }
 
     fn has_changes(&self) -> bool {
         self.ports_are_due || self.mirror.has_changes() || self.feed.has_news()
     }
 
-    fn follow_devices(&mut self, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+    fn follow_devices(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) {
         let revived = self.mirror.take_revived();
         self.fast_path.note_left(self.mirror.take_left());
         let view = self.mirror.view();
@@ -204,22 +204,22 @@ impl Router {
                 && mtu != tunnel.mtu
             {
                 tunnel.mtu = mtu;
-                lane.send(Update::Mtu(tunnel.identity.id, mtu));
+                lanes.send(Update::Mtu(tunnel.identity.id, mtu));
             }
         }
     }
 
     /// Returns whether the exits have changed.
-    fn follow_ports(&mut self, lane: &LaneHandle) -> bool {
+    fn follow_ports(&mut self, lanes: &Lanes) -> bool {
         let view = self.mirror.view();
-        let exits = self.fast_path.follow_ports(view, &self.devices, lane);
+        let exits = self.fast_path.follow_ports(view, &self.devices, lanes);
         let is_passed = |device| self.devices.contains(&device) || self.fast_path.passes(device);
         self.firewall.warn_of_skipped(is_passed);
         mem::replace(&mut self.exits, exits) != self.exits
     }
 
     /// `changed` has the endpoints to ask Linux about again.
-    fn publish(&mut self, changed: &PrefixTable<()>, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+    fn publish(&mut self, changed: &PrefixTable<()>, tunnels: &mut [Tunnel], lanes: &Lanes) {
         self.freshen_hops();
         let resolver = Resolver::new(self.view(), &self.exits, &self.devices);
         let (mut next_hops, neighbours) = resolver.resolve(&self.table);
@@ -229,10 +229,10 @@ impl Router {
         self.retired
             .push(mem::replace(&mut self.next_hops, Arc::new(next_hops)));
         self.retired.retain(|old| Arc::strong_count(old) > 1);
-        lane.send(Update::NextHops(Arc::clone(&self.next_hops)));
+        lanes.send(Update::NextHops(Arc::clone(&self.next_hops)));
         self.freshen_hops();
         for tunnel in tunnels {
-            tunnel.routes.refresh(changed, self, lane);
+            tunnel.routes.refresh(changed, self, lanes);
             self.admit(tunnel.identity);
         }
     }
@@ -257,17 +257,17 @@ impl Router {
         }
     }
 
-    fn tick(&mut self, tunnels: &mut [Tunnel], lane: &LaneHandle) {
+    fn tick(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) {
         if self.repairs.have_failed() {
             self.repairs.restore_defences(tunnels);
         }
-        if self.follow_ports(lane) || self.forwarding() != self.next_hops.forwarding {
-            self.publish(&PrefixTable::default(), tunnels, lane);
+        if self.follow_ports(lanes) || self.forwarding() != self.next_hops.forwarding {
+            self.publish(&PrefixTable::default(), tunnels, lanes);
         }
         self.retired.retain(|old| Arc::strong_count(old) > 1);
         self.freshen_hops();
         for tunnel in tunnels {
-            tunnel.routes.check_those_in_use(self, lane);
+            tunnel.routes.check_those_in_use(self, lanes);
         }
     }
 

@@ -9,7 +9,7 @@ use tightwire_engine::{Engine, TunnelId, TunnelSetup};
 use tightwire_linux::netlink::Netlink;
 use tightwire_linux::provision::{self, Device, Plan};
 use tightwire_linux::udp::Listener;
-use tightwire_linux::{Bell, Error, FastPath, Filters, KernelPath, LanePorts, Mode, NicSet};
+use tightwire_linux::{Bell, Error, FastPath, Filters, KernelPath, LanePorts, Mode};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::PeerId;
 
@@ -49,11 +49,11 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     let waker = Waker::from(Arc::clone(&bell));
     let dataplane = &config.dataplane;
     let firewall = Firewall::watch(dataplane, waker.clone())?;
-    let (fast_path, NicSet { nics, pools }, handovers) = FastPath::open(
+    let (fast_path, supplies) = FastPath::open(
         dataplane.ports.clone(),
         insisted_mode(dataplane.xdp),
         Filters::new(dataplane.bypass_prefixes.clone()),
-        layout.workers,
+        layout.threads,
         waker.clone(),
     )?;
 
@@ -81,8 +81,8 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     }
 
     let router = Router::new(fast_path, firewall, &tunnels, waker.clone())?;
-    let ports = LanePorts::new(nics, handovers, paths)?;
-    let engine = Engine::new(ports, pools, setups, layout.workers, waker);
+    let equipment = LanePorts::for_lanes(layout.threads, supplies, paths)?;
+    let engine = Engine::new(layout.threads, equipment, setups, waker);
     let inputs = Inputs {
         bell,
         requests,

@@ -6,18 +6,14 @@ use std::thread::{self, Builder, JoinHandle};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tightwire_config::{Cpus, Dataplane, Threading, limits};
-use tightwire_engine::{Engine, LaneHandle};
-use tightwire_linux::{Context, LanePorts, clock};
+use tightwire_engine::Threads;
+use tightwire_linux::Context;
 
 use crate::Failure;
 
-/// On fewer cores a worker would only take one from the kernel's share of the work.
-const PIPELINE_CORES: usize = 4;
-/// Not for workers, unless the user lists the CPUs: one for the lane and one for the kernel.
-const RESERVED_CORES: usize = 2;
-
 pub struct Layout {
-    pub workers: usize,
+    threading: Threading,
+    pub threads: Threads,
     /// The lane's, and then each worker's. Empty if nothing is pinned.
     cpus: Vec<usize>,
 }
@@ -30,7 +26,7 @@ impl Layout {
             _ => Vec::new(),
         };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let workers = count_workers(dataplane.threading, cpus.len(), cores);
+        let threads = count(dataplane, cpus.len(), cores);
         // On another thread, since threads inherit their parent's CPUs.
         thread::scope(|scope| {
             let trial =
@@ -43,30 +39,19 @@ impl Layout {
                 _ => Ok(()),
             }
         })?;
-        Ok(Self { workers, cpus })
+        Ok(Self {
+            threading: dataplane.threading,
+            threads,
+            cpus,
+        })
     }
 
     pub fn threading(&self) -> Threading {
-        match self.workers {
-            0 => Threading::Single,
-            _ => Threading::Pipeline,
-        }
+        self.threading
     }
 
-    /// Returns the lane's thread. The workers end with it.
-    pub fn launch(
-        &self,
-        engine: Engine<LanePorts>,
-    ) -> Result<(LaneHandle, JoinHandle<()>), Failure> {
-        for (worker, place) in engine.workers.into_iter().zip(1..) {
-            self.spawn(format!("crypto-{place}"), place, || worker.run())?;
-        }
-        let lane = engine.lane;
-        let thread = self.spawn("lane".into(), 0, || lane.run(clock::now))?;
-        Ok((engine.handle, thread))
-    }
-
-    fn spawn(
+    /// `place` counts the lanes, and then the workers.
+    pub fn spawn(
         &self,
         name: String,
         place: usize,
@@ -86,17 +71,26 @@ impl Layout {
 }
 
 /// `listed` is the length of `cpus`, and `cores` what the process may use.
-fn count_workers(threading: Threading, listed: usize, cores: usize) -> usize {
-    let (cores, reserved) = if listed > 0 {
-        (listed, 1)
+fn count(dataplane: &Dataplane, listed: usize, cores: usize) -> Threads {
+    let one_per_core = if listed > 0 {
+        listed.min(32)
     } else {
-        (cores, RESERVED_CORES)
+        cores.min(16)
     };
-    match threading {
-        Threading::Single | Threading::Inline | Threading::Rss => 0,
-        Threading::Auto if cores < PIPELINE_CORES => 0,
-        Threading::Auto | Threading::Pipeline => {
-            cores.saturating_sub(reserved).clamp(1, limits::WORKERS)
+    let lanes = dataplane.lanes.unwrap_or(one_per_core);
+    match dataplane.threading {
+        Threading::Single => Threads::SINGLE,
+        Threading::Inline => Threads::inline(lanes),
+        Threading::Rss => Threads::rss(lanes),
+        Threading::Auto => Threads::auto(lanes),
+        Threading::Pipeline => {
+            let lanes = dataplane.lanes.unwrap_or(1);
+            let spare = if listed > 0 {
+                listed
+            } else {
+                cores.saturating_sub(1)
+            };
+            Threads::pipeline(lanes, spare.saturating_sub(lanes).clamp(1, limits::WORKERS))
         }
     }
 }
@@ -105,31 +99,4 @@ fn pin(cpu: usize) -> io::Result<()> {
     let mut set = CpuSet::new();
     set.set(cpu);
     Ok(sched_setaffinity(None, &set)?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Threading::{Auto, Pipeline, Single};
-    use super::*;
-
-    #[test]
-    fn workers_follow_the_cores() {
-        let cases = [
-            (Auto, 0, 3, 0),
-            (Auto, 0, 4, 2),
-            (Auto, 0, 128, 16),
-            (Auto, 3, 128, 0),
-            (Auto, 4, 2, 3),
-            (Pipeline, 0, 1, 1),
-            (Pipeline, 2, 64, 1),
-            (Single, 8, 64, 0),
-        ];
-        for (threading, listed, cores, workers) in cases {
-            assert_eq!(
-                count_workers(threading, listed, cores),
-                workers,
-                "{threading} {listed} {cores}"
-            );
-        }
-    }
 }

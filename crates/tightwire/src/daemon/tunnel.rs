@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rand::RngExt;
 use tightwire_config as config;
-use tightwire_engine::{LaneHandle, TunnelId, Update};
+use tightwire_engine::{Lanes, TunnelId, Update};
 use tightwire_linux::clock;
 use tightwire_linux::netlink::{Flow, Netlink};
 use tightwire_linux::provision::{Defences, Plan};
@@ -147,30 +147,25 @@ impl Tunnel {
     }
 
     /// Runs handshakes and timers. Returns when to call it again.
-    pub fn work(
-        &mut self,
-        now: Instant,
-        router: &mut Router,
-        lane: &LaneHandle,
-    ) -> Option<Instant> {
+    pub fn work(&mut self, now: Instant, router: &mut Router, lanes: &Lanes) -> Option<Instant> {
         for peer in self.routes.take_stale_sources() {
             self.protocol.forget_source(peer);
         }
         let has_backlog = self.protocol.process_handshakes(now, HANDSHAKE_BUDGET);
         self.protocol.handle_timeout(now);
         while let Some(action) = self.protocol.poll_action() {
-            self.perform(action, router, lane);
+            self.perform(action, router, lanes);
         }
         has_backlog.then_some(now).or(self.protocol.poll_timeout())
     }
 
-    fn perform(&mut self, action: Action, router: &mut Router, lane: &LaneHandle) {
+    fn perform(&mut self, action: Action, router: &mut Router, lanes: &Lanes) {
         match action {
             Action::Command { peer, command } => {
-                lane.send(Update::Command(self.identity.id, peer, command));
+                lanes.send(Update::Command(self.identity.id, peer, command));
             }
             Action::EndpointChanged { peer, endpoint } => {
-                self.routes.set_endpoint(peer, endpoint, router, lane);
+                self.routes.set_endpoint(peer, endpoint, router, lanes);
             }
             Action::Send { to, message, tos } => {
                 if let Err(error) = self

@@ -6,14 +6,13 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{mem, thread};
 
-use crossbeam::channel;
 use ipnet::IpNet;
 use tightwire_engine::geometry::{FILL_RING, FRAME_SIZE, arena_frames};
 use tightwire_engine::memory::MemoryPorts;
 use tightwire_engine::{
-    ArenaId, Cause, Counters, Engine, Forwarding, Frame, Hop, Lane, LaneHandle, NextHops, Path,
-    PeerPath, Pools, PortId, PortRoute, Report, Status, Target, TunnelId, TunnelSetup, Update,
-    Usage, Via,
+    ArenaId, Cause, Counters, Engine, Forwarding, Frame, FrameCounts, Hop, Lane, Lanes, NextHops,
+    Outlet, Path, PeerPath, Pools, PortId, PortRoute, Report, Status, Target, Threads, TunnelId,
+    TunnelSetup, Update, Usage, Via, Worker,
 };
 use tightwire_packet::ethernet::Header;
 use tightwire_packet::{Ecn, PrefixTable, UdpTemplate};
@@ -25,8 +24,10 @@ use super::wire::{ETHERNET_LEN, Family, Packet, ethernet};
 use super::{PATIENCE, Setup};
 
 pub struct Gateway {
-    pub lane: Lane<MemoryPorts>,
-    pub handle: LaneHandle,
+    pub lanes: Vec<Lane<MemoryPorts>>,
+    /// Those without threads.
+    pub workers: Vec<Worker>,
+    pub handle: Lanes,
     pub tunnels: Vec<Tunnel>,
     pub address: IpAddr,
     /// Takes the place of the lane.
@@ -43,12 +44,13 @@ pub struct Gateway {
 
 impl Gateway {
     pub fn new(side: usize, setup: Setup) -> Gateway {
-        let mut pools = Pools::default();
+        let Setup {
+            threads, queues, ..
+        } = setup;
+        let mut pools = Pools::for_lanes(threads.lanes);
         let mut arena = |ports| {
-            pools.add_on_heap(
-                FRAME_SIZE,
-                arena_frames(ports, ports * FILL_RING, setup.workers),
-            )
+            let frames = arena_frames(ports * queues, ports * queues * FILL_RING, threads);
+            pools.add_on_heap(FRAME_SIZE, frames)
         };
         let arenas = match setup.split_arenas {
             true => [arena(1), arena(1)],
@@ -56,16 +58,29 @@ impl Gateway {
         };
         let ids = || (0..setup.tunnels).map(TunnelId);
         let tunnels = ids().map(|id| tunnel_setup(side, id)).collect();
-        let ports = MemoryPorts::new(&arenas);
-        let engine = Engine::new(ports, pools, tunnels, setup.workers, Waker::noop().clone());
-        for worker in engine.workers {
-            thread::spawn(move || {
-                (setup.on_worker_start)();
-                worker.run();
-            });
+        let equip = |(number, pools)| {
+            let lane = Threads::sending_queue(number, queues);
+            let outlets = arenas.map(|arena| Outlet { lane, arena });
+            (MemoryPorts::new(number, &outlets), pools)
+        };
+        let equipment = pools
+            .split(threads.lanes)
+            .into_iter()
+            .enumerate()
+            .map(equip);
+        let engine = Engine::new(threads, equipment.collect(), tunnels, Waker::noop().clone());
+        let mut workers = engine.workers;
+        if let Some(on_start) = setup.on_worker_start {
+            for worker in workers.drain(..) {
+                thread::spawn(move || {
+                    on_start();
+                    worker.run();
+                });
+            }
         }
         let gateway = Gateway {
-            lane: engine.lane,
+            lanes: engine.lanes,
+            workers,
             handle: engine.handle,
             tunnels: ids().map(|id| tunnel(side, id, setup.outer)).collect(),
             address: wan_address(side, setup.outer),
@@ -128,7 +143,6 @@ impl Gateway {
     pub fn hop(&self, family: Family, mtu: u16) -> Hop {
         Hop {
             port: LAN,
-            arena: self.arena(LAN),
             ethernet: Header::new(GATEWAY_MAC, HOST_MAC, family == Family::V4),
             mtu,
             is_filtered: false,
@@ -141,13 +155,33 @@ impl Gateway {
     }
 
     pub fn ports(&mut self) -> &mut MemoryPorts {
-        self.lane.ports_and_pools().0
+        self.queue(0)
+    }
+
+    pub fn queue(&mut self, lane: usize) -> &mut MemoryPorts {
+        self.lanes[lane].ports_and_pools().0
+    }
+
+    /// Turns each worker and lane once. Returns whether any found work.
+    pub fn turn(&mut self, now: Instant) -> bool {
+        let worked = (self.workers.iter_mut()).fold(false, |worked, it| it.turn() | worked);
+        (self.lanes.iter_mut()).fold(worked, |worked, lane| lane.turn(now) | worked)
+    }
+
+    /// Frames that are neither free nor in a port's ring.
+    pub fn frames_under_way(&mut self) -> usize {
+        let (mut counts, mut in_rings) = (FrameCounts::default(), self.borrowed);
+        for (ports, pools) in self.lanes.iter_mut().map(Lane::ports_and_pools) {
+            counts = counts.merge(pools.count());
+            in_rings += ports.frames_in_rings();
+        }
+        counts.held() - in_rings
     }
 
     /// Takes all free frames out of an arena.
     pub fn exhaust(&mut self, now: Instant, arena: ArenaId) -> Vec<Frame> {
         self.turn_until_idle(now);
-        let pool = &mut self.lane.ports_and_pools().1[arena];
+        let pool = &mut self.lanes[0].ports_and_pools().1[arena];
         let frames: Vec<_> = std::iter::from_fn(|| pool.take(0, 0)).collect();
         self.borrowed += frames.len();
         frames
@@ -155,7 +189,7 @@ impl Gateway {
 
     pub fn give_back(&mut self, frames: Vec<Frame>) {
         self.borrowed -= frames.len();
-        let pools = self.lane.ports_and_pools().1;
+        let pools = self.lanes[0].ports_and_pools().1;
         frames.into_iter().for_each(|frame| pools.put(frame));
     }
 
@@ -165,8 +199,12 @@ impl Gateway {
     }
 
     pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, via: Via, ip: &[u8]) {
+        self.arrive_at(0, port, tunnel, via, ip);
+    }
+
+    pub fn arrive_at(&mut self, lane: usize, port: PortId, tunnel: TunnelId, via: Via, ip: &[u8]) {
         let frame = [&[0xee; ETHERNET_LEN], ip].concat();
-        self.ports().arrive(port, tunnel, via, &frame);
+        self.queue(lane).arrive(port, tunnel, via, &frame);
     }
 
     pub fn arrive_on_lan(&mut self, tunnel: TunnelId, ip: &[u8]) {
@@ -174,7 +212,7 @@ impl Gateway {
     }
 
     pub fn arrive_on_tun(&mut self, ip: &[u8]) {
-        self.ports().arrive_from_kernel(TUNNEL, Via::Tun, ip);
+        self.ports().arrive_on_tun(TUNNEL, ip);
     }
 
     /// Steers a datagram as the XDP program and the sockets do.
@@ -190,23 +228,21 @@ impl Gateway {
             self.arrive(WAN, tunnel, Via::PortSealed { device: 0 }, &ip);
         } else {
             let ecn = Ecn::from_tos(datagram.tos);
-            (self.ports()).arrive_from_kernel(tunnel, Via::Socket { from, ecn }, message);
+            self.ports().arrive_on_socket(tunnel, from, ecn, message);
         }
     }
 
-    /// Turns the lane until it has no work, and every frame is free or in a ring. Returns whether
-    /// it had any. It allocates nothing.
+    /// Turns the lanes until they have no work, and every frame is free or in a ring. Returns
+    /// whether they had any. It allocates nothing.
     #[track_caller]
     pub fn turn_until_idle(&mut self, now: Instant) -> bool {
         let (start, mut worked) = (std::time::Instant::now(), false);
         loop {
-            if self.lane.turn(now) {
+            if self.turn(now) {
                 worked = true;
+            } else if self.frames_under_way() == 0 {
+                return worked;
             } else {
-                let (ports, pools) = self.lane.ports_and_pools();
-                if pools.held() == ports.frames_in_rings() + self.borrowed {
-                    return worked;
-                }
                 thread::yield_now();
             }
             assert!(
@@ -219,10 +255,13 @@ impl Gateway {
     /// Runs lane and control thread until both are idle. Returns what they sent to the WAN.
     #[track_caller]
     pub fn work(&mut self, now: Instant) -> Vec<Packet> {
-        while self.control(now) | self.turn_until_idle(now) | self.pass_reports(now) {
-            self.collect_output();
+        while self.control(now) | self.turn_until_idle(now) | self.pass_reports(now) | self.drain()
+        {
         }
-        self.collect_output();
+        self.take_wan()
+    }
+
+    pub fn take_wan(&mut self) -> Vec<Packet> {
         mem::take(&mut self.wan_output)
     }
 
@@ -235,14 +274,15 @@ impl Gateway {
 
     /// What has been written to a TUN device since the last call.
     pub fn take_tun(&mut self) -> Vec<Vec<u8>> {
-        self.ports().tun.drain(..).map(|(_, ip)| ip).collect()
+        let lanes = self.lanes.iter_mut();
+        let written = lanes.flat_map(|lane| lane.ports_and_pools().0.tun.drain(..));
+        written.map(|(_, ip)| ip).collect()
     }
 
     pub fn status(&mut self, now: Instant) -> Status {
-        let (reply, answer) = channel::bounded(1);
-        self.handle.send(Update::Status(reply));
+        let status = self.handle.ask_status();
         self.turn_until_idle(now);
-        answer.try_recv().unwrap()
+        status.wait(Duration::ZERO).unwrap()
     }
 
     pub fn counters(&mut self, now: Instant) -> Counters {
@@ -308,7 +348,6 @@ impl Gateway {
         let path = self.setup.wan_mtu.map_or(Path::Socket, |mtu| {
             Path::Port(PortRoute {
                 port: WAN,
-                arena: self.arena(WAN),
                 template: UdpTemplate::new(source, destination, 64).unwrap(),
                 mtu,
                 is_filtered: self.setup.wan_is_filtered,
@@ -330,8 +369,16 @@ impl Gateway {
         self.wan_output.push(Packet { tos, ..datagram });
     }
 
-    fn collect_output(&mut self) {
-        let ports = self.lane.ports_and_pools().0;
+    /// Returns whether anything left.
+    fn drain(&mut self) -> bool {
+        let before = self.lan_output.len() + self.wan_output.len();
+        (0..self.lanes.len()).for_each(|lane| self.drain_queue(lane));
+        self.lan_output.len() + self.wan_output.len() > before
+    }
+
+    /// The NICs send what one lane has queued.
+    pub fn drain_queue(&mut self, lane: usize) {
+        let ports = self.lanes[lane].ports_and_pools().0;
         ports.drain(LAN, |frame| self.lan_output.push(frame.to_vec()));
         ports.drain(WAN, |frame| {
             self.wan_output.push(unframe(frame, ROUTER_MAC))
@@ -367,7 +414,9 @@ fn tunnel_setup(side: usize, id: TunnelId) -> TunnelSetup {
         mtu: MTU as u16,
         clamp_mss: false,
         peers: 2,
-        allowed_ips: Family::BOTH.into_iter().flat_map(prefixes).collect(),
+        allowed_ips: (Family::BOTH.into_iter().flat_map(prefixes))
+            .chain([(ANYWHERE.into(), PEER)])
+            .collect(),
     }
 }
 

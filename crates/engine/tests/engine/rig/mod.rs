@@ -10,7 +10,7 @@ pub mod wire;
 
 use std::time::Duration;
 
-use tightwire_engine::{Cause, Counters, TunnelId};
+use tightwire_engine::{Cause, Counters, Threads, TunnelId};
 use tightwire_protocol::Instant;
 
 pub use gateway::{Gateway, Routing};
@@ -24,8 +24,11 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 #[derive(Clone, Copy)]
 pub struct Setup {
     pub outer: Family,
-    pub workers: usize,
-    pub on_worker_start: fn(),
+    pub threads: Threads,
+    /// Of each port. The first lanes have one each.
+    pub queues: usize,
+    /// Without it the workers get no threads, and are turned with the lanes.
+    pub on_worker_start: Option<fn()>,
     /// Whether each port has an arena of its own.
     pub split_arenas: bool,
     /// Without one, the WAN is on the kernel path.
@@ -38,8 +41,9 @@ impl Default for Setup {
     fn default() -> Setup {
         Setup {
             outer: Family::V4,
-            workers: 0,
-            on_worker_start: || {},
+            threads: Threads::SINGLE,
+            queues: 1,
+            on_worker_start: Some(|| {}),
             split_arenas: false,
             wan_mtu: Some(1500),
             wan_is_filtered: false,
@@ -49,9 +53,32 @@ impl Default for Setup {
 }
 
 impl Setup {
-    /// Without workers, with one and with several.
+    /// One lane: without workers, with one and with several.
     pub fn all_crews(self) -> [Setup; 3] {
-        [0, 1, 3].map(|workers| Setup { workers, ..self })
+        [0, 1, 3].map(|workers| self.with(Threads::pipeline(1, workers), 1))
+    }
+
+    /// Unless a test says otherwise, packets arrive at the first lane. The peer that speaks starts
+    /// on the second.
+    pub fn all_designs(self) -> Vec<Setup> {
+        let several = [
+            (Threads::pipeline(2, 2), 2),
+            (Threads::inline(2), 2),
+            (Threads::inline(3), 1),
+            (Threads::rss(2), 2),
+            (Threads::auto(3), 1),
+            (Threads::auto(3), 2),
+        ];
+        let several = several.map(|(threads, queues)| self.with(threads, queues));
+        [&self.all_crews()[..], &several].concat()
+    }
+
+    pub fn with(self, threads: Threads, queues: usize) -> Setup {
+        Setup {
+            threads,
+            queues,
+            ..self
+        }
     }
 }
 

@@ -18,6 +18,8 @@ pub const WAN: PortId = PortId(1);
 pub const TUNNEL: TunnelId = TunnelId(0);
 pub const SILENT_PEER: PeerId = PeerId(0);
 pub const PEER: PeerId = PeerId(1);
+/// The peer of every tunnel has it, at both sites.
+pub const ANYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(172, 31, 0, 1));
 pub const MTU: usize = 1420;
 pub const FIRST_PORT: u16 = 51820;
 pub const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];

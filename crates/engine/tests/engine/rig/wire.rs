@@ -44,6 +44,11 @@ impl Packet {
         }
     }
 
+    /// That of the data message in it.
+    pub fn counter(&self) -> u64 {
+        u64::from_le_bytes(self.payload[8..16].try_into().unwrap())
+    }
+
     pub fn family(&self) -> Family {
         Family::of(self.to.ip())
     }

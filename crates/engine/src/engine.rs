@@ -1,0 +1,107 @@
+//! Puts lanes, workers and the control thread's handle together.
+
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use crossbeam::channel;
+use crossbeam::sync::Parker;
+use tightwire_packet::PrefixTable;
+use tightwire_protocol::PeerId;
+
+use crate::boards::Boards;
+use crate::crew::Crew;
+use crate::doorbell::Doorbell;
+use crate::lane::{Links, Reporter, Tunnels};
+use crate::messages::QUEUE_LEN;
+use crate::team::Team;
+use crate::worker::waker_of;
+use crate::{Lane, Lanes, MAX_LANES, Pools, Ports, Tenure, Threads, Worker, handoff};
+
+/// What a lane knows of a tunnel from the start.
+pub struct TunnelSetup {
+    pub mtu: u16,
+    pub clamp_mss: bool,
+    /// The peers are numbered from zero.
+    pub peers: usize,
+    pub allowed_ips: PrefixTable<PeerId>,
+}
+
+/// Each lane and each worker wants a thread; the handle stays with the control thread.
+pub struct Engine<P> {
+    pub lanes: Vec<Lane<P>>,
+    pub workers: Vec<Worker>,
+    pub handle: Lanes,
+}
+
+impl<P: Ports> Engine<P> {
+    /// `equipment` has an entry for each lane. `control` is woken when the handle has reports.
+    pub fn new(
+        threads: Threads,
+        equipment: Vec<(P, Pools)>,
+        tunnels: Vec<TunnelSetup>,
+        control: Waker,
+    ) -> Self {
+        assert!((1..=MAX_LANES).contains(&threads.lanes) && equipment.len() == threads.lanes);
+        let parkers: Vec<_> = (0..threads.workers).map(|_| Parker::new()).collect();
+        let wakers = equipment.iter().map(|(ports, _)| ports.waker());
+        let team = Arc::new(team(threads, wakers.chain(parkers.iter().map(waker_of))));
+
+        let has_queue = |(lane, (ports, _)): &(usize, &(P, Pools))| {
+            ports.outlets().iter().any(|outlet| outlet.lane == *lane)
+        };
+        let receivers = equipment.iter().enumerate().filter(has_queue).count();
+        let owners = first_owners(threads, receivers, &tunnels);
+        let peers = tunnels.iter().map(|tunnel| tunnel.peers).sum();
+        let mut tunnels = Tunnels::for_lanes(threads, tunnels, &owners).into_iter();
+
+        // A lane that has seen room among the first `QUEUE_LEN` is sure to find some.
+        let (send_report, reports) = channel::bounded(QUEUE_LEN + threads.lanes);
+        let rings = (handoff::mesh(threads.lanes).into_iter()).zip(handoff::mesh(threads.lanes));
+        let (mut lanes, mut queues) = (Vec::new(), Vec::new());
+        for ((ports, pools), (parcels, departures)) in equipment.into_iter().zip(rings) {
+            let (queue, orders) = channel::bounded(QUEUE_LEN);
+            let links = Links {
+                team: Arc::clone(&team),
+                number: lanes.len(),
+                orders,
+                reporter: Reporter::new(send_report.clone(), control.clone(), peers),
+                parcels,
+                departures,
+            };
+            let tunnels = tunnels.next().expect("one for each lane");
+            lanes.push(Lane::new(ports, pools, tunnels, links));
+            queues.push(queue);
+        }
+        let worker = |(parker, thread)| Worker::new(Arc::clone(&team), thread, parker);
+        Self {
+            lanes,
+            workers: (parkers.into_iter().zip(threads.lanes..).map(worker)).collect(),
+            handle: Lanes::new(team, queues, reports, owners),
+        }
+    }
+}
+
+fn team(threads: Threads, wakers: impl Iterator<Item = Waker>) -> Team {
+    let doorbells: Vec<_> = wakers.map(Doorbell::new).collect();
+    Team {
+        threads,
+        gauges: doorbells.iter().map(|_| Default::default()).collect(),
+        boards: Boards::new(threads.lanes, Crew::batches(threads), doorbells),
+        staging: Mutex::default(),
+    }
+}
+
+/// By tunnel and peer. Peers that can move start out where packets arrive: on the first
+/// `receivers` lanes, or if no lane has a queue, on the one that reads their tunnel.
+fn first_owners(threads: Threads, receivers: usize, tunnels: &[TunnelSetup]) -> Vec<Vec<u8>> {
+    let mut ordinals = 0..;
+    let owners = |(number, tunnel): (usize, &TunnelSetup)| {
+        let owner = |ordinal: usize| match threads.tenure {
+            Tenure::Balanced if receivers == 0 => threads.lane_of(number) as u8,
+            Tenure::Balanced => (ordinal % receivers) as u8,
+            Tenure::Fixed | Tenure::Shared => threads.lane_of(ordinal) as u8,
+        };
+        ordinals.by_ref().take(tunnel.peers).map(owner).collect()
+    };
+    tunnels.iter().enumerate().map(owners).collect()
+}

@@ -1,0 +1,117 @@
+//! Adopts what the control thread sends.
+
+use tightwire_protocol::{Command, Instant};
+
+use super::Lane;
+use super::state::{MOVING, Peer};
+use crate::messages::{Order, PeerOrder};
+use crate::team::lock;
+use crate::{Cause, PeerPath, PeerRef, Ports, Status, TunnelId};
+
+impl<P: Ports> Lane<P> {
+    /// Returns whether there were any.
+    #[inline(always)]
+    pub(super) fn adopt_orders(&mut self, now: Instant) -> bool {
+        // After receiving too: a lane that has seen the sweep end may have sent us packets.
+        let concluded = self.sweeping.is_some() && self.conclude_sweep(now);
+        self.has_orders() && self.adopt_waiting(now) || concluded
+    }
+
+    #[inline(always)]
+    pub(super) fn has_orders(&self) -> bool {
+        match self.sweeping {
+            None => self.postponed.is_some() || !self.orders.is_empty(),
+            Some(_) => self.postponed.is_none() && !self.is_paused() && !self.orders.is_empty(),
+        }
+    }
+
+    #[cold]
+    fn adopt_waiting(&mut self, now: Instant) -> bool {
+        // Only those that are here now, so that a busy control thread cannot hold up packets.
+        for _ in 0..=self.orders.len() {
+            if self.has_orders()
+                && let Some(order) = self
+                    .postponed
+                    .take()
+                    .or_else(|| self.orders.try_recv().ok())
+            {
+                self.adopt(now, order);
+            }
+        }
+        true
+    }
+
+    fn adopt(&mut self, now: Instant, order: Order) {
+        match order {
+            Order::Sweep(_) | Order::RemoveTunnel(_) if self.sweeping.is_some() => {
+                self.postponed = Some(order);
+            }
+            Order::Peer(id, order) if self.tunnels.owner(id).is_some_and(|it| *it == MOVING) => {
+                self.awaiting_peers.push((id, order));
+            }
+            Order::Peer(id, order) => self.adopt_for_peer(now, id, order),
+            Order::Session(tunnel, index, peer) => {
+                let sessions = &mut self.tunnels.get(tunnel).sessions;
+                match peer {
+                    Some(peer) => sessions.insert(index, peer),
+                    None => sessions.remove(&index),
+                };
+            }
+            Order::NextHops(next_hops) => self.next_hops = next_hops,
+            Order::Mtu(tunnel, mtu) => self.tunnels.get(tunnel).mtu = mtu,
+            Order::RemoveTunnel(tunnel) => self.remove_tunnel(now, tunnel),
+            Order::Sweep(sweep) => self.begin_sweep(sweep),
+            Order::Status(reply) => {
+                self.reporter.report_active(now, &mut self.tunnels);
+                // The asker may have given up.
+                let _ = reply.try_send(Status {
+                    tunnels: self.tunnels.gather(|tunnel| tunnel.counters.clone()),
+                    strays: self
+                        .tunnels
+                        .gather(|it| it.strays.iter().map(|(&a, &b)| (a, b)).collect()),
+                    queues: self.ports.queue_counters(),
+                    frames: self.pools.count(),
+                });
+            }
+            Order::Stop => self.stopped = true,
+        }
+    }
+
+    pub(super) fn adopt_for_peer(&mut self, now: Instant, id: PeerRef, order: PeerOrder) {
+        let dropped = self.tunnels.with(id, |peer| {
+            let command = match order {
+                PeerOrder::Command(command) => command,
+                // Under the peer's lock, so that commands keep their order.
+                PeerOrder::SharedCommand(once) => lock(&once).take()?,
+                PeerOrder::Path(path) => {
+                    adopt_path(peer, *path);
+                    return None;
+                }
+            };
+            let dropped =
+                (peer.transport).handle_command(now, command, &mut lock(&self.team.staging));
+            self.reporter.note_change(peer, id);
+            Some(dropped)
+        });
+        let counters = self.tunnels.counters(id.tunnel);
+        counters.count_drops(Cause::NoSession, dropped.flatten().unwrap_or(0));
+    }
+
+    fn remove_tunnel(&mut self, now: Instant, tunnel: TunnelId) {
+        for mut slot in self.tunnels.remove(tunnel).peers {
+            // Returns their share of the limit that all tunnels have in common.
+            slot.with(|peer| {
+                let staging = &mut lock(&self.team.staging);
+                (peer.transport).handle_command(now, Command::DropStaged, staging)
+            });
+        }
+        self.ports.close_tunnel(tunnel);
+    }
+}
+
+fn adopt_path(peer: &mut Peer, new: PeerPath) {
+    if peer.transport.endpoint() == Some(&new.endpoint) {
+        (peer.path, peer.path_endpoint) = (new.path, Some(new.endpoint));
+        peer.keeps_source = new.keeps_source;
+    }
+}

@@ -1,0 +1,201 @@
+//! The control thread's end of the lanes. It knows which lane has which peer, and moves them.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crossbeam::channel::{self, Receiver, Sender};
+use tightwire_protocol::{Command, Event, Instant};
+
+use crate::balance::{Balancer, Times};
+use crate::lane::Sweep;
+use crate::messages::{Letter, Order, PeerOrder, QUEUE_LEN};
+use crate::team::Team;
+use crate::{PeerRef, PendingStatus, Report, Status, Tenure, Threads, Update, Work};
+
+pub struct Lanes {
+    team: Arc<Team>,
+    /// By lane.
+    queues: Vec<Sender<Order>>,
+    reports: Receiver<Letter>,
+    /// By tunnel and peer.
+    owners: Vec<Vec<u8>>,
+    last_move: Option<Arc<Sweep>>,
+    moves: u64,
+    balancer: RefCell<Balancer>,
+}
+
+impl Lanes {
+    pub(crate) fn new(
+        team: Arc<Team>,
+        queues: Vec<Sender<Order>>,
+        reports: Receiver<Letter>,
+        owners: Vec<Vec<u8>>,
+    ) -> Self {
+        Self {
+            balancer: RefCell::new(Balancer::new(queues.len())),
+            team,
+            queues,
+            reports,
+            owners,
+            last_move: None,
+            moves: 0,
+        }
+    }
+
+    /// Does nothing once the lanes have stopped.
+    pub fn send(&self, update: Update) {
+        match update {
+            Update::Command(tunnel, peer, command) => {
+                self.command(PeerRef { tunnel, peer }, command);
+            }
+            Update::Path(tunnel, peer, path) => {
+                self.tell_owner(PeerRef { tunnel, peer }, PeerOrder::Path(path));
+            }
+            Update::NextHops(next_hops) => self.tell_all(|| Order::NextHops(next_hops.clone())),
+            Update::Mtu(tunnel, mtu) => self.tell_all(|| Order::Mtu(tunnel, mtu)),
+            Update::RemoveTunnel(tunnel) => self.tell_all(|| Order::RemoveTunnel(tunnel)),
+            Update::ExchangeNics => {
+                let sweep = Arc::new(Sweep::exchanging_nics(self.queues.len()));
+                self.tell_all(|| Order::Sweep(sweep.clone()));
+            }
+            Update::Stop => self.tell_all(|| Order::Stop),
+        }
+    }
+
+    pub fn poll_report(&self) -> Option<Report> {
+        let (report, demand) = self.reports.try_recv().ok()?;
+        match report {
+            Report::Event(tunnel, _, Event::Retired(index)) => {
+                self.leave_for_all(|| Order::Session(tunnel, index, None));
+            }
+            Report::Activity(tunnel, peer, activity) if self.is_balanced() => {
+                let bytes = activity.tx_bytes() + activity.rx_bytes();
+                (self.balancer.borrow_mut()).note(PeerRef { tunnel, peer }, demand, bytes);
+            }
+            _ => {}
+        }
+        Some(report)
+    }
+
+    pub fn ask_status(&self) -> PendingStatus {
+        let lanes = self.queues.len();
+        let (reply, answers) = channel::bounded(lanes);
+        self.tell_all(|| Order::Status(reply.clone()));
+        PendingStatus { answers, lanes }
+    }
+
+    pub fn status(&self, timeout: Duration) -> Option<Status> {
+        self.ask_status().wait(timeout)
+    }
+
+    pub fn threads(&self) -> Threads {
+        self.team.threads
+    }
+
+    /// By thread: first the lanes, then the workers.
+    pub fn work(&self) -> Vec<Work> {
+        self.team.gauges.iter().map(|it| it.read()).collect()
+    }
+
+    /// The lane that has the peer, or is about to. Under [`Tenure::Shared`], the one that is woken
+    /// for its commands.
+    pub fn owner(&self, id: PeerRef) -> Option<usize> {
+        let owners = self.owners.get(usize::from(id.tunnel.0))?;
+        owners.get(id.peer.0 as usize).map(|&lane| lane.into())
+    }
+
+    /// How often a peer has changed lanes.
+    pub fn moves(&self) -> u64 {
+        self.moves
+    }
+
+    /// Moves peers if that evens the load, and returns when to call it again. To be called after
+    /// reports have been taken. `waited` tells how long a lane has waited for a core in all.
+    pub fn balance(&mut self, now: Instant, waited: impl Fn(usize) -> Duration) -> Option<Instant> {
+        let due = self.balancer.get_mut().due()?;
+        if now >= due {
+            let times = |lane: usize| Times {
+                work: self.team.gauges[lane].read(),
+                waited: waited(lane),
+            };
+            let times = (0..self.queues.len()).map(times).collect();
+            let plan = (self.balancer.borrow_mut()).plan(now, times, |id| self.owner(id));
+            self.team.boards.set_crowded(plan.crowded);
+            self.move_peers(&plan.moves);
+        }
+        self.balancer.get_mut().due()
+    }
+
+    /// Gives each peer, named once, to that lane. Returns false, and does nothing, while others
+    /// still move.
+    pub fn move_peers(&mut self, moves: &[(PeerRef, usize)]) -> bool {
+        if !self.is_balanced() || self.last_move.as_ref().is_some_and(|it| !it.is_over()) {
+            return false;
+        }
+        let reassign = |&(id, lane): &(PeerRef, usize)| {
+            let owner = &mut self.owners[usize::from(id.tunnel.0)][id.peer.0 as usize];
+            let is_new = usize::from(*owner) != lane;
+            *owner = lane as u8;
+            is_new.then_some((id, lane as u8))
+        };
+        let moves: Vec<_> = moves.iter().filter_map(reassign).collect();
+        if !moves.is_empty() {
+            self.moves += moves.len() as u64;
+            let sweep = Arc::new(Sweep::moving(self.queues.len(), moves));
+            self.tell_all(|| Order::Sweep(sweep.clone()));
+            self.last_move = Some(sweep);
+        }
+        true
+    }
+
+    fn is_balanced(&self) -> bool {
+        self.team.threads.tenure == Tenure::Balanced && self.queues.len() > 1
+    }
+
+    fn command(&self, id: PeerRef, command: Command) {
+        let index = match &command {
+            Command::Install(session) => Some(session.local_index()),
+            _ => None,
+        };
+        if self.team.threads.tenure == Tenure::Shared {
+            let once = Arc::new(Mutex::new(Some(command)));
+            self.leave_for_all(|| Order::Peer(id, PeerOrder::SharedCommand(once.clone())));
+            self.owner(id).inspect(|&lane| self.ring(lane));
+        } else {
+            self.tell_owner(id, PeerOrder::Command(command));
+        }
+        if let Some(index) = index {
+            self.leave_for_all(|| Order::Session(id.tunnel, index, Some(id.peer)));
+        }
+    }
+
+    fn tell_owner(&self, id: PeerRef, order: PeerOrder) {
+        if let Some(lane) = self.owner(id) {
+            self.leave(lane, Order::Peer(id, order));
+            self.ring(lane);
+        }
+    }
+
+    fn tell_all(&self, order: impl Fn() -> Order) {
+        self.leave_for_all(order);
+        self.team.boards.ring_lanes();
+    }
+
+    /// For what can wait for a lane's next packet, before which it adopts all that it has.
+    fn leave_for_all(&self, order: impl Fn() -> Order) {
+        (0..self.queues.len()).for_each(|lane| self.leave(lane, order()));
+    }
+
+    fn leave(&self, lane: usize, order: Order) {
+        let queue = &self.queues[lane];
+        // A lane that is woken by a packet must not have long to catch up.
+        if queue.send(order).is_ok() && queue.len() > QUEUE_LEN / 64 {
+            self.ring(lane);
+        }
+    }
+
+    fn ring(&self, lane: usize) {
+        self.team.boards.doorbell(lane).ring();
+    }
+}

@@ -1,0 +1,65 @@
+//! The lanes as Linux threads.
+
+use std::fs;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::thread::{Pid, gettid};
+use tightwire_engine::{Engine, Lanes, Threads};
+use tightwire_linux::{LanePorts, clock};
+
+use super::threads::Layout;
+use crate::Failure;
+
+/// By lane. The workers end with them.
+pub struct LaneThreads(Vec<(JoinHandle<()>, Arc<OnceLock<Pid>>)>);
+
+impl LaneThreads {
+    pub fn launch(engine: Engine<LanePorts>, layout: &Layout) -> Result<(Lanes, Self), Failure> {
+        let threads = engine.handle.threads();
+        for (worker, place) in engine.workers.into_iter().zip(threads.lanes..) {
+            layout.spawn(thread_name(threads, place), place, || worker.run())?;
+        }
+        let mut lanes = Vec::new();
+        for (place, lane) in engine.lanes.into_iter().enumerate() {
+            let id = Arc::new(OnceLock::new());
+            let own_id = Arc::clone(&id);
+            let run = move || {
+                own_id.get_or_init(gettid);
+                lane.run(clock::now);
+            };
+            lanes.push((layout.spawn(thread_name(threads, place), place, run)?, id));
+        }
+        Ok((engine.handle, Self(lanes)))
+    }
+
+    /// How long the lane has been ready to run without a core, in all. A kernel without
+    /// `CONFIG_SCHED_INFO` does not tell.
+    pub fn waited(&self, lane: usize) -> Duration {
+        let nanos = self.0[lane].1.get().and_then(|id| {
+            let path = format!("/proc/self/task/{}/schedstat", id.as_raw_nonzero());
+            fs::read_to_string(path)
+                .ok()?
+                .split(' ')
+                .nth(1)?
+                .parse()
+                .ok()
+        });
+        Duration::from_nanos(nanos.unwrap_or(0))
+    }
+
+    pub fn join(self) {
+        // A panic would have ended the process.
+        self.0.into_iter().for_each(|(thread, _)| _ = thread.join());
+    }
+}
+
+/// `place` counts the lanes, and then the workers.
+pub fn thread_name(threads: Threads, place: usize) -> String {
+    match place.checked_sub(threads.lanes) {
+        Some(worker) => format!("crypto-{}", worker + 1),
+        None if threads.lanes == 1 => "lane".into(),
+        None => format!("lane-{place}"),
+    }
+}
