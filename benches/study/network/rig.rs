@@ -16,6 +16,8 @@ use crate::frame::Basis;
 const ROOMY_MTU: u32 = 1580;
 /// About a batch's worth of frames, and a quarter of veth's ring.
 const COALESCING: Duration = Duration::from_micros(50);
+/// In packets a second. A slower flood does without, since the timer adds to its latency.
+pub const COALESCING_FROM: u32 = 500_000;
 /// Sealed messages for this much more than the last flood offered.
 const SEALED_MARGIN: f64 = 1.2;
 
@@ -169,8 +171,8 @@ impl Rig {
 impl Turn<'_> {
     /// Decryption ends the far gateway, so it comes last. It needs an earlier flood for its size.
     pub fn flood(&mut self, job: Job) -> Result<Outcome> {
-        // A paced flood measures latency, to which the timer would add.
-        self.rig.coalesce(job.pace.is_none())?;
+        self.rig
+            .coalesce(job.pace.is_none_or(|pace| pace >= COALESCING_FROM))?;
         let seconds = Flood::length_with_warm_up(self.rig.duration).as_secs_f64();
         let outcome: Outcome = self.rig.load.ask(&Request::Flood(Flood {
             job,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::{Family, LAN, Router, Site, Veth};
+use tightwire_testbed::network::{Family, LAN, Namespace, Router, Site, Veth};
 use tightwire_testbed::traffic::{Flood, Pipe, Stream, Tally, Tap, UdpFrame, transfer};
 
 #[test]
@@ -78,4 +78,23 @@ fn captured_frame_is_accepted_again_from_a_tap_and_from_a_flood() {
             Some(&frame.payload)
         );
     }
+}
+
+#[test]
+fn only_an_unused_nic_is_borrowed() {
+    let [machine, borrower] = [(); 2].map(|()| Namespace::new().unwrap());
+    let borrow = |name| machine.enter(|| borrower.borrow_nic(name));
+    let ip = |words| machine.ip(words).unwrap();
+    ip("link add up0 up type veth peer name spare0");
+    ip("link add addressed0 type veth peer name member0");
+    ip("address add 192.0.2.1/24 dev addressed0");
+    ip("link add bridge0 type bridge");
+    ip("link set member0 master bridge0");
+    for name in ["up0", "addressed0", "member0"] {
+        let refusal = borrow(name).err().unwrap().to_string();
+        assert!(refusal.contains("may be in use"), "{refusal}");
+        machine.link(name).unwrap();
+    }
+    borrow("spare0").unwrap();
+    assert!(machine.link("spare0").is_err());
 }

@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use tightwire_testbed::Implementation;
 use tightwire_testbed::network::Namespace;
 
-pub use floor::Order;
 pub use station::{Running, Secrets, Setting, Station};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -47,7 +46,8 @@ pub enum Design {
 pub enum Entrant {
     Usual(Contender),
     Tightwire(Design),
-    Floor(Order),
+    /// The floor, without kept order.
+    Overtaking,
 }
 
 impl Contender {
@@ -116,7 +116,7 @@ impl Entrant {
         match self {
             Self::Usual(contender) => contender,
             Self::Tightwire(_) => Contender::Tightwire,
-            Self::Floor(_) => Contender::Floor,
+            Self::Overtaking => Contender::Floor,
         }
     }
 }
@@ -150,8 +150,7 @@ impl fmt::Display for Entrant {
         match self {
             Self::Usual(contender) => contender.fmt(f),
             Self::Tightwire(design) => write!(f, "Tightwire {}", design.name()),
-            Self::Floor(Order::Kept) => f.pad("Floor, order kept"),
-            Self::Floor(Order::Overtaking) => f.pad("Floor, overtaking"),
+            Self::Overtaking => f.pad("Floor, overtaking"),
         }
     }
 }

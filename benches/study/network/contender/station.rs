@@ -12,7 +12,7 @@ use tightwire_testbed::{
     machine,
 };
 
-use super::floor::{Floor, Order};
+use super::floor::Floor;
 use super::{Contender, Design, Entrant, openvpn, peers_folder};
 use crate::network::side::{Mac, Side};
 
@@ -140,9 +140,11 @@ impl Station {
                 tightwire = Some(Gateway::start(binary, &namespace, &[tunnel], dataplane)?);
                 Box::new(())
             }
-            Contender::Floor if !only_answers => {
-                Box::new(Floor::start(&namespace, self, order(entrant))?)
-            }
+            Contender::Floor if !only_answers => Box::new(Floor::start(
+                &namespace,
+                self,
+                entrant == Entrant::Overtaking,
+            )?),
             Contender::Floor | Contender::Router => Box::new(route()?),
             Contender::Ipsec => {
                 route()?;
@@ -221,13 +223,6 @@ pub fn try_in_kernel(contender: Contender, namespace: &Namespace) -> Result<()> 
     match contender {
         Contender::Ipsec => secrets.start_ipsec(namespace, side).map(drop),
         _ => Stock::kernel(namespace, &secrets.tunnel(side)?, Tunnel::MTU).map(drop),
-    }
-}
-
-fn order(entrant: Entrant) -> Option<Order> {
-    match entrant {
-        Entrant::Floor(order) => Some(order),
-        _ => None,
     }
 }
 

@@ -4,14 +4,13 @@ use anyhow::Result;
 
 use super::{Rounds, contenders, designs};
 use crate::frame::{Axis, Goal, Spread, Study, Table, Target};
-use crate::network::contender::{Contender, Design, Entrant, Order, Setting};
+use crate::network::contender::{Contender, Design, Entrant, Setting};
 use crate::network::load::EndToEnd;
 use crate::network::rig::Rig;
 
 const AXIS: Axis = Axis::Names("Gateways");
-const ORDER_NOTE: &str = "The two last floors hold every other batch for up to 50 µs, as the \
-                          slower of two workers would. One keeps order; in the other the next \
-                          batch overtakes.";
+const ORDER_NOTE: &str = "\"Floor, overtaking\" is the floor without kept order: in every other \
+                          batch the second half leaves first, as from two independent workers.";
 
 pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
     let mut entrants = contenders(rig);
@@ -20,7 +19,7 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
     }
     let has_floor = rig.contenders.contains(&Contender::Floor);
     if has_floor {
-        entrants.extend([Order::Kept, Order::Overtaking].map(Entrant::Floor));
+        entrants.push(Entrant::Overtaking);
     }
     let entrants = (entrants, Setting::EndToEnd);
     let rounds = Rounds::run("End to end", rig, entrants, rounds, |turn| {
@@ -56,7 +55,7 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
 
 fn publish_round_trips(study: &mut Study, rounds: &Rounds<EndToEnd>) -> Result<()> {
     let mut entrants = rounds.entrants.clone();
-    entrants.retain(|entrant| !matches!(entrant, Entrant::Floor(_)));
+    entrants.retain(|&entrant| entrant != Entrant::Overtaking);
     let mut table = rounds.table("round-trip", "Idle round trip, two gateways", AXIS, "µs");
     for (series, share) in [
         ("median", 0.5),

@@ -5,15 +5,15 @@ use tightwire_testbed::machine;
 
 use super::rates::{Floods, KEEPING_UP, LARGE, SMALL, decrypting, mpps, of_size, with_flows};
 use super::{Rounds, contenders, designs};
-use crate::frame::{Axis, Spread, Study, X};
+use crate::frame::{Axis, Basis, Spread, Study, X};
 use crate::network::contender::Setting;
 use crate::network::load::{Job, Outcome, Size};
-use crate::network::rig::Rig;
+use crate::network::rig::{COALESCING_FROM, Rig};
 
 const FLOWS: [u16; 4] = [1, 16, 128, 1024];
 /// In thousands of packets a second. A turn goes as far as its sender can.
-const LOADS: [u32; 14] = [
-    0, 50, 100, 150, 200, 300, 400, 600, 1000, 2000, 4000, 8000, 12_000, 14_880,
+const LOADS: [u32; 16] = [
+    0, 50, 100, 150, 200, 300, 400, 500, 600, 800, 1000, 2000, 4000, 8000, 12_000, 14_880,
 ];
 /// A sender that offers less than this share of its pace has not kept it.
 const ON_PACE: f64 = 0.95;
@@ -101,6 +101,12 @@ fn publish_loads(study: &mut Study, rounds: &Rounds<Floods>, loads: &[(X, Job)])
             "One way, for a probe each millisecond among 64 B frames, while under {}% is lost.",
             KEEPING_UP * 100.0
         ));
+        if rounds.basis == Basis::OnVeth {
+            let from = f64::from(COALESCING_FROM) / 1e6;
+            table.note(format!(
+                "From {from} Mpps on, it includes veth's wait for its timer."
+            ));
+        }
         study.publish(&table)?;
     }
     Ok(())

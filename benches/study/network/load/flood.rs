@@ -15,6 +15,7 @@ use super::sink::{CLASS_WIDTH, Mode, Sink, Tally};
 
 /// Fills the gateway's queues and caches before the clock starts.
 const WARM_UP: Duration = Duration::from_millis(40);
+const LONGEST: Duration = Duration::from_secs(100);
 /// What one system call sends in copy mode.
 const BURST: usize = 32;
 /// What each of the tunnels adds to an IPv4 packet, padding aside.
@@ -107,6 +108,10 @@ impl Flood {
         ensure!(
             (1..=1024).contains(&flows),
             "{flows} flows are not 1 to 1024"
+        );
+        ensure!(
+            self.duration <= LONGEST,
+            "a flood lasts {LONGEST:?} at most"
         );
         Ok(())
     }

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use serde::{Deserialize, Serialize};
 use tightwire_engine::BATCH;
 use tightwire_engine::geometry::{FILL_RING, FRAME_SIZE, TX_RING};
 use tightwire_testbed::network::Namespace;
@@ -25,15 +24,6 @@ use port::Port;
 const SPIN: Duration = Duration::from_micros(20);
 /// How late it notices that it is to stop.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
-/// How long the slower of two workers keeps its batch, unless the other one's is done before.
-const SLOW_WORKER: Duration = Duration::from_micros(50);
-
-/// What happens when batches go to two workers, and the second is done first.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Order {
-    Kept,
-    Overtaking,
-}
 
 /// Forwards until it is dropped.
 pub struct Floor {
@@ -45,15 +35,16 @@ struct Forwarder {
     umem: Umem,
     ports: [Port; 2],
     free: Vec<FrameDesc>,
-    order: Option<Order>,
-    /// By the port that it came from: the slower worker's batch, and since when it has had it.
-    held: [(Vec<FrameDesc>, Instant); 2],
+    overtakes: bool,
+    /// The batches that each port has given.
+    batches: [usize; 2],
 }
 
 impl Floor {
-    /// Without an `order`, each batch leaves at once.
-    pub fn start(namespace: &Namespace, station: &Station, order: Option<Order>) -> Result<Self> {
-        let forwarder = namespace.enter(|| Forwarder::new(station, order))?;
+    /// If it `overtakes`, it acts as two independent workers would that each take half of a batch,
+    /// and of which either may be done first.
+    pub fn start(namespace: &Namespace, station: &Station, overtakes: bool) -> Result<Self> {
+        let forwarder = namespace.enter(|| Forwarder::new(station, overtakes))?;
         let is_over = Arc::new(AtomicBool::new(false));
         let (namespace, flag) = (namespace.clone(), Arc::clone(&is_over));
         let thread = thread::spawn(move || namespace.enter(|| forwarder.run(&flag)));
@@ -74,7 +65,7 @@ impl Drop for Floor {
 }
 
 impl Forwarder {
-    fn new(station: &Station, order: Option<Order>) -> Result<Self> {
+    fn new(station: &Station, overtakes: bool) -> Result<Self> {
         let queues = (station.ports.each_ref()).map(|link| link.channels().unwrap_or(1).max(1));
         let frames = (queues[0] + queues[1]) * FILL_RING as u32 + 2 * (TX_RING + BATCH) as u32;
         let config = UmemConfig::builder()
@@ -93,8 +84,8 @@ impl Forwarder {
             ports: [open(0)?, open(1)?],
             umem,
             free,
-            order,
-            held: [(); 2].map(|()| (Vec::new(), Instant::now())),
+            overtakes,
+            batches: [0; 2],
         })
     }
 
@@ -104,8 +95,8 @@ impl Forwarder {
             let now = Instant::now();
             for from in 0..2 {
                 self.ports[from].receive(&mut batch);
-                if !batch.is_empty() || !self.held[from].0.is_empty() {
-                    self.forward(from, &mut batch, now);
+                if !batch.is_empty() {
+                    self.forward(from, &mut batch);
                     last_work = now;
                 }
             }
@@ -123,22 +114,15 @@ impl Forwarder {
     }
 
     /// Empties `batch`.
-    fn forward(&mut self, from: usize, batch: &mut Vec<FrameDesc>, now: Instant) {
-        let (held, since) = &mut self.held[from];
-        let in_turn = match self.order {
-            Some(_) if held.is_empty() => {
-                *since = now;
-                return held.append(batch);
-            }
-            Some(_) if batch.is_empty() && now < *since + SLOW_WORKER => return,
-            Some(Order::Overtaking) => [batch, held],
-            _ => [held, batch],
-        };
-        for frames in in_turn {
-            self.ports[1 - from].transmit(&self.umem, frames);
-            // The ring had no room for these.
-            self.free.append(frames);
+    fn forward(&mut self, from: usize, batch: &mut Vec<FrameDesc>) {
+        self.batches[from] += 1;
+        if self.overtakes && self.batches[from].is_multiple_of(2) {
+            let half = batch.len() / 2;
+            batch.rotate_left(half);
         }
+        self.ports[1 - from].transmit(&self.umem, batch);
+        // The ring had no room for these.
+        self.free.append(batch);
     }
 
     fn sleep(&self) -> Result<()> {

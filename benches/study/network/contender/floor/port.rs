@@ -23,9 +23,9 @@ const SEND_BUDGET_OPTION: i32 = 9;
 /// Every frame that it is given or gives out belongs to the UMEM that it was opened with, and is
 /// in no ring.
 pub struct Port {
-    _steering: Attached,
     /// The first transmits.
     queues: Vec<Queue>,
+    _steering: Attached,
     /// The start of each frame that leaves.
     macs: [u8; 12],
     in_flight: usize,
