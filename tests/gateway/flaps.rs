@@ -17,20 +17,20 @@ const OUTAGE: Duration = Duration::from_millis(2500);
 /// The router's end of the link.
 const FAR_END: &str = "site0";
 
-/// The time that the whole process has run, and that its lane has.
+/// The time that the whole process has run, and that its lanes have.
 fn processor_times(gateway: &Gateway) -> [Duration; 2] {
     let process = PathBuf::from(format!("/proc/{}", gateway.id()));
     let stat = |folder: PathBuf| fs::read_to_string(folder.join("stat")).unwrap_or_default();
     let threads = fs::read_dir(process.join("task")).unwrap().flatten();
-    let lane = threads
-        .map(|thread| stat(thread.path()))
-        .find(|it| it.contains("(lane)"));
-    [stat(process), lane.unwrap()].map(|stat| {
+    let lanes = threads.map(|thread| stat(thread.path()));
+    let time = |stat: String| {
         let (_, after_name) = stat.rsplit_once(") ").unwrap();
         let user_and_system = after_name.split(' ').skip(11).take(2);
         let ticks: u32 = user_and_system.map(|it| it.parse::<u32>().unwrap()).sum();
         Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32
-    })
+    };
+    let lanes = lanes.filter(|it| it.contains("(lane")).map(time);
+    [time(stat(process)), lanes.reduce(|a, b| a + b).unwrap()]
 }
 
 /// Under a trickle of packets, any large share of a core is spinning. A busy machine only lowers it.

@@ -13,6 +13,7 @@ fn a_hub_relays_between_spokes_with_one_hop_and_no_plaintext_or_redirect() {
     for setup in [
         Setup::FAST,
         Setup::FAST.with_threading("pipeline"),
+        Setup::FAST.with_threading("inline"),
         Setup::KERNEL,
     ] {
         let mut network = setup.network();

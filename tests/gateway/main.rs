@@ -7,6 +7,7 @@
 mod clamping;
 mod cookies;
 mod demo;
+mod designs;
 mod firewall;
 mod flaps;
 mod forwarding;

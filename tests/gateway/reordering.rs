@@ -1,12 +1,11 @@
-//! Packets that the WAN delays or repeats, and the order in which ours leave.
+//! Packets that the WAN delays or repeats.
 
 use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::{Family, LAN, Nic};
-use tightwire_testbed::traffic::{IpPacket, Stream};
+use tightwire_testbed::network::Family;
 
 use crate::relay::Relay;
 use crate::rig::Setup;
-use crate::traffic::{DATAGRAMS, STREAM, assert_all_on_path, assert_stream};
+use crate::traffic::{STREAM, assert_all_on_path};
 
 #[test]
 fn packet_that_is_4000_places_late_arrives_and_a_duplicate_does_not() {
@@ -14,6 +13,7 @@ fn packet_that_is_4000_places_late_arrives_and_a_duplicate_does_not() {
     for setup in [
         Setup::FAST,
         Setup::FAST.with_threading("pipeline"),
+        Setup::FAST.with_threading("rss"),
         Setup::KERNEL,
     ] {
         let (network, gateway) = setup.connect();
@@ -43,39 +43,5 @@ fn packet_that_is_4000_places_late_arrives_and_a_duplicate_does_not() {
         });
         let after = gateway.status().unwrap();
         assert_eq!(after.drops_since(&before), [("replay", 2)].into());
-    }
-}
-
-#[test]
-fn flows_from_every_queue_leave_in_the_order_of_their_counters() {
-    /// In the UDP header and the data message.
-    const COUNTER: std::ops::Range<usize> = 16..24;
-    for threading in ["single", "pipeline"] {
-        let setup = Setup::FAST.on(Nic::Usual { queues: 4 });
-        let (network, gateway) = setup.with_threading(threading).connect();
-        let (wan, ours) = (network.wan_tap(), network.near.outside(Family::V4).address);
-        let (near, far) = network.hosts(Family::V4);
-        let stream = Stream {
-            flows: 128,
-            window: 64,
-            lengths: 8..=200,
-        };
-        assert_all_on_path(setup, &gateway, DATAGRAMS, || {
-            assert_stream(&stream, &near, &far)
-        });
-
-        let counter = |packet: IpPacket| {
-            let is_ours = packet.source() == ours && packet.protocol() == IpPacket::UDP;
-            is_ours.then(|| u64::from_le_bytes(packet.payload()[COUNTER].try_into().unwrap()))
-        };
-        let counters = wan.gather(DATAGRAMS as usize, counter).unwrap();
-        let step_back = counters.windows(2).find(|pair| pair[0] >= pair[1]);
-        assert_eq!(step_back, None);
-        let status = gateway.status().unwrap();
-        let received = &status.port(LAN).unwrap().rx_packets;
-        assert!(
-            received.iter().all(|&packets| packets >= 20),
-            "{received:?}"
-        );
     }
 }

@@ -17,13 +17,13 @@ const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
 const FULL_LOAD_FROM: Duration = Duration::from_secs(112);
 const LOAD_AFTER_REKEY: Duration = Duration::from_secs(2);
 
-/// Waits for the real timer, so all four cases share one wait.
+/// Waits for the real timer, so all cases share one wait.
 #[test]
 fn rekey_under_load_loses_nothing() {
     let _turn = heavy();
     thread::scope(|scope| {
         for initiator in [Initiator::Tightwire, Initiator::Stock] {
-            for threading in ["single", "pipeline"] {
+            for threading in ["auto", "pipeline", "rss"] {
                 let setup = Setup {
                     initiator,
                     ..Setup::FAST

@@ -35,9 +35,10 @@ impl Doorbell {
 
     /// Runs `sleep`, which must first look for queued work once more.
     pub fn while_armed(&self, sleep: impl FnOnce()) {
-        self.asleep.store(true, Ordering::Relaxed);
+        // Swaps, because loom does not order a plain store against the swap above.
+        self.asleep.swap(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         sleep();
-        self.asleep.store(false, Ordering::Relaxed);
+        self.asleep.swap(false, Ordering::Relaxed);
     }
 }

@@ -154,19 +154,16 @@ impl Lanes {
     }
 
     fn command(&self, id: PeerRef, command: Command) {
-        let index = match &command {
-            Command::Install(session) => Some(session.local_index()),
-            _ => None,
-        };
+        // First, since the peer may answer as soon as the command has been carried out.
+        if let Command::Install(session) = &command {
+            self.leave_for_all(|| Order::Session(id.tunnel, session.local_index(), Some(id.peer)));
+        }
         if self.team.threads.tenure == Tenure::Shared {
             let once = Arc::new(Mutex::new(Some(command)));
             self.leave_for_all(|| Order::Peer(id, PeerOrder::SharedCommand(once.clone())));
             self.owner(id).inspect(|&lane| self.ring(lane));
         } else {
             self.tell_owner(id, PeerOrder::Command(command));
-        }
-        if let Some(index) = index {
-            self.leave_for_all(|| Order::Session(id.tunnel, index, Some(id.peer)));
         }
     }
 

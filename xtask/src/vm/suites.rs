@@ -26,7 +26,7 @@ const QUICK: &[(&str, &str)] = &[(
 const FULL: &[(&str, &str)] = &[
     ("", ""),
     ("--nic igb", ON_ANOTHER_DRIVER),
-    ("--cpus 8", "machine:: pipeline_on_four_queues"),
+    ("--cpus 8", "machine:: designs::"),
     (
         "--cpu no-avx",
         "machine:: single_thread_initiates_over_ipv4",
