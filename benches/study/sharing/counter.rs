@@ -64,7 +64,7 @@ pub fn run(study: &mut Study) -> Result<()> {
     ];
     for (name, how, batch, guards) in tables {
         let title = format!("The send counter at 48 B, {how}");
-        let mut table = Table::new(name, &title, Axis::Linear("Threads"), "Mpps");
+        let mut table = Table::new(name, &title, Axis::Log("Threads"), "Mpps");
         let mut progress = Progress::new("The send counter", counts.len() * ROUNDS);
         for &threads in &counts {
             let mut rates = vec![Vec::new(); guards.len()];
@@ -80,6 +80,9 @@ pub fn run(study: &mut Study) -> Result<()> {
         }
         drop(progress);
         table.note("Threads that own their counter have a tunnel each; the others share one.");
+        if batch > 1 {
+            table.note("A batch's reservations follow one another, so the counter seldom moves.");
+        }
         study.publish(&table)?;
     }
     Ok(())

@@ -83,14 +83,17 @@ impl Rounds<Floods> {
         }
     }
 
+    pub fn keeps_up(&self, entrant: Entrant, job: Job) -> bool {
+        let lost = self.spread(entrant, |floods| Some(floods.get(job)?.lost));
+        lost.is_some_and(|lost| lost.median < KEEPING_UP)
+    }
+
     /// Says where the gateway kept up with a sender that ran flat out.
     pub fn note_limits(&self, table: &mut Table, points: &[(X, Job)]) {
         let describe = |&entrant: &Entrant| {
-            let keeps_up = |(_, job): &&(X, Job)| {
-                let lost = self.spread(entrant, |floods| Some(floods.get(*job)?.lost));
-                lost.is_some_and(|lost| lost.median < KEEPING_UP)
-            };
-            let places = points.iter().filter(keeps_up);
+            let places = points
+                .iter()
+                .filter(|point| self.keeps_up(entrant, point.1));
             let places: Vec<_> = places.map(|(x, _)| x.to_string()).collect();
             match places.len() {
                 0 => None,

@@ -46,12 +46,23 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
             basis,
         });
     };
+    // Such a ratio says less about the gateways than it seems to.
+    let caveat = |job, other| {
+        let is_limited = |entrant| rounds.keeps_up(entrant, job);
+        match is_limited(TIGHTWIRE) || is_limited(Entrant::Usual(other)) {
+            true => "; limited by the sender",
+            false => "",
+        }
+    };
     for (job, of_floor, of_peer) in GOALS {
         let rate = |floods: &Floods| floods.delivered(job);
         let size = job.size;
         if let Some(ratio) = rounds.ratio(Contender::Floor, rate) {
             judge(
-                format!("one core at {size}, over the AF_XDP floor"),
+                format!(
+                    "one core at {size}, over the AF_XDP floor{}",
+                    caveat(job, Contender::Floor)
+                ),
                 of_floor,
                 ratio,
             );
@@ -60,7 +71,10 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
             && let Some(ratio) = rounds.ratio(peer, rate)
         {
             judge(
-                format!("one core at {size}, over the best peer ({peer})"),
+                format!(
+                    "one core at {size}, over the best peer ({peer}){}",
+                    caveat(job, peer)
+                ),
                 of_peer,
                 ratio,
             );
@@ -69,7 +83,10 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
     let over_one = |floods: &Floods| Some(floods.delivered(many)? / floods.delivered(SMALL)?);
     if let Some(ratio) = rounds.spread(TIGHTWIRE, over_one) {
         judge(
-            format!("{MANY_FLOWS} flows over one, at 64 B"),
+            format!(
+                "{MANY_FLOWS} flows over one, at 64 B{}",
+                caveat(many, Contender::Tightwire)
+            ),
             MANY_FLOWS_GOAL,
             ratio,
         );
