@@ -6,6 +6,7 @@ use aws_lc_rs::aead::{CHACHA20_POLY1305, LessSafeKey, UnboundKey};
 use zeroize::Zeroizing;
 
 /// A ChaCha20-Poly1305 key. It is wiped on drop.
+#[repr(C)]
 pub struct Key {
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub(crate) bytes: Zeroizing<[u8; 32]>,

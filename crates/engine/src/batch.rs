@@ -1,15 +1,17 @@
-//! The packets of one turn, on their way through the cipher.
+//! The packets of one turn, and all the work on them that needs no peer's state.
 
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use tightwire_crypto::{Cipher, Job, Key, TAG_LEN};
 use tightwire_packet::{Ecn, UdpTemplate};
+use tightwire_protocol::Endpoint;
 use tightwire_protocol::data::{HEADER_LEN, Header};
 
 use crate::counters::Tally;
 use crate::parcel::Label;
-use crate::{BATCH, Cause, Frame, PortId, PortRoute};
+use crate::policy::{Fate, Policy};
+use crate::{BATCH, Cause, Frame, PortId, PortRoute, origin};
 
 /// Packets that follow each other, under one key.
 pub(crate) struct Run {
@@ -33,29 +35,45 @@ pub(crate) struct InboundRun {
     pub exit: Option<PortId>,
 }
 
-/// A packet to be sealed or opened.
-pub(crate) struct Packet {
-    /// The text and the tag, or room for that. Sealing adds the headers.
+/// A packet to be sealed.
+pub(crate) struct Outbound {
+    /// The text and room for the tag. Sealing adds the headers.
     pub frame: Frame,
-    /// Where the packet is instead, if it changes arenas.
+    /// Where the text is instead, if the packet changes arenas.
     pub source: Option<Frame>,
     pub counter: u64,
     /// Its run's place in the batch.
     pub run: u8,
     pub ecn: Ecn,
     pub tally: Tally,
-    pub refusal: Option<Cause>,
     /// Whether it takes its run's route, and so gets the outer headers.
     pub to_port: bool,
+}
+
+/// A packet to be opened.
+pub(crate) struct Inbound {
+    /// The text and the tag. Opening leaves what the fate says.
+    pub frame: Frame,
+    /// Where they are instead, if the packet is expected to change arenas.
+    pub source: Option<Frame>,
+    pub counter: u64,
+    /// Of the text, with its padding.
+    pub len: u16,
+    pub run: u8,
+    pub ecn: Ecn,
+    pub fate: Fate,
 }
 
 #[derive(Default)]
 pub(crate) struct Batch {
     /// Its place among all of its lane.
     pub number: usize,
-    pub outbound: ArrayVec<Packet, BATCH>,
+    pub policy: Option<Arc<Policy>>,
+    /// After `run`, bit i tells whether `inbound[i]` is authentic.
+    pub authentic: u64,
+    pub outbound: ArrayVec<Outbound, BATCH>,
     pub outbound_runs: ArrayVec<OutboundRun, BATCH>,
-    pub inbound: ArrayVec<Packet, BATCH>,
+    pub inbound: ArrayVec<Inbound, BATCH>,
     pub inbound_runs: ArrayVec<InboundRun, BATCH>,
 }
 
@@ -68,7 +86,6 @@ impl Batch {
         BATCH - self.outbound.len() - self.inbound.len()
     }
 
-    /// All the work that needs no peer's state.
     pub fn run(&mut self, cipher: &mut Cipher) {
         if !self.outbound.is_empty() {
             self.seal(cipher);
@@ -80,12 +97,15 @@ impl Batch {
 
     /// The same on a core that has none of the packets in its cache.
     pub fn run_from_afar(&mut self, cipher: &mut Cipher) {
-        for packet in self.outbound.iter().chain(&self.inbound) {
-            packet.frame.prefetch_headers();
+        for Outbound { frame, .. } in &self.outbound {
+            frame.prefetch_headers();
+            frame.prefetch_headroom();
         }
+        (self.inbound.iter()).for_each(|packet| packet.frame.prefetch_headers());
         self.run(cipher);
     }
 
+    #[inline(never)]
     fn seal(&mut self, cipher: &mut Cipher) {
         let runs = &self.outbound_runs;
         cipher.seal(self.outbound.iter_mut().map(|packet| {
@@ -102,9 +122,11 @@ impl Batch {
         }
     }
 
+    #[inline(never)]
     fn open(&mut self, cipher: &mut Cipher) {
-        let authentic = cipher.open(self.inbound.iter_mut().map(|packet| {
-            let key = &self.inbound_runs[usize::from(packet.run)].run.key;
+        let runs = &self.inbound_runs;
+        self.authentic = cipher.open(self.inbound.iter_mut().map(|packet| {
+            let key = &runs[usize::from(packet.run)].run.key;
             match &packet.source {
                 None => Job::in_place(key, packet.counter, &mut packet.frame),
                 Some(sealed) => {
@@ -113,15 +135,18 @@ impl Batch {
                 }
             }
         }));
-        if authentic.count_ones() as usize != self.inbound.len() {
-            for (packet, place) in self.inbound.iter_mut().zip(0..) {
-                packet.refusal = (authentic >> place & 1 == 0).then_some(Cause::BadTag);
+        let Some(policy) = &self.policy else { return };
+        for (packet, place) in self.inbound.iter_mut().zip(0..) {
+            if self.authentic >> place & 1 == 1 {
+                let from = runs[usize::from(packet.run)].run.label.peer();
+                packet.frame.truncate(packet.len.into());
+                packet.fate = policy.judge(from, &mut packet.frame, packet.ecn);
             }
         }
     }
 }
 
-impl Packet {
+impl Outbound {
     #[inline(always)]
     fn add_headers(&mut self, receiver: u32, template: Option<&UdpTemplate>) {
         let counter = self.counter;
@@ -134,5 +159,20 @@ impl Packet {
         // An IPv4 ID from what is public anyway, and unique among the peer's recent packets.
         let id = (counter as u16).wrapping_add(receiver as u16);
         template.write(&mut self.frame, &header.to_bytes(), self.ecn, id);
+    }
+}
+
+impl Inbound {
+    /// Until it has been opened.
+    pub const UNPROVEN: Fate = Fate::Refused(Cause::BadTag);
+
+    /// Where it came from.
+    #[inline(always)]
+    pub fn origin(&mut self) -> Option<Endpoint> {
+        match (&mut self.source, self.fate) {
+            (Some(source), _) => origin::read(source, 0),
+            (None, Fate::Port(_, header)) => origin::read(&mut self.frame, header.into()),
+            (None, _) => origin::read(&mut self.frame, 0),
+        }
     }
 }

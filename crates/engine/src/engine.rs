@@ -13,6 +13,7 @@ use crate::crew::Crew;
 use crate::doorbell::Doorbell;
 use crate::lane::{Links, Reporter, Tunnels};
 use crate::messages::QUEUE_LEN;
+use crate::policy::{Policy, Rules};
 use crate::team::Team;
 use crate::worker::waker_of;
 use crate::{Lane, Lanes, MAX_LANES, Pools, Ports, Tenure, Threads, Worker, handoff};
@@ -24,6 +25,16 @@ pub struct TunnelSetup {
     /// The peers are numbered from zero.
     pub peers: usize,
     pub allowed_ips: PrefixTable<PeerId>,
+}
+
+impl TunnelSetup {
+    fn into_rules(self) -> Rules {
+        Rules {
+            mtu: self.mtu,
+            clamp_mss: self.clamp_mss,
+            allowed_ips: Arc::new(self.allowed_ips),
+        }
+    }
 }
 
 /// Each lane and each worker wants a thread; the handle stays with the control thread.
@@ -52,7 +63,11 @@ impl<P: Ports> Engine<P> {
         let receivers = equipment.iter().enumerate().filter(has_queue).count();
         let owners = first_owners(threads, receivers, &tunnels);
         let peers = tunnels.iter().map(|tunnel| tunnel.peers).sum();
-        let mut tunnels = Tunnels::for_lanes(threads, tunnels, &owners).into_iter();
+        let mut states = Tunnels::for_lanes(threads, &owners).into_iter();
+        let policy = Policy {
+            tunnels: tunnels.into_iter().map(TunnelSetup::into_rules).collect(),
+            ..Policy::default()
+        };
 
         // A lane that has seen room among the first `QUEUE_LEN` is sure to find some.
         let (send_report, reports) = channel::bounded(QUEUE_LEN + threads.lanes);
@@ -68,8 +83,8 @@ impl<P: Ports> Engine<P> {
                 parcels,
                 departures,
             };
-            let tunnels = tunnels.next().expect("one for each lane");
-            lanes.push(Lane::new(ports, pools, tunnels, links));
+            let tunnels = states.next().expect("one for each lane");
+            lanes.push(Lane::new(ports, pools, tunnels, policy.clone(), links));
             queues.push(queue);
         }
         let worker = |(parker, thread)| Worker::new(Arc::clone(&team), thread, parker);

@@ -4,6 +4,8 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
+use crate::cache::{LINE, prefetch};
+
 /// Names the memory that a frame lies in: a UMEM, or the kernel path's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ArenaId(pub(crate) u8);
@@ -114,22 +116,25 @@ impl Frame {
         self.layout -= self.len().saturating_sub(len) as u64 * LEN;
     }
 
-    /// The last `N` bytes of the headroom, if it has so many.
+    /// The last `len` bytes of the headroom, if it has so many.
     #[inline(always)]
-    pub fn preceding<const N: usize>(&mut self) -> Option<&mut [u8; N]> {
+    pub(crate) fn preceding(&mut self, len: usize) -> Option<&mut [u8]> {
         // SAFETY: those bytes lie within the chunk, which this frame owns, and `self` is unique.
-        (N <= self.headroom()).then(|| unsafe { self.packet.sub(N).cast().as_mut() })
+        let bytes = || unsafe { NonNull::slice_from_raw_parts(self.packet.sub(len), len).as_mut() };
+        (len <= self.headroom()).then(bytes)
     }
 
     /// Starts to fetch the two cache lines that hold the headers.
-    #[inline]
+    #[inline(always)]
     pub fn prefetch_headers(&self) {
-        #[cfg(target_arch = "x86_64")]
-        for offset in [0, 64] {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            // SAFETY: a prefetch is a hint, and faults on no address.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(self.as_ptr().wrapping_add(offset).cast()) }
-        }
+        prefetch(self.as_ptr());
+        prefetch(self.as_ptr().wrapping_add(LINE));
+    }
+
+    /// Starts to fetch the cache line into which the outer headers grow.
+    #[inline(always)]
+    pub(crate) fn prefetch_headroom(&self) {
+        prefetch(self.as_ptr().wrapping_sub(LINE));
     }
 
     #[inline(always)]

@@ -162,6 +162,7 @@ pub struct NextHops {
 }
 
 /// Where the lane sends an opened packet itself.
+#[derive(Clone, Copy)]
 pub(crate) enum Onward<'a> {
     Hop(&'a Hop),
     Tunnel(TunnelId),

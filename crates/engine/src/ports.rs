@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
 
-use crate::{ArenaId, BATCH, Frame, Pools};
+use crate::{ArenaId, BATCH, Frame, Pools, origin};
 
 /// A tunnel's place in the list that the engine was built with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ pub enum Via {
 impl Arrival {
     /// Panics unless `frame` has [`Ports::SOCKET_HEADROOM`].
     pub fn from_socket(mut frame: Frame, tunnel: TunnelId, from: Endpoint, ecn: Ecn) -> Self {
-        *frame.preceding().expect("room for the origin") = from.to_bytes();
+        origin::write(&mut frame, from).expect("room for the origin");
         let via = Via::Socket { ecn };
         Self { frame, tunnel, via }
     }
@@ -101,7 +101,7 @@ pub trait Ports {
     /// Room for the data message's header, and more so that the text starts on a cache line.
     const TUN_HEADROOM: usize = 64;
     /// Room for a data message's origin. The message of the largest MTU fits the rest.
-    const SOCKET_HEADROOM: usize = Endpoint::LEN;
+    const SOCKET_HEADROOM: usize = origin::ROOM;
 
     /// By port.
     fn outlets(&self) -> Vec<Outlet>;

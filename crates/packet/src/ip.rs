@@ -147,11 +147,15 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
 impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
     #[inline(always)]
     pub fn decrement_ttl(&mut self) {
-        let lower = self.ttl().saturating_sub(1);
+        self.set_ttl(self.ttl().saturating_sub(1));
+    }
+
+    #[inline(always)]
+    pub fn set_ttl(&mut self, ttl: u8) {
         if self.ipv4 {
-            self.replace_v4_word(8, [lower, self.protocol()]);
+            self.replace_v4_word(8, [ttl, self.protocol()]);
         } else {
-            self.bytes.as_mut()[7] = lower;
+            self.bytes.as_mut()[7] = ttl;
         }
     }
 

@@ -43,6 +43,11 @@ impl ReplayWindow {
     }
 
     #[inline]
+    pub(crate) fn newest_word(&self) -> *const u64 {
+        &self.ring[(self.highest / WORD_BITS % WORDS) as usize]
+    }
+
+    #[inline]
     fn word(&mut self, number: u64) -> &mut u64 {
         &mut self.ring[(number % WORDS) as usize]
     }

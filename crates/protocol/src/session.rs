@@ -79,6 +79,17 @@ impl Session {
         self.local_index
     }
 
+    /// Where the keys for sending and receiving are, and the replay window's next word.
+    #[inline]
+    pub fn addresses(&self) -> [*const u8; 3] {
+        let [send, receive] = [&self.send_key, &self.receive_key].map(Arc::as_ptr);
+        [
+            send.cast(),
+            receive.cast(),
+            self.window.newest_word().cast(),
+        ]
+    }
+
     /// Whether it can send, and needs no successor yet.
     #[inline]
     pub(crate) fn is_fresh(&self, now: Instant) -> bool {

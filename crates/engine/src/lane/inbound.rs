@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use tightwire_crypto::TAG_LEN;
 use tightwire_protocol::data::{HEADER_LEN, Header};
-use tightwire_protocol::{Endpoint, Instant, Volume};
+use tightwire_protocol::{Instant, Volume};
 
 use super::Lane;
 use super::outbound::HEADROOM;
 use super::state::Peer;
-use crate::batch::{Batch, InboundRun, Packet, Run};
-use crate::counters::Tally;
+use crate::batch::{Batch, Inbound, InboundRun, Run};
 use crate::parcel::{Label, Parcel};
+use crate::policy::Fate;
 use crate::{ArenaId, Arrivals, Cause, Ports};
 
 impl<P: Ports> Lane<P> {
@@ -31,7 +31,7 @@ impl<P: Ports> Lane<P> {
             Err(cause) => return self.turn_away(now, 1, Some(cause)),
         };
         // The way out is hidden until a packet is open, but it is seldom a new one.
-        let exit_arena = exit.map(|port| self.outlets[usize::from(port.0)].arena);
+        let exit_arena = exit.map(|port| self.outlet(port).arena);
 
         let (place, before) = (batch.inbound_runs.len() as u8, batch.inbound.len());
         for _ in 0..batch.room() {
@@ -56,15 +56,14 @@ impl<P: Ports> Lane<P> {
             {
                 source = Some(std::mem::replace(&mut frame, fresh));
             }
-            batch.inbound.push(Packet {
+            batch.inbound.push(Inbound {
+                len: (frame.len() - TAG_LEN) as u16,
                 frame,
                 source,
                 counter,
                 run: place,
                 ecn: label.ecn(),
-                to_port: false,
-                tally: Tally::FastDecrypted,
-                refusal: None,
+                fate: Inbound::UNPROVEN,
             });
         }
         let run = Run {
@@ -84,21 +83,20 @@ impl<P: Ports> Lane<P> {
         batch: &mut Batch,
         relayed: &mut Arrivals,
     ) {
-        let mut rest = &mut batch.inbound[..];
+        let (mut rest, mut authentic) = (&mut batch.inbound[..], batch.authentic);
         for InboundRun { run, .. } in &batch.inbound_runs {
-            let (id, packets) = (
-                run.label.peer(),
-                rest.split_off_mut(..run.len).unwrap_or_default(),
-            );
+            let (id, packets) = (run.label.peer(), rest.split_off_mut(..run.len));
+            let packets = packets.unwrap_or_default();
             let outcome = self.tunnels.with(id, |peer| {
-                if accept(now, peer, run, packets)? {
+                if accept(now, peer, run, packets, authentic)? {
                     self.reporter.note_packet(peer, id);
                 }
                 Ok(())
             });
             if let Err(cause) = outcome.unwrap_or(Err(Cause::UnknownIndex)) {
-                (packets.iter_mut()).for_each(|packet| _ = packet.refusal.get_or_insert(cause));
+                (packets.iter_mut()).for_each(|packet| packet.fate = Fate::Refused(cause));
             }
+            authentic = authentic.unbounded_shr(run.len as u32);
         }
 
         let mut packets = batch.inbound.drain(..);
@@ -108,53 +106,49 @@ impl<P: Ports> Lane<P> {
                 if let Some(source) = packet.source {
                     self.pools.put(source);
                 }
-                let mut frame = packet.frame;
-                frame.truncate(frame.len() - TAG_LEN);
-                match packet.refusal {
-                    Some(cause) => self.discard(id.tunnel, frame, cause),
-                    None if frame.is_empty() => self.pools.put(frame),
-                    None => {
-                        last_exit = self
-                            .forward(now, id, frame, packet.ecn, relayed)
-                            .or(last_exit)
-                    }
+                if let Fate::Port(port, _) = packet.fate {
+                    last_exit = Some(port);
                 }
+                self.forward(now, id, (packet.frame, packet.fate), relayed);
             }
             if last_exit != *exit {
                 self.tunnels.with(id, |peer| peer.exit = last_exit);
             }
         }
         batch.inbound_runs.clear();
+        batch.policy = None;
     }
 }
 
-/// Puts the authentic packets through the replay window. Returns whether any passed.
+/// Puts the packets with a bit in `authentic` through the replay window. Returns whether any passed.
 #[inline(always)]
-fn accept(now: Instant, peer: &mut Peer, run: &Run, packets: &mut [Packet]) -> Result<bool, Cause> {
+fn accept(
+    now: Instant,
+    peer: &mut Peer,
+    run: &Run,
+    packets: &mut [Inbound],
+    authentic: u64,
+) -> Result<bool, Cause> {
     let index = run.header.receiver;
     let mut window = peer.transport.window(now, index)?;
     let (mut volume, mut last) = (Volume::default(), None);
-    // A forged counter must not move the window, so this comes after the tag check.
-    for packet in packets.iter_mut().filter(|packet| packet.refusal.is_none()) {
+    for (packet, place) in packets.iter_mut().zip(0..) {
+        // A forged counter must not move the window, so this comes after the tag check.
+        if authentic >> place & 1 == 0 {
+            continue;
+        }
         match window.accept(packet.counter) {
             Ok(()) => {
-                volume.add(packet.frame.len() - TAG_LEN);
+                volume.add(packet.len.into());
                 last = Some(packet);
             }
-            Err(refusal) => packet.refusal = Some(refusal.into()),
+            Err(refusal) => packet.fate = Fate::Refused(refusal.into()),
         }
     }
-    let Some(from) = last.and_then(origin) else {
+    let Some(from) = last.and_then(Inbound::origin) else {
         return Ok(false);
     };
     peer.transport.note_accepted(now, index, volume, &from);
     peer.demand.note(run.label.lane(), volume.messages);
     Ok(true)
-}
-
-#[inline(always)]
-fn origin(packet: &mut Packet) -> Option<Endpoint> {
-    let arrived = packet.source.as_mut().unwrap_or(&mut packet.frame);
-    let preceding: &[u8; Endpoint::LEN + HEADER_LEN] = arrived.preceding()?;
-    preceding.first_chunk().map(Endpoint::from_bytes)
 }

@@ -24,10 +24,10 @@ use crate::gauges::Gauges;
 use crate::handoff::{CONGESTED, Inbox, Outbox};
 use crate::messages::{Order, PeerOrder};
 use crate::parcel::{Departure, Parcel};
+use crate::policy::Policy;
 use crate::team::Team;
 use crate::{
-    ArenaId, Arrivals, BATCH, Cause, Frame, NextHops, Outlet, PeerRef, Pools, PortId, Ports,
-    TunnelId,
+    ArenaId, Arrivals, BATCH, Cause, Frame, Outlet, PeerRef, Pools, PortId, Ports, TunnelId,
 };
 pub(crate) use reporter::Reporter;
 use shedder::Shedder;
@@ -41,6 +41,9 @@ pub(crate) const SPIN: Duration = Duration::from_micros(20);
 const NAP: Duration = Duration::from_micros(100);
 /// Packets that a lane holds back while their peers move. It stops receiving a batch before.
 const MAX_HELD: usize = CONGESTED + 2 * BATCH;
+
+/// Up to so many in a batch, fetching their peers ahead costs more than it saves.
+const FEW_RUNS: usize = 8;
 
 /// A lane's ties to the other threads.
 pub(crate) struct Links {
@@ -68,7 +71,7 @@ pub struct Lane<P> {
     outlets: Vec<Outlet>,
     pools: Pools,
     tunnels: Tunnels,
-    next_hops: Arc<NextHops>,
+    policy: Arc<Policy>,
 
     /// On their way from `ports` to one of the four below, within a turn.
     addressed: Vec<Parcel>,
@@ -87,6 +90,8 @@ pub struct Lane<P> {
     shedder: Shedder,
     /// Turns in a row that found a full batch to receive.
     full_turns: usize,
+    /// Whether the last batch had so many that their state is unlikely to be in the cache.
+    has_many_peers: bool,
     /// The rate limiter for ICMP errors.
     next_unreachable: Instant,
     last_turn: (Instant, Occupation),
@@ -103,7 +108,13 @@ pub struct Lane<P> {
 }
 
 impl<P: Ports> Lane<P> {
-    pub(crate) fn new(ports: P, pools: Pools, tunnels: Tunnels, links: Links) -> Self {
+    pub(crate) fn new(
+        ports: P,
+        pools: Pools,
+        tunnels: Tunnels,
+        policy: Policy,
+        links: Links,
+    ) -> Self {
         let relayed = Crew::batches(links.team.threads) * BATCH;
         Self {
             number: links.number,
@@ -111,7 +122,7 @@ impl<P: Ports> Lane<P> {
             ports,
             pools,
             tunnels,
-            next_hops: Arc::default(),
+            policy: Arc::new(policy),
             addressed: Vec::with_capacity(BATCH),
             ready: VecDeque::with_capacity(4 * BATCH + relayed + MAX_HELD),
             held: Vec::with_capacity(MAX_HELD),
@@ -123,6 +134,7 @@ impl<P: Ports> Lane<P> {
             crew: Crew::new(Arc::clone(&links.team), links.number),
             shedder: Shedder::default(),
             full_turns: 0,
+            has_many_peers: false,
             next_unreachable: Instant::default(),
             last_turn: (Instant::default(), Occupation::Idle),
             team: links.team,
@@ -238,9 +250,12 @@ impl<P: Ports> Lane<P> {
     }
 
     /// Moves packets into the batch, as far as there is room. Returns whether there were any.
-    #[inline(always)]
+    #[inline(never)]
     fn admit_ready(&mut self, now: Instant, batch: &mut Batch) -> bool {
         let waiting = self.ready.len();
+        if self.has_many_peers {
+            (self.tunnels).prefetch(self.ready.iter().map(|parcel| parcel.label));
+        }
         while batch.room() > 0
             && let Some(label) = self.ready.front().map(|parcel| parcel.label)
         {
@@ -249,6 +264,10 @@ impl<P: Ports> Lane<P> {
             } else {
                 self.admit_plain(now, batch, label, batch.room());
             }
+        }
+        self.has_many_peers = batch.outbound_runs.len() + batch.inbound_runs.len() > FEW_RUNS;
+        if !batch.inbound.is_empty() {
+            batch.policy = Some(Arc::clone(&self.policy));
         }
         let admitted = waiting - self.ready.len();
         if self.ready.is_empty() {
@@ -299,7 +318,7 @@ impl<P: Ports> Lane<P> {
 
     #[inline(always)]
     fn transmit(&mut self, port: PortId, frame: Frame, tunnel: TunnelId, tally: Tally) {
-        let lane = self.outlets[usize::from(port.0)].lane;
+        let lane = self.outlet(port).lane;
         let outcome = if lane == self.number {
             let sent = self.ports.transmit(port, frame, &mut self.pools);
             sent.map(|()| self.tunnels.counters(tunnel).count(tally))
@@ -361,6 +380,11 @@ impl<P: Ports> Lane<P> {
             || !self.departures_in.is_empty()
             || self.has_room() && !self.parcels_in.is_empty()
             || self.sweeping.as_ref().is_some_and(Sweeping::is_due)
+    }
+
+    #[inline(always)]
+    fn outlet(&self, port: PortId) -> Outlet {
+        self.outlets[usize::from(port.0)]
     }
 
     #[inline(always)]

@@ -1,10 +1,13 @@
 //! Adopts what the control thread sends.
 
+use std::sync::Arc;
+
 use tightwire_protocol::{Command, Instant};
 
 use super::Lane;
 use super::state::{MOVING, Peer};
 use crate::messages::{Order, PeerOrder};
+use crate::policy::{Policy, Rules};
 use crate::team::lock;
 use crate::{Cause, PeerPath, PeerRef, Ports, Status, TunnelId};
 
@@ -57,8 +60,8 @@ impl<P: Ports> Lane<P> {
                     None => sessions.remove(&index),
                 };
             }
-            Order::NextHops(next_hops) => self.next_hops = next_hops,
-            Order::Mtu(tunnel, mtu) => self.tunnels.get(tunnel).mtu = mtu,
+            Order::NextHops(next_hops) => self.edit_policy().next_hops = next_hops,
+            Order::Mtu(tunnel, mtu) => self.edit_policy().tunnels[usize::from(tunnel.0)].mtu = mtu,
             Order::RemoveTunnel(tunnel) => self.remove_tunnel(now, tunnel),
             Order::Sweep(sweep) => self.begin_sweep(sweep),
             Order::Status(reply) => {
@@ -97,7 +100,13 @@ impl<P: Ports> Lane<P> {
         counters.count_drops(Cause::NoSession, dropped.flatten().unwrap_or(0));
     }
 
+    /// Batches that are under way keep the old one.
+    pub(super) fn edit_policy(&mut self) -> &mut Policy {
+        Arc::make_mut(&mut self.policy)
+    }
+
     fn remove_tunnel(&mut self, now: Instant, tunnel: TunnelId) {
+        self.edit_policy().tunnels[usize::from(tunnel.0)] = Rules::default();
         for mut slot in self.tunnels.remove(tunnel).peers {
             // Returns their share of the limit that all tunnels have in common.
             slot.with(|peer| {

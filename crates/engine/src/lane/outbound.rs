@@ -8,7 +8,7 @@ use tightwire_protocol::{Instant, Volume, data};
 
 use super::Lane;
 use super::state::MOVING;
-use crate::batch::{Batch, OutboundRun, Packet, Run};
+use crate::batch::{Batch, Outbound, OutboundRun, Run};
 use crate::counters::Tally;
 use crate::parcel::{Label, Parcel};
 use crate::team::lock;
@@ -42,14 +42,14 @@ impl<P: Ports> Lane<P> {
 
         let place = batch.outbound_runs.len() - 1;
         let OutboundRun { run, route } = &batch.outbound_runs[place];
-        let outlet = |route: &PortRoute| self.outlets[usize::from(route.port.0)].arena;
+        let outlet = |route: &PortRoute| self.outlet(route.port).arena;
         let way = route.as_ref().map(|route| (route, outlet(route)));
         for counter in (run.header.counter..).take(volume.messages) {
             let Some(Parcel { mut frame, label }) = self.ready.pop_front() else {
                 break;
             };
             let (len, from_port) = (frame.len(), frame.arena() != ArenaId::KERNEL);
-            let way = way.filter(|(route, _)| takes(route, &self.next_hops, &frame));
+            let way = way.filter(|(route, _)| takes(route, &self.policy.next_hops, &frame));
             let (mut to_port, mut source) = (way.is_some(), None);
             // A packet that cannot leave in its own frame is sealed into one of the port's. Without
             // such a frame the socket serves.
@@ -62,7 +62,7 @@ impl<P: Ports> Lane<P> {
                 }
             }
             frame.grow_back(len + TAG_LEN - frame.len());
-            batch.outbound.push(Packet {
+            batch.outbound.push(Outbound {
                 frame,
                 source,
                 counter,
@@ -74,7 +74,6 @@ impl<P: Ports> Lane<P> {
                     (_, true) => Tally::FastEncrypted,
                     (_, false) => Tally::KernelEncrypted,
                 },
-                refusal: None,
             });
         }
     }

@@ -3,13 +3,15 @@
 use std::mem;
 use std::sync::{Arc, Mutex};
 
+use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
-use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId, Transport};
 
 use crate::balance::Demand;
+use crate::cache::{LINE, prefetch};
+use crate::parcel::Label;
 use crate::team::lock;
-use crate::{Counters, Path, PeerRef, PortId, Stray, Tenure, Threads, TunnelId, TunnelSetup};
+use crate::{BATCH, Counters, Path, PeerRef, PortId, Stray, Tenure, Threads, TunnelId};
 
 /// In place of a lane, for a peer that is between two.
 pub(super) const MOVING: u8 = u8::MAX;
@@ -17,9 +19,6 @@ pub(super) const MOVING: u8 = u8::MAX;
 /// A removed tunnel stays as one without peers, so packets on their way find no special case.
 #[derive(Default)]
 pub(super) struct Tunnel {
-    pub mtu: u16,
-    pub clamp_mss: bool,
-    pub allowed_ips: Arc<PrefixTable<PeerId>>,
     /// By local session index. We draw those at random, so no sender can make them collide.
     pub sessions: FxHashMap<u32, PeerId>,
     /// By peer: the lane that takes its packets.
@@ -51,6 +50,9 @@ impl Slot {
         Some(work(peer))
     }
 }
+
+/// Those at the start of a [`Peer`], which no ordinary packet touches.
+const COLD_LINES: usize = 2;
 
 /// Neighbours in memory may be on other cores.
 #[repr(C, align(64))]
@@ -107,13 +109,12 @@ pub(crate) struct Tunnels(Vec<Tunnel>);
 
 impl Tunnels {
     /// `owners` has each peer's lane, by tunnel.
-    pub fn for_lanes(threads: Threads, setups: Vec<TunnelSetup>, owners: &[Vec<u8>]) -> Vec<Self> {
+    pub fn for_lanes(threads: Threads, owners: &[Vec<u8>]) -> Vec<Self> {
         let mut all: Vec<_> = (0..threads.lanes).map(|_| Self(Vec::new())).collect();
-        for (setup, owners) in setups.into_iter().zip(owners) {
-            let allowed_ips = Arc::new(setup.allowed_ips);
+        for owners in owners {
             let is_shared = threads.tenure == Tenure::Shared;
             let share = |_| is_shared.then(|| Arc::new(Mutex::new(Peer::new())));
-            let shared: Vec<_> = (0..setup.peers).map(share).collect();
+            let shared: Vec<_> = owners.iter().map(share).collect();
             for (tunnels, lane) in all.iter_mut().zip(0..) {
                 let seat = |(&owner, shared): (&u8, &Option<Arc<_>>)| match shared {
                     Some(peer) => (lane, Slot::Shared(Arc::clone(peer))),
@@ -122,12 +123,9 @@ impl Tunnels {
                 };
                 let (owners, peers) = owners.iter().zip(&shared).map(seat).unzip();
                 tunnels.0.push(Tunnel {
-                    mtu: setup.mtu,
-                    clamp_mss: setup.clamp_mss,
-                    allowed_ips: Arc::clone(&allowed_ips),
                     owners,
                     peers,
-                    strays: FxHashMap::with_capacity_and_hasher(setup.peers, Default::default()),
+                    strays: FxHashMap::with_capacity_and_hasher(shared.len(), Default::default()),
                     ..Tunnel::default()
                 });
             }
@@ -161,6 +159,38 @@ impl Tunnels {
     #[inline(always)]
     pub(super) fn with<T>(&mut self, id: PeerRef, work: impl FnOnce(&mut Peer) -> T) -> Option<T> {
         self.slot(id)?.with(work)
+    }
+
+    /// Fetches what these packets need of their peers. Each step needs the one before, so it is
+    /// taken for all packets before the next.
+    #[inline(never)]
+    pub(super) fn prefetch(&self, labels: impl Iterator<Item = Label>) {
+        let own = |label: Label| {
+            let PeerRef { tunnel, peer } = label.peer();
+            match self.0[usize::from(tunnel.0)].peers.get(peer.0 as usize)? {
+                Slot::Own(peer) => Some((&**peer, label.is_sealed())),
+                _ => None,
+            }
+        };
+        let peers: ArrayVec<_, BATCH> = labels.take(BATCH).filter_map(own).collect();
+        for &(peer, _) in &peers {
+            let lines = (COLD_LINES * LINE..size_of::<Peer>()).step_by(LINE);
+            lines.for_each(|offset| prefetch(std::ptr::from_ref(peer).wrapping_byte_add(offset)));
+        }
+        let pairs = || {
+            (peers.iter()).filter_map(|&(it, is_sealed)| Some((it.transport.current()?, is_sealed)))
+        };
+        pairs().for_each(|(pair, _)| prefetch(pair));
+        for (pair, is_sealed) in pairs() {
+            let [send_key, receive_key, window] = pair.addresses();
+            let key = if is_sealed { receive_key } else { send_key };
+            // From its reference count to its last byte.
+            prefetch(key.wrapping_sub(16));
+            prefetch(key.wrapping_add(31));
+            if is_sealed {
+                prefetch(window);
+            }
+        }
     }
 
     pub(super) fn remove(&mut self, tunnel: TunnelId) -> Tunnel {

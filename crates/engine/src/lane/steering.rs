@@ -9,7 +9,7 @@ use tightwire_protocol::{Endpoint, Instant, data};
 use super::state::MOVING;
 use super::{Lane, MAX_HELD};
 use crate::parcel::{Label, Parcel};
-use crate::{Arrival, Arrivals, Cause, Frame, PeerRef, Ports, Tenure, TunnelId, Via};
+use crate::{Arrival, Arrivals, Cause, Frame, PeerRef, Ports, Tenure, TunnelId, Via, origin};
 
 /// Linux's limit on ICMP errors: 1000 a second, in bursts of 50. It holds for each lane.
 const UNREACHABLE_INTERVAL: Duration = Duration::from_millis(1);
@@ -89,8 +89,8 @@ impl<P: Ports> Lane<P> {
             return self.discard(tunnel, frame, Cause::MalformedInner);
         };
         let (len, ecn) = (packet.bytes().len(), packet.ecn().encapsulated());
-        let state = self.tunnels.get(tunnel);
-        let peer = state.allowed_ips.lookup(packet.destination()).copied();
+        let rules = self.policy.rules(tunnel);
+        let peer = rules.allowed_ips.lookup(packet.destination()).copied();
         if let Via::PortPlain { virtual_nic } = via {
             packet.decrement_ttl();
             if virtual_nic {
@@ -100,8 +100,8 @@ impl<P: Ports> Lane<P> {
         let Some(peer) = peer else {
             return self.refuse(now, tunnel, frame, Cause::NoPeer);
         };
-        if state.clamp_mss {
-            packet.clamp_mss(state.mtu);
+        if rules.clamp_mss {
+            packet.clamp_mss(rules.mtu);
         }
         // Ethernet pads. What Linux has left behind a packet stays.
         if !matches!(via, Via::Tun) {
@@ -109,8 +109,8 @@ impl<P: Ports> Lane<P> {
         }
 
         let len = frame.len();
-        let mut padded = data::padded_len(len, state.mtu.into());
-        if let Some(mtu) = self.next_hops.route_mtu_below(padded, &frame) {
+        let mut padded = data::padded_len(len, rules.mtu.into());
+        if let Some(mtu) = self.policy.next_hops.route_mtu_below(padded, &frame) {
             padded = data::padded_len(len, mtu.into());
         }
         let growth = padded - len + TAG_LEN;
@@ -121,6 +121,7 @@ impl<P: Ports> Lane<P> {
         // Padding is shorter than a tag, so one store of fixed size clears it.
         frame[len..len + TAG_LEN].fill(0);
         frame.truncate(padded);
+        frame.prefetch_headroom();
         let label = Label::new(PeerRef { tunnel, peer }, false, ecn, self.number);
         self.addressed.push(Parcel { frame, label });
     }
@@ -132,11 +133,10 @@ impl<P: Ports> Lane<P> {
         };
         frame.truncate(datagram.payload.end);
         frame.skip(datagram.payload.start);
-        let Some(origin) = frame.preceding() else {
-            return self.discard(tunnel, frame, Cause::Truncated);
-        };
         let endpoint = Endpoint::new(datagram.source, Some(datagram.destination.ip()));
-        *origin = endpoint.arriving_on(device).to_bytes();
+        if origin::write(&mut frame, endpoint.arriving_on(device)).is_none() {
+            return self.discard(tunnel, frame, Cause::Truncated);
+        }
         self.address_sealed(tunnel, frame, datagram.ecn);
     }
 

@@ -207,7 +207,7 @@ impl<P: Ports> Lane<P> {
             return false;
         };
         if sweep.is_exchange() {
-            self.next_hops = Arc::default();
+            self.edit_policy().next_hops = Arc::default();
             self.ports.exchange_nics(&mut self.pools);
             self.outlets = self.ports.outlets();
         }

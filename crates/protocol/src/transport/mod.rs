@@ -239,6 +239,12 @@ impl Transport {
         self.activity.note_received(now, volume);
     }
 
+    /// The pair that most packets use, for a caller that fetches memory ahead of its use.
+    #[inline]
+    pub fn current(&self) -> Option<&Session> {
+        self.keypairs.current.as_deref()
+    }
+
     #[inline]
     pub fn has_event(&self) -> bool {
         self.events != 0

@@ -3,24 +3,27 @@
 //! Nested prefixes are flattened into disjoint ranges, so a lookup is a search
 //! in one array, whatever the prefix lengths. A table of n prefixes has at most 2n + 1 ranges.
 
+mod index;
+
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+
+use index::{Address, BUCKET, Index};
 
 /// The slot of a range that no prefix covers.
 const UNCOVERED: u32 = u32::MAX;
 
 /// Up to this many bounds are scanned. The CPU guesses where that ends and runs ahead, while it
-/// must wait for each step of a binary search.
+/// must wait for each step through an index.
 const SCANNED: usize = 16;
 
 pub struct PrefixTable<T> {
-    v4: Ranges<u32>,
-    v6: Ranges<u128>,
-    values: Vec<T>,
+    v4: Ranges<u32, T>,
+    v6: Ranges<u128, T>,
 }
 
-impl<T> PrefixTable<T> {
+impl<T: Clone> PrefixTable<T> {
     /// A match of lower rank wins over any of higher rank, as one routing table does over the next.
     /// Within a rank the longest prefix wins, and of equal prefixes the first.
     pub fn from_ranked(entries: impl IntoIterator<Item = (u32, IpNet, T)>) -> Self {
@@ -43,31 +46,53 @@ impl<T> PrefixTable<T> {
             values.push(value);
         }
         Self {
-            v4: Ranges::flatten(v4),
-            v6: Ranges::flatten(v6),
-            values,
+            v4: Flat::of(v4).with_values(&values),
+            v6: Flat::of(v6).with_values(&values),
         }
-    }
-
-    #[inline(always)]
-    pub fn lookup(&self, address: IpAddr) -> Option<&T> {
-        let slot = match address {
-            IpAddr::V4(address) => self.v4.slot(address.to_bits()),
-            IpAddr::V6(address) => self.v6.slot(address.to_bits()),
-        };
-        self.values.get(slot as usize)
     }
 }
 
-impl<T> FromIterator<(IpNet, T)> for PrefixTable<T> {
+impl<T> PrefixTable<T> {
+    #[inline(always)]
+    pub fn lookup(&self, address: IpAddr) -> Option<&T> {
+        match address {
+            IpAddr::V4(address) => self.v4.lookup(address.to_bits()),
+            IpAddr::V6(address) => self.v6.lookup(address.to_bits()),
+        }
+    }
+}
+
+impl<T: Clone> FromIterator<(IpNet, T)> for PrefixTable<T> {
     fn from_iter<I: IntoIterator<Item = (IpNet, T)>>(entries: I) -> Self {
         Self::from_ranked(entries.into_iter().map(|(net, value)| (0, net, value)))
     }
 }
 
-impl<T> Default for PrefixTable<T> {
+impl<T: Clone> Default for PrefixTable<T> {
     fn default() -> Self {
         Self::from_ranked([])
+    }
+}
+
+struct Ranges<A, T> {
+    /// Each with its last address. The final one comes several times, so that any bucket is whole.
+    entries: Vec<(A, Option<T>)>,
+    index: Option<Index<A>>,
+}
+
+impl<A: Address, T> Ranges<A, T> {
+    #[inline(always)]
+    fn lookup(&self, address: A) -> Option<&T> {
+        let Some(index) = &self.index else {
+            let (_, value) = self.entries.iter().find(|(last, _)| address <= *last)?;
+            return value.as_ref();
+        };
+        let near: &[_; BUCKET + 1] = self.entries.get(index.near(address)..)?.first_chunk()?;
+        // Without a branch, which the CPU would get wrong and so lose the next packets' lookups.
+        let passed = near[..BUCKET]
+            .iter()
+            .map(|(last, _)| usize::from(*last < address));
+        near[passed.sum::<usize>()].1.as_ref()
     }
 }
 
@@ -81,13 +106,13 @@ struct Span {
 }
 
 /// `slots[i]` holds from `bounds[i - 1]` up to just below `bounds[i]`.
-struct Ranges<A> {
+struct Flat<A> {
     bounds: Vec<A>,
     slots: Vec<u32>,
 }
 
-impl<A: Ord + Copy + TryFrom<u128>> Ranges<A> {
-    fn flatten(mut spans: Vec<Span>) -> Self {
+impl<A: Address> Flat<A> {
+    fn of(mut spans: Vec<Span>) -> Self {
         spans.sort_unstable_by_key(|span| (span.first, !span.last, span.rank, span.slot));
         spans.dedup_by_key(|span| (span.first, span.last));
 
@@ -132,14 +157,22 @@ impl<A: Ord + Copy + TryFrom<u128>> Ranges<A> {
         }
     }
 
-    #[inline(always)]
-    fn slot(&self, address: A) -> u32 {
-        let place = if self.bounds.len() <= SCANNED {
-            self.bounds.iter().take_while(|&&it| it <= address).count()
-        } else {
-            self.bounds.partition_point(|&it| it <= address)
-        };
-        self.slots[place]
+    fn with_values<T: Clone>(self, values: &[T]) -> Ranges<A, T> {
+        let (mut bounds, mut slots) = (&self.bounds[..], &self.slots[..]);
+        // A range from the first address on leaves none before it.
+        if bounds
+            .first()
+            .is_some_and(|first| first.previous().is_none())
+        {
+            (bounds, slots) = (&bounds[1..], &slots[1..]);
+        }
+        let index = (bounds.len() > SCANNED).then(|| Index::new(bounds));
+        let repeats = if index.is_some() { BUCKET + 1 } else { 1 };
+        let lasts = bounds.iter().filter_map(|bound| bound.previous());
+        let lasts = lasts.chain(std::iter::repeat_n(A::MAX, repeats));
+        let value = |place: usize| values.get(slots[place.min(bounds.len())] as usize).cloned();
+        let entries = lasts.zip((0..).map(value)).collect();
+        Ranges { entries, index }
     }
 }
 
@@ -178,6 +211,28 @@ mod tests {
             Ipv4Addr::from_bits(bits(32) as u32).into()
         } else {
             Ipv6Addr::from_bits(bits(128)).into()
+        }
+    }
+
+    #[test]
+    fn a_large_table_of_clusters_finds_each_prefix_and_the_gaps_between() {
+        let mut random = StdRng::seed_from_u64(4);
+        let mut hosts = std::collections::BTreeSet::from([0, u128::MAX]);
+        for _ in 0..200 {
+            let (centre, spread) = (random.random::<u128>(), random.random_range(1..128));
+            hosts.extend((0..50).map(|_| centre ^ random.random::<u128>() >> spread));
+        }
+        let ip = |bits| IpAddr::from(Ipv6Addr::from_bits(bits));
+        let table: PrefixTable<_> = hosts.iter().map(|&it| (ip(it).into(), it)).collect();
+        for host in &hosts {
+            for probe in [
+                host.wrapping_sub(1),
+                *host,
+                host.wrapping_add(1),
+                random.random(),
+            ] {
+                assert_eq!(table.lookup(ip(probe)), hosts.get(&probe));
+            }
         }
     }
 
