@@ -115,10 +115,12 @@ impl Batch {
                 Some(text) => Job::copying(key, packet.counter, text, &mut packet.frame),
             }
         }));
-        for packet in &mut self.outbound {
-            let OutboundRun { run, route } = &runs[usize::from(packet.run)];
+        let mut packets = self.outbound.iter_mut();
+        for OutboundRun { run, route } in runs {
             let template = route.as_ref().map(|route| &route.template);
-            packet.add_headers(run.header.receiver, template.filter(|_| packet.to_port));
+            for packet in packets.by_ref().take(run.len) {
+                packet.add_headers(run.header.receiver, template.filter(|_| packet.to_port));
+            }
         }
     }
 
@@ -136,11 +138,18 @@ impl Batch {
             }
         }));
         let Some(policy) = &self.policy else { return };
-        for (packet, place) in self.inbound.iter_mut().zip(0..) {
-            if self.authentic >> place & 1 == 1 {
-                let from = runs[usize::from(packet.run)].run.label.peer();
-                packet.frame.truncate(packet.len.into());
-                packet.fate = policy.judge(from, &mut packet.frame, packet.ecn);
+        let (mut packets, mut authentic) = (self.inbound.iter_mut(), self.authentic);
+        for InboundRun { run, .. } in runs {
+            let mut judge = policy.judge(run.label.peer());
+            for packet in packets.by_ref().take(run.len) {
+                if authentic & 1 == 1 {
+                    packet.frame.truncate(packet.len.into());
+                    packet.fate = match run.len {
+                        1 => judge.decide::<false>(&mut packet.frame, packet.ecn),
+                        _ => judge.decide::<true>(&mut packet.frame, packet.ecn),
+                    };
+                }
+                authentic >>= 1;
             }
         }
     }

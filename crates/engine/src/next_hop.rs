@@ -1,10 +1,9 @@
 //! Where packets go next, as the control thread has learnt it from Linux.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tightwire_packet::{IpPacket, PrefixTable, UdpTemplate, ethernet};
+use tightwire_packet::{IpPacket, PrefixTable, Probe, UdpTemplate, ethernet};
 use tightwire_protocol::Endpoint;
 
 use crate::{PortId, Routes, TunnelId};
@@ -168,18 +167,55 @@ pub(crate) enum Onward<'a> {
     Tunnel(TunnelId),
 }
 
-impl NextHops {
-    /// Where Linux would simply forward this packet. `None` leaves it to Linux.
+#[derive(Clone, Copy)]
+pub(crate) struct Way<'a> {
+    pub onward: Onward<'a>,
+    pub mtu: u16,
+    /// Other flows between the same addresses may go elsewhere.
+    pub is_spread: bool,
+}
+
+/// A packet's source and destination.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub source: Probe,
+    pub destination: Probe,
+}
+
+impl Ends {
     #[inline(always)]
-    pub(crate) fn find(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<Onward<'_>> {
+    pub fn of(packet: &IpPacket<impl AsRef<[u8]>>) -> Self {
+        Self {
+            source: Probe::new(packet.source()),
+            destination: Probe::new(packet.destination()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn cover(&self, packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
+        self.source.covers(packet.source()) && self.destination.covers(packet.destination())
+    }
+}
+
+impl NextHops {
+    /// Where Linux would send this packet, if it is plainly forwardable and fits. `None` leaves it
+    /// to Linux.
+    #[inline(always)]
+    pub(crate) fn find(
+        &self,
+        from: TunnelId,
+        packet: &IpPacket<&mut [u8]>,
+        ends: &mut Ends,
+    ) -> Option<Way<'_>> {
         let forwarding = self.forwarding.get(usize::from(from.0))?;
-        if !packet.is_plainly_forwardable() || !self.admits(from, forwarding, packet) {
+        if !self.admits(from, forwarding, ends) {
             return None;
         }
-        let mut target = self.target(packet.destination())?;
+        let mut target = self.target(&mut ends.destination)?;
         if let Target::OnLink(neighbours) = target {
-            target = neighbours.lookup(packet.destination())?;
+            target = neighbours.probe(&mut ends.destination)?;
         }
+        let is_spread = matches!(target, Target::Spread(_));
         if let Target::Spread(spread) = target {
             target = spread.follow(packet)?;
         }
@@ -194,53 +230,57 @@ impl NextHops {
             }
             _ => return None,
         };
-        let may_pass = !(is_filtered || forwarding.is_filtered) || self.bypasses(packet);
-        (may_pass && packet.bytes().len() <= mtu.into()).then_some(onward)
+        let may_pass = !(is_filtered || forwarding.is_filtered) || self.bypasses(ends);
+        may_pass.then_some(Way {
+            onward,
+            mtu,
+            is_spread,
+        })
     }
 
     /// Padding ends at the MTU of a packet's route, which is there to make the outer packet fit.
     #[inline(always)]
     pub(crate) fn route_mtu_below(&self, padded: usize, packet: &[u8]) -> Option<u16> {
         self.narrowest_route.filter(|&mtu| padded > mtu.into())?;
-        match *self.target(IpPacket::parse(packet)?.destination())? {
+        match *self.target(&mut Probe::new(IpPacket::parse(packet)?.destination()))? {
             Target::Tunnel { mtu, .. } => Some(mtu),
             _ => None,
         }
     }
 
     #[inline(always)]
-    pub(crate) fn bypasses(&self, packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
-        let covers = |address| self.bypass.lookup(address).is_some();
-        covers(packet.source()) && covers(packet.destination())
+    pub(crate) fn bypasses(&self, ends: &mut Ends) -> bool {
+        let covers = |address| self.bypass.probe(address).is_some();
+        covers(&mut ends.source) && covers(&mut ends.destination)
     }
 
     /// Whether Linux is sure to accept the packet's source, and to route by its destination.
     #[inline(always)]
-    fn admits(&self, from: TunnelId, settings: &Forwarding, packet: &IpPacket<&mut [u8]>) -> bool {
-        let has_rule = |address| {
-            (self.policy_sources.as_ref()).is_some_and(|sources| sources.lookup(address).is_some())
+    fn admits(&self, from: TunnelId, settings: &Forwarding, ends: &mut Ends) -> bool {
+        let has_rule = |address: &mut Probe| {
+            (self.policy_sources.as_ref()).is_some_and(|sources| sources.probe(address).is_some())
         };
-        if has_rule(packet.source()) {
+        if has_rule(&mut ends.source) {
             return false;
         }
-        if !packet.is_ipv4() {
+        if !ends.source.is_ipv4() {
             return settings.ipv6;
         }
         settings.ipv4
-            && match self.target(packet.source()) {
+            && match self.target(&mut ends.source) {
                 Some(&Target::Tunnel { id, .. }) if id == from && self.policy_sources.is_none() => {
                     true
                 }
                 None | Some(Target::Local) => false,
                 Some(_) if !settings.rp_filter => true,
                 // The filter looks for the way of an answer, whose source is our destination.
-                Some(back) => back.can_enter(from) && !has_rule(packet.destination()),
+                Some(back) => back.can_enter(from) && !has_rule(&mut ends.destination),
             }
     }
 
     #[inline(always)]
-    fn target(&self, address: IpAddr) -> Option<&Target> {
-        let place = self.routes.shard(address)?.lookup(address);
+    fn target(&self, address: &mut Probe) -> Option<&Target> {
+        let place = self.routes.shard(address)?.probe(address);
         let target = place.and_then(|&place| self.targets.get(place as usize));
         Some(target.unwrap_or(&Target::Kernel))
     }

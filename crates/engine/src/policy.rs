@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tightwire_packet::{Ecn, IpPacket, PrefixTable};
 use tightwire_protocol::PeerId;
 
-use crate::next_hop::Onward;
+use crate::next_hop::{Ends, Onward, Way};
 use crate::{ArenaId, Cause, Frame, NextHops, PeerRef, PortId, TunnelId};
 
 /// Each lane has its own, which its batches refer to. A change makes a new one.
@@ -43,29 +43,66 @@ impl Policy {
         &self.tunnels[usize::from(tunnel.0)]
     }
 
-    /// `frame` holds a peer's text.
     #[inline(always)]
-    pub fn judge(&self, from: PeerRef, frame: &mut Frame, outer_ecn: Ecn) -> Fate {
-        let (rules, from_port) = (self.rules(from.tunnel), frame.arena() != ArenaId::KERNEL);
+    pub fn judge(&self, from: PeerRef) -> Judge<'_> {
+        Judge {
+            next_hops: &self.next_hops,
+            rules: self.rules(from.tunnel),
+            from,
+            precedent: None,
+        }
+    }
+}
+
+/// For the packets of one peer.
+pub(crate) struct Judge<'a> {
+    next_hops: &'a NextHops,
+    rules: &'a Rules,
+    from: PeerRef,
+    /// A way, and the addresses that come to it. It spares most packets all four lookups.
+    precedent: Option<(Ends, Way<'a>)>,
+}
+
+impl<'a> Judge<'a> {
+    /// `frame` holds the text. `MORE` tells whether any packet follows.
+    #[inline(always)]
+    pub fn decide<const MORE: bool>(&mut self, frame: &mut Frame, outer_ecn: Ecn) -> Fate {
+        let from_port = frame.arena() != ArenaId::KERNEL;
         let Some(mut packet) = IpPacket::parse(&mut **frame) else {
             return match frame.len() {
                 0 => Fate::Keepalive,
                 _ => Fate::Refused(Cause::MalformedInner),
             };
         };
-        if rules.allowed_ips.lookup(packet.source()) != Some(&from.peer) {
-            return Fate::Stray;
-        }
+        let way = match &self.precedent {
+            Some((ends, way)) if ends.cover(&packet) => Some(*way),
+            _ => {
+                let mut ends = Ends::of(&packet);
+                if self.rules.allowed_ips.probe(&mut ends.source) != Some(&self.from.peer) {
+                    return Fate::Stray;
+                }
+                // What came through Linux goes on through Linux.
+                let way = from_port
+                    .then(|| self.next_hops.find(self.from.tunnel, &packet, &mut ends))
+                    .flatten();
+                if MORE {
+                    self.precedent = way.filter(|way| !way.is_spread).map(|way| (ends, way));
+                }
+                way
+            }
+        };
         packet.merge_ecn(outer_ecn);
-        if rules.clamp_mss {
-            packet.clamp_mss(rules.mtu);
+        if self.rules.clamp_mss {
+            packet.clamp_mss(self.rules.mtu);
         }
         let len = packet.bytes().len();
-        // What came through Linux goes on through Linux.
-        let onward = from_port.then(|| self.next_hops.find(from.tunnel, &packet));
-        let Some(Onward::Hop(hop)) = onward.flatten() else {
+        let is_plain = from_port && packet.is_plainly_forwardable();
+        let onward = way
+            .filter(|way| is_plain && len <= way.mtu.into())
+            .map(|way| way.onward);
+        let Some(Onward::Hop(hop)) = onward else {
             frame.truncate(len);
-            return match onward.flatten() {
+            return match onward {
                 Some(Onward::Tunnel(next)) => Fate::Tunnel(next),
                 _ => Fate::Linux,
             };

@@ -1,10 +1,9 @@
 //! The host's routes in shards, so that a change to one of a million copies little.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use tightwire_packet::PrefixTable;
+use tightwire_packet::{PrefixTable, Probe};
 
 /// Each destination's place in [`NextHops::targets`](crate::NextHops::targets).
 pub type Shard = Arc<PrefixTable<u32>>;
@@ -19,10 +18,10 @@ pub struct Routes {
 impl Routes {
     /// Nothing is known of an address without one.
     #[inline(always)]
-    pub fn shard(&self, address: IpAddr) -> Option<&Shard> {
+    pub fn shard(&self, address: &mut Probe) -> Option<&Shard> {
         match &self.whole[usize::from(address.is_ipv4())] {
             Some(whole) => Some(whole),
-            None => self.parts.lookup(address),
+            None => self.parts.probe(address),
         }
     }
 }

@@ -13,5 +13,5 @@ mod udp;
 
 pub use ecn::Ecn;
 pub use ip::IpPacket;
-pub use prefix::PrefixTable;
+pub use prefix::{PrefixTable, Probe};
 pub use udp::{Datagram, UdpTemplate};

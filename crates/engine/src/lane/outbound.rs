@@ -10,6 +10,7 @@ use super::Lane;
 use super::state::MOVING;
 use crate::batch::{Batch, Outbound, OutboundRun, Run};
 use crate::counters::Tally;
+use crate::next_hop::Ends;
 use crate::parcel::{Label, Parcel};
 use crate::team::lock;
 use crate::{ArenaId, Cause, Frame, NextHops, Path, PeerRef, PortRoute, Ports, Tenure};
@@ -219,7 +220,8 @@ impl<P: Ports> Lane<P> {
 /// Whether padded text may take this route. A keepalive does not bypass a filter.
 #[inline(always)]
 fn takes(route: &PortRoute, next_hops: &NextHops, text: &[u8]) -> bool {
-    let bypasses = || IpPacket::parse(text).is_some_and(|packet| next_hops.bypasses(&packet));
+    let bypasses =
+        || IpPacket::parse(text).is_some_and(|packet| next_hops.bypasses(&mut Ends::of(&packet)));
     route.template.ip_and_udp_len() + data::OVERHEAD + text.len() <= route.mtu.into()
         && (!route.is_filtered || bypasses())
 }

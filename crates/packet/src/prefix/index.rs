@@ -8,7 +8,7 @@ pub(super) const BUCKET: usize = 4;
 /// Marks a bucket that names a node instead of a bound.
 const HAS_NODE: u32 = 1 << 31;
 
-pub(super) trait Address: Copy + Ord + TryFrom<u128> {
+pub(super) trait Address: Copy + Ord + Into<u128> + TryFrom<u128> {
     const MAX: Self;
     fn previous(self) -> Option<Self>;
     /// The distance from `first`, or else zero, without its lowest `shift` bits.

@@ -4,12 +4,14 @@
 //! in one array, whatever the prefix lengths. A table of n prefixes has at most 2n + 1 ranges.
 
 mod index;
+mod probe;
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use index::{Address, BUCKET, Index};
+pub use probe::Probe;
 
 /// The slot of a range that no prefix covers.
 const UNCOVERED: u32 = u32::MAX;
@@ -55,9 +57,14 @@ impl<T: Clone> PrefixTable<T> {
 impl<T> PrefixTable<T> {
     #[inline(always)]
     pub fn lookup(&self, address: IpAddr) -> Option<&T> {
-        match address {
-            IpAddr::V4(address) => self.v4.lookup(address.to_bits()),
-            IpAddr::V6(address) => self.v6.lookup(address.to_bits()),
+        self.probe(&mut Probe::new(address))
+    }
+
+    #[inline(always)]
+    pub fn probe(&self, probe: &mut Probe) -> Option<&T> {
+        match probe.address {
+            IpAddr::V4(address) => self.v4.lookup(address.to_bits(), probe),
+            IpAddr::V6(address) => self.v6.lookup(address.to_bits(), probe),
         }
     }
 }
@@ -82,17 +89,24 @@ struct Ranges<A, T> {
 
 impl<A: Address, T> Ranges<A, T> {
     #[inline(always)]
-    fn lookup(&self, address: A) -> Option<&T> {
-        let Some(index) = &self.index else {
-            let (_, value) = self.entries.iter().find(|(last, _)| address <= *last)?;
-            return value.as_ref();
+    fn lookup(&self, address: A, probe: &mut Probe) -> Option<&T> {
+        let place = match &self.index {
+            None => self.entries.iter().position(|(last, _)| address <= *last)?,
+            Some(index) => {
+                let start = index.near(address);
+                let near: &[_; BUCKET] = self.entries.get(start..)?.first_chunk()?;
+                // A branch would be guessed wrong, and the next packets' lookups begun in vain.
+                let passed = near.iter().map(|(last, _)| usize::from(*last < address));
+                start + passed.sum::<usize>()
+            }
         };
-        let near: &[_; BUCKET + 1] = self.entries.get(index.near(address)..)?.first_chunk()?;
-        // Without a branch, which the CPU would get wrong and so lose the next packets' lookups.
-        let passed = near[..BUCKET]
-            .iter()
-            .map(|(last, _)| usize::from(*last < address));
-        near[passed.sum::<usize>()].1.as_ref()
+        let (last, value) = self.entries.get(place)?;
+        let before = self.entries.get(place.wrapping_sub(1));
+        probe.narrow(
+            before.map_or(0, |&(last, _)| last.into() + 1),
+            (*last).into(),
+        );
+        value.as_ref()
     }
 }
 
@@ -258,6 +272,14 @@ mod tests {
                     .filter(|(_, prefix, _)| prefix.contains(&address))
                     .min_by_key(|(rank, prefix, _)| (*rank, Reverse(prefix.prefix_len())));
                 assert_eq!(table.lookup(address), expected.map(|entry| &entry.2));
+
+                let mut probe = Probe::new(address);
+                table.probe(&mut probe);
+                assert!(probe.covers(address));
+                let others = (0..20).map(|_| self::address(&mut random));
+                for other in others.filter(|&other| probe.covers(other)) {
+                    assert_eq!(table.lookup(other), table.lookup(address));
+                }
             }
         }
     }
