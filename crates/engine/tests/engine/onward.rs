@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tightwire_engine::geometry::RX_RING;
 use tightwire_engine::{Directions, Hop, Spread, Stray, Target, Update};
 
@@ -132,6 +133,43 @@ fn an_exchange_of_nics_finishes_the_lanes_packets_and_leaves_later_ones_to_linux
         let by_socket = (0..setup.threads.lanes).map(|lane| rig.sites[A].queue(lane).udp.len());
         assert_eq!(by_socket.sum::<usize>(), 1);
     }
+}
+
+#[test]
+fn a_packet_fares_in_a_batch_as_it_does_alone() {
+    let mut random = StdRng::seed_from_u64(1);
+    let mut rig = Rig::with_stand_in(Setup::default());
+    let narrow = Target::Hop(rig.sites[A].hop(Family::V4, 100));
+    let [here, there] = [A, B].map(|side| move |number| host(side, TUNNEL, Family::V4, number));
+    rig.sites[A].route(1500, |routing| {
+        routing.routes.push((here(11).into(), Target::Local));
+        routing.routes.push((here(13).into(), narrow));
+        routing.routes.push((there(126).into(), Target::Local));
+        routing.policy_sources.push(there(124).into());
+    });
+    let mut texts = vec![packet(B, TUNNEL, Family::V4, 100, 0)];
+    for number in 0..600 {
+        let mut next = texts[number].clone();
+        match random.random_range(0..8) {
+            0 => next.from.set_ip(there(random.random_range(122..130))),
+            1 => next.to.set_ip(here(random.random_range(9..15))),
+            2 => next.ttl = [1, 64, 64][number % 3],
+            3 => next.payload.resize(72 + number % 2, 0),
+            _ => {}
+        }
+        texts.push(next);
+    }
+    let [alone, together] = [1, texts.len()].map(|batch| {
+        for texts in texts.chunks(batch) {
+            let seal = |text: &Packet| rig.sealed_by_stand_in(&text.bytes());
+            let datagrams: Vec<_> = texts.iter().map(seal).collect();
+            rig.deliver(A, &datagrams);
+        }
+        (rig.sites[A].take_lan(), rig.sites[A].take_tun())
+    });
+    assert_eq!(alone, together);
+    let (fast, by_linux) = (alone.0.len(), alone.1.len());
+    assert!(fast > 50 && by_linux > 50 && fast + by_linux < 550);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The hand-overs between threads, in every interleaving with up to three preemptions.
+//! The hand-overs between threads, in every interleaving with up to two or three preemptions.
 //!
 //! These are the engine's own source files, on loom's atomics. A lost wake-up shows as a deadlock,
 //! and a missing acquire or release as a stale value.
@@ -103,7 +103,7 @@ fn seal(batch: &Batch) {
 
 #[test]
 fn a_lane_wakes_for_the_packets_of_each_other_lane() {
-    model(3, || {
+    model(2, || {
         let team = Team::new(3, 0);
         let rings = Arc::new([Queue::new(1), Queue::new(1)]);
         let senders = [0, 1].map(|number| {

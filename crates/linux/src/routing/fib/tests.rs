@@ -59,7 +59,7 @@ fn host(rules: &[Rule]) -> Fib {
 fn devices_in(table: &Table, address: IpAddr) -> Vec<u32> {
     let number = table
         .routes
-        .shard(address)
+        .shard(&mut tightwire_packet::Probe::new(address))
         .and_then(|it| it.lookup(address));
     let way = number.and_then(|&it| table.ways.get(it as usize)?.as_ref());
     way.map_or(Vec::new(), |way| way.devices().collect())
