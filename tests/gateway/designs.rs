@@ -168,7 +168,9 @@ fn auto_moves_a_peer_off_a_core_that_another_process_has_taken() {
     let core = network.near.gateway.confined_to(cpus[first]);
     let hog = || {
         let start = Instant::now();
-        while !is_done.load(Relaxed) && start.elapsed() < PATIENCE {}
+        while !is_done.load(Relaxed) && start.elapsed() < PATIENCE {
+            std::hint::spin_loop();
+        }
         anyhow::Ok(())
     };
     thread::scope(|scope| {
