@@ -3,7 +3,6 @@
 //! No rule is interpreted. The survey only learns where there are some, and what cannot be read
 //! counts as being everywhere.
 
-mod channel;
 mod devices;
 mod iptables;
 mod module;

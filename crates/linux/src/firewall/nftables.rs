@@ -16,11 +16,11 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::channel::Channel;
 use super::devices::Names;
 use super::module::Module;
 use super::survey::Subsystem;
 use super::{Obstacle, Place};
+use crate::netlink::Channel;
 
 /// These chains only guard a full tunnel's own addresses, and mark its peers' packets. Each is
 /// given with the start of its table's name.

@@ -9,10 +9,10 @@ use netlink_packet_route::RouteNetlinkMessage::{
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::channel::Channel;
 use super::devices::{Events, Names};
 use super::survey::Subsystem;
 use super::{Obstacle, Place};
+use crate::netlink::Channel;
 
 /// These only hold packets while the NIC is busy. Any other kind may shape, delay or classify.
 const PLAIN: [&str; 9] = [

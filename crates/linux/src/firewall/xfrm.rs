@@ -7,8 +7,8 @@ use netlink_packet_xfrm::{XFRM_USERPOLICY_BLOCK, XfrmMessage};
 use netlink_sys::protocols::NETLINK_XFRM;
 
 use super::Obstacle;
-use super::channel::Channel;
 use super::module::Module;
+use crate::netlink::Channel;
 
 pub(super) struct Xfrm {
     channel: Channel,

@@ -3,8 +3,10 @@
 //! Each kind of object has a plain record with just the fields that we use.
 
 mod address;
+mod channel;
 mod link;
 mod neighbour;
+pub(crate) mod netdev;
 mod route;
 mod rule;
 mod socket;
@@ -15,6 +17,7 @@ use std::net::IpAddr;
 use netlink_packet_route::AddressFamily;
 
 pub use address::Address;
+pub(crate) use channel::Channel;
 pub(crate) use link::IPV6_MIN_MTU;
 pub use link::{Link, LinkKind};
 pub use neighbour::{Neighbour, NeighbourId};

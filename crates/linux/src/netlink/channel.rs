@@ -1,6 +1,6 @@
 //! Questions to the kernel over any netlink protocol.
 //!
-//! Unlike [`Netlink`](crate::netlink::Netlink), this fails on an answer that it cannot read, and
+//! Unlike [`Netlink`](super::Netlink), this fails on an answer that it cannot read, and
 //! can leave a dump after its first entry.
 
 use std::io;
@@ -12,9 +12,9 @@ use netlink_packet_core::{
 };
 use netlink_sys::Socket;
 
-use crate::netlink::wire::{READ_BUFFER, connect, serialize};
+use super::wire::{READ_BUFFER, connect, serialize};
 
-pub(super) struct Channel {
+pub(crate) struct Channel {
     protocol: isize,
     /// Only one that has no answers left in it is kept.
     socket: Option<Socket>,
@@ -22,7 +22,7 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(protocol: isize) -> Self {
+    pub(crate) fn new(protocol: isize) -> Self {
         Self {
             protocol,
             socket: None,
@@ -31,7 +31,7 @@ impl Channel {
     }
 
     /// Asks for one object, and gives what `read` makes of it.
-    pub(super) fn get<M, T>(&mut self, request: M, read: impl Fn(M) -> Option<T>) -> io::Result<T>
+    pub(crate) fn get<M, T>(&mut self, request: M, read: impl Fn(M) -> Option<T>) -> io::Result<T>
     where
         M: NetlinkSerializable + NetlinkDeserializable,
     {
@@ -40,7 +40,7 @@ impl Channel {
     }
 
     /// Lists a table, and keeps what `read` makes of each entry.
-    pub(super) fn dump<M, T>(
+    pub(crate) fn dump<M, T>(
         &mut self,
         request: M,
         read: impl Fn(M) -> Option<T>,
@@ -52,7 +52,7 @@ impl Channel {
     }
 
     /// Whether a table has an entry. The cost does not depend on how many it has.
-    pub(super) fn has_any(&mut self, request: impl NetlinkSerializable) -> io::Result<bool> {
+    pub(crate) fn has_any(&mut self, request: impl NetlinkSerializable) -> io::Result<bool> {
         let flow = self.exchange(request, NLM_F_DUMP, |_| Ok(Break(())))?;
         Ok(flow.is_break())
     }
