@@ -28,7 +28,7 @@ pub const IPV6_MIN_MTU: u16 = 1280;
 pub const HIGHEST_CPU: usize = 1023;
 /// Lanes in one process.
 pub const LANES: usize = 32;
-/// Crypto workers of one lane in a pipeline.
+/// Crypto workers in a pipeline.
 pub const WORKERS: usize = 16;
 /// Warnings that are spelled out. The rest are counted.
 pub const WARNINGS: usize = 100;

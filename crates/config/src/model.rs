@@ -123,7 +123,7 @@ pub enum Cpus {
     /// Chosen at start-up, from the machine's topology.
     Auto,
     /// The lanes' and then the workers'. Each once, and enough for the lanes and, under
-    /// [`Threading::Pipeline`], a worker for each.
+    /// [`Threading::Pipeline`], a worker.
     Listed(Vec<usize>),
 }
 

@@ -78,6 +78,7 @@ pub(crate) type Handover = (NicSet, Sender<NicSet>);
 pub struct NicSupply {
     pub(crate) first: NicSet,
     pub(crate) handovers: Receiver<Handover>,
+    pub(crate) busy_poll: bool,
 }
 
 /// Something to receive from.
@@ -95,6 +96,7 @@ enum Source {
 pub struct LanePorts {
     lane: usize,
     threads: Threads,
+    busy_poll: bool,
     /// By port.
     nics: Vec<Option<Nic>>,
     outlets: Vec<Outlet>,
@@ -127,12 +129,17 @@ impl LanePorts {
     fn new(
         lane: usize,
         threads: Threads,
-        NicSupply { first, handovers }: NicSupply,
+        NicSupply {
+            first,
+            handovers,
+            busy_poll,
+        }: NicSupply,
         tunnels: Vec<Option<Arc<KernelPath>>>,
     ) -> Result<(Self, Pools), Error> {
         let mut ports = Self {
             lane,
             threads,
+            busy_poll,
             nics: first.nics,
             outlets: first.outlets,
             handovers,
@@ -294,6 +301,9 @@ impl Ports for LanePorts {
     }
 
     fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
+        if self.busy_poll {
+            return;
+        }
         let retries = self.nics.iter_mut().flatten().filter_map(Nic::before_sleep);
         let timeout = retries.chain(timeout).min();
         if for_packets {

@@ -12,6 +12,8 @@ pub struct Guest {
     /// The best back end that its CPU can run.
     pub cipher: String,
     pub cpus: usize,
+    /// CPU `n` is on NUMA node `n % nodes`.
+    pub nodes: usize,
     pub(crate) cables: Vec<Cable>,
 }
 

@@ -29,7 +29,8 @@ pub use ipsec::{Ipsec, IpsecEnd};
 pub use name::TunnelName;
 pub use process::{Finished, Process};
 pub use status::{
-    Counts, Frames, Handshakes, Packets, PeerStatus, PortStatus, Status, ThreadStatus,
+    Counts, FramePool, Frames, Handshakes, Interrupt, Packets, PeerStatus, PortStatus, Status,
+    ThreadStatus,
 };
 pub use stock::{Implementation, Stock};
 pub use tunnel::{Peer, Tunnel};

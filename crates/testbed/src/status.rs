@@ -16,6 +16,9 @@ pub struct Status {
     pub workers: usize,
     pub threads: Vec<ThreadStatus>,
     pub peer_moves: u64,
+    pub busy_poll: bool,
+    pub interrupts: Vec<Interrupt>,
+    pub frame_pools: Vec<FramePool>,
     pub crypto: String,
     pub ports: Vec<PortStatus>,
     pub frames: Frames,
@@ -28,10 +31,24 @@ pub struct Status {
 #[derive(Clone, Debug, Deserialize)]
 pub struct ThreadStatus {
     pub name: String,
+    pub cpus: Vec<usize>,
     pub busy_seconds: f64,
     pub packets: u64,
     pub handed_over: u64,
     pub batches_helped: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Interrupt {
+    pub irq: u32,
+    pub cpu: usize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct FramePool {
+    pub bytes: usize,
+    pub huge_pages: bool,
+    pub node: Option<usize>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

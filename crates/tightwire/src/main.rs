@@ -5,6 +5,7 @@ mod commands;
 mod control_socket;
 mod daemon;
 mod failure;
+mod placement;
 mod status;
 mod terminal;
 

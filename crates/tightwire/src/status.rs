@@ -22,6 +22,12 @@ pub struct Status {
     pub threads: Vec<Thread>,
     #[serde(default)]
     pub peer_moves: u64,
+    #[serde(default)]
+    pub busy_poll: bool,
+    #[serde(default)]
+    pub interrupts: Vec<Interrupt>,
+    #[serde(default)]
+    pub frame_pools: Vec<FramePool>,
     pub crypto: String,
     pub ports: Vec<Port>,
     /// A gateway of an earlier release, which may still run, reports none.
@@ -36,10 +42,30 @@ pub struct Status {
 #[derive(Serialize, Deserialize)]
 pub struct Thread {
     pub name: String,
+    /// Empty if it has those of the process.
+    #[serde(default)]
+    pub cpus: Vec<usize>,
     pub busy_seconds: f64,
     pub packets: u64,
     pub handed_over: u64,
     pub batches_helped: u64,
+}
+
+/// One that the gateway has placed.
+#[derive(Serialize, Deserialize)]
+pub struct Interrupt {
+    pub nic: String,
+    pub queue: u32,
+    pub irq: u32,
+    pub cpu: usize,
+}
+
+/// The frames that a group of queues shares.
+#[derive(Serialize, Deserialize)]
+pub struct FramePool {
+    pub bytes: usize,
+    pub huge_pages: bool,
+    pub node: Option<usize>,
 }
 
 /// The tunnels of a process share its ports, and so these counters.

@@ -62,7 +62,7 @@ fn check_numbers(cpus: &[usize], instead: &str) -> Result<(), Error> {
 
 fn check_enough(listed: usize, threading: Threading, lanes: usize) -> Result<(), Error> {
     let (needed, who) = match threading {
-        Threading::Pipeline => (2 * lanes, "lanes and their workers"),
+        Threading::Pipeline => (lanes + 1, "lanes and a worker"),
         _ => (lanes, "lanes"),
     };
     match lanes {
@@ -81,7 +81,7 @@ fn check_enough(listed: usize, threading: Threading, lanes: usize) -> Result<(),
 fn spare_cpus(listed: usize, threading: Threading, lanes: Option<usize>) -> Option<Error> {
     let threads = match threading {
         Threading::Single => 1,
-        Threading::Pipeline => lanes.unwrap_or(1) * (1 + limits::WORKERS),
+        Threading::Pipeline => lanes.unwrap_or(1) + limits::WORKERS,
         Threading::Auto | Threading::Inline | Threading::Rss => lanes.unwrap_or(limits::LANES),
     };
     (listed > threads).then(|| {

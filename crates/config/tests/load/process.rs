@@ -123,7 +123,7 @@ fn contradictory_dataplane_settings_are_refused() {
         ("lanes = 2\nthreading = \"single\"", "one lane"),
         ("cpus = [1, 2]\nlanes = 3", "at least 3 CPUs"),
         (
-            "cpus = [1, 2, 3]\nlanes = 2\nthreading = \"pipeline\"",
+            "cpus = [1, 2, 3]\nlanes = 3\nthreading = \"pipeline\"",
             "at least 4 CPUs",
         ),
         ("interrupts = []", "empty"),

@@ -1,25 +1,23 @@
 //! Finds each NIC's best path: zero-copy, then copy mode, then the kernel's.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tightwire_engine::{Outlet, Pools, PortId, Threads};
 
+use super::groups::{self, GroupPlan, Member};
 use crate::driver::Driver;
+use crate::machine::NicSite;
 use crate::netlink::{Link, Netlink};
 use crate::xdp::{Attachment, Code, MAX_PORTS, MAX_QUEUES};
-use crate::xsk::{BindError, Group, Queue, QueuePlan, Shape, fill_level};
-use crate::{Context, Error, Mode, Nic, NicSet, ethtool};
-
-/// The kernel keeps state for every frame of a UMEM on each of its queues, so the cost of a group
-/// grows with the square of its size: about 70 MiB for this many.
-const GROUP_QUEUES: usize = 16;
-/// A lane can name 255 arenas, so with very many queues the groups grow instead.
-const MAX_GROUPS_PER_MODE: usize = 127;
+use crate::xsk::{BindError, Group, Home, Queue, QueuePlan, Shape, fill_level};
+use crate::{Context, Error, FramePool, Mode, Nic, NicSet, ethtool};
 
 /// For a mode that a NIC has just had. Linux frees the old frames' locked memory in the background.
 const RETRIES: u32 = 5;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// For huge pages, likewise. Where another program has them, each binding takes this much longer.
+const HUGE_PAGE_PATIENCE: Duration = Duration::from_millis(500);
 
 /// What binding a NIC depends on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +33,8 @@ pub struct Bound {
     pub plan: Plan,
     pub driver: Driver,
     pub sockets: Option<Sockets>,
+    /// Those whose first queue is one of its own.
+    pub frame_pools: Vec<FramePool>,
     /// Why it has no better path.
     pub reason: Option<String>,
     /// Another XDP program is in the way.
@@ -53,9 +53,6 @@ pub struct Sockets {
     pub shape: Shape,
 }
 
-/// The sockets of a group, each with its NIC's place.
-type BoundGroup = (Group, Vec<usize>);
-
 /// All that any thread needs to bind NICs.
 #[derive(Clone)]
 pub struct Binder {
@@ -64,6 +61,7 @@ pub struct Binder {
     /// A NIC has this mode, or takes the kernel path.
     pub insist: Option<Mode>,
     pub threads: Threads,
+    pub busy_poll: bool,
 }
 
 impl Binder {
@@ -102,11 +100,7 @@ impl Binder {
     /// Names the place of a NIC that cannot have its mode.
     fn try_bind(&self, nics: &mut [Bound]) -> Result<Vec<NicSet>, (usize, Error)> {
         let mut pools = Pools::for_lanes(self.threads.lanes);
-        let mut queues: Vec<Vec<Queue>> = nics.iter().map(|_| Vec::new()).collect();
-        for (group, places) in bind_all(nics, self.threads)? {
-            let bound = places.into_iter().zip(group.into_queues(&mut pools));
-            bound.for_each(|(place, queue)| queues[place].push(queue));
-        }
+        let queues = self.bind_groups(nics, &mut pools)?;
         let mut sets = NicSet::sharing(pools, self.threads.lanes);
         for (place, queues) in queues.into_iter().enumerate() {
             nics[place].sockets = nics[place].mode.map(|mode| Sockets {
@@ -119,6 +113,34 @@ impl Binder {
             }
         }
         Ok(sets)
+    }
+
+    /// Returns each NIC's queues.
+    fn bind_groups(
+        &self,
+        nics: &mut [Bound],
+        pools: &mut Pools,
+    ) -> Result<Vec<Vec<Queue>>, (usize, Error)> {
+        nics.iter_mut().for_each(|nic| nic.frame_pools.clear());
+        let members: Vec<_> = nics.iter().map(Bound::member).collect();
+        let patience = Instant::now() + HUGE_PAGE_PATIENCE;
+        let mut bound: Vec<Vec<Queue>> = nics.iter().map(|_| Vec::new()).collect();
+        for GroupPlan { mode, node, queues } in groups::plan(&members) {
+            let plan = |&(number, place): &(u32, usize)| nics[place].queue(number, self.busy_poll);
+            let plans: Vec<_> = queues.iter().map(plan).collect();
+            let group = Group::bind(
+                &plans,
+                shape(nics, mode),
+                self.threads,
+                Home { node, patience },
+            )
+            .map_err(|BindError { queue, error }| (queues[queue].1, error))?;
+            nics[queues[0].1].frame_pools.push(group.frames);
+            for ((_, place), queue) in queues.into_iter().zip(group.into_queues(pools)) {
+                bound[place].push(queue);
+            }
+        }
+        Ok(bound)
     }
 
     /// Gives each lane its queues of one NIC.
@@ -154,6 +176,10 @@ impl Plan {
             queues: queues_of(&link.name),
         }
     }
+
+    pub fn site(&self) -> NicSite {
+        NicSite::of(&self.name, self.device, self.queues)
+    }
 }
 
 impl Bound {
@@ -162,6 +188,7 @@ impl Bound {
             driver: Driver::of(&plan.name),
             plan,
             sockets: None,
+            frame_pools: Vec::new(),
             reason: None,
             is_occupied: false,
             has_left: false,
@@ -221,12 +248,22 @@ impl Bound {
         }
     }
 
-    fn queue(&self, number: u32) -> QueuePlan<'_> {
+    fn member(&self) -> Member {
+        let NicSite { node, queues, .. } = self.plan.site();
+        Member {
+            mode: self.mode,
+            node,
+            queues,
+        }
+    }
+
+    fn queue(&self, number: u32, busy_poll: bool) -> QueuePlan<'_> {
         let takes_our_frames = self.mode == Some(Mode::ZeroCopy);
         QueuePlan {
             device: &self.plan.name,
             driver: &self.driver,
             number,
+            busy_poll,
             fill_level: fill_level(if takes_our_frames { self.ring } else { 0 }),
         }
     }
@@ -259,28 +296,4 @@ fn has_xdp_program(nic: &str) -> bool {
 fn shape(candidates: &[Bound], mode: Mode) -> Shape {
     let ports = candidates.iter().filter(|port| port.mode == Some(mode));
     Shape::common(mode, ports.map(|port| (&port.driver, port.plan.mtu)))
-}
-
-/// Binds every queue in its port's mode, or names the place of a port that cannot have it.
-fn bind_all(candidates: &[Bound], threads: Threads) -> Result<Vec<BoundGroup>, (usize, Error)> {
-    let mut groups = Vec::new();
-    for mode in [Mode::ZeroCopy, Mode::Copy] {
-        let ports = candidates
-            .iter()
-            .enumerate()
-            .filter(|(_, port)| port.mode == Some(mode));
-        let mut queues: Vec<_> = ports
-            .flat_map(|(place, port)| (0..port.plan.queues).map(move |number| (number, place)))
-            .collect();
-        // A lane's queues on all ports have the same number, and so share a group.
-        queues.sort_unstable();
-        for members in queues.chunks(GROUP_QUEUES.max(queues.len().div_ceil(MAX_GROUPS_PER_MODE))) {
-            let plan = |&(number, place): &(u32, usize)| candidates[place].queue(number);
-            let plans: Vec<_> = members.iter().map(plan).collect();
-            let group = Group::bind(&plans, shape(candidates, mode), threads)
-                .map_err(|BindError { queue, error }| (members[queue].1, error))?;
-            groups.push((group, members.iter().map(|&(_, place)| place).collect()));
-        }
-    }
-    Ok(groups)
 }

@@ -2,21 +2,23 @@
 
 mod bind;
 mod filters;
+mod groups;
 mod nics;
 mod stack;
 mod survey;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::task::Waker;
 
 use tightwire_engine::{Lanes, QueueCounters, Threads};
 
-use crate::netlink::Netlink;
+use crate::machine::{InterruptCpus, Interrupts, NicSite, QueueInterrupt, Root};
+use crate::netlink::{Link, Netlink};
 use crate::routing::{Exits, View};
 use crate::xdp::{DeviceSettings, Program, XdpError};
-use crate::{Context, Error, Mode, NicSupply};
-use bind::Binder;
+use crate::{Context, Error, FramePool, Mode, NicSupply};
+use bind::{Binder, Plan};
 pub use filters::Filters;
 use nics::Nics;
 use survey::{Interfaces, Survey};
@@ -34,6 +36,14 @@ pub struct FastPath {
     nics: Nics,
 }
 
+/// Who works the queues, and how.
+pub struct Tuning {
+    pub threads: Threads,
+    pub busy_poll: bool,
+    /// `None` leaves them where they are.
+    pub interrupts: Option<InterruptCpus>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortStatus {
     pub name: String,
@@ -47,17 +57,25 @@ pub struct PortStatus {
 }
 
 impl FastPath {
+    /// The NICs beneath those of the named ports that exist.
+    pub fn sites(names: &[String]) -> Result<Vec<NicSite>, Error> {
+        let links = links()?;
+        let nics = stack::nics_beneath(&links, names).into_values();
+        Ok(nics.map(|nic| Plan::of(nic).site()).collect())
+    }
+
     /// Attaches to the NICs of the named ports and binds their queues. Fails if a port is missing,
     /// or cannot have the mode that `insist` names. `waker` calls for [`Self::take_new_nics`].
     pub fn open(
         names: Vec<String>,
         insist: Option<Mode>,
         filters: Filters,
-        threads: Threads,
+        tuning: Tuning,
         waker: Waker,
     ) -> Result<(Self, Vec<NicSupply>), Error> {
-        let links = Netlink::open()?.links().to("list the host's devices")?;
-        if let Some(name) = (names.iter()).find(|&name| links.iter().all(|it| !it.is_named(name))) {
+        let links = links()?;
+        if let Some(name) = (names.iter()).find(|&name| links.values().all(|it| !it.is_named(name)))
+        {
             let cause = format_args!("there is no device named {name}");
             return Err(Error::new(
                 cause,
@@ -65,7 +83,7 @@ impl FastPath {
             ));
         }
         let view = View {
-            links: links.into_iter().map(|link| (link.index, link)).collect(),
+            links,
             ..View::default()
         };
         let program = if names.is_empty() {
@@ -82,8 +100,12 @@ impl FastPath {
             Binder {
                 code,
                 insist,
-                threads,
+                threads: tuning.threads,
+                busy_poll: tuning.busy_poll,
             },
+            tuning
+                .interrupts
+                .map(|cpus| Interrupts::new(Root::host(), cpus)),
             waker,
         );
         let plans = nics.plans(&view.links, &names);
@@ -134,6 +156,15 @@ impl FastPath {
             .collect()
     }
 
+    pub fn frame_pools(&self) -> impl Iterator<Item = &FramePool> {
+        self.nics.bound.iter().flat_map(|nic| &nic.frame_pools)
+    }
+
+    /// Those that have been placed.
+    pub fn interrupts(&self) -> impl Iterator<Item = &QueueInterrupt> {
+        self.nics.interrupts.iter().flat_map(Interrupts::placed)
+    }
+
     pub fn set_tunnel(
         &mut self,
         device: u32,
@@ -169,6 +200,7 @@ impl FastPath {
             self.set_interfaces(Interfaces::new());
             self.nics.start_binding(plans, lanes);
         }
+        self.nics.place_interrupts(&view.links);
         let mut survey = Survey::new(view, &self.nics.bound, &self.filters);
         let ports = self.names.iter().map(|name| survey.add_port(name, tunnels));
         let ports: Vec<_> = ports.collect();
@@ -205,6 +237,11 @@ impl FastPath {
             }
         }
     }
+}
+
+fn links() -> Result<BTreeMap<u32, Link>, Error> {
+    let links = Netlink::open()?.links().to("list the host's devices")?;
+    Ok(links.into_iter().map(|link| (link.index, link)).collect())
 }
 
 fn load(filters: &Filters) -> Result<Program, String> {

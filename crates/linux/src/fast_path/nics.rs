@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 use tightwire_engine::{Lanes, Pools, QueueCounters, Update};
 
 use super::bind::{Binder, Bound, Plan};
-use super::stack::Port;
+use super::stack::nics_beneath;
+use crate::machine::Interrupts;
 use crate::netlink::Link;
 use crate::xdp::Program;
 use crate::{Handover, NicSet, NicSupply};
@@ -43,11 +44,15 @@ pub struct Nics {
     bound_at: Instant,
     /// By name: the counts of sockets that are closed.
     earlier: HashMap<String, Vec<QueueCounters>>,
+    /// `None` leaves them alone.
+    pub interrupts: Option<Interrupts>,
+    /// The NICs that had sockets when those were placed, and whether each had a carrier.
+    placed_for: Option<Vec<(u32, bool)>>,
     waker: Waker,
 }
 
 impl Nics {
-    pub fn new(binder: Binder, waker: Waker) -> Self {
+    pub fn new(binder: Binder, interrupts: Option<Interrupts>, waker: Waker) -> Self {
         Self {
             binder,
             bound: Vec::new(),
@@ -58,14 +63,15 @@ impl Nics {
             streak: 0,
             bound_at: Instant::now(),
             earlier: HashMap::new(),
+            interrupts,
+            placed_for: None,
             waker,
         }
     }
 
     /// Those beneath the ports, but for any that has been down for a while.
     pub fn plans(&mut self, links: &BTreeMap<u32, Link>, ports: &[String]) -> Vec<Plan> {
-        let nics = ports.iter().flat_map(|name| Port::find(links, name).nics);
-        let nics: BTreeMap<_, _> = nics.map(|nic| (nic.index, nic)).collect();
+        let nics = nics_beneath(links, ports);
         (self.down_since).retain(|device, _| nics.get(device).is_some_and(|nic| !nic.is_up));
         let is_wanted = |nic: &&Link| {
             nic.is_up
@@ -86,7 +92,11 @@ impl Nics {
         let supply = |first| {
             let (sender, handovers) = mpsc::channel();
             self.handovers.push(sender);
-            NicSupply { first, handovers }
+            NicSupply {
+                first,
+                handovers,
+                busy_poll: self.binder.busy_poll,
+            }
         };
         sets.into_iter().map(supply).collect()
     }
@@ -145,6 +155,28 @@ impl Nics {
         true
     }
 
+    /// After a binding and whenever a carrier changes, since a driver that resets its NIC may
+    /// spread the interrupts anew.
+    pub fn place_interrupts(&mut self, links: &BTreeMap<u32, Link>) {
+        let Some(interrupts) = self.interrupts.as_mut().filter(|_| self.binding.is_none()) else {
+            return;
+        };
+        let ours = self.bound.iter().filter(|nic| nic.sockets.is_some());
+        let has_carrier = |device| (device, links.get(&device).is_some_and(|it| it.has_carrier));
+        let now = Some(
+            ours.clone()
+                .map(|nic| has_carrier(nic.plan.device))
+                .collect(),
+        );
+        if now != self.placed_for {
+            self.placed_for = now;
+            let sites: Vec<_> = ours.map(|nic| nic.plan.site()).collect();
+            for warning in interrupts.place(&sites) {
+                tracing::warn!("{warning}");
+            }
+        }
+    }
+
     /// By queue, since the start. `lanes` has those of the sockets that are open.
     pub fn counters(&self, nic: &str, lanes: &[QueueCounters]) -> Vec<QueueCounters> {
         let bound = self.bound.iter().find(|it| it.plan.name == nic);
@@ -161,6 +193,7 @@ impl Nics {
 
     fn adopt(&mut self, bound: Vec<Bound>, sets: &[NicSet], program: Option<&mut Program>) {
         (self.bound, self.bound_at) = (bound, Instant::now());
+        self.placed_for = None;
         self.streak = self.streak.saturating_add(1);
         let Some(program) = program else { return };
         for nic in &mut self.bound {

@@ -155,6 +155,12 @@ impl<'a> Stack<'a> {
     }
 }
 
+/// By device.
+pub fn nics_beneath<'a>(links: &'a Links, ports: &[String]) -> BTreeMap<u32, &'a Link> {
+    let nics = ports.iter().flat_map(|name| Port::find(links, name).nics);
+    nics.map(|nic| (nic.index, nic)).collect()
+}
+
 pub fn vlans_on<'a>(links: &'a Links, base: &Link) -> impl Iterator<Item = &'a Link> + use<'a> {
     let base = Some(base.index);
     let is_on_it = move |link: &&Link| matches!(link.kind, LinkKind::Vlan(_)) && link.lower == base;

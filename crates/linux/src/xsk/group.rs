@@ -2,17 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind};
-use std::num::NonZeroU32;
-use std::ptr::NonNull;
 
 use tightwire_engine::geometry::{self, FRAME_SIZE, RX_RING, TX_RING};
-use tightwire_engine::{Pool, Pools, Threads};
-use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+use tightwire_engine::{BATCH, Pool, Pools, Threads};
+use xsk_rs::config::{BindFlags, LibxdpFlags, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, RxQueue, Socket, TxQueue, Umem};
 
-use super::descriptor::{descriptor, has_known_layout};
+use super::frames::{FramePool, Frames, Home, ring_size};
 use super::{Mode, Queue, Shape};
 use crate::driver::Driver;
+use crate::machine::memory::Preference;
 use crate::xdp::os_error;
 use crate::{Error, retry_while, sockopt};
 
@@ -28,6 +27,7 @@ pub(crate) struct QueuePlan<'a> {
     pub number: u32,
     /// The frames to keep with it for receiving.
     pub fill_level: usize,
+    pub busy_poll: bool,
 }
 
 pub(crate) struct BindError {
@@ -46,11 +46,19 @@ pub(super) struct Rings {
 pub(crate) struct Group {
     queues: Vec<Queue>,
     pool: Pool,
+    pub frames: FramePool,
 }
 
 impl Group {
     /// All or nothing: a UMEM keeps its first socket's mode and queue even after that has closed.
-    pub fn bind(plans: &[QueuePlan], shape: Shape, threads: Threads) -> Result<Self, BindError> {
+    pub fn bind(
+        plans: &[QueuePlan],
+        shape: Shape,
+        threads: Threads,
+        home: Home,
+    ) -> Result<Self, BindError> {
+        // For the rings too.
+        let _near = home.node.and_then(Preference::for_node);
         let senders = plans
             .iter()
             .filter(|plan| (plan.number as usize) < threads.lanes)
@@ -58,9 +66,12 @@ impl Group {
         let levels = plans.iter().map(|plan| plan.fill_level);
         let frames = geometry::arena_frames(senders, levels.clone().sum(), threads);
         let fill_ring = levels.max().unwrap_or(1).next_power_of_two();
-        let umem = new_umem(shape.frame_size, frames, fill_ring)
+        let Frames {
+            umem,
+            mut pool,
+            found,
+        } = Frames::new(shape.frame_size, frames, fill_ring, home)
             .map_err(|error| BindError { queue: 0, error })?;
-        let mut pool = pool_of(&umem, shape.frame_size, frames);
         let queues = plans.iter().enumerate().map(|(place, &plan)| {
             let rings = bind_queue(&umem, plan, shape).map_err(|os| BindError {
                 queue: place,
@@ -69,7 +80,11 @@ impl Group {
             Ok(Queue::new(rings, plan, fill_ring, &mut pool))
         });
         let queues = queues.collect::<Result<_, _>>()?;
-        Ok(Self { queues, pool })
+        Ok(Self {
+            queues,
+            pool,
+            frames: found,
+        })
     }
 
     /// Gives the frames to `pools`, and returns the queues in the order of their plans.
@@ -78,49 +93,6 @@ impl Group {
         self.queues.iter_mut().for_each(|queue| queue.arena = arena);
         self.queues
     }
-}
-
-fn pool_of(umem: &Umem, frame_size: usize, frames: usize) -> Pool {
-    let mut first = descriptor(0, 0);
-    // SAFETY: address zero is the start of this UMEM, and no ring has a frame yet.
-    let base = NonNull::from(unsafe { umem.data_mut(&mut first) }.contents_mut()).cast();
-    // SAFETY: the UMEM is a zeroed mapping of that many frames, and its clone keeps it mapped.
-    // Its sockets' rings get frames from this pool alone.
-    unsafe { Pool::new(base, frame_size, frames, Box::new(umem.clone())) }
-}
-
-fn ring_size(size: usize) -> QueueSize {
-    QueueSize::new(size as u32).expect("ring sizes are powers of two")
-}
-
-fn new_umem(frame_size: usize, frames: usize, fill_ring: usize) -> Result<Umem, Error> {
-    if !has_known_layout() {
-        return Err(Error::new(
-            "this build lays out AF_XDP descriptors in an unknown way",
-            "build with --locked, and without -Z randomize-layout",
-        ));
-    }
-    let config = UmemConfig::builder()
-        .frame_size(FrameSize::new(frame_size as u32).expect("AF_XDP allows this size"))
-        .fill_queue_size(ring_size(fill_ring))
-        .comp_queue_size(ring_size(TX_RING))
-        .build()
-        .expect("the headroom fits the frame");
-    let count = NonZeroU32::new(frames as u32).expect("an arena has frames");
-    let (umem, _) = Umem::new(config, count, false).map_err(|error| {
-        let os = os_error(&error);
-        let size = (frames * frame_size).div_ceil(1 << 20);
-        let error = Error::system(format_args!("set up a {size} MiB frame pool"), &os);
-        match os.raw_os_error() {
-            Some(libc::ENOBUFS) => error.with_cure(
-                "it exceeds the locked-memory limit: grant CAP_IPC_LOCK, or set LimitMEMLOCK=infinity",
-            ),
-            Some(libc::EPERM) => error.with_cure("run as root, or grant CAP_NET_RAW"),
-            Some(libc::EAFNOSUPPORT) => error.with_cure("use a kernel with CONFIG_XDP_SOCKETS"),
-            _ => error,
-        }
-    })?;
-    Ok(umem)
 }
 
 fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
@@ -149,12 +121,32 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
     sockopt::set_buffers(tx.fd(), SEND_BUFFER)?;
     // Older kernels send 32, and only need more calls.
     let _ = sockopt::set(tx.fd(), libc::SOL_XDP, SEND_BUDGET_OPTION, TX_RING as u32);
+    if plan.busy_poll
+        && let Err(os) = allow_busy_polling(&rx)
+        && plan.number == 0
+    {
+        tracing::warn!(
+            "cannot busy-poll {}, so its driver stays with the softirq: {os}",
+            plan.device.escape_debug()
+        );
+    }
     Ok(Rings {
         rx,
         fill,
         tx,
         completions,
     })
+}
+
+fn allow_busy_polling(rx: &RxQueue) -> io::Result<()> {
+    let options = [
+        (libc::SO_PREFER_BUSY_POLL, 1),
+        // Microseconds, but a call that does not block polls once, whatever their number.
+        (libc::SO_BUSY_POLL, 1),
+        (libc::SO_BUSY_POLL_BUDGET, BATCH as i32),
+    ];
+    (options.into_iter())
+        .try_for_each(|(name, value)| sockopt::set(rx.fd(), libc::SOL_SOCKET, name, value))
 }
 
 fn explain_bind(plan: QueuePlan, mode: Mode, os: &io::Error) -> Error {

@@ -1,6 +1,7 @@
 //! AF_XDP sockets: one on every receive queue of a port.
 
 mod descriptor;
+mod frames;
 mod group;
 mod nic;
 mod queue;
@@ -8,6 +9,8 @@ mod shape;
 
 use std::fmt;
 
+pub use frames::FramePool;
+pub(crate) use frames::Home;
 pub(crate) use group::{BindError, Group, QueuePlan};
 pub use nic::Nic;
 pub(crate) use queue::Queue;

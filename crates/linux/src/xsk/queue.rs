@@ -24,6 +24,7 @@ pub(crate) struct Queue {
     fill_ring: usize,
     /// The pool could not top up the fill ring, since other lanes have the frames for now.
     is_short: bool,
+    busy_poll: bool,
     received: u64,
 }
 
@@ -38,6 +39,7 @@ impl Queue {
             fill_level: plan.fill_level,
             fill_ring,
             is_short: false,
+            busy_poll: plan.busy_poll,
             received: 0,
         };
         queue.refill(pool, &mut [FrameDesc::default(); BATCH]);
@@ -56,6 +58,10 @@ impl Queue {
         // A full receive ring gives the driver its frames back, so it never runs out.
         if self.is_short {
             return 0;
+        }
+        // Only once the ring is empty, so that the driver works no faster than the lane.
+        if self.busy_poll && !scratch.is_empty() && self.rings.rx.nb_avail_exact() == 0 {
+            self.call_driver();
         }
         // SAFETY: the descriptors are only written to.
         let count = unsafe { self.rings.rx.consume(scratch) };
@@ -106,10 +112,15 @@ impl Queue {
     pub(super) fn wake_if_starved(&self) -> bool {
         let is_starved = self.rings.fill.needs_wakeup();
         if is_starved {
-            // A port that is down refuses, and is asked again.
-            let _ = rustix::net::recv(self, &mut [0u8; 0], RecvFlags::DONTWAIT);
+            self.call_driver();
         }
         is_starved
+    }
+
+    /// Under busy polling this runs the driver, and otherwise wakes it.
+    fn call_driver(&self) {
+        // A port that is down refuses, and is asked again.
+        let _ = rustix::net::recv(self, &mut [0u8; 0], RecvFlags::DONTWAIT);
     }
 
     /// Without what only a queue that transmits has.

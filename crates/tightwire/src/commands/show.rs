@@ -8,8 +8,8 @@ use tightwire_linux::clock;
 use super::peer_heading;
 use crate::Failure;
 use crate::control_socket::{self, Verb};
-use crate::status::{Directions, Peer, Port, Status};
-use crate::terminal::{self, list};
+use crate::status::{Directions, FramePool, Peer, Port, Status};
+use crate::terminal::{self, escape, list};
 
 const CURE: &str = "start one with `tightwire up FILE`";
 
@@ -63,7 +63,8 @@ impl Display for Status {
         if self.workers > 0 {
             write!(f, ", workers: {}", self.workers)?;
         }
-        writeln!(f)?;
+        writeln!(f, "{}", if self.busy_poll { ", busy polling" } else { "" })?;
+        self.write_placement(f)?;
         writeln!(f, "  cipher: {}", self.crypto)?;
         for port in &self.ports {
             writeln!(f, "  {port}")?;
@@ -73,6 +74,42 @@ impl Display for Status {
         writeln!(f, "  handshakes: {}", nonzero(&self.handshakes))?;
         writeln!(f, "  drops: {}", nonzero(&self.drops))?;
         self.peers.iter().try_for_each(|peer| write!(f, "\n{peer}"))
+    }
+}
+
+impl Status {
+    fn write_placement(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for alike in self.threads.chunk_by(|a, b| a.cpus == b.cpus) {
+            if !alike[0].cpus.is_empty() {
+                let names = list(alike.iter().map(|thread| &thread.name));
+                writeln!(f, "  {names}: on CPU {}", list(&alike[0].cpus))?;
+            }
+        }
+        for alike in self.interrupts.chunk_by(|a, b| a.nic == b.nic) {
+            let each = alike
+                .iter()
+                .map(|it| format!("{} on CPU {}", it.irq, it.cpu));
+            writeln!(
+                f,
+                "  interrupts of {}: {}",
+                escape(&alike[0].nic),
+                list(each)
+            )?;
+        }
+        let mut bytes = BTreeMap::<_, u64>::new();
+        for FramePool {
+            bytes: more,
+            huge_pages,
+            node,
+        } in &self.frame_pools
+        {
+            *bytes.entry((node, huge_pages)).or_default() += *more as u64;
+        }
+        bytes.into_iter().try_for_each(|((node, &is_huge), bytes)| {
+            let pages = if is_huge { "huge" } else { "ordinary" };
+            let node = node.map_or(String::new(), |node| format!(" on node {node}"));
+            writeln!(f, "  frames: {} in {pages} pages{node}", size(bytes))
+        })
     }
 }
 

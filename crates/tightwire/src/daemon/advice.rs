@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 use tightwire_config::{Dataplane, Table, Tunnel};
+use tightwire_linux::machine::NicSite;
 use tightwire_linux::provision::Plan;
 use tightwire_linux::routing::View;
 use tightwire_linux::sysctl;
@@ -22,6 +23,19 @@ pub fn on_dataplane(dataplane: &Dataplane, view: &View) {
             "no ports, so all traffic takes the kernel path; for AF_XDP add under [dataplane]: \
              ports = [{}]",
             list(names)
+        );
+    }
+}
+
+pub fn on_busy_polling(dataplane: &Dataplane, nics: &[NicSite]) {
+    for nic in nics
+        .iter()
+        .filter(|nic| dataplane.busy_poll && !nic.defers_interrupts())
+    {
+        let name = escape(&nic.name);
+        tracing::info!(
+            "{name} interrupts between busy polls, unless /sys/class/net/{name} has \
+             napi_defer_hard_irqs and gro_flush_timeout set, for instance to 2 and 200000"
         );
     }
 }

@@ -10,7 +10,9 @@ use super::router::Router;
 use super::threads::Layout;
 use super::tunnel::Tunnel;
 use crate::Failure;
-use crate::status::{Directions, Frames, Packets, Peer, Port, Status, Thread};
+use crate::status::{
+    Directions, FramePool, Frames, Interrupt, Packets, Peer, Port, Status, Thread,
+};
 
 pub fn status(
     tunnel: &Tunnel,
@@ -41,8 +43,11 @@ pub fn status(
         threading: layout.threading().to_string(),
         lanes: lanes.threads().lanes,
         workers: lanes.threads().workers,
-        threads: threads(lanes).collect(),
+        threads: threads(lanes, layout).collect(),
         peer_moves: lanes.moves(),
+        busy_poll: layout.busy_poll,
+        interrupts: interrupts(router.fast_path()).collect(),
+        frame_pools: frame_pools(router.fast_path()).collect(),
         crypto: Backend::best().name().into(),
         ports: ports(router.fast_path(), counts).collect(),
         frames: Some(frames(counts)),
@@ -83,9 +88,27 @@ fn frames(lanes: &engine::Status) -> Frames {
     }
 }
 
-fn threads(lanes: &Lanes) -> impl Iterator<Item = Thread> {
+fn interrupts(fast_path: &FastPath) -> impl Iterator<Item = Interrupt> {
+    fast_path.interrupts().map(|it| Interrupt {
+        nic: it.nic.clone(),
+        queue: it.queue,
+        irq: it.irq,
+        cpu: it.cpu,
+    })
+}
+
+fn frame_pools(fast_path: &FastPath) -> impl Iterator<Item = FramePool> {
+    fast_path.frame_pools().map(|pool| FramePool {
+        bytes: pool.bytes,
+        huge_pages: pool.huge_pages,
+        node: pool.node,
+    })
+}
+
+fn threads(lanes: &Lanes, layout: &Layout) -> impl Iterator<Item = Thread> {
     (lanes.work().into_iter().enumerate()).map(|(place, work)| Thread {
         name: thread_name(lanes.threads(), place),
+        cpus: layout.placement.cpus_of(place).clone(),
         busy_seconds: (work.own_time + work.helping_time).as_secs_f64(),
         packets: work.packets,
         handed_over: work.handed_over,

@@ -29,7 +29,8 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
         tracing::warn!("{warning}");
     }
     config.tunnels.iter().for_each(advice::on_guard);
-    let layout = Layout::choose(&config.dataplane)?;
+    let nics = FastPath::sites(&config.dataplane.ports)?;
+    let layout = Layout::choose(&config.dataplane, &nics)?;
     let bell = Bell::new()?;
     let (mailbox, requests) = Mailbox::new(Arc::clone(&bell));
     mailbox.forward_signals()?;
@@ -53,7 +54,7 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
         dataplane.ports.clone(),
         insisted_mode(dataplane.xdp),
         Filters::new(dataplane.bypass_prefixes.clone()),
-        layout.threads,
+        layout.tuning(),
         waker.clone(),
     )?;
 
@@ -90,6 +91,7 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
     };
     let control = Control::start(engine, layout, router, tunnels, inputs)?;
     advice::on_dataplane(&config.dataplane, control.view());
+    advice::on_busy_polling(&config.dataplane, &nics);
     for Tunnel { plan, .. } in control.tunnels() {
         advice::on_tunnel(plan, &config.dataplane);
     }

@@ -1,48 +1,52 @@
-//! How many threads handle packets, and where they run.
+//! Starts threads where the placement wants them.
 
 use std::io;
-use std::num::NonZero;
+use std::sync::mpsc;
 use std::thread::{self, Builder, JoinHandle};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
-use tightwire_config::{Cpus, Dataplane, Threading, limits};
+use tightwire_config::{Cpus, Dataplane, Interrupts, Threading};
 use tightwire_engine::Threads;
-use tightwire_linux::Context;
+use tightwire_linux::machine::{NicSite, Topology};
+use tightwire_linux::{Context, Tuning};
 
 use crate::Failure;
+use crate::placement::Placement;
 
 pub struct Layout {
     threading: Threading,
     pub threads: Threads,
-    /// The lane's, and then each worker's. Empty if nothing is pinned.
-    cpus: Vec<usize>,
+    pub placement: Placement,
+    pub busy_poll: bool,
 }
 
 impl Layout {
-    /// Fails if a listed CPU cannot be had.
-    pub fn choose(dataplane: &Dataplane) -> Result<Self, Failure> {
-        let cpus = match &dataplane.cpus {
-            Some(Cpus::Listed(cpus)) => cpus.clone(),
-            _ => Vec::new(),
-        };
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let threads = count(dataplane, cpus.len(), cores);
-        // On another thread, since threads inherit their parent's CPUs.
-        thread::scope(|scope| {
-            let trial =
-                Builder::new().spawn_scoped(scope, || cpus.iter().find(|&&cpu| pin(cpu).is_err()));
-            match trial.to("start a thread")?.join() {
-                Ok(Some(cpu)) => Err(Failure::new(
-                    format_args!("CPU {cpu} is absent, offline or outside this process's cpuset"),
-                    "correct `cpus`; `lscpu -e` lists the CPUs",
-                )),
-                _ => Ok(()),
-            }
-        })?;
+    /// Fails if a listed CPU cannot be had, or there are too few to pin to.
+    pub fn choose(dataplane: &Dataplane, nics: &[NicSite]) -> Result<Self, Failure> {
+        let topology = Topology::of_host()?;
+        if let Some(Cpus::Listed(cpus)) = &dataplane.cpus {
+            try_cpus(cpus)?;
+        }
+        if let Interrupts::Reserved(cpus) = &dataplane.interrupts
+            && let Some(cpu) = cpus.iter().find(|&&cpu| !topology.is_online(cpu))
+        {
+            return Err(Failure::new(
+                format_args!("CPU {cpu} is absent or offline"),
+                "correct `interrupts`; `lscpu -e` lists the CPUs",
+            ));
+        }
+        let placement = Placement::plan(dataplane, &topology, nics)?;
+        let lanes = placement.lanes.len();
         Ok(Self {
             threading: dataplane.threading,
-            threads,
-            cpus,
+            threads: match dataplane.threading {
+                Threading::Single | Threading::Inline => Threads::inline(lanes),
+                Threading::Pipeline => Threads::pipeline(lanes, placement.workers.len()),
+                Threading::Rss => Threads::rss(lanes),
+                Threading::Auto => Threads::auto(lanes),
+            },
+            placement,
+            busy_poll: dataplane.busy_poll,
         })
     }
 
@@ -50,53 +54,54 @@ impl Layout {
         self.threading
     }
 
-    /// `place` counts the lanes, and then the workers.
+    pub fn tuning(&self) -> Tuning {
+        Tuning {
+            threads: self.threads,
+            busy_poll: self.busy_poll,
+            interrupts: self.placement.interrupts.clone(),
+        }
+    }
+
+    /// `place` counts the lanes, and then the workers. Returns once the thread is on its CPUs.
     pub fn spawn(
         &self,
         name: String,
         place: usize,
         work: impl FnOnce() + Send + 'static,
     ) -> Result<JoinHandle<()>, Failure> {
-        let cpu = self.cpus.get(place).copied();
+        let cpus = self.placement.cpus_of(place).clone();
+        let (moving, moved) = mpsc::channel::<()>();
         let thread = Builder::new().name(name).spawn(move || {
-            if let Some(cpu) = cpu
-                && let Err(error) = pin(cpu)
+            if !cpus.is_empty()
+                && let Err(error) = confine(&cpus)
             {
-                tracing::warn!("cannot pin a thread to CPU {cpu}: {error}");
+                tracing::warn!("cannot keep a thread on the CPUs {cpus:?}: {error}");
             }
+            drop(moving);
             work();
         });
+        let _ = moved.recv();
         Ok(thread.to("start a thread")?)
     }
 }
 
-/// `listed` is the length of `cpus`, and `cores` what the process may use.
-fn count(dataplane: &Dataplane, listed: usize, cores: usize) -> Threads {
-    let one_per_core = if listed > 0 {
-        listed.min(32)
-    } else {
-        cores.min(16)
-    };
-    let lanes = dataplane.lanes.unwrap_or(one_per_core);
-    match dataplane.threading {
-        Threading::Single => Threads::SINGLE,
-        Threading::Inline => Threads::inline(lanes),
-        Threading::Rss => Threads::rss(lanes),
-        Threading::Auto => Threads::auto(lanes),
-        Threading::Pipeline => {
-            let lanes = dataplane.lanes.unwrap_or(1);
-            let spare = if listed > 0 {
-                listed
-            } else {
-                cores.saturating_sub(1)
-            };
-            Threads::pipeline(lanes, spare.saturating_sub(lanes).clamp(1, limits::WORKERS))
+/// On another thread, since threads inherit their parent's CPUs.
+fn try_cpus(cpus: &[usize]) -> Result<(), Failure> {
+    let first_refused = || cpus.iter().find(|&&cpu| confine(&[cpu]).is_err());
+    thread::scope(|scope| {
+        let trial = Builder::new().spawn_scoped(scope, first_refused);
+        match trial.to("start a thread")?.join() {
+            Ok(Some(cpu)) => Err(Failure::new(
+                format_args!("CPU {cpu} is absent, offline or outside this process's cpuset"),
+                "correct `cpus`; `lscpu -e` lists the CPUs",
+            )),
+            _ => Ok(()),
         }
-    }
+    })
 }
 
-fn pin(cpu: usize) -> io::Result<()> {
+fn confine(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    set.set(cpu);
+    cpus.iter().for_each(|&cpu| set.set(cpu));
     Ok(sched_setaffinity(None, &set)?)
 }
