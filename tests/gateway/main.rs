@@ -4,6 +4,7 @@
 //! These tests need root, `wireguard-go`, `wg`, `ip`, `nft`, `ping` and the tools of util-linux,
 //! and fail without them.
 
+mod affinity;
 mod clamping;
 mod cookies;
 mod demo;
@@ -24,6 +25,7 @@ mod offloads;
 mod overload;
 mod own_traffic;
 mod paths;
+mod placement;
 mod ports;
 mod pressure;
 mod privileges;

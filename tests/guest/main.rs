@@ -13,7 +13,11 @@ mod mixed;
 mod pppoe;
 mod saturation;
 mod timers;
+mod tuning;
 
+#[path = "../gateway/affinity.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod affinity;
 #[path = "../gateway/icmp.rs"]
 #[expect(dead_code, reason = "the gateway's tests use the rest")]
 mod icmp;

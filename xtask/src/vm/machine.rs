@@ -8,6 +8,7 @@ use crate::kernel::{Kernel, NEWEST};
 
 /// Of Debian's kernels, this is the last whose virtio-net and igb have no zero-copy.
 const LAST_WITHOUT_ZERO_COPY: [u32; 2] = [6, 12];
+const MEMORY_MIB: u32 = 2048;
 
 #[derive(Args, Clone)]
 pub struct Machine {
@@ -23,6 +24,9 @@ pub struct Machine {
     /// The number of CPUs
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
     pub cpus: u8,
+    /// The number of NUMA nodes, which take the CPUs in turn
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
+    pub nodes: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,8 +51,26 @@ impl Machine {
             Cpu::NoAvx => "Nehalem",
         };
         let (cpus, nics) = (self.cpus, cables::qemu_arguments(self.nic));
-        let line = format!("-accel tcg -machine q35 -m 2048 -cpu {cpu} -smp {cpus}{nics}");
+        let nodes = self.numa_arguments();
+        let line =
+            format!("-accel tcg -machine q35 -m {MEMORY_MIB} -cpu {cpu} -smp {cpus}{nodes}{nics}");
         line.split(' ').map(String::from).collect()
+    }
+
+    fn numa_arguments(&self) -> String {
+        if self.nodes == 1 {
+            return String::new();
+        }
+        let size = MEMORY_MIB / u32::from(self.nodes);
+        let node = |node| {
+            let cpus = (node..self.cpus).step_by(self.nodes.into());
+            let cpus: String = cpus.map(|cpu| format!(",cpus={cpu}")).collect();
+            format!(
+                " -object memory-backend-ram,id=ram{node},size={size}M -numa node,memdev=ram{node}{cpus}"
+            )
+        };
+        // A socket cannot span nodes.
+        format!(",sockets={}", self.cpus) + &(0..self.nodes).map(node).collect::<String>()
     }
 
     /// What the tests may use and should expect. `tightwire_testbed::Guest` reads it.
@@ -60,6 +82,7 @@ impl Machine {
                 Cpu::NoAvx => "portable",
             },
             "cpus": self.cpus,
+            "nodes": self.nodes,
             "cables": cables::description(),
         })
     }

@@ -27,6 +27,7 @@ const FULL: &[(&str, &str)] = &[
     ("", ""),
     ("--nic igb", ON_ANOTHER_DRIVER),
     ("--cpus 8", "machine:: designs::"),
+    ("--cpus 4 --nodes 2", "tuning::frames_and_lanes"),
     (
         "--cpu no-avx",
         "machine:: single_thread_initiates_over_ipv4",
@@ -37,7 +38,8 @@ const FULL: &[(&str, &str)] = &[
 
 /// All that depends on the driver.
 const ON_ANOTHER_DRIVER: &str = "interop:: rings:: overload::every_packet one_nic_is_both \
-                                 every_size_up_to machine:: mixed:: saturation:: drivers::";
+                                 every_size_up_to machine:: mixed:: saturation:: drivers:: \
+                                 tuning::";
 
 #[derive(Parser)]
 #[command(no_binary_name = true)]
