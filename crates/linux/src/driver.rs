@@ -56,6 +56,12 @@ impl Driver {
         matches!(&*self.name, "ice" | "i40e" | "igb" | "ixgbe")
     }
 
+    /// Polling a receive queue always sends its socket's frames too. virtio_net has a NAPI instance
+    /// for each direction, and igb and igc may.
+    pub fn sends_while_receiving(&self) -> bool {
+        matches!(&*self.name, "ice" | "i40e" | "ixgbe" | "mlx5_core")
+    }
+
     pub fn no_zero_copy(&self) -> String {
         format!("{} has no zero-copy", self.name)
     }

@@ -122,7 +122,8 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
     // Older kernels send 32, and only need more calls.
     let _ = sockopt::set(tx.fd(), libc::SOL_XDP, SEND_BUDGET_OPTION, TX_RING as u32);
     if plan.busy_poll
-        && let Err(os) = allow_busy_polling(&rx)
+        && let Err(os) =
+            allow_busy_polling(&rx, !is_zero_copy || plan.driver.sends_while_receiving())
         && plan.number == 0
     {
         tracing::warn!(
@@ -138,9 +139,10 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
     })
 }
 
-fn allow_busy_polling(rx: &RxQueue) -> io::Result<()> {
+/// Preferred polling keeps the softirq away, but in zero-copy mode it also wakes no driver to send.
+fn allow_busy_polling(rx: &RxQueue, is_preferred: bool) -> io::Result<()> {
     let options = [
-        (libc::SO_PREFER_BUSY_POLL, 1),
+        (libc::SO_PREFER_BUSY_POLL, is_preferred.into()),
         // Microseconds, but a call that does not block polls once, whatever their number.
         (libc::SO_BUSY_POLL, 1),
         (libc::SO_BUSY_POLL_BUDGET, BATCH as i32),
