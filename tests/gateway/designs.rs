@@ -13,15 +13,14 @@ use crate::relay::Relay;
 use crate::rig::{Network, Setup, heavy, wait_for_status};
 use crate::traffic::{DATAGRAMS, STREAM, assert_all_on_path, assert_stream};
 
-/// With a lane and a queue for each of eight CPUs, or else four of each. A pipeline has two lanes.
+/// On four queues. Where there are eight CPUs, four more lanes have none.
 fn connect(threading: &'static str) -> (Network, Gateway) {
     let has_eight = machine::cpus().unwrap().len() >= 8;
-    let queues = if has_eight { 8 } else { 4 };
-    let mut setup = Setup::FAST.on(Nic::Usual { queues });
+    let mut setup = Setup::FAST.on(Nic::Usual { queues: 4 });
     setup.dataplane.options = match threading {
         "single" => &[],
         "pipeline" => &["lanes = 2"],
-        _ if has_eight => &["lanes = 8"],
+        "auto" | "inline" if has_eight => &["lanes = 8"],
         _ => &["lanes = 4"],
     };
     setup.with_threading(threading).connect()
