@@ -32,6 +32,13 @@ fn a_list_pins_the_lanes_and_then_the_workers() {
         let gateway = start_with(&network, &format!("cpus = [{second}, {first}]"));
         let expected = [vec![second], vec![first]];
         let shown = gateway.status().unwrap().threads;
+        let text = gateway
+            .command(&["show", network.ours.name.as_str()])
+            .unwrap()
+            .stdout;
+        for words in [&format!("{}: on CPU {first}\n", shown[1].name), " pages"] {
+            assert!(text.contains(words), "{text}");
+        }
         assert_eq!(affinities(&gateway, "lane"), expected[..lanes]);
         assert_eq!(affinities(&gateway, "crypto"), expected[lanes..]);
         assert_eq!(

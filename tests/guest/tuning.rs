@@ -51,7 +51,9 @@ fn queue_interrupts(network: &Network, port: &str) -> BTreeMap<String, String> {
     let describe = |entry: fs::DirEntry| {
         let irq = entry.file_name().into_string().unwrap();
         let name = read(&format!("/sys/kernel/irq/{irq}/actions"));
-        let is_a_queues = name.contains("put.") || name.contains("-TxRx-");
+        let is_a_queues = ["put.", "-TxRx-", "-rx-", "-tx-"]
+            .iter()
+            .any(|mark| name.contains(mark));
         is_a_queues.then(|| (name, read(&format!("/proc/irq/{irq}/smp_affinity_list"))))
     };
     irqs.flatten().filter_map(describe).collect()
@@ -116,6 +118,8 @@ fn interrupts_are_placed_again_after_a_rebinding() {
     }
     rebind(&network, &gateway);
     assert_interrupts(&network, ["1"; 4]);
+    let log = gateway.process().log();
+    assert!(!log.contains("cannot place"), "{log}");
     gateway.terminate().unwrap().success().unwrap();
 }
 

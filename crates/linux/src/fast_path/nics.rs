@@ -161,7 +161,13 @@ impl Nics {
         let Some(interrupts) = self.interrupts.as_mut().filter(|_| self.binding.is_none()) else {
             return;
         };
-        let ours = self.bound.iter().filter(|nic| nic.sockets.is_some());
+        // A NIC that is down may have given its interrupts up.
+        let is_up = |nic: &&Bound| links.get(&nic.plan.device).is_some_and(|it| it.is_up);
+        let ours = self
+            .bound
+            .iter()
+            .filter(|nic| nic.sockets.is_some())
+            .filter(is_up);
         let has_carrier = |device| (device, links.get(&device).is_some_and(|it| it.has_carrier));
         let now = Some(
             ours.clone()
