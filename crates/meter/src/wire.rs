@@ -1,0 +1,119 @@
+//! A lane's queue on a NIC in memory, with rings that hold a whole burst.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+use std::time::Duration;
+
+use tightwire_engine::geometry::{RX_RING, XDP_HEADROOM};
+use tightwire_engine::{
+    Arrival, Arrivals, BATCH, Frame, Outlet, Pools, PortId, Ports, QueueCounters, TunnelId,
+};
+use tightwire_packet::{Ecn, ethernet};
+use tightwire_protocol::{Endpoint, Instant};
+
+pub(crate) struct Wire {
+    pub outlet: Outlet,
+    /// The frames to keep for receiving. None on a lane without a queue.
+    pub fill_level: usize,
+    pub fill: VecDeque<Frame>,
+    /// Packets that reach a ring of the real size at their times.
+    pub scheduled: VecDeque<(Instant, Arrival)>,
+    pub ring: VecDeque<Arrival>,
+    /// While it is, the lane finds no packet.
+    pub is_halted: bool,
+    pub sent: Vec<Frame>,
+    pub lost: Vec<Frame>,
+    /// Those of earlier bursts, which the lane frees as it goes.
+    pub completed: Vec<Frame>,
+}
+
+impl Wire {
+    pub fn new(outlet: Outlet, fill_level: usize, burst: usize) -> Self {
+        Self {
+            outlet,
+            fill_level,
+            fill: VecDeque::with_capacity(burst),
+            scheduled: VecDeque::with_capacity(burst),
+            ring: VecDeque::with_capacity(burst),
+            is_halted: false,
+            sent: Vec::with_capacity(burst),
+            lost: Vec::with_capacity(burst),
+            completed: Vec::with_capacity(2 * burst),
+        }
+    }
+
+    pub fn is_stocked(&self) -> bool {
+        self.fill.len() == self.fill_level
+    }
+}
+
+impl Ports for Wire {
+    fn outlets(&self) -> Vec<Outlet> {
+        vec![self.outlet]
+    }
+
+    fn receive(&mut self, now: Instant, _: &mut Pools, arrivals: &mut Arrivals) -> usize {
+        let is_paced = !self.scheduled.is_empty();
+        while let Some((_, arrival)) = self.scheduled.pop_front_if(|(due, _)| *due <= now) {
+            match self.ring.len() {
+                ..RX_RING => self.ring.push_back(arrival),
+                _ => self.lost.push(arrival.frame),
+            }
+        }
+        let count = self.ring.len().min(arrivals.remaining_capacity());
+        for mut arrival in self.ring.drain(..count * usize::from(!self.is_halted)) {
+            arrival.frame.prefetch_headers();
+            arrival.frame.skip(ethernet::HEADER_LEN);
+            arrivals.push(arrival);
+        }
+        // A burst that is there from the start is no overload.
+        self.ring.len() * usize::from(is_paced)
+    }
+
+    #[inline]
+    fn transmit(&mut self, _: PortId, frame: Frame, _: &mut Pools) -> Result<(), Frame> {
+        self.sent.push(frame);
+        Ok(())
+    }
+
+    /// As many frames as were taken are replaced, and as many freed.
+    fn flush(&mut self, pools: &mut Pools) {
+        let waiting = self.fill.len() + self.scheduled.len() + self.ring.len();
+        let freed = self.completed.len().saturating_sub(BATCH);
+        self.completed.drain(freed..).for_each(|it| pools.put(it));
+        let fresh = std::iter::from_fn(|| pools[self.outlet.arena].take(XDP_HEADROOM, 0));
+        (self.fill).extend(fresh.take(self.fill_level.saturating_sub(waiting)));
+    }
+
+    // There is no kernel, so a packet that leaves the fast path is counted as a drop.
+
+    fn write_tun(&mut self, _: TunnelId, _: &[u8]) -> bool {
+        false
+    }
+
+    fn send_udp(&mut self, _: TunnelId, _: &Endpoint, _: Ecn, _: &[u8]) -> bool {
+        false
+    }
+
+    // The rig turns the lanes, and moves peers between bursts. So none of the rest has work.
+
+    fn mark_sending(&mut self) {}
+
+    fn marked_sending(&self) -> usize {
+        0
+    }
+
+    fn wait(&mut self, _: bool, _: Option<Duration>) {}
+
+    fn waker(&self) -> Waker {
+        Waker::noop().clone()
+    }
+
+    fn close_tunnel(&mut self, _: TunnelId) {}
+
+    fn exchange_nics(&mut self, _: &mut Pools) {}
+
+    fn queue_counters(&mut self) -> Vec<QueueCounters> {
+        Vec::new()
+    }
+}
