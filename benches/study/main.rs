@@ -1,6 +1,7 @@
 //! The performance study. Each part fills tables and judges targets; [`frame`] writes them out.
 
 mod frame;
+mod memory;
 mod network;
 mod sharing;
 
@@ -17,6 +18,8 @@ use frame::Study;
 enum Part {
     /// Tightwire beside other gateways on veth, as root
     Veth,
+    /// The engine in memory, and the cost model
+    Memory,
     /// What a shared send counter and copied keys would cost
     Sharing,
     /// Instead of `veth`, over the NICs of two machines: the one that is measured
@@ -39,6 +42,8 @@ struct Options {
     bench: bool,
     #[command(flatten)]
     network: network::Options,
+    #[command(flatten)]
+    memory: memory::Options,
 }
 
 fn main() -> ExitCode {
@@ -64,6 +69,7 @@ fn run(options: &Options) -> Result<()> {
     let mut parts = Part::value_variants().iter().filter(is_wanted);
     let outcome = parts.try_for_each(|part| match part {
         Part::Veth => network::run_on_veth(&mut study, &options.network),
+        Part::Memory => memory::run(&mut study, &options.memory),
         Part::Sharing => sharing::run(&mut study),
         Part::Gateway => network::run_as_gateway(&mut study, &options.network),
         Part::Load => unreachable!("it runs alone"),

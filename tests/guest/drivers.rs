@@ -93,11 +93,17 @@ fn queues_that_come_with_the_program_are_served() {
     let lan = network.near.gateway.link(LAN).unwrap();
     lan.set_channels(2).unwrap();
     lan.wait_until_usable().unwrap();
-    let gateway = network.start();
+    let mut gateway = network.start();
+    // After zero-copy on such queues, this would crash the kernel.
+    gateway.terminate().unwrap();
+    gateway.restart().unwrap();
     network.warm_up(&gateway);
     assert_fast_exchange(&network, &gateway, Family::V4);
 
     let status = gateway.status().unwrap();
+    if lan.channels().unwrap() > 2 {
+        assert_eq!(status.port(LAN).unwrap().path, "copy");
+    }
     let received = &status.port(LAN).unwrap().rx_packets;
     assert_eq!(received.len(), lan.channels().unwrap() as usize);
     assert!(received.iter().all(|&packets| packets > 0), "{received:?}");

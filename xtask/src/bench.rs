@@ -1,4 +1,4 @@
-//! Runs the study, and the benchmarks of the cipher and the engine.
+//! Runs the study, and the benchmarks of the cipher, the engine and the XDP program.
 
 use anyhow::Result;
 
@@ -7,6 +7,7 @@ use crate::{cache, packages, peers};
 
 const CIPHER: &str = "bench --locked -p tightwire-crypto --bench cipher --";
 const ENGINE: &str = "bench --locked -p tightwire-engine --bench engine --";
+const XDP: &str = "bench --locked -p tightwire-linux --bench xdp";
 const STUDY: &str = "bench --locked -p tightwire --bench study --";
 /// The parts of the study that need neither root nor other gateways.
 const IN_MEMORY: [&str; 2] = ["memory", "sharing"];
@@ -17,13 +18,20 @@ pub fn run(arguments: &[String]) -> Result<()> {
     match first {
         Some("cipher") => cargo(CIPHER).args(rest).run(),
         Some("engine") => cargo(ENGINE).args(rest).run(),
+        Some("xdp") => xdp(),
         Some("all") => {
             cargo(CIPHER).run()?;
             cargo(ENGINE).run()?;
+            xdp()?;
             study(rest)
         }
         _ => study(arguments),
     }
+}
+
+fn xdp() -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TESTBED])?;
+    cargo_as_root(XDP)?.run()
 }
 
 fn study(arguments: &[String]) -> Result<()> {

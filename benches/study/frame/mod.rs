@@ -1,5 +1,4 @@
 //! What all parts share: tables, plots, the progress bar and the report.
-#![allow(dead_code, reason = "parts that are yet to come use the rest")]
 
 mod plot;
 mod progress;
@@ -34,8 +33,6 @@ pub struct VethRate {
     /// Encrypting.
     pub tightwire: Spread,
     pub floor: Spread,
-    /// What the sender offered to Tightwire.
-    pub offered: Spread,
 }
 
 impl Study {

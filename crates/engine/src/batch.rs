@@ -11,7 +11,7 @@ use tightwire_protocol::data::{HEADER_LEN, Header};
 use crate::counters::Tally;
 use crate::parcel::Label;
 use crate::policy::{Fate, Policy};
-use crate::{BATCH, Cause, Frame, PortId, PortRoute, origin};
+use crate::{BATCH, Cause, Frame, PortRoute, origin};
 
 /// Packets that follow each other, under one key.
 pub(crate) struct Run {
@@ -27,12 +27,6 @@ pub(crate) struct Run {
 pub(crate) struct OutboundRun {
     pub run: Run,
     pub route: Option<PortRoute>,
-}
-
-pub(crate) struct InboundRun {
-    pub run: Run,
-    /// The port by which its packets are expected to leave.
-    pub exit: Option<PortId>,
 }
 
 /// A packet to be sealed.
@@ -74,7 +68,7 @@ pub(crate) struct Batch {
     pub outbound: ArrayVec<Outbound, BATCH>,
     pub outbound_runs: ArrayVec<OutboundRun, BATCH>,
     pub inbound: ArrayVec<Inbound, BATCH>,
-    pub inbound_runs: ArrayVec<InboundRun, BATCH>,
+    pub inbound_runs: ArrayVec<Run, BATCH>,
 }
 
 impl Batch {
@@ -128,7 +122,7 @@ impl Batch {
     fn open(&mut self, cipher: &mut Cipher) {
         let runs = &self.inbound_runs;
         self.authentic = cipher.open(self.inbound.iter_mut().map(|packet| {
-            let key = &runs[usize::from(packet.run)].run.key;
+            let key = &runs[usize::from(packet.run)].key;
             match &packet.source {
                 None => Job::in_place(key, packet.counter, &mut packet.frame),
                 Some(sealed) => {
@@ -139,7 +133,7 @@ impl Batch {
         }));
         let Some(policy) = &self.policy else { return };
         let (mut packets, mut authentic) = (self.inbound.iter_mut(), self.authentic);
-        for InboundRun { run, .. } in runs {
+        for run in runs {
             let mut judge = policy.judge(run.label.peer());
             for packet in packets.by_ref().take(run.len) {
                 if authentic & 1 == 1 {

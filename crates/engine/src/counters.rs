@@ -47,7 +47,7 @@ causes! {
     Oversized => "oversized",
     /// Its peer floods a lane that other peers need too.
     Overload => "overload",
-    /// Opened, and bound for a peer whose lane has too many waiting.
+    /// Too many wait for another lane, or for their peer to finish moving.
     LaneQueueFull => "lane_queue_full",
     /// Under `rss`: other lanes have sent so many later counters that the peer might refuse it.
     Late => "late",

@@ -46,7 +46,7 @@ pub use messages::{Report, Update};
 pub use next_hop::{Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Spread, Target, Usage};
 pub use parcel::PeerRef;
 pub use pool::{FrameCounts, Pool, Pools};
-pub use ports::{Arrival, Arrivals, Outlet, PortId, Ports, QueueCounters, TunnelId, Via};
+pub use ports::{Arrival, Arrivals, Outlet, PortId, PortSet, Ports, QueueCounters, TunnelId, Via};
 pub use routes::{Routes, Shard};
 pub use status::{PendingStatus, Status, Stray};
 pub use threads::{MAX_LANES, Tenure, Threads};

@@ -11,7 +11,8 @@ use tightwire_protocol::{Endpoint, Instant};
 use crate::geometry::{FILL_RING, RX_RING, TX_RING, XDP_HEADROOM};
 use crate::worker::waker_of;
 use crate::{
-    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, Ports, QueueCounters, TunnelId, Via,
+    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, PortSet, Ports, QueueCounters,
+    TunnelId, Via,
 };
 
 /// A lane's queue on a zero-copy NIC. It is unused if the outlet is on another lane.
@@ -205,8 +206,10 @@ impl Ports for MemoryPorts {
         }
     }
 
-    fn mark_sending(&mut self) {
-        (self.nics.iter_mut()).for_each(|nic| nic.marked = nic.tx.len());
+    fn mark_sending(&mut self, ports: PortSet) {
+        for nic in &mut self.nics {
+            nic.marked = nic.tx.len() * usize::from(ports.contains(nic.counters.port));
+        }
     }
 
     fn marked_sending(&self) -> usize {

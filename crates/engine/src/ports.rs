@@ -17,6 +17,21 @@ pub struct TunnelId(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortId(pub u8);
 
+/// It may hold more ports than were put in, if there are above 64.
+#[derive(Clone, Copy, Default)]
+pub struct PortSet(pub(crate) u64);
+
+impl PortSet {
+    #[inline(always)]
+    pub(crate) fn insert(&mut self, port: PortId) {
+        self.0 |= 1 << (port.0 % 64);
+    }
+
+    pub fn contains(self, port: PortId) -> bool {
+        self.0 >> (port.0 % 64) & 1 == 1
+    }
+}
+
 /// A packet that a lane has yet to look at.
 pub struct Arrival {
     pub frame: Frame,
@@ -107,7 +122,7 @@ pub trait Ports {
     fn outlets(&self) -> Vec<Outlet>;
 
     /// Adds the packets that wait, as far as there is room, and is fair to all sources over time.
-    /// Returns how many it left in the fullest NIC queue that it took some from.
+    /// Returns how many it left in the NIC queue that filled the batch.
     fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize;
 
     /// Queues an Ethernet frame from the outlet's arena, or returns it if the ring is full.
@@ -122,8 +137,8 @@ pub trait Ports {
     /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
     fn flush(&mut self, pools: &mut Pools);
 
-    /// Marks the frames that have yet to leave.
-    fn mark_sending(&mut self);
+    /// Marks the frames that have yet to leave these ports, and no others.
+    fn mark_sending(&mut self, ports: PortSet);
 
     /// How many of those still have.
     fn marked_sending(&self) -> usize;

@@ -67,8 +67,18 @@ impl Driver {
     }
 
     /// Why zero-copy would bind, but not work. `ring` is the size of the NIC's receive rings.
-    pub fn zero_copy_flaw(&self, device: &str, ring: usize) -> Option<String> {
+    pub fn zero_copy_flaw(
+        &self,
+        device: &str,
+        ring: usize,
+        has_gained_queues: bool,
+    ) -> Option<String> {
         match &*self.name {
+            // They go with the program, and the driver then refuses to let go of their frames.
+            VIRTIO if has_gained_queues => Some(format!(
+                "{VIRTIO} would crash after zero-copy on the queues that it has added for XDP; \
+                 before starting, give it all that `ethtool -l {device}` shows, with `ethtool -L`"
+            )),
             VIRTIO => self.virtio_flaw(device),
             "i40e" => i40e_flaw(device, ring, KernelVersion::current().ok()),
             _ => None,

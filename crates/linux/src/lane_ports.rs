@@ -9,8 +9,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tightwire_engine::{
-    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, Ports, QueueCounters, Threads,
-    TunnelId, Via,
+    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, PortSet, Ports, QueueCounters,
+    Threads, TunnelId, Via,
 };
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
@@ -292,8 +292,10 @@ impl Ports for LanePorts {
         (self.nics.iter_mut().flatten()).for_each(|nic| nic.flush(pools));
     }
 
-    fn mark_sending(&mut self) {
-        self.nics.iter_mut().flatten().for_each(Nic::mark_sending);
+    fn mark_sending(&mut self, ports: PortSet) {
+        for (nic, port) in self.nics.iter_mut().zip((0..).map(PortId)) {
+            (nic.iter_mut()).for_each(|nic| nic.mark_sending(ports.contains(port)));
+        }
     }
 
     fn marked_sending(&self) -> usize {
@@ -306,7 +308,7 @@ impl Ports for LanePorts {
         }
         let retries = self.nics.iter_mut().flatten().filter_map(Nic::before_sleep);
         let timeout = retries.chain(timeout).min();
-        if for_packets {
+        if for_packets && !self.nics.iter().flatten().any(Nic::is_short) {
             self.poll.wait(timeout);
             self.next_poll = None;
         } else {

@@ -59,6 +59,16 @@ pub enum Limit {
     Cipher,
 }
 
+impl Limit {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Driver => "driver",
+            Self::Lane => "lane",
+            Self::Cipher => "cipher",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Prediction {
     pub mpps: f64,
@@ -68,11 +78,21 @@ pub struct Prediction {
 impl Terms {
     /// For IP packets of `len` bytes. The driver runs on the lanes' cores. `None` if the design
     /// cannot use so many cores, or so few.
-    pub fn predict(&self, design: Design, len: usize, cores: usize, driver_ns: f64) -> Option<Prediction> {
+    pub fn predict(
+        &self,
+        design: Design,
+        len: usize,
+        cores: usize,
+        driver_ns: f64,
+    ) -> Option<Prediction> {
         let (lane, batch, count) = (self.lane.at(len), self.batch.at(len), cores as f64);
         let share = if cores > 1 { self.core_share } else { 1.0 };
         let on_cores = |cores: f64, lane: f64, cipher: f64| {
-            let costs = [(driver_ns, Limit::Driver), (lane, Limit::Lane), (cipher, Limit::Cipher)];
+            let costs = [
+                (driver_ns, Limit::Driver),
+                (lane, Limit::Lane),
+                (cipher, Limit::Cipher),
+            ];
             let largest = costs.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
             Prediction {
                 mpps: 1e3 * cores / (driver_ns + lane + cipher),
@@ -96,7 +116,10 @@ impl Terms {
             // The lane fills the rest of its time with batches of its own.
             (Design::Single | Design::AutoOneTunnel, _) => {
                 let own = batch / share;
-                slower(lender, by_cipher((1e3 + helpers * own) / (1e3 / lender.mpps + own)))
+                slower(
+                    lender,
+                    by_cipher((1e3 + helpers * own) / (1e3 / lender.mpps + own)),
+                )
             }
             (Design::AutoManyTunnels, _) => on_cores(count * share, mixed, batch),
             (Design::Inline, _) => {

@@ -103,7 +103,9 @@ impl Workload {
 
     pub(crate) fn tunnel_setups(&self) -> Vec<TunnelSetup> {
         let setup = |tunnel: usize| {
-            let own = self.networks().filter(|(_, it)| it % self.tunnels == tunnel);
+            let own = self
+                .networks()
+                .filter(|(_, it)| it % self.tunnels == tunnel);
             TunnelSetup {
                 mtu: MTU as u16,
                 clamp_mss: false,
@@ -145,7 +147,8 @@ impl Workload {
 
     /// All that the control thread would send for a peer.
     pub(crate) fn connect(&self, now: Instant, peer: usize) -> [Update; 3] {
-        let (tunnel, id, [ours, theirs]) = (self.tunnel_of(peer), self.peer_id(peer), sockets(peer));
+        let (tunnel, id, [ours, theirs]) =
+            (self.tunnel_of(peer), self.peer_id(peer), sockets(peer));
         let endpoint = Endpoint::new(theirs, Some(ours.ip()));
         let path = PeerPath {
             endpoint,

@@ -9,7 +9,9 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tightwire_crypto::{Cipher, Job, TAG_LEN};
 use tightwire_engine::geometry::{FRAME_SIZE, RX_RING, arena_frames};
-use tightwire_engine::{Arrival, BATCH, Engine, Frame, Outlet, Pools, Tenure, Threads, Update, Via};
+use tightwire_engine::{
+    Arrival, BATCH, Engine, Frame, Outlet, Pools, Tenure, Threads, Update, Via,
+};
 use tightwire_packet::ethernet;
 use tightwire_protocol::Instant;
 use tightwire_protocol::data::{HEADER_LEN, Header, padded_len};
@@ -84,7 +86,11 @@ impl Rig {
             let fill_level = BURST * usize::from(lane == number);
             (Wire::new(Outlet { lane, arena }, fill_level, BURST), pools)
         };
-        let equipment = pools.split(threads.lanes).into_iter().enumerate().map(equip);
+        let equipment = pools
+            .split(threads.lanes)
+            .into_iter()
+            .enumerate()
+            .map(equip);
         let (tunnels, control) = (workload.tunnel_setups(), Waker::noop().clone());
         let mut rig = Self {
             engine: Engine::new(threads, equipment.collect(), tunnels, control),
@@ -205,7 +211,9 @@ impl Rig {
     /// Draws a burst, and puts it into the queues.
     fn offer(&mut self, gap: Option<f64>) {
         let workload = &self.workload;
-        self.draws = (0..BURST).map(|_| workload.draw(&mut self.random)).collect();
+        self.draws = (0..BURST)
+            .map(|_| workload.draw(&mut self.random))
+            .collect();
         let mut frames = Vec::new();
         for (number, &draw) in self.draws.iter().enumerate() {
             let lane = &mut self.engine.lanes[workload.queue(draw, self.queues)];
@@ -295,8 +303,13 @@ mod tests {
     fn every_design_carries_a_burst_of_many_peers_each_way() {
         let designs = [Threads::pipeline(1, 1), Threads::inline(2), Threads::rss(2)];
         for (threads, direction) in designs.into_iter().zip(Direction::BOTH.into_iter().cycle()) {
-            let workload = Workload::new(direction, &IMIX).with_tunnels(3).with_peers(7, 100);
-            let outcome = Rig::new(threads, workload.with_flows(4)).unwrap().burst().unwrap();
+            let workload = Workload::new(direction, &IMIX)
+                .with_tunnels(3)
+                .with_peers(7, 100);
+            let outcome = Rig::new(threads, workload.with_flows(4))
+                .unwrap()
+                .burst()
+                .unwrap();
             assert_eq!(outcome.delivered, BURST);
             assert!(outcome.busy.iter().all(|busy| !busy.is_zero()));
         }

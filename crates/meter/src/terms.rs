@@ -58,7 +58,8 @@ impl Terms {
     /// Takes about two seconds.
     pub fn measure(direction: Direction) -> Result<Self> {
         let has_two_cores = cpus().len() > 1;
-        let [short, long] = LENGTHS.map(|len| sample(Workload::new(direction, &[len]), has_two_cores));
+        let [short, long] =
+            LENGTHS.map(|len| sample(Workload::new(direction, &[len]), has_two_cores));
         let (short, long) = (short?, long?);
         let line = |term: usize| Line::through([short[term], long[term]]);
         Ok(Self {
@@ -82,7 +83,12 @@ fn sample(workload: Workload, has_two_cores: bool) -> Result<Sample> {
     let mut alone = Rig::new(Threads::SINGLE, workload)?;
     let mut mixing = Rig::new(Threads::SINGLE, mixed.clone())?;
     // The same packets on two cores: without any hand-over, and with one for about every other.
-    let pair = || anyhow::Ok([Rig::new(Threads::rss(2), mixed.clone())?, Rig::new(Threads::inline(2), mixed.clone())?]);
+    let pair = || {
+        anyhow::Ok([
+            Rig::new(Threads::rss(2), mixed.clone())?,
+            Rig::new(Threads::inline(2), mixed.clone())?,
+        ])
+    };
     let mut pair = has_two_cores.then(pair).transpose()?;
 
     let both = |outcome: Outcome| outcome.busy_ns(0) + outcome.busy_ns(1);
@@ -90,11 +96,24 @@ fn sample(workload: Workload, has_two_cores: bool) -> Result<Sample> {
     for _ in 0..ROUNDS {
         let (whole, batch) = (1e3 / alone.burst()?.mpps(), staged.stages()?.batch);
         let mixed = 1e3 / mixing.burst()?.mpps();
-        let mut sample = [whole - batch, batch, mixed - whole, whole - batch, batch, 0.0, 1.0];
+        let mut sample = [
+            whole - batch,
+            batch,
+            mixed - whole,
+            whole - batch,
+            batch,
+            0.0,
+            1.0,
+        ];
         if let Some([apart, handing]) = &mut pair {
             let (lent, apart) = (staged.burst()?, both(apart.burst()?));
             let hand_over = 2.0 * (both(handing.burst()?) - apart.max(mixed));
-            sample[3..].copy_from_slice(&[lent.busy_ns(0), lent.busy_ns(1), hand_over, mixed / apart]);
+            sample[3..].copy_from_slice(&[
+                lent.busy_ns(0),
+                lent.busy_ns(1),
+                hand_over,
+                mixed / apart,
+            ]);
         }
         samples.push(sample);
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tightwire_engine::geometry::{RX_RING, XDP_HEADROOM};
 use tightwire_engine::{
-    Arrival, Arrivals, BATCH, Frame, Outlet, Pools, PortId, Ports, QueueCounters, TunnelId,
+    Arrival, Arrivals, BATCH, Frame, Outlet, Pools, PortId, PortSet, Ports, QueueCounters, TunnelId,
 };
 use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
@@ -97,7 +97,7 @@ impl Ports for Wire {
 
     // The rig turns the lanes, and moves peers between bursts. So none of the rest has work.
 
-    fn mark_sending(&mut self) {}
+    fn mark_sending(&mut self, _: PortSet) {}
 
     fn marked_sending(&self) -> usize {
         0

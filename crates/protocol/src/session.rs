@@ -74,9 +74,20 @@ impl Session {
     }
 
     /// A pair with these keys for sending and receiving, for measurements that skip the handshake.
-    pub fn agreed(now: Instant, [send, receive]: [[u8; 32]; 2], local_index: u32, remote_index: u32) -> Box<Session> {
+    pub fn agreed(
+        now: Instant,
+        [send, receive]: [[u8; 32]; 2],
+        local_index: u32,
+        remote_index: u32,
+    ) -> Box<Session> {
         let (send, receive) = (send.into(), receive.into());
-        Session::new(now, Role::Initiator, &TransportKeys { send, receive }, local_index, remote_index)
+        Session::new(
+            now,
+            Role::Initiator,
+            &TransportKeys { send, receive },
+            local_index,
+            remote_index,
+        )
     }
 
     /// The receiver index in the data messages that the peer sends with this pair.

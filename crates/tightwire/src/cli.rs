@@ -54,6 +54,15 @@ pub enum Command {
     Genpsk,
     /// Send real traffic between two gateways in throw-away namespaces; needs root
     Demo,
+    /// Measure this machine's cost for a packet, and predict its rates; needs no NIC or privileges
+    Bench {
+        /// What the NIC's driver takes to receive and send a packet [default: 45, for zero-copy]
+        #[arg(long, value_name = "NS")]
+        driver_ns: Option<u32>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 /// Each replaces the `[dataplane]` key of its name.

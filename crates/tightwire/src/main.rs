@@ -35,6 +35,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Genkey => commands::genkey(),
         Command::Pubkey => commands::pubkey(),
         Command::Genpsk => commands::genpsk(),
+        Command::Bench { driver_ns, json } => commands::bench(driver_ns, json),
         Command::Demo => commands::demo(),
     }
 }

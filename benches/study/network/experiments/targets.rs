@@ -106,6 +106,5 @@ fn keep(rounds: &Rounds<Floods>, job: Job) -> Option<VethRate> {
         frame_length: job.size.mean_frame_length() as usize,
         tightwire: delivered(TIGHTWIRE)?,
         floor: delivered(Entrant::Usual(Contender::Floor))?,
-        offered: rounds.spread(TIGHTWIRE, |floods| Some(floods.get(job)?.offered))?,
     })
 }

@@ -14,6 +14,8 @@ const NARROW_GAP: f64 = 0.15;
 /// A peer above this share of a gap would only turn it around. Lending serves such a one.
 const MOVABLE: f64 = 0.6;
 const IMMOVABLE: f64 = 0.7;
+/// A lighter peer gains too little at home for the trouble of a move.
+const NOTICEABLE: f64 = 0.01;
 /// In one plan. All their packets are held back while they move.
 const MAX_MOVES: usize = 1024;
 /// Peers that change places go home in turns.
@@ -58,6 +60,7 @@ pub(super) fn moves(floors: &[Floor], mut tenants: Vec<Tenant>) -> Vec<(PeerRef,
         tenants,
         moves: Vec::new(),
     };
+    let relief = |loads: &[f64], it: &Tenant| relief(floors, loads, it);
     // Those that are not at home anyway go first.
     planner.pass(|loads, it| relief(loads, it).filter(|_| it.home != Some(it.lane)));
     planner.pass(relief);
@@ -83,15 +86,19 @@ impl Planner {
     }
 }
 
-fn relief(loads: &[f64], tenant: &Tenant) -> Option<usize> {
+fn relief(floors: &[Floor], loads: &[f64], tenant: &Tenant) -> Option<usize> {
     let load = Some(loads[tenant.lane]).filter(|&load| load > HOT)?;
-    let coolest = (0..loads.len()).min_by(|&a, &b| loads[a].total_cmp(&loads[b]))?;
+    let lanes = (0..loads.len()).filter(|&lane| !floors[lane].is_crowded);
+    let coolest = lanes.min_by(|&a, &b| loads[a].total_cmp(&loads[b]))?;
     let gap = load - loads[coolest];
-    (gap > WIDE_GAP && tenant.load <= MOVABLE * gap).then_some(coolest)
+    let evens = gap > WIDE_GAP && tenant.load <= MOVABLE * gap;
+    (evens || floors[tenant.lane].is_crowded).then_some(coolest)
 }
 
 fn homing(loads: &[f64], tenant: &Tenant) -> Option<usize> {
-    let home = tenant.home.filter(|&home| home != tenant.lane)?;
+    let home = tenant
+        .home
+        .filter(|&home| home != tenant.lane && tenant.load >= NOTICEABLE)?;
     let load = loads[home] + tenant.load;
     let gap = load - (loads[tenant.lane] - tenant.load);
     (load <= COOL || gap <= NARROW_GAP || tenant.load > IMMOVABLE * gap).then_some(home)
@@ -165,8 +172,8 @@ mod tests {
 
     #[test]
     fn a_crowded_lane_is_emptied() {
-        let mut peers = [(1, 0.5, Some(1)), (1, 0.01, Some(1)), (0, 0.1, Some(1))];
-        apply(&[0.0; 3], Some(1), &mut peers);
+        let mut peers = [(1, 1.0, Some(1)), (1, 0.01, Some(1)), (0, 0.6, Some(1))];
+        apply(&[0.0; 2], Some(1), &mut peers);
         assert_eq!(on_lane(&peers, 1), 0);
     }
 

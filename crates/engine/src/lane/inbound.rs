@@ -9,7 +9,7 @@ use tightwire_protocol::{Instant, Volume};
 use super::Lane;
 use super::outbound::HEADROOM;
 use super::state::Peer;
-use crate::batch::{Batch, Inbound, InboundRun, Run};
+use crate::batch::{Batch, Inbound, Run};
 use crate::parcel::{Label, Parcel};
 use crate::policy::Fate;
 use crate::{ArenaId, Arrivals, Cause, Ports};
@@ -72,7 +72,7 @@ impl<P: Ports> Lane<P> {
             header,
             len: batch.inbound.len() - before,
         };
-        batch.inbound_runs.push(InboundRun { run, exit });
+        batch.inbound_runs.push(run);
     }
 
     /// Those that go on into a tunnel are added to `relayed`.
@@ -84,7 +84,7 @@ impl<P: Ports> Lane<P> {
         relayed: &mut Arrivals,
     ) {
         let (mut rest, mut authentic) = (&mut batch.inbound[..], batch.authentic);
-        for InboundRun { run, .. } in &batch.inbound_runs {
+        for run in &batch.inbound_runs {
             let (id, packets) = (run.label.peer(), rest.split_off_mut(..run.len));
             let packets = packets.unwrap_or_default();
             let outcome = self.tunnels.with(id, |peer| {
@@ -100,19 +100,12 @@ impl<P: Ports> Lane<P> {
         }
 
         let mut packets = batch.inbound.drain(..);
-        for InboundRun { run, exit } in &batch.inbound_runs {
-            let (id, mut last_exit) = (run.label.peer(), *exit);
+        for run in &batch.inbound_runs {
             for packet in packets.by_ref().take(run.len) {
                 if let Some(source) = packet.source {
                     self.pools.put(source);
                 }
-                if let Fate::Port(port, _) = packet.fate {
-                    last_exit = Some(port);
-                }
-                self.forward(now, id, (packet.frame, packet.fate), relayed);
-            }
-            if last_exit != *exit {
-                self.tunnels.with(id, |peer| peer.exit = last_exit);
+                self.forward(now, run.label.peer(), (packet.frame, packet.fate), relayed);
             }
         }
         batch.inbound_runs.clear();
@@ -140,6 +133,10 @@ fn accept(
         match window.accept(packet.counter) {
             Ok(()) => {
                 volume.add(packet.len.into());
+                if let Fate::Port(port, _) = packet.fate {
+                    peer.exit = Some(port);
+                    peer.ports.insert(port);
+                }
                 last = Some(packet);
             }
             Err(refusal) => packet.fate = Fate::Refused(refusal.into()),

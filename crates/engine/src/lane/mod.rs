@@ -39,7 +39,7 @@ use sweep::Sweeping;
 pub(crate) const SPIN: Duration = Duration::from_micros(20);
 /// How long a lane sleeps while it waits for something that does not ring.
 const NAP: Duration = Duration::from_micros(100);
-/// Packets that a lane holds back while their peers move. It stops receiving a batch before.
+/// Packets that a lane holds back while their peers move. It stops receiving two batches before.
 const MAX_HELD: usize = CONGESTED + 2 * BATCH;
 
 /// Up to so many in a batch, fetching their peers ahead costs more than it saves.
@@ -73,7 +73,7 @@ pub struct Lane<P> {
     tunnels: Tunnels,
     policy: Arc<Policy>,
 
-    /// On their way from `ports` to one of the four below, within a turn.
+    /// On their way from `ports` to `ready`, `held` or another lane, within a turn.
     addressed: Vec<Parcel>,
     /// For our own peers. None is received while a batch of them waits.
     ready: VecDeque<Parcel>,
@@ -196,10 +196,12 @@ impl<P: Ports> Lane<P> {
         let departing = (self.departures_in).take(CONGESTED, |it| self.departing.push(it));
         let (mut handed, mut backlog) = (0, 0);
         if self.has_room() {
-            handed = self.parcels_in.take(BATCH, |parcel| {
-                parcel.frame.prefetch_headers();
-                self.ready.push_back(parcel);
-            });
+            handed = self
+                .parcels_in
+                .take(BATCH * usize::from(self.may_take_parcels()), |parcel| {
+                    parcel.frame.prefetch_headers();
+                    self.ready.push_back(parcel);
+                });
             if self.may_receive() {
                 backlog = self.ports.receive(now, &mut self.pools, arrivals);
             }
@@ -220,7 +222,16 @@ impl<P: Ports> Lane<P> {
 
     fn may_receive(&self) -> bool {
         let is_congested = self.parcels_out.is_congested() || self.departures_out.is_congested();
-        !is_congested && self.held.len() <= MAX_HELD - 2 * BATCH && !self.is_paused()
+        !is_congested && self.can_hold() && !self.is_paused()
+    }
+
+    /// Opened, they may be for a moving peer. But the move itself waits for those that are marked.
+    fn may_take_parcels(&self) -> bool {
+        self.can_hold() || self.parcels_in.has_marked()
+    }
+
+    fn can_hold(&self) -> bool {
+        self.held.len() <= MAX_HELD - 2 * BATCH
     }
 
     /// One full batch may be a burst, for which waking a helper does not pay.
@@ -319,20 +330,20 @@ impl<P: Ports> Lane<P> {
     #[inline(always)]
     fn transmit(&mut self, port: PortId, frame: Frame, tunnel: TunnelId, tally: Tally) {
         let lane = self.outlet(port).lane;
-        let outcome = if lane == self.number {
-            let sent = self.ports.transmit(port, frame, &mut self.pools);
-            sent.map(|()| self.tunnels.counters(tunnel).count(tally))
-        } else {
+        if lane != self.number {
             let departure = Departure {
                 frame,
                 port,
                 tunnel,
                 tally,
             };
-            (self.departures_out.push(lane, departure)).map_err(|it| it.frame)
-        };
-        if let Err(frame) = outcome {
+            if let Err(refused) = self.departures_out.push(lane, departure) {
+                self.discard(tunnel, refused.frame, Cause::LaneQueueFull);
+            }
+        } else if let Err(frame) = self.ports.transmit(port, frame, &mut self.pools) {
             self.discard(tunnel, frame, Cause::TransmitRingFull);
+        } else {
+            self.tunnels.counters(tunnel).count(tally);
         }
     }
 
@@ -378,7 +389,7 @@ impl<P: Ports> Lane<P> {
         self.has_orders()
             || self.crew.can_collect()
             || !self.departures_in.is_empty()
-            || self.has_room() && !self.parcels_in.is_empty()
+            || self.has_room() && self.may_take_parcels() && !self.parcels_in.is_empty()
             || self.sweeping.as_ref().is_some_and(Sweeping::is_due)
     }
 

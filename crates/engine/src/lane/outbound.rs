@@ -112,6 +112,7 @@ impl<P: Ports> Lane<P> {
                 },
                 route: route.cloned(),
             });
+            route.inspect(|route| peer.ports.insert(route.port));
             peer.demand.note(label.lane(), volume.messages);
             self.reporter.note_packet(peer, id);
             Ok(())

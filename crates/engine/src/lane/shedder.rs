@@ -17,6 +17,8 @@ use crate::parcel::{Parcel, Stream};
 /// A burst does not last that long.
 const NEARLY_FULL: usize = RX_RING - 3 * BATCH;
 const FULL_TURNS: usize = RX_RING / BATCH;
+/// So many batches from a ring with room make up for one of those. They may be another queue's.
+const WEIGHT: usize = 4;
 /// It then keeps the ring below this, which leaves room for what comes during one batch.
 const LEVEL: usize = RX_RING / 4;
 /// The overload is over after so long below that level.
@@ -30,7 +32,7 @@ const MAX_SHED: usize = 7;
 
 #[derive(Default)]
 pub(super) struct Shedder {
-    full_turns: usize,
+    strain: usize,
     overloaded_until: Instant,
     protects_until: Instant,
     shed: usize,
@@ -41,8 +43,11 @@ pub(super) struct Shedder {
 impl Shedder {
     #[inline]
     pub fn note_backlog(&mut self, now: Instant, backlog: usize) {
-        self.full_turns = (self.full_turns + 1) * usize::from(backlog >= NEARLY_FULL);
-        let is_overloaded = self.full_turns >= FULL_TURNS || now < self.overloaded_until;
+        self.strain = match backlog {
+            ..NEARLY_FULL => self.strain.saturating_sub(1),
+            _ => (self.strain + WEIGHT).min(FULL_TURNS * WEIGHT),
+        };
+        let is_overloaded = self.strain == FULL_TURNS * WEIGHT || now < self.overloaded_until;
         self.is_due = is_overloaded && backlog >= LEVEL;
         if self.is_due {
             self.overloaded_until = now + CALM;

@@ -11,7 +11,7 @@ use crate::balance::Demand;
 use crate::cache::{LINE, prefetch};
 use crate::parcel::Label;
 use crate::team::lock;
-use crate::{BATCH, Counters, Path, PeerRef, PortId, Stray, Tenure, Threads, TunnelId};
+use crate::{BATCH, Counters, Path, PeerRef, PortId, PortSet, Stray, Tenure, Threads, TunnelId};
 
 /// In place of a lane, for a peer that is between two.
 pub(super) const MOVING: u8 = u8::MAX;
@@ -64,6 +64,8 @@ pub(super) struct Peer {
     pub keeps_source: bool,
     /// The port by which the last opened packet left: the guess for the next one.
     pub exit: Option<PortId>,
+    /// Those by which its packets have left, on this lane.
+    pub ports: PortSet,
     /// Whether the peer is in a reporter's lists.
     pub listed_active: bool,
     pub listed_unsent: bool,
@@ -78,6 +80,7 @@ impl Peer {
             demand: Demand::default(),
             keeps_source: true,
             exit: None,
+            ports: PortSet::default(),
             listed_active: false,
             listed_unsent: false,
             path: Path::Socket,

@@ -6,6 +6,7 @@
 //! round, so after a known number none is left. Other peers' traffic flows all the while.
 
 use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,17 +14,23 @@ use tightwire_protocol::Instant;
 
 use super::Lane;
 use super::state::{MOVING, Peer, Slot};
+use crate::parcel::Parcel;
 use crate::rounds::Rounds;
 use crate::team::lock;
-use crate::{PeerRef, Ports};
+use crate::{PeerRef, PortSet, Ports};
 
 /// A link that sends nothing for so long is not waited for.
 const STALLED_LINK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Sweep {
     rounds: Rounds,
-    /// None if NICs are exchanged.
+    /// Empty if NICs are exchanged.
     moves: Vec<Move>,
+    /// Those by which the moving peers' packets have left.
+    ports: AtomicU64,
+    /// What the old lanes have held back. It goes along with the peers, because a packet that one
+    /// moving peer has sent to another would be overtaken by way of the sender's new lane.
+    luggage: Mutex<Vec<Parcel>>,
 }
 
 struct Move {
@@ -47,6 +54,8 @@ impl Sweep {
         Self {
             rounds: Rounds::new(lanes),
             moves: moves.into_iter().map(plan).collect(),
+            ports: AtomicU64::new(0),
+            luggage: Mutex::default(),
         }
     }
 
@@ -159,7 +168,7 @@ impl<P: Ports> Lane<P> {
                 if sweeping.sweep.is_exchange() || !sweeping.is_in_last_round() {
                     return Some(Stage::Nothing);
                 }
-                self.ports.mark_sending();
+                (self.ports).mark_sending(PortSet(sweeping.sweep.ports.load(Ordering::Relaxed)));
                 let (frames, since) = (usize::MAX, now);
                 Stage::Links { frames, since }
             }
@@ -174,6 +183,8 @@ impl<P: Ports> Lane<P> {
             Stage::Nothing => {
                 if sweeping.is_in_last_round() {
                     self.let_go(&sweeping.sweep);
+                } else {
+                    self.name_ports(&sweeping.sweep);
                 }
                 sweeping.finished += 1;
                 if sweeping.sweep.rounds.finish_one() {
@@ -185,6 +196,13 @@ impl<P: Ports> Lane<P> {
         })
     }
 
+    fn name_ports(&mut self, sweep: &Sweep) {
+        for Move { id, .. } in &sweep.moves {
+            let ports = self.tunnels.with(*id, |peer| mem::take(&mut peer.ports));
+            (sweep.ports).fetch_or(ports.unwrap_or_default().0, Ordering::Relaxed);
+        }
+    }
+
     fn let_go(&mut self, sweep: &Sweep) {
         if sweep.is_exchange() {
             self.tunnels.forget_ports();
@@ -194,6 +212,7 @@ impl<P: Ports> Lane<P> {
                 && let Slot::Own(own) = mem::replace(slot, Slot::Away)
             {
                 *lock(peer) = Some(own);
+                lock(&sweep.luggage).append(&mut self.held);
             }
         }
         let is_here = |id: PeerRef| self.tunnels.with(id, |_| ()).is_some();
@@ -212,6 +231,10 @@ impl<P: Ports> Lane<P> {
             self.outlets = self.ports.outlets();
         }
         sweep.moves.iter().for_each(|it| self.settle(it));
+        let is_ours =
+            |parcel: &mut Parcel| self.tunnels.with(parcel.label.peer(), |_| ()).is_some();
+        let luggage: Vec<_> = lock(&sweep.luggage).extract_if(.., is_ours).collect();
+        (luggage.into_iter().rev()).for_each(|parcel| self.ready.push_front(parcel));
         for (id, order) in mem::take(&mut self.awaiting_peers) {
             self.adopt_for_peer(now, id, order);
         }

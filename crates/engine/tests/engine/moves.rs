@@ -32,9 +32,9 @@ fn step(site: &mut Gateway, now: Instant, random: &mut StdRng) {
     let lane = random.random_range(0..LANES);
     match random.random_range(0..10) {
         0 => {
-            _ = site
-                .handle
-                .move_peers(&[(peer(random.random_range(0..TUNNELS)), lane)])
+            let moves = (0..TUNNELS).map(|it| (peer(it), random.random_range(0..2 * LANES)));
+            let moves: Vec<_> = moves.filter(|&(_, lane)| lane < LANES).collect();
+            site.handle.move_peers(&moves);
         }
         1 => _ = site.control(now),
         2..4 => site.drain_queue(lane),

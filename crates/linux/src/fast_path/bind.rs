@@ -41,7 +41,8 @@ pub struct Bound {
     is_occupied: bool,
     /// It has left the namespace, which ends its sockets and attachment even if it comes back.
     pub has_left: bool,
-    attachment: Option<Attachment>,
+    /// With the queues that the NIC had without it.
+    attachment: Option<(Attachment, u32)>,
     /// The descriptors of each of the NIC's own receive rings.
     ring: usize,
     mode: Option<Mode>,
@@ -183,7 +184,7 @@ impl Plan {
 }
 
 impl Bound {
-    fn new(plan: Plan, attachment: Option<Attachment>, insist: Option<Mode>) -> Self {
+    fn new(plan: Plan, attachment: Option<(Attachment, u32)>, insist: Option<Mode>) -> Self {
         Self {
             driver: Driver::of(&plan.name),
             plan,
@@ -225,23 +226,22 @@ impl Bound {
             Err(reason) => return self.give_up(reason.clone()),
         };
         let (device, name) = (self.plan.device, &self.plan.name);
-        match self
-            .attachment
-            .take()
-            .map_or_else(|| code.attach(device), Ok)
-        {
-            Ok(attachment) => self.attachment = Some(attachment),
+        let attach = || code.attach(device).map(|it| (it, self.plan.queues));
+        let own_queues = match self.attachment.take().map_or_else(attach, Ok) {
+            Ok(attachment) => self.attachment.insert(attachment).1,
             Err(error) => {
                 self.is_occupied = has_xdp_program(name);
                 return self.give_up(self.driver.explain_attach(&error));
             }
-        }
+        };
         // Asked after attaching, which changes these answers on some drivers.
         self.plan.queues = queues_of(name);
         self.ring = ethtool::receive_ring(name).unwrap_or(0) as usize;
         let obstacle = match code.features(device).ok().and_then(|has| has.zero_copy) {
             Some(false) => Some(self.driver.no_zero_copy()),
-            _ => self.driver.zero_copy_flaw(name, self.ring),
+            _ => self
+                .driver
+                .zero_copy_flaw(name, self.ring, self.plan.queues > own_queues),
         };
         if let Some(obstacle) = obstacle.filter(|_| self.mode == Some(Mode::ZeroCopy)) {
             self.step_down(obstacle, insist);

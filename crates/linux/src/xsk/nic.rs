@@ -135,8 +135,8 @@ impl Nic {
         }
     }
 
-    pub(crate) fn mark_sending(&mut self) {
-        self.marked = self.in_flight;
+    pub(crate) fn mark_sending(&mut self, is_wanted: bool) {
+        self.marked = self.in_flight * usize::from(is_wanted);
     }
 
     pub(crate) fn marked_sending(&self) -> usize {
@@ -148,9 +148,17 @@ impl Nic {
         self.queues.iter().filter(|it| it.wake_if_starved()).count() > 0
     }
 
+    /// Whether a queue waits for frames, and so cannot be read.
+    pub(crate) fn is_short(&self) -> bool {
+        self.queues.iter().any(|queue| queue.is_short)
+    }
+
     /// Returns how long the lane may sleep, if no packet comes before.
     pub(crate) fn before_sleep(&mut self) -> Option<Duration> {
         let is_starved = self.wake_if_starved();
+        if self.is_short() {
+            return Some(FIRST_RETRY);
+        }
         if !self.unsent {
             return is_starved.then_some(SLOWEST_RETRY);
         }

@@ -23,7 +23,7 @@ pub(crate) struct Queue {
     fill_level: usize,
     fill_ring: usize,
     /// The pool could not top up the fill ring, since other lanes have the frames for now.
-    is_short: bool,
+    pub(super) is_short: bool,
     busy_poll: bool,
     received: u64,
 }

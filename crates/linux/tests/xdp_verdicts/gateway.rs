@@ -11,6 +11,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use libbpf_rs::{MapCore, MapHandle, Object, ObjectBuilder, ProgramInput, XdpFlags};
 use socket2::{Domain, Socket, Type};
@@ -160,9 +161,7 @@ impl Gateway {
     /// Runs the program, and checks that it wrote nothing but a taken frame's tag.
     #[track_caller]
     pub fn receive(&self, ifindex: u32, queue: u32, Frame(frame): &Frame) -> Verdict {
-        // `struct xdp_md`: data, data_end, data_meta, ingress_ifindex, rx_queue_index, egress.
-        let context = [0, frame.len() as u32, 0, ifindex, queue, 0];
-        let mut context = context.map(u32::to_ne_bytes).concat();
+        let mut context = context(frame, ifindex, queue);
         let mut after = vec![0; frame.len() + 64];
         let input = ProgramInput {
             context_in: Some(&mut context),
@@ -185,6 +184,27 @@ impl Gateway {
             other => panic!("XDP action {other}"),
         }
     }
+
+    /// The mean time of so many runs, for a frame that the program leaves as it is.
+    #[allow(dead_code, reason = "the benchmark uses it")]
+    pub fn time(&self, Frame(frame): &Frame, repeat: u32) -> Duration {
+        let mut context = context(frame, self.lan, 0);
+        let input = ProgramInput {
+            context_in: Some(&mut context),
+            data_in: Some(frame),
+            repeat,
+            ..Default::default()
+        };
+        let (program, start) = (self.twin.progs_mut().next().unwrap(), Instant::now());
+        assert_eq!(program.test_run(input).unwrap().return_value, XDP_PASS);
+        start.elapsed() / repeat
+    }
+}
+
+/// `struct xdp_md`: data, data_end, data_meta, ingress_ifindex, rx_queue_index, egress.
+fn context(frame: &[u8], ifindex: u32, queue: u32) -> Vec<u8> {
+    let words = [0, frame.len() as u32, 0, ifindex, queue, 0];
+    words.map(u32::to_ne_bytes).concat()
 }
 
 fn load_twin(program: &mut Program, ifindex: u32) -> Object {

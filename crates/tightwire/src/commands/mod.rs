@@ -1,11 +1,13 @@
 //! The commands that end by themselves.
 
+mod bench;
 mod check;
 mod demo;
 mod down;
 mod keys;
 mod show;
 
+pub use bench::bench;
 pub use check::check;
 pub use demo::demo;
 pub use down::down;

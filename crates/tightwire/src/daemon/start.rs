@@ -23,6 +23,8 @@ use super::tunnel::{Identity, Tunnel};
 use super::{advice, resolver};
 use crate::Failure;
 
+const _: () = assert!(config::limits::LANES <= tightwire_engine::MAX_LANES);
+
 /// Returns once the gateway forwards.
 pub fn start(mut config: Config) -> Result<Control, Failure> {
     for warning in &config.warnings {

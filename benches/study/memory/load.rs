@@ -1,0 +1,80 @@
+//! Packets that arrive at a given rate, in receive rings of the real size.
+
+use anyhow::Result;
+use tightwire_engine::Threads;
+use tightwire_meter::{BURST, Direction, Outcome, Rig, Workload, median};
+
+use super::targets::judge;
+use super::{FEW_ROUNDS, ROUNDS, designs, most_cores};
+use crate::frame::{Axis, Basis, Goal, Spread, Study, Table};
+
+/// Of each design's own peak.
+const LOADS: [f64; 6] = [0.1, 0.5, 0.8, 1.0, 1.5, 2.0];
+
+pub fn target(study: &mut Study, direction: Direction) -> Result<()> {
+    for len in [48, 1420] {
+        let mut rig = Rig::new(Threads::SINGLE, Workload::new(direction, &[len]))?;
+        let share = |_| {
+            let peak = rig.burst()?.mpps();
+            Ok(rig.paced_burst(2.0 * peak)?.mpps() / peak)
+        };
+        let shares: Vec<_> = (0..ROUNDS).map(share).collect::<Result<_>>()?;
+        let measure = format!("{direction} {len} B: at twice the saturating load over the peak");
+        judge(study, measure, Goal::AtLeast(0.95), Spread::of(shares));
+    }
+    Ok(())
+}
+
+pub fn curves(study: &mut Study, direction: Direction) -> Result<()> {
+    type Figure = (
+        &'static str,
+        &'static str,
+        &'static str,
+        fn(&Outcome) -> f64,
+    );
+    let figures: [Figure; 5] = [
+        ("load", "Rate", "Mpps", Outcome::mpps),
+        ("loss", "Loss", "%", |it| percent(BURST - it.delivered)),
+        ("reordering", "Overtaken within a flow", "%", |it| {
+            percent(it.reordered)
+        }),
+        ("latency-50", "Median latency", "µs", |it| latency(it, 50)),
+        ("latency-99", "99th percentile of latency", "µs", |it| {
+            latency(it, 99)
+        }),
+    ];
+    let mut tables = figures.map(|(name, title, unit, _)| {
+        let title = format!("{title}, to {direction} 576 B in 64 flows of one tunnel");
+        let axis = Axis::Linear("offered load, over the design's peak");
+        Table::new(&format!("memory-{name}-{direction}"), &title, axis, unit)
+    });
+    tables[1].note(format!(
+        "Of bursts of {BURST} packets, of which a ring holds a quarter."
+    ));
+    for (design, threads) in designs(most_cores()) {
+        let mut rig = Rig::new(threads, Workload::new(direction, &[576]).with_flows(64))?;
+        let peaks = (0..FEW_ROUNDS).map(|_| Ok(rig.burst()?.mpps()));
+        let peak = median(peaks.collect::<Result<_>>()?);
+        for load in LOADS {
+            let bursts = (0..FEW_ROUNDS).map(|_| rig.paced_burst(load * peak));
+            let bursts: Vec<_> = bursts.collect::<Result<_>>()?;
+            for (table, (.., figure)) in tables.iter_mut().zip(figures) {
+                table.add(
+                    design,
+                    load,
+                    Spread::of(bursts.iter().map(figure)),
+                    Basis::InMemory,
+                );
+            }
+        }
+    }
+    tables.iter().try_for_each(|table| study.publish(table))
+}
+
+fn percent(packets: usize) -> f64 {
+    100.0 * packets as f64 / BURST as f64
+}
+
+fn latency(outcome: &Outcome, percentile: usize) -> f64 {
+    outcome.latencies[outcome.latencies.len() * percentile / 100].as_secs_f64() * 1e6
+}
