@@ -80,6 +80,11 @@ impl Batch {
         BATCH - self.outbound.len() - self.inbound.len()
     }
 
+    /// With fewer, fetching their state ahead costs more than it saves.
+    pub fn has_many_peers(&self) -> bool {
+        self.outbound_runs.len() + self.inbound_runs.len() > 8
+    }
+
     pub fn run(&mut self, cipher: &mut Cipher) {
         if !self.outbound.is_empty() {
             self.seal(cipher);
@@ -132,6 +137,12 @@ impl Batch {
             }
         }));
         let Some(policy) = &self.policy else { return };
+        if self.has_many_peers() && policy.has_large_table {
+            let tunnel = |packet: &Inbound| runs[usize::from(packet.run)].label.peer().tunnel;
+            let opened = self.inbound.iter().enumerate();
+            let opened = opened.filter(|(place, _)| self.authentic >> place & 1 == 1);
+            policy.prefetch_sources(opened.map(|(_, it)| (tunnel(it), &*it.frame)));
+        }
         let (mut packets, mut authentic) = (self.inbound.iter_mut(), self.authentic);
         for run in runs {
             let mut judge = policy.judge(run.label.peer());

@@ -20,7 +20,7 @@ const BATCHES_PER_HELPER: usize = 2;
 const MAX_BATCHES: usize = 64;
 /// How long a lane goes on lending after its backlog is gone. Without that, a load just above
 /// one core's would put the helper to sleep and wake it all the time.
-const PRESSURE_LINGERS: Duration = Duration::from_millis(1);
+const LENDING_LINGERS: Duration = Duration::from_millis(1);
 
 pub(crate) struct Crew {
     team: Arc<Team>,
@@ -35,7 +35,9 @@ pub(crate) struct Crew {
     away: usize,
     /// How many may be under way. If only one, the lane runs it at once.
     depth: usize,
-    pressed_until: Option<Instant>,
+    lends_until: Instant,
+    /// From a backlog until the next turn without work.
+    is_pressed: bool,
     last_helped: usize,
 }
 
@@ -57,7 +59,8 @@ impl Crew {
             collected: 0,
             away: 0,
             depth: if team.threads.lends() { 1 } else { batches },
-            pressed_until: None,
+            lends_until: Instant::default(),
+            is_pressed: false,
             last_helped: 0,
             team,
         }
@@ -67,15 +70,14 @@ impl Crew {
     #[inline]
     pub fn note_backlog(&mut self, now: Instant, has_backlog: bool) {
         if has_backlog && self.team.threads.lends() {
-            if self.pressed_until.replace(now + PRESSURE_LINGERS).is_none() {
-                self.team.boards.set_pressed(self.lane, true);
-            }
+            self.lends_until = now + LENDING_LINGERS;
+            self.set_pressed(true);
             self.depth = match self.team.boards.helpers().count_ones() as usize {
                 0 => 1,
                 helpers => (helpers + 1) * BATCHES_PER_HELPER,
             };
-        } else if self.pressed_until.is_some_and(|until| now >= until) {
-            self.relax();
+        } else if now >= self.lends_until && self.team.threads.lends() {
+            self.depth = 1;
         }
     }
 
@@ -142,9 +144,12 @@ impl Crew {
         Some(batch)
     }
 
-    /// Runs one batch of another lane. Returns whether there was one.
+    /// For a turn without work: runs one batch of another lane. Returns whether there was one.
     #[inline]
     pub fn help(&mut self) -> bool {
+        if self.is_idle() {
+            self.set_pressed(false);
+        }
         let work = |batch: &mut Box<Batch>| batch.run_from_afar(&mut self.cipher);
         let boards = &self.team.boards;
         let is_fit = self.team.threads.lends() && boards.helpers() >> self.lane & 1 == 1;
@@ -152,20 +157,19 @@ impl Crew {
     }
 
     /// A lane may sleep for longer than any key lives.
-    pub fn before_sleep(&mut self) {
+    pub fn forget_keys(&mut self) {
         self.cipher.forget_keys();
-        if self.pressed_until.is_some() && self.is_idle() {
-            self.relax();
-        }
     }
 
     pub fn can_collect(&self) -> bool {
         self.team.boards.has_done(self.lane)
     }
 
-    fn relax(&mut self) {
-        (self.pressed_until, self.depth) = (None, 1);
-        self.team.boards.set_pressed(self.lane, false);
+    #[inline]
+    fn set_pressed(&mut self, is_pressed: bool) {
+        if std::mem::replace(&mut self.is_pressed, is_pressed) != is_pressed {
+            self.team.boards.set_pressed(self.lane, is_pressed);
+        }
     }
 
     fn run(&mut self, mut batch: Box<Batch>) {

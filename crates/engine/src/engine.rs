@@ -65,6 +65,7 @@ impl<P: Ports> Engine<P> {
         let peers = tunnels.iter().map(|tunnel| tunnel.peers).sum();
         let mut states = Tunnels::for_lanes(threads, &owners).into_iter();
         let policy = Policy {
+            has_large_table: tunnels.iter().any(|it| it.allowed_ips.is_large()),
             tunnels: tunnels.into_iter().map(TunnelSetup::into_rules).collect(),
             ..Policy::default()
         };

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use tightwire_packet::{Ecn, IpPacket, PrefixTable};
+use arrayvec::ArrayVec;
+use tightwire_packet::{Ecn, IpPacket, PrefixTable, Probe};
 use tightwire_protocol::PeerId;
 
+use crate::cache::prefetch_lookups;
 use crate::next_hop::{Ends, Onward, Way};
-use crate::{ArenaId, Cause, Frame, NextHops, PeerRef, PortId, TunnelId};
+use crate::{ArenaId, Arrival, BATCH, Cause, Frame, NextHops, PeerRef, PortId, TunnelId, Via};
 
 /// Each lane has its own, which its batches refer to. A change makes a new one.
 #[derive(Clone, Default)]
@@ -14,6 +16,8 @@ pub(crate) struct Policy {
     pub next_hops: Arc<NextHops>,
     /// By tunnel.
     pub tunnels: Vec<Rules>,
+    /// Whether any allowed IPs are so many that a batch gains by fetching them ahead.
+    pub has_large_table: bool,
 }
 
 /// A removed tunnel allows nothing.
@@ -41,6 +45,41 @@ impl Policy {
     #[inline(always)]
     pub fn rules(&self, tunnel: TunnelId) -> &Rules {
         &self.tunnels[usize::from(tunnel.0)]
+    }
+
+    /// Fetches what finding these packets' peers will read.
+    #[inline(never)]
+    pub fn prefetch_destinations(&self, arrivals: &[Arrival]) {
+        let plain =
+            (arrivals.iter()).filter(|it| matches!(it.via, Via::PortPlain { .. } | Via::Tun));
+        prefetch_lookups(plain.filter_map(|Arrival { frame, tunnel, .. }| {
+            Some((
+                &*self.rules(*tunnel).allowed_ips,
+                IpPacket::parse(&**frame)?.destination(),
+            ))
+        }));
+    }
+
+    /// The same for judging these texts.
+    #[inline(never)]
+    pub fn prefetch_sources<'a>(&self, texts: impl Iterator<Item = (TunnelId, &'a [u8])>) {
+        let source = |(tunnel, text)| Some((tunnel, IpPacket::parse(text)?.source()));
+        let sources: ArrayVec<_, BATCH> = texts.filter_map(source).collect();
+        prefetch_lookups(
+            (sources.iter()).map(|&(it, source)| (&*self.rules(it).allowed_ips, source)),
+        );
+        // Only IPv4 has its source looked up among the routes.
+        prefetch_lookups(
+            sources
+                .iter()
+                .filter(|it| it.1.is_ipv4())
+                .filter_map(|&(_, source)| {
+                    Some((
+                        &**self.next_hops.routes.shard(&mut Probe::new(source))?,
+                        source,
+                    ))
+                }),
+        );
     }
 
     #[inline(always)]
@@ -82,9 +121,10 @@ impl<'a> Judge<'a> {
                     return Fate::Stray;
                 }
                 // What came through Linux goes on through Linux.
-                let way = from_port
-                    .then(|| self.next_hops.find(self.from.tunnel, &packet, &mut ends))
-                    .flatten();
+                let way = match from_port {
+                    true => self.next_hops.find(self.from.tunnel, &packet, &mut ends),
+                    false => None,
+                };
                 if MORE {
                     self.precedent = way.filter(|way| !way.is_spread).map(|way| (ends, way));
                 }

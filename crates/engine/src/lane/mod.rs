@@ -42,9 +42,6 @@ const NAP: Duration = Duration::from_micros(100);
 /// Packets that a lane holds back while their peers move. It stops receiving two batches before.
 const MAX_HELD: usize = CONGESTED + 2 * BATCH;
 
-/// Up to so many in a batch, fetching their peers ahead costs more than it saves.
-const FEW_RUNS: usize = 8;
-
 /// A lane's ties to the other threads.
 pub(crate) struct Links {
     pub team: Arc<Team>,
@@ -207,7 +204,6 @@ impl<P: Ports> Lane<P> {
             }
             let is_full = handed + arrivals.len() >= BATCH;
             self.full_turns = if is_full { self.full_turns + 1 } else { 0 };
-            self.crew.note_backlog(now, self.has_backlog());
         }
         if !arrivals.is_empty() {
             self.shedder.note_backlog(now, backlog);
@@ -242,6 +238,8 @@ impl<P: Ports> Lane<P> {
     /// Fills one batch and sends it on its way through the cipher.
     #[inline(always)]
     fn dispatch(&mut self, now: Instant) -> bool {
+        // A lane that only hands its packets over has nothing to lend, and time to help.
+        (self.crew).note_backlog(now, self.has_backlog() && self.ready.len() >= BATCH / 2);
         let has_unsent = self.reporter.has_unsent() && !self.is_paused();
         let mut dispatched = false;
         if (has_unsent || !self.ready.is_empty())
@@ -276,7 +274,7 @@ impl<P: Ports> Lane<P> {
                 self.admit_plain(now, batch, label, batch.room());
             }
         }
-        self.has_many_peers = batch.outbound_runs.len() + batch.inbound_runs.len() > FEW_RUNS;
+        self.has_many_peers = batch.has_many_peers();
         if !batch.inbound.is_empty() {
             batch.policy = Some(Arc::clone(&self.policy));
         }
@@ -375,7 +373,7 @@ impl<P: Ports> Lane<P> {
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
         let timeout = timeout.into_iter().chain(needs_nap.then_some(NAP)).min();
 
-        self.crew.before_sleep();
+        self.crew.forget_keys();
         let team = Arc::clone(&self.team);
         team.boards.doorbell(self.number).while_armed(|| {
             if !self.has_work() {

@@ -26,6 +26,9 @@ impl<P: Ports> Lane<P> {
 
     #[inline(never)]
     fn address(&mut self, now: Instant, arrivals: &mut Arrivals) {
+        if self.has_many_peers && self.policy.has_large_table {
+            self.policy.prefetch_destinations(arrivals);
+        }
         for Arrival { frame, tunnel, via } in arrivals.drain(..) {
             match via {
                 Via::PortPlain { .. } | Via::Tun => self.address_plain(now, tunnel, frame, via),

@@ -73,6 +73,17 @@ impl<A: Address> Index<A> {
         bucket as usize
     }
 
+    /// Where [`Self::near`] starts to read.
+    #[inline(always)]
+    pub fn first_bucket(&self, address: A) -> Option<&u32> {
+        let root = self.nodes.first()?;
+        (self.buckets).get(
+            address
+                .offset(root.first, root.shift)
+                .min(root.further as usize),
+        )
+    }
+
     /// `place` is that of the first of `bounds` among all. Returns the bucket that names the node.
     fn add_node(&mut self, mut bounds: &[A], mut place: usize) -> u32 {
         let (first, last) = (bounds[0], bounds[bounds.len() - 1]);

@@ -7,6 +7,7 @@ mod index;
 mod probe;
 
 use std::net::IpAddr;
+use std::ops::Range;
 
 use ipnet::IpNet;
 
@@ -19,6 +20,9 @@ const UNCOVERED: u32 = u32::MAX;
 /// Up to this many bounds are scanned. The CPU guesses where that ends and runs ahead, while it
 /// must wait for each step through an index.
 const SCANNED: usize = 16;
+
+/// About 100 KiB of ranges.
+const CACHED: usize = 8192;
 
 pub struct PrefixTable<T> {
     v4: Ranges<u32, T>,
@@ -60,6 +64,22 @@ impl<T> PrefixTable<T> {
         self.probe(&mut Probe::new(address))
     }
 
+    /// Whether lookups are likely to miss the cache.
+    #[inline(always)]
+    pub fn is_large(&self) -> bool {
+        self.v4.entries.len() + self.v6.entries.len() > CACHED
+    }
+
+    /// What a lookup reads first, or with `is_second` after that. A caller with many addresses can
+    /// fetch it for all of them at once.
+    #[inline(always)]
+    pub fn whereabouts(&self, address: IpAddr, is_second: bool) -> Option<Range<*const u8>> {
+        match address {
+            IpAddr::V4(address) => self.v4.whereabouts(address.to_bits(), is_second),
+            IpAddr::V6(address) => self.v6.whereabouts(address.to_bits(), is_second),
+        }
+    }
+
     #[inline(always)]
     pub fn probe(&self, probe: &mut Probe) -> Option<&T> {
         match probe.address {
@@ -88,6 +108,17 @@ struct Ranges<A, T> {
 }
 
 impl<A: Address, T> Ranges<A, T> {
+    #[inline(always)]
+    fn whereabouts(&self, address: A, is_second: bool) -> Option<Range<*const u8>> {
+        let index = self.index.as_ref()?;
+        if !is_second {
+            let bucket = std::ptr::from_ref(index.first_bucket(address)?).cast();
+            return Some(bucket..bucket);
+        }
+        let first = self.entries.as_ptr().wrapping_add(index.near(address));
+        Some(first.wrapping_sub(1).cast()..first.wrapping_add(BUCKET - 1).cast())
+    }
+
     #[inline(always)]
     fn lookup(&self, address: A, probe: &mut Probe) -> Option<&T> {
         let place = match &self.index {
