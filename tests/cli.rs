@@ -234,6 +234,23 @@ fn a_missing_file_or_tunnel_is_a_failure() {
 }
 
 #[test]
+fn bench_predicts_each_design_from_its_terms_and_the_stated_driver() {
+    let outcome = tightwire(&["bench", "--json", "--driver-ns", "1000000000"], b"");
+    assert_eq!(outcome.code, 0, "{outcome:?}");
+    let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(report["terms"][1]["direction"], "decrypt");
+    let rows = report["predictions"].as_array().unwrap();
+    let is_for = |row: &Value, threading| row["threading"] == threading && row["cores"] == 1;
+    assert!(!rows.iter().any(|row| is_for(row, "pipeline")));
+    for threading in ["single", "auto", "inline", "rss"] {
+        // One packet a second, whatever the machine.
+        let row = rows.iter().find(|row| is_for(row, threading)).unwrap();
+        assert_eq!((row["mpps"].as_f64().unwrap() * 1e6).round(), 1.0);
+        assert_eq!(row["limit"], "driver");
+    }
+}
+
+#[test]
 fn wrong_usage_exits_with_two() {
     let cases: [&[&str]; 7] = [
         &[],

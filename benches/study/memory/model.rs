@@ -2,35 +2,54 @@
 
 use anyhow::Result;
 use tightwire_engine::Threads;
-use tightwire_meter::{Design, Direction, Terms, Workload, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS};
+use tightwire_meter::{
+    Design, Direction, Rig, Terms, Workload, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS, median,
+};
 use tightwire_packet::ethernet;
 
 use super::targets::judge;
-use super::{ROUNDS, most_cores, race};
+use super::{FEW_ROUNDS, most_cores};
 use crate::frame::{Axis, Basis, Goal, Spread, Study, Table, Target};
 
 const GOAL: Goal = Goal::Within(0.15);
 
 pub fn compare(study: &mut Study, direction: Direction) -> Result<()> {
-    let terms = Terms::measure(direction)?;
-    let cases = [
+    let designs = [
         (Design::Single, Threads::SINGLE, 1),
         (Design::AutoOneTunnel, Threads::auto(2), 1),
         (Design::AutoManyTunnels, Threads::auto(2), 32),
     ];
-    let cases = cases.iter().filter(|it| it.1.lanes <= most_cores());
-    for (&(design, threads, tunnels), len) in cases.flat_map(|it| [(it, 48), (it, 1420)]) {
-        let Some(predicted) = terms.predict(design, len, threads.lanes, 0.0) else {
-            continue;
-        };
-        let workload = Workload::new(direction, &[len]).with_tunnels(tunnels);
-        let bursts = race([(threads, workload)], ROUNDS)?.remove(0);
-        let ratio = Spread::of(bursts.iter().map(|it| predicted.mpps / it.mpps()));
+    let mut cases = Vec::new();
+    for (design, threads, tunnels) in designs.into_iter().filter(|it| it.1.lanes <= most_cores()) {
+        for len in [48, 1420] {
+            let rig = Rig::new(
+                threads,
+                Workload::new(direction, &[len]).with_tunnels(tunnels),
+            )?;
+            cases.push((design, threads.lanes, len, rig, Vec::new()));
+        }
+    }
+    // Terms and measurements take turns, since the machine's speed varies.
+    let mut all_terms = Vec::new();
+    for _ in 0..FEW_ROUNDS {
+        let terms = Terms::measure(direction)?;
+        for (design, cores, len, rig, ratios) in &mut cases {
+            let rates = (0..FEW_ROUNDS).map(|_| Ok(rig.burst()?.mpps()));
+            let measured = median(rates.collect::<Result<_>>()?);
+            let predicted = terms.predict(*design, *len, *cores, 0.0);
+            ratios.extend(predicted.map(|it| it.mpps / measured));
+        }
+        all_terms.push(terms);
+    }
+    for (design, _, len, _, ratios) in cases {
         let (threading, traffic) = design.names();
         let measure =
             format!("{direction} {len} B: model over measurement, {threading}, {traffic}");
-        judge(study, measure, GOAL, ratio);
+        judge(study, measure, GOAL, Spread::of(ratios));
     }
+    let cost = |terms: &Terms| terms.lane.at(576) + terms.batch.at(576);
+    all_terms.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
+    let terms = all_terms[FEW_ROUNDS / 2];
     if direction == Direction::Encrypt {
         compare_on_veth(study, &terms);
     }

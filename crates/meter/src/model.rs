@@ -123,7 +123,7 @@ impl Terms {
             }
             (Design::AutoManyTunnels, _) => on_cores(count * share, mixed, batch),
             (Design::Inline, _) => {
-                let handed = self.hand_over.at(len).max(0.0) * (count - 1.0) / count;
+                let handed = self.hand_over.at(len) * (count - 1.0) / count;
                 on_cores(count * share, mixed + handed, batch)
             }
             (Design::Rss, _) if self.direction == Direction::Decrypt => on_cores(1.0, lane, batch),

@@ -70,7 +70,8 @@ impl Terms {
             has_two_cores,
             lending_lane: line(3),
             lent_batch: line(4),
-            hand_over: line(5),
+            // Only headers change cores. With long packets, noise would hide that.
+            hand_over: Line::through([short[5]; 2]),
             core_share: long[6].min(1.0),
         })
     }
@@ -107,7 +108,7 @@ fn sample(workload: Workload, has_two_cores: bool) -> Result<Sample> {
         ];
         if let Some([apart, handing]) = &mut pair {
             let (lent, apart) = (staged.burst()?, both(apart.burst()?));
-            let hand_over = 2.0 * (both(handing.burst()?) - apart.max(mixed));
+            let hand_over = 2.0 * (both(handing.burst()?) - mixed);
             sample[3..].copy_from_slice(&[
                 lent.busy_ns(0),
                 lent.busy_ns(1),
