@@ -185,7 +185,7 @@ impl Gateway {
         }
     }
 
-    /// The mean time of so many runs, for a frame that the program leaves as it is.
+    /// The time of so many runs, for a frame that the program leaves as it is.
     #[allow(dead_code, reason = "the benchmark uses it")]
     pub fn time(&self, Frame(frame): &Frame, repeat: u32) -> Duration {
         let mut context = context(frame, self.lan, 0);
@@ -197,7 +197,7 @@ impl Gateway {
         };
         let (program, start) = (self.twin.progs_mut().next().unwrap(), Instant::now());
         assert_eq!(program.test_run(input).unwrap().return_value, XDP_PASS);
-        start.elapsed() / repeat
+        start.elapsed()
     }
 }
 
