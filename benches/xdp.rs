@@ -15,9 +15,8 @@ use tightwire_linux::xdp::{InterfaceSettings, RpFilter};
 use frames::{V4, V6};
 use gateway::{Gateway, PLAIN, PORT, SEALED};
 
-const ROUNDS: usize = 5;
-/// Each call also waits for some of the kernel's ticks, so a short one is subtracted.
-const REPEATS: [u32; 2] = [5_000_002, 2];
+const ROUNDS: usize = 21;
+const REPEATS: u32 = 200_000;
 
 fn main() {
     let mut gateway = Gateway::new();
@@ -38,10 +37,7 @@ fn main() {
         gateway.set_port(port);
         gateway.expect(verdict, name, packet.frame());
         gateway.set_port(InterfaceSettings { slot: 0, ..port });
-        let mut times = [(); ROUNDS].map(|()| {
-            let [long, short] = REPEATS.map(|repeats| gateway.time(&packet.frame(), repeats));
-            long.saturating_sub(short) / (REPEATS[0] - REPEATS[1])
-        });
+        let mut times = [(); ROUNDS].map(|()| gateway.time(&packet.frame(), REPEATS));
         times.sort();
         println!("{name:24} {:4}", times[ROUNDS / 2].as_nanos());
     }

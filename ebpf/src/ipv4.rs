@@ -93,11 +93,11 @@ impl<'a> IpHeader<'a> for Ipv4<'a> {
 
     #[inline(always)]
     fn source_is_local(&self) -> bool {
-        maps::is_local_v4(&field(self.0, SOURCE))
+        maps::is_local_v4(self.source())
     }
 
     #[inline(always)]
     fn destination_is_local(&self) -> bool {
-        maps::is_local_v4(&field(self.0, DESTINATION))
+        maps::is_local_v4(self.destination())
     }
 }

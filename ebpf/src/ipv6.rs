@@ -102,11 +102,11 @@ impl<'a> IpHeader<'a> for Ipv6<'a> {
 
     #[inline(always)]
     fn source_is_local(&self) -> bool {
-        maps::is_local_v6(&field(self.header, SOURCE))
+        maps::is_local_v6(self.source())
     }
 
     #[inline(always)]
     fn destination_is_local(&self) -> bool {
-        maps::is_local_v6(&field(self.header, DESTINATION))
+        maps::is_local_v6(self.destination())
     }
 }

@@ -4,13 +4,13 @@
 
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
-use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{HashMap, LpmTrie, XskMap};
+use aya_ebpf::btf_maps::lpm_trie;
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, XskMap};
 use aya_ebpf::macros::btf_map;
 
 use crate::abi::{
-    self, BypassKey, Device, Interface, MAX_BYPASS_PREFIXES, MAX_INTERFACES, MAX_LOCAL_ADDRESSES,
-    MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
+    self, BypassKey, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
+    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Shortcut,
 };
 use crate::ip::Address;
 use crate::stack::store;
@@ -18,11 +18,15 @@ use crate::stack::store;
 /// Most hosts need a handful of entries, so those are allocated as they come.
 const SPARSE: usize = BPF_F_NO_PREALLOC as usize;
 
-type AddressSet<A> = HashMap<A, u8, { MAX_LOCAL_ADDRESSES as usize }, SPARSE>;
+type AddressSet = HashMap<Key, u32, { MAX_LOCAL_ADDRESSES as usize }, SPARSE>;
+/// The verifier inlines the lookups of an array.
+type Shortcuts<V> = Array<Shortcut<V>, { abi::SHORTCUTS as usize }>;
 
 /// By [`abi::interface_key`].
 #[btf_map]
-static INTERFACES: HashMap<u64, Interface, { MAX_INTERFACES as usize }, SPARSE> = HashMap::new();
+static INTERFACES: HashMap<Key, Interface, { MAX_INTERFACES as usize }, SPARSE> = HashMap::new();
+#[btf_map]
+static TO_INTERFACES: Shortcuts<Interface> = Array::new();
 
 #[btf_map]
 static BYPASS: LpmTrie<BypassKey, u8, { MAX_BYPASS_PREFIXES as usize }> = LpmTrie::new();
@@ -33,21 +37,29 @@ static SOCKETS: XskMap<{ (MAX_PORTS * MAX_QUEUES) as usize }> = XskMap::new();
 
 /// Tunnels by the interface index of their device.
 #[btf_map]
-static DEVICES: HashMap<u32, Device, { MAX_TUNNELS as usize }> = HashMap::new();
+static DEVICES: HashMap<Key, Device, { MAX_TUNNELS as usize }> = HashMap::new();
+#[btf_map]
+static TO_DEVICES: Shortcuts<Device> = Array::new();
 
 /// Tunnels by listen port.
 #[btf_map]
-static LISTEN_PORTS: HashMap<u16, u16, { MAX_TUNNELS as usize }> = HashMap::new();
+static LISTEN_PORTS: HashMap<Key, u32, { MAX_TUNNELS as usize }> = HashMap::new();
+#[btf_map]
+static TO_LISTEN_PORTS: Shortcuts<u32> = Array::new();
 
 #[btf_map]
-static LOCAL_V4: AddressSet<[u8; 4]> = HashMap::new();
+static LOCAL_V4: AddressSet = HashMap::new();
+#[btf_map]
+static TO_LOCAL_V4: Shortcuts<u32> = Array::new();
 
 #[btf_map]
-static LOCAL_V6: AddressSet<[u8; 16]> = HashMap::new();
+static LOCAL_V6: AddressSet = HashMap::new();
+#[btf_map]
+static TO_LOCAL_V6: Shortcuts<u32> = Array::new();
 
 #[inline(always)]
 pub fn interface(port: u32, vlan: u16) -> Option<Interface> {
-    get(&INTERFACES, abi::interface_key(port, vlan))
+    get(&TO_INTERFACES, &INTERFACES, abi::interface_key(port, vlan))
 }
 
 #[inline(always)]
@@ -55,28 +67,28 @@ pub fn may_bypass(family: u8, [a, b, c, d]: Address) -> bool {
     let (bits, mut key) = (8 * size_of::<BypassKey>() as u32, [0; 6]);
     store(&[bits, family.into(), a, b, c, d], &mut key);
     // SAFETY: a `Key` is the prefix's length and then the data, packed.
-    let key: &Key<BypassKey> = unsafe { &*(&raw const key).cast() };
+    let key: &lpm_trie::Key<BypassKey> = unsafe { &*(&raw const key).cast() };
     BYPASS.get(key).is_some()
 }
 
 #[inline(always)]
 pub fn tunnel_device(ifindex: u32) -> Option<Device> {
-    get(&DEVICES, ifindex)
+    get(&TO_DEVICES, &DEVICES, [ifindex, 0, 0, 0])
 }
 
 #[inline(always)]
 pub fn tunnel_listening_on(port: u16) -> Option<u16> {
-    get(&LISTEN_PORTS, port)
+    get(&TO_LISTEN_PORTS, &LISTEN_PORTS, [port.into(), 0, 0, 0]).map(|tunnel| tunnel as u16)
 }
 
 #[inline(always)]
-pub fn is_local_v4(address: &[u8; 4]) -> bool {
-    LOCAL_V4.get_ptr(address).is_some()
+pub fn is_local_v4(address: Address) -> bool {
+    get(&TO_LOCAL_V4, &LOCAL_V4, address).is_some()
 }
 
 #[inline(always)]
-pub fn is_local_v6(address: &[u8; 16]) -> bool {
-    LOCAL_V6.get_ptr(address).is_some()
+pub fn is_local_v6(address: Address) -> bool {
+    get(&TO_LOCAL_V6, &LOCAL_V6, address).is_some()
 }
 
 /// Aims the frame at a socket, if there is one at that index.
@@ -87,7 +99,28 @@ pub fn redirect(socket: u32) -> Option<()> {
 
 /// Copies the value out at once, since the kernel reuses the memory of a removed entry.
 #[inline(always)]
-fn get<K, V: Copy, const N: usize, const F: usize>(map: &HashMap<K, V, N, F>, key: K) -> Option<V> {
-    // SAFETY: an entry's memory lives as long as the map, and our values are plain integers.
-    map.get_ptr(key).map(|value| unsafe { value.read() })
+fn get<V: Copy, const N: usize, const F: usize>(
+    shortcuts: &Shortcuts<V>,
+    map: &HashMap<Key, V, N, F>,
+    key: Key,
+) -> Option<V> {
+    let shortcut = shortcuts.get_ptr(abi::shortcut_place(key))?;
+    // SAFETY: an entry's memory lives as long as its map, and our values are plain integers.
+    unsafe {
+        let state = (&raw const (*shortcut).state).read_volatile();
+        if state & abi::STATE == abi::EMPTY {
+            return None;
+        }
+        let differs = |word: usize| (&raw const (*shortcut).key[word]).read_volatile() ^ key[word];
+        let is_it = differs(0) | differs(1) | differs(2) | differs(3) == 0;
+        let value = (&raw const (*shortcut).value).read_volatile();
+        if state & abi::STATE == abi::HOLDS_ONE
+            && (&raw const (*shortcut).state).read_volatile() == state
+        {
+            return is_it.then_some(value);
+        }
+        let mut stored = [0; 4];
+        store(&key, &mut stored);
+        map.get_ptr(&stored).map(|value| value.read())
+    }
 }

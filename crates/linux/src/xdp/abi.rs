@@ -114,8 +114,8 @@ pub const UNTAGGED: u16 = u16::MAX;
 
 /// An interface's key in the `INTERFACES` map.
 #[inline]
-pub fn interface_key(port: u32, vlan: u16) -> u64 {
-    u64::from(port) << 16 | u64::from(vlan)
+pub fn interface_key(port: u32, vlan: u16) -> Key {
+    [port, u32::from(vlan) << 16, 0, 0]
 }
 
 /// A value of the `DEVICES` map.
@@ -126,7 +126,33 @@ pub struct Device {
     /// The longest packet to take.
     pub mtu: u16,
     /// Whether only [`Plain::Bypassing`] packets are taken for it.
-    pub is_filtered: u16,
+    pub is_filtered: u32,
+}
+
+/// That of every hash map. An address is in network order, and words that are left over are zero.
+pub type Key = [u32; 4];
+
+/// Spares the program a hash map's lookup, which calls into the kernel and takes 15 to 25 ns.
+/// One stands for all keys with its [place](shortcut_place). `V` is a whole number of words.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Shortcut<V> {
+    /// Its [`STATE`], and above that a count of changes, by which a reader notices one.
+    pub state: u32,
+    pub key: Key,
+    pub value: V,
+}
+
+pub const SHORTCUTS: u32 = 1024;
+pub const STATE: u32 = 3;
+pub const EMPTY: u32 = 0;
+pub const HOLDS_ONE: u32 = 1;
+/// Several keys have this place, or it is being changed.
+pub const ASK_THE_MAP: u32 = STATE;
+
+#[inline]
+pub fn shortcut_place([a, b, c, d]: Key) -> u32 {
+    (a ^ b ^ c ^ d).wrapping_mul(0x9e37_79b1) >> (u32::BITS - SHORTCUTS.ilog2())
 }
 
 /// A key of the `BYPASS` trie: `AF_INET` or `AF_INET6`, and then the address.

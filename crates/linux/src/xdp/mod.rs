@@ -10,6 +10,7 @@ mod attachment;
 mod error;
 mod program;
 mod sys;
+mod table;
 
 pub use abi::{
     Kind, MAX_BYPASS_PREFIXES, MAX_INTERFACES, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES,

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use aya::maps::lpm_trie::Key;
-use aya::maps::{HashMap, LpmTrie, Map, MapData, MapError, XskMap};
+use aya::maps::{LpmTrie, Map, MapData, MapError, XskMap};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader, Pod};
 use ipnet::IpNet;
@@ -15,10 +15,8 @@ use super::abi::{
     self, BypassKey, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
     Plain, RpFilter, UNTAGGED,
 };
-use super::error::os_error;
+use super::table::{ADDING, Table};
 use super::{Code, XdpError};
-
-const ADDING: &str = "add to a map of the XDP program";
 
 /// Which frames the program takes on a port, of those with one VLAN tag or with none.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -51,13 +49,13 @@ pub struct DeviceSettings {
 /// Every change takes effect at once, also while the program is attached.
 pub struct Program {
     pub code: Code,
-    interfaces: HashMap<MapData, u64, Interface>,
+    interfaces: Table<Interface>,
     bypass: LpmTrie<MapData, BypassKey, u8>,
     sockets: XskMap<MapData>,
-    devices: HashMap<MapData, u32, Device>,
-    listen_ports: HashMap<MapData, u16, u16>,
-    local_v4: HashMap<MapData, [u8; 4], u8>,
-    local_v6: HashMap<MapData, [u8; 16], u8>,
+    devices: Table<Device>,
+    listen_ports: Table<u32>,
+    local_v4: Table<u32>,
+    local_v6: Table<u32>,
     /// What the two maps above hold.
     local_addresses: BTreeSet<IpAddr>,
 }
@@ -81,13 +79,13 @@ impl Program {
         let fd = program.fd().expect("the program is loaded").try_clone();
         Ok(Self {
             code: Code(Arc::new(fd.map_err(|error| XdpError::loading(&error))?)),
-            interfaces: take_map(&mut object, "INTERFACES"),
+            interfaces: take_table(&mut object, "INTERFACES"),
             bypass: take_map(&mut object, "BYPASS"),
             sockets: take_map(&mut object, "SOCKETS"),
-            devices: take_map(&mut object, "DEVICES"),
-            listen_ports: take_map(&mut object, "LISTEN_PORTS"),
-            local_v4: take_map(&mut object, "LOCAL_V4"),
-            local_v6: take_map(&mut object, "LOCAL_V6"),
+            devices: take_table(&mut object, "DEVICES"),
+            listen_ports: take_table(&mut object, "LISTEN_PORTS"),
+            local_v4: take_table(&mut object, "LOCAL_V4"),
+            local_v6: take_table(&mut object, "LOCAL_V6"),
             local_addresses: BTreeSet::new(),
         })
     }
@@ -110,21 +108,21 @@ impl Program {
                 | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6),
         };
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
-        insert(&mut self.interfaces, key, interface)
+        self.interfaces.insert(key, interface)
     }
 
     /// Leaves its frames to Linux. The port's sockets keep their places until they close.
     pub fn remove_interface(&mut self, (port, vlan): (u32, Option<u16>)) -> Result<(), XdpError> {
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
-        remove(&mut self.interfaces, key)
+        self.interfaces.remove(key)
     }
 
     pub fn add_bypass_prefix(&mut self, prefix: IpNet) -> Result<(), XdpError> {
-        let (family, bits) = match prefix.addr() {
-            IpAddr::V4(address) => (libc::AF_INET, u128::from(address.to_bits()) << 96),
-            IpAddr::V6(address) => (libc::AF_INET6, address.to_bits()),
+        let family = match prefix {
+            IpNet::V4(_) => libc::AF_INET,
+            IpNet::V6(_) => libc::AF_INET6,
         };
-        let [a, b, c, d] = [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be());
+        let [a, b, c, d] = address_key(prefix.addr());
         let len = u32::BITS + u32::from(prefix.prefix_len());
         let key = Key::new(len, [family.cast_unsigned(), a, b, c, d]);
         (self.bypass.insert(&key, 0, 0)).map_err(|error| XdpError::system(ADDING, &error))
@@ -156,15 +154,15 @@ impl Program {
             mtu: settings.mtu,
             is_filtered: settings.is_filtered.into(),
         };
-        insert(&mut self.devices, ifindex, device)?;
-        insert(&mut self.listen_ports, listen_port, settings.tunnel)
+        self.devices.insert([ifindex, 0, 0, 0], device)?;
+        (self.listen_ports).insert([listen_port.into(), 0, 0, 0], settings.tunnel.into())
     }
 
     /// Undoes [`Self::set_tunnel`], also one that failed. Frames with the tunnel's tag may still
     /// wait in the sockets.
     pub fn remove_tunnel(&mut self, ifindex: u32, listen_port: u16) -> Result<(), XdpError> {
-        remove(&mut self.devices, ifindex)?;
-        remove(&mut self.listen_ports, listen_port)
+        self.devices.remove([ifindex, 0, 0, 0])?;
+        self.listen_ports.remove([listen_port.into(), 0, 0, 0])
     }
 
     /// Sets the addresses that data messages may go to, and that no packet may come from.
@@ -179,21 +177,37 @@ impl Program {
         }
         // Removals come first, to make room.
         for address in &self.local_addresses - addresses {
-            match address {
-                IpAddr::V4(address) => remove(&mut self.local_v4, address.octets()),
-                IpAddr::V6(address) => remove(&mut self.local_v6, address.octets()),
-            }?;
+            self.local_table(address).remove(address_key(address))?;
             self.local_addresses.remove(&address);
         }
         for address in addresses - &self.local_addresses {
-            match address {
-                IpAddr::V4(address) => insert(&mut self.local_v4, address.octets(), 0),
-                IpAddr::V6(address) => insert(&mut self.local_v6, address.octets(), 0),
-            }?;
+            self.local_table(address).insert(address_key(address), 0)?;
             self.local_addresses.insert(address);
         }
         Ok(())
     }
+
+    fn local_table(&mut self, address: IpAddr) -> &mut Table<u32> {
+        match address {
+            IpAddr::V4(_) => &mut self.local_v4,
+            IpAddr::V6(_) => &mut self.local_v6,
+        }
+    }
+}
+
+fn address_key(address: IpAddr) -> abi::Key {
+    let bits = match address {
+        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be())
+}
+
+fn take_table<V: Pod>(object: &mut Ebpf, name: &str) -> Table<V> {
+    Table::new(
+        take_map(object, name),
+        take_map(object, &format!("TO_{name}")),
+    )
 }
 
 fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> M {
@@ -208,23 +222,4 @@ fn check_index(index: u16, limit: u32, what: &'static str) -> Result<(), XdpErro
         return Err(XdpError::Limit { what, limit });
     }
     Ok(())
-}
-
-fn insert<K: Pod, V: Pod>(
-    map: &mut HashMap<MapData, K, V>,
-    key: K,
-    value: V,
-) -> Result<(), XdpError> {
-    map.insert(key, value, 0)
-        .map_err(|error| XdpError::system(ADDING, &error))
-}
-
-/// Removing what is not there succeeds, so that a clean-up may run twice.
-fn remove<K: Pod, V: Pod>(map: &mut HashMap<MapData, K, V>, key: K) -> Result<(), XdpError> {
-    match map.remove(&key) {
-        Err(error) if os_error(&error).raw_os_error() != Some(libc::ENOENT) => Err(
-            XdpError::system("remove from a map of the XDP program", &error),
-        ),
-        _ => Ok(()),
-    }
 }

@@ -10,7 +10,7 @@ use libbpf_rs::libbpf_sys::{BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_li
 use super::abi::{Device, Interface};
 
 const _: () = assert!(size_of::<Interface>() == 4 + 6 + 2 + 4, "it has padding");
-const _: () = assert!(size_of::<Device>() == 3 * 2, "it has padding");
+const _: () = assert!(size_of::<Device>() == 2 * 2 + 4, "it has padding");
 
 // SAFETY: `Interface` is `repr(C)`, holds only integers and has no padding.
 unsafe impl aya::Pod for Interface {}
@@ -42,3 +42,6 @@ pub fn create_native_link(program: BorrowedFd, ifindex: u32) -> io::Result<Owned
     // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(result) })
 }
+
+// SAFETY: it is `repr(C)`, and with a value of whole words it has no padding.
+unsafe impl<V: aya::Pod> aya::Pod for super::abi::Shortcut<V> {}

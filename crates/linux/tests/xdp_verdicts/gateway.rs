@@ -11,7 +11,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libbpf_rs::{MapCore, MapHandle, Object, ObjectBuilder, ProgramInput, XdpFlags};
 use socket2::{Domain, Socket, Type};
@@ -185,7 +185,7 @@ impl Gateway {
         }
     }
 
-    /// The time of so many runs, for a frame that the program leaves as it is.
+    /// The mean time of so many runs, for a frame that the program leaves as it is.
     #[allow(dead_code, reason = "the benchmark uses it")]
     pub fn time(&self, Frame(frame): &Frame, repeat: u32) -> Duration {
         let mut context = context(frame, self.lan, 0);
@@ -195,9 +195,10 @@ impl Gateway {
             repeat,
             ..Default::default()
         };
-        let (program, start) = (self.twin.progs_mut().next().unwrap(), Instant::now());
-        assert_eq!(program.test_run(input).unwrap().return_value, XDP_PASS);
-        start.elapsed()
+        let program = self.twin.progs_mut().next().unwrap();
+        let output = program.test_run(input).unwrap();
+        assert_eq!(output.return_value, XDP_PASS);
+        output.duration
     }
 }
 
