@@ -16,7 +16,8 @@ pub fn target(study: &mut Study, direction: Direction) -> Result<()> {
         let mut rig = Rig::new(Threads::SINGLE, Workload::new(direction, &[len]))?;
         let share = |_| {
             let peak = rig.burst()?.mpps();
-            Ok(rig.paced_burst(2.0 * peak)?.mpps() / peak)
+            let overloaded = rig.paced_burst(2.0 * peak)?;
+            Ok(overloaded.steady_mpps.unwrap_or(overloaded.mpps()) / peak)
         };
         let shares: Vec<_> = (0..ROUNDS).map(share).collect::<Result<_>>()?;
         let measure = format!("{direction} {len} B: at twice the saturating load over the peak");
@@ -49,7 +50,7 @@ pub fn curves(study: &mut Study, direction: Direction) -> Result<()> {
         Table::new(&format!("memory-{name}-{direction}"), &title, axis, unit)
     });
     tables[1].note(format!(
-        "Of bursts of {BURST} packets, of which a ring holds a quarter."
+        "Of bursts of {BURST} packets, of which a ring holds a quarter. A longer overload loses more."
     ));
     for (design, threads) in designs(most_cores()) {
         let mut rig = Rig::new(threads, Workload::new(direction, &[576]).with_flows(64))?;

@@ -7,7 +7,7 @@ mod targets;
 
 use anyhow::Result;
 use tightwire_engine::Threads;
-use tightwire_meter::{Direction, Outcome, Rig, Workload, cpus};
+use tightwire_meter::{Direction, Outcome, Rig, Workload, cpus, on_first_cpu};
 
 use crate::frame::{Progress, Study};
 
@@ -47,7 +47,7 @@ pub fn run(study: &mut Study, options: &Options) -> Result<()> {
     for (name, step) in steps {
         for direction in Direction::BOTH {
             progress.step(format_args!("{name}, {direction}"));
-            step(study, direction)?;
+            on_first_cpu(|| step(study, direction))?;
         }
     }
     Ok(())

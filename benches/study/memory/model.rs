@@ -16,17 +16,28 @@ const GOAL: Goal = Goal::Within(0.15);
 pub fn compare(study: &mut Study, direction: Direction) -> Result<()> {
     let designs = [
         (Design::Single, Threads::SINGLE, 1),
+        (Design::Pipeline, Threads::pipeline(1, 1), 1),
+        (Design::Inline, Threads::inline(2), 32),
+        (Design::Rss, Threads::rss(2), 1),
         (Design::AutoOneTunnel, Threads::auto(2), 1),
         (Design::AutoManyTunnels, Threads::auto(2), 32),
     ];
     let mut cases = Vec::new();
-    for (design, threads, tunnels) in designs.into_iter().filter(|it| it.1.lanes <= most_cores()) {
+    for (design, threads, tunnels) in designs
+        .into_iter()
+        .filter(|it| it.1.lanes + it.1.workers <= most_cores())
+    {
         for len in [48, 1420] {
-            let rig = Rig::new(
-                threads,
-                Workload::new(direction, &[len]).with_tunnels(tunnels),
-            )?;
-            cases.push((design, threads.lanes, len, rig, Vec::new()));
+            let flows = if design == Design::Rss { 1024 } else { 1 };
+            let workload = Workload::new(direction, &[len]).with_tunnels(tunnels);
+            let rig = Rig::new(threads, workload.with_flows(flows))?;
+            cases.push((
+                design,
+                threads.lanes + threads.workers,
+                len,
+                rig,
+                Vec::new(),
+            ));
         }
     }
     // Terms and measurements take turns, since the machine's speed varies.

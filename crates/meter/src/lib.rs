@@ -5,6 +5,7 @@
 //! packet that comes out. The driver, the XDP program and the control thread are left out.
 
 mod check;
+mod cpus;
 mod model;
 mod network;
 mod rig;
@@ -14,10 +15,10 @@ mod wire;
 mod workload;
 mod yardsticks;
 
+pub use cpus::{cpus, on_first_cpu};
 pub use model::{Design, Limit, Prediction, XDP_PROGRAM_CPU, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS};
 pub use rig::{BURST, Outcome, Rig, Stages};
 pub use terms::{Line, Terms};
-pub use threads::cpus;
 pub use workload::{Direction, IMIX, Workload};
 pub use yardsticks::{Payloads, clock_rate};
 

@@ -43,8 +43,8 @@ impl Design {
             Self::Single => ("single", "one tunnel"),
             Self::Pipeline => ("pipeline", "one tunnel"),
             Self::AutoOneTunnel => ("auto", "one tunnel"),
-            Self::AutoManyTunnels => ("auto", "many tunnels"),
-            Self::Inline => ("inline", "many tunnels"),
+            Self::AutoManyTunnels => ("auto", "many tunnels, a flow each"),
+            Self::Inline => ("inline", "many tunnels, a flow each"),
             Self::Rss => ("rss", "one tunnel, many flows"),
         }
     }
@@ -54,6 +54,7 @@ impl Design {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Limit {
+    /// With the XDP program.
     Driver,
     Lane,
     Cipher,
@@ -110,6 +111,7 @@ impl Terms {
         let mixed = lane + self.mixing.at(len);
 
         Some(match (design, cores) {
+            (_, 2..) if !self.has_two_cores => return None,
             (Design::Single, 2..) | (Design::Pipeline, ..2) => return None,
             (Design::Single | Design::AutoOneTunnel, 1) => on_cores(1.0, lane, batch),
             (Design::Pipeline, _) => slower(lender, by_cipher(helpers)),

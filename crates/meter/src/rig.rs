@@ -18,7 +18,7 @@ use tightwire_protocol::data::{HEADER_LEN, Header, padded_len};
 
 use crate::check::Checker;
 use crate::network::{FarEnd, HEADERS, MTU, TTL, local_index, write_outer};
-use crate::threads::{Race, Timeline, cpus};
+use crate::threads::{Race, Timeline};
 use crate::wire::Wire;
 use crate::workload::Draw;
 use crate::{Direction, Workload};
@@ -38,6 +38,9 @@ pub struct Outcome {
     pub busy: Vec<Duration>,
     /// From each packet's arrival until it left, shortest first. Empty unless it was paced.
     pub latencies: Vec<Duration>,
+    /// The first lane's rate during the second half of a paced burst's arrivals. At twice what the
+    /// lane can take, its ring is full all that time.
+    pub steady_mpps: Option<f64>,
 }
 
 impl Outcome {
@@ -66,7 +69,6 @@ pub struct Rig {
     workload: Workload,
     engine: Engine<Wire>,
     queues: usize,
-    cpus: Vec<usize>,
     far_ends: Vec<FarEnd>,
     /// Those of the current burst.
     draws: Vec<Draw>,
@@ -95,7 +97,6 @@ impl Rig {
         let mut rig = Self {
             engine: Engine::new(threads, equipment.collect(), tunnels, control),
             queues,
-            cpus: cpus(),
             far_ends: (0..workload.peers).map(FarEnd::new).collect(),
             draws: Vec::new(),
             now: Instant::default(),
@@ -119,7 +120,10 @@ impl Rig {
     pub fn burst(&mut self) -> Result<Outcome> {
         let outcome = self.race(None)?;
         let is_whole = (outcome.delivered, outcome.reordered) == (BURST, 0);
-        ensure!(is_whole, "the engine has lost or reordered packets");
+        ensure!(
+            is_whole,
+            "a burst came out late, incomplete or out of order"
+        );
         Ok(outcome)
     }
 
@@ -187,7 +191,6 @@ impl Rig {
     fn race(&mut self, gap: Option<f64>) -> Result<Outcome> {
         self.offer(gap);
         let race = Race {
-            cpus: &self.cpus,
             start: self.now,
             packets: BURST,
         };
@@ -204,6 +207,7 @@ impl Rig {
             reordered,
             elapsed,
             busy: busy.collect(),
+            steady_mpps: gap.and_then(|gap| steady_mpps(gap, &timelines[0])),
             latencies: gap.map_or(Vec::new(), |gap| latencies(gap, &numbers, &timelines)),
         })
     }
@@ -280,6 +284,12 @@ impl Rig {
 
 fn due(gap: f64, number: usize) -> Duration {
     Duration::from_secs_f64(gap * number as f64)
+}
+
+fn steady_mpps(gap: f64, timeline: &Timeline) -> Option<f64> {
+    let after = |number| timeline.iter().find(|(_, at)| *at >= due(gap, number));
+    let ((before, start), (sent, end)) = (after(BURST / 2)?, after(BURST)?);
+    (end > start).then(|| (sent - before) as f64 / (*end - *start).as_secs_f64() / 1e6)
 }
 
 fn latencies(gap: f64, numbers: &[Vec<usize>], timelines: &[Timeline]) -> Vec<Duration> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 use tightwire_engine::Threads;
 
-use crate::{Direction, Outcome, Rig, Workload, cpus, median};
+use crate::{Direction, Outcome, Rig, Workload, cpus, median, on_first_cpu};
 
 /// Not those that the model is judged at.
 const LENGTHS: [usize; 2] = [96, 1200];
@@ -40,7 +40,7 @@ pub struct Terms {
     pub batch: Line,
     /// What it adds that the next packet is another peer's.
     pub mixing: Line,
-    /// Whether the terms below are measured. With one CPU they are not, and sharing seems free.
+    /// Whether the terms below are measured. Without that, nothing is predicted for several.
     pub has_two_cores: bool,
     /// `lane` and `batch`, when another core runs the batch.
     pub lending_lane: Line,
@@ -51,73 +51,81 @@ pub struct Terms {
     pub core_share: f64,
 }
 
-/// At one length: lane, batch, mixing, lending lane, lent batch, hand-over and core share.
-type Sample = [f64; 7];
+/// Nanoseconds a packet, at one length.
+#[derive(Clone, Copy)]
+struct Sample {
+    whole: f64,
+    batch: f64,
+    mixed: f64,
+    lending_lane: f64,
+    lent_batch: f64,
+    /// Of two lanes together, for mixed packets: each keeps its own, or hands over half of them.
+    apart: f64,
+    handing: f64,
+}
 
 impl Terms {
     /// Takes about two seconds.
     pub fn measure(direction: Direction) -> Result<Self> {
         let has_two_cores = cpus().len() > 1;
-        let [short, long] =
-            LENGTHS.map(|len| sample(Workload::new(direction, &[len]), has_two_cores));
+        let sample = |len| samples(Workload::new(direction, &[len]), has_two_cores);
+        let [short, long] = on_first_cpu(|| LENGTHS.map(sample));
         let (short, long) = (short?, long?);
-        let line = |term: usize| Line::through([short[term], long[term]]);
+        let middle = |samples: &[Sample], term: &dyn Fn(&Sample) -> f64| {
+            median(samples.iter().map(term).collect()).max(0.0)
+        };
+        let line =
+            |term: fn(&Sample) -> f64| Line::through([&short, &long].map(|it| middle(it, &term)));
+        // With long packets, what `rss` does beyond `single` weighs nothing.
+        let core_share = middle(&long, &|it| it.mixed / it.apart).min(1.0);
+        // Only headers change cores. With long packets, noise would hide that.
+        let hand_over = middle(&short, &|it| 2.0 * (it.handing * core_share - it.mixed));
         Ok(Self {
             direction,
-            lane: line(0),
-            batch: line(1),
-            mixing: line(2),
+            lane: line(|it| it.whole - it.batch),
+            batch: line(|it| it.batch),
+            mixing: line(|it| it.mixed - it.whole),
             has_two_cores,
-            lending_lane: line(3),
-            lent_batch: line(4),
-            // Only headers change cores. With long packets, noise would hide that.
-            hand_over: Line::through([short[5]; 2]),
-            core_share: long[6].min(1.0),
+            lending_lane: line(|it| it.lending_lane),
+            lent_batch: line(|it| it.lent_batch),
+            hand_over: Line::through([hand_over; 2]),
+            core_share,
         })
     }
 }
 
 /// The rigs take turns, so that a slow spell of the machine bends no difference.
-fn sample(workload: Workload, has_two_cores: bool) -> Result<Sample> {
+fn samples(workload: Workload, has_two_cores: bool) -> Result<Vec<Sample>> {
     let mixed = workload.clone().with_tunnels(TUNNELS);
     let mut staged = Rig::new(Threads::pipeline(1, 1), workload.clone())?;
     let mut alone = Rig::new(Threads::SINGLE, workload)?;
     let mut mixing = Rig::new(Threads::SINGLE, mixed.clone())?;
-    // The same packets on two cores: without any hand-over, and with one for about every other.
-    let pair = || {
-        anyhow::Ok([
-            Rig::new(Threads::rss(2), mixed.clone())?,
-            Rig::new(Threads::inline(2), mixed.clone())?,
-        ])
+    let on_two = |threads| {
+        has_two_cores
+            .then(|| Rig::new(threads, mixed.clone()))
+            .transpose()
     };
-    let mut pair = has_two_cores.then(pair).transpose()?;
+    let mut pair = on_two(Threads::rss(2))?.zip(on_two(Threads::inline(2))?);
 
     let both = |outcome: Outcome| outcome.busy_ns(0) + outcome.busy_ns(1);
-    let mut samples = Vec::new();
-    for _ in 0..ROUNDS {
+    let sample = |_| {
         let (whole, batch) = (1e3 / alone.burst()?.mpps(), staged.stages()?.batch);
         let mixed = 1e3 / mixing.burst()?.mpps();
-        let mut sample = [
-            whole - batch,
+        let mut sample = Sample {
+            whole,
             batch,
-            mixed - whole,
-            whole - batch,
-            batch,
-            0.0,
-            1.0,
-        ];
-        if let Some([apart, handing]) = &mut pair {
-            let (lent, apart) = (staged.burst()?, both(apart.burst()?));
-            let hand_over = 2.0 * (both(handing.burst()?) - mixed);
-            sample[3..].copy_from_slice(&[
-                lent.busy_ns(0),
-                lent.busy_ns(1),
-                hand_over,
-                mixed / apart,
-            ]);
+            mixed,
+            lending_lane: whole - batch,
+            lent_batch: batch,
+            apart: mixed,
+            handing: mixed,
+        };
+        if let Some((apart, handing)) = &mut pair {
+            let lent = staged.burst()?;
+            (sample.lending_lane, sample.lent_batch) = (lent.busy_ns(0), lent.busy_ns(1));
+            (sample.apart, sample.handing) = (both(apart.burst()?), both(handing.burst()?));
         }
-        samples.push(sample);
-    }
-    let term = |term: usize| median(samples.iter().map(|it| it[term]).collect()).max(0.0);
-    Ok(std::array::from_fn(term))
+        Ok(sample)
+    };
+    (0..ROUNDS).map(sample).collect()
 }

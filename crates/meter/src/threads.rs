@@ -5,33 +5,25 @@ use std::time::Duration;
 use std::{hint, thread, time};
 
 use crossbeam::utils::CachePadded;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tightwire_engine::{Lane, Worker};
 use tightwire_protocol::Instant;
 
+use crate::cpus::{cpus, pin};
 use crate::wire::Wire;
 
 /// A burst that takes longer has lost packets in the engine.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-/// Those that this process may use, as many as its quota allows.
-pub fn cpus() -> Vec<usize> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    let count = thread::available_parallelism().map_or(1, usize::from);
-    let all = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-    all.take(count).collect()
-}
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// For one lane: how many frames it had sent by each time since the start.
 pub(crate) type Timeline = Vec<(usize, Duration)>;
 
-pub(crate) struct Race<'a> {
-    pub cpus: &'a [usize],
+pub(crate) struct Race {
     pub start: Instant,
     pub packets: usize,
 }
 
 struct Track {
+    shares_cpus: bool,
     absent: AtomicUsize,
     origin: std::sync::OnceLock<time::Instant>,
     /// By lane: packets that have left or are lost.
@@ -39,9 +31,19 @@ struct Track {
     is_over: CachePadded<AtomicBool>,
 }
 
-impl Race<'_> {
+impl Track {
+    fn idle(&self) {
+        match self.shares_cpus {
+            true => thread::yield_now(),
+            false => hint::spin_loop(),
+        }
+    }
+}
+
+impl Race {
     pub fn run(&self, lanes: &mut [Lane<Wire>], workers: &mut [Worker]) -> Vec<Timeline> {
         let track = &Track {
+            shares_cpus: lanes.len() + workers.len() > cpus().len(),
             absent: AtomicUsize::new(lanes.len() + workers.len()),
             origin: Default::default(),
             gone: lanes.iter().map(|_| Default::default()).collect(),
@@ -53,7 +55,7 @@ impl Race<'_> {
                     self.line_up(track, place);
                     while !track.is_over.load(Relaxed) {
                         if !worker.turn() {
-                            hint::spin_loop();
+                            track.idle();
                         }
                     }
                 });
@@ -66,10 +68,7 @@ impl Race<'_> {
 
     /// Returns when all threads are on their CPUs.
     fn line_up(&self, track: &Track, place: usize) -> time::Instant {
-        let mut set = CpuSet::new();
-        set.set(self.cpus[place % self.cpus.len()]);
-        // Unpinned, the figures are only noisier.
-        let _ = sched_setaffinity(None, &set);
+        pin(place);
         track.absent.fetch_sub(1, Relaxed);
         while track.absent.load(Relaxed) > 0 {
             thread::yield_now();
@@ -94,7 +93,7 @@ impl Race<'_> {
                 if gone >= self.packets || elapsed > PATIENCE {
                     track.is_over.store(true, Relaxed);
                 }
-                hint::spin_loop();
+                track.idle();
             }
         }
         timeline

@@ -61,6 +61,10 @@ impl Interrupts {
                 .is_empty()
                 .then(|| "no queue has one of its own".into());
             for (irq, queue) in irqs {
+                // Queues or ports may share one. It stays with the first.
+                if self.placed.contains_key(&irq) {
+                    continue;
+                }
                 let cpu = match &self.cpus {
                     InterruptCpus::OfLanes(cpus) => cpus[queue as usize % cpus.len()],
                     InterruptCpus::Reserved(cpus) => {
@@ -77,7 +81,7 @@ impl Interrupts {
                             irq,
                             cpu,
                         };
-                        self.placed.entry(irq).or_insert((interrupt, first));
+                        self.placed.insert(irq, (interrupt, first));
                     }
                     Err(why) => drop(obstacle.get_or_insert(why)),
                 }

@@ -7,7 +7,6 @@ use std::thread;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Root;
-use crate::{Context, Error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpu {
@@ -28,12 +27,15 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub fn of_host() -> Result<Self, Error> {
-        let mask = sched_getaffinity(None).to("read the affinity mask")?;
-        let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&it| mask.is_set(it)).collect();
+    pub fn of_host() -> Self {
         // This knows both versions of cgroups, wherever they are mounted.
-        let quota = thread::available_parallelism().map_or(allowed.len(), NonZero::get);
-        Ok(Self::read(&Root::host(), &allowed, quota))
+        let quota = thread::available_parallelism().map_or(1, NonZero::get);
+        let allowed: Vec<_> = match sched_getaffinity(None) {
+            Ok(mask) => (0..CpuSet::MAX_CPU).filter(|&it| mask.is_set(it)).collect(),
+            // The kernel's masks are longer than ours.
+            Err(_) => (0..quota.min(CpuSet::MAX_CPU)).collect(),
+        };
+        Self::read(&Root::host(), &allowed, quota)
     }
 
     pub fn is_online(&self, number: usize) -> bool {

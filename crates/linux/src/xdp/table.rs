@@ -64,7 +64,8 @@ impl<V: Pod> Table<V> {
         let mut entries = self.entries[&place].iter();
         let state = match (entries.next(), entries.next()) {
             (None, _) => abi::EMPTY,
-            (Some((&key, &value)), None) => {
+            // Elsewhere the program's loads may pass each other, and it has no barrier.
+            (Some((&key, &value)), None) if cfg!(target_arch = "x86_64") => {
                 (shortcut.key, shortcut.value) = (key, value);
                 shortcut.state = generation | abi::ASK_THE_MAP;
                 write(shortcut)?;

@@ -6,6 +6,7 @@ use serde::Serialize;
 use tightwire_crypto::Backend;
 use tightwire_meter::{
     Design, Direction, Limit, Line, Terms, XDP_PROGRAM_CPU, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS,
+    clock_rate, cpus, on_first_cpu,
 };
 
 use crate::{Failure, terminal};
@@ -18,6 +19,7 @@ const CORES: [usize; 5] = [1, 2, 4, 8, 16];
 #[derive(Serialize)]
 struct Report {
     crypto: &'static str,
+    cpus: &'static [usize],
     clock_ghz: f64,
     driver_ns: f64,
     /// To encrypt, and to decrypt.
@@ -48,7 +50,8 @@ pub fn bench(driver_ns: Option<u32>, json: bool) -> Result<(), Failure> {
     let rows = terms.iter().zip(XDP_PROGRAM_NS);
     let report = Report {
         crypto: Backend::best().name(),
-        clock_ghz: tightwire_meter::clock_rate(),
+        cpus: &cpus()[..cpus().len().min(2)],
+        clock_ghz: on_first_cpu(clock_rate),
         driver_ns,
         xdp_program_ns: XDP_PROGRAM_NS,
         xdp_program_measured_on: XDP_PROGRAM_CPU,
@@ -83,19 +86,18 @@ fn predict(terms: &Terms, driver_ns: f64) -> impl Iterator<Item = Row> {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (cipher, clock) = (self.crypto, self.clock_ghz);
+        let (cipher, clock, cpus) = (self.crypto, self.clock_ghz, terminal::list(self.cpus));
         writeln!(
             f,
-            "Measured in memory, with the {cipher} cipher at {clock:.1} GHz."
+            "Measured in memory, with the {cipher} cipher at {clock:.1} GHz, on CPUs: {cpus}."
         )?;
         self.write_terms(f)?;
         let ([encrypt, decrypt], driver) = (self.xdp_program_ns, self.driver_ns);
         writeln!(
             f,
-            "\nThe predictions add, on the lanes' cores, {driver} ns for the driver (--driver-ns),\n\
-             and for the XDP program {encrypt} ns to encrypt and {decrypt} ns to decrypt \
-             (recorded on {XDP_PROGRAM_CPU}).\n\
-             They know nothing of the NIC's or the memory's limits."
+            "\nThe predictions add a driver, on the lanes' cores: {driver} ns (--driver-ns), and for the\n\
+             XDP program {encrypt} ns to encrypt and {decrypt} ns to decrypt (recorded on \
+             {XDP_PROGRAM_CPU}, for IPv4\nwithout rp_filter). They know nothing of the NIC's or the memory's limits."
         )?;
         (Direction::BOTH.into_iter()).try_for_each(|direction| self.write_rates(f, direction))
     }
@@ -117,31 +119,35 @@ impl Report {
             "\n{:34}{:>23}{:>23}",
             "ns a packet", "encrypt", "decrypt"
         )?;
-        for (name, term) in terms {
+        let has_two_cores = self.terms.iter().all(|it| it.has_two_cores);
+        for &(name, term) in &terms[..if has_two_cores { 6 } else { 3 }] {
             write!(f, "{name:34}")?;
             for Line { ns, ns_per_byte } in self.terms.iter().map(term) {
                 write!(f, "{ns:10.0} {ns_per_byte:+.3} a byte")?;
             }
             writeln!(f)?;
         }
+        if !has_two_cores {
+            return writeln!(
+                f,
+                "With only one core to measure, nothing is predicted for more."
+            );
+        }
         write!(f, "{:34}", "two cores over one")?;
         (self.terms.iter()).try_for_each(|it| write!(f, "{:23.2}", 2.0 * it.core_share))?;
-        match self.terms.iter().all(|it| it.has_two_cores) {
-            true => writeln!(f),
-            false => writeln!(f, "\nWith one CPU, the last four could not be measured."),
-        }
+        writeln!(f)
     }
 
     fn write_rates(&self, f: &mut fmt::Formatter<'_>, direction: Direction) -> fmt::Result {
         let title = format!("Predicted Mpps to {direction}, and limit");
-        write!(f, "\n{title:36}")?;
+        write!(f, "\n{title:40}")?;
         (CORES.iter()).try_for_each(|cores| write!(f, "{:>13}", format!("cores: {cores}")))?;
         let rows = self
             .predictions
             .chunk_by(|a, b| a.cores < b.cores && a.bytes == b.bytes);
         for rows in rows.filter(|rows| rows[0].direction == direction) {
             let name = format!("{}, {}", rows[0].threading, rows[0].traffic);
-            write!(f, "\n{name:29}{:5} B", rows[0].bytes)?;
+            write!(f, "\n{name:33}{:5} B", rows[0].bytes)?;
             let absent = CORES.iter().take_while(|&&it| it < rows[0].cores).count();
             write!(f, "{:1$}", "", 13 * absent)?;
             for Row { mpps, limit, .. } in rows {

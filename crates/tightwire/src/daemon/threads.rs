@@ -23,7 +23,7 @@ pub struct Layout {
 impl Layout {
     /// Fails if a listed CPU cannot be had, or there are too few to pin to.
     pub fn choose(dataplane: &Dataplane, nics: &[NicSite]) -> Result<Self, Failure> {
-        let topology = Topology::of_host()?;
+        let topology = Topology::of_host();
         if let Some(Cpus::Listed(cpus)) = &dataplane.cpus {
             try_cpus(cpus)?;
         }
@@ -38,7 +38,10 @@ impl Layout {
         let placement = Placement::plan(dataplane, &topology, nics)?;
         let lanes = placement.lanes.len();
         Ok(Self {
-            threading: dataplane.threading,
+            threading: match dataplane.threading {
+                Threading::Auto if lanes == 1 => Threading::Single,
+                design => design,
+            },
             threads: match dataplane.threading {
                 Threading::Single | Threading::Inline => Threads::inline(lanes),
                 Threading::Pipeline => Threads::pipeline(lanes, placement.workers.len()),

@@ -11,7 +11,7 @@ pub struct Seats {
     pub order: Vec<usize>,
     /// Those on the NICs' nodes, or all if those have none.
     near: Vec<usize>,
-    /// The cores of the near ones, but for any that has a reserved CPU.
+    /// The cores of the near ones, but for any that has a reserved CPU, unless all have.
     pub near_cores: usize,
 }
 
@@ -31,15 +31,17 @@ impl Seats {
             ranked.push((*siblings_before, !is_near(cpu), cpu.number));
             *siblings_before += 1;
         }
-        ranked.sort_unstable();
+        // The lanes have the first cores, whose siblings are therefore taken last.
+        ranked.sort_unstable_by_key(|&(before, is_far, number)| {
+            (before, is_far, if before == 0 { number } else { !number })
+        });
+        let near_ranks = ranked.iter().filter(|it| !it.1).map(|it| it.0);
+        let best = (near_ranks.min().unwrap_or(0), false);
         let near = free.iter().filter(|cpu| is_near(cpu));
         Self {
             order: ranked.iter().map(|&(.., number)| number).collect(),
             near: near.map(|cpu| cpu.number).collect(),
-            near_cores: ranked
-                .iter()
-                .filter(|it| matches!(it, (0, false, _)))
-                .count(),
+            near_cores: ranked.iter().filter(|it| (it.0, it.1) == best).count(),
         }
     }
 

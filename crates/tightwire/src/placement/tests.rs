@@ -112,7 +112,7 @@ fn auto_takes_near_cores_then_far_cores_then_siblings() {
             .map(|it| it.lanes.concat())
     };
     assert_eq!(lanes(None).unwrap(), [2, 3]);
-    assert_eq!(lanes(Some(8)).unwrap(), [2, 3, 0, 1, 6, 7, 4, 5]);
+    assert_eq!(lanes(Some(8)).unwrap(), [2, 3, 0, 1, 7, 6, 5, 4]);
     let refusal = lanes(Some(9)).unwrap_err().cause;
     assert!(refusal.contains("9 in all, and has 8"), "{refusal}");
 }
@@ -149,6 +149,8 @@ fn interrupts_go_to_the_lanes_or_keep_their_cores_to_themselves() {
     assert_eq!(apart.lanes, [[1], [2]]);
     assert_eq!(apart.interrupts, Some(InterruptCpus::Reserved(vec![3])));
     let pipeline = plan(Pipeline, Interrupts::Reserved(vec![3])).unwrap();
-    assert_eq!(pipeline.workers, [[2], [0], [4], [5]]);
+    assert_eq!(pipeline.workers, [[2], [5], [4], [0]]);
+    let beside = plan(Auto, Interrupts::Reserved(vec![3, 4, 5])).unwrap();
+    assert_eq!(beside.lanes, [[0], [1], [2]]);
     assert!(plan(Single, Interrupts::Reserved((0..6).collect())).is_err());
 }

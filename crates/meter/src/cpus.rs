@@ -1,0 +1,38 @@
+//! Where the measurements run.
+
+use std::sync::OnceLock;
+use std::thread;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+use tightwire_linux::machine::Topology;
+
+/// One CPU of each core that the process may use, node by node, as many as its quota allows.
+pub fn cpus() -> &'static [usize] {
+    // Once, since a pinned thread would find only its own.
+    static CPUS: OnceLock<Vec<usize>> = OnceLock::new();
+    CPUS.get_or_init(|| {
+        let Topology { mut cpus, quota } = Topology::of_host();
+        cpus.retain(|cpu| cpu.is_allowed);
+        cpus.sort_by_key(|cpu| (cpu.node, cpu.core));
+        cpus.dedup_by_key(|cpu| cpu.core);
+        cpus.iter().map(|cpu| cpu.number).take(quota).collect()
+    })
+}
+
+/// To the CPU for the thread in this place.
+pub(crate) fn pin(place: usize) {
+    let mut set = CpuSet::new();
+    set.set(cpus()[place % cpus().len()]);
+    // Unpinned, the figures are only noisier.
+    let _ = sched_setaffinity(None, &set);
+}
+
+/// So that yardsticks are timed on the first lane's core. Others may be of another kind.
+pub fn on_first_cpu<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let pinned = || {
+        pin(0);
+        work()
+    };
+    let outcome = thread::scope(|scope| scope.spawn(pinned).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
