@@ -151,6 +151,6 @@ fn interrupts_go_to_the_lanes_or_keep_their_cores_to_themselves() {
     let pipeline = plan(Pipeline, Interrupts::Reserved(vec![3])).unwrap();
     assert_eq!(pipeline.workers, [[2], [5], [4], [0]]);
     let beside = plan(Auto, Interrupts::Reserved(vec![3, 4, 5])).unwrap();
-    assert_eq!(beside.lanes, [[0], [1], [2]]);
+    assert_eq!(beside.lanes, [[2], [1], [0]]);
     assert!(plan(Single, Interrupts::Reserved((0..6).collect())).is_err());
 }
