@@ -121,6 +121,6 @@ fn get<V: Copy, const N: usize, const F: usize>(
         }
         let mut stored = [0; 4];
         store(&key, &mut stored);
-        map.get_ptr(&stored).map(|value| value.read())
+        map.get_ptr(stored).map(|value| value.read())
     }
 }
