@@ -121,6 +121,10 @@ fn get<V: Copy, const N: usize, const F: usize>(
         }
         let mut stored = [0; 4];
         store(&key, &mut stored);
-        map.get_ptr(stored).map(|value| value.read())
+        #[expect(
+            clippy::needless_borrows_for_generic_args,
+            reason = "a copy would be made with misaligned stores"
+        )]
+        map.get_ptr(&stored).map(|value| value.read())
     }
 }
