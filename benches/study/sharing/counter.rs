@@ -10,8 +10,8 @@ use std::{panic, thread};
 
 use anyhow::{Result, ensure};
 use crossbeam::utils::CachePadded;
-use rustix::thread::{CpuSet, sched_setaffinity};
 use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
+use tightwire_linux::machine::confine;
 use tightwire_testbed::machine;
 
 use super::{BLANK, ROUNDS, TURN};
@@ -92,9 +92,7 @@ pub fn run(study: &mut Study) -> Result<()> {
 fn measure(guard: Guard, cpus: &[usize], batch: usize) -> Result<f64> {
     let (shared, barrier) = (Shared::default(), Barrier::new(cpus.len()));
     let work = |cpu| {
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        let pinned = sched_setaffinity(None, &only);
+        let pinned = confine(&[cpu]);
         let key = Key::new(&[if guard == Guard::Owner { cpu as u8 } else { 0 }; 32]);
         barrier.wait();
         let start = Instant::now();

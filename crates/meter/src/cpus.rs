@@ -3,8 +3,7 @@
 use std::sync::OnceLock;
 use std::thread;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
-use tightwire_linux::machine::Topology;
+use tightwire_linux::machine::{Topology, confine};
 
 /// One CPU of each core that the process may use, node by node, as many as its quota allows.
 pub fn cpus() -> &'static [usize] {
@@ -21,10 +20,8 @@ pub fn cpus() -> &'static [usize] {
 
 /// To the CPU for the thread in this place.
 pub(crate) fn pin(place: usize) {
-    let mut set = CpuSet::new();
-    set.set(cpus()[place % cpus().len()]);
     // Unpinned, the figures are only noisier.
-    let _ = sched_setaffinity(None, &set);
+    let _ = confine(&[cpus()[place % cpus().len()]]);
 }
 
 /// So that yardsticks are timed on the first lane's core. Others may be of another kind.

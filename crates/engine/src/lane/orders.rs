@@ -69,6 +69,7 @@ impl<P: Ports> Lane<P> {
                 // The asker may have given up.
                 let _ = reply.try_send(Status {
                     tunnels: self.tunnels.gather(|tunnel| tunnel.counters.clone()),
+                    // A clone would copy the room for all peers.
                     strays: self
                         .tunnels
                         .gather(|it| it.strays.iter().map(|(&a, &b)| (a, b)).collect()),

@@ -8,7 +8,7 @@ mod topology;
 
 pub use interrupts::{InterruptCpus, Interrupts, QueueInterrupt};
 pub use root::Root;
-pub use topology::{Cpu, Topology};
+pub use topology::{Cpu, Topology, confine};
 
 use crate::ethtool;
 

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::num::NonZero;
-use std::thread;
+use std::{io, thread};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::Root;
 
@@ -68,6 +68,13 @@ impl Topology {
         let cpus = numbers.into_iter().map(describe).collect();
         Self { cpus, quota }
     }
+}
+
+/// Keeps the calling thread on these CPUs.
+pub fn confine(cpus: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    Ok(sched_setaffinity(None, &set)?)
 }
 
 /// A device without one has -1.

@@ -1,13 +1,11 @@
 //! Starts threads where the placement wants them.
 
-use std::io;
 use std::sync::mpsc;
 use std::thread::{self, Builder, JoinHandle};
 
-use rustix::thread::{CpuSet, sched_setaffinity};
 use tightwire_config::{Cpus, Dataplane, Interrupts, Threading};
 use tightwire_engine::Threads;
-use tightwire_linux::machine::{NicSite, Topology};
+use tightwire_linux::machine::{NicSite, Topology, confine};
 use tightwire_linux::{Context, Tuning};
 
 use crate::Failure;
@@ -101,10 +99,4 @@ fn try_cpus(cpus: &[usize]) -> Result<(), Failure> {
             _ => Ok(()),
         }
     })
-}
-
-fn confine(cpus: &[usize]) -> io::Result<()> {
-    let mut set = CpuSet::new();
-    cpus.iter().for_each(|&cpu| set.set(cpu));
-    Ok(sched_setaffinity(None, &set)?)
 }
