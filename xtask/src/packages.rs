@@ -25,6 +25,7 @@ pub const TESTS: &[&str] = &[
     "iptables",
     "iputils-ping",
     "nftables",
+    "tshark",
     "wireguard-go",
     "wireguard-tools",
 ];

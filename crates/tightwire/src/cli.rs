@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use tightwire_config::{Cpus, Overrides, Threading};
 
+use crate::commands::{doctor, manual, service, top};
+
 /// A WireGuard gateway on AF_XDP.
 #[derive(Parser)]
 #[command(name = "tightwire", version)]
@@ -46,6 +48,19 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Watch rates, drops and load for each peer, queue and thread
+    Top(top::Options),
+    /// Check kernel, privileges, NICs, MTU and firewall, and print the cure for each finding
+    Doctor(doctor::Options),
+    /// Print a wg-quick file as TOML, secret keys included
+    Import {
+        /// A wg-quick .conf file
+        file: PathBuf,
+    },
+    /// Run tunnels from /etc/wireguard and /etc/tightwire, as the systemd units do
+    Service(service::Options),
+    /// Print the man page, or a shell's completions
+    Manual(manual::Options),
     /// Print a new private key
     Genkey,
     /// Read a private key from standard input, and print its public key

@@ -5,6 +5,8 @@ mod commands;
 mod control_socket;
 mod daemon;
 mod failure;
+mod log;
+mod metrics;
 mod placement;
 mod status;
 mod terminal;
@@ -32,6 +34,11 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Down { name } => commands::down(&name),
         Command::Check { file, json } => commands::check(file, json),
         Command::Show { name, json } => commands::show(name.as_deref(), json),
+        Command::Top(options) => commands::top::top(options),
+        Command::Doctor(options) => commands::doctor::doctor(options),
+        Command::Import { file } => commands::import(file),
+        Command::Service(options) => commands::service::service(options),
+        Command::Manual(options) => commands::manual::manual(options),
         Command::Genkey => commands::genkey(),
         Command::Pubkey => commands::pubkey(),
         Command::Genpsk => commands::genpsk(),

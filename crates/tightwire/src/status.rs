@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
-    pub public_key: String,
+    /// None until the tunnel has a private key.
+    pub public_key: Option<String>,
     pub listen_port: u16,
     pub fwmark: Option<u32>,
     pub mtu: u16,

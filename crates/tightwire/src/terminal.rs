@@ -1,7 +1,7 @@
 //! Results go to standard output and all else to standard error. A closed pipe causes no panic.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, ErrorKind, Write};
 
 use serde::Serialize;
 use tightwire_linux::Context;
@@ -30,19 +30,6 @@ pub fn complain(failure: &Failure) {
     let _ = writeln!(io::stderr(), "error: {}", failure.cause);
     if let Some(cure) = &failure.cure {
         let _ = writeln!(io::stderr(), "help: {cure}");
-    }
-}
-
-pub fn start_log() {
-    let log = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    // The journal adds its own time.
-    if io::stderr().is_terminal() || std::env::var_os("JOURNAL_STREAM").is_none() {
-        log.init();
-    } else {
-        log.without_time().init();
     }
 }
 

@@ -3,14 +3,20 @@
 mod bench;
 mod check;
 mod demo;
+pub mod doctor;
 mod down;
+mod import;
 mod keys;
+pub mod manual;
+pub mod service;
 mod show;
+pub mod top;
 
 pub use bench::bench;
 pub use check::check;
 pub use demo::demo;
 pub use down::down;
+pub use import::import;
 pub use keys::{genkey, genpsk, pubkey};
 pub use show::show;
 

@@ -50,7 +50,8 @@ fn show_all(json: bool) -> Result<(), Failure> {
 impl Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "interface: {}", self.name)?;
-        writeln!(f, "  public key: {}", self.public_key)?;
+        let key = self.public_key.as_deref();
+        writeln!(f, "  public key: {}", key.unwrap_or("(none)"))?;
         writeln!(f, "  listening port: {}", self.listen_port)?;
         if let Some(mark) = self.fwmark {
             writeln!(f, "  fwmark: {mark:#x}")?;

@@ -23,7 +23,7 @@ use std::{panic, process};
 
 use tightwire_config::Overrides;
 
-use crate::{Failure, terminal};
+use crate::{Failure, log};
 
 pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
     let config = tightwire_config::load(files, overrides)?;
@@ -33,7 +33,7 @@ pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
             "name a tunnel's file too",
         ));
     }
-    terminal::start_log();
+    log::start();
     abort_on_panic();
     start::start(config)?.run()
 }

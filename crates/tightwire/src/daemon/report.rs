@@ -36,7 +36,7 @@ pub fn status(
     };
     Ok(Status {
         name: tunnel.name.clone(),
-        public_key: tunnel.protocol.public_key().to_base64(),
+        public_key: Some(tunnel.protocol.public_key().to_base64()),
         listen_port: tunnel.identity.listen_port,
         fwmark: tunnel.identity.mark,
         mtu: tunnel.mtu,

@@ -1,0 +1,10 @@
+//! `doctor`.
+
+use crate::Failure;
+
+#[derive(clap::Args)]
+pub struct Options {}
+
+pub fn doctor(_options: Options) -> Result<(), Failure> {
+    Err(Failure::with_optional_cure("not built yet", None))
+}

@@ -1,0 +1,10 @@
+//! `service`.
+
+use crate::Failure;
+
+#[derive(clap::Args)]
+pub struct Options {}
+
+pub fn service(_options: Options) -> Result<(), Failure> {
+    Err(Failure::with_optional_cure("not built yet", None))
+}
