@@ -208,7 +208,7 @@ fn check_gives_line_cause_and_cure() {
     let faults = [
         ("listen_prot = 1", "`listen_port`"),
         ("listen_port = 70000", "65535"),
-        ("post_up = [\"true\"]", "not supported"),
+        ("post_up = \"true\"", "post_up = [...]"),
     ];
     for (fault, explanation) in faults {
         let outcome = check(

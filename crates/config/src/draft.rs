@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::source::{Place, Source};
-use crate::{Cpus, Endpoint, Interrupts, Table, Threading, XdpMode};
+use crate::{Cpus, Dns, Endpoint, Format, Hooks, Interrupts, Metrics, Table, Threading, XdpMode};
 
 /// A value and where it was written.
 #[derive(Clone, Copy)]
@@ -18,14 +18,16 @@ pub(crate) type List<'a, T> = Vec<Placed<'a, T>>;
 pub(crate) struct Draft<'a> {
     pub(crate) tunnel: Option<TunnelDraft<'a>>,
     pub(crate) dataplane: Option<Placed<'a, DataplaneDraft<'a>>>,
+    pub(crate) metrics: Option<Placed<'a, Metrics>>,
 }
 
 pub(crate) struct TunnelDraft<'a> {
     pub(crate) source: &'a Source,
+    pub(crate) format: Format,
     /// The section's header.
     pub(crate) place: Place<'a>,
     pub(crate) name: Option<Placed<'a, String>>,
-    pub(crate) private_key: PrivateKey,
+    pub(crate) private_key: Option<PrivateKey>,
     pub(crate) listen_port: Option<Placed<'a, u16>>,
     pub(crate) addresses: List<'a, IpNet>,
     pub(crate) mtu: Option<Placed<'a, u16>>,
@@ -34,6 +36,9 @@ pub(crate) struct TunnelDraft<'a> {
     pub(crate) leak_guard: bool,
     pub(crate) guard_prefixes: List<'a, IpNet>,
     pub(crate) clamp_mss: bool,
+    pub(crate) hooks: Hooks,
+    pub(crate) dns: Dns,
+    pub(crate) save_config: bool,
     pub(crate) peers: Vec<PeerDraft<'a>>,
 }
 
@@ -48,6 +53,7 @@ pub(crate) struct PeerDraft<'a> {
 
 #[derive(Default)]
 pub(crate) struct DataplaneDraft<'a> {
+    /// `auto` is still among them.
     pub(crate) ports: List<'a, String>,
     pub(crate) threading: Threading,
     pub(crate) lanes: Option<Placed<'a, usize>>,

@@ -16,19 +16,20 @@ mod echo;
 mod error;
 pub mod limits;
 mod model;
+mod save;
 mod secret;
 mod source;
 mod toml;
-mod unsupported;
 mod value;
 
 use std::path::PathBuf;
 
 pub use error::Error;
 pub use model::{
-    Config, Cpus, Dataplane, Endpoint, Interrupts, Overrides, Peer, Table, Threading, Tunnel,
-    XdpMode,
+    Config, Cpus, Dataplane, Dns, Endpoint, Format, Hooks, Interrupts, Metrics, Overrides, Peer,
+    Table, Threading, Tunnel, XdpMode,
 };
+pub use save::save;
 pub use value::check_interface_name;
 
 use draft::Draft;
@@ -55,8 +56,5 @@ pub fn load(files: &[PathBuf], overrides: &Overrides) -> Result<Config, Error> {
 }
 
 fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
-    if source.path().extension() == Some("conf".as_ref()) {
-        return Err(unsupported::wg_quick_file().at(source.place(0)));
-    }
     toml::parse(source, warnings)
 }

@@ -18,6 +18,8 @@ pub const BYPASS_PREFIXES: usize = 4096;
 pub const PEERS: usize = 1 << 20;
 /// Characters in a peer's name.
 pub const PEER_NAME_CHARS: usize = 256;
+/// Bytes in one hook. Linux passes at most twice as many to bash in one argument.
+pub const HOOK_BYTES: usize = 64 << 10;
 /// Bytes in the name of a tunnel or port: `IFNAMSIZ` less the terminator.
 pub const INTERFACE_NAME_BYTES: usize = 15;
 /// From IPv4's smallest reassembly buffer to the largest IP packet less 80 bytes of overhead.

@@ -1,7 +1,7 @@
 //! The checked configuration, as the daemon sees it.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -17,6 +17,7 @@ const FULL_TUNNEL_TABLE: u32 = 51820;
 /// What the command line puts in place of the files' `[dataplane]` keys.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
+    /// `auto` alone stands for [`Dataplane::auto_ports`].
     pub ports: Option<Vec<String>>,
     pub threading: Option<Threading>,
     pub cpus: Option<Cpus>,
@@ -25,20 +26,23 @@ pub struct Overrides {
 /// Everything that one process runs.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// In the order of their files. Empty if the only file holds `[dataplane]` alone.
+    /// In the order of their files. Empty if no file holds a tunnel.
     pub tunnels: Vec<Tunnel>,
     pub dataplane: Dataplane,
+    pub metrics: Option<Metrics>,
     /// One line each, safe to print: `FILE:LINE: cause; cure`.
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tunnel {
     /// Has passed [`check_interface_name`](crate::check_interface_name).
     pub name: String,
     /// The path as it was given.
     pub file: PathBuf,
-    pub private_key: PrivateKey,
+    pub format: Format,
+    /// `None` leaves it to a hook, or to `wg set`.
+    pub private_key: Option<PrivateKey>,
     /// Never zero. `None` leaves the choice to the kernel.
     pub listen_port: Option<u16>,
     /// With their host bits.
@@ -51,7 +55,38 @@ pub struct Tunnel {
     /// Without host bits, each once. Only under [`Table::Off`], and with `leak_guard`.
     pub guard_prefixes: Vec<IpNet>,
     pub clamp_mss: bool,
+    pub hooks: Hooks,
+    pub dns: Dns,
+    /// A clean stop passes the live state to [`save`](crate::save).
+    pub save_config: bool,
     pub peers: Vec<Peer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Toml,
+    WgQuick,
+}
+
+/// Commands for bash, as written: `%i` is not replaced. They may hold secrets, but no zero byte.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Hooks {
+    pub pre_up: Vec<String>,
+    pub post_up: Vec<String>,
+    pub pre_down: Vec<String>,
+    pub post_down: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dns {
+    pub servers: Vec<IpAddr>,
+    /// Well-formed domains, each one word of resolv.conf.
+    pub search: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Metrics {
+    pub listen: SocketAddr,
 }
 
 /// Where the routes for allowed IPs go.
@@ -65,7 +100,7 @@ pub enum Table {
     Number(u32),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     /// Any text, control characters too: escape it for a terminal.
     pub name: Option<String>,
@@ -90,7 +125,10 @@ pub enum Endpoint {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Dataplane {
+    /// Empty under `auto_ports`.
     pub ports: Vec<String>,
+    /// Start-up takes the NICs that routes use.
+    pub auto_ports: bool,
     pub threading: Threading,
     /// Within [`limits::LANES`](crate::limits::LANES), and 1 under [`Threading::Single`]. `None`
     /// leaves the number to start-up.
@@ -154,6 +192,30 @@ impl Tunnel {
             Some(&default) => self.table.for_prefix(default, self.fwmark),
             None => self.fwmark,
         }
+    }
+}
+
+impl Hooks {
+    /// In the order of the fields.
+    pub(crate) fn lists(&self) -> [&Vec<String>; 4] {
+        [&self.pre_up, &self.post_up, &self.pre_down, &self.post_down]
+    }
+}
+
+impl fmt::Debug for Hooks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Hooks({:?} hidden)", self.lists().map(Vec::len))
+    }
+}
+
+impl Dns {
+    /// Adds an item of wg-quick's list, which mixes servers and search domains.
+    pub(crate) fn add(&mut self, text: &str) -> Result<(), Error> {
+        match text.parse() {
+            Ok(server) => self.servers.push(server),
+            Err(_) => self.search.push(value::search_domain(text)?),
+        }
+        Ok(())
     }
 }
 

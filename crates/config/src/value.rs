@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use crate::echo::{self, quoted};
-use crate::limits::INTERFACE_NAME_BYTES;
-use crate::{Cpus, Endpoint, Error, Threading, XdpMode, unsupported};
+use crate::limits::{HOOK_BYTES, INTERFACE_NAME_BYTES};
+use crate::{Cpus, Endpoint, Error, Threading, XdpMode};
 
 /// Checks a tunnel's name by wg-quick's rule. A name that passes is also safe as a file name.
 pub fn check_interface_name(name: &str) -> Result<(), Error> {
@@ -21,7 +21,6 @@ pub fn check_interface_name(name: &str) -> Result<(), Error> {
 
 /// Others have named the NICs, so this admits whatever Linux does and a terminal can show.
 pub(crate) fn check_port_name(name: &str) -> Result<(), Error> {
-    unsupported::check_value("ports", name)?;
     let allowed = |c: char| c.is_ascii_graphic() && !"/:".contains(c);
     check_device_name(name, allowed).map_err(|reason| {
         Error::new(
@@ -117,6 +116,41 @@ pub(crate) fn endpoint(text: &str) -> Result<Endpoint, Error> {
         host: host.to_owned(),
         port,
     })
+}
+
+pub(crate) fn listen_address(text: &str) -> Result<SocketAddr, Error> {
+    text.trim().parse().map_err(|_| {
+        Error::new(
+            format!("{} is not an IP address with a port", quoted(text)),
+            r#"write it like "127.0.0.1:9586", or "[::]:9586" for every address"#,
+        )
+    })
+}
+
+/// A leading `~` is systemd-resolved's mark for a domain that only directs queries.
+pub(crate) fn search_domain(text: &str) -> Result<String, Error> {
+    let domain = text.strip_prefix('~').unwrap_or(text);
+    if domain == "." || is_host_name(domain) {
+        return Ok(text.to_owned());
+    }
+    Err(Error::new(
+        format!("{} is neither an IP address nor a domain", quoted(text)),
+        "list each on its own: servers like 192.0.2.53, without port or zone, \
+         and search domains like corp.example",
+    ))
+}
+
+/// No message repeats a hook, since it may hold a secret.
+pub(crate) fn hook(text: &str) -> Result<String, Error> {
+    if text.contains('\0') {
+        let cause = "the command holds a zero byte, which bash cannot take";
+        return Err(Error::new(cause, "remove it"));
+    }
+    if text.len() > HOOK_BYTES {
+        let cause = format!("the command is longer than {} KiB", HOOK_BYTES >> 10);
+        return Err(Error::new(cause, "put it in a script, and call that"));
+    }
+    Ok(text.to_owned())
 }
 
 pub(crate) fn is_unicast(address: IpAddr) -> bool {

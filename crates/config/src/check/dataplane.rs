@@ -10,6 +10,8 @@ use crate::error::Warnings;
 use crate::source::Place;
 use crate::{Cpus, Dataplane, Error, Interrupts, Overrides, Tunnel, XdpMode, limits, value};
 
+const AUTO: &str = "auto";
+
 pub(super) fn finish(
     mut draft: DataplaneDraft<'_>,
     overrides: &Overrides,
@@ -34,9 +36,12 @@ pub(super) fn finish(
     // Both are about a lane's own CPU, so it has to have one.
     let needs_pinning = draft.busy_poll || interrupts != Interrupts::Leave;
     let cpus = draft.cpus.map(|cpus| cpus.value);
+    let ports = draft.ports.into_iter().map(|port| port.value);
+    let (auto, ports): (Vec<_>, _) = ports.partition(|port| port == AUTO);
     Ok(Dataplane {
         bypass_prefixes,
-        ports: draft.ports.into_iter().map(|port| port.value).collect(),
+        ports,
+        auto_ports: !auto.is_empty(),
         threading: draft.threading,
         lanes: draft.lanes.map(|lanes| lanes.value),
         cpus: cpus.or(needs_pinning.then_some(Cpus::Auto)),
@@ -74,6 +79,10 @@ fn check_ports(ports: &List<'_, String>, tunnels: &[Tunnel]) -> Result<(), Error
     }
     let mut seen = HashSet::new();
     for Placed { value: name, place } in ports {
+        if name == AUTO && ports.len() > 1 {
+            let cure = r#"either name all the NICs, or write "auto" alone"#;
+            return Err(Error::new(r#""auto" stands among other ports"#, cure).at(place));
+        }
         value::check_port_name(name).map_err(|error| error.at(place))?;
         if !seen.insert(name) {
             let cause = format!("the port {} is listed twice", quoted(name));

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use ipnet::IpNet;
 
 use self::routes::Routes;
-use crate::draft::{DataplaneDraft, Draft, Placed};
+use crate::draft::{Draft, Placed};
 use crate::error::Warnings;
 use crate::{Config, Error, Overrides, echo, limits};
 
@@ -22,22 +22,14 @@ pub(crate) fn config(
     mut warnings: Warnings,
 ) -> Result<Config, Error> {
     let mut tunnels = Vec::new();
-    let mut dataplane: Option<Placed<'_, DataplaneDraft<'_>>> = None;
+    let (mut dataplane, mut metrics) = (None, None);
     let mut names = HashMap::new();
     let mut listen_ports = HashMap::new();
     let mut routes = Routes::default();
 
     for draft in drafts {
-        if let Some(section) = draft.dataplane {
-            if let Some(first) = &dataplane {
-                return Err(Error::new(
-                    format!("[dataplane] is already set at {}", first.place),
-                    "it holds for the whole process, so keep it in one file",
-                )
-                .at(section.place));
-            }
-            dataplane = Some(section);
-        }
+        set_once("[dataplane]", &mut dataplane, draft.dataplane)?;
+        set_once("[metrics]", &mut metrics, draft.metrics)?;
         let Some(mut draft) = draft.tunnel else {
             continue;
         };
@@ -64,6 +56,7 @@ pub(crate) fn config(
             )
             .at(port.place));
         }
+        tunnel::advise(&draft, &mut warnings);
         peers::check(&mut draft, &mut warnings)?;
         guards::check(&mut draft, &mut warnings)?;
         routes.add(&draft, &mut warnings)?;
@@ -73,9 +66,27 @@ pub(crate) fn config(
     let dataplane = dataplane.map(|section| section.value).unwrap_or_default();
     Ok(Config {
         dataplane: dataplane::finish(dataplane, overrides, &tunnels, &mut warnings)?,
+        metrics: metrics.map(|section| section.value),
         tunnels,
         warnings: warnings.into_lines(),
     })
+}
+
+fn set_once<'a, T>(
+    header: &str,
+    setting: &mut Option<Placed<'a, T>>,
+    section: Option<Placed<'a, T>>,
+) -> Result<(), Error> {
+    match (&*setting, section) {
+        (Some(first), Some(second)) => {
+            let cause = format!("{header} is already set at {}", first.place);
+            let cure = "it holds for the whole process, so keep it in one file";
+            return Err(Error::new(cause, cure).at(second.place));
+        }
+        (None, section) => *setting = section,
+        (Some(_), None) => {}
+    }
+    Ok(())
 }
 
 fn without_host_bits(written: Placed<'_, IpNet>, warnings: &mut Warnings) -> IpNet {

@@ -40,7 +40,8 @@ fn refuse_stray_secrets(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     for peer in &tunnel.peers {
         let public_key = &peer.public_key.value;
         let preshared_key = peer.preshared_key.as_ref();
-        let secret = if same_key(public_key, tunnel.private_key.as_bytes()) {
+        let private_key = tunnel.private_key.as_ref();
+        let secret = if private_key.is_some_and(|key| same_key(public_key, key.as_bytes())) {
             Some("this tunnel's private key")
         } else if preshared_key.is_some_and(|key| same_key(public_key, key.as_bytes())) {
             Some("the preshared key")
@@ -87,9 +88,9 @@ fn check_name(name: &str, public_key: &PublicKey) -> Result<(), Error> {
 
 /// Meshes often give every host the same list of peers.
 fn skip_own_key(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) {
-    let own_key = tunnel.private_key.public_key();
+    let own_key = tunnel.private_key.as_ref().map(|key| key.public_key());
     tunnel.peers.retain(|peer| {
-        let is_own = peer.public_key.value == own_key;
+        let is_own = Some(peer.public_key.value) == own_key;
         if is_own {
             warnings.add(|| {
                 Error::new(

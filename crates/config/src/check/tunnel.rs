@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use ipnet::IpNet;
 
 use crate::draft::{List, PeerDraft, Placed, TunnelDraft};
+use crate::error::Warnings;
 use crate::{Error, Peer, Tunnel, check_interface_name, limits, value};
 
 /// The name as written, or else the file's stem.
@@ -28,12 +29,31 @@ pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Er
     })
 }
 
+/// What is allowed, but seldom meant.
+pub(super) fn advise(draft: &TunnelDraft<'_>, warnings: &mut Warnings) {
+    let mut warn =
+        |cause: &str, cure: &str| warnings.add(|| Error::new(cause, cure).at(draft.place));
+    if draft.private_key.is_none() && draft.hooks.post_up.is_empty() {
+        warn(
+            "there is no PrivateKey, and no PostUp hook that could set one",
+            "add one, or the tunnel carries nothing until `wg set` gives it a key",
+        );
+    }
+    if draft.dns.servers.is_empty() && !draft.dns.search.is_empty() {
+        warn(
+            "DNS search domains have no effect without a server",
+            "add a server's address to the list",
+        );
+    }
+}
+
 pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Error> {
     check_addresses(&draft)?;
     check_mtu(&draft)?;
     Ok(Tunnel {
         name,
         file: draft.source.path().to_owned(),
+        format: draft.format,
         private_key: draft.private_key,
         listen_port: draft
             .listen_port
@@ -49,6 +69,9 @@ pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Err
         leak_guard: draft.leak_guard,
         guard_prefixes: values(draft.guard_prefixes),
         clamp_mss: draft.clamp_mss,
+        hooks: draft.hooks,
+        dns: draft.dns,
+        save_config: draft.save_config,
         peers: draft.peers.into_iter().map(finish_peer).collect(),
     })
 }

@@ -10,9 +10,8 @@ use super::schema::{self, Schema};
 use crate::Error;
 use crate::draft::{List, Placed};
 use crate::source::{Place, Source};
-use crate::unsupported::{self, Neutral};
 
-/// A table whose keys are all known and supported.
+/// A table whose keys are all known.
 pub(super) struct Section<'a, 'doc> {
     source: &'a Source,
     table: &'doc DeTable<'a>,
@@ -34,13 +33,6 @@ impl<'a, 'doc> Section<'a, 'doc> {
         if let Some(key) = unknown.min_by_key(|key| key.span().start) {
             let place = self.source.place(key.span().start);
             return Err(schema.explain_unknown(key.get_ref()).at(place));
-        }
-        for key in unsupported::KEYS {
-            if let Some(field) = self.field(key.name)
-                && !field.is(key.neutral)
-            {
-                return Err(key.refusal().at(field.place()));
-            }
         }
         Ok(self)
     }
@@ -85,6 +77,17 @@ impl<'a, 'doc> Section<'a, 'doc> {
         read: impl FnOnce(&Field<'a, 'doc>) -> Result<T, Error>,
     ) -> Result<Option<Placed<'a, T>>, Error> {
         self.value(key, |field| field.placed(read))
+    }
+
+    pub(super) fn values<T>(
+        &self,
+        key: &'static str,
+        mut parser: impl FnMut(&str) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        match self.field(key) {
+            Some(field) => field.items()?.map(|item| item.parse(&mut parser)).collect(),
+            None => Ok(Vec::new()),
+        }
     }
 
     /// An absent list is an empty one.
@@ -202,14 +205,6 @@ impl<'a, 'doc> Field<'a, 'doc> {
             offset: self.value.span().start,
         };
         section.checked(schema)
-    }
-
-    fn is(&self, neutral: Neutral) -> bool {
-        match (self.value.get_ref(), neutral) {
-            (DeValue::Array(items), Neutral::EmptyList) => items.is_empty(),
-            (DeValue::Boolean(value), Neutral::False) => !value,
-            _ => false,
-        }
     }
 
     fn wrong_header(&self, schema: &Schema) -> Error {

@@ -10,23 +10,21 @@ mod syntax;
 use ::toml::de::DeTable;
 
 use self::field::{Field, Section};
-use crate::draft::{DataplaneDraft, Draft, PeerDraft, Placed, TunnelDraft};
+use crate::draft::{DataplaneDraft, Draft, List, PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::secret::{self, Key, Secrets};
 use crate::source::Source;
-use crate::{Cpus, Error, Interrupts, Table, limits, unsupported, value};
+use crate::{Cpus, Dns, Error, Format, Hooks, Interrupts, Metrics, Table, limits, value};
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
     let document =
         DeTable::parse(source.text()).map_err(|error| syntax::explain(source, &error))?;
     let root = Section::root(source, document.get_ref())?;
-    if let Some(metrics) = root.field("metrics") {
-        return Err(unsupported::metrics().at(metrics.place()));
-    }
     let interface = root.section(&schema::INTERFACE)?;
     let dataplane = root.section(&schema::DATAPLANE)?;
+    let metrics = root.section(&schema::METRICS)?;
     let peers = root.sections(&schema::PEER)?;
-    if interface.is_none() && (dataplane.is_none() || !peers.is_empty()) {
+    if interface.is_none() && (source.text().trim().is_empty() || !peers.is_empty()) {
         return Err(Error::new(
             "the file has no [interface] section",
             r#"start it with [interface] and private_key_file = "FILE""#,
@@ -39,6 +37,7 @@ pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<D
             .map(|interface| read_tunnel(source, &interface, &peers, &mut secrets))
             .transpose()?,
         dataplane: dataplane.as_ref().map(read_dataplane).transpose()?,
+        metrics: metrics.as_ref().map(read_metrics).transpose()?,
     })
 }
 
@@ -48,8 +47,11 @@ fn read_tunnel<'a>(
     peers: &[Section<'a, '_>],
     secrets: &mut Secrets<'_, '_>,
 ) -> Result<TunnelDraft<'a>, Error> {
-    Ok(TunnelDraft {
+    let mut dns = Dns::default();
+    interface.values("dns", |item| dns.add(item.trim()))?;
+    let tunnel = TunnelDraft {
         source,
+        format: Format::Toml,
         place: interface.place(),
         name: interface.placed("name", Field::string)?,
         listen_port: interface.placed("listen_port", |port| port.integer(0..=u16::MAX))?,
@@ -61,20 +63,33 @@ fn read_tunnel<'a>(
             .value("leak_guard", Field::boolean)?
             .unwrap_or(true),
         guard_prefixes: interface.list("guard_prefixes", |prefix| prefix.parse(value::prefix))?,
-        clamp_mss: interface.value("clamp_mss", Field::boolean)?.unwrap_or(false),
-        private_key: read_secret(interface, "private_key", "private_key_file", secrets)?
-            .ok_or_else(|| {
-                Error::new(
-                    "[interface] has neither `private_key_file` nor `private_key`",
-                    r#"run `(umask 077; tightwire genkey > tw0.key)`, and add private_key_file = "tw0.key""#,
-                )
-                .at(interface.place())
-            })?,
+        clamp_mss: interface
+            .value("clamp_mss", Field::boolean)?
+            .unwrap_or(false),
+        hooks: Hooks {
+            pre_up: interface.values("pre_up", value::hook)?,
+            post_up: interface.values("post_up", value::hook)?,
+            pre_down: interface.values("pre_down", value::hook)?,
+            post_down: interface.values("post_down", value::hook)?,
+        },
+        dns,
+        save_config: interface
+            .value("save_config", Field::boolean)?
+            .unwrap_or(false),
+        private_key: read_secret(interface, "private_key", "private_key_file", secrets)?,
         peers: peers
             .iter()
             .map(|peer| read_peer(peer, secrets))
             .collect::<Result<_, _>>()?,
-    })
+    };
+    if tunnel.private_key.is_none() && tunnel.hooks.post_up.is_empty() {
+        return Err(Error::new(
+            "[interface] has neither `private_key_file` nor `private_key`",
+            r#"run `(umask 077; tightwire genkey > tw0.key)`, and add private_key_file = "tw0.key""#,
+        )
+        .at(interface.place()));
+    }
+    Ok(tunnel)
 }
 
 fn read_table(field: &Field<'_, '_>) -> Result<Table, Error> {
@@ -134,11 +149,8 @@ fn read_secret<K: Key>(
 }
 
 fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneDraft<'a>>, Error> {
-    if let Some(ports) = section.field("ports").filter(Field::is_string) {
-        ports.parse(|word| unsupported::check_value("ports", word))?;
-    }
     let value = DataplaneDraft {
-        ports: section.list("ports", Field::string)?,
+        ports: read_ports(section)?,
         threading: section
             .value("threading", |mode| mode.parse(value::threading))?
             .unwrap_or_default(),
@@ -156,6 +168,37 @@ fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneD
         value,
         place: section.place(),
     })
+}
+
+fn read_ports<'a>(section: &Section<'a, '_>) -> Result<List<'a, String>, Error> {
+    if section
+        .field("ports")
+        .as_ref()
+        .is_some_and(Field::is_string)
+    {
+        let word = section.placed("ports", |field| {
+            field.parse(|text| match text {
+                "auto" => Ok(text.to_owned()),
+                _ => Err(value::unknown_value(
+                    text,
+                    r#""auto", or a list of NICs: ports = [...]"#,
+                )),
+            })
+        })?;
+        return Ok(word.into_iter().collect());
+    }
+    section.list("ports", Field::string)
+}
+
+fn read_metrics<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, Metrics>, Error> {
+    let place = section.place();
+    let listen = section.value("listen", |listen| listen.parse(value::listen_address))?;
+    let listen = listen.ok_or_else(|| {
+        let cure = r#"add listen = "127.0.0.1:9586", or remove the section"#;
+        Error::new("[metrics] has no `listen`", cure).at(place)
+    })?;
+    let value = Metrics { listen };
+    Ok(Placed { value, place })
 }
 
 fn read_cpus(field: &Field<'_, '_>) -> Result<Cpus, Error> {

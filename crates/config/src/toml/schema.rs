@@ -69,7 +69,7 @@ pub(super) const DATAPLANE: Schema = Schema {
     ],
 };
 
-const METRICS: Schema = Schema {
+pub(super) const METRICS: Schema = Schema {
     name: "metrics",
     header: "[metrics]",
     keys: &["listen"],

@@ -1,16 +1,16 @@
 //! Explains a file that is not TOML, without repeating any of it.
 
 use crate::source::Source;
-use crate::{Error, echo, unsupported};
+use crate::{Error, echo};
 
 pub(super) fn explain(source: &Source, error: &::toml::de::Error) -> Error {
     let offset = error.span().map_or(0, |span| span.start);
     let place = source.place(offset);
-    let mut lines = source.text().lines();
-    if lines.clone().any(|line| line.trim() == "[Interface]") {
-        return unsupported::wg_quick_file().at(place);
-    }
-    let line = lines.nth(source.line_number(offset) - 1).unwrap_or("");
+    let line = source
+        .text()
+        .lines()
+        .nth(source.line_number(offset) - 1)
+        .unwrap_or("");
     // `message` is made of the parser's own words. The error's `Display` would quote the line.
     let message = error.message();
     Error::new(format!("not valid TOML: {message}"), cure(message, line)).at(place)

@@ -11,7 +11,7 @@ fn a_private_key_alone_gets_the_defaults() {
         panic!("{config:?}")
     };
     assert_eq!(tunnel.name, "tw0");
-    assert_eq!(tunnel.private_key, own_key());
+    assert_eq!(tunnel.private_key, Some(own_key()));
     assert_eq!(
         (tunnel.listen_port, tunnel.mtu, tunnel.fwmark),
         (None, None, None)
@@ -63,7 +63,7 @@ fn every_setting_reaches_the_model() {
     let tunnel = &config.tunnels[0];
     assert_eq!(tunnel.name, "office");
     assert_eq!(tunnel.file, site.path("tw0.toml"));
-    assert_eq!(tunnel.private_key, own_key());
+    assert_eq!(tunnel.private_key, Some(own_key()));
     assert_eq!((tunnel.listen_port, tunnel.mtu), (Some(51820), Some(1280)));
     assert_eq!(
         strings(&tunnel.addresses),
@@ -87,6 +87,7 @@ fn every_setting_reaches_the_model() {
     assert_eq!(peer.persistent_keepalive, Some(25));
     let dataplane = Dataplane {
         ports: strings(&["lan0", "wan0.7"]),
+        auto_ports: false,
         threading: Threading::Pipeline,
         lanes: Some(1),
         cpus: Some(Cpus::Listed(vec![3, 2])),
@@ -112,12 +113,25 @@ fn zero_and_off_mean_unset() {
 }
 
 #[test]
-fn neutral_values_of_unbuilt_settings_are_accepted() {
-    let config = tunnel(
-        "pre_up = []\npost_up = []\npre_down = []\npost_down = []\ndns = []\n\
-         save_config = false",
-    );
-    assert!(config.unwrap().warnings.is_empty());
+fn hooks_and_dns_reach_the_model_and_a_hook_may_stand_for_the_key() {
+    let text = r#"[interface]
+        pre_up = ["a"]
+        post_up = ["wg set %i private-key /k # all of it", "c"]
+        pre_down = ["d"]
+        post_down = ["e"]
+        dns = ["192.0.2.53", "corp.example", "2001:db8::53", "~."]
+        save_config = true"#;
+    let config = Site::new().load(text).unwrap();
+    let tunnel = &config.tunnels[0];
+    assert_eq!(tunnel.private_key, None);
+    let hooks = &tunnel.hooks;
+    assert_eq!(hooks.post_up, ["wg set %i private-key /k # all of it", "c"]);
+    let others = [&hooks.pre_up, &hooks.pre_down, &hooks.post_down];
+    assert_eq!(others, [&["a"], &["d"], &["e"]]);
+    assert_eq!(strings(&tunnel.dns.servers), ["192.0.2.53", "2001:db8::53"]);
+    assert_eq!(tunnel.dns.search, ["corp.example", "~."]);
+    assert!(tunnel.save_config && config.warnings.is_empty());
+    assert!(!format!("{config:?}").contains("wg set"));
 }
 
 #[test]

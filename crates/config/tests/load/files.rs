@@ -35,7 +35,10 @@ fn line_ends_and_byte_order_marks_change_nothing() {
     }
     for variant in encodings(&(key(0) + "\n")) {
         site.write("tw.key", variant);
-        assert_eq!(site.load(&good).unwrap().tunnels[0].private_key, own_key());
+        assert_eq!(
+            site.load(&good).unwrap().tunnels[0].private_key,
+            Some(own_key())
+        );
     }
 }
 
@@ -78,19 +81,6 @@ fn an_unreadable_file_is_named() {
     assert_refused(load_one(site.path("")), "/", &["directory"]);
     site.write("tw.key", "");
     assert_refused(site.load(INTERFACE), "tw0.toml:4", &["tw.key", "genkey"]);
-}
-
-#[test]
-fn wg_quick_files_are_recognised_by_name_or_content() {
-    let site = Site::new();
-    let text = format!("[Interface]\nPrivateKey = {}\n", key(0));
-    let words = ["wg-quick", "not supported yet"];
-    assert_refused(
-        load_one(site.write("wg0.conf", &text)),
-        "wg0.conf:1",
-        &words,
-    );
-    assert_refused(site.load(text), "tw0.toml:2", &words);
 }
 
 #[test]

@@ -49,11 +49,32 @@ fn dataplane_may_have_a_file_of_its_own() {
 }
 
 #[test]
+fn a_file_may_hold_only_metrics_or_only_comments() {
+    let texts = ["[metrics]\nlisten = \"[::1]:9586\"", "# [dataplane]\n"];
+    let config = Site::new().load_all(&strings(&texts)).unwrap();
+    assert!(config.tunnels.is_empty());
+    assert_eq!(config.metrics.unwrap().listen.to_string(), "[::1]:9586");
+}
+
+#[test]
+fn auto_leaves_the_ports_to_start_up() {
+    let auto = "[dataplane]\nports = \"auto\"\nxdp = \"copy\"\ninterrupts = \"lanes\"";
+    let flagged = with_flags("[dataplane]\nports = [\"lan0\"]", &ports(&["auto"]));
+    for config in [tunnel(auto), flagged] {
+        let dataplane = config.unwrap().dataplane;
+        assert!(dataplane.auto_ports && dataplane.ports.is_empty());
+    }
+    let dataplane = with_flags(auto, &ports(&["lan0"])).unwrap().dataplane;
+    assert!(!dataplane.auto_ports && dataplane.ports == ["lan0"]);
+}
+
+#[test]
 fn tunnels_cannot_share_a_name_a_port_or_the_dataplane() {
     for (both, words) in [
         ("name = \"x\"", "also named \"x\""),
         ("listen_port = 7", "listen_port 7"),
         ("[dataplane]", "one file"),
+        ("[metrics]\nlisten = \"[::1]:1\"", "one file"),
     ] {
         assert_refused(
             two_tunnels(both, both),
@@ -190,11 +211,6 @@ fn flags_replace_the_files_settings_before_the_checks() {
 
 #[test]
 fn a_bad_flag_is_named() {
-    assert_refused(
-        with_flags("", &ports(&["auto"])),
-        "--ports",
-        &["not supported yet"],
-    );
     assert_refused(with_flags("", &ports(&["a", "a"])), "--ports", &["twice"]);
     assert_refused(with_flags("", &ports(&["tw0"])), "--ports", &["tunnel"]);
     assert_refused(with_flags("", &ports(&[""])), "--ports", &["empty"]);

@@ -155,19 +155,22 @@ fn a_bad_value_says_what_is_allowed() {
 }
 
 #[test]
-fn settings_that_are_not_built_are_refused() {
-    let rows = [
-        "pre_up = [\"true\"]",
-        "post_up = \"true\"",
-        "pre_down = [\"true\"]",
-        "post_down = [\"true\"]",
-        "dns = [\"192.0.2.53\"]",
-        "save_config = true",
-        "[metrics]",
-        "[dataplane]\nports = \"auto\"",
-        "[dataplane]\nports = [\"auto\"]",
-    ];
-    assert_rows_refused("", &rows.map(|row| (row, "not supported yet")));
+fn bad_hooks_dns_metrics_and_ports_are_refused() {
+    let long_hook = format!("pre_up = [\"{}\"]", "x".repeat(65537));
+    assert_rows_refused(
+        "",
+        &[
+            (r#"post_up = "true""#, "post_up = [...]"),
+            (r#"post_up = ["a\u0000"]"#, "zero byte"),
+            (&long_hook, "64 KiB"),
+            (r#"dns = ["a.example\nnameserver 192.0.2.1"]"#, "neither"),
+            (r#"dns = ["a.example b.example"]"#, "neither"),
+            (r#"dns = ["192.0.2.300"]"#, "neither"),
+            ("[metrics]", "no `listen`"),
+            ("[metrics]\nlisten = \":9586\"", "127.0.0.1:9586"),
+            ("[dataplane]\nports = [\"lan0\", \"auto\"]", "alone"),
+        ],
+    );
 }
 
 #[test]

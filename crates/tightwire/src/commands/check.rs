@@ -1,11 +1,12 @@
 //! `check`. The fields' names are JSON that users rely on.
 
 use std::fmt::{self, Display};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use ipnet::IpNet;
 use serde::Serialize;
-use tightwire_config::{self as config, Cpus, Interrupts, Overrides};
+use tightwire_config::{self as config, Cpus, Format, Interrupts, Overrides};
 
 use super::peer_heading;
 use crate::Failure;
@@ -17,6 +18,9 @@ pub fn check(file: PathBuf, json: bool) -> Result<(), Failure> {
     let settings = Settings {
         tunnel: config.tunnels.into_iter().next().map(Tunnel::from),
         dataplane: config.dataplane.into(),
+        metrics: config.metrics.map(|metrics| Metrics {
+            listen: metrics.listen,
+        }),
     };
     if json {
         terminal::print_json(&settings)
@@ -31,12 +35,19 @@ struct Settings {
     #[serde(flatten)]
     tunnel: Option<Tunnel>,
     dataplane: Dataplane,
+    metrics: Option<Metrics>,
+}
+
+#[derive(Serialize)]
+struct Metrics {
+    listen: SocketAddr,
 }
 
 #[derive(Serialize)]
 struct Tunnel {
     name: String,
-    public_key: String,
+    format: &'static str,
+    public_key: Option<String>,
     /// Zero lets the kernel choose.
     listen_port: u16,
     address: Vec<IpNet>,
@@ -46,7 +57,20 @@ struct Tunnel {
     leak_guard: bool,
     guard_prefixes: Vec<IpNet>,
     clamp_mss: bool,
+    hooks: Hooks,
+    dns: Vec<IpAddr>,
+    dns_search: Vec<String>,
+    save_config: bool,
     peers: Vec<Peer>,
+}
+
+/// Only how many there are, since their text may hold secrets.
+#[derive(Serialize)]
+struct Hooks {
+    pre_up: usize,
+    post_up: usize,
+    pre_down: usize,
+    post_down: usize,
 }
 
 #[derive(Serialize)]
@@ -62,6 +86,7 @@ struct Peer {
 #[derive(Serialize)]
 struct Dataplane {
     ports: Vec<String>,
+    auto_ports: bool,
     threading: String,
     lanes: Option<usize>,
     /// Only a list.
@@ -79,7 +104,11 @@ struct Dataplane {
 impl From<config::Tunnel> for Tunnel {
     fn from(tunnel: config::Tunnel) -> Self {
         Self {
-            public_key: tunnel.private_key.public_key().to_base64(),
+            format: match tunnel.format {
+                Format::Toml => "toml",
+                Format::WgQuick => "wg-quick",
+            },
+            public_key: (tunnel.private_key.as_ref()).map(|key| key.public_key().to_base64()),
             listen_port: tunnel.listen_port.unwrap_or(0),
             mtu: tunnel.mtu,
             table: tunnel.table.to_string(),
@@ -87,6 +116,15 @@ impl From<config::Tunnel> for Tunnel {
             leak_guard: tunnel.leak_guard,
             guard_prefixes: tunnel.guard_prefixes,
             clamp_mss: tunnel.clamp_mss,
+            hooks: Hooks {
+                pre_up: tunnel.hooks.pre_up.len(),
+                post_up: tunnel.hooks.post_up.len(),
+                pre_down: tunnel.hooks.pre_down.len(),
+                post_down: tunnel.hooks.post_down.len(),
+            },
+            dns: tunnel.dns.servers,
+            dns_search: tunnel.dns.search,
+            save_config: tunnel.save_config,
             name: tunnel.name,
             address: tunnel.addresses,
             peers: tunnel.peers.into_iter().map(Peer::from).collect(),
@@ -116,6 +154,7 @@ impl From<config::Dataplane> for Dataplane {
         };
         Self {
             ports: dataplane.ports,
+            auto_ports: dataplane.auto_ports,
             threading: dataplane.threading.to_string(),
             lanes: dataplane.lanes,
             pinned: dataplane.cpus.is_some(),
@@ -151,6 +190,9 @@ impl Display for Settings {
             writeln!(f, "{tunnel}")?;
         }
         write!(f, "{}", self.dataplane)?;
+        if let Some(metrics) = &self.metrics {
+            writeln!(f, "\nmetrics:\n  listen: {}", metrics.listen)?;
+        }
         let mut peers = self.tunnel.iter().flat_map(|tunnel| &tunnel.peers);
         peers.try_for_each(|peer| write!(f, "\n{peer}"))
     }
@@ -161,7 +203,11 @@ impl Display for Tunnel {
         let port = Some(self.listen_port).filter(|&port| port != 0);
         let mark = self.fwmark.map(|mark| format!("{mark:#x}"));
         writeln!(f, "interface: {}", self.name)?;
-        writeln!(f, "  public key: {}", self.public_key)?;
+        writeln!(
+            f,
+            "  public key: {}",
+            or(self.public_key.as_ref(), "(none)")
+        )?;
         writeln!(f, "  listening port: {}", or(port, "any free one"))?;
         writeln!(f, "  address: {}", list(&self.address))?;
         writeln!(f, "  mtu: {}", or(self.mtu, "the route's MTU less 80"))?;
@@ -171,14 +217,32 @@ impl Display for Tunnel {
         if !self.guard_prefixes.is_empty() {
             writeln!(f, "  guard prefixes: {}", list(&self.guard_prefixes))?;
         }
-        writeln!(f, "  clamp mss: {}", on_or_off(self.clamp_mss))
+        writeln!(f, "  clamp mss: {}", on_or_off(self.clamp_mss))?;
+        let hooks = [
+            (self.hooks.pre_up, "pre-up"),
+            (self.hooks.post_up, "post-up"),
+            (self.hooks.pre_down, "pre-down"),
+            (self.hooks.post_down, "post-down"),
+        ];
+        let hooks = hooks.iter().filter(|(count, _)| *count > 0);
+        writeln!(
+            f,
+            "  hooks: {}",
+            list(hooks.map(|(count, when)| format!("{count} {when}")))
+        )?;
+        writeln!(f, "  dns: {}", list(&self.dns))?;
+        if !self.dns_search.is_empty() {
+            writeln!(f, "  dns search: {}", list(&self.dns_search))?;
+        }
+        writeln!(f, "  save config: {}", on_or_off(self.save_config))
     }
 }
 
 impl Display for Dataplane {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "dataplane:")?;
-        writeln!(f, "  ports: {}", list(&self.ports))?;
+        let auto = self.auto_ports.then_some("auto");
+        writeln!(f, "  ports: {}", or(auto, &list(&self.ports)))?;
         writeln!(f, "  threading: {}", self.threading)?;
         if let Some(lanes) = self.lanes {
             writeln!(f, "  lanes: {lanes}")?;

@@ -86,7 +86,9 @@ impl Tunnel {
         claim: Claim,
     ) -> Result<Self, Failure> {
         let now = clock::now();
-        let mut protocol = protocol::Tunnel::new(config.private_key, rand::rng().random());
+        let private_key = (config.private_key)
+            .ok_or_else(|| Failure::new("the tunnel has no private key", "add one to its file"))?;
+        let mut protocol = protocol::Tunnel::new(private_key, rand::rng().random());
         protocol.set_wall_clock(now, clock::wall());
         let mut peers = Vec::with_capacity(config.peers.len());
         for (peer, id) in config.peers.into_iter().zip((0..).map(PeerId)) {
