@@ -14,12 +14,7 @@ use crate::{cache, packages};
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// Returns the cache's directory `name`, which holds these packages.
-pub fn install(
-    name: &str,
-    architecture: &'static str,
-    suite: &str,
-    packages: &[&str],
-) -> Result<PathBuf> {
+pub fn install(name: &str, architecture: &str, suite: &str, packages: &[&str]) -> Result<PathBuf> {
     install_with(name, architecture, &[suite], |archive, root| {
         archive.unpack(packages, root)
     })
@@ -29,7 +24,7 @@ pub fn install(
 /// appears once they are whole.
 pub fn install_with(
     name: &str,
-    architecture: &'static str,
+    architecture: &str,
     suites: &[&str],
     fill: impl FnOnce(&Archive, &Path) -> Result<()>,
 ) -> Result<PathBuf> {
@@ -50,11 +45,11 @@ pub fn install_with(
 /// An apt with a state of its own.
 pub struct Archive {
     state: PathBuf,
-    architecture: &'static str,
+    architecture: String,
 }
 
 impl Archive {
-    fn open(architecture: &'static str, suites: &[&str]) -> Result<Self> {
+    fn open(architecture: &str, suites: &[&str]) -> Result<Self> {
         packages::install(&[&["debian-archive-keyring"]])?;
         let state = cache::fresh_directory(cache::root()?.join("apt"))?;
         fs::create_dir_all(state.join("lists/partial"))?;
@@ -66,7 +61,7 @@ impl Archive {
         fs::write(state.join("sources.list"), sources)?;
         let archive = Self {
             state,
-            architecture,
+            architecture: architecture.into(),
         };
         archive.apt("apt-get", "update --error-on=any").read()?;
         Ok(archive)
@@ -96,7 +91,7 @@ impl Archive {
             ("Dir::Etc::SourceParts=", "/dev/null".into()),
             ("Dir::State::Lists=", self.state.join("lists")),
             ("Dir::State::status=", "/dev/null".into()),
-            ("APT::Architecture=", self.architecture.into()),
+            ("APT::Architecture=", (&self.architecture).into()),
             ("Dir::Cache=", self.state.clone()),
         ];
         for (name, path) in settings {

@@ -9,6 +9,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::cache;
+
 /// The workspace's root.
 pub fn workspace() -> PathBuf {
     let xtask = env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
@@ -50,13 +52,17 @@ pub fn cargo(words: &str) -> Command {
     command("cargo", words)
 }
 
-/// A cargo that builds as the user, and runs what it has built as root.
+/// A cargo that builds as the user, and runs what it has built as root, with the cache's programs
+/// at the end of its PATH.
 pub fn cargo_as_root(words: &str) -> Result<Command> {
-    let mut cargo = cargo("");
-    if needs_sudo()? {
-        let runner = r#"target.'cfg(all())'.runner = ["sudo", "--preserve-env"]"#;
-        cargo.args(["--config", runner]);
-    }
+    let sudo = needs_sudo()?.then_some(["sudo", "--preserve-env"]);
+    let bin = cache::bin()?.display().to_string();
+    // Only after sudo, which sets a PATH of its own.
+    let shell = ["sh", "-c", r#"PATH="$PATH:$0" exec "$@""#, &bin];
+    let runner = Vec::from_iter(sudo.into_iter().flatten().chain(shell));
+    let runner = serde_json::to_string(&runner)?;
+    let mut cargo = cargo("--config");
+    cargo.arg(format!("target.'cfg(all())'.runner = {runner}"));
     cargo.args(words.split_whitespace());
     Ok(cargo)
 }

@@ -6,6 +6,7 @@ mod avx512;
 mod bench;
 mod bpf_toolchain;
 mod cache;
+mod clients;
 mod command;
 mod ebpf;
 mod initramfs;
@@ -102,7 +103,7 @@ fn main() -> ExitCode {
 }
 
 fn setup(with_peers: bool) -> Result<()> {
-    packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
+    test::install_tools()?;
     test::install_linters()?;
     BpfToolchain::install()?;
     if with_peers {

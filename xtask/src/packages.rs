@@ -32,6 +32,16 @@ pub const TESTS: &[&str] = &[
 /// To set up the peers in the study.
 pub const PEERS: &[&str] = &["openssl", "openvpn", "wireguard-tools"];
 
+pub fn is_debian() -> bool {
+    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    release.lines().any(|line| line == "ID=debian")
+}
+
+/// This machine's, by Debian's name.
+pub fn architecture() -> Result<String> {
+    command("dpkg", "--print-architecture").read()
+}
+
 /// Installs those of the packages that are missing.
 pub fn install(groups: &[&[&str]]) -> Result<()> {
     let wanted = BTreeSet::from_iter(groups.concat());

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use crate::command::{Run, cargo, cargo_as_root, command};
 use crate::vm::{self, Suite};
-use crate::{avx512, ebpf, packages};
+use crate::{avx512, clients, ebpf, packages};
 
 /// The data path is threads, rings and `poll`. None of these may come in, even as a dependency's
 /// dependency.
@@ -26,7 +26,7 @@ const ASYNC_RUNTIMES: &[&str] = &[
 const GUEST_MINUTES: u32 = 9;
 
 pub fn run(filter: &[String]) -> Result<()> {
-    packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
+    install_tools()?;
     let mut tests = cargo_as_root("test --workspace --locked --no-fail-fast --")?;
     if !filter.is_empty() {
         return tests.args(filter).run();
@@ -43,6 +43,12 @@ pub fn run(filter: &[String]) -> Result<()> {
         eprintln!("SKIPPED: the guest's tests need Debian on x86-64");
     }
     Ok(())
+}
+
+/// What the tests are built with, and what they run.
+pub fn install_tools() -> Result<()> {
+    packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
+    clients::install()
 }
 
 pub fn install_linters() -> Result<()> {

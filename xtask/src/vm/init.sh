@@ -16,7 +16,7 @@ while read -r tag options directory; do
     mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$options" "$tag" "$directory"
 done </mounts
 
-export PATH=/usr/sbin:/usr/bin HOME=/root
+export PATH=/usr/sbin:/usr/bin:/tools HOME=/root
 echo /modprobe >/proc/sys/kernel/modprobe
 /modprobe --all virtio_net igb tun
 ip link set lo up

@@ -17,8 +17,8 @@ use machine::Machine;
 pub use suites::Suite;
 
 use crate::command::cargo;
-use crate::packages;
 use crate::test_binary::TestBinary;
+use crate::{packages, test};
 
 #[derive(Args)]
 pub struct Options {
@@ -40,8 +40,7 @@ pub struct Options {
 
 /// The kernel and QEMU come from Debian's archive, and the guest runs this machine's programs.
 pub fn is_supported() -> bool {
-    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-    cfg!(target_arch = "x86_64") && release.lines().any(|line| line == "ID=debian")
+    cfg!(target_arch = "x86_64") && packages::is_debian()
 }
 
 pub fn run(options: Options) -> Result<()> {
@@ -64,7 +63,7 @@ pub fn run(options: Options) -> Result<()> {
 
 /// The pattern also takes in the tests that run only in a guest.
 fn build() -> Result<Vec<TestBinary>> {
-    packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
+    test::install_tools()?;
     TestBinary::build(&mut cargo(
         "test --workspace --locked --lib --bins --test *",
     ))

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::qemu::option;
+use crate::cache;
 use crate::command::{target_directory, workspace};
 use crate::kernel::Kernel;
 
@@ -34,6 +35,7 @@ pub fn all(kernel: &Kernel, results: &Path) -> Result<Vec<Share>> {
         in_place("workspace", workspace()),
         in_place("target", target_directory()?),
         under_tag("kernel", &kernel.root),
+        under_tag("tools", &cache::bin()?),
         under_tag(RESULTS, results),
     ])
 }
