@@ -1,1 +1,81 @@
-//! Prometheus metrics.
+//! Prometheus metrics, over HTTP.
+
+#![allow(dead_code)]
+
+mod families;
+mod http;
+mod page;
+#[cfg(test)]
+pub mod sample;
+mod seats;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
+use std::thread::{self, Builder};
+use std::time::Duration;
+
+use tightwire_linux::{Context, Error};
+
+use crate::Failure;
+use crate::status::Status;
+use page::Pages;
+use seats::Seats;
+
+/// The pause while there is no descriptor for another client.
+const BACK_OFF: Duration = Duration::from_millis(50);
+
+pub struct Listener(TcpListener);
+
+impl Listener {
+    pub fn bind(address: SocketAddr) -> Result<Self, Failure> {
+        TcpListener::bind(address).map(Self).map_err(|os| {
+            let error = Error::system(format_args!("serve metrics on {address}"), &os);
+            let cure = match os.kind() {
+                ErrorKind::AddrInUse => {
+                    "stop what listens there (`ss -ltnp` names it), such as another exporter, \
+                     or change `listen` under [metrics]"
+                }
+                ErrorKind::AddrNotAvailable => {
+                    "set `listen` under [metrics] to an address of this host, such as 127.0.0.1"
+                }
+                ErrorKind::PermissionDenied => {
+                    "grant CAP_NET_BIND_SERVICE, or give `listen` under [metrics] a port above 1023"
+                }
+                _ if error.help().is_some() => return error.into(),
+                _ => "change `listen` under [metrics]",
+            };
+            error.with_cure(cure).into()
+        })
+    }
+
+    /// Answers on threads of its own, until the process ends. `statuses` gives one for each tunnel.
+    pub fn serve(
+        self,
+        statuses: impl Fn() -> Result<Vec<Status>, Failure> + Send + Sync + 'static,
+    ) -> Result<(), Failure> {
+        let pages = Pages::start(move || Ok(families::render(&statuses()?)));
+        let pages = pages.to("start a thread")?;
+        let acceptor = Builder::new().name("metrics".into());
+        let spawned = acceptor.spawn(move || self.accept(&pages));
+        Ok(spawned.map(drop).to("start a thread")?)
+    }
+
+    fn accept(&self, pages: &Pages) {
+        let mut seats = Seats::default();
+        loop {
+            let Ok((stream, _)) = self.0.accept() else {
+                thread::sleep(BACK_OFF);
+                continue;
+            };
+            let (client, pages) = (seats.admit(stream), pages.clone());
+            // It fails only if the client has gone or stalls, and that is its own affair.
+            let answer = move || _ = http::answer(&client, &pages);
+            if let Err(error) = Builder::new().spawn(answer) {
+                tracing::warn!("cannot serve metrics to a client: {error}");
+            }
+        }
+    }
+}
