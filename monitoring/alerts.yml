@@ -1,0 +1,80 @@
+# Alert rules for Tightwire. List this file under `rule_files` in prometheus.yml.
+groups:
+  - name: tightwire
+    rules:
+      # Whatever its job is called: a target that was a gateway within the last day.
+      - alert: TightwireDown
+        expr: up == 0 and on (job, instance) max_over_time(tightwire_info[1d])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} does not answer"
+          description: "Run `tightwire show` there, and read its log."
+
+      # An idle peer needs no handshake, so only one that we keep calling counts.
+      - alert: TightwirePeerUnreachable
+        expr: >-
+          time() - wireguard_latest_handshake_seconds > 300
+          and rate(wireguard_sent_bytes_total[2m]) > 0
+          and on (job, instance) tightwire_info
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ or $labels.friendly_name $labels.public_key }} does not answer {{ $labels.interface }} on {{ $labels.instance }}"
+          description: "Check its endpoint, both sides' keys and the firewalls between."
+
+      - alert: TightwirePortOnKernelPath
+        expr: tightwire_port_path{path="kernel"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.port }} on {{ $labels.instance }} is not accelerated"
+          description: "`tightwire show` gives the reason, and `tightwire doctor` the cure."
+
+      - alert: TightwireQueueOverflows
+        expr: sum without (queue) (rate(tightwire_queue_rx_overflows_total[2m])) > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.port }} on {{ $labels.instance }} loses {{ $value | humanize }} packets a second"
+          description: "The gateway does not keep up. `tightwire top` shows the queue and the threads' load."
+
+      - alert: TightwireOverloaded
+        expr: rate(tightwire_drops_total{cause=~"overload|lane_queue_full|tx_ring_full|tun_queue_full|udp_queue_full"}[2m]) > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.interface }} on {{ $labels.instance }} drops {{ $value | humanize }} packets a second: {{ $labels.cause }}"
+          description: "More arrives than the gateway or its outgoing port can carry. `tightwire top` shows the busiest peers."
+
+      - alert: TightwireThreadSaturated
+        expr: rate(tightwire_thread_busy_seconds_total[2m]) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.thread }} on {{ $labels.instance }} is {{ $value | humanizePercentage }} busy"
+          description: "Give the gateway more CPUs, or choose another `threading`."
+
+      - alert: TightwireHandshakeFlood
+        expr: sum without (cause) (rate(tightwire_drops_total{cause=~"cookie_required|rate_limited|handshake_queue_full"}[2m])) > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.interface }} on {{ $labels.instance }} turns away {{ $value | humanize }} handshakes a second"
+          description: "Sessions that exist go on, but new ones may be slow. Filter the source upstream."
+
+      - alert: TightwireRoutingLoop
+        expr: rate(tightwire_drops_total{cause="routing_loop"}[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The route to a peer's endpoint leads into {{ $labels.interface }} on {{ $labels.instance }}"
+          description: "Add a route to the endpoint outside the tunnel, or take it out of `allowed_ips`."
+
+      - alert: TightwireSourceNotAllowed
+        expr: rate(tightwire_peer_source_not_allowed_total[5m]) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ or $labels.friendly_name $labels.public_key }} sends from outside its allowed IPs to {{ $labels.instance }}"
+          description: "`tightwire show` gives the address. If it is this peer's, add it to `allowed_ips`."
