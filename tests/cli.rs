@@ -60,10 +60,18 @@ allowed_ips = ["203.0.113.0/24", "2001:db8:b::/64"]
 }
 
 fn check(text: &str, flags: &[&str]) -> Outcome {
+    check_file("tw7.toml", text, flags)
+}
+
+fn on_file(command: &str, name: &str, text: &str, flags: &[&str]) -> Outcome {
     let folder = TempDir::new().unwrap();
-    let file = folder.path().join("tw7.toml");
+    let file = folder.path().join(name);
     fs::write(&file, text).unwrap();
-    let outcome = tightwire(&[&["check", file.to_str().unwrap()], flags].concat(), b"");
+    tightwire(&[&[command, file.to_str().unwrap()], flags].concat(), b"")
+}
+
+fn check_file(name: &str, text: &str, flags: &[&str]) -> Outcome {
+    let outcome = on_file("check", name, text, flags);
     for secret in [PRIVATE, PRESHARED] {
         let printed = outcome.stdout.clone() + &outcome.stderr;
         assert!(!printed.contains(&secret[4..20]), "{outcome:?}");
@@ -220,6 +228,63 @@ fn check_gives_line_cause_and_cure() {
             assert!(outcome.stderr.contains(part), "{part} in {outcome:?}");
         }
     }
+}
+
+/// Its hook holds a secret.
+fn wg_quick_file() -> String {
+    format!(
+        "[Interface]\nDNS = 192.0.2.53, corp.example\nSaveConfig = true\n\
+         PostUp = wg set %i private-key <(echo {PRIVATE})\n\
+         [Peer]\n# friendly_name = b\nPublicKey = {PEER}\nAllowedIPs = 192.0.2.7/24\n"
+    )
+}
+
+#[test]
+fn check_counts_hooks_and_does_not_show_them() {
+    let outcome = check_file("wg0.conf", &wg_quick_file(), &[]);
+    for line in [
+        "public key: (none)\n",
+        "hooks: 1 post-up\n",
+        "dns search: corp.example\n",
+    ] {
+        assert!(outcome.stdout.contains(line), "{outcome:?}");
+    }
+}
+
+#[test]
+fn check_sees_the_same_tunnel_before_and_after_import() {
+    let imported = on_file("import", "wg0.conf", &wg_quick_file(), &[]);
+    assert_eq!(imported.code, 0, "{imported:?}");
+    assert!(imported.stderr.starts_with("warning: ") && imported.stderr.contains("host bits"));
+    let [mut before, after] = [
+        ("wg0.conf", wg_quick_file()),
+        ("other.toml", imported.stdout),
+    ]
+    .map(|(name, text)| {
+        check_file(name, &text, &["--json"])
+            .stdout
+            .parse::<Value>()
+            .unwrap()
+    });
+    assert_eq!(
+        (&before["name"], &before["public_key"]),
+        (&json!("wg0"), &Value::Null)
+    );
+    assert_eq!(before["format"], "wg-quick");
+    before["format"] = json!("toml");
+    assert_eq!(before, after);
+
+    let refused = on_file("import", "wg0.conf", "[Peer]", &[]);
+    assert_eq!((refused.code, refused.stdout.as_str()), (1, ""));
+}
+
+#[test]
+fn check_prints_a_file_of_process_settings() {
+    let text = "[dataplane]\nports = \"auto\"\n[metrics]\nlisten = \"[::1]:9586\"";
+    let printed: Value = check(text, &["--json"]).stdout.parse().unwrap();
+    assert_eq!(printed["dataplane"]["auto_ports"], true);
+    assert_eq!(printed["metrics"]["listen"], "[::1]:9586");
+    assert!(check(text, &[]).stdout.contains("ports: auto\n"));
 }
 
 #[test]

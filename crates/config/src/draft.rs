@@ -13,6 +13,12 @@ pub(crate) struct Placed<'a, T> {
     pub(crate) place: Place<'a>,
 }
 
+impl<'a> Place<'a> {
+    pub(crate) fn holding<T>(self, value: T) -> Placed<'a, T> {
+        Placed { value, place: self }
+    }
+}
+
 pub(crate) type List<'a, T> = Vec<Placed<'a, T>>;
 
 pub(crate) struct Draft<'a> {
@@ -23,7 +29,6 @@ pub(crate) struct Draft<'a> {
 
 pub(crate) struct TunnelDraft<'a> {
     pub(crate) source: &'a Source,
-    pub(crate) format: Format,
     /// The section's header.
     pub(crate) place: Place<'a>,
     pub(crate) name: Option<Placed<'a, String>>,
@@ -40,6 +45,16 @@ pub(crate) struct TunnelDraft<'a> {
     pub(crate) dns: Dns,
     pub(crate) save_config: bool,
     pub(crate) peers: Vec<PeerDraft<'a>>,
+}
+
+impl TunnelDraft<'_> {
+    /// The words for a message about this file.
+    pub(crate) fn wording(&self, toml: &'static str, wg_quick: &'static str) -> &'static str {
+        match self.source.format() {
+            Format::Toml => toml,
+            Format::WgQuick => wg_quick,
+        }
+    }
 }
 
 pub(crate) struct PeerDraft<'a> {

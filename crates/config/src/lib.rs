@@ -2,10 +2,13 @@
 //!
 //! A file passes through three stages:
 //!
-//! 1. `source` reads and decodes it.
-//! 2. A parser for its format (`toml`) turns it into a `draft`: typed values, each with the place
-//!    where it was written. The values' own syntax is in `value` and `secret`.
-//! 3. `check` holds the drafts against each other and builds the [`Config`]. It knows no format.
+//! 1. `source` reads and decodes it, and tells its format.
+//! 2. That format's parser (`toml`, `wg_quick`) turns it into a `draft`: typed values, each with the
+//!    place where it was written. The values' own syntax is in `value` and `secret`.
+//! 3. `check` holds the drafts against each other and builds the [`Config`]. Some of what it refuses
+//!    in TOML brings only a warning in a `.conf`, because wg-quick accepts it.
+//!
+//! [`import`] and [`save`] go the other way, from a [`Tunnel`] to text.
 //!
 //! Secrets get pasted into the wrong places, so the user's text reaches a message only through
 //! `echo`.
@@ -13,18 +16,23 @@
 mod check;
 mod draft;
 mod echo;
+mod encoding;
 mod error;
+mod import;
 pub mod limits;
 mod model;
 mod save;
 mod secret;
 mod source;
+mod spelling;
 mod toml;
 mod value;
+mod wg_quick;
 
 use std::path::PathBuf;
 
 pub use error::Error;
+pub use import::{Import, import};
 pub use model::{
     Config, Cpus, Dataplane, Dns, Endpoint, Format, Hooks, Interrupts, Metrics, Overrides, Peer,
     Table, Threading, Tunnel, XdpMode,
@@ -55,6 +63,21 @@ pub fn load(files: &[PathBuf], overrides: &Overrides) -> Result<Config, Error> {
     check::config(drafts, overrides, warnings)
 }
 
+/// A file's tunnel and warnings. Leaves out `[dataplane]`, which flags may have to complete.
+fn load_tunnel(source: &Source) -> Result<(Tunnel, Vec<String>), Error> {
+    let mut warnings = Warnings::default();
+    let mut draft = parse(source, &mut warnings)?;
+    draft.dataplane = None;
+    let mut config = check::config(vec![draft], &Overrides::default(), warnings)?;
+    let tunnel = config.tunnels.pop().ok_or_else(|| {
+        Error::new("the file holds no tunnel", "add its [interface]").at(source.place(0))
+    })?;
+    Ok((tunnel, config.warnings))
+}
+
 fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
-    toml::parse(source, warnings)
+    match source.format() {
+        Format::Toml => toml::parse(source, warnings),
+        Format::WgQuick => wg_quick::parse(source, warnings),
+    }
 }

@@ -116,7 +116,7 @@ pub struct Peer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Endpoint {
     Address(SocketAddr),
-    /// A well-formed host name that has not been resolved.
+    /// Not resolved: a well-formed host name, or an IPv6 address whose zone is a device's name.
     Name {
         host: String,
         port: u16,
@@ -278,6 +278,7 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(address) => address.fmt(f),
+            Self::Name { host, port } if host.contains(':') => f.pad(&format!("[{host}]:{port}")),
             Self::Name { host, port } => f.pad(&format!("{host}:{port}")),
         }
     }

@@ -1,8 +1,77 @@
 //! Writing a tunnel's live state back to its file.
 
-use crate::{Error, Tunnel, echo};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+use zeroize::Zeroizing;
+
+use crate::source::Source;
+use crate::{Error, Format, Tunnel, echo, load_tunnel, toml, wg_quick};
 
 /// Rewrites `tunnel.file` atomically and for its owner alone, so that it loads as `tunnel`.
+///
+/// As in wg-quick, a file without an MTU gets none. A file is never replaced by one that would not
+/// load: the state then goes beside it, and the error says where.
 pub fn save(tunnel: &Tunnel) -> Result<(), Error> {
-    Err(Error::new("saving is not built yet", "edit the file").at(echo::path(&tunnel.file)))
+    let cannot = |error: io::Error| {
+        let cure = "keep the tunnel in a regular file, in a directory that the gateway may write";
+        Error::new(format!("cannot save the tunnel: {error}"), cure).at(echo::path(&tunnel.file))
+    };
+    let target = fs::canonicalize(&tunnel.file).map_err(cannot)?;
+    let metadata = fs::metadata(&target).map_err(cannot)?;
+    if !metadata.is_file() {
+        return Err(cannot(io::Error::other("it came from a pipe or a device")));
+    }
+    let refusal = match new_text(tunnel) {
+        Ok(text) => return replace(&target, &text, &metadata).map_err(cannot),
+        Err(refusal) => refusal,
+    };
+    let aside = target.with_added_extension("unsaved");
+    let text = match tunnel.format {
+        Format::Toml => toml::write(tunnel, ""),
+        Format::WgQuick => wg_quick::write(tunnel, ""),
+    };
+    replace(&aside, &text, &metadata).map_err(cannot)?;
+    Err(Error::new(
+        format!("the file is unchanged, since it would not load once saved: {refusal}"),
+        format!("take what you need from {}", echo::path(&aside)),
+    )
+    .at(echo::path(&tunnel.file)))
+}
+
+fn new_text(live: &Tunnel) -> Result<Zeroizing<String>, Error> {
+    let source = Source::read(&live.file)?;
+    let old = load_tunnel(&source).map(|(old, _)| old);
+    let mut new = live.clone();
+    if let Ok(old) = &old {
+        new.mtu = old.mtu.and(live.mtu);
+        // Clamping changes a key's text, but not what it stands for.
+        let identity = |tunnel: &Tunnel| tunnel.private_key.as_ref().map(|key| key.public_key());
+        if identity(old) == identity(live) {
+            new.private_key.clone_from(&old.private_key);
+        }
+    }
+    let text = match live.format {
+        Format::WgQuick => wg_quick::write(&new, source.text()),
+        Format::Toml => toml::edit(source.text(), &old?, &new)
+            .ok_or_else(|| Error::new("the file is not TOML any more", "restore it"))?,
+    };
+    load_tunnel(&Source::in_memory(&live.file, live.format, text.clone())?)?;
+    Ok(text)
+}
+
+fn replace(target: &Path, text: &str, original: &Metadata) -> io::Result<()> {
+    let directory = target.parent().unwrap_or(target);
+    // It has mode 0600 from the start.
+    let mut file = NamedTempFile::with_prefix_in(".tightwire-", directory)?;
+    // The group gets no access, so one that is not ours to give is no loss.
+    fchown(&file, Some(original.uid()), Some(original.gid()))
+        .or_else(|_| fchown(&file, Some(original.uid()), None))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(target)?;
+    File::open(directory)?.sync_all()
 }

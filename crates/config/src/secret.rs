@@ -39,7 +39,7 @@ pub(crate) fn key<K: Key>(text: &str) -> Result<K, Error> {
 /// Fetches the secrets of one configuration file, and warns once of each file that exposes any.
 pub(crate) struct Secrets<'a, 'w> {
     source: &'a Source,
-    warnings: &'w mut Warnings,
+    pub(crate) warnings: &'w mut Warnings,
     exposed: HashSet<PathBuf>,
 }
 
@@ -53,7 +53,7 @@ impl<'a, 'w> Secrets<'a, 'w> {
     }
 
     pub(crate) fn inline<K: Key>(&mut self, text: &str, place: Place<'_>) -> Result<K, Error> {
-        if self.source.others_can_read() {
+        if self.source.access.others_can_read {
             self.warn_exposed(self.source.path(), "this file", place);
         }
         key(text)
@@ -90,7 +90,7 @@ impl<'a, 'w> Secrets<'a, 'w> {
                 unreadable.explain().about(&shown)
             }
         })?;
-        if contents.others_can_read {
+        if contents.access.others_can_read {
             self.warn_exposed(&path, &shown, place);
         }
         key(&contents.text).map_err(|error| error.about(&shown))

@@ -1,42 +1,78 @@
-//! Reading and decoding files, and places within them.
+//! Reading files, and places within them.
 
 use std::cell::OnceCell;
 use std::fmt;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use zeroize::Zeroizing;
 
-use crate::{Error, echo, limits};
+use crate::encoding::{self, NotText};
+use crate::{Error, Format, echo, limits, wg_quick};
 
 /// A configuration file.
 pub(crate) struct Source {
     path: PathBuf,
-    contents: Contents,
+    format: Format,
+    text: Zeroizing<String>,
+    pub(crate) access: Access,
     /// Built for the first message, so a clean file never pays for it.
     line_starts: OnceCell<Vec<usize>>,
 }
 
 impl Source {
     pub(crate) fn read(path: &Path) -> Result<Self, Error> {
-        let contents = Contents::read(path, limits::FILE_BYTES).map_err(|unreadable| {
+        let explain = |unreadable: Unreadable| {
             let name = path.to_string_lossy();
             let file = match unreadable {
                 Unreadable::Io(_) if echo::holds_key(&name) => echo::quoted(&name),
                 _ => echo::path(path),
             };
             match unreadable {
-                Unreadable::NotText { line } => unreadable.explain().at(format!("{file}:{line}")),
+                Unreadable::NotText(NotText { line }) => {
+                    unreadable.explain().at(format!("{file}:{line}"))
+                }
                 _ => unreadable.explain().at(file),
             }
-        })?;
+        };
+        let contents = Contents::read(path, limits::FILE_BYTES).map_err(explain)?;
+        let format = format_of(path, &contents.text);
+        // wg skips a comment in any encoding. In TOML, a `#` may as well stand in a string.
+        if let (Format::Toml, Some(comment)) = (format, contents.legacy_comment) {
+            return Err(explain(Unreadable::NotText(comment)));
+        }
+        Ok(Self {
+            access: contents.access,
+            ..Self::in_memory(path, format, contents.text)?
+        })
+    }
+
+    /// A text that is yet to be written to `path`.
+    pub(crate) fn in_memory(
+        path: &Path,
+        format: Format,
+        text: Zeroizing<String>,
+    ) -> Result<Self, Error> {
+        // Decoding may lengthen a file, and so may saving.
+        if text.len() > limits::FILE_BYTES {
+            let limit = limits::FILE_BYTES;
+            return Err(Unreadable::TooLarge { limit }
+                .explain()
+                .at(echo::path(path)));
+        }
         Ok(Self {
             path: path.to_owned(),
-            contents,
+            format,
+            text,
+            access: Access::default(),
             line_starts: OnceCell::new(),
         })
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.format
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -44,11 +80,7 @@ impl Source {
     }
 
     pub(crate) fn text(&self) -> &str {
-        &self.contents.text
-    }
-
-    pub(crate) fn others_can_read(&self) -> bool {
-        self.contents.others_can_read
+        &self.text
     }
 
     /// The place of a byte of [`Self::text`].
@@ -90,7 +122,26 @@ impl fmt::Display for Place<'_> {
 /// The text of a file that may hold secrets, with Unix line ends and no byte-order mark.
 pub(crate) struct Contents {
     pub(crate) text: Zeroizing<String>,
+    pub(crate) access: Access,
+    legacy_comment: Option<NotText>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Access {
     pub(crate) others_can_read: bool,
+    /// Someone who is neither root nor the user of this process.
+    pub(crate) others_can_write: bool,
+}
+
+impl From<&Metadata> for Access {
+    fn from(metadata: &Metadata) -> Self {
+        let is_file = metadata.is_file();
+        let is_ours = [0, rustix::process::geteuid().as_raw()].contains(&metadata.uid());
+        Self {
+            others_can_read: is_file && metadata.mode() & 0o004 != 0,
+            others_can_write: is_file && (metadata.mode() & 0o022 != 0 || !is_ours),
+        }
+    }
 }
 
 impl Contents {
@@ -110,9 +161,11 @@ impl Contents {
         if bytes.len() > limit {
             return Err(Unreadable::TooLarge { limit });
         }
+        let decoded = encoding::decode(&bytes).map_err(Unreadable::NotText)?;
         Ok(Self {
-            text: decode(&bytes)?,
-            others_can_read: metadata.is_file() && metadata.permissions().mode() & 0o004 != 0,
+            text: decoded.text,
+            access: Access::from(&metadata),
+            legacy_comment: decoded.legacy_comment,
         })
     }
 }
@@ -120,7 +173,7 @@ impl Contents {
 pub(crate) enum Unreadable {
     Io(io::Error),
     TooLarge { limit: usize },
-    NotText { line: usize },
+    NotText(NotText),
 }
 
 impl Unreadable {
@@ -148,53 +201,20 @@ impl Unreadable {
                     "check that the path names the right file",
                 )
             }
-            Self::NotText { .. } => Error::new(
-                "the file is neither UTF-8 text nor UTF-16 with a byte-order mark",
+            Self::NotText(_) => Error::new(
+                "the file is neither UTF-8 nor UTF-16 text",
                 "save it as UTF-8",
             ),
         }
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<Zeroizing<String>, Unreadable> {
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => normalize(&from_utf16(rest, u16::from_le_bytes)?),
-        [0xfe, 0xff, rest @ ..] => normalize(&from_utf16(rest, u16::from_be_bytes)?),
-        _ => match str::from_utf8(bytes) {
-            Ok(text) => normalize(text),
-            Err(error) => Err(not_text_after(&bytes[..error.valid_up_to()])),
-        },
-    }
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Zeroizing<String>, Unreadable> {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let mut text = Zeroizing::new(String::with_capacity(pairs.len() * 3));
-    for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        let character = character.map_err(|_| not_text_after(text.as_bytes()))?;
-        text.push(character);
-    }
-    if !odd_byte.is_empty() {
-        return Err(not_text_after(text.as_bytes()));
-    }
-    Ok(text)
-}
-
-fn normalize(text: &str) -> Result<Zeroizing<String>, Unreadable> {
-    // UTF-16 without its mark passes for UTF-8, but for the zero bytes.
-    if let Some((before, _)) = text.split_once('\0') {
-        return Err(not_text_after(before.as_bytes()));
-    }
-    let mut normal = Zeroizing::new(String::with_capacity(text.len() + 1));
-    for line in text.trim_start_matches('\u{feff}').lines() {
-        normal.push_str(line);
-        normal.push('\n');
-    }
-    Ok(normal)
-}
-
-fn not_text_after(good: &[u8]) -> Unreadable {
-    Unreadable::NotText {
-        line: 1 + good.iter().filter(|&&byte| byte == b'\n').count(),
+/// By the file's suffix, or without a known one by its text.
+fn format_of(path: &Path, text: &str) -> Format {
+    match path.extension().unwrap_or_default() {
+        suffix if suffix.eq_ignore_ascii_case("conf") => Format::WgQuick,
+        suffix if suffix.eq_ignore_ascii_case("toml") => Format::Toml,
+        _ if wg_quick::resembles(text) => Format::WgQuick,
+        _ => Format::Toml,
     }
 }

@@ -98,16 +98,25 @@ pub(crate) fn endpoint(text: &str) -> Result<Endpoint, Error> {
         if !is_unicast(address.ip()) {
             return Err(refuse(
                 "is not the address of one host",
-                "give the peer's address, or remove `endpoint` and let the peer call",
+                "give the peer's address, or remove the line and let the peer call",
             ));
         }
         return Ok(Endpoint::Address(address));
     }
-    if host.starts_with('[') && host.contains('%') {
-        return Err(refuse(
-            "has a zone that is not a number",
-            r#"use the interface's index from `ip link`, as in "[fe80::1%2]:51820""#,
-        ));
+    // Only the running gateway knows the index of a zone's device, so that is a name to resolve.
+    if let Some(scoped) = host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+        && let Some((address, zone)) = scoped.split_once('%')
+    {
+        if address.parse::<Ipv6Addr>().is_err() || check_interface_name(zone).is_err() {
+            return Err(refuse(
+                "is not an IPv6 address with a zone",
+                r#"give the device's name or index, as in "[fe80::1%wan0]:51820""#,
+            ));
+        }
+        let host = scoped.to_owned();
+        return Ok(Endpoint::Name { host, port });
     }
     if !is_host_name(host) {
         return Err(refuse("has neither an IP address nor a host name", FORMS));
@@ -175,7 +184,7 @@ fn all_digits(text: &str) -> bool {
 }
 
 /// Unlike `parse`, refuses a sign.
-fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
+pub(crate) fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.parse().ok().filter(|_| all_digits(text))
 }
 

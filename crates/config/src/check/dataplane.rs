@@ -92,7 +92,7 @@ fn check_ports(ports: &List<'_, String>, tunnels: &[Tunnel]) -> Result<(), Error
         if tunnels.iter().any(|tunnel| tunnel.name == *name) {
             return Err(Error::new(
                 format!("the port {} has the name of a tunnel", quoted(name)),
-                "list only NICs as ports, and give the tunnel a `name` that no NIC has",
+                "list only NICs as ports, and give the tunnel a name that no NIC has",
             )
             .at(place));
         }

@@ -3,6 +3,7 @@
 mod dataplane;
 mod guards;
 mod peers;
+mod prefixes;
 mod routes;
 mod threads;
 mod tunnel;
@@ -43,7 +44,10 @@ pub(crate) fn config(
                     "the tunnel at {first} is also named {}",
                     echo::quoted(&name.value)
                 ),
-                "give each file once, and each tunnel its own `name`",
+                draft.wording(
+                    "give each file once, and each tunnel its own `name`",
+                    "give each file once, and rename one of two that have the same name",
+                ),
             )
             .at(name.place));
         }
@@ -51,12 +55,16 @@ pub(crate) fn config(
             && let Some(first) = listen_ports.insert(port.value, port.place)
         {
             return Err(Error::new(
-                format!("listen_port {} is already used at {first}", port.value),
+                format!(
+                    "{} {} is already used at {first}",
+                    draft.wording("listen_port", "ListenPort"),
+                    port.value
+                ),
                 "give each tunnel its own port",
             )
             .at(port.place));
         }
-        tunnel::advise(&draft, &mut warnings);
+        tunnel::advise(&draft, &name.value, &mut warnings);
         peers::check(&mut draft, &mut warnings)?;
         guards::check(&mut draft, &mut warnings)?;
         routes.add(&draft, &mut warnings)?;

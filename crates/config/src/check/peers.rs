@@ -1,13 +1,13 @@
 //! A tunnel's peers, held against each other.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::mem;
 
 use tightwire_protocol::PublicKey;
 
-use crate::draft::{PeerDraft, Placed, TunnelDraft};
+use crate::draft::{PeerDraft, TunnelDraft};
 use crate::error::Warnings;
-use crate::{Error, echo, limits};
+use crate::{Error, Format, echo, limits};
 
 /// Leaves the draft with distinct peers, whose prefixes are distinct and have no host bits.
 pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
@@ -20,9 +20,13 @@ pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Re
     }
     // First, because the later messages show names and public keys.
     refuse_stray_secrets(tunnel)?;
+    check_names(tunnel, warnings)?;
     skip_own_key(tunnel, warnings);
-    refuse_equal_keys(&tunnel.peers)?;
-    assign_prefixes(&mut tunnel.peers, warnings)
+    let firsts = first_sections(tunnel, warnings)?;
+    // Before the merge: a section takes a prefix from other peers even if a later one replaces it.
+    super::prefixes::assign(tunnel, warnings)?;
+    tunnel.peers = merge(mem::take(&mut tunnel.peers), &firsts);
+    Ok(())
 }
 
 /// How a message names a peer.
@@ -35,7 +39,7 @@ pub(super) fn label(peer: &PeerDraft<'_>) -> String {
     }
 }
 
-/// Names and public keys appear in logs and in `show`, so they must not be secrets.
+/// Public keys appear in logs and in `show`, so they must not be secrets.
 fn refuse_stray_secrets(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     for peer in &tunnel.peers {
         let public_key = &peer.public_key.value;
@@ -49,14 +53,28 @@ fn refuse_stray_secrets(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
             None
         };
         if let Some(secret) = secret {
+            let key = tunnel.wording("`public_key`", "PublicKey");
             return Err(Error::new(
-                format!("`public_key` is the same as {secret}"),
-                "use what `tightwire pubkey` prints on the peer, and only as `public_key`",
+                format!("{key} is the same as {secret}"),
+                format!("use what `tightwire pubkey` prints on the peer, and only as {key}"),
             )
             .at(peer.public_key.place));
         }
-        if let Some(name) = &peer.name {
-            check_name(&name.value, public_key).map_err(|error| error.at(name.place))?;
+    }
+    Ok(())
+}
+
+/// In a `.conf` a name is only a comment, so a bad one is dropped.
+fn check_names(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    for peer in &mut tunnel.peers {
+        if let Some(name) = &peer.name
+            && let Err(error) = check_name(&name.value, &peer.public_key.value)
+        {
+            if tunnel.source.format() == Format::Toml {
+                return Err(error.at(name.place));
+            }
+            warnings.add(|| error.about("friendly_name is ignored").at(name.place));
+            peer.name = None;
         }
     }
     Ok(())
@@ -104,62 +122,50 @@ fn skip_own_key(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) {
     });
 }
 
-fn refuse_equal_keys(peers: &[PeerDraft<'_>]) -> Result<(), Error> {
-    let mut seen = HashMap::with_capacity(peers.len());
-    for peer in peers {
-        if let Some(first) = seen.insert(&peer.public_key.value, peer) {
-            return Err(Error::new(
-                format!(
-                    "{} has the same public key as {} at {}",
-                    label(peer),
-                    label(first),
-                    first.public_key.place
-                ),
-                "merge the two, or give each host its own key",
-            )
-            .at(peer.public_key.place));
-        }
-    }
-    Ok(())
-}
-
-fn assign_prefixes(peers: &mut [PeerDraft<'_>], warnings: &mut Warnings) -> Result<(), Error> {
-    let total = peers.iter().map(|peer| peer.allowed_ips.len()).sum();
-    let mut owners = HashMap::with_capacity(total);
-    for index in 0..peers.len() {
-        let mut kept = Vec::with_capacity(peers[index].allowed_ips.len());
-        for &written in &peers[index].allowed_ips {
-            let Placed { value, place } = written;
-            let prefix = super::without_host_bits(written, warnings);
-            match owners.entry(prefix) {
-                Entry::Vacant(entry) => {
-                    entry.insert((index, written));
-                    kept.push(Placed {
-                        value: prefix,
-                        place,
-                    });
-                }
-                Entry::Occupied(entry) if entry.get().0 == index => {}
-                Entry::Occupied(entry) => {
-                    let (owner, first) = *entry.get();
-                    let cure = match [value, first.value].into_iter().find(|net| *net != prefix) {
-                        Some(net) => format!(
-                            "{net} stands for all of {prefix}; write {} for the one host",
-                            net.addr()
-                        ),
-                        None => "a prefix leads to one peer: remove or narrow one of them".into(),
-                    };
-                    let cause = format!(
-                        "{prefix} is allowed for both {} and {} at {}",
-                        label(&peers[index]),
-                        label(&peers[owner]),
-                        first.place
-                    );
-                    return Err(Error::new(cause, cure).at(place));
-                }
+/// For each section, the first one with its public key.
+fn first_sections(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<Vec<usize>, Error> {
+    let mut seen = HashMap::with_capacity(tunnel.peers.len());
+    let mut firsts = Vec::with_capacity(tunnel.peers.len());
+    for (index, peer) in tunnel.peers.iter().enumerate() {
+        let first = *seen.entry(&peer.public_key.value).or_insert(index);
+        firsts.push(first);
+        let finding = |outcome| {
+            let first = &tunnel.peers[first];
+            let cause = format!(
+                "{} has the same public key as {} at {}{outcome}",
+                label(peer),
+                label(first),
+                first.public_key.place
+            );
+            Error::new(cause, "merge the two, or give each host its own key")
+                .at(peer.public_key.place)
+        };
+        match tunnel.source.format() {
+            _ if first == index => {}
+            Format::Toml => return Err(finding("")),
+            Format::WgQuick => {
+                warnings.add(|| finding(", whose AllowedIPs it replaces, as with wg"));
             }
         }
-        peers[index].allowed_ips = kept;
     }
-    Ok(())
+    Ok(firsts)
+}
+
+/// As in wg, a later section replaces the allowed IPs, and whatever else it sets.
+fn merge<'a>(sections: Vec<PeerDraft<'a>>, firsts: &[usize]) -> Vec<PeerDraft<'a>> {
+    let mut peers: Vec<Option<PeerDraft<'a>>> = Vec::with_capacity(sections.len());
+    for (later, &first) in sections.into_iter().zip(firsts) {
+        peers.push(None);
+        peers[first] = Some(match peers[first].take() {
+            None => later,
+            Some(earlier) => PeerDraft {
+                name: later.name.or(earlier.name),
+                preshared_key: later.preshared_key.or(earlier.preshared_key),
+                endpoint: later.endpoint.or(earlier.endpoint),
+                persistent_keepalive: later.persistent_keepalive.or(earlier.persistent_keepalive),
+                ..later
+            },
+        });
+    }
+    peers.into_iter().flatten().collect()
 }

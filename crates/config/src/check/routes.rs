@@ -10,7 +10,7 @@ use crate::draft::{Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::model::MAIN_TABLE;
 use crate::source::Place;
-use crate::{Endpoint, Error, Table};
+use crate::{Endpoint, Error, Format, Table};
 
 /// `default`, `main` and `local`, which every packet consults whatever its mark.
 const SYSTEM_TABLES: RangeInclusive<u32> = 253..=255;
@@ -46,7 +46,10 @@ impl<'a> Routes<'a> {
                         "{} is already routed in {table} by the tunnel at {first}",
                         prefix.value
                     ),
-                    r#"remove it from one tunnel, or give that one another `table` or "off""#,
+                    tunnel.wording(
+                        r#"remove it from one tunnel, or give that one another `table` or "off""#,
+                        "remove it from one tunnel, or give that one another Table, or Table = off",
+                    ),
                 )
                 .at(prefix.place));
             }
@@ -62,18 +65,24 @@ impl<'a> Routes<'a> {
         if let Some(first) = self.full_tunnels.insert(default.value, default.place) {
             return Err(Error::new(
                 format!(
-                    r#"the tunnel at {first} already takes {} under table = "auto""#,
-                    default.value
+                    "the tunnel at {first} already takes {} under {}",
+                    default.value,
+                    tunnel.wording(r#"table = "auto""#, "Table = auto")
                 ),
-                "give one of them a `table` number, and choose between them with `ip rule`",
+                format!(
+                    "give one of them a {} number, and choose between them with `ip rule`",
+                    tunnel.wording("`table`", "Table")
+                ),
             )
             .at(default.place));
         }
         match fwmark(tunnel) {
             Some(mark) if SYSTEM_TABLES.contains(&mark.value) => Err(Error::new(
                 format!(
-                    "fwmark {} would put {} into one of Linux's own routing tables",
-                    mark.value, default.value
+                    "{} {} would put {} into one of Linux's own routing tables",
+                    tunnel.wording("fwmark", "FwMark"),
+                    mark.value,
+                    default.value
                 ),
                 "choose a mark other than 253, 254 and 255",
             )
@@ -89,8 +98,8 @@ fn fwmark<'a>(tunnel: &TunnelDraft<'a>) -> Option<Placed<'a, u32>> {
 
 /// A route in the main table that covers an endpoint sends the tunnel's packets into itself.
 ///
-/// A narrower route or a rule can prevent that, but the file shows neither. A fwmark is taken as
-/// the sign that the user has seen to it.
+/// A narrower route or a rule can prevent that, but the file shows neither. A fwmark or a hook
+/// is taken as the sign that the user has seen to it, and wg-quick asks for no sign.
 fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     let shortest_in_main = match tunnel.table {
         Table::Auto => 1,
@@ -103,6 +112,10 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
         .map(|prefix| (prefix.value, prefix.place))
         .collect();
     let lengths: BTreeSet<_> = routes.keys().map(IpNet::prefix_len).collect();
+
+    let has_up_hook = !(tunnel.hooks.pre_up.is_empty() && tunnel.hooks.post_up.is_empty());
+    let may_be_meant =
+        fwmark(tunnel).is_some() || has_up_hook || tunnel.source.format() == Format::WgQuick;
 
     for peer in &tunnel.peers {
         let Some(Placed {
@@ -128,13 +141,13 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
             );
             Error::new(cause, cure).at(place)
         };
-        if fwmark(tunnel).is_none() {
+        if !may_be_meant {
             return Err(finding(
                 "leave the endpoint out of `allowed_ips`; or keep it outside the tunnel \
                  with a narrower route or an `ip rule`, and set `fwmark` to say so",
             ));
         }
-        warnings.add(|| finding("make sure that a narrower route or a fwmark rule prevents that"));
+        warnings.add(|| finding("make sure that a narrower route or an `ip rule` prevents that"));
     }
     Ok(())
 }

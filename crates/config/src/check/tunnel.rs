@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::draft::{List, PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
-use crate::{Error, Peer, Tunnel, check_interface_name, limits, value};
+use crate::{Error, Format, Peer, Tunnel, check_interface_name, limits, value};
 
 /// The name as written, or else the file's stem.
 pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Error> {
@@ -16,27 +16,53 @@ pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Er
     }
     let stem = draft.source.path().file_stem().unwrap_or_default();
     let stem = stem.to_string_lossy();
-    check_interface_name(&stem).map_err(|error| {
+    // Editors and backups make wg0.conf.txt of wg0.conf.
+    let stem = match (draft.source.format(), draft.source.path().extension()) {
+        (Format::WgQuick, Some(suffix)) if suffix != "conf" => {
+            stem.strip_suffix(".conf").unwrap_or(&stem)
+        }
+        _ => &stem,
+    };
+    check_interface_name(stem).map_err(|error| {
         Error::new(
             format!("the file's stem {error}"),
-            r#"add name = "tw0" under [interface], or rename the file"#,
+            draft.wording(
+                r#"add name = "tw0" under [interface], or rename the file"#,
+                "rename the file, as in wg0.conf",
+            ),
         )
         .at(draft.place)
     })?;
     Ok(Placed {
-        value: stem.into_owned(),
+        value: stem.to_owned(),
         place: draft.place,
     })
 }
 
 /// What is allowed, but seldom meant.
-pub(super) fn advise(draft: &TunnelDraft<'_>, warnings: &mut Warnings) {
+pub(super) fn advise(draft: &TunnelDraft<'_>, name: &str, warnings: &mut Warnings) {
     let mut warn =
         |cause: &str, cure: &str| warnings.add(|| Error::new(cause, cure).at(draft.place));
     if draft.private_key.is_none() && draft.hooks.post_up.is_empty() {
         warn(
             "there is no PrivateKey, and no PostUp hook that could set one",
             "add one, or the tunnel carries nothing until `wg set` gives it a key",
+        );
+    }
+    let access = draft.source.access;
+    if access.others_can_write && draft.hooks.lists().iter().any(|list| !list.is_empty()) {
+        warn(
+            "another user can write this file, and so run commands through its hooks",
+            "give it to root, and restrict it with `chmod 600`",
+        );
+    }
+    let is_stream = ["/dev/stdin", "/dev/fd", "/proc"]
+        .iter()
+        .any(|it| draft.source.path().starts_with(it));
+    if is_stream && draft.source.format() == Format::WgQuick {
+        warn(
+            &format!("the file comes through a pipe, whose path names the tunnel {name}"),
+            "for another name, save it as NAME.conf",
         );
     }
     if draft.dns.servers.is_empty() && !draft.dns.search.is_empty() {
@@ -53,7 +79,7 @@ pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Err
     Ok(Tunnel {
         name,
         file: draft.source.path().to_owned(),
-        format: draft.format,
+        format: draft.source.format(),
         private_key: draft.private_key,
         listen_port: draft
             .listen_port
@@ -83,7 +109,8 @@ fn finish_peer(draft: PeerDraft<'_>) -> Peer {
             .map(|name| name.value)
             .filter(|name| !name.is_empty()),
         public_key: draft.public_key.value,
-        preshared_key: draft.preshared_key,
+        // To the protocol, zeros are the same as no key.
+        preshared_key: draft.preshared_key.filter(|key| *key.as_bytes() != [0; 32]),
         endpoint: draft.endpoint.map(|endpoint| endpoint.value),
         allowed_ips: values(draft.allowed_ips),
         persistent_keepalive: draft.persistent_keepalive.filter(|&seconds| seconds != 0),
@@ -101,7 +128,10 @@ fn check_addresses(draft: &TunnelDraft<'_>) -> Result<(), Error> {
         if !value::is_unicast(address) {
             return Err(Error::new(
                 format!("{address} is not an address that a host can have"),
-                "give this host's own address in the tunnel; what to route goes in `allowed_ips`",
+                format!(
+                    "give this host's own address in the tunnel; what to route goes in {}",
+                    draft.wording("`allowed_ips`", "AllowedIPs")
+                ),
             )
             .at(place));
         }
@@ -122,8 +152,11 @@ fn check_mtu(draft: &TunnelDraft<'_>) -> Result<(), Error> {
     match prefixes.find(|prefix| prefix.value.addr().is_ipv6()) {
         Some(ipv6) => Err(Error::new(
             format!(
-                "mtu {} is too small for IPv6, which the tunnel carries ({} at {})",
-                mtu.value, ipv6.value, ipv6.place
+                "{} {} is too small for IPv6, which the tunnel carries ({} at {})",
+                draft.wording("mtu", "MTU"),
+                mtu.value,
+                ipv6.value,
+                ipv6.place
             ),
             format!(
                 "raise it to at least {}, or remove the IPv6 addresses and allowed IPs",

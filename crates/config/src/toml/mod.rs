@@ -4,17 +4,20 @@
 //! repeat the offending key or value, which may be a secret.
 
 mod field;
+mod prefix_list;
 mod schema;
 mod syntax;
+mod write;
 
 use ::toml::de::DeTable;
 
 use self::field::{Field, Section};
+pub(crate) use self::write::{edit, write};
 use crate::draft::{DataplaneDraft, Draft, List, PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::secret::{self, Key, Secrets};
 use crate::source::Source;
-use crate::{Cpus, Dns, Error, Format, Hooks, Interrupts, Metrics, Table, limits, value};
+use crate::{Cpus, Dns, Error, Hooks, Interrupts, Metrics, Table, limits, value};
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
     let document =
@@ -51,7 +54,6 @@ fn read_tunnel<'a>(
     interface.values("dns", |item| dns.add(item.trim()))?;
     let tunnel = TunnelDraft {
         source,
-        format: Format::Toml,
         place: interface.place(),
         name: interface.placed("name", Field::string)?,
         listen_port: interface.placed("listen_port", |port| port.integer(0..=u16::MAX))?,

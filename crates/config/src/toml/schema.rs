@@ -1,5 +1,6 @@
 //! The known sections and keys, and what to say about any other.
 
+use crate::spelling::{fold, nearest};
 use crate::{Error, echo};
 
 pub(super) struct Schema {
@@ -109,24 +110,12 @@ impl Schema {
                 format!("move it below the {home} line"),
             );
         }
-        let nearest = self.spell(self.nearest(&folded));
+        let nearest = self.spell(nearest(&folded, self.keys.iter().copied()));
         let all: Vec<_> = self.keys.iter().map(|key| self.spell(key)).collect();
         Error::new(
             format!("{unknown}; the nearest known one is {nearest}"),
             format!("correct or remove it; known here: {}", all.join(", ")),
         )
-    }
-
-    fn nearest(&self, folded: &str) -> &'static str {
-        let likeness = |known: &str| {
-            let known = fold(known);
-            // Edit distance alone would lead from `keepalive` or `allowed` to any short key.
-            let contained = folded.len() >= 4 && known.contains(folded);
-            strsim::normalized_damerau_levenshtein(&known, folded) + f64::from(u8::from(contained))
-        };
-        let keys = self.keys.iter().copied();
-        keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-            .unwrap_or_default()
     }
 
     fn spell(&self, key: &str) -> String {
@@ -135,14 +124,4 @@ impl Schema {
             None => format!("`{key}`"),
         }
     }
-}
-
-/// Drops what sets `AllowedIPs` and `allowed-ips` apart from `allowed_ips`, and bounds the length
-/// for the sake of the edit distance.
-fn fold(key: &str) -> String {
-    key.chars()
-        .filter(char::is_ascii_alphanumeric)
-        .map(|c| c.to_ascii_lowercase())
-        .take(64)
-        .collect()
 }

@@ -1,11 +1,19 @@
 //! Explains a file that is not TOML, without repeating any of it.
 
+use crate::encoding::is_invisible;
 use crate::source::Source;
-use crate::{Error, echo};
+use crate::{Error, echo, wg_quick};
 
 pub(super) fn explain(source: &Source, error: &::toml::de::Error) -> Error {
     let offset = error.span().map_or(0, |span| span.start);
     let place = source.place(offset);
+    if wg_quick::resembles(source.text()) {
+        return Error::new(
+            "this is not TOML, but looks like a wg-quick file",
+            "end its name in .conf; `tightwire import` can then turn it into TOML",
+        )
+        .at(place);
+    }
     let line = source
         .text()
         .lines()
@@ -55,11 +63,6 @@ fn cure(message: &str, line: &str) -> &'static str {
     } else {
         r#"write one setting on each line, as key = "text", key = 123 or key = ["one", "two"]"#
     }
-}
-
-fn is_invisible(c: char) -> bool {
-    let unusual_space = c.is_whitespace() || matches!(c, '\u{200b}'..='\u{200f}' | '\u{feff}');
-    (unusual_space || c.is_control()) && !matches!(c, ' ' | '\t')
 }
 
 fn is_misspelled_boolean(value: &str) -> bool {

@@ -157,6 +157,7 @@ fn endpoints_are_addresses_or_names() {
         ("[2001:DB8::1]:65535", "[2001:db8::1]:65535", true),
         ("[fe80::1%2]:7", "[fe80::1%2]:7", true),
         ("[::ffff:192.0.2.1]:7", "192.0.2.1:7", true),
+        ("[fe80::1%wan0]:7", "[fe80::1%wan0]:7", false),
         ("gateway:7", "gateway:7", false),
         ("3a_b-c.example.:7", "3a_b-c.example.:7", false),
     ] {

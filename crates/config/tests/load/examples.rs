@@ -3,8 +3,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use tightwire_config::{Overrides, load};
-
 use crate::support::*;
 
 fn in_repository(path: &str) -> PathBuf {
@@ -13,13 +11,13 @@ fn in_repository(path: &str) -> PathBuf {
         .join(path)
 }
 
-fn toml_files(directory: &Path) -> Vec<PathBuf> {
+fn files_in(directory: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for entry in fs::read_dir(directory).unwrap() {
         let path = entry.unwrap().path();
         if path.is_dir() {
-            files.extend(toml_files(&path));
-        } else if path.extension() == Some("toml".as_ref()) {
+            files.extend(files_in(&path));
+        } else {
             files.push(path);
         }
     }
@@ -35,15 +33,16 @@ fn assert_loads_cleanly(name: &str, text: &str) {
             site.write(file.trim_matches('"'), key(seed));
         }
     }
-    let config = load(&[site.write(name, text)], &Overrides::default()).unwrap();
+    let config = load_one(site.write(name, text)).unwrap();
     assert!(config.warnings.is_empty(), "{:?}", config.warnings);
-    assert!(!config.tunnels[0].peers.is_empty(), "{name} has no peers");
+    let has_peers = config.tunnels.iter().any(|tunnel| !tunnel.peers.is_empty());
+    assert!(has_peers || config.metrics.is_some(), "{name} sets nothing");
 }
 
 #[test]
 fn every_example_loads_without_warnings() {
-    let files = toml_files(&in_repository("examples"));
-    assert!(files.len() >= 4, "{files:?}");
+    let files = files_in(&in_repository("examples"));
+    assert!(files.len() >= 6, "{files:?}");
     for file in files {
         let name = file.file_name().unwrap().to_str().unwrap();
         assert_loads_cleanly(name, &fs::read_to_string(&file).unwrap());

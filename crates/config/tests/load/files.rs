@@ -1,22 +1,20 @@
 //! Encodings, sizes, permissions and names of files.
 
 use std::fs::File;
-use std::path::PathBuf;
 
-use tightwire_config::{Config, Error, Overrides, limits, load};
+use tightwire_config::limits;
 
 use crate::support::*;
 
-fn load_one(path: impl Into<PathBuf>) -> Result<Config, Error> {
-    load(&[path.into()], &Overrides::default())
-}
-
-fn encodings(text: &str) -> [Vec<u8>; 5] {
+fn encodings(text: &str) -> [Vec<u8>; 8] {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     [
         text.replace('\n', "\r\n").into(),
         format!("\u{feff}{text}").into(),
         text.trim_end().into(),
+        text.replace('\n', "\r").into(),
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
     ]
@@ -33,6 +31,14 @@ fn line_ends_and_byte_order_marks_change_nothing() {
     for variant in encodings(&format!("{good}oops = 1\n")) {
         assert_refused(site.load(variant), "tw0.toml:9", &["oops"]);
     }
+    let conf = conf(&format!(
+        "PostUp = a\n{}",
+        conf_peer(1, "# friendly_name = Zürich 🙂")
+    ));
+    let expected = site.load_conf(&conf).unwrap().tunnels;
+    for variant in encodings(&conf) {
+        assert_eq!(site.load_conf(variant).unwrap().tunnels, expected);
+    }
     for variant in encodings(&(key(0) + "\n")) {
         site.write("tw.key", variant);
         assert_eq!(
@@ -46,11 +52,11 @@ fn line_ends_and_byte_order_marks_change_nothing() {
 fn other_encodings_are_named_as_the_cause() {
     let site = Site::new();
     assert_refused(site.load(b"\n# Z\xfcrich\n"), "tw0.toml:2", &["UTF-8"]);
-    let unmarked: Vec<_> = INTERFACE
-        .encode_utf16()
-        .flat_map(u16::to_le_bytes)
+    let utf32: Vec<_> = INTERFACE
+        .chars()
+        .flat_map(|c| u32::from(c).to_le_bytes())
         .collect();
-    assert_refused(site.load(unmarked), "tw0.toml:1", &["UTF-16"]);
+    assert_refused(site.load(utf32), "tw0.toml:1", &["save it as UTF-8"]);
 }
 
 #[test]

@@ -143,7 +143,7 @@ fn a_bad_value_says_what_is_allowed() {
             ("endpoint = \"192.0.2.300:1\"", "neither"),
             ("endpoint = \"udp://gw.example:1\"", "neither"),
             ("endpoint = \"0.0.0.0:1\"", "one host"),
-            ("endpoint = \"[fe80::1%eth0]:1\"", "index"),
+            ("endpoint = \"[fe80::1%a/b]:1\"", "name or index"),
             ("persistent_keepalive = 65536", "0 to 65535"),
             ("preshared_key = \"\"", "genpsk"),
             (

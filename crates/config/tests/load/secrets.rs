@@ -78,6 +78,40 @@ fn a_secret_stays_hidden_wherever_it_is_pasted() {
 }
 
 #[test]
+fn a_secret_stays_hidden_wherever_it_is_pasted_in_a_conf() {
+    let site = Site::new();
+    let keys = "PrivateKey ListenPort FwMark Address DNS MTU Table PostUp SaveConfig PresharedKey \
+        AllowedIPs Endpoint PersistentKeepalive Unknown #friendly_name";
+    let mut mistakes = strings(&[
+        "@",
+        "[@]",
+        "@ = 1",
+        "PrivateKey @",
+        "PrivateKey: @",
+        "[Peer] @",
+    ]);
+    for key in keys.split(' ') {
+        mistakes
+            .extend(["@", "\"@\"", "@:7", "a:@", "\"@#"].map(|value| format!("{key} = {value}")));
+    }
+    let mut seed = 100;
+    for section in [String::new(), conf(""), conf(&conf_peer(1, ""))] {
+        for mistake in &mistakes {
+            seed += 1;
+            let secret = key(seed);
+            for pasted in [&secret[..], &secret[..43], &secret[2..]] {
+                let text = section.clone() + &mistake.replace('@', pasted);
+                assert_hidden(&secret, &site.load_conf(&text), &text);
+            }
+        }
+    }
+    for tail in 1..44 {
+        let wrapped = conf(&key(2)[tail..]);
+        assert_hidden(&key(2), &site.load_conf(&wrapped), &wrapped);
+    }
+}
+
+#[test]
 fn a_damaged_secret_stays_hidden() {
     let site = Site::new();
     for seed in 1..200 {

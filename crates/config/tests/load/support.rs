@@ -34,6 +34,20 @@ pub fn peer(seed: u64, rest: &str) -> String {
     format!("[[peer]]\npublic_key = \"{}\"\n{rest}\n", key(seed))
 }
 
+/// Two lines of a `.conf`, and then `rest`.
+pub fn conf(rest: &str) -> String {
+    format!("[Interface]\nPrivateKey = {}\n{rest}", key(0))
+}
+
+/// Two lines, and then `rest`.
+pub fn conf_peer(seed: u64, rest: &str) -> String {
+    format!("[Peer]\nPublicKey = {}\n{rest}\n", key(seed))
+}
+
+pub fn load_one(path: impl Into<PathBuf>) -> Result<Config, Error> {
+    load(&[path.into()], &Overrides::default())
+}
+
 /// A scratch directory that holds `tw.key`.
 pub struct Site(TempDir);
 
@@ -60,7 +74,12 @@ impl Site {
 
     /// Loads `contents` as tw0.toml.
     pub fn load(&self, contents: impl AsRef<[u8]>) -> Result<Config, Error> {
-        load(&[self.write("tw0.toml", contents)], &Overrides::default())
+        load_one(self.write("tw0.toml", contents))
+    }
+
+    /// Loads `contents` as wg0.conf.
+    pub fn load_conf(&self, contents: impl AsRef<[u8]>) -> Result<Config, Error> {
+        load_one(self.write("wg0.conf", contents))
     }
 
     /// Loads the texts as tw0.toml, tw1.toml and so on.
@@ -95,9 +114,20 @@ pub fn assert_refused(result: Result<Config, Error>, place: &str, words: &[&str]
 
 #[track_caller]
 pub fn assert_one_warning(config: &Config, words: &[&str]) {
-    assert_eq!(config.warnings.len(), 1, "{:?}", config.warnings);
-    for word in words {
-        assert!(config.warnings[0].contains(word), "{:?}", config.warnings);
+    assert_warnings(config, &[words]);
+}
+
+/// Each warning has its words.
+#[track_caller]
+pub fn assert_warnings(config: &Config, expected: &[&[&str]]) {
+    assert_eq!(
+        config.warnings.len(),
+        expected.len(),
+        "{:?}",
+        config.warnings
+    );
+    for (warning, words) in config.warnings.iter().zip(expected) {
+        assert!(words.iter().all(|word| warning.contains(word)), "{warning}");
     }
 }
 

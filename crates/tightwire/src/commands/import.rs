@@ -1,7 +1,11 @@
 //! `import`.
 
-use crate::Failure;
+use std::path::PathBuf;
 
-pub fn import(_file: std::path::PathBuf) -> Result<(), Failure> {
-    Err(Failure::with_optional_cure("not built yet", None))
+use crate::{Failure, terminal};
+
+pub fn import(file: PathBuf) -> Result<(), Failure> {
+    let import = tightwire_config::import(&file)?;
+    import.warnings.iter().for_each(terminal::warn);
+    terminal::print(&*import.toml)
 }

@@ -1,0 +1,67 @@
+//! Which peer each allowed IP belongs to.
+
+use std::collections::HashMap;
+
+use ipnet::IpNet;
+
+use super::peers::label;
+use crate::draft::{PeerDraft, Placed, TunnelDraft};
+use crate::error::Warnings;
+use crate::{Error, Format};
+
+/// Leaves each prefix once, without host bits. In a `.conf`, the last peer to list it gets it.
+pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    let peers = &mut tunnel.peers;
+    let total = peers.iter().map(|peer| peer.allowed_ips.len()).sum();
+    let mut owners = HashMap::with_capacity(total);
+    for (index, peer) in peers.iter().enumerate() {
+        for &written in &peer.allowed_ips {
+            let Some((owner, first)) = owners.insert(written.value.trunc(), (index, written))
+            else {
+                continue;
+            };
+            if peers[owner].public_key.value == peer.public_key.value {
+                continue;
+            }
+            let clash = |outcome| clash((peer, written), (&peers[owner], first), outcome);
+            match tunnel.source.format() {
+                Format::Toml => return Err(clash("")),
+                Format::WgQuick => warnings.add(|| clash(", which LOSES it, as with wg")),
+            }
+        }
+    }
+    // Only now, so that warnings of host bits cannot crowd out a lost prefix.
+    for (index, peer) in peers.iter_mut().enumerate() {
+        peer.allowed_ips.retain_mut(|written| {
+            written.value = super::without_host_bits(*written, warnings);
+            let is_owner = owners
+                .get(&written.value)
+                .is_some_and(|(owner, _)| *owner == index);
+            is_owner && owners.remove(&written.value).is_some()
+        });
+    }
+    Ok(())
+}
+
+type Claim<'p, 'a> = (&'p PeerDraft<'a>, Placed<'a, IpNet>);
+
+fn clash((peer, written): Claim<'_, '_>, (owner, first): Claim<'_, '_>, outcome: &str) -> Error {
+    let prefix = written.value.trunc();
+    let cure = match [written.value, first.value]
+        .into_iter()
+        .find(|net| *net != prefix)
+    {
+        Some(net) => format!(
+            "{net} stands for all of {prefix}; write {} for the one host",
+            net.addr()
+        ),
+        None => "a prefix leads to one peer: remove or narrow one of them".into(),
+    };
+    let cause = format!(
+        "{prefix} is allowed for both {} and {} at {}{outcome}",
+        label(peer),
+        label(owner),
+        first.place
+    );
+    Error::new(cause, cure).at(written.place)
+}

@@ -1,0 +1,255 @@
+//! wg-quick's format. What wg and wg-quick accept gives the same result here, with a warning
+//! where they lose something in silence.
+
+mod line;
+mod names;
+mod value;
+mod write;
+
+use std::collections::HashMap;
+
+use tightwire_protocol::{PresharedKey, PublicKey};
+
+use self::line::{IF_TOML, Keyword, Line, Section, Setting};
+use self::value::squeeze;
+pub(crate) use self::write::write;
+use crate::draft::{Draft, List, PeerDraft, Placed, TunnelDraft};
+use crate::encoding::is_invisible;
+use crate::error::Warnings;
+use crate::secret::{self, Secrets};
+use crate::source::{Place, Source};
+use crate::{Dns, Endpoint, Error, Hooks, Table};
+
+/// Whether the text has a line that only this format has.
+pub(crate) fn resembles(text: &str) -> bool {
+    text.lines().any(|line| match Line::read(line) {
+        Line::Header(_) => line.contains("[Interface]"),
+        Line::Setting(setting) => {
+            matches!(setting.key, Keyword::PrivateKey | Keyword::PublicKey) && !setting.is_quoted()
+        }
+        _ => false,
+    })
+}
+
+pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
+    let mut reader = Reader {
+        tunnel: empty_tunnel(source),
+        section: None,
+        peer: None,
+        written: HashMap::new(),
+        secrets: Secrets::new(source, warnings),
+    };
+    let mut offset = 0;
+    for line in source.text().split_inclusive('\n') {
+        reader.read(Line::read(line), source.place(offset))?;
+        offset += line.len();
+    }
+    reader.end_peer()?;
+    if reader.section.is_none() {
+        let cure = "start it with [Interface] and PrivateKey = KEY";
+        return Err(Error::new("the file has no [Interface] section", cure).at(source.place(0)));
+    }
+    Ok(Draft {
+        tunnel: Some(reader.tunnel),
+        dataplane: None,
+        metrics: None,
+    })
+}
+
+fn empty_tunnel(source: &Source) -> TunnelDraft<'_> {
+    TunnelDraft {
+        source,
+        place: source.place(0),
+        name: None,
+        private_key: None,
+        listen_port: None,
+        addresses: Vec::new(),
+        mtu: None,
+        table: Table::Auto,
+        fwmark: None,
+        leak_guard: true,
+        guard_prefixes: Vec::new(),
+        clamp_mss: false,
+        hooks: Hooks::default(),
+        dns: Dns::default(),
+        save_config: false,
+        peers: Vec::new(),
+    }
+}
+
+struct Reader<'a, 'w> {
+    tunnel: TunnelDraft<'a>,
+    section: Option<Section>,
+    /// The `[Peer]` section that is being read.
+    peer: Option<Placed<'a, OpenPeer<'a>>>,
+    /// The single values of the interface and of that peer.
+    written: HashMap<Keyword, Placed<'a, Setting<'a>>>,
+    secrets: Secrets<'a, 'w>,
+}
+
+#[derive(Default)]
+struct OpenPeer<'a> {
+    name: Option<Placed<'a, String>>,
+    public_key: Option<Placed<'a, PublicKey>>,
+    preshared_key: Option<PresharedKey>,
+    endpoint: Option<Placed<'a, Endpoint>>,
+    allowed_ips: List<'a, ipnet::IpNet>,
+    persistent_keepalive: Option<u16>,
+}
+
+impl<'a> Reader<'a, '_> {
+    fn read(&mut self, line: Line<'a>, place: Place<'a>) -> Result<(), Error> {
+        match line {
+            Line::Blank => {}
+            Line::FriendlyName(name) => {
+                if let Some(peer) = &mut self.peer {
+                    peer.value.name = Some(place.holding(name.to_owned()));
+                }
+            }
+            Line::Header(section) => {
+                self.end_peer()?;
+                match (section, self.section.replace(section)) {
+                    (Section::Peer, _) => self.peer = Some(place.holding(OpenPeer::default())),
+                    (Section::Interface, None) => self.tunnel.place = place,
+                    (Section::Interface, Some(_)) => {}
+                }
+            }
+            Line::Setting(setting) => self.set(setting, place).map_err(|error| error.at(place))?,
+            Line::Unknown(code) => return Err(line::explain_unknown(code, self.section).at(place)),
+        }
+        Ok(())
+    }
+
+    fn end_peer(&mut self) -> Result<(), Error> {
+        let Some(Placed { value: peer, place }) = self.peer.take() else {
+            return Ok(());
+        };
+        self.written
+            .retain(|_, setting| setting.value.home == Section::Interface);
+        let public_key = peer.public_key.ok_or_else(|| {
+            let cure = "add PublicKey = KEY, with what `tightwire pubkey` prints on the peer";
+            Error::new("this [Peer] has no PublicKey", cure).at(place)
+        })?;
+        self.tunnel.peers.push(PeerDraft {
+            name: peer.name,
+            public_key,
+            preshared_key: peer.preshared_key,
+            endpoint: peer.endpoint,
+            allowed_ips: peer.allowed_ips,
+            persistent_keepalive: peer.persistent_keepalive,
+        });
+        Ok(())
+    }
+
+    fn set(&mut self, setting: Setting<'a>, place: Place<'a>) -> Result<(), Error> {
+        let Setting {
+            key, name, home, ..
+        } = setting;
+        if self.section != Some(home) {
+            let header = home.header();
+            let cure = format!("move it below the {header} line");
+            return Err(Error::new(format!("{name} belongs in {header}"), cure));
+        }
+        if setting.is_quoted() {
+            let cure = format!("remove the quotes; {IF_TOML}");
+            return Err(Error::new(format!("{name} has a value in quotes"), cure));
+        }
+        // Generators leave empty what is not set. An empty identity is their failure.
+        if setting.value.is_empty() && !matches!(key, Keyword::PrivateKey | Keyword::PublicKey) {
+            return Ok(());
+        }
+        if key.is_hook() {
+            self.inspect_hook(setting, place);
+        }
+        if !key.accumulates()
+            && let Some(earlier) = self.written.insert(key, place.holding(setting))
+            && earlier.value.value != setting.value
+        {
+            self.secrets.warnings.add(|| {
+                let cure = match home {
+                    Section::Interface => "remove one of them",
+                    Section::Peer => "remove one of them, or add a [Peer] line that is missing",
+                };
+                Error::new(
+                    format!("{name} replaces the one at {}", earlier.place),
+                    cure,
+                )
+                .at(place)
+            });
+        }
+        self.store(setting, place)
+            .map_err(|error| error.about(name))
+    }
+
+    fn store(&mut self, setting: Setting<'a>, place: Place<'a>) -> Result<(), Error> {
+        let (text, squeezed) = (setting.value, squeeze(setting.value));
+        let (tunnel, secrets) = (&mut self.tunnel, &mut self.secrets);
+        let hook = || crate::value::hook(text);
+        match (setting.key, self.peer.as_mut().map(|peer| &mut peer.value)) {
+            (Keyword::PrivateKey, _) => {
+                tunnel.private_key = value::private_key(secrets.inline(&squeezed, place)?);
+            }
+            (Keyword::ListenPort, _) => {
+                tunnel.listen_port = Some(place.holding(value::port(&squeezed)?))
+            }
+            (Keyword::FwMark, _) => tunnel.fwmark = Some(place.holding(value::fwmark(&squeezed)?)),
+            (Keyword::Address, _) => {
+                for word in value::words(text) {
+                    tunnel.addresses.push(place.holding(value::address(word)?));
+                }
+            }
+            (Keyword::Dns, _) => value::words(text).try_for_each(|word| tunnel.dns.add(word))?,
+            (Keyword::Mtu, _) => tunnel.mtu = Some(place.holding(value::mtu(text)?)),
+            (Keyword::Table, _) => tunnel.table = value::table(text)?,
+            (Keyword::PreUp, _) => tunnel.hooks.pre_up.push(hook()?),
+            (Keyword::PostUp, _) => tunnel.hooks.post_up.push(hook()?),
+            (Keyword::PreDown, _) => tunnel.hooks.pre_down.push(hook()?),
+            (Keyword::PostDown, _) => tunnel.hooks.post_down.push(hook()?),
+            (Keyword::SaveConfig, _) => tunnel.save_config = value::boolean(text)?,
+            (Keyword::PublicKey, Some(peer)) => {
+                peer.public_key = Some(place.holding(secret::key(&squeezed)?));
+            }
+            (Keyword::PresharedKey, Some(peer)) => {
+                peer.preshared_key = Some(secrets.inline(&squeezed, place)?);
+            }
+            (Keyword::AllowedIps, Some(peer)) => {
+                let prefixes = value::allowed_ips(text)?.into_iter();
+                peer.allowed_ips
+                    .extend(prefixes.map(|prefix| place.holding(prefix)));
+            }
+            (Keyword::Endpoint, Some(peer)) => {
+                peer.endpoint = value::endpoint(&squeezed)?.map(|to| place.holding(to));
+                if peer.endpoint.is_none() {
+                    let cause = "this Endpoint leads nowhere and is ignored, so the peer must call";
+                    let cure = "give its address and port, or remove the line";
+                    secrets.warnings.add(|| Error::new(cause, cure).at(place));
+                }
+            }
+            (Keyword::PersistentKeepalive, Some(peer)) => {
+                peer.persistent_keepalive = Some(value::keepalive(&squeezed)?);
+            }
+            (_, None) => unreachable!("`set` admits a peer's keys only within its section"),
+        }
+        Ok(())
+    }
+
+    fn inspect_hook(&mut self, hook: Setting<'a>, place: Place<'a>) {
+        let mut warn = |cause: &str, cure: &str| {
+            (self.secrets.warnings).add(|| Error::new(cause, cure).about(hook.name).at(place));
+        };
+        if (hook.comment_touches)
+            .is_some_and(|touches| touches || value::ends_in_quotes(hook.value))
+        {
+            warn(
+                "the command ends at its #, as in wg-quick, although bash would read on",
+                "move the command into a script, or write it without a #",
+            );
+        }
+        if hook.value.contains(is_invisible) {
+            warn(
+                "the command holds an invisible character, such as a no-break space",
+                "retype it, since bash does not take that for a space",
+            );
+        }
+    }
+}

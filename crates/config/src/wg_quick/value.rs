@@ -1,0 +1,176 @@
+//! Values as wg, wg-quick and `ip` read them, which is more loosely than TOML's are read.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use ipnet::IpNet;
+use tightwire_protocol::PrivateKey;
+use zeroize::Zeroizing;
+
+use super::names;
+use crate::echo::quoted;
+use crate::encoding::is_blank;
+use crate::model::MAIN_TABLE;
+use crate::value::{self, decimal};
+use crate::{Endpoint, Error, Table, limits};
+
+/// wg drops all whitespace from a line before it reads it.
+pub(super) fn squeeze(text: &str) -> Zeroizing<String> {
+    let mut squeezed = Zeroizing::new(String::with_capacity(text.len()));
+    squeezed.extend(text.chars().filter(|&c| !is_blank(c)));
+    squeezed
+}
+
+/// The items of a list with commas or whitespace between them.
+pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c| c == ',' || is_blank(c))
+        .filter(|word| !word.is_empty())
+}
+
+/// As `wg showconf` gives it back: clamped, and none if it is all zeros.
+pub(super) fn private_key(key: PrivateKey) -> Option<PrivateKey> {
+    let mut bytes = Zeroizing::new(*key.as_bytes());
+    if *bytes == [0; 32] {
+        return None;
+    }
+    bytes[0] &= 0b1111_1000;
+    bytes[31] = bytes[31] & 0b0111_1111 | 0b0100_0000;
+    Some(PrivateKey::from_bytes(*bytes))
+}
+
+pub(super) fn allowed_ips(text: &str) -> Result<Vec<IpNet>, Error> {
+    let mut prefixes = Vec::new();
+    for item in text.split(',') {
+        // wg reads `192.0.2.0 / 24` as one prefix. Where it fails, whitespace stands for a comma.
+        match value::prefix(&squeeze(item)) {
+            Ok(prefix) => prefixes.push(prefix),
+            Err(_) => {
+                for word in words(item) {
+                    prefixes.push(value::prefix(word)?);
+                }
+            }
+        }
+    }
+    Ok(prefixes)
+}
+
+/// `ip` takes a netmask in place of the length.
+pub(super) fn address(text: &str) -> Result<IpNet, Error> {
+    let with_netmask = text.split_once('/').and_then(|(address, mask)| {
+        IpNet::with_netmask(
+            IpAddr::V4(address.parse().ok()?),
+            IpAddr::V4(mask.parse().ok()?),
+        )
+        .ok()
+    });
+    with_netmask.map_or_else(|| value::prefix(text), Ok)
+}
+
+pub(super) fn port(text: &str) -> Result<u16, Error> {
+    let port = decimal(text).or_else(|| names::udp_port(text));
+    port.ok_or_else(|| value::unknown_value(text, "a port from 0 to 65535"))
+}
+
+/// `None` for a placeholder such as `0.0.0.0:0`, which wg accepts although it leads nowhere.
+pub(super) fn endpoint(text: &str) -> Result<Option<Endpoint>, Error> {
+    let parts = text.rsplit_once(':').filter(|_| !text.ends_with(']'));
+    let Some((host, Ok(port))) = parts.map(|(host, service)| (host, port(service))) else {
+        return value::endpoint(text).map(Some);
+    };
+    let in_brackets = host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'));
+    let host = in_brackets.unwrap_or(host);
+    if port == 0
+        || host
+            .parse()
+            .is_ok_and(|address: IpAddr| address.is_unspecified())
+    {
+        return Ok(None);
+    }
+    let address = host.split('%').next().unwrap_or(host);
+    value::endpoint(&match address.parse::<Ipv6Addr>() {
+        Ok(_) => format!("[{host}]:{port}"),
+        Err(_) => format!("{host}:{port}"),
+    })
+    .map(Some)
+}
+
+pub(super) fn fwmark(text: &str) -> Result<u32, Error> {
+    let mark = off(text)
+        .or_else(|| hexadecimal(text))
+        .or_else(|| decimal(text));
+    mark.ok_or_else(|| value::unknown_value(text, "off, or a number up to 0xffffffff"))
+}
+
+pub(super) fn keepalive(text: &str) -> Result<u16, Error> {
+    let seconds = off(text).or_else(|| decimal(text));
+    seconds.ok_or_else(|| value::unknown_value(text, "off, or 0 to 65535 seconds"))
+}
+
+pub(super) fn mtu(text: &str) -> Result<u16, Error> {
+    let mtu = c_number(text).and_then(|mtu| u16::try_from(mtu).ok());
+    mtu.filter(|mtu| limits::MTU.contains(mtu)).ok_or_else(|| {
+        let (lowest, highest) = limits::MTU.into_inner();
+        value::unknown_value(text, &format!("a number from {lowest} to {highest}"))
+    })
+}
+
+pub(super) fn table(text: &str) -> Result<Table, Error> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(Table::Auto);
+    }
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(Table::Off);
+    }
+    match c_number(text).or_else(|| names::table(text)) {
+        // Linux takes an unspecified table for the main one.
+        Some(0) => Ok(Table::Number(MAIN_TABLE)),
+        Some(number) => Ok(Table::Number(number)),
+        None => Err(Error::new(
+            format!("no routing table is named {}", quoted(text)),
+            "use auto, off or a number, or list the name in /etc/iproute2/rt_tables",
+        )),
+    }
+}
+
+pub(super) fn boolean(text: &str) -> Result<bool, Error> {
+    match &*text.to_ascii_lowercase() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(value::unknown_value(text, "true or false")),
+    }
+}
+
+/// Whether a shell would still be within quotes at the end of `command`.
+pub(super) fn ends_in_quotes(command: &str) -> bool {
+    let mut open = None;
+    let mut characters = command.chars();
+    while let Some(c) = characters.next() {
+        match (open, c) {
+            (None | Some('"'), '\\') => drop(characters.next()),
+            (None, '"' | '\'') => open = Some(c),
+            (Some(quote), _) if quote == c => open = None,
+            _ => {}
+        }
+    }
+    open.is_some()
+}
+
+/// As `ip` reads numbers: a leading zero makes one octal.
+pub(super) fn c_number(text: &str) -> Option<u32> {
+    match text.strip_prefix('0') {
+        Some(_) => hexadecimal(text).or_else(|| u32::from_str_radix(text, 8).ok()),
+        None => decimal(text),
+    }
+}
+
+fn hexadecimal(text: &str) -> Option<u32> {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"))?;
+    u32::from_str_radix(digits, 16)
+        .ok()
+        .filter(|_| !digits.starts_with('+'))
+}
+
+fn off<T: Default>(text: &str) -> Option<T> {
+    text.eq_ignore_ascii_case("off").then(T::default)
+}
