@@ -18,29 +18,36 @@ const GET_RINGS: u32 = 0x10;
 const RINGS_WORDS: usize = 9;
 const GET_FLAGS: u32 = 0x25;
 const FLAG_RX_VLAN: u32 = 1 << 8;
+const GET_STRINGS: u32 = 0x1b;
+const STRING_WORDS: usize = 8;
+const GET_STRING_COUNTS: u32 = 0x37;
+const FEATURE_STRINGS: u32 = 4;
+const GET_FEATURES: u32 = 0x3a;
+const FEATURE_BLOCK_WORDS: usize = 4;
 const GET_CHANNELS: u32 = 0x3c;
 const CHANNELS_WORDS: usize = 9;
 
 /// The driver's name and the device's address on its bus, if it gives them.
 pub fn driver(device: &str) -> Option<(String, String)> {
     let words = query::<DRIVER_INFO_WORDS>(device, GET_DRIVER_INFO).ok()?;
-    let text = |words: &[u32]| {
-        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-        Some(
-            CStr::from_bytes_until_nul(&bytes)
-                .ok()?
-                .to_str()
-                .ok()?
-                .into(),
-        )
-    };
     Some((text(&words[1..9])?, text(&words[25..33])?))
+}
+
+fn text(words: &[u32]) -> Option<String> {
+    let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+    let text = CStr::from_bytes_until_nul(&bytes).ok()?;
+    Some(text.to_str().ok()?.into())
 }
 
 /// The descriptors of each receive queue.
 pub fn receive_ring(device: &str) -> Option<u32> {
-    let [.., receive, _, _, _] = query::<RINGS_WORDS>(device, GET_RINGS).ok()?;
-    Some(receive)
+    Some(receive_ring_sizes(device)?.0)
+}
+
+/// Now, and at most.
+pub fn receive_ring_sizes(device: &str) -> Option<(u32, u32)> {
+    let [_, most, .., now, _, _, _] = query::<RINGS_WORDS>(device, GET_RINGS).ok()?;
+    Some((now, most))
 }
 
 /// `tx-frames` of `ethtool -c`.
@@ -53,24 +60,72 @@ pub fn strips_vlan_tags(device: &str) -> bool {
     !query(device, GET_FLAGS).is_ok_and(|[_, flags]| flags & FLAG_RX_VLAN == 0)
 }
 
+/// The kernel's names of the features that are on.
+pub fn active_offloads(device: &str) -> io::Result<Vec<String>> {
+    // The sets that are asked for are a mask of 64 bits, and one count follows for each.
+    let mask = (1u64 << FEATURE_STRINGS).to_ne_bytes();
+    let [first, second] =
+        [0, 4].map(|at| u32::from_ne_bytes(std::array::from_fn(|it| mask[at + it])));
+    let mut counts = [GET_STRING_COUNTS, 0, first, second, 0];
+    exchange(device, &mut counts)?;
+    // It is fixed when the kernel is built.
+    let [.., count] = counts;
+    let mut names = vec![GET_STRINGS, FEATURE_STRINGS, count];
+    names.resize(3 + count as usize * STRING_WORDS, 0);
+    exchange(device, &mut names)?;
+    let blocks = count.div_ceil(u32::BITS);
+    let mut states = vec![GET_FEATURES, blocks];
+    states.resize(2 + blocks as usize * FEATURE_BLOCK_WORDS, 0);
+    exchange(device, &mut states)?;
+    // A block has the available, the requested, the active and the fixed ones.
+    let is_active =
+        |bit: usize| states[2 + bit / 32 * FEATURE_BLOCK_WORDS + 2] >> (bit % 32) & 1 == 1;
+    let names = names[3..].chunks(STRING_WORDS).enumerate();
+    Ok(names
+        .filter(|it| is_active(it.0))
+        .filter_map(|it| text(it.1))
+        .collect())
+}
+
+/// Those that receive.
+#[derive(Default)]
+pub struct Channels {
+    pub now: u32,
+    pub most: u32,
+    pub are_combined: bool,
+}
+
+pub fn channels(device: &str) -> io::Result<Channels> {
+    let [_, most_alone, _, _, most_combined, alone, _, _, combined] =
+        query::<CHANNELS_WORDS>(device, GET_CHANNELS)?;
+    Ok(Channels {
+        now: alone + combined,
+        most: most_alone.max(most_combined),
+        are_combined: combined > 0,
+    })
+}
+
 /// A driver that cannot say has one.
 pub fn receive_queues(device: &str) -> u32 {
-    match query::<CHANNELS_WORDS>(device, GET_CHANNELS) {
-        Ok([.., receive_only, _, _, combined]) => (receive_only + combined).max(1),
-        Err(_) => 1,
-    }
+    channels(device).map_or(1, |it| it.now.max(1))
 }
 
 /// `WORDS` must be the length of the structure that `command` fills.
 fn query<const WORDS: usize>(device: &str, command: u32) -> io::Result<[u32; WORDS]> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     let mut words = [0; WORDS];
     words[0] = command;
+    exchange(device, &mut words)?;
+    Ok(words)
+}
+
+/// `words` must begin with a command, and have room for all that it fills.
+fn exchange(device: &str, words: &mut [u32]) -> io::Result<()> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     let mut request = request_for(device);
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     // SAFETY: the request points to a structure of the size that the command fills.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) })?;
-    Ok(words)
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) })
+        .map(drop)
 }
 
 /// An ioctl's argument, empty but for the device's name.
@@ -81,4 +136,20 @@ pub fn request_for(device: &str) -> libc::ifreq {
     name.zip(device.bytes())
         .for_each(|(to, byte)| *to = byte as _);
     request
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn offloads_are_read_by_name() {
+        // Linux fixes these on loopback: the first two on, and the last off.
+        let active = active_offloads("lo").unwrap();
+        let has = |name| active.iter().any(|it| it == name);
+        assert_eq!(
+            ["highdma", "loopback", "rx-lro"].map(has),
+            [true, true, false]
+        );
+    }
 }

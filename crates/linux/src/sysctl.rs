@@ -27,8 +27,17 @@ pub fn forwarding(device: &str) -> Forwarding {
 }
 
 pub(crate) fn forwards_ipv6(device: &str) -> bool {
-    (is_on("ipv6/conf/all/forwarding") || is_on(&format!("ipv6/conf/{device}/force_forwarding")))
-        && read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0)
+    (forwards_any_ipv6() || is_on(&format!("ipv6/conf/{device}/force_forwarding")))
+        && has_ipv6(device)
+}
+
+pub fn forwards_any_ipv6() -> bool {
+    is_on("ipv6/conf/all/forwarding")
+}
+
+/// `default` stands for a device that has yet to be made.
+pub fn has_ipv6(device: &str) -> bool {
+    read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0)
 }
 
 /// As kernel WireGuard does, since a hub must not tell one spoke to go to another directly. Linux

@@ -1,11 +1,12 @@
 //! Which packets the firewall must see. It is never interpreted: a rule on a packet's way counts.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 use tightwire_packet::PrefixTable;
 
-use super::stack::Stack;
+use super::stack::{Port, Stack};
 use crate::firewall::{Obstacle, Place};
 use crate::netlink::Link;
 
@@ -63,18 +64,31 @@ impl Filters {
         self.prefixes.is_empty() && self.watch_arriving(stack) && self.watch_leaving(stack)
     }
 
+    /// Those that the packets of the named ports meet. `tunnels` has their devices.
+    pub fn met_by(
+        &self,
+        links: &BTreeMap<u32, Link>,
+        ports: &[String],
+        tunnels: &[u32],
+    ) -> Vec<&Obstacle> {
+        let stacks = ports.iter().flat_map(|name| Port::find(links, name).stacks);
+        self.met(&Vec::from_iter(stacks), tunnels)
+    }
+
+    fn met(&self, stacks: &[Stack], tunnels: &[u32]) -> Vec<&Obstacle> {
+        // A tunnel whose device has yet to be made has the hooks that all have.
+        let is_inner = |place| match place {
+            Place::Forward => true,
+            _ => tunnels.iter().any(|&it| is_on_inner_way(place, it)),
+        };
+        let is_met = |it: &&Obstacle| is_on_outer_way(it.place, stacks) || is_inner(it.place);
+        self.obstacles.iter().filter(is_met).collect()
+    }
+
     /// Names what sends some of a port's packets through Linux, and the cure.
     pub(super) fn reason(&self, stacks: &[Stack], tunnels: &[u32]) -> Option<String> {
-        let is_outer = |place| {
-            let is_on = |stack| is_on_way_in(place, stack) || is_on_way_out(place, stack);
-            place == Place::Output || stacks.iter().any(is_on)
-        };
-        let is_inner = |place| tunnels.iter().any(|&it| is_on_inner_way(place, it));
-        let met = self.obstacles.iter();
-        let mut met: Vec<_> = met
-            .filter(|it| is_outer(it.place) || is_inner(it.place))
-            .map(|it| &*it.what)
-            .collect();
+        let met = self.met(stacks, tunnels).into_iter();
+        let mut met: Vec<_> = met.map(|it| &*it.what).collect();
         met.sort_unstable();
         met.dedup();
         let mut names = met.get(..NAMED).unwrap_or(&met).join(", ");
@@ -83,7 +97,7 @@ impl Filters {
             1..=NAMED => {}
             count => names += &format!(" and {} more", count - NAMED),
         }
-        let packets = if self.any(is_outer) {
+        let packets = if self.any(|place| is_on_outer_way(place, stacks)) {
             "packets"
         } else {
             "inner packets"
@@ -110,6 +124,11 @@ fn is_on_inner_way(place: Place, tunnel: u32) -> bool {
         Place::Ingress(device) | Place::Egress(device) => device == tunnel,
         Place::Output => false,
     }
+}
+
+fn is_on_outer_way(place: Place, stacks: &[Stack]) -> bool {
+    let is_on = |stack| is_on_way_in(place, stack) || is_on_way_out(place, stack);
+    place == Place::Output || stacks.iter().any(is_on)
 }
 
 fn is_on_way_in(place: Place, stack: &Stack) -> bool {

@@ -1,5 +1,7 @@
 //! Works out what each port can do now: which frames to take, where to send, and why no more.
 
+mod forecast;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use tightwire_engine::geometry::MAX_FRAME_LEN;
@@ -8,6 +10,7 @@ use tightwire_packet::ethernet;
 use super::bind::Bound;
 use super::stack::{Port, Stack, vlans_on};
 use super::{Filters, PortStatus};
+use crate::driver::Driver;
 use crate::netlink::{Link, LinkKind};
 use crate::routing::{Exit, Exits, Limits, View};
 use crate::xdp::{InterfaceSettings, Plain, RpFilter};
@@ -91,23 +94,9 @@ impl<'a> Survey<'a> {
         self.bound.iter().find(|it| it.plan.device == nic.index)
     }
 
-    /// Why a frame of one of its VLANs may seem to have no tag, and the cure.
     fn hides_tags(&self, stack: &Stack, nic: &Link) -> Option<String> {
-        let mut vlans = vlans_on(&self.view.links, stack.base).peekable();
-        vlans.peek()?;
-        let cause = if ethtool::strips_vlan_tags(&nic.name) {
-            let name = nic.name.escape_debug();
-            format!("it strips VLAN tags before XDP (`ethtool -K {name} rxvlan off`)")
-        } else if self.bound(nic)?.driver.may_hide_vlan_tags() {
-            "its other end may hide VLAN tags from XDP (`ethtool -K PEER txvlan off`)".into()
-        } else if vlans.any(|vlan| vlan.kind == LinkKind::Vlan(None)) {
-            "it may strip 802.1ad tags before XDP".into()
-        } else {
-            return None;
-        };
-        Some(format!(
-            "{cause}, so plaintext that shows no tag takes the kernel path"
-        ))
+        let driver = self.bound(nic).map(|it| &it.driver);
+        hidden_tags(&self.view.links, stack, nic, driver)
     }
 
     fn add_interfaces(&mut self, stack: &Stack, nics: &[&Link]) {
@@ -185,4 +174,28 @@ impl<'a> Survey<'a> {
         };
         self.exits.insert(stack.device.index, exit);
     }
+}
+
+/// Why a frame of one of its VLANs may seem to have no tag, and the cure.
+fn hidden_tags(
+    links: &BTreeMap<u32, Link>,
+    stack: &Stack,
+    nic: &Link,
+    driver: Option<&Driver>,
+) -> Option<String> {
+    let mut vlans = vlans_on(links, stack.base).peekable();
+    vlans.peek()?;
+    let cause = if ethtool::strips_vlan_tags(&nic.name) {
+        let name = nic.name.escape_debug();
+        format!("it strips VLAN tags before XDP (`ethtool -K {name} rxvlan off`)")
+    } else if driver?.may_hide_vlan_tags() {
+        "its other end may hide VLAN tags from XDP (`ethtool -K PEER txvlan off`)".into()
+    } else if vlans.any(|vlan| vlan.kind == LinkKind::Vlan(None)) {
+        "it may strip 802.1ad tags before XDP".into()
+    } else {
+        return None;
+    };
+    Some(format!(
+        "{cause}, so plaintext that shows no tag takes the kernel path"
+    ))
 }

@@ -15,4 +15,5 @@ mod watch;
 mod xfrm;
 
 pub use obstacle::{Obstacle, Place};
+pub use survey::survey_once;
 pub use watch::Watch;

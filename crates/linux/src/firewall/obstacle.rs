@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 /// Obstacles that are reported for one place. One is enough to close it, and the rest only explain.
 const PER_PLACE: usize = 16;
+/// Follows the name of a subsystem that refused to answer.
+pub(super) const UNREADABLE: &str = "that cannot be read";
 
 /// Something that Linux does to packets, and the fast path would not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +36,11 @@ impl Obstacle {
             is_nat: false,
             what: printable(&what.to_string()),
         }
+    }
+
+    /// It stands for whatever a subsystem might have.
+    pub fn is_unreadable(&self) -> bool {
+        self.what.contains(UNREADABLE)
     }
 
     pub(super) fn nat_if(self, is_nat: bool) -> Self {

@@ -4,12 +4,17 @@ use std::io;
 
 use super::devices::{Devices, Names};
 use super::nftables::Nftables;
-use super::obstacle::{self, Obstacle};
+use super::obstacle::{self, Obstacle, UNREADABLE};
 use super::tc::Tc;
 use super::xfrm::Xfrm;
 use super::{iptables, tcx};
 use crate::netlink::Netlink;
 use crate::{Context, Error};
+
+/// What a [`Watch`](super::Watch) would find now.
+pub fn survey_once() -> Result<Vec<Obstacle>, Error> {
+    Ok(Survey::new()?.run())
+}
 
 pub(super) struct Survey {
     devices: Devices,
@@ -32,7 +37,7 @@ impl Survey {
         let mut found = Vec::new();
         let mut add = |subject: &str, result: io::Result<Vec<Obstacle>>| {
             found.extend(result.unwrap_or_else(|error| {
-                Obstacle::everywhere(format_args!("{subject} that cannot be read ({error})"))
+                Obstacle::everywhere(format_args!("{subject} {UNREADABLE} ({error})"))
             }));
         };
         add("iptables-legacy tables", iptables::IPV4.survey());

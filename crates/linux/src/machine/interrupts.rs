@@ -14,6 +14,16 @@ pub enum InterruptCpus {
     Reserved(Vec<usize>),
 }
 
+impl InterruptCpus {
+    /// `queues_before` counts those of the NICs before this queue's.
+    pub(super) fn of_queue(&self, queue: u32, queues_before: u32) -> usize {
+        match self {
+            Self::OfLanes(cpus) => cpus[queue as usize % cpus.len()],
+            Self::Reserved(cpus) => cpus[(queues_before + queue) as usize % cpus.len()],
+        }
+    }
+}
+
 /// An interrupt that has been placed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QueueInterrupt {
@@ -65,12 +75,7 @@ impl Interrupts {
                 if self.placed.contains_key(&irq) {
                     continue;
                 }
-                let cpu = match &self.cpus {
-                    InterruptCpus::OfLanes(cpus) => cpus[queue as usize % cpus.len()],
-                    InterruptCpus::Reserved(cpus) => {
-                        cpus[(queues_before + queue) as usize % cpus.len()]
-                    }
-                };
+                let cpu = self.cpus.of_queue(queue, queues_before);
                 match self.move_to(irq, cpu) {
                     Ok(before) => {
                         let first = earlier.remove(&irq).map_or(before, |(_, first)| first);
@@ -154,13 +159,13 @@ impl Drop for Interrupts {
 }
 
 /// One in another PID namespace goes unseen.
-fn has_irqbalance(root: &Root) -> bool {
+pub(super) fn has_irqbalance(root: &Root) -> bool {
     let name = |pid| root.read::<String>(format_args!("proc/{pid}/comm"));
     let mut names = root.numbered("proc").into_iter().filter_map(name);
     names.any(|name| name == "irqbalance")
 }
 
-fn affinity_file(irq: u32) -> String {
+pub(super) fn affinity_file(irq: u32) -> String {
     format!("proc/irq/{irq}/smp_affinity_list")
 }
 

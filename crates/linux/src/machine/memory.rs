@@ -73,22 +73,30 @@ pub struct HugePages {
 impl HugePages {
     /// On one node, or on all.
     pub fn count(root: &Root, node: Option<usize>) -> Self {
+        if !Self::are_default(root) {
+            return Self::default();
+        }
+        let read = |kind| root.read(format_args!("{}/{kind}_hugepages", Self::folder(node)));
+        let [total, free] = ["nr", "free"].map(|kind| read(kind).unwrap_or(0));
+        Self { total, free }
+    }
+
+    /// Whether the system's default size is ours. Otherwise none can be used.
+    pub fn are_default(root: &Root) -> bool {
         let info: String = root.read("proc/meminfo").unwrap_or_default();
         let size = info
             .lines()
             .find_map(|line| line.strip_prefix("Hugepagesize:"));
-        if size.map(str::trim) != Some(&format!("{HUGE_PAGE_KIB} kB")) {
-            return Self::default();
-        }
-        let folder = match node {
+        size.map(str::trim) == Some(&format!("{HUGE_PAGE_KIB} kB"))
+    }
+
+    /// Below the root.
+    pub fn folder(node: Option<usize>) -> String {
+        let owner = match node {
             Some(node) => format!("sys/devices/system/node/node{node}"),
             None => "sys/kernel/mm".into(),
         };
-        let [total, free] = ["nr", "free"].map(|kind| {
-            let file = format!("{folder}/hugepages/hugepages-{HUGE_PAGE_KIB}kB/{kind}_hugepages");
-            root.read(file).unwrap_or(0)
-        });
-        Self { total, free }
+        format!("{owner}/hugepages/hugepages-{HUGE_PAGE_KIB}kB")
     }
 }
 

@@ -1,12 +1,15 @@
 //! The machine beneath the network: CPUs, NUMA nodes, huge pages and interrupts.
 
+mod interrupt_survey;
 mod interrupts;
 pub(crate) mod memory;
 mod queue_irqs;
 mod root;
 mod topology;
 
+pub use interrupt_survey::InterruptSurvey;
 pub use interrupts::{InterruptCpus, Interrupts, QueueInterrupt};
+pub use memory::{HUGE_PAGE, HugePages};
 pub use root::Root;
 pub use topology::{Cpu, Topology, confine};
 

@@ -13,7 +13,11 @@ pub struct Root(PathBuf);
 
 impl Root {
     pub fn host() -> Self {
-        Self("/".into())
+        Self::at("/")
+    }
+
+    pub fn at(folder: impl Into<PathBuf>) -> Self {
+        Self(folder.into())
     }
 
     pub(super) fn path(&self, file: impl Display) -> PathBuf {
@@ -60,7 +64,7 @@ impl Fake {
     }
 
     pub fn root(&self) -> Root {
-        Root(self.0.path().into())
+        Root::at(self.0.path())
     }
 
     pub fn write(&self, file: impl Display, text: impl Display) {

@@ -1,19 +1,25 @@
-//! Asks the generic netlink family `netdev` which interrupt serves each queue.
+//! Asks the generic netlink family `netdev` about a driver's XDP, and its queues' interrupts.
 //!
-//! It answers since Linux 6.8, for the drivers that tell it.
+//! It knows the first since Linux 6.3, and the second since 6.8, for the drivers that tell it.
 
 use std::collections::HashMap;
 use std::io;
 
 use netlink_packet_core::{
     DecodeError, DefaultNla, Emitable, NLA_HEADER_SIZE, NetlinkDeserializable, NetlinkHeader,
-    NetlinkSerializable, NlasIterator, parse_u16, parse_u32,
+    NetlinkSerializable, NlasIterator, parse_u16, parse_u32, parse_u64,
 };
 use netlink_sys::protocols::NETLINK_GENERIC;
 
 use super::Channel;
+use crate::xdp::Features;
 
 // From `linux/netdev.h`.
+const GET_DEVICE: u8 = 1;
+const DEVICE_INDEX: u16 = 1;
+const DEVICE_XDP_FEATURES: u16 = 3;
+const XDP_BASIC_AND_REDIRECT: u64 = 0b11;
+const XDP_ZERO_COPY: u64 = 1 << 3;
 const GET_QUEUES: u8 = 10;
 const QUEUE_NUMBER: u16 = 1;
 const QUEUE_DEVICE: u16 = 2;
@@ -25,6 +31,22 @@ const NAPI_IRQ: u16 = 3;
 
 /// `struct genlmsghdr`: the command, the family's version, and padding.
 const HEADER_LEN: usize = 4;
+
+/// Unlike [`Code::features`](crate::xdp::Code::features), it needs no program, and so no privileges.
+pub fn xdp_features(device: u32) -> Features {
+    let mut channel = Channel::new(NETLINK_GENERIC);
+    let flags = family_id(&mut channel).and_then(|family| {
+        let request = Message::new(family, GET_DEVICE, DEVICE_INDEX, &device.to_ne_bytes());
+        channel.get(request, |it| {
+            parse_u64(it.attribute(DEVICE_XDP_FEATURES)?).ok()
+        })
+    });
+    let has = |wanted| flags.as_ref().ok().map(|flags| flags & wanted == wanted);
+    Features {
+        native: has(XDP_BASIC_AND_REDIRECT),
+        zero_copy: has(XDP_ZERO_COPY),
+    }
+}
 
 /// Each receive queue's number and then each transmit queue's, with its IRQ.
 pub fn queue_interrupts(device: u32) -> io::Result<Vec<(u32, u32)>> {

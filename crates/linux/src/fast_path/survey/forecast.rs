@@ -1,0 +1,76 @@
+//! The survey of ports that have no sockets yet.
+
+use std::collections::BTreeMap;
+
+use tightwire_engine::{Threads, geometry};
+
+use super::hidden_tags;
+use crate::driver::Driver;
+use crate::fast_path::bind::Plan;
+use crate::fast_path::groups::{self, GroupPlan, Member};
+use crate::fast_path::stack::Port;
+use crate::forecast::{Forecast, Frames, Hindrance, NicForecast, PortForecast};
+use crate::netlink::Link;
+use crate::xsk::{Shape, fill_level};
+use crate::{FastPath, Mode, ethtool};
+
+impl FastPath {
+    /// What [`Self::open`] would find for the named ports. It changes nothing. No NIC gets a better
+    /// mode than `best`.
+    pub fn forecast(
+        links: &BTreeMap<u32, Link>,
+        names: &[String],
+        threads: Threads,
+        best: Mode,
+    ) -> Forecast {
+        let ports: Vec<_> = names.iter().map(|name| port(links, name)).collect();
+        let nics = ports.iter().flat_map(|port| &port.nics);
+        let nics: BTreeMap<_, _> = nics.map(|nic| (nic.site.device, nic)).collect();
+        let frames = frames(&Vec::from_iter(nics.into_values()), threads, best);
+        Forecast { ports, frames }
+    }
+}
+
+fn port(links: &BTreeMap<u32, Link>, name: &str) -> PortForecast {
+    let port = Port::find(links, name);
+    let nic = |link: &&Link| {
+        let mut nic = NicForecast::of(link, Plan::of(link).site());
+        let driver = Driver::of(&link.name);
+        if let Some(reason) = hidden_tags(links, &port.stacks[0], link, Some(&driver)) {
+            let can_stop = ethtool::strips_vlan_tags(&link.name);
+            (nic.hindrances).push(Hindrance::HiddenTags { reason, can_stop });
+        }
+        nic
+    };
+    PortForecast {
+        name: name.into(),
+        devices: port.stacks.iter().map(|it| it.device.index).collect(),
+        nics: port.nics.iter().map(nic).collect(),
+        refusal: port.refusal,
+    }
+}
+
+/// As they would be once every hindrance that has a cure is gone.
+fn frames(nics: &[&NicForecast], threads: Threads, best: Mode) -> Vec<Frames> {
+    let member = |nic: &&NicForecast| Member {
+        mode: Some(nic.no_zero_copy.as_ref().map_or(best, |_| Mode::Copy))
+            .filter(|_| !nic.hindrances.contains(&Hindrance::NoXdp)),
+        node: nic.site.node,
+        queues: nic.site.queues,
+    };
+    let members: Vec<_> = nics.iter().map(member).collect();
+    let drivers: Vec<_> = nics.iter().map(|nic| Driver::named(&nic.driver)).collect();
+    let of_group = |GroupPlan { mode, node, queues }| {
+        let alike = (0..nics.len()).filter(|&it| members[it].mode == Some(mode));
+        let shape = Shape::common(mode, alike.map(|it| (&drivers[it], nics[it].mtu)));
+        let ring = |place: usize| nics[place].ring.filter(|_| mode == Mode::ZeroCopy);
+        let levels = queues
+            .iter()
+            .map(|it| fill_level(ring(it.1).map_or(0, |it| it.0 as usize)));
+        let senders = queues.iter().filter(|it| (it.0 as usize) < threads.lanes);
+        let bytes =
+            geometry::arena_frames(senders.count(), levels.sum(), threads) * shape.frame_size;
+        Frames { node, bytes }
+    };
+    groups::plan(&members).into_iter().map(of_group).collect()
+}

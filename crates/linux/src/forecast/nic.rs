@@ -1,0 +1,173 @@
+//! What one NIC would get.
+
+use super::needs::Needs;
+use crate::driver::Driver;
+use crate::ethtool::{self, Channels};
+use crate::machine::{NicSite, Topology};
+use crate::netlink::{Link, netdev};
+use crate::xdp::Features;
+
+pub struct NicForecast {
+    pub site: NicSite,
+    pub driver: String,
+    pub mtu: u32,
+    pub features: Features,
+    pub hindrances: Vec<Hindrance>,
+    /// Why it would take copy mode. Without a reason, only binding gives proof of zero-copy.
+    pub no_zero_copy: Option<String>,
+    /// The receive queues that it can have along with XDP.
+    pub most_queues: u32,
+    /// What `ethtool -L` must be given to change their number.
+    pub channel_kinds: &'static [&'static str],
+    /// The descriptors of each receive ring, now and at most.
+    pub ring: Option<(u32, u32)>,
+}
+
+/// What keeps a NIC's packets from the fast path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Hindrance {
+    Down,
+    NoCarrier,
+    /// It may be that of a running gateway.
+    XdpProgram,
+    Mtu {
+        most: u32,
+    },
+    /// Named as `ethtool -K` takes it.
+    Offload(&'static str),
+    Queues {
+        most: u32,
+    },
+    /// A veth has fewer receive queues than its other end has for sending.
+    FewerQueuesThanPeer,
+    NoXdp,
+    /// Only for plaintext that shows no tag. `rxvlan` can stop it, or else it is not this NIC's doing.
+    HiddenTags {
+        reason: String,
+        can_stop: bool,
+    },
+}
+
+/// What the driver answers.
+#[derive(Default)]
+struct Settings {
+    driver: String,
+    offloads: Vec<String>,
+    channels: Channels,
+    native_xdp: Option<bool>,
+}
+
+impl NicForecast {
+    pub(crate) fn of(link: &Link, site: NicSite) -> Self {
+        let name = &link.name;
+        let features = netdev::xdp_features(link.index);
+        let settings = Settings {
+            driver: super::driver_name(name),
+            offloads: ethtool::active_offloads(name).unwrap_or_default(),
+            channels: ethtool::channels(name).unwrap_or_default(),
+            native_xdp: features.native,
+        };
+        let (driver, ring) = (Driver::of(name), ethtool::receive_ring_sizes(name));
+        // virtio_net adds a queue for each CPU if it has that many to spare.
+        let spare = settings.channels.most.saturating_sub(site.queues);
+        let gains_queues = spare as usize >= Topology::of_host().cpus.len();
+        let no_zero_copy = match features.zero_copy {
+            Some(false) => Some(driver.no_zero_copy()),
+            _ => driver.zero_copy_flaw(name, ring.map_or(0, |it| it.0 as usize), gains_queues),
+        };
+        Self {
+            hindrances: settings.hindrances(link),
+            most_queues: settings.most_queues(),
+            channel_kinds: match (settings.channels.are_combined, &*settings.driver) {
+                (true, _) => &["combined"],
+                // More transmit queues would call for more receive queues at its other end.
+                (false, "veth") => &["rx"],
+                (false, _) => &["rx", "tx"],
+            },
+            driver: settings.driver,
+            mtu: link.mtu,
+            site,
+            features,
+            no_zero_copy,
+            ring,
+        }
+    }
+}
+
+impl Settings {
+    fn most_queues(&self) -> u32 {
+        let is_halved = Needs::of(&self.driver).is_some_and(|it| it.half_of_channels);
+        self.channels.most / if is_halved { 2 } else { 1 }
+    }
+
+    fn hindrances(&self, link: &Link) -> Vec<Hindrance> {
+        let mut found = Vec::new();
+        if let Some(needs) = Needs::of(&self.driver) {
+            let most = needs.most_mtu;
+            found.extend((link.mtu > most).then_some(Hindrance::Mtu { most }));
+            // The kernel's name for `lro` is `rx-lro`.
+            let is_on = |name: &&str| self.offloads.iter().any(|it| it.ends_with(name));
+            found.extend(
+                needs
+                    .offloads
+                    .iter()
+                    .copied()
+                    .filter(is_on)
+                    .map(Hindrance::Offload),
+            );
+            let most = self.most_queues();
+            found.extend(
+                (self.channels.now > most && most > 0).then_some(Hindrance::Queues { most }),
+            );
+        }
+        // Some drivers announce XDP only once they have what they need.
+        if found.is_empty() && self.native_xdp == Some(false) {
+            found.push(match &*self.driver {
+                "veth" => Hindrance::FewerQueuesThanPeer,
+                _ => Hindrance::NoXdp,
+            });
+        }
+        found.extend(link.has_xdp_program.then_some(Hindrance::XdpProgram));
+        match (link.is_up, link.has_carrier) {
+            (false, _) => found.push(Hindrance::Down),
+            (true, false) => found.push(Hindrance::NoCarrier),
+            (true, true) => {}
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Hindrance::{Mtu, NoXdp, Offload, Queues};
+    use super::*;
+
+    #[test]
+    fn each_driver_is_held_to_its_own_needs() {
+        let hindrances = |driver: &str, mtu, native| {
+            let settings = Settings {
+                driver: driver.into(),
+                offloads: vec!["rx-gro".into(), "rx-lro".into()],
+                channels: Channels {
+                    now: 8,
+                    most: 8,
+                    are_combined: true,
+                },
+                native_xdp: Some(native),
+            };
+            settings.hindrances(&Link {
+                mtu,
+                is_up: true,
+                has_carrier: true,
+                ..Link::default()
+            })
+        };
+        assert_eq!(hindrances("ice", 3046, true), []);
+        assert_eq!(hindrances("mlx5_core", 1500, true), [Offload("lro")]);
+        assert_eq!(
+            hindrances("ena", 9001, false),
+            [Mtu { most: 3498 }, Queues { most: 4 }]
+        );
+        assert_eq!(hindrances("e1000", 9000, false), [NoXdp]);
+    }
+}
