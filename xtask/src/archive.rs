@@ -104,7 +104,7 @@ impl Archive {
 }
 
 /// The one that the system uses.
-fn mirror() -> Result<String> {
+pub fn mirror() -> Result<String> {
     let find = || -> Result<Option<String>> {
         let mut targets = command("apt-get", "indextargets --format $(REPO_URI)");
         let mirrors = targets.args(["Origin: Debian", "Label: Debian"]).read()?;

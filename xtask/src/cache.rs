@@ -29,5 +29,7 @@ pub fn fresh_directory(directory: PathBuf) -> Result<PathBuf> {
 
 /// The executables. `cargo install --root` chooses the same place.
 pub fn bin() -> Result<PathBuf> {
-    Ok(root()?.join("bin"))
+    let bin = root()?.join("bin");
+    fs::create_dir_all(&bin)?;
+    Ok(bin)
 }

@@ -11,7 +11,6 @@ use crate::{archive, cache, packages};
 /// Leaves `promtool` and `wgctrl-probe` in [`cache::bin`].
 pub fn install() -> Result<()> {
     let bin = cache::bin()?;
-    fs::create_dir_all(&bin)?;
     install_promtool(&bin.join("promtool"))?;
     build_wgctrl_probe(&bin.join("wgctrl-probe"))
 }

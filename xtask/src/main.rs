@@ -8,6 +8,7 @@ mod bpf_toolchain;
 mod cache;
 mod clients;
 mod command;
+mod dist;
 mod ebpf;
 mod initramfs;
 mod kernel;
@@ -48,6 +49,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
+    /// Build a Debian package, or check the ways of installing
+    Dist(dist::Options),
     /// Run tests in a QEMU guest, on zero-copy NICs and against kernel WireGuard
     Vm(vm::Options),
     /// Run the cipher's tests on an emulated CPU with AVX-512
@@ -86,6 +89,7 @@ fn main() -> ExitCode {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Test { filter } => test::run(&filter),
+        Task::Dist(options) => dist::run(options),
         Task::Vm(options) => vm::run(options),
         Task::Avx512 { profile, filter } => avx512::run(&profile, &filter),
         Task::Aarch64 { filter } => aarch64::run(&filter),

@@ -1,6 +1,6 @@
 //! The emulated machine.
 
-use clap::{Args, ValueEnum};
+use clap::{Args, Parser, ValueEnum};
 use serde_json::{Value, json};
 
 use super::cables;
@@ -43,7 +43,19 @@ pub enum Cpu {
     NoAvx,
 }
 
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Line {
+    #[command(flatten)]
+    machine: Machine,
+}
+
 impl Machine {
+    /// The one that these options of `cargo xtask vm` describe.
+    pub fn of(options: &str) -> Result<Self, clap::Error> {
+        Ok(Line::try_parse_from(options.split_whitespace())?.machine)
+    }
+
     pub fn qemu_arguments(&self) -> Vec<String> {
         // Without the features that TCG lacks, and would warn of.
         let cpu = match self.cpu {

@@ -8,6 +8,8 @@ mod qemu;
 mod shares;
 mod suites;
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use clap::Args;
 
@@ -59,6 +61,14 @@ pub fn run(options: Options) -> Result<()> {
         true => guest::run(machine, &Job::Shell),
         false => run_tests(machine, &binaries, filter, *minutes),
     }
+}
+
+/// Runs a program of the workspace on the default machine. `words` has its arguments too.
+pub fn run_program(words: &[&Path], minutes: u32) -> Result<()> {
+    ensure!(is_supported(), "this command needs Debian on x86-64");
+    packages::install(&[packages::TESTBED, &["procps"]])?;
+    let words = Vec::from_iter(words.iter().map(|word| quote(word.to_string_lossy())));
+    guest::run(&Machine::of("")?, &Job::Batch(words.join(" "), minutes))
 }
 
 /// The pattern also takes in the tests that run only in a guest.

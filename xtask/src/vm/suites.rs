@@ -1,7 +1,7 @@
 //! Fixed choices of machines and tests.
 
 use anyhow::{Result, ensure};
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 
 use super::machine::Machine;
 use crate::test_binary::TestBinary;
@@ -41,13 +41,6 @@ const ON_ANOTHER_DRIVER: &str = "interop:: rings:: overload::every_packet one_ni
                                  every_size_up_to machine:: mixed:: saturation:: drivers:: \
                                  tuning::";
 
-#[derive(Parser)]
-#[command(no_binary_name = true)]
-struct Line {
-    #[command(flatten)]
-    machine: Machine,
-}
-
 impl Suite {
     /// Goes on after a machine that fails.
     pub fn run(self, minutes: u32) -> Result<()> {
@@ -60,7 +53,7 @@ impl Suite {
         for (options, filter) in runs {
             let line = format!("cargo xtask vm {options} {filter}");
             eprintln!("$ {line}");
-            let Line { machine } = Line::try_parse_from(options.split_whitespace())?;
+            let machine = Machine::of(options)?;
             let filter: Vec<_> = filter.split_whitespace().map(String::from).collect();
             ensure_each_matches(&binaries, &filter)?;
             if let Err(error) = super::run_tests(&machine, &binaries, &filter, minutes) {
