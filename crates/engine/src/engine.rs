@@ -11,18 +11,20 @@ use tightwire_protocol::PeerId;
 use crate::boards::Boards;
 use crate::crew::Crew;
 use crate::doorbell::Doorbell;
-use crate::lane::{Links, Reporter, Tunnels};
+use crate::lane::{Links, Reporter, Seat, Tunnels};
 use crate::messages::QUEUE_LEN;
 use crate::policy::{Policy, Rules};
+use crate::roster::Roster;
 use crate::team::Team;
 use crate::worker::waker_of;
-use crate::{Lane, Lanes, MAX_LANES, Pools, Ports, Tenure, Threads, Worker, handoff};
+use crate::{Lane, Lanes, MAX_LANES, Pools, Ports, Threads, TunnelId, Worker, handoff};
 
 /// What a lane knows of a tunnel from the start.
+#[derive(Default)]
 pub struct TunnelSetup {
     pub mtu: u16,
     pub clamp_mss: bool,
-    /// The peers are numbered from zero.
+    /// They are numbered from zero. [`Lanes::add_peer`] adds more.
     pub peers: usize,
     pub allowed_ips: PrefixTable<PeerId>,
 }
@@ -61,14 +63,13 @@ impl<P: Ports> Engine<P> {
             ports.outlets().iter().any(|outlet| outlet.lane == *lane)
         };
         let receivers = equipment.iter().enumerate().filter(has_queue).count();
-        let owners = first_owners(threads, receivers, &tunnels);
-        let peers = tunnels.iter().map(|tunnel| tunnel.peers).sum();
-        let mut states = Tunnels::for_lanes(threads, &owners).into_iter();
-        let policy = Policy {
-            has_large_table: tunnels.iter().any(|it| it.allowed_ips.is_large()),
+        let mut roster = Roster::new(threads, receivers, tunnels.len());
+        let peers: Vec<_> = tunnels.iter().map(|tunnel| tunnel.peers).collect();
+        let mut policy = Policy {
             tunnels: tunnels.into_iter().map(TunnelSetup::into_rules).collect(),
             ..Policy::default()
         };
+        policy.weigh_tables();
 
         // A lane that has seen room among the first `QUEUE_LEN` is sure to find some.
         let (send_report, reports) = channel::bounded(QUEUE_LEN + threads.lanes);
@@ -80,19 +81,25 @@ impl<P: Ports> Engine<P> {
                 team: Arc::clone(&team),
                 number: lanes.len(),
                 orders,
-                reporter: Reporter::new(send_report.clone(), control.clone(), peers),
+                reporter: Reporter::new(send_report.clone(), control.clone()),
                 parcels,
                 departures,
             };
-            let tunnels = states.next().expect("one for each lane");
+            let tunnels = Tunnels::new(peers.len());
             lanes.push(Lane::new(ports, pools, tunnels, policy.clone(), links));
             queues.push(queue);
+        }
+        for (&peers, tunnel) in peers.iter().zip((0..).map(TunnelId)) {
+            for _ in 0..peers {
+                let seats = Seat::for_lanes(threads, roster.extend(tunnel).1);
+                (lanes.iter_mut().zip(seats)).for_each(|(lane, seat)| lane.add_seat(tunnel, seat));
+            }
         }
         let worker = |(parker, thread)| Worker::new(Arc::clone(&team), thread, parker);
         Self {
             lanes,
             workers: (parkers.into_iter().zip(threads.lanes..).map(worker)).collect(),
-            handle: Lanes::new(team, queues, reports, owners),
+            handle: Lanes::new(team, queues, reports, roster),
         }
     }
 }
@@ -105,19 +112,4 @@ fn team(threads: Threads, wakers: impl Iterator<Item = Waker>) -> Team {
         boards: Boards::new(threads.lanes, Crew::batches(threads), doorbells),
         staging: Mutex::default(),
     }
-}
-
-/// By tunnel and peer. Peers that can move start out where packets arrive: on the first
-/// `receivers` lanes, or if no lane has a queue, on the one that reads their tunnel.
-fn first_owners(threads: Threads, receivers: usize, tunnels: &[TunnelSetup]) -> Vec<Vec<u8>> {
-    let mut ordinals = 0..;
-    let owners = |(number, tunnel): (usize, &TunnelSetup)| {
-        let owner = |ordinal: usize| match threads.tenure {
-            Tenure::Balanced if receivers == 0 => threads.lane_of(number) as u8,
-            Tenure::Balanced => (ordinal % receivers) as u8,
-            Tenure::Fixed | Tenure::Shared => threads.lane_of(ordinal) as u8,
-        };
-        ordinals.by_ref().take(tunnel.peers).map(owner).collect()
-    };
-    tunnels.iter().enumerate().map(owners).collect()
 }

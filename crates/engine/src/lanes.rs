@@ -1,28 +1,27 @@
 //! The control thread's end of the lanes. It knows which lane has which peer, and moves them.
 
-use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Sender};
-use tightwire_protocol::{Command, Event, Instant};
+use tightwire_protocol::{Command, Event, Instant, PeerId};
 
 use crate::balance::{Balancer, Times};
-use crate::lane::Sweep;
+use crate::lane::{Seat, Sweep};
 use crate::messages::{Letter, Order, PeerOrder, QUEUE_LEN};
+use crate::roster::Roster;
 use crate::team::Team;
-use crate::{PeerRef, PendingStatus, Report, Status, Tenure, Threads, Update, Work};
+use crate::{PeerRef, PendingStatus, Report, Status, Tenure, Threads, TunnelId, Update, Work};
 
 pub struct Lanes {
     team: Arc<Team>,
     /// By lane.
     queues: Vec<Sender<Order>>,
     reports: Receiver<Letter>,
-    /// By tunnel and peer.
-    owners: Vec<Vec<u8>>,
+    roster: Roster,
     last_move: Option<Arc<Sweep>>,
     moves: u64,
-    balancer: RefCell<Balancer>,
+    balancer: Balancer,
 }
 
 impl Lanes {
@@ -30,14 +29,14 @@ impl Lanes {
         team: Arc<Team>,
         queues: Vec<Sender<Order>>,
         reports: Receiver<Letter>,
-        owners: Vec<Vec<u8>>,
+        roster: Roster,
     ) -> Self {
         Self {
-            balancer: RefCell::new(Balancer::new(queues.len())),
+            balancer: Balancer::new(queues.len()),
             team,
             queues,
             reports,
-            owners,
+            roster,
             last_move: None,
             moves: 0,
         }
@@ -54,6 +53,13 @@ impl Lanes {
             }
             Update::NextHops(next_hops) => self.tell_all(|| Order::NextHops(next_hops.clone())),
             Update::Mtu(tunnel, mtu) => self.tell_all(|| Order::Mtu(tunnel, mtu)),
+            Update::ClampMss(tunnel, is_on) => self.tell_all(|| Order::ClampMss(tunnel, is_on)),
+            Update::AllowedIps(tunnel, table) => {
+                let table = Arc::new(table);
+                self.tell_all(|| Order::AllowedIps(tunnel, table.clone()));
+            }
+            Update::Tap(tap) => self.tell_all(|| Order::Tap(tap.clone())),
+            Update::ReopenTunnel(tunnel) => self.tell_all(|| Order::ReopenTunnel(tunnel)),
             Update::RemoveTunnel(tunnel) => self.tell_all(|| Order::RemoveTunnel(tunnel)),
             Update::ExchangeNics => {
                 let sweep = Arc::new(Sweep::exchanging_nics(self.queues.len()));
@@ -63,15 +69,47 @@ impl Lanes {
         }
     }
 
-    pub fn poll_report(&self) -> Option<Report> {
-        let (report, demand) = self.reports.try_recv().ok()?;
+    /// A number for a new peer.
+    pub fn add_peer(&mut self, tunnel: TunnelId) -> PeerId {
+        if let Some(peer) = self.roster.reuse(tunnel) {
+            self.leave_for_all(|| Order::ForgetStrays(PeerRef { tunnel, peer }));
+            return peer;
+        }
+        let (peer, owner) = self.roster.extend(tunnel);
+        for (lane, seat) in Seat::for_lanes(self.team.threads, owner).enumerate() {
+            self.leave(lane, Order::AddSeat(tunnel, seat));
+        }
+        peer
+    }
+
+    /// `indices` are those of its sessions. Allowed IPs without it must follow before the next
+    /// [`poll_report`](Self::poll_report).
+    pub fn remove_peer(&mut self, id: PeerRef, indices: Vec<u32>) {
+        self.command(id, Command::Forget);
+        for index in indices {
+            self.leave_for_all(|| Order::Session(id.tunnel, index, None));
+        }
+        self.roster.note_removed(id);
+    }
+
+    pub fn poll_report(&mut self) -> Option<Report> {
+        let has_drained = self.roster.has_drained();
+        let Ok((report, demand)) = self.reports.try_recv() else {
+            if has_drained {
+                self.roster.free_drained();
+            }
+            if let Some(sweep) = self.roster.next_sweep() {
+                self.tell_all(|| Order::Sweep(sweep.clone()));
+            }
+            return None;
+        };
         match report {
             Report::Event(tunnel, _, Event::Retired(index)) => {
                 self.leave_for_all(|| Order::Session(tunnel, index, None));
             }
             Report::Activity(tunnel, peer, activity) if self.is_balanced() => {
                 let bytes = activity.tx_bytes() + activity.rx_bytes();
-                (self.balancer.borrow_mut()).note(PeerRef { tunnel, peer }, demand, bytes);
+                self.balancer.note(PeerRef { tunnel, peer }, demand, bytes);
             }
             _ => {}
         }
@@ -101,8 +139,7 @@ impl Lanes {
     /// The lane that has the peer, or is about to. Under [`Tenure::Shared`], the one that is woken
     /// for its commands.
     pub fn owner(&self, id: PeerRef) -> Option<usize> {
-        let owners = self.owners.get(usize::from(id.tunnel.0))?;
-        owners.get(id.peer.0 as usize).map(|&lane| lane.into())
+        self.roster.owner(id)
     }
 
     /// How often a peer has changed lanes.
@@ -113,18 +150,18 @@ impl Lanes {
     /// Moves peers if that evens the load, and returns when to call it again. To be called after
     /// reports have been taken. `waited` tells how long a lane has waited for a core in all.
     pub fn balance(&mut self, now: Instant, waited: impl Fn(usize) -> Duration) -> Option<Instant> {
-        let due = self.balancer.get_mut().due()?;
+        let due = self.balancer.due()?;
         if now >= due {
             let times = |lane: usize| Times {
                 work: self.team.gauges[lane].read(),
                 waited: waited(lane),
             };
             let times = (0..self.queues.len()).map(times).collect();
-            let plan = (self.balancer.borrow_mut()).plan(now, times, |id| self.owner(id));
+            let plan = self.balancer.plan(now, times, |id| self.roster.owner(id));
             self.team.boards.set_crowded(plan.crowded);
             self.move_peers(&plan.moves);
         }
-        self.balancer.get_mut().due()
+        self.balancer.due()
     }
 
     /// Gives each peer, named once, to that lane. Returns false, and does nothing, while others
@@ -133,13 +170,8 @@ impl Lanes {
         if !self.is_balanced() || self.last_move.as_ref().is_some_and(|it| !it.is_over()) {
             return false;
         }
-        let reassign = |&(id, lane): &(PeerRef, usize)| {
-            let owner = &mut self.owners[usize::from(id.tunnel.0)][id.peer.0 as usize];
-            let is_new = usize::from(*owner) != lane;
-            *owner = lane as u8;
-            is_new.then_some((id, lane as u8))
-        };
-        let moves: Vec<_> = moves.iter().filter_map(reassign).collect();
+        let moves = moves.iter().map(|&(id, lane)| (id, lane as u8));
+        let moves: Vec<_> = (moves.filter(|&(id, lane)| self.roster.reassign(id, lane))).collect();
         if !moves.is_empty() {
             self.moves += moves.len() as u64;
             let sweep = Arc::new(Sweep::moving(self.queues.len(), moves));

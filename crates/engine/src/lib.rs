@@ -28,10 +28,12 @@ mod parcel;
 mod policy;
 mod pool;
 mod ports;
+mod roster;
 mod rounds;
 mod routes;
 mod status;
 mod sync;
+mod tap;
 mod team;
 mod threads;
 mod worker;
@@ -43,12 +45,15 @@ pub use gauges::Work;
 pub use lane::Lane;
 pub use lanes::Lanes;
 pub use messages::{Report, Update};
-pub use next_hop::{Forwarding, Hop, NextHops, Path, PeerPath, PortRoute, Spread, Target, Usage};
+pub use next_hop::{
+    Forwarding, Hop, NextHops, Onward, Path, PeerPath, PortRoute, Spread, Target, Usage,
+};
 pub use parcel::PeerRef;
 pub use pool::{FrameCounts, Pool, Pools};
 pub use ports::{Arrival, Arrivals, Outlet, PortId, PortSet, Ports, QueueCounters, TunnelId, Via};
 pub use routes::{Routes, Shard};
 pub use status::{PendingStatus, Status, Stray};
+pub use tap::{Sighting, Tap};
 pub use threads::{MAX_LANES, Tenure, Threads};
 pub use worker::Worker;
 

@@ -1,13 +1,14 @@
 //! All that passes between the lanes and the control thread.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use crossbeam::channel::Sender;
+use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Activity, Command, Event, PeerId};
 
 use crate::balance::Demand;
-use crate::lane::Sweep;
-use crate::{NextHops, PeerPath, PeerRef, Status, TunnelId};
+use crate::lane::{Seat, Sweep};
+use crate::{NextHops, PeerPath, PeerRef, Status, Tap, TunnelId};
 
 /// Messages to each lane, and from all together. When a queue to a lane is full, the control
 /// thread waits; when the other is, a lane keeps its news with the peer and tries again.
@@ -20,7 +21,12 @@ pub enum Update {
     Path(TunnelId, PeerId, Box<PeerPath>),
     NextHops(Arc<NextHops>),
     Mtu(TunnelId, u16),
+    ClampMss(TunnelId, bool),
+    AllowedIps(TunnelId, PrefixTable<PeerId>),
+    /// The lanes call [`Ports::reopen_tunnel`](crate::Ports::reopen_tunnel).
+    ReopenTunnel(TunnelId),
     RemoveTunnel(TunnelId),
+    Tap(Weak<Tap>),
     /// The lanes finish their packets, forget every way through a port, and call
     /// [`Ports::exchange_nics`](crate::Ports::exchange_nics).
     ExchangeNics,
@@ -40,7 +46,14 @@ pub(crate) enum Order {
     Session(TunnelId, u32, Option<PeerId>),
     NextHops(Arc<NextHops>),
     Mtu(TunnelId, u16),
+    ClampMss(TunnelId, bool),
+    AllowedIps(TunnelId, Arc<PrefixTable<PeerId>>),
+    AddSeat(TunnelId, Seat),
+    /// Its number is another peer's now.
+    ForgetStrays(PeerRef),
+    ReopenTunnel(TunnelId),
     RemoveTunnel(TunnelId),
+    Tap(Weak<Tap>),
     Sweep(Arc<Sweep>),
     Status(Sender<Status>),
     Stop,

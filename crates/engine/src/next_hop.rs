@@ -162,7 +162,7 @@ pub struct NextHops {
 
 /// Where the lane sends an opened packet itself.
 #[derive(Clone, Copy)]
-pub(crate) enum Onward<'a> {
+pub enum Onward<'a> {
     Hop(&'a Hop),
     Tunnel(TunnelId),
 }
@@ -198,6 +198,13 @@ impl Ends {
 }
 
 impl NextHops {
+    /// Where a lane would send an opened packet that has come by a port. `None` is to Linux.
+    pub fn foresee(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<Onward<'_>> {
+        let way = self.find(from, packet, &mut Ends::of(packet))?;
+        let is_fit = packet.is_plainly_forwardable() && packet.bytes().len() <= way.mtu.into();
+        is_fit.then_some(way.onward)
+    }
+
     /// Where Linux would send this packet, if it is plainly forwardable and fits. `None` leaves it
     /// to Linux.
     #[inline(always)]

@@ -42,6 +42,10 @@ pub(crate) enum Fate {
 }
 
 impl Policy {
+    pub fn weigh_tables(&mut self) {
+        self.has_large_table = self.tunnels.iter().any(|it| it.allowed_ips.is_large());
+    }
+
     #[inline(always)]
     pub fn rules(&self, tunnel: TunnelId) -> &Rules {
         &self.tunnels[usize::from(tunnel.0)]

@@ -149,6 +149,9 @@ pub trait Ports {
     /// Ends the current `wait`, or else the next one.
     fn waker(&self) -> Waker;
 
+    /// The tunnel has its first descriptors, or new ones.
+    fn reopen_tunnel(&mut self, _: TunnelId) {}
+
     fn close_tunnel(&mut self, tunnel: TunnelId);
 
     /// Takes other NICs, and the pools that they use. No lane holds a frame of the old ones.

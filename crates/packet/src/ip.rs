@@ -85,7 +85,7 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
 
     /// The protocol, or IPv6's first next header.
     #[inline(always)]
-    pub(crate) fn protocol(&self) -> u8 {
+    pub fn protocol(&self) -> u8 {
         self.bytes.as_ref()[if self.ipv4 { 9 } else { 6 }]
     }
 
@@ -106,6 +106,14 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
             V6_HEADER_LEN
         };
         Some((self.protocol(), self.bytes().get(start..)?))
+    }
+
+    /// The source's and the destination's, for TCP and UDP.
+    pub fn ports(&self) -> Option<[u16; 2]> {
+        let (protocol::TCP | protocol::UDP, &[a, b, c, d, ..]) = self.segment()? else {
+            return None;
+        };
+        Some([[a, b], [c, d]].map(u16::from_be_bytes))
     }
 
     /// The same for all packets between two addresses, or with `by_ports`, of one TCP or UDP flow.

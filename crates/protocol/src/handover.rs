@@ -7,7 +7,7 @@ use crate::{Endpoint, Instant, Session};
 /// From the [`Tunnel`](crate::Tunnel) to a peer's [`Transport`](crate::Transport).
 #[derive(Debug)]
 pub enum Command {
-    /// A new keypair. Its index comes back in exactly one [`Event::Retired`].
+    /// A new keypair. Unless the peer is forgotten, its index comes back in one [`Event::Retired`].
     Install(Box<Session>),
     /// Ignored if the transport has roamed since `learnt`.
     SetEndpoint {
@@ -29,6 +29,8 @@ pub enum Command {
     /// The peer does not answer.
     DropStaged,
     EraseKeys,
+    /// The peer is gone. The transport is as new, and reports nothing more of the old one.
+    Forget,
 }
 
 /// From a [`Transport`](crate::Transport) to the [`Tunnel`](crate::Tunnel). Events of one kind

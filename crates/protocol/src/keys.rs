@@ -137,10 +137,14 @@ secret_key! {
 impl PrivateKey {
     /// A random key, clamped as `wg genkey` clamps it.
     pub fn generate(rng: &mut (impl CryptoRng + ?Sized)) -> PrivateKey {
-        let mut bytes = random_secret(rng);
-        bytes[0] &= 0b1111_1000;
-        bytes[31] = bytes[31] & 0b0111_1111 | 0b0100_0000;
-        PrivateKey(bytes)
+        PrivateKey(random_secret(rng)).clamped()
+    }
+
+    /// The same key as X25519 reads it, and as `wg` shows it.
+    pub fn clamped(mut self) -> PrivateKey {
+        self.0[0] &= 0b1111_1000;
+        self.0[31] = self.0[31] & 0b0111_1111 | 0b0100_0000;
+        self
     }
 
     pub fn public_key(&self) -> PublicKey {

@@ -24,7 +24,7 @@ const IDENTIFIER: &[u8] = b"WireGuard v1 zx2c4 Jason@zx2c4.com";
 pub(crate) struct Remote {
     pub(crate) public_key: PublicKey,
     pub(crate) preshared_key: Option<PresharedKey>,
-    /// `None` for a low-order key, with which no handshake succeeds.
+    /// `None` for a low-order key, or while we have no key. No handshake succeeds then.
     static_static: Option<Secret>,
 }
 
@@ -41,8 +41,12 @@ impl Remote {
         }
     }
 
-    pub(crate) fn is_low_order(&self) -> bool {
-        self.static_static.is_none()
+    pub(crate) fn set_local(&mut self, local: Option<&KeyExchange>) {
+        self.static_static = local.and_then(|local| local.agree(&self.public_key));
+    }
+
+    pub(crate) fn can_agree(&self) -> bool {
+        self.static_static.is_some()
     }
 }
 

@@ -20,6 +20,14 @@ pub(crate) struct TimestampSource {
 }
 
 impl TimestampSource {
+    pub(crate) fn after(last: Duration) -> TimestampSource {
+        TimestampSource { last }
+    }
+
+    pub(crate) fn last(&self) -> Duration {
+        self.last
+    }
+
     /// Each is later than the one before. The peer would otherwise refuse us after our clock was
     /// set back, until it had caught up.
     pub(crate) fn issue(&mut self, unix: Duration) -> Timestamp {

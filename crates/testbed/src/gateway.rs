@@ -64,7 +64,7 @@ pub struct Gateway {
     // Dropped first, so that the names remove files that nothing will make again.
     process: Process,
     names: Vec<TunnelName>,
-    files: Vec<PathBuf>,
+    up: Box<dyn Fn() -> Command + Send + Sync>,
     binary: PathBuf,
     namespace: Namespace,
 }
@@ -84,10 +84,26 @@ impl Gateway {
             tunnel.name.write_config(&text)
         };
         let files = tunnels.iter().map(write).collect::<Result<Vec<_>>>()?;
+        let names = tunnels.iter().map(|tunnel| tunnel.name.clone()).collect();
+        let program = binary.to_owned();
+        Self::launch(binary, namespace, names, move || {
+            let mut command = Command::new(&program);
+            command.arg("up").args(&files);
+            command
+        })
+    }
+
+    /// The same with any command that becomes a gateway for these tunnels.
+    pub fn launch(
+        binary: &Path,
+        namespace: &Namespace,
+        names: Vec<TunnelName>,
+        up: impl Fn() -> Command + Send + Sync + 'static,
+    ) -> Result<Self> {
         let mut gateway = Self {
-            process: up(binary, namespace, &files)?,
-            names: tunnels.iter().map(|tunnel| tunnel.name.clone()).collect(),
-            files,
+            process: namespace.spawn(up())?,
+            names,
+            up: Box::new(up),
             binary: binary.into(),
             namespace: namespace.clone(),
         };
@@ -97,7 +113,7 @@ impl Gateway {
 
     /// Starts a gateway that has ended once more, from the same files.
     pub fn restart(&mut self) -> Result<()> {
-        self.process = up(&self.binary, &self.namespace, &self.files)?;
+        self.process = self.namespace.spawn((self.up)())?;
         self.wait_until_ready()
     }
 
@@ -178,10 +194,4 @@ impl Drop for Gateway {
             eprintln!("{}", self.report());
         }
     }
-}
-
-fn up(binary: &Path, namespace: &Namespace, files: &[PathBuf]) -> Result<Process> {
-    let mut command = Command::new(binary);
-    command.arg("up").args(files);
-    namespace.spawn(command)
 }

@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 const PREFIX: &str = "twt";
 const CONFIG_FOLDER: &str = "/run/tightwire-testbed";
 const CONTROL_FOLDER: &str = "/run/tightwire";
+const LASTING_FOLDER: &str = "/var/lib/tightwire";
 const UAPI_FOLDER: &str = "/var/run/wireguard";
 
 /// The name of a tunnel and of its device. Dropping the last clone removes its files.
@@ -99,7 +100,7 @@ fn is_orphan(name: &str) -> bool {
 }
 
 fn remove_files(is_unwanted: impl Fn(&str) -> bool) {
-    let folders = [CONFIG_FOLDER, CONTROL_FOLDER, UAPI_FOLDER];
+    let folders = [CONFIG_FOLDER, CONTROL_FOLDER, UAPI_FOLDER, LASTING_FOLDER];
     for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
         let path = entry.path();
         let stem = path.file_stem().and_then(|stem| stem.to_str());

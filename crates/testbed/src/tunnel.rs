@@ -89,8 +89,15 @@ impl Tunnel {
         lines.join("\n") + "\n"
     }
 
+    /// The tunnel as a file for wg-quick, with further lines for its `[Interface]`.
+    pub fn to_wg_quick(&self, more: &str) -> String {
+        let addresses = self.addresses.iter().map(|it| format!("Address = {it}\n"));
+        let head = format!("[Interface]\n{}{more}\n", addresses.collect::<String>());
+        self.to_wg_conf().replacen("[Interface]\n", &head, 1)
+    }
+
     /// The tunnel as a file for `wg`.
-    pub(crate) fn to_wg_conf(&self) -> String {
+    pub fn to_wg_conf(&self) -> String {
         let mut lines = vec![
             "[Interface]".into(),
             format!("PrivateKey = {}", *self.private_key.to_base64()),

@@ -1,11 +1,14 @@
 //! The commands and their flags.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
+use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand};
 use tightwire_config::{Cpus, Overrides, Threading};
 
-use crate::commands::{doctor, manual, service, top};
+use crate::commands::{capture, doctor, manual, service, top};
+use crate::explanation::Question;
 
 /// A WireGuard gateway on AF_XDP.
 #[derive(Parser)]
@@ -19,7 +22,7 @@ pub struct Cli {
 pub enum Command {
     /// Run the gateway in the foreground, with a tunnel for each file
     Up {
-        /// TOML configuration
+        /// TOML, or a wg-quick .conf file
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         #[command(flatten)]
@@ -31,9 +34,15 @@ pub enum Command {
         #[arg(value_parser = tunnel_name)]
         name: String,
     },
+    /// Read a tunnel's file again and apply the difference; a bad file changes nothing
+    Reload {
+        /// The tunnel [default: all]
+        #[arg(value_parser = tunnel_name)]
+        name: Option<String>,
+    },
     /// Validate a file and print its effective settings, without secrets or side effects
     Check {
-        /// TOML configuration
+        /// TOML, or a wg-quick .conf file
         file: PathBuf,
         /// Print JSON
         #[arg(long)]
@@ -50,6 +59,16 @@ pub enum Command {
     },
     /// Watch rates, drops and load for each peer, queue and thread
     Top(top::Options),
+    /// Tell the peer, path and next hop that a packet gets, or why it gets none
+    Explain {
+        /// The tunnel
+        #[arg(value_parser = tunnel_name)]
+        name: String,
+        #[command(flatten)]
+        question: Question,
+    },
+    /// Write a tunnel's plain and encrypted packets as pcapng, those that tcpdump misses too
+    Capture(capture::Options),
     /// Check kernel, privileges, NICs, MTU and firewall, and print the cure for each finding
     Doctor(doctor::Options),
     /// Print a wg-quick file as TOML, secret keys included
@@ -61,6 +80,12 @@ pub enum Command {
     Service(service::Options),
     /// Print the man page, or a shell's completions
     Manual(manual::Options),
+    /// Run a device for wg-quick to set up
+    #[command(hide = true)]
+    Device {
+        #[arg(value_parser = tunnel_name)]
+        name: String,
+    },
     /// Print a new private key
     Genkey,
     /// Read a private key from standard input, and print its public key
@@ -83,7 +108,7 @@ pub enum Command {
 /// Each replaces the `[dataplane]` key of its name.
 #[derive(Args)]
 pub struct DataplaneFlags {
-    /// NICs to accelerate, as in lan0,wan0
+    /// NICs to accelerate, as in lan0,wan0; or auto
     #[arg(long, value_delimiter = ',', value_name = "NIC")]
     ports: Option<Vec<String>>,
     /// auto, single, pipeline, inline or rss
@@ -112,8 +137,13 @@ fn join_cpus(earlier: Cpus, later: Cpus) -> Cpus {
     }
 }
 
+/// Ends the process as for any wrong usage.
+pub fn misuse(message: impl Display) -> ! {
+    clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n")).exit()
+}
+
 /// The name becomes part of a path, so it is checked first.
-fn tunnel_name(text: &str) -> Result<String, String> {
+pub fn tunnel_name(text: &str) -> Result<String, String> {
     match tightwire_config::check_interface_name(text) {
         Ok(_) => Ok(text.to_owned()),
         Err(error) => Err(format!("{error}; give the tunnel's name, not its file")),

@@ -1,6 +1,6 @@
 //! Why a command failed, and the cure.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,14 @@ impl Failure {
             cause: cause.to_string(),
             cure: cure.map(str::to_owned),
         }
+    }
+}
+
+/// Cause and cure on one line.
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.cause)?;
+        self.cure.iter().try_for_each(|cure| write!(f, "; {cure}"))
     }
 }
 

@@ -1,25 +1,36 @@
 //! The Tightwire daemon and its command line.
 
+mod capture;
+mod change;
 mod cli;
 mod commands;
 mod control_socket;
 mod daemon;
+mod explanation;
 mod failure;
+mod hooks;
 mod log;
 mod metrics;
 mod placement;
+mod saved;
 mod status;
 mod terminal;
+mod uapi;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
 use cli::{Cli, Command};
 use failure::Failure;
 
 fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let is_command = |word: &str| word == "help" || Command::has_subcommand(word);
+    let outcome = match commands::userspace::requested(is_command) {
+        Some(name) => commands::userspace::detach(&name),
+        None => run(Cli::parse().command),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             terminal::complain(&failure);
@@ -39,6 +50,10 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Import { file } => commands::import(file),
         Command::Service(options) => commands::service::service(options),
         Command::Manual(options) => commands::manual::manual(options),
+        Command::Reload { name } => commands::reload(name),
+        Command::Explain { name, question } => commands::explain(&name, question),
+        Command::Capture(options) => commands::capture::capture(options),
+        Command::Device { name } => commands::userspace::run_device(&name),
         Command::Genkey => commands::genkey(),
         Command::Pubkey => commands::pubkey(),
         Command::Genpsk => commands::genpsk(),

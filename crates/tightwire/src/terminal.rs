@@ -23,7 +23,11 @@ pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
 }
 
 pub fn warn(text: impl Display) {
-    let _ = writeln!(io::stderr(), "warning: {text}");
+    remark(format_args!("warning: {text}"));
+}
+
+pub fn remark(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
 }
 
 pub fn complain(failure: &Failure) {

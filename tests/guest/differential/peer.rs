@@ -95,7 +95,7 @@ impl Peer {
                     let mut staging = StagingBudget::default();
                     self.transport.handle_command(NOW, command, &mut staging);
                 }
-                Action::EndpointChanged { .. } => {}
+                Action::EndpointChanged { .. } | Action::Lost { .. } => {}
             }
         }
         unsent

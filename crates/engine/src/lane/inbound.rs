@@ -99,6 +99,9 @@ impl<P: Ports> Lane<P> {
             authentic = authentic.unbounded_shr(run.len as u32);
         }
 
+        if self.taps.are_open() {
+            self.taps.show_opened(now, batch);
+        }
         let mut packets = batch.inbound.drain(..);
         for run in &batch.inbound_runs {
             for packet in packets.by_ref().take(run.len) {

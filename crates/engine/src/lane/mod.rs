@@ -9,6 +9,7 @@ mod shedder;
 mod state;
 mod steering;
 mod sweep;
+mod tapping;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -31,9 +32,10 @@ use crate::{
 };
 pub(crate) use reporter::Reporter;
 use shedder::Shedder;
-pub(crate) use state::Tunnels;
+pub(crate) use state::{Seat, Tunnels};
 pub(crate) use sweep::Sweep;
 use sweep::Sweeping;
+use tapping::Taps;
 
 /// How long a thread without work looks for more before it sleeps: about what a wake-up costs.
 pub(crate) const SPIN: Duration = Duration::from_micros(20);
@@ -92,6 +94,7 @@ pub struct Lane<P> {
     /// The rate limiter for ICMP errors.
     next_unreachable: Instant,
     last_turn: (Instant, Occupation),
+    taps: Taps,
 
     team: Arc<Team>,
     reporter: Reporter,
@@ -134,6 +137,7 @@ impl<P: Ports> Lane<P> {
             has_many_peers: false,
             next_unreachable: Instant::default(),
             last_turn: (Instant::default(), Occupation::Idle),
+            taps: Taps::default(),
             team: links.team,
             reporter: links.reporter,
             orders: links.orders,
@@ -296,6 +300,9 @@ impl<P: Ports> Lane<P> {
         let mut finished = false;
         while let Some(mut batch) = self.crew.collect() {
             if !batch.outbound.is_empty() {
+                if self.taps.are_open() {
+                    self.taps.show_sealed(now, &batch);
+                }
                 self.send_sealed(&mut batch);
             }
             if !batch.inbound.is_empty() {

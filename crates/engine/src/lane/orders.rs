@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tightwire_protocol::{Command, Instant};
 
 use super::Lane;
-use super::state::{MOVING, Peer};
+use super::state::{MOVING, Peer, Seat};
 use crate::messages::{Order, PeerOrder};
 use crate::policy::{Policy, Rules};
 use crate::team::lock;
@@ -61,7 +61,16 @@ impl<P: Ports> Lane<P> {
                 };
             }
             Order::NextHops(next_hops) => self.edit_policy().next_hops = next_hops,
-            Order::Mtu(tunnel, mtu) => self.edit_policy().tunnels[usize::from(tunnel.0)].mtu = mtu,
+            Order::Mtu(tunnel, mtu) => self.edit_rules(tunnel).mtu = mtu,
+            Order::ClampMss(tunnel, is_on) => self.edit_rules(tunnel).clamp_mss = is_on,
+            Order::AllowedIps(tunnel, table) => {
+                self.edit_rules(tunnel).allowed_ips = table;
+                self.edit_policy().weigh_tables();
+            }
+            Order::AddSeat(tunnel, seat) => self.add_seat(tunnel, seat),
+            Order::ForgetStrays(id) => _ = self.tunnels.get(id.tunnel).strays.remove(&id.peer),
+            Order::ReopenTunnel(tunnel) => self.ports.reopen_tunnel(tunnel),
+            Order::Tap(tap) => self.taps.add(tap),
             Order::RemoveTunnel(tunnel) => self.remove_tunnel(now, tunnel),
             Order::Sweep(sweep) => self.begin_sweep(sweep),
             Order::Status(reply) => {
@@ -106,8 +115,17 @@ impl<P: Ports> Lane<P> {
         Arc::make_mut(&mut self.policy)
     }
 
+    fn edit_rules(&mut self, tunnel: TunnelId) -> &mut Rules {
+        &mut self.edit_policy().tunnels[usize::from(tunnel.0)]
+    }
+
+    pub(crate) fn add_seat(&mut self, tunnel: TunnelId, seat: Seat) {
+        let peers = self.tunnels.add_seat(tunnel, seat);
+        self.reporter.make_room(peers);
+    }
+
     fn remove_tunnel(&mut self, now: Instant, tunnel: TunnelId) {
-        self.edit_policy().tunnels[usize::from(tunnel.0)] = Rules::default();
+        *self.edit_rules(tunnel) = Rules::default();
         for mut slot in self.tunnels.remove(tunnel).peers {
             // Returns their share of the limit that all tunnels have in common.
             slot.with(|peer| {

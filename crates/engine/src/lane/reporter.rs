@@ -18,7 +18,7 @@ const ACTIVITY_DELAY: Duration = MAX_ACTIVITY_DELAY.checked_div(2).unwrap();
 /// The pause after finding the control thread's queue full.
 const RETRY_DELAY: Duration = Duration::from_millis(1);
 
-/// Each list holds a peer at most once, so neither grows.
+/// Each list holds a peer at most once, so no packet makes it grow.
 pub(crate) struct Reporter {
     /// One queue for all lanes, so that a peer's reports stay in order when it moves.
     reports: Sender<Letter>,
@@ -32,14 +32,20 @@ pub(crate) struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(reports: Sender<Letter>, control: Waker, peers: usize) -> Self {
+    pub fn new(reports: Sender<Letter>, control: Waker) -> Self {
         Self {
             reports,
             control,
             has_sent: false,
-            active: VecDeque::with_capacity(peers),
+            active: VecDeque::new(),
             due: None,
-            unsent: VecDeque::with_capacity(peers),
+            unsent: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn make_room(&mut self, peers: usize) {
+        for list in [&mut self.active, &mut self.unsent] {
+            list.reserve(peers.saturating_sub(list.len()));
         }
     }
 

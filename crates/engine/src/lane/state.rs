@@ -51,6 +51,28 @@ impl Slot {
     }
 }
 
+/// What one lane keeps for a peer's number.
+pub(crate) struct Seat {
+    owner: u8,
+    slot: Slot,
+}
+
+impl Seat {
+    /// One for each lane.
+    pub fn for_lanes(threads: Threads, owner: u8) -> impl Iterator<Item = Self> {
+        let is_shared = threads.tenure == Tenure::Shared;
+        let shared = is_shared.then(|| Arc::new(Mutex::new(Peer::new())));
+        (0..threads.lanes as u8).map(move |lane| {
+            let (owner, slot) = match &shared {
+                Some(peer) => (lane, Slot::Shared(Arc::clone(peer))),
+                None if owner == lane => (lane, Slot::Own(Box::new(Peer::new()))),
+                None => (owner, Slot::Away),
+            };
+            Self { owner, slot }
+        })
+    }
+}
+
 /// Those at the start of a [`Peer`], which no ordinary packet touches.
 const COLD_LINES: usize = 2;
 
@@ -111,29 +133,17 @@ impl Peer {
 pub(crate) struct Tunnels(Vec<Tunnel>);
 
 impl Tunnels {
-    /// `owners` has each peer's lane, by tunnel.
-    pub fn for_lanes(threads: Threads, owners: &[Vec<u8>]) -> Vec<Self> {
-        let mut all: Vec<_> = (0..threads.lanes).map(|_| Self(Vec::new())).collect();
-        for owners in owners {
-            let is_shared = threads.tenure == Tenure::Shared;
-            let share = |_| is_shared.then(|| Arc::new(Mutex::new(Peer::new())));
-            let shared: Vec<_> = owners.iter().map(share).collect();
-            for (tunnels, lane) in all.iter_mut().zip(0..) {
-                let seat = |(&owner, shared): (&u8, &Option<Arc<_>>)| match shared {
-                    Some(peer) => (lane, Slot::Shared(Arc::clone(peer))),
-                    None if owner == lane => (lane, Slot::Own(Box::new(Peer::new()))),
-                    None => (owner, Slot::Away),
-                };
-                let (owners, peers) = owners.iter().zip(&shared).map(seat).unzip();
-                tunnels.0.push(Tunnel {
-                    owners,
-                    peers,
-                    strays: FxHashMap::with_capacity_and_hasher(shared.len(), Default::default()),
-                    ..Tunnel::default()
-                });
-            }
-        }
-        all
+    pub fn new(tunnels: usize) -> Self {
+        Self((0..tunnels).map(|_| Tunnel::default()).collect())
+    }
+
+    /// For the tunnel's next number. Returns how many peers all tunnels have room for.
+    pub(super) fn add_seat(&mut self, tunnel: TunnelId, Seat { owner, slot }: Seat) -> usize {
+        let tunnel = self.get(tunnel);
+        tunnel.owners.push(owner);
+        tunnel.peers.push(slot);
+        (tunnel.strays).reserve(tunnel.peers.len() - tunnel.strays.len());
+        self.0.iter().map(|tunnel| tunnel.peers.len()).sum()
     }
 
     /// Panics for a tunnel that the engine never had.

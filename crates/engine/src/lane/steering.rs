@@ -19,6 +19,9 @@ impl<P: Ports> Lane<P> {
     #[inline(always)]
     pub(super) fn steer(&mut self, now: Instant, arrivals: &mut Arrivals) {
         if !arrivals.is_empty() {
+            if self.taps.are_open() {
+                self.taps.show_arrivals(now, arrivals);
+            }
             self.address(now, arrivals);
             self.distribute(now);
         }

@@ -1,4 +1,5 @@
-//! Changes that must wait until every older packet has left: moving peers, and exchanging NICs.
+//! Changes that must wait until every older packet has left: moving peers, reusing their numbers,
+//! and exchanging NICs.
 //!
 //! Each lane first stops feeding the old state. It holds back the packets of peers that move, or
 //! for an exchange it stops receiving. Then the lanes go through rounds together. In each, a lane
@@ -24,7 +25,7 @@ const STALLED_LINK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Sweep {
     rounds: Rounds,
-    /// Empty if NICs are exchanged.
+    is_exchange: bool,
     moves: Vec<Move>,
     /// Those by which the moving peers' packets have left.
     ports: AtomicU64,
@@ -42,7 +43,10 @@ struct Move {
 
 impl Sweep {
     pub fn exchanging_nics(lanes: usize) -> Self {
-        Self::moving(lanes, Vec::new())
+        Self {
+            is_exchange: true,
+            ..Self::moving(lanes, Vec::new())
+        }
     }
 
     pub fn moving(lanes: usize, moves: Vec<(PeerRef, u8)>) -> Self {
@@ -53,6 +57,7 @@ impl Sweep {
         };
         Self {
             rounds: Rounds::new(lanes),
+            is_exchange: false,
             moves: moves.into_iter().map(plan).collect(),
             ports: AtomicU64::new(0),
             luggage: Mutex::default(),
@@ -63,14 +68,10 @@ impl Sweep {
         self.rounds.finished() == self.length()
     }
 
-    fn is_exchange(&self) -> bool {
-        self.moves.is_empty()
-    }
-
     /// One round to stop the feed, one for a packet to pass its peer's lane, and one for the lane
     /// that takes it from there. If that one seals it again, its frame is in use for a fourth.
     fn length(&self) -> usize {
-        3 + usize::from(self.is_exchange())
+        3 + usize::from(self.is_exchange)
     }
 }
 
@@ -120,7 +121,7 @@ impl Sweeping {
 impl<P: Ports> Lane<P> {
     #[inline(always)]
     pub(super) fn is_paused(&self) -> bool {
-        (self.sweeping.as_ref()).is_some_and(|it| it.sweep.is_exchange())
+        (self.sweeping.as_ref()).is_some_and(|it| it.sweep.is_exchange)
     }
 
     pub(super) fn begin_sweep(&mut self, sweep: Arc<Sweep>) {
@@ -165,7 +166,7 @@ impl<P: Ports> Lane<P> {
             Stage::Ready { packets: 0 } => Stage::Cipher { dealt },
             // The new lane sends on other queues, and its packets must not overtake.
             Stage::Cipher { dealt } if collected >= dealt => {
-                if sweeping.sweep.is_exchange() || !sweeping.is_in_last_round() {
+                if sweeping.sweep.is_exchange || !sweeping.is_in_last_round() {
                     return Some(Stage::Nothing);
                 }
                 (self.ports).mark_sending(PortSet(sweeping.sweep.ports.load(Ordering::Relaxed)));
@@ -204,7 +205,7 @@ impl<P: Ports> Lane<P> {
     }
 
     fn let_go(&mut self, sweep: &Sweep) {
-        if sweep.is_exchange() {
+        if sweep.is_exchange {
             self.tunnels.forget_ports();
         }
         for Move { id, peer, .. } in &sweep.moves {
@@ -225,7 +226,7 @@ impl<P: Ports> Lane<P> {
         let Some(Sweeping { sweep, .. }) = self.sweeping.take_if(|it| it.sweep.is_over()) else {
             return false;
         };
-        if sweep.is_exchange() {
+        if sweep.is_exchange {
             self.edit_policy().next_hops = Arc::default();
             self.ports.exchange_nics(&mut self.pools);
             self.outlets = self.ports.outlets();

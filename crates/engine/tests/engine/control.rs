@@ -106,7 +106,12 @@ fn workers_and_lanes_wake_a_lane_that_sleeps_with_packets_pending() {
         for packet in packets(B, 1000) {
             rig.sites[B].arrive_on_lan(TUNNEL, &packet.bytes());
         }
-        let [_, Gateway { lanes, handle, .. }] = rig.sites;
+        let [
+            _,
+            Gateway {
+                lanes, mut handle, ..
+            },
+        ] = rig.sites;
         let start = |lane| run(lane, real_time_from(rig.now));
         let stopped: Vec<_> = lanes.into_iter().rev().map(start).collect();
         // Asking for the status would wake the lane. Reports come unasked.

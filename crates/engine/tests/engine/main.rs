@@ -10,6 +10,7 @@ mod kernel_path;
 mod lanes;
 mod moves;
 mod onward;
+mod removal;
 mod rig;
 mod sessions;
 mod staging;

@@ -16,7 +16,7 @@ use tightwire_engine::{Lanes, QueueCounters, Threads};
 use crate::machine::{InterruptCpus, Interrupts, NicSite, QueueInterrupt, Root};
 use crate::netlink::{Link, Netlink};
 use crate::routing::{Exits, View};
-use crate::xdp::{DeviceSettings, Program, XdpError};
+use crate::xdp::{DeviceSettings, InterfaceSettings, Program, XdpError};
 use crate::{Context, Error, FramePool, Mode, NicSupply};
 use bind::{Binder, Plan};
 pub use filters::Filters;
@@ -142,6 +142,11 @@ impl FastPath {
     /// Whether this device is a port, or above or beneath one.
     pub fn passes(&self, device: u32) -> bool {
         self.layers.contains(&device)
+    }
+
+    /// What the program takes of the frames that Linux would see arrive on this device.
+    pub fn intake(&self, device: u32) -> Option<&InterfaceSettings> {
+        self.interfaces.values().find(|it| it.device == device)
     }
 
     /// In the order of the configuration.

@@ -202,6 +202,11 @@ impl Netlink {
         self.request(SetLink(up), 0).map(drop)
     }
 
+    pub(crate) fn set_mtu(&mut self, index: u32, mtu: u16) -> io::Result<()> {
+        let request = message(index, vec![LinkAttribute::Mtu(mtu.into())]);
+        self.request(SetLink(request), 0).map(drop)
+    }
+
     pub(crate) fn delete_link(&mut self, index: u32) -> io::Result<()> {
         self.delete(DelLink(message(index, Vec::new())))
     }

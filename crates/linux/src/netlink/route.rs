@@ -283,12 +283,25 @@ impl Netlink {
 
     /// What `ip route get` says, with the path MTU if one has been learnt. `None` without a route.
     pub fn route_for(&mut self, flow: &Flow) -> Option<Route> {
+        let answer = self.route_of(flow, libc::IPPROTO_UDP as u8, None);
+        answer.ok()
+    }
+
+    /// The same for any protocol, and for a packet that arrives on a device. The error is Linux's
+    /// reason for having no route.
+    pub fn route_of(
+        &mut self,
+        flow: &Flow,
+        protocol: u8,
+        arrival: Option<u32>,
+    ) -> io::Result<Route> {
         let mut request = message_for(flow.destination.ip().into());
         let attributes = &mut request.attributes;
-        attributes.push(RouteAttribute::IpProto(libc::IPPROTO_UDP as u8));
+        attributes.push(RouteAttribute::IpProto(protocol));
         attributes.push(RouteAttribute::Sport(flow.source_port));
         attributes.push(RouteAttribute::Dport(flow.destination.port()));
         attributes.extend(flow.mark.map(RouteAttribute::Mark));
+        attributes.extend(arrival.map(RouteAttribute::Iif));
         if let SocketAddr::V6(destination) = flow.destination
             && destination.scope_id() != 0
         {
@@ -298,12 +311,13 @@ impl Netlink {
             attributes.push(RouteAttribute::Source(source.into()));
             request.header.source_prefix_length = IpNet::from(source).prefix_len();
         }
-        let Ok(Some(NewRoute(answer))) = self.request(GetRoute(request), 0) else {
-            return None;
+        let route = match self.request(GetRoute(request), 0)? {
+            Some(NewRoute(answer)) => Route::read(answer),
+            _ => None,
         };
-        let route = Route::read(answer)?;
+        let route = route.ok_or(io::ErrorKind::NetworkUnreachable)?;
         let source = flow.source.or(route.source);
-        Some(Route { source, ..route })
+        Ok(Route { source, ..route })
     }
 
     pub(crate) fn add_route(&mut self, route: &Route) -> io::Result<()> {

@@ -11,6 +11,7 @@ use crate::{Context, Error};
 
 /// What keeps a tunnel's packets from leaving in the clear. Its routes are not among that: one
 /// that is deleted stays so, and its guard takes over.
+#[derive(Default)]
 pub struct Defences {
     guards: Vec<Route>,
     /// With their priorities, so that they return to their places among the others.

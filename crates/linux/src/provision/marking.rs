@@ -1,7 +1,8 @@
-//! Lets a full tunnel's peers through a strict reverse-path filter, as wg-quick does.
+//! A full tunnel's nftables rules, which do what wg-quick's do.
 //!
-//! The filter looks for the way of an answer, which without the tunnel's mark leads into the
-//! tunnel. So an nftables table marks what arrives for the listen port.
+//! A strict reverse-path filter looks for the way of an answer, which without the tunnel's mark
+//! leads into the tunnel. So one rule marks what arrives for the listen port. Others keep
+//! neighbours from probing the tunnel's addresses (CVE-2019-14899).
 
 use std::process::{Command, Stdio};
 
@@ -17,45 +18,74 @@ const CHAIN: &str = "peers";
 pub(crate) const MARKING_CHAIN: (&str, &str) = (TABLE_PREFIX, CHAIN);
 
 /// A tunnel's name may have characters that a table's cannot.
-fn table(tunnel: &str) -> String {
-    format!("ip {TABLE_PREFIX}{:x}", guard_metric(tunnel))
+fn table(tunnel: &str, ipv4: bool) -> String {
+    format!("{} {TABLE_PREFIX}{:x}", family(ipv4), guard_metric(tunnel))
 }
 
-/// Does nothing on a host without a strict filter. The tunnel may work without it, so this warns.
-pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
-    let Some(&(mark, _)) = plan
-        .full_tunnel
-        .iter()
-        .find(|(_, net)| net.addr().is_ipv4())
-    else {
-        return Ok(());
-    };
-    let links = netlink.links().to("list the host's devices")?;
-    if !links
-        .iter()
-        .any(|it| sysctl::rp_filter(&it.name) == RpFilter::Strict)
-    {
-        return Ok(());
-    }
-    let (table, port) = (table(&plan.name), plan.listen_port);
-    let rules = format!(
-        "add table {table}; flush table {table}; \
-         add chain {table} {CHAIN} {{ type filter hook prerouting priority mangle; }}; \
-         add rule {table} {CHAIN} udp dport {port} fib daddr type local meta mark set {mark}"
-    );
-    if !(nft(&rules) && sysctl::heed_marks_in_reverse_paths()) {
-        tracing::warn!(
-            "{} takes the default route, so a strict reverse-path filter drops its peers' packets; \
-             install nftables and run as root, or set rp_filter=2 on the WAN",
-            plan.name
-        );
+fn family(ipv4: bool) -> &'static str {
+    if ipv4 { "ip" } else { "ip6" }
+}
+
+/// `may_exist` tells whether there may be older rules. The tunnel may work without any, so this
+/// only warns.
+pub fn apply(netlink: &mut Netlink, plan: &Plan, may_exist: bool) -> Result<(), Error> {
+    let name = &plan.name;
+    for ipv4 in [true, false] {
+        let table = table(name, ipv4);
+        let full = (plan.full_tunnel.iter()).find(|(_, net)| net.addr().is_ipv4() == ipv4);
+        let (mut rules, mut marks) = (Vec::new(), false);
+        if let Some((mark, _)) = full {
+            rules.extend(shields(plan, ipv4));
+            marks = ipv4 && has_strict_filter(netlink)?;
+            let port = plan.listen_port;
+            let rule = format!("udp dport {port} fib daddr type local meta mark set {mark}");
+            rules.extend(marks.then_some(rule));
+        }
+        if rules.is_empty() {
+            if may_exist {
+                nft(&format!("delete table {table}"));
+            }
+            continue;
+        }
+        let rules = rules
+            .iter()
+            .map(|it| format!("add rule {table} {CHAIN} {it}; "));
+        let is_set = nft(&format!(
+            "add table {table}; flush table {table}; \
+             add chain {table} {CHAIN} {{ type filter hook prerouting priority mangle; }}; {}",
+            rules.collect::<String>()
+        ));
+        if marks && !(is_set && sysctl::heed_marks_in_reverse_paths()) {
+            tracing::warn!(
+                "{name} takes the default route, so a strict reverse-path filter drops its peers' \
+                 packets; install nftables and run as root, or set rp_filter=2 on the WAN"
+            );
+        } else if !is_set {
+            tracing::warn!("{name}'s addresses can be reached from outside it; install nftables");
+        }
     }
     Ok(())
 }
 
+fn shields(plan: &Plan, ipv4: bool) -> impl Iterator<Item = String> {
+    let addresses = plan.addresses.iter().map(|net| net.addr());
+    let shielded = addresses.filter(move |it| plan.shields_addresses && it.is_ipv4() == ipv4);
+    shielded.map(move |address| {
+        let (name, family) = (&plan.name, family(ipv4));
+        format!("iifname != \"{name}\" {family} daddr {address} fib saddr type != local drop")
+    })
+}
+
+fn has_strict_filter(netlink: &mut Netlink) -> Result<bool, Error> {
+    let links = netlink.links().to("list the host's devices")?;
+    Ok((links.iter()).any(|it| sysctl::rp_filter(&it.name) == RpFilter::Strict))
+}
+
 pub fn remove(tunnel: &str) {
-    // Most tunnels have none.
-    nft(&format!("delete table {}", table(tunnel)));
+    for ipv4 in [true, false] {
+        // Most tunnels have none.
+        nft(&format!("delete table {}", table(tunnel, ipv4)));
+    }
 }
 
 /// Returns whether it has worked.

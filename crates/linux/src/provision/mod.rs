@@ -1,6 +1,6 @@
 //! What a tunnel sets up on the host: its device, addresses, routes, leak guard and rules.
 //!
-//! There is no state file. Everything carries a mark that says whose it is, so a start after a
+//! Everything carries a mark that says whose it is, so a start after a
 //! crash finds what is there, and [`remove`] needs only the tunnel's name.
 
 mod defences;
@@ -10,16 +10,18 @@ mod routes;
 mod rules;
 
 use std::net::SocketAddr;
+use std::os::unix::net::UnixDatagram;
 use std::{fmt, io};
 
 use ipnet::IpNet;
 
+pub use crate::lane_ports::KernelPaths;
 pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
 pub(crate) use routes::LEAST_GUARD_METRIC;
 
 use crate::netlink::{Link, Netlink};
-use crate::{Context, Error, Tun, sysctl};
+use crate::{Context, Error, Tun, sockopt, sysctl};
 
 /// Tells our TUN devices from those of other programs.
 const ALIAS: &str = "tightwire";
@@ -27,6 +29,7 @@ const ALIAS: &str = "tightwire";
 const TUN_QUEUE: u32 = tightwire_engine::geometry::RX_RING as u32;
 
 /// All that a tunnel wants.
+#[derive(Clone, PartialEq)]
 pub struct Plan {
     pub name: String,
     pub addresses: Vec<IpNet>,
@@ -42,12 +45,23 @@ pub struct Plan {
     pub leak_guard: bool,
     /// To be guarded in the main table, for routes that others add.
     pub guard_prefixes: Vec<IpNet>,
+    /// Under a full tunnel, packets for `addresses` must come through it, as with wg-quick.
+    pub shields_addresses: bool,
 }
 
 pub struct Device {
     pub tun: Tun,
     pub index: u32,
     pub mtu: u16,
+}
+
+/// It tells this network namespace from all others since the boot.
+pub fn namespace_cookie() -> Result<u64, Error> {
+    let read = |socket| sockopt::get(&socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE);
+    let words: [u32; 2] = UnixDatagram::unbound()
+        .and_then(read)
+        .to("identify the network namespace")?;
+    Ok(u64::from(words[1]) << 32 | u64::from(words[0]))
 }
 
 /// Whether an earlier run has left anything that [`remove`] would remove.
@@ -61,24 +75,43 @@ pub fn has_remains(netlink: &mut Netlink, name: &str) -> Result<bool, Error> {
 /// Makes the host match the plan. What an earlier run left and the plan still wants is never
 /// absent in between.
 pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<Device, Error> {
-    let name = &plan.name;
-    let (tun, link) = open_device(netlink, name)?;
-    let mtu = match plan.mtu {
-        Some(mtu) => mtu,
-        None => mtu::choose(netlink, plan, link.index)?,
-    };
+    let (tun, link) = open_device(netlink, &plan.name)?;
+    let (index, mtu) = (link.index, mtu::choose(netlink, plan, link.index)?);
     tun.set_persistent(plan.leak_guard)
         .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
-        .to(format_args!("bring up {name}"))?;
-    sysctl::stop_redirects(name);
-    remove_marking(netlink, name)?;
-    connect(netlink, plan, link.index)?;
-    marking::apply(netlink, plan)?;
-    Ok(Device {
-        tun,
-        index: link.index,
-        mtu,
-    })
+        .to(format_args!("bring up {}", plan.name))?;
+    sysctl::stop_redirects(&plan.name);
+    let had_marking = may_have_marking(netlink)?;
+    connect(netlink, plan, index)?;
+    marking::apply(netlink, plan, had_marking)?;
+    Ok(Device { tun, index, mtu })
+}
+
+/// Goes from one plan to the next, or else back to the old one.
+pub fn change(tun: &Tun, device: u32, old: &Plan, new: &Plan) -> Result<(), Error> {
+    let netlink = &mut Netlink::open()?;
+    let mut go = |from: &Plan, to: &Plan| {
+        let action = format_args!("change the device {}", to.name);
+        tun.set_persistent(to.leak_guard).to(action)?;
+        // An MTU that was set by hand stays until the file asks for another.
+        if to.mtu != from.mtu {
+            let mtu = mtu::choose(netlink, to, device)?;
+            netlink.set_mtu(device, mtu).to(action)?;
+        }
+        let is_up = netlink.link_named(&to.name).to(action)?;
+        // One that is down takes no routes, and is connected when it comes up.
+        if is_up.is_some_and(|link| link.is_up) {
+            connect(netlink, to, device)?;
+        }
+        marking::apply(netlink, to, !from.full_tunnel.is_empty())
+    };
+    // The first error is the one to tell.
+    go(old, new).inspect_err(|_| _ = go(new, old))
+}
+
+/// The plan has another listen port, and is otherwise the same.
+pub fn follow_listen_port(plan: &Plan) -> Result<(), Error> {
+    marking::apply(&mut Netlink::open()?, plan, false)
 }
 
 /// Gives a device that is up its addresses, routes and rules.
@@ -90,41 +123,43 @@ pub fn connect(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<(), Er
 
 /// Removes all that a tunnel of this name has set up, and nothing else.
 pub fn remove(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
-    let action = format_args!("delete the device {name}");
-    if let Some(link) = netlink.link_named(name).to(action)?
-        && link.alias == ALIAS
-    {
-        // Its addresses and routes go with it.
-        netlink.delete_link(link.index).to(action)?;
+    remove_device(netlink, name)?;
+    if may_have_marking(netlink)? {
+        marking::remove(name);
     }
-    remove_marking(netlink, name)?;
     routes::remove_guards(netlink, name)?;
     rules::remove_unused(netlink)
 }
 
-/// Only a host with a full tunnel can have any, and on others nftables is left unloaded.
-fn remove_marking(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
-    if rules::list_with_priorities(netlink)?
-        .iter()
-        .any(|rule| rule.ipv4)
-    {
-        marking::remove(name);
+/// Its addresses and routes go with it. The leak guard stays.
+pub fn remove_device(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
+    let action = format_args!("delete the device {name}");
+    match netlink.link_named(name).to(action)? {
+        Some(link) if link.alias == ALIAS => netlink.delete_link(link.index).to(action),
+        _ => Ok(()),
     }
-    Ok(())
+}
+
+/// Whether an earlier run has left its device. Fails if the name is another program's.
+pub fn has_device(netlink: &mut Netlink, name: &str) -> Result<bool, Error> {
+    let link = netlink.link_named(name);
+    match link.to(format_args!("look for the device {name}"))? {
+        Some(link) if link.alias != ALIAS => Err(Error::new(
+            format_args!("a device named {name} exists, and is not Tightwire's"),
+            "give the tunnel another name, or take that device down (`wg-quick down`, `ip link del`)",
+        )),
+        link => Ok(link.is_some()),
+    }
+}
+
+/// Only a host with a full tunnel can have any, and on others nftables is left unloaded.
+fn may_have_marking(netlink: &mut Netlink) -> Result<bool, Error> {
+    Ok(!rules::list_with_priorities(netlink)?.is_empty())
 }
 
 fn open_device(netlink: &mut Netlink, name: &str) -> Result<(Tun, Link), Error> {
     let action = format_args!("make the device {name}");
-    if netlink
-        .link_named(name)
-        .to(action)?
-        .is_some_and(|link| link.alias != ALIAS)
-    {
-        return Err(Error::new(
-            format_args!("a device named {name} exists, and is not Tightwire's"),
-            "give the tunnel another name, or take that device down (`wg-quick down`, `ip link del`)",
-        ));
-    }
+    has_device(netlink, name)?;
     let tun = Tun::open(name)?;
     let link = netlink.link_named(name).to(action)?;
     let link = link.ok_or(io::ErrorKind::NotFound).to(action)?;

@@ -1,4 +1,4 @@
-//! A tunnel's MTU where the user gives none.
+//! A tunnel's MTU.
 
 use super::Plan;
 use crate::netlink::{Flow, IPV6_MIN_MTU, MAIN_TABLE, Netlink, Route, RouteFilter};
@@ -9,8 +9,11 @@ const OVERHEAD: u32 = 80;
 const ETHERNET_MTU: u32 = 1500;
 const IPV4_MIN_MTU: u32 = 576;
 
-/// From the narrowest route to an endpoint, or else the default route.
+/// The plan's, or from the narrowest route to an endpoint, or else the default route.
 pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16, Error> {
+    if let Some(mtu) = plan.mtu {
+        return Ok(mtu);
+    }
     let links = netlink.links().to("list the host's devices")?;
     let narrowest = |routes: Vec<Route>| {
         let mtus = routes.into_iter().filter_map(|route| {

@@ -32,11 +32,8 @@ impl Sockets {
         [Some(&self.ipv4), self.ipv6.as_ref()].into_iter().flatten()
     }
 
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self {
-            ipv4: self.ipv4.try_clone()?,
-            ipv6: self.ipv6.as_ref().map(Socket::try_clone).transpose()?,
-        })
+    pub fn set_mark(&self, mark: Option<u32>) -> io::Result<()> {
+        (self.iter()).try_for_each(|socket| socket.set_mark(mark.unwrap_or(0)))
     }
 
     /// The datagrams that Linux has dropped for want of room.
@@ -69,9 +66,20 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Without a port, the kernel picks one.
+    /// Without a port, the kernel picks one. It waits for a port that is in use.
     pub fn bind(port: Option<u16>, mark: Option<u32>) -> Result<Self, Error> {
-        retry_while(ErrorKind::AddrInUse, || Self::try_bind(port, mark)).map_err(|os| {
+        Self::explain(
+            port,
+            retry_while(ErrorKind::AddrInUse, || Self::try_bind(port, mark)),
+        )
+    }
+
+    pub fn bind_at_once(port: Option<u16>, mark: Option<u32>) -> Result<Self, Error> {
+        Self::explain(port, Self::try_bind(port, mark))
+    }
+
+    fn explain(port: Option<u16>, bound: io::Result<Self>) -> Result<Self, Error> {
+        bound.map_err(|os| {
             let port = port.unwrap_or(0);
             let error = Error::system(format_args!("listen on UDP port {port}"), &os);
             match os.raw_os_error() {

@@ -1,7 +1,9 @@
 //! Sockets that share one UMEM, so that a packet can leave in the frame that it came in.
 #![allow(unsafe_code)]
 
+use rustix::io::FdFlags;
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use tightwire_engine::geometry::{self, FRAME_SIZE, RX_RING, TX_RING};
 use tightwire_engine::{BATCH, Pool, Pools, Threads};
@@ -113,6 +115,11 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
         unsafe { Socket::new(config, umem, &device, plan.number) }.map_err(|error| os_error(&error))
     })?;
     let (fill, completions) = rings.ok_or(ErrorKind::ResourceBusy)?;
+
+    // libxdp leaves this unset. A hook's daemon would then hold the queue beyond our end.
+    // SAFETY: `rx` keeps the descriptor open.
+    let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
+    rustix::io::fcntl_setfd(socket, FdFlags::CLOEXEC)?;
 
     let [options] = sockopt::get(rx.fd(), libc::SOL_XDP, libc::XDP_OPTIONS)?;
     if (options & libc::XDP_OPTIONS_ZEROCOPY != 0) != is_zero_copy {

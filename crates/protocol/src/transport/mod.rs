@@ -125,6 +125,7 @@ impl Transport {
                 self.keypairs.erase();
                 self.announce_retired();
             }
+            Command::Forget => return std::mem::take(self).staged.clear(staging),
         }
         0
     }

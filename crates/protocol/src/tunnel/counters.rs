@@ -62,6 +62,10 @@ pub struct HandshakeCounters {
 }
 
 impl HandshakeCounters {
+    pub fn completed(&self) -> u64 {
+        self.totals[Total::Completed as usize]
+    }
+
     /// Dropped messages by cause, zeros included.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         Cause::NAMES.iter().copied().zip(self.drops)

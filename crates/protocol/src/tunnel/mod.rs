@@ -20,6 +20,7 @@ use self::queue::{HandshakeQueue, Waiting};
 use self::rate_limit::RateLimiter;
 use self::shared::Shared;
 use crate::cookie::CookieChecker;
+use crate::keys::KeyExchange;
 use crate::message::{CookieReply, Initiation, Kind, Response};
 use crate::noise::Claim;
 use crate::timestamp::WallClock;
@@ -56,6 +57,8 @@ pub struct PeerStatus {
     /// Bytes of whole messages, with initiations and responses but without cookie replies.
     pub rx_bytes: u64,
     pub tx_bytes: u64,
+    /// Nothing has come from it since an [`Action::Lost`].
+    pub is_lost: bool,
 }
 
 /// What the caller must do for a [`Tunnel`], in the order given.
@@ -73,6 +76,9 @@ pub enum Action {
     /// The tunnel's copy of the endpoint has changed. It also follows every [`Event::Roamed`],
     /// with the endpoint on which the two halves settle.
     EndpointChanged { peer: PeerId, endpoint: Endpoint },
+    /// Several initiations have gone unanswered, so the peer may be elsewhere. It repeats while
+    /// they do.
+    Lost { peer: PeerId },
 }
 
 /// One private key and its peers: handshakes, cookies, rate limits, indices and timers.
@@ -107,8 +113,38 @@ impl Tunnel {
         }
     }
 
-    pub fn public_key(&self) -> PublicKey {
-        self.shared.local.public_key
+    /// It makes and answers no handshake until it gets one.
+    pub fn without_key(seed: [u8; 32]) -> Tunnel {
+        // Only until the random generator exists.
+        let mut tunnel = Tunnel::new(PrivateKey::from_bytes([0; 32]), seed);
+        tunnel.set_private_key(Instant::default(), None);
+        tunnel
+    }
+
+    pub fn public_key(&self) -> Option<PublicKey> {
+        self.shared.key().map(|key| key.public_key)
+    }
+
+    /// Ends all sessions. The caller first removes a peer that has this key.
+    pub fn set_private_key(&mut self, now: Instant, key: Option<&PrivateKey>) {
+        self.shared.has_key = key.is_some();
+        self.shared.local = key.map_or_else(|| self.shared.ephemeral(), KeyExchange::new);
+        self.cookies = CookieChecker::new(&self.shared.local.public_key);
+        let mut ids: Vec<_> = self.peers.keys().copied().collect();
+        ids.sort_unstable();
+        for id in ids {
+            self.with_peer(id, |peer, shared| peer.adopt_identity(now, shared));
+        }
+    }
+
+    /// The Unix time in the latest initiation.
+    pub fn latest_timestamp(&self) -> Duration {
+        self.shared.latest_timestamp
+    }
+
+    /// Peers that are added from now on get only later timestamps, whatever the clock says.
+    pub fn raise_timestamps(&mut self, unix: Duration) {
+        self.shared.latest_timestamp = self.shared.latest_timestamp.max(unix);
     }
 
     /// Says that `now` is `unix` after the Unix epoch. Only the timestamps in initiations and the
@@ -125,7 +161,7 @@ impl Tunnel {
         config: PeerConfig,
     ) -> Result<(), PeerError> {
         let public_key = config.public_key;
-        if public_key == self.public_key() {
+        if Some(public_key) == self.public_key() {
             return Err(PeerError::OwnKey(public_key));
         }
         if self.by_public_key.contains_key(&public_key) {
@@ -139,6 +175,29 @@ impl Tunnel {
         self.by_public_key.insert(public_key, id);
         self.peers.insert(id, peer);
         Ok(())
+    }
+
+    /// Returns the indices of its pairs. The caller performs earlier actions first, and then has the
+    /// transport [forget](Command::Forget) the peer.
+    pub fn remove_peer(&mut self, id: PeerId) -> Vec<u32> {
+        let Some(mut peer) = self.peers.remove(&id) else {
+            return Vec::new();
+        };
+        self.by_public_key.remove(&peer.remote.public_key);
+        if let Some(deadline) = peer.next_deadline() {
+            self.schedule.remove(&(deadline, id));
+        }
+        peer.forget(&mut self.shared)
+    }
+
+    /// Starts a handshake, although no packet waits for one.
+    pub fn call(&mut self, now: Instant, id: PeerId) {
+        self.with_peer(id, |peer, shared| peer.want_handshake(now, shared));
+    }
+
+    /// Turning it on sends one at once.
+    pub fn set_keepalive(&mut self, now: Instant, id: PeerId, interval: Option<Duration>) {
+        self.with_peer(id, |peer, _| peer.set_keepalive(now, interval));
     }
 
     /// Sets where the peer is, and starts a handshake that was waiting for that.

@@ -19,6 +19,10 @@ use crate::{Activity, Command, Endpoint, Event, Instant, Message, PeerId, Sessio
 /// DSCP AF41, as Linux marks initiations and responses.
 const HANDSHAKE_TOS: u8 = 0x88;
 
+/// Unanswered initiations in a row after which a peer counts as lost. They take longer than the
+/// pause between the keepalives of one that is there.
+const LOST_AFTER: u32 = 3;
+
 /// Our initiation that awaits its response.
 struct Outstanding {
     index: u32,
@@ -35,10 +39,14 @@ pub(super) struct Peer {
     /// While we want a handshake, the initiations sent since we last came to want it.
     attempts: Option<u32>,
     outstanding: Option<Outstanding>,
+    /// Initiations since anything last came from the peer.
+    unanswered: u32,
     timestamps: TimestampSource,
     greatest_timestamp: Timestamp,
     next_initiation_accepted_at: Instant,
 
+    /// Of the pairs not yet retired.
+    indices: Vec<u32>,
     installs: u64,
     /// The value of `installs` after the last pair that we initiated.
     installs_when_initiated: u64,
@@ -58,15 +66,21 @@ impl Peer {
             timers: Timers::new(config.persistent_keepalive),
             attempts: None,
             outstanding: None,
-            timestamps: TimestampSource::default(),
+            unanswered: 0,
+            // It may have been a peer before.
+            timestamps: TimestampSource::after(shared.latest_timestamp),
             greatest_timestamp: Timestamp::default(),
             next_initiation_accepted_at: Instant::default(),
+            indices: Vec::new(),
             installs: 0,
             installs_when_initiated: 0,
             latest_handshake: None,
             rx_bytes: 0,
             tx_bytes: 0,
         };
+        if !shared.has_key {
+            peer.remote.set_local(None);
+        }
         if let Some(remote) = config.endpoint {
             peer.set_endpoint(now, remote, shared);
         }
@@ -79,6 +93,32 @@ impl Peer {
             latest_handshake: self.latest_handshake,
             rx_bytes: self.rx_bytes,
             tx_bytes: self.tx_bytes,
+            is_lost: self.unanswered >= LOST_AFTER,
+        }
+    }
+
+    /// Returns the indices of its pairs.
+    pub(super) fn forget(&mut self, shared: &mut Shared) -> Vec<u32> {
+        self.drop_outstanding(shared);
+        self.indices
+            .iter()
+            .for_each(|it| _ = shared.indices.remove(it));
+        std::mem::take(&mut self.indices)
+    }
+
+    pub(super) fn adopt_identity(&mut self, now: Instant, shared: &mut Shared) {
+        self.remote.set_local(shared.key());
+        self.drop_outstanding(shared);
+        self.timers.on_new_identity();
+        shared.command(self.id, Command::EraseKeys);
+        if self.attempts.is_some() {
+            self.want_handshake(now, shared);
+        }
+    }
+
+    pub(super) fn set_keepalive(&mut self, now: Instant, interval: Option<Duration>) {
+        if self.timers.set_persistent_interval(interval) && self.endpoint.endpoint.is_some() {
+            self.timers.start_persistent(now);
         }
     }
 
@@ -131,6 +171,7 @@ impl Peer {
             }
             Event::Retired(index) => {
                 shared.indices.remove(&index);
+                self.indices.retain(|&it| it != index);
             }
         }
     }
@@ -138,6 +179,9 @@ impl Peer {
     pub(super) fn handle_activity(&mut self, activity: &Activity, shared: &mut Shared) {
         self.rx_bytes += activity.rx_bytes();
         self.tx_bytes += activity.tx_bytes();
+        if activity.rx_bytes() > 0 {
+            self.unanswered = 0;
+        }
         self.timers.on_activity(activity, &mut shared.rng);
     }
 }
@@ -152,7 +196,7 @@ impl Peer {
             .unwrap_or(Endpoint::new(remote, None));
         self.learn_endpoint(now, endpoint, shared);
         if known.is_none() {
-            self.timers.on_first_endpoint(now);
+            self.timers.start_persistent(now);
             self.handle_timeout(now, shared);
         }
         if self.attempts.is_some() && self.outstanding.is_none() {
@@ -215,7 +259,7 @@ impl Peer {
 
 // The handshake.
 impl Peer {
-    fn want_handshake(&mut self, now: Instant, shared: &mut Shared) {
+    pub(super) fn want_handshake(&mut self, now: Instant, shared: &mut Shared) {
         self.attempts = Some(0);
         // Otherwise the timer is running, and will retransmit.
         if self.outstanding.is_none() {
@@ -239,13 +283,14 @@ impl Peer {
     }
 
     fn is_reachable(&self) -> bool {
-        self.endpoint.endpoint.is_some() && !self.remote.is_low_order()
+        self.endpoint.endpoint.is_some() && self.remote.can_agree()
     }
 
     fn send_initiation(&mut self, now: Instant, shared: &mut Shared) -> Option<()> {
         let to = self.endpoint.endpoint?;
         let (ephemeral, index) = (shared.ephemeral(), shared.unused_index());
         let timestamp = self.timestamps.issue(shared.wall_clock.unix_at(now));
+        shared.latest_timestamp = shared.latest_timestamp.max(self.timestamps.last());
         let (initiator, initiation) =
             Initiator::start(&shared.local, &self.remote, ephemeral, index, timestamp)?;
 
@@ -259,6 +304,12 @@ impl Peer {
     /// The handshake timer has run out.
     fn retry(&mut self, now: Instant, shared: &mut Shared) {
         let went_unanswered = self.drop_outstanding(shared);
+        if went_unanswered && self.attempts.is_some() {
+            self.unanswered = self.unanswered.saturating_add(1);
+            if self.unanswered.is_multiple_of(LOST_AFTER) {
+                shared.actions.push_back(Action::Lost { peer: self.id });
+            }
+        }
         match self.attempts {
             // The peer's own handshake has completed meanwhile.
             None => {}
@@ -366,6 +417,7 @@ impl Peer {
 
     fn install(&mut self, now: Instant, session: Box<Session>, shared: &mut Shared) {
         self.installs += 1;
+        self.indices.push(session.local_index());
         self.timers.on_keys_derived(now);
         shared.command(self.id, Command::Install(session));
     }
@@ -382,6 +434,7 @@ impl Peer {
 
     fn note_received(&mut self, now: Instant, from: Endpoint, len: usize, shared: &mut Shared) {
         self.rx_bytes += len as u64;
+        self.unanswered = 0;
         self.timers.on_handshake_received(now);
         self.learn_endpoint(now, from, shared);
     }

@@ -14,9 +14,13 @@ use crate::timestamp::WallClock;
 use crate::{Command, PeerId, PrivateKey};
 
 pub(super) struct Shared {
+    /// Without a key, one that nobody knows, so that no message passes mac1.
     pub(super) local: KeyExchange,
+    pub(super) has_key: bool,
     pub(super) rng: StdRng,
     pub(super) wall_clock: WallClock,
+    /// Of all peers, in Unix time.
+    pub(super) latest_timestamp: Duration,
     /// The owners of the indices of outstanding initiations and of pairs not yet retired.
     pub(super) indices: FxHashMap<u32, PeerId>,
     pub(super) actions: VecDeque<Action>,
@@ -27,12 +31,18 @@ impl Shared {
     pub(super) fn new(private_key: &PrivateKey, seed: [u8; 32]) -> Shared {
         Shared {
             local: KeyExchange::new(private_key),
+            has_key: true,
             rng: StdRng::from_seed(seed),
             wall_clock: WallClock::default(),
+            latest_timestamp: Duration::ZERO,
             indices: FxHashMap::default(),
             actions: VecDeque::new(),
             counters: HandshakeCounters::default(),
         }
+    }
+
+    pub(super) fn key(&self) -> Option<&KeyExchange> {
+        self.has_key.then_some(&self.local)
     }
 
     pub(super) fn command(&mut self, peer: PeerId, command: Command) {

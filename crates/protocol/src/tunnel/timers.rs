@@ -55,13 +55,27 @@ impl Timers {
         }
     }
 
+    /// Returns whether that has turned the persistent keepalive on.
+    pub(super) fn set_persistent_interval(&mut self, interval: Option<Duration>) -> bool {
+        let interval = interval.filter(|interval| !interval.is_zero());
+        let was_off = std::mem::replace(&mut self.persistent_interval, interval).is_none();
+        self.persistent = None;
+        self.on_traffic(Stamp::NEVER);
+        was_off && interval.is_some()
+    }
+
+    /// Our key has changed, so the next initiation is no repetition.
+    pub(super) fn on_new_identity(&mut self) {
+        (self.handshake, self.last_handshake_sent) = (None, Stamp::NEVER);
+    }
+
     /// When we last sent an initiation or a response.
     pub(super) fn last_handshake_sent(&self) -> Option<Instant> {
         self.last_handshake_sent.get()
     }
 
-    /// The peer can now be reached, so a persistent keepalive is due.
-    pub(super) fn on_first_endpoint(&mut self, now: Instant) {
+    /// The peer has both an endpoint and an interval now, so a persistent keepalive is due.
+    pub(super) fn start_persistent(&mut self, now: Instant) {
         self.persistent = self.persistent_interval.map(|_| now);
     }
 

@@ -1,5 +1,6 @@
 //! Two endpoints joined by a simulated link, on simulated time, through the public API.
 
+mod changes;
 mod garbage;
 mod handshake;
 mod load;

@@ -114,6 +114,7 @@ pub struct Node {
     pub indices: BTreeSet<u32>,
     /// The last `EndpointChanged`.
     pub announced: Option<Endpoint>,
+    pub times_lost: usize,
     pub events: usize,
     staging: StagingBudget,
     report_scheduled: bool,
@@ -158,6 +159,7 @@ impl Sim {
                 staged_dropped: 0,
                 indices: BTreeSet::new(),
                 announced: None,
+                times_lost: 0,
                 events: 0,
                 staging: StagingBudget::default(),
                 report_scheduled: false,
@@ -307,6 +309,7 @@ impl Sim {
                 node.staged_dropped += node.transport.handle_command(self.now, command, staging);
                 self.serve_transport(side);
             }
+            Step::Act(Action::Lost { .. }) => node.times_lost += 1,
             Step::Act(Action::EndpointChanged { endpoint, .. }) => node.announced = Some(endpoint),
             Step::Event(event) => self.control(side, |t, now| t.handle_event(now, PEER, event)),
             Step::Activity(activity) => {

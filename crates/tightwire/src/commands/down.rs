@@ -4,19 +4,29 @@ use tightwire_linux::netlink::Netlink;
 use tightwire_linux::provision;
 
 use crate::control_socket::{self, Claim, Verb};
-use crate::{Failure, terminal};
+use crate::hooks::Hooks;
+use crate::saved::state::State;
+use crate::{Failure, log, terminal};
 
 pub fn down(name: &str) -> Result<(), Failure> {
     if control_socket::ask::<()>(name, Verb::Down)?.is_some() {
         return Ok(());
     }
-    // Keeps a gateway from starting meanwhile, and takes a dead one's socket along.
+    // Keeps a gateway from starting meanwhile, and takes a dead one's sockets along.
     let _claim = Claim::new(name)?;
+    Claim::remove_dead_uapi(name);
+    log::start();
     let mut netlink = Netlink::open()?;
-    if !provision::has_remains(&mut netlink, name)? {
+    let hooks = Hooks::left_by(name)?;
+    if !provision::has_remains(&mut netlink, name)? && hooks.is_none() {
         terminal::warn(format_args!(
             "{name} is not running, and has no device or leak guard in this network namespace"
         ));
     }
-    Ok(provision::remove(&mut netlink, name)?)
+    State::record(name).remove();
+    let mut remove = || Ok(provision::remove(&mut netlink, name)?);
+    match hooks {
+        Some(hooks) => hooks.undo(remove),
+        None => remove(),
+    }
 }

@@ -6,19 +6,17 @@ use std::fmt::{self, Display};
 use tightwire_linux::clock;
 
 use super::peer_heading;
-use crate::Failure;
 use crate::control_socket::{self, Verb};
 use crate::status::{Directions, FramePool, Peer, Port, Status};
 use crate::terminal::{self, escape, list};
-
-const CURE: &str = "start one with `tightwire up FILE`";
+use crate::{Failure, hooks};
 
 pub fn show(name: Option<&str>, json: bool) -> Result<(), Failure> {
     let Some(name) = name else {
         return show_all(json);
     };
-    let status: Status = control_socket::ask(name, Verb::Show)?
-        .ok_or_else(|| Failure::new(format_args!("no tunnel named {name} is running"), CURE))?;
+    let status: Status =
+        control_socket::ask(name, verb())?.ok_or_else(|| control_socket::not_running(name))?;
     if json {
         terminal::print_json(&status)
     } else {
@@ -26,17 +24,25 @@ pub fn show(name: Option<&str>, json: bool) -> Result<(), Failure> {
     }
 }
 
+fn verb() -> Verb {
+    if hooks::are_calling() {
+        Verb::Peek
+    } else {
+        Verb::Show
+    }
+}
+
 /// One tunnel that fails to answer does not hide the others.
 fn show_all(json: bool) -> Result<(), Failure> {
     let (mut tunnels, mut outcome) = (Vec::<Status>::new(), Ok(()));
     for name in control_socket::names()? {
-        match control_socket::ask(&name, Verb::Show) {
+        match control_socket::ask(&name, verb()) {
             Ok(status) => tunnels.extend(status),
             Err(failure) => outcome = outcome.and(Err(failure)),
         }
     }
     if tunnels.is_empty() {
-        return outcome.and(Err(Failure::new("no tunnel is running", CURE)));
+        return outcome.and(Err(control_socket::none_running()));
     }
     if json {
         terminal::print_json(&tunnels)?;

@@ -11,7 +11,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tightwire_linux::retry_while;
 
 use super::{DIRECTORY, explain, path};
-use crate::Failure;
+use crate::{Failure, uapi};
 
 const BACKLOG: i32 = 128;
 
@@ -24,14 +24,41 @@ pub struct Claim {
 impl Claim {
     /// Replaces the socket of a dead process, but not that of a live one.
     pub fn new(name: &str) -> Result<Self, Failure> {
-        let path = path(name);
-        match retry_while(ErrorKind::AddrInUse, || listen(&path)) {
+        let path = path(DIRECTORY, name);
+        match retry_while(ErrorKind::AddrInUse, || listen(DIRECTORY, 0o700, &path)) {
             Ok(listener) => Ok(Self { listener, path }),
             Err(os) if os.kind() == ErrorKind::AddrInUse => Err(Failure::new(
                 format_args!("a tunnel named {name} is running, in this or another namespace"),
                 format_args!("stop it with `tightwire down {name}`, or choose another name"),
             )),
-            Err(os) => Err(explain(format_args!("listen on {}", path.display()), &os)),
+            Err(os) => Err(explain(
+                format_args!("listen on {}", path.display()),
+                DIRECTORY,
+                &os,
+            )),
+        }
+    }
+
+    /// The socket for `wg`. Other implementations share its directory.
+    pub fn uapi(name: &str) -> Result<Self, Failure> {
+        let path = path(uapi::DIRECTORY, name);
+        match listen(uapi::DIRECTORY, 0o755, &path) {
+            Ok(listener) => Ok(Self { listener, path }),
+            Err(os) if os.kind() == ErrorKind::AddrInUse => Err(Failure::new(
+                format_args!("another program answers on {}", path.display()),
+                "stop it, or choose another name",
+            )),
+            Err(os) => Err(explain(
+                format_args!("listen on {}", path.display()),
+                uapi::DIRECTORY,
+                &os,
+            )),
+        }
+    }
+
+    pub fn remove_dead_uapi(name: &str) {
+        if path(uapi::DIRECTORY, name).exists() {
+            drop(Self::uapi(name));
         }
     }
 }
@@ -44,13 +71,13 @@ impl Drop for Claim {
     }
 }
 
-fn listen(path: &Path) -> io::Result<UnixListener> {
+fn listen(directory: &str, mode: u32, path: &Path) -> io::Result<UnixListener> {
     DirBuilder::new()
         .recursive(true)
-        .mode(0o700)
-        .create(DIRECTORY)?;
+        .mode(mode)
+        .create(directory)?;
     // Otherwise two starts could each take the other's new socket for a dead one.
-    let directory = File::open(DIRECTORY)?;
+    let directory = File::open(directory)?;
     directory.lock()?;
 
     let address = SockAddr::unix(path)?;

@@ -10,40 +10,67 @@ mod server;
 use std::path::{Path, PathBuf};
 
 pub use claim::Claim;
-pub use client::{ask, names};
+pub use client::{ask, names, none_running, not_running, subscribe};
+use serde::{Deserialize, Serialize};
 pub use server::{Caller, serve};
 
-const DIRECTORY: &str = "/run/tightwire";
+use crate::capture::Filter;
+use crate::explanation::Question;
+
+pub const DIRECTORY: &str = "/run/tightwire";
 const SUFFIX: &str = ".sock";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Verb {
     Show,
+    /// `show` for a hook, for which readiness waits.
+    Peek,
     Down,
+    Reload,
+    Explain(Question),
+    Capture(Filter),
 }
 
 impl Verb {
-    const ALL: [Self; 2] = [Self::Show, Self::Down];
+    /// A lone word has no quotes, so that a gateway of the first release can be stopped.
+    fn line(&self) -> String {
+        let json = serde_json::to_string(self).unwrap_or_default();
+        format!("{}\n", json.trim_matches('"'))
+    }
 
-    fn line(self) -> &'static str {
-        match self {
-            Self::Show => "show\n",
-            Self::Down => "down\n",
-        }
+    fn parse(line: &str) -> Option<Self> {
+        let line = line.strip_suffix('\n')?;
+        let word = || serde_json::from_value(line.into());
+        serde_json::from_str(line).or_else(|_| word()).ok()
     }
 }
 
-fn path(name: &str) -> PathBuf {
-    Path::new(DIRECTORY).join(format!("{name}{SUFFIX}"))
+fn path(directory: &str, name: &str) -> PathBuf {
+    Path::new(directory).join(format!("{name}{SUFFIX}"))
 }
 
 /// The cure for what keeps us from the directory.
-fn explain(action: std::fmt::Arguments, os: &std::io::Error) -> crate::Failure {
+fn explain(action: std::fmt::Arguments, directory: &str, os: &std::io::Error) -> crate::Failure {
     let error = tightwire_linux::Error::system(action, os);
     match os.kind() {
         std::io::ErrorKind::PermissionDenied | std::io::ErrorKind::ReadOnlyFilesystem => error
-            .with_cure(format_args!("run as root, with a writable {DIRECTORY}"))
+            .with_cure(format_args!("run as root, with a writable {directory}"))
             .into(),
         _ => error.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_verbs_are_unchanged() {
+        for (verb, line) in [(Verb::Show, "show\n"), (Verb::Down, "down\n")] {
+            assert_eq!(verb.line(), line);
+            assert_eq!(Verb::parse(line), Some(verb));
+        }
+        assert_eq!(Verb::parse("down"), None);
     }
 }

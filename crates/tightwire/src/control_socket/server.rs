@@ -1,50 +1,57 @@
 //! The daemon's end. Each client has a thread, so one that stalls holds up no other.
 
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, Builder};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::{Claim, Verb};
 use crate::Failure;
 
-/// Clients of one tunnel at a time. Further ones wait in the socket's backlog.
-const MAX_CLIENTS: usize = 32;
-/// How long a client may stay silent, or leave its answer unread.
-const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_REQUEST_BYTES: u64 = 64;
+/// Clients of one socket at a time. Further ones wait in its backlog.
+const MAX_CLIENTS: usize = 64;
+/// How long a client may go on with its requests while others wait for room.
+const GRACE: Duration = Duration::from_millis(500);
+/// How long a client may leave its answer unread.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REQUEST_BYTES: u64 = 16 << 10;
 /// The pause while there is no room or descriptor for another client.
-const BACK_OFF: Duration = Duration::from_millis(20);
+const BACK_OFF: Duration = Duration::from_millis(5);
 
 /// A client that waits for its answer.
-pub struct Caller(UnixStream);
+pub struct Caller(Arc<UnixStream>);
 
 impl Caller {
-    pub fn answer<T: Serialize>(self, result: Result<T, Failure>) {
+    pub fn stream(&self) -> &UnixStream {
+        &self.0
+    }
+
+    pub fn answer<T: Serialize>(&self, result: Result<T, Failure>) {
         // Fails only if the client has gone or stalls, and that is its own affair.
-        let mut writer = BufWriter::new(self.0);
+        let mut writer = BufWriter::new(self.stream());
         if serde_json::to_writer(&mut writer, &result).is_ok() {
-            let _ = writer.flush();
+            let _ = writeln!(writer).and_then(|()| writer.flush());
         }
     }
 
-    fn read_verb(&self) -> io::Result<Option<Verb>> {
-        self.0.set_read_timeout(Some(CLIENT_TIMEOUT))?;
-        self.0.set_write_timeout(Some(CLIENT_TIMEOUT))?;
+    pub fn read_verb(&self) -> Result<Verb, Failure> {
         let mut line = String::new();
-        BufReader::new((&self.0).take(MAX_REQUEST_BYTES)).read_line(&mut line)?;
-        Ok(Verb::ALL.into_iter().find(|verb| verb.line() == line))
+        let _ = BufReader::new(self.stream().take(MAX_REQUEST_BYTES)).read_line(&mut line);
+        Verb::parse(&line).ok_or_else(|| {
+            Failure::new(
+                "the gateway does not know this request",
+                "use the same version of tightwire as the running gateway",
+            )
+        })
     }
 }
 
-/// Calls `handle` for each request, until the claim is dropped.
-pub fn serve(
-    claim: &Claim,
-    handle: impl Fn(Verb, Caller) + Send + Sync + 'static,
-) -> io::Result<()> {
+/// Calls `handle` for each client, until the claim is dropped.
+pub fn serve(claim: &Claim, handle: impl Fn(Caller) + Send + Sync + 'static) -> io::Result<()> {
     let listener = claim.listener.try_clone()?;
     let acceptor = Builder::new().name("socket".into());
     acceptor
@@ -52,14 +59,11 @@ pub fn serve(
         .map(drop)
 }
 
-fn accept(listener: &UnixListener, handle: &Arc<impl Fn(Verb, Caller) + Send + Sync + 'static>) {
+fn accept(listener: &UnixListener, handle: &Arc<impl Fn(Caller) + Send + Sync + 'static>) {
+    let mut clients = Vec::new();
     loop {
-        // Each client's thread holds one reference.
-        while Arc::strong_count(handle) > MAX_CLIENTS {
-            thread::sleep(BACK_OFF);
-        }
-        let caller = match listener.accept() {
-            Ok((stream, _)) => Caller(stream),
+        let stream = match listener.accept() {
+            Ok((stream, _)) => Arc::new(stream),
             // The claim has shut the socket down.
             Err(error) if error.kind() == ErrorKind::InvalidInput => return,
             Err(_) => {
@@ -67,16 +71,28 @@ fn accept(listener: &UnixListener, handle: &Arc<impl Fn(Verb, Caller) + Send + S
                 continue;
             }
         };
+        make_room(&mut clients);
+        clients.push((Instant::now(), Arc::downgrade(&stream)));
         let handle = Arc::clone(handle);
-        let spawned = Builder::new().spawn(move || match caller.read_verb() {
-            Ok(Some(verb)) => handle(verb, caller),
-            _ => caller.answer::<()>(Err(Failure::new(
-                "the gateway does not know this request",
-                "use the same version of tightwire as the running gateway",
-            ))),
-        });
+        let spawned = (stream.set_write_timeout(Some(WRITE_TIMEOUT)))
+            .and_then(|()| Builder::new().spawn(move || handle(Caller(stream))));
         if let Err(error) = spawned {
             tracing::warn!("cannot serve a command: {error}");
         }
+    }
+}
+
+/// Hears no more from those that have been here for long. One that has asked still gets its answer.
+fn make_room(clients: &mut Vec<(Instant, Weak<UnixStream>)>) {
+    loop {
+        clients.retain(|(_, stream)| stream.strong_count() > 0);
+        if clients.len() < MAX_CLIENTS {
+            return;
+        }
+        let old = clients.iter().filter(|(since, _)| since.elapsed() >= GRACE);
+        for stream in old.filter_map(|(_, stream)| stream.upgrade()) {
+            let _ = stream.shutdown(Shutdown::Read);
+        }
+        thread::sleep(BACK_OFF);
     }
 }

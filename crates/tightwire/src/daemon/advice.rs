@@ -1,19 +1,17 @@
 //! Warns at start-up of what works, but probably not as the user means it to.
 
-use std::collections::BTreeSet;
-
-use ipnet::IpNet;
-use tightwire_config::{Dataplane, Table, Tunnel};
+use tightwire_config::{Dataplane, Format, Table, Tunnel};
 use tightwire_linux::machine::NicSite;
+use tightwire_linux::netlink::Netlink;
 use tightwire_linux::provision::Plan;
-use tightwire_linux::routing::View;
-use tightwire_linux::sysctl;
+use tightwire_linux::{routed_nics, sysctl};
 
 use crate::terminal::{escape, list};
 
-pub fn on_dataplane(dataplane: &Dataplane, view: &View) {
+pub fn on_dataplane(dataplane: &Dataplane) {
     if dataplane.ports.is_empty() {
-        let mut names: Vec<_> = routed_nics(view)
+        let routed = Netlink::open().and_then(|mut netlink| routed_nics(&mut netlink));
+        let mut names: Vec<_> = (routed.iter().flatten())
             .map(|name| format!("\"{}\"", escape(name)))
             .collect();
         if names.is_empty() {
@@ -41,7 +39,9 @@ pub fn on_busy_polling(dataplane: &Dataplane, nics: &[NicSite]) {
 }
 
 pub fn on_guard(tunnel: &Tunnel) {
-    if tunnel.table == Table::Off && tunnel.leak_guard && tunnel.guard_prefixes.is_empty() {
+    let guards_nothing = tunnel.table == Table::Off && tunnel.guard_prefixes.is_empty();
+    // A wg-quick file has no key for it.
+    if guards_nothing && tunnel.leak_guard && tunnel.format == Format::Toml {
         tracing::warn!(
             "{} guards nothing, so a packet whose route into it is gone may leave in the clear; \
              list what must not in `guard_prefixes`",
@@ -69,15 +69,4 @@ pub fn on_tunnel(plan: &Plan, dataplane: &Dataplane) {
             );
         }
     }
-}
-
-/// The Ethernet devices that have an address for more than their own link.
-fn routed_nics(view: &View) -> impl Iterator<Item = &str> {
-    let is_link_local = |net| matches!(net, IpNet::V6(net) if net.addr().is_unicast_link_local());
-    let addresses = view.addresses.iter().filter(|it| !is_link_local(it.net));
-    let devices: BTreeSet<_> = addresses.map(|it| it.device).collect();
-    let links = devices.into_iter().filter_map(|it| view.links.get(&it));
-    links
-        .filter(|link| link.mac.is_some())
-        .map(|link| link.name.as_str())
 }

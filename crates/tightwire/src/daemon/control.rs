@@ -3,122 +3,134 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam::channel::Receiver;
+use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_crypto::Backend;
-use tightwire_engine::{Engine, Lanes, Report, TunnelId, Update};
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::routing::View;
-use tightwire_linux::{Bell, LanePorts, PollSet, clock, provision};
+use tightwire_engine::{self as engine, Lanes, Report, TunnelId, Update};
+use tightwire_linux::provision::KernelPaths;
+use tightwire_linux::{Bell, PollSet, clock};
 use tightwire_protocol::Instant;
 
+use super::keeper::Wish;
 use super::lane_threads::LaneThreads;
-use super::mailbox::Request;
+use super::mailbox::Job;
 use super::report;
-use super::resolver::Resolved;
+use super::resolver::{Answer, Resolver};
 use super::router::Router;
 use super::threads::Layout;
-use super::tunnel::Tunnel;
-use crate::Failure;
-use crate::control_socket::Caller;
+use super::tunnel::{File, Tunnel};
 use crate::status::Status;
+use crate::{Failure, uapi};
 
 /// A lane answers between two batches, unless it has lost its core.
 const LANE_PATIENCE: Duration = Duration::from_secs(5);
 /// Reports to take in one round: all that the lanes' queue holds.
 const REPORT_BUDGET: usize = 4096;
 
-/// What other threads send. Each rings the bell, as the lane does for its reports.
+/// The ties to other threads. Each of those rings the bell, as the lanes do for their reports.
 pub struct Inputs {
     pub bell: Arc<Bell>,
-    pub requests: Receiver<Request>,
-    pub resolved: Receiver<Resolved>,
+    pub jobs: Receiver<Job>,
+    pub wishes: Sender<Wish>,
+}
+
+/// What the tunnels share.
+pub struct Common {
+    pub router: Router,
+    pub lanes: Lanes,
+    pub paths: KernelPaths,
+    pub resolver: Resolver,
+}
+
+impl Common {
+    /// Until they have adopted all that they were sent.
+    pub fn wait_for_lanes(&self) -> Option<engine::Status> {
+        self.lanes.status(LANE_PATIENCE)
+    }
 }
 
 pub struct Control {
     /// Those that run, in the order of their ids.
     tunnels: Vec<Tunnel>,
-    router: Router,
-    lanes: Lanes,
+    common: Common,
     lane_threads: LaneThreads,
     layout: Layout,
     inputs: Inputs,
     /// The bell, the router, and then each tunnel's sockets.
     poll: PollSet,
+    /// Dropped when all else has been.
+    ending: Option<Sender<()>>,
 }
 
 const BELL: usize = 0;
 const ROUTER: usize = 1;
 
-/// Why the process ends.
-enum End {
-    Stop,
-    /// Of the last tunnel.
-    Down(Caller),
-}
-
 impl Control {
-    /// Returns once the lane has its routes.
-    pub fn start(
-        engine: Engine<LanePorts>,
+    pub fn new(
+        tunnels: Vec<Tunnel>,
+        common: Common,
+        lane_threads: LaneThreads,
         layout: Layout,
-        mut router: Router,
-        mut tunnels: Vec<Tunnel>,
         inputs: Inputs,
-    ) -> Result<Self, Failure> {
-        let (lanes, lane_threads) = LaneThreads::launch(engine, &layout)?;
-        // Endpoints first: packets may be waiting in the TUN device, and the ports open below.
-        for tunnel in &mut tunnels {
-            tunnel.work(clock::now(), &mut router, &lanes);
-        }
-        router.rebuild(clock::now(), &mut tunnels, &lanes)?;
-        let mut control = Self {
+    ) -> Self {
+        Self {
             tunnels,
-            router,
-            lanes,
+            common,
             lane_threads,
             layout,
             inputs,
             poll: PollSet::default(),
-        };
-        control.list_descriptors();
-        Ok(control)
+            ending: None,
+        }
     }
 
-    pub fn view(&self) -> &View {
-        self.router.view()
+    /// Returns once the lanes have their peers and routes. The ports open last.
+    pub fn begin(&mut self, answers: Vec<Answer>) -> Result<(), Failure> {
+        for tunnel in &mut self.tunnels {
+            let file = File::new(Arc::clone(&tunnel.file.settings));
+            tunnel.reload(file, &mut self.common)?;
+        }
+        answers.into_iter().for_each(|it| self.take_answer(it));
+        (self.tunnels.iter_mut()).for_each(|tunnel| tunnel.begin(&mut self.common));
+        let Common { router, lanes, .. } = &mut self.common;
+        router.rebuild(clock::now(), &mut self.tunnels, lanes)?;
+        self.list_descriptors();
+        Ok(())
+    }
+
+    pub fn router(&self) -> &Router {
+        &self.common.router
     }
 
     pub fn tunnels(&self) -> &[Tunnel] {
         &self.tunnels
     }
 
-    pub fn run(mut self) -> Result<(), Failure> {
+    pub fn run(mut self) {
         let (threading, cipher) = (self.layout.threading(), Backend::best());
-        for Tunnel {
-            name,
-            identity,
-            mtu,
-            peers,
-            ..
-        } in &self.tunnels
-        {
+        for tunnel in &self.tunnels {
             tracing::info!(
-                "{name} is up: UDP port {}, MTU {mtu}, peers: {}, threading: {threading}, cipher: {cipher}",
-                identity.listen_port,
-                peers.len(),
+                "{} is up: UDP port {}, MTU {}, peers: {}, threading: {threading}, cipher: {cipher}",
+                tunnel.name,
+                tunnel.identity.listen_port,
+                tunnel.mtu,
+                tunnel.peers.len(),
             );
         }
-        loop {
+        while self.ending.is_none() {
             let deadline = self.round(clock::now());
-            if let Some(end) = self.serve_requests() {
-                return self.finish(end);
-            }
+            self.notice_deleted();
+            self.do_job();
             self.poll
                 .wait(Some(deadline.saturating_duration_since(clock::now())));
             if self.poll.is_ready(BELL) {
                 self.inputs.bell.silence();
             }
         }
+        // The ports go back to Linux before their sockets close.
+        drop(self.common.router);
+        self.common.lanes.send(Update::Stop);
+        self.lane_threads.join();
+        drop(self.tunnels);
     }
 
     /// Returns when the next is due.
@@ -129,32 +141,30 @@ impl Control {
         }
         // Before handshakes, so that the neighbour that one has resolved serves the first packets.
         if self.poll.is_ready(ROUTER) {
-            self.router.read_events();
+            self.common.router.read_events();
         }
-        let mut deadline = self.router.work(now, &mut self.tunnels, &self.lanes);
+        let mut deadline = (self.common.router).work(now, &mut self.tunnels, &self.common.lanes);
         self.take_reports(now);
-        let balance = (self.lanes).balance(now, |lane| self.lane_threads.waited(lane));
+        let balance = (self.common.lanes).balance(now, |lane| self.lane_threads.waited(lane));
         deadline = balance.map_or(deadline, |due| deadline.min(due));
-        for (id, peer, address) in self.inputs.resolved.try_iter() {
-            if let Some(tunnel) = find(&mut self.tunnels, id) {
-                tunnel.offer_endpoint(now, peer, address);
-            }
+        while let Some(answer) = self.common.resolver.poll() {
+            self.take_answer(answer);
         }
         let mut place = ROUTER + 1;
         for tunnel in &mut self.tunnels {
-            let places = place..place + tunnel.sockets.iter().count();
+            let places = place..place + tunnel.descriptors.control.iter().count();
             place = places.end;
             if places.into_iter().any(|place| self.poll.is_ready(place)) {
                 tunnel.receive(clock::now());
             }
-            let due = tunnel.work(clock::now(), &mut self.router, &self.lanes);
+            let due = tunnel.work(clock::now(), &mut self.common);
             deadline = due.map_or(deadline, |due| deadline.min(due));
         }
         deadline
     }
 
     fn take_reports(&mut self, now: Instant) {
-        for report in std::iter::from_fn(|| self.lanes.poll_report()).take(REPORT_BUDGET) {
+        for report in std::iter::from_fn(|| self.common.lanes.poll_report()).take(REPORT_BUDGET) {
             let (Report::Event(id, ..) | Report::Activity(id, ..)) = report;
             let Some(tunnel) = find(&mut self.tunnels, id) else {
                 continue;
@@ -171,113 +181,108 @@ impl Control {
         }
     }
 
-    /// Takes one request, so that a busy client cannot starve handshakes.
-    fn serve_requests(&mut self) -> Option<End> {
-        let view = self.router.view();
-        let is_deleted = |tunnel: &Tunnel| !view.links.contains_key(&tunnel.identity.device);
-        if let Some(place) = self.tunnels.iter().position(is_deleted) {
-            tracing::warn!("the device {} has been deleted", self.tunnels[place].name);
-            if self.tunnels.len() == 1 {
-                return Some(End::Stop);
+    fn take_answer(&mut self, answer: Answer) {
+        if let Some(tunnel) = find(&mut self.tunnels, answer.question.tunnel) {
+            tunnel.take_answer(clock::now(), answer);
+        }
+    }
+
+    fn notice_deleted(&mut self) {
+        let links = &self.common.router.view().links;
+        for tunnel in self.tunnels.iter_mut().filter(|it| !it.is_deleted) {
+            if !links.contains_key(&tunnel.identity.device)
+                && (self
+                    .inputs
+                    .wishes
+                    .try_send(Wish::Deleted(tunnel.identity.id)))
+                .is_ok()
+            {
+                tracing::warn!("the device {} has been deleted", tunnel.name);
+                tunnel.is_deleted = true;
             }
-            let stopped = self
-                .detach(place)
-                .and_then(|tunnel| clean_up(tunnel, false));
-            stopped.unwrap_or_else(|failure| tracing::warn!("{}", failure.cause));
+        }
+    }
+
+    /// Only one, so that a busy client cannot starve handshakes.
+    fn do_job(&mut self) {
+        if let Ok(job) = self.inputs.jobs.try_recv() {
+            job(self);
+            self.list_descriptors();
+            // For further jobs, and for the work that this one may leave.
             self.inputs.bell.ring();
         }
-
-        let request = self.inputs.requests.try_recv().ok()?;
-        // For further requests, and for the work that this one may leave.
-        self.inputs.bell.ring();
-        match request {
-            Request::Stop => return Some(End::Stop),
-            Request::Show(id, reply) => {
-                let _ = reply.send(self.status(id).transpose()?);
-            }
-            Request::Down(id, caller) => match place_of(&self.tunnels, id) {
-                Some(_) if self.tunnels.len() == 1 => return Some(End::Down(caller)),
-                Some(place) => {
-                    caller.answer(self.detach(place).and_then(|tunnel| clean_up(tunnel, true)))
-                }
-                None => caller.answer(Ok(())),
-            },
-        }
-        None
-    }
-
-    /// `None` if the tunnel has stopped.
-    fn status(&mut self, id: TunnelId) -> Result<Option<Status>, Failure> {
-        let lanes = self.lanes.status(LANE_PATIENCE).ok_or_else(|| {
-            let cause = format_args!("a lane has not answered for {LANE_PATIENCE:?}");
-            Failure::new(cause, "see whether another process has taken its CPU")
-        })?;
-        self.take_reports(clock::now());
-        let tunnel = find(&mut self.tunnels, id);
-        let status = tunnel
-            .map(|tunnel| report::status(tunnel, &lanes, &self.lanes, &self.router, &self.layout));
-        status.transpose()
-    }
-
-    /// Takes a tunnel out of the XDP program and the lane, while the others go on.
-    fn detach(&mut self, place: usize) -> Result<Tunnel, Failure> {
-        let tunnel = self.tunnels.remove(place);
-        self.list_descriptors();
-        self.lanes.send(Update::RemoveTunnel(tunnel.identity.id));
-        self.router.remove_tunnel(tunnel.identity)?;
-        // Once it answers, the lane has closed the tunnel's device and sockets.
-        self.lanes.status(LANE_PATIENCE);
-        Ok(tunnel)
-    }
-
-    fn finish(self, end: End) -> Result<(), Failure> {
-        // The ports go back to Linux before their sockets close.
-        drop(self.router);
-        self.lanes.send(Update::Stop);
-        self.lane_threads.join();
-
-        let is_down = matches!(end, End::Down(_));
-        let outcomes = self
-            .tunnels
-            .into_iter()
-            .map(|tunnel| clean_up(tunnel, is_down));
-        let outcome = outcomes.fold(Ok(()), Result::and);
-        if let End::Down(caller) = end {
-            caller.answer(outcome.clone());
-        }
-        outcome
     }
 
     fn list_descriptors(&mut self) {
         self.poll = PollSet::default();
         self.poll.add(&self.inputs.bell);
-        self.poll.add(&self.router);
-        for socket in self.tunnels.iter().flat_map(|tunnel| tunnel.sockets.iter()) {
+        self.poll.add(&self.common.router);
+        for socket in self
+            .tunnels
+            .iter()
+            .flat_map(|it| it.descriptors.control.iter())
+        {
             self.poll.add(socket);
         }
     }
 }
 
-fn place_of(tunnels: &[Tunnel], id: TunnelId) -> Option<usize> {
-    tunnels
-        .binary_search_by_key(&id.0, |tunnel| tunnel.identity.id.0)
-        .ok()
+// What other threads ask for. `None` means that the tunnel has stopped.
+impl Control {
+    pub fn with_tunnel<T>(
+        &mut self,
+        id: TunnelId,
+        job: impl FnOnce(&mut Tunnel, &mut Common) -> T,
+    ) -> Option<T> {
+        find(&mut self.tunnels, id).map(|tunnel| job(tunnel, &mut self.common))
+    }
+
+    /// The lanes' counters. The peers' are up to date then too.
+    pub fn gather(&mut self) -> Result<engine::Status, Failure> {
+        let counts = self.common.wait_for_lanes().ok_or_else(|| {
+            let cause = format_args!("a lane has not answered for {LANE_PATIENCE:?}");
+            Failure::new(cause, "see whether another process has taken its CPU")
+        })?;
+        self.take_reports(clock::now());
+        Ok(counts)
+    }
+
+    /// Of one tunnel, or of all.
+    pub fn statuses(&mut self, only: Option<TunnelId>) -> Result<Vec<Status>, Failure> {
+        let counts = self.gather()?;
+        let wanted = |tunnel: &&Tunnel| only.is_none_or(|id| id == tunnel.identity.id);
+        let status = |tunnel| report::status(tunnel, &counts, &self.common, &self.layout);
+        self.tunnels.iter().filter(wanted).map(status).collect()
+    }
+
+    pub fn device(&mut self, id: TunnelId) -> Option<uapi::Device> {
+        // Settings are worth having even without the latest counts.
+        let _ = self.gather();
+        self.with_tunnel(id, |tunnel, _| tunnel.device())
+    }
+
+    /// Takes a tunnel out of the XDP program and the lanes, while the others go on.
+    pub fn detach(&mut self, id: TunnelId) -> Result<(), Failure> {
+        self.common.lanes.send(Update::RemoveTunnel(id));
+        let tunnel = self
+            .tunnels
+            .extract_if(.., |it| it.identity.id == id)
+            .next();
+        let removed = tunnel.map_or(Ok(()), |it| self.common.router.remove_tunnel(it.identity));
+        // Once they answer, the lanes have closed the tunnel's device and sockets.
+        self.common.wait_for_lanes();
+        Ok(removed?)
+    }
+
+    /// The channel closes once the lanes have stopped, and all descriptors are closed.
+    pub fn end(&mut self) -> Receiver<()> {
+        let (ending, ended) = channel::bounded(0);
+        self.ending = Some(ending);
+        ended
+    }
 }
 
 fn find(tunnels: &mut [Tunnel], id: TunnelId) -> Option<&mut Tunnel> {
-    place_of(tunnels, id).map(|place| &mut tunnels[place])
-}
-
-/// Removes what the tunnel has set up, unless its leak guard is to stay. Its name is freed last.
-fn clean_up(tunnel: Tunnel, lift_guard: bool) -> Result<(), Failure> {
-    let name = &tunnel.name;
-    if tunnel.plan.leak_guard && !lift_guard {
-        tracing::info!("{name} has stopped; its routes stay guarded until `tightwire down {name}`");
-    } else {
-        provision::remove(&mut Netlink::open()?, name)?;
-        tracing::info!("{name} is down");
-    }
-    drop((tunnel.sockets, tunnel.overflows));
-    drop(tunnel.claim);
-    Ok(())
+    let place = tunnels.binary_search_by_key(&id.0, |tunnel| tunnel.identity.id.0);
+    place.ok().map(|place| &mut tunnels[place])
 }

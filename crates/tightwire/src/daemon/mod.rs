@@ -1,41 +1,136 @@
 //! `up`: the gateway itself.
 //!
-//! The main thread starts the lanes and their workers, and then becomes the control thread. All other
-//! threads only wait for something slow (a signal, a client, a name server) and post it a message.
+//! The main thread starts the lanes and their workers, and then becomes the control thread. The
+//! keeper runs hooks and reads files. All other threads only wait for something slow (a signal, a
+//! client, a name server, a disk), and hand those two their work.
 
 mod advice;
 mod control;
+mod explain;
 mod firewall;
+mod keeper;
 mod lane_threads;
 mod mailbox;
-mod overflows;
 mod peer_routes;
 mod repairs;
 mod report;
+mod requests;
 mod resolver;
 mod router;
 mod start;
+mod systemd;
 mod threads;
 mod tunnel;
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::Builder;
 use std::{panic, process};
 
-use tightwire_config::Overrides;
+use crossbeam::channel;
+use keeper::{End, Keeper, Kept, Sources};
+use mailbox::Mailbox;
+use requests::Desk;
+use tightwire_config::{self as config, Config, Overrides};
+use tightwire_engine::TunnelId;
+use tightwire_linux::{Bell, Context};
 
 use crate::{Failure, log};
 
 pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
-    let config = tightwire_config::load(files, overrides)?;
+    let config = config::load(files, overrides)?;
     if config.tunnels.is_empty() {
         return Err(Failure::new(
             "no file has an [interface] section, so there is no tunnel to run",
             "name a tunnel's file too",
         ));
     }
+    let (files, overrides) = (files.into(), overrides.clone());
+    serve(config, Sources { files, overrides }, || {})
+}
+
+/// Runs a device for wg-quick to set up. `files` have the process's settings.
+pub fn run_blank(
+    name: &str,
+    files: &[PathBuf],
+    on_ready: impl FnOnce() + Send + 'static,
+) -> Result<(), Failure> {
+    let config = Config {
+        tunnels: vec![blank_tunnel(name)],
+        ..config::load(files, &Overrides::default())?
+    };
+    serve(config, Sources::default(), on_ready)
+}
+
+pub fn blank_tunnel(name: &str) -> config::Tunnel {
+    config::Tunnel {
+        name: name.into(),
+        file: PathBuf::new(),
+        format: config::Format::WgQuick,
+        private_key: None,
+        listen_port: None,
+        addresses: Vec::new(),
+        mtu: None,
+        table: config::Table::Off,
+        fwmark: None,
+        leak_guard: false,
+        guard_prefixes: Vec::new(),
+        clamp_mss: false,
+        hooks: config::Hooks::default(),
+        dns: config::Dns::default(),
+        save_config: false,
+        peers: Vec::new(),
+    }
+}
+
+fn serve(
+    config: Config,
+    sources: Sources,
+    on_ready: impl FnOnce() + Send + 'static,
+) -> Result<(), Failure> {
     log::start();
     abort_on_panic();
-    start::start(config)?.run()
+    config.warnings.iter().for_each(|it| tracing::warn!("{it}"));
+    let bell = Bell::new()?;
+    let (mailbox, jobs) = Mailbox::new(Arc::clone(&bell));
+    let (wish, wishes) = channel::bounded(keeper::CAPACITY);
+    let desk = Desk::new(mailbox, wish);
+    keeper::forward_signals(Arc::clone(&desk))?;
+    let mut tunnels = Vec::new();
+    for (file, id) in config.tunnels.into_iter().zip((0..).map(TunnelId)) {
+        let claim = desk.serve_commands(id, &file.name)?;
+        tunnels.push(Kept::new(id, file, claim));
+    }
+
+    let process = (config.dataplane, config.metrics);
+    let control = match start::start(&mut tunnels, process.clone(), &desk, (bell, jobs)) {
+        Ok(control) => control,
+        Err(failure) => {
+            let undone = tunnels
+                .into_iter()
+                .map(|it| it.finish_stop(End::FailedStart));
+            undone
+                .filter_map(Result::err)
+                .for_each(|it| tracing::warn!("{it}"));
+            return Err(failure);
+        }
+    };
+    desk.is_running.store(true, Ordering::Release);
+    let keeper = Keeper {
+        desk,
+        wishes,
+        tunnels,
+        sources,
+        process,
+    };
+    let keeper = Builder::new()
+        .name("keeper".into())
+        .spawn(|| keeper.run(on_ready));
+    let keeper = keeper.to("start a thread")?;
+    control.run();
+    // A panic would have ended the process.
+    keeper.join().unwrap_or(Ok(()))
 }
 
 /// A gateway that has lost a thread must not stay half alive, however it was built.

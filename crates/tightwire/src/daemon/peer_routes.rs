@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use tightwire_engine::{Lanes, Path, PeerPath, Update};
 use tightwire_linux::netlink::Flow;
-use tightwire_linux::routing::EndpointRoute;
+use tightwire_linux::routing::{self, EndpointRoute};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId};
 
@@ -19,7 +19,7 @@ pub struct PeerRoutes {
     tunnel: Identity,
     /// By peer.
     entries: Vec<Option<Box<Entry>>>,
-    /// Each at most once.
+    /// Each at most once, unless its number has been reused.
     in_use: VecDeque<PeerId>,
     stale_sources: Vec<PeerId>,
     /// The endpoints whose local addresses are not to be used.
@@ -39,10 +39,10 @@ struct Entry {
 }
 
 impl PeerRoutes {
-    pub fn new(tunnel: Identity, peers: usize) -> Self {
+    pub fn new(tunnel: Identity) -> Self {
         Self {
             tunnel,
-            entries: (0..peers).map(|_| None).collect(),
+            entries: Vec::new(),
             in_use: VecDeque::new(),
             stale_sources: Vec::new(),
             asymmetric: HashSet::new(),
@@ -57,10 +57,7 @@ impl PeerRoutes {
         router: &mut Router,
         lanes: &Lanes,
     ) {
-        let old = self.entries[peer.0 as usize].take();
-        if let Some(old) = &old {
-            self.asymmetric.remove(&old.endpoint);
-        }
+        let old = self.take(peer);
         let route = router.ask(self.tunnel.flow_to(endpoint));
         let mut entry = Entry {
             endpoint,
@@ -75,6 +72,23 @@ impl PeerRoutes {
         self.update(peer, false, router, lanes);
     }
 
+    pub fn remove(&mut self, peer: PeerId) {
+        self.take(peer);
+    }
+
+    /// The tunnel has another port or mark.
+    pub fn follow(&mut self, tunnel: Identity, router: &mut Router, lanes: &Lanes) {
+        self.tunnel = tunnel;
+        let everywhere = routing::all_addresses().into_iter().map(|net| (net, ()));
+        self.refresh(&everywhere.collect(), router, lanes);
+    }
+
+    /// What Linux has said of the peer's endpoint, and what the lane has been told.
+    pub fn way(&self, peer: PeerId) -> Option<(&EndpointRoute, &Path)> {
+        let entry = self.entries.get(peer.0 as usize)?.as_ref()?;
+        Some((&entry.route, &entry.path.as_ref()?.path))
+    }
+
     /// Where a handshake message for `endpoint` goes, and from which address.
     pub fn for_handshake(&self, endpoint: Endpoint) -> Endpoint {
         if self.asymmetric.contains(&endpoint) {
@@ -84,7 +98,7 @@ impl PeerRoutes {
     }
 
     pub fn note_use(&mut self, peer: PeerId) {
-        if let Some(entry) = &mut self.entries[peer.0 as usize]
+        if let Some(Some(entry)) = self.entries.get_mut(peer.0 as usize)
             && !std::mem::replace(&mut entry.is_in_use, true)
         {
             self.in_use.push_back(peer);
@@ -135,6 +149,15 @@ impl PeerRoutes {
     /// The peers whose source address has gone, or whose route has moved to another device.
     pub fn take_stale_sources(&mut self) -> Vec<PeerId> {
         std::mem::take(&mut self.stale_sources)
+    }
+
+    fn take(&mut self, peer: PeerId) -> Option<Box<Entry>> {
+        let place = peer.0 as usize;
+        self.entries
+            .resize_with(self.entries.len().max(place + 1), || None);
+        self.entries[place]
+            .take()
+            .inspect(|old| _ = self.asymmetric.remove(&old.endpoint))
     }
 
     /// Tells the lane if the peer's path has changed.

@@ -3,10 +3,9 @@
 use tightwire_crypto::Backend;
 use tightwire_engine::{self as engine, Cause, Lanes, PeerRef, Tenure};
 use tightwire_linux::FastPath;
-use tightwire_protocol::PeerId;
 
+use super::control::Common;
 use super::lane_threads::thread_name;
-use super::router::Router;
 use super::threads::Layout;
 use super::tunnel::Tunnel;
 use crate::Failure;
@@ -17,8 +16,7 @@ use crate::status::{
 pub fn status(
     tunnel: &Tunnel,
     counts: &engine::Status,
-    lanes: &Lanes,
-    router: &Router,
+    Common { lanes, router, .. }: &Common,
     layout: &Layout,
 ) -> Result<Status, Failure> {
     let place = usize::from(tunnel.identity.id.0);
@@ -26,7 +24,7 @@ pub fn status(
     let handshakes = tunnel.protocol.counters();
     let drops = (Cause::ALL.iter())
         .map(|&cause| (cause.name(), counters.drops(cause)))
-        .chain(tunnel.overflows.read(&tunnel.name, &tunnel.sockets)?)
+        .chain(tunnel.descriptors.overflows(&tunnel.name)?)
         .chain(handshakes.drops())
         .chain([("handshake_send_failed", tunnel.send_failures)]);
     let owned = |(name, count): (&str, u64)| (name.to_owned(), count);
@@ -36,7 +34,7 @@ pub fn status(
     };
     Ok(Status {
         name: tunnel.name.clone(),
-        public_key: Some(tunnel.protocol.public_key().to_base64()),
+        public_key: tunnel.protocol.public_key().map(|key| key.to_base64()),
         listen_port: tunnel.identity.listen_port,
         fwmark: tunnel.identity.mark,
         mtu: tunnel.mtu,
@@ -122,18 +120,17 @@ fn peers(tunnel: &Tunnel, counts: &engine::Status, lanes: &Lanes) -> impl Iterat
         let tunnel = tunnel.identity.id;
         (lanes.owner(PeerRef { tunnel, peer })).filter(|_| lanes.threads().tenure != Tenure::Shared)
     };
-    let labels = tunnel.peers.iter().zip((0..).map(PeerId));
-    labels.filter_map(move |(label, id)| {
+    tunnel.peers.iter().filter_map(move |(id, peer)| {
         let state = tunnel.protocol.peer_status(id)?;
         Some(Peer {
-            name: label.name.clone(),
-            public_key: label.public_key.to_base64(),
+            name: (tunnel.file.entry(&peer.public_key)).and_then(|it| it.name.clone()),
+            public_key: peer.public_key.to_base64(),
             endpoint: state.endpoint.map(|endpoint| endpoint.remote()),
-            allowed_ips: label.allowed_ips.clone(),
+            allowed_ips: peer.prefixes().collect(),
             latest_handshake: state.latest_handshake.map_or(0, |at| at.as_secs()),
             rx_bytes: state.rx_bytes,
             tx_bytes: state.tx_bytes,
-            persistent_keepalive: label.persistent_keepalive,
+            persistent_keepalive: peer.keepalive,
             lane: owner(id),
             source_not_allowed: strays.get(&id).map_or(0, |stray| stray.packets),
             last_refused_source: strays.get(&id).map(|stray| stray.last_source),

@@ -1,105 +1,98 @@
 //! Turns endpoints' host names into addresses, on threads that may block.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::thread::{self, Builder};
-use std::time::Duration;
+use std::thread::Builder;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_config::{Endpoint, Tunnel};
 use tightwire_engine::TunnelId;
-use tightwire_linux::{Bell, Context};
-use tightwire_protocol::PeerId;
-
-use crate::Failure;
+use tightwire_linux::Bell;
+use tightwire_protocol::PublicKey;
 
 const THREADS: usize = 8;
+/// Questions that can wait, and answers. A further question is asked again later.
+const CAPACITY: usize = 4096;
 /// How long start-up waits for answers: a full tunnel's routes may hide the name server afterwards.
 const FIRST_WAIT: Duration = Duration::from_secs(3);
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const SLOWEST_RETRY: Duration = Duration::from_secs(60);
 
-pub type Resolved = (TunnelId, PeerId, SocketAddr);
-
-#[derive(Clone)]
-struct Lookup {
-    tunnel: TunnelId,
-    peer: PeerId,
-    host: String,
-    port: u16,
+pub struct Question {
+    pub tunnel: TunnelId,
+    pub peer: PublicKey,
+    pub host: String,
+    pub port: u16,
 }
 
-/// Returns once every name has been tried, or after three seconds. Each name that resolves, now or
-/// later, is answered once.
-pub fn start(tunnels: &[Tunnel], bell: &Arc<Bell>) -> Result<Receiver<Resolved>, Failure> {
-    let mut lookups = Vec::new();
-    for (config, tunnel) in tunnels.iter().zip((0..).map(TunnelId)) {
-        for (config, peer) in config.peers.iter().zip((0..).map(PeerId)) {
-            if let Some(Endpoint::Name { host, port }) = config.endpoint.clone() {
-                lookups.push(Lookup {
-                    tunnel,
-                    peer,
-                    host,
-                    port,
-                });
-            }
+pub struct Answer {
+    pub question: Question,
+    /// The C library puts the one that suits this host best first.
+    pub addresses: io::Result<Vec<SocketAddr>>,
+}
+
+pub struct Resolver {
+    questions: (Sender<Question>, Receiver<Question>),
+    answers: (Sender<Answer>, Receiver<Answer>),
+    bell: Arc<Bell>,
+    threads: usize,
+}
+
+impl Resolver {
+    /// Each answer rings the bell.
+    pub fn new(bell: Arc<Bell>) -> Self {
+        Self {
+            questions: channel::bounded(CAPACITY),
+            answers: channel::bounded(CAPACITY),
+            bell,
+            threads: 0,
         }
     }
-    let (answers, receiver) = channel::bounded(lookups.len());
-    let (first_pass, all_tried) = channel::bounded::<()>(0);
-    for share in lookups.chunks(lookups.len().div_ceil(THREADS).max(1)) {
-        let (share, answers) = (share.to_vec(), answers.clone());
-        let (bell, first_pass) = (Arc::clone(bell), first_pass.clone());
-        let work = move || resolve_all(share, &answers, &bell, first_pass);
-        Builder::new()
-            .name("resolver".into())
-            .spawn(work)
-            .to("start a thread")?;
-    }
-    drop(first_pass);
-    let _ = all_tried.recv_timeout(FIRST_WAIT);
-    Ok(receiver)
-}
 
-fn resolve_all(
-    mut lookups: Vec<Lookup>,
-    answers: &Sender<Resolved>,
-    bell: &Bell,
-    first_pass: Sender<()>,
-) {
-    let (mut first_pass, mut pause) = (Some(first_pass), FIRST_RETRY);
-    loop {
-        lookups.retain(|lookup| match lookup.resolve() {
-            Ok(address) => {
-                // There is room for every answer.
-                let _ = answers.send((lookup.tunnel, lookup.peer, address));
-                bell.ring();
-                false
-            }
-            Err(error) => {
-                if first_pass.is_some() {
-                    tracing::warn!(
-                        "cannot resolve {}, and will keep trying: {error}",
-                        lookup.host
-                    );
+    /// Returns whether there was room.
+    pub fn ask(&mut self, question: Question) -> bool {
+        if self.threads < THREADS {
+            let (questions, answers) = (self.questions.1.clone(), self.answers.0.clone());
+            let bell = Arc::clone(&self.bell);
+            let work = move || {
+                for question in questions {
+                    let addresses = (&*question.host, question.port).to_socket_addrs();
+                    let addresses = addresses.map(Vec::from_iter);
+                    let _ = answers.send(Answer {
+                        question,
+                        addresses,
+                    });
+                    bell.ring();
                 }
-                true
-            }
-        });
-        first_pass = None;
-        if lookups.is_empty() {
-            return;
+            };
+            let spawned = Builder::new().name("resolver".into()).spawn(work);
+            self.threads += usize::from(spawned.is_ok());
         }
-        thread::sleep(pause);
-        pause = SLOWEST_RETRY.min(pause * 2);
+        self.questions.0.try_send(question).is_ok()
     }
-}
 
-impl Lookup {
-    /// The C library puts the address that suits this host best first.
-    fn resolve(&self) -> io::Result<SocketAddr> {
-        let mut addresses = (self.host.as_str(), self.port).to_socket_addrs()?;
-        addresses.next().ok_or(ErrorKind::NotFound.into())
+    pub fn poll(&self) -> Option<Answer> {
+        self.answers.1.try_recv().ok()
+    }
+
+    /// Returns once every name has been tried, or after three seconds.
+    pub fn resolve_all<'a>(&mut self, tunnels: impl Iterator<Item = &'a Tunnel>) -> Vec<Answer> {
+        let mut asked = 0;
+        for (file, tunnel) in tunnels.zip((0..).map(TunnelId)) {
+            for entry in &file.peers {
+                if let Some(Endpoint::Name { host, port }) = entry.endpoint.clone() {
+                    let peer = entry.public_key;
+                    asked += usize::from(self.ask(Question {
+                        tunnel,
+                        peer,
+                        host,
+                        port,
+                    }));
+                }
+            }
+        }
+        let deadline = Instant::now() + FIRST_WAIT;
+        let next = || self.answers.1.recv_deadline(deadline).ok();
+        std::iter::from_fn(next).take(asked).collect()
     }
 }

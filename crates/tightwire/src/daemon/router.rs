@@ -87,6 +87,19 @@ impl Router {
         &self.fast_path
     }
 
+    pub fn next_hops(&self) -> &NextHops {
+        &self.next_hops
+    }
+
+    pub fn has_exit(&self, device: u32) -> bool {
+        self.exits.contains_key(&device)
+    }
+
+    /// Among the routes into this device.
+    pub fn least_mtu(&self, device: u32) -> u16 {
+        self.table.least_mtu(device)
+    }
+
     pub fn ask(&mut self, flow: Flow) -> EndpointRoute {
         EndpointRoute::ask(&mut self.mirror, flow)
     }
@@ -114,6 +127,15 @@ impl Router {
         Ok(self
             .fast_path
             .remove_tunnel(tunnel.device, tunnel.listen_port)?)
+    }
+
+    /// For a new port or mark.
+    pub fn replace_tunnel(&mut self, old: Identity, new: Identity) {
+        if old.listen_port != new.listen_port {
+            self.remove_tunnel(old)
+                .unwrap_or_else(|error| tracing::warn!("{error}"));
+            self.admit(new);
+        }
     }
 
     /// To be called when the descriptor is readable.

@@ -1,57 +1,58 @@
-//! Start-up. Whatever can fail without touching the host's routes comes first.
+//! Start-up. After the first hooks, whatever can fail without touching the host's routes comes first.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 
-use tightwire_config::{self as config, Config, Endpoint, XdpMode};
-use tightwire_engine::{Engine, TunnelId, TunnelSetup};
+use crossbeam::channel::Receiver;
+use tightwire_config::{self as config, Dataplane, Metrics, XdpMode};
+use tightwire_engine::{Engine, TunnelSetup};
 use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision::{self, Device, Plan};
+use tightwire_linux::provision::KernelPaths;
 use tightwire_linux::udp::Listener;
-use tightwire_linux::{Bell, Error, FastPath, Filters, KernelPath, LanePorts, Mode};
-use tightwire_packet::PrefixTable;
-use tightwire_protocol::PeerId;
+use tightwire_linux::{Bell, FastPath, Filters, LanePorts, Mode, routed_nics};
 
-use super::control::{Control, Inputs};
+use super::control::{Common, Control, Inputs};
 use super::firewall::Firewall;
-use super::mailbox::Mailbox;
-use super::overflows::Overflows;
+use super::keeper::Kept;
+use super::lane_threads::LaneThreads;
+use super::mailbox::Job;
+use super::requests::Desk;
+use super::resolver::Resolver;
 use super::router::Router;
 use super::threads::Layout;
-use super::tunnel::{Identity, Tunnel};
-use super::{advice, resolver};
-use crate::Failure;
+use super::tunnel::Tunnel;
+use super::{advice, systemd};
+use crate::{Failure, metrics};
 
 const _: () = assert!(config::limits::LANES <= tightwire_engine::MAX_LANES);
 
 /// Returns once the gateway forwards.
-pub fn start(mut config: Config) -> Result<Control, Failure> {
-    for warning in &config.warnings {
-        tracing::warn!("{warning}");
+pub fn start(
+    kept: &mut [Kept],
+    (mut dataplane, metrics): (Dataplane, Option<Metrics>),
+    desk: &Desk,
+    (bell, jobs): (Arc<Bell>, Receiver<Job>),
+) -> Result<Control, Failure> {
+    for tunnel in &mut *kept {
+        advice::on_guard(&tunnel.file);
+        tunnel.begin_start(&desk.is_stopping)?;
     }
-    config.tunnels.iter().for_each(advice::on_guard);
-    let nics = FastPath::sites(&config.dataplane.ports)?;
-    let layout = Layout::choose(&config.dataplane, &nics)?;
-    let bell = Bell::new()?;
-    let (mailbox, requests) = Mailbox::new(Arc::clone(&bell));
-    mailbox.forward_signals()?;
-    let mut claims = Vec::new();
-    for (tunnel, id) in config.tunnels.iter().zip((0..).map(TunnelId)) {
-        claims.push((mailbox.forward_commands(id, &tunnel.name)?, id));
+    if dataplane.auto_ports {
+        dataplane.ports = routed_nics(&mut Netlink::open()?)?;
+        dataplane.ports.truncate(config::limits::PORTS);
     }
-    let resolved = resolver::start(&config.tunnels, &bell)?;
-    for (tunnel, peer, address) in resolved.try_iter() {
-        let peers = &mut config.tunnels[usize::from(tunnel.0)].peers;
-        peers[peer.0 as usize].endpoint = Some(Endpoint::Address(address));
-    }
-    let bind = |tunnel: &config::Tunnel| Listener::bind(tunnel.listen_port, tunnel.mark());
-    let listeners: Vec<_> = config.tunnels.iter().map(bind).collect::<Result<_, _>>()?;
+    let nics = FastPath::sites(&dataplane.ports)?;
+    let layout = Layout::choose(&dataplane, &nics)?;
+    let metrics = metrics
+        .map(|it| metrics::Listener::bind(it.listen))
+        .transpose()?;
+    let mut resolver = Resolver::new(Arc::clone(&bell));
+    let answers = resolver.resolve_all(kept.iter().map(|it| &*it.file));
+    let bind = |Kept { file, .. }: &Kept| Listener::bind(file.listen_port, file.mark());
+    let listeners: Vec<_> = kept.iter().map(bind).collect::<Result<_, _>>()?;
 
-    let mut host = Host::open()?;
     let waker = Waker::from(Arc::clone(&bell));
-    let dataplane = &config.dataplane;
-    let firewall = Firewall::watch(dataplane, waker.clone())?;
+    let firewall = Firewall::watch(&dataplane, waker.clone())?;
     let (fast_path, supplies) = FastPath::open(
         dataplane.ports.clone(),
         insisted_mode(dataplane.xdp),
@@ -60,45 +61,50 @@ pub fn start(mut config: Config) -> Result<Control, Failure> {
         waker.clone(),
     )?;
 
-    let (mut setups, mut paths, mut tunnels) = (vec![], vec![], vec![]);
-    for ((tunnel, listener), (claim, id)) in config.tunnels.into_iter().zip(listeners).zip(claims) {
-        let plan = plan(&tunnel, listener.port);
-        let Device { tun, index, mtu } = host.apply(&plan)?;
-        let Listener {
-            port,
-            control,
-            lane,
-        } = listener;
-        let identity = Identity {
-            id,
-            device: index,
-            listen_port: port,
-            mark: plan.mark,
-        };
-        let overflows = Overflows::new(&mut host.netlink, &plan.name, &lane)?;
-        setups.push(lane_setup(&tunnel, mtu));
-        paths.push(KernelPath { tun, udp: lane });
-        tunnels.push(Tunnel::new(
-            tunnel, plan, identity, mtu, control, overflows, claim,
-        )?);
-    }
-
+    let provide =
+        |(kept, listener): (&Kept, _)| Tunnel::provide(kept.id, &kept.file, listener, &answers);
+    let tunnels: Vec<_> = kept
+        .iter()
+        .zip(listeners)
+        .map(provide)
+        .collect::<Result<_, _>>()?;
     let router = Router::new(fast_path, firewall, &tunnels, waker.clone())?;
-    let equipment = LanePorts::for_lanes(layout.threads, supplies, paths)?;
-    let engine = Engine::new(layout.threads, equipment, setups, waker);
-    let inputs = Inputs {
-        bell,
-        requests,
-        resolved,
+    let paths = KernelPaths::new(tunnels.len());
+    let equipment = LanePorts::for_lanes(layout.threads, supplies, &paths)?;
+    let setups = tunnels.iter().map(|tunnel| TunnelSetup {
+        mtu: tunnel.mtu,
+        ..TunnelSetup::default()
+    });
+    let engine = Engine::new(layout.threads, equipment, setups.collect(), waker);
+    let (lanes, lane_threads) = LaneThreads::launch(engine, &layout)?;
+    let common = Common {
+        router,
+        lanes,
+        paths,
+        resolver,
     };
-    let control = Control::start(engine, layout, router, tunnels, inputs)?;
-    advice::on_dataplane(&config.dataplane, control.view());
-    advice::on_busy_polling(&config.dataplane, &nics);
+    let wishes = desk.wishes.clone();
+    let inputs = Inputs { bell, jobs, wishes };
+    let mut control = Control::new(tunnels, common, lane_threads, layout, inputs);
+    control.begin(answers)?;
+
+    advice::on_dataplane(&dataplane);
+    advice::on_busy_polling(&dataplane, &nics);
     for Tunnel { plan, .. } in control.tunnels() {
-        advice::on_tunnel(plan, &config.dataplane);
+        advice::on_tunnel(plan, &dataplane);
     }
-    host.keep_all();
-    mailbox.announce_ready();
+    for tunnel in kept {
+        let served = desk.serve_uapi(tunnel.id, &tunnel.file.name);
+        tunnel.uapi = served
+            .inspect_err(|it| tracing::warn!("`wg` will not work: {it}"))
+            .ok();
+    }
+    if let Some(metrics) = metrics {
+        let mailbox = desk.mailbox.clone();
+        let statuses = move || mailbox.call(|control| control.statuses(None));
+        metrics.serve(move || statuses().unwrap_or(Ok(Vec::new())))?;
+    }
+    systemd::feed_watchdog(desk.mailbox.clone())?;
     Ok(control)
 }
 
@@ -107,79 +113,5 @@ fn insisted_mode(xdp: XdpMode) -> Option<Mode> {
         XdpMode::Auto => None,
         XdpMode::ZeroCopy => Some(Mode::ZeroCopy),
         XdpMode::Copy => Some(Mode::Copy),
-    }
-}
-
-fn plan(tunnel: &config::Tunnel, listen_port: u16) -> Plan {
-    let prefixes = tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips);
-    let route = |&prefix| Some((tunnel.table.for_prefix(prefix, tunnel.fwmark)?, prefix));
-    let routes: Vec<_> = prefixes.filter_map(route).collect();
-    let full_tunnel = routes
-        .iter()
-        .filter(|(_, prefix)| tunnel.table.is_full_tunnel(*prefix));
-    let endpoints: Vec<SocketAddr> = tunnel
-        .peers
-        .iter()
-        .filter_map(config::Peer::address)
-        .collect();
-    Plan {
-        name: tunnel.name.clone(),
-        addresses: tunnel.addresses.clone(),
-        mtu: tunnel.mtu,
-        endpoints,
-        listen_port,
-        mark: tunnel.mark(),
-        full_tunnel: full_tunnel.copied().collect(),
-        routes,
-        leak_guard: tunnel.leak_guard,
-        guard_prefixes: tunnel.guard_prefixes.clone(),
-    }
-}
-
-fn lane_setup(tunnel: &config::Tunnel, mtu: u16) -> TunnelSetup {
-    let peers = tunnel.peers.iter().zip((0..).map(PeerId));
-    let prefixes =
-        peers.flat_map(|(peer, id)| peer.allowed_ips.iter().map(move |&net| (0, net, id)));
-    TunnelSetup {
-        mtu,
-        clamp_mss: tunnel.clamp_mss,
-        peers: tunnel.peers.len(),
-        allowed_ips: PrefixTable::from_ranked(prefixes),
-    }
-}
-
-/// Undoes a start that fails. An earlier run's leak guard stays, since only `down` may lift it.
-struct Host {
-    netlink: Netlink,
-    new_tunnels: Vec<String>,
-}
-
-impl Host {
-    fn open() -> Result<Self, Error> {
-        Ok(Self {
-            netlink: Netlink::open()?,
-            new_tunnels: Vec::new(),
-        })
-    }
-
-    fn apply(&mut self, plan: &Plan) -> Result<Device, Error> {
-        if !provision::has_remains(&mut self.netlink, &plan.name)? {
-            self.new_tunnels.push(plan.name.clone());
-        }
-        provision::apply(&mut self.netlink, plan)
-    }
-
-    fn keep_all(mut self) {
-        self.new_tunnels.clear();
-    }
-}
-
-impl Drop for Host {
-    fn drop(&mut self) {
-        for name in &self.new_tunnels {
-            if let Err(error) = provision::remove(&mut self.netlink, name) {
-                tracing::warn!("{error}; run `tightwire down {name}`");
-            }
-        }
     }
 }

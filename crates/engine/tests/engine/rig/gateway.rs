@@ -337,6 +337,7 @@ impl Gateway {
                 Some(stand_in) => stand_in.obey(now, command),
                 None => self.handle.send(Update::Command(id, peer, command)),
             },
+            Action::Lost { .. } => {}
             Action::EndpointChanged { peer, endpoint } => {
                 (self.handle).send(Update::Path(id, peer, self.path(id, endpoint)));
             }

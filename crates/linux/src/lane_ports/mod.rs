@@ -1,6 +1,8 @@
 //! A lane's ports on Linux: AF_XDP sockets, and each tunnel's TUN device and UDP sockets.
 
-use std::io::{self, ErrorKind};
+mod kernel_path;
+
+use std::io::ErrorKind;
 use std::mem;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -15,8 +17,8 @@ use tightwire_engine::{
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
 
-use crate::udp::{self, Sockets};
-use crate::{Bell, Error, Nic, PollSet, Tun};
+use crate::{Bell, Error, Nic, PollSet};
+pub use kernel_path::{KernelPath, KernelPaths};
 
 /// How often a lane that is busy with its rings looks at the kernel path. The call takes about
 /// 0.3 µs.
@@ -24,31 +26,6 @@ const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Its place in the poll set.
 const BELL: usize = 0;
-
-/// The lanes' descriptors for one tunnel. All write to them, and one reads.
-pub struct KernelPath {
-    pub tun: Tun,
-    pub udp: Sockets,
-}
-
-impl KernelPath {
-    /// Reads one packet into `frame`, from a socket or else from the TUN device. Returns a
-    /// datagram's origin.
-    fn read(
-        &self,
-        socket: Option<usize>,
-        frame: &mut Frame,
-    ) -> io::Result<Option<(Endpoint, Ecn)>> {
-        let Some(socket) = socket.and_then(|place| self.udp.iter().nth(place)) else {
-            let len = self.tun.read(frame)?;
-            frame.truncate(len);
-            return Ok(None);
-        };
-        let udp::Received { len, from, tos } = udp::receive(socket, frame)?;
-        frame.truncate(len);
-        Ok(Some((from, Ecn::from_tos(tos))))
-    }
-}
 
 /// One lane's share of the NICs and the frames.
 pub struct NicSet {
@@ -101,6 +78,7 @@ pub struct LanePorts {
     nics: Vec<Option<Nic>>,
     outlets: Vec<Outlet>,
     handovers: Receiver<Handover>,
+    offers: KernelPaths,
     /// By tunnel.
     tunnels: Vec<Option<Arc<KernelPath>>>,
     sources: Vec<Source>,
@@ -119,10 +97,9 @@ impl LanePorts {
     pub fn for_lanes(
         threads: Threads,
         supplies: Vec<NicSupply>,
-        tunnels: Vec<KernelPath>,
+        offers: &KernelPaths,
     ) -> Result<Vec<(Self, Pools)>, Error> {
-        let tunnels: Vec<_> = tunnels.into_iter().map(Arc::new).map(Some).collect();
-        let equip = |(lane, supply)| Self::new(lane, threads, supply, tunnels.clone());
+        let equip = |(lane, supply)| Self::new(lane, threads, supply, offers.clone());
         supplies.into_iter().enumerate().map(equip).collect()
     }
 
@@ -134,7 +111,7 @@ impl LanePorts {
             handovers,
             busy_poll,
         }: NicSupply,
-        tunnels: Vec<Option<Arc<KernelPath>>>,
+        offers: KernelPaths,
     ) -> Result<(Self, Pools), Error> {
         let mut ports = Self {
             lane,
@@ -143,7 +120,8 @@ impl LanePorts {
             nics: first.nics,
             outlets: first.outlets,
             handovers,
-            tunnels,
+            tunnels: vec![None; offers.tunnels()],
+            offers,
             sources: Vec::new(),
             first_source: 0,
             poll: PollSet::default(),
@@ -321,6 +299,11 @@ impl Ports for LanePorts {
 
     fn waker(&self) -> Waker {
         Arc::clone(&self.bell).into()
+    }
+
+    fn reopen_tunnel(&mut self, tunnel: TunnelId) {
+        self.tunnels[usize::from(tunnel.0)] = self.offers.get(tunnel);
+        self.list_sources();
     }
 
     fn close_tunnel(&mut self, closed: TunnelId) {

@@ -1,0 +1,55 @@
+//! What `capture` asks of a running tunnel, and the stream that it gets.
+//!
+//! After the usual answer, records follow: a header, and an IP packet. One without a packet comes
+//! several times a second, so that each side notices the other's end.
+
+mod filter;
+
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+pub use filter::Filter;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Record {
+    /// Unix time.
+    pub at: Duration,
+    /// Packets so far that matched, but found no room.
+    pub missed: u64,
+    pub is_sealed: bool,
+    pub is_inbound: bool,
+    pub is_stray: bool,
+    pub packet: Vec<u8>,
+}
+
+impl Record {
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let words = [self.at.as_nanos() as u64, self.missed];
+        out.write_all(words.map(u64::to_le_bytes).as_flattened())?;
+        out.write_all(&[self.is_sealed, self.is_inbound, self.is_stray].map(u8::from))?;
+        // No frame is longer.
+        out.write_all(&(self.packet.len() as u16).to_le_bytes())?;
+        out.write_all(&self.packet)
+    }
+
+    pub fn read(input: &mut impl Read) -> io::Result<Self> {
+        let at = Duration::from_nanos(u64::from_le_bytes(take(input)?));
+        let missed = u64::from_le_bytes(take(input)?);
+        let [is_sealed, is_inbound, is_stray] = take(input)?.map(|byte| byte != 0);
+        let mut packet = vec![0; u16::from_le_bytes(take(input)?).into()];
+        input.read_exact(&mut packet)?;
+        Ok(Self {
+            at,
+            missed,
+            is_sealed,
+            is_inbound,
+            is_stray,
+            packet,
+        })
+    }
+}
+
+fn take<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    input.read_exact(&mut bytes).map(|()| bytes)
+}

@@ -1,0 +1,18 @@
+//! `explain`.
+
+use crate::control_socket::{self, Verb};
+use crate::explanation::{Explanation, Question};
+use crate::terminal::{self, escape};
+use crate::{Failure, cli};
+
+pub fn explain(name: &str, question: Question) -> Result<(), Failure> {
+    if question.source.is_ipv4() != question.destination.is_ipv4() {
+        cli::misuse("SRC and DST must both be IPv4 or both be IPv6");
+    }
+    let steps: Explanation = control_socket::ask(name, Verb::Explain(question))?
+        .ok_or_else(|| control_socket::not_running(name))?;
+    let line = |(heading, text): &(String, String)| {
+        format!("{:<10}{}\n", format!("{heading}:"), escape(text))
+    };
+    terminal::print(steps.iter().map(line).collect::<String>())
+}

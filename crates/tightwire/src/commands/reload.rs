@@ -1,0 +1,23 @@
+//! `reload`.
+
+use crate::control_socket::{self, Verb};
+use crate::{Failure, terminal};
+
+/// Without a name, one tunnel that fails does not keep the others from reloading.
+pub fn reload(name: Option<String>) -> Result<(), Failure> {
+    if let Some(name) = name {
+        return reload_one(&name)?.ok_or_else(|| control_socket::not_running(&name));
+    }
+    let outcomes: Vec<_> = control_socket::names()?
+        .iter()
+        .map(|it| reload_one(it))
+        .collect();
+    let reloaded: Vec<_> = outcomes.into_iter().collect::<Result<_, _>>()?;
+    let any = reloaded.into_iter().flatten().next();
+    any.ok_or_else(control_socket::none_running)
+}
+
+fn reload_one(name: &str) -> Result<Option<()>, Failure> {
+    let warnings: Option<Vec<String>> = control_socket::ask(name, Verb::Reload)?;
+    Ok(warnings.map(|warnings| warnings.iter().for_each(terminal::warn)))
+}

@@ -1,0 +1,174 @@
+//! Whether each leg of a packet's way is on the fast path, and if not, why.
+
+use std::net::IpAddr;
+
+use tightwire_engine::Path;
+use tightwire_linux::netlink::{MAIN_TABLE, NeighbourId, Route, RouteFilter, Via};
+use tightwire_linux::xdp::Plain;
+use tightwire_packet::IpPacket;
+use tightwire_packet::checksum::Sum;
+use tightwire_packet::ethernet::HEADER_LEN;
+use tightwire_protocol::{PeerId, data};
+
+use super::{Fast, Tunnel, Walk};
+use crate::explanation::Question;
+
+const FIREWALL: &str = "the firewall must see it; `tightwire doctor` tells how to bypass that";
+
+impl Walk<'_> {
+    /// Whether the XDP program takes the plain packet on this device.
+    pub(super) fn intake(&mut self, device: u32, tunnel: &Tunnel) -> Fast {
+        let fast_path = self.router.fast_path();
+        let intake = fast_path
+            .intake(device)
+            .ok_or_else(|| self.not_accelerated(device))?;
+        let is_filtered = fast_path.filters.watch_tunnel(tunnel.identity.device);
+        self.may_pass(is_filtered || intake.plain != Plain::All)?;
+        let size = self.question.size;
+        if usize::from(size) + HEADER_LEN > intake.max_frame.into() {
+            return Err("it is too long for a frame".into());
+        }
+        if size > self.router.least_mtu(tunnel.identity.device) {
+            return Err("it exceeds the MTU of one of the tunnel's routes".into());
+        }
+        if self.question.source.is_ipv6() && self.default_route_misleads() {
+            return Err(
+                "XDP cannot follow a full tunnel's rules past an IPv6 default route".into(),
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn takes_sealed(&self, tunnel: &Tunnel, peer: PeerId) -> Fast {
+        let endpoint = tunnel.protocol.peer_status(peer).and_then(|it| it.endpoint);
+        let device = endpoint.and_then(|it| it.device());
+        let device = device.ok_or("nothing has come from the peer, so its port is unknown")?;
+        let intake = self.router.fast_path().intake(device);
+        let intake = intake.ok_or_else(|| self.not_accelerated(device))?;
+        intake.takes_sealed.then_some(()).ok_or(FIREWALL.into())
+    }
+
+    /// The lanes' own tables decide. The rest only looks for the reason.
+    pub(super) fn forwards_opened(&self, tunnel: &Tunnel, route: &Route) -> Fast {
+        let mut bytes = sample(&self.question);
+        let next_hops = self.router.next_hops();
+        let packet = IpPacket::parse(&mut *bytes);
+        if packet.is_some_and(|it| next_hops.foresee(tunnel.identity.id, &it).is_some()) {
+            return Ok(());
+        }
+        let Via::Device {
+            index: device,
+            gateway,
+        } = route.via
+        else {
+            return Err("the fast path does not model its route".into());
+        };
+        let filters = &self.router.fast_path().filters;
+        self.may_pass(
+            filters.watch_tunnel(tunnel.identity.device) || filters.watch_tunnel(device),
+        )?;
+        if self.tunnels.iter().all(|it| it.identity.device != device) {
+            let address = gateway.unwrap_or(self.question.destination);
+            self.reaches(NeighbourId { device, address })?;
+        }
+        Err("the fast path does not model a routing rule or filter on its way".into())
+    }
+
+    pub(super) fn sends_sealed(&self, tunnel: &Tunnel, path: &Path, next: NeighbourId) -> Fast {
+        let Path::Port(route) = path else {
+            self.reaches(next)?;
+            return Err("the fast path does not model the route to the endpoint".into());
+        };
+        self.may_pass(route.is_filtered)?;
+        let padded = data::padded_len(self.question.size.into(), tunnel.mtu.into());
+        if route.template.ip_and_udp_len() + data::OVERHEAD + padded > route.mtu.into() {
+            let mtu = route.mtu;
+            return Err(format!(
+                "once sealed it exceeds the path's MTU of {mtu}; lower the tunnel's"
+            ));
+        }
+        Ok(())
+    }
+
+    fn reaches(&self, next: NeighbourId) -> Fast {
+        if !self.router.has_exit(next.device) {
+            return Err(self.not_accelerated(next.device));
+        }
+        if !self.router.view().neighbours.contains_key(&next) {
+            return Err(format!("Linux has yet to resolve {}", next.address));
+        }
+        Ok(())
+    }
+
+    fn may_pass(&self, is_filtered: bool) -> Fast {
+        let bypass = self.router.fast_path().filters.bypass();
+        let ends = [self.question.source, self.question.destination];
+        let bypasses = ends.into_iter().all(|it| bypass.lookup(it).is_some());
+        (!is_filtered || bypasses)
+            .then_some(())
+            .ok_or(FIREWALL.into())
+    }
+
+    fn not_accelerated(&self, device: u32) -> String {
+        let (fast_path, name) = (self.router.fast_path(), self.name(device));
+        let port = fast_path.ports().iter().find(|port| port.name == name);
+        match port.and_then(|port| port.reason.as_ref()) {
+            Some(reason) => format!("of port {name}: {reason}"),
+            None if fast_path.passes(device) => {
+                format!("{name} is not accelerated; see `tightwire show`")
+            }
+            None => format!("{name} is not among the `ports`"),
+        }
+    }
+
+    /// For IPv6 the program's lookup ignores `suppress_prefixlength`.
+    fn default_route_misleads(&mut self) -> bool {
+        let rules = self.netlink.rules().unwrap_or_default();
+        if !rules
+            .iter()
+            .any(|it| !it.ipv4 && it.suppress_prefix_len.is_some())
+        {
+            return false;
+        }
+        let mut routes = self.netlink.routes(RouteFilter::Ipv6).unwrap_or_default();
+        routes.retain(|it| {
+            it.table == MAIN_TABLE && it.destination.contains(&self.question.destination)
+        });
+        routes.iter().map(|it| it.destination.prefix_len()).max() == Some(0)
+    }
+}
+
+/// A packet as asked about, with a TTL of 64.
+fn sample(question: &Question) -> Vec<u8> {
+    let (size, protocol) = (
+        question.size,
+        question.protocol.number(question.source.is_ipv4()),
+    );
+    let octets = |address| match address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
+    };
+    let mut bytes = if question.source.is_ipv4() {
+        [
+            &[0x45, 0],
+            &size.to_be_bytes()[..],
+            &[0, 0, 0, 0, 64, protocol, 0, 0],
+        ]
+        .concat()
+    } else {
+        [
+            &[0x60, 0, 0, 0],
+            &size.saturating_sub(40).to_be_bytes()[..],
+            &[protocol, 64],
+        ]
+        .concat()
+    };
+    bytes.extend([question.source, question.destination].map(octets).concat());
+    if question.source.is_ipv4() {
+        let sum = Sum::of(&bytes).checksum();
+        bytes[10..12].copy_from_slice(&sum);
+    }
+    bytes.extend([0, question.port].map(u16::to_be_bytes).concat());
+    bytes.resize(size.into(), 0);
+    bytes
+}

@@ -1,0 +1,141 @@
+//! The tunnels' lives, in order: hooks, readiness, reloads and the end.
+//!
+//! These may take long, and a hook may use its tunnel or `wg`. So they have a thread of their own.
+
+mod kept;
+mod reload;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::Builder;
+
+use crossbeam::channel::Receiver;
+pub use kept::{End, Kept};
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tightwire_config::{Dataplane, Metrics, Overrides};
+use tightwire_engine::TunnelId;
+use tightwire_linux::Context;
+
+use super::requests::Desk;
+use super::systemd;
+use crate::Failure;
+use crate::control_socket::Caller;
+
+/// Wishes that can wait. The threads behind further ones block.
+pub const CAPACITY: usize = 256;
+
+pub enum Wish {
+    Stop,
+    Down(TunnelId, Caller),
+    Deleted(TunnelId),
+    Reload(TunnelId, Caller),
+    ReloadAll,
+}
+
+/// Where the process's settings come from.
+#[derive(Default)]
+pub struct Sources {
+    pub files: Vec<PathBuf>,
+    pub overrides: Overrides,
+}
+
+pub struct Keeper {
+    pub desk: Arc<Desk>,
+    pub wishes: Receiver<Wish>,
+    /// Those that run, in the order of their files.
+    pub tunnels: Vec<Kept>,
+    pub sources: Sources,
+    /// As at the start.
+    pub process: (Dataplane, Option<Metrics>),
+}
+
+impl Keeper {
+    /// Returns once the last tunnel and the control thread have ended.
+    pub fn run(mut self, on_ready: impl FnOnce()) -> Result<(), Failure> {
+        let is_stopping = &self.desk.is_stopping;
+        let started = (self.tunnels.iter_mut()).try_for_each(|it| it.finish_start(is_stopping));
+        if let Err(failure) = started {
+            self.stop_all(End::FailedStart)
+                .unwrap_or_else(|it| tracing::warn!("{it}"));
+            return Err(failure);
+        }
+        self.desk.is_ready.store(true, Ordering::Release);
+        systemd::tell(NotifyState::Ready);
+        on_ready();
+        loop {
+            let (id, caller) = match self.wishes.recv().unwrap_or(Wish::Stop) {
+                Wish::Stop => return self.stop_all(End::Stop),
+                Wish::Down(id, caller) => (id, Some(caller)),
+                Wish::Deleted(id) => (id, None),
+                Wish::Reload(id, caller) => {
+                    caller.answer(self.reload(Some(id)));
+                    continue;
+                }
+                Wish::ReloadAll => {
+                    // The log has the outcome.
+                    let _ = self.reload(None);
+                    continue;
+                }
+            };
+            let outcome = self.stop_one(id, caller.as_ref().map_or(End::Deleted, |_| End::Down));
+            caller.iter().for_each(|it| it.answer(outcome.clone()));
+            match outcome {
+                outcome if self.tunnels.is_empty() => return outcome,
+                Err(failure) => tracing::warn!("{failure}"),
+                Ok(()) => {}
+            }
+        }
+    }
+
+    fn stop_one(&mut self, id: TunnelId, end: End) -> Result<(), Failure> {
+        let Some(place) = self.tunnels.iter().position(|it| it.id == id) else {
+            return Ok(());
+        };
+        if self.tunnels.len() == 1 {
+            return self.stop_all(end);
+        }
+        let tunnel = self.tunnels.remove(place);
+        self.sources
+            .files
+            .retain(|file| *file != tunnel.file.file || file.exists());
+        let begun = tunnel.begin_stop(end, &self.desk.mailbox);
+        let detached = self.desk.mailbox.call(move |control| control.detach(id));
+        begun
+            .and(detached.unwrap_or(Ok(())))
+            .and(tunnel.finish_stop(end))
+    }
+
+    fn stop_all(&mut self, end: End) -> Result<(), Failure> {
+        systemd::tell(NotifyState::Stopping);
+        let (mailbox, mut outcome) = (&self.desk.mailbox, Ok(()));
+        for tunnel in self.tunnels.iter().rev() {
+            outcome = outcome.and(tunnel.begin_stop(end, mailbox));
+        }
+        if let Some(ended) = mailbox.call(|control| control.end()) {
+            let _ = ended.recv();
+        }
+        let finished = self.tunnels.drain(..).rev().map(|it| it.finish_stop(end));
+        finished.fold(outcome, Result::and)
+    }
+}
+
+pub fn forward_signals(desk: Arc<Desk>) -> Result<(), Failure> {
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).to("catch signals")?;
+    let forward = move || {
+        for signal in &mut signals {
+            desk.is_stopping
+                .fetch_or(signal != SIGHUP, Ordering::Relaxed);
+            let wish = if signal == SIGHUP {
+                Wish::ReloadAll
+            } else {
+                Wish::Stop
+            };
+            let _ = desk.wishes.send(wish);
+        }
+    };
+    let spawned = Builder::new().name("signals".into()).spawn(forward);
+    Ok(spawned.map(drop).to("start a thread")?)
+}

@@ -1,0 +1,34 @@
+//! Tells systemd how the gateway is. Without systemd, none of this does anything.
+
+use std::thread::{self, Builder};
+
+use sd_notify::NotifyState;
+use tightwire_linux::Context;
+
+use super::mailbox::Mailbox;
+use crate::Failure;
+
+pub fn tell(state: NotifyState) {
+    let now = NotifyState::monotonic_usec_now();
+    let states: Vec<_> = [state].into_iter().chain(now).collect();
+    if let Err(error) = sd_notify::notify(&states) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// The watchdog hears from us only while the control thread and every lane answer.
+pub fn feed_watchdog(mailbox: Mailbox) -> Result<(), Failure> {
+    let Some(timeout) = sd_notify::watchdog_enabled() else {
+        return Ok(());
+    };
+    let feed = move || {
+        while let Some(are_alive) = mailbox.call(|control| control.gather().is_ok()) {
+            if are_alive {
+                tell(NotifyState::Watchdog);
+            }
+            thread::sleep(timeout / 4);
+        }
+    };
+    let spawned = Builder::new().name("watchdog".into()).spawn(feed);
+    Ok(spawned.map(drop).to("start a thread")?)
+}

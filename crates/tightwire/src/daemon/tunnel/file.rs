@@ -1,0 +1,147 @@
+//! Between a tunnel and its file: applying it, and telling what to save into it.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tightwire_config::{self as config, Endpoint, Format};
+use tightwire_engine::Update;
+use tightwire_linux::netlink::Netlink;
+use tightwire_linux::provision::{self, Defences, Plan};
+use tightwire_protocol::PublicKey;
+
+use super::Tunnel;
+use crate::Failure;
+use crate::change::{Change, PeerChange};
+use crate::daemon::control::Common;
+
+/// The file as it was last applied.
+pub struct File {
+    pub settings: Arc<config::Tunnel>,
+    places: HashMap<PublicKey, usize>,
+}
+
+impl File {
+    pub fn new(settings: Arc<config::Tunnel>) -> Self {
+        let keys = settings.peers.iter().map(|peer| peer.public_key);
+        let places = keys.zip(0..).collect();
+        Self { settings, places }
+    }
+
+    pub fn entry(&self, key: &PublicKey) -> Option<&config::Peer> {
+        self.places
+            .get(key)
+            .map(|&place| &self.settings.peers[place])
+    }
+}
+
+/// `endpoints` are only for finding the MTU.
+pub fn plan(file: &config::Tunnel, listen_port: u16, endpoints: Vec<SocketAddr>) -> Plan {
+    let prefixes = file.peers.iter().flat_map(|peer| &peer.allowed_ips);
+    let route = |&prefix| Some((file.table.for_prefix(prefix, file.fwmark)?, prefix));
+    let routes: Vec<_> = prefixes.filter_map(route).collect();
+    let full_tunnel = (routes.iter()).filter(|(_, prefix)| file.table.is_full_tunnel(*prefix));
+    Plan {
+        name: file.name.clone(),
+        addresses: file.addresses.clone(),
+        mtu: file.mtu,
+        endpoints,
+        listen_port,
+        mark: file.mark(),
+        full_tunnel: full_tunnel.copied().collect(),
+        routes,
+        leak_guard: file.leak_guard,
+        guard_prefixes: file.guard_prefixes.clone(),
+        shields_addresses: file.format == Format::WgQuick,
+    }
+}
+
+impl Tunnel {
+    /// Goes over to the file, or fails and changes nothing.
+    pub fn reload(&mut self, file: File, common: &mut Common) -> Result<(), Failure> {
+        let change = self.change_to(&file);
+        let binding = self.bind(&change)?;
+        let port = change.listen_port.filter(|&port| port != 0);
+        let port = port.unwrap_or(self.identity.listen_port);
+        let plan = plan(&file.settings, port, self.plan.endpoints.clone());
+        if plan != self.plan {
+            let (tun, device) = (&self.descriptors.lanes.tun, self.identity.device);
+            if let Err(error) = provision::change(tun, device, &self.plan, &plan) {
+                let _ = self.descriptors.set_mark(self.identity.mark);
+                return Err(error.into());
+            }
+            self.plan = plan;
+            match Netlink::open().and_then(|mut netlink| Defences::of(&mut netlink, &self.plan)) {
+                Ok(defences) => self.defences = defences,
+                Err(error) => {
+                    self.defences = Defences::default();
+                    tracing::warn!("{}", error.to_line());
+                }
+            }
+        }
+        common
+            .lanes
+            .send(Update::ClampMss(self.identity.id, file.settings.clamp_mss));
+        self.commit(binding, change, common);
+        self.file = file;
+        self.save_state_soon();
+        Ok(())
+    }
+
+    /// What neither the old file nor the new one sets stays as it is, since a hook may have set it.
+    fn change_to(&self, file: &File) -> Change {
+        let (old, new) = (&self.file.settings, &file.settings);
+        let gone = self.peers.iter().map(|(_, peer)| peer.public_key);
+        let gone = gone.filter(|key| file.entry(key).is_none());
+        let listed = new.peers.iter().map(|entry| self.change_to_entry(entry));
+        Change {
+            private_key: new.private_key.clone().map(Some),
+            listen_port: new.listen_port,
+            mark: new.mark().or(old.mark().and(Some(0))),
+            replaces_peers: false,
+            peers: gone.map(PeerChange::removal).chain(listed).collect(),
+        }
+    }
+
+    fn change_to_entry(&self, entry: &config::Peer) -> PeerChange {
+        let key = entry.public_key;
+        let (old, live) = (self.file.entry(&key), self.peers.id(&key));
+        let set_before = live.and_then(|id| self.peers.get(id)?.endpoint.as_ref());
+        let had_key = old.is_some_and(|old| old.preshared_key.is_some());
+        let had_keepalive = old.and_then(|old| old.persistent_keepalive);
+        PeerChange {
+            preshared_key: Some(entry.preshared_key.clone()).filter(|it| it.is_some() || had_key),
+            // So a peer that has roamed stays where it is.
+            endpoint: Some(entry.endpoint.clone()).filter(|it| it.as_ref() != set_before),
+            keepalive: entry.persistent_keepalive.or(had_keepalive.and(Some(0))),
+            ..PeerChange::new(key).with_prefixes(&entry.allowed_ips)
+        }
+    }
+
+    /// The file as `SaveConfig` is to leave it.
+    pub fn as_file(&self, common: &Common) -> config::Tunnel {
+        let (device, old) = (self.device(), &*self.file.settings);
+        let addresses = common.router.view().addresses.iter();
+        let addresses = addresses.filter(|it| it.device == self.identity.device);
+        let entry = |peer: crate::uapi::Peer| config::Peer {
+            endpoint: match peer.settings.endpoint.clone() {
+                Some(name @ Endpoint::Name { .. }) => Some(name),
+                _ => peer.endpoint.map(Endpoint::Address),
+            },
+            ..peer.settings
+        };
+        config::Tunnel {
+            private_key: device.private_key,
+            listen_port: Some(device.listen_port),
+            fwmark: if device.mark == old.mark() {
+                old.fwmark
+            } else {
+                device.mark
+            },
+            addresses: addresses.map(|it| it.net).collect(),
+            mtu: old.mtu.and(Some(self.mtu)),
+            peers: device.peers.into_iter().map(entry).collect(),
+            ..old.clone()
+        }
+    }
+}

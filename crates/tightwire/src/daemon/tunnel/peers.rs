@@ -1,0 +1,176 @@
+//! A tunnel's peers as they were set, and who has which prefix.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ipnet::IpNet;
+use tightwire_config as config;
+use tightwire_packet::PrefixTable;
+use tightwire_protocol::{PeerId, PresharedKey, PublicKey};
+
+use crate::change::PrefixChange;
+
+/// Peers and prefixes are listed in the order in which they came.
+type Serial = u64;
+
+pub struct Peer {
+    pub public_key: PublicKey,
+    pub preshared_key: Option<PresharedKey>,
+    /// It may have roamed since.
+    pub endpoint: Option<config::Endpoint>,
+    pub keepalive: Option<u16>,
+    prefixes: BTreeMap<Serial, IpNet>,
+    serial: Serial,
+}
+
+impl Peer {
+    pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
+        self.prefixes.values().copied()
+    }
+}
+
+#[derive(Default)]
+pub struct Peers {
+    /// Boxed, so that a growing table leaves no copies of secrets behind.
+    by_id: HashMap<PeerId, Box<Peer>>,
+    ids: HashMap<PublicKey, PeerId>,
+    order: BTreeMap<Serial, PeerId>,
+    owners: HashMap<IpNet, (PeerId, Serial)>,
+    serials: Serial,
+    has_new_table: bool,
+}
+
+impl Peers {
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    pub fn id(&self, key: &PublicKey) -> Option<PeerId> {
+        self.ids.get(key).copied()
+    }
+
+    pub fn get(&self, id: PeerId) -> Option<&Peer> {
+        self.by_id.get(&id).map(Box::as_ref)
+    }
+
+    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.by_id.get_mut(&id).map(Box::as_mut)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (PeerId, &Peer)> {
+        self.order.values().map(|id| (*id, &*self.by_id[id]))
+    }
+
+    pub fn insert(&mut self, id: PeerId, public_key: PublicKey) {
+        self.serials += 1;
+        let peer = Peer {
+            public_key,
+            preshared_key: None,
+            endpoint: None,
+            keepalive: None,
+            prefixes: BTreeMap::new(),
+            serial: self.serials,
+        };
+        self.ids.insert(public_key, id);
+        self.order.insert(peer.serial, id);
+        self.by_id.insert(id, Box::new(peer));
+    }
+
+    pub fn remove(&mut self, id: PeerId) {
+        self.change_prefixes(id, true, &[]);
+        if let Some(peer) = self.by_id.remove(&id) {
+            self.ids.remove(&peer.public_key);
+            self.order.remove(&peer.serial);
+        }
+    }
+
+    pub fn change_prefixes(&mut self, id: PeerId, replaces: bool, changes: &[PrefixChange]) {
+        let Some(peer) = self.by_id.get(&id) else {
+            return;
+        };
+        if replaces {
+            if peer
+                .prefixes()
+                .map(PrefixChange::Add)
+                .eq(changes.iter().copied())
+            {
+                return;
+            }
+            let old: Vec<_> = peer.prefixes().collect();
+            old.into_iter().for_each(|net| self.assign(net, None));
+        }
+        for &change in changes {
+            match change {
+                PrefixChange::Add(net) if self.owner(net) != Some(id) => self.assign(net, Some(id)),
+                PrefixChange::Remove(net) if self.owner(net) == Some(id) => self.assign(net, None),
+                _ => {}
+            }
+        }
+    }
+
+    /// The longest prefix that has the address, and its peer.
+    pub fn find(&self, address: std::net::IpAddr) -> Option<(IpNet, PeerId)> {
+        let mut nets = std::iter::successors(Some(IpNet::from(address)), IpNet::supernet);
+        nets.find_map(|net| Some((net, self.owner(net)?)))
+    }
+
+    /// For the lanes, if any prefix has changed since the last call.
+    pub fn take_new_table(&mut self) -> Option<PrefixTable<PeerId>> {
+        let entries = self.owners.iter().map(|(&net, &(id, _))| (0, net, id));
+        std::mem::take(&mut self.has_new_table).then(|| PrefixTable::from_ranked(entries))
+    }
+
+    fn owner(&self, net: IpNet) -> Option<PeerId> {
+        self.owners.get(&net).map(|&(id, _)| id)
+    }
+
+    fn assign(&mut self, net: IpNet, to: Option<PeerId>) {
+        self.has_new_table = true;
+        if let Some((old, serial)) = self.owners.remove(&net)
+            && let Some(old) = self.by_id.get_mut(&old)
+        {
+            old.prefixes.remove(&serial);
+        }
+        if let Some(id) = to
+            && let Some(peer) = self.by_id.get_mut(&id)
+        {
+            self.serials += 1;
+            peer.prefixes.insert(self.serials, net);
+            self.owners.insert(net, (id, self.serials));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use PrefixChange::{Add, Remove};
+
+    use super::*;
+
+    #[test]
+    fn a_prefix_has_one_peer_and_the_table_changes_only_with_it() {
+        let [wide, narrow]: [IpNet; 2] =
+            ["10.0.0.0/8", "10.1.0.0/16"].map(|it| it.parse().unwrap());
+        let (mut peers, a, b) = (Peers::default(), PeerId(1), PeerId(0));
+        peers.insert(a, PublicKey::from_bytes([1; 32]));
+        peers.insert(b, PublicKey::from_bytes([2; 32]));
+        peers.change_prefixes(a, false, &[Add(narrow), Add(wide), Add(narrow)]);
+        assert!(peers.take_new_table().is_some());
+
+        peers.change_prefixes(a, true, &[Add(narrow), Add(wide)]);
+        peers.change_prefixes(b, false, &[Remove(wide)]);
+        assert!(peers.take_new_table().is_none());
+
+        peers.change_prefixes(b, false, &[Add(narrow)]);
+        let lists: Vec<Vec<_>> = peers
+            .iter()
+            .map(|(_, it)| it.prefixes().collect())
+            .collect();
+        assert_eq!(lists, [[wide], [narrow]]);
+        assert_eq!(peers.find(narrow.addr()), Some((narrow, b)));
+        peers.remove(b);
+        assert_eq!(
+            peers.take_new_table().unwrap().lookup(narrow.addr()),
+            Some(&a)
+        );
+    }
+}

@@ -1,0 +1,119 @@
+//! Saves a tunnel's state as it changes, and takes it up again after a crash.
+
+use std::time::Duration;
+
+use tightwire_linux::clock;
+use tightwire_protocol::limits::REJECT_AFTER_TIME;
+use tightwire_protocol::{Instant, PublicKey};
+
+use super::Tunnel;
+use crate::change::Change;
+use crate::daemon::control::Common;
+use crate::saved::state::State;
+
+/// A save that takes no longer is done before `wg` gets its answer.
+const CHEAP: Duration = Duration::from_millis(2);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// The pause after a save, in multiples of its time. So saving gets 2% of the control thread.
+const PAUSE: u32 = 50;
+
+#[derive(Default)]
+pub struct Saving {
+    pub is_on: bool,
+    due: Option<Instant>,
+    not_before: Instant,
+    took: Duration,
+    /// Handshakes that had completed at the last save.
+    completed: u64,
+}
+
+impl Tunnel {
+    /// To be called once the file has been applied.
+    pub(super) fn recover(&mut self, common: &mut Common) {
+        let Some(state) = State::record(&self.name).read::<State>() else {
+            return;
+        };
+        let Some(recovery) = state.recover(&self.file.settings) else {
+            return tracing::warn!(
+                "{} has a new key, so its state from before is dropped",
+                self.name
+            );
+        };
+        let mut change = recovery.change;
+        let (listen_port, mark) = (change.listen_port.take(), change.mark.take());
+        let is_port_random = self.is_port_random;
+        // Apart, so that a port that has been taken meanwhile costs no peer. The log has the cause.
+        let _ = self.set(
+            Change {
+                listen_port,
+                mark,
+                ..Change::default()
+            },
+            common,
+        );
+        let _ = self.set(change, common);
+        self.is_port_random = is_port_random;
+        for (key, endpoint, was_active) in recovery.endpoints {
+            if let Some(id) = self.peers.id(&key) {
+                self.protocol.set_endpoint(clock::now(), id, endpoint);
+                if was_active {
+                    self.protocol.call(clock::now(), id);
+                    self.called.insert(key, clock::now());
+                }
+            }
+        }
+        tracing::info!("{} takes up its state from before a crash", self.name);
+    }
+
+    pub(super) fn note_state_changed(&mut self) {
+        self.saving.due = Some(self.saving.not_before);
+    }
+
+    pub(super) fn save_state_soon(&mut self) {
+        self.note_state_changed();
+        if self.saving.took <= CHEAP {
+            self.save_state();
+        }
+    }
+
+    /// Returns when to call it again.
+    pub(super) fn save_state_if_due(&mut self, now: Instant) -> Option<Instant> {
+        let completed = self.protocol.counters().completed();
+        if std::mem::replace(&mut self.saving.completed, completed) != completed {
+            self.note_state_changed();
+        }
+        if self.saving.due.is_some_and(|due| now >= due) {
+            self.save_state();
+        }
+        self.saving.due
+    }
+
+    fn save_state(&mut self) {
+        self.saving.due = None;
+        if !self.saving.is_on {
+            return;
+        }
+        let start = clock::now();
+        self.called.retain(|_, at| start < *at + REJECT_AFTER_TIME);
+        let since = clock::wall().saturating_sub(REJECT_AFTER_TIME);
+        let is_active = |key: &PublicKey| {
+            let status = self
+                .peers
+                .id(key)
+                .and_then(|id| self.protocol.peer_status(id));
+            status.and_then(|it| it.latest_handshake) > Some(since) || self.called.contains_key(key)
+        };
+        let state = State::of(&self.file.settings, self.device(), is_active);
+        if let Err(error) = State::record(&self.name).write(&state) {
+            tracing::warn!(
+                "{}: cannot save its state, so a crash would lose it: {error}",
+                self.name
+            );
+        }
+        let end = clock::now();
+        self.saving.took = end.saturating_duration_since(start);
+        self.saving.not_before = end + SHORTEST_PAUSE.max(self.saving.took * PAUSE);
+        // To note the peers that will have fallen silent.
+        self.saving.due = state.has_active_peers().then_some(end + REJECT_AFTER_TIME);
+    }
+}

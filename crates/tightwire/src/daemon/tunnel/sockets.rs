@@ -1,0 +1,62 @@
+//! A tunnel's TUN device and UDP sockets, and what Linux drops there before our threads see it.
+
+use std::sync::Arc;
+
+use tightwire_linux::netlink::Netlink;
+use tightwire_linux::udp::{Listener, Sockets};
+use tightwire_linux::{Context, Error, KernelPath, Tun};
+
+pub struct Descriptors {
+    pub control: Sockets,
+    pub lanes: Arc<KernelPath>,
+    /// The device's count at the start: it may be older than this process.
+    earlier_in_tun: u64,
+    in_earlier_sockets: u64,
+}
+
+impl Descriptors {
+    pub fn new(device: &str, tun: Tun, listener: Listener) -> Result<Self, Error> {
+        let (tun, udp) = (Arc::new(tun), listener.lane);
+        Ok(Self {
+            control: listener.control,
+            lanes: Arc::new(KernelPath { tun, udp }),
+            earlier_in_tun: dropped_by(device)?,
+            in_earlier_sockets: 0,
+        })
+    }
+
+    pub fn replace_sockets(&mut self, listener: Listener) {
+        self.in_earlier_sockets = self.dropped_by_sockets();
+        let (tun, udp) = (Arc::clone(&self.lanes.tun), listener.lane);
+        (self.control, self.lanes) = (listener.control, Arc::new(KernelPath { tun, udp }));
+    }
+
+    pub fn set_mark(&self, mark: Option<u32>) -> Result<(), Error> {
+        let marked = self
+            .control
+            .set_mark(mark)
+            .and(self.lanes.udp.set_mark(mark));
+        marked.to("set the fwmark")
+    }
+
+    /// Each with the name of its counter.
+    pub fn overflows(&self, device: &str) -> Result<[(&'static str, u64); 2], Error> {
+        Ok([
+            (
+                "tun_queue_full",
+                dropped_by(device)?.saturating_sub(self.earlier_in_tun),
+            ),
+            ("udp_queue_full", self.dropped_by_sockets()),
+        ])
+    }
+
+    fn dropped_by_sockets(&self) -> u64 {
+        self.in_earlier_sockets + self.lanes.udp.overflows() + self.control.overflows()
+    }
+}
+
+fn dropped_by(device: &str) -> Result<u64, Error> {
+    let link = Netlink::open()?.link_named(device);
+    let link = link.to(format_args!("read the counters of {device}"))?;
+    Ok(link.map_or(0, |link| link.tx_dropped))
+}
