@@ -12,6 +12,7 @@ mod machine;
 mod mixed;
 mod pppoe;
 mod saturation;
+mod switching;
 mod timers;
 mod tuning;
 
@@ -21,6 +22,9 @@ mod affinity;
 #[path = "../gateway/icmp.rs"]
 #[expect(dead_code, reason = "the gateway's tests use the rest")]
 mod icmp;
+#[path = "../gateway/operator.rs"]
+#[expect(dead_code, reason = "the gateway's tests use the rest")]
+mod operator;
 #[path = "../gateway/pressure.rs"]
 #[expect(dead_code, reason = "the gateway's tests use the rest")]
 mod pressure;

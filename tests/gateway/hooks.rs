@@ -1,0 +1,241 @@
+//! Hooks, `DNS` and `SaveConfig`.
+
+use std::fs;
+use std::process::Command;
+
+use rustix::process::Signal;
+use tightwire_testbed::wait_for;
+
+use crate::operator::{shadow_program, stranger, with_environment};
+use crate::rig::{Network, Setup, binary, ip, run, snapshot};
+
+/// Hooks that note their name and whether the device is there. `read` empties the notes.
+fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
+    let notes = network.ours.name.write_file("notes", "").unwrap();
+    let hook = |key| {
+        let device = "$(ip link show %i >/dev/null 2>&1 && echo + || echo -)";
+        format!(
+            "{key} = echo -n \"{key}{device} \" >> {}\n",
+            notes.display()
+        )
+    };
+    let hooks = ["PreUp", "PostUp", "PreDown", "PostDown"]
+        .map(hook)
+        .concat();
+    let read = move || {
+        let text = fs::read_to_string(&notes).unwrap();
+        fs::write(&notes, "").unwrap();
+        text
+    };
+    (hooks, read)
+}
+
+const RULES: &str = "PostUp = iptables -A INPUT -i %i -j ACCEPT; ip route add 10.9.0.0/16 dev %i\n\
+                     PostDown = iptables -D INPUT -i %i -j ACCEPT\n";
+
+fn rules(network: &Network) -> usize {
+    run(&network.near.gateway, "iptables -S INPUT")
+        .matches("-A INPUT")
+        .count()
+}
+
+#[test]
+fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
+    let network = Setup::FAST.network();
+    let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
+    let mut gateway = network.launch(network.write_conf(&(hooks.clone() + RULES)));
+    assert_eq!((&*notes(), rules(&network)), ("PreUp- PostUp+ ", 1));
+    network.warm_up(&gateway);
+
+    gateway.kill().unwrap();
+    assert!(ip(&network.near.gateway, "route").contains("unreachable"));
+    gateway.restart().unwrap();
+    assert_eq!((&*notes(), rules(&network)), ("", 1));
+
+    // With other hooks, the old ones are undone first.
+    gateway.kill().unwrap();
+    network.write_conf(&(hooks + RULES + "PostUp = true"));
+    gateway.restart().unwrap();
+    assert_eq!(
+        (&*notes(), rules(&network)),
+        ("PreDown+ PostDown- PreUp- PostUp+ ", 1)
+    );
+
+    gateway.terminate().unwrap().success().unwrap();
+    assert_eq!((&*notes(), rules(&network)), ("PreDown+ PostDown- ", 0));
+    assert_eq!(snapshot(&network.near.gateway), before);
+
+    gateway.restart().unwrap();
+    gateway.kill().unwrap();
+    network.down(&network.ours);
+    assert_eq!(
+        (&*notes(), rules(&network)),
+        ("PreUp- PostUp+ PreDown+ PostDown- ", 0)
+    );
+    assert_eq!(snapshot(&network.near.gateway), before);
+}
+
+#[test]
+fn imported_hooks_and_table_work_and_the_guard_outlasts_a_stop() {
+    let network = Setup::KERNEL.network();
+    let conf = network.conf(
+        &network
+            .ours
+            .to_wg_quick(&format!("Table = 77\nFwMark = 0x10\n{RULES}")),
+    );
+    let toml = run(
+        &network.near.gateway,
+        &format!("{} import {}", binary().display(), conf.display()),
+    );
+    let toml = network.ours.name.write_config(&toml).unwrap();
+    let mut gateway = network.launch(vec![binary().into(), "up".into(), toml.into()]);
+    for _ in 0..2 {
+        assert_eq!(
+            (rules(&network), &*network.wg("show", "fwmark")),
+            (1, "0x10\n")
+        );
+        ip(&network.near.gateway, "rule add table 77");
+        assert!(
+            ip(&network.near.gateway, "route show table 77").contains(network.ours.name.as_str())
+        );
+        gateway.terminate().unwrap().success().unwrap();
+        assert_eq!(rules(&network), 0);
+        assert!(ip(&network.near.gateway, "route show table 77").contains("unreachable"));
+        gateway.restart().unwrap();
+    }
+}
+
+#[test]
+fn a_hook_can_set_the_key_and_use_the_tunnel_and_inherits_no_descriptor() {
+    let network = Setup::FAST.network();
+    let secret = network.ours.private_key.to_base64();
+    let key = network.ours.name.write_file("key", &secret).unwrap();
+    let far = network
+        .far
+        .inside(tightwire_testbed::network::Family::V4)
+        .address;
+    let more = format!(
+        "PostUp = wg set %i private-key {}\nPostUp = ping -c 1 -W 10 {far}; {} show %i >/dev/null\n\
+         PostUp = ! ls -l /proc/self/fd | grep -E 'socket|bpf|tun'",
+        key.display(),
+        binary().display()
+    );
+    let words = network.write_conf(&more);
+    network.conf(
+        &network
+            .ours
+            .to_wg_quick(&more)
+            .replace(&format!("PrivateKey = {}", *secret), ""),
+    );
+    let mut gateway = network.launch(words);
+    network.command("reload", "").success().unwrap();
+    network.warm_up(&gateway);
+    gateway.kill().unwrap();
+    gateway.restart().unwrap();
+    assert_eq!(network.wg("show", "private-key").trim_end(), *secret);
+}
+
+#[test]
+fn a_failing_up_hook_fails_the_start_and_is_not_quoted() {
+    let network = Setup::FAST.network();
+    let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
+    for (key, noted) in [("PreUp", "PreUp- "), ("PostUp", "PreUp- PostUp+ ")] {
+        let words = network.write_conf(&format!("{hooks}{key} = false hunter2 | true; true"));
+        let end = network.near.gateway.run(&words[0], &words[1..]).unwrap();
+        assert_eq!(end.status.code(), Some(1));
+        assert!(
+            end.stderr.contains(&format!("{key} hook 2 of")) && !end.stderr.contains("hunter2")
+        );
+        assert_eq!(notes(), noted);
+        wait_for("the host to be as it was", || {
+            Ok((snapshot(&network.near.gateway) == before).then_some(()))
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn no_hook_runs_beside_another_programs_device_and_sigterm_ends_one_that_hangs() {
+    let network = Setup::KERNEL.network();
+    let (namespace, name, (hooks, notes)) = (
+        &network.near.gateway,
+        &network.ours.name,
+        noting_hooks(&network),
+    );
+    let words = network.write_conf(&(hooks + "PostUp = exec sleep 100"));
+    ip(namespace, &format!("link add {name} type bridge"));
+    assert!(
+        namespace
+            .run(&words[0], &words[1..])
+            .unwrap()
+            .stderr
+            .contains("wg-quick down")
+    );
+    assert_eq!(notes(), "");
+
+    ip(namespace, &format!("link del {name}"));
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    let mut process = namespace.spawn(command).unwrap();
+    wait_for("the hook", || {
+        Ok(process.log().contains("PostUp hook 2").then_some(()))
+    })
+    .unwrap();
+    assert!(
+        network
+            .command("show", "")
+            .stderr
+            .contains("still starting")
+    );
+    assert_eq!(process.stop(Signal::TERM).unwrap().status.code(), Some(1));
+    assert!(namespace.link(name.as_str()).is_err());
+}
+
+#[test]
+fn resolvconf_is_told_what_wg_quick_tells_it() {
+    let (network, folder) = (Setup::KERNEL.network(), tempfile::tempdir().unwrap());
+    let calls = folder.path().join("calls");
+    let path = shadow_program(
+        folder.path(),
+        "resolvconf",
+        &format!("{{ echo \"$*\"; cat; }} >> {}", calls.display()),
+    );
+    let words = network.write_conf("DNS = 192.0.2.53, corp.example, 2001:db8::53");
+    let mut gateway = network.launch(with_environment(&[&format!("PATH={path}")], words));
+    network.write_conf("DNS = 192.0.2.54");
+    network.command("reload", "").success().unwrap();
+    gateway.terminate().unwrap().success().unwrap();
+    // Debian's own resolvconf has the name begin with a prefix.
+    let calls = fs::read_to_string(calls).unwrap().replace("tun.", "");
+    let expected = "-a NAME -m 0 -x\nnameserver 192.0.2.53\nnameserver 2001:db8::53\nsearch corp.example\n\
+                    -a NAME -m 0 -x\nnameserver 192.0.2.54\n-d NAME -f\n";
+    assert_eq!(calls, expected.replace("NAME", network.ours.name.as_str()));
+}
+
+#[test]
+fn save_config_keeps_what_wg_and_ip_have_changed() {
+    let network = Setup::KERNEL.network();
+    let words = network.write_conf(&format!("SaveConfig = true\n{RULES}"));
+    let (conf, mut gateway) = (words[2].clone(), network.launch(words));
+    network.wg(
+        "set",
+        &format!(
+            "peer {} allowed-ips 10.2.0.0/16",
+            stranger("::/0").public_key
+        ),
+    );
+    ip(
+        &network.near.gateway,
+        &format!("address add 100.99.0.1/32 dev {}", network.ours.name),
+    );
+    let before = network.wg("showconf", "");
+    gateway.terminate().unwrap().success().unwrap();
+
+    let saved = fs::read_to_string(conf).unwrap();
+    assert!(
+        saved.contains("100.99.0.1/32") && saved.contains("SaveConfig = true"),
+        "{saved}"
+    );
+    gateway.restart().unwrap();
+    assert_eq!((network.wg("showconf", ""), rules(&network)), (before, 1));
+}

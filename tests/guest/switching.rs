@@ -1,0 +1,75 @@
+//! From wg-quick and the kernel's WireGuard to Tightwire on the same file, and back.
+
+use std::thread;
+use std::time::Duration;
+
+use tightwire_testbed::network::Family;
+
+use crate::rig::{Setup, binary, ip, run, snapshot};
+use crate::traffic::{assert_fast_exchange, assert_streams};
+
+#[test]
+fn from_wg_quick_and_back_on_the_same_file() {
+    let mut network = Setup::FAST.network();
+    network.ours.peers[0]
+        .allowed_ips
+        .retain(|it| it.addr().is_ipv6());
+    network.ours.peers[0]
+        .allowed_ips
+        .push(Family::V4.everything());
+    let (namespace, name) = (&network.near.gateway, &network.ours.name);
+    let words = network.write_conf(
+        "PostUp = ip rule add iif %i table main\nPostDown = ip rule del iif %i table main",
+    );
+    let wg_quick = |verb: &str| {
+        // It has a WireGuard of its own here, and so must ignore this.
+        let userspace = format!("WG_QUICK_USERSPACE_IMPLEMENTATION={}", binary().display());
+        run(
+            namespace,
+            &format!("env {userspace} wg-quick {verb} {}", words[2].display()),
+        );
+    };
+    let assert_kernel_carries = || {
+        assert!(ip(namespace, &format!("-details link show {name}")).contains("wireguard"));
+        network.greet();
+        let (near, far) = network.hosts(Family::V4);
+        assert_streams(&near, &far);
+    };
+    let settings = || {
+        let mut words: Vec<_> = network
+            .wg("showconf", "")
+            .split([',', ' ', '\n'])
+            .map(String::from)
+            .collect();
+        words.sort();
+        (words, namespace.link(name.as_str()).unwrap().mtu().unwrap())
+    };
+    let before = snapshot(namespace);
+
+    wg_quick("up");
+    assert_kernel_carries();
+    let under_kernel = settings();
+    assert!(
+        namespace
+            .run(&words[0], &words[1..])
+            .unwrap()
+            .stderr
+            .contains("wg-quick down")
+    );
+    wg_quick("down");
+
+    let mut gateway = network.launch(words.clone());
+    assert_eq!(settings(), under_kernel);
+    network.setup.assert_paths(&gateway);
+    network.warm_up(&gateway);
+    assert_fast_exchange(&network, &gateway, Family::V4);
+    gateway.terminate().unwrap().success().unwrap();
+    tightwire_testbed::wait_for("the host to be as it was", || {
+        Ok((snapshot(namespace) == before).then_some(()))
+    })
+    .unwrap();
+
+    thread::sleep(Duration::from_millis(40));
+    wg_quick("up");
+    assert_kernel_carries();
+}
