@@ -1,6 +1,7 @@
 //! Metrics, the dashboard and its alerts, `top` and the log.
 
 mod log;
+mod metrics;
 mod picture;
 mod promtool;
 mod screen;

@@ -1,7 +1,5 @@
 //! Prometheus metrics, over HTTP.
 
-#![allow(dead_code)]
-
 mod families;
 mod http;
 mod page;

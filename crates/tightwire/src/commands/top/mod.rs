@@ -13,15 +13,13 @@ mod watch;
 use std::io::{self, IsTerminal};
 use std::{env, thread};
 
-use tightwire_config::check_interface_name;
-
 use crate::{Failure, control_socket, terminal};
 use watch::{INTERVAL, Watch};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The tunnel [default: all]
-    #[arg(value_parser = |text: &str| check_interface_name(text).map(|_| text.to_owned()))]
+    #[arg(value_parser = crate::cli::tunnel_name)]
     name: Option<String>,
     /// Measure for a second and print plain text, as when the output is no terminal
     #[arg(long)]
