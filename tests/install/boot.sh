@@ -12,6 +12,8 @@ mount -t tmpfs changes /debian/changes
 mkdir /debian/changes/{upper,work}
 mount -t overlay -o lowerdir=/debian/image,upperdir=/debian/changes/upper,workdir=/debian/changes/work \
     root /debian/root
+mkdir -p /debian/root/usr/lib/modules
+mount --bind /kernel/lib/modules /debian/root/usr/lib/modules
 cp "$package" /debian/root/root/tightwire.deb
 cp "$(dirname "$0")"/{support,units}.sh /debian/root/root
 # They would only take time.

@@ -5,7 +5,7 @@ export SYSTEMD_PAGER= SYSTEMD_COLORS=0
 
 on_failure() {
     echo "FAILED in ${FUNCNAME[*]:1}, at lines ${BASH_LINENO[*]}: $BASH_COMMAND"
-    journalctl --lines=80 --output=short-monotonic --no-hostname
+    journalctl --lines=40 --output=short-monotonic --no-hostname
     exit 1
 }
 set -Eeu -o pipefail

@@ -34,11 +34,11 @@ hooks_work_and_have_run_when_the_unit_is_ready() {
 DNS = 10.0.0.2
 PreUp = ip link add hook0 type dummy
 PostUp = iptables -A FORWARD -i %i -j ACCEPT
-PostUp = nft add table inet hook
+PostUp = nft add table inet ours
 PostUp = sysctl -qw net.ipv4.ip_forward=1
 PostUp = sudo wg set %i fwmark 7
 PostUp = sleep 1; touch /etc/hook-ran
-PostDown = iptables -D FORWARD -i %i -j ACCEPT; nft delete table inet hook; ip link del hook0
+PostDown = iptables -D FORWARD -i %i -j ACCEPT; nft delete table inet ours; ip link del hook0
 PostDown = rm /etc/hook-ran
 END
     # As a web front end leaves it.
@@ -156,6 +156,22 @@ a_stopped_toml_tunnel_stays_guarded_until_down() {
     equal "$(ip route show table all root 10.0.1.0/24)" ""
 }
 
+rarer_hooks_work_with_the_manuals_cures() {
+    make_tunnel 2 <<'END'
+PreUp = modprobe vxlan
+PreUp = systemd-run --wait ip netns add hooked
+END
+    fails systemctl start tightwire@wg2
+    logged tightwire@wg2 "Operation not permitted"
+    systemctl stop tightwire@wg2
+    printf '[Service]\nCapabilityBoundingSet=CAP_SYS_MODULE\nSystemCallFilter=@module\n' |
+        install -D -m 644 /dev/stdin /run/systemd/system/tightwire@wg2.service.d/override.conf
+    systemctl daemon-reload
+    systemctl start tightwire@wg2
+    ip netns exec hooked true
+    systemctl stop tightwire@wg2
+}
+
 both_units_are_enabled_for_the_next_boot() {
     systemctl --quiet enable wg-quick@wg0 tightwire@wg0
 }
@@ -201,6 +217,7 @@ first_boot=(
     a_stop_saves_the_configuration
     one_process_runs_and_reloads_both_tunnels
     a_stopped_toml_tunnel_stays_guarded_until_down
+    rarer_hooks_work_with_the_manuals_cures
     both_units_are_enabled_for_the_next_boot
 )
 second_boot=(

@@ -5,13 +5,13 @@ mod lease;
 
 use std::path::Path;
 
-use tightwire_config::{Overrides, XdpMode};
+use tightwire_config::{Overrides, Tunnel, XdpMode};
 
-use crate::{Failure, daemon, terminal};
+use crate::cli::tunnel_name;
+use crate::{Failure, control_socket, daemon, terminal};
 use files::{Directories, Files};
 use lease::Leases;
 
-const LEASES: &str = "/run/tightwire";
 const CURE_FOR_SHARING: &str = "to share NICs, link the tunnels' files into /etc/tightwire and \
                                 run tightwire.service in place of their units; or give each \
                                 its own [dataplane] in /etc/tightwire/NAME.toml";
@@ -22,6 +22,9 @@ pub struct Options {
     /// all files in /etc/tightwire]
     #[arg(value_parser = tunnel_name)]
     name: Option<String>,
+    /// Reload the running tunnels of /etc/tightwire instead, and no others
+    #[arg(long, conflicts_with = "name")]
+    reload: bool,
 }
 
 pub fn service(options: Options) -> Result<(), Failure> {
@@ -33,9 +36,12 @@ pub fn service(options: Options) -> Result<(), Failure> {
         Some(name) => directories.of_tunnel(name)?,
         None => directories.of_all_tunnels()?,
     };
+    if options.reload {
+        return reload(&files);
+    }
     let holder = options.name.map(|name| format!("@{name}"));
     let holder = format!("tightwire{}.service", holder.unwrap_or_default());
-    let mut leases = Leases::new(Path::new(LEASES), holder);
+    let mut leases = Leases::new(Path::new(control_socket::DIRECTORY), holder);
     for warning in share_machine(&mut files, &mut leases)? {
         terminal::warn(warning);
     }
@@ -70,9 +76,19 @@ fn share_machine(files: &mut Files, leases: &mut Leases) -> Result<Vec<String>, 
     Ok(warnings)
 }
 
-/// The name becomes part of a path, so it is checked first.
-fn tunnel_name(text: &str) -> Result<String, tightwire_config::Error> {
-    tightwire_config::check_interface_name(text).map(|_| text.to_owned())
+/// A tunnel that fails does not keep the others from reloading.
+fn reload(files: &Files) -> Result<(), Failure> {
+    let mut outcome = Ok(());
+    for Tunnel { name, .. } in files::load(&files.paths())?.tunnels {
+        let is_idle = control_socket::not_running(&name).cause;
+        let reloaded =
+            super::reload(Some(name)).map_err(|failure| match failure.cause == is_idle {
+                true => Failure::new(is_idle, "a new tunnel needs `systemctl restart tightwire`"),
+                false => failure,
+            });
+        outcome = outcome.and(reloaded);
+    }
+    outcome
 }
 
 #[cfg(test)]
