@@ -16,6 +16,9 @@ mkdir -p /debian/root/usr/lib/modules
 mount --bind /kernel/lib/modules /debian/root/usr/lib/modules
 cp "$package" /debian/root/root/tightwire.deb
 cp "$(dirname "$0")"/{support,units}.sh /debian/root/root
+# The peers' namespace outlives a boot.
+touch /debian/root/root/far
+unshare --net=/debian/root/root/far true
 # They would only take time.
 for unit in getty.target e2scrub_reap.service systemd-logind.service timers.target; do
     ln -s /dev/null "/debian/root/etc/systemd/system/$unit"

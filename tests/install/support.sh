@@ -51,7 +51,6 @@ reaches() { ping -q -c 1 -W 2 "$1" >/dev/null; }
 nic() { basename "$(dirname "$(grep -l "$1" /sys/class/net/*/address)")"; }
 
 lay_cable() {
-    ip netns add far
     ip link set "$(nic 02:74:77:00:00:00)" name wan0
     ip link set "$(nic 02:74:77:00:00:01)" netns far name wan0
     ip address add 192.0.2.1/24 dev wan0

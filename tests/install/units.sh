@@ -227,6 +227,8 @@ second_boot=(
     a_purge_leaves_only_the_operators_files
 )
 
+mkdir -p /run/netns
+ln -s /root/far /run/netns/far
 echo "systemd is $(systemctl is-system-running --wait || true)"
 declare -n checks=$1
 run_checks "${checks[@]}"
