@@ -30,7 +30,7 @@ pub use bell::Bell;
 pub use error::{Context, Error};
 pub use fast_path::{FastPath, Filters, PortStatus, Tuning};
 use lane_ports::{Handover, NicSet};
-pub use lane_ports::{KernelPath, LanePorts, NicSupply};
+pub use lane_ports::{KernelPath, KernelPaths, LanePorts, NicSupply};
 pub use patience::retry_while;
 pub use poll::PollSet;
 pub use routed_nics::{routed_nics, uplinks};

@@ -15,7 +15,6 @@ use std::{fmt, io};
 
 use ipnet::IpNet;
 
-pub use crate::lane_ports::KernelPaths;
 pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
 pub(crate) use routes::LEAST_GUARD_METRIC;
@@ -55,6 +54,10 @@ pub struct Device {
     pub mtu: u16,
 }
 
+pub fn is_ours(link: &Link) -> bool {
+    link.alias == ALIAS
+}
+
 /// It tells this network namespace from all others since the boot.
 pub fn namespace_cookie() -> Result<u64, Error> {
     let read = |socket| sockopt::get(&socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE);
@@ -69,7 +72,7 @@ pub fn has_remains(netlink: &mut Netlink, name: &str) -> Result<bool, Error> {
     let link = netlink
         .link_named(name)
         .to(format_args!("look for the device {name}"))?;
-    Ok(link.is_some_and(|link| link.alias == ALIAS) || !routes::guards(netlink, name)?.is_empty())
+    Ok(link.is_some_and(|link| is_ours(&link)) || !routes::guards(netlink, name)?.is_empty())
 }
 
 /// Makes the host match the plan. What an earlier run left and the plan still wants is never
@@ -135,7 +138,7 @@ pub fn remove(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
 pub fn remove_device(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
     let action = format_args!("delete the device {name}");
     match netlink.link_named(name).to(action)? {
-        Some(link) if link.alias == ALIAS => netlink.delete_link(link.index).to(action),
+        Some(link) if is_ours(&link) => netlink.delete_link(link.index).to(action),
         _ => Ok(()),
     }
 }
@@ -144,7 +147,7 @@ pub fn remove_device(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
 pub fn has_device(netlink: &mut Netlink, name: &str) -> Result<bool, Error> {
     let link = netlink.link_named(name);
     match link.to(format_args!("look for the device {name}"))? {
-        Some(link) if link.alias != ALIAS => Err(Error::new(
+        Some(link) if !is_ours(&link) => Err(Error::new(
             format_args!("a device named {name} exists, and is not Tightwire's"),
             "give the tunnel another name, or take that device down (`wg-quick down`, `ip link del`)",
         )),

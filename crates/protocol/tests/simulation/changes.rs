@@ -28,6 +28,7 @@ fn a_new_key_ends_the_session() {
     sim.control(A, |tunnel, now| {
         tunnel.set_private_key(now, Some(&private_key(7)))
     });
+    sim.run_until(30_001);
     sim.send(A);
     sim.run_until(31_000);
     assert_eq!(sim.nodes[B].delivered, [0]);

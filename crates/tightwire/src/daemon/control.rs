@@ -6,8 +6,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_crypto::Backend;
 use tightwire_engine::{self as engine, Lanes, Report, TunnelId, Update};
-use tightwire_linux::provision::KernelPaths;
-use tightwire_linux::{Bell, PollSet, clock};
+use tightwire_linux::{Bell, KernelPaths, PollSet, clock};
 use tightwire_protocol::Instant;
 
 use super::keeper::Wish;

@@ -7,9 +7,8 @@ use crossbeam::channel::Receiver;
 use tightwire_config::{self as config, Dataplane, Metrics, XdpMode};
 use tightwire_engine::{Engine, TunnelSetup};
 use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision::KernelPaths;
 use tightwire_linux::udp::Listener;
-use tightwire_linux::{Bell, FastPath, Filters, LanePorts, Mode, routed_nics};
+use tightwire_linux::{Bell, FastPath, Filters, KernelPaths, LanePorts, Mode, routed_nics};
 
 use super::control::{Common, Control, Inputs};
 use super::firewall::Firewall;

@@ -13,7 +13,7 @@ use super::account::Account;
 use super::shell::quote;
 use crate::Failure;
 use crate::control_socket::{Verb, ask, names};
-use crate::placement::Placement;
+use crate::daemon::Layout;
 use crate::status::{self, Status};
 
 /// What has a tunnel's name now.
@@ -59,7 +59,7 @@ impl Case {
         let links = netlink.links().to("list the host's devices")?;
         let mut other_tunnels = Vec::new();
         for link in &links {
-            if tunnels.iter().all(|it| it.name != link.name) && is_ours(netlink, link)? {
+            if tunnels.iter().all(|it| it.name != link.name) && provision::is_ours(link) {
                 other_tunnels.push((link.name.clone(), state(netlink, &link.name, &links)?));
             }
         }
@@ -79,12 +79,9 @@ impl Case {
         })
     }
 
-    /// Without a placement `up` would not start, so any number of threads will do.
-    pub fn forecast(&self, placement: Option<&Placement>) -> Forecast {
-        let threads = placement.map_or(Threads::SINGLE, |it| match it.workers.len() {
-            0 => Threads::auto(it.lanes.len()),
-            workers => Threads::pipeline(it.lanes.len(), workers),
-        });
+    /// Without a layout `up` would not start, so any number of threads will do.
+    pub fn forecast(&self, layout: Option<&Layout>) -> Forecast {
+        let threads = layout.map_or(Threads::SINGLE, |it| it.threads);
         let best = match self.dataplane.xdp {
             XdpMode::Copy => Mode::Copy,
             XdpMode::Auto | XdpMode::ZeroCopy => Mode::ZeroCopy,
@@ -142,19 +139,10 @@ impl State {
     }
 }
 
-/// Our devices have an alias. Without one, the remains would be a guard beside another's device.
-fn is_ours(netlink: &mut Netlink, link: &Link) -> Result<bool, Failure> {
-    Ok(
-        link.mac.is_none()
-            && !link.alias.is_empty()
-            && provision::has_remains(netlink, &link.name)?,
-    )
-}
-
 fn state(netlink: &mut Netlink, name: &str, links: &[Link]) -> Result<State, Failure> {
     let link = links.iter().find(|link| link.is_named(name));
     if let Some(link) = link
-        && !is_ours(netlink, link)?
+        && !provision::is_ours(link)
     {
         return Ok(State::Foreign);
     }

@@ -59,14 +59,15 @@ fn examine(files: Vec<PathBuf>, report: &mut Report) -> Result<(), Failure> {
             .help("run doctor there to see its NICs, routes and firewall");
     } else {
         kernel::check(&case, report);
-        let placement = tuning::check_threads(&case, report);
-        let forecast = case.forecast(placement.as_ref());
+        let layout = tuning::check_threads(&case, report);
+ let placement = layout.as_ref().map(|it| &it.placement);
+        let forecast = case.forecast(layout.as_ref());
         account::check(&case, &forecast, report);
         tunnel::check(&case, &mut netlink, report);
         forwarding::check(&case, &forecast, report);
-        ports::check(&case, &forecast, placement.as_ref(), report);
+        ports::check(&case, &forecast, placement, report);
         firewall::check(&case, &forecast, &mut netlink, report)?;
-        tuning::check_machine(&case, &forecast, placement.as_ref(), &Root::host(), report);
+        tuning::check_machine(&case, &forecast, placement, &Root::host(), report);
     }
     running::check(&case, report);
     account::tell_unseen(&case, report);

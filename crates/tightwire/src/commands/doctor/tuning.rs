@@ -6,38 +6,21 @@ use tightwire_config::{Cpus, Dataplane, Interrupts};
 use tightwire_linux::FastPath;
 use tightwire_linux::forecast::{Forecast, Frames};
 use tightwire_linux::machine::{
-    HUGE_PAGE, HugePages, InterruptCpus, InterruptSurvey, NicSite, QueueInterrupt, Root, Topology,
+    HUGE_PAGE, HugePages, InterruptCpus, InterruptSurvey, NicSite, QueueInterrupt, Root,
 };
 
 use super::case::Case;
 use super::report::{Finding, Level, Report, count};
 use super::shell::quote;
 use crate::Failure;
+use crate::daemon::Layout;
 use crate::placement::Placement;
 
 /// `None` if `up` would find no place for its threads.
-pub fn check_threads(case: &Case, report: &mut Report) -> Option<Placement> {
-    (place(&case.dataplane).map_err(|failure| report.failure(Level::Problem, failure))).ok()
-}
-
-fn place(dataplane: &Dataplane) -> Result<Placement, Failure> {
-    let topology = Topology::of_host();
-    let placement = Placement::plan(dataplane, &topology, &FastPath::sites(&dataplane.ports)?)?;
-    let reserved = match &dataplane.interrupts {
-        Interrupts::Reserved(cpus) => &cpus[..],
-        Interrupts::Leave | Interrupts::Lanes => &[],
-    };
-    let threads = placement.lanes.iter().chain(&placement.workers).flatten();
-    match threads
-        .chain(reserved)
-        .find(|&&cpu| !topology.is_online(cpu))
-    {
-        Some(cpu) => Err(Failure::new(
-            format_args!("CPU {cpu} is absent or offline"),
-            "correct `cpus` or `interrupts`; `lscpu -e` lists the CPUs",
-        )),
-        None => Ok(placement),
-    }
+pub fn check_threads(case: &Case, report: &mut Report) -> Option<Layout> {
+    let nics = FastPath::sites(&case.dataplane.ports).map_err(Failure::from);
+    let layout = nics.and_then(|nics| Layout::choose(&case.dataplane, &nics));
+    (layout.map_err(|failure| report.failure(Level::Problem, failure))).ok()
 }
 
 pub fn check_machine(
