@@ -1,7 +1,8 @@
 //! What the XDP program takes for a packet, in a throw-away namespace with real routes. Needs root.
 //!
 //! The kernel runs it again and again on one frame, in the cache. It finds no socket, since it would
-//! otherwise change the frame; so the redirection is left to the driver's cost.
+//! otherwise change the frame; so the redirection is left to the driver's cost. It remembers the
+//! route of a frame to encrypt, but not that of one for elsewhere, which so shows a lookup's cost.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../crates/linux/tests/xdp_verdicts/frames.rs"]
@@ -13,7 +14,7 @@ mod gateway;
 use tightwire_linux::xdp::{InterfaceSettings, RpFilter};
 
 use frames::{V4, V6};
-use gateway::{Gateway, PLAIN, PORT, SEALED};
+use gateway::{Gateway, PASSED, PLAIN, PORT, SEALED};
 
 const ROUNDS: usize = 21;
 const REPEATS: u32 = 200_000;
@@ -30,6 +31,18 @@ fn main() {
             RpFilter::Strict,
         ),
         ("to encrypt, IPv6", V6.plain(), PLAIN, RpFilter::Off),
+        (
+            "routed elsewhere, IPv4",
+            V4.plain().to(V4.peer),
+            PASSED,
+            RpFilter::Off,
+        ),
+        (
+            "routed elsewhere, IPv6",
+            V6.plain().to(V6.peer),
+            PASSED,
+            RpFilter::Off,
+        ),
         ("to decrypt, IPv4", V4.sealed(), SEALED, RpFilter::Off),
         ("to decrypt, IPv6", V6.sealed(), SEALED, RpFilter::Off),
     ] {

@@ -17,6 +17,7 @@ mod ip;
 mod ipv4;
 mod ipv6;
 mod maps;
+mod recent;
 mod route;
 mod stack;
 
@@ -29,6 +30,7 @@ use crate::frame::{ETHERNET_HEADER, Frame, field};
 use crate::ip::{IpHeader, UDP};
 use crate::ipv4::Ipv4;
 use crate::ipv6::Ipv6;
+use crate::recent::Place;
 use crate::route::Flow;
 
 const ETHERTYPE_IPV4: u16 = 0x0800;
@@ -125,11 +127,20 @@ fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface
         return None;
     }
     let (flow, len) = (Flow::of(frame, ip), H::LEN + ip.payload_len());
-    let egress = flow.egress(frame, interface.device, len)?;
+    let key = flow.key(interface.device);
+    let place = Place::of(&key);
+    let known = place.as_ref().and_then(|it| it.recall(&key, len));
+    let egress = match known {
+        Some(egress) => egress,
+        None => flow.egress(frame, interface.device, len)?,
+    };
     let device = maps::tunnel_device(egress)?;
     let is_filtered = device.is_filtered != 0 || interface.plain != Plain::All as u8;
     if len > device.mtu.into() || (is_filtered && !flow.bypasses()) {
         return None;
+    }
+    if known.is_some() {
+        return Some(device.tunnel);
     }
 
     if H::HAS_RP_FILTER && interface.rp_filter != RpFilter::Off as u8 {
@@ -138,6 +149,9 @@ fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface
         if interface.rp_filter == RpFilter::Strict as u8 && back != interface.device {
             return None;
         }
+    }
+    if let Some(place) = place {
+        place.note(&key, len, egress);
     }
     Some(device.tunnel)
 }

@@ -11,8 +11,8 @@ use aya_ebpf::helpers::generated::bpf_fib_lookup;
 
 use crate::frame::{Frame, field};
 use crate::ip::{Address, DCCP, IpHeader, SCTP, TCP, UDP, UDP_LITE};
-use crate::maps;
 use crate::stack::store;
+use crate::{maps, recent};
 
 /// All that routes and rules can see of a packet, in network byte order.
 pub struct Flow {
@@ -43,6 +43,22 @@ impl Flow {
             destination: self.source,
             ..self
         }
+    }
+
+    #[inline(always)]
+    pub fn key(&self, ingress: u32) -> recent::Key {
+        let join = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
+        let (([a, b, c, d], from), ([e, f, g, h], to)) = (self.source, self.destination);
+        let ports = u32::from(from) << 16 | u32::from(to);
+        let kind = u32::from(self.family) << 8 | u32::from(self.protocol);
+        [
+            join(a, b),
+            join(c, d),
+            join(e, f),
+            join(g, h),
+            join(ports, u32::from_ne_bytes(self.info)),
+            join(kind, ingress),
+        ]
     }
 
     /// Whether both ends are among the prefixes that may skip the firewall.

@@ -2,6 +2,7 @@
 //!
 //! Each test has a network namespace of its own, which `gateway` describes.
 
+mod busy;
 mod frames;
 mod gateway;
 mod loader;

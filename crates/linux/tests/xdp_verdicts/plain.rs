@@ -8,7 +8,7 @@ use crate::gateway::*;
 const SECOND: Verdict = taken(Kind::Plain, SECOND_TUNNEL);
 
 /// Sends what matches `selector` to the second tunnel, in both IP versions.
-fn divert(selector: &str) {
+pub fn divert(selector: &str) {
     for version in ["-4", "-6"] {
         ip(&format!("{version} route replace default dev tun1 table 7"));
         ip(&format!("{version} rule add {selector} table 7"));
