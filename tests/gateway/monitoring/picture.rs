@@ -11,7 +11,7 @@ use tightwire_testbed::{Stock, wait_for};
 use super::in_repository;
 use super::screen::{Pen, Screen};
 use super::terminal::Terminal;
-use crate::rig::{Setup, binary, ip};
+use crate::rig::{Setup, binary, heavy, ip};
 
 const NAME: &str = "example-hub";
 const PEERS: [&str; 3] = ["lisbon", "oslo", "zürich"];
@@ -27,8 +27,8 @@ const PALETTE: [&str; 7] = [
 ];
 
 #[test]
-#[ignore = "writes docs/top.svg"]
-fn draw_top() {
+fn top_shows_a_hub_under_traffic() {
+    let (_turn, draws) = (heavy(), std::env::var_os("TIGHTWIRE_DRAW").is_some());
     let mut setup = Setup::FAST.on(Nic::Usual { queues: 2 });
     setup.dataplane.options = &["lanes = 2"];
     let network = setup.network();
@@ -37,15 +37,16 @@ fn draw_top() {
         let (site, theirs) = network.add_peer_site(number, &mut hub, Family::V4);
         (Stock::usual(&site.gateway, &theirs).unwrap(), site)
     });
-    let mut text = hub.to_toml().replace(hub.name.as_str(), NAME) + &setup.dataplane.to_toml();
-    for (peer, name) in hub.peers.iter().zip(PEERS) {
+    let name = if draws { NAME } else { hub.name.as_str() };
+    let mut text = hub.to_toml().replace(hub.name.as_str(), name) + &setup.dataplane.to_toml();
+    for (peer, label) in hub.peers.iter().zip(PEERS) {
         let key = format!("public_key = \"{}\"", peer.public_key);
-        text = text.replace(&key, &format!("name = \"{name}\"\n{key}"));
+        text = text.replace(&key, &format!("name = \"{label}\"\n{key}"));
     }
     let mut up = Command::new(binary());
     up.arg("up").arg(hub.name.write_config(&text).unwrap());
     let mut gateway = namespace.spawn(up).unwrap();
-    let show = || Ok(namespace.run(binary(), ["show", NAME])?.success().ok());
+    let show = || Ok(namespace.run(binary(), ["show", name])?.success().ok());
     wait_for("the gateway", show).unwrap();
     gateway.ensure_running().unwrap();
 
@@ -55,19 +56,29 @@ fn draw_top() {
         Pipe::open(&near, host).unwrap().carry(b"hello").unwrap();
     }
     // Something for the table of drops: a route into the tunnel that no peer answers for.
-    ip(namespace, &format!("route add 10.99.0.0/24 dev {NAME}"));
+    ip(namespace, &format!("route add 10.99.0.0/24 dev {name}"));
     let astray = near.udp_socket().unwrap();
     (0..12).for_each(|_| _ = astray.send_to(b"astray", "10.99.0.1:9").unwrap());
 
-    let (mut terminal, start) = (Terminal::run_top(namespace, &[NAME], SIZE), Instant::now());
+    let (mut terminal, start) = (Terminal::run_top(namespace, &[name], SIZE), Instant::now());
     let screen = thread::scope(|scope| {
         for (from, to) in [(&near, &far[0]), (&near, &far[1]), (&far[2], &near)] {
             scope.spawn(move || transfer(from, to, |_| start.elapsed() < TRAFFIC).unwrap());
         }
         terminal.wait_until("steady traffic", |_| start.elapsed() > TRAFFIC.mul_f32(0.7))
     });
-    namespace.run(binary(), ["down", NAME]).unwrap();
-    fs::write(in_repository("docs/top.svg"), svg(&screen)).unwrap();
+    namespace.run(binary(), ["down", name]).unwrap();
+    let picture = svg(&screen);
+    assert!(
+        PEERS
+            .iter()
+            .chain(&["no_peer", "lane-1"])
+            .all(|word| picture.contains(word)),
+        "{picture}"
+    );
+    if draws {
+        fs::write(in_repository("docs/top.svg"), picture).unwrap();
+    }
 }
 
 fn svg(screen: &Screen) -> String {
