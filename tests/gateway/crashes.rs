@@ -74,7 +74,10 @@ fn a_damaged_state_does_not_keep_the_tunnel_down_and_down_removes_the_state() {
     network.greet();
     assert!(gateway.process().log().contains("state-unread"));
 
-    wait_for("a new state", || Ok(state_file(&network).exists().then_some(()))).unwrap();
+    wait_for("a new state", || {
+        Ok(state_file(&network).exists().then_some(()))
+    })
+    .unwrap();
     gateway.kill().unwrap();
     network.down(&network.ours);
     assert!(!state_file(&network).exists() && !network.ours.name.uapi_socket().exists());

@@ -239,3 +239,92 @@ fn save_config_keeps_what_wg_and_ip_have_changed() {
     gateway.restart().unwrap();
     assert_eq!((network.wg("showconf", ""), rules(&network)), (before, 1));
 }
+
+#[test]
+fn hooks_are_undone_and_run_again_where_their_work_may_be_incomplete() {
+    let mut network = Setup::KERNEL.network();
+    let secret = tightwire_protocol::PresharedKey::generate(&mut rand::rng()).to_base64();
+    let key = network.ours.name.write_file("psk", &secret).unwrap();
+    let (slow, peer) = (key.with_extension("slow"), network.far_key());
+    let more = format!(
+        "PostUp = iptables -A INPUT -j ACCEPT; wg set %i peer {peer} preshared-key {}\n\
+         PreDown = iptables -D INPUT -j ACCEPT\nPreDown = ! rm {} || exec sleep 20",
+        key.display(),
+        slow.display()
+    );
+    let mut gateway = network.launch(network.write_conf(&more));
+
+    // Killed while it stops.
+    fs::write(&slow, "").unwrap();
+    gateway.process().signal(Signal::TERM).unwrap();
+    wait_for("the slow hook", || Ok((!slow.exists()).then_some(()))).unwrap();
+    gateway.kill().unwrap();
+    gateway.restart().unwrap();
+    assert_eq!(rules(&network), 1);
+
+    // The entry of a peer that a hook has changed is edited after a crash.
+    gateway.kill().unwrap();
+    network.ours.peers[0].allowed_ips.pop();
+    network.write_conf(&more);
+    gateway.restart().unwrap();
+    assert!(network.wg("show", "preshared-keys").contains(&*secret) && rules(&network) == 1);
+
+    fs::write(&slow, "").unwrap();
+    gateway.process().signal(Signal::TERM).unwrap();
+    wait_for("the slow hook", || Ok((!slow.exists()).then_some(()))).unwrap();
+    assert!(gateway.terminate().unwrap().stderr.contains("SIGKILL"));
+}
+
+#[test]
+fn starts_that_keep_failing_pile_up_no_rules() {
+    let network = Setup::KERNEL.network();
+    let words = network.write_conf(&format!("{RULES}PostUp = false"));
+    for _ in 0..3 {
+        assert!(
+            network
+                .near
+                .gateway
+                .run(&words[0], &words[1..])
+                .unwrap()
+                .success()
+                .is_err()
+        );
+        assert_eq!(rules(&network), 1);
+    }
+    network.down(&network.ours);
+    assert_eq!(rules(&network), 0);
+}
+
+#[test]
+fn what_save_config_has_not_saved_outlasts_down_and_a_failed_start() {
+    let network = Setup::KERNEL.network();
+    let words = network.write_conf("SaveConfig = true");
+    let (added, mut gateway) = (stranger("::/0").public_key, network.launch(words.clone()));
+    network.wg("set", &format!("peer {added}"));
+    gateway.kill().unwrap();
+    assert!(
+        network
+            .command("down", "")
+            .stderr
+            .contains("without saving")
+    );
+
+    network.write_conf("SaveConfig = true\nPreUp = false");
+    assert!(
+        network
+            .near
+            .gateway
+            .run(&words[0], &words[1..])
+            .unwrap()
+            .success()
+            .is_err()
+    );
+    network.write_conf("SaveConfig = true");
+    gateway.restart().unwrap();
+    gateway.terminate().unwrap().success().unwrap();
+    assert!(
+        fs::read_to_string(&words[2])
+            .unwrap()
+            .contains(&added.to_base64())
+    );
+}

@@ -220,3 +220,66 @@ fn what_needs_a_restart_is_said() {
     );
     reloaded.success().unwrap();
 }
+
+#[test]
+fn a_new_address_costs_no_route_that_another_has_added() {
+    let mut network = Setup::KERNEL.network();
+    network.ours.addresses = vec!["100.99.0.1/24".parse().unwrap()];
+    let _gateway = network.start();
+    let (namespace, name) = (&network.near.gateway, network.ours.name.clone());
+    ip(namespace, &format!("route add 10.9.0.0/16 dev {name}"));
+    for address in ["100.99.0.2/24", "100.98.0.1/24"] {
+        network.ours.addresses = vec![address.parse().unwrap()];
+        network.reload(&network.ours);
+        assert!(
+            ip(namespace, &format!("-4 -brief address show {name}"))
+                .trim_end()
+                .ends_with(&format!("  {address}"))
+        );
+        assert!(ip(namespace, "route get 10.9.0.1").contains(name.as_str()));
+    }
+}
+
+#[test]
+fn a_prefix_that_moves_between_tunnels_is_never_without_a_guard() {
+    let network = Setup::KERNEL.network();
+    let (mut first, (mut second, _site, _stock)) =
+        (network.ours.clone(), network.add_second_tunnel());
+    second.peers.push(stranger("10.3.0.0/16"));
+    let mut gateway = network.start_with(&[first.clone(), second.clone()]);
+    let routes = || ip(&network.near.gateway, "route show 10.3.0.0/16");
+    let mut move_prefix = |back: bool| {
+        let (from, to) = if back {
+            (&mut first, &mut second)
+        } else {
+            (&mut second, &mut first)
+        };
+        to.peers.push(from.peers.pop().unwrap());
+        let names = [from, to].map(|it| {
+            it.name
+                .write_config(&it.to_toml())
+                .map(|_| it.name.to_string())
+        });
+        names.map(Result::unwrap)
+    };
+    let [_, to] = move_prefix(false);
+    gateway.process().signal(Signal::HUP).unwrap();
+    wait_for("the route to move", || {
+        Ok(routes().contains(&format!("dev {to} ")).then_some(()))
+    })
+    .unwrap();
+
+    let [from, to] = move_prefix(true);
+    gateway
+        .command(&["reload", &from])
+        .unwrap()
+        .success()
+        .unwrap();
+    assert!(routes().starts_with("unreachable"), "{}", routes());
+    gateway
+        .command(&["reload", &to])
+        .unwrap()
+        .success()
+        .unwrap();
+    assert!(routes().contains(&format!("dev {to} ")) && routes().lines().count() == 2);
+}

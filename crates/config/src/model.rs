@@ -185,6 +185,12 @@ pub enum XdpMode {
 }
 
 impl Tunnel {
+    /// Each with its table.
+    pub fn routes(&self) -> impl Iterator<Item = (u32, IpNet)> {
+        let prefixes = self.peers.iter().flat_map(|peer| &peer.allowed_ips);
+        prefixes.filter_map(|&net| Some((self.table.for_prefix(net, self.fwmark)?, net)))
+    }
+
     /// The mark on its encrypted packets. A full tunnel has one even without `fwmark`.
     pub fn mark(&self) -> Option<u32> {
         let mut prefixes = self.peers.iter().flat_map(|peer| &peer.allowed_ips);

@@ -52,6 +52,14 @@ pub(crate) fn stop_redirects(device: &str) {
     }
 }
 
+/// So that a new address outlasts the old one of its subnet. In a container it may be read-only.
+pub(crate) fn promote_secondaries(device: &str) {
+    let _ = fs::write(
+        format!("/proc/sys/net/ipv4/conf/{device}/promote_secondaries"),
+        "1",
+    );
+}
+
 /// Returns whether it could be turned on.
 pub(crate) fn heed_marks_in_reverse_paths() -> bool {
     const NAME: &str = "ipv4/conf/all/src_valid_mark";

@@ -43,3 +43,30 @@ impl From<tightwire_linux::Error> for Failure {
         Self::with_optional_cure(&error, error.help())
     }
 }
+
+/// Takes all steps. One that fails may have needed another to go first, as a tunnel does that takes
+/// over a route, so it is tried again after those.
+pub fn in_any_order<S, T>(
+    mut steps: Vec<S>,
+    mut take: impl FnMut(&S) -> Result<T, Failure>,
+) -> Result<Vec<T>, Failure> {
+    let mut results = Vec::new();
+    loop {
+        let (before, mut first) = (steps.len(), None);
+        steps.retain(|step| match take(step) {
+            Ok(result) => {
+                results.push(result);
+                false
+            }
+            Err(failure) => {
+                first.get_or_insert(failure);
+                true
+            }
+        });
+        match first {
+            None => return Ok(results),
+            Some(failure) if steps.len() == before => return Err(failure),
+            Some(_) => {}
+        }
+    }
+}

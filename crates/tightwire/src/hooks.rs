@@ -4,7 +4,7 @@
 
 use std::io::{self, Write};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -20,6 +20,20 @@ const VARIABLE: &str = "TIGHTWIRE_HOOK";
 const SCRIPT: &str = r#"set -e -o pipefail; hook=$TIGHTWIRE_HOOK; TIGHTWIRE_HOOK=; eval "$hook""#;
 /// How often a running hook is looked after.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+static STOP_SIGNALS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many signals to stop a program outlasts.
+#[derive(Clone, Copy)]
+enum Patience {
+    Starting = 0,
+    Stopping = 1,
+}
+
+/// The first ends the up hooks, and the second the down hooks.
+pub fn note_stop_signal() {
+    STOP_SIGNALS.fetch_add(1, Ordering::Relaxed);
+}
 
 /// Whether a hook has started this process.
 pub fn are_calling() -> bool {
@@ -38,6 +52,10 @@ pub struct Hooks {
     has_dns: bool,
     /// All up hooks have succeeded.
     pub are_complete: bool,
+    /// They have got as far as those that the down hooks most likely undo. Before that, a down hook
+    /// might take an equal rule from another tunnel.
+    #[serde(skip)]
+    have_made_rules: bool,
 }
 
 impl Hooks {
@@ -52,6 +70,7 @@ impl Hooks {
             post_down: hooks.post_down,
             has_dns: false,
             are_complete: false,
+            have_made_rules: false,
         })
     }
 
@@ -79,21 +98,29 @@ impl Hooks {
         lists.iter().any(|list| !list.is_empty())
     }
 
-    /// Here and in `post_up`, `is_stopping` ends a hook that is under way.
-    pub fn pre_up(&self, is_stopping: &AtomicBool) -> Result<(), Failure> {
+    pub fn pre_up(&mut self) -> Result<(), Failure> {
         self.write()?;
-        self.run("PreUp", &self.pre_up, is_stopping).collect()
+        self.have_made_rules = self.post_up.is_empty() && !self.pre_up.is_empty();
+        self.run("PreUp", &self.pre_up, Patience::Starting)
+            .collect()
     }
 
-    pub fn post_up(&mut self, is_stopping: &AtomicBool) -> Result<(), Failure> {
-        (self.run("PostUp", &self.post_up, is_stopping)).collect::<Result<(), _>>()?;
+    pub fn post_up(&mut self) -> Result<(), Failure> {
+        self.have_made_rules = true;
+        (self.run("PostUp", &self.post_up, Patience::Starting)).collect::<Result<(), _>>()?;
         self.are_complete = true;
         self.write()
     }
 
     /// Here and in `post_down`, one that fails does not keep the others from running.
     pub fn pre_down(&self) -> Result<(), Failure> {
-        self.run_all("PreDown", &self.pre_down)
+        // Should we be killed now, the next start must not count on the up hooks' work.
+        let noted = Self {
+            are_complete: false,
+            ..self.clone()
+        }
+        .write();
+        noted.and(self.run_all("PreDown", &self.pre_down))
     }
 
     pub fn post_down(&self) -> Result<(), Failure> {
@@ -138,6 +165,15 @@ impl Hooks {
         record(&self.tunnel).remove();
     }
 
+    /// After a failed start. The next one, or `down`, undoes them, so that retries pile nothing up.
+    pub fn abandon(self) -> Result<(), Failure> {
+        if self.have_made_rules {
+            return self.write();
+        }
+        self.forget();
+        Ok(())
+    }
+
     fn write(&self) -> Result<(), Failure> {
         if !self.exist() && !self.has_dns {
             record(&self.tunnel).remove();
@@ -148,7 +184,7 @@ impl Hooks {
     }
 
     fn run_all(&self, phase: &str, commands: &[String]) -> Result<(), Failure> {
-        (self.run(phase, commands, &AtomicBool::new(false))).fold(Ok(()), Result::and)
+        (self.run(phase, commands, Patience::Stopping)).fold(Ok(()), Result::and)
     }
 
     /// A command may hold a secret, so messages name it by its number.
@@ -156,7 +192,7 @@ impl Hooks {
         &self,
         phase: &str,
         commands: &[String],
-        is_stopping: &AtomicBool,
+        patience: Patience,
     ) -> impl Iterator<Item = Result<(), Failure>> {
         commands.iter().zip(1..).map(move |(command, number)| {
             let which = format!("{phase} hook {number} of {}", self.tunnel);
@@ -169,7 +205,7 @@ impl Hooks {
             let child = spawned.map_err(|os| {
                 Failure::new(format_args!("cannot run {which}: {os}"), "install bash")
             })?;
-            finish(child, &which, is_stopping)
+            finish(child, &which, patience)
         })
     }
 
@@ -195,7 +231,7 @@ impl Hooks {
             .stdin
             .take()
             .map(|mut pipe| pipe.write_all(input.as_bytes()));
-        finish(child, "resolvconf", &AtomicBool::new(false))
+        finish(child, "resolvconf", Patience::Stopping)
     }
 }
 
@@ -211,12 +247,12 @@ fn program(name: &str) -> Command {
     command
 }
 
-fn finish(mut child: Child, which: &str, is_stopping: &AtomicBool) -> Result<(), Failure> {
+fn finish(mut child: Child, which: &str, patience: Patience) -> Result<(), Failure> {
     let status = loop {
         if let Some(status) = child.try_wait().to(format_args!("wait for {which}"))? {
             break status;
         }
-        if is_stopping.load(Ordering::Relaxed) {
+        if STOP_SIGNALS.load(Ordering::Relaxed) > patience as usize {
             let _ = child.kill();
         }
         thread::sleep(POLL_INTERVAL);

@@ -69,7 +69,7 @@ impl Defences {
 }
 
 /// Tunnels may share a rule, and the other program may have put it back itself.
-fn unless_there(added: io::Result<()>) -> io::Result<()> {
+pub(super) fn unless_there(added: io::Result<()>) -> io::Result<()> {
     match added {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         added => added,

@@ -19,7 +19,7 @@ pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
 pub(crate) use routes::LEAST_GUARD_METRIC;
 
-use crate::netlink::{Link, Netlink};
+use crate::netlink::{Address, Link, Netlink};
 use crate::{Context, Error, Tun, sockopt, sysctl};
 
 /// Tells our TUN devices from those of other programs.
@@ -84,6 +84,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<Device, Error> {
         .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
         .to(format_args!("bring up {}", plan.name))?;
     sysctl::stop_redirects(&plan.name);
+    sysctl::promote_secondaries(&plan.name);
     let had_marking = may_have_marking(netlink)?;
     connect(netlink, plan, index)?;
     marking::apply(netlink, plan, had_marking)?;
@@ -119,9 +120,22 @@ pub fn follow_listen_port(plan: &Plan) -> Result<(), Error> {
 
 /// Gives a device that is up its addresses, routes and rules.
 pub fn connect(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<(), Error> {
-    set_addresses(netlink, plan, device)?;
+    // New ones first: with its last IPv4 address, a device loses the routes of hooks too.
+    add_addresses(netlink, plan, device)?;
     routes::apply(netlink, plan, device)?;
+    if delete_old_addresses(netlink, plan, device)? {
+        routes::apply(netlink, plan, device)?;
+    }
     rules::apply(netlink, plan)
+}
+
+/// Guards routes that a tunnel is about to take from another.
+pub fn guard_ahead(name: &str, moving: &[(u32, IpNet)]) -> Result<(), Error> {
+    let mut netlink = Netlink::open()?;
+    moving.iter().try_for_each(|&(table, net)| {
+        let added = netlink.add_route(&routes::guard(name, table, net));
+        defences::unless_there(added).to(format_args!("guard {net} for {name}"))
+    })
 }
 
 /// Removes all that a tunnel of this name has set up, and nothing else.
@@ -170,13 +184,22 @@ fn open_device(netlink: &mut Netlink, name: &str) -> Result<(Tun, Link), Error> 
     Ok((tun, link))
 }
 
-fn set_addresses(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<(), Error> {
-    for old in netlink.addresses().to("list the host's addresses")? {
-        if old.device == device && old.is_ours && !plan.addresses.contains(&old.net) {
-            let deleted = netlink.delete_address(device, old.net);
-            deleted.to(format_args!("take {} from {}", old.net, plan.name))?;
-        }
+/// Returns whether there were any.
+fn delete_old_addresses(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<bool, Error> {
+    let mut old = netlink.addresses().to("list the host's addresses")?;
+    old.retain(|it| it.device == device && it.is_ours && !plan.addresses.contains(&it.net));
+    for Address { net, .. } in &old {
+        let deleted = netlink.delete_address(device, *net);
+        deleted.to(format_args!("take {net} from {}", plan.name))?;
     }
+    // An old one takes the others of its subnet along, unless the device promotes them.
+    if !old.is_empty() {
+        add_addresses(netlink, plan, device)?;
+    }
+    Ok(!old.is_empty())
+}
+
+fn add_addresses(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<(), Error> {
     plan.addresses.iter().try_for_each(|&net| {
         let added = netlink.add_address(device, net);
         added.map_err(|os| refusal(format_args!("add {net} to {}", plan.name), net, &os))

@@ -41,12 +41,15 @@ pub fn remove_guards(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
         .try_for_each(|guard| delete(netlink, guard))
 }
 
+pub fn guard(name: &str, table: u32, net: IpNet) -> Route {
+    Route::new(table, net, guard_metric(name), Via::Unreachable)
+}
+
 pub fn wanted_guards(plan: &Plan) -> impl Iterator<Item = Route> {
-    let metric = guard_metric(&plan.name);
     let further = plan.guard_prefixes.iter().map(|&net| (MAIN_TABLE, net));
     (plan.routes.iter().copied().chain(further))
         .filter(|_| plan.leak_guard)
-        .map(move |(table, net)| Route::new(table, net, metric, Via::Unreachable))
+        .map(|(table, net)| guard(&plan.name, table, net))
 }
 
 /// Adds the missing guards, then the missing routes, and only then deletes those left over.

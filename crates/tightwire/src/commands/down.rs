@@ -23,7 +23,18 @@ pub fn down(name: &str) -> Result<(), Failure> {
             "{name} is not running, and has no device or leak guard in this network namespace"
         ));
     }
-    State::record(name).remove();
+    let record = State::record(name);
+    if record
+        .read()
+        .is_some_and(|state: State| state.is_for_saving)
+    {
+        terminal::warn(format_args!(
+            "{name} has ended without saving its file; until a reboot, the next start takes up what \
+             `wg` had changed, and its stop saves that"
+        ));
+    } else {
+        record.remove();
+    }
     let mut remove = || Ok(provision::remove(&mut netlink, name)?);
     match hooks {
         Some(hooks) => hooks.undo(remove),

@@ -1,6 +1,7 @@
 //! `reload`.
 
 use crate::control_socket::{self, Verb};
+use crate::failure::in_any_order;
 use crate::{Failure, terminal};
 
 /// Without a name, one tunnel that fails does not keep the others from reloading.
@@ -8,11 +9,7 @@ pub fn reload(name: Option<String>) -> Result<(), Failure> {
     if let Some(name) = name {
         return reload_one(&name)?.ok_or_else(|| control_socket::not_running(&name));
     }
-    let outcomes: Vec<_> = control_socket::names()?
-        .iter()
-        .map(|it| reload_one(it))
-        .collect();
-    let reloaded: Vec<_> = outcomes.into_iter().collect::<Result<_, _>>()?;
+    let reloaded = in_any_order(control_socket::names()?, |name| reload_one(name))?;
     let any = reloaded.into_iter().flatten().next();
     any.ok_or_else(control_socket::none_running)
 }

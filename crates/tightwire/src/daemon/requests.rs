@@ -32,7 +32,6 @@ pub struct Desk {
     pub is_running: AtomicBool,
     /// The up hooks have run too.
     pub is_ready: AtomicBool,
-    pub is_stopping: AtomicBool,
     captures: AtomicUsize,
 }
 
@@ -43,7 +42,6 @@ impl Desk {
             wishes,
             is_running: AtomicBool::new(false),
             is_ready: AtomicBool::new(false),
-            is_stopping: AtomicBool::new(false),
             captures: AtomicUsize::new(0),
         })
     }

@@ -34,7 +34,7 @@ pub fn start(
 ) -> Result<Control, Failure> {
     for tunnel in &mut *kept {
         advice::on_guard(&tunnel.file);
-        tunnel.begin_start(&desk.is_stopping)?;
+        tunnel.begin_start()?;
     }
     if dataplane.auto_ports {
         dataplane.ports = routed_nics(&mut Netlink::open()?)?;

@@ -60,7 +60,7 @@ fn examine(files: Vec<PathBuf>, report: &mut Report) -> Result<(), Failure> {
     } else {
         kernel::check(&case, report);
         let layout = tuning::check_threads(&case, report);
- let placement = layout.as_ref().map(|it| &it.placement);
+        let placement = layout.as_ref().map(|it| &it.placement);
         let forecast = case.forecast(layout.as_ref());
         account::check(&case, &forecast, report);
         tunnel::check(&case, &mut netlink, report);

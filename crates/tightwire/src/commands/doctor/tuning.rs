@@ -18,9 +18,11 @@ use crate::placement::Placement;
 
 /// `None` if `up` would find no place for its threads.
 pub fn check_threads(case: &Case, report: &mut Report) -> Option<Layout> {
-    let nics = FastPath::sites(&case.dataplane.ports).map_err(Failure::from);
-    let layout = nics.and_then(|nics| Layout::choose(&case.dataplane, &nics));
-    (layout.map_err(|failure| report.failure(Level::Problem, failure))).ok()
+    (lay_out(&case.dataplane).map_err(|failure| report.failure(Level::Problem, failure))).ok()
+}
+
+fn lay_out(dataplane: &Dataplane) -> Result<Layout, Failure> {
+    Layout::choose(dataplane, &FastPath::sites(&dataplane.ports)?)
 }
 
 pub fn check_machine(
@@ -46,7 +48,9 @@ pub fn check_machine(
                 cpus: case.dataplane.cpus.clone().or(Some(Cpus::Auto)),
                 ..case.dataplane.clone()
             };
-            let better = place(&on_lanes).ok().and_then(|it| it.interrupts);
+            let better = lay_out(&on_lanes)
+                .ok()
+                .and_then(|it| it.placement.interrupts);
             check_left(&survey, better.as_ref(), report);
         }
     }

@@ -1,7 +1,6 @@
 //! One tunnel's start and stop, as far as the host and the hooks are concerned.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use tightwire_config::{self as config, Format};
 use tightwire_engine::TunnelId;
@@ -32,6 +31,8 @@ pub struct Kept {
     has_taken_over: bool,
     /// This run is the first to set anything up. A failed start must not lift another's guard.
     is_first: bool,
+    /// The saved state has what would otherwise be lost.
+    keeps_state: bool,
     pub uapi: Option<Claim>,
     /// Last, so that the name is freed last.
     _claim: Claim,
@@ -45,20 +46,25 @@ impl Kept {
             hooks: None,
             has_taken_over: false,
             is_first: false,
+            keeps_state: false,
             uapi: None,
             _claim: claim,
         }
     }
 
-    pub fn begin_start(&mut self, is_stopping: &AtomicBool) -> Result<(), Failure> {
+    pub fn begin_start(&mut self) -> Result<(), Failure> {
         let (name, mut netlink) = (&self.file.name, Netlink::open()?);
         // Before any hook, which might disturb that device's own.
         let has_device = provision::has_device(&mut netlink, name)?;
         self.is_first = !provision::has_remains(&mut netlink, name)?;
+        let state: Option<State> = State::record(name).read();
+        self.keeps_state = state.is_some();
+        // A hook's work may be on the device, or have gone through `wg`.
+        let is_intact = has_device && state.is_some_and(|it| it.is_whole_under(&self.file));
         let hooks = Hooks::of(&self.file)?;
         let mut remove_device = || Ok(provision::remove_device(&mut netlink, name)?);
         match Hooks::left_by(name)? {
-            Some(left) if has_device && left.are_complete && left.are_those_of(&self.file) => {
+            Some(left) if is_intact && left.are_complete && left.are_those_of(&self.file) => {
                 if left.exist() {
                     tracing::info!(
                         "{name}: its up hooks ran before the crash, and do not run again"
@@ -75,10 +81,10 @@ impl Kept {
             None if hooks.exist() => remove_device()?,
             None => {}
         }
-        self.hooks.insert(hooks).pre_up(is_stopping)
+        self.hooks.insert(hooks).pre_up()
     }
 
-    pub fn finish_start(&mut self, is_stopping: &AtomicBool) -> Result<(), Failure> {
+    pub fn finish_start(&mut self) -> Result<(), Failure> {
         let Some(hooks) = &mut self.hooks else {
             return Ok(());
         };
@@ -86,18 +92,28 @@ impl Kept {
         if self.has_taken_over {
             return Ok(());
         }
-        hooks.post_up(is_stopping)
+        hooks.post_up()
     }
 
     /// While the tunnel still carries traffic.
-    pub fn begin_stop(&self, end: End, mailbox: &Mailbox) -> Result<(), Failure> {
+    pub fn begin_stop(&mut self, end: End, mailbox: &Mailbox) -> Result<(), Failure> {
+        self.keeps_state = if end == End::FailedStart {
+            self.keeps_state
+        } else {
+            self.file.save_config
+        };
         let hooked = self.hooks_to_undo(end).map_or(Ok(()), Hooks::pre_down);
         // A deleted device has lost its addresses.
         if !self.file.save_config || !matches!(end, End::Stop | End::Down) {
             return hooked;
         }
-        let live = mailbox.call_on(self.id, |tunnel, common| tunnel.as_file(common));
-        hooked.and(live.map_or(Ok(()), |live| Ok(config::save(&live)?)))
+        let live = mailbox.call_on(self.id, |tunnel, common| {
+            tunnel.save_state();
+            tunnel.as_file(common)
+        });
+        let saved = live.map_or(Ok(()), |live| Ok(config::save(&live)?));
+        self.keeps_state = saved.is_err();
+        hooked.and(saved)
     }
 
     /// Removes what the tunnel has set up, unless its leak guard is to stay.
@@ -107,7 +123,7 @@ impl Kept {
         }
         self.uapi = None;
         let removed = self.remove_from_host(end);
-        if end != End::FailedStart || self.is_first {
+        if !self.keeps_state {
             State::record(&self.file.name).remove();
         }
         let is_owed = self.hooks_to_undo(end).is_some();
@@ -115,7 +131,10 @@ impl Kept {
             return removed;
         };
         hooks.unset_dns();
-        let hooked = if is_owed { hooks.post_down() } else { Ok(()) };
+        if !is_owed {
+            return removed.and(hooks.abandon());
+        }
+        let hooked = hooks.post_down();
         hooks.forget();
         removed.and(hooked)
     }

@@ -21,8 +21,8 @@ use tightwire_linux::Context;
 
 use super::requests::Desk;
 use super::systemd;
-use crate::Failure;
 use crate::control_socket::Caller;
+use crate::{Failure, hooks};
 
 /// Wishes that can wait. The threads behind further ones block.
 pub const CAPACITY: usize = 256;
@@ -55,8 +55,7 @@ pub struct Keeper {
 impl Keeper {
     /// Returns once the last tunnel and the control thread have ended.
     pub fn run(mut self, on_ready: impl FnOnce()) -> Result<(), Failure> {
-        let is_stopping = &self.desk.is_stopping;
-        let started = (self.tunnels.iter_mut()).try_for_each(|it| it.finish_start(is_stopping));
+        let started = (self.tunnels.iter_mut()).try_for_each(Kept::finish_start);
         if let Err(failure) = started {
             self.stop_all(End::FailedStart)
                 .unwrap_or_else(|it| tracing::warn!("{it}"));
@@ -97,7 +96,7 @@ impl Keeper {
         if self.tunnels.len() == 1 {
             return self.stop_all(end);
         }
-        let tunnel = self.tunnels.remove(place);
+        let mut tunnel = self.tunnels.remove(place);
         self.sources
             .files
             .retain(|file| *file != tunnel.file.file || file.exists());
@@ -111,7 +110,7 @@ impl Keeper {
     fn stop_all(&mut self, end: End) -> Result<(), Failure> {
         systemd::tell(NotifyState::Stopping);
         let (mailbox, mut outcome) = (&self.desk.mailbox, Ok(()));
-        for tunnel in self.tunnels.iter().rev() {
+        for tunnel in self.tunnels.iter_mut().rev() {
             outcome = outcome.and(tunnel.begin_stop(end, mailbox));
         }
         if let Some(ended) = mailbox.call(|control| control.end()) {
@@ -126,11 +125,10 @@ pub fn forward_signals(desk: Arc<Desk>) -> Result<(), Failure> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).to("catch signals")?;
     let forward = move || {
         for signal in &mut signals {
-            desk.is_stopping
-                .fetch_or(signal != SIGHUP, Ordering::Relaxed);
             let wish = if signal == SIGHUP {
                 Wish::ReloadAll
             } else {
+                hooks::note_stop_signal();
                 Wish::Stop
             };
             let _ = desk.wishes.send(wish);

@@ -1,16 +1,20 @@
 //! Reads the files again, and applies the difference.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use sd_notify::NotifyState;
 use tightwire_config as config;
 use tightwire_engine::TunnelId;
+use tightwire_linux::provision;
+use tightwire_packet::PrefixTable;
 
 use super::{Keeper, Kept};
 use crate::Failure;
 use crate::daemon::mailbox::Mailbox;
 use crate::daemon::systemd;
 use crate::daemon::tunnel::File;
+use crate::failure::in_any_order;
 use crate::terminal::escape;
 
 impl Keeper {
@@ -28,62 +32,87 @@ impl Keeper {
 
     /// All files are read, since they are checked against each other.
     fn try_to_reload(&mut self, only: Option<TunnelId>) -> Result<Vec<String>, Failure> {
-        let wanted = |tunnel: &&mut Kept| only.is_none_or(|id| id == tunnel.id);
-        let mut tunnels: Vec<_> = self.tunnels.iter_mut().filter(wanted).collect();
-        if tunnels
-            .iter()
-            .any(|it| !self.sources.files.contains(&it.file.file))
-        {
+        if self.sources.files.is_empty() {
             return Err(Failure::new(
                 "wg-quick has set this tunnel up, so the gateway knows no file",
                 "use `wg syncconf NAME <(wg-quick strip NAME)`",
             ));
         }
-        let mut config = config::load(&self.sources.files, &self.sources.overrides)?;
-        let successor = |kept: &&mut Kept| take_successor(&mut config.tunnels, &kept.file);
-        let files: Vec<_> = tunnels.iter().map(successor).collect::<Result<_, _>>()?;
+        let config = config::load(&self.sources.files, &self.sources.overrides)?;
+        let files: Vec<_> = config.tunnels.into_iter().map(Arc::new).collect();
+        let mut steps = Vec::new();
+        for (place, kept) in self.tunnels.iter().enumerate() {
+            if only.is_none_or(|id| id == kept.id) {
+                steps.push((place, successor(&files, &kept.file)?));
+            }
+        }
+        for (place, new) in &steps {
+            self.guard_moving(&self.tunnels[*place].file, new, &files)?;
+        }
 
         let mut warnings = config.warnings;
         if (config.dataplane, config.metrics) != self.process {
             warnings.push("[dataplane] and [metrics] change only with a restart".into());
         }
-        let reload = |(kept, file): (&mut &mut Kept, _)| {
-            kept.reload(file, &self.desk.mailbox, &mut warnings)
-        };
-        let outcomes = tunnels.iter_mut().zip(files).map(reload);
-        outcomes.fold(Ok(()), Result::and).map(|()| warnings)
+        let outcome = in_any_order(steps, |(place, file)| {
+            self.tunnels[*place].reload(file, &self.desk.mailbox, &mut warnings)
+        });
+        outcome.map(|_| warnings)
+    }
+
+    /// What a tunnel gives up to another must not be without a route and a guard in between.
+    fn guard_moving(
+        &self,
+        old: &config::Tunnel,
+        new: &config::Tunnel,
+        files: &[Arc<config::Tunnel>],
+    ) -> Result<(), Failure> {
+        let runs = |name: &String| self.tunnels.iter().any(|it| it.file.name == *name);
+        let others = files
+            .iter()
+            .filter(|it| it.leak_guard && it.name != old.name && runs(&it.name));
+        let kept: HashSet<_> = new.routes().collect();
+        let given_up = old.routes().filter(|route| !kept.contains(route));
+        let given_up: PrefixTable<()> = given_up.map(|(_, net)| (net, ())).collect();
+        for other in others {
+            let moving = other
+                .routes()
+                .filter(|(_, net)| given_up.lookup(net.addr()).is_some());
+            provision::guard_ahead(&other.name, &Vec::from_iter(moving))?;
+        }
+        Ok(())
     }
 }
 
-fn take_successor(
-    files: &mut Vec<config::Tunnel>,
+fn successor(
+    files: &[Arc<config::Tunnel>],
     old: &config::Tunnel,
-) -> Result<config::Tunnel, Failure> {
-    let is_successor = |new: &config::Tunnel| (&new.file, &new.name) == (&old.file, &old.name);
-    let place = files.iter().position(is_successor).ok_or_else(|| {
+) -> Result<Arc<config::Tunnel>, Failure> {
+    let new = files
+        .iter()
+        .find(|new| (&new.file, &new.name) == (&old.file, &old.name));
+    new.cloned().ok_or_else(|| {
         let file = escape(&old.file.to_string_lossy());
         Failure::new(
             format_args!("{file} no longer has a tunnel named {}", old.name),
             "restart the gateway to rename or remove a tunnel",
         )
-    })?;
-    Ok(files.swap_remove(place))
+    })
 }
 
 impl Kept {
     fn reload(
         &mut self,
-        file: config::Tunnel,
+        file: &Arc<config::Tunnel>,
         mailbox: &Mailbox,
         warnings: &mut Vec<String>,
     ) -> Result<(), Failure> {
-        let file = Arc::new(file);
-        let indexed = File::new(Arc::clone(&file));
+        let indexed = File::new(Arc::clone(file));
         let applied = mailbox.call_on(self.id, |tunnel, common| tunnel.reload(indexed, common));
         applied.unwrap_or(Ok(()))?;
-        let old = std::mem::replace(&mut self.file, Arc::clone(&file));
+        let old = std::mem::replace(&mut self.file, Arc::clone(file));
         if let Some(hooks) = &mut self.hooks {
-            if !hooks.are_those_of(&file) {
+            if !hooks.are_those_of(file) {
                 warnings.push(format!(
                     "the hooks of {} change only with a restart",
                     file.name

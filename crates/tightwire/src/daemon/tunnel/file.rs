@@ -37,9 +37,7 @@ impl File {
 
 /// `endpoints` are only for finding the MTU.
 pub fn plan(file: &config::Tunnel, listen_port: u16, endpoints: Vec<SocketAddr>) -> Plan {
-    let prefixes = file.peers.iter().flat_map(|peer| &peer.allowed_ips);
-    let route = |&prefix| Some((file.table.for_prefix(prefix, file.fwmark)?, prefix));
-    let routes: Vec<_> = prefixes.filter_map(route).collect();
+    let routes: Vec<_> = file.routes().collect();
     let full_tunnel = (routes.iter()).filter(|(_, prefix)| file.table.is_full_tunnel(*prefix));
     Plan {
         name: file.name.clone(),

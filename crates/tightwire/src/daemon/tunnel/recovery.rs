@@ -88,7 +88,7 @@ impl Tunnel {
         self.saving.due
     }
 
-    fn save_state(&mut self) {
+    pub fn save_state(&mut self) {
         self.saving.due = None;
         if !self.saving.is_on {
             return;

@@ -27,6 +27,9 @@ pub struct State {
     filed: u64,
     listen_port: u16,
     fwmark: u32,
+    /// A clean stop would have written it to the file.
+    #[serde(default)]
+    pub is_for_saving: bool,
     peers: Vec<Peer>,
 }
 
@@ -93,12 +96,22 @@ impl State {
             filed: digest_of_socket(file),
             listen_port: live.listen_port,
             fwmark: live.mark.unwrap_or(0),
+            is_for_saving: file.save_config,
             peers,
         }
     }
 
     pub fn has_active_peers(&self) -> bool {
         self.peers.iter().any(|peer| peer.is_active)
+    }
+
+    /// Whether every change through `wg` would come back.
+    pub fn is_whole_under(&self, file: &config::Tunnel) -> bool {
+        let entries = entries(file);
+        let mut changed = (self.peers.iter()).filter(|it| it.is_removed || it.settings.is_some());
+        self.identity == identity(file)
+            && self.filed == digest_of_socket(file)
+            && changed.all(|peer| peer.key_if_unedited(&entries).is_some())
     }
 
     /// `None` if the file is now that of another tunnel.
@@ -113,12 +126,9 @@ impl State {
             (change.listen_port, change.mark) = (Some(self.listen_port), Some(self.fwmark));
         }
         for peer in self.peers {
-            let Ok(key) = peer.public_key.parse() else {
+            let Some(key) = peer.key_if_unedited(&entries) else {
                 continue;
             };
-            if peer.filed != entries.get(&key).map(|entry| digest_of_peer(entry)) {
-                continue;
-            }
             entries.remove(&key);
             let removal = peer.is_removed.then(|| PeerChange::removal(key));
             (change.peers).extend(removal.or(peer.settings.map(|it| it.into_change(key))));
@@ -136,6 +146,11 @@ impl State {
 }
 
 impl Peer {
+    fn key_if_unedited(&self, entries: &HashMap<PublicKey, &config::Peer>) -> Option<PublicKey> {
+        let key = self.public_key.parse().ok()?;
+        (self.filed == entries.get(&key).map(|entry| digest_of_peer(entry))).then_some(key)
+    }
+
     fn new(key: PublicKey, entry: Option<&config::Peer>) -> Self {
         Self {
             public_key: key.to_base64(),
