@@ -16,17 +16,17 @@ use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use criterion::{Criterion, Throughput};
 use ipnet::IpNet;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use tightwire_crypto::{Backend, Cipher, Job, Key, TAG_LEN};
+use tightwire_crypto::Backend;
 use tightwire_engine::geometry::RX_RING;
-use tightwire_engine::{BATCH, TunnelId, Via};
+use tightwire_engine::{TunnelId, Via};
+use tightwire_meter::{Direction, Payloads};
 use tightwire_packet::PrefixTable;
-use tightwire_protocol::data::{Header, padded_len};
+use tightwire_protocol::data::Header;
 
 use crate::rig::wire::ethernet;
 use crate::rig::*;
@@ -37,12 +37,6 @@ const BURST: usize = RX_RING;
 
 /// Seven, four and one of the IP packets of 40, 576 and 1420 bytes.
 const IMIX: &[usize] = &[40, 40, 40, 40, 40, 40, 40, 576, 576, 576, 576, 1420];
-
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    Encrypt,
-    Decrypt,
-}
 
 struct Case {
     name: &'static str,
@@ -140,57 +134,10 @@ impl Gateways {
     }
 }
 
-/// A case's padded payloads with room for their tags, and nothing around them.
-struct Payloads {
-    messages: Vec<Vec<u8>>,
-    library_key: LessSafeKey,
-    key: Key,
-    cipher: Cipher,
-}
-
-impl Payloads {
-    fn new(case: &Case) -> Payloads {
-        let message = |(_, packet): (_, Packet)| {
-            let mut bytes = packet.bytes();
-            bytes.resize(padded_len(bytes.len(), MTU) + TAG_LEN, 0);
-            bytes.to_vec()
-        };
-        let key = [7; 32];
-        Payloads {
-            messages: case.packets().into_iter().map(message).collect(),
-            library_key: LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &key).unwrap()),
-            key: Key::new(&key),
-            cipher: Cipher::new(),
-        }
-    }
-
-    fn bare_seal(&mut self) -> Sample {
-        Sample::of(BURST, || {
-            for (message, counter) in self.messages.iter_mut().zip(0u128..) {
-                let nonce = Nonce::from((counter << 32).to_le_bytes().first_chunk::<12>().unwrap());
-                let (text, room) = message.split_last_chunk_mut::<TAG_LEN>().unwrap();
-                let tag = (self.library_key).seal_in_place_separate_tag(nonce, Aad::empty(), text);
-                room.copy_from_slice(tag.unwrap().as_ref());
-            }
-        })
-    }
-
-    /// Opening needs sealed packets, and makes them off the clock.
-    fn batch_cipher(&mut self, direction: Direction) -> Sample {
-        let mut run = |direction| {
-            for batch in self.messages.chunks_mut(BATCH) {
-                let jobs = (batch.iter_mut().zip(0..))
-                    .map(|(message, counter)| Job::in_place(&self.key, counter, message));
-                match direction {
-                    Direction::Encrypt => self.cipher.seal(jobs),
-                    Direction::Decrypt => assert_eq!(self.cipher.open(jobs), u64::MAX),
-                }
-            }
-        };
-        if direction == Direction::Decrypt {
-            run(Direction::Encrypt);
-        }
-        Sample::of(BURST, || run(direction))
+fn yardstick(nanos_a_packet: f64) -> Sample {
+    Sample {
+        elapsed: Duration::from_secs_f64(nanos_a_packet * BURST as f64 / 1e9),
+        packets: BURST,
     }
 }
 
@@ -303,13 +250,18 @@ fn main() {
             else {
                 continue;
             };
-            let (label, mut payloads) = (format!("{verb} {}", case.name), Payloads::new(&case));
+            let (label, mut payloads) =
+                (format!("{verb} {}", case.name), Payloads::new(case.lengths));
             against_cipher.compare(
                 &label,
-                || payloads.batch_cipher(direction),
+                || yardstick(payloads.batch_cipher(direction)),
                 || sample(&mut gateways),
             );
-            against_bare_seal.compare(label, || payloads.bare_seal(), || sample(&mut gateways));
+            against_bare_seal.compare(
+                label,
+                || yardstick(payloads.bare_seal()),
+                || sample(&mut gateways),
+            );
         }
     }
     criterion.final_summary();

@@ -133,7 +133,7 @@ pub fn stages(study: &mut Study, direction: Direction) -> Result<()> {
         let mut rig = Rig::new(Threads::pipeline(1, 1), Workload::new(direction, &[len]))?;
         let mut payloads = Payloads::new(&[len]);
         let sample = |_| {
-            let (stages, cipher) = (rig.stages()?, payloads.batch_seal());
+            let (stages, cipher) = (rig.stages()?, payloads.batch_cipher(direction));
             Ok([stages.before, cipher, stages.batch - cipher, stages.after])
         };
         let samples: Vec<_> = (0..ROUNDS).map(sample).collect::<Result<_>>()?;
@@ -149,7 +149,7 @@ pub fn stages(study: &mut Study, direction: Direction) -> Result<()> {
         }
     }
     table.note(format!(
-        "At {ghz:.2} GHz. The cipher is timed alone, sealing in the cache. The rest of the batch has \
+        "At {ghz:.2} GHz. The cipher is timed alone, in the cache. The rest of the batch has \
          its cache misses, and the outer headers or the next hop."
     ));
     study.publish(&table)

@@ -9,6 +9,7 @@ use tightwire_engine::BATCH;
 use tightwire_engine::geometry::RX_RING;
 use tightwire_protocol::data::padded_len;
 
+use crate::Direction;
 use crate::network::MTU;
 
 /// Padded payloads with room for their tags, close together and with nothing around them.
@@ -33,7 +34,7 @@ impl Payloads {
 
     /// Nanoseconds a packet for aws-lc-rs, sealing one by one and doing nothing else.
     pub fn bare_seal(&mut self) -> f64 {
-        time_warm(|| {
+        let mut pass = || {
             for (message, counter) in self.messages.iter_mut().zip(0u64..) {
                 let mut nonce = [0; 12];
                 nonce[4..].copy_from_slice(&counter.to_le_bytes());
@@ -42,22 +43,29 @@ impl Payloads {
                 let tag = (self.library_key).seal_in_place_separate_tag(nonce, Aad::empty(), text);
                 room.copy_from_slice(tag.expect("the text is short enough").as_ref());
             }
-        })
+        };
+        pass();
+        time(pass)
     }
 
-    /// The same for our cipher, in full batches.
-    pub fn batch_seal(&mut self) -> f64 {
-        time_warm(|| {
+    /// The same for our cipher, in full batches. What it opens is sealed off the clock.
+    pub fn batch_cipher(&mut self, direction: Direction) -> f64 {
+        let mut pass = |direction| {
             for batch in self.messages.chunks_mut(BATCH) {
                 let jobs = batch.iter_mut().zip(0..);
-                (self.cipher).seal(jobs.map(|(it, counter)| Job::in_place(&self.key, counter, it)));
+                let jobs = jobs.map(|(it, counter)| Job::in_place(&self.key, counter, it));
+                match direction {
+                    Direction::Encrypt => self.cipher.seal(jobs),
+                    Direction::Decrypt => assert_eq!(self.cipher.open(jobs), u64::MAX),
+                }
             }
-        })
+        };
+        pass(Direction::Encrypt);
+        time(|| pass(direction))
     }
 }
 
-fn time_warm(mut pass: impl FnMut()) -> f64 {
-    pass();
+fn time(pass: impl FnOnce()) -> f64 {
     let start = Instant::now();
     pass();
     start.elapsed().as_nanos() as f64 / RX_RING as f64

@@ -2,6 +2,7 @@
 
 mod floor;
 mod openvpn;
+mod scraper;
 mod station;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tightwire_testbed::Implementation;
 use tightwire_testbed::network::Namespace;
 
+pub use scraper::SCRAPES_A_SECOND;
 pub use station::{Running, Secrets, Setting, Station};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -46,6 +48,8 @@ pub enum Design {
 pub enum Entrant {
     Usual(Contender),
     Tightwire(Design),
+    /// Tightwire, while its metrics are scraped.
+    Scraped,
     /// The floor, without kept order.
     Overtaking,
 }
@@ -115,7 +119,7 @@ impl Entrant {
     pub fn contender(self) -> Contender {
         match self {
             Self::Usual(contender) => contender,
-            Self::Tightwire(_) => Contender::Tightwire,
+            Self::Tightwire(_) | Self::Scraped => Contender::Tightwire,
             Self::Overtaking => Contender::Floor,
         }
     }
@@ -150,6 +154,7 @@ impl fmt::Display for Entrant {
         match self {
             Self::Usual(contender) => contender.fmt(f),
             Self::Tightwire(design) => write!(f, "Tightwire {}", design.name()),
+            Self::Scraped => f.pad("Tightwire, scraped"),
             Self::Overtaking => f.pad("Floor, overtaking"),
         }
     }

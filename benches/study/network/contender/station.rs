@@ -13,6 +13,7 @@ use tightwire_testbed::{
 };
 
 use super::floor::Floor;
+use super::scraper::{self, Scraper};
 use super::{Contender, Design, Entrant, openvpn, peers_folder};
 use crate::network::side::{Mac, Side};
 
@@ -53,6 +54,7 @@ pub struct Station {
 /// A contender that runs until it is stopped. Dropping it ends it too, but may leave its routes.
 pub struct Running {
     pub tightwire: Option<Gateway>,
+    scraper: Option<Scraper>,
     other: Option<Box<dyn Any>>,
     namespace: Namespace,
     name: TunnelName,
@@ -164,8 +166,10 @@ impl Station {
                 Box::new(Stock::start_with_mtu(command, &namespace, &tunnel, mtu)?)
             }
         };
+        let is_scraped = entrant == Entrant::Scraped && !only_answers;
         Ok(Running {
             tightwire,
+            scraper: is_scraped.then(|| Scraper::start(namespace.clone())),
             other: Some(other),
             namespace,
             name,
@@ -189,6 +193,11 @@ impl Station {
         Ok(Dataplane {
             ports: names.collect::<Vec<_>>().leak(),
             threading: design.name(),
+            options: if entrant == Entrant::Scraped {
+                scraper::SETTINGS
+            } else {
+                &[]
+            },
             ..match self.ports[1].is_veth()? {
                 true => Dataplane::COPY,
                 false => Dataplane::AUTO,
@@ -200,6 +209,7 @@ impl Station {
 impl Running {
     /// Leaves the station as it was. Fails if Tightwire's packets did not take the fast path.
     pub fn stop(mut self) -> Result<()> {
+        self.scraper.take().map_or(Ok(()), Scraper::finish)?;
         if let Some(mut gateway) = self.tightwire.take() {
             let status = gateway.status()?;
             let Packets { fast, kernel } = status.packets;

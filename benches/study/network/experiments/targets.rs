@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::rates::{Floods, LARGE, SMALL, mpps, with_flows};
 use super::{Rounds, contenders};
 use crate::frame::{Axis, Basis, Goal, Spread, Study, Target, VethRate, X};
-use crate::network::contender::{Contender, Entrant, Setting};
+use crate::network::contender::{Contender, Entrant, SCRAPES_A_SECOND, Setting};
 use crate::network::load::Job;
 use crate::network::rig::Rig;
 
@@ -13,11 +13,16 @@ use crate::network::rig::Rig;
 const GOALS: [(Job, f64, f64); 2] = [(SMALL, 0.9, 2.5), (LARGE, 0.8, 2.0)];
 const MANY_FLOWS: u16 = 1024;
 const MANY_FLOWS_GOAL: f64 = 0.95;
+const SCRAPED_GOAL: f64 = 0.95;
 const TIGHTWIRE: Entrant = Entrant::Usual(Contender::Tightwire);
 
 pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
     let many = with_flows(MANY_FLOWS);
-    let entrants = (contenders(rig), Setting::OneCore);
+    let mut entrants = contenders(rig);
+    if let Some(place) = entrants.iter().position(|&it| it == TIGHTWIRE) {
+        entrants.insert(place + 1, Entrant::Scraped);
+    }
+    let entrants = (entrants, Setting::OneCore);
     let rounds = Rounds::run("One core", rig, entrants, rounds, |turn| {
         match turn.entrant {
             TIGHTWIRE => Floods::of(turn, &[LARGE, SMALL, many]),
@@ -57,6 +62,12 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
     for (job, of_floor, of_peer) in GOALS {
         let rate = |floods: &Floods| floods.delivered(job);
         let size = job.size;
+        let [scraped, alone] = [Entrant::Scraped, TIGHTWIRE].map(|it| rounds.values(it, rate));
+        if !alone.is_empty() {
+            let measure =
+                format!("one core at {size}, scraped {SCRAPES_A_SECOND} times a second over not");
+            judge(measure, SCRAPED_GOAL, Spread::of_ratios(&scraped, &alone));
+        }
         if let Some(ratio) = rounds.ratio(Contender::Floor, rate) {
             judge(
                 format!(
