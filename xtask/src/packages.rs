@@ -24,6 +24,7 @@ pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
 pub const TESTS: &[&str] = &[
     "iptables",
     "iputils-ping",
+    "libfaketime",
     "nftables",
     "tshark",
     "wireguard-go",

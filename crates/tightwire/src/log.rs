@@ -53,7 +53,7 @@ fn parse_level(text: &str) -> Option<Level> {
 }
 
 /// The variable is inherited, so it counts only if it names our standard error.
-fn is_journal() -> bool {
+pub fn is_journal() -> bool {
     let ours = rustix::fs::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
     ours.is_ok_and(|ours| env::var("JOURNAL_STREAM") == Ok(ours))
 }

@@ -14,7 +14,8 @@ pub fn reload(name: Option<String>) -> Result<(), Failure> {
     any.ok_or_else(control_socket::none_running)
 }
 
-fn reload_one(name: &str) -> Result<Option<()>, Failure> {
+/// `None` if it does not run.
+pub(super) fn reload_one(name: &str) -> Result<Option<()>, Failure> {
     let warnings: Option<Vec<String>> = control_socket::ask(name, Verb::Reload)?;
     Ok(warnings.map(|warnings| warnings.iter().for_each(terminal::warn)))
 }

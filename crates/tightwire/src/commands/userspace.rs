@@ -1,17 +1,18 @@
 //! `tightwire NAME`, as wg-quick calls a userspace implementation: it makes the device, and returns
 //! once `wg` can set that up.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Command, Stdio};
-use std::{env, io};
 
 use tightwire_linux::Context;
 
-use crate::{Failure, daemon, terminal};
+use super::service;
+use crate::{Failure, log, terminal};
 
 const VARIABLE: &str = "WG_QUICK_USERSPACE_IMPLEMENTATION";
 
@@ -53,12 +54,9 @@ pub fn detach(name: &str) -> Result<(), Failure> {
 
 /// The process that stays.
 pub fn run_device(name: &str) -> Result<(), Failure> {
-    let files =
-        [name, "dataplane"].map(|it| Path::new("/etc/tightwire").join(format!("{it}.toml")));
-    let files = Vec::from_iter(files.into_iter().find(|it| it.exists()));
-    daemon::run_blank(name, &files, || {
-        // Unless that is the journal, whoever reads wg-quick's output would wait for our end.
-        if env::var_os("JOURNAL_STREAM").is_none() || io::IsTerminal::is_terminal(&io::stderr()) {
+    service::serve_device(name, || {
+        // Whoever else reads wg-quick's output would wait for our end.
+        if !log::is_journal() {
             let null = File::options().write(true).open("/dev/null");
             let _ = null.map(rustix::stdio::dup2_stderr);
         }

@@ -3,7 +3,6 @@
 use tightwire_config::{Dataplane, Format, Table, Tunnel};
 use tightwire_linux::machine::NicSite;
 use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision::Plan;
 use tightwire_linux::{routed_nics, sysctl};
 
 use crate::terminal::{escape, list};
@@ -50,20 +49,18 @@ pub fn on_guard(tunnel: &Tunnel) {
     }
 }
 
-pub fn on_tunnel(plan: &Plan, dataplane: &Dataplane) {
-    let name = &plan.name;
+/// To be called after its hooks, which may turn forwarding on.
+pub fn on_forwarding(tunnel: &Tunnel, dataplane: &Dataplane) {
+    let name = &tunnel.name;
     let forwarding = sysctl::forwarding(name);
     let families = [
         (true, forwarding.ipv4, "net.ipv4.ip_forward"),
         (false, forwarding.ipv6, "net.ipv6.conf.all.forwarding"),
     ];
     for (ipv4, is_on, setting) in families {
-        let is_routed = plan
-            .routes
-            .iter()
-            .any(|(_, net)| net.addr().is_ipv4() == ipv4);
+        let is_routed = tunnel.routes().any(|(_, net)| net.addr().is_ipv4() == ipv4);
         // Without ports, this may well be a host that serves only itself.
-        if is_routed && !is_on && !dataplane.ports.is_empty() {
+        if is_routed && !is_on && (dataplane.auto_ports || !dataplane.ports.is_empty()) {
             tracing::warn!(
                 "{name} carries only this host's own traffic; to forward, `sysctl -w {setting}=1`"
             );

@@ -89,9 +89,6 @@ pub fn start(
 
     advice::on_dataplane(&dataplane);
     advice::on_busy_polling(&dataplane, &nics);
-    for Tunnel { plan, .. } in control.tunnels() {
-        advice::on_tunnel(plan, &dataplane);
-    }
     for tunnel in kept {
         let served = desk.serve_uapi(tunnel.id, &tunnel.file.name);
         tunnel.uapi = served

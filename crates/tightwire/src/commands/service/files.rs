@@ -61,6 +61,16 @@ impl Directories<'_> {
         Ok(files)
     }
 
+    /// Only process settings count, since wg-quick brings the tunnel's.
+    pub fn of_device(&self, name: &str) -> Files {
+        let own = Some(self.tightwire.join(format!("{name}.toml"))).filter(|it| is_there(it));
+        Files {
+            shared: self.shared().filter(|_| own.is_none()),
+            own: Vec::from_iter(own),
+            warning: None,
+        }
+    }
+
     pub fn of_all_tunnels(&self) -> Result<Files, Failure> {
         let directory = self.tightwire.display();
         let mut own = match list(self.tightwire) {

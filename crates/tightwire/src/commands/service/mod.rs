@@ -4,10 +4,12 @@ mod files;
 mod lease;
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use tightwire_config::{Overrides, Tunnel, XdpMode};
 
 use crate::cli::tunnel_name;
+use crate::failure::in_any_order;
 use crate::{Failure, control_socket, daemon, terminal};
 use files::{Directories, Files};
 use lease::Leases;
@@ -15,6 +17,11 @@ use lease::Leases;
 const CURE_FOR_SHARING: &str = "to share NICs, link the tunnels' files into /etc/tightwire and \
                                 run tightwire.service in place of their units; or give each \
                                 its own [dataplane] in /etc/tightwire/NAME.toml";
+
+static DIRECTORIES: LazyLock<Directories> = LazyLock::new(|| Directories {
+    tightwire: Path::new("/etc/tightwire"),
+    wireguard: Path::new("/etc/wireguard"),
+});
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,24 +35,32 @@ pub struct Options {
 }
 
 pub fn service(options: Options) -> Result<(), Failure> {
-    let directories = Directories {
-        tightwire: Path::new("/etc/tightwire"),
-        wireguard: Path::new("/etc/wireguard"),
-    };
     let mut files = match &options.name {
-        Some(name) => directories.of_tunnel(name)?,
-        None => directories.of_all_tunnels()?,
+        Some(name) => DIRECTORIES.of_tunnel(name)?,
+        None => DIRECTORIES.of_all_tunnels()?,
     };
     if options.reload {
         return reload(&files);
     }
     let holder = options.name.map(|name| format!("@{name}"));
     let holder = format!("tightwire{}.service", holder.unwrap_or_default());
-    let mut leases = Leases::new(Path::new(control_socket::DIRECTORY), holder);
-    for warning in share_machine(&mut files, &mut leases)? {
-        terminal::warn(warning);
-    }
+    let _leases = lease(&mut files, holder)?;
     daemon::run(&files.paths(), &Overrides::default())
+}
+
+/// Runs a device for wg-quick, with the process settings that its unit would have.
+pub fn serve_device(name: &str, on_ready: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
+    let mut files = DIRECTORIES.of_device(name);
+    let _leases = lease(&mut files, format!("wg-quick's {name}"))?;
+    daemon::run_blank(name, &files.paths(), on_ready)
+}
+
+fn lease(files: &mut Files, holder: String) -> Result<Leases<'static>, Failure> {
+    let mut leases = Leases::new(Path::new(control_socket::DIRECTORY), holder);
+    share_machine(files, &mut leases)?
+        .iter()
+        .for_each(terminal::warn);
+    Ok(leases)
 }
 
 /// Two processes cannot share a NIC, a metrics port or pinned CPUs. The later one does without
@@ -78,17 +93,13 @@ fn share_machine(files: &mut Files, leases: &mut Leases) -> Result<Vec<String>, 
 
 /// A tunnel that fails does not keep the others from reloading.
 fn reload(files: &Files) -> Result<(), Failure> {
-    let mut outcome = Ok(());
-    for Tunnel { name, .. } in files::load(&files.paths())?.tunnels {
-        let is_idle = control_socket::not_running(&name).cause;
-        let reloaded =
-            super::reload(Some(name)).map_err(|failure| match failure.cause == is_idle {
-                true => Failure::new(is_idle, "a new tunnel needs `systemctl restart tightwire`"),
-                false => failure,
-            });
-        outcome = outcome.and(reloaded);
-    }
-    outcome
+    let reload = |Tunnel { name, .. }: &Tunnel| {
+        super::reload::reload_one(name)?.ok_or_else(|| {
+            let cause = control_socket::not_running(name).cause;
+            Failure::new(cause, "a new tunnel needs `systemctl restart tightwire`")
+        })
+    };
+    in_any_order(files::load(&files.paths())?.tunnels, reload).map(drop)
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use tightwire_engine::TunnelId;
 use tightwire_linux::Context;
 
 use super::requests::Desk;
-use super::systemd;
+use super::{advice, systemd};
 use crate::control_socket::Caller;
 use crate::{Failure, hooks};
 
@@ -61,6 +61,7 @@ impl Keeper {
                 .unwrap_or_else(|it| tracing::warn!("{it}"));
             return Err(failure);
         }
+        (self.tunnels.iter()).for_each(|it| advice::on_forwarding(&it.file, &self.process.0));
         self.desk.is_ready.store(true, Ordering::Release);
         systemd::tell(NotifyState::Ready);
         on_ready();
