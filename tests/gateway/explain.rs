@@ -88,7 +88,7 @@ fn it_tells_why_a_packet_gets_no_further() {
     );
     let [silent, routed, elsewhere] = [1, 2, 3].map(|it| IpAddr::from([10, it, 0, 1]));
     ip(namespace, &format!("route add {routed} dev {name}"));
-    ip(namespace, "rule add ipproto tcp dport 25 unreachable");
+    ip(namespace, "rule add ipproto 6 dport 25 unreachable");
     let tells = |from, to, more, reason| {
         let told = explain(&network, from, to, more);
         assert!(told.contains(reason), "{told}");

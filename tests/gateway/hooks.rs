@@ -30,11 +30,11 @@ fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
     (hooks, read)
 }
 
-const RULES: &str = "PostUp = iptables -A INPUT -i %i -j ACCEPT; ip route add 10.9.0.0/16 dev %i\n\
-                     PostDown = iptables -D INPUT -i %i -j ACCEPT\n";
+const RULES: &str = "PostUp = iptables-nft -A INPUT -i %i -j ACCEPT; ip route add 10.9.0.0/16 dev %i\n\
+                     PostDown = iptables-nft -D INPUT -i %i -j ACCEPT\n";
 
 fn rules(network: &Network) -> usize {
-    run(&network.near.gateway, "iptables -S INPUT")
+    run(&network.near.gateway, "iptables-nft -S INPUT")
         .matches("-A INPUT")
         .count()
 }
@@ -247,8 +247,8 @@ fn hooks_are_undone_and_run_again_where_their_work_may_be_incomplete() {
     let key = network.ours.name.write_file("psk", &secret).unwrap();
     let (slow, peer) = (key.with_extension("slow"), network.far_key());
     let more = format!(
-        "PostUp = iptables -A INPUT -j ACCEPT; wg set %i peer {peer} preshared-key {}\n\
-         PreDown = iptables -D INPUT -j ACCEPT\nPreDown = ! rm {} || exec sleep 20",
+        "PostUp = iptables-nft -A INPUT -j ACCEPT; wg set %i peer {peer} preshared-key {}\n\
+         PreDown = iptables-nft -D INPUT -j ACCEPT\nPreDown = ! rm {} || exec sleep 20",
         key.display(),
         slow.display()
     );

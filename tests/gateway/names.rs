@@ -1,17 +1,17 @@
 //! Endpoints with host names, from a hosts file that only the gateway sees.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::Duration;
 
+use tempfile::TempDir;
 use tightwire_testbed::network::{Family, WAN};
 use tightwire_testbed::traffic::Pipe;
 use tightwire_testbed::{Gateway, Stock, wait_up_to};
 
 use crate::rig::{Network, Setup, binary, ip, wait_for_status};
 
-/// Starts the gateway with `far.test` as its first peer's endpoint. Returns the hosts file too.
-fn start(network: &Network, hosts: &str) -> (Gateway, PathBuf) {
+/// Starts the gateway with `far.test` as its first peer's endpoint. Returns its /etc too.
+fn start(network: &Network, hosts: &str) -> (Gateway, TempDir) {
     let (name, endpoint) = (&network.ours.name, network.ours.peers[0].endpoint.unwrap());
     let text = network
         .ours
@@ -20,12 +20,13 @@ fn start(network: &Network, hosts: &str) -> (Gateway, PathBuf) {
     let file = name
         .write_config(&(text + &network.setup.dataplane.to_toml()))
         .unwrap();
-    let hosts = name.write_file("hosts", hosts).unwrap();
-    let switch = name.write_file("nsswitch", "hosts: files\n").unwrap();
-    let script = r#"mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && exec "$3" up "$4""#;
+    let etc = tempfile::tempdir().unwrap();
+    fs::write(etc.path().join("hosts"), hosts).unwrap();
+    fs::write(etc.path().join("nsswitch.conf"), "hosts: files\n").unwrap();
+    let script = r#"mount --bind "$1" /etc && exec "$2" up "$3""#;
     let words = ["unshare", "--mount", "sh", "-c", script, "sh"].map(Into::into);
-    let paths = [hosts.clone(), switch, binary().into(), file].map(Into::into);
-    (network.launch([&words[..], &paths].concat()), hosts)
+    let paths = [etc.path(), binary(), &file].map(Into::into);
+    (network.launch([&words[..], &paths].concat()), etc)
 }
 
 #[test]
@@ -35,7 +36,8 @@ fn a_missing_name_holds_up_no_other_peer_and_is_found_later() {
     let (site, theirs) = network.add_peer_site(2, &mut ours, Family::V4);
     let _stock = Stock::usual(&site.gateway, &theirs).unwrap();
     network.ours = ours;
-    let (gateway, hosts) = start(&network, "");
+    let (gateway, etc) = start(&network, "");
+    let hosts = etc.path().join("hosts");
     let other = Pipe::open(&network.near.host(Family::V4), &site.host(Family::V4));
     other.unwrap().carry(b"hello").unwrap();
     assert_eq!(gateway.status().unwrap().peers[0].endpoint, None);
@@ -56,7 +58,8 @@ fn a_peer_that_has_moved_is_found_by_its_name_and_one_that_answers_is_left_alone
         network.far.outside(Family::V4).address,
         network.far.wan_address(Family::V4, 9),
     );
-    let (gateway, hosts) = start(&network, &format!("{old} far.test\n"));
+    let (gateway, etc) = start(&network, &format!("{old} far.test\n"));
+    let hosts = etc.path().join("hosts");
     network.warm_up(&gateway);
 
     // Without its session the far side is passive.

@@ -25,13 +25,13 @@ fn wg_quick_runs_tightwire_where_the_kernel_lacks_wireguard() {
         snapshot(namespace),
         network.conf(&network.ours.to_wg_quick("")),
     );
-    let refuse = r#"case "$*" in *"type wireguard") exit 2;; esac; PATH=${PATH#*:} exec ip "$@""#;
+    let refuse = r#"case "$*" in *"type wireguard") exit 2;; esac; PATH=/usr/sbin:/usr/bin:/sbin:/bin exec ip "$@""#;
     let path = shadow_program(folder.path(), "ip", refuse);
-    // Its own /etc has the ports. `cat` ends only if the gateway has let go of the pipe, and all
-    // processes end with this one.
-    let script = r#"set -e; mount -t tmpfs none /sys/module; cp -a /etc/alternatives /etc/iproute2 "$3" || true
+    // wg-quick looks for programs beside itself first. Its own /etc has the ports. `cat` ends only if
+    // the gateway has let go of the pipe, and all processes end with this one.
+    let script = r#"set -e; mount -t tmpfs none /sys/module; cp "$(command -v wg-quick)" "$3"
         mkdir "$3/tightwire"; echo "$2" > "$3/tightwire/dataplane.toml"; mount --bind "$3" /etc
-        wg-quick up "$1" 2>&1 | cat; echo finished; exec sleep 600"#;
+        "$3/wg-quick" up "$1" 2>&1 | cat; echo finished; exec sleep 600"#;
     let mut command = Command::new("unshare");
     command.args([
         "--mount",

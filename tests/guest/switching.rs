@@ -18,9 +18,7 @@ fn from_wg_quick_and_back_on_the_same_file() {
         .allowed_ips
         .push(Family::V4.everything());
     let (namespace, name) = (&network.near.gateway, &network.ours.name);
-    let words = network.write_conf(
-        "PostUp = ip rule add iif %i table main\nPostDown = ip rule del iif %i table main",
-    );
+    let words = network.write_conf("PostUp = ip route add 10.9.0.0/16 dev %i");
     let wg_quick = |verb: &str| {
         // It has a WireGuard of its own here, and so must ignore this.
         let userspace = format!("WG_QUICK_USERSPACE_IMPLEMENTATION={}", binary().display());
@@ -42,7 +40,12 @@ fn from_wg_quick_and_back_on_the_same_file() {
             .map(String::from)
             .collect();
         words.sort();
-        (words, namespace.link(name.as_str()).unwrap().mtu().unwrap())
+        let hooked = ip(namespace, "route show 10.9.0.0/16");
+        (
+            words,
+            hooked,
+            namespace.link(name.as_str()).unwrap().mtu().unwrap(),
+        )
     };
     let before = snapshot(namespace);
 
