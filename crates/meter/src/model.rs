@@ -9,8 +9,8 @@ use crate::{Direction, Terms};
 /// been measured: Karlsson and Töpel (2018) forward 22 Mpps on one core with i40e.
 pub const ZERO_COPY_DRIVER_NS: f64 = 45.0;
 /// To encrypt and to decrypt IPv4, as `cargo xtask bench xdp` has measured them on the CPU below.
-/// That needs root.
-pub const XDP_PROGRAM_NS: [f64; 2] = [178.0, 89.0];
+/// That needs root. The first is for a flow whose route the program remembers.
+pub const XDP_PROGRAM_NS: [f64; 2] = [113.0, 69.0];
 pub const XDP_PROGRAM_CPU: &str = "AMD EPYC, Zen 3";
 
 /// A threading design under the traffic that it is for.
