@@ -71,12 +71,16 @@ fn tshark_reads_both_sides_of_the_fast_path_and_a_filter_picks_among_them() {
     // Two lanes may each have seen one side of a packet.
     lines.sort();
     let expected = [
-        "NAME encrypted\t0x00000001\t124\t4\t",
-        "NAME encrypted\t0x00000002\t108\t4\t",
-        "NAME plain\t0x00000001\t52\t\t6261636b",
-        "NAME plain\t0x00000002\t33\t\t7468657265",
+        "NAME encrypted\t0x00000001\t140\t4\t",
+        "NAME encrypted\t0x00000002\t124\t4\t",
+        "NAME plain\t0x00000001\t68\t\t6261636b",
+        "NAME plain\t0x00000002\t49\t\t7468657265",
     ];
     assert_eq!(lines, expected);
+    // From its input, since it gives up its privileges before it opens a file.
+    let script = ["-c", "tcpdump -nr - < \"$0\"", all.to_str().unwrap()];
+    let dump = network.near.gateway.run("sh", script).unwrap().success().unwrap();
+    assert_eq!(dump.matches("UDP, length").count(), 4, "{dump}");
 
     network.ours.peers[0]
         .allowed_ips

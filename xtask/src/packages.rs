@@ -26,6 +26,7 @@ pub const TESTS: &[&str] = &[
     "iputils-ping",
     "libfaketime",
     "nftables",
+    "tcpdump",
     "tshark",
     "wireguard-go",
     "wireguard-tools",

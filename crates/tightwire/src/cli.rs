@@ -146,6 +146,7 @@ pub fn misuse(message: impl Display) -> ! {
 pub fn tunnel_name(text: &str) -> Result<String, String> {
     match tightwire_config::check_interface_name(text) {
         Ok(_) => Ok(text.to_owned()),
+        Err(_) if text == "all" => Err("for all tunnels, leave NAME out".into()),
         Err(error) => Err(format!("{error}; give the tunnel's name, not its file")),
     }
 }

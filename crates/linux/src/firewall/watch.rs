@@ -1,6 +1,5 @@
 //! The thread that repeats the survey.
 
-use std::convert::Infallible;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Waker;
@@ -18,8 +17,8 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// Follows the obstacles in the network namespace of the thread that started it.
 pub struct Watch {
     news: Arc<Mutex<Option<Vec<Obstacle>>>>,
-    /// Dropping it ends the thread.
-    _lifeline: mpsc::Sender<Infallible>,
+    /// Each is dropped after a survey. Dropping this ends the thread.
+    requests: mpsc::SyncSender<mpsc::Sender<()>>,
 }
 
 impl Watch {
@@ -28,11 +27,11 @@ impl Watch {
     pub fn start(waker: Waker) -> Result<Self, Error> {
         let mut survey = Survey::new()?;
         let mut known = survey.run();
-        let (lifeline, ended) = mpsc::channel();
+        let (requests, requested) = mpsc::sync_channel(1);
         let news = Arc::new(Mutex::new(Some(known.clone())));
         let outbox = Arc::clone(&news);
         let follow = move || {
-            while ended.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
+            while let _request @ (Ok(_) | Err(RecvTimeoutError::Timeout)) = requested.recv_timeout(PAUSE) {
                 let found = survey.run();
                 if found != known {
                     known.clone_from(&found);
@@ -45,8 +44,15 @@ impl Watch {
         thread.spawn(follow).to("start the firewall's thread")?;
         Ok(Self {
             news,
-            _lifeline: lifeline,
+            requests,
         })
+    }
+
+    /// Returns after a survey that began after the call.
+    pub fn catch_up(&self) {
+        let (request, done) = mpsc::channel();
+        let _ = self.requests.send(request);
+        let _ = done.recv();
     }
 
     /// The newest result not yet taken, sorted by place. The first call always gives one.

@@ -17,6 +17,7 @@ use ipnet::IpNet;
 
 pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
+pub use routes::check_routes;
 pub(crate) use routes::LEAST_GUARD_METRIC;
 
 use crate::netlink::{Address, Link, Netlink};

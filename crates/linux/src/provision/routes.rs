@@ -52,12 +52,30 @@ pub fn wanted_guards(plan: &Plan) -> impl Iterator<Item = Route> {
         .map(|(table, net)| guard(&plan.name, table, net))
 }
 
+fn metric(net: IpNet) -> u32 {
+    if net.addr().is_ipv4() { 0 } else { IPV6_METRIC }
+}
+
+/// Fails as a start would, if another route is in the way of one of these.
+pub fn check_routes(netlink: &mut Netlink, name: &str, routes: impl Iterator<Item = (u32, IpNet)>) -> Result<(), Error> {
+    let wanted: HashSet<_> = routes.map(|(table, net)| (table, net, metric(net))).collect();
+    let own = netlink.link_named(name).ok().flatten().map(|link| link.index);
+    let mut taken = None;
+    let note = |route: Route| {
+        if wanted.contains(&key(&route)) && own.is_none_or(|own| route.device() != Some(own)) {
+            taken = Some(route.destination);
+        }
+    };
+    (netlink.for_each_route(RouteFilter::All, note)).to("list the host's routes")?;
+    let os = std::io::Error::from_raw_os_error(libc::EEXIST);
+    taken.map_or(Ok(()), |net| Err(refusal(format_args!("route {net} into {name}"), net, &os)))
+}
+
 /// Adds the missing guards, then the missing routes, and only then deletes those left over.
 pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error> {
     let routes = plan.routes.iter().map(|&(table, net)| {
-        let metric = if net.addr().is_ipv4() { 0 } else { IPV6_METRIC };
         let gateway = None;
-        Route::new(table, net, metric, Via::Device { index, gateway })
+        Route::new(table, net, metric(net), Via::Device { index, gateway })
     });
     let wanted: Vec<_> = wanted_guards(plan).chain(routes).collect();
 

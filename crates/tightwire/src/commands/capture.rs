@@ -135,7 +135,8 @@ fn copy(
 
 fn interface(name: String) -> InterfaceDescriptionBlock<'static> {
     InterfaceDescriptionBlock {
-        linktype: DataLink::RAW,
+        // tcpdump refuses a file with two interfaces of bare IP packets.
+        linktype: DataLink::LINUX_SLL,
         snaplen: 0,
         options: vec![
             InterfaceDescriptionOption::IfName(name.into()),
@@ -144,18 +145,23 @@ fn interface(name: String) -> InterfaceDescriptionBlock<'static> {
     }
 }
 
-fn packet(record: &Record) -> EnhancedPacketBlock<'_> {
+fn packet(record: &Record) -> EnhancedPacketBlock<'static> {
     let direction = if record.is_inbound { INBOUND } else { OUTBOUND };
     let mut options = vec![EnhancedPacketOption::Flags(direction)];
     if record.is_stray {
         let comment = CommonOption::Comment("dropped: source_not_allowed".into());
         options.push(EnhancedPacketOption::Common(comment));
     }
+    let kind: u16 = if record.is_inbound { 0 } else { 4 };
+    let ether_type = if record.packet[0] >> 4 == 4 { 0x0800 } else { 0x86dd };
+    // To this host or from it, on a device without link-layer addresses.
+    let cooked = [kind, 0xfffe, 0, 0, 0, 0, 0, ether_type].map(u16::to_be_bytes);
+    let data = [cooked.as_flattened(), &record.packet].concat();
     EnhancedPacketBlock {
         interface_id: record.is_sealed.into(),
         timestamp: record.at,
-        original_len: record.packet.len() as u32,
-        data: record.packet.as_slice().into(),
+        original_len: data.len() as u32,
+        data: data.into(),
         options,
     }
 }

@@ -20,7 +20,8 @@ pub fn down(name: &str) -> Result<(), Failure> {
     let hooks = Hooks::left_by(name)?;
     if !provision::has_remains(&mut netlink, name)? && hooks.is_none() {
         terminal::warn(format_args!(
-            "{name} is not running, and has no device or leak guard in this network namespace"
+            "{name} is not running, and has no device or leak guard in this network namespace; \
+             `tightwire show` lists the tunnels' names"
         ));
     }
     let record = State::record(name);

@@ -10,6 +10,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{DIRECTORY, SUFFIX, Verb, explain, path};
 use crate::Failure;
+use crate::terminal::{escape, list};
 
 /// Ample for a tunnel with a million routes to remove them.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,10 +28,13 @@ pub fn subscribe(name: &str, verb: Verb) -> Result<impl Read + use<>, Failure> {
 }
 
 pub fn not_running(name: &str) -> Failure {
-    Failure::new(
-        format_args!("no tunnel named {name} is running"),
-        HOW_TO_START,
-    )
+    let mut others = names().unwrap_or_default();
+    others.retain(|other| other != name);
+    let cure = match &others[..] {
+        [] => HOW_TO_START.into(),
+        _ => format!("{HOW_TO_START}, or name one of: {}", escape(&list(others))),
+    };
+    Failure::new(format_args!("no tunnel named {name} is running"), cure)
 }
 
 pub fn none_running() -> Failure {

@@ -254,6 +254,13 @@ impl Control {
         self.tunnels.iter().filter(wanted).map(status).collect()
     }
 
+    /// Returns once the fast path heeds the firewall as it is now.
+    pub fn catch_up(&mut self) {
+        // After an error, the next round tries again and tells.
+        let _ = self.common.router.catch_up(&mut self.tunnels, &self.common.lanes);
+        self.common.wait_for_lanes();
+    }
+
     pub fn device(&mut self, id: TunnelId) -> Option<uapi::Device> {
         // Settings are worth having even without the latest counts.
         let _ = self.gather();

@@ -30,6 +30,10 @@ impl Firewall {
         })
     }
 
+    pub fn catch_up(&self) {
+        self.watch.iter().for_each(Watch::catch_up);
+    }
+
     /// Returns whether anything has changed.
     pub fn take_news(&mut self, fast_path: &mut FastPath) -> bool {
         let Some(obstacles) = self.watch.as_ref().and_then(Watch::take_news) else {

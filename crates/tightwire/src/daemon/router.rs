@@ -166,6 +166,13 @@ impl Router {
         }
     }
 
+    /// Does not wait to hear of what has just changed.
+    pub fn catch_up(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) -> Result<(), Error> {
+        self.firewall.catch_up();
+        self.read_events();
+        self.rebuild(clock::now(), tunnels, lanes)
+    }
+
     pub fn rebuild(
         &mut self,
         now: Instant,

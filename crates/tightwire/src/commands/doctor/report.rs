@@ -46,7 +46,7 @@ impl Finding {
     }
 
     pub fn set_in_dataplane(&mut self, line: impl Display) -> &mut Self {
-        self.set(line, "under [dataplane]")
+        self.set(line, "under [dataplane], from the next start on")
     }
 
     pub fn help(&mut self, advice: impl Display) -> &mut Self {

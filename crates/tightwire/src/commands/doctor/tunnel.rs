@@ -6,10 +6,11 @@ use std::path::Path;
 use tightwire_config::{Dns, Format, Hooks, Tunnel, limits};
 use tightwire_linux::forecast::driver_name;
 use tightwire_linux::netlink::{Flow, Netlink, Route};
+use tightwire_linux::provision;
 use tightwire_linux::udp::Listener;
 
 use super::case::{Case, State};
-use super::report::{Finding, Report, count};
+use super::report::{Finding, Level, Report, count};
 use super::shell::{has_program, install, quote};
 
 /// IP, UDP, the data message's header and the tag.
@@ -34,7 +35,12 @@ pub fn check(case: &Case, netlink: &mut Netlink, report: &mut Report) {
     for (tunnel, state) in &case.tunnels {
         match state {
             State::Foreign => tell_name_taken(tunnel, report),
-            State::Nothing | State::Remains => check_port(case, tunnel, report),
+            State::Nothing | State::Remains => {
+                check_port(case, tunnel, report);
+                if let Err(error) = provision::check_routes(netlink, &tunnel.name, tunnel.routes()) {
+                    report.failure(Level::Problem, error.into());
+                }
+            }
             State::Running(_) | State::Elsewhere(_) => {}
         }
         check_routes(case, tunnel, state, netlink, report);
@@ -71,6 +77,11 @@ fn tell_name_taken(tunnel: &Tunnel, report: &mut Report) {
     if exists(format!(
         "/run/systemd/units/invocation:wg-quick@{name}.service"
     )) {
+        let units = ["/etc", "/lib", "/usr/lib"].map(|it| format!("{it}/systemd/system/tightwire@.service"));
+        if units.into_iter().any(exists) {
+            finding.run(format_args!("systemctl disable wg-quick@{name} && systemctl enable --now tightwire@{name}"));
+            return;
+        }
         finding.run(format_args!("systemctl disable --now wg-quick@{name}"));
     } else if tunnel.format == Format::WgQuick {
         finding.run(format_args!("wg-quick down {}", quote(&tunnel.file)));

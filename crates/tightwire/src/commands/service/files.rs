@@ -57,6 +57,14 @@ impl Directories<'_> {
                 "write one of them, or correct the tunnel's name",
             ));
         }
+        if let Some(shared) = self.shared().filter(|_| files.shared.is_none())
+            && load(std::slice::from_ref(&shared)).is_ok_and(|it| it.metrics.is_some())
+            && own.metrics.is_none()
+        {
+            let (toml, shared) = (toml.display(), shared.display());
+            let warning = format!("{toml} takes the place of {shared}; copy [metrics] into it");
+            files.warning.get_or_insert(warning);
+        }
         check_name(&files, name)?;
         Ok(files)
     }
