@@ -79,7 +79,13 @@ fn tshark_reads_both_sides_of_the_fast_path_and_a_filter_picks_among_them() {
     assert_eq!(lines, expected);
     // From its input, since it gives up its privileges before it opens a file.
     let script = ["-c", "tcpdump -nr - < \"$0\"", all.to_str().unwrap()];
-    let dump = network.near.gateway.run("sh", script).unwrap().success().unwrap();
+    let dump = network
+        .near
+        .gateway
+        .run("sh", script)
+        .unwrap()
+        .success()
+        .unwrap();
     assert_eq!(dump.matches("UDP, length").count(), 4, "{dump}");
 
     network.ours.peers[0]

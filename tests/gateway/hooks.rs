@@ -332,7 +332,11 @@ fn what_save_config_has_not_saved_outlasts_down_and_a_failed_start() {
 #[test]
 fn a_hooks_rule_holds_on_the_fast_path_once_the_tunnel_is_ready() {
     let network = Setup::FAST.network();
-    let gateway = network.launch(network.write_conf("PostUp = iptables-nft -A FORWARD -o %i -j DROP"));
+    let gateway =
+        network.launch(network.write_conf("PostUp = iptables-nft -A FORWARD -o %i -j DROP"));
     let ports = gateway.status().unwrap().ports;
-    assert!(ports.iter().all(|port| port.reason().contains("FORWARD")), "{ports:?}");
+    assert!(
+        ports.iter().all(|port| port.reason().contains("FORWARD")),
+        "{ports:?}"
+    );
 }

@@ -128,8 +128,17 @@ fn an_equal_prefix_is_reported_with_both_peers_and_the_longest_of_nested_ones_wi
 #[test]
 fn doctor_finds_the_sites_own_network_among_the_allowed_ips() {
     let mut network = Setup::KERNEL.network();
-    network.ours.peers.push(stranger(&network.near.lan_address(Family::V4, 0).to_string()));
+    network.ours.peers.push(stranger(
+        &network.near.lan_address(Family::V4, 0).to_string(),
+    ));
     let conf = network.conf(&network.ours.to_wg_quick(""));
-    let report = network.near.gateway.run(binary(), ["doctor", conf.to_str().unwrap()]).unwrap();
-    assert!(report.status.code() == Some(1) && report.stdout.contains("this site's own network"), "{report:?}");
+    let report = network
+        .near
+        .gateway
+        .run(binary(), ["doctor", conf.to_str().unwrap()])
+        .unwrap();
+    assert!(
+        report.status.code() == Some(1) && report.stdout.contains("this site's own network"),
+        "{report:?}"
+    );
 }

@@ -31,7 +31,9 @@ impl Watch {
         let news = Arc::new(Mutex::new(Some(known.clone())));
         let outbox = Arc::clone(&news);
         let follow = move || {
-            while let _request @ (Ok(_) | Err(RecvTimeoutError::Timeout)) = requested.recv_timeout(PAUSE) {
+            while let _request @ (Ok(_) | Err(RecvTimeoutError::Timeout)) =
+                requested.recv_timeout(PAUSE)
+            {
                 let found = survey.run();
                 if found != known {
                     known.clone_from(&found);
@@ -42,10 +44,7 @@ impl Watch {
         };
         let thread = thread::Builder::new().name("firewall".into());
         thread.spawn(follow).to("start the firewall's thread")?;
-        Ok(Self {
-            news,
-            requests,
-        })
+        Ok(Self { news, requests })
     }
 
     /// Returns after a survey that began after the call.

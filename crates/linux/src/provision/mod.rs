@@ -17,8 +17,8 @@ use ipnet::IpNet;
 
 pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
-pub use routes::check_routes;
 pub(crate) use routes::LEAST_GUARD_METRIC;
+pub use routes::check_routes;
 
 use crate::netlink::{Address, Link, Netlink};
 use crate::{Context, Error, Tun, sockopt, sysctl};

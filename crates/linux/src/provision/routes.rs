@@ -57,9 +57,19 @@ fn metric(net: IpNet) -> u32 {
 }
 
 /// Fails as a start would, if another route is in the way of one of these.
-pub fn check_routes(netlink: &mut Netlink, name: &str, routes: impl Iterator<Item = (u32, IpNet)>) -> Result<(), Error> {
-    let wanted: HashSet<_> = routes.map(|(table, net)| (table, net, metric(net))).collect();
-    let own = netlink.link_named(name).ok().flatten().map(|link| link.index);
+pub fn check_routes(
+    netlink: &mut Netlink,
+    name: &str,
+    routes: impl Iterator<Item = (u32, IpNet)>,
+) -> Result<(), Error> {
+    let wanted: HashSet<_> = routes
+        .map(|(table, net)| (table, net, metric(net)))
+        .collect();
+    let own = netlink
+        .link_named(name)
+        .ok()
+        .flatten()
+        .map(|link| link.index);
     let mut taken = None;
     let note = |route: Route| {
         if wanted.contains(&key(&route)) && own.is_none_or(|own| route.device() != Some(own)) {
@@ -68,7 +78,9 @@ pub fn check_routes(netlink: &mut Netlink, name: &str, routes: impl Iterator<Ite
     };
     (netlink.for_each_route(RouteFilter::All, note)).to("list the host's routes")?;
     let os = std::io::Error::from_raw_os_error(libc::EEXIST);
-    taken.map_or(Ok(()), |net| Err(refusal(format_args!("route {net} into {name}"), net, &os)))
+    taken.map_or(Ok(()), |net| {
+        Err(refusal(format_args!("route {net} into {name}"), net, &os))
+    })
 }
 
 /// Adds the missing guards, then the missing routes, and only then deletes those left over.

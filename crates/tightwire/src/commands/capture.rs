@@ -153,7 +153,11 @@ fn packet(record: &Record) -> EnhancedPacketBlock<'static> {
         options.push(EnhancedPacketOption::Common(comment));
     }
     let kind: u16 = if record.is_inbound { 0 } else { 4 };
-    let ether_type = if record.packet[0] >> 4 == 4 { 0x0800 } else { 0x86dd };
+    let ether_type = if record.packet[0] >> 4 == 4 {
+        0x0800
+    } else {
+        0x86dd
+    };
     // To this host or from it, on a device without link-layer addresses.
     let cooked = [kind, 0xfffe, 0, 0, 0, 0, 0, ether_type].map(u16::to_be_bytes);
     let data = [cooked.as_flattened(), &record.packet].concat();

@@ -55,7 +55,9 @@ fn explain(action: std::fmt::Arguments, directory: &str, os: &std::io::Error) ->
     let error = tightwire_linux::Error::system(action, os);
     match os.kind() {
         std::io::ErrorKind::PermissionDenied | std::io::ErrorKind::ReadOnlyFilesystem => error
-            .with_cure(format_args!("run as root, and see that {directory} is writable"))
+            .with_cure(format_args!(
+                "run as root, and see that {directory} is writable"
+            ))
             .into(),
         _ => error.into(),
     }

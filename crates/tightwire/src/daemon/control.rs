@@ -257,7 +257,10 @@ impl Control {
     /// Returns once the fast path heeds the firewall as it is now.
     pub fn catch_up(&mut self) {
         // After an error, the next round tries again and tells.
-        let _ = self.common.router.catch_up(&mut self.tunnels, &self.common.lanes);
+        let _ = self
+            .common
+            .router
+            .catch_up(&mut self.tunnels, &self.common.lanes);
         self.common.wait_for_lanes();
     }
 

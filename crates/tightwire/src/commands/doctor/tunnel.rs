@@ -37,7 +37,8 @@ pub fn check(case: &Case, netlink: &mut Netlink, report: &mut Report) {
             State::Foreign => tell_name_taken(tunnel, report),
             State::Nothing | State::Remains => {
                 check_port(case, tunnel, report);
-                if let Err(error) = provision::check_routes(netlink, &tunnel.name, tunnel.routes()) {
+                if let Err(error) = provision::check_routes(netlink, &tunnel.name, tunnel.routes())
+                {
                     report.failure(Level::Problem, error.into());
                 }
             }
@@ -77,9 +78,12 @@ fn tell_name_taken(tunnel: &Tunnel, report: &mut Report) {
     if exists(format!(
         "/run/systemd/units/invocation:wg-quick@{name}.service"
     )) {
-        let units = ["/etc", "/lib", "/usr/lib"].map(|it| format!("{it}/systemd/system/tightwire@.service"));
+        let units = ["/etc", "/lib", "/usr/lib"]
+            .map(|it| format!("{it}/systemd/system/tightwire@.service"));
         if units.into_iter().any(exists) {
-            finding.run(format_args!("systemctl disable wg-quick@{name} && systemctl enable --now tightwire@{name}"));
+            finding.run(format_args!(
+                "systemctl disable wg-quick@{name} && systemctl enable --now tightwire@{name}"
+            ));
             return;
         }
         finding.run(format_args!("systemctl disable --now wg-quick@{name}"));

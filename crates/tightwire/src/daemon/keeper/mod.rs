@@ -61,7 +61,11 @@ impl Keeper {
                 .unwrap_or_else(|it| tracing::warn!("{it}"));
             return Err(failure);
         }
-        if self.tunnels.iter().any(|it| !it.file.hooks.post_up.is_empty()) {
+        if self
+            .tunnels
+            .iter()
+            .any(|it| !it.file.hooks.post_up.is_empty())
+        {
             self.desk.mailbox.call(|control| control.catch_up());
         }
         (self.tunnels.iter()).for_each(|it| advice::on_forwarding(&it.file, &self.process.0));
