@@ -2,6 +2,8 @@
 
 use tightwire_protocol::Refusal;
 
+use crate::Refused;
+
 macro_rules! causes {
     ($($(#[$doc:meta])* $cause:ident => $name:literal,)*) => {
         /// Why a lane dropped a packet.
@@ -100,6 +102,15 @@ impl Counters {
             Tally::KernelEncrypted => self.kernel.encrypted += 1,
             Tally::Keepalive => {}
         }
+    }
+
+    /// They were counted as sent within the same turn.
+    #[cold]
+    pub(crate) fn take_back(&mut self, refused: &Refused) {
+        self.kernel.encrypted -= refused.sealed as u64;
+        self.kernel.decrypted -= refused.opened as u64;
+        self.count_drops(Cause::UdpSendFailed, refused.sealed);
+        self.count_drops(Cause::TunWriteFailed, refused.opened);
     }
 
     pub(crate) fn add(&mut self, other: &Self) {

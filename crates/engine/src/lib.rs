@@ -50,7 +50,9 @@ pub use next_hop::{
 };
 pub use parcel::PeerRef;
 pub use pool::{FrameCounts, Pool, Pools};
-pub use ports::{Arrival, Arrivals, Outlet, PortId, PortSet, Ports, QueueCounters, TunnelId, Via};
+pub use ports::{
+    Arrival, Arrivals, Outlet, PortId, PortSet, Ports, QueueCounters, Refused, TunnelId, Via,
+};
 pub use routes::{Routes, Shard};
 pub use status::{PendingStatus, Status, Stray};
 pub use tap::{Sighting, Tap};

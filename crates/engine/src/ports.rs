@@ -111,6 +111,13 @@ impl QueueCounters {
     }
 }
 
+/// Packets that were taken for Linux, which has refused them since.
+pub struct Refused {
+    pub tunnel: TunnelId,
+    pub sealed: usize,
+    pub opened: usize,
+}
+
 /// No method but `wait` may block, and none may allocate for a packet.
 pub trait Ports {
     /// Room for the data message's header, and more so that the text starts on a cache line.
@@ -128,14 +135,20 @@ pub trait Ports {
     /// Queues an Ethernet frame from the outlet's arena, or returns it if the ring is full.
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame>;
 
-    /// Hands an IP packet to Linux. Returns whether it was taken.
+    /// Hands an IP packet to Linux, by the next flush. Returns whether it was taken.
     fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool;
 
-    /// Has Linux send a message. Returns whether it was taken.
+    /// Has Linux send a message, by the next flush. Returns whether it was taken.
     fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool;
 
     /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
     fn flush(&mut self, pools: &mut Pools);
+
+    /// To be called after a flush, until it gives none.
+    #[inline]
+    fn take_refused(&mut self) -> Option<Refused> {
+        None
+    }
 
     /// Marks the frames that have yet to leave these ports, and no others.
     fn mark_sending(&mut self, ports: PortSet);

@@ -7,6 +7,7 @@ mod ecn;
 pub mod ethernet;
 pub mod icmp;
 mod ip;
+pub mod offload;
 mod prefix;
 mod tcp;
 mod udp;

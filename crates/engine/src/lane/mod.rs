@@ -328,6 +328,9 @@ impl<P: Ports> Lane<P> {
         self.parcels_out.flush(&self.team.boards);
         self.departures_out.flush(&self.team.boards);
         self.ports.flush(&mut self.pools);
+        while let Some(refused) = self.ports.take_refused() {
+            self.tunnels.counters(refused.tunnel).take_back(&refused);
+        }
         self.pools.send_spares_home();
         self.reporter.flush(now, &mut self.tunnels);
     }

@@ -1,38 +1,16 @@
 //! The descriptors through which the lanes reach Linux.
 
-use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use tightwire_engine::{Frame, Lanes, TunnelId, Update};
-use tightwire_packet::Ecn;
-use tightwire_protocol::Endpoint;
+use tightwire_engine::{Lanes, TunnelId, Update};
 
 use crate::Tun;
-use crate::udp::{self, Sockets};
+use crate::udp::Sockets;
 
 /// The lanes' descriptors for one tunnel. All write to them, and one reads.
 pub struct KernelPath {
     pub tun: Arc<Tun>,
     pub udp: Sockets,
-}
-
-impl KernelPath {
-    /// Reads one packet into `frame`, from a socket or else from the TUN device. Returns a
-    /// datagram's origin.
-    pub(crate) fn read(
-        &self,
-        socket: Option<usize>,
-        frame: &mut Frame,
-    ) -> io::Result<Option<(Endpoint, Ecn)>> {
-        let Some(socket) = socket.and_then(|place| self.udp.iter().nth(place)) else {
-            let len = self.tun.read(frame)?;
-            frame.truncate(len);
-            return Ok(None);
-        };
-        let udp::Received { len, from, tos } = udp::receive(socket, frame)?;
-        frame.truncate(len);
-        Ok(Some((from, Ecn::from_tos(tos))))
-    }
 }
 
 /// Where the lanes find each tunnel's. They read nothing for a tunnel before it is offered.

@@ -1,6 +1,8 @@
 //! A lane's ports on Linux: AF_XDP sockets, and each tunnel's TUN device and UDP sockets.
 
+mod intake;
 mod kernel_path;
+mod output;
 
 use std::io::ErrorKind;
 use std::mem;
@@ -11,14 +13,16 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tightwire_engine::{
-    ArenaId, Arrival, Arrivals, Frame, Outlet, Pools, PortId, PortSet, Ports, QueueCounters,
-    Threads, TunnelId, Via,
+    Arrivals, Frame, Outlet, Pools, PortId, PortSet, Ports, QueueCounters, Refused, Threads,
+    TunnelId,
 };
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
 
 use crate::{Bell, Error, Nic, PollSet};
+use intake::{Descriptor, Intake};
 pub use kernel_path::{KernelPath, KernelPaths};
+use output::Output;
 
 /// How often a lane that is busy with its rings looks at the kernel path. The call takes about
 /// 0.3 µs.
@@ -64,7 +68,7 @@ enum Source {
     Nic(usize),
     Kernel {
         tunnel: TunnelId,
-        socket: Option<usize>,
+        descriptor: Descriptor,
         /// In the poll set.
         place: usize,
     },
@@ -81,6 +85,8 @@ pub struct LanePorts {
     offers: KernelPaths,
     /// By tunnel.
     tunnels: Vec<Option<Arc<KernelPath>>>,
+    intake: Intake,
+    output: Output,
     sources: Vec<Source>,
     /// Takes turns, so that a flooded source starves no other.
     first_source: usize,
@@ -121,6 +127,8 @@ impl LanePorts {
             outlets: first.outlets,
             handovers,
             tunnels: vec![None; offers.tunnels()],
+            intake: Intake::new(),
+            output: Output::new(offers.tunnels()),
             offers,
             sources: Vec::new(),
             first_source: 0,
@@ -145,13 +153,17 @@ impl LanePorts {
                 continue;
             };
             let sockets = path.udp.iter().enumerate();
-            let sockets = sockets.map(|(socket, fd)| (Some(socket), fd.as_fd()));
-            for (socket, fd) in sockets.chain([(None, path.tun.as_fd())]) {
+            let sockets = sockets.map(|(socket, fd)| (Descriptor::Socket(socket), fd.as_fd()));
+            let others = [
+                (Descriptor::Strays, path.udp.strays().as_fd()),
+                (Descriptor::Tun, path.tun.as_fd()),
+            ];
+            for (descriptor, fd) in sockets.chain(others) {
                 let place = self.poll.add(&fd);
                 self.last_kernel_place = place;
                 self.sources.push(Source::Kernel {
                     tunnel,
-                    socket,
+                    descriptor,
                     place,
                 });
             }
@@ -159,10 +171,6 @@ impl LanePorts {
         for descriptor in self.nics.iter().flatten().flat_map(Nic::descriptors) {
             self.poll.add(&descriptor);
         }
-    }
-
-    fn kernel_path(&self, tunnel: TunnelId) -> Option<&KernelPath> {
-        self.tunnels.get(usize::from(tunnel.0))?.as_deref()
     }
 
     fn poll_if_due(&mut self, now: Instant) {
@@ -182,38 +190,33 @@ impl LanePorts {
         }
     }
 
-    /// Reads until the source is empty or the batch is full.
+    /// What is left of an earlier read comes first, whichever source that was.
     fn receive_from_kernel(
         &mut self,
-        (tunnel, socket, place): (TunnelId, Option<usize>, usize),
+        (tunnel, descriptor, place): (TunnelId, Descriptor, usize),
         pools: &mut Pools,
         arrivals: &mut Arrivals,
     ) {
-        let headroom = socket.map_or(Self::TUN_HEADROOM, |_| Self::SOCKET_HEADROOM);
-        let room = pools[ArenaId::KERNEL].capacity() - headroom;
-        while !arrivals.is_full()
-            && let Some(path) = self.kernel_path(tunnel)
-            && let Some(mut frame) = pools[ArenaId::KERNEL].take(headroom, room)
+        let path_of = |tunnel: TunnelId| self.tunnels[usize::from(tunnel.0)].as_deref();
+        if let Some(path) = path_of(self.intake.tunnel) {
+            self.intake.drain(path, pools, arrivals);
+        }
+        let is_due = self.intake.is_empty() && self.poll.is_ready(place);
+        let Some(path) = path_of(tunnel).filter(|_| is_due) else {
+            return;
+        };
+        match self
+            .intake
+            .read((tunnel, path, descriptor), pools, arrivals)
         {
-            match path.read(socket, &mut frame) {
-                Ok(Some((from, ecn))) => {
-                    arrivals.push(Arrival::from_socket(frame, tunnel, from, ecn))
-                }
-                Ok(None) => arrivals.push(Arrival {
-                    frame,
-                    tunnel,
-                    via: Via::Tun,
-                }),
-                Err(error) => {
-                    pools.put(frame);
-                    self.poll.mark_drained(place);
-                    // A device that someone has deleted would be ready for ever.
-                    if socket.is_none() && error.kind() != ErrorKind::WouldBlock {
-                        self.poll.remove(place);
-                    }
-                    return;
-                }
+            Ok(true) => {}
+            // A device that someone has deleted would be ready for ever.
+            Err(error)
+                if descriptor == Descriptor::Tun && error.kind() != ErrorKind::WouldBlock =>
+            {
+                self.poll.remove(place);
             }
+            Ok(false) | Err(_) => self.poll.mark_drained(place),
         }
     }
 }
@@ -235,10 +238,10 @@ impl Ports for LanePorts {
                 }
                 Source::Kernel {
                     tunnel,
-                    socket,
+                    descriptor,
                     place,
-                } if self.poll.is_ready(place) => {
-                    self.receive_from_kernel((tunnel, socket, place), pools, arrivals);
+                } if self.poll.is_ready(place) || !self.intake.is_empty() => {
+                    self.receive_from_kernel((tunnel, descriptor, place), pools, arrivals);
                 }
                 Source::Kernel { .. } => {}
             }
@@ -259,15 +262,22 @@ impl Ports for LanePorts {
     }
 
     fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool {
-        (self.kernel_path(tunnel)).is_some_and(|path| path.tun.write(packet).is_ok())
+        self.output.write_tun(&self.tunnels, tunnel, packet)
     }
 
     fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool {
-        (self.kernel_path(tunnel)).is_some_and(|path| path.udp.send(to, ecn as u8, message).is_ok())
+        self.output
+            .send_udp(&self.tunnels, tunnel, to, ecn as u8, message)
     }
 
     fn flush(&mut self, pools: &mut Pools) {
         (self.nics.iter_mut().flatten()).for_each(|nic| nic.flush(pools));
+        self.output.flush(&self.tunnels);
+    }
+
+    #[inline]
+    fn take_refused(&mut self) -> Option<Refused> {
+        self.output.take_refused()
     }
 
     fn mark_sending(&mut self, ports: PortSet) {
@@ -281,7 +291,7 @@ impl Ports for LanePorts {
     }
 
     fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
-        if self.busy_poll {
+        if self.busy_poll || for_packets && !self.intake.is_empty() {
             return;
         }
         let retries = self.nics.iter_mut().flatten().filter_map(Nic::before_sleep);
@@ -308,6 +318,9 @@ impl Ports for LanePorts {
 
     fn close_tunnel(&mut self, closed: TunnelId) {
         self.tunnels[usize::from(closed.0)] = None;
+        if self.intake.tunnel == closed {
+            self.intake = Intake::new();
+        }
         self.list_sources();
     }
 

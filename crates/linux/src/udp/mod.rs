@@ -4,16 +4,23 @@
 //! data messages to the lane's and all else to the control thread's, so a flood of handshakes
 //! costs the lane nothing.
 
+mod inbox;
 mod message;
+mod outbox;
+mod strays;
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, MsgHdr, Socket, Type};
 use tightwire_protocol::Endpoint;
 
 use crate::{Error, retry_while, sockopt};
-pub use message::{Received, receive};
+pub use inbox::{Datagram, Inbox};
+use message::Control;
+pub(crate) use outbox::Outbox;
+pub use strays::Strays;
 
 /// Holds a few milliseconds of full-sized packets at 10 Gbit/s, or a full handshake queue.
 const BUFFER_BYTES: i32 = 4 << 20;
@@ -25,9 +32,37 @@ pub struct Sockets {
     ipv4: Socket,
     /// Absent if the kernel has no IPv6.
     ipv6: Option<Socket>,
+    sends_trains: bool,
+    /// Those for this thread, and those for the other.
+    strays: [Arc<Strays>; 2],
+}
+
+impl Datagram<'_> {
+    /// Whether it is the lane's.
+    pub fn is_data(&self) -> bool {
+        self.bytes.starts_with(&DATA_MESSAGE.to_be_bytes())
+    }
 }
 
 impl Sockets {
+    fn new(ipv4: Socket, ipv6: Option<Socket>, strays: [Arc<Strays>; 2]) -> Self {
+        Self {
+            sends_trains: sockopt::get::<1>(&ipv4, libc::SOL_UDP, libc::UDP_SEGMENT).is_ok(),
+            ipv4,
+            ipv6,
+            strays,
+        }
+    }
+
+    /// What has come to the other thread's sockets, and is for this one.
+    pub fn strays(&self) -> &Strays {
+        &self.strays[0]
+    }
+
+    pub fn pass_over(&self, datagram: &Datagram) {
+        self.strays[1].push(datagram);
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Socket> {
         [Some(&self.ipv4), self.ipv6.as_ref()].into_iter().flatten()
     }
@@ -41,20 +76,35 @@ impl Sockets {
         const WORDS: usize = libc::SK_MEMINFO_DROPS as usize + 1;
         let read = |socket| sockopt::get::<WORDS>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO).ok();
         let drops = self.iter().filter_map(read).map(|[.., drops]| drops);
-        drops.map(u64::from).sum()
+        drops.map(u64::from).sum::<u64>() + self.strays().lost()
     }
 
     /// Sends from the endpoint's local address, or if that is gone, from the one that routing picks.
     pub fn send(&self, to: &Endpoint, tos: u8, message: &[u8]) -> io::Result<()> {
-        let socket = match to.remote() {
-            SocketAddr::V4(_) => &self.ipv4,
-            SocketAddr::V6(_) => self.ipv6.as_ref().ok_or(ErrorKind::Unsupported)?,
+        let (socket, address, buffers) = (
+            self.socket_for(to)?,
+            to.remote().into(),
+            [IoSlice::new(message)],
+        );
+        let send_from = |source| {
+            let control = Control::new(to.remote(), source, tos);
+            let header = MsgHdr::new().with_addr(&address).with_buffers(&buffers);
+            socket
+                .sendmsg(&header.with_control(control.bytes()), 0)
+                .map(drop)
         };
-        match message::send(socket, to.remote(), to.local(), tos, message) {
+        match send_from(to.local()) {
             Err(error) if to.local().is_some() && error.kind() != ErrorKind::WouldBlock => {
-                message::send(socket, to.remote(), None, tos, message)
+                send_from(None)
             }
             result => result,
+        }
+    }
+
+    fn socket_for(&self, to: &Endpoint) -> io::Result<&Socket> {
+        match to.remote() {
+            SocketAddr::V4(_) => Ok(&self.ipv4),
+            SocketAddr::V6(_) => Ok(self.ipv6.as_ref().ok_or(ErrorKind::Unsupported)?),
         }
     }
 }
@@ -97,16 +147,11 @@ impl Listener {
         let (control4, lane4) = steered_pair((Ipv4Addr::UNSPECIFIED, port).into(), mark)?;
         let ipv6 = unless_missing(steered_pair((Ipv6Addr::UNSPECIFIED, port).into(), mark))?;
         let (control6, lane6) = ipv6.unzip();
+        let (for_control, for_lane) = (Strays::new()?, Strays::new()?);
         Ok(Self {
             port,
-            control: Sockets {
-                ipv4: control4,
-                ipv6: control6,
-            },
-            lane: Sockets {
-                ipv4: lane4,
-                ipv6: lane6,
-            },
+            control: Sockets::new(control4, control6, [for_control.clone(), for_lane.clone()]),
+            lane: Sockets::new(lane4, lane6, [for_lane, for_control]),
         })
     }
 }
@@ -176,6 +221,8 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     let socket = open(address)?;
     socket.set_reuse_port(true)?;
     sockopt::set_buffers(&socket, BUFFER_BYTES)?;
+    // On both of a pair, since Linux asks either whether to merge. An older one merges nothing.
+    let _ = sockopt::set(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     if let Some(mark) = mark {
         socket.set_mark(mark)?;
     }
@@ -200,67 +247,4 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
 }
 
 #[cfg(test)]
-mod socket_tests {
-    use std::net::{IpAddr, UdpSocket};
-    use std::time::Duration;
-
-    use super::*;
-    use crate::PollSet;
-
-    fn next(sockets: &Sockets) -> (Vec<u8>, Received) {
-        let mut set = PollSet::default();
-        sockets.iter().for_each(|socket| _ = set.add(socket));
-        set.wait(Some(Duration::from_secs(10)));
-        let mut buffer = [0; 64];
-        let received = sockets
-            .iter()
-            .find_map(|socket| receive(socket, &mut buffer).ok());
-        let received = received.expect("no datagram came");
-        (buffer[..received.len].to_vec(), received)
-    }
-
-    #[test]
-    fn data_goes_to_the_lane_and_all_else_to_the_control_thread() {
-        let listener = Listener::bind(None, None).unwrap();
-        let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let messages: [&[u8]; 4] = [b"\x01\0\0\0hello", b"\x04\0\0\x01", b"\x04", b""];
-        for message in messages {
-            sender
-                .send_to(message, ("127.0.0.1", listener.port))
-                .unwrap();
-            assert_eq!(next(&listener.control).0, message);
-        }
-        sender
-            .send_to(b"\x04\0\0\0data", ("127.0.0.1", listener.port))
-            .unwrap();
-        assert_eq!(next(&listener.lane).0, b"\x04\0\0\0data");
-    }
-
-    #[test]
-    fn both_addresses_and_the_tos_travel_with_a_datagram() {
-        let [near, far] = [(); 2].map(|()| Listener::bind(None, None).unwrap());
-        let [source, destination]: [IpAddr; 2] = [[127, 0, 0, 2].into(), [127, 0, 0, 3].into()];
-        let to = Endpoint::new((destination, far.port).into(), Some(source));
-        near.lane.send(&to, 0x8a, b"hi").unwrap();
-        let (_, received) = next(&far.control);
-        let back = Endpoint::new((source, near.port).into(), Some(destination));
-        // The loopback device is always the first.
-        assert_eq!((received.from, received.tos), (back.arriving_on(1), 0x8a));
-    }
-
-    #[test]
-    fn a_source_address_that_is_gone_is_replaced() {
-        let [near, far] = [(); 2].map(|()| Listener::bind(None, None).unwrap());
-        let gone = Some([192, 0, 2, 77].into());
-        let to = Endpoint::new((Ipv4Addr::LOCALHOST, far.port).into(), gone);
-        near.control.send(&to, 0, b"hi").unwrap();
-        assert_eq!(next(&far.control).1.from.remote().ip(), Ipv4Addr::LOCALHOST);
-    }
-
-    #[test]
-    fn a_port_in_use_is_not_joined() {
-        let first = Listener::bind(None, None).unwrap();
-        let error = Listener::try_bind(Some(first.port), None).err().unwrap();
-        assert_eq!(error.kind(), ErrorKind::AddrInUse);
-    }
-}
+mod tests;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_crypto::Backend;
 use tightwire_engine::{self as engine, Lanes, Report, TunnelId, Update};
+use tightwire_linux::udp::Inbox;
 use tightwire_linux::{Bell, KernelPaths, PollSet, clock};
 use tightwire_protocol::Instant;
 
@@ -56,6 +57,7 @@ pub struct Control {
     inputs: Inputs,
     /// The bell, the router, and then each tunnel's sockets.
     poll: PollSet,
+    inbox: Inbox,
     /// Dropped when all else has been.
     ending: Option<Sender<()>>,
 }
@@ -78,6 +80,7 @@ impl Control {
             layout,
             inputs,
             poll: PollSet::default(),
+            inbox: Inbox::default(),
             ending: None,
         }
     }
@@ -151,10 +154,10 @@ impl Control {
         }
         let mut place = ROUTER + 1;
         for tunnel in &mut self.tunnels {
-            let places = place..place + tunnel.descriptors.control.iter().count();
+            let places = place..place + tunnel.descriptors.of_control_thread().count();
             place = places.end;
             if places.into_iter().any(|place| self.poll.is_ready(place)) {
-                tunnel.receive(clock::now());
+                tunnel.receive(clock::now(), &mut self.inbox);
             }
             let due = tunnel.work(clock::now(), &mut self.common);
             deadline = due.map_or(deadline, |due| deadline.min(due));
@@ -219,9 +222,9 @@ impl Control {
         for socket in self
             .tunnels
             .iter()
-            .flat_map(|it| it.descriptors.control.iter())
+            .flat_map(|it| it.descriptors.of_control_thread())
         {
-            self.poll.add(socket);
+            self.poll.add(&socket);
         }
     }
 }

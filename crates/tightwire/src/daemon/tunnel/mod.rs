@@ -18,7 +18,7 @@ use tightwire_engine::{TunnelId, Update};
 use tightwire_linux::clock;
 use tightwire_linux::netlink::{Flow, Netlink};
 use tightwire_linux::provision::{self, Defences, Device, Plan};
-use tightwire_linux::udp::{self, Listener};
+use tightwire_linux::udp::{Inbox, Listener};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
 use tightwire_protocol::{self as protocol, Action, Endpoint, Instant, PrivateKey, PublicKey};
 
@@ -32,8 +32,6 @@ use super::resolver::Answer;
 use crate::saved::clock_mark::ClockMark;
 use crate::{Failure, uapi};
 
-/// Longer than any handshake message, so that a longer datagram is not cut to a valid length.
-const DATAGRAM_BYTES: usize = 256;
 /// Datagrams to read from a socket in one round. Far more than are worked off, so that a flood
 /// piles up where the protocol sees it and answers with cookies, and not in the kernel.
 const READ_BUDGET: usize = HANDSHAKE_QUEUE_LEN;
@@ -199,16 +197,27 @@ impl Tunnel {
         }
     }
 
-    pub fn receive(&mut self, now: Instant) {
-        let mut buffer = [0; DATAGRAM_BYTES];
-        for socket in self.descriptors.control.iter() {
-            for _ in 0..READ_BUDGET {
-                let Ok(datagram) = udp::receive(socket, &mut buffer) else {
-                    break;
-                };
-                self.protocol
-                    .handle_datagram(now, datagram.from, &buffer[..datagram.len]);
+    pub fn receive(&mut self, now: Instant, inbox: &mut Inbox) {
+        let sockets = &self.descriptors.control;
+        for socket in sockets.iter() {
+            let (mut read, mut has_more) = (0, true);
+            while has_more && read < READ_BUDGET {
+                has_more = inbox.fill(socket).unwrap_or(false);
+                while let Some(datagram) = inbox.pop() {
+                    read += 1;
+                    if datagram.is_data() {
+                        sockets.pass_over(&datagram);
+                    } else {
+                        self.protocol
+                            .handle_datagram(now, datagram.from, datagram.bytes);
+                    }
+                }
             }
+        }
+        for stray in std::iter::from_fn(|| sockets.strays().pop()).take(READ_BUDGET) {
+            let datagram = stray.datagram();
+            self.protocol
+                .handle_datagram(now, datagram.from, datagram.bytes);
         }
     }
 

@@ -1,5 +1,6 @@
 //! A tunnel's TUN device and UDP sockets, and what Linux drops there before our threads see it.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use tightwire_linux::netlink::Netlink;
@@ -29,6 +30,10 @@ impl Descriptors {
         self.in_earlier_sockets = self.dropped_by_sockets();
         let (tun, udp) = (Arc::clone(&self.lanes.tun), listener.lane);
         (self.control, self.lanes) = (listener.control, Arc::new(KernelPath { tun, udp }));
+    }
+
+    pub fn of_control_thread(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        (self.control.iter().map(AsFd::as_fd)).chain([self.control.strays().as_fd()])
     }
 
     pub fn set_mark(&self, mark: Option<u32>) -> Result<(), Error> {

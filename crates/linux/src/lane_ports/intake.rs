@@ -1,0 +1,131 @@
+//! Turns what a lane reads from Linux into packets. One read may hold more than a batch has room for.
+
+use std::io;
+
+use tightwire_engine::{ArenaId, Arrival, Arrivals, Frame, Pools, Ports, TunnelId, Via};
+use tightwire_packet::Ecn;
+use tightwire_packet::offload::{Cutter, Offload};
+
+use super::{KernelPath, LanePorts};
+use crate::udp::{Datagram, Inbox};
+
+/// One of a tunnel's descriptors.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Descriptor {
+    Socket(usize),
+    Strays,
+    Tun,
+}
+
+pub(super) struct Intake {
+    /// That of all that is left.
+    pub tunnel: TunnelId,
+    inbox: Inbox,
+    super_packet: Box<[u8]>,
+    cutter: Option<Cutter>,
+}
+
+impl Intake {
+    pub fn new() -> Self {
+        Self {
+            tunnel: TunnelId(0),
+            inbox: Inbox::default(),
+            super_packet: vec![0; Offload::LEN + usize::from(u16::MAX) + 1].into(),
+            cutter: None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.inbox.is_empty() && self.cutter.as_ref().and_then(Cutter::next_len).is_none()
+    }
+
+    /// It must be empty. Reads until the batch is full or frames are short. Returns whether `descriptor`
+    /// may have more.
+    pub fn read(
+        &mut self,
+        (tunnel, path, descriptor): (TunnelId, &KernelPath, Descriptor),
+        pools: &mut Pools,
+        arrivals: &mut Arrivals,
+    ) -> io::Result<bool> {
+        self.tunnel = tunnel;
+        let mut has_more = true;
+        while has_more
+            && self.is_empty()
+            && !arrivals.is_full()
+            && pools[ArenaId::KERNEL].has_free()
+        {
+            has_more = match descriptor {
+                Descriptor::Socket(place) => match path.udp.iter().nth(place) {
+                    Some(socket) => self.inbox.fill(socket)?,
+                    None => false,
+                },
+                Descriptor::Strays => self.take_stray(path, pools, arrivals),
+                Descriptor::Tun => {
+                    let (offload, whole) = path.tun.read(&mut self.super_packet)?;
+                    self.cutter = Some(Cutter::new(offload, whole));
+                    true
+                }
+            };
+            self.drain(path, pools, arrivals);
+        }
+        Ok(has_more)
+    }
+
+    /// `path` is that of its tunnel.
+    pub fn drain(&mut self, path: &KernelPath, pools: &mut Pools, arrivals: &mut Arrivals) {
+        let tunnel = self.tunnel;
+        while !self.is_empty() && !arrivals.is_full() {
+            let is_sealed = !self.inbox.is_empty();
+            let headroom = if is_sealed {
+                LanePorts::SOCKET_HEADROOM
+            } else {
+                LanePorts::TUN_HEADROOM
+            };
+            let Some(mut frame) = pools[ArenaId::KERNEL].take(headroom, 0) else {
+                return;
+            };
+            if let Some(datagram) = self.inbox.pop() {
+                if datagram.is_data() {
+                    arrivals.push(arrival(tunnel, frame, &datagram));
+                    continue;
+                }
+                path.udp.pass_over(&datagram);
+                pools.put(frame);
+            } else if let Some(cutter) = &mut self.cutter {
+                // Only a device whose MTU was raised by hand has a longer one. Empty, it is counted.
+                match cutter.next_len().filter(|&len| len <= frame.tailroom()) {
+                    Some(len) => {
+                        frame.grow_back(len);
+                        cutter.cut(&self.super_packet[Offload::LEN..], &mut frame);
+                    }
+                    None => self.cutter = None,
+                }
+                arrivals.push(Arrival {
+                    frame,
+                    tunnel,
+                    via: Via::Tun,
+                });
+            }
+        }
+    }
+
+    fn take_stray(&self, path: &KernelPath, pools: &mut Pools, arrivals: &mut Arrivals) -> bool {
+        let Some(frame) = pools[ArenaId::KERNEL].take(LanePorts::SOCKET_HEADROOM, 0) else {
+            return true;
+        };
+        let Some(stray) = path.udp.strays().pop() else {
+            pools.put(frame);
+            return false;
+        };
+        arrivals.push(arrival(self.tunnel, frame, &stray.datagram()));
+        true
+    }
+}
+
+/// A datagram that is longer than any message is cut off, and then fails its tag.
+fn arrival(tunnel: TunnelId, mut frame: Frame, datagram: &Datagram) -> Arrival {
+    let len = datagram.bytes.len().min(frame.tailroom());
+    frame.grow_back(len);
+    frame.copy_from_slice(&datagram.bytes[..len]);
+    Arrival::from_socket(frame, tunnel, datagram.from, Ecn::from_tos(datagram.tos))
+}
