@@ -1,11 +1,12 @@
 //! Links that leave checksums unfinished, or merge packets.
 
-use tightwire_testbed::PATIENCE;
+use serde_json::Value;
+use tightwire_testbed::{Dataplane, Gateway, PATIENCE, TunnelName};
 use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::{IpPacket, Tap, pattern, send_train};
+use tightwire_testbed::traffic::{IpPacket, Pipe, Tap, pattern, send_train, transfer};
 
 use crate::relay::Relay;
-use crate::rig::{Network, Setup};
+use crate::rig::{Network, Setup, binary, ip, wait_for_status};
 use crate::traffic::{ONE_AT_A_TIME, assert_all_on_path, assert_path, counted, exchange_with};
 
 /// Senders behind such a veth leave their checksums unfinished, and hand over super-packets.
@@ -105,5 +106,72 @@ fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
                 merged.expect("the burst did not arrive merged");
             }
         }
+    }
+}
+
+/// Both ends are Tightwire, since stock WireGuard may send its messages one by one.
+#[test]
+fn tcp_crosses_the_kernel_path_in_super_packets() {
+    for outer in Family::BOTH {
+        let network = Setup::KERNEL.on(Nic::Veth(Veth::DEFAULT)).over(outer).network();
+        let (mut theirs, namespace) = (network.theirs.clone(), &network.far.gateway);
+        ip(namespace, &format!("link del {}", theirs.name));
+        (theirs.name, theirs.listen_port) = (TunnelName::unique(), 1);
+        let mut ours = network.ours.clone();
+        ours.peers[0].endpoint.as_mut().unwrap().set_port(1);
+        let far = Gateway::start(binary(), namespace, std::slice::from_ref(&theirs), Dataplane::KERNEL).unwrap();
+        let near = network.start_with(&[ours]);
+        for (near_host, far_host) in Family::BOTH.map(|family| network.hosts(family)) {
+            assert_eq!(transfer(&near_host, &far_host, |sent| sent < 8 << 20).unwrap(), 8 << 20);
+        }
+        let mean = |namespace, device: &str, direction: &str| {
+            let json: Value = serde_json::from_str(&ip(namespace, &format!("-json -stats link show {device}"))).unwrap();
+            let count = |what: &str| json[0]["stats64"][direction][what].as_u64().unwrap();
+            count("bytes") / count("packets")
+        };
+        let means = [
+            mean(&network.near.gateway, network.ours.name.as_str(), "tx"),
+            mean(&network.near.gateway, WAN, "tx"),
+            mean(namespace, theirs.name.as_str(), "rx"),
+        ];
+        assert!(means.iter().all(|&mean| mean > 4000), "{means:?}");
+        // The counters are of packets all the same.
+        let least = (16 << 20) / 1420;
+        assert!(near.status().unwrap().packets.kernel.encrypted > least);
+        assert!(far.status().unwrap().packets.kernel.decrypted > least);
+    }
+}
+
+#[test]
+fn a_train_of_the_hosts_own_datagrams_arrives_one_by_one() {
+    let (network, _gateway) = Setup::KERNEL.connect();
+    for family in Family::BOTH {
+        let pipe = Pipe::open(&network.near.inside(family), &network.far.host(family)).unwrap();
+        let datagrams = [pattern(0, 999), pattern(1, 999), pattern(2, 5)];
+        send_train(&pipe.source, pipe.sink.local_addr().unwrap(), &datagrams).unwrap();
+        for datagram in datagrams {
+            assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(datagram));
+        }
+    }
+}
+
+#[test]
+fn handshakes_and_data_in_one_train_each_reach_their_thread() {
+    let (network, gateway) = Setup::KERNEL.on(Nic::Veth(Veth::WIRE)).connect();
+    allow_merging(&network, 1500);
+    let (relay, pipe) = (Relay::new(&network), network.inbound(Family::V4));
+    let router = network.router.host(&network.near, Family::V4).udp_socket().unwrap();
+    let ours = (network.near.outside(Family::V4).address, network.ours.listen_port).into();
+    let mut initiation = [0; 148];
+    initiation[0] = 1;
+    for (length, refused) in [(300, 1), (10, 2)] {
+        pipe.send(pattern(0, length)).unwrap();
+        let sealed = relay.take(1);
+        let mut train = [&sealed[0].payload()[8..], &initiation];
+        // Only the last may be shorter.
+        train.sort_by_key(|it| std::cmp::Reverse(it.len()));
+        send_train(&router, ours, &train).unwrap();
+        assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(pattern(0, length)));
+        wait_for_status(&gateway, "the initiation", |it| it.drops["bad_mac1"] == refused);
     }
 }

@@ -73,7 +73,8 @@ pub fn run_on_veth(study: &mut Study, options: &Options) -> Result<()> {
     rig.finish()?;
     let mut rig = Rig::on_wires(&contenders, options.seconds)?;
     experiments::end_to_end(study, &mut rig, options)?;
-    rig.finish()
+    rig.finish()?;
+    experiments::with_offloads(study, &contenders, options)
 }
 
 /// The measured one of two machines.

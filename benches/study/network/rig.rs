@@ -59,6 +59,15 @@ impl Rig {
         Self::with_local_load(ports, links, contenders, duration)
     }
 
+    /// On veth as it comes.
+    pub fn with_offloads(contenders: &[Contender], duration: Duration) -> Result<Self> {
+        let (ports, links) = cables(Veth::DEFAULT)?;
+        let ends = [ports.clone(), links.clone()].concat();
+        let rig = Self::with_local_load(ports, links, contenders, duration)?;
+        (ends.iter()).try_for_each(|end| end.set_features(&[("tx-udp-segmentation", true)]))?;
+        Ok(rig)
+    }
+
     fn with_local_load(
         ports: [Link; 2],
         links: [Link; 2],

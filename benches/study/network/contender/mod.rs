@@ -48,6 +48,8 @@ pub enum Design {
 pub enum Entrant {
     Usual(Contender),
     Tightwire(Design),
+    /// Tightwire without ports.
+    KernelPath,
     /// Tightwire, while its metrics are scraped.
     Scraped,
     /// The floor, without kept order.
@@ -119,7 +121,7 @@ impl Entrant {
     pub fn contender(self) -> Contender {
         match self {
             Self::Usual(contender) => contender,
-            Self::Tightwire(_) | Self::Scraped => Contender::Tightwire,
+            Self::Tightwire(_) | Self::Scraped | Self::KernelPath => Contender::Tightwire,
             Self::Overtaking => Contender::Floor,
         }
     }
@@ -154,6 +156,7 @@ impl fmt::Display for Entrant {
         match self {
             Self::Usual(contender) => contender.fmt(f),
             Self::Tightwire(design) => write!(f, "Tightwire {}", design.name()),
+            Self::KernelPath => f.pad("Tightwire, kernel path"),
             Self::Scraped => f.pad("Tightwire, scraped"),
             Self::Overtaking => f.pad("Floor, overtaking"),
         }

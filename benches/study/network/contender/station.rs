@@ -178,7 +178,7 @@ impl Station {
     }
 
     fn dataplane(&self, entrant: Entrant, only_answers: bool) -> Result<Dataplane> {
-        if only_answers {
+        if only_answers || entrant == Entrant::KernelPath {
             return Ok(Dataplane::KERNEL);
         }
         let design = match entrant {

@@ -2,6 +2,7 @@
 
 mod end_to_end;
 mod idle;
+mod offloads;
 mod rates;
 mod sweeps;
 mod targets;
@@ -26,6 +27,8 @@ pub enum Experiment {
     Designs,
     /// Through two gateways: idle round trip, TCP and reordering
     EndToEnd,
+    /// TCP through two gateways, on veth with its default offloads
+    Offloads,
     /// CPU time and memory without traffic
     Idle,
 }
@@ -53,6 +56,16 @@ pub fn end_to_end(study: &mut Study, rig: &mut Rig, options: &Options) -> Result
             Experiment::Idle if watches_idle => idle::run(study, rig, watched),
             _ => Ok(()),
         })
+}
+
+pub fn with_offloads(study: &mut Study, contenders: &[Contender], options: &Options) -> Result<()> {
+    let is_chosen = chosen(&options.experiments).contains(&Experiment::Offloads);
+    if !is_chosen || !contenders.contains(&Contender::Tightwire) {
+        return Ok(());
+    }
+    let mut rig = Rig::with_offloads(contenders, options.seconds)?;
+    offloads::run(study, &mut rig, options.rounds.into())?;
+    rig.finish()
 }
 
 /// What each turn gave, in the order of the turns.
