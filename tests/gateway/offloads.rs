@@ -1,9 +1,9 @@
 //! Links that leave checksums unfinished, or merge packets.
 
 use serde_json::Value;
-use tightwire_testbed::{Dataplane, Gateway, PATIENCE, TunnelName};
 use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
 use tightwire_testbed::traffic::{IpPacket, Pipe, Tap, pattern, send_train, transfer};
+use tightwire_testbed::{Dataplane, Gateway, PATIENCE, TunnelName};
 
 use crate::relay::Relay;
 use crate::rig::{Network, Setup, binary, ip, wait_for_status};
@@ -113,19 +113,33 @@ fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
 #[test]
 fn tcp_crosses_the_kernel_path_in_super_packets() {
     for outer in Family::BOTH {
-        let network = Setup::KERNEL.on(Nic::Veth(Veth::DEFAULT)).over(outer).network();
+        let network = Setup::KERNEL
+            .on(Nic::Veth(Veth::DEFAULT))
+            .over(outer)
+            .network();
         let (mut theirs, namespace) = (network.theirs.clone(), &network.far.gateway);
         ip(namespace, &format!("link del {}", theirs.name));
         (theirs.name, theirs.listen_port) = (TunnelName::unique(), 1);
         let mut ours = network.ours.clone();
         ours.peers[0].endpoint.as_mut().unwrap().set_port(1);
-        let far = Gateway::start(binary(), namespace, std::slice::from_ref(&theirs), Dataplane::KERNEL).unwrap();
+        let far = Gateway::start(
+            binary(),
+            namespace,
+            std::slice::from_ref(&theirs),
+            Dataplane::KERNEL,
+        )
+        .unwrap();
         let near = network.start_with(&[ours]);
         for (near_host, far_host) in Family::BOTH.map(|family| network.hosts(family)) {
-            assert_eq!(transfer(&near_host, &far_host, |sent| sent < 8 << 20).unwrap(), 8 << 20);
+            assert_eq!(
+                transfer(&near_host, &far_host, |sent| sent < 8 << 20).unwrap(),
+                8 << 20
+            );
         }
         let mean = |namespace, device: &str, direction: &str| {
-            let json: Value = serde_json::from_str(&ip(namespace, &format!("-json -stats link show {device}"))).unwrap();
+            let json: Value =
+                serde_json::from_str(&ip(namespace, &format!("-json -stats link show {device}")))
+                    .unwrap();
             let count = |what: &str| json[0]["stats64"][direction][what].as_u64().unwrap();
             count("bytes") / count("packets")
         };
@@ -160,8 +174,16 @@ fn handshakes_and_data_in_one_train_each_reach_their_thread() {
     let (network, gateway) = Setup::KERNEL.on(Nic::Veth(Veth::WIRE)).connect();
     allow_merging(&network, 1500);
     let (relay, pipe) = (Relay::new(&network), network.inbound(Family::V4));
-    let router = network.router.host(&network.near, Family::V4).udp_socket().unwrap();
-    let ours = (network.near.outside(Family::V4).address, network.ours.listen_port).into();
+    let router = network
+        .router
+        .host(&network.near, Family::V4)
+        .udp_socket()
+        .unwrap();
+    let ours = (
+        network.near.outside(Family::V4).address,
+        network.ours.listen_port,
+    )
+        .into();
     let mut initiation = [0; 148];
     initiation[0] = 1;
     for (length, refused) in [(300, 1), (10, 2)] {
@@ -171,7 +193,12 @@ fn handshakes_and_data_in_one_train_each_reach_their_thread() {
         // Only the last may be shorter.
         train.sort_by_key(|it| std::cmp::Reverse(it.len()));
         send_train(&router, ours, &train).unwrap();
-        assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(pattern(0, length)));
-        wait_for_status(&gateway, "the initiation", |it| it.drops["bad_mac1"] == refused);
+        assert_eq!(
+            pipe.receive(PATIENCE).unwrap().as_deref(),
+            Some(pattern(0, length))
+        );
+        wait_for_status(&gateway, "the initiation", |it| {
+            it.drops["bad_mac1"] == refused
+        });
     }
 }

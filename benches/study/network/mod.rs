@@ -23,7 +23,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use tightwire_testbed::machine;
-use tightwire_testbed::network::{Link, Namespace};
+use tightwire_testbed::network::{Link, Namespace, Veth};
 
 use crate::frame::Study;
 use contender::Contender;
@@ -98,7 +98,7 @@ pub fn run_as_load(options: &Options) -> Result<()> {
     ensure_root()?;
     let links = borrow_nics(options, [&Namespace::new()?, &Namespace::new()?])?;
     eprintln!("Serving `cargo xtask bench gateway` on the other machine, which gets the results");
-    Surroundings::new(links)?.serve()
+    Surroundings::new(links, Veth::WIRE)?.serve()
 }
 
 /// Records the versions of the chosen contenders, and returns those that this machine has.

@@ -50,31 +50,33 @@ impl Rig {
         let (ports, links) = cables(Veth::DEFAULT)?;
         ports[1].set_mtu(ROOMY_MTU)?;
         links[1].set_mtu(ROOMY_MTU)?;
-        Self::with_local_load(ports, links, contenders, duration)
+        Self::with_local_load(ports, (links, Veth::WIRE), contenders, duration)
     }
 
     /// On veth that carries what a cable would.
     pub fn on_wires(contenders: &[Contender], duration: Duration) -> Result<Self> {
         let (ports, links) = cables(Veth::WIRE)?;
-        Self::with_local_load(ports, links, contenders, duration)
+        Self::with_local_load(ports, (links, Veth::WIRE), contenders, duration)
     }
 
     /// On veth as it comes.
     pub fn with_offloads(contenders: &[Contender], duration: Duration) -> Result<Self> {
         let (ports, links) = cables(Veth::DEFAULT)?;
         let ends = [ports.clone(), links.clone()].concat();
-        let rig = Self::with_local_load(ports, links, contenders, duration)?;
-        (ends.iter()).try_for_each(|end| end.set_features(&[("tx-udp-segmentation", true)]))?;
+        let rig = Self::with_local_load(ports, (links, Veth::DEFAULT), contenders, duration)?;
+        // Setting it up has turned them off, for floods and for the floor.
+        let features = ["tx-checksum-ip-generic", "tx-udp-segmentation"].map(|it| (it, true));
+        (ends.iter()).try_for_each(|end| end.set_features(&features))?;
         Ok(rig)
     }
 
     fn with_local_load(
         ports: [Link; 2],
-        links: [Link; 2],
+        (links, far_lan): ([Link; 2], Veth),
         contenders: &[Contender],
         duration: Duration,
     ) -> Result<Self> {
-        let surroundings = Surroundings::new(links)?;
+        let surroundings = Surroundings::new(links, far_lan)?;
         // Its errors also come back over the connection, and it ends with that.
         thread::spawn(|| surroundings.serve());
         Self::new(ports, contenders, duration)

@@ -12,14 +12,23 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
     // It takes no super-packets.
     entrants.retain(|entrant| entrant.contender() != Contender::Floor);
     entrants.insert(0, Entrant::KernelPath);
-    let rounds = Rounds::run("Offloads", rig, (entrants, Setting::EndToEnd), rounds, |turn| {
-        Ok(turn.end_to_end()?.tcp_bits_per_second / 1e9)
-    })?;
+    let rounds = Rounds::run(
+        "Offloads",
+        rig,
+        (entrants, Setting::EndToEnd),
+        rounds,
+        |turn| Ok(turn.end_to_end()?.tcp_bits_per_second / 1e9),
+    )?;
     let rates = |entrant| rounds.values(entrant, |&rate| Some(rate));
     let title = "One TCP connection, with veth's default offloads";
     let mut table = rounds.table("tcp-offloads", title, Axis::Names("Gateways"), "Gbit/s");
     for &entrant in &rounds.entrants {
-        table.add("end to end", entrant.to_string(), Spread::of(rates(entrant)), rounds.basis);
+        table.add(
+            "end to end",
+            entrant.to_string(),
+            Spread::of(rates(entrant)),
+            rounds.basis,
+        );
     }
     study.publish(&table)?;
 

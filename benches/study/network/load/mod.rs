@@ -42,12 +42,12 @@ struct Load {
 
 impl Surroundings {
     /// Each link has a namespace to itself.
-    pub fn new(links: [Link; 2]) -> Result<Self> {
+    pub fn new(links: [Link; 2], far_lan: Veth) -> Result<Self> {
         let ends = [
             (&Namespace::new()?, "host0"),
             (links[1].namespace(), "site0"),
         ];
-        let [far_host, far_lan] = Veth::WIRE.connect(ends)?;
+        let [far_host, far_lan] = far_lan.connect(ends)?;
         for link in &links {
             if link.is_veth()? {
                 // The floor would forward checksums that are unfinished.

@@ -1,4 +1,3 @@
-
 use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 
