@@ -1,6 +1,6 @@
 //! Remembers, for one tick of the kernel's clock, which flows were routed into which tunnel.
 //!
-//! A route lookup costs more than all else that a short packet needs. A tick is 10 ms at most, so
+//! A route lookup costs more than all else that a short packet needs. A tick is a few ms, so
 //! nothing has to be told of a change. Until it ends, a flow may still enter its old tunnel, but
 //! none leaves in the clear.
 
@@ -22,10 +22,10 @@ pub type Key = [u64; 6];
 #[repr(C)]
 struct Entry {
     key: Key,
-    tick: u64,
-    egress: u32,
-    /// Packets up to this length are known to fit the route.
-    len: u32,
+    /// The tunnel's device above, and below, the length up to which packets are known to fit.
+    route: u64,
+    /// It binds the route to its flow and tick. Under `PREEMPT_RT`, two writers may interleave.
+    seal: u64,
 }
 
 #[repr(C)]
@@ -42,7 +42,8 @@ static PACE: PerCpuArray<Pace, 1> = PerCpuArray::new();
 /// Where this CPU would keep a flow.
 pub struct Place {
     entry: *mut Entry,
-    tick: u64,
+    /// The tick, and the flow's hash.
+    stamp: u64,
 }
 
 impl Place {
@@ -53,7 +54,11 @@ impl Place {
         // SAFETY: the helper takes nothing, and the entry is plain integers of this CPU's own.
         let (tick, packets) = unsafe {
             let tick = bpf_jiffies64();
-            let packets = if (*pace).tick == tick { (*pace).packets + 1 } else { 1 };
+            let packets = if (*pace).tick == tick {
+                (*pace).packets + 1
+            } else {
+                1
+            };
             *pace = Pace { tick, packets };
             (tick, packets)
         };
@@ -62,37 +67,36 @@ impl Place {
         }
         let [a, b, c, d, e, f] = *key;
         let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(GOLDEN_RATIO);
-        let hash = mix(mix(mix(0, a ^ c.rotate_left(32)), b ^ d.rotate_left(32)), e ^ f);
+        let hash = mix(
+            mix(mix(0, a ^ c.rotate_left(32)), b ^ d.rotate_left(32)),
+            e ^ f,
+        );
         let entry = RECENT.get_ptr_mut((hash >> (u64::BITS - PLACES.ilog2())) as u32)?;
-        Some(Self { entry, tick })
+        let stamp = tick ^ hash;
+        Some(Self { entry, stamp })
     }
 
-    /// The tunnel's device. It is read before the key: under `PREEMPT_RT`, another queue may write
-    /// its own flow here meanwhile.
+    /// The tunnel's device.
     #[inline(always)]
     pub fn recall(&self, key: &Key, len: usize) -> Option<u32> {
         // SAFETY: an entry's memory lives as long as its map, and holds plain integers.
         unsafe {
             let entry = self.entry;
-            let egress = (&raw const (*entry).egress).read_volatile();
-            let fits = len as u32 <= (&raw const (*entry).len).read_volatile();
+            let route = (&raw const (*entry).route).read_volatile();
             let differs = |word: usize| (&raw const (*entry).key[word]).read_volatile() ^ key[word];
-            let others = differs(0) | differs(1) | differs(2) | differs(3) | differs(4) | differs(5);
-            let age = (&raw const (*entry).tick).read_volatile() ^ self.tick;
-            (others | age == 0 && fits).then_some(egress)
+            let others =
+                differs(0) | differs(1) | differs(2) | differs(3) | differs(4) | differs(5);
+            let broken = (&raw const (*entry).seal).read_volatile() ^ self.stamp ^ route;
+            (others | broken == 0 && len as u32 <= route as u32).then_some((route >> 32) as u32)
         }
     }
 
     #[inline(always)]
     pub fn note(&self, key: &Key, len: usize, egress: u32) {
+        let route = u64::from(egress) << 32 | len as u64;
         // SAFETY: as in `recall`.
-        unsafe {
-            let entry = self.entry;
-            (&raw mut (*entry).tick).write_volatile(0);
-            crate::stack::store(key, &mut (*entry).key);
-            (&raw mut (*entry).egress).write_volatile(egress);
-            (&raw mut (*entry).len).write_volatile(len as u32);
-            (&raw mut (*entry).tick).write_volatile(self.tick);
-        }
+        let entry = unsafe { &mut *self.entry };
+        crate::stack::store(key, &mut entry.key);
+        (entry.route, entry.seal) = (route, self.stamp ^ route);
     }
 }
