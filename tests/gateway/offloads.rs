@@ -1,5 +1,6 @@
 //! Links that leave checksums unfinished, or merge packets.
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
 use tightwire_testbed::traffic::{IpPacket, Pipe, Tap, pattern, send_train, transfer};
@@ -201,4 +202,58 @@ fn handshakes_and_data_in_one_train_each_reach_their_thread() {
             it.drops["bad_mac1"] == refused
         });
     }
+}
+
+#[test]
+fn a_backlog_of_trains_does_not_keep_the_lane_from_the_device() {
+    const TRAINS: u64 = 48;
+    let setup = Setup::KERNEL
+        .on(Nic::Veth(Veth::WIRE))
+        .with_threading("single");
+    let (network, mut gateway) = setup.connect();
+    allow_merging(&network, 1500);
+    let router = network
+        .router
+        .host(&network.near, Family::V4)
+        .udp_socket()
+        .unwrap();
+    let ours = (
+        network.near.outside(Family::V4).address,
+        network.ours.listen_port,
+    )
+        .into();
+    let (pipe, relay) = (network.inbound(Family::V4), Relay::new(&network));
+    pipe.send(b"behind the backlog").unwrap();
+    let last = relay.take(1);
+    let mut forged = [0; 32];
+    forged[0] = 4;
+
+    let before = gateway.status().unwrap().packets;
+    gateway.process().signal(Signal::STOP).unwrap();
+    (0..TRAINS).for_each(|_| send_train(&router, ours, &[&forged[..]; 64]).unwrap());
+    send_train(&router, ours, &[&last[0].payload()[8..]]).unwrap();
+    // The answer to this one shows when the device was read.
+    let nowhere = "10.99.0.1:9";
+    ip(
+        &network.near.gateway,
+        &format!("route add 10.99.0.1 dev {}", network.ours.name),
+    );
+    let lan = Tap::open(&network.near.host_link).unwrap();
+    network
+        .near
+        .host(Family::V4)
+        .udp_socket()
+        .unwrap()
+        .send_to(b"early", nowhere)
+        .unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    gateway.process().signal(Signal::CONT).unwrap();
+
+    let host = network.near.host(Family::V4).address;
+    let first = lan.first(|packet| packet.destination() == host).unwrap();
+    assert_eq!(first.protocol(), IpPacket::ICMP);
+    assert!(pipe.receive(PATIENCE).unwrap().is_some());
+    wait_for_status(&gateway, "every count", |it| {
+        it.drops["unknown_index"] == 64 * TRAINS && it.packets != before
+    });
 }

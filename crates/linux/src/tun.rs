@@ -45,13 +45,19 @@ impl Tun {
             check(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })
         })
         .to(format_args!("open the TUN device {name}"))?;
-        let can_offload = |offloads: u32| {
-            let offloads = libc::c_ulong::from(offloads);
-            // SAFETY: TUNSETOFFLOAD takes an integer.
-            unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETOFFLOAD, offloads) == 0 }
+        let mut tun = Self {
+            file,
+            has_offloads: false,
         };
-        let has_offloads = can_offload(TCP_OFFLOADS | UDP_OFFLOADS) || can_offload(TCP_OFFLOADS);
-        Ok(Self { file, has_offloads })
+        tun.has_offloads = tun.offload(TCP_OFFLOADS | UDP_OFFLOADS) || tun.offload(TCP_OFFLOADS);
+        Ok(tun)
+    }
+
+    /// Returns whether the kernel has them all.
+    fn offload(&self, offloads: u32) -> bool {
+        let offloads = libc::c_ulong::from(offloads);
+        // SAFETY: TUNSETOFFLOAD takes an integer.
+        unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TUNSETOFFLOAD, offloads) == 0 }
     }
 
     pub(crate) fn has_offloads(&self) -> bool {
@@ -80,6 +86,13 @@ impl Tun {
             self,
             &[&header, packet].map(IoSlice::new),
         )?)
+    }
+}
+
+/// A persistent device keeps them, and an earlier release would take super-packets for packets.
+impl Drop for Tun {
+    fn drop(&mut self) {
+        self.offload(0);
     }
 }
 

@@ -18,8 +18,9 @@ pub(super) enum Descriptor {
 }
 
 pub(super) struct Intake {
-    /// That of all that is left.
+    /// Where all that is left has come from.
     pub tunnel: TunnelId,
+    pub descriptor: Descriptor,
     inbox: Inbox,
     super_packet: Box<[u8]>,
     cutter: Option<Cutter>,
@@ -29,6 +30,7 @@ impl Intake {
     pub fn new() -> Self {
         Self {
             tunnel: TunnelId(0),
+            descriptor: Descriptor::Tun,
             inbox: Inbox::default(),
             super_packet: vec![0; Offload::LEN + usize::from(u16::MAX) + 1].into(),
             cutter: None,
@@ -47,7 +49,7 @@ impl Intake {
         pools: &mut Pools,
         arrivals: &mut Arrivals,
     ) -> io::Result<bool> {
-        self.tunnel = tunnel;
+        (self.tunnel, self.descriptor) = (tunnel, descriptor);
         let mut has_more = true;
         while has_more
             && self.is_empty()

@@ -190,21 +190,32 @@ impl LanePorts {
         }
     }
 
-    /// What is left of an earlier read comes first, whichever source that was.
+    /// The source that has filled the intake, until that is empty.
+    #[inline]
+    fn unfinished_source(&self) -> Option<usize> {
+        let Intake {
+            tunnel, descriptor, ..
+        } = &self.intake;
+        let is_it = |source: &Source| matches!(source, Source::Kernel { tunnel: a, descriptor: b, .. } if (a, b) == (tunnel, descriptor));
+        (!self.intake.is_empty()).then(|| self.sources.iter().position(is_it))?
+    }
+
+    /// A source that has emptied the intake reads no more in that visit, so that the next one can.
     fn receive_from_kernel(
         &mut self,
         (tunnel, descriptor, place): (TunnelId, Descriptor, usize),
         pools: &mut Pools,
         arrivals: &mut Arrivals,
     ) {
-        let path_of = |tunnel: TunnelId| self.tunnels[usize::from(tunnel.0)].as_deref();
-        if let Some(path) = path_of(self.intake.tunnel) {
-            self.intake.drain(path, pools, arrivals);
-        }
-        let is_due = self.intake.is_empty() && self.poll.is_ready(place);
-        let Some(path) = path_of(tunnel).filter(|_| is_due) else {
+        let Some(path) = self.tunnels[usize::from(tunnel.0)].as_deref() else {
             return;
         };
+        if !self.intake.is_empty() {
+            if (self.intake.tunnel, self.intake.descriptor) == (tunnel, descriptor) {
+                self.intake.drain(path, pools, arrivals);
+            }
+            return;
+        }
         match self
             .intake
             .read((tunnel, path, descriptor), pools, arrivals)
@@ -229,7 +240,10 @@ impl Ports for LanePorts {
     fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
         self.poll_if_due(now);
         let (count, mut backlog) = (self.sources.len(), 0);
-        for index in (self.first_source..count).chain(0..self.first_source) {
+        let round_from = |first: usize| (first..count).chain(0..first);
+        // The others have had to wait for the intake, so they come first once it is empty.
+        let again = self.unfinished_source().map(|last| round_from(last + 1));
+        for index in round_from(self.first_source).chain(again.into_iter().flatten()) {
             match self.sources[index] {
                 Source::Nic(port) => {
                     backlog = self.nics[port]
