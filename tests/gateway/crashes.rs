@@ -82,3 +82,17 @@ fn a_damaged_state_does_not_keep_the_tunnel_down_and_down_removes_the_state() {
     network.down(&network.ours);
     assert!(!state_file(&network).exists() && !network.ours.name.uapi_socket().exists());
 }
+
+#[test]
+fn a_start_that_fails_at_one_tunnel_leaves_anothers_state() {
+    let mut network = Setup::KERNEL.network();
+    network.ours.peers[0].endpoint = None;
+    let (mut first, _site, _stock) = network.add_second_tunnel();
+    let mut gateway = network.start_with(&[first.clone(), network.ours.clone()]);
+    gateway.kill().unwrap();
+    assert!(state_file(&network).exists());
+    first.options.push("pre_up = [\"false\"]".into());
+    first.name.write_config(&first.to_toml()).unwrap();
+    assert!(gateway.restart().is_err());
+    assert!(state_file(&network).exists());
+}

@@ -282,4 +282,16 @@ fn a_prefix_that_moves_between_tunnels_is_never_without_a_guard() {
         .success()
         .unwrap();
     assert!(routes().contains(&format!("dev {to} ")) && routes().lines().count() == 2);
+
+    second.peers.pop();
+    first.peers.push(stranger("10.0.0.0/8"));
+    for tunnel in [&first, &second] {
+        tunnel.name.write_config(&tunnel.to_toml()).unwrap();
+    }
+    gateway
+        .command(&["reload", &to])
+        .unwrap()
+        .success()
+        .unwrap();
+    assert!(ip(&network.near.gateway, "route show 10.0.0.0/8").starts_with("unreachable"));
 }

@@ -46,7 +46,7 @@ impl Kept {
             hooks: None,
             has_taken_over: false,
             is_first: false,
-            keeps_state: false,
+            keeps_state: true,
             uapi: None,
             _claim: claim,
         }

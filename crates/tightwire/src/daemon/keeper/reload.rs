@@ -1,8 +1,9 @@
 //! Reads the files again, and applies the difference.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use sd_notify::NotifyState;
 use tightwire_config as config;
 use tightwire_engine::TunnelId;
@@ -73,11 +74,15 @@ impl Keeper {
             .filter(|it| it.leak_guard && it.name != old.name && runs(&it.name));
         let kept: HashSet<_> = new.routes().collect();
         let given_up = old.routes().filter(|route| !kept.contains(route));
-        let given_up: PrefixTable<()> = given_up.map(|(_, net)| (net, ())).collect();
+        let given_up: Vec<_> = given_up.map(|(_, net)| net).collect();
+        let starts: BTreeSet<_> = given_up.iter().map(IpNet::addr).collect();
+        let given_up: PrefixTable<()> = given_up.into_iter().map(|net| (net, ())).collect();
+        let overlaps = |net: &IpNet| {
+            given_up.lookup(net.addr()).is_some()
+                || starts.range(net.addr()..=net.broadcast()).next().is_some()
+        };
         for other in others {
-            let moving = other
-                .routes()
-                .filter(|(_, net)| given_up.lookup(net.addr()).is_some());
+            let moving = other.routes().filter(|(_, net)| overlaps(net));
             provision::guard_ahead(&other.name, &Vec::from_iter(moving))?;
         }
         Ok(())

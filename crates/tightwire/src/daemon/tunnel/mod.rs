@@ -144,6 +144,7 @@ impl Tunnel {
         if !self.file.settings.file.as_os_str().is_empty() {
             self.recover(common);
             self.saving.is_on = true;
+            self.note_state_changed();
         }
         self.work(clock::now(), common);
         self.open(common);
