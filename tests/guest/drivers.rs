@@ -52,7 +52,8 @@ fn every_mtu_that_xdp_allows_keeps_the_best_path() {
     }
 }
 
-/// virtio-net has multi-buffer XDP, but not in zero-copy mode. igb has none.
+/// virtio-net has multi-buffer XDP, but not in zero-copy mode, and with `rx-gro-hw` on the kernel
+/// path is preferred to copy mode. igb has no multi-buffer XDP.
 #[test]
 fn a_jumbo_mtu_steps_down_and_names_the_limit() {
     guest();
@@ -67,7 +68,7 @@ fn a_jumbo_mtu_steps_down_and_names_the_limit() {
             "no multi-buffer XDP, so it needs an MTU up to 3046",
         ),
         (.., true) => (
-            "copy",
+            "kernel",
             "no multi-buffer zero-copy, so that needs an MTU up to 3506",
         ),
         _ => ("copy", "zero-copy"),
@@ -172,6 +173,8 @@ fn queues_that_come_with_the_program_are_served() {
     let network = Setup::FAST.on(Nic::Usual { queues: 4 }).network();
     let lan = network.near.gateway.link(LAN).unwrap();
     lan.set_channels(2).unwrap();
+    // The added queues rule out zero-copy, and with this offload the port would be left to Linux.
+    lan.set_features(&[("rx-gro-hw", false)]).unwrap();
     lan.wait_until_usable().unwrap();
     let mut gateway = network.start();
     // After zero-copy on such queues, this would crash the kernel.

@@ -83,10 +83,10 @@ impl Cabling for Nic {
         // A driver starts with no more queues than there are CPUs.
         links[1].set_channels(self.queues())?;
         links[1].set_receive_ring(Self::RING)?;
-        // With this, a virtio-net that lacks or loses zero-copy would be left to Linux.
-        if kind != CableKind::Usual || self.best_path() == "copy" {
-            links[1].set_features(&[("rx-gro-hw", false)])?;
-        }
+        // With this offload, a virtio-net that lacks or loses zero-copy is left to Linux. It is set
+        // either way, since an earlier test may have changed it.
+        let merges = kind == CableKind::Usual && self.best_path() == "zero-copy";
+        links[1].set_features(&[("rx-gro-hw", merges)])?;
         if self.queues() > 1 {
             spread_udp_by_port(&links[1])?;
         }
