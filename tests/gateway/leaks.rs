@@ -11,7 +11,7 @@ use crate::traffic::during;
 const SECRET: &[u8] = b"for the far site's eyes only";
 
 /// Sends the secret from the host and from the gateway itself, and counts it on the WAN.
-struct Watch {
+pub struct Watch {
     senders: Vec<Pipe>,
     /// Plain traffic from the gateway to the router.
     markers: [Pipe; 2],
@@ -19,7 +19,7 @@ struct Watch {
 }
 
 impl Watch {
-    fn new(network: &Network) -> Self {
+    pub fn new(network: &Network) -> Self {
         let open = |from, to| Pipe::open(&from, &to).unwrap();
         let (near, far) = (&network.near, &network.far);
         let senders = Family::BOTH.into_iter().flat_map(|family| {
@@ -34,7 +34,7 @@ impl Watch {
         }
     }
 
-    fn send(&self) {
+    pub fn send(&self) {
         for pipe in &self.senders {
             // Where the guard holds, the gateway's own sockets are told "unreachable".
             let _ = pipe.send(SECRET);
@@ -42,7 +42,7 @@ impl Watch {
     }
 
     /// The frames with the secret that have crossed the WAN since the last call.
-    fn leaked(&self, network: &Network) -> Vec<Vec<u8>> {
+    pub fn leaked(&self, network: &Network) -> Vec<Vec<u8>> {
         // Each of these follows the secrets through one link, so none is still on its way.
         for (family, marker) in Family::BOTH.into_iter().zip(&self.markers) {
             let (host, gateway) = (network.near.host(family), network.near.outside(family));
@@ -138,7 +138,7 @@ fn assert_guards_and_rules_return(first_priority: u32) {
 
     for family in ["-4", "-6"] {
         for deletion in [
-            "route flush table all type unreachable proto 116",
+            "route flush table all type unreachable proto kernel",
             "rule delete table 51820",
             "rule delete table main suppress_prefixlength 0",
         ] {

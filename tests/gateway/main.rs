@@ -35,6 +35,7 @@ mod martians;
 mod monitoring;
 mod names;
 mod neighbours;
+mod networkd;
 mod offloads;
 mod operator;
 mod overload;

@@ -28,6 +28,14 @@ pub fn shadow_program(folder: &Path, name: &str, script: &str) -> String {
     format!("{}:{}", folder.display(), std::env::var("PATH").unwrap())
 }
 
+/// `systemd-networkd`, `wg` or `wg-quick` of the Debian suite `"bookworm"` or `"testing"`.
+pub fn from_debian(suite: &str, program: &str) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap();
+    let mut places =
+        std::env::split_paths(&path).map(|it| it.join(format!("debian-{suite}/{program}")));
+    (places.find(|it| it.exists())).expect("`cargo xtask test` fetches this program")
+}
+
 impl Network {
     /// Writes our tunnel as a wg-quick file. Returns the command that runs it on the setup's ports.
     pub fn write_conf(&self, more: &str) -> Vec<OsString> {

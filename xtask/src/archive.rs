@@ -84,6 +84,15 @@ impl Archive {
         Ok(())
     }
 
+    /// The libraries that these packages need, directly or not.
+    pub fn libraries_of(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let mut simulation = self.apt("apt-get", "install --simulate --no-install-recommends");
+        let plan = simulation.args(packages).read()?;
+        let names = (plan.lines()).filter_map(|it| it.strip_prefix("Inst ")?.split(' ').next());
+        let libraries = names.filter(|it| it.starts_with("lib") || it.starts_with("zlib"));
+        Ok(libraries.map(String::from).collect())
+    }
+
     fn apt(&self, program: &str, words: &str) -> Command {
         let mut apt = command(program, words);
         let settings = [

@@ -1,6 +1,7 @@
 //! Other people's programs that the tests point at a gateway, and that Debian cannot just install.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -8,12 +9,55 @@ use anyhow::{Context, Result};
 use crate::command::{Run, command, is_installed, workspace};
 use crate::{archive, cache, packages};
 
-/// Leaves `promtool`, `keepalived`, `bird` and `wgctrl-probe` in [`cache::bin`].
+/// Leaves `promtool`, `keepalived`, `bird`, `wgctrl-probe` and the folders `debian-bookworm` and
+/// `debian-testing` in [`cache::bin`].
 pub fn install() -> Result<()> {
     let bin = cache::bin()?;
     install_promtool(&bin.join("promtool"))?;
     install_routing_daemons(&bin)?;
+    ["bookworm", "testing"]
+        .into_iter()
+        .try_for_each(install_host_tools)?;
     build_wgctrl_probe(&bin.join("wgctrl-probe"))
+}
+
+/// Runs the program of the same name from `root`, with that release's loader and libraries.
+const LAUNCHER: &str = r#"#!/bin/sh
+root=${0%/*}/root machine=$(uname -m)-linux-gnu
+libraries=$root/lib/$machine:$root/usr/lib/$machine:$root/usr/lib/$machine/systemd
+for loader in "$root/lib/$machine"/ld-linux* "$root/usr/lib/$machine"/ld-linux*; do
+    for program in "$root/usr/bin/${0##*/}" "$root"/lib/systemd/"${0##*/}" "$root"/usr/lib/systemd/"${0##*/}"; do
+        [ -f "$loader" ] && [ -f "$program" ] && exec "$loader" --library-path "$libraries" "$program" "$@"
+    done
+done
+echo "$root is damaged; delete ${0%/*}" >&2
+exit 127
+"#;
+
+/// Unpacks `systemd-networkd`, `wg` and `wg-quick` of a Debian suite. Nothing is installed or started.
+fn install_host_tools(suite: &str) -> Result<()> {
+    const PACKAGES: [&str; 2] = ["systemd", "wireguard-tools"];
+    if !packages::is_debian() {
+        eprintln!("The tests against systemd-networkd and wg-quick of Debian {suite} need Debian");
+        return Ok(());
+    }
+    let fill = |archive: &archive::Archive, folder: &Path| {
+        let libraries = archive.libraries_of(&PACKAGES)?;
+        let all = Vec::from_iter(libraries.iter().map(String::as_str).chain(PACKAGES));
+        archive.unpack(&all, &folder.join("root"))?;
+        // wg-quick takes the `wg` in its own folder.
+        fs::copy(
+            folder.join("root/usr/bin/wg-quick"),
+            folder.join("wg-quick"),
+        )?;
+        for program in ["systemd-networkd", "wg"].map(|it| folder.join(it)) {
+            fs::write(&program, LAUNCHER)?;
+            fs::set_permissions(&program, PermissionsExt::from_mode(0o755))?;
+        }
+        Ok(())
+    };
+    let name = format!("bin/debian-{suite}");
+    archive::install_with(&name, &packages::architecture()?, &[suite], fill).map(drop)
 }
 
 /// Installing its package would start a server.

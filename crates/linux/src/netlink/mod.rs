@@ -23,14 +23,18 @@ pub(crate) use channel::Channel;
 pub(crate) use link::IPV6_MIN_MTU;
 pub use link::{Link, LinkKind};
 pub use neighbour::{Neighbour, NeighbourId};
-pub(crate) use route::LOCAL_TABLE;
 pub use route::{Flow, MAIN_TABLE, Member, Route, RouteFilter, Via};
+pub(crate) use route::{LEAST_GUARD_METRIC, LOCAL_TABLE, MEMBER_GATEWAY};
 pub use rule::{Rule, Selector};
 pub(crate) use socket::Event;
 pub use socket::Netlink;
 
-/// Marks the addresses, routes and rules that are ours. `ip` shows it as `proto 116`.
+/// Marks our addresses, and our routes into a single device. `ip` shows it as `proto 116`.
 pub(crate) const PROTOCOL: u8 = 116;
+/// By default systemd-networkd deletes every rule, and every route without a single device, that it
+/// did not make, unless the protocol is `kernel`. So leak guards, multipath routes and rules have
+/// that protocol, and are recognised by their form. An earlier release gave them [`PROTOCOL`].
+pub(crate) const SPARED_PROTOCOL: u8 = libc::RTPROT_KERNEL;
 
 fn family_of(address: IpAddr) -> AddressFamily {
     family(address.is_ipv4())

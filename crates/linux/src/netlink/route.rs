@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
@@ -13,10 +13,15 @@ use netlink_packet_route::route::{
     RouteNextHopFlags, RouteScope, RouteType, RouteVia,
 };
 
-use super::{Netlink, PROTOCOL, family, family_of, unspecified};
+use super::{Netlink, PROTOCOL, SPARED_PROTOCOL, family, family_of, unspecified};
 
 pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub(crate) const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
+pub(crate) const LEAST_GUARD_METRIC: u32 = 0xff00_0000;
+/// Linux refuses an IPv6 member without a gateway, or with one that is the device's own address.
+/// A TUN device never looks for it.
+pub(crate) const MEMBER_GATEWAY: Ipv6Addr =
+    Ipv6Addr::new(0xfe80, 0, 0, 0, 0x7469, 0x6768, 0x7477, 0x6972);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
@@ -35,6 +40,7 @@ pub struct Route {
     pub object: Option<u32>,
     /// A hash of whatever else tells it from another route with the same metric.
     pub variant: u64,
+    pub protocol: u8,
     pub is_ours: bool,
 }
 
@@ -67,7 +73,7 @@ pub struct Member {
 pub enum RouteFilter {
     All,
     Ipv6,
-    Ours,
+    Protocol(u8),
     Through(u32),
 }
 
@@ -87,6 +93,10 @@ impl Route {
             table,
             destination,
             metric,
+            protocol: match via {
+                Via::Device { .. } => PROTOCOL,
+                _ => SPARED_PROTOCOL,
+            },
             via,
             is_selective: false,
             is_conditional: false,
@@ -121,7 +131,7 @@ impl Route {
         let mut route = Self {
             is_selective: header.tos != 0,
             is_conditional: (header.flags).intersects(RouteFlags::Dead | RouteFlags::Linkdown),
-            is_ours: header.protocol == PROTOCOL.into(),
+            protocol: header.protocol.into(),
             ..Self::new(header.table.into(), destination.into(), 0, Via::Other)
         };
         let mut variant = DefaultHasher::new();
@@ -162,7 +172,20 @@ impl Route {
             (RouteType::Unreachable, _) => Via::Unreachable,
             _ => Via::Other,
         };
+        route.is_ours = route.protocol == PROTOCOL
+            || route.protocol == SPARED_PROTOCOL && route.is_guard_or_shared();
         Some(route)
+    }
+
+    /// Linux itself makes no route of these forms.
+    fn is_guard_or_shared(&self) -> bool {
+        match self.via {
+            Via::Unreachable => self.metric >= LEAST_GUARD_METRIC,
+            Via::Multipath(_) => true,
+            // This is what remains of an IPv6 multipath route whose other devices were deleted.
+            Via::Device { gateway, .. } => gateway == Some(MEMBER_GATEWAY.into()),
+            Via::Local | Via::Other => false,
+        }
     }
 
     fn read_metrics(&mut self, metrics: &[RouteMetric]) {
@@ -178,7 +201,7 @@ impl Route {
     /// Covers what [`Self::new`] sets.
     fn message(&self) -> RouteMessage {
         let mut message = message_for(self.destination);
-        message.header.protocol = PROTOCOL.into();
+        message.header.protocol = self.protocol.into();
         message.attributes.push(RouteAttribute::Table(self.table));
         message
             .attributes
@@ -277,7 +300,7 @@ impl Netlink {
                 match filter {
                     RouteFilter::Ipv6 if family == AddressFamily::Inet => return Ok(()),
                     RouteFilter::All | RouteFilter::Ipv6 => {}
-                    RouteFilter::Ours => request.header.protocol = PROTOCOL.into(),
+                    RouteFilter::Protocol(protocol) => request.header.protocol = protocol.into(),
                     RouteFilter::Through(device) => {
                         request.attributes = vec![RouteAttribute::Oif(device)]
                     }
@@ -344,7 +367,7 @@ impl Netlink {
             .map(drop)
     }
 
-    /// Deletes only a route of ours.
+    /// Deletes only a route with the same protocol.
     pub(crate) fn delete_route(&mut self, route: &Route) -> io::Result<()> {
         self.delete(DelRoute(route.message()))
     }

@@ -8,7 +8,7 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 
-use super::{Netlink, PROTOCOL, family, unspecified};
+use super::{MAIN_TABLE, Netlink, PROTOCOL, SPARED_PROTOCOL, family, unspecified};
 
 /// Where a rule takes the host's own packets to come from.
 const LOOPBACK: &str = "lo";
@@ -23,7 +23,7 @@ pub struct Rule {
     pub table: Option<u32>,
     /// A route that is no longer than this does not count.
     pub suppress_prefix_len: Option<u8>,
-    pub is_ours: bool,
+    pub protocol: u8,
 }
 
 /// The packets that a rule applies to.
@@ -45,6 +45,16 @@ pub enum Selector {
 }
 
 impl Rule {
+    /// Whether it is one of the two rules of a full tunnel. Linux itself makes neither.
+    pub(crate) fn is_ours(&self) -> bool {
+        let has_our_form = match (self.selector, self.suppress_prefix_len) {
+            (Selector::NotMark(mark), None) => self.table == Some(mark),
+            (Selector::All, Some(0)) => self.table == Some(MAIN_TABLE),
+            _ => false,
+        };
+        has_our_form && [PROTOCOL, SPARED_PROTOCOL].contains(&self.protocol)
+    }
+
     pub(super) fn read(message: RuleMessage) -> Option<Self> {
         let header = message.header;
         let any = unspecified(header.family)?;
@@ -55,7 +65,7 @@ impl Rule {
             selector: Selector::All,
             table: Some(header.table.into()),
             suppress_prefix_len: None,
-            is_ours: false,
+            protocol: 0,
         };
         let (mut source, mut destination, mut mark, mut mask) = (any, any, 0, u32::MAX);
         let mut device = None;
@@ -66,7 +76,7 @@ impl Rule {
                 RuleAttribute::SuppressPrefixLen(len) => {
                     rule.suppress_prefix_len = len.try_into().ok()
                 }
-                RuleAttribute::Protocol(protocol) => rule.is_ours = protocol == PROTOCOL.into(),
+                RuleAttribute::Protocol(protocol) => rule.protocol = protocol.into(),
                 RuleAttribute::Priority(priority) => rule.priority = Some(priority),
                 RuleAttribute::FwMark(value) => mark = value,
                 RuleAttribute::FwMask(value) => mask = value,
@@ -101,7 +111,7 @@ impl Rule {
         let mut message = RuleMessage::default();
         (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
         let attributes = &mut message.attributes;
-        attributes.push(RuleAttribute::Protocol(PROTOCOL.into()));
+        attributes.push(RuleAttribute::Protocol(self.protocol.into()));
         attributes.extend(self.priority.map(RuleAttribute::Priority));
         attributes.extend(self.table.map(RuleAttribute::Table));
         let suppress = self.suppress_prefix_len.map(u32::from);

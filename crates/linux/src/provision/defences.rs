@@ -1,4 +1,4 @@
-//! Puts back the guards and rules that another program deletes, as systemd-networkd does.
+//! Puts back the guards and rules that another program deletes.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use ipnet::IpNet;
 
 use super::{Plan, routes, rules};
-use crate::netlink::{Netlink, Route, RouteFilter, Rule};
+use crate::netlink::{Netlink, Route, Rule};
 use crate::{Context, Error};
 
 /// What keeps a tunnel's packets from leaving in the clear. Its routes are not among that: one
@@ -25,7 +25,7 @@ pub struct Present {
 
 impl Present {
     pub fn list(netlink: &mut Netlink) -> Result<Self, Error> {
-        let ours = routes::list(netlink, RouteFilter::Ours)?;
+        let ours = routes::ours(netlink)?;
         Ok(Self {
             guards: ours.iter().map(routes::key).collect(),
             rules: rules::list_with_priorities(netlink)?,

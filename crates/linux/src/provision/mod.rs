@@ -19,9 +19,9 @@ use ipnet::IpNet;
 pub use defences::{Defences, Present};
 pub(crate) use marking::MARKING_CHAIN;
 pub use multipath::set_carrier;
-pub(crate) use routes::LEAST_GUARD_METRIC;
 pub use routes::check_routes;
 
+pub(crate) use crate::netlink::LEAST_GUARD_METRIC;
 use crate::netlink::{Address, Link, Netlink};
 use crate::{Context, Error, Tun, retry_while, sockopt, sysctl};
 

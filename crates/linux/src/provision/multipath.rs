@@ -6,15 +6,10 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::ErrorKind;
-use std::net::Ipv6Addr;
 
 use super::routes::{self, Key};
-use crate::netlink::{Link, Member, Netlink, Route, RouteFilter, Via};
+use crate::netlink::{Link, MEMBER_GATEWAY, Member, Netlink, Route, RouteFilter, Via};
 use crate::{Context, Error, retry_while, sysctl};
-
-/// Linux refuses an IPv6 member without a gateway, or with one that is the device's own address.
-/// A TUN device never looks for it.
-const GATEWAY: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0x7469, 0x6768, 0x7477, 0x6972);
 
 pub fn set_carrier(name: &str, device: u32, is_on: bool) -> Result<(), Error> {
     let (mut netlink, action) = (Netlink::open()?, format_args!("set the carrier of {name}"));
@@ -50,7 +45,7 @@ pub(crate) fn joinable(netlink: &mut Netlink) -> Result<HashMap<Key, Route>, Err
     let members = devices(netlink, |link| {
         super::is_ours(link) && sysctl::heeds_carrier(&link.name)
     })?;
-    let mut ours = routes::list(netlink, RouteFilter::Ours)?;
+    let mut ours = routes::ours(netlink)?;
     ours.retain(|it| it.via != Via::Unreachable && it.devices().all(|it| members.contains(&it)));
     Ok(ours.into_iter().map(|it| (routes::key(&it), it)).collect())
 }
@@ -63,6 +58,11 @@ pub fn leave(netlink: &mut Netlink, shared: &[Route], device: u32) -> Result<(),
     change(netlink, shared, |members| {
         members.retain(|&it| it != device)
     })
+}
+
+/// Writes the route again, with the same members.
+pub fn renew(netlink: &mut Netlink, shared: &Route) -> Result<(), Error> {
+    change(netlink, std::slice::from_ref(shared), |_| {})
 }
 
 /// This must precede the device's deletion, with which IPv4 would delete the whole routes.
@@ -102,7 +102,7 @@ fn rewrite(netlink: &mut Netlink, old: &Route, mut devices: Vec<u32>) -> Result<
     let net = old.destination;
     let member = |&device: &u32| Member {
         device,
-        gateway: net.addr().is_ipv6().then_some(GATEWAY.into()),
+        gateway: net.addr().is_ipv6().then_some(MEMBER_GATEWAY.into()),
         weight: 1,
         is_live: true,
     };

@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use ipnet::IpNet;
 
 use super::{Plan, multipath, refusal};
-use crate::netlink::{MAIN_TABLE, Netlink, Route, RouteFilter, Via};
+use crate::netlink::{
+    LEAST_GUARD_METRIC, MAIN_TABLE, Netlink, PROTOCOL, Route, RouteFilter, SPARED_PROTOCOL, Via,
+};
 use crate::{Context, Error};
 
 /// What `ip route add` gives an IPv6 route. IPv4's is zero.
 const IPV6_METRIC: u32 = 1024;
-pub(crate) const LEAST_GUARD_METRIC: u32 = 0xff00_0000;
 
 /// Table, destination and metric. Linux takes one route of ours for each.
 pub type Key = (u32, IpNet, u32);
@@ -31,9 +32,17 @@ pub fn list(netlink: &mut Netlink, filter: RouteFilter) -> Result<Vec<Route>, Er
     netlink.routes(filter).to("list the host's routes")
 }
 
+/// The routes and guards of all tunnels.
+pub fn ours(netlink: &mut Netlink) -> Result<Vec<Route>, Error> {
+    let mut routes = list(netlink, RouteFilter::Protocol(SPARED_PROTOCOL))?;
+    routes.retain(|route| route.is_ours);
+    routes.extend(list(netlink, RouteFilter::Protocol(PROTOCOL))?);
+    Ok(routes)
+}
+
 pub fn guards(netlink: &mut Netlink, name: &str) -> Result<Vec<Route>, Error> {
     let metric = guard_metric(name);
-    let mut routes = list(netlink, RouteFilter::Ours)?;
+    let mut routes = ours(netlink)?;
     routes.retain(|route| is_guard(route, metric));
     Ok(routes)
 }
@@ -128,8 +137,24 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     add_all(netlink, &plan.name, &missing)?;
     multipath::join(netlink, &joined, index)?;
 
-    present.retain(|route| route.is_ours && !wanted_keys.contains(&key(route)));
-    present.iter().try_for_each(|route| delete(netlink, route))
+    let mut ours = present.iter().filter(|route| route.is_ours);
+    ours.try_for_each(|route| match wanted_keys.contains(&key(route)) {
+        true => update_protocol(netlink, route),
+        false => delete(netlink, route),
+    })
+}
+
+/// Replaces a guard or multipath route of an earlier release, in one step.
+fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
+    if old.protocol == SPARED_PROTOCOL || old.device().is_some() {
+        return Ok(());
+    }
+    if multipath::is_shared(old) {
+        return multipath::renew(netlink, old);
+    }
+    let new = Route::new(old.table, old.destination, old.metric, Via::Unreachable);
+    let action = format_args!("replace the leak guard for {}", old.destination);
+    netlink.replace_route(&new).to(action)
 }
 
 /// All or none, so that a refused restart leaves the earlier run's guards and no others.

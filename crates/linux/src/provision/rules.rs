@@ -1,26 +1,22 @@
 //! The two rules of a full tunnel, as wg-quick has them: the main table serves but for its default
 //! route, and what is left goes to the tunnel's table unless the tunnel itself has sent it.
 
+use super::defences::unless_there;
 use super::{Plan, routes};
-use crate::netlink::{MAIN_TABLE, Netlink, RouteFilter, Rule, Selector};
+use crate::netlink::{MAIN_TABLE, Netlink, Rule, SPARED_PROTOCOL, Selector};
 use crate::{Context, Error};
 
 pub(crate) fn list_with_priorities(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
     let mut rules = netlink.rules().to("list the routing rules")?;
-    rules.retain(|rule| rule.is_ours);
+    rules.retain(Rule::is_ours);
     Ok(rules)
 }
 
-fn list(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
-    Ok(list_with_priorities(netlink)?
-        .iter()
-        .map(unranked)
-        .collect())
-}
-
+/// The rule as [`pair`] gives it, whichever release has added it.
 fn unranked(rule: &Rule) -> Rule {
     Rule {
         priority: None,
+        protocol: SPARED_PROTOCOL,
         ..*rule
     }
 }
@@ -54,7 +50,7 @@ fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
         selector,
         table: Some(table),
         suppress_prefix_len,
-        is_ours: true,
+        protocol: SPARED_PROTOCOL,
     };
     [
         rule(Selector::NotMark(table), table, None),
@@ -63,7 +59,12 @@ fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
 }
 
 pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
-    let present = list(netlink)?;
+    let present = list_with_priorities(netlink)?;
+    let wanted: Vec<_> = pairs(plan).flatten().collect();
+    for rule in present.iter().filter(|it| wanted.contains(&unranked(it))) {
+        update_protocol(netlink, rule)?;
+    }
+    let present: Vec<_> = present.iter().map(unranked).collect();
     for pair in pairs(plan) {
         for rule in pair.iter().skip_while(|rule| present.contains(rule)) {
             netlink
@@ -74,21 +75,32 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
     remove_unused(netlink)
 }
 
+/// Replaces a rule of an earlier release. The new rule comes first, so that no packet finds neither.
+fn update_protocol(netlink: &mut Netlink, old: &Rule) -> Result<(), Error> {
+    let protocol = SPARED_PROTOCOL;
+    if old.protocol == protocol {
+        return Ok(());
+    }
+    unless_there(netlink.add_rule(&Rule { protocol, ..*old }))
+        .and_then(|()| netlink.delete_rule(old))
+        .to("replace a routing rule of an earlier release")
+}
+
 /// A rule has no room for its tunnel's name, so it goes when its table has lost our routes.
 pub(crate) fn remove_unused(netlink: &mut Netlink) -> Result<(), Error> {
-    let mut unused = list(netlink)?;
+    let mut unused = list_with_priorities(netlink)?;
     if unused.is_empty() {
         return Ok(());
     }
-    let mut routes = routes::list(netlink, RouteFilter::Ours)?;
+    let mut routes = routes::ours(netlink)?;
     routes.retain(|route| route.destination.prefix_len() == 0);
     let in_use = routes
         .iter()
         .map(|route| pair(route.destination.addr().is_ipv4(), route.table));
     let in_use: Vec<_> = in_use
-        .filter(|[marked, _]| unused.contains(marked))
+        .filter(|[marked, _]| unused.iter().any(|rule| unranked(rule) == *marked))
         .collect();
-    unused.retain(|rule| !in_use.as_flattened().contains(rule));
+    unused.retain(|rule| !in_use.as_flattened().contains(&unranked(rule)));
     // The last comes first, so that the main table keeps its say to the end.
     unused
         .iter()

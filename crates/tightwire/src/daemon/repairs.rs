@@ -49,8 +49,8 @@ impl Repairs {
         self.made += 1;
         if self.made.is_power_of_two() {
             tracing::warn!(
-                "{name}: a leak guard or routing rule was deleted, and is back; if that was \
-                 systemd-networkd, set ManageForeignRoutes=no and ManageForeignRoutingPolicyRules=no"
+                "{name}: a leak guard or routing rule was deleted, and is back; stop the \
+                 program that deletes them, since packets can leak until each repair"
             );
         }
     }

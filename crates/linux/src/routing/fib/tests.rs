@@ -24,7 +24,7 @@ fn rule(selector: Selector, table: u32) -> Rule {
         selector,
         table: Some(table),
         suppress_prefix_len: None,
-        is_ours: false,
+        protocol: 0,
     }
 }
 
