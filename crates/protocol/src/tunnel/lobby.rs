@@ -3,6 +3,9 @@
 //! A flood would take every seat as soon as it is free. So half the seats are for sources that have
 //! few messages here, and half of those for the addresses of peers. Everyone may take the others,
 //! so that forging a peer's address does not shut that peer out.
+//!
+//! Each kind of seat has its own queue, and the queues are served in turn. A sender accepts a cookie
+//! only until it repeats its message, so it must not have to wait behind a flood.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
@@ -22,9 +25,10 @@ pub(super) enum Seat {
 
 #[derive(Default)]
 pub(super) struct Lobby {
-    waiting: VecDeque<(Seat, Waiting)>,
     /// By [`Seat`].
-    taken: [usize; 3],
+    queues: [VecDeque<Waiting>; 3],
+    /// The queue that is served next, if it has a message.
+    turn: usize,
     /// The sources in seats that are not open.
     seated: Census,
     peers: Census,
@@ -32,43 +36,45 @@ pub(super) struct Lobby {
 
 impl Lobby {
     pub(super) fn len(&self) -> usize {
-        self.waiting.len()
+        self.queues.iter().map(VecDeque::len).sum()
     }
 
+    /// A reserved seat if the source may have one, since the open queue is the one that floods fill.
     pub(super) fn find_seat(&self, from: Endpoint, seats: usize) -> Option<Seat> {
-        let is_free = |seat, share| self.taken[seat as usize] < seats / share;
-        if is_free(Seat::Open, 2) {
-            return Some(Seat::Open);
-        }
-        let seat = if is_free(Seat::ForQuiet, 4) {
-            Seat::ForQuiet
-        } else if is_free(Seat::ForPeer, 4) && self.peers.count(from) > 0 {
-            Seat::ForPeer
+        let is_free = |seat, share| self.queues[seat as usize].len() < seats / share;
+        let reserved = if is_free(Seat::ForPeer, 4) && self.peers.count(from) > 0 {
+            Some(Seat::ForPeer)
         } else {
-            return None;
+            is_free(Seat::ForQuiet, 4).then_some(Seat::ForQuiet)
         };
-        (self.seated.count(from) < SOURCE_BURST).then_some(seat)
+        reserved
+            .filter(|_| self.seated.count(from) < SOURCE_BURST)
+            .or(is_free(Seat::Open, 2).then_some(Seat::Open))
     }
 
     pub(super) fn push(&mut self, seat: Seat, waiting: Waiting) {
-        self.taken[seat as usize] += 1;
         if seat != Seat::Open {
             self.seated.add(waiting.from);
         }
-        self.waiting.push_back((seat, waiting));
+        self.queues[seat as usize].push_back(waiting);
     }
 
     pub(super) fn pop(&mut self) -> Option<Waiting> {
-        let (seat, waiting) = self.waiting.pop_front()?;
-        self.taken[seat as usize] -= 1;
-        if seat != Seat::Open {
-            self.seated.remove(waiting.from);
+        for _ in 0..self.queues.len() {
+            let seat = self.turn;
+            self.turn = (seat + 1) % self.queues.len();
+            if let Some(waiting) = self.queues[seat].pop_front() {
+                if seat != Seat::Open as usize {
+                    self.seated.remove(waiting.from);
+                }
+                return Some(waiting);
+            }
         }
-        Some(waiting)
+        None
     }
 
     pub(super) fn shrink_to(&mut self, len: usize) {
-        self.waiting.shrink_to(len);
+        self.queues.iter_mut().for_each(|it| it.shrink_to(len));
     }
 
     /// A peer has come, moved or gone.

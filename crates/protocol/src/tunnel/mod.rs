@@ -23,7 +23,7 @@ use self::rate_limit::RateLimiter;
 use self::shared::Shared;
 use crate::cookie::CookieChecker;
 use crate::keys::KeyExchange;
-use crate::limits::{COOKIES_PER_HANDSHAKE, INITIATION_BURST, MAX_HANDSHAKE_WAIT};
+use crate::limits::{COOKIES_PER_HANDSHAKE, INITIATION_BURST};
 use crate::message::{CookieReply, Initiation, Kind, Response};
 use crate::noise::Claim;
 use crate::timestamp::WallClock;
@@ -365,7 +365,7 @@ impl Tunnel {
 
     fn process(&mut self, now: Instant, waiting: &Waiting) -> Result<(), Cause> {
         let (from, message) = (waiting.from, &waiting.message);
-        if now > waiting.since + MAX_HANDSHAKE_WAIT {
+        if waiting.is_stale(now) {
             return Err(Cause::QueueFull);
         }
         if waiting.kind == Kind::Initiation {
@@ -387,6 +387,9 @@ impl Tunnel {
 
     /// Sends a cookie, unless the message came with one before the load began.
     fn demand_cookie(&mut self, now: Instant, waiting: Waiting) -> Result<(), Cause> {
+        if waiting.is_stale(now) {
+            return Err(Cause::QueueFull);
+        }
         let (from, rng) = (waiting.from, &mut self.shared.rng);
         let Err(reply) = (self.cookies).check_mac2(now, from.remote(), &waiting.message, rng)
         else {

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use super::counters::Cause;
 use super::lobby::{Lobby, Seat};
-use crate::limits::{HANDSHAKE_QUEUE_LEN, LOAD_LINGER, LOAD_THRESHOLD, MAX_HANDSHAKE_QUEUE_LEN};
+use crate::limits::{
+    HANDSHAKE_QUEUE_LEN, LOAD_LINGER, LOAD_THRESHOLD, MAX_HANDSHAKE_QUEUE_LEN, MAX_HANDSHAKE_WAIT,
+};
 use crate::message::Kind;
 use crate::{Endpoint, Instant, Message};
 
@@ -13,6 +15,13 @@ pub(super) struct Waiting {
     pub(super) from: Endpoint,
     pub(super) message: Message,
     pub(super) since: Instant,
+}
+
+impl Waiting {
+    /// Whether its sender would have repeated it before an answer arrived.
+    pub(super) fn is_stale(&self, now: Instant) -> bool {
+        now > self.since + MAX_HANDSHAKE_WAIT
+    }
 }
 
 #[derive(Default)]

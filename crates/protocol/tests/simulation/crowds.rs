@@ -117,6 +117,31 @@ fn forging_its_address_leaves_a_peer_the_open_seats() {
     assert_eq!(counter(&b, "handshake_queue_full"), refused);
 }
 
+/// A gateway that is short of CPU time needs longer for a full queue than the sender waits.
+#[test]
+fn a_cookie_does_not_wait_behind_a_flood() {
+    for (mut b, sources) in [(hub(), 1), (tunnel(B, peer_config(A)), FLOOD)] {
+        flood(&mut b, 0, (0..FLOOD).map(|it| stranger(it % sources)));
+        // This frees seats of every kind that the flood has taken.
+        b.process_handshakes(at(0), 1);
+        arrive(&mut b, 0, home(A), &caller().1);
+        b.process_handshakes(at(0), 1);
+        let is_for_a = |(to, message): &(_, Vec<u8>)| (*to, message[0]) == (home(A), COOKIE);
+        assert!(sent(&mut b).iter().any(is_for_a), "{sources} sources");
+    }
+}
+
+#[test]
+fn no_cookie_is_made_for_a_sender_that_has_given_up() {
+    for (millis, cookies) in [(4_500, 512), (4_501, 0)] {
+        let mut b = hub();
+        flood(&mut b, 0, (0..512).map(stranger));
+        answer(&mut b, millis);
+        assert_eq!(counter(&b, "cookies_sent"), cookies);
+        assert_eq!(counter(&b, "handshake_queue_full"), 512 - cookies);
+    }
+}
+
 #[test]
 fn a_message_with_a_cookie_passes_all_that_have_none() {
     let (mut b, initiation) = hub_and_proven_initiation();
