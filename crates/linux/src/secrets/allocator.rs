@@ -5,7 +5,7 @@ use std::ptr::{self, null_mut};
 
 use rustix::mm::{MremapFlags, mremap};
 
-use super::mapping::{map, unmap};
+use super::mapping::{map, map_sparse, unmap};
 use crate::reserve;
 
 /// A block of this size has pages of its own, which go back to Linux. So it needs no wiping and
@@ -55,7 +55,8 @@ unsafe impl GlobalAlloc for WipingAllocator {
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         self.insist(|| match is_large(layout) {
-            true => map(layout.size()).unwrap_or(null_mut()),
+            // Zeroed blocks are buffers with room for the longest packets, and mostly stay unused.
+            true => map_sparse(layout.size()).unwrap_or(null_mut()),
             // SAFETY: the caller's promises are the same.
             false => unsafe { System.alloc_zeroed(layout) },
         })
@@ -140,6 +141,29 @@ mod tests {
                 allocator.dealloc(block, layout);
             }
         }
+    }
+
+    /// The flag decides, since the machine's own setting may hide the fault.
+    #[test]
+    fn a_large_zeroed_block_gets_no_transparent_huge_pages() {
+        let allocator = WipingAllocator {
+            on_exhaustion: std::process::abort,
+        };
+        let layout = Layout::from_size_align(8 * LARGE, 1).unwrap();
+        // SAFETY: the layout is not empty.
+        let block = unsafe { allocator.alloc_zeroed(layout) };
+        let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        // SAFETY: the block has this layout, and is not used again.
+        unsafe { allocator.dealloc(block, layout) };
+
+        let ends_behind_block = |line: &str| {
+            let end = line.split(['-', ' ']).nth(1).unwrap_or_default();
+            line.contains('-') && usize::from_str_radix(end, 16).is_ok_and(|end| end > block.addr())
+        };
+        let mut lines = smaps.lines().skip_while(|line| !ends_behind_block(line));
+        let flags = lines.find(|line| line.starts_with("VmFlags:")).unwrap();
+        let has_huge_pages = std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists();
+        assert_eq!(flags.contains(" nh"), has_huge_pages, "{flags}");
     }
 
     #[test]
