@@ -11,6 +11,8 @@ use crate::command::{Run, cargo, command};
 
 pub struct TestBinary {
     pub path: PathBuf,
+    /// The name of its cargo target.
+    pub target: String,
     /// Its package's directory, in which cargo would run it.
     pub directory: PathBuf,
 }
@@ -27,6 +29,7 @@ impl TestBinary {
             let manifest = Path::new(message["manifest_path"].as_str()?);
             (message["profile"]["test"] == true).then_some(Self {
                 path: message["executable"].as_str()?.into(),
+                target: message["target"]["name"].as_str()?.into(),
                 directory: manifest.parent()?.into(),
             })
         };

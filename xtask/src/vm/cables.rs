@@ -21,9 +21,10 @@ enum Kind {
     Slow,
 }
 
-/// With their queues. The rekey test runs four gateways at once.
-const CABLES: [(Kind, u32, usize); 6] = [
-    (Kind::Usual, 1, 8),
+/// With their queues. The rekey test runs six gateways at once.
+const CABLES: [(Kind, u32, usize); 7] = [
+    (Kind::Usual, 1, 12),
+    (Kind::Usual, 2, 2),
     (Kind::Usual, 4, 2),
     (Kind::Virtio, 1, 1),
     (Kind::CopyOnly, 2, 1),
@@ -40,8 +41,8 @@ done
 ";
 const SLOW_RATE: &str = "4mbit";
 const LARGEST_MTU: u32 = 9000;
-/// PCI slots below this are left to the chipset and the shared directories.
-const FIRST_SLOT: usize = 16;
+/// PCI slots below this are left to the chipset and the shared directories, and so is slot 31.
+const FIRST_SLOT: usize = 10;
 
 #[derive(Clone, Copy)]
 struct Cable {

@@ -13,15 +13,19 @@ use super::cables;
 use super::machine::Machine;
 use super::qemu::{self, option};
 use super::shares::{self, Share};
-use crate::cache;
 use crate::command::{as_root, target_directory, workspace};
 use crate::initramfs::Initramfs;
 use crate::kernel::Kernel;
+use crate::{cache, packages};
 
 /// A panic or an oops reboots, which ends QEMU. Without the clock's settings, a busy host makes
 /// the guest misjudge time.
 const BOOT: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off net.ifnames=0 \
                     cryptomgr.notests tsc=reliable no_timer_check";
+/// These halve the tests' time. With random addresses QEMU translates each program anew at every
+/// start, and namespaces and devices wait for many RCU grace periods. The rest is hardening.
+const SPEED: &str = "norandmaps rcupdate.rcu_expedited=1 init_on_alloc=0 hardened_usercopy=off \
+                     randomize_kstack_offset=off audit=0 lsm=bpf";
 /// Becomes QEMU, and leaves a child that ends it if process `$0` goes first. That is xtask, which
 /// may not signal root's processes.
 const LAUNCH: &str = r#"
@@ -29,6 +33,9 @@ setpriv --pdeathsig KILL sh -c "while [ -d /proc/$0 ]; do sleep 1; done; kill $$
 exec "$@"
 "#;
 const MODPROBE: &str = "#!/busybox sh\nexec /sbin/modprobe --dirname /kernel \"$@\"\n";
+/// tcpdump changes to a user of its own, even to read a file.
+const USERS: &str = "root::0:0::/root:/bin/bash\ntcpdump:*:100:100::/nonexistent:/bin/false\n";
+const GROUPS: &str = "root:*:0:\ntcpdump:*:100:\n";
 /// The flag in `kernel.tainted` for a warning.
 const HAS_WARNED: u32 = 1 << 9;
 /// What `timeout` exits with when it has ended its command.
@@ -74,7 +81,10 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
         .args(["-serial", "chardev:console", "-serial", "chardev:terminal"])
         .args([Path::new("-kernel"), &kernel.image()])
         .args([Path::new("-initrd"), &initrd])
-        .args(["-append", &format!("{BOOT} tsc_early_khz={}", tsc_khz()?)])
+        .args([
+            "-append",
+            &format!("{BOOT} {SPEED} tsc_early_khz={}", tsc_khz()?),
+        ])
         .stdin(input)
         .status()?;
 
@@ -120,7 +130,13 @@ fn add_system(files: &Initramfs, kernel: &Kernel, shares: &[Share]) -> Result<()
     files.write("init", include_str!("init.sh"))?;
     files.write("modprobe", MODPROBE)?;
     files.write("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
-    files.write("etc/passwd", "root::0:0::/root:/bin/bash\n")?;
+    files.write("etc/passwd", USERS)?;
+    files.write("etc/group", GROUPS)?;
+    // Programs such as nft and iptables look up the names of protocols and ports there.
+    packages::install(&[&["netbase"]])?;
+    for name in ["etc/protocols", "etc/services"] {
+        files.copy(Path::new("/").join(name), name)?;
+    }
     let mounts: String = shares.iter().map(Share::mount).collect();
     files.write("mounts", &mounts)?;
     for name in ["bin", "sbin", "lib", "lib64"] {

@@ -8,6 +8,9 @@ mkdir -p /run /tmp /var /root /dev/pts
 mount -t devpts devpts /dev/pts
 ln -s /run /var/run
 ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
 chmod 1777 /tmp
 
 for module in /modules/*; do insmod "$module"; done

@@ -5,6 +5,7 @@ mod cables;
 mod guest;
 mod machine;
 mod qemu;
+mod selection;
 mod shares;
 mod suites;
 
@@ -16,11 +17,17 @@ use clap::Args;
 pub use guest::Failed;
 use guest::{Job, quote};
 use machine::Machine;
+use selection::Selection;
 pub use suites::Suite;
 
 use crate::command::cargo;
 use crate::test_binary::TestBinary;
 use crate::{packages, test};
+
+/// The tests run one at a time, since they share the NICs. Stable Rust's test harness takes
+/// [`REPORT_TIME`] only under `RUSTC_BOOTSTRAP`.
+const ENVIRONMENT: &str = "RUST_TEST_THREADS=1 TERM=dumb RUSTC_BOOTSTRAP=1";
+const REPORT_TIME: &str = "-Zunstable-options --report-time";
 
 #[derive(Args)]
 pub struct Options {
@@ -29,13 +36,16 @@ pub struct Options {
     /// Run a fixed choice of machines and tests instead
     #[arg(long, value_enum, conflicts_with_all = ["Machine", "shell", "filter"])]
     suite: Option<Suite>,
+    /// Run every test that uses the kernel's networking, as for trying another kernel
+    #[arg(long, conflicts_with_all = ["suite", "shell"])]
+    kernel_tests: bool,
     /// Open a shell in the guest instead
     #[arg(long, conflicts_with_all = ["minutes", "filter"])]
     shell: bool,
     /// End a guest that takes longer, and show its console
     #[arg(long, default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
     minutes: u32,
-    /// Filters and options for the test binaries
+    /// Filters and options for all test binaries [default: the tests that need the guest]
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     filter: Vec<String>,
 }
@@ -57,10 +67,16 @@ pub fn run(options: Options) -> Result<()> {
         return suite.run(*minutes);
     }
     let binaries = build()?;
-    match options.shell {
-        true => guest::run(machine, &Job::Shell),
-        false => run_tests(machine, &binaries, filter, *minutes),
+    if options.shell {
+        return guest::run(machine, &Job::Shell);
     }
+    let filter = filter.join(" ");
+    let selection = match (options.kernel_tests, filter.is_empty()) {
+        (true, _) => Selection::KernelDependent(&filter),
+        (false, true) => Selection::Default,
+        (false, false) => Selection::Matching(&filter),
+    };
+    run_tests(machine, &binaries, selection, *minutes)
 }
 
 /// Runs a program of the workspace on the default machine. `words` has its arguments too.
@@ -82,20 +98,22 @@ fn build() -> Result<Vec<TestBinary>> {
 fn run_tests(
     machine: &Machine,
     binaries: &[TestBinary],
-    filter: &[String],
+    selection: Selection,
     minutes: u32,
 ) -> Result<()> {
-    let arguments = filter.iter().map(quote).collect::<Vec<_>>().join(" ");
+    selection.check(binaries)?;
     let mut runs = String::new();
     for binary in binaries {
-        if binary.has_match(filter)? {
+        if let Some(arguments) = selection.arguments_for(binary)
+            && binary.has_match(&arguments)?
+        {
+            let arguments = Vec::from_iter(arguments.iter().map(quote)).join(" ");
             let [directory, path] =
                 [&binary.directory, &binary.path].map(|path| quote(path.to_string_lossy()));
-            runs += &format!("cd {directory} && {path} {arguments} || status=$?\n");
+            runs += &format!("cd {directory} && {path} {REPORT_TIME} {arguments} || status=$?\n");
         }
     }
-    ensure!(!runs.is_empty(), "no test matches {arguments}");
-    // One at a time, since the tests share the NICs.
-    let script = format!("export RUST_TEST_THREADS=1 TERM=dumb\nstatus=0\n{runs}exit $status");
+    ensure!(!runs.is_empty(), "no test matches");
+    let script = format!("export {ENVIRONMENT}\nstatus=0\n{runs}exit $status");
     guest::run(machine, &Job::Batch(script, minutes))
 }

@@ -32,6 +32,8 @@ pub fn all(kernel: &Kernel, results: &Path) -> Result<Vec<Share>> {
     };
     Ok(vec![
         in_place("usr", "/usr".into()),
+        // Programs such as iptables and awk are links through this directory.
+        in_place("alternatives", "/etc/alternatives".into()),
         in_place("workspace", workspace()),
         in_place("target", target_directory()?),
         under_tag("kernel", &kernel.root),

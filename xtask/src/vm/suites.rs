@@ -4,36 +4,38 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::machine::Machine;
-use crate::test_binary::ensure_each_matches;
+use super::selection::Selection::{self, KernelDependent, Matching};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
     /// What `cargo xtask test` includes: zero-copy and kernel WireGuard, in about three minutes
     Quick,
-    /// Every test, and then other NICs, kernels and CPUs, in about two hours
+    /// Every test that uses the kernel, on the newest and the oldest; then other NICs and CPUs
     Full,
 }
 
-/// Each run is a machine's options, and then its filter.
-const QUICK: &[(&str, &str)] = &[(
+/// Each run is a machine's options, and then its tests.
+const QUICK: &[(&str, Selection)] = &[(
     "",
-    "single_thread_initiates_over_ipv4 pipeline_on_four_queues_responds_over_ipv6 \
-     a_lone_packet_after_idling the_host_answers_on_a_flooded_port \
-     zero_copy_lan_and_copying_wan insisting_on_zero_copy tcp_survives_loss \
-     differential::setups::site_to_site vlans_on_one_nic from_wg_quick_and_back",
+    Matching(
+        "single_thread_initiates_over_ipv4 pipeline_on_four_queues_responds_over_ipv6 \
+         a_lone_packet_after_idling the_host_answers_on_a_flooded_port \
+         zero_copy_lan_and_copying_wan insisting_on_zero_copy tcp_survives_loss \
+         differential::setups::site_to_site vlans_on_one_nic from_wg_quick_and_back",
+    ),
 )];
 
-const FULL: &[(&str, &str)] = &[
-    ("", ""),
-    ("--nic igb", ON_ANOTHER_DRIVER),
-    ("--cpus 8", "machine:: designs::"),
-    ("--cpus 4 --nodes 2", "tuning::frames_and_lanes"),
+const FULL: &[(&str, Selection)] = &[
+    ("", KernelDependent("")),
+    ("--nic igb", Matching(ON_ANOTHER_DRIVER)),
+    ("--cpus 8", Matching("machine:: designs::")),
+    ("--cpus 4 --nodes 2", Matching("tuning::frames_and_lanes")),
     (
         "--cpu no-avx",
-        "machine:: single_thread_initiates_over_ipv4",
+        Matching("machine:: single_thread_initiates_over_ipv4"),
     ),
-    ("--kernel 6.12", "machine:: mixed:: rings::"),
-    ("--kernel 6.1", "--skip rekey_under"),
+    ("--kernel 6.12", Matching("machine:: mixed:: rings::")),
+    ("--kernel 6.1", KernelDependent("--skip rekey_under")),
 ];
 
 /// All that depends on the driver.
@@ -50,13 +52,11 @@ impl Suite {
         };
         let binaries = super::build()?;
         let mut failed = Vec::new();
-        for (options, filter) in runs {
-            let line = format!("cargo xtask vm {options} {filter}");
+        for &(options, selection) in runs {
+            let line = format!("cargo xtask vm {options} {selection}");
             eprintln!("$ {line}");
             let machine = Machine::of(options)?;
-            let filter: Vec<_> = filter.split_whitespace().map(String::from).collect();
-            ensure_each_matches(&binaries, &filter)?;
-            if let Err(error) = super::run_tests(&machine, &binaries, &filter, minutes) {
+            if let Err(error) = super::run_tests(&machine, &binaries, selection, minutes) {
                 eprintln!("error: {error:#}");
                 failed.push(line);
             }
