@@ -62,6 +62,7 @@ mod sizes;
 mod soak;
 mod topologies;
 mod traffic;
+mod transmit;
 mod uapi;
 mod uplinks;
 mod wg_quick;

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use tightwire_testbed::network::{Family, LAN, Nic, WAN};
 use tightwire_testbed::traffic::pattern;
-use tightwire_testbed::{Gateway, wait_for};
+use tightwire_testbed::{Dataplane, Gateway, wait_for};
 
 use crate::guest;
 use crate::icmp::assert_too_big;
-use crate::pressure::{assert_recovers, socket_counter};
-use crate::rig::{Network, Setup, run, wait_for_port, wait_for_status};
+use crate::pressure::{assert_recovers, burst, get_through, socket_counter, while_frozen};
+use crate::rig::{Network, Setup, run, set_link, wait_for_port, wait_for_status};
 use crate::traffic::{assert_fast_exchange, assert_ping, exchange};
 use crate::wide::{
     JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, wait_for_fast_packets, widen,
@@ -212,46 +212,141 @@ fn virtio_takes_traffic_from_a_neighbour_with_offloads() {
     );
 }
 
-fn assert_copies_because(network: &Network, flaw: &str) {
-    let gateway = network.start();
-    // A driver that has no zero-copy at all may say that first.
-    let reason = if guest().zero_copy { flaw } else { "zero-copy" };
-    assert_path(&gateway, LAN, "copy", reason);
-    network.warm_up(&gateway);
-}
-
 #[test]
 fn virtio_without_indirect_descriptors_copies() {
     let setup = Setup {
         lan: Some(Nic::NoIndirect),
         ..Setup::FAST
     };
-    assert_copies_because(&setup.network(), "indirect descriptors");
+    let network = setup.network();
+    let gateway = network.start();
+    // A driver that has no zero-copy at all may say that first.
+    let reason = match guest().zero_copy {
+        true => "indirect descriptors",
+        false => "zero-copy",
+    };
+    assert_path(&gateway, LAN, "copy", reason);
+    network.warm_up(&gateway);
+}
+
+/// Turns transmit NAPI on again when it is dropped, since the NIC outlives the test.
+struct NapiOff<'a>(&'a Network);
+
+impl<'a> NapiOff<'a> {
+    /// `setting` has the arguments of ethtool.
+    fn on_wan(network: &'a Network, setting: &str) -> Self {
+        let off = Self(network);
+        off.change(setting);
+        off
+    }
+
+    fn change(&self, setting: &str) {
+        let near = &self.0.near;
+        set_link(&near.gateway, WAN, "down");
+        run(&near.gateway, &format!("ethtool {setting}"));
+        set_link(&near.gateway, WAN, "up");
+        let wan = near.gateway.link(WAN).unwrap();
+        wan.wait_until_usable().unwrap();
+        for family in Family::BOTH {
+            let router = near.wan_address(family, 1).addr();
+            wan.add_route(family.everything(), Some(router)).unwrap();
+        }
+    }
+}
+
+impl Drop for NapiOff<'_> {
+    fn drop(&mut self) {
+        self.change("-C wan0 tx-frames 1");
+    }
 }
 
 #[test]
-fn virtio_without_transmit_napi_copies() {
-    /// The NIC outlives the test.
-    struct NapiOff<'a>(&'a Network);
-    impl Drop for NapiOff<'_> {
-        fn drop(&mut self) {
-            set_tx_frames(self.0, "1");
-        }
-    }
-    fn set_tx_frames(network: &Network, frames: &str) {
-        let namespace = &network.near.gateway;
-        network.set_lan("down");
-        let change = namespace.run("ethtool", ["-C", LAN, "tx-frames", frames]);
-        change.unwrap().success().unwrap();
-        network.set_lan("up");
-    }
-
+fn virtio_is_left_to_linux_if_any_queue_lacks_transmit_napi() {
     let setup = Setup {
-        lan: Some(Nic::Virtio),
+        wan: Nic::CopyOnly,
         ..Setup::FAST
     };
     let network = setup.network();
-    set_tx_frames(&network, "0");
-    let _off = NapiOff(&network);
-    assert_copies_because(&network, "tx-frames 1");
+    let mut settings = vec!["-C wan0 tx-frames 0"];
+    // The kernels that are too old for zero-copy may lack a setting for each queue.
+    if guest().zero_copy {
+        settings.push("-Q wan0 queue_mask 0x2 --coalesce tx-frames 0");
+    }
+    for setting in settings {
+        let _off = NapiOff::on_wan(&network, setting);
+        let mut gateway = network.start();
+        assert_path(&gateway, WAN, "kernel", "tx-frames 1");
+        network.greet();
+        gateway.terminate().unwrap();
+    }
+}
+
+/// The wire is slow, so the hypervisor reads each frame long after the driver has taken it.
+#[test]
+fn no_plaintext_leaves_virtio_when_transmit_napi_is_turned_off_under_the_gateway() {
+    const SECRET: &[u8] = b"not for the wire";
+    let setup = Setup {
+        wan: Nic::Slow,
+        dataplane: Dataplane::COPY,
+        ..Setup::FAST
+    };
+    let (network, mut gateway) = setup.connect();
+    let (wire, payload) = (network.wan_tap(), SECRET.repeat(16));
+    let mut off = None;
+    // So the lane has packets to send before the control thread has heard of the change.
+    while_frozen(&mut gateway, |_| {
+        off = Some(NapiOff::on_wan(&network, "-C wan0 tx-frames 0"));
+        burst(&network, &payload);
+    });
+    burst(&network, &payload);
+    get_through(&network.outbound(Family::V4));
+    let frames = wire.drain().unwrap();
+    let has_secret = |frame: &&Vec<u8>| frame.windows(SECRET.len()).any(|it| it == SECRET);
+    assert_eq!(frames.iter().filter(has_secret).count(), 0);
+    assert!(frames.len() > 100, "{} frames", frames.len());
+    let port = wait_for_port(&gateway, WAN, |port| port.reason().contains("tx-frames 1"));
+    assert_eq!(port.path, "kernel");
+
+    drop(off);
+    wait_for_port(&gateway, WAN, |port| port.path == "copy");
+    assert_recovers(&network, &gateway);
+}
+
+/// Frames are held back after the link was down, but only until transmit NAPI is found to be on.
+#[test]
+fn virtio_in_copy_mode_sends_again_after_its_link_was_down() {
+    let setup = Setup {
+        lan: Some(Nic::CopyOnly),
+        ..Setup::FAST
+    };
+    let (network, gateway) = setup.connect();
+    network.set_lan("down");
+    network.set_lan("up");
+    assert_recovers(&network, &gateway);
+}
+
+/// Linux has no transmit queue for the receive queues that virtio-net adds.
+#[test]
+fn lanes_on_queues_that_come_with_the_program_send_on_the_others() {
+    guest();
+    let mut setup = Setup::FAST.on(Nic::Usual { queues: 4 });
+    setup.dataplane = Dataplane {
+        threading: "rss",
+        options: &["lanes = 4"],
+        ..Dataplane::COPY
+    };
+    let network = setup.network();
+    for name in [LAN, WAN] {
+        let port = network.near.gateway.link(name).unwrap();
+        port.set_channels(2).unwrap();
+        port.wait_until_usable().unwrap();
+    }
+    let gateway = network.start();
+    network.warm_up(&gateway);
+    for _ in 0..32 {
+        let flow = network.outbound(Family::V4);
+        flow.carry(b"one of many flows").unwrap();
+    }
+    let status = gateway.status().unwrap();
+    assert!(status.packets.fast.encrypted >= 32, "{status:?}");
 }

@@ -5,6 +5,7 @@
 mod differential;
 mod drivers;
 mod firewall;
+mod foreign_devices;
 mod impaired;
 mod kernel_tunnels;
 mod links;

@@ -16,8 +16,6 @@ struct Query<const WORDS: usize>(u32);
 const GET_DRIVER_INFO: Query<49> = Query(0x03);
 const GET_COALESCING: Query<23> = Query(0x0e);
 const GET_RINGS: Query<9> = Query(0x10);
-const GET_FLAGS: Query<2> = Query(0x25);
-const FLAG_RX_VLAN: u32 = 1 << 8;
 const GET_STRINGS: u32 = 0x1b;
 const STRING_WORDS: usize = 8;
 const GET_STRING_COUNTS: u32 = 0x37;
@@ -25,11 +23,22 @@ const FEATURE_STRINGS: u32 = 4;
 const GET_FEATURES: u32 = 0x3a;
 const FEATURE_BLOCK_WORDS: usize = 4;
 const GET_CHANNELS: Query<9> = Query(0x3c);
+/// `struct ethtool_rxnfc`, of which only the third and fourth word are used.
+const ETHTOOL_GRXRINGS: Query<48> = Query(0x2d);
+const ETHTOOL_PERQUEUE: u32 = 0x4b;
+const QUEUE_MASK_WORDS: usize = 128;
+/// The place of `tx_max_coalesced_frames` in `struct ethtool_coalesce`.
+const TX_FRAMES: usize = 6;
 
 /// The driver's name and the device's address on its bus, if it gives them.
 pub fn driver(device: &str) -> Option<(String, String)> {
     let words = query(device, GET_DRIVER_INFO).ok()?;
     Some((text(&words[1..9])?, text(&words[25..33])?))
+}
+
+/// The driver's own version. Most drivers in Linux give the kernel's release.
+pub(crate) fn driver_version(device: &str) -> Option<String> {
+    text(&query(device, GET_DRIVER_INFO).ok()?[9..17])
 }
 
 fn text(words: &[u32]) -> Option<String> {
@@ -38,29 +47,46 @@ fn text(words: &[u32]) -> Option<String> {
     Some(text.to_str().ok()?.into())
 }
 
-/// The descriptors of each receive queue.
-pub(crate) fn receive_ring(device: &str) -> Option<u32> {
-    Some(receive_ring_sizes(device)?.0)
-}
-
-/// Now, and at most.
+/// The descriptors of each receive queue: now, and at most.
 pub(crate) fn receive_ring_sizes(device: &str) -> Option<(u32, u32)> {
     let [_, most, .., now, _, _, _] = query(device, GET_RINGS).ok()?;
     Some((now, most))
 }
 
-/// `tx-frames` of `ethtool -c`.
-pub(crate) fn transmit_coalescing_frames(device: &str) -> Option<u32> {
-    Some(query(device, GET_COALESCING).ok()?[6])
-}
-
-/// `rxvlan` of `ethtool -k`. A driver that cannot say may do so.
-pub(crate) fn strips_vlan_tags(device: &str) -> bool {
-    !query(device, GET_FLAGS).is_ok_and(|[_, flags]| flags & FLAG_RX_VLAN == 0)
+/// The least `tx-frames` of `ethtool -c` among the queues, each of which may have its own.
+pub(crate) fn least_transmit_frames(device: &str) -> Option<u32> {
+    let of_queue = |queue: u32| {
+        const HEADER: usize = 2 + QUEUE_MASK_WORDS;
+        let mut words = [0; HEADER + 23];
+        (words[0], words[1]) = (ETHTOOL_PERQUEUE, GET_COALESCING.0);
+        *words[2..HEADER].get_mut(queue as usize / 32)? = 1 << (queue % 32);
+        // SAFETY: the mask names one queue, and one `struct ethtool_coalesce` has room behind it.
+        unsafe { exchange(device, &mut words) }.ok()?;
+        Some(words[HEADER + TX_FRAMES])
+    };
+    let of_device = || Some(query(device, GET_COALESCING).ok()?[TX_FRAMES]);
+    let least = (0..receive_queues(device)).filter_map(of_queue).min();
+    least.or_else(of_device)
 }
 
 /// The kernel's names of the features that are on.
 pub(crate) fn active_offloads(device: &str) -> io::Result<Vec<String>> {
+    features(device, FeatureState::Active)
+}
+
+/// The kernel's names of the features that `ethtool -K` can change.
+pub(crate) fn changeable_offloads(device: &str) -> io::Result<Vec<String>> {
+    features(device, FeatureState::Available)
+}
+
+/// A word of `struct ethtool_get_features_block`.
+#[derive(Clone, Copy)]
+enum FeatureState {
+    Available = 0,
+    Active = 2,
+}
+
+fn features(device: &str, state: FeatureState) -> io::Result<Vec<String>> {
     // The sets that are asked for are a mask of 64 bits, and one count follows for each.
     let mask = (1u64 << FEATURE_STRINGS).to_ne_bytes();
     let [first, second] =
@@ -79,12 +105,10 @@ pub(crate) fn active_offloads(device: &str) -> io::Result<Vec<String>> {
     states.resize(2 + blocks as usize * FEATURE_BLOCK_WORDS, 0);
     // SAFETY: it states how many blocks have room.
     unsafe { exchange(device, &mut states) }?;
-    // A block has the available, the requested, the active and the fixed ones.
-    let is_active =
-        |bit: usize| states[2 + bit / 32 * FEATURE_BLOCK_WORDS + 2] >> (bit % 32) & 1 == 1;
+    let word = |bit: usize| states[2 + bit / 32 * FEATURE_BLOCK_WORDS + state as usize];
     let names = names[3..].chunks(STRING_WORDS).enumerate();
     Ok(names
-        .filter(|it| is_active(it.0))
+        .filter(|&(bit, _)| word(bit) >> (bit % 32) & 1 == 1)
         .filter_map(|it| text(it.1))
         .collect())
 }
@@ -122,9 +146,37 @@ pub(crate) fn has_one_queue(device: &str) -> bool {
     channels(device).is_ok_and(|it| (it.now, it.sending) == (1, 1))
 }
 
-/// A driver that cannot say has one.
+/// The queues that a NIC has now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Queues {
+    pub receive: u32,
+    /// `None` if the driver does not say.
+    pub transmit: Option<u32>,
+}
+
+pub(crate) fn queues(device: &str) -> Queues {
+    let channels = channels(device).ok().filter(|it| it.now > 0);
+    Queues::new(channels, || {
+        let [_, _, first, second, ..] = query(device, ETHTOOL_GRXRINGS).ok()?;
+        // These are the halves of a small 64-bit number, in either byte order.
+        Some(first | second)
+    })
+}
+
+impl Queues {
+    /// Some drivers have no channels and report only their receive rings, as sfc does. A driver
+    /// that reports neither has one queue.
+    fn new(channels: Option<Channels>, rings: impl FnOnce() -> Option<u32>) -> Self {
+        let receive = channels.as_ref().map(|it| it.now).or_else(rings);
+        Self {
+            receive: receive.unwrap_or(1).max(1),
+            transmit: channels.map(|it| it.sending),
+        }
+    }
+}
+
 pub(crate) fn receive_queues(device: &str) -> u32 {
-    channels(device).map_or(1, |it| it.now.max(1))
+    queues(device).receive
 }
 
 fn query<const WORDS: usize>(
@@ -162,6 +214,12 @@ pub(crate) fn request_for(device: &str) -> libc::ifreq {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_driver_without_channels_has_as_many_queues_as_receive_rings() {
+        assert_eq!(Queues::new(None, || Some(8)).receive, 8);
+        assert_eq!(queues("lo").receive, 1);
+    }
 
     #[test]
     fn offloads_are_read_by_name() {

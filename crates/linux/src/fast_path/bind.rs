@@ -1,5 +1,6 @@
 //! Finds each NIC's best path: zero-copy, then copy mode, then the kernel's.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,12 +9,14 @@ use tightwire_engine::{Outlet, Pools, PortId, Threads};
 use super::groups::{self, GroupPlan, Member};
 use super::link_drops::LinkDrops;
 use crate::driver::{Driver, OFFLOADS_BEAT_COPY_MODE};
+use crate::ethtool::Queues;
 use crate::lane_ports::Trains;
 use crate::machine::NicSite;
 use crate::netlink::Link;
 use crate::xdp::{Attachment, Code, Features, MAX_PORTS, MAX_QUEUES};
 use crate::xsk::{
-    BindError, Class, Group, Home, MultiBuffer, Queue, QueuePlan, Room, Shape, fill_level,
+    BindError, Class, Group, Home, MultiBuffer, Queue, QueuePlan, ReuseGuard, Room, Shape,
+    StallWatch, fill_level,
 };
 use crate::{Context, Error, FramePool, Mode, Nic, NicSet, ethtool};
 
@@ -29,7 +32,9 @@ pub struct Plan {
     pub device: u32,
     pub name: String,
     pub mtu: u32,
-    pub queues: u32,
+    pub queues: Queues,
+    /// Why the driver must not get the program.
+    pub refusal: Option<String>,
     /// It is to have zero-copy or the kernel path.
     pub shuns_copy_mode: bool,
 }
@@ -45,17 +50,30 @@ pub struct Bound {
     pub reason: Option<String>,
     /// It has the kernel path since that is the faster one.
     pub is_left_to_linux: bool,
-    /// Present if it sends trains.
+    pub sends_trains: bool,
+    /// Present if it has sockets.
     pub link_drops: Option<LinkDrops>,
+    /// One for each lane that has a queue on it.
+    stall_watches: Vec<StallWatch>,
+    reuse_guard: Option<Arc<ReuseGuard>>,
     /// Another XDP program is in the way.
     is_occupied: bool,
-    /// It has left the namespace, which ends its sockets and attachment even if it comes back.
-    pub has_left: bool,
-    /// With the queues that the NIC had without it.
-    attachment: Option<(Attachment, u32)>,
+    /// It has left the namespace, or its driver has dropped the program. Either ends the attachment.
+    pub is_detached: bool,
+    attachment: Option<Attached>,
+    /// The queues, counted from the first, on which a socket can send.
+    sending_queues: u32,
     /// The descriptors of each of the NIC's own receive rings.
     ring: usize,
     mode: Option<Mode>,
+}
+
+struct Attached {
+    _attachment: Attachment,
+    /// The receive queues that the NIC had without the program.
+    own_queues: u32,
+    /// The count just after attaching, for a driver that forgets the program in a reset.
+    carrier_changes: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -79,9 +97,10 @@ pub struct Binder {
 
 impl Binder {
     pub fn plan(&self, link: &Link) -> Plan {
-        let has_offloads = || Driver::of(&link.name).carries_super_packets(&link.name);
+        let driver = Driver::of(&link.name);
         Plan {
-            shuns_copy_mode: self.may_choose_linux() && has_offloads(),
+            refusal: driver.refusal(&link.name),
+            shuns_copy_mode: self.may_choose_linux() && driver.carries_super_packets(&link.name),
             ..Plan::of(link)
         }
     }
@@ -96,7 +115,7 @@ impl Binder {
         let mut retries = RETRIES;
         // Some drivers run the program only on the queues that they had when it was attached.
         let is_same = |old: &Plan, new: &Plan| (old.device, old.queues) == (new.device, new.queues);
-        earlier.retain(|old| !old.has_left && plans.iter().any(|plan| is_same(&old.plan, plan)));
+        earlier.retain(|old| !old.is_detached && plans.iter().any(|plan| is_same(&old.plan, plan)));
         let mut nics = Vec::new();
         for plan in plans {
             let old = earlier
@@ -133,11 +152,11 @@ impl Binder {
                 shape: shape(nics, class),
             });
             if let Some(mode) = nics[place].mode {
-                self.deal(queues, mode, &nics[place].driver, &mut sets)
+                self.deal(queues, mode, &mut nics[place], &mut sets)
                     .map_err(|error| (place, error))?;
                 let mut trains = self.trains(&nics[place]);
-                nics[place].link_drops =
-                    (trains.is_some()).then(|| LinkDrops::from_now(&nics[place].plan.name));
+                nics[place].sends_trains = trains.is_some();
+                nics[place].link_drops = Some(LinkDrops::from_now(&nics[place].plan.name));
                 for set in &mut sets {
                     let has_queue = matches!(set.nics.last(), Some(Some(_)));
                     set.trains.push(trains.take_if(|_| has_queue));
@@ -194,20 +213,28 @@ impl Binder {
         &self,
         mut queues: Vec<Queue>,
         mode: Mode,
-        driver: &Driver,
+        bound: &mut Bound,
         sets: &mut [NicSet],
     ) -> Result<(), Error> {
+        let needs_guard = mode == Mode::Copy && bound.driver.sends_copy_mode_in_place();
+        let guard = needs_guard.then(|| ReuseGuard::open(bound.plan.device).map(Arc::new));
+        bound.reuse_guard = guard.transpose().to("watch its link")?;
+        bound.confirm_reuse();
+        bound.stall_watches.clear();
         let arenas: Vec<_> = queues.iter().map(|queue| queue.arena).collect();
         for (lane, set) in sets.iter_mut().enumerate() {
-            let sender = Threads::sending_queue(lane, arenas.len());
+            let sender = Threads::sending_queue(lane, bound.sending_queues as usize);
             set.outlets.push(Outlet {
                 lane: self.threads.lane_of(sender),
                 arena: arenas[sender],
             });
             let is_ours = |queue: &mut Queue| self.threads.lane_of(queue.number as usize) == lane;
             let ours: Vec<_> = queues.extract_if(.., is_ours).collect();
-            let nic = (!ours.is_empty()).then(|| Nic::new(ours, mode, driver.is_virtual()));
-            set.nics.push(nic.transpose().to("watch its sockets")?);
+            let (is_virtual, guard) = (bound.driver.is_virtual(), bound.reuse_guard.clone());
+            let nic = (!ours.is_empty()).then(|| Nic::new(ours, mode, is_virtual, guard));
+            let nic = nic.transpose().to("watch its sockets")?;
+            (bound.stall_watches).extend(nic.as_ref().map(Nic::stall_watch));
+            set.nics.push(nic);
         }
         Ok(())
     }
@@ -220,17 +247,18 @@ impl Plan {
             name: link.name.clone(),
             mtu: link.mtu,
             queues: queues_of(&link.name),
+            refusal: None,
             shuns_copy_mode: false,
         }
     }
 
     pub fn site(&self) -> NicSite {
-        NicSite::of(&self.name, self.device, self.queues)
+        NicSite::of(&self.name, self.device, self.queues.receive)
     }
 }
 
 impl Bound {
-    fn new(plan: Plan, attachment: Option<(Attachment, u32)>, insist: Option<Mode>) -> Self {
+    fn new(plan: Plan, attachment: Option<Attached>, insist: Option<Mode>) -> Self {
         Self {
             driver: Driver::of(&plan.name),
             plan,
@@ -238,10 +266,14 @@ impl Bound {
             frame_pools: Vec::new(),
             reason: None,
             is_left_to_linux: false,
+            sends_trains: false,
             link_drops: None,
+            stall_watches: Vec::new(),
+            reuse_guard: None,
             is_occupied: false,
-            has_left: false,
+            is_detached: false,
             attachment,
+            sending_queues: 1,
             ring: 0,
             mode: insist.or(Some(Mode::ZeroCopy)),
         }
@@ -250,7 +282,7 @@ impl Bound {
     /// Whether binding it again, as it is `now`, would come to the same.
     pub fn suits(&self, now: &Plan) -> bool {
         // No event says that another XDP program has gone.
-        if self.has_left || self.is_occupied && !has_xdp_program(&now.name) {
+        if self.is_detached || self.is_occupied && !has_xdp_program(&now.name) {
             return false;
         }
         let demand = |mtu| {
@@ -267,9 +299,43 @@ impl Bound {
         }
     }
 
+    /// Looks for what sends no event: a stalled transmit ring, and a program that the driver has
+    /// dropped. To be called after each change of the link, and once a second.
+    pub fn check(&mut self, now: Instant, has_carrier: bool) {
+        self.confirm_reuse();
+        (self.stall_watches.iter_mut()).for_each(|it| it.check(now, has_carrier));
+        let before = self.attachment.as_ref().and_then(|it| it.carrier_changes);
+        self.is_detached |= before.is_some() && before != carrier_changes(&self.plan.name);
+    }
+
+    fn confirm_reuse(&self) {
+        let name = &self.plan.name;
+        let is_up = || Link::named(name).is_some_and(|link| link.is_up);
+        if let Some(guard) = &self.reuse_guard {
+            guard.confirm(|| is_up() && self.driver.flaw(name).is_none());
+        }
+    }
+
+    /// The first queue whose transmit ring has stopped draining.
+    pub fn stalled_queue(&self) -> Option<u32> {
+        let stalled = self.stall_watches.iter().find(|it| it.is_stalled());
+        stalled.map(|it| it.queue)
+    }
+
+    /// Its sockets, unless its traffic must take the kernel path because one of them is stalled.
+    pub fn working_sockets(&self) -> Option<Sockets> {
+        self.sockets.filter(|_| self.stalled_queue().is_none())
+    }
+
+    /// The frames in its transmit rings that the driver has not taken.
+    pub fn untaken_frames(&self) -> u64 {
+        self.stall_watches.iter().map(StallWatch::untaken).sum()
+    }
+
     pub(crate) fn give_up(&mut self, reason: String) {
         (self.mode, self.sockets, self.attachment) = (None, None, None);
-        (self.reason, self.link_drops) = (Some(reason), None);
+        (self.reason, self.link_drops, self.sends_trains) = (Some(reason), None, false);
+        (self.stall_watches, self.reuse_guard) = (Vec::new(), None);
         // Some drivers take back the queues that they added for the program.
         self.plan.queues = queues_of(&self.plan.name);
     }
@@ -279,6 +345,9 @@ impl Bound {
         if self.plan.shuns_copy_mode && self.driver.is_veth() {
             return self.step_down(self.driver.no_zero_copy(), insist);
         }
+        if let Some(refusal) = self.plan.refusal.clone() {
+            return self.give_up(refusal);
+        }
         let code = match code {
             Ok(code) => code,
             Err(reason) => return self.give_up(reason.clone()),
@@ -286,22 +355,34 @@ impl Bound {
         let (device, name) = (self.plan.device, &self.plan.name);
         let features = || code.features(device).unwrap_or(Features::UNKNOWN);
         // Attaching is no proof of this, since some drivers take any MTU once they have a program.
-        let multi_buffer = MultiBuffer::of(&self.driver, features());
+        let announced = features();
+        let multi_buffer = MultiBuffer::of(&self.driver, announced);
         if let Some(limit) = multi_buffer.limit_below(self.plan.mtu, Mode::Copy) {
             return self.give_up(limit.to_string());
         }
         let has_multi_buffer = multi_buffer.is_in_copy_mode();
-        let attach = || code.attach(device).map(|it| (it, self.plan.queues));
+        let attach = || {
+            let forgets = self.driver.forgets_program_on_reset();
+            code.attach(device).map(|attachment| Attached {
+                _attachment: attachment,
+                own_queues: self.plan.queues.receive,
+                carrier_changes: forgets.then(|| carrier_changes(name)).flatten(),
+            })
+        };
         let own_queues = match self.attachment.take().map_or_else(attach, Ok) {
-            Ok(attachment) => self.attachment.insert(attachment).1,
+            Ok(attachment) => self.attachment.insert(attachment).own_queues,
             Err(error) => {
                 self.is_occupied = has_xdp_program(name);
-                return self.give_up(self.driver.explain_attach(&error, has_multi_buffer));
+                let (mtu, native) = (self.plan.mtu, announced.native);
+                let reason = (self.driver).explain_attach(&error, mtu, native, has_multi_buffer);
+                return self.give_up(reason);
             }
         };
         // Asked after attaching, which changes these answers on some drivers.
         self.plan.queues = queues_of(name);
-        self.ring = ethtool::receive_ring(name).unwrap_or(0) as usize;
+        self.sending_queues = self.driver.sending_queues(self.plan.queues, own_queues);
+        let ring = ethtool::receive_ring_sizes(name).unwrap_or_default();
+        self.ring = ring.0 as usize;
         let features = features();
         let limit =
             MultiBuffer::of(&self.driver, features).limit_below(self.plan.mtu, Mode::ZeroCopy);
@@ -309,7 +390,7 @@ impl Bound {
             Some(false) => Some(self.driver.no_zero_copy()),
             _ => self
                 .driver
-                .zero_copy_flaw(name, self.ring, self.plan.queues > own_queues),
+                .zero_copy_flaw(name, ring, self.plan.queues.receive > own_queues),
         };
         let obstacle = obstacle.or(limit.map(|it| it.to_string()));
         if let Some(obstacle) = obstacle.filter(|_| self.mode == Some(Mode::ZeroCopy)) {
@@ -357,8 +438,14 @@ fn had_its_mode(earlier: &[Bound], nic: &Bound) -> bool {
     (earlier.iter()).any(|old| (old.plan.device, old.mode) == (nic.plan.device, nic.mode))
 }
 
-fn queues_of(nic: &str) -> u32 {
-    ethtool::receive_queues(nic).min(MAX_QUEUES)
+fn queues_of(nic: &str) -> Queues {
+    let mut queues = ethtool::queues(nic);
+    queues.receive = queues.receive.min(MAX_QUEUES);
+    queues
+}
+
+fn carrier_changes(nic: &str) -> Option<u32> {
+    Link::named(nic).map(|link| link.carrier_changes)
 }
 
 fn has_xdp_program(nic: &str) -> bool {

@@ -4,7 +4,8 @@ use std::cell::Cell;
 
 use crate::netlink::Link;
 
-/// Linux does not tell a train's sender what became of its pieces, but the device counts them.
+/// Linux does not tell a sender of every drop: a driver may free a frame as if it had been sent, and
+/// the segments of a GSO packet are dropped one by one. The device counts them all.
 pub struct LinkDrops {
     name: String,
     before: u64,

@@ -11,11 +11,12 @@ mod survey;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use tightwire_engine::{Lanes, Pools, QueueCounters, Threads};
 
 use crate::machine::{InterruptCpus, Interrupts, NicSite, QueueInterrupt, Root};
-use crate::netlink::{Link, Netlink};
+use crate::netlink::{Elsewhere, Link, Netlink};
 use crate::routing::{Exits, View};
 use crate::secrets::Mapping;
 use crate::xdp::{DeviceSettings, InterfaceSettings, Program, XdpError};
@@ -27,6 +28,10 @@ use survey::{Interfaces, Survey};
 
 /// aya reads them all before it loads a program.
 const KERNEL_TYPES_BYTES: usize = 48 << 20;
+/// The devices of other namespaces send us no events, so they are read at least this far apart.
+const ELSEWHERE_INTERVAL: Duration = Duration::from_millis(900);
+/// With many namespaces, the pause is this multiple of the time that reading them took.
+const ELSEWHERE_PAUSE: u32 = 100;
 
 /// Dropping it leaves all traffic to Linux.
 pub struct FastPath {
@@ -39,6 +44,8 @@ pub struct FastPath {
     names: Vec<String>,
     ports: Vec<PortStatus>,
     nics: Nics,
+    elsewhere: Elsewhere,
+    elsewhere_due: Instant,
 }
 
 /// Who works the queues, and how.
@@ -122,7 +129,8 @@ impl FastPath {
         let plans = nics.plans(&view.links, &names);
         let supplies = nics.bind(plans, program.as_mut());
 
-        let mut survey = Survey::new(&view, &nics.bound, &filters);
+        let elsewhere = Elsewhere::default();
+        let mut survey = Survey::new(&view, &elsewhere, &nics.bound, &filters);
         let mut ports = names.iter().map(|name| survey.add_port(name, &[]));
         if let Some(mode) = insist
             && let Some(PortStatus { name, reason, .. }) = ports.find(|port| port.mode.is_none())
@@ -145,6 +153,8 @@ impl FastPath {
                 names,
                 ports,
                 nics,
+                elsewhere,
+                elsewhere_due: Instant::now(),
             },
             supplies,
         ))
@@ -200,6 +210,9 @@ impl FastPath {
 
     /// These devices have left the namespace, if only for a moment.
     pub fn note_left(&mut self, devices: BTreeSet<u32>) {
+        if !devices.is_empty() {
+            self.elsewhere_due = Instant::now();
+        }
         self.nics.note_left(devices);
     }
 
@@ -211,13 +224,15 @@ impl FastPath {
     /// Tells the program what has changed about the ports, and returns the devices that can send.
     /// No frame is taken before the first call. `tunnels` has their devices.
     pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lanes: &Lanes) -> Exits {
+        self.nics.check(&view.links);
         let plans = self.nics.plans(&view.links, &self.names);
         if self.nics.need_binding(&plans) {
             self.set_interfaces(Interfaces::new());
             self.nics.start_binding(plans, lanes);
         }
         self.nics.place_interrupts(&view.links);
-        let mut survey = Survey::new(view, &self.nics.bound, &self.filters);
+        self.look_elsewhere(view);
+        let mut survey = Survey::new(view, &self.elsewhere, &self.nics.bound, &self.filters);
         let ports = self.names.iter().map(|name| survey.add_port(name, tunnels));
         let ports: Vec<_> = ports.collect();
         let Survey {
@@ -234,6 +249,14 @@ impl FastPath {
             .for_each(PortStatus::log);
         self.ports = ports;
         exits
+    }
+
+    fn look_elsewhere(&mut self, view: &View) {
+        let start = Instant::now();
+        if start >= self.elsewhere_due && self.nics.bound.iter().any(|it| it.sockets.is_some()) {
+            self.elsewhere = Elsewhere::find(&view.links);
+            self.elsewhere_due = start + ELSEWHERE_INTERVAL.max(start.elapsed() * ELSEWHERE_PAUSE);
+        }
     }
 
     /// What the program has no room for takes the kernel path.

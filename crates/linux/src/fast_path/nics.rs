@@ -33,7 +33,7 @@ pub struct Nics {
     binder: Binder,
     /// Empty while they are being bound.
     pub bound: Vec<Bound>,
-    binding: Option<Receiver<(Vec<Bound>, Vec<NicSet>)>>,
+    binding: Option<Receiver<Binding>>,
     /// By lane.
     handovers: Vec<Sender<Handover>>,
     /// By device.
@@ -50,6 +50,14 @@ pub struct Nics {
     /// The NICs that had sockets when those were placed, and whether each had a carrier.
     placed_for: Option<Vec<(u32, bool)>>,
     waker: Waker,
+}
+
+/// What the thread that binds NICs brings back.
+struct Binding {
+    bound: Vec<Bound>,
+    sets: Vec<NicSet>,
+    /// By NIC: the frames that were lost in the transmit rings of the closed sockets.
+    abandoned: Vec<(String, u64)>,
 }
 
 impl Nics {
@@ -107,13 +115,22 @@ impl Nics {
         self.left.extend(devices);
     }
 
+    /// To be called after each change of a link, and once a second.
+    pub(crate) fn check(&mut self, links: &BTreeMap<u32, Link>) {
+        let now = Instant::now();
+        for nic in &mut self.bound {
+            let link = links.get(&nic.plan.device);
+            nic.check(now, link.is_some_and(|it| it.has_carrier));
+        }
+    }
+
     pub(crate) fn need_binding(&mut self, plans: &[Plan]) -> bool {
         if self.binding.is_some() {
             return false;
         }
         let left = mem::take(&mut self.left);
         for nic in &mut self.bound {
-            nic.has_left |= left.contains(&nic.plan.device);
+            nic.is_detached |= left.contains(&nic.plan.device);
         }
         let suits = |(nic, plan): (&Bound, &Plan)| nic.suits(plan);
         if self.bound.len() == plans.len() && self.bound.iter().zip(plans).all(suits) {
@@ -139,7 +156,14 @@ impl Nics {
         let bind = move || {
             let pulse = Pulse::start(Patience::LongJobs, Waker::noop().clone());
             closing.into_iter().map(drop).for_each(|()| pulse.beat());
-            let _ = done.send(binder.bind(plans, earlier));
+            let lost = |nic: &Bound| (nic.plan.name.clone(), nic.untaken_frames());
+            let abandoned = earlier.iter().map(lost).collect();
+            let (bound, sets) = binder.bind(plans, earlier);
+            let _ = done.send(Binding {
+                bound,
+                sets,
+                abandoned,
+            });
             waker.wake();
         };
         // Without a thread no NIC is bound, and so the next look tries again.
@@ -150,12 +174,17 @@ impl Nics {
 
     /// Gives the lane its new NICs if they are ready, and returns whether they were.
     pub(crate) fn finish_binding(&mut self, program: Option<&mut Program>, lanes: &Lanes) -> bool {
-        let Some((bound, sets)) = self.binding.as_ref().and_then(|it| it.try_recv().ok()) else {
+        let Some(binding) = self.binding.as_ref().and_then(|it| it.try_recv().ok()) else {
             return false;
         };
         self.binding = None;
-        self.adopt(bound, &sets, program);
-        self.hand_over(sets, lanes);
+        for (nic, frames) in binding.abandoned {
+            if let Some(first) = self.earlier.get_mut(&nic).and_then(|it| it.first_mut()) {
+                first.dropped += frames;
+            }
+        }
+        self.adopt(binding.bound, &binding.sets, program);
+        self.hand_over(binding.sets, lanes);
         true
     }
 
@@ -192,11 +221,14 @@ impl Nics {
         let bound = self.bound.iter().find(|it| it.plan.name == nic);
         let id = bound.and_then(|it| it.sockets).map(|it| it.id);
         let mut counts = self.earlier.get(nic).cloned().unwrap_or_default();
-        for (number, now) in lanes.iter().filter(|it| Some(it.port) == id).enumerate() {
-            let mut now = *now;
-            if let Some(link) = bound.and_then(|it| it.link_drops.as_ref()) {
-                now.dropped = now.dropped.max(link.count());
-            }
+        let mut open = Vec::from_iter(lanes.iter().copied().filter(|it| Some(it.port) == id));
+        // The device's count includes most of the drops that the sockets were told of.
+        let told = open.iter().map(|it| it.dropped).sum();
+        let link = bound.and_then(|it| it.link_drops.as_ref());
+        if let Some((first, link)) = open.first_mut().zip(link) {
+            first.dropped += link.count().saturating_sub(told);
+        }
+        for (number, now) in open.into_iter().enumerate() {
             match counts.get_mut(number) {
                 Some(sum) => sum.add(&now),
                 None => counts.push(now),

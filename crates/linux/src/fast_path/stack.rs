@@ -39,9 +39,13 @@ impl<'a> Port<'a> {
         let base = bond_of(links, named).unwrap_or(named);
         let mut port = Self::default();
         // There may be thousands of VLANs, so each looks only at these few.
+        let is_member = |link: &Link| {
+            let master = link.master.and_then(|index| links.get(&index));
+            master.is_some_and(|it| matches!(it.kind, LinkKind::Bond { .. } | LinkKind::Other))
+        };
         let others = links
             .values()
-            .filter(|link| link.kind == LinkKind::Tenant || bond_of(links, link).is_some());
+            .filter(|link| link.kind == LinkKind::Tenant || is_member(link));
         let others: Vec<_> = others.collect();
         for device in [base].into_iter().chain(vlans_on(links, base)) {
             match Stack::of(links, &others, device) {
@@ -68,7 +72,7 @@ impl<'a> Port<'a> {
 
 impl<'a> Stack<'a> {
     /// Fails with what keeps the fast path from doing exactly as Linux would. `others` has the
-    /// host's tenants and bond members.
+    /// host's tenants, and the devices that belong to a bond or to another NIC.
     fn of(links: &'a Links, others: &[&'a Link], device: &'a Link) -> Result<Self, &'static str> {
         match device
             .master
@@ -113,6 +117,13 @@ impl<'a> Stack<'a> {
         };
         for nic in &nics {
             match nic.kind {
+                // hv_netvsc passes the program on to its VF, whose queues have no sockets.
+                LinkKind::Other if others.iter().any(|it| it.master == Some(nic.index)) => {
+                    return Err(
+                        "gets its frames through a device beneath it that is not accelerated, \
+                         such as the VF of Azure's accelerated networking",
+                    );
+                }
                 LinkKind::Other if nic.mac.is_some() => {}
                 LinkKind::Other => return Err("is not an Ethernet device, as PPPoE is not"),
                 LinkKind::Bridge => return Err("needs a bridge, which only Linux can switch for"),
@@ -173,4 +184,33 @@ pub(crate) fn vlans_on<'a>(
 fn bond_of<'a>(links: &'a Links, member: &Link) -> Option<&'a Link> {
     let master = links.get(&member.master?)?;
     matches!(master.kind, LinkKind::Bond { .. }).then_some(master)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nic_is_left_to_linux_while_it_has_a_vf_beneath_it() {
+        let nic = |index, name: &str, master| {
+            let link = Link {
+                index,
+                name: name.into(),
+                master,
+                mac: Some([2; 6]),
+                ..Link::default()
+            };
+            (index, link)
+        };
+        let mut links = Links::from([nic(2, "eth0", None), nic(3, "enP1s1", Some(2))]);
+        for name in ["eth0", "enP1s1"] {
+            let port = Port::find(&links, name);
+            assert!(port.nics.is_empty() && port.refusal.is_some());
+        }
+        assert!(Port::find(&links, "eth0").refusal.unwrap().contains("VF"));
+
+        links.remove(&3);
+        let port = Port::find(&links, "eth0");
+        assert_eq!((port.nics.len(), port.refusal), (1, None));
+    }
 }

@@ -1,5 +1,6 @@
 //! Works out what each port can do now: which frames to take, where to send, and why no more.
 
+mod ambiguity;
 mod forecast;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,19 +10,20 @@ use tightwire_packet::ethernet;
 use super::bind::Bound;
 use super::stack::{Port, Stack, vlans_on};
 use super::{Filters, PortStatus};
-use crate::driver::Driver;
-use crate::netlink::{Link, LinkKind};
+use crate::netlink::{Elsewhere, Link, LinkKind};
 use crate::routing::{Exit, Exits, Limits, View};
 use crate::xdp::{InterfaceSettings, Plain, RpFilter};
 use crate::{Mode, ethtool, sysctl};
 
 const TRAINS: &str = "runs of packets leave by GSO, which is faster there";
+const NO_CARRIER: &str = "it has no carrier, so it passes no packets";
 
 /// By NIC and VLAN.
 pub type Interfaces = BTreeMap<(u32, Option<u16>), InterfaceSettings>;
 
 pub struct Survey<'a> {
     view: &'a View,
+    elsewhere: &'a Elsewhere,
     bound: &'a [Bound],
     filters: &'a Filters,
     pub interfaces: Interfaces,
@@ -31,10 +33,16 @@ pub struct Survey<'a> {
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(view: &'a View, bound: &'a [Bound], filters: &'a Filters) -> Self {
+    pub fn new(
+        view: &'a View,
+        elsewhere: &'a Elsewhere,
+        bound: &'a [Bound],
+        filters: &'a Filters,
+    ) -> Self {
         let (interfaces, exits, layers) = Default::default();
         Self {
             view,
+            elsewhere,
             bound,
             filters,
             interfaces,
@@ -50,17 +58,24 @@ impl<'a> Survey<'a> {
         let mut modes = Vec::new();
         for nic in &port.nics {
             let bound = self.bound(nic);
-            modes.extend(bound.and_then(|it| it.sockets).map(|it| it.shape.mode));
+            modes.extend(
+                bound
+                    .and_then(Bound::working_sockets)
+                    .map(|it| it.shape.mode),
+            );
             let reason = match bound {
-                Some(bound) => bound.reason.clone(),
+                Some(bound) => stall(bound).or_else(|| bound.reason.clone()),
                 None if nic.is_up => Some("its queues are being bound".into()),
                 None => Some("it is down".into()),
             };
             let hidden_tags = self.hides_tags(&port.stacks[0], nic);
             let trains = bound
-                .filter(|it| it.link_drops.is_some())
+                .filter(|it| it.sends_trains && it.stalled_queue().is_none())
                 .map(|_| TRAINS.into());
-            let told = reason.into_iter().chain(trains).chain(hidden_tags);
+            let no_carrier = (bound.is_some() && !nic.has_carrier).then(|| NO_CARRIER.into());
+            let told = [no_carrier, reason, trains, hidden_tags]
+                .into_iter()
+                .flatten();
             reasons.extend(told.map(|why| {
                 if nic.name == name {
                     why
@@ -70,6 +85,8 @@ impl<'a> Survey<'a> {
             }));
         }
         if !modes.is_empty() {
+            let shared = |stack: &Stack| ambiguity::shared_mac(self.elsewhere, stack.device);
+            reasons.extend(port.stacks.iter().find_map(shared));
             reasons.extend(self.filters.reason(&port.stacks, tunnels));
         }
         for stack in &port.stacks {
@@ -102,14 +119,15 @@ impl<'a> Survey<'a> {
     }
 
     fn hides_tags(&self, stack: &Stack, nic: &Link) -> Option<String> {
-        let driver = self.bound(nic).map(|it| &it.driver);
-        hidden_tags(&self.view.links, stack, nic, driver)
+        let driver = &self.bound(nic).filter(|it| it.sockets.is_some())?.driver;
+        ambiguity::hidden_tags(&self.view.links, self.elsewhere, stack, nic, driver)
+            .map(|it| it.reason)
     }
 
     fn add_interfaces(&mut self, stack: &Stack, nics: &[&Link]) {
         let is_the_ports = |nic: &&Link| nics.iter().any(|it| it.index == nic.index);
         for nic in stack.active_nics().filter(is_the_ports) {
-            let sockets = self.bound(nic).and_then(|it| it.sockets);
+            let sockets = self.bound(nic).and_then(Bound::working_sockets);
             let Some((sockets, mac)) = sockets.zip(stack.device.mac) else {
                 continue;
             };
@@ -119,6 +137,7 @@ impl<'a> Survey<'a> {
                     && self
                         .filters
                         .watch_arriving_on(vlans_on(&self.view.links, stack.base));
+            let is_shared = ambiguity::shared_mac(self.elsewhere, stack.device).is_some();
             let header = ethernet::HEADER_LEN + stack.vlan.map_or(0, |_| ethernet::TAG_LEN);
             let settings = InterfaceSettings {
                 slot: sockets.id.0,
@@ -127,7 +146,7 @@ impl<'a> Survey<'a> {
                 // ice spreads a frame above the MTU over two of ours, and only the first has a tag.
                 max_frame: sockets.shape.longest_frame().min(nic.mtu as usize + header) as u16,
                 rp_filter: self.rp_filter(stack.device),
-                plain: match (is_unsure, is_watched) {
+                plain: match (is_unsure || is_shared, is_watched) {
                     (true, _) => Plain::None,
                     (_, true) => Plain::Bypassing,
                     _ => Plain::All,
@@ -155,7 +174,9 @@ impl<'a> Survey<'a> {
 
     /// A bond is none unless all its active members have sockets: the others would idle.
     fn add_exit(&mut self, stack: &Stack) {
-        let sockets = stack.active_nics().map(|nic| self.bound(nic)?.sockets);
+        // Without a carrier, frames would wait in a zero-copy ring and count as sent.
+        let nics = stack.active_nics().filter(|nic| nic.has_carrier);
+        let sockets = nics.map(|nic| self.bound(nic)?.working_sockets());
         let ports: Option<Vec<_>> = sockets.map(|it| Some(it?.id)).collect();
         let Link { name, mtu, mac, .. } = stack.device;
         let Some((ports, mac)) = ports.filter(|all| !all.is_empty()).zip(*mac) else {
@@ -183,26 +204,10 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// Why a frame of one of its VLANs may seem to have no tag, and the cure.
-fn hidden_tags(
-    links: &BTreeMap<u32, Link>,
-    stack: &Stack,
-    nic: &Link,
-    driver: Option<&Driver>,
-) -> Option<String> {
-    let mut vlans = vlans_on(links, stack.base).peekable();
-    vlans.peek()?;
-    let cause = if ethtool::strips_vlan_tags(&nic.name) {
-        let name = nic.name.escape_debug();
-        format!("it strips VLAN tags before XDP (`ethtool -K {name} rxvlan off`)")
-    } else if driver?.may_hide_vlan_tags() {
-        "its other end may hide VLAN tags from XDP (`ethtool -K PEER txvlan off`)".into()
-    } else if vlans.any(|vlan| vlan.kind == LinkKind::Vlan(None)) {
-        "it may strip 802.1ad tags before XDP".into()
-    } else {
-        return None;
-    };
+fn stall(nic: &Bound) -> Option<String> {
     Some(format!(
-        "{cause}, so plaintext that shows no tag takes the kernel path"
+        "the transmit ring of queue {} has stopped draining, so packets take the kernel path until \
+         it moves again; look at `dmesg` and at the other end of the link",
+        nic.stalled_queue()?
     ))
 }

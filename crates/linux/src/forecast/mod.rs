@@ -2,7 +2,6 @@
 //!
 //! [`FastPath::forecast`](crate::FastPath::forecast) makes it. None of this needs privileges.
 
-mod needs;
 mod nic;
 
 use crate::ethtool;

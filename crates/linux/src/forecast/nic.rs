@@ -1,7 +1,6 @@
 //! What one NIC would get.
 
-use super::needs::Needs;
-use crate::driver::{Driver, OFFLOADS_BEAT_COPY_MODE};
+use crate::driver::{Driver, Needs, OFFLOADS_BEAT_COPY_MODE};
 use crate::ethtool::{self, Channels};
 use crate::machine::{NicSite, Topology};
 use crate::netlink::{Link, netdev};
@@ -42,10 +41,13 @@ pub enum Hindrance {
     /// A veth has fewer receive queues than its other end has for sending.
     FewerQueuesThanPeer,
     NoXdp,
-    /// Only for plaintext that shows no tag. `rxvlan` can stop it, or else it is not this NIC's doing.
-    HiddenTags {
+    /// The driver would do harm under AF_XDP. The text has cause and cure.
+    Flaw(String),
+    /// XDP cannot tell which device a frame is for. This concerns only plaintext.
+    Ambiguity {
         reason: String,
-        can_stop: bool,
+        /// The feature to turn off with `ethtool -K`.
+        cure: Option<&'static str>,
     },
 }
 
@@ -53,6 +55,8 @@ pub enum Hindrance {
 #[derive(Default)]
 struct Settings {
     driver: String,
+    needs: Option<Needs>,
+    flaw: Option<String>,
     offloads: Vec<String>,
     channels: Channels,
     native_xdp: Option<bool>,
@@ -68,9 +72,11 @@ impl NicForecast {
         let mtu_limit = |mode| MultiBuffer::of(&driver, features).limit_below(link.mtu, mode);
         let settings = Settings {
             driver: super::driver_name(name),
+            needs: driver.needs(),
+            flaw: driver.flaw(name),
             offloads: ethtool::active_offloads(name).unwrap_or_default(),
             channels: ethtool::channels(name).unwrap_or_default(),
-            native_xdp: features.native,
+            native_xdp: (driver.lacks_xdp(features.native).then_some(false)).or(features.native),
             mtu_limit: mtu_limit(Mode::Copy),
         };
         // virtio_net adds a queue for each CPU if it has that many to spare.
@@ -78,7 +84,7 @@ impl NicForecast {
         let gains_queues = spare as usize >= Topology::of_host().cpus.len();
         let no_zero_copy = match features.zero_copy {
             Some(false) => Some(driver.no_zero_copy()),
-            _ => driver.zero_copy_flaw(name, ring.map_or(0, |it| it.0 as usize), gains_queues),
+            _ => driver.zero_copy_flaw(name, ring.unwrap_or_default(), gains_queues),
         };
         // Curing the one limit meets the other.
         let own_limit = mtu_limit(Mode::ZeroCopy).filter(|_| settings.mtu_limit.is_none());
@@ -107,23 +113,15 @@ impl NicForecast {
 
 impl Settings {
     fn most_queues(&self) -> u32 {
-        let is_halved = Needs::of(&self.driver).is_some_and(|it| it.half_of_channels);
+        let is_halved = self.needs.is_some_and(|it| it.half_of_channels);
         self.channels.most / if is_halved { 2 } else { 1 }
     }
 
     fn hindrances(&self, link: &Link) -> Vec<Hindrance> {
-        let mut found = Vec::from_iter(self.mtu_limit.clone().map(Hindrance::Mtu));
-        if let Some(needs) = Needs::of(&self.driver) {
-            // The kernel's name for `lro` is `rx-lro`.
-            let is_on = |name: &&str| self.offloads.iter().any(|it| it.ends_with(name));
-            found.extend(
-                needs
-                    .offloads
-                    .iter()
-                    .copied()
-                    .filter(is_on)
-                    .map(Hindrance::Offload),
-            );
+        let mut found = Vec::from_iter(self.flaw.clone().map(Hindrance::Flaw));
+        found.extend(self.mtu_limit.clone().map(Hindrance::Mtu));
+        if let Some(needs) = self.needs {
+            found.extend(needs.offloads_among(&self.offloads).map(Hindrance::Offload));
             let most = self.most_queues();
             found.extend(
                 (self.channels.now > most && most > 0).then_some(Hindrance::Queues { most }),
@@ -157,9 +155,11 @@ mod tests {
             let features = Features::new(Some(if native { 0b11 } else { 0 }), 0);
             MultiBuffer::of(&Driver::named(driver), features).limit_below(mtu, Mode::Copy)
         };
-        let hindrances = |driver: &str, mtu, native| {
+        let in_version = |driver: &str, version, mtu, native| {
             let settings = Settings {
                 driver: driver.into(),
+                needs: Driver::named(driver).in_version(version).needs(),
+                flaw: None,
                 offloads: vec!["rx-gro".into(), "rx-lro".into()],
                 channels: Channels {
                     now: 8,
@@ -177,6 +177,9 @@ mod tests {
                 ..Link::default()
             })
         };
+        let hindrances = |driver, mtu, native| in_version(driver, "7.3.0", mtu, native);
+        assert_eq!(in_version("ena", "2.17.2g", 1500, true), []);
+        assert_eq!(hindrances("hv_netvsc", 1500, true), [Offload("lro")]);
         assert_eq!(hindrances("ice", 3046, true), []);
         assert_eq!(hindrances("mlx5_core", 1500, true), [Offload("lro")]);
         assert_eq!(

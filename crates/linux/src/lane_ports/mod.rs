@@ -27,7 +27,7 @@ pub use kernel_path::{KernelPath, KernelPaths};
 use output::Output;
 pub use supply::NicSupply;
 pub(crate) use supply::{Handover, NicSet};
-pub(crate) use trains::Trains;
+pub(crate) use trains::{Trains, link_address};
 
 /// How often a lane that is busy with its rings looks at the kernel path. The call takes about
 /// 0.3 µs.

@@ -104,7 +104,8 @@ impl Trains {
         let payloads = (self.frames.iter()).map(|frame| &frame[HEADER_LEN + headers.len()..]);
         let parts = [&offload, link, headers].into_iter().chain(payloads);
         let parts: ArrayVec<_, { MOST_FRAMES + 3 }> = parts.map(IoSlice::new).collect();
-        let to = address(self.device, [link[12], link[13]]);
+        // Without the EtherType, Linux would take all UDP for IPv4.
+        let to = link_address(self.device, [link[12], link[13]]);
         match self.socket.send_to_vectored(&parts, &to) {
             // Pieces may have arrived, so none is sent again.
             Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => self.dropped += 1,
@@ -115,8 +116,8 @@ impl Trains {
     }
 }
 
-/// Without the EtherType, Linux would take all UDP for IPv4.
-fn address(device: u32, ether_type: [u8; 2]) -> SockAddr {
+/// The address of a packet socket on a device.
+pub(crate) fn link_address(device: u32, ether_type: [u8; 2]) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: `sockaddr_ll` is one of the platform's addresses, and may be all zeros.
     let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };

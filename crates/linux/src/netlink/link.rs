@@ -23,6 +23,8 @@ pub struct Link {
     pub other_names: Vec<String>,
     pub alias: String,
     pub mtu: u32,
+    /// The largest MTU that the device accepts. Zero if it does not say.
+    pub max_mtu: u32,
     /// Only an Ethernet device has one.
     pub mac: Option<Mac>,
     pub is_up: bool,
@@ -36,6 +38,9 @@ pub struct Link {
     /// Its bond sends and receives through it.
     pub is_active_member: bool,
     pub has_carrier: bool,
+    /// How often the carrier has come or gone.
+    pub carrier_changes: u32,
+    pub is_promiscuous: bool,
     pub has_xdp_program: bool,
     /// One that can hold packets back. No event announces a change.
     pub has_qdisc: bool,
@@ -85,6 +90,9 @@ impl From<LinkMessage> for Link {
                     link.other_names = properties.into_iter().filter_map(name).collect();
                 }
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::MaxMtu(mtu) => link.max_mtu = mtu,
+                LinkAttribute::CarrierChanges(count) => link.carrier_changes = count,
+                LinkAttribute::Promiscuity(count) => link.is_promiscuous = count > 0,
                 LinkAttribute::Qdisc(kind) => link.has_qdisc = kind != "noqueue" && kind != "noop",
                 LinkAttribute::Stats64(stats) => link.tx_dropped = stats.tx_dropped,
                 LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),

@@ -4,6 +4,7 @@
 
 mod address;
 mod channel;
+mod elsewhere;
 #[cfg(test)]
 pub(crate) mod fuzz;
 mod link;
@@ -20,6 +21,7 @@ use netlink_packet_route::AddressFamily;
 
 pub use address::Address;
 pub(crate) use channel::Channel;
+pub(crate) use elsewhere::Elsewhere;
 pub(crate) use link::IPV6_MIN_MTU;
 pub use link::{Link, LinkKind};
 pub use neighbour::{Neighbour, NeighbourId};

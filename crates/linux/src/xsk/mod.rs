@@ -7,7 +7,9 @@ mod group;
 mod mtu_limit;
 mod nic;
 mod queue;
+mod reuse_guard;
 mod shape;
+mod tx_progress;
 
 use std::fmt;
 
@@ -18,7 +20,9 @@ pub use mtu_limit::MtuLimit;
 pub(crate) use mtu_limit::MultiBuffer;
 pub use nic::Nic;
 pub(crate) use queue::Queue;
+pub(crate) use reuse_guard::ReuseGuard;
 pub(crate) use shape::{Class, Room, Shape, fill_level};
+pub(crate) use tx_progress::StallWatch;
 
 /// How frames pass between a driver and a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

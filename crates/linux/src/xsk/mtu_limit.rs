@@ -43,7 +43,7 @@ impl<'a> MultiBuffer<'a> {
 
     pub(crate) fn limit_below(&self, mtu: u32, mode: Mode) -> Option<MtuLimit> {
         // No MTU helps a driver that has no XDP at all.
-        let may_have_xdp = self.features.native != Some(false) || self.driver.is_known();
+        let may_have_xdp = !self.driver.lacks_xdp(self.features.native);
         let most = self.driver.most_mtu_in_one_piece();
         let cause = self.lack(mode).filter(|_| may_have_xdp && mtu > most)?;
         Some(MtuLimit { most, cause, mode })

@@ -3,13 +3,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
-use tightwire_engine::geometry::TX_RING;
+use tightwire_engine::geometry::{JUMBO_CHUNKS, TX_RING};
 use tightwire_engine::{
     Arrival, Arrivals, BATCH, Frame, Pools, PortId, QueueCounters, TunnelId, Via,
 };
@@ -18,7 +19,8 @@ use xsk_rs::FrameDesc;
 
 use super::descriptor::{continued, descriptor};
 use super::queue::Descriptors;
-use super::{Mode, Queue};
+use super::tx_progress::TxProgress;
+use super::{Mode, Queue, ReuseGuard, StallWatch};
 use crate::xdp::{Kind, Tag};
 
 /// A driver that takes no frames is asked again after half as long as it has taken none, within
@@ -54,11 +56,22 @@ pub struct Nic {
     stalled_since: Option<Instant>,
     /// Frames that the link took and dropped.
     dropped: u64,
+    /// Descriptors in the transmit ring that the driver has yet to take.
+    untaken: usize,
+    progress: Arc<TxProgress>,
+    reuse_guard: Option<Arc<ReuseGuard>>,
+    /// The guard forbids taking completed frames back.
+    is_held: bool,
 }
 
 impl Nic {
     /// `queues` are in the order of their numbers. There is at least one.
-    pub(crate) fn new(queues: Vec<Queue>, mode: Mode, virtual_nic: bool) -> io::Result<Self> {
+    pub(crate) fn new(
+        queues: Vec<Queue>,
+        mode: Mode,
+        virtual_nic: bool,
+        reuse_guard: Option<Arc<ReuseGuard>>,
+    ) -> io::Result<Self> {
         let epoll = (mode == Mode::ZeroCopy).then(|| watch_all(&queues));
         Ok(Self {
             queues,
@@ -74,7 +87,15 @@ impl Nic {
             unsent: false,
             stalled_since: None,
             dropped: 0,
+            untaken: 0,
+            progress: Arc::default(),
+            reuse_guard,
+            is_held: false,
         })
+    }
+
+    pub(crate) fn stall_watch(&self) -> StallWatch {
+        StallWatch::new(self.queues[0].number, Arc::clone(&self.progress))
     }
 
     /// Each with the number of its queue.
@@ -188,6 +209,11 @@ impl Nic {
         self.unsent
     }
 
+    /// Whether the driver has yet to take frames, or to complete enough of them for another packet.
+    fn is_blocked(&self) -> bool {
+        self.unsent || self.in_flight + JUMBO_CHUNKS > TX_RING
+    }
+
     /// Whether a queue waits for frames, and so cannot be read.
     pub(crate) fn is_short(&self) -> bool {
         self.queues.iter().any(|queue| queue.is_short)
@@ -199,7 +225,7 @@ impl Nic {
         if self.is_short() {
             return Some(FIRST_RETRY);
         }
-        if !self.unsent {
+        if !self.is_blocked() {
             return is_starved.then_some(SLOWEST_RETRY);
         }
         let stalled = self.stalled_since.get_or_insert_with(Instant::now);
@@ -208,24 +234,41 @@ impl Nic {
 
     pub(crate) fn counters(&mut self, port: PortId) -> Vec<QueueCounters> {
         let mut all: Vec<_> = self.queues.iter_mut().map(|it| it.counters(port)).collect();
-        (all[0].dropped, all[0].sending) = (self.dropped, self.in_flight - self.further_pieces);
+        all[0].dropped += self.dropped;
+        all[0].sending = self.in_flight - self.further_pieces;
         all
     }
 
     /// Submits what is queued, has the driver take it, and frees the frames that have left.
     fn send(&mut self, pools: &mut Pools) {
+        let (has_called, taken) = self.submit();
+        if let Some(guard) = self
+            .reuse_guard
+            .as_ref()
+            .filter(|_| has_called || self.is_held)
+        {
+            self.is_held = guard.holds_frames();
+        }
+        let completed = if self.is_held { 0 } else { self.reclaim(pools) };
+        (self.progress).publish(taken + completed, self.untaken, self.is_blocked());
+    }
+
+    /// Returns whether it has called into Linux, and how many descriptors the driver has taken.
+    fn submit(&mut self) -> (bool, usize) {
         let queue = &mut self.queues[0];
+        let offered = self.untaken + self.outgoing.len();
         // SAFETY: the frames are this UMEM's, and the pool has lent them.
         if unsafe { queue.rings.tx.produce(&self.outgoing) } > 0 {
             self.outgoing.clear();
             self.unsent = true;
         }
         let mut free = queue.rings.tx.nb_free_exact();
-        let mut blind_calls = 0;
+        let (mut has_called, mut blind_calls) = (false, 0);
         // In copy mode a call sends only so many frames, and stops at one that the link drops.
         while self.unsent && queue.rings.tx.needs_wakeup() {
             // What a port that is gone refuses stays in the ring, like what a busy one does.
             let outcome = rustix::net::send(&queue, &[], SendFlags::DONTWAIT);
+            has_called = true;
             let before = std::mem::replace(&mut free, queue.rings.tx.nb_free_exact());
             let has_dropped = self.mode == Mode::Copy && outcome == Err(Errno::BUSY);
             self.dropped += u64::from(has_dropped);
@@ -235,8 +278,15 @@ impl Nic {
                 break;
             }
         }
-        self.unsent = (free as usize) < TX_RING || !self.outgoing.is_empty();
+        self.untaken = TX_RING - free as usize;
+        let left = self.untaken + self.outgoing.len();
+        self.unsent = left > 0;
+        (has_called, offered.saturating_sub(left))
+    }
 
+    /// Frees the frames that have left, and returns the number of their descriptors.
+    fn reclaim(&mut self, pools: &mut Pools) -> usize {
+        let (queue, before) = (&mut self.queues[0], self.in_flight);
         loop {
             // SAFETY: the descriptors are only written to.
             let count = unsafe { queue.rings.completions.consume(&mut self.scratch[..]) };
@@ -252,7 +302,7 @@ impl Nic {
                 self.stalled_since = None;
             }
             if count < BATCH {
-                break;
+                return before - self.in_flight;
             }
         }
     }

@@ -190,11 +190,15 @@ impl Queue {
         let unread = rx.nb_avail_exact() as usize;
         let in_rings = unread + self.fill_ring - fill.nb_free_exact() as usize;
         let with_driver = self.filled.saturating_sub(in_rings);
+        let (overflowed, invalid) = rx.fd().xdp_statistics().map_or((0, 0), |kernel| {
+            let overflowed = kernel.rx_ring_full() + kernel.rx_dropped();
+            (overflowed, kernel.tx_invalid_descs())
+        });
         QueueCounters {
             received: self.received,
-            overflowed: (rx.fd().xdp_statistics())
-                .map_or(0, |kernel| kernel.rx_ring_full() + kernel.rx_dropped())
-                + self.gatherer.as_ref().map_or(0, |it| it.lost),
+            overflowed: overflowed + self.gatherer.as_ref().map_or(0, |it| it.lost),
+            // Linux skips such a descriptor, or completes it as if it had been sent.
+            dropped: invalid,
             receiving: self.filled - with_driver,
             with_driver,
             ..QueueCounters::new(port, self.number as usize)

@@ -74,7 +74,7 @@ impl Shape {
         let is_zero_copy = mode == Mode::ZeroCopy;
         for (driver, mtu) in ports {
             let room = Room::for_mtu(mtu);
-            if room != Room::Small || is_zero_copy && driver.rounds_frames_down() {
+            if room != Room::Small || is_zero_copy && driver.needs_large_frames() {
                 shape.frame_size = LARGE_FRAME_SIZE;
             }
             shape.is_multi_buffer |= room == Room::Jumbo;
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_group_has_the_shape_of_its_most_demanding_port() {
-        let cases: [(&[(&str, u32)], _); 7] = [
+        let cases: [(&[(&str, u32)], _); 8] = [
             (&[("mlx5_core", 1500), ("virtio_net", 1743)], (2048, true)),
             (&[("mlx5_core", 1744), ("virtio_net", 1500)], (4096, true)),
             (&[("ice", 1500)], (2048, false)),
@@ -127,6 +127,7 @@ mod tests {
             (&[("ixgbe", 1500)], (4096, false)),
             (&[("igb", 576)], (4096, false)),
             (&[("igc", 1500)], (4096, true)),
+            (&[("ena", 1500)], (4096, true)),
         ];
         for (ports, expected) in cases {
             let drivers: Vec<_> = ports.iter().map(|(name, _)| Driver::named(name)).collect();

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use tightwire_engine::Threads;
 
-use super::hidden_tags;
+use super::ambiguity::{self, Ambiguity};
 use crate::driver::Driver;
 use crate::fast_path::bind::Plan;
 use crate::fast_path::groups::{self, GroupPlan, Member};
 use crate::fast_path::stack::Port;
 use crate::forecast::{Forecast, Frames, Hindrance, NicForecast, PortForecast};
-use crate::netlink::Link;
+use crate::netlink::{Elsewhere, Link};
 use crate::xsk::{Class, Shape, fill_level};
-use crate::{FastPath, Mode, ethtool};
+use crate::{FastPath, Mode};
 
 impl FastPath {
     /// What [`Self::open`] would find for the named ports. It changes nothing.
@@ -22,7 +22,9 @@ impl FastPath {
         threads: Threads,
         insist: Option<Mode>,
     ) -> Forecast {
-        let mut ports: Vec<_> = names.iter().map(|name| port(links, name)).collect();
+        let elsewhere = Elsewhere::find(links);
+        let ports = names.iter().map(|name| port(links, &elsewhere, name));
+        let mut ports: Vec<_> = ports.collect();
         for nic in ports.iter_mut().flat_map(|port| &mut port.nics) {
             nic.left_to_linux.take_if(|_| insist.is_some());
         }
@@ -34,14 +36,17 @@ impl FastPath {
     }
 }
 
-fn port(links: &BTreeMap<u32, Link>, name: &str) -> PortForecast {
+fn port(links: &BTreeMap<u32, Link>, elsewhere: &Elsewhere, name: &str) -> PortForecast {
     let port = Port::find(links, name);
     let nic = |link: &&Link| {
         let mut nic = NicForecast::of(link, Plan::of(link).site());
         let driver = Driver::of(&link.name);
-        if let Some(reason) = hidden_tags(links, &port.stacks[0], link, Some(&driver)) {
-            let can_stop = ethtool::strips_vlan_tags(&link.name);
-            (nic.hindrances).push(Hindrance::HiddenTags { reason, can_stop });
+        let hidden = ambiguity::hidden_tags(links, elsewhere, &port.stacks[0], link, &driver);
+        let shared =
+            (port.stacks.iter()).find_map(|it| ambiguity::shared_mac(elsewhere, it.device));
+        let shared = shared.map(|reason| Ambiguity { reason, cure: None });
+        for Ambiguity { reason, cure } in hidden.into_iter().chain(shared) {
+            (nic.hindrances).push(Hindrance::Ambiguity { reason, cure });
         }
         nic
     };

@@ -31,7 +31,10 @@ pub fn check(case: &Case, forecast: &Forecast, placement: Option<&Placement>, re
     for port in &forecast.ports {
         check_port(case, port, report);
         for nic in &port.nics {
-            if let Some(why) = nic.left_to_linux.filter(|_| can_send(nic)) {
+            if let Some(why) = nic
+                .left_to_linux
+                .filter(|_| !nic.hindrances.iter().any(cuts_off))
+            {
                 let (name, driver) = (&nic.site.name, &nic.driver);
                 report.ok(format_args!("{name}: {driver}, kernel path; {why}"));
                 continue;
@@ -42,9 +45,9 @@ pub fn check(case: &Case, forecast: &Forecast, placement: Option<&Placement>, re
     }
 }
 
-fn can_send(nic: &NicForecast) -> bool {
-    let is_cut_off = |it: &Hindrance| matches!(it, Hindrance::Down | Hindrance::NoCarrier);
-    !nic.hindrances.iter().any(is_cut_off)
+/// Whether the NIC then passes no packets on any path.
+fn cuts_off(hindrance: &Hindrance) -> bool {
+    matches!(hindrance, Hindrance::Down | Hindrance::NoCarrier)
 }
 
 fn suggest_ports(finding: &mut Finding) {
@@ -80,8 +83,9 @@ fn check_nic(case: &Case, port: &PortForecast, nic: &NicForecast, report: &mut R
     let level = Level::problem_if(case.insists_on_xdp());
     let mut is_fast = true;
     for hindrance in &nic.hindrances {
-        let is_partial = matches!(hindrance, Hindrance::HiddenTags { .. });
-        if is_partial || !is_proved && !is_own_program(case, port, hindrance) {
+        let is_partial = matches!(hindrance, Hindrance::Ambiguity { .. });
+        if is_partial || cuts_off(hindrance) || !is_proved && !is_own_program(case, port, hindrance)
+        {
             tell_hindrance(case, port, nic, hindrance, level, report);
             is_fast &= is_partial;
         }
@@ -169,18 +173,23 @@ fn tell_hindrance(
                 Some((other, _)) => finding.help(format_args!(
                     "if it is that of {other}, run both tunnels in one `tightwire up`"
                 )),
-                None => finding
-                    .run(format_args!(
-                        "ip link set dev {word} xdpgeneric off; ip link set dev {word} xdpdrv off"
-                    ))
-                    .help("it may be a firewall; one that a process holds goes only with that process"),
+                // No command is offered, since removing the program could open a firewall.
+                None => finding.help(format_args!(
+                    "it may be a firewall; `ip link show dev {word}` names it, and the port is \
+                     accelerated once its owner has removed it"
+                )),
             };
         }
         Hindrance::Mtu(limit) => {
             let (why, most) = (format!("its MTU is {}, and {limit}", nic.mtu), limit.most);
-            (report.add(level, slow(&why)))
-                .run(format_args!("ip link set dev {word} mtu {most}"))
-                .help("the other end of the link needs the same");
+            let finding = report.add(level, slow(&why)).help(format_args!(
+                "lower the MTU to {most} on every other host of that link first, and only then \
+                 here, or their long frames are dropped"
+            ));
+            // Pasted too early the command drops traffic, so it is offered only where `up` fails.
+            if level == Level::Problem {
+                finding.run(format_args!("ip link set dev {word} mtu {most}"));
+            }
         }
         Hindrance::Offload(offload) => {
             (report.add(
@@ -210,10 +219,13 @@ fn tell_hindrance(
             (report.add(level, slow(&format!("{driver} announces no native XDP"))))
                 .help("use a NIC whose driver has it, or leave this one out of `ports`");
         }
-        Hindrance::HiddenTags { reason, can_stop } => {
+        Hindrance::Flaw(why) => {
+            report.add(level, slow(&pasteable(why, name)));
+        }
+        Hindrance::Ambiguity { reason, cure } => {
             let finding = report.note(format_args!("{name}: {}", pasteable(reason, name)));
-            if *can_stop {
-                finding.run(format_args!("ethtool -K {word} rxvlan off"));
+            if let Some(feature) = cure {
+                finding.run(format_args!("ethtool -K {word} {feature} off"));
             }
         }
     }
@@ -236,7 +248,17 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
             "{name} has {} for {lanes} lanes, so not every lane receives from it",
             count(queues, "queue")
         );
-        report.note(text).run(set_queues(nic, wanted));
+        let finding = report.note(text);
+        match &*nic.driver {
+            // With queues to spare it adds some for XDP, and then has no zero-copy.
+            "virtio_net" => finding
+                .run(set_queues(nic, nic.most_queues))
+                .help("it accepts that only while the gateway is stopped"),
+            "veth" => finding
+                .run(set_queues(nic, wanted))
+                .help("the new queues are used only if the other end sends on as many"),
+            _ => finding.run(set_queues(nic, wanted)),
+        };
     }
     // Some drivers come to harm if their rings grow under AF_XDP sockets.
     if let Some((ring, most)) = nic.ring

@@ -67,6 +67,13 @@ fn check_port(tunnel: &str, port: &Port, report: &mut Report) {
             "{tunnel} has {name} on the kernel path: {why}"
         ));
     }
+    if port.tx_drops > 0 {
+        let packets = count(port.tx_drops, "packet");
+        (report.note(format_args!(
+            "{name} has dropped {packets} instead of sending them"
+        )))
+        .help("look at its carrier, and at the MTU on both ends of its link");
+    }
     let lost: u64 = port.rx_overflows.iter().sum();
     if lost > 0 {
         let all = lost + port.rx_packets.iter().sum::<u64>();

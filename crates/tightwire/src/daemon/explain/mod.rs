@@ -95,6 +95,7 @@ impl<'a> Walk<'a> {
                     "from",
                     format_args!("{}, by the route back to {source}", self.name(device)),
                 );
+                self.check_carrier(device)?;
                 (Some(device), self.intake(device, tunnel))
             }
             _ => {
@@ -134,6 +135,7 @@ impl<'a> Walk<'a> {
                     _ => destination,
                 };
                 self.say_hop(NeighbourId { device, address });
+                self.check_carrier(device)?;
                 Ok(fast)
             }
         }
@@ -154,7 +156,10 @@ impl<'a> Walk<'a> {
                 label(tunnel, id)
             ),
         );
-        Ok(self.takes_sealed(tunnel, id))
+        let endpoint = tunnel.protocol.peer_status(id).and_then(|it| it.endpoint);
+        let device = endpoint.and_then(|it| it.device());
+        device.map_or(Ok(()), |it| self.check_carrier(it))?;
+        Ok(self.takes_sealed(device))
     }
 
     fn seal(&mut self, tunnel: &Tunnel) -> Result<Fast, Stop> {
@@ -178,14 +183,15 @@ impl<'a> Walk<'a> {
             .protocol
             .peer_status(id)
             .and_then(|it| it.latest_handshake);
-        let session = match latest.map(|at| clock::wall().saturating_sub(at)) {
-            Some(age) if age < REJECT_AFTER_TIME => {
-                format!("a session from {} s ago", age.as_secs())
-            }
-            _ if tunnel.protocol.public_key().is_none() => "no private key to call it with".into(),
-            _ => "no session, so the packet waits for a handshake".into(),
-        };
+        let age = latest.map(|at| clock::wall().saturating_sub(at));
+        let age = age.filter(|&age| age < REJECT_AFTER_TIME);
+        let session = age.map_or("no session".into(), |age| {
+            format!("a session from {} s ago", age.as_secs())
+        });
         self.say("endpoint", format_args!("{endpoint}, with {session}"));
+        if tunnel.protocol.public_key().is_none() {
+            return Err("not sent, since there is no private key to call the peer with".into());
+        }
         if *path == Path::Loop {
             return Err(format!(
                 "dropped as routing_loop: the route to {endpoint} leads into the tunnel; take it \
@@ -200,7 +206,21 @@ impl<'a> Walk<'a> {
             return Ok(Err("no port leads to the endpoint".into()));
         };
         self.say_hop(next);
+        self.check_carrier(next.device)?;
+        if age.is_none() {
+            return Ok(Err("the packet waits for a handshake".into()));
+        }
         Ok(self.sends_sealed(tunnel, path, next))
+    }
+
+    /// Linux keeps the routes of a device that has lost its carrier.
+    fn check_carrier(&self, device: u32) -> Result<(), Stop> {
+        match self.router.view().links.get(&device) {
+            Some(link) if !link.has_carrier => {
+                Err(format!("lost, since {} has no carrier", link.name))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Linux's own verdict, with its rules and its reverse-path filter.

@@ -8,12 +8,12 @@ use tightwire_linux::xdp::Plain;
 use tightwire_packet::IpPacket;
 use tightwire_packet::checksum::Sum;
 use tightwire_packet::ethernet::HEADER_LEN;
-use tightwire_protocol::{PeerId, data};
+use tightwire_protocol::data;
 
 use super::{Fast, Tunnel, Walk};
 use crate::explanation::Question;
 
-const FIREWALL: &str = "the firewall must see it; `tightwire doctor` tells how to bypass that";
+const FIREWALL: &str = "the firewall must see it; `tightwire doctor` names the rules";
 
 impl Walk<'_> {
     /// Whether the XDP program takes the plain packet on this device.
@@ -22,6 +22,9 @@ impl Walk<'_> {
         let intake = fast_path
             .intake(device)
             .ok_or_else(|| self.not_accelerated(device))?;
+        if intake.plain == Plain::None {
+            return Err(self.not_accelerated(device));
+        }
         let is_filtered = fast_path.filters.watch_tunnel(tunnel.identity.device);
         self.may_pass(is_filtered || intake.plain != Plain::All)?;
         let size = self.question.size;
@@ -39,9 +42,8 @@ impl Walk<'_> {
         Ok(())
     }
 
-    pub(super) fn takes_sealed(&self, tunnel: &Tunnel, peer: PeerId) -> Fast {
-        let endpoint = tunnel.protocol.peer_status(peer).and_then(|it| it.endpoint);
-        let device = endpoint.and_then(|it| it.device());
+    /// `device` is the one on which the peer's packets have arrived.
+    pub(super) fn takes_sealed(&self, device: Option<u32>) -> Fast {
         let device = device.ok_or("nothing has come from the peer, so its port is unknown")?;
         let intake = self.router.fast_path().intake(device);
         let intake = intake.ok_or_else(|| self.not_accelerated(device))?;
