@@ -229,21 +229,28 @@ fn virtio_without_indirect_descriptors_copies() {
     network.warm_up(&gateway);
 }
 
+/// The ethtool commands that turn the WAN's transmit NAPI off and on.
+type NapiSwitch = [&'static str; 2];
+const ALL_QUEUES: NapiSwitch = ["ethtool -C wan0 tx-frames 0", "ethtool -C wan0 tx-frames 1"];
+const SECOND_QUEUE: NapiSwitch = [
+    "ethtool -Q wan0 queue_mask 0x2 --coalesce tx-frames 0",
+    "ethtool -Q wan0 --coalesce tx-frames 1",
+];
+
 /// Turns transmit NAPI on again when it is dropped, since the NIC outlives the test.
-struct NapiOff<'a>(&'a Network);
+struct NapiOff<'a>(&'a Network, NapiSwitch);
 
 impl<'a> NapiOff<'a> {
-    /// `setting` has the arguments of ethtool.
-    fn on_wan(network: &'a Network, setting: &str) -> Self {
-        let off = Self(network);
-        off.change(setting);
+    fn on_wan(network: &'a Network, switch: NapiSwitch) -> Self {
+        let off = Self(network, switch);
+        off.change(switch[0]);
         off
     }
 
-    fn change(&self, setting: &str) {
+    fn change(&self, command: &str) {
         let near = &self.0.near;
         set_link(&near.gateway, WAN, "down");
-        run(&near.gateway, &format!("ethtool {setting}"));
+        run(&near.gateway, command);
         set_link(&near.gateway, WAN, "up");
         let wan = near.gateway.link(WAN).unwrap();
         wan.wait_until_usable().unwrap();
@@ -256,7 +263,7 @@ impl<'a> NapiOff<'a> {
 
 impl Drop for NapiOff<'_> {
     fn drop(&mut self) {
-        self.change("-C wan0 tx-frames 1");
+        self.change(self.1[1]);
     }
 }
 
@@ -267,16 +274,15 @@ fn virtio_is_left_to_linux_if_any_queue_lacks_transmit_napi() {
         ..Setup::FAST
     };
     let network = setup.network();
-    let mut settings = vec!["-C wan0 tx-frames 0"];
     // The kernels that are too old for zero-copy may lack a setting for each queue.
-    if guest().zero_copy {
-        settings.push("-Q wan0 queue_mask 0x2 --coalesce tx-frames 0");
-    }
-    for setting in settings {
-        let _off = NapiOff::on_wan(&network, setting);
+    let second_queue = guest().zero_copy.then_some(SECOND_QUEUE);
+    for switch in [ALL_QUEUES].into_iter().chain(second_queue) {
+        let off = NapiOff::on_wan(&network, switch);
         let mut gateway = network.start();
-        assert_path(&gateway, WAN, "kernel", "tx-frames 1");
+        assert_path(&gateway, WAN, "kernel", switch[1]);
         network.greet();
+        drop(off);
+        wait_for_port(&gateway, WAN, |port| port.path == "copy");
         gateway.terminate().unwrap();
     }
 }
@@ -295,7 +301,7 @@ fn no_plaintext_leaves_virtio_when_transmit_napi_is_turned_off_under_the_gateway
     let mut off = None;
     // So the lane has packets to send before the control thread has heard of the change.
     while_frozen(&mut gateway, |_| {
-        off = Some(NapiOff::on_wan(&network, "-C wan0 tx-frames 0"));
+        off = Some(NapiOff::on_wan(&network, ALL_QUEUES));
         burst(&network, &payload);
     });
     burst(&network, &payload);
@@ -349,4 +355,30 @@ fn lanes_on_queues_that_come_with_the_program_send_on_the_others() {
     }
     let status = gateway.status().unwrap();
     assert!(status.packets.fast.encrypted >= 32, "{status:?}");
+}
+
+#[test]
+fn vmxnet3_keeps_its_lro_and_is_accelerated_without_it_also_after_a_reset() {
+    let setup = Setup {
+        lan: Some(Nic::Vmxnet3),
+        ..Setup::FAST
+    };
+    let network = setup.network();
+    let ethtool = |words| run(&network.near.gateway, &format!("ethtool {words}"));
+    ethtool("-K lan0 lro on");
+    let gateway = network.start();
+    // The guest's kernels that lack multi-buffer AF_XDP also lack XDP on vmxnet3.
+    if !has_multi_buffer() {
+        assert_path(&gateway, LAN, "kernel", "has no XDP");
+        return network.greet();
+    }
+    assert_path(&gateway, LAN, "kernel", "`ethtool -K lan0 lro off`");
+    assert!(ethtool("-k lan0").contains("large-receive-offload: on"));
+
+    ethtool("-K lan0 lro off");
+    wait_for_port(&gateway, LAN, |port| port.path == "copy");
+    assert_recovers(&network, &gateway);
+    // The driver drops the program for a new MTU, and says nothing.
+    network.set_lan_mtu(1600);
+    assert_recovers(&network, &gateway);
 }

@@ -183,10 +183,14 @@ impl Driver {
     pub(crate) fn flaw(&self, device: &str) -> Option<String> {
         match &*self.name {
             VIRTIO if ethtool::least_transmit_frames(device).is_none_or(|it| it == 0) => {
+                // `ethtool -C` does nothing if the first queue already has the value.
+                let command = match ethtool::transmit_frames(device) {
+                    Some(1..) => format!("ethtool -Q {device} --coalesce"),
+                    _ => format!("ethtool -C {device}"),
+                };
                 Some(format!(
                     "without transmit NAPI, {VIRTIO} hands frames back before they are sent; it \
-                     needs `ethtool -C {device} tx-frames 1`, which it accepts only while the link \
-                     is down"
+                     needs `{command} tx-frames 1`, which it accepts only while the link is down"
                 ))
             }
             VMXNET3 => vmxnet3_flaw(KernelVersion::current().ok()),

@@ -53,7 +53,12 @@ pub(crate) fn receive_ring_sizes(device: &str) -> Option<(u32, u32)> {
     Some((now, most))
 }
 
-/// The least `tx-frames` of `ethtool -c` among the queues, each of which may have its own.
+/// `tx-frames` of `ethtool -c`.
+pub(crate) fn transmit_frames(device: &str) -> Option<u32> {
+    Some(query(device, GET_COALESCING).ok()?[TX_FRAMES])
+}
+
+/// The least `tx-frames` among the queues, each of which may have its own.
 pub(crate) fn least_transmit_frames(device: &str) -> Option<u32> {
     let of_queue = |queue: u32| {
         const HEADER: usize = 2 + QUEUE_MASK_WORDS;
@@ -64,9 +69,8 @@ pub(crate) fn least_transmit_frames(device: &str) -> Option<u32> {
         unsafe { exchange(device, &mut words) }.ok()?;
         Some(words[HEADER + TX_FRAMES])
     };
-    let of_device = || Some(query(device, GET_COALESCING).ok()?[TX_FRAMES]);
     let least = (0..receive_queues(device)).filter_map(of_queue).min();
-    least.or_else(of_device)
+    least.or_else(|| transmit_frames(device))
 }
 
 /// The kernel's names of the features that are on.

@@ -36,6 +36,7 @@ pub(crate) enum CableKind {
     CopyOnly,
     NoIndirect,
     Slow,
+    Vmxnet3,
 }
 
 impl Guest {

@@ -12,17 +12,19 @@ use super::machine::Nic;
 enum Kind {
     /// The machine's model.
     Usual,
-    /// virtio-net whatever the machine's model is, as are the rest. Its far end has offloads.
+    /// virtio-net whatever the machine's model is, as are the next three. Its far end has offloads.
     Virtio,
     /// As most hypervisors offer it, which rules out zero-copy.
     CopyOnly,
     NoIndirect,
     /// On a wire of [`SLOW_RATE`], so that its transmit ring fills.
     Slow,
+    /// VMware's NIC.
+    Vmxnet3,
 }
 
 /// With their queues. The rekey test runs six gateways at once.
-const CABLES: [(Kind, u32, usize); 7] = [
+const CABLES: [(Kind, u32, usize); 8] = [
     (Kind::Usual, 1, 12),
     (Kind::Usual, 2, 2),
     (Kind::Usual, 4, 2),
@@ -30,6 +32,7 @@ const CABLES: [(Kind, u32, usize); 7] = [
     (Kind::CopyOnly, 2, 1),
     (Kind::NoIndirect, 1, 1),
     (Kind::Slow, 1, 1),
+    (Kind::Vmxnet3, 1, 1),
 ];
 /// The namespace must say nothing on the cables. Netfilter would judge their frames, and release
 /// them from the sender's buffer.
@@ -112,6 +115,7 @@ pub fn description() -> Value {
             Kind::CopyOnly => "copy-only",
             Kind::NoIndirect => "no-indirect",
             Kind::Slow => "slow",
+            Kind::Vmxnet3 => "vmxnet3",
         };
         let (port, far) = (cable.mac(End::Port), cable.mac(End::Far));
         json!({"kind": kind, "queues": cable.queues, "port": port, "far": far})
@@ -170,6 +174,7 @@ impl Cable {
                  -device igb,bus=bus-{name}",
                 self.number
             ),
+            (End::Port, Kind::Vmxnet3) => format!("vmxnet3,{slot}"),
             (End::Port, Kind::CopyOnly) => virtio,
             (End::Port, Kind::NoIndirect) => virtio + ",iommu_platform=on,indirect_desc=off",
             (End::Port, _) => virtio + ",iommu_platform=on",

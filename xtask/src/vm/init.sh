@@ -21,7 +21,7 @@ done </mounts
 
 export PATH=/usr/sbin:/usr/bin:/tools HOME=/root
 echo /modprobe >/proc/sys/kernel/modprobe
-/modprobe --all virtio_net igb tun
+/modprobe --all virtio_net igb vmxnet3 tun
 ip link set lo up
 
 # The first serial port is the kernel's console, and the second the user's terminal.

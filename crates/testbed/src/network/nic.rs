@@ -21,7 +21,7 @@ pub enum Nic {
         queues: u32,
     },
     Veth(Veth),
-    /// This and the rest are virtio-net, and only in a guest. Its far end has the usual offloads.
+    /// This and the next three are virtio-net, and only in a guest. Its far end has the usual offloads.
     Virtio,
     /// It cannot have zero-copy, and has two queues.
     CopyOnly,
@@ -29,6 +29,8 @@ pub enum Nic {
     NoIndirect,
     /// Its wire carries 4 Mbit/s away from it.
     Slow,
+    /// VMware's NIC, only in a guest. Its driver decides on the number of queues.
+    Vmxnet3,
 }
 
 impl Nic {
@@ -40,7 +42,7 @@ impl Nic {
         match self {
             Self::Usual { queues } | Self::Veth(Veth { queues, .. }) => queues,
             Self::CopyOnly => 2,
-            Self::Virtio | Self::NoIndirect | Self::Slow => 1,
+            Self::Virtio | Self::NoIndirect | Self::Slow | Self::Vmxnet3 => 1,
         }
     }
 
@@ -70,6 +72,7 @@ impl Cabling for Nic {
             Self::CopyOnly => CableKind::CopyOnly,
             Self::NoIndirect => CableKind::NoIndirect,
             Self::Slow => CableKind::Slow,
+            Self::Vmxnet3 => CableKind::Vmxnet3,
         };
         let guest = Guest::current().context("this NIC needs a guest; use `cargo xtask vm`")?;
         let suits = |cable: &&Cable| (cable.kind, cable.queues) == (kind, self.queues());
@@ -80,8 +83,10 @@ impl Cabling for Nic {
 
         let [far, port] = ends.map(|(namespace, name)| namespace.link(name));
         let links = [far?, port?];
-        // A driver starts with no more queues than there are CPUs.
-        links[1].set_channels(self.queues())?;
+        // A driver starts with no more queues than there are CPUs. vmxnet3 cannot change them.
+        if kind != CableKind::Vmxnet3 {
+            links[1].set_channels(self.queues())?;
+        }
         links[1].set_receive_ring(Self::RING)?;
         // With this offload, a virtio-net that lacks or loses zero-copy is left to Linux. It is set
         // either way, since an earlier test may have changed it.
