@@ -10,7 +10,7 @@ use crate::balance::{Balancer, Times};
 use crate::lane::{Seat, Sweep};
 use crate::messages::{Letter, Order, PeerOrder, QUEUE_LEN};
 use crate::roster::Roster;
-use crate::team::Team;
+use crate::team::{Team, lock};
 use crate::{PeerRef, PendingStatus, Report, Status, Tenure, Threads, TunnelId, Update, Work};
 
 pub struct Lanes {
@@ -19,7 +19,8 @@ pub struct Lanes {
     queues: Vec<Sender<Order>>,
     reports: Receiver<Letter>,
     roster: Roster,
-    last_move: Option<Arc<Sweep>>,
+    /// Lanes go through sweeps in order, so all are over once this one is.
+    last_sweep: Mutex<Option<Arc<Sweep>>>,
     moves: u64,
     balancer: Balancer,
 }
@@ -37,7 +38,7 @@ impl Lanes {
             queues,
             reports,
             roster,
-            last_move: None,
+            last_sweep: Mutex::default(),
             moves: 0,
         }
     }
@@ -62,8 +63,7 @@ impl Lanes {
             Update::ReopenTunnel(tunnel) => self.tell_all(|| Order::ReopenTunnel(tunnel)),
             Update::RemoveTunnel(tunnel) => self.tell_all(|| Order::RemoveTunnel(tunnel)),
             Update::ExchangeNics => {
-                let sweep = Arc::new(Sweep::exchanging_nics(self.queues.len()));
-                self.tell_all(|| Order::Sweep(sweep.clone()));
+                self.begin_sweep(Arc::new(Sweep::exchanging_nics(self.queues.len())));
             }
             Update::Stop => self.tell_all(|| Order::Stop),
         }
@@ -99,7 +99,7 @@ impl Lanes {
                 self.roster.free_drained();
             }
             if let Some(sweep) = self.roster.next_sweep() {
-                self.tell_all(|| Order::Sweep(sweep.clone()));
+                self.begin_sweep(sweep);
             }
             return None;
         };
@@ -164,21 +164,25 @@ impl Lanes {
         self.balancer.due()
     }
 
-    /// Gives each peer, named once, to that lane. Returns false, and does nothing, while others
-    /// still move.
+    /// Gives each peer, named once, to that lane. Returns false, and does nothing, while any
+    /// sweep is under way: the new lane gets a peer's commands from now on, so a move cannot wait.
     pub fn move_peers(&mut self, moves: &[(PeerRef, usize)]) -> bool {
-        if !self.is_balanced() || self.last_move.as_ref().is_some_and(|it| !it.is_over()) {
+        let is_sweeping = (lock(&self.last_sweep).as_ref()).is_some_and(|it| !it.is_over());
+        if !self.is_balanced() || is_sweeping {
             return false;
         }
         let moves = moves.iter().map(|&(id, lane)| (id, lane as u8));
         let moves: Vec<_> = (moves.filter(|&(id, lane)| self.roster.reassign(id, lane))).collect();
         if !moves.is_empty() {
             self.moves += moves.len() as u64;
-            let sweep = Arc::new(Sweep::moving(self.queues.len(), moves));
-            self.tell_all(|| Order::Sweep(sweep.clone()));
-            self.last_move = Some(sweep);
+            self.begin_sweep(Arc::new(Sweep::moving(self.queues.len(), moves)));
         }
         true
+    }
+
+    fn begin_sweep(&self, sweep: Arc<Sweep>) {
+        self.tell_all(|| Order::Sweep(sweep.clone()));
+        *lock(&self.last_sweep) = Some(sweep);
     }
 
     fn is_balanced(&self) -> bool {

@@ -96,8 +96,8 @@ pub struct Lane<P> {
     reporter: Reporter,
     orders: Receiver<Order>,
     sweeping: Option<Sweeping>,
-    /// It waits for the end of the sweep, and so do all orders behind it.
-    postponed: Option<Order>,
+    /// Orders that wait for the end of the sweep.
+    postponed: VecDeque<Order>,
     /// For peers that are on their way here.
     awaiting_peers: Vec<(PeerRef, PeerOrder)>,
     stopped: bool,
@@ -138,7 +138,7 @@ impl<P: Ports> Lane<P> {
             reporter: links.reporter,
             orders: links.orders,
             sweeping: None,
-            postponed: None,
+            postponed: VecDeque::new(),
             awaiting_peers: Vec::new(),
             stopped: false,
         }

@@ -6,49 +6,71 @@ use tightwire_protocol::{Command, Instant};
 
 use super::Lane;
 use super::state::{MOVING, Peer, Seat};
-use crate::messages::{Order, PeerOrder};
+use crate::messages::{Order, PeerOrder, QUEUE_LEN};
 use crate::policy::{Policy, Rules};
 use crate::team::lock;
 use crate::{Cause, PeerPath, PeerRef, Ports, Status, TunnelId};
+
+/// With this many postponed orders, the rest stay in the lane's queue.
+const MAX_POSTPONED: usize = QUEUE_LEN;
 
 impl<P: Ports> Lane<P> {
     /// Returns whether there were any.
     #[inline(always)]
     pub(super) fn adopt_orders(&mut self, now: Instant) -> bool {
         // After receiving too: a lane that has seen the sweep end may have sent us packets.
-        let concluded = self.sweeping.is_some() && self.conclude_sweep(now);
+        let concluded = self.sweeping.is_some() && self.resume_after_sweep(now);
         self.has_orders() && self.adopt_waiting(now) || concluded
     }
 
     #[inline(always)]
     pub(super) fn has_orders(&self) -> bool {
-        match self.sweeping {
-            None => self.postponed.is_some() || !self.orders.is_empty(),
-            Some(_) => self.postponed.is_none() && !self.is_paused() && !self.orders.is_empty(),
-        }
+        !self.orders.is_empty() && self.postponed.len() < MAX_POSTPONED
     }
 
     #[cold]
     fn adopt_waiting(&mut self, now: Instant) -> bool {
         // Only those that are here now, so that a busy control thread cannot hold up packets.
-        for _ in 0..=self.orders.len() {
+        for _ in 0..self.orders.len() {
             if self.has_orders()
-                && let Some(order) = self
-                    .postponed
-                    .take()
-                    .or_else(|| self.orders.try_recv().ok())
+                && let Ok(order) = self.orders.try_recv()
             {
-                self.adopt(now, order);
+                // The control thread may have seen the sweep end before it sent this order.
+                self.resume_after_sweep(now);
+                let is_behind_another = !self.postponed.is_empty() && keeps_its_place(&order);
+                if is_behind_another || self.must_wait(&order) {
+                    self.postponed.push_back(order);
+                } else {
+                    self.adopt(now, order);
+                }
             }
         }
         true
     }
 
+    /// Concludes a sweep that is over, and adopts what has waited for it. Returns whether it was.
+    #[cold]
+    fn resume_after_sweep(&mut self, now: Instant) -> bool {
+        if !self.conclude_sweep(now) {
+            return false;
+        }
+        while self.postponed.front().is_some_and(|it| !self.must_wait(it))
+            && let Some(order) = self.postponed.pop_front()
+        {
+            self.adopt(now, order);
+        }
+        true
+    }
+
+    fn must_wait(&self, order: &Order) -> bool {
+        match order {
+            Order::Sweep(_) | Order::RemoveTunnel(_) => self.sweeping.is_some(),
+            _ => self.is_paused() && keeps_its_place(order),
+        }
+    }
+
     fn adopt(&mut self, now: Instant, order: Order) {
         match order {
-            Order::Sweep(_) | Order::RemoveTunnel(_) if self.sweeping.is_some() => {
-                self.postponed = Some(order);
-            }
             Order::Peer(id, order) if self.tunnels.owner(id).is_some_and(|it| *it == MOVING) => {
                 self.awaiting_peers.push((id, order));
             }
@@ -134,6 +156,28 @@ impl<P: Ports> Lane<P> {
             });
         }
         self.ports.close_tunnel(tunnel);
+    }
+}
+
+/// Whether the order stays behind a postponed one. These name ports that an exchange of NICs has
+/// yet to bring, or tell the control thread that all before them is done. The others go ahead, since
+/// a packet that has been received may need them: above all, its session.
+fn keeps_its_place(order: &Order) -> bool {
+    match order {
+        Order::Peer(_, order) => matches!(order, PeerOrder::Path(_)),
+        Order::NextHops(_)
+        | Order::ReopenTunnel(_)
+        | Order::RemoveTunnel(_)
+        | Order::Sweep(_)
+        | Order::Status(_)
+        | Order::Stop => true,
+        Order::Session(..)
+        | Order::Mtu(..)
+        | Order::ClampMss(..)
+        | Order::AllowedIps(..)
+        | Order::AddSeat(..)
+        | Order::ForgetStrays(_)
+        | Order::Tap(_) => false,
     }
 }
 

@@ -194,3 +194,65 @@ fn removing_a_tunnel_or_exchanging_nics_waits_for_a_move() {
     rig.assert_arrived(B, &packets(A, 1), 1);
     assert_eq!(rig.sites[A].handle.work()[2].packets, 1);
 }
+
+/// B's first lane has the queue, and the second one the peer. The third lane is slow, so that every
+/// sweep that `disturb` begins is still under way when A's first packets arrive.
+fn assert_new_session_loses_nothing(disturb: impl Fn(&mut Gateway, Instant)) {
+    let setup = Setup {
+        tunnels: TUNNELS,
+        ..Setup::default()
+    };
+    let mut rig = Rig::new(setup.with(Threads::auto(3), 1));
+    let (now, sent) = (rig.now, packets(A, 5));
+    assert!(rig.sites[B].handle.move_peers(&[(peer(0), 1)]));
+    rig.settle();
+    let initiation = rig.seal(A, &sent);
+    disturb(&mut rig.sites[B], now);
+    rig.sites[B].arrive_on_wan(now, &initiation[0]);
+    rig.sites[B].control(now);
+    let response = rig.sites[B].take_wan();
+    rig.sites[A].arrive_on_wan(now, &response[0]);
+    for datagram in rig.sites[A].work(now) {
+        rig.sites[B].arrive_on_wan(now, &datagram);
+    }
+    for lane in [0, 1].repeat(5) {
+        rig.sites[B].lanes[lane].turn(now);
+    }
+    rig.settle();
+    assert_eq!(rig.drops(B), []);
+    let counters = rig.counters(B);
+    assert_eq!(counters.fast.decrypted + counters.kernel.decrypted, 5);
+}
+
+fn remove_another_peer(site: &mut Gateway, now: Instant) {
+    site.handle.remove_peer(peer(2), Vec::new());
+    site.control(now);
+}
+
+#[test]
+fn a_new_session_loses_nothing_while_one_peer_moves_and_another_is_removed() {
+    for moving in [peer(1), peer(0)] {
+        assert_new_session_loses_nothing(|site, now| {
+            assert!(site.handle.move_peers(&[(moving, 2)]));
+            remove_another_peer(site, now);
+        });
+        assert_new_session_loses_nothing(|site, now| {
+            remove_another_peer(site, now);
+            site.handle.move_peers(&[(moving, 2)]);
+        });
+    }
+}
+
+#[test]
+fn a_new_session_loses_nothing_while_a_tunnel_is_removed_or_nics_are_exchanged() {
+    assert_new_session_loses_nothing(|site, _| site.handle.send(Update::ExchangeNics));
+    for update in [
+        || Update::RemoveTunnel(TunnelId(2)),
+        || Update::ExchangeNics,
+    ] {
+        assert_new_session_loses_nothing(|site, _| {
+            assert!(site.handle.move_peers(&[(peer(1), 2)]));
+            site.handle.send(update());
+        });
+    }
+}
