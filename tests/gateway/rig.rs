@@ -264,6 +264,12 @@ impl Network {
 
     /// Has the far side accept all addresses from Tightwire, and leaves its routes alone.
     pub fn let_far_side_accept_everything(&self) {
+        // For a second or two, Linux repeats multicast listener reports on wireguard-go's new
+        // device. They would now enter the tunnel, and take our kernel path.
+        let silence = "nft add table ip6 quiet; \
+             add chain ip6 quiet output { type filter hook output priority 0; }; \
+             add rule ip6 quiet output ip6 daddr ff02::16 drop";
+        run(&self.far.gateway, silence);
         let (name, key) = (&self.theirs.name, self.ours.private_key.public_key());
         let line = format!("wg set {name} peer {key} allowed-ips 0.0.0.0/0,::/0");
         run(&self.far.gateway, &line);
