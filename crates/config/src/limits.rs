@@ -18,6 +18,8 @@ pub const BYPASS_PREFIXES: usize = 4096;
 pub const PEERS: usize = 1 << 20;
 /// Allowed IPs of one tunnel: more than a file holds, so only `wg` can reach it.
 pub const PREFIXES: usize = 1 << 24;
+/// Peers through which another peer's messages may pass, each within the next. More count as a loop.
+pub const NESTED_PEERS: usize = 16;
 /// Characters in a peer's name.
 pub(crate) const PEER_NAME_CHARS: usize = 256;
 /// Bytes in one hook. Linux passes at most twice as many to bash in one argument.

@@ -1,16 +1,17 @@
 //! The routes that the tunnels would install: none may clash, and none may swallow an endpoint.
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
 use super::peers::label;
-use crate::draft::{Placed, TunnelDraft};
+use crate::draft::{PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::model::MAIN_TABLE;
 use crate::source::Place;
-use crate::{Endpoint, Error, Format, Table};
+use crate::{Endpoint, Error, Format, Table, limits};
 
 /// `default`, `main` and `local`, which every packet consults whatever its mark.
 const SYSTEM_TABLES: RangeInclusive<u32> = 253..=255;
@@ -104,7 +105,8 @@ fn fwmark<'a>(tunnel: &TunnelDraft<'a>) -> Option<Placed<'a, u32>> {
     tunnel.fwmark.filter(|mark| mark.value != 0)
 }
 
-/// A route in the main table that covers an endpoint sends the tunnel's packets into itself.
+/// A route in the main table that covers an endpoint sends the tunnel's packets into itself. They
+/// loop unless they then go to another peer, whose own packets find a way out.
 ///
 /// A narrower route or a rule can prevent that, but the file shows neither. A fwmark or a hook
 /// is taken as the sign that the user has seen to it, and wg-quick asks for no sign.
@@ -114,33 +116,34 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
         Table::Number(MAIN_TABLE) => 0,
         Table::Number(_) | Table::Off => return Ok(()),
     };
-    let prefixes = tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips);
-    let routes: HashMap<_, _> = prefixes
-        .filter(|prefix| prefix.value.prefix_len() >= shortest_in_main)
-        .map(|prefix| (prefix.value, prefix.place))
-        .collect();
+    let mut routes = HashMap::new();
+    for peer in &tunnel.peers {
+        let prefixes = peer.allowed_ips.iter();
+        let in_main = prefixes.filter(|prefix| prefix.value.prefix_len() >= shortest_in_main);
+        routes.extend(in_main.map(|prefix| (prefix.value, (prefix, peer))));
+    }
     let lengths: BTreeSet<_> = routes.keys().map(IpNet::prefix_len).collect();
+    // The prefix that covers a peer's endpoint, and the peer that has this prefix.
+    let carrier = |peer: &PeerDraft<'_>| {
+        let address = endpoint_address(peer)?.value;
+        let route = |&length| routes.get(&IpNet::new(address, length).ok()?.trunc());
+        lengths.iter().rev().find_map(route).copied()
+    };
 
     let has_up_hook = !(tunnel.hooks.pre_up.is_empty() && tunnel.hooks.post_up.is_empty());
     let may_be_meant =
         fwmark(tunnel).is_some() || has_up_hook || tunnel.source.format() == Format::WgQuick;
 
     for peer in &tunnel.peers {
-        let Some(Placed {
-            value: Endpoint::Address(endpoint),
-            place: endpoint_place,
-        }) = peer.endpoint
-        else {
+        let Some((endpoint, first)) = endpoint_address(peer).zip(carrier(peer)) else {
             continue;
         };
-        let address = endpoint.ip();
-        let covering = lengths
-            .iter()
-            .rev()
-            .find_map(|&length| routes.get_key_value(&IpNet::new(address, length).ok()?.trunc()));
-        let Some((prefix, place)) = covering else {
+        let mut carriers = std::iter::successors(Some(first), |&(_, peer)| carrier(peer));
+        if carriers.nth(limits::NESTED_PEERS).is_none() {
             continue;
-        };
+        }
+        let (address, endpoint_place) = (endpoint.value, endpoint.place);
+        let (prefix, place) = (first.0.value, first.0.place);
         let finding = |cure: &str| {
             let cause = format!(
                 "{prefix} covers {address}, the endpoint of {} at {endpoint_place}, \
@@ -158,4 +161,12 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
         warnings.add(|| finding("make sure that a narrower route or an `ip rule` prevents that"));
     }
     Ok(())
+}
+
+fn endpoint_address<'a>(peer: &PeerDraft<'a>) -> Option<Placed<'a, IpAddr>> {
+    let endpoint = peer.endpoint.as_ref()?;
+    match endpoint.value {
+        Endpoint::Address(address) => Some(endpoint.place.holding(address.ip())),
+        Endpoint::Name { .. } => None,
+    }
 }

@@ -222,6 +222,20 @@ fn an_endpoint_may_lie_in_allowed_ips_where_that_cannot_loop() {
 }
 
 #[test]
+fn an_endpoint_may_lie_behind_another_peer_unless_that_closes_a_loop() {
+    let peers = |first_endpoint: &str| {
+        let rest =
+            |endpoint, prefix| format!("endpoint = \"{endpoint}:1\"\nallowed_ips = [\"{prefix}\"]");
+        peer(1, &rest(first_endpoint, "10.1.0.0/16"))
+            + &peer(2, &rest("10.1.0.1", "10.2.0.0/16"))
+            + &peer(3, &rest("10.2.0.1", "10.3.0.0/16"))
+    };
+    assert!(tunnel(&peers("203.0.113.1")).unwrap().warnings.is_empty());
+    let words = ["10.3.0.0/16 covers 10.3.0.1", "loop"];
+    assert_refused(tunnel(&peers("10.3.0.1")), "tw0.toml:16", &words);
+}
+
+#[test]
 fn a_fwmark_turns_a_possible_loop_into_a_warning() {
     let rest = "endpoint = \"203.0.113.130:1\"\nallowed_ips = [\"203.0.113.128/25\"]";
     let config = tunnel(&format!("fwmark = 7\n{}", peer(1, rest))).unwrap();
