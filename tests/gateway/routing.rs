@@ -171,6 +171,25 @@ fn opened_packets_follow_routes_and_rules_as_they_change() {
 }
 
 #[test]
+fn an_ipv6_route_is_used_only_until_it_expires() {
+    let net = TwoCables::new(Family::V6);
+    // Linux then keeps the expired route, and so sends no event.
+    (net.network
+        .near
+        .gateway
+        .sysctl("ipv6/route/gc_interval", "3600"))
+    .unwrap();
+    net.ip("route add HOST FIRST metric 20");
+    net.ip("route add HOST SECOND metric 10 expires 3600");
+    net.settle(true, &[1]);
+    // As by a router advertisement, the lifetime changes without an event.
+    let host = net.sink.local_addr().unwrap().ip();
+    let line = format!("-6 route append {host} via 2001:db8:2::10 metric 10 expires 2");
+    net.network.near.gateway.ip(&line).unwrap_err();
+    net.settle(false, &[0]);
+}
+
+#[test]
 fn on_a_multipath_route_each_flow_keeps_one_live_member() {
     let plain = ["route add HOST nexthop FIRST nexthop SECOND"];
     let by_objects = [

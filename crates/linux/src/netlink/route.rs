@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
@@ -31,8 +32,10 @@ pub struct Route {
     pub via: Via,
     /// It applies only to some sources, or to one TOS.
     pub is_selective: bool,
-    /// It encapsulates, or its link is down and Linux may pass it over.
+    /// It encapsulates, or Linux may pass it over because it has expired or its link is down.
     pub is_conditional: bool,
+    /// The time that it has left, which is zero once it has expired.
+    pub lifetime: Option<Duration>,
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
     pub hop_limit: Option<u8>,
@@ -100,6 +103,7 @@ impl Route {
             via,
             is_selective: false,
             is_conditional: false,
+            lifetime: None,
             source: None,
             mtu: None,
             hop_limit: None,
@@ -151,6 +155,12 @@ impl Route {
                 &RouteAttribute::NhId(id) => route.object = Some(id),
                 RouteAttribute::PrefSource(address) => route.source = ip(address),
                 RouteAttribute::Metrics(metrics) => route.read_metrics(metrics),
+                RouteAttribute::CacheInfo(info) if info.expires != 0 => {
+                    // In hundredths of a second, and negative until Linux removes the route.
+                    let left = u64::try_from(info.expires.cast_signed()).unwrap_or(0);
+                    route.lifetime = Some(Duration::from_millis(10 * left));
+                    route.is_conditional |= left == 0;
+                }
                 RouteAttribute::Source(_) => route.is_selective = true,
                 RouteAttribute::MultiPath(hops) => {
                     members = hops.iter().map(Member::read).collect();

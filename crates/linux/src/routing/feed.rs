@@ -15,6 +15,7 @@ use netlink_packet_route::RouteNetlinkMessage::{
     DelAddress, DelLink, DelRoute, DelRule, NewAddress, NewLink, NewRoute, NewRule,
 };
 
+use super::expiry::Expiry;
 use super::fib::{Fib, Table, Unsure};
 use super::policy::{Policy, all_addresses};
 use crate::netlink::{Address, Event, Link, Netlink, Route, RouteFilter, Via};
@@ -92,6 +93,7 @@ impl Feed {
             requests: Netlink::open()?,
             tunnels,
             fib: Fib::new(Policy::default()),
+            expiry: Expiry::default(),
             states: HashMap::new(),
             is_sure: false,
             has_new_rules: false,
@@ -142,6 +144,7 @@ struct Follower {
     requests: Netlink,
     tunnels: Vec<String>,
     fib: Fib,
+    expiry: Expiry,
     /// By device: whether it is up, and whether it has a carrier.
     states: HashMap<u32, (bool, bool)>,
     /// Whether the events have told all since the last dump.
@@ -177,7 +180,7 @@ impl Follower {
                 self.outbox.post(self.fib.table());
             }
             if is_flat && self.is_sure && !(self.is_replaying || self.has_new_rules) {
-                poll.wait(Some(UNASKED_BEAT));
+                poll.wait(Some(UNASKED_BEAT.min(self.expiry.time_left())));
                 thread::sleep(PAUSE);
             }
         }
@@ -243,6 +246,7 @@ impl Follower {
         self.outbox.draft.note(route.destination);
         // One that replaces a guard deletes it.
         self.outbox.draft.may_lack_ours |= route.metric >= crate::provision::LEAST_GUARD_METRIC;
+        self.expiry.note(&route);
         self.fib.add(route, flags)
     }
 
@@ -250,10 +254,12 @@ impl Follower {
         self.outbox.draft.note(route.destination);
         self.outbox.draft.may_lack_ours |= route.is_ours;
         self.has_lost_ipv6_routes |= route.destination.addr().is_ipv6();
+        self.expiry.forget(&route);
         self.fib.remove(route, self.is_replaying)
     }
 
     fn catch_up(&mut self) -> io::Result<()> {
+        self.is_sure = self.is_sure && !self.expiry.has_changed(&mut self.requests)?;
         if self.is_sure && !self.has_new_rules {
             return Ok(());
         }
@@ -298,7 +304,9 @@ impl Follower {
         };
         let (mut withdrawn, mut count) = (Some(withdrawn), 0);
         self.fib = Fib::new(policy);
+        self.expiry.forget_all();
         self.requests.for_each_route(RouteFilter::All, |route| {
+            self.expiry.note(&route);
             self.fib.insert(route);
             count += 1;
             if let Some(table) = withdrawn.take_if(|_| count == BUDGET) {

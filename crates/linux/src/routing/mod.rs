@@ -3,6 +3,7 @@
 //! The control thread has a [`Mirror`] of what is small: devices, addresses and neighbours. Routes
 //! can be a million, so a [`Feed`] follows them on a thread of its own.
 
+mod expiry;
 mod feed;
 mod fib;
 mod mirror;

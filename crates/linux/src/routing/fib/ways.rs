@@ -21,6 +21,7 @@ pub(crate) fn way_of(route: Route) -> Route {
         table: 0,
         destination: everything(route.destination.addr().is_ipv4()),
         metric: 0,
+        lifetime: None,
         ..route
     }
 }
