@@ -112,9 +112,10 @@ impl Driver {
         matches!(&*self.name, VETH | "mlx5_core")
     }
 
-    /// Senders behind it may leave their checksums unfinished.
+    /// Senders behind it may leave their checksums unfinished. virtio_net is not among these: under
+    /// XDP it has the hypervisor finish them.
     pub(crate) fn is_virtual(&self) -> bool {
-        matches!(&*self.name, "veth" | "netkit" | "tun" | VIRTIO | "vif")
+        matches!(&*self.name, "veth" | "netkit" | "tun" | "vif")
     }
 
     /// The other end decides whether a frame has its VLAN tag in it, where XDP can see it.
