@@ -24,7 +24,17 @@ const MESSAGES: u64 = 100_000;
 const MOST_GROWTH: u64 = 5 << 20;
 const VICTIM: usize = 0;
 
-fn during(mut flood: Flood, work: impl FnOnce()) {
+/// After a burst that took so long.
+fn pause(junk: Junk, burst: Duration) -> Duration {
+    match (junk, Guest::current()) {
+        // An emulated gateway needs seconds for a burst's cookies, and is under load meanwhile.
+        (Junk::ForgedSources, Some(_)) => Duration::from_secs(4),
+        // Load lingers for a second.
+        _ => (burst * PAUSE).min(Duration::from_millis(500)),
+    }
+}
+
+fn during(junk: Junk, mut flood: Flood, work: impl FnOnce()) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -40,8 +50,7 @@ fn during(mut flood: Flood, work: impl FnOnce()) {
                 while sent < BURST && !is_over.load(Relaxed) {
                     sent += flood.step().unwrap();
                 }
-                // Load lingers for a second.
-                thread::sleep((start.elapsed() * PAUSE).min(Duration::from_millis(500)));
+                thread::sleep(pause(junk, start.elapsed()));
             }
         });
         let _stop = Stop(&is_over);
@@ -74,7 +83,7 @@ fn assert_withstands(setup: Setup, kinds: &[Junk]) {
             )
             .unwrap()
         };
-        during(crowd.flood(junk, VICTIM).unwrap(), || {
+        during(junk, crowd.flood(junk, VICTIM).unwrap(), || {
             let has_begun =
                 |status: &Status| status.drops[junk.cause()] > before.drops[junk.cause()];
             wait_until("the flood to begin", &has_begun);
