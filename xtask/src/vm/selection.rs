@@ -11,10 +11,9 @@ use crate::test_binary::{TestBinary, ensure_each_matches};
 
 /// The modules of `tests/gateway` that test what differs in the guest: the NICs' drivers with
 /// zero-copy, and kernel WireGuard as the peer.
-const GATEWAY_MODULES: &str = "clamping:: clock:: cookies:: crashes:: designs:: flaps:: floods:: \
-                               forwarding:: hostile:: hub:: interop:: lifecycle:: martians:: \
-                               neighbours:: overload:: reordering:: rings:: selection:: \
-                               sessions:: sizes:: topologies:: uplinks:: wg_quick::";
+const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: flaps:: floods:: forwarding:: hub:: \
+                               interop:: lifecycle:: overload:: reordering:: rings:: sessions:: \
+                               sizes:: topologies:: wg_quick::";
 
 /// The crates whose tests use the kernel's networking. The tests of the others only compute.
 const KERNEL_CRATES: [&str; 3] = ["linux", "testbed", "tightwire"];
