@@ -15,7 +15,7 @@ use tightwire_testbed::network::{Family, LAN, WAN};
 use tightwire_testbed::{Dataplane, Stock, wait_for};
 
 use crate::rig::{Network, Setup, binary, ip, run, snapshot, wait_for_port, wait_for_status};
-use crate::traffic::{assert_fast_exchange, assert_kernel_streams};
+use crate::traffic::assert_kernel_streams;
 use crate::wide::has_multi_buffer;
 use patient::Patient;
 
@@ -177,7 +177,7 @@ fn another_xdp_program_is_a_problem_only_if_the_file_insists_and_our_own_is_none
 }
 
 #[test]
-fn the_printed_bypass_prefixes_bring_the_sites_onto_the_fast_path() {
+fn rules_are_named_and_nothing_proposes_to_skip_them() {
     let mut patient = Patient::new(Setup::ON_VETH);
     patient.shell(
         "nft 'add table inet test
@@ -193,33 +193,20 @@ fn the_printed_bypass_prefixes_bring_the_sites_onto_the_fast_path() {
     patient
         .visit()
         .assert_has("note", "has lan0 on the kernel path");
+    patient.visit().assert_lacks("bypass");
     drop(gateway);
     patient.network.down(&patient.network.ours);
 
-    let sites = patient.network.ours.peers[0].allowed_ips.clone();
-    (patient.network.ours.peers[0].allowed_ips).extend(Family::BOTH.map(Family::everything));
-    let (visit, words) = (patient.visit(), "takes the kernel path because of");
+    let visit = patient.visit();
+    visit.assert_has("note", "takes the kernel path because of");
     visit.assert_has("note", "between");
     visit.assert_has("note", "clients");
-    let advice = visit.cures("note", words, "help");
-    assert!(
-        advice
-            .iter()
-            .any(|it| it.contains("NAT") && it.contains("clients"))
-    );
-    let line = patient.set_in_dataplane(&visit, "note", words);
-    let listed: Vec<IpNet> = line.split('"').filter_map(|it| it.parse().ok()).collect();
-    for family in Family::BOTH {
-        let stranger = patient.network.near.wan_address(family, 9).addr();
-        assert!(listed.iter().all(|net| !net.contains(&stranger)), "{line}");
-    }
-    patient.visit().assert_lacks(words);
+    visit.assert_lacks("bypass");
 
-    patient.network.ours.peers[0].allowed_ips = sites;
-    let gateway = patient.assert_starts();
-    for family in Family::BOTH {
-        assert_fast_exchange(&patient.network, &gateway, family);
-    }
+    patient.network.setup.dataplane.options = &["bypass_prefixes = [\"10.0.0.0/8\"]"];
+    patient
+        .visit()
+        .assert_has("note", "no rule there can refuse");
     patient.network.setup.dataplane.options = &["firewall = \"bypass\""];
     patient.visit().assert_has("note", "that need the NAT");
 }

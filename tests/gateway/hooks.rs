@@ -8,6 +8,7 @@ use tightwire_testbed::wait_for;
 
 use crate::operator::{shadow_program, stranger, with_environment};
 use crate::rig::{Network, Setup, binary, ip, run, snapshot};
+use crate::traffic::assert_kernel_streams;
 
 /// Hooks that note their name and whether the device is there. `read` empties the notes.
 fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
@@ -45,7 +46,7 @@ fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
     let mut gateway = network.launch(network.write_conf(&(hooks.clone() + RULES)));
     assert_eq!((&*notes(), rules(&network)), ("PreUp- PostUp+ ", 1));
-    network.warm_up(&gateway);
+    assert_kernel_streams(&network, &gateway);
 
     gateway.kill().unwrap();
     assert!(ip(&network.near.gateway, "route").contains("unreachable"));

@@ -153,7 +153,7 @@ fn user_who_cannot_see_the_legacy_firewall_gets_the_kernel_path_and_the_cure() {
     let status = account.status(&mut gateway);
     for port in [LAN, WAN].map(|name| status.port(name).unwrap()) {
         assert_eq!(port.path, "kernel");
-        for cure in ["group root", "CAP_DAC_READ_SEARCH", "firewall = \"bypass\""] {
+        for cure in ["group root", "CAP_DAC_READ_SEARCH"] {
             assert!(port.reason().contains(cure), "{port:?}");
         }
     }

@@ -1,5 +1,8 @@
 //! The firewall on a kernel that has modules, VLANs, bonds and all the qdiscs.
 
+#[path = "../../crates/linux/tests/firewall/bpf.rs"]
+#[expect(dead_code, reason = "the survey's own tests use the rest")]
+mod bpf;
 #[path = "../../crates/linux/tests/firewall/host.rs"]
 #[expect(dead_code, reason = "the survey's own tests use the rest")]
 mod host;
@@ -8,8 +11,9 @@ mod host;
 mod support;
 
 use std::fs;
+use std::net::SocketAddr;
 
-use tightwire_linux::firewall::Place::Egress;
+use tightwire_linux::firewall::Place::{Egress, Everywhere};
 use tightwire_testbed::network::{Family, Nic, Veth};
 
 use self::host::*;
@@ -73,6 +77,46 @@ fn legacy_modules_stay_unloaded_and_an_unused_one_stops_no_user() {
     assert_eq!(host.survey(), []);
     assert_eq!(host.survey_as(NOBODY, NOBODY, GATEWAY), []);
     assert_eq!(host.run(MODULES), "ip_tables\n");
+}
+
+#[test]
+fn hooks_count_only_if_they_can_act_without_rules() {
+    guest();
+    let host = Host::new();
+    let found = host.survey_after(
+        "for table in raw mangle nat filter security; do
+             iptables-legacy -w -t $table -nL; ip6tables-legacy -w -t $table -nL
+         done
+         nft 'table inet t { chain a { type filter hook forward priority 0; }
+             chain b { type nat hook postrouting priority 0; }
+             chain c { type route hook output priority 0; }; }'",
+    );
+    assert_eq!(found, []);
+    let hook = bpf::Hook::Netfilter(libc::NF_INET_LOCAL_IN);
+    let link = bpf::attach(&host.namespace, hook, libc::NF_ACCEPT as u32);
+    // Linux 6.1 has no such programs.
+    let expected =
+        (link.as_ref()).map(|_| obstacle(Everywhere, "a BPF program on a netfilter hook"));
+    assert_eq!(host.survey(), Vec::from_iter(expected));
+}
+
+#[test]
+fn replies_of_an_ipvs_service_are_translated() {
+    guest();
+    let (network, gateway) = Setup::FAST.connect();
+    let pipe = network.inbound(Family::V4);
+    let server = pipe.sink.local_addr().unwrap();
+    let service = SocketAddr::new(network.near.lan_address(Family::V4, 1).addr(), 8053);
+    run(
+        &network,
+        &format!(
+            "/modprobe ip_vs; ipvsadm -A -u {service} -s rr; ipvsadm -a -u {service} -r {server} -m"
+        ),
+    );
+    wait_for_reason(&gateway, "an IPVS service");
+    assert_eq!(ask(&pipe, service), pipe.source.local_addr().unwrap());
+    run(&network, "ipvsadm -C");
+    network.warm_up(&gateway);
 }
 
 /// Moves the LAN to the VLAN `office`, which the gateway has on a bond.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::command::{Run, command, is_installed, workspace};
 use crate::{archive, cache, packages};
 
-/// Leaves `promtool`, `keepalived`, `bird`, `wgctrl-probe` and the folders `debian-bookworm` and
+/// Leaves `promtool`, `keepalived`, `bird`, `ipvsadm`, `wgctrl-probe` and the folders `debian-bookworm` and
 /// `debian-testing` in [`cache::bin`].
 pub fn install() -> Result<()> {
     let bin = cache::bin()?;
@@ -78,22 +78,24 @@ fn install_promtool(program: &Path) -> Result<()> {
 
 /// Their packages would start them too, so only the libraries are installed.
 fn install_routing_daemons(bin: &Path) -> Result<()> {
-    const PROGRAMS: [&str; 2] = ["keepalived", "bird"];
-    const PACKAGES: [&str; 2] = ["keepalived", "bird2"];
+    const PROGRAMS: [&str; 3] = ["keepalived", "bird", "ipvsadm"];
+    const PACKAGES: [&str; 3] = ["keepalived", "bird2", "ipvsadm"];
     let runs = |name: &&str| command(bin.join(name), "--version").read().is_ok();
     if PROGRAMS.iter().all(|it| is_installed(it) || runs(it)) {
         return Ok(());
     }
     if !packages::is_debian() {
-        eprintln!("The tests of failover need keepalived and BIRD 2 in PATH");
+        eprintln!("The tests of failover and IPVS need keepalived, BIRD 2 and ipvsadm in PATH");
         return Ok(());
     }
     let (architecture, suite) = (packages::architecture()?, debian_release()?);
     let root = archive::install("routing-daemons", &architecture, &suite, &PACKAGES)?;
-    let moved = (PROGRAMS.iter())
-        .try_for_each(|it| fs::rename(root.join("usr/sbin").join(it), bin.join(it)));
+    let moved = PROGRAMS.iter().try_for_each(|name| {
+        let [usual, old] = ["usr/sbin", "sbin"].map(|folder| root.join(folder).join(name));
+        fs::rename(if usual.exists() { usual } else { old }, bin.join(name))
+    });
     fs::remove_dir_all(root)?;
-    moved.context("Debian's packages lack keepalived or bird")?;
+    moved.context("Debian's packages lack keepalived, bird or ipvsadm")?;
 
     let needs = command("env", "LC_ALL=C apt-cache depends")
         .args(PACKAGES)

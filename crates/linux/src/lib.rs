@@ -37,6 +37,6 @@ pub use lane_ports::{KernelPath, KernelPaths, LanePorts, NicSupply};
 pub use patience::retry_while;
 pub use poll::PollSet;
 pub use reserve::Reserve;
-pub use routed_nics::{routed_nics, uplinks};
+pub use routed_nics::routed_nics;
 pub use tun::Tun;
 pub use xsk::{FramePool, Mode, Nic};

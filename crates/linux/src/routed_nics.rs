@@ -26,21 +26,13 @@ const GUESTS: [&str; 2] = ["netkit", "veth"];
 /// stands for what is beneath it. Needs no privileges.
 pub fn routed_nics(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
     let links = netlink.links().to("list the host's devices")?;
-    let devices = devices_of(netlink, leads_beyond_its_link)?;
+    let mut devices = BTreeSet::new();
+    let note = |route: Route| {
+        devices.extend(route.devices().filter(|_| leads_beyond_its_link(&route)));
+    };
+    (netlink.for_each_route(RouteFilter::All, note)).to("list the host's routes")?;
     let driver_of = |link: &Link| ethtool::driver(&link.name).map(|(name, _)| name);
     Ok(beneath(&links, devices, driver_of))
-}
-
-/// The devices that default routes leave by, in any table.
-pub fn uplinks(netlink: &mut Netlink) -> Result<BTreeSet<u32>, Error> {
-    devices_of(netlink, |route| route.destination.prefix_len() == 0)
-}
-
-fn devices_of(netlink: &mut Netlink, counts: fn(&Route) -> bool) -> Result<BTreeSet<u32>, Error> {
-    let mut devices = BTreeSet::new();
-    let note = |route: Route| devices.extend(route.devices().filter(|_| counts(&route)));
-    (netlink.for_each_route(RouteFilter::All, note)).to("list the host's routes")?;
-    Ok(devices)
 }
 
 /// Every device that is up has routes for multicast and link-local addresses.

@@ -117,3 +117,7 @@ pub(crate) fn hop_limit(device: &str) -> u8 {
 pub(crate) fn ipv6_mtu(device: &str) -> Option<u32> {
     read(&format!("ipv6/conf/{device}/mtu"))
 }
+
+pub(crate) fn has_conntrack_entries() -> bool {
+    is_on("netfilter/nf_conntrack_count")
+}

@@ -85,6 +85,9 @@ pub enum Command {
     Device {
         #[arg(value_parser = tunnel_name)]
         name: String,
+        /// wg-quick's process id
+        #[arg(default_value_t = 0, value_parser = clap::value_parser!(i32).range(0..))]
+        wg_quick: i32,
     },
     /// Print a new private key
     Genkey,

@@ -65,7 +65,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Reload { name } => commands::reload(name),
         Command::Explain { name, question } => commands::explain(&name, question),
         Command::Capture(options) => commands::capture::capture(options),
-        Command::Device { name } => commands::userspace::run_device(&name),
+        Command::Device { name, wg_quick } => commands::userspace::run_device(&name, wg_quick),
         Command::Genkey => commands::genkey(),
         Command::Pubkey => commands::pubkey(),
         Command::Genpsk => commands::genpsk(),

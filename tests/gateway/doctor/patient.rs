@@ -77,13 +77,6 @@ impl Patient {
         self.visit().assert_lacks(words);
     }
 
-    /// Adds the finding's line to `[dataplane]`, and returns it.
-    pub fn set_in_dataplane(&mut self, visit: &Visit, level: &str, words: &str) -> &'static str {
-        let line: &str = visit.cures(level, words, "set").remove(0).leak();
-        self.network.setup.dataplane.options = vec![line].leak();
-        line
-    }
-
     /// Also that its ports are accelerated, and that traffic flows.
     pub fn assert_starts(&self) -> Gateway {
         assert_eq!(self.visit().code, 0);

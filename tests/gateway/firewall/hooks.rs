@@ -84,7 +84,9 @@ fn each_routing_hook_sees_what_linux_would_show_it() {
             [false, false],
         ),
         ("filter hook forward", &[PlainOut, PlainIn], [false, false]),
-        ("route hook output", &[SealedOut], [false, true]),
+        ("filter hook input", &[SealedIn], [false, false]),
+        ("filter hook output", &[SealedOut], [false, false]),
+        ("route hook output", &[SealedOut], [false, false]),
         (
             "filter hook postrouting",
             &[PlainOut, SealedOut, PlainIn],
@@ -123,19 +125,10 @@ fn each_device_hook_sees_what_linux_would_show_it() {
 }
 
 #[test]
-fn input_and_output_filters_and_other_devices_leave_the_fast_path_alone() {
+fn rules_and_shapers_on_other_devices_leave_the_fast_path_alone() {
     let network = Setup::FAST.network();
-    let chains = [
-        chain("inet", "input", "filter hook input", "tcp dport 23 drop"),
-        chain("inet", "output", "filter hook output", "tcp dport 23 drop"),
-        chain(
-            "netdev",
-            "loopback",
-            "filter hook ingress device lo",
-            "counter",
-        ),
-    ];
-    load(&network, &chains.concat());
+    let hook = "filter hook ingress device lo";
+    load(&network, &chain("netdev", "loopback", hook, "counter"));
     run(
         &network,
         "tc qdisc add dev lo root tbf rate 1mbit burst 99k latency 9ms",
@@ -146,23 +139,18 @@ fn input_and_output_filters_and_other_devices_leave_the_fast_path_alone() {
 }
 
 #[test]
-fn outer_packets_stay_on_af_xdp_under_a_forward_rule() {
-    let network = Setup::FAST.network();
-    let chains = [
-        chain("inet", "input", "filter hook input", COUNT_EACH_FORM),
-        chain("inet", "output", "filter hook output", COUNT_EACH_FORM),
-        chain("inet", "routed", "filter hook forward", "accept"),
-    ];
-    load(&network, &chains.concat());
-    let gateway = network.start();
+fn outer_packets_stay_on_af_xdp_under_a_rule_on_the_tunnels_device() {
+    let (network, gateway) = Setup::FAST.connect();
+    let hook = format!("filter hook ingress device \"{}\"", network.ours.name);
+    load(&network, &chain("netdev", "c", &hook, COUNT_EACH_FORM));
+    wait_for_reason(&gateway, "`netdev test c`");
     network.setup.assert_paths(&gateway);
-    network.greet();
 
     let received = |status: &Status| status.port(WAN).unwrap().rx_packets.iter().sum::<u64>();
     let before = received(&gateway.status().unwrap());
     let (_, moved) = observe(&network, &gateway, Family::V4);
     assert_eq!(moved.fast.total(), 0);
-    assert_eq!(counters(&network), [0; 8]);
+    assert_eq!(counters(&network), [0, 0, 0, ROUNDS]);
     wait_for_status(&gateway, "the WAN port to count the messages", |status| {
         received(status) >= before + ROUNDS
     });
@@ -171,11 +159,10 @@ fn outer_packets_stay_on_af_xdp_under_a_forward_rule() {
 #[test]
 fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
     let (network, mut gateway) = Setup::FAST.connect();
-    let chains = [
-        chain("inet", "early", "filter hook prerouting", "counter"),
-        chain("inet", "late", "filter hook postrouting", "counter"),
-    ];
-    load(&network, &chains.concat());
+    load(
+        &network,
+        &chain("inet", "early", "filter hook prerouting", "counter"),
+    );
     let what = "the nftables chain `inet test early`";
     let status = wait_for_reason(&gateway, what);
     for port in [LAN, WAN] {
@@ -185,12 +172,7 @@ fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
     network.greet();
 
     load(&network, "");
-    let status = wait_for_status(&gateway, "the reasons to go", |status| {
-        status
-            .ports
-            .iter()
-            .all(|port| !port.reason().contains("nftables"))
-    });
+    let status = wait_for_no_reason(&gateway, "nftables");
     assert_eq!(status.handshakes.completed, 1);
     network.setup.assert_paths(&gateway);
     wait_for_fast_path(&network.near, &network.far, || gateway.status().unwrap());
@@ -203,6 +185,8 @@ fn bypass_prefixes_hide_their_packets_from_every_hook_and_no_others() {
     // The inner addresses of a message are unknown when it arrives, so it skips prerouting.
     let cases: [(_, _, &[_]); _] = [
         ("netdev", "filter hook ingress device lan0", &[PlainOut]),
+        ("netdev", "filter hook egress device lan0", &[PlainIn]),
+        ("netdev", "filter hook egress device wan0", &[SealedOut]),
         ("inet", "filter hook prerouting", &[PlainOut, PlainIn]),
         ("inet", "filter hook forward", &[PlainOut, PlainIn]),
         ("inet", "route hook output", &[SealedOut]),
@@ -211,8 +195,6 @@ fn bypass_prefixes_hide_their_packets_from_every_hook_and_no_others() {
             "filter hook postrouting",
             &[PlainOut, SealedOut, PlainIn],
         ),
-        ("netdev", "filter hook egress device lan0", &[PlainIn]),
-        ("netdev", "filter hook egress device wan0", &[SealedOut]),
     ];
     for (number, (family, hook, forms)) in cases.into_iter().enumerate() {
         load(

@@ -3,7 +3,10 @@
 //! These tests also need `nft`, `iptables-nft`, `iptables-legacy` and `tc`.
 
 mod bypass;
+mod changes;
 mod effects;
 mod hooks;
+mod outer;
+mod programs;
 mod rule_sets;
 mod support;

@@ -62,17 +62,13 @@ const FIREWALLD: &str = "
 
 /// The rules hold, and the ports say so. Once the user admits the sites' traffic with `admit_all`
 /// and lists them in `bypass_prefixes`, that traffic is fast.
-fn assert_respected_then_bypassed(rules: &str, what: &str, takes_all: bool, admit_all: &str) {
+fn assert_respected_then_bypassed(rules: &str, what: &str, admit_all: &str) {
     let mut network = with_dataplane(&[]).network();
     run(&network, &format!("port={ADMITTED_PORT}\n{rules}"));
     let mut gateway = network.start();
     let status = wait_for_reason(&gateway, what);
     for port in [LAN, WAN] {
-        assert_eq!(
-            status.port(port).unwrap().path == "kernel",
-            takes_all,
-            "{port}"
-        );
+        assert_eq!(status.port(port).unwrap().path, "kernel", "{port}");
     }
     let (near, far) = network.hosts(Family::V4);
     assert_filtered(&near, &far);
@@ -89,18 +85,18 @@ fn assert_respected_then_bypassed(rules: &str, what: &str, takes_all: bool, admi
 #[test]
 fn dockers_rules_hold_until_the_sites_bypass_them() {
     let admit_all = "iptables-nft -I DOCKER-USER -j ACCEPT";
-    assert_respected_then_bypassed(DOCKER, "`ip filter FORWARD`", true, admit_all);
+    assert_respected_then_bypassed(DOCKER, "`ip filter FORWARD`", admit_all);
 }
 
 #[test]
 fn ufws_rules_hold_until_the_sites_bypass_them() {
     let admit_all =
         "iptables-nft -I user-FORWARD -j ACCEPT; ip6tables-nft -I user-FORWARD -j ACCEPT";
-    assert_respected_then_bypassed(UFW, "`ip filter FORWARD`", false, admit_all);
+    assert_respected_then_bypassed(UFW, "`ip filter FORWARD`", admit_all);
 }
 
 #[test]
 fn firewallds_rules_hold_until_the_sites_bypass_them() {
     let admit_all = "nft add rule inet firewalld filter_FORWARD_zone accept";
-    assert_respected_then_bypassed(FIREWALLD, "`inet firewalld ", true, admit_all);
+    assert_respected_then_bypassed(FIREWALLD, "`inet firewalld ", admit_all);
 }

@@ -1,6 +1,7 @@
 //! Setting rules on the near gateway, and seeing what they do to traffic.
 
 use std::net::{SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use serde_json::Value;
 use tightwire_testbed::network::Host;
@@ -55,21 +56,29 @@ pub fn counters(network: &Network) -> Vec<u64> {
         .collect()
 }
 
-/// Waits until a port gives `what` as its reason, with both settings that would lift it.
+/// Waits until a port gives `what` as its reason. No reason may propose to skip the firewall.
 pub fn wait_for_reason(gateway: &Gateway, what: &str) -> Status {
     let status = wait_for_status(gateway, &format!("a port to name {what}"), |status| {
         status.ports.iter().any(|port| port.reason().contains(what))
     });
-    for port in status
-        .ports
-        .iter()
-        .filter(|port| port.reason().contains(what))
-    {
-        for cure in ["bypass_prefixes", r#"firewall = "bypass""#] {
-            assert!(port.reason().contains(cure), "{port:?}");
-        }
+    for port in &status.ports {
+        let reason = port.reason().replace("outside `bypass_prefixes`", "");
+        assert!(!reason.contains("bypass"), "{port:?}");
     }
     status
+}
+
+pub fn wait_for_no_reason(gateway: &Gateway, what: &str) -> Status {
+    wait_for_status(gateway, &format!("no port to name {what}"), |status| {
+        !status.ports.iter().any(|port| port.reason().contains(what))
+    })
+}
+
+pub fn assert_nothing_arrives(pipe: &Pipe) {
+    for _ in 0..10 {
+        pipe.send(b"this must not arrive").unwrap();
+    }
+    assert_eq!(pipe.receive(Duration::from_millis(300)).unwrap(), None);
 }
 
 /// How the counters moved while `traffic` sent at least `each_way` packets in each direction.

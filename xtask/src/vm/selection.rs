@@ -11,7 +11,7 @@ use crate::test_binary::{TestBinary, ensure_each_matches};
 
 /// The modules of `tests/gateway` that test what differs in the guest: the NICs' drivers with
 /// zero-copy, and kernel WireGuard as the peer.
-const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: flaps:: floods:: forwarding:: hub:: \
+const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: firewall::outer:: flaps:: floods:: forwarding:: hub:: \
                                interop:: lifecycle:: overload:: reordering:: rings:: sessions:: \
                                sizes:: topologies:: wg_quick::";
 

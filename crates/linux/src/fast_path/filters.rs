@@ -39,7 +39,7 @@ impl Filters {
 
     /// For what is forwarded into this tunnel's device, or out of it.
     pub fn watch_tunnel(&self, device: u32) -> bool {
-        self.any(|place| is_on_inner_way(place, device))
+        self.any(|place| is_on_tunnel(place, device))
     }
 
     pub(super) fn are_never_skipped(&self) -> bool {
@@ -62,10 +62,6 @@ impl Filters {
         self.any(|place| is_on_way_out(place, stack))
     }
 
-    pub(super) fn watch_output(&self) -> bool {
-        self.any(|place| place == Place::Output)
-    }
-
     /// Whether no packet can come or go there but through Linux.
     pub(super) fn block(&self, stack: &Stack) -> bool {
         self.prefixes.is_empty() && self.watch_arriving(stack) && self.watch_leaving(stack)
@@ -83,16 +79,13 @@ impl Filters {
     }
 
     fn met(&self, stacks: &[Stack], tunnels: &[u32]) -> Vec<&Obstacle> {
-        // A tunnel whose device has yet to be made has the hooks that all have.
-        let is_inner = |place| match place {
-            Place::Forward => true,
-            _ => tunnels.iter().any(|&it| is_on_inner_way(place, it)),
+        let is_met = |it: &&Obstacle| {
+            is_on_port(it.place, stacks) || tunnels.iter().any(|&at| is_on_tunnel(it.place, at))
         };
-        let is_met = |it: &&Obstacle| is_on_outer_way(it.place, stacks) || is_inner(it.place);
         self.obstacles.iter().filter(is_met).collect()
     }
 
-    /// Names what sends some of a port's packets through Linux, and the cure.
+    /// Names what sends some of a port's packets through Linux.
     pub(super) fn reason(&self, stacks: &[Stack], tunnels: &[u32]) -> Option<String> {
         let met = self.met(stacks, tunnels).into_iter();
         let mut met: Vec<_> = met.map(|it| &*it.what).collect();
@@ -104,7 +97,7 @@ impl Filters {
             1..=NAMED => {}
             count => names += &format!(" and {} more", count - NAMED),
         }
-        let packets = if self.any(|place| is_on_outer_way(place, stacks)) {
+        let packets = if self.any(|place| is_on_port(place, stacks)) {
             "packets"
         } else {
             "inner packets"
@@ -115,8 +108,7 @@ impl Filters {
             " outside `bypass_prefixes`"
         };
         Some(format!(
-            "{packets}{which} take the kernel path because of {names}; to skip that, list their \
-             networks in `bypass_prefixes`, or set firewall = \"bypass\""
+            "{packets}{which} take the kernel path because of {names}"
         ))
     }
 
@@ -125,23 +117,21 @@ impl Filters {
     }
 }
 
-fn is_on_inner_way(place: Place, tunnel: u32) -> bool {
+fn is_on_tunnel(place: Place, tunnel: u32) -> bool {
     match place {
-        Place::Prerouting | Place::Forward | Place::Postrouting => true,
+        Place::Everywhere => true,
         Place::Ingress(device) | Place::Egress(device) => device == tunnel,
-        Place::Output => false,
     }
 }
 
-fn is_on_outer_way(place: Place, stacks: &[Stack]) -> bool {
-    let is_on = |stack| is_on_way_in(place, stack) || is_on_way_out(place, stack);
-    place == Place::Output || stacks.iter().any(is_on)
+fn is_on_port(place: Place, stacks: &[Stack]) -> bool {
+    (stacks.iter()).any(|stack| is_on_way_in(place, stack) || is_on_way_out(place, stack))
 }
 
 fn is_on_way_in(place: Place, stack: &Stack) -> bool {
-    place == Place::Prerouting || stack.layers().any(|it| place == Place::Ingress(it))
+    place == Place::Everywhere || stack.layers().any(|it| place == Place::Ingress(it))
 }
 
 fn is_on_way_out(place: Place, stack: &Stack) -> bool {
-    place == Place::Postrouting || stack.layers().any(|it| place == Place::Egress(it))
+    place == Place::Everywhere || stack.layers().any(|it| place == Place::Egress(it))
 }

@@ -36,6 +36,8 @@ const ELSEWHERE_PAUSE: u32 = 100;
 /// Dropping it leaves all traffic to Linux.
 pub struct FastPath {
     pub filters: Filters,
+    /// Until this is set, all traffic takes the kernel path.
+    pub is_open: bool,
     /// Absent without ports, or if it cannot be loaded.
     program: Option<Program>,
     /// What the program has been told.
@@ -147,6 +149,7 @@ impl FastPath {
         Ok((
             Self {
                 filters,
+                is_open: false,
                 program,
                 interfaces,
                 layers,
@@ -235,6 +238,9 @@ impl FastPath {
         let mut survey = Survey::new(view, &self.elsewhere, &self.nics.bound, &self.filters);
         let ports = self.names.iter().map(|name| survey.add_port(name, tunnels));
         let ports: Vec<_> = ports.collect();
+        if !self.is_open {
+            (survey.interfaces, survey.exits) = Default::default();
+        }
         let Survey {
             interfaces,
             exits,

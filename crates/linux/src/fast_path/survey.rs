@@ -148,6 +148,8 @@ impl<'a> Survey<'a> {
                 rp_filter: self.rp_filter(stack.device),
                 plain: match (is_unsure || is_shared, is_watched) {
                     (true, _) => Plain::None,
+                    // This spares the program a route lookup for each packet.
+                    (_, true) if self.filters.prefixes().is_empty() => Plain::None,
                     (_, true) => Plain::Bypassing,
                     _ => Plain::All,
                 },
@@ -186,7 +188,6 @@ impl<'a> Survey<'a> {
             mtu: mtu.try_into().unwrap_or(u16::MAX),
             ttl,
         };
-        let filters_opened = self.filters.watch_leaving(stack);
         let exit = Exit {
             ports,
             by_ports: matches!(stack.base.kind, LinkKind::Bond { by_ports: true, .. }),
@@ -197,8 +198,7 @@ impl<'a> Survey<'a> {
                 sysctl::ipv6_mtu(name).unwrap_or(*mtu),
                 sysctl::hop_limit(name),
             ),
-            filters_opened,
-            filters_sealed: filters_opened || self.filters.watch_output(),
+            is_filtered: self.filters.watch_leaving(stack),
         };
         self.exits.insert(stack.device.index, exit);
     }

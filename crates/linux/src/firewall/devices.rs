@@ -1,14 +1,13 @@
-//! The network devices' names, and the events that tell when to list them again.
+//! The network devices' names, and other programs' XDP on the devices that are not NICs.
 
 use std::collections::BTreeMap;
 use std::io;
 
-use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use netlink_sys::protocols::NETLINK_ROUTE;
 
-use crate::netlink::{Netlink, wire};
-
-/// Events that one look takes from the queue. The rest wait for the next.
-const EVENTS_PER_LOOK: usize = 4096;
+use super::events::Events;
+use super::{Obstacle, Place};
+use crate::netlink::{Link, LinkKind, Netlink};
 
 /// By interface index.
 pub(super) type Names = BTreeMap<u32, String>;
@@ -16,50 +15,50 @@ pub(super) type Names = BTreeMap<u32, String>;
 pub(super) struct Devices {
     netlink: Netlink,
     events: Events,
-    /// `None` while they are out of date.
-    names: Option<Names>,
+    pub(super) names: Names,
+    /// Tunnels, VLANs and bonds. A NIC has room for one XDP program, so there ours is the only one.
+    virtual_devices: Vec<String>,
+    is_stale: bool,
 }
 
 impl Devices {
     pub(super) fn new(netlink: Netlink) -> io::Result<Self> {
         Ok(Self {
             netlink,
-            events: Events::subscribe(&[libc::RTNLGRP_LINK])?,
-            names: None,
+            events: Events::subscribe(NETLINK_ROUTE, &[libc::RTNLGRP_LINK])?,
+            names: Names::new(),
+            virtual_devices: Vec::new(),
+            is_stale: true,
         })
     }
 
-    pub(super) fn names(&mut self) -> io::Result<&Names> {
-        let has_changed = self.events.take();
-        let names = match self.names.take() {
-            Some(names) if !has_changed => names,
-            _ => {
-                let links = self.netlink.links()?.into_iter();
-                links.map(|link| (link.index, link.name)).collect()
-            }
-        };
-        Ok(self.names.insert(names))
-    }
-}
-
-/// Route netlink events, of which only the arrival matters.
-pub(super) struct Events(Socket);
-
-impl Events {
-    pub(super) fn subscribe(groups: &[u32]) -> io::Result<Self> {
-        let socket = wire::connect(NETLINK_ROUTE)?;
-        for &group in groups {
-            socket.add_membership(group)?;
+    /// Lists the devices again if any has changed.
+    pub(super) fn refresh(&mut self) -> io::Result<()> {
+        self.is_stale |= self.events.take();
+        if self.is_stale {
+            let links = self.netlink.links()?;
+            let is_virtual = |link: &&Link| {
+                link.mac.is_none() || matches!(link.kind, LinkKind::Vlan(_) | LinkKind::Bond { .. })
+            };
+            let virtual_devices = links.iter().filter(is_virtual);
+            self.virtual_devices = virtual_devices.map(|link| link.name.clone()).collect();
+            self.names = links.into_iter().map(|it| (it.index, it.name)).collect();
+            self.is_stale = false;
         }
-        Ok(Self(socket))
+        Ok(())
     }
 
-    /// Whether any came since the last call. The error for lost events counts as one.
-    pub(super) fn take(&self) -> bool {
-        let has_one = |_: &usize| {
-            let received = self.0.recv(&mut &mut [0; 1][..], libc::MSG_DONTWAIT);
-            !received.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        };
-        (0..EVENTS_PER_LOOK).take_while(has_one).count() > 0
+    /// Linux announces no program that is attached through a BPF link, so each device is asked.
+    pub(super) fn xdp_programs(&mut self) -> io::Result<Vec<Obstacle>> {
+        let mut found = Vec::new();
+        for name in &self.virtual_devices {
+            if let Some(link) = self.netlink.link_named(name)?
+                && link.has_xdp_program
+            {
+                let what = format_args!("an XDP program on {name}");
+                found.push(Obstacle::new(Place::Ingress(link.index), what));
+            }
+        }
+        Ok(found)
     }
 }

@@ -12,15 +12,15 @@ use std::ffi::c_int;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::{array, fs};
+use std::{array, fs, iter};
 
 use socket2::{Domain, Socket, Type};
 
-use super::{Obstacle, Place};
+use super::Obstacle;
 use crate::error::check;
 
 /// A policy shows only in a copy of the whole table. One above this size, about 1,500 rules, is
-/// not copied twice a second: its empty chains count as if their policy were DROP.
+/// not copied ten times a second, and counts as being in use.
 const LARGEST_COPY: usize = 256 << 10;
 /// A table that is replaced during this many readings in a row counts as unreadable.
 const ATTEMPTS: usize = 4;
@@ -34,6 +34,10 @@ const HOOKS: usize = 5;
 const INFO_WORDS: usize = 1 + 2 * HOOKS + 2;
 /// Where `ipt_get_entries` has the rules: after the name and their size, aligned as counters are.
 const ENTRIES: usize = (NAME_BYTES + 4).next_multiple_of(align_of::<u64>());
+/// Where a target has its name.
+const TARGET_NAME: usize = 2;
+/// The target of the entries that begin a user's chain, and of the one that ends the table.
+const ERROR_TARGET: &[u8] = b"ERROR\0";
 /// Where `xt_standard_target` has its verdict.
 const VERDICT: usize = 32;
 const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
@@ -43,7 +47,7 @@ pub(super) struct Family {
     module: &'static str,
     domain: Domain,
     level: c_int,
-    /// Where a rule says how far into it its target is.
+    /// Where a rule says how far into it its target is. Its length follows.
     target_offset: usize,
 }
 
@@ -65,7 +69,6 @@ pub(super) const IPV6: Family = Family {
 
 /// A built-in chain, as offsets into its table. The policy is its last rule.
 struct Chain {
-    place: Place,
     start: usize,
     policy: usize,
 }
@@ -75,13 +78,13 @@ impl Family {
         let mut found = Vec::new();
         for table in self.table_names()?.lines() {
             let socket = Socket::new(self.domain, Type::RAW, Some(libc::IPPROTO_RAW.into()))?;
-            let mut attempts = (0..ATTEMPTS).map(|_| self.places_in_use(&socket, table));
+            let mut attempts = (0..ATTEMPTS).map(|_| self.is_in_use(&socket, table));
             let was_replaced = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
-            let places = attempts.find(|places| !places.as_ref().is_err_and(was_replaced));
-            let places = places.ok_or_else(|| io::Error::other("they keep changing"))??;
-            let what = format!("the {} table `{table}`", self.program);
-            let obstacle = |place| Obstacle::new(place, &what).nat_if(table == "nat");
-            found.extend(places.into_iter().map(obstacle));
+            let answer = attempts.find(|answer| !answer.as_ref().is_err_and(was_replaced));
+            if answer.ok_or_else(|| io::Error::other("they keep changing"))?? {
+                let what = format_args!("the {} table `{table}`", self.program);
+                found.push(Obstacle::everywhere(what).nat_if(table == "nat"));
+            }
         }
         Ok(found)
     }
@@ -113,27 +116,20 @@ impl Family {
         holders.is_ok_and(|mut holders| holders.next().is_none())
     }
 
-    fn places_in_use(&self, socket: &Socket, table: &str) -> io::Result<Vec<Place>> {
+    /// A rule counts even if no packet can reach it, since it may turn on connection tracking.
+    fn is_in_use(&self, socket: &Socket, table: &str) -> io::Result<bool> {
         let (chains, size) = self.chains(socket, table)?;
-        let has_rule = |chain: &Chain| chain.start != chain.policy;
-        let mut rules = Vec::new();
-        if size <= LARGEST_COPY && !chains.iter().all(has_rule) {
-            let mut request = request(table, ENTRIES + size);
-            request[NAME_BYTES..][..4].copy_from_slice(&(size as u32).to_ne_bytes());
-            rules = self
-                .get(socket, SO_GET_ENTRIES, request)?
-                .split_off(ENTRIES);
+        if size > LARGEST_COPY || chains.iter().any(|chain| chain.start != chain.policy) {
+            return Ok(true);
         }
-        let is_in_use =
-            |chain: &&Chain| has_rule(chain) || self.verdict(&rules, chain.policy) != Some(ACCEPT);
-        Ok(chains
-            .iter()
-            .filter(is_in_use)
-            .map(|chain| chain.place)
-            .collect())
+        let mut request = request(table, ENTRIES + size);
+        request[NAME_BYTES..][..4].copy_from_slice(&(size as u32).to_ne_bytes());
+        let rules = &self.get(socket, SO_GET_ENTRIES, request)?[ENTRIES..];
+        let drops = |chain: &Chain| self.verdict(rules, chain.policy) != Some(ACCEPT);
+        Ok(chains.iter().any(drops) || self.has_rule_in_user_chain(rules, chains.len()))
     }
 
-    /// The chains that have a place, and the table's size in bytes.
+    /// The built-in chains, and the table's size in bytes.
     fn chains(&self, socket: &Socket, table: &str) -> io::Result<(Vec<Chain>, usize)> {
         let info = self.get(
             socket,
@@ -143,23 +139,39 @@ impl Family {
         let (words, _) = info[NAME_BYTES..].as_chunks();
         let [valid_hooks, offsets @ .., _rules, size]: [usize; INFO_WORDS] =
             array::from_fn(|index| u32::from_ne_bytes(words[index]) as usize);
-        let can_reroute = matches!(table, "nat" | "mangle");
-        let chain = |hook: usize| {
-            Some(Chain {
-                place: Place::of_hook(hook as u32, can_reroute)?,
-                start: offsets[hook],
-                policy: offsets[HOOKS + hook],
-            })
+        let chain = |hook: usize| Chain {
+            start: offsets[hook],
+            policy: offsets[HOOKS + hook],
         };
         let hooks = (0..HOOKS).filter(|hook| valid_hooks & 1 << hook != 0);
-        Ok((hooks.filter_map(chain).collect(), size))
+        Ok((hooks.map(chain).collect(), size))
+    }
+
+    /// A rule's target, and the rules after it.
+    fn split<'a>(&self, rules: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let &[a, b, c, d] = rules.get(self.target_offset..)?.first_chunk()?;
+        let [target, length] = [[a, b], [c, d]].map(|it| usize::from(u16::from_ne_bytes(it)));
+        let (rule, rest) = rules.split_at_checked(length.max(self.target_offset))?;
+        Some((rule.get(target..)?, rest))
     }
 
     fn verdict(&self, rules: &[u8], offset: usize) -> Option<i32> {
-        let rule = rules.get(offset..)?;
-        let target = u16::from_ne_bytes(*rule.get(self.target_offset..)?.first_chunk()?);
-        let verdict = rule.get(usize::from(target) + VERDICT..)?.first_chunk()?;
-        Some(i32::from_ne_bytes(*verdict))
+        let (target, _) = self.split(rules.get(offset..)?)?;
+        Some(i32::from_ne_bytes(*target.get(VERDICT..)?.first_chunk()?))
+    }
+
+    /// Whether a table whose built-in chains are empty has a rule in a user's chain. An empty table
+    /// has a policy for each built-in chain, a head and a tail for each other chain, and an end.
+    fn has_rule_in_user_chain(&self, rules: &[u8], built_in: usize) -> bool {
+        let entries = iter::successors(self.split(rules), |(_, rest)| self.split(rest));
+        let (mut errors, mut others) = (0, 0);
+        for (target, _) in entries {
+            match target.get(TARGET_NAME..) {
+                Some(name) if name.starts_with(ERROR_TARGET) => errors += 1,
+                _ => others += 1,
+            }
+        }
+        others + 1 != built_in + errors
     }
 
     /// The kernel reads the request from the buffer that it then answers in.

@@ -1,17 +1,15 @@
 //! nftables, and with it iptables-nft.
-//!
-//! The rule set's generation is polled. A listener for events would make the kernel describe every
-//! rule of every commit, which slows down the programs that write large rule sets.
 
 #[cfg(test)]
 mod fuzz;
+mod rules;
 
 use std::{io, mem};
 
 use netlink_packet_core::{DefaultNla, Nla};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, GenAttribute, GenMessage, Hook, NfTablesMessage, RuleAttribute,
-    RuleMessage, TableAttribute, TableFlags, TableMessage,
+    ChainAttribute, ChainMessage, GenAttribute, GenMessage, Hook, NfTablesMessage, TableAttribute,
+    TableFlags, TableMessage,
 };
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner::NfTables,
@@ -19,22 +17,15 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
+pub(super) use self::rules::text_attribute;
 use super::devices::Names;
 use super::module::Module;
 use super::survey::Subsystem;
-use super::{Obstacle, Place};
+use super::{Obstacle, Place, obstacle};
 use crate::netlink::Channel;
 
-/// These chains only guard a full tunnel's own addresses, and mark its peers' packets. Each is
-/// given with the start of its table's name.
-const EXEMPT: [(&str, &str); 4] = [
-    ("wg-quick-", "preraw"),
-    ("wg-quick-", "premangle"),
-    ("wg-quick-", "postmangle"),
-    crate::provision::MARKING_CHAIN,
-];
-/// What the kernel answers if it lacks nfnetlink, or nf_tables.
-const MISSING: [i32; 2] = [libc::EPROTONOSUPPORT, libc::EINVAL];
+/// What the kernel answers if it lacks nfnetlink, or the subsystem that is asked.
+pub(super) const MISSING: [i32; 2] = [libc::EPROTONOSUPPORT, libc::EINVAL];
 
 const NF_NETDEV_INGRESS: u32 = 0;
 const NF_NETDEV_EGRESS: u32 = 1;
@@ -45,7 +36,7 @@ pub(super) struct Nftables {
     channel: Channel,
     module: Module,
     generation: Option<u32>,
-    /// Those that count. A table that ends with its owner's socket starts no new generation.
+    /// All of them, since a table that ends with its owner's socket starts no new generation.
     tables: Vec<Table>,
 }
 
@@ -53,10 +44,12 @@ pub(super) struct Nftables {
 struct Table {
     family: Family,
     name: String,
+    is_dormant: bool,
 }
 
 struct BaseChain {
-    table: Table,
+    family: Family,
+    table: String,
     name: String,
     /// "filter", "nat" or "route".
     kind: String,
@@ -78,16 +71,6 @@ impl Nftables {
             generation: None,
             tables: Vec::new(),
         }
-    }
-
-    /// The chain's own count of its uses would not do: it includes what is not yet committed.
-    fn has_rule(&mut self, chain: &BaseChain) -> io::Result<bool> {
-        let attributes = vec![
-            RuleAttribute::Table(chain.table.name.clone()),
-            RuleAttribute::Chain(chain.name.clone()),
-        ];
-        let rules = NfTablesMessage::GetRule(RuleMessage { attributes });
-        self.channel.has_any(request(chain.table.family, rules))
     }
 }
 
@@ -126,13 +109,17 @@ impl Subsystem for Nftables {
             .dump(request(Family::Unspec, all), BaseChain::read)?
         {
             let places = chain.places(devices);
+            let is_its_table = |it: &&Table| it.family == chain.family && it.name == chain.table;
+            let table = self.tables.iter().find(is_its_table);
             if !places.is_empty()
-                && self.tables.contains(&chain.table)
-                && !chain.is_exempt()
-                && (chain.drops_by_policy || self.has_rule(&chain)?)
+                && table.is_some_and(|it| !it.is_dormant)
+                && (chain.drops_by_policy || rules::has_foreign_rule(&mut self.channel, &chain)?)
             {
                 found.extend(places.into_iter().map(|place| chain.obstacle(place)));
             }
+        }
+        if !obstacle::any_everywhere(&found) {
+            found.extend(rules::find_conntrack_user(&mut self.channel)?);
         }
         Ok(found)
     }
@@ -155,32 +142,36 @@ fn read_generation(message: NetfilterMessage) -> Option<u32> {
         })
 }
 
-/// As `nft` writes it. Frames that are routed cross no chain of the other families.
+/// As `nft` writes it. The arp family has no bearing on IP packets.
 fn family_name(family: Family) -> Option<&'static str> {
     match family {
         Family::IPv4 => Some("ip"),
         Family::IPv6 => Some("ip6"),
         Family::Inet => Some("inet"),
         Family::NetDev => Some("netdev"),
+        Family::Bridge => Some("bridge"),
         _ => None,
     }
 }
 
 impl Table {
-    /// `None` for one that does not count.
     fn read(message: NetfilterMessage) -> Option<Self> {
         let NfTables(NfTablesMessage::NewTable(table)) = message.inner else {
             return None;
         };
-        let (family, mut name) = (message.header.family, String::new());
+        let (mut name, mut is_dormant) = (String::new(), false);
         for attribute in table.attributes {
             match attribute {
                 TableAttribute::Name(text) => name = text,
-                TableAttribute::Flags(flags) if flags.contains(TableFlags::Dormant) => return None,
+                TableAttribute::Flags(flags) => is_dormant = flags.contains(TableFlags::Dormant),
                 _ => {}
             }
         }
-        family_name(family).map(|_| Self { family, name })
+        Some(Self {
+            family: message.header.family,
+            name,
+            is_dormant,
+        })
     }
 }
 
@@ -214,10 +205,8 @@ impl BaseChain {
             }
         }
         Some(Self {
-            table: Table {
-                family: message.header.family,
-                name: table,
-            },
+            family: message.header.family,
+            table,
             name,
             kind,
             hook: hook?,
@@ -226,17 +215,13 @@ impl BaseChain {
         })
     }
 
-    fn is_exempt(&self) -> bool {
-        let is_it =
-            |&(table, name): &(&str, &str)| self.table.name.starts_with(table) && self.name == name;
-        EXEMPT.iter().any(is_it)
-    }
-
     fn places(&self, devices: &Names) -> Vec<Place> {
-        let on_device = match (self.table.family, self.hook) {
+        let on_device = match (self.family, self.hook) {
             (Family::NetDev, NF_NETDEV_INGRESS) | (Family::Inet, NF_INET_INGRESS) => Place::Ingress,
             (Family::NetDev, NF_NETDEV_EGRESS) => Place::Egress,
-            (_, hook) => return Vec::from_iter(Place::of_hook(hook, self.kind != "filter")),
+            (Family::IPv4 | Family::IPv6 | Family::Inet, _) => return vec![Place::Everywhere],
+            // The frames of a port that is accelerated cross no bridge.
+            _ => return Vec::new(),
         };
         devices
             .iter()
@@ -246,8 +231,8 @@ impl BaseChain {
     }
 
     fn obstacle(&self, place: Place) -> Obstacle {
-        let family = family_name(self.table.family).unwrap_or_default();
-        let (table, chain) = (&self.table.name, &self.name);
+        let family = family_name(self.family).unwrap_or_default();
+        let (table, chain) = (&self.table, &self.name);
         Obstacle::new(
             place,
             format_args!("the nftables chain `{family} {table} {chain}`"),
@@ -260,9 +245,7 @@ impl Device {
     fn read(attribute: &DefaultNla) -> Self {
         let mut bytes = vec![0; attribute.value_len()];
         attribute.emit_value(&mut bytes);
-        let name = String::from_utf8_lossy(&bytes)
-            .trim_end_matches('\0')
-            .to_owned();
+        let name = rules::text(&bytes);
         match attribute.kind() {
             NFTA_DEVICE_PREFIX => Self::StartingWith(name),
             _ => Self::Named(name),

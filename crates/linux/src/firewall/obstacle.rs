@@ -16,15 +16,14 @@ pub struct Obstacle {
     pub what: String,
 }
 
-/// Where a packet meets an obstacle, in the order of its way. The numbers are interface indexes.
+/// Where a packet meets an obstacle. The numbers are interface indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
+    /// Inner and outer packets, in both directions. A rule on any of netfilter's IP hooks is here,
+    /// since it may turn on connection tracking, which must see all packets of a flow and undoes a
+    /// translation at another hook.
+    Everywhere,
     Ingress(u32),
-    Prerouting,
-    Forward,
-    /// Only nat and route chains.
-    Output,
-    Postrouting,
     Egress(u32),
 }
 
@@ -47,33 +46,13 @@ impl Obstacle {
         Self { is_nat, ..self }
     }
 
-    /// No packet gets round these places, whatever its devices are.
-    pub(super) fn everywhere(what: impl Display) -> Vec<Self> {
-        [
-            Place::Prerouting,
-            Place::Forward,
-            Place::Output,
-            Place::Postrouting,
-        ]
-        .map(|place| Self::new(place, &what))
-        .into()
+    pub(super) fn everywhere(what: impl Display) -> Self {
+        Self::new(Place::Everywhere, what)
     }
 }
 
-impl Place {
-    /// The place of an `NF_INET_*` hook that belongs to no device.
-    ///
-    /// Input and output filters have none. They miss only outer data messages, and since handshakes
-    /// always cross them, a block still ends the session.
-    pub(super) fn of_hook(hook: u32, can_reroute: bool) -> Option<Self> {
-        match hook.cast_signed() {
-            libc::NF_INET_PRE_ROUTING => Some(Self::Prerouting),
-            libc::NF_INET_FORWARD => Some(Self::Forward),
-            libc::NF_INET_LOCAL_OUT if can_reroute => Some(Self::Output),
-            libc::NF_INET_POST_ROUTING => Some(Self::Postrouting),
-            _ => None,
-        }
-    }
+pub(super) fn any_everywhere(obstacles: &[Obstacle]) -> bool {
+    obstacles.iter().any(|it| it.place == Place::Everywhere)
 }
 
 /// Sorts, and drops repeats and what is beyond the limit. NAT comes first, so it is never hidden.

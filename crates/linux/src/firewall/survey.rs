@@ -2,18 +2,23 @@
 
 use std::io;
 
+use super::bpf_links::BpfLinks;
 use super::devices::{Devices, Names};
+use super::hook_list::HookList;
 use super::nftables::Nftables;
 use super::obstacle::{self, Obstacle, UNREADABLE};
 use super::tc::Tc;
 use super::xfrm::Xfrm;
-use super::{iptables, tcx};
+use super::{iptables, ipvs, tcx};
 use crate::netlink::Netlink;
 use crate::{Context, Error};
 
 /// What a [`Watch`](super::Watch) would find now.
 pub fn survey_once() -> Result<Vec<Obstacle>, Error> {
-    Ok(Survey::new()?.run())
+    let mut survey = Survey::new()?;
+    let mut found = [survey.devices(), survey.netfilter()].concat();
+    obstacle::tidy(&mut found);
+    Ok(found)
 }
 
 pub(super) struct Survey {
@@ -21,6 +26,13 @@ pub(super) struct Survey {
     nftables: Remembered<Nftables>,
     tc: Remembered<Tc>,
     xfrm: Xfrm,
+    other_hooks: OtherHooks,
+}
+
+/// The way to find what is on netfilter's hooks besides rules.
+enum OtherHooks {
+    List(HookList),
+    BpfLinks(io::Result<Option<BpfLinks>>),
 }
 
 impl Survey {
@@ -30,30 +42,62 @@ impl Survey {
             nftables: Remembered::new(Nftables::new()),
             tc: Remembered::new(Tc::new().to("subscribe to tc events")?),
             xfrm: Xfrm::new(),
+            other_hooks: match HookList::open() {
+                Some(list) => OtherHooks::List(list),
+                None => OtherHooks::BpfLinks(BpfLinks::open()),
+            },
         })
     }
 
-    pub(super) fn run(&mut self) -> Vec<Obstacle> {
-        let mut found = Vec::new();
-        let mut add = |subject: &str, result: io::Result<Vec<Obstacle>>| {
-            found.extend(result.unwrap_or_else(|error| {
-                Obstacle::everywhere(format_args!("{subject} {UNREADABLE} ({error})"))
-            }));
-        };
-        add("iptables-legacy tables", iptables::IPV4.survey());
-        add("ip6tables-legacy tables", iptables::IPV6.survey());
-        add("IPsec (xfrm) policies", self.xfrm.survey());
-        match self.devices.names() {
-            Ok(devices) => {
-                add("nftables rules", self.nftables.survey(devices));
-                add("qdiscs and tc filters", self.tc.survey(devices));
-                add("tcx programs", tcx::survey(devices));
-            }
-            Err(error) => add("network devices", Err(error)),
+    /// Qdiscs, tc filters and BPF programs. The cost grows with the number of devices.
+    pub(super) fn devices(&mut self) -> Vec<Obstacle> {
+        if let Err(error) = self.devices.refresh() {
+            return or_unreadable("network devices", Err(error));
         }
-        obstacle::tidy(&mut found);
+        let names = &self.devices.names;
+        [
+            or_unreadable("qdiscs and tc filters", self.tc.survey(names)),
+            or_unreadable("tcx programs", tcx::survey(names)),
+            or_unreadable("XDP programs", self.devices.xdp_programs()),
+        ]
+        .concat()
+    }
+
+    /// Netfilter and IPsec, for the devices that [`Self::devices`] last found.
+    pub(super) fn netfilter(&mut self) -> Vec<Obstacle> {
+        let mut found = [
+            or_unreadable("nftables rules", self.nftables.survey(&self.devices.names)),
+            or_unreadable("iptables-legacy tables", iptables::IPV4.survey()),
+            or_unreadable("ip6tables-legacy tables", iptables::IPV6.survey()),
+            or_unreadable("IPVS services", ipvs::survey()),
+            or_unreadable("IPsec (xfrm) policies", self.xfrm.survey()),
+        ]
+        .concat();
+        // With rules, the other hooks would add only the connection tracking that those turn on.
+        if !obstacle::any_everywhere(&found) {
+            found.extend(or_unreadable("netfilter hooks", self.other_hooks.survey()));
+        }
         found
     }
+}
+
+impl OtherHooks {
+    fn survey(&mut self) -> io::Result<Vec<Obstacle>> {
+        match self {
+            Self::List(list) => list.survey(),
+            Self::BpfLinks(Ok(links)) => links.as_ref().map_or(Ok(Vec::new()), BpfLinks::survey),
+            Self::BpfLinks(Err(error)) => Err(io::Error::other(format!(
+                "{error}; that takes CAP_BPF and CAP_PERFMON, or the module nfnetlink_hook"
+            ))),
+        }
+    }
+}
+
+fn or_unreadable(subject: &str, found: io::Result<Vec<Obstacle>>) -> Vec<Obstacle> {
+    found.unwrap_or_else(|error| {
+        let what = format_args!("{subject} {UNREADABLE} ({error})");
+        vec![Obstacle::everywhere(what)]
+    })
 }
 
 /// A subsystem that can be costly to survey, but is cheap to ask for changes.
@@ -102,7 +146,6 @@ impl<S: Subsystem> Remembered<S> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::firewall::Place;
 
     /// Gives these answers in turn, and panics at a question too many.
     struct Script {
@@ -132,7 +175,7 @@ mod tests {
     }
 
     fn chain() -> Vec<Obstacle> {
-        vec![Obstacle::new(Place::Forward, "a chain")]
+        vec![Obstacle::everywhere("a chain")]
     }
 
     #[test]

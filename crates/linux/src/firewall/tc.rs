@@ -12,7 +12,8 @@ use netlink_packet_route::RouteNetlinkMessage::{
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::devices::{Events, Names};
+use super::devices::Names;
+use super::events::Events;
 use super::survey::Subsystem;
 use super::{Obstacle, Place};
 use crate::netlink::Channel;
@@ -50,7 +51,7 @@ impl Tc {
         Ok(Self {
             channel: Channel::new(NETLINK_ROUTE),
             // A device that goes up or down, or changes its queues, swaps qdiscs without a tc event.
-            events: Events::subscribe(&[libc::RTNLGRP_TC, libc::RTNLGRP_LINK])?,
+            events: Events::subscribe(NETLINK_ROUTE, &[libc::RTNLGRP_TC, libc::RTNLGRP_LINK])?,
         })
     }
 

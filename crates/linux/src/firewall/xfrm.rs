@@ -27,7 +27,7 @@ impl Xfrm {
         let channel = &mut self.channel;
         let question = || Ok(has_policy(channel)? || blocks_by_default(channel)?);
         Ok(match self.module.ask(&[libc::EPROTONOSUPPORT], question)? {
-            Some(true) => Obstacle::everywhere("an IPsec (xfrm) policy"),
+            Some(true) => vec![Obstacle::everywhere("an IPsec (xfrm) policy")],
             _ => Vec::new(),
         })
     }

@@ -53,8 +53,20 @@ impl Channel {
 
     /// Whether a table has an entry. The cost does not depend on how many it has.
     pub(crate) fn has_any(&mut self, request: impl NetlinkSerializable) -> io::Result<bool> {
-        let flow = self.exchange(request, NLM_F_DUMP, |_| Ok(Break(())))?;
-        Ok(flow.is_break())
+        Ok(self.find(request, |_| Some(()))?.is_some())
+    }
+
+    /// Lists a table up to the first entry of which `read` makes something. `read` gets each
+    /// message without its netlink header.
+    pub(crate) fn find<T>(
+        &mut self,
+        request: impl NetlinkSerializable,
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Option<T>> {
+        let flow = self.exchange(request, NLM_F_DUMP, |bytes| {
+            Ok(read(NetlinkBuffer::new(bytes).payload()).map_or(Continue(()), Break))
+        })?;
+        Ok(flow.break_value())
     }
 
     fn collect<M, T>(
@@ -67,7 +79,7 @@ impl Channel {
         M: NetlinkSerializable + NetlinkDeserializable,
     {
         let mut records = Vec::new();
-        let _always_complete = self.exchange(request, flags, |bytes| {
+        let _always_complete: ControlFlow<()> = self.exchange(request, flags, |bytes| {
             let message = NetlinkMessage::deserialize(bytes).map_err(io::Error::other)?;
             if let NetlinkPayload::InnerMessage(answer) = message.payload {
                 records.extend(read(answer));
@@ -77,12 +89,12 @@ impl Channel {
         Ok(records)
     }
 
-    fn exchange(
+    fn exchange<T>(
         &mut self,
         request: impl NetlinkSerializable,
         flags: u16,
-        mut answer: impl FnMut(&[u8]) -> io::Result<ControlFlow<()>>,
-    ) -> io::Result<ControlFlow<()>> {
+        mut answer: impl FnMut(&[u8]) -> io::Result<ControlFlow<T>>,
+    ) -> io::Result<ControlFlow<T>> {
         let socket = self
             .socket
             .take()
@@ -102,8 +114,8 @@ impl Channel {
                     return outcome(message.payload()).map(Continue);
                 }
                 let length = message.length() as usize;
-                if answer(&rest[..length])?.is_break() {
-                    return Ok(Break(()));
+                if let Break(found) = answer(&rest[..length])? {
+                    return Ok(Break(found));
                 }
                 rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }

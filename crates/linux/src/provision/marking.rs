@@ -14,8 +14,9 @@ use crate::{Context, Error, sysctl};
 
 const TABLE_PREFIX: &str = "tightwire-";
 const CHAIN: &str = "peers";
-/// How the name of its table begins, and its own.
-pub(crate) const MARKING_CHAIN: (&str, &str) = (TABLE_PREFIX, CHAIN);
+/// The comment on each of these rules. They keep no state and concern only packets for this host,
+/// so they leave the fast path open.
+pub(crate) const RULE_COMMENT: &str = "set up by tightwire";
 
 /// A tunnel's name may have characters that a table's cannot.
 fn table(tunnel: &str, ipv4: bool) -> String {
@@ -49,7 +50,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, may_exist: bool) -> Result<(), 
         }
         let rules = rules
             .iter()
-            .map(|it| format!("add rule {table} {CHAIN} {it}; "));
+            .map(|it| format!("add rule {table} {CHAIN} {it} comment \"{RULE_COMMENT}\"; "));
         let is_set = nft(&format!(
             "add table {table}; flush table {table}; \
              add chain {table} {CHAIN} {{ type filter hook prerouting priority mangle; }}; {}",

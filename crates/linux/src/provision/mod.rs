@@ -17,7 +17,7 @@ use std::{fmt, io};
 use ipnet::IpNet;
 
 pub use defences::{Defences, Present};
-pub(crate) use marking::MARKING_CHAIN;
+pub(crate) use marking::RULE_COMMENT;
 pub use multipath::set_carrier;
 pub use routes::check_routes;
 

@@ -33,10 +33,8 @@ pub struct Exit {
     pub mac: Mac,
     pub ipv4: Limits,
     pub ipv6: Limits,
-    /// The firewall must see what is forwarded through it.
-    pub filters_opened: bool,
-    /// The firewall must see what this host sends through it.
-    pub filters_sealed: bool,
+    /// The firewall must see what leaves through it.
+    pub is_filtered: bool,
 }
 
 /// By device.

@@ -140,7 +140,7 @@ impl<'a> Resolver<'a> {
             port,
             ethernet: ethernet::Header::new(exit.mac, mac, is_ipv4(way)).in_vlan(exit.vlan),
             mtu: exit.limits(way).mtu,
-            is_filtered: exit.filters_opened,
+            is_filtered: exit.is_filtered,
             usage: usage.clone(),
         });
         Some(Spread::over(

@@ -58,7 +58,7 @@ impl EndpointRoute {
             port,
             template: UdpTemplate::new(source, destination, limits.ttl)?.in_vlan(exit.vlan),
             mtu: limits.mtu,
-            is_filtered: exit.filters_sealed,
+            is_filtered: exit.is_filtered,
         })
     }
 }

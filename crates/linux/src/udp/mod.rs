@@ -15,6 +15,7 @@ mod strays;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use socket2::{Domain, MsgHdr, Socket, Type};
 use tightwire_protocol::{Endpoint, data};
@@ -34,7 +35,8 @@ pub struct Sockets {
     ipv4: Vec<Socket>,
     /// The same, or none if the kernel has no IPv6.
     ipv6: Vec<Socket>,
-    sends_trains: bool,
+    has_gso: bool,
+    is_gso_allowed: AtomicBool,
     /// Those for this thread, and those for the other.
     strays: [Arc<Strays>; 2],
 }
@@ -49,11 +51,23 @@ impl Datagram<'_> {
 impl Sockets {
     fn new(ipv4: Vec<Socket>, ipv6: Vec<Socket>, strays: [Arc<Strays>; 2]) -> Self {
         Self {
-            sends_trains: sockopt::get::<1>(&ipv4[0], libc::SOL_UDP, libc::UDP_SEGMENT).is_ok(),
+            is_gso_allowed: AtomicBool::new(true),
+            has_gso: sockopt::get::<1>(&ipv4[0], libc::SOL_UDP, libc::UDP_SEGMENT).is_ok(),
             ipv4,
             ipv6,
             strays,
         }
+    }
+
+    pub fn allow_gso(&self, is_allowed: bool) {
+        // A store on each call would take the cache line from the lanes.
+        if self.is_gso_allowed.load(Ordering::Relaxed) != is_allowed {
+            self.is_gso_allowed.store(is_allowed, Ordering::Relaxed);
+        }
+    }
+
+    fn sends_trains(&self) -> bool {
+        self.has_gso && self.is_gso_allowed.load(Ordering::Relaxed)
     }
 
     /// What has come to the other thread's sockets, and is for this one.

@@ -57,7 +57,7 @@ impl Outbox {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(message);
         match self.trains.last_mut() {
-            Some(last) if sockets.sends_trains && last.takes(to, tos, message.len()) => {
+            Some(last) if sockets.sends_trains() && last.takes(to, tos, message.len()) => {
                 last.bytes.end = self.bytes.len();
             }
             _ => self.trains.push(Train {

@@ -12,18 +12,12 @@ use tightwire_linux::{Bell, PollSet};
 use tightwire_testbed::PATIENCE;
 use tightwire_testbed::network::Namespace;
 
-pub const EVERYWHERE: [Place; 4] = [
-    Place::Prerouting,
-    Place::Forward,
-    Place::Output,
-    Place::Postrouting,
-];
-
 pub const ROOT: u32 = 0;
 pub const NOBODY: u32 = 65534;
 pub const GATEWAY: CapabilitySet = CapabilitySet::NET_ADMIN
     .union(CapabilitySet::NET_RAW)
     .union(CapabilitySet::BPF)
+    .union(CapabilitySet::PERFMON)
     .union(CapabilitySet::IPC_LOCK);
 
 pub struct Host {

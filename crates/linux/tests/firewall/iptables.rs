@@ -7,31 +7,28 @@ const PROGRAMS: [&str; 2] = ["iptables-legacy", "ip6tables-legacy"];
 const TABLE_NAMES: &str = "cat /proc/net/ip_tables_names /proc/net/ip6_tables_names 2>&- || true";
 
 #[test]
-fn a_rule_counts_at_its_hook_unless_it_filters_input_or_output() {
+fn a_rule_in_any_built_in_chain_counts_everywhere() {
     let host = Host::new();
     for program in PROGRAMS {
-        for (table, chain, place) in [
-            ("filter", "INPUT", None),
-            ("filter", "FORWARD", Some(Forward)),
-            ("filter", "OUTPUT", None),
-            ("raw", "PREROUTING", Some(Prerouting)),
-            ("raw", "OUTPUT", None),
-            ("mangle", "OUTPUT", Some(Output)),
-            ("mangle", "POSTROUTING", Some(Postrouting)),
-            ("nat", "PREROUTING", Some(Prerouting)),
-            ("nat", "OUTPUT", Some(Output)),
-            ("nat", "POSTROUTING", Some(Postrouting)),
+        for (table, chain) in [
+            ("filter", "INPUT"),
+            ("filter", "FORWARD"),
+            ("filter", "OUTPUT"),
+            ("raw", "PREROUTING"),
+            ("raw", "OUTPUT"),
+            ("mangle", "OUTPUT"),
+            ("mangle", "POSTROUTING"),
+            ("nat", "PREROUTING"),
+            ("nat", "INPUT"),
+            ("nat", "OUTPUT"),
+            ("nat", "POSTROUTING"),
         ] {
-            let expected = place.map(|place| Obstacle {
+            let expected = Obstacle {
                 is_nat: table == "nat",
-                ..obstacle(place, &format!("the {program} table `{table}`"))
-            });
+                ..obstacle(Everywhere, &format!("the {program} table `{table}`"))
+            };
             let script = format!("{program} -w -t {table} -A {chain} -j ACCEPT");
-            assert_eq!(
-                host.survey_after(&script),
-                Vec::from_iter(expected),
-                "{script}"
-            );
+            assert_eq!(host.survey_after(&script), [expected], "{script}");
             host.run(&format!("{program} -w -t {table} -F"));
         }
     }
@@ -43,15 +40,13 @@ fn a_policy_is_followed_although_no_event_tells_of_it() {
     let expect = host.follow();
     let expect_after = |policy: &str, expected: &[Obstacle]| {
         for program in PROGRAMS {
-            host.run(&format!(
-                "{program} -w -A INPUT; {program} -w -P FORWARD {policy}"
-            ));
+            host.run(&format!("{program} -w -P INPUT {policy}"));
         }
         expect(expected);
     };
     let both = [
-        obstacle(Forward, "the ip6tables-legacy table `filter`"),
-        obstacle(Forward, "the iptables-legacy table `filter`"),
+        obstacle(Everywhere, "the ip6tables-legacy table `filter`"),
+        obstacle(Everywhere, "the iptables-legacy table `filter`"),
     ];
     expect_after("DROP", &both);
     expect_after("ACCEPT", &[]);
@@ -65,17 +60,34 @@ fn looking_creates_no_table() {
 }
 
 #[test]
+fn a_users_chain_counts_once_it_has_a_rule() {
+    let host = Host::new();
+    for program in PROGRAMS {
+        let add_chains = format!("{program} -w -N one; {program} -w -N two");
+        assert_eq!(host.survey_after(&add_chains), []);
+        assert_eq!(
+            host.survey_after(&format!("{program} -w -A two -m conntrack --ctstate NEW")),
+            [obstacle(
+                Everywhere,
+                &format!("the {program} table `filter`")
+            )]
+        );
+        host.run(&format!("{program} -w -F"));
+    }
+}
+
+#[test]
 fn a_table_too_large_to_copy_counts_whatever_its_policies() {
     let host = Host::new();
-    let with_input_rules = |count: u32| {
+    let with_empty_chains = |count: u32| {
         host.survey_after(&format!(
-            "{{ echo '*filter'; seq -f '-A INPUT -p udp --dport %g -j DROP' {count}; echo COMMIT; }} \
+            "{{ echo '*filter'; seq -f ':c%g - [0:0]' {count}; echo COMMIT; }} \
              | iptables-legacy-restore -w"
         ))
     };
-    assert_eq!(with_input_rules(1000), []);
+    assert_eq!(with_empty_chains(500), []);
     assert_eq!(
-        with_input_rules(2000),
-        [obstacle(Forward, "the iptables-legacy table `filter`")]
+        with_empty_chains(1000),
+        [obstacle(Everywhere, "the iptables-legacy table `filter`")]
     );
 }

@@ -2,10 +2,11 @@
 //!
 //! These tests need root, `nft`, `iptables-legacy`, `iptables-nft`, `tc` and `ip`.
 
+mod bpf;
 mod host;
 mod iptables;
 mod nftables;
 mod privileges;
+mod programs;
 mod tc;
-mod tcx;
 mod xfrm;

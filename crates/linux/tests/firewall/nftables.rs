@@ -19,30 +19,27 @@ fn only_chain(family: &str, kind: &str, hook: &str, body: &str) -> String {
 }
 
 #[test]
-fn a_rule_counts_at_its_hook_unless_it_filters_input_or_output() {
+fn a_rule_on_any_ip_hook_counts_everywhere() {
     let host = Host::new();
     for family in ["ip", "ip6", "inet"] {
-        for (kind, hook, place) in [
-            ("filter", "prerouting", Some(Prerouting)),
-            ("filter", "input", None),
-            ("filter", "forward", Some(Forward)),
-            ("filter", "output", None),
-            ("filter", "postrouting", Some(Postrouting)),
-            ("route", "output", Some(Output)),
-            ("nat", "prerouting", Some(Prerouting)),
-            ("nat", "output", Some(Output)),
-            ("nat", "postrouting", Some(Postrouting)),
+        for (kind, hook) in [
+            ("filter", "prerouting"),
+            ("filter", "input"),
+            ("filter", "forward"),
+            ("filter", "output"),
+            ("filter", "postrouting"),
+            ("route", "output"),
+            ("nat", "prerouting"),
+            ("nat", "input"),
+            ("nat", "output"),
+            ("nat", "postrouting"),
         ] {
-            let expected = place.map(|place| Obstacle {
+            let expected = Obstacle {
                 is_nat: kind == "nat",
-                ..chain(place, &format!("{family} t c"))
-            });
+                ..chain(Everywhere, &format!("{family} t c"))
+            };
             let script = only_chain(family, kind, hook, "counter;");
-            assert_eq!(
-                host.survey_after(&script),
-                Vec::from_iter(expected),
-                "{script}"
-            );
+            assert_eq!(host.survey_after(&script), [expected], "{script}");
         }
     }
 }
@@ -52,28 +49,47 @@ fn an_empty_chain_counts_only_with_a_drop_policy() {
     let host = Host::new();
     let with_policy = |policy| host.survey_after(&only_chain("inet", "filter", "forward", policy));
     assert_eq!(with_policy("policy accept;"), []);
-    assert_eq!(with_policy("policy drop;"), [chain(Forward, "inet t c")]);
+    assert_eq!(with_policy("policy drop;"), [chain(Everywhere, "inet t c")]);
 }
 
 #[test]
 fn rules_that_no_routed_packet_meets_do_not_count() {
     let hooked = "chain c { type filter hook prerouting priority 0; counter; }";
-    let [preraw, peers] = ["preraw", "peers"].map(|it| hooked.replace(" c ", &format!(" {it} ")));
+    let ours = hooked.replace("counter", r#"counter comment "set up by tightwire""#);
     let host = Host::new();
     let found = host.survey_after(&format!(
         "nft 'table ip sleeping {{ flags dormant; {hooked}; }}'
          nft 'table bridge t {{ {hooked}; }}'
          nft 'table arp t {{ chain c {{ type filter hook input priority 0; counter; }}; }}'
-         nft 'table ip wg-quick-wg0 {{ {preraw}; }}'
-         nft 'table ip6 wg-quick-wg0 {{ {preraw}; }}'
-         nft 'table ip tightwire-ff000001 {{ {peers}; }}'
+         nft 'table ip tightwire-ff000001 {{ {ours}; }}'
          nft 'table ip t {{ chain unhooked {{ drop; }}; chain c {{ type filter hook forward priority 0; }}; }}'"
     ));
     assert_eq!(found, []);
     let woken = host.survey_after("nft add table ip sleeping");
-    assert_eq!(woken, [chain(Prerouting, "ip sleeping c")]);
-    let beside_ours = format!("nft 'table ip tightwire-ff000001 {{ {hooked}; }}'");
-    assert_eq!(host.survey_after(&beside_ours).len(), 2);
+    assert_eq!(woken, [chain(Everywhere, "ip sleeping c")]);
+    let among_ours = host.survey_after("nft add rule ip tightwire-ff000001 c drop");
+    assert_eq!(among_ours.len(), 2);
+}
+
+#[test]
+fn whatever_turns_on_connection_tracking_counts_although_no_packet_meets_it() {
+    let hooked = "chain c { type filter hook forward priority 0; ct state new; }";
+    for (family, contents) in [
+        ("inet", "chain unhooked { ct state new; }"),
+        ("ip", &format!("flags dormant; {hooked}")),
+        (
+            "ip",
+            "ct timeout short { protocol udp; policy = { replied: 5 }; }",
+        ),
+        (
+            "ip",
+            "set s { type ipv4_addr; flags dynamic; ct count over 5; }",
+        ),
+    ] {
+        let found = Host::new().survey_after(&format!("nft 'table {family} t {{ {contents}; }}'"));
+        let what = format!("connection tracking for the nftables table `{family} t`");
+        assert_eq!(found, [obstacle(Everywhere, &what)], "{contents}");
+    }
 }
 
 #[test]
@@ -109,9 +125,10 @@ fn iptables_nft_is_seen_as_nftables() {
          ip6tables-nft -P FORWARD DROP",
     );
     let expected = [
-        chain(Forward, "ip6 filter FORWARD"),
-        chain(Output, "ip mangle OUTPUT"),
-        nat(Postrouting, "the nftables chain `ip nat POSTROUTING`"),
+        nat(Everywhere, "the nftables chain `ip nat POSTROUTING`"),
+        chain(Everywhere, "ip filter INPUT"),
+        chain(Everywhere, "ip mangle OUTPUT"),
+        chain(Everywhere, "ip6 filter FORWARD"),
     ];
     assert_eq!(found, expected);
 }
@@ -123,7 +140,7 @@ fn names_cannot_steer_a_terminal() {
             {"chain": {"family": "ip", "table": "a\u001b[2J\n", "name": "c", "type": "filter",
                        "hook": "forward", "prio": 0, "policy": "drop"}}]}'"#,
     );
-    assert_eq!(found, [chain(Forward, r"ip a\u{1b}[2J\n c")]);
+    assert_eq!(found, [chain(Everywhere, r"ip a\u{1b}[2J\n c")]);
 }
 
 #[test]
@@ -136,7 +153,7 @@ fn a_crowded_place_reports_sixteen_obstacles_and_nat_first() {
         String::from_iter(filters)
     ));
     assert_eq!(found.len(), 16);
-    assert_eq!(found[0], nat(Prerouting, "the nftables chain `ip t z`"));
+    assert_eq!(found[0], nat(Everywhere, "the nftables chain `ip t z`"));
 }
 
 #[test]
@@ -145,7 +162,7 @@ fn rules_are_followed_as_they_come_and_go() {
     host.run(&only_chain("ip", "filter", "forward", ""));
     let expect = host.follow();
     host.run("nft add rule ip t c counter");
-    expect(&[chain(Forward, "ip t c")]);
+    expect(&[chain(Everywhere, "ip t c")]);
     host.run("nft flush chain ip t c");
     expect(&[]);
 }
@@ -159,7 +176,7 @@ fn a_table_that_ends_with_its_owner_is_lifted() {
     let mut owner = host.namespace.enter(|| Ok(nft.spawn()?)).unwrap();
     let table = "add table ip t { flags owner; chain c { type filter hook forward priority 0; policy drop; }; }";
     writeln!(owner.stdin.as_ref().unwrap(), "{table}").unwrap();
-    expect(&[chain(Forward, "ip t c")]);
+    expect(&[chain(Everywhere, "ip t c")]);
     owner.wait().unwrap();
     expect(&[]);
 }
@@ -178,8 +195,8 @@ fn a_rule_set_of_many_reads_is_surveyed_to_its_end() {
     );
     let watch = host.watch(Waker::noop().clone());
     let expected = vec![
-        chain(Forward, "ip t first"),
-        chain(Postrouting, "ip t last"),
+        chain(Everywhere, "ip t first"),
+        chain(Everywhere, "ip t last"),
     ];
     assert_eq!(watch.take_news(), Some(expected));
     assert_eq!(watch.take_news(), None);

@@ -1,5 +1,5 @@
 use rustix::thread::CapabilitySet;
-use tightwire_linux::firewall::Obstacle;
+use tightwire_linux::firewall::{Obstacle, Place};
 
 use crate::host::*;
 
@@ -20,14 +20,14 @@ fn assert_everywhere(found: &[Obstacle], subject: &str, reason: &str) {
     let is_meant =
         |found: &&Obstacle| found.what.starts_with(subject) && found.what.contains(reason);
     let places = Vec::from_iter(found.iter().filter(is_meant).map(|found| found.place));
-    assert_eq!(places, EVERYWHERE, "{subject} in {found:#?}");
+    assert_eq!(places, [Place::Everywhere], "{subject} in {found:#?}");
 }
 
 #[test]
 fn the_gateways_capabilities_find_all_that_root_does() {
     let host = busy_host();
     let all = host.survey();
-    assert_eq!(all.len(), 8, "{all:#?}");
+    assert_eq!(all.len(), 5, "{all:#?}");
     assert_eq!(host.survey_as(ROOT, ROOT, GATEWAY), all);
     assert_eq!(host.survey_as(NOBODY, ROOT, GATEWAY), all);
     let reader = GATEWAY | CapabilitySet::DAC_READ_SEARCH;

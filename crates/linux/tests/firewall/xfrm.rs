@@ -5,12 +5,12 @@ use std::os::fd::AsRawFd;
 
 use netlink_packet_core::Emitable;
 use netlink_packet_xfrm::UserPolicyInfo;
-use tightwire_linux::firewall::Obstacle;
+use tightwire_linux::firewall::{Obstacle, Place};
 
 use crate::host::*;
 
-fn policy() -> [Obstacle; 4] {
-    EVERYWHERE.map(|place| obstacle(place, "an IPsec (xfrm) policy"))
+fn policy() -> [Obstacle; 1] {
+    [obstacle(Place::Everywhere, "an IPsec (xfrm) policy")]
 }
 
 #[test]

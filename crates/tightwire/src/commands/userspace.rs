@@ -5,10 +5,11 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::Path;
 use std::process::{self, Command, Stdio};
 
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tightwire_linux::Context;
 
 use super::service;
@@ -33,7 +34,7 @@ pub fn detach(name: &str) -> Result<(), Failure> {
     let action = "start the gateway";
     let mut command = Command::new(env::current_exe().to(action)?);
     command
-        .args(["device", name])
+        .args(["device", name, &parent_id().to_string()])
         .current_dir("/")
         .process_group(0);
     let mut child = command
@@ -53,8 +54,10 @@ pub fn detach(name: &str) -> Result<(), Failure> {
 }
 
 /// The process that stays.
-pub fn run_device(name: &str) -> Result<(), Failure> {
-    service::serve_device(name, || {
+pub fn run_device(name: &str, wg_quick: i32) -> Result<(), Failure> {
+    // wg-quick waits for us, so its id cannot have been reused.
+    let wg_quick = Pid::from_raw(wg_quick).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
+    service::serve_device(name, wg_quick, || {
         // Whoever else reads wg-quick's output would wait for our end.
         if !log::is_journal() {
             let null = File::options().write(true).open("/dev/null");

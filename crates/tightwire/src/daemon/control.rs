@@ -86,7 +86,7 @@ impl Control {
         }
     }
 
-    /// Returns once the lanes have their peers and routes. The ports open last.
+    /// Returns once the lanes have their peers and routes, and forward by the kernel path.
     pub fn begin(&mut self, answers: Vec<Answer>) -> Result<(), Failure> {
         for tunnel in &mut self.tunnels {
             let file = File::new(Arc::clone(&tunnel.file.settings));
@@ -263,13 +263,11 @@ impl Control {
         self.tunnels.iter().filter(wanted).map(status).collect()
     }
 
-    /// Returns once the fast path heeds the firewall as it is now.
-    pub fn catch_up(&mut self) {
-        // After an error, the next round tries again and tells.
-        let _ = self
-            .common
-            .router
-            .catch_up(&mut self.tunnels, &self.common.lanes);
+    /// Lets the fast path carry what the firewall, as it is now, need not see. The up hooks must
+    /// have run, or a packet could skip the rules that they add.
+    pub fn open_ports(&mut self) {
+        let Common { router, lanes, .. } = &mut self.common;
+        router.open_ports(&mut self.tunnels, lanes);
         self.common.wait_for_lanes();
     }
 

@@ -51,7 +51,7 @@ impl Firewall {
     pub fn warn_of_skipped(&mut self, is_passed: impl Fn(u32) -> bool) {
         let met = self.skipped.iter().filter(|it| match it.place {
             Place::Ingress(device) | Place::Egress(device) => is_passed(device),
-            _ => true,
+            Place::Everywhere => true,
         });
         let met: BTreeSet<_> = met.map(|it| (it.what.clone(), it.is_nat)).collect();
         let new = || met.difference(&self.told);
@@ -67,7 +67,7 @@ impl Firewall {
         if !nat.is_empty() {
             tracing::warn!(
                 "NAT IS SKIPPED: the fast path forwards packets untranslated past {}, and that breaks \
-                 their connections; use firewall = \"respect\" with `bypass_prefixes`",
+                 their connections; use firewall = \"respect\"",
                 list(nat)
             );
         }

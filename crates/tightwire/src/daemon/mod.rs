@@ -23,6 +23,7 @@ mod start;
 mod systemd;
 mod tunnel;
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -51,21 +52,30 @@ pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
             "name a tunnel's file too",
         ));
     }
-    let (files, overrides) = (files.into(), overrides.clone());
-    serve(config, Sources { files, overrides }, || {})
+    let sources = Sources {
+        files: files.into(),
+        overrides: overrides.clone(),
+        wg_quick: None,
+    };
+    serve(config, sources, || {})
 }
 
 /// Runs a device for wg-quick to set up. `files` have the process's settings.
 pub fn run_blank(
     name: &str,
     files: &[PathBuf],
+    wg_quick: Option<OwnedFd>,
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<(), Failure> {
     let config = Config {
         tunnels: vec![blank_tunnel(name)],
         ..config::load(files, &Overrides::default())?
     };
-    serve(config, Sources::default(), on_ready)
+    let sources = Sources {
+        wg_quick,
+        ..Sources::default()
+    };
+    serve(config, sources, on_ready)
 }
 
 pub fn blank_tunnel(name: &str) -> config::Tunnel {

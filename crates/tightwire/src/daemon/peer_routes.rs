@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::net::IpAddr;
 
 use tightwire_engine::{Lanes, Path, PeerPath, Update};
+use tightwire_linux::firewall::OuterNat;
 use tightwire_linux::netlink::Flow;
 use tightwire_linux::routing::{self, EndpointRoute};
 use tightwire_packet::PrefixTable;
@@ -24,6 +25,8 @@ pub struct PeerRoutes {
     stale_sources: Vec<PeerId>,
     /// The endpoints whose local addresses are not to be used.
     asymmetric: HashSet<Endpoint>,
+    /// The peers with [`OuterNat::TranslatedWithoutGso`].
+    without_gso: HashSet<PeerId>,
     /// These are used whichever device the route leads through.
     pinned: Sources,
 }
@@ -35,6 +38,7 @@ struct Entry {
     device: Option<u32>,
     /// The last source that was dropped because the route had moved.
     given_up: Option<IpAddr>,
+    nat: OuterNat,
     /// What the lane has been told.
     path: Option<PeerPath>,
     is_in_use: bool,
@@ -48,6 +52,7 @@ impl PeerRoutes {
             in_use: VecDeque::new(),
             stale_sources: Vec::new(),
             asymmetric: HashSet::new(),
+            without_gso: HashSet::new(),
             pinned: Sources::default(),
         }
     }
@@ -71,11 +76,13 @@ impl PeerRoutes {
             device: route.neighbour().map(|next| next.device),
             route,
             given_up: old.as_ref().and_then(|old| old.given_up),
+            nat: OuterNat::None,
             path: None,
             is_in_use: old.is_some_and(|old| old.is_in_use),
         };
         entry.drop_asymmetric_source(self.pinned, router);
         self.entries[peer.0 as usize] = Some(Box::new(entry));
+        self.ask_conntrack(peer, router);
         self.update(peer, false, router, lanes);
     }
 
@@ -128,6 +135,7 @@ impl PeerRoutes {
             let Some(peer) = self.in_use.pop_front() else {
                 break;
             };
+            self.ask_conntrack(peer, router);
             self.update(peer, true, router, lanes);
             let Some(entry) = &mut self.entries[peer.0 as usize] else {
                 continue;
@@ -158,7 +166,25 @@ impl PeerRoutes {
         std::mem::take(&mut self.stale_sources)
     }
 
+    /// Whether the tunnel's sockets may use GSO.
+    pub fn allows_gso(&self) -> bool {
+        self.without_gso.is_empty()
+    }
+
+    /// Only for a peer that has just sent or received, since an idle one's entry may have expired.
+    fn ask_conntrack(&mut self, peer: PeerId, router: &mut Router) {
+        let Some(entry) = &mut self.entries[peer.0 as usize] else {
+            return;
+        };
+        entry.nat = router.outer_nat(self.tunnel.listen_port, entry.endpoint, entry.device);
+        match entry.nat {
+            OuterNat::TranslatedWithoutGso => self.without_gso.insert(peer),
+            OuterNat::None | OuterNat::Translated => self.without_gso.remove(&peer),
+        };
+    }
+
     fn take(&mut self, peer: PeerId) -> Option<Box<Entry>> {
+        self.without_gso.remove(&peer);
         let place = peer.0 as usize;
         self.entries
             .resize_with(self.entries.len().max(place + 1), || None);
@@ -179,7 +205,10 @@ impl PeerRoutes {
         let path = PeerPath {
             endpoint,
             keeps_source: entry.route.flow().source == endpoint.local(),
-            path: router.path(&entry.route, self.tunnel.device),
+            path: match router.path(&entry.route, self.tunnel.device) {
+                Path::Port(_) if entry.nat != OuterNat::None => Path::Socket,
+                path => path,
+            },
         };
         if entry.path.as_ref() == Some(&path) {
             return;

@@ -9,12 +9,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tightwire_engine::{Forwarding, Lanes, NextHops, Path, Update, Usage};
+use tightwire_linux::firewall::{Conntrack, OuterNat};
 use tightwire_linux::netlink::{Flow, NeighbourId};
 use tightwire_linux::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
 use tightwire_linux::xdp::DeviceSettings;
 use tightwire_linux::{Error, FastPath, clock, provision, sysctl};
 use tightwire_packet::PrefixTable;
-use tightwire_protocol::Instant;
+use tightwire_protocol::{Endpoint, Instant};
 
 use super::firewall::Firewall;
 use super::repairs::{self, Repairs};
@@ -32,6 +33,7 @@ pub struct Router {
     mirror: Mirror,
     feed: Feed,
     firewall: Firewall,
+    conntrack: Conntrack,
     fast_path: FastPath,
     /// By tunnel, stopped ones too.
     devices: Vec<u32>,
@@ -51,7 +53,7 @@ pub struct Router {
 }
 
 impl Router {
-    /// The ports take no frames before the first [`rebuild`](Self::rebuild). `waker` calls for
+    /// The ports take no frames before [`open_ports`](Self::open_ports). `waker` calls for
     /// [`work`](Self::work).
     pub fn new(
         fast_path: FastPath,
@@ -64,6 +66,7 @@ impl Router {
             mirror: Mirror::open()?,
             feed: Feed::start(names, waker)?,
             firewall,
+            conntrack: Conntrack::default(),
             fast_path,
             devices: tunnels.iter().map(|it| it.identity.device).collect(),
             table: Table::default(),
@@ -108,6 +111,20 @@ impl Router {
         route.path(self.view(), &self.exits, tunnel_device)
     }
 
+    /// `device` is the one that the route to the endpoint leads through.
+    pub fn outer_nat(
+        &mut self,
+        listen_port: u16,
+        endpoint: Endpoint,
+        device: Option<u32>,
+    ) -> OuterNat {
+        let Some(local) = endpoint.local() else {
+            return OuterNat::None;
+        };
+        let link = device.and_then(|it| self.mirror.view().links.get(&it));
+        (self.conntrack).outer_nat((local, listen_port).into(), endpoint.remote(), link)
+    }
+
     /// Ever rarer, so that a peer that roams about cannot fill the log.
     pub fn warn_of_loop(&mut self, endpoint: SocketAddr) {
         self.loops += 1;
@@ -145,7 +162,11 @@ impl Router {
 
     /// Does what is due. Returns when to call it again.
     pub fn work(&mut self, now: Instant, tunnels: &mut [Tunnel], lanes: &Lanes) -> Instant {
-        self.look_at_ports(lanes);
+        // A new rule must not wait for the pause between rebuilds.
+        if self.firewall.take_news(&mut self.fast_path) {
+            self.republish(tunnels, lanes);
+        }
+        self.ports_are_due |= self.fast_path.take_new_nics(lanes);
         if self.has_changes()
             && now >= self.next_rebuild
             && let Err(error) = self.rebuild(now, tunnels, lanes)
@@ -166,11 +187,15 @@ impl Router {
         }
     }
 
-    /// Does not wait to hear of what has just changed.
-    pub fn catch_up(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) -> Result<(), Error> {
+    /// Opens the fast path, as far as the firewall allows at this moment.
+    pub fn open_ports(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) {
         self.firewall.catch_up();
+        self.firewall.take_news(&mut self.fast_path);
         self.read_events();
-        self.rebuild(clock::now(), tunnels, lanes)
+        // After an error, the next round tries again and tells.
+        let _ = self.rebuild(clock::now(), tunnels, lanes);
+        self.fast_path.is_open = true;
+        self.republish(tunnels, lanes);
     }
 
     pub fn rebuild(
@@ -179,7 +204,8 @@ impl Router {
         tunnels: &mut [Tunnel],
         lanes: &Lanes,
     ) -> Result<(), Error> {
-        self.look_at_ports(lanes);
+        self.ports_are_due |= self.firewall.take_news(&mut self.fast_path);
+        self.ports_are_due |= self.fast_path.take_new_nics(lanes);
         let links = self.view().links.values();
         let ours = Vec::from_iter(links.filter(|it| provision::is_ours(it)).map(|it| it.index));
         let changes = self.mirror.catch_up()?;
@@ -208,9 +234,10 @@ impl Router {
         Ok(())
     }
 
-    fn look_at_ports(&mut self, lanes: &Lanes) {
-        self.ports_are_due |= self.firewall.take_news(&mut self.fast_path);
-        self.ports_are_due |= self.fast_path.take_new_nics(lanes);
+    /// Tells the XDP program and the lanes what the ports may do now, under the same routes.
+    fn republish(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) {
+        self.follow_ports(lanes);
+        self.publish(&PrefixTable::default(), tunnels, lanes);
     }
 
     fn has_changes(&self) -> bool {
@@ -293,6 +320,7 @@ impl Router {
     }
 
     fn tick(&mut self, tunnels: &mut [Tunnel], lanes: &Lanes) {
+        self.conntrack.forget_offloads();
         if self.repairs.have_failed() {
             self.repairs.restore_defences(tunnels);
         }

@@ -11,6 +11,8 @@ fn iptables_rules() {
         let target = family.target_offset + 24;
         let mut rule = vec![0; target + VERDICT];
         rule[family.target_offset..][..2].copy_from_slice(&(target as u16).to_ne_bytes());
+        let length = (rule.len() + 4) as u16;
+        rule[family.target_offset + 2..][..2].copy_from_slice(&length.to_ne_bytes());
         [&[0; 4], &rule[..], &ACCEPT.to_ne_bytes()].concat()
     };
     fuzz(10_000, &[sample(&IPV4), sample(&IPV6)], |mut rules| {
@@ -19,6 +21,13 @@ fn iptables_rules() {
         // What cannot be read must never pass for a policy that accepts.
         let says_so = rules.windows(4).any(|it| it == ACCEPT.to_ne_bytes());
         assert!(says_so || accepts == [false; 2]);
+        for family in [IPV4, IPV6] {
+            // An empty table cannot do without the entry that ends it.
+            let has_end = rules
+                .windows(ERROR_TARGET.len())
+                .any(|it| it == ERROR_TARGET);
+            assert!(has_end || family.has_rule_in_user_chain(rules, 0));
+        }
         accepts.contains(&true)
     });
 }

@@ -1,5 +1,6 @@
-//! Fuzz target: tables and chains.
+//! Fuzz target: tables, chains and rules.
 
+use netlink_packet_core::Emitable;
 use netlink_packet_netfilter::nftables::DevHookNumber;
 use tightwire_fuzz::fuzz;
 
@@ -53,5 +54,32 @@ fn nftables_messages() {
             chain.obstacle(place);
         }
         true
+    });
+}
+
+/// The input is a message without its netlink header.
+#[test]
+fn nftables_rules() {
+    let attribute = |kind, value: &[u8]| {
+        let attribute = DefaultNla::new(kind, value.into());
+        let mut bytes = vec![0; attribute.buffer_len()];
+        attribute.emit(&mut bytes);
+        bytes
+    };
+    let rule = |expression: &[u8]| {
+        let expressions = attribute(4, &attribute(1, &attribute(1, expression)));
+        let comment = attribute(7, b"\0\x14set up by tightwire\0");
+        [vec![2, 0, 0, 0], attribute(1, b"t\0"), expressions, comment].concat()
+    };
+    let samples = [rule(b"ct\0"), rule(b"meta\0")];
+    assert_eq!(
+        samples.each_ref().map(|it| rules::MAY_TRACK[0](it)),
+        [true, false]
+    );
+    fuzz(10_000, &samples, |input| {
+        let says_so = input.windows(9).any(|it| it == b"tightwire");
+        assert!(says_so || !rules::is_ours(input));
+        let _ = rules::MAY_TRACK.map(|may_track| may_track(input));
+        rules::name_table(input).is_some()
     });
 }

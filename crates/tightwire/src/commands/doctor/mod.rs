@@ -4,7 +4,6 @@
 //! the check asks the same code.
 
 mod account;
-mod bypass;
 mod case;
 mod firewall;
 mod forwarding;
@@ -69,7 +68,7 @@ fn examine(files: Vec<PathBuf>, report: &mut Report) -> Result<(), Failure> {
         ports::check(&case, &forecast, placement, report);
         let lanes = layout.as_ref().map_or(1, |it| it.threads.lanes);
         multipath::check(&case, lanes, &mut netlink, report);
-        firewall::check(&case, &forecast, &mut netlink, report)?;
+        firewall::check(&case, &forecast, report)?;
         tuning::check_machine(&case, &forecast, placement, &Root::host(), report);
     }
     running::check(&case, report);

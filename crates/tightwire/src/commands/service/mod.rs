@@ -3,6 +3,7 @@
 mod files;
 mod lease;
 
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -49,10 +50,14 @@ pub fn service(options: Options) -> Result<(), Failure> {
 }
 
 /// Runs a device for wg-quick, with the process settings that its unit would have.
-pub fn serve_device(name: &str, on_ready: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
+pub fn serve_device(
+    name: &str,
+    wg_quick: Option<OwnedFd>,
+    on_ready: impl FnOnce() + Send + 'static,
+) -> Result<(), Failure> {
     let mut files = DIRECTORIES.of_device(name);
     let _leases = lease(&mut files, format!("wg-quick's {name}"))?;
-    daemon::run_blank(name, &files.paths(), on_ready)
+    daemon::run_blank(name, &files.paths(), wg_quick, on_ready)
 }
 
 fn lease(files: &mut Files, holder: String) -> Result<Leases<'static>, Failure> {

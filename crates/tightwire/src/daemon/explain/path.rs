@@ -79,7 +79,7 @@ impl Walk<'_> {
     pub(super) fn sends_sealed(&self, tunnel: &Tunnel, path: &Path, next: NeighbourId) -> Fast {
         let Path::Port(route) = path else {
             self.reaches(next)?;
-            return Err("the fast path does not model the route to the endpoint".into());
+            return Err("the fast path does not model the route or the NAT to the endpoint".into());
         };
         self.may_pass(route.is_filtered)?;
         let padded = data::padded_len(self.question.size.into(), tunnel.mtu.into());

@@ -5,9 +5,11 @@
 mod kept;
 mod reload;
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::Receiver;
 pub use kept::{End, Kept};
@@ -17,7 +19,7 @@ use signal_hook::iterator::Signals;
 use tightwire_config::{Dataplane, Hooks, Metrics, Overrides};
 use tightwire_engine::TunnelId;
 use tightwire_linux::threads::{self, Role};
-use tightwire_linux::{Context, secrets};
+use tightwire_linux::{Context, PollSet, secrets};
 
 use super::requests::Desk;
 use super::{advice, systemd};
@@ -26,6 +28,8 @@ use crate::{Failure, hooks};
 
 /// Wishes that can wait. The threads behind further ones block.
 pub const CAPACITY: usize = 256;
+/// A hook may stay in the foreground, and then wg-quick never ends.
+const WG_QUICK_LIMIT: Duration = Duration::from_secs(60);
 
 pub enum Wish {
     Stop,
@@ -40,6 +44,8 @@ pub enum Wish {
 pub struct Sources {
     pub files: Vec<PathBuf>,
     pub overrides: Overrides,
+    /// A pidfd of the wg-quick that has started us, and has yet to run the tunnel's up hooks.
+    pub wg_quick: Option<OwnedFd>,
 }
 
 pub struct Keeper {
@@ -72,13 +78,7 @@ impl Keeper {
                 .unwrap_or_else(|it| tracing::warn!("{it}"));
             return Err(failure);
         }
-        if self
-            .tunnels
-            .iter()
-            .any(|it| !it.file.hooks.post_up.is_empty())
-        {
-            self.desk.mailbox.call(|control| control.catch_up());
-        }
+        self.open_ports();
         (self.tunnels.iter()).for_each(|it| advice::on_forwarding(&it.file, &self.process.0));
         self.desk.is_ready.store(true, Ordering::Release);
         systemd::tell(NotifyState::Ready);
@@ -108,6 +108,26 @@ impl Keeper {
                 Err(failure) => tracing::warn!("{failure}"),
                 Ok(()) => {}
             }
+        }
+    }
+
+    /// Opens the fast path once all up hooks have run, since they may add rules.
+    fn open_ports(&mut self) {
+        let mailbox = self.desk.mailbox.clone();
+        let open = move || _ = mailbox.call(|control| control.open_ports());
+        let Some(wg_quick) = self.sources.wg_quick.take() else {
+            return open();
+        };
+        let open_after_its_end = move || {
+            let mut poll = PollSet::default();
+            let (entry, start) = (poll.add(&wg_quick), Instant::now());
+            while !poll.is_ready(entry) && start.elapsed() < WG_QUICK_LIMIT {
+                poll.wait(Some(WG_QUICK_LIMIT.saturating_sub(start.elapsed())));
+            }
+            open();
+        };
+        if let Err(error) = threads::spawn("wg-quick", Role::PLAIN, open_after_its_end) {
+            tracing::warn!("all traffic takes the kernel path: {}", error.to_line());
         }
     }
 

@@ -242,6 +242,7 @@ impl Tunnel {
         let has_backlog = self.protocol.process_handshakes(now, HANDSHAKE_BUDGET);
         self.protocol.handle_timeout(now);
         self.perform_actions(common);
+        self.follow_nat();
         self.follow_liveness();
         let deadlines = [
             has_backlog.then_some(now),
@@ -250,6 +251,10 @@ impl Tunnel {
             self.save_state_if_due(now),
         ];
         deadlines.into_iter().flatten().min()
+    }
+
+    fn follow_nat(&self) {
+        (self.descriptors.lanes.udp).allow_gso(self.routes.allows_gso());
     }
 
     fn perform_actions(&mut self, common: &mut Common) {
@@ -262,6 +267,8 @@ impl Tunnel {
     fn perform(&mut self, action: Action, Common { router, lanes, .. }: &mut Common) {
         match action {
             Action::Command { peer, command } => {
+                // The command may bring the keys with which the lane sends.
+                self.follow_nat();
                 lanes.send(Update::Command(self.identity.id, peer, command));
             }
             Action::EndpointChanged { peer, endpoint } => {

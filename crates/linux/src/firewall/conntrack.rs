@@ -1,0 +1,111 @@
+//! Asks connection tracking whether NAT translates a peer's outer packets.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Status, Tuple,
+};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
+};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+
+use crate::netlink::{Channel, Link};
+use crate::{ethtool, sysctl};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OuterNat {
+    None,
+    /// Linux must send the packets, even if a setting lets their plaintext skip the firewall.
+    Translated,
+    /// The same, and they must leave one by one. Since 6.11 Linux accepts UDP GSO on a device
+    /// without checksum offload, such as PPPoE, but NAT then damages each segment's checksum.
+    TranslatedWithoutGso,
+}
+
+pub struct Conntrack {
+    channel: Channel,
+    /// The active offloads of each device that has been asked about.
+    offloads: HashMap<u32, Vec<String>>,
+}
+
+impl Default for Conntrack {
+    fn default() -> Self {
+        Self {
+            channel: Channel::new(NETLINK_NETFILTER),
+            offloads: HashMap::new(),
+        }
+    }
+}
+
+impl Conntrack {
+    /// For the datagrams that leave by `link`, whichever end began their flow. A flow whose entry
+    /// cannot be read counts as translated.
+    pub fn outer_nat(
+        &mut self,
+        local: SocketAddr,
+        remote: SocketAddr,
+        link: Option<&Link>,
+    ) -> OuterNat {
+        // A question would load conntrack's modules on a host that does not use them.
+        if !sysctl::has_conntrack_entries() || !self.translates(local, remote).unwrap_or(true) {
+            return OuterNat::None;
+        }
+        let of_family = match remote {
+            SocketAddr::V4(_) => "tx-checksum-ipv4",
+            SocketAddr::V6(_) => "tx-checksum-ipv6",
+        };
+        let offloads_checksums = link.is_some_and(|link| {
+            let read = || ethtool::active_offloads(&link.name).unwrap_or_default();
+            let offloads = self.offloads.entry(link.index).or_insert_with(read);
+            (offloads.iter()).any(|it| it == of_family || it == "tx-checksum-ip-generic")
+        });
+        match offloads_checksums {
+            true => OuterNat::Translated,
+            false => OuterNat::TranslatedWithoutGso,
+        }
+    }
+
+    /// The next question reads the device's offloads again.
+    pub fn forget_offloads(&mut self) {
+        self.offloads.clear();
+    }
+
+    fn translates(&mut self, source: SocketAddr, destination: SocketAddr) -> io::Result<bool> {
+        let tuple = vec![
+            Tuple::Ip(vec![
+                IPTuple::SourceAddress(source.ip()),
+                IPTuple::DestinationAddress(destination.ip()),
+            ]),
+            Tuple::Proto(vec![
+                ProtoTuple::Protocol(Protocol::Udp),
+                ProtoTuple::SourcePort(source.port()),
+                ProtoTuple::DestinationPort(destination.port()),
+            ]),
+        ];
+        let family = match source {
+            SocketAddr::V4(_) => Family::IPv4,
+            SocketAddr::V6(_) => Family::IPv6,
+        };
+        // The kernel finds an entry by either of its two tuples.
+        let question = ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)]);
+        let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), question);
+        match self.channel.get(request, read_status) {
+            Ok(status) => Ok(status.intersects(Status::SrcNat | Status::DstNat)),
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn read_status(answer: NetfilterMessage) -> Option<Status> {
+    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = answer.inner else {
+        return None;
+    };
+    attributes.into_iter().find_map(|it| match it {
+        ConntrackAttribute::CtaStatus(status) => Some(status),
+        _ => None,
+    })
+}

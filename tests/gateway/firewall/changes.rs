@@ -1,0 +1,157 @@
+//! Rules that come and go under traffic.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tightwire_testbed::network::Family;
+use tightwire_testbed::traffic::transfer;
+use tightwire_testbed::{Gateway, PATIENCE, wait_for};
+
+use super::support::*;
+use crate::rig::{Network, Setup, wait_for_status};
+use crate::traffic::during;
+
+/// Far more than a TCP window, so that conntrack cannot have missed this much and still follow.
+const STRETCH: u64 = 12 << 20;
+
+fn drop_invalid() -> String {
+    chain(
+        "inet",
+        "routed",
+        "filter hook forward",
+        "ct state invalid drop",
+    )
+}
+
+/// Runs `changes` under one TCP connection, which must then end with all its bytes delivered.
+/// `changes` gets a function that returns once a [`STRETCH`] more has been sent.
+fn under_a_connection(network: &Network, changes: impl FnOnce(&dyn Fn())) {
+    let (near, far) = network.hosts(Family::V4);
+    let (progress, is_done) = (AtomicU64::new(0), AtomicBool::new(false));
+    let deadline = Instant::now() + 4 * PATIENCE;
+    let more = |sent| {
+        progress.store(sent, Relaxed);
+        // The other tests need the CPUs too.
+        thread::sleep(Duration::from_millis(1));
+        !is_done.load(Relaxed) && Instant::now() < deadline
+    };
+    let goes_on = || {
+        let goal = progress.load(Relaxed) + STRETCH;
+        let has_reached = || Ok((progress.load(Relaxed) >= goal).then_some(()));
+        wait_for("the connection to go on", has_reached).unwrap();
+    };
+    thread::scope(|scope| {
+        let connection = scope.spawn(|| transfer(&near, &far, more));
+        goes_on();
+        changes(&goes_on);
+        goes_on();
+        is_done.store(true, Relaxed);
+        connection.join().unwrap().unwrap();
+    });
+}
+
+fn fast_packets(gateway: &Gateway) -> u64 {
+    gateway.status().unwrap().packets.fast.total()
+}
+
+#[test]
+fn a_connection_survives_a_flush_that_leaves_connection_tracking_on() {
+    // Conntrack follows the forwarded packets, although no rule looks at them.
+    let elsewhere = [
+        chain("inet", "local", "filter hook input", "ct state new counter"),
+        "table inet other { chain unused { ct state new counter; }; }\n".into(),
+    ];
+    for rules in elsewhere {
+        let network = Setup::ON_VETH.network();
+        load(&network, &(rules + &drop_invalid()));
+        let gateway = network.start();
+        under_a_connection(&network, |goes_on| {
+            run(&network, "nft flush chain inet test routed");
+            // Beyond the time for which the fast path stays closed in any case.
+            thread::sleep(Duration::from_secs(3));
+            goes_on();
+            run(
+                &network,
+                "nft add rule inet test routed ct state invalid drop",
+            );
+        });
+        assert_eq!(fast_packets(&gateway), 0);
+    }
+}
+
+#[test]
+fn a_connection_survives_a_reload_of_the_whole_rule_set_however_long_that_takes() {
+    let network = Setup::ON_VETH.network();
+    load(&network, &drop_invalid());
+    let gateway = network.start();
+    under_a_connection(&network, |goes_on| {
+        for pause in [0, 1000].map(Duration::from_millis) {
+            load(&network, "");
+            thread::sleep(pause);
+            load(&network, &drop_invalid());
+            goes_on();
+        }
+        load(&network, "");
+        let before = fast_packets(&gateway);
+        wait_for_status(&gateway, "the fast path to take over", |status| {
+            status.packets.fast.total() > before + 1000
+        });
+        goes_on();
+        load(&network, &drop_invalid());
+    });
+}
+
+#[test]
+fn a_connection_from_before_there_were_rules_goes_on_under_them() {
+    let network = Setup::ON_VETH.network();
+    let gateway = network.start();
+    under_a_connection(&network, |_| {
+        assert!(fast_packets(&gateway) > 1000);
+        load(&network, &drop_invalid());
+        wait_for_reason(&gateway, "`inet test routed`");
+    });
+}
+
+/// For how long after `add` has returned a datagram can still be sent that arrives.
+fn delay_of(network: &Network, add: &str) -> Duration {
+    let (pipe, start) = (network.outbound(Family::V4), Instant::now());
+    let send_time = || _ = pipe.send(&start.elapsed().as_nanos().to_be_bytes());
+    let added = during(send_time, || {
+        run(network, add);
+        let added = start.elapsed();
+        thread::sleep(Duration::from_millis(600));
+        added
+    });
+    let arrivals = std::iter::from_fn(|| pipe.receive(Duration::from_millis(100)).unwrap());
+    let last = arrivals.last().expect("traffic before the rule");
+    Duration::from_nanos_u128(u128::from_be_bytes(last.try_into().unwrap())).saturating_sub(added)
+}
+
+/// The median, since a busy machine may keep the gateway from its CPU at any one time.
+fn assert_holds_within(limit: Duration, add: &str, remove: &str) {
+    let (network, gateway) = Setup::ON_VETH.connect();
+    let mut delays = [(); 5].map(|()| {
+        network.warm_up(&gateway);
+        let delay = delay_of(&network, add);
+        run(&network, remove);
+        wait_for_no_reason(&gateway, "kernel path");
+        delay
+    });
+    delays.sort();
+    println!("{delays:?}");
+    assert!(delays[2] <= limit, "{delays:?}");
+}
+
+#[test]
+fn a_new_nftables_rule_holds_within_30_ms() {
+    let rules = chain("inet", "closed", "filter hook forward", "drop");
+    let add = format!("nft '{rules}'");
+    assert_holds_within(Duration::from_millis(30), &add, "nft flush ruleset");
+}
+
+#[test]
+fn a_new_legacy_rule_holds_within_250_ms() {
+    let [add, remove] = ["-A", "-D"].map(|it| format!("iptables-legacy -w {it} FORWARD -j DROP"));
+    assert_holds_within(Duration::from_millis(250), &add, &remove);
+}
