@@ -1,9 +1,10 @@
 //! The drivers' limits on MTU, queues and zero-copy.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tightwire_testbed::network::{Family, LAN, Nic, WAN};
-use tightwire_testbed::traffic::pattern;
+use tightwire_testbed::traffic::{Pipe, pattern};
 use tightwire_testbed::{Dataplane, Gateway, wait_for};
 
 use crate::guest;
@@ -289,7 +290,7 @@ fn virtio_is_left_to_linux_if_any_queue_lacks_transmit_napi() {
 
 /// The wire is slow, so the hypervisor reads each frame long after the driver has taken it.
 #[test]
-fn no_plaintext_leaves_virtio_when_transmit_napi_is_turned_off_under_the_gateway() {
+fn no_frame_is_reused_early_when_transmit_napi_is_turned_off_under_the_gateway() {
     const SECRET: &[u8] = b"not for the wire";
     let setup = Setup {
         wan: Nic::Slow,
@@ -297,19 +298,31 @@ fn no_plaintext_leaves_virtio_when_transmit_napi_is_turned_off_under_the_gateway
         ..Setup::FAST
     };
     let (network, mut gateway) = setup.connect();
-    let (wire, payload) = (network.wan_tap(), SECRET.repeat(16));
+    let (wire, payload) = (network.wan_tap(), SECRET.repeat(80));
+    // The host's own packets are sealed into the frames that were freed last.
+    let own = Pipe::open(
+        &network.near.inside(Family::V4),
+        &network.far.host(Family::V4),
+    )
+    .unwrap();
+    let send_many = || (0..300).for_each(|_| own.send(&payload).unwrap());
     let mut off = None;
     // So the lane has packets to send before the control thread has heard of the change.
     while_frozen(&mut gateway, |_| {
         off = Some(NapiOff::on_wan(&network, ALL_QUEUES));
-        burst(&network, &payload);
+        send_many();
     });
+    get_through(&network.outbound(Family::V4));
+    send_many();
     burst(&network, &payload);
     get_through(&network.outbound(Family::V4));
-    let frames = wire.drain().unwrap();
+    let mut frames = wire.drain().unwrap();
+    frames.retain(|frame| frame.len() > payload.len());
     let has_secret = |frame: &&Vec<u8>| frame.windows(SECRET.len()).any(|it| it == SECRET);
     assert_eq!(frames.iter().filter(has_secret).count(), 0);
     assert!(frames.len() > 100, "{} frames", frames.len());
+    // A frame that is reused too early is read twice, with its later contents.
+    assert_eq!(BTreeSet::from_iter(&frames).len(), frames.len());
     let port = wait_for_port(&gateway, WAN, |port| port.reason().contains("tx-frames 1"));
     assert_eq!(port.path, "kernel");
 
