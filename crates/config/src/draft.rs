@@ -1,12 +1,16 @@
 //! What a parser makes of one file: well-formed values that have not yet been compared.
 
+use std::hash::Hash;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
+use crate::memory::Budget;
 use crate::source::{Place, Source};
-use crate::{Cpus, Dns, Endpoint, Format, Hooks, Interrupts, Metrics, Table, Threading, XdpMode};
+use crate::{
+    Cpus, Dns, Endpoint, Error, Format, Hooks, Interrupts, Metrics, Table, Threading, XdpMode,
+};
 
 /// A value and where it was written.
 #[derive(Clone, Copy)]
@@ -22,6 +26,16 @@ impl<'a> Place<'a> {
 }
 
 pub(crate) type List<'a, T> = Vec<Placed<'a, T>>;
+
+pub(crate) fn add_item<'a, T: Eq + Hash>(
+    list: &mut List<'a, T>,
+    item: Placed<'a, T>,
+    budget: &Budget,
+) -> Result<(), Error> {
+    budget.grow_set(list, |it| &it.value)?;
+    list.push(item);
+    Ok(())
+}
 
 pub(crate) struct Draft<'a> {
     pub(crate) tunnel: Option<TunnelDraft<'a>>,

@@ -4,6 +4,8 @@ use std::path::Path;
 
 /// Longer text is cut, so that a message stays readable.
 const MAX_CHARS: usize = 120;
+/// No longer path names a file.
+const PATH_MAX: usize = 4096;
 
 /// Quotes text from a file or a flag, unless it could be a piece of a key.
 pub(crate) fn quoted(text: &str) -> String {
@@ -19,7 +21,7 @@ pub(crate) fn quoted(text: &str) -> String {
 /// A path without quotes, as editors expect in front of a line number.
 pub(crate) fn path(path: &Path) -> String {
     let mut escaped = String::new();
-    for character in path.to_string_lossy().chars() {
+    for character in path.to_string_lossy().chars().take(PATH_MAX) {
         match character {
             '\'' | '"' => escaped.push(character),
             _ => escaped.extend(character.escape_debug()),

@@ -163,12 +163,22 @@ fn load_text(path: &Path, format: Format, text: &str) -> Result<Tunnel, Error> {
 /// Checks every message on the way.
 fn load_input(path: &Path, format: Format, input: &[u8]) -> Option<(Zeroizing<String>, Tunnel)> {
     let text = encoding::decode(input).ok()?.text;
-    if format == Format::Toml && DeTable::parse(&text).is_ok_and(|it| leaves_home(it.get_ref())) {
+    let document = (format == Format::Toml).then(|| DeTable::parse(&text));
+    let is_toml = document.as_ref().map(Result::is_ok);
+    if document.is_some_and(|it| it.is_ok_and(|it| leaves_home(it.get_ref()))) {
         return None;
     }
     let source = Source::in_memory(path, format, text.clone()).unwrap();
     let mut warnings = Warnings::default();
     let draft = parse(&source, &mut warnings);
+    // Our scanner and the `toml` crate agree on what is TOML.
+    match &draft {
+        Ok(_) => assert_ne!(is_toml, Some(false), "{}", *text),
+        Err(error) if error.to_string().contains("not valid TOML") => {
+            assert_eq!(is_toml, Some(false), "{error}\n{}", *text);
+        }
+        Err(_) => {}
+    }
     match draft.and_then(|draft| check::config(vec![draft], &Overrides::default(), warnings)) {
         Ok(mut config) => {
             config.warnings.iter().for_each(|it| check_message(it));

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use zeroize::Zeroizing;
 
+use crate::memory::Budget;
 use crate::source::Source;
 use crate::{Error, Format, echo, load_tunnel, toml};
 
@@ -22,7 +23,7 @@ pub struct Import {
 
 /// Writes what a wg-quick file comes to as TOML, which loads as the same tunnel.
 pub fn import(file: &Path) -> Result<Import, Error> {
-    let source = Source::read(file)?;
+    let source = Source::read(file, &Budget::unlimited())?;
     if source.format() != Format::WgQuick {
         let cure = "give a .conf file; TOML needs no import";
         return Err(Error::new("this is not a wg-quick file", cure).at(echo::path(file)));

@@ -22,6 +22,7 @@ mod error;
 mod fuzz;
 mod import;
 pub mod limits;
+mod memory;
 mod model;
 mod save;
 mod secret;
@@ -39,23 +40,34 @@ pub use model::{
     Config, Cpus, Dataplane, Dns, Endpoint, Format, Hooks, Interrupts, Metrics, Overrides, Peer,
     Table, Threading, Tunnel, XdpMode,
 };
-pub use save::save;
+pub use save::{save, save_within};
 pub use value::check_interface_name;
 
 use draft::Draft;
 use error::Warnings;
+use memory::Budget;
 use source::Source;
 
 /// Reads the files of one process and checks them, alone and together.
 ///
 /// Needs no privileges, changes nothing and resolves no names.
 pub fn load(files: &[PathBuf], overrides: &Overrides) -> Result<Config, Error> {
+    load_within(files, overrides, usize::MAX)
+}
+
+/// The same, but refuses files that may take more than `memory` bytes to load.
+pub fn load_within(
+    files: &[PathBuf],
+    overrides: &Overrides,
+    memory: usize,
+) -> Result<Config, Error> {
+    let budget = Budget::new(memory);
     if files.len() > limits::FILES {
         return Err(check::too_many_tunnels());
     }
     let sources = files
         .iter()
-        .map(|path| Source::read(path))
+        .map(|path| Source::read(path, &budget))
         .collect::<Result<Vec<_>, _>>()?;
     let mut warnings = Warnings::default();
     let drafts = sources

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
+use crate::memory::Budget;
 use crate::{Error, value};
 
 pub(crate) const MAIN_TABLE: u32 = 254;
@@ -220,7 +221,9 @@ impl fmt::Debug for Hooks {
 
 impl Dns {
     /// Adds an item of wg-quick's list, which mixes servers and search domains.
-    pub(crate) fn add(&mut self, text: &str) -> Result<(), Error> {
+    pub(crate) fn add(&mut self, text: &str, budget: &Budget) -> Result<(), Error> {
+        budget.grow_set(&mut self.servers, |it| it)?;
+        budget.grow_set(&mut self.search, |it| it)?;
         match text.parse() {
             Ok(server) => self.servers.push(server),
             Err(_) => self.search.push(value::search_domain(text)?),

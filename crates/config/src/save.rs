@@ -8,6 +8,7 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
+use crate::memory::Budget;
 use crate::source::Source;
 use crate::{Error, Format, Tunnel, echo, load_tunnel, toml, wg_quick};
 
@@ -16,6 +17,11 @@ use crate::{Error, Format, Tunnel, echo, load_tunnel, toml, wg_quick};
 /// As in wg-quick, a file without an MTU gets none. A file is never replaced by one that would not
 /// load: the state then goes beside it, and the error says where.
 pub fn save(tunnel: &Tunnel) -> Result<(), Error> {
+    save_within(tunnel, usize::MAX)
+}
+
+/// The same, but a file that may take more than `memory` bytes to edit is not replaced either.
+pub fn save_within(tunnel: &Tunnel, memory: usize) -> Result<(), Error> {
     let cannot = |error: io::Error| {
         let cure = match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "make room on its file system",
@@ -28,7 +34,7 @@ pub fn save(tunnel: &Tunnel) -> Result<(), Error> {
     if !metadata.is_file() {
         return Err(cannot(io::Error::other("it came from a pipe or a device")));
     }
-    let refusal = match new_text(tunnel) {
+    let refusal = match new_text(tunnel, &Budget::new(memory)) {
         Ok(text) => return replace(&target, &text, &metadata).map_err(cannot),
         Err(refusal) => refusal,
     };
@@ -45,8 +51,8 @@ pub fn save(tunnel: &Tunnel) -> Result<(), Error> {
     .at(echo::path(&tunnel.file)))
 }
 
-fn new_text(live: &Tunnel) -> Result<Zeroizing<String>, Error> {
-    let source = Source::read(&live.file)?;
+fn new_text(live: &Tunnel, budget: &Budget) -> Result<Zeroizing<String>, Error> {
+    let source = Source::read(&live.file, budget)?;
     let old = load_tunnel(&source).map(|(old, _)| old);
     let mut new = live.clone();
     if let Ok(old) = &old {
@@ -59,8 +65,13 @@ fn new_text(live: &Tunnel) -> Result<Zeroizing<String>, Error> {
     }
     let text = match live.format {
         Format::WgQuick => wg_quick::write(&new, source.text()),
-        Format::Toml => toml::edit(source.text(), &old?, &new)
-            .ok_or_else(|| Error::new("the file is not TOML any more", "restore it"))?,
+        Format::Toml => {
+            let (old, folded) = (old?, toml::Folded::new(source.text()));
+            budget.take(folded.bytes_to_edit())?;
+            let edited = toml::edit(&folded.text, &old, &new)
+                .ok_or_else(|| Error::new("the file is not TOML any more", "restore it"))?;
+            folded.unfold(&edited)
+        }
     };
     load_tunnel(&Source::in_memory(&live.file, live.format, text.clone())?)?;
     Ok(text)

@@ -11,7 +11,11 @@ use rustix::io::Errno;
 use zeroize::Zeroizing;
 
 use crate::encoding::{self, NotText};
+use crate::memory::{self, Budget};
 use crate::{Error, Format, echo, limits, wg_quick};
+
+/// Bytes of text for each entry of the index of lines.
+const BLOCK: usize = 4096;
 
 /// A configuration file.
 pub(crate) struct Source {
@@ -19,12 +23,13 @@ pub(crate) struct Source {
     format: Format,
     text: Zeroizing<String>,
     pub(crate) access: Access,
-    /// Built for the first message, so a clean file never pays for it.
-    line_starts: OnceCell<Vec<usize>>,
+    pub(crate) budget: Budget,
+    /// The line ends before each block. Built for the first message, so a clean file never pays.
+    line_ends: OnceCell<Vec<usize>>,
 }
 
 impl Source {
-    pub(crate) fn read(path: &Path) -> Result<Self, Error> {
+    pub(crate) fn read(path: &Path, budget: &Budget) -> Result<Self, Error> {
         let explain = |unreadable: Unreadable| {
             let name = path.to_string_lossy();
             let file = match unreadable {
@@ -38,6 +43,13 @@ impl Source {
                 _ => unreadable.explain().at(file),
             }
         };
+        // What is missing or too large is refused below, before it takes any memory.
+        let size = match path.metadata() {
+            Ok(it) if it.is_file() && it.len() <= limits::FILE_BYTES as u64 => it.len() as usize,
+            Ok(it) if !it.is_file() && !it.is_dir() => limits::FILE_BYTES,
+            _ => 0,
+        };
+        (budget.take(size * memory::PER_FILE_BYTE)).map_err(|error| error.at(echo::path(path)))?;
         let contents = Contents::read(path, limits::FILE_BYTES).map_err(explain)?;
         let format = format_of(path, &contents.text);
         // wg skips a comment in any encoding. In TOML, a `#` may as well stand in a string.
@@ -46,6 +58,7 @@ impl Source {
         }
         Ok(Self {
             access: contents.access,
+            budget: budget.clone(),
             ..Self::in_memory(path, format, contents.text)?
         })
     }
@@ -68,7 +81,8 @@ impl Source {
             format,
             text,
             access: Access::default(),
-            line_starts: OnceCell::new(),
+            budget: Budget::unlimited(),
+            line_ends: OnceCell::new(),
         })
     }
 
@@ -89,15 +103,27 @@ impl Source {
         Place::File(self, offset)
     }
 
+    /// Takes the memory for a peer from the budget.
+    pub(crate) fn count_peer(&self, place: Place<'_>) -> Result<(), Error> {
+        (self.budget.take(memory::PER_PEER)).map_err(|error| error.at(place))
+    }
+
     /// The line that holds a byte, counted from one.
     pub(crate) fn line_number(&self, offset: usize) -> usize {
-        let starts = self.line_starts.get_or_init(|| {
-            let after_newlines = self.text().match_indices('\n').map(|(at, _)| at + 1);
-            std::iter::once(0).chain(after_newlines).collect()
+        let bytes = self.text().as_bytes();
+        let count = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
+        let line_ends = self.line_ends.get_or_init(|| {
+            let add_up = |sum: &mut usize, block| {
+                *sum += count(block);
+                Some(*sum)
+            };
+            std::iter::once(0)
+                .chain(bytes.chunks(BLOCK).scan(0, add_up))
+                .collect()
         });
         // An error at the very end belongs to the last line, not to one after it.
-        let offset = offset.min(self.text().len().saturating_sub(1));
-        starts.partition_point(|&start| start <= offset)
+        let offset = offset.min(bytes.len().saturating_sub(1));
+        1 + line_ends[offset / BLOCK] + count(&bytes[offset - offset % BLOCK..offset])
     }
 }
 

@@ -12,14 +12,16 @@ use crate::{Error, Format};
 /// Leaves each prefix once, without host bits. In a `.conf`, the last peer to list it gets it.
 pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     let peers = &mut tunnel.peers;
-    let total = peers.iter().map(|peer| peer.allowed_ips.len()).sum();
-    let mut owners = HashMap::with_capacity(total);
+    // By prefix: its peer, and its place in that peer's list. No file has more items than a `u32`.
+    let mut owners = HashMap::new();
     for (index, peer) in peers.iter().enumerate() {
-        for &written in &peer.allowed_ips {
-            let Some((owner, first)) = owners.insert(written.value.trunc(), (index, written))
-            else {
+        for (&written, item) in peer.allowed_ips.iter().zip(0u32..) {
+            let claim = (index as u32, item);
+            let Some((owner, item)) = owners.insert(written.value.trunc(), claim) else {
                 continue;
             };
+            let owner = owner as usize;
+            let first = peers[owner].allowed_ips[item as usize];
             if peers[owner].public_key.value == peer.public_key.value {
                 continue;
             }
@@ -36,7 +38,7 @@ pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> R
             written.value = super::without_host_bits(*written, warnings);
             let is_owner = owners
                 .get(&written.value)
-                .is_some_and(|(owner, _)| *owner == index);
+                .is_some_and(|(owner, _)| *owner as usize == index);
             is_owner && owners.remove(&written.value).is_some()
         });
     }

@@ -1,72 +1,72 @@
-//! Typed access to a parsed document, with errors that name the line and the key.
+//! Typed access to a file's values, with errors that name the line and the key.
 
 use std::fmt::Display;
+use std::hash::Hash;
 use std::ops::RangeInclusive;
 
-use ::toml::Spanned;
-use ::toml::de::{DeTable, DeValue};
+use tightwire_protocol::PublicKey;
+use toml_parser::decoder::ScalarKind;
+use toml_parser::lexer::TokenKind;
 
-use super::schema::{self, Schema};
-use crate::Error;
-use crate::draft::{List, Placed};
+use super::scanner::{Scanner, Value};
+use crate::draft::{List, Placed, add_item};
 use crate::source::{Place, Source};
+use crate::{Error, secret, value};
 
-/// A table whose keys are all known.
-pub(super) struct Section<'a, 'doc> {
+/// A table whose keys are all known. A value is read from the text when it is asked for.
+pub(super) struct Section<'a> {
     source: &'a Source,
-    table: &'doc DeTable<'a>,
     offset: usize,
+    /// Each key, and where its value starts.
+    values: Vec<(&'static str, usize)>,
 }
 
-impl<'a, 'doc> Section<'a, 'doc> {
-    pub(super) fn root(source: &'a Source, table: &'doc DeTable<'a>) -> Result<Self, Error> {
-        let root = Self {
+impl<'a> Section<'a> {
+    pub(super) fn new(source: &'a Source, offset: usize) -> Self {
+        Self {
             source,
-            table,
-            offset: 0,
-        };
-        root.checked(&schema::ROOT)
+            offset,
+            values: Vec::new(),
+        }
     }
 
-    fn checked(self, schema: &Schema) -> Result<Self, Error> {
-        let unknown = self.table.keys().filter(|key| !schema.has(key.get_ref()));
-        if let Some(key) = unknown.min_by_key(|key| key.span().start) {
-            let place = self.source.place(key.span().start);
-            return Err(schema.explain_unknown(key.get_ref()).at(place));
-        }
-        Ok(self)
+    pub(super) fn add(&mut self, key: &'static str, offset: usize) {
+        self.values.push((key, offset));
+    }
+
+    pub(super) fn source(&self) -> &'a Source {
+        self.source
     }
 
     pub(super) fn place(&self) -> Place<'a> {
         self.source.place(self.offset)
     }
 
-    pub(super) fn field(&self, key: &'static str) -> Option<Field<'a, 'doc>> {
-        self.table.get(key).map(|value| Field {
+    pub(super) fn field(&self, key: &'static str) -> Option<Field<'a>> {
+        let &(_, offset) = self.values.iter().find(|(known, _)| *known == key)?;
+        Some(Field {
             source: self.source,
             key,
-            value,
+            offset,
         })
     }
 
-    /// `[name]`
-    pub(super) fn section(&self, schema: &Schema) -> Result<Option<Self>, Error> {
-        self.value(schema.name, |field| field.section(schema))
-    }
-
-    /// Every `[[name]]`.
-    pub(super) fn sections(&self, schema: &Schema) -> Result<Vec<Self>, Error> {
-        let Some(field) = self.field(schema.name) else {
-            return Ok(Vec::new());
-        };
-        let items = field.items().map_err(|_| field.wrong_header(schema))?;
-        items.map(|item| item.section(schema)).collect()
+    /// The one setting that a peer must have.
+    pub(super) fn public_key(&self) -> Result<Placed<'a, PublicKey>, Error> {
+        let key = self.placed("public_key", |key| key.parse(secret::key))?;
+        key.ok_or_else(|| {
+            Error::new(
+                "this [[peer]] has no `public_key`",
+                r#"add public_key = "...", with what `tightwire pubkey` prints on the peer"#,
+            )
+            .at(self.place())
+        })
     }
 
     pub(super) fn value<T>(
         &self,
         key: &'static str,
-        read: impl FnOnce(&Field<'a, 'doc>) -> Result<T, Error>,
+        read: impl FnOnce(&Field<'a>) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         self.field(key).as_ref().map(read).transpose()
     }
@@ -74,49 +74,57 @@ impl<'a, 'doc> Section<'a, 'doc> {
     pub(super) fn placed<T>(
         &self,
         key: &'static str,
-        read: impl FnOnce(&Field<'a, 'doc>) -> Result<T, Error>,
+        read: impl FnOnce(&Field<'a>) -> Result<T, Error>,
     ) -> Result<Option<Placed<'a, T>>, Error> {
         self.value(key, |field| field.placed(read))
     }
 
-    pub(super) fn values<T>(
+    /// An absent list is an empty one.
+    pub(super) fn for_each(
         &self,
         key: &'static str,
-        mut parser: impl FnMut(&str) -> Result<T, Error>,
-    ) -> Result<Vec<T>, Error> {
-        match self.field(key) {
-            Some(field) => field.items()?.map(|item| item.parse(&mut parser)).collect(),
-            None => Ok(Vec::new()),
-        }
+        read: impl FnMut(&Field<'a>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.value(key, |field| field.for_each(read)).map(drop)
     }
 
-    /// An absent list is an empty one.
-    pub(super) fn list<T>(
+    pub(super) fn hooks(&self, key: &'static str) -> Result<Vec<String>, Error> {
+        let mut hooks = Vec::new();
+        self.for_each(key, |item| {
+            item.parse(|text| {
+                self.source.budget.grow(&mut hooks)?;
+                hooks.push(value::hook(text)?);
+                Ok(())
+            })
+        })?;
+        Ok(hooks)
+    }
+
+    pub(super) fn list<T: Eq + Hash>(
         &self,
         key: &'static str,
-        read: impl Fn(&Field<'a, 'doc>) -> Result<T, Error>,
+        read: impl Fn(&Field<'a>) -> Result<T, Error>,
     ) -> Result<List<'a, T>, Error> {
-        match self.field(key) {
-            Some(field) => field.items()?.map(|item| item.placed(&read)).collect(),
-            None => Ok(Vec::new()),
-        }
+        Ok(self
+            .value(key, |field| field.list(read))?
+            .unwrap_or_default())
     }
 }
 
 /// A key's value, or one item of its list.
-pub(super) struct Field<'a, 'doc> {
+pub(super) struct Field<'a> {
     source: &'a Source,
     key: &'static str,
-    value: &'doc Spanned<DeValue<'a>>,
+    offset: usize,
 }
 
-impl<'a, 'doc> Field<'a, 'doc> {
+impl<'a> Field<'a> {
     pub(super) fn place(&self) -> Place<'a> {
-        self.source.place(self.value.span().start)
+        self.source.place(self.offset)
     }
 
     pub(super) fn is_string(&self) -> bool {
-        matches!(self.value.get_ref(), DeValue::String(_))
+        matches!(self.value(), Ok(Value::Scalar(ScalarKind::String, _)))
     }
 
     pub(super) fn string(&self) -> Result<String, Error> {
@@ -128,15 +136,17 @@ impl<'a, 'doc> Field<'a, 'doc> {
         &self,
         parser: impl FnOnce(&str) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        match self.value.get_ref() {
-            DeValue::String(text) => parser(text).map_err(|error| self.blame(error)),
+        match self.value()? {
+            Value::Scalar(ScalarKind::String, text) => {
+                parser(&text).map_err(|error| self.blame(error))
+            }
             _ => Err(self.mismatch("a string", "write the value in double quotes")),
         }
     }
 
     pub(super) fn boolean(&self) -> Result<bool, Error> {
-        match self.value.get_ref() {
-            DeValue::Boolean(value) => Ok(*value),
+        match self.value()? {
+            Value::Scalar(ScalarKind::Boolean(value), _) => Ok(value),
             _ => Err(self.mismatch("a boolean", "write true or false, without quotes")),
         }
     }
@@ -146,7 +156,7 @@ impl<'a, 'doc> Field<'a, 'doc> {
         T: TryFrom<i64> + PartialOrd + Display,
     {
         let cure = || format!("write a number from {} to {}", range.start(), range.end());
-        let DeValue::Integer(integer) = self.value.get_ref() else {
+        let Value::Scalar(ScalarKind::Integer(radix), digits) = self.value()? else {
             let quotes = if self.is_string() {
                 ", without quotes"
             } else {
@@ -154,7 +164,7 @@ impl<'a, 'doc> Field<'a, 'doc> {
             };
             return Err(self.mismatch("a whole number", &(cure() + quotes)));
         };
-        i64::from_str_radix(integer.as_str(), integer.radix())
+        i64::from_str_radix(&digits, radix.value())
             .ok()
             .and_then(|number| T::try_from(number).ok())
             .filter(|number| range.contains(number))
@@ -166,23 +176,41 @@ impl<'a, 'doc> Field<'a, 'doc> {
     where
         T: TryFrom<i64> + From<u8> + PartialOrd + Display,
     {
-        match self.value.get_ref() {
-            DeValue::String(text) if text == "off" => Ok(0.into()),
+        match self.value()? {
+            Value::Scalar(ScalarKind::String, text) if text == "off" => Ok(0.into()),
             _ => self.integer(0.into()..=highest),
         }
     }
 
-    pub(super) fn items(&self) -> Result<impl Iterator<Item = Self>, Error> {
-        match self.value.get_ref() {
-            DeValue::Array(items) => Ok(items.iter().map(|value| Self { value, ..*self })),
-            _ => Err(self.mismatch(
-                "a list",
-                &format!(
-                    "put the items in brackets, with commas between them: {} = [...]",
-                    self.key
-                ),
-            )),
+    pub(super) fn list<T: Eq + Hash>(
+        &self,
+        read: impl Fn(&Self) -> Result<T, Error>,
+    ) -> Result<List<'a, T>, Error> {
+        let mut list = Vec::new();
+        self.for_each(|item| {
+            let added = add_item(&mut list, item.placed(&read)?, &self.source.budget);
+            added.map_err(|error| item.blame(error))
+        })?;
+        Ok(list)
+    }
+
+    fn for_each(&self, mut read: impl FnMut(&Self) -> Result<(), Error>) -> Result<(), Error> {
+        let mut scanner = Scanner::at(self.source, self.offset);
+        if !scanner.take(TokenKind::LeftSquareBracket) {
+            let key = self.key;
+            let cure =
+                format!("put the items in brackets, with commas between them: {key} = [...]");
+            return Err(self.mismatch("a list", &cure));
         }
+        scanner.each_item(TokenKind::RightSquareBracket, |scanner| {
+            let offset = scanner.offset();
+            read(&Self { offset, ..*self })?;
+            scanner.skip_value()
+        })
+    }
+
+    fn value(&self) -> Result<Value<'a>, Error> {
+        Scanner::at(self.source, self.offset).value()
     }
 
     fn placed<T>(
@@ -195,35 +223,16 @@ impl<'a, 'doc> Field<'a, 'doc> {
         })
     }
 
-    fn section(&self, schema: &Schema) -> Result<Section<'a, 'doc>, Error> {
-        let DeValue::Table(table) = self.value.get_ref() else {
-            return Err(self.wrong_header(schema));
-        };
-        let section = Section {
-            source: self.source,
-            table,
-            offset: self.value.span().start,
-        };
-        section.checked(schema)
-    }
-
-    fn wrong_header(&self, schema: &Schema) -> Error {
-        Error::new(
-            format!("`{}` must be written as {}", self.key, schema.header),
-            format!("start the section with the line {}", schema.header),
-        )
-        .at(self.place())
-    }
-
     fn mismatch(&self, expected: &str, cure: &str) -> Error {
-        let found = match self.value.get_ref() {
-            DeValue::String(_) => "a string",
-            DeValue::Integer(_) => "a number",
-            DeValue::Float(_) => "a fraction",
-            DeValue::Boolean(_) => "a boolean",
-            DeValue::Datetime(_) => "a date or time",
-            DeValue::Array(_) => "a list",
-            DeValue::Table(_) => "a table",
+        let found = match self.value() {
+            Ok(Value::Scalar(ScalarKind::String, _)) => "a string",
+            Ok(Value::Scalar(ScalarKind::Integer(_), _)) => "a number",
+            Ok(Value::Scalar(ScalarKind::Float, _)) => "a fraction",
+            Ok(Value::Scalar(ScalarKind::Boolean(_), _)) => "a boolean",
+            Ok(Value::Scalar(ScalarKind::DateTime, _)) => "a date or time",
+            Ok(Value::Array) => "a list",
+            Ok(Value::Table) => "a table",
+            Err(error) => return error,
         };
         let cause = format!("expected {expected}, found {found}");
         self.blame(Error::new(cause, cure))

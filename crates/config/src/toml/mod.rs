@@ -1,57 +1,65 @@
 //! The TOML format.
 //!
-//! This walks the parsed document rather than deriving `Deserialize`, because serde's messages
-//! repeat the offending key or value, which may be a secret.
+//! This walks the text rather than deriving `Deserialize`, because serde's messages
+//! repeat the offending key or value, which may be a secret. `outline` finds the sections, and
+//! `field` reads their values.
 
 mod field;
+mod folding;
+mod outline;
 mod prefix_list;
+mod scanner;
 mod schema;
 mod syntax;
 mod write;
 
-use ::toml::de::DeTable;
-
 use self::field::{Field, Section};
+pub(crate) use self::folding::Folded;
+use self::outline::Outline;
 pub(crate) use self::write::{edit, write};
 use crate::draft::{DataplaneDraft, Draft, List, PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
-use crate::secret::{self, Key, Secrets};
+use crate::secret::{Key, Secrets};
 use crate::source::Source;
 use crate::{Cpus, Dns, Error, Hooks, Interrupts, Metrics, Table, limits, value};
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
-    let document =
-        DeTable::parse(source.text()).map_err(|error| syntax::explain(source, &error))?;
-    let root = Section::root(source, document.get_ref())?;
-    let interface = root.section(&schema::INTERFACE)?;
-    let dataplane = root.section(&schema::DATAPLANE)?;
-    let metrics = root.section(&schema::METRICS)?;
-    let peers = root.sections(&schema::PEER)?;
+    read(source, warnings).map_err(|error| syntax::diagnose(source).unwrap_or(error))
+}
+
+fn read<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
+    let outline = Outline::read(source)?;
+    let [interface, dataplane, metrics] =
+        [&schema::INTERFACE, &schema::DATAPLANE, &schema::METRICS]
+            .map(|schema| outline.sections(schema).first());
+    let peers = outline.sections(&schema::PEER);
     if interface.is_none() && (source.text().trim().is_empty() || !peers.is_empty()) {
         return Err(Error::new(
             "the file has no [interface] section",
             r#"start it with [interface] and private_key_file = "FILE""#,
         )
-        .at(peers.first().unwrap_or(&root).place()));
+        .at(peers.first().map_or(source.place(0), Section::place)));
     }
     let mut secrets = Secrets::new(source, warnings);
     Ok(Draft {
         tunnel: interface
-            .map(|interface| read_tunnel(source, &interface, &peers, &mut secrets))
+            .map(|interface| read_tunnel(source, interface, peers, &mut secrets))
             .transpose()?,
-        dataplane: dataplane.as_ref().map(read_dataplane).transpose()?,
-        metrics: metrics.as_ref().map(read_metrics).transpose()?,
+        dataplane: dataplane.map(read_dataplane).transpose()?,
+        metrics: metrics.map(read_metrics).transpose()?,
     })
 }
 
 fn read_tunnel<'a>(
     source: &'a Source,
-    interface: &Section<'a, '_>,
-    peers: &[Section<'a, '_>],
+    interface: &Section<'a>,
+    peers: &[Section<'a>],
     secrets: &mut Secrets<'_, '_>,
 ) -> Result<TunnelDraft<'a>, Error> {
     let mut dns = Dns::default();
-    interface.values("dns", |item| dns.add(item.trim()))?;
+    interface.for_each("dns", |item| {
+        item.parse(|text| dns.add(text.trim(), &source.budget))
+    })?;
     let tunnel = TunnelDraft {
         source,
         place: interface.place(),
@@ -71,10 +79,10 @@ fn read_tunnel<'a>(
         multipath: interface.placed("multipath", Field::boolean)?,
         source_addresses: interface.list("source_address", |it| it.parse(value::source_address))?,
         hooks: Hooks {
-            pre_up: interface.values("pre_up", value::hook)?,
-            post_up: interface.values("post_up", value::hook)?,
-            pre_down: interface.values("pre_down", value::hook)?,
-            post_down: interface.values("post_down", value::hook)?,
+            pre_up: interface.hooks("pre_up")?,
+            post_up: interface.hooks("post_up")?,
+            pre_down: interface.hooks("pre_down")?,
+            post_down: interface.hooks("post_down")?,
         },
         dns,
         save_config: interface
@@ -96,7 +104,7 @@ fn read_tunnel<'a>(
     Ok(tunnel)
 }
 
-fn read_table(field: &Field<'_, '_>) -> Result<Table, Error> {
+fn read_table(field: &Field<'_>) -> Result<Table, Error> {
     if !field.is_string() {
         return field.integer(1..=u32::MAX).map(Table::Number);
     }
@@ -111,20 +119,12 @@ fn read_table(field: &Field<'_, '_>) -> Result<Table, Error> {
 }
 
 fn read_peer<'a>(
-    peer: &Section<'a, '_>,
+    peer: &Section<'a>,
     secrets: &mut Secrets<'_, '_>,
 ) -> Result<PeerDraft<'a>, Error> {
     Ok(PeerDraft {
         name: peer.placed("name", Field::string)?,
-        public_key: peer
-            .placed("public_key", |key| key.parse(secret::key))?
-            .ok_or_else(|| {
-                Error::new(
-                    "this [[peer]] has no `public_key`",
-                    r#"add public_key = "...", with what `tightwire pubkey` prints on the peer"#,
-                )
-                .at(peer.place())
-            })?,
+        public_key: peer.public_key()?,
         preshared_key: read_secret(peer, "preshared_key", "preshared_key_file", secrets)?,
         endpoint: peer.placed("endpoint", |endpoint| endpoint.parse(value::endpoint))?,
         allowed_ips: peer.list("allowed_ips", |prefix| prefix.parse(value::prefix))?,
@@ -135,7 +135,7 @@ fn read_peer<'a>(
 }
 
 fn read_secret<K: Key>(
-    section: &Section<'_, '_>,
+    section: &Section<'_>,
     inline_key: &'static str,
     file_key: &'static str,
     secrets: &mut Secrets<'_, '_>,
@@ -152,7 +152,7 @@ fn read_secret<K: Key>(
     }
 }
 
-fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneDraft<'a>>, Error> {
+fn read_dataplane<'a>(section: &Section<'a>) -> Result<Placed<'a, DataplaneDraft<'a>>, Error> {
     let value = DataplaneDraft {
         ports: read_ports(section)?,
         threading: section
@@ -174,7 +174,7 @@ fn read_dataplane<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, DataplaneD
     })
 }
 
-fn read_ports<'a>(section: &Section<'a, '_>) -> Result<List<'a, String>, Error> {
+fn read_ports<'a>(section: &Section<'a>) -> Result<List<'a, String>, Error> {
     if section
         .field("ports")
         .as_ref()
@@ -194,7 +194,7 @@ fn read_ports<'a>(section: &Section<'a, '_>) -> Result<List<'a, String>, Error> 
     section.list("ports", Field::string)
 }
 
-fn read_metrics<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, Metrics>, Error> {
+fn read_metrics<'a>(section: &Section<'a>) -> Result<Placed<'a, Metrics>, Error> {
     let place = section.place();
     let listen = section.value("listen", |listen| listen.parse(value::listen_address))?;
     let listen = listen.ok_or_else(|| {
@@ -205,7 +205,7 @@ fn read_metrics<'a>(section: &Section<'a, '_>) -> Result<Placed<'a, Metrics>, Er
     Ok(Placed { value, place })
 }
 
-fn read_cpus(field: &Field<'_, '_>) -> Result<Cpus, Error> {
+fn read_cpus(field: &Field<'_>) -> Result<Cpus, Error> {
     if !field.is_string() {
         return read_cpu_numbers(field).map(Cpus::Listed);
     }
@@ -218,7 +218,7 @@ fn read_cpus(field: &Field<'_, '_>) -> Result<Cpus, Error> {
     })
 }
 
-fn read_interrupts(field: &Field<'_, '_>) -> Result<Interrupts, Error> {
+fn read_interrupts(field: &Field<'_>) -> Result<Interrupts, Error> {
     if !field.is_string() {
         return read_cpu_numbers(field).map(Interrupts::Reserved);
     }
@@ -232,9 +232,7 @@ fn read_interrupts(field: &Field<'_, '_>) -> Result<Interrupts, Error> {
     })
 }
 
-fn read_cpu_numbers(field: &Field<'_, '_>) -> Result<Vec<usize>, Error> {
-    let numbers = field.items()?;
-    numbers
-        .map(|cpu| cpu.integer(0..=limits::HIGHEST_CPU))
-        .collect()
+fn read_cpu_numbers(field: &Field<'_>) -> Result<Vec<usize>, Error> {
+    let numbers = field.list(|cpu| cpu.integer(0..=limits::HIGHEST_CPU))?;
+    Ok(numbers.iter().map(|cpu| cpu.value).collect())
 }

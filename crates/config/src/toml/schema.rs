@@ -10,7 +10,7 @@ pub(super) struct Schema {
 }
 
 /// The part of the file before the first header. Its keys are the sections.
-pub(super) const ROOT: Schema = Schema {
+const ROOT: Schema = Schema {
     name: "",
     header: "",
     keys: &[INTERFACE.name, PEER.name, DATAPLANE.name, METRICS.name],
@@ -81,11 +81,24 @@ pub(super) const METRICS: Schema = Schema {
 const SECTIONS: [&Schema; 4] = [&INTERFACE, &PEER, &DATAPLANE, &METRICS];
 
 impl Schema {
-    pub(super) fn has(&self, key: &str) -> bool {
-        self.keys.contains(&key)
+    pub(super) fn of_section(name: &str) -> Result<&'static Self, Error> {
+        let known = SECTIONS.into_iter().find(|section| section.name == name);
+        known.ok_or_else(|| ROOT.explain_unknown(name))
     }
 
-    pub(super) fn explain_unknown(&self, key: &str) -> Error {
+    pub(super) fn key(&self, key: &str) -> Result<&'static str, Error> {
+        let known = self.keys.iter().copied().find(|&known| known == key);
+        known.ok_or_else(|| self.explain_unknown(key))
+    }
+
+    pub(super) fn explain_wrong_form(&self) -> Error {
+        Error::new(
+            format!("`{}` must be written as {}", self.name, self.header),
+            format!("start the section with the line {}", self.header),
+        )
+    }
+
+    fn explain_unknown(&self, key: &str) -> Error {
         let shown = echo::quoted(key);
         let unknown = match self.name {
             "" => format!("unknown section or key {shown}"),

@@ -4,8 +4,27 @@ use crate::encoding::is_invisible;
 use crate::source::Source;
 use crate::{Error, echo, wg_quick};
 
-pub(super) fn explain(source: &Source, error: &::toml::de::Error) -> Error {
+/// The `toml` crate may take this many times the size of a file.
+const TOML_CRATE_GROWTH: usize = 1024;
+const MAX_DIAGNOSED_BYTES: usize = 64 << 10;
+
+/// The first syntax error of a small file, as the `toml` crate words it. That crate reads on past an
+/// unknown key, and says more exactly what it has expected.
+pub(super) fn diagnose(source: &Source) -> Option<Error> {
+    let text = source.text();
+    if text.len() > MAX_DIAGNOSED_BYTES
+        || source.budget.take(text.len() * TOML_CRATE_GROWTH).is_err()
+    {
+        return None;
+    }
+    let error = ::toml::de::DeTable::parse(text).err()?;
+    // The error's `Display` would quote the line.
     let offset = error.span().map_or(0, |span| span.start);
+    Some(explain(source, offset, error.message()))
+}
+
+/// `message` is made of a parser's own words.
+pub(super) fn explain(source: &Source, offset: usize, message: &str) -> Error {
     let place = source.place(offset);
     if wg_quick::resembles(source.text()) {
         return Error::new(
@@ -19,8 +38,6 @@ pub(super) fn explain(source: &Source, error: &::toml::de::Error) -> Error {
         .lines()
         .nth(source.line_number(offset) - 1)
         .unwrap_or("");
-    // `message` is made of the parser's own words. The error's `Display` would quote the line.
-    let message = error.message();
     Error::new(format!("not valid TOML: {message}"), cure(message, line)).at(place)
 }
 

@@ -13,7 +13,7 @@ use tightwire_protocol::{PresharedKey, PublicKey};
 use self::line::{IF_TOML, Keyword, Line, Section, Setting};
 use self::value::squeeze;
 pub(crate) use self::write::write;
-use crate::draft::{Draft, List, PeerDraft, Placed, TunnelDraft};
+use crate::draft::{Draft, List, PeerDraft, Placed, TunnelDraft, add_item};
 use crate::encoding::is_invisible;
 use crate::error::Warnings;
 use crate::secret::{self, Secrets};
@@ -132,6 +132,7 @@ impl<'a> Reader<'a, '_> {
             let cure = "add PublicKey = KEY, with what `tightwire pubkey` prints on the peer";
             Error::new("this [Peer] has no PublicKey", cure).at(place)
         })?;
+        self.tunnel.source.count_peer(place)?;
         self.tunnel.peers.push(PeerDraft {
             name: peer.name,
             public_key,
@@ -186,7 +187,12 @@ impl<'a> Reader<'a, '_> {
     fn store(&mut self, setting: Setting<'a>, place: Place<'a>) -> Result<(), Error> {
         let (text, squeezed) = (setting.value, squeeze(setting.value));
         let (tunnel, secrets) = (&mut self.tunnel, &mut self.secrets);
-        let hook = || crate::value::hook(text);
+        let budget = &tunnel.source.budget;
+        let add_hook = |hooks: &mut Vec<String>| {
+            budget.grow(hooks)?;
+            hooks.push(crate::value::hook(text)?);
+            Ok::<_, Error>(())
+        };
         match (setting.key, self.peer.as_mut().map(|peer| &mut peer.value)) {
             (Keyword::PrivateKey, _) => {
                 tunnel.private_key = value::private_key(secrets.inline(&squeezed, place)?);
@@ -197,16 +203,22 @@ impl<'a> Reader<'a, '_> {
             (Keyword::FwMark, _) => tunnel.fwmark = Some(place.holding(value::fwmark(&squeezed)?)),
             (Keyword::Address, _) => {
                 for word in value::words(text) {
-                    tunnel.addresses.push(place.holding(value::address(word)?));
+                    add_item(
+                        &mut tunnel.addresses,
+                        place.holding(value::address(word)?),
+                        budget,
+                    )?;
                 }
             }
-            (Keyword::Dns, _) => value::words(text).try_for_each(|word| tunnel.dns.add(word))?,
+            (Keyword::Dns, _) => {
+                value::words(text).try_for_each(|word| tunnel.dns.add(word, budget))?
+            }
             (Keyword::Mtu, _) => tunnel.mtu = Some(place.holding(value::mtu(text)?)),
             (Keyword::Table, _) => tunnel.table = value::table(text)?,
-            (Keyword::PreUp, _) => tunnel.hooks.pre_up.push(hook()?),
-            (Keyword::PostUp, _) => tunnel.hooks.post_up.push(hook()?),
-            (Keyword::PreDown, _) => tunnel.hooks.pre_down.push(hook()?),
-            (Keyword::PostDown, _) => tunnel.hooks.post_down.push(hook()?),
+            (Keyword::PreUp, _) => add_hook(&mut tunnel.hooks.pre_up)?,
+            (Keyword::PostUp, _) => add_hook(&mut tunnel.hooks.post_up)?,
+            (Keyword::PreDown, _) => add_hook(&mut tunnel.hooks.pre_down)?,
+            (Keyword::PostDown, _) => add_hook(&mut tunnel.hooks.post_down)?,
             (Keyword::SaveConfig, _) => tunnel.save_config = value::boolean(text)?,
             (Keyword::PublicKey, Some(peer)) => {
                 peer.public_key = Some(place.holding(secret::key(&squeezed)?));
@@ -215,9 +227,9 @@ impl<'a> Reader<'a, '_> {
                 peer.preshared_key = Some(secrets.inline(&squeezed, place)?);
             }
             (Keyword::AllowedIps, Some(peer)) => {
-                let prefixes = value::allowed_ips(text)?.into_iter();
-                peer.allowed_ips
-                    .extend(prefixes.map(|prefix| place.holding(prefix)));
+                value::for_each_allowed_ip(text, |prefix| {
+                    add_item(&mut peer.allowed_ips, place.holding(prefix), budget)
+                })?;
             }
             (Keyword::Endpoint, Some(peer)) => {
                 peer.endpoint = value::endpoint(&squeezed)?.map(|to| place.holding(to));

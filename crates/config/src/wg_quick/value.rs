@@ -37,20 +37,18 @@ pub(super) fn private_key(key: PrivateKey) -> Option<PrivateKey> {
     Some(PrivateKey::from_bytes(*bytes))
 }
 
-pub(super) fn allowed_ips(text: &str) -> Result<Vec<IpNet>, Error> {
-    let mut prefixes = Vec::new();
+pub(super) fn for_each_allowed_ip(
+    text: &str,
+    mut add: impl FnMut(IpNet) -> Result<(), Error>,
+) -> Result<(), Error> {
     for item in text.split(',') {
         // wg reads `192.0.2.0 / 24` as one prefix. Where it fails, whitespace stands for a comma.
         match value::prefix(&squeeze(item)) {
-            Ok(prefix) => prefixes.push(prefix),
-            Err(_) => {
-                for word in words(item) {
-                    prefixes.push(value::prefix(word)?);
-                }
-            }
+            Ok(prefix) => add(prefix)?,
+            Err(_) => words(item).try_for_each(|word| add(value::prefix(word)?))?,
         }
     }
-    Ok(prefixes)
+    Ok(())
 }
 
 /// `ip` takes a netmask in place of the length.
