@@ -3,14 +3,16 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
+use tightwire_protocol::PublicKey;
 use tightwire_testbed::network::Family;
-use tightwire_testbed::{Finished, Gateway, Process, Status, wait_for};
+use tightwire_testbed::{Finished, Gateway, Peer, Process, Status, wait_for};
 
 use crate::operator::stranger;
 use crate::rig::{Network, Setup, binary, ip, run, snapshot, wait_for_status};
@@ -115,21 +117,73 @@ fn a_gateway_that_runs_out_of_descriptors_forwards_and_refuses_a_reload_whole() 
     network.warm_up(&gateway);
 }
 
+/// Lets the gateway's data grow by so many MiB.
+fn leave_memory(network: &Network, gateway: &Gateway, mebibytes: usize) {
+    let status = fs::read_to_string(format!("/proc/{}/status", gateway.id())).unwrap();
+    let mut words = status.split_whitespace().skip_while(|&it| it != "VmData:");
+    let used: usize = words.nth(1).unwrap().parse().unwrap();
+    limit(
+        network,
+        gateway,
+        &format!("data={}", (used << 10) + (mebibytes << 20)),
+    );
+}
+
+#[test]
+fn a_long_file_is_reloaded_or_refused_but_never_ends_the_gateway() {
+    let (network, gateway) = Setup::KERNEL.connect();
+    let (mut blank, mut crowded) = (network.ours.clone(), network.ours.clone());
+    blank.options.push("\n".repeat(4 << 20));
+    let newcomer = |number: u32| {
+        let mut key = [7; 32];
+        key[..4].copy_from_slice(&number.to_le_bytes());
+        Peer {
+            public_key: PublicKey::from_bytes(key),
+            preshared_key: None,
+            endpoint: None,
+            allowed_ips: Vec::new(),
+        }
+    };
+    crowded.peers.extend((0..10_000).map(newcomer));
+    for (file, too_little, enough) in [(&blank, 4, 24), (&crowded, 24, 80)] {
+        network.rewrite(file);
+        leave_memory(&network, &gateway, too_little);
+        let refusal = network.command("reload", "");
+        assert!(
+            refusal.stderr.contains("raise the limit on memory"),
+            "{refusal:?}"
+        );
+        assert_eq!(gateway.status().unwrap().peers.len(), 1);
+        leave_memory(&network, &gateway, enough);
+        network.command("reload", "").success().unwrap();
+        network.greet();
+    }
+}
+
 #[test]
 fn a_gateway_that_runs_out_of_memory_says_so_and_ends_guarded() {
     let (network, mut gateway) = Setup::KERNEL.connect();
-    let mut longer = network.ours.clone();
-    longer.options.push("#\n".repeat(1 << 20));
-    network.rewrite(&longer);
     limit(&network, &gateway, "data=1048576");
-    let end = gateway.process().stop(Signal::HUP).unwrap();
+    // The gateway keeps a copy of the host's routes.
+    let route = |number: u32| {
+        format!(
+            "route add blackhole {}\n",
+            Ipv4Addr::from_bits(0x0b00_0000 + number)
+        )
+    };
+    let routes = String::from_iter((0..50_000).map(route));
+    let batch = network.ours.name.write_file("batch", &routes).unwrap();
+    ip(
+        &network.near.gateway,
+        &format!("-batch {}", batch.display()),
+    );
+    let end = gateway.process().finish().unwrap();
     assert_eq!(end.status.code(), Some(1), "{end:?}");
     assert!(
         end.stderr.contains("error: cannot allocate memory\nhelp: "),
         "{end:?}"
     );
-    assert!(ip(&network.near.gateway, "route").contains("unreachable"));
-    network.rewrite(&network.ours);
+    assert!(ip(&network.near.gateway, "route show type unreachable").contains("unreachable"));
     gateway.restart().unwrap();
 }
 

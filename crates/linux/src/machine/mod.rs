@@ -1,5 +1,6 @@
 //! The machine beneath the network: CPUs, NUMA nodes, huge pages and interrupts.
 
+mod free_memory;
 #[cfg(test)]
 mod fuzz;
 mod interrupt_survey;
@@ -9,6 +10,7 @@ mod queue_irqs;
 mod root;
 mod topology;
 
+pub use free_memory::free_memory;
 pub use interrupt_survey::InterruptSurvey;
 pub use interrupts::{InterruptCpus, Interrupts, QueueInterrupt};
 pub use memory::{HUGE_PAGE, HugePages};

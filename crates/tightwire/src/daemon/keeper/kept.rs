@@ -111,7 +111,9 @@ impl Kept {
             tunnel.save_state();
             tunnel.as_file(common)
         });
-        let saved = live.map_or(Ok(()), |live| Ok(config::save(&live)?));
+        let saved = live.map_or(Ok(()), |live| {
+            Ok(config::save_within(&live, super::memory::free())?)
+        });
         self.keeps_state = saved.is_err();
         hooked.and(saved)
     }

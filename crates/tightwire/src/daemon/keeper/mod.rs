@@ -3,6 +3,7 @@
 //! These may take long, and a hook may use its tunnel or `wg`. So they have a thread of their own.
 
 mod kept;
+mod memory;
 mod reload;
 
 use std::os::fd::OwnedFd;

@@ -10,7 +10,7 @@ use tightwire_engine::TunnelId;
 use tightwire_linux::{provision, secrets};
 use tightwire_packet::PrefixTable;
 
-use super::{Keeper, Kept};
+use super::{Keeper, Kept, memory};
 use crate::Failure;
 use crate::daemon::mailbox::Mailbox;
 use crate::daemon::systemd;
@@ -39,7 +39,8 @@ impl Keeper {
                 "use `wg syncconf NAME <(wg-quick strip NAME)`",
             ));
         }
-        let config = config::load(&self.sources.files, &self.sources.overrides)?;
+        let config =
+            config::load_within(&self.sources.files, &self.sources.overrides, memory::free())?;
         let files: Vec<_> = config.tunnels.into_iter().map(Arc::new).collect();
         let mut steps = Vec::new();
         for (place, kept) in self.tunnels.iter().enumerate() {
@@ -47,6 +48,11 @@ impl Keeper {
                 steps.push((place, successor(&files, &kept.file)?));
             }
         }
+        memory::check_room(
+            steps
+                .iter()
+                .map(|(place, new)| (&self.tunnels[*place].file, new)),
+        )?;
         for (place, new) in &steps {
             self.guard_moving(&self.tunnels[*place].file, new, &files)?;
         }
