@@ -1,9 +1,10 @@
-//! Allowed IPs and routes that cover the peer's own endpoint.
+//! Allowed IPs and routes that cover a peer's endpoint: loops, and tunnels within tunnels.
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::wait_for;
+use tightwire_testbed::network::{Family, Host, Site, Veth};
+use tightwire_testbed::traffic::{Pipe, transfer};
+use tightwire_testbed::{Gateway, Stock, Tunnel, wait_for};
 
-use crate::rig::{Network, Setup, ip};
+use crate::rig::{Network, Setup, ip, run};
 use crate::traffic::assert_streams_on_path;
 
 fn covering_the_endpoint(setup: Setup) -> Network {
@@ -65,4 +66,107 @@ fn an_endpoint_that_is_routed_into_its_own_tunnel_is_reported() {
         Ok((gateway.status()?.drops["routing_loop"] > 0).then_some(()))
     })
     .unwrap();
+}
+
+/// Runs stock WireGuard on the far host, as a second peer that only the far gateway leads to.
+/// Returns the two ends of that inner tunnel, the near one first.
+fn add_peer_on_far_host(network: &mut Network, outer: Family) -> ([Host; 2], Stock) {
+    let (near, far) = (&network.near, &network.far);
+    let site = Site::new(2, &Veth::WIRE).unwrap();
+    let mut theirs = Tunnel::new(&site);
+    // The near site's usual addresses stay outside the inner tunnel.
+    let own = near.lan_address(Family::V4, 20);
+    near.host_link.add_address(own).unwrap();
+    let user = Host {
+        namespace: near.host.clone(),
+        address: own.addr(),
+    };
+    let mut us = network.ours.as_peer(near, None);
+    us.allowed_ips = vec![user.address.into()];
+    theirs.peers.push(us);
+    let mut peer = theirs.as_peer(&site, None);
+    peer.endpoint = Some((far.host(outer).address, theirs.listen_port).into());
+    network.ours.peers.push(peer);
+    let behind = Host {
+        namespace: far.host.clone(),
+        address: site.inside(Family::V4).address,
+    };
+    ([user, behind], Stock::usual(&far.host, &theirs).unwrap())
+}
+
+#[test]
+fn a_peer_whose_endpoint_is_another_peers_allowed_ip_is_reached() {
+    for setup in Setup::PATHS_AND_FAMILIES {
+        let mut network = setup.network();
+        let ([near, behind], _stock) = add_peer_on_far_host(&mut network, setup.outer);
+        let gateway = network.start();
+        for (from, to) in [(&near, &behind), (&behind, &near)] {
+            Pipe::open(from, to).unwrap().carry(b"nested").unwrap();
+            assert_eq!(transfer(from, to, |sent| sent < 1 << 18).unwrap(), 1 << 18);
+        }
+        assert_eq!(gateway.status().unwrap().drops["routing_loop"], 0);
+        network.warm_up(&gateway);
+        assert_streams_on_path(&network, &gateway, Family::V4);
+
+        let question = format!("{} {}", near.address, behind.address);
+        let answer = network.command("explain", &question).success().unwrap();
+        assert!(
+            answer.contains("kernel, because") && !answer.contains("loop"),
+            "{answer}"
+        );
+    }
+}
+
+/// Packets for the far LAN come to be dropped as a loop, and then do not circle.
+fn assert_loop_is_dropped(network: &Network, gateway: &Gateway) {
+    let pipe = network.outbound(Family::V4);
+    wait_for("a packet to be dropped before it is encrypted", || {
+        let before = gateway.status()?;
+        pipe.send(b"would loop")?;
+        let after = gateway.status()?;
+        let is_counted = after.drops["routing_loop"] > before.drops["routing_loop"];
+        Ok((is_counted && after.packets == before.packets).then_some(()))
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_loop_of_two_peers_is_dropped_until_it_is_broken() {
+    let mut network = Setup::FAST.network();
+    let ([near, behind], _stock) = add_peer_on_far_host(&mut network, Family::V4);
+    let gateway = network.start();
+    let nested = Pipe::open(&near, &behind).unwrap();
+    nested.carry(b"before").unwrap();
+    let (namespace, name) = (&network.near.gateway, &network.ours.name);
+    let carrier = &network.ours.peers[0];
+    let set_endpoint = |endpoint: String| {
+        let key = carrier.public_key;
+        run(
+            namespace,
+            &format!("wg set {name} peer {key} endpoint {endpoint}"),
+        )
+    };
+    // Or the far side's next packet would set the endpoint back.
+    network.silence_far_side();
+    set_endpoint(format!("{}:1", behind.address));
+    assert_loop_is_dropped(&network, &gateway);
+
+    set_endpoint(carrier.endpoint.unwrap().to_string());
+    nested.carry(b"after").unwrap();
+}
+
+#[test]
+fn a_loop_through_two_tunnels_is_dropped() {
+    let network = Setup::FAST.network();
+    let (second, site, _stock) = network.add_second_tunnel();
+    let gateway = network.start_with(&[network.ours.clone(), second.clone()]);
+    network.greet();
+    network.silence_far_side();
+    for (tunnel, other_site) in [(&network.ours, &site), (&second, &network.far)] {
+        let (name, key) = (&tunnel.name, tunnel.peers[0].public_key);
+        let address = other_site.host(Family::V4).address;
+        let line = format!("wg set {name} peer {key} endpoint {address}:1");
+        run(&network.near.gateway, &line);
+    }
+    assert_loop_is_dropped(&network, &gateway);
 }

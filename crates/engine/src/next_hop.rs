@@ -22,7 +22,7 @@ pub enum Path {
     #[default]
     Socket,
     Port(PortRoute),
-    /// Linux would route the sealed packet into this tunnel again.
+    /// Linux would route the sealed packet into a tunnel, again and again.
     Loop,
 }
 

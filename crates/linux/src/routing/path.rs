@@ -35,11 +35,7 @@ impl EndpointRoute {
         })
     }
 
-    /// `tunnel` is the device of the peer's own tunnel.
-    pub fn path(&self, view: &View, exits: &Exits, tunnel: u32) -> Path {
-        if self.neighbour().is_some_and(|next| next.device == tunnel) {
-            return Path::Loop;
-        }
+    pub fn path(&self, view: &View, exits: &Exits) -> Path {
         self.port_route(view, exits)
             .map_or(Path::Socket, Path::Port)
     }

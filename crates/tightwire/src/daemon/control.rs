@@ -126,6 +126,8 @@ impl Control {
                 let deadline = self.round(clock::now());
                 self.notice_deleted();
                 self.do_job();
+                let Common { router, lanes, .. } = &mut self.common;
+                super::loops::follow(&mut self.tunnels, router, lanes);
                 deadline
             });
             self.poll

@@ -11,6 +11,7 @@ mod firewall;
 mod keeper;
 mod lane_threads;
 mod layout;
+mod loops;
 mod mailbox;
 mod peer_routes;
 mod repairs;

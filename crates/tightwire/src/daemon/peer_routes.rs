@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use tightwire_engine::{Lanes, Path, PeerPath, Update};
 use tightwire_linux::firewall::OuterNat;
 use tightwire_linux::netlink::Flow;
+use tightwire_linux::provision;
 use tightwire_linux::routing::{self, EndpointRoute};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId, Sources};
@@ -29,6 +30,10 @@ pub struct PeerRoutes {
     without_gso: HashSet<PeerId>,
     /// These are used whichever device the route leads through.
     pinned: Sources,
+    /// The peers whose endpoints are routed into a tunnel.
+    nested: HashSet<PeerId>,
+    /// Something has changed that may make or break a loop.
+    has_nesting_changed: bool,
 }
 
 struct Entry {
@@ -42,6 +47,7 @@ struct Entry {
     /// What the lane has been told.
     path: Option<PeerPath>,
     is_in_use: bool,
+    is_loop: bool,
 }
 
 impl PeerRoutes {
@@ -54,6 +60,8 @@ impl PeerRoutes {
             asymmetric: HashSet::new(),
             without_gso: HashSet::new(),
             pinned: Sources::default(),
+            nested: HashSet::new(),
+            has_nesting_changed: false,
         }
     }
 
@@ -78,6 +86,7 @@ impl PeerRoutes {
             given_up: old.as_ref().and_then(|old| old.given_up),
             nat: OuterNat::None,
             path: None,
+            is_loop: old.as_ref().is_some_and(|old| old.is_loop),
             is_in_use: old.is_some_and(|old| old.is_in_use),
         };
         entry.drop_asymmetric_source(self.pinned, router);
@@ -101,6 +110,27 @@ impl PeerRoutes {
     pub fn way(&self, peer: PeerId) -> Option<(&EndpointRoute, &Path)> {
         let entry = self.entries.get(peer.0 as usize)?.as_ref()?;
         Some((&entry.route, &entry.path.as_ref()?.path))
+    }
+
+    pub fn nested_peers(&self) -> impl Iterator<Item = PeerId> {
+        self.nested.iter().copied()
+    }
+
+    pub fn note_new_allowed_ips(&mut self) {
+        self.has_nesting_changed = true;
+    }
+
+    /// Whether a loop may have formed or ended since the last call.
+    pub fn take_nesting_change(&mut self) -> bool {
+        std::mem::take(&mut self.has_nesting_changed)
+    }
+
+    pub fn set_loop(&mut self, peer: PeerId, is_loop: bool, router: &mut Router, lanes: &Lanes) {
+        if let Some(entry) = &mut self.entries[peer.0 as usize]
+            && std::mem::replace(&mut entry.is_loop, is_loop) != is_loop
+        {
+            self.update(peer, false, router, lanes);
+        }
     }
 
     /// Where a handshake message for `endpoint` goes, and from which address.
@@ -186,6 +216,7 @@ impl PeerRoutes {
     fn take(&mut self, peer: PeerId) -> Option<Box<Entry>> {
         self.without_gso.remove(&peer);
         let place = peer.0 as usize;
+        self.has_nesting_changed |= self.nested.remove(&peer);
         self.entries
             .resize_with(self.entries.len().max(place + 1), || None);
         self.entries[place]
@@ -202,10 +233,19 @@ impl PeerRoutes {
         if ask_again && entry.ask_again(self.tunnel.flow_to(endpoint), self.pinned, router) {
             self.stale_sources.push(peer);
         }
+        let device = entry.route.neighbour().map(|next| next.device);
+        let link = device.and_then(|device| router.view().links.get(&device));
+        if device == Some(self.tunnel.device) || link.is_some_and(provision::is_ours) {
+            self.has_nesting_changed |= self.nested.insert(peer) || ask_again;
+        } else {
+            self.has_nesting_changed |= self.nested.remove(&peer);
+            entry.is_loop = false;
+        }
         let path = PeerPath {
             endpoint,
             keeps_source: entry.route.flow().source == endpoint.local(),
-            path: match router.path(&entry.route, self.tunnel.device) {
+            path: match router.path(&entry.route) {
+                _ if entry.is_loop => Path::Loop,
                 Path::Port(_) if entry.nat != OuterNat::None => Path::Socket,
                 path => path,
             },

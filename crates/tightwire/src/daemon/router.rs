@@ -107,8 +107,8 @@ impl Router {
         EndpointRoute::ask(&mut self.mirror, flow)
     }
 
-    pub fn path(&self, route: &EndpointRoute, tunnel_device: u32) -> Path {
-        route.path(self.view(), &self.exits, tunnel_device)
+    pub fn path(&self, route: &EndpointRoute) -> Path {
+        route.path(self.view(), &self.exits)
     }
 
     /// `device` is the one that the route to the endpoint leads through.

@@ -81,6 +81,7 @@ impl Tunnel {
         // Endpoints first, so that no packet for a new peer is refused for want of one.
         self.perform_actions(common);
         if let Some(table) = self.peers.take_new_table() {
+            self.routes.note_new_allowed_ips();
             common
                 .lanes
                 .send(Update::AllowedIps(self.identity.id, table));
