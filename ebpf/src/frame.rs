@@ -3,8 +3,10 @@
 #![allow(unsafe_code)]
 
 use aya_ebpf::bindings::xdp_md;
-use aya_ebpf::helpers::generated::bpf_xdp_get_buff_len;
+use aya_ebpf::helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes};
 use aya_ebpf::programs::XdpContext;
+
+use crate::stack::read_again;
 
 pub const ETHERNET_HEADER: usize = 14;
 const VLAN_TAG: usize = 4;
@@ -33,9 +35,9 @@ impl<'a> Frame<'a> {
 
     /// The same frame, known to have a VLAN tag.
     #[inline(always)]
-    pub fn tagged(self) -> Self {
+    pub fn tagged(&self) -> Self {
         let packet = ETHERNET_HEADER + VLAN_TAG;
-        Self { packet, ..self }
+        Self { packet, ..*self }
     }
 
     /// Whether the frame holds a packet of that length. It may be longer: Ethernet pads.
@@ -53,6 +55,32 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn packet_bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         self.bytes(self.packet + offset)
+    }
+
+    /// Where the IP header starts.
+    #[inline(always)]
+    pub fn packet_offset(&self) -> usize {
+        self.packet
+    }
+
+    /// Copies `len` bytes, from any of the frame's pieces, to the start of `buffer`.
+    #[inline(always)]
+    pub fn copy<const N: usize>(
+        &self,
+        offset: usize,
+        len: usize,
+        buffer: &mut [u8; N],
+    ) -> Option<()> {
+        // In this form, older verifiers too can see that the length is from 1 to `N`.
+        let last = read_again(&len.wrapping_sub(1));
+        if last >= N {
+            return None;
+        }
+        let len = last + 1;
+        let (offset, to) = (offset as u32, buffer.as_mut_ptr().cast());
+        // SAFETY: the context is the kernel's, and the buffer has room for `len` bytes.
+        let result = unsafe { bpf_xdp_load_bytes(self.context.ctx, offset, to, len as u32) };
+        (result == 0).then_some(())
     }
 
     #[inline(always)]

@@ -2,11 +2,22 @@
 
 use crate::frame::Frame;
 
+pub const HOP_BY_HOP: u8 = 0;
+pub const IPIP: u8 = 4;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const DCCP: u8 = 33;
+pub const IPV6: u8 = 41;
+pub const ROUTING: u8 = 43;
+pub const FRAGMENT: u8 = 44;
+pub const GRE: u8 = 47;
+pub const DESTINATION_OPTIONS: u8 = 60;
 pub const SCTP: u8 = 132;
 pub const UDP_LITE: u8 = 136;
+pub const MPLS: u8 = 137;
+pub const ETHERNET: u8 = 143;
+
+pub const UDP_HEADER: usize = 8;
 
 /// An address in network byte order. IPv4 uses the first four bytes.
 pub type Address = [u32; 4];

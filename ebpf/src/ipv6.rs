@@ -1,13 +1,9 @@
 //! The IPv6 header (RFC 8200).
 
 use crate::frame::{Frame, field};
-use crate::ip::{Address, IpHeader};
+use crate::ip::{Address, DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, IpHeader, ROUTING};
 use crate::maps;
 
-const HOP_BY_HOP: u8 = 0;
-const ROUTING: u8 = 43;
-const FRAGMENT: u8 = 44;
-const DESTINATION_OPTIONS: u8 = 60;
 const FRAGMENT_HEADER: usize = 8;
 const NEXT_HEADER: usize = 6;
 const SOURCE: usize = 8;

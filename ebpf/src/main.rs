@@ -12,6 +12,7 @@
 #[path = "../../crates/linux/src/xdp/abi.rs"]
 #[expect(dead_code, reason = "user space has the other half")]
 mod abi;
+mod checksum;
 mod frame;
 mod ip;
 mod ipv4;
@@ -26,8 +27,9 @@ use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
 use crate::abi::{Interface, Kind, Plain, RpFilter, Tag, UNTAGGED};
+use crate::checksum::Checksums;
 use crate::frame::{ETHERNET_HEADER, Frame, field};
-use crate::ip::{IpHeader, UDP};
+use crate::ip::{IpHeader, UDP, UDP_HEADER};
 use crate::ipv4::Ipv4;
 use crate::ipv6::Ipv6;
 use crate::recent::Place;
@@ -37,7 +39,8 @@ const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;
 const ETHERTYPE_VLAN: u16 = 0x8100;
 const VLAN_ID: u16 = 0x0fff;
-const UDP_HEADER: usize = 8;
+/// The index of `lo`, in every network namespace.
+const LOOPBACK: u32 = 1;
 /// WireGuard's message type 4 with its three reserved bytes.
 const DATA_MESSAGE: [u8; 4] = [4, 0, 0, 0];
 
@@ -62,29 +65,20 @@ fn verdict(context: &XdpContext) -> u32 {
     }
 }
 
-#[inline(always)]
-fn receive(frame: Frame) -> Option<()> {
-    if frame.ether_type()? != ETHERTYPE_VLAN {
-        return take(frame, UNTAGGED);
-    }
-    let vlan = u16::from_be_bytes(*frame.bytes(ETHERNET_HEADER)?) & VLAN_ID;
-    take(frame.tagged(), vlan)
-}
-
 /// Redirects the frame to its queue's socket, if it is one for the fast path.
 #[inline(always)]
-fn take(mut frame: Frame, vlan: u16) -> Option<()> {
-    let interface = maps::interface(frame.ifindex(), vlan)?;
-    if *frame.bytes(0)? != interface.mac || frame.len() > usize::from(interface.max_frame) {
+fn receive(mut frame: Frame) -> Option<()> {
+    let (slot, tag, checksums) = if frame.ether_type()? == ETHERTYPE_VLAN {
+        let vlan = u16::from_be_bytes(*frame.bytes(ETHERNET_HEADER)?) & VLAN_ID;
+        take(&frame.tagged(), vlan)
+    } else {
+        take(&frame, UNTAGGED)
+    }?;
+    // Only here, so that the verifier goes through its loops once for all kinds of frame.
+    if !checksums.suit_a_lane(&frame) {
         return None;
     }
-    let tag = match frame.ether_type()? {
-        ETHERTYPE_IPV4 => classify::<Ipv4>(&frame, &interface),
-        ETHERTYPE_IPV6 => classify::<Ipv6>(&frame, &interface),
-        _ => None,
-    }?;
-
-    let socket = abi::socket_index(interface.slot, frame.queue())?;
+    let socket = abi::socket_index(slot, frame.queue())?;
     let macs = frame.bytes_mut(0)?;
     maps::redirect(socket)?;
     // Not sooner: without a socket the frame goes to Linux, which needs the MAC.
@@ -92,29 +86,57 @@ fn take(mut frame: Frame, vlan: u16) -> Option<()> {
     Some(())
 }
 
+/// The slot of the frame's port, and what its headers say.
 #[inline(always)]
-fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, interface: &Interface) -> Option<Tag> {
+fn take(frame: &Frame, vlan: u16) -> Option<(u8, Tag, Checksums)> {
+    let interface = maps::interface(frame.ifindex(), vlan)?;
+    if *frame.bytes(0)? != interface.mac || frame.len() > usize::from(interface.max_frame) {
+        return None;
+    }
+    let (tag, checksums) = match frame.ether_type()? {
+        ETHERTYPE_IPV4 => classify::<Ipv4>(frame, &interface),
+        ETHERTYPE_IPV6 => classify::<Ipv6>(frame, &interface),
+        _ => None,
+    }?;
+    Some((interface.slot, tag, checksums))
+}
+
+#[inline(always)]
+fn classify<'a, H: IpHeader<'a>>(
+    frame: &'a Frame,
+    interface: &Interface,
+) -> Option<(Tag, Checksums)> {
     let ip = H::parse(frame)?;
     if !frame.holds(H::LEN + ip.payload_len()) {
         return None;
     }
     let (kind, tunnel) = match sealed_for(frame, &ip) {
         Some(_) if interface.flags & Interface::TAKES_SEALED == 0 => return None,
-        Some(tunnel) => (Kind::Sealed, tunnel),
+        Some(tunnel) => {
+            check_reverse_path(frame, &ip, interface, tunnel)?;
+            (Kind::Sealed, tunnel)
+        }
         None => (Kind::Plain, routed_into(frame, &ip, interface)?),
     };
+    if ip.source_is_local() {
+        return None;
+    }
+    let checksums = match kind {
+        Kind::Plain if interface.flags & Interface::IS_VIRTUAL != 0 => Checksums::of(frame, &ip),
+        _ => Checksums::ForLane,
+    };
     let device = interface.device;
-    (!ip.source_is_local()).then_some(Tag {
-        kind,
-        tunnel,
-        device,
-    })
+    Some((
+        Tag {
+            kind,
+            tunnel,
+            device,
+        },
+        checksums,
+    ))
 }
 
 /// The tunnel that this packet brings a data message for.
-///
-/// No reverse-path filter applies: under a full tunnel the unmarked route back to a peer leads
-/// into the tunnel itself, and the message's tag proves more than a route could.
 #[inline(always)]
 fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
     const NEEDED: usize = UDP_HEADER + DATA_MESSAGE.len();
@@ -130,6 +152,41 @@ fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
     }
     let tunnel = maps::tunnel_listening_on(u16::from_be_bytes(field(udp, 2)))?;
     ip.destination_is_local().then_some(tunnel)
+}
+
+/// Fails unless the reverse-path filter is sure to accept this data message.
+#[inline(always)]
+fn check_reverse_path<'a, H: IpHeader<'a>>(
+    frame: &Frame,
+    ip: &H,
+    interface: &Interface,
+    tunnel: u16,
+) -> Option<()> {
+    if !H::HAS_RP_FILTER || interface.rp_filter == RpFilter::Off as u8 {
+        return Some(());
+    }
+    let flow = Flow::of(frame, ip);
+    let key = flow.key(interface.device);
+    // A length of 0 keeps `routed_into` from ever recalling this entry.
+    let place = Place::of(&key);
+    if place.as_ref().and_then(|it| it.recall(&key, 0)).is_some() {
+        return Some(());
+    }
+    let answer = flow.reversed();
+    let back = answer.egress(frame, LOOPBACK, 0)?;
+    if interface.rp_filter == RpFilter::Strict as u8 && back != interface.device {
+        // Under a full tunnel, Linux sees the message with the tunnel's mark, which leads past the
+        // tunnel's table to the main one. The helper takes a mark only since Linux 6.10.
+        if maps::tunnel_device(back)?.tunnel != tunnel
+            || answer.egress_by_main_table(frame, LOOPBACK)? != interface.device
+        {
+            return None;
+        }
+    }
+    if let Some(place) = place {
+        place.note(&key, 0, interface.device);
+    }
+    Some(())
 }
 
 /// The tunnel that Linux would forward this packet into, as it is.
@@ -156,8 +213,10 @@ fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface
         return Some(device.tunnel);
     }
 
-    if H::HAS_RP_FILTER && interface.rp_filter != RpFilter::Off as u8 {
-        // Like Linux, ask for the way of an answer that comes out of the tunnel.
+    let checks_source = interface.rp_filter != RpFilter::Off as u8 || device.checks_source != 0;
+    if H::HAS_RP_FILTER && checks_source {
+        // Like Linux, ask for the way of an answer that comes out of the tunnel. There is none to a
+        // local or broadcast address.
         let back = flow.reversed().egress(frame, egress, 0)?;
         if interface.rp_filter == RpFilter::Strict as u8 && back != interface.device {
             return None;

@@ -5,7 +5,8 @@
 use core::array::from_mut;
 
 use aya_ebpf::bindings::{
-    BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup as Lookup,
+    BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LOOKUP_DIRECT,
+    bpf_fib_lookup as Lookup,
 };
 use aya_ebpf::helpers::generated::bpf_fib_lookup;
 
@@ -77,6 +78,18 @@ impl Flow {
     /// default route, and the packet takes the kernel path.
     #[inline(always)]
     pub fn egress(&self, frame: &Frame, ingress: u32, len: usize) -> Option<u32> {
+        // `BPF_FIB_LOOKUP_SKIP_NEIGH` would save a lookup, but Linux 6.1 predates it.
+        self.look_up(frame, ingress, len, 0)
+    }
+
+    /// The same without routing rules, and for any length.
+    #[inline(always)]
+    pub fn egress_by_main_table(&self, frame: &Frame, ingress: u32) -> Option<u32> {
+        self.look_up(frame, ingress, 0, BPF_FIB_LOOKUP_DIRECT)
+    }
+
+    #[inline(always)]
+    fn look_up(&self, frame: &Frame, ingress: u32, len: usize, flags: u32) -> Option<u32> {
         // SAFETY: the structure holds only integers.
         let mut lookup: Lookup = unsafe { core::mem::zeroed() };
         lookup.family = self.family;
@@ -92,10 +105,10 @@ impl Flow {
             store(&self.destination.0, &mut lookup.__bindgen_anon_4.ipv6_dst);
         }
 
-        // No flags: `BPF_FIB_LOOKUP_SKIP_NEIGH` would save a lookup, but Linux 6.1 predates it.
         let size = size_of::<Lookup>() as i32;
         // SAFETY: the context is the kernel's, and `lookup` is `size` writable bytes.
-        let result = unsafe { bpf_fib_lookup(frame.context().cast(), &raw mut lookup, size, 0) };
+        let result =
+            unsafe { bpf_fib_lookup(frame.context().cast(), &raw mut lookup, size, flags) };
         // A TUN device has no neighbours, and the device is filled in before they are looked for.
         let routed = matches!(
             result as u32,

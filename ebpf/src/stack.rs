@@ -1,4 +1,4 @@
-//! Stores to the stack that the verifier accepts.
+//! Loads and stores that the verifier accepts.
 
 #![allow(unsafe_code)]
 
@@ -9,4 +9,11 @@ pub fn store<T: Copy, const N: usize>(words: &[T; N], places: &mut [T; N]) {
         // SAFETY: the pointer comes from a reference.
         unsafe { core::ptr::write_volatile(place, *word) };
     }
+}
+
+/// Makes LLVM forget what it knows of a value, so that it keeps a check that the verifier must see.
+#[inline(always)]
+pub fn read_again<T: Copy>(value: &T) -> T {
+    // SAFETY: the pointer comes from a reference.
+    unsafe { core::ptr::read_volatile(value) }
 }

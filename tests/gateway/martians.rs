@@ -8,7 +8,8 @@ use tightwire_testbed::network::{Family, Host, LAN};
 use tightwire_testbed::traffic::{IpPacket, Pipe, Tap};
 use tightwire_testbed::{Gateway, wait_for};
 
-use crate::rig::{Network, Setup, ip, wait_for_status};
+use crate::rig::{Network, Setup, ip};
+use crate::traffic::assert_all_on_path;
 
 #[derive(Clone, Copy, Debug)]
 enum Direction {
@@ -122,18 +123,10 @@ impl Scene {
         wait_for(&what, || Ok(has_settled().then_some(()))).unwrap();
     }
 
-    /// The far side lets its own packets into the tunnel too, such as multicast reports. Those are
-    /// for Linux, so the kernel path need not be idle.
     fn assert_genuine_packets_keep_their_path(&self) {
         self.network.warm_up(&self.gateway);
-        let before = self.gateway.status().unwrap().packets;
-        self.network.greet();
-        wait_for_status(&self.gateway, "all four to keep their path", |status| {
-            let moved = status.packets.since(before);
-            match self.network.setup.dataplane.ports {
-                [] => moved.kernel.total() >= 4 && moved.fast.total() == 0,
-                _ => moved.fast.total() >= 4,
-            }
+        assert_all_on_path(self.network.setup, &self.gateway, 4, || {
+            self.network.greet()
         });
     }
 }
@@ -176,6 +169,34 @@ fn martians_are_not_forwarded() {
             [sender, near.lan_address(Family::V4, 0).broadcast()]
         ));
         scene.assert_genuine_packets_keep_their_path();
+    }
+}
+
+#[test]
+fn a_source_that_is_local_only_by_a_route_is_not_forwarded() {
+    for setup in Setup::BOTH_PATHS {
+        let scene = Scene::new(setup);
+        let namespace = &scene.network.near.gateway;
+        // Without any rule or `local` route, Linux looks only at the devices' own addresses.
+        ip(namespace, "rule add fwmark 7 lookup 7");
+        for (change, source) in [
+            ("route VERB local 198.18.0.0/24 dev lo", [198, 18, 0, 9]),
+            ("route VERB local 198.18.1.1 dev lo", [198, 18, 1, 1]),
+            ("address VERB 198.18.2.1/24 dev lo", [198, 18, 2, 9]),
+            (
+                "address VERB 198.18.3.1/24 broadcast 198.18.3.77 dev lan0",
+                [198, 18, 3, 77],
+            ),
+        ] {
+            for (verb, is_forwarded) in [("add", false), ("del", true)] {
+                ip(namespace, &change.replace("VERB", verb));
+                for direction in [Outbound, Inbound] {
+                    let [_, receiver] = scene.ends(direction, Family::V4);
+                    scene.assert_becomes(direction, [source.into(), receiver], is_forwarded);
+                }
+                scene.assert_genuine_packets_keep_their_path();
+            }
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Links that leave checksums unfinished, or merge packets.
 
 use rustix::process::Signal;
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_testbed::network::{Family, Host, LAN, Nic, Veth, WAN};
 use tightwire_testbed::traffic::{IpPacket, Pipe, Tap, pattern, send_train, transfer};
 use tightwire_testbed::{Dataplane, Gateway, Guest, PATIENCE, TunnelName};
 
@@ -23,6 +23,63 @@ fn tcp_and_udp_work_with_the_default_offloads_of_veth() {
             );
         }
     }
+}
+
+/// Joins the two hosts by a VXLAN, with further `options`. Returns their addresses within it.
+fn join_by_vxlan(network: &Network, outer: Family, id: u8, options: &str) -> [[Host; 2]; 2] {
+    let (near, far) = network.hosts(outer);
+    let ends = [(1, &near, &far), (2, &far, &near)].map(|(number, own, other)| {
+        let (name, local, remote) = (format!("vxlan{id}"), own.address, other.address);
+        let link = format!("type vxlan id {id} local {local} remote {remote} {options}");
+        ip(&own.namespace, &format!("link add {name} mtu 1300 {link}"));
+        let link = own.namespace.link(&name).unwrap();
+        link.set_up().unwrap();
+        let nets = [
+            format!("198.18.{id}.{number}/24"),
+            format!("2001:db8:ff{id}::{number}/64"),
+        ];
+        nets.map(|net| {
+            let net: ipnet::IpNet = net.parse().unwrap();
+            link.add_address(net).unwrap();
+            let (namespace, address) = (own.namespace.clone(), net.addr());
+            Host { namespace, address }
+        })
+    });
+    let [[near_v4, near_v6], [far_v4, far_v6]] = ends;
+    [[near_v4, far_v4], [near_v6, far_v6]]
+}
+
+/// The receiver does not check what a veth calls unfinished, so only the near host's link offloads.
+#[test]
+fn vxlan_with_unfinished_inner_checksums_arrives_whole() {
+    let (network, gateway) = Setup::ON_VETH.connect();
+    let offload = [("tx-checksum-ip-generic", true)];
+    network.near.host_link.set_features(&offload).unwrap();
+    for (id, outer, options) in [
+        (1, Family::V4, "dstport 4789 noudpcsum"),
+        (2, Family::V4, "dstport 8472 udpcsum"),
+        (3, Family::V6, "dstport 443"),
+        (4, Family::V6, "dstport 53 udp6zerocsumtx udp6zerocsumrx"),
+    ] {
+        for [near, far] in join_by_vxlan(&network, outer, id, options) {
+            let pipe = Pipe::open(&near, &far).unwrap();
+            for length in [1, 100, 1201] {
+                pipe.carry(pattern(0, length)).unwrap();
+            }
+            assert_eq!(
+                transfer(&near, &far, |sent| sent < 1 << 18).unwrap(),
+                1 << 18
+            );
+        }
+    }
+    // Ordinary datagrams from that link still take the fast path.
+    let before = gateway.status().unwrap().packets;
+    for pipe in Family::BOTH.map(|family| network.outbound(family)) {
+        pipe.carry(pattern(0, 1201)).unwrap();
+    }
+    wait_for_status(&gateway, "both to be counted as fast", |status| {
+        status.packets.since(before).fast.encrypted >= 2
+    });
 }
 
 #[test]

@@ -335,6 +335,23 @@ mod tests {
     }
 
     #[test]
+    fn a_right_checksum_that_equals_the_pseudo_header_sum_stays() {
+        for (source, destination) in [V4, V6] {
+            let is_alike = |bytes: &Vec<u8>| {
+                let ip = IpPacket::parse(bytes).unwrap();
+                let pseudo = Sum::pseudo_header(ip.source(), ip.destination(), protocol::UDP, 10);
+                bytes[bytes.len() - 4..][..2] == pseudo.folded()
+            };
+            let mut all =
+                (0..=u16::MAX).map(|data| packet(source, destination, &data.to_be_bytes()));
+            let correct = all.find(is_alike).unwrap();
+            let mut ip = IpPacket::parse(correct.clone()).unwrap();
+            ip.complete_offloaded_checksum();
+            assert_eq!(ip.bytes(), correct);
+        }
+    }
+
+    #[test]
     fn damaged_packets_never_change_beyond_their_end() {
         let mut random = StdRng::seed_from_u64(2);
         let mut parsed = 0;

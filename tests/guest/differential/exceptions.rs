@@ -13,7 +13,6 @@ use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
 pub enum Exception {
     OuterUdpChecksum,
     OuterUdpLength,
-    OuterReversePath,
     UnfinishedChecksum,
     UnreachableSource,
     InnerChecksum,
@@ -35,7 +34,6 @@ fn remove_unchecked_quirk(envelope: &mut Envelope) -> Option<Exception> {
     match envelope.quirk.take()? {
         Quirk::BadUdpChecksum => Some(Exception::OuterUdpChecksum),
         Quirk::UdpLength(0) if envelope.way.from.is_ipv6() => Some(Exception::OuterUdpLength),
-        Quirk::LanSource => Some(Exception::OuterReversePath),
         _ => None,
     }
 }

@@ -143,6 +143,7 @@ impl<'a> Survey<'a> {
                 slot: sockets.id.0,
                 device: if is_unsure { 0 } else { stack.device.index },
                 mac,
+                is_virtual: self.bound(nic).is_some_and(|it| it.driver.is_virtual()),
                 // ice spreads a frame above the MTU over two of ours, and only the first has a tag.
                 max_frame: sockets.shape.longest_frame().min(nic.mtu as usize + header) as u16,
                 rp_filter: self.rp_filter(stack.device),

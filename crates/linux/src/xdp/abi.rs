@@ -107,6 +107,8 @@ impl Interface {
     pub const TAKES_SEALED: u8 = 1;
     /// `bpf_fib_lookup` asks the device's own setting for IPv6, but Linux asks that of `all`.
     pub const FORWARDS_IPV6: u8 = 2;
+    /// Senders behind the NIC may leave checksums unfinished.
+    pub const IS_VIRTUAL: u8 = 4;
 }
 
 /// Stands for frames without a tag, and is no VLAN's id.
@@ -126,7 +128,9 @@ pub struct Device {
     /// The longest packet to take.
     pub mtu: u16,
     /// Whether only [`Plain::Bypassing`] packets are taken for it.
-    pub is_filtered: u32,
+    pub is_filtered: u16,
+    /// Whether an IPv4 packet's source is looked up among the routes even without `rp_filter`.
+    pub checks_source: u16,
 }
 
 /// That of every hash map. An address is in network order, and words that are left over are zero.

@@ -34,6 +34,8 @@ pub struct InterfaceSettings {
     pub plain: Plain,
     pub forwards_ipv6: bool,
     pub takes_sealed: bool,
+    /// Senders behind the NIC may leave checksums unfinished.
+    pub is_virtual: bool,
 }
 
 /// Which packets the program takes of those that are routed into a tunnel's device.
@@ -43,6 +45,9 @@ pub struct DeviceSettings {
     pub mtu: u16,
     /// Only those between two prefixes of [`Program::add_bypass_prefix`].
     pub is_filtered: bool,
+    /// Only those whose IPv4 source has a unicast route. This is for hosts with local or broadcast
+    /// addresses that [`Program::set_local_addresses`] does not list.
+    pub checks_source: bool,
 }
 
 /// The XDP program in the kernel. Interface indices are those of the calling thread's namespace.
@@ -112,7 +117,8 @@ impl Program {
             rp_filter: settings.rp_filter as u8,
             plain: settings.plain as u8,
             flags: (u8::from(settings.takes_sealed) * Interface::TAKES_SEALED)
-                | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6),
+                | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6)
+                | (u8::from(settings.is_virtual) * Interface::IS_VIRTUAL),
         };
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
         self.interfaces.insert(key, interface)
@@ -160,6 +166,7 @@ impl Program {
             tunnel: settings.tunnel,
             mtu: settings.mtu,
             is_filtered: settings.is_filtered.into(),
+            checks_source: settings.checks_source.into(),
         };
         self.devices.insert([ifindex, 0, 0, 0], device)?;
         (self.listen_ports).insert([listen_port.into(), 0, 0, 0], settings.tunnel.into())

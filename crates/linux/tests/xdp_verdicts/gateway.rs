@@ -37,11 +37,13 @@ pub const PORT: InterfaceSettings = InterfaceSettings {
     plain: Plain::All,
     forwards_ipv6: true,
     takes_sealed: true,
+    is_virtual: false,
 };
 pub const DEVICE: DeviceSettings = DeviceSettings {
     tunnel: TUNNEL,
     mtu: u16::MAX,
     is_filtered: false,
+    checks_source: false,
 };
 pub const TUNNEL_MTU: usize = 1420;
 pub const TUNNEL: u16 = 5;

@@ -3,6 +3,7 @@
 //! Each test has a network namespace of its own, which `gateway` describes.
 
 mod busy;
+mod checksums;
 mod frames;
 mod fuzz;
 mod gateway;

@@ -133,16 +133,48 @@ fn martians_go_to_linux() {
 }
 
 #[test]
-fn routes_do_not_matter() {
-    let mut gateway = Gateway::new();
-    ip("route add default dev tun0");
-    let rp_filter = RpFilter::Strict;
-    gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
-    gateway.expect(SEALED, "full tunnel", V4.sealed().from(V4.nowhere));
+fn without_a_reverse_path_filter_routes_do_not_matter() {
+    let gateway = Gateway::new();
+    gateway.expect(SEALED, "no way back", V4.sealed().from(V4.nowhere));
     set_forwarding(false);
     for family in [V4, V6] {
         gateway.expect(SEALED, "no forwarding", family.sealed());
     }
+}
+
+#[test]
+fn a_message_that_fails_the_reverse_path_filter_goes_to_linux() {
+    let mut gateway = Gateway::new();
+    for (rp_filter, from_elsewhere) in [(RpFilter::Strict, PASSED), (RpFilter::Loose, SEALED)] {
+        gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
+        // Often enough for the program to remember the flows.
+        for _ in 0..100 {
+            gateway.expect(SEALED, "the way back", V4.sealed());
+            gateway.expect(PASSED, "no way back", V4.sealed().from(V4.nowhere));
+            gateway.expect(from_elsewhere, "another port", V4.sealed().from("10.5.0.9"));
+            gateway.expect(from_elsewhere, "the tunnel", V4.sealed().from(V4.remote));
+            gateway.expect(SEALED, "IPv6", V6.sealed().from(V6.nowhere));
+            gateway.expect(
+                PASSED,
+                "a handshake",
+                V4.sealed().starting_with([1, 0, 0, 0]),
+            );
+        }
+    }
+}
+
+#[test]
+fn a_full_tunnels_own_messages_pass_a_strict_reverse_path_filter() {
+    let mut gateway = Gateway::new();
+    ip("route add default via 10.0.0.2
+        route add default dev tun0 table 77
+        rule add not fwmark 77 lookup 77
+        rule add lookup main suppress_prefixlength 0");
+    let rp_filter = RpFilter::Strict;
+    gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
+    let sealed = || V4.sealed().from(V4.nowhere);
+    gateway.expect(SEALED, "full tunnel", sealed());
+    gateway.expect(PASSED, "another tunnel", sealed().port(SECOND_LISTEN_PORT));
 }
 
 #[test]

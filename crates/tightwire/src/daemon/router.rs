@@ -312,6 +312,7 @@ impl Router {
         let settings = DeviceSettings {
             tunnel: id.0,
             mtu: self.table.least_mtu(device),
+            checks_source: self.table.has_unlisted_local_addresses(self.view()),
             is_filtered: self.fast_path.filters.watch_tunnel(device),
         };
         if let Err(error) = self.fast_path.set_tunnel(device, listen_port, settings) {

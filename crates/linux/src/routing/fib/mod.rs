@@ -6,7 +6,7 @@
 mod entries;
 mod ways;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -14,8 +14,8 @@ use netlink_packet_core::{NLM_F_EXCL, NLM_F_REPLACE};
 use tightwire_engine::{Routes, Shard};
 use tightwire_packet::PrefixTable;
 
-use super::mtu_of;
 use super::policy::{Policy, everything};
+use super::{View, mtu_of};
 use crate::netlink::{Route, Via};
 use entries::{Entries, Entry};
 use ways::{Ways, way_of};
@@ -32,6 +32,8 @@ pub struct Table {
     /// By the numbers in `routes`.
     pub(super) ways: Vec<Option<Arc<Route>>>,
     pub(super) policy: Arc<Policy>,
+    /// The IPv4 `local` and `broadcast` routes, except those for a device's own address.
+    pub(super) local_routes: Arc<BTreeSet<Entry>>,
 }
 
 impl Table {
@@ -40,6 +42,14 @@ impl Table {
         let ways = self.ways.iter().flatten();
         let through = ways.filter(|way| way.devices().any(|it| it == device));
         through.map(|way| mtu_of(way)).min().unwrap_or(u16::MAX)
+    }
+
+    /// Whether Linux takes further IPv4 addresses for its own than the view lists, as by a `local`
+    /// route or a broadcast address that was set by hand.
+    pub fn has_unlisted_local_addresses(&self, view: &View) -> bool {
+        let listed = view.broadcast_addresses();
+        let is_listed = |net: IpNet| net.prefix_len() == 32 && listed.contains(&net.addr());
+        !self.local_routes.iter().all(|it| is_listed(it.prefix))
     }
 
     /// Whether the lane cannot tell what the reverse-path filter would say.
@@ -56,6 +66,7 @@ pub struct Fib {
     entries: Entries,
     ways: Ways,
     policy: Arc<Policy>,
+    local_routes: Arc<BTreeSet<Entry>>,
     /// They cover all addresses, each once. Those that are out of date have no table.
     shards: BTreeMap<IpNet, Option<Shard>>,
     /// Flattening goes on below this one, so that changes elsewhere cannot starve a shard.
@@ -68,6 +79,7 @@ impl Fib {
             entries: Entries::default(),
             ways: Ways::default(),
             policy: Arc::new(policy),
+            local_routes: Arc::default(),
             shards: [true, false].map(|ipv4| (everything(ipv4), None)).into(),
             last_flattened: everything(true),
         }
@@ -88,13 +100,18 @@ impl Fib {
             return;
         }
         let (prefix, table, metric) = (route.destination, route.table, route.metric);
+        let adds_local_addresses = adds_local_addresses(&route);
         let way = self.ways.acquire(way_of(route));
-        if self.entries.insert(Entry {
+        let entry = Entry {
             prefix,
             table,
             metric,
             way,
-        }) {
+        };
+        if self.entries.insert(entry) {
+            if adds_local_addresses {
+                Arc::make_mut(&mut self.local_routes).insert(entry);
+            }
             self.outdate(prefix);
         } else {
             self.ways.release(way);
@@ -183,6 +200,7 @@ impl Fib {
             routes: Arc::new(current.collect()),
             ways: self.ways.all().to_vec(),
             policy: Arc::clone(&self.policy),
+            local_routes: Arc::clone(&self.local_routes),
         }
     }
 
@@ -226,6 +244,9 @@ impl Fib {
 
     fn forget(&mut self, entry: Entry) {
         self.entries.remove(entry);
+        if self.local_routes.contains(&entry) {
+            Arc::make_mut(&mut self.local_routes).remove(&entry);
+        }
         self.ways.release(entry.way);
         self.outdate(entry.prefix);
     }
@@ -242,6 +263,13 @@ impl Fib {
 fn is_never_forwarded(prefix: IpNet) -> bool {
     matches!(prefix, IpNet::V6(net) if net.prefix_len() >= 8
         && (net.addr().is_multicast() || net.prefix_len() >= 10 && net.addr().is_unicast_link_local()))
+}
+
+/// The XDP program knows the devices' addresses and 127.0.0.0/8 without their routes.
+fn adds_local_addresses(route: &Route) -> bool {
+    let net = route.destination;
+    let is_known = route.source.map(IpNet::from) == Some(net) || net.addr().is_loopback();
+    route.via == Via::Local && net.addr().is_ipv4() && !is_known
 }
 
 fn is_multipath(route: &Route) -> bool {
