@@ -207,6 +207,10 @@ impl Tunnel {
 }
 
 impl Hooks {
+    pub(crate) fn has_up_hook(&self) -> bool {
+        !(self.pre_up.is_empty() && self.post_up.is_empty())
+    }
+
     /// In the order of the fields.
     pub(crate) fn lists(&self) -> [&Vec<String>; 4] {
         [&self.pre_up, &self.post_up, &self.pre_down, &self.post_down]

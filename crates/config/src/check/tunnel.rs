@@ -41,9 +41,9 @@ pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Er
 pub(super) fn advise(draft: &TunnelDraft<'_>, name: &str, warnings: &mut Warnings) {
     let mut warn =
         |cause: &str, cure: &str| warnings.add(|| Error::new(cause, cure).at(draft.place));
-    if draft.private_key.is_none() && draft.hooks.post_up.is_empty() {
+    if draft.private_key.is_none() && !draft.hooks.has_up_hook() {
         warn(
-            "there is no PrivateKey, and no PostUp hook that could set one",
+            "there is no PrivateKey, and no PreUp or PostUp hook that could set one",
             "add one, or the tunnel carries nothing until `wg set` gives it a key",
         );
     }

@@ -94,7 +94,7 @@ fn read_tunnel<'a>(
             .map(|peer| read_peer(peer, secrets))
             .collect::<Result<_, _>>()?,
     };
-    if tunnel.private_key.is_none() && tunnel.hooks.post_up.is_empty() {
+    if tunnel.private_key.is_none() && !tunnel.hooks.has_up_hook() {
         return Err(Error::new(
             "[interface] has neither `private_key_file` nor `private_key`",
             r#"run `(umask 077; tightwire genkey > tw0.key)`, and add private_key_file = "tw0.key""#,

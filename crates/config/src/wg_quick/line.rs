@@ -74,8 +74,6 @@ pub(super) struct Setting<'a> {
     pub(super) name: &'static str,
     pub(super) home: Section,
     pub(super) value: &'a str,
-    /// Whether a `#` follows the value, and if so, whether it does without a space.
-    pub(super) comment_touches: Option<bool>,
 }
 
 impl<'a> Line<'a> {
@@ -92,7 +90,7 @@ impl<'a> Line<'a> {
         if line.is_empty() || line.starts_with(';') {
             return Self::Blank;
         }
-        // No quoting hides a `#` from wg or wg-quick.
+        // No quoting hides a `#` from wg or wg-quick. Only a hook keeps it, for bash to read.
         let code = line.split('#').next().unwrap_or(line);
         let Some((written, value)) = code.split_once('=') else {
             let mut sections = [Section::Interface, Section::Peer].into_iter();
@@ -104,8 +102,10 @@ impl<'a> Line<'a> {
                 key,
                 name,
                 home,
-                value: value.trim_matches(is_blank),
-                comment_touches: (code.len() < line.len()).then(|| !code.ends_with(is_blank)),
+                value: match key.is_hook() {
+                    true => line[written.len() + 1..].trim_matches(is_blank),
+                    false => value.trim_matches(is_blank),
+                },
             }),
             None => Self::Unknown(code),
         }

@@ -6,7 +6,7 @@ mod names;
 mod value;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tightwire_protocol::{PresharedKey, PublicKey};
 
@@ -36,6 +36,8 @@ pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<D
         tunnel: empty_tunnel(source),
         section: None,
         peer: None,
+        keys: HashSet::new(),
+        keyed_sections: 0,
         written: HashMap::new(),
         secrets: Secrets::new(source, warnings),
     };
@@ -84,6 +86,9 @@ struct Reader<'a, 'w> {
     section: Option<Section>,
     /// The `[Peer]` section that is being read.
     peer: Option<Placed<'a, OpenPeer<'a>>>,
+    /// The public keys of the first `keyed_sections` peers. Few files need them.
+    keys: HashSet<PublicKey>,
+    keyed_sections: usize,
     /// The single values of the interface and of that peer.
     written: HashMap<Keyword, Placed<'a, Setting<'a>>>,
     secrets: Secrets<'a, 'w>,
@@ -96,7 +101,28 @@ struct OpenPeer<'a> {
     preshared_key: Option<PresharedKey>,
     endpoint: Option<Placed<'a, Endpoint>>,
     allowed_ips: List<'a, ipnet::IpNet>,
+    /// Each prefix that was written with a `-`, and how many of `allowed_ips` came before it.
+    removals: Vec<(ipnet::IpNet, usize)>,
+    /// The last AllowedIPs line has a `+` or `-`.
+    is_incremental: bool,
     persistent_keepalive: Option<u16>,
+}
+
+/// A removal takes back only the prefixes that were written before it.
+fn remove_prefixes(
+    prefixes: &mut List<'_, ipnet::IpNet>,
+    mut removals: Vec<(ipnet::IpNet, usize)>,
+) {
+    removals.sort_unstable();
+    let mut count = 0;
+    prefixes.retain(|prefix| {
+        count += 1;
+        let net = prefix.value.trunc();
+        let next = removals.partition_point(|&removal| removal < (net, count));
+        removals
+            .get(next)
+            .is_none_or(|&(removed, _)| removed != net)
+    });
 }
 
 impl<'a> Reader<'a, '_> {
@@ -123,7 +149,11 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn end_peer(&mut self) -> Result<(), Error> {
-        let Some(Placed { value: peer, place }) = self.peer.take() else {
+        let Some(Placed {
+            value: mut peer,
+            place,
+        }) = self.peer.take()
+        else {
             return Ok(());
         };
         self.written
@@ -133,6 +163,12 @@ impl<'a> Reader<'a, '_> {
             Error::new("this [Peer] has no PublicKey", cure).at(place)
         })?;
         self.tunnel.source.count_peer(place)?;
+        if peer.is_incremental && self.has_section_for(&public_key.value) {
+            let cause =
+                "AllowedIPs with + or - would change an earlier section with this PublicKey";
+            return Err(Error::new(cause, "merge the two sections").at(place));
+        }
+        remove_prefixes(&mut peer.allowed_ips, peer.removals);
         self.tunnel.peers.push(PeerDraft {
             name: peer.name,
             public_key,
@@ -142,6 +178,14 @@ impl<'a> Reader<'a, '_> {
             persistent_keepalive: peer.persistent_keepalive,
         });
         Ok(())
+    }
+
+    fn has_section_for(&mut self, key: &PublicKey) -> bool {
+        let further = &self.tunnel.peers[self.keyed_sections..];
+        self.keys
+            .extend(further.iter().map(|it| it.public_key.value));
+        self.keyed_sections = self.tunnel.peers.len();
+        self.keys.contains(key)
     }
 
     fn set(&mut self, setting: Setting<'a>, place: Place<'a>) -> Result<(), Error> {
@@ -227,8 +271,20 @@ impl<'a> Reader<'a, '_> {
                 peer.preshared_key = Some(secrets.inline(&squeezed, place)?);
             }
             (Keyword::AllowedIps, Some(peer)) => {
-                value::for_each_allowed_ip(text, |prefix| {
-                    add_item(&mut peer.allowed_ips, place.holding(prefix), budget)
+                peer.is_incremental = false;
+                value::for_each_allowed_ip(text, |(sign, prefix)| {
+                    peer.is_incremental |= sign.is_some();
+                    if sign == Some('-') {
+                        budget.grow(&mut peer.removals)?;
+                        peer.removals.push((prefix.trunc(), peer.allowed_ips.len()));
+                    } else if peer.removals.is_empty() {
+                        add_item(&mut peer.allowed_ips, place.holding(prefix), budget)?;
+                    } else {
+                        // `add_item` drops repetitions, which would shift the removals' positions.
+                        budget.grow(&mut peer.allowed_ips)?;
+                        peer.allowed_ips.push(place.holding(prefix));
+                    }
+                    Ok(())
                 })?;
             }
             (Keyword::Endpoint, Some(peer)) => {
@@ -248,22 +304,11 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn inspect_hook(&mut self, hook: Setting<'a>, place: Place<'a>) {
-        let mut warn = |cause: &str, cure: &str| {
+        let command = hook.value.split(" #").next().unwrap_or_default();
+        if command.contains(is_invisible) {
+            let cause = "the command holds an invisible character, such as a no-break space";
+            let cure = "retype it, since bash does not take that for a space";
             (self.secrets.warnings).add(|| Error::new(cause, cure).about(hook.name).at(place));
-        };
-        if (hook.comment_touches)
-            .is_some_and(|touches| touches || value::ends_in_quotes(hook.value))
-        {
-            warn(
-                "the command ends at its #, as in wg-quick, although bash would read on",
-                "move the command into a script, or write it without a #",
-            );
-        }
-        if hook.value.contains(is_invisible) {
-            warn(
-                "the command holds an invisible character, such as a no-break space",
-                "retype it, since bash does not take that for a space",
-            );
         }
     }
 }

@@ -37,15 +37,20 @@ pub(super) fn private_key(key: PrivateKey) -> Option<PrivateKey> {
     Some(PrivateKey::from_bytes(*bytes))
 }
 
+/// Each comes with the `+` or `-` that it may have in front.
 pub(super) fn for_each_allowed_ip(
     text: &str,
-    mut add: impl FnMut(IpNet) -> Result<(), Error>,
+    mut add: impl FnMut((Option<char>, IpNet)) -> Result<(), Error>,
 ) -> Result<(), Error> {
+    let signed = |text: &str| {
+        let sign = text.chars().next().filter(|it| matches!(it, '+' | '-'));
+        value::prefix(&text[sign.map_or(0, char::len_utf8)..]).map(|prefix| (sign, prefix))
+    };
     for item in text.split(',') {
         // wg reads `192.0.2.0 / 24` as one prefix. Where it fails, whitespace stands for a comma.
-        match value::prefix(&squeeze(item)) {
+        match signed(&squeeze(item)) {
             Ok(prefix) => add(prefix)?,
-            Err(_) => words(item).try_for_each(|word| add(value::prefix(word)?))?,
+            Err(_) => words(item).try_for_each(|word| add(signed(word)?))?,
         }
     }
     Ok(())
@@ -137,21 +142,6 @@ pub(super) fn boolean(text: &str) -> Result<bool, Error> {
         "false" | "no" | "off" | "0" => Ok(false),
         _ => Err(value::unknown_value(text, "true or false")),
     }
-}
-
-/// Whether a shell would still be within quotes at the end of `command`.
-pub(super) fn ends_in_quotes(command: &str) -> bool {
-    let mut open = None;
-    let mut characters = command.chars();
-    while let Some(c) = characters.next() {
-        match (open, c) {
-            (None | Some('"'), '\\') => drop(characters.next()),
-            (None, '"' | '\'') => open = Some(c),
-            (Some(quote), _) if quote == c => open = None,
-            _ => {}
-        }
-    }
-    open.is_some()
 }
 
 /// As `ip` reads numbers: a leading zero makes one octal.

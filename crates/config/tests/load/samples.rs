@@ -128,7 +128,6 @@ fn only_what_is_lost_brings_a_warning() {
     for sample in samples("expected", 16) {
         let expected: &[&[&str]] = match number(&sample) {
             10 => &[&["198.51.100.77/24 has host bits"], &["2001:db8:a::1/64"]],
-            17 => &[&["wg0.conf:8: PostUp", "ends at its #"]],
             18 => &[&["wg0.conf:13: ", "same public key", "wg0.conf:6", "replaces"]],
             19 => &[&[
                 "198.51.100.0/24",

@@ -134,7 +134,6 @@ fn what_wg_passes_over_brings_a_warning() {
         (conf_peer(1, "Endpoint = 0.0.0.0:51820"), &["leads nowhere"]),
         (conf_peer(1, &long_name), &["friendly_name is ignored"]),
         (looping, &["covers 192.0.2.1"]),
-        ("PostUp = echo ${a#b}".into(), &["ends at its #"]),
         ("PostUp = ip\u{a0}route".into(), &["no-break space"]),
         ("DNS = corp.example".into(), &["without a server"]),
     ] {
@@ -144,6 +143,21 @@ fn what_wg_passes_over_brings_a_warning() {
     assert_one_warning(&keyless, &["no PrivateKey"]);
     let quoted = conf(r#"PostUp = echo "it's" \" # fine"#);
     assert_warnings(&Site::new().load_conf(quoted).unwrap(), &[]);
+}
+
+#[test]
+fn allowed_ips_may_have_a_sign() {
+    let signed = conf_peer(
+        1,
+        "AllowedIPs = +::/1, ::/2, ::/3\nAllowedIPs = -::/2, - ::/3, -::/4, ::/3",
+    );
+    let config = Site::new().load_conf(conf(&signed)).unwrap();
+    assert_eq!(
+        strings(&config.tunnels[0].peers[0].allowed_ips),
+        ["::/1", "::/3"]
+    );
+    let twice = conf(&format!("{}\n{signed}", conf_peer(1, "AllowedIPs = ::/5")));
+    assert!(Site::new().load_conf(twice).is_err());
 }
 
 #[test]
