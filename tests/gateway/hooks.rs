@@ -4,14 +4,15 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::Signal;
-use tightwire_testbed::wait_for;
+use tightwire_testbed::{Gateway, wait_for};
 
+use crate::leaks::Watch;
 use crate::operator::{shadow_program, stranger, with_environment};
 use crate::rig::{Network, Setup, binary, ip, run, snapshot};
 use crate::traffic::assert_kernel_streams;
 
 /// Hooks that note their name and whether the device is there. `read` empties the notes.
-fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
+pub fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
     let notes = network.ours.name.write_file("notes", "").unwrap();
     let hook = |key| {
         let device = "$(ip link show %i >/dev/null 2>&1 && echo + || echo -)";
@@ -45,7 +46,7 @@ fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     let network = Setup::FAST.network();
     let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
     let mut gateway = network.launch(network.write_conf(&(hooks.clone() + RULES)));
-    assert_eq!((&*notes(), rules(&network)), ("PreUp- PostUp+ ", 1));
+    assert_eq!((&*notes(), rules(&network)), ("PreUp+ PostUp+ ", 1));
     assert_kernel_streams(&network, &gateway);
 
     gateway.kill().unwrap();
@@ -59,7 +60,7 @@ fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     gateway.restart().unwrap();
     assert_eq!(
         (&*notes(), rules(&network)),
-        ("PreDown+ PostDown- PreUp- PostUp+ ", 1)
+        ("PreDown+ PostDown- PreUp+ PostUp+ ", 1)
     );
 
     gateway.terminate().unwrap().success().unwrap();
@@ -71,7 +72,7 @@ fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     network.down(&network.ours);
     assert_eq!(
         (&*notes(), rules(&network)),
-        ("PreUp- PostUp+ PreDown+ PostDown- ", 0)
+        ("PreUp+ PostUp+ PreDown+ PostDown- ", 0)
     );
     assert_eq!(snapshot(&network.near.gateway), before);
 }
@@ -140,7 +141,7 @@ fn a_hook_can_set_the_key_and_use_the_tunnel_and_inherits_no_descriptor() {
 fn a_failing_up_hook_fails_the_start_and_is_not_quoted() {
     let network = Setup::FAST.network();
     let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
-    for (key, noted) in [("PreUp", "PreUp- "), ("PostUp", "PreUp- PostUp+ ")] {
+    for (key, noted) in [("PreUp", "PreUp+ "), ("PostUp", "PreUp+ PostUp+ ")] {
         let words = network.write_conf(&format!("{hooks}{key} = false hunter2 | true; true"));
         let end = network.near.gateway.run(&words[0], &words[1..]).unwrap();
         assert_eq!(end.status.code(), Some(1));
@@ -340,4 +341,86 @@ fn a_hooks_rule_holds_on_the_fast_path_once_the_tunnel_is_ready() {
         ports.iter().all(|port| port.reason().contains("FORWARD")),
         "{ports:?}"
     );
+}
+
+#[test]
+fn what_pre_up_sets_through_wg_outlasts_a_reload_and_a_crash() {
+    let network = Setup::KERNEL.network();
+    let (secret, (hooks, notes)) = (network.ours.private_key.to_base64(), noting_hooks(&network));
+    let key = network.ours.name.write_file("key", &secret).unwrap();
+    let more = format!(
+        "{hooks}PreUp = wg set %i private-key {} fwmark 7 peer {} allowed-ips 10.2.0.0/16 endpoint 192.0.2.9:9",
+        key.display(),
+        stranger("::/0").public_key
+    );
+    let words = network.write_conf(&more);
+    let keyless = network
+        .ours
+        .to_wg_quick(&more)
+        .replace(&format!("PrivateKey = {}", *secret), "");
+    network.conf(&keyless);
+    let mut gateway = network.launch(words);
+    network.greet();
+    let state =
+        || network.wg("showconf", "") + &ip(&network.near.gateway, "route show 10.2.0.0/16");
+    let before = state();
+    assert!(
+        before.contains("FwMark = 0x7") && before.contains("10.2.0.0/16 dev"),
+        "{before}"
+    );
+    assert!(!gateway.process().log().contains("no PrivateKey"));
+
+    for _ in 0..2 {
+        network.command("reload", "").success().unwrap();
+        assert_eq!(state(), before);
+        gateway.kill().unwrap();
+        gateway.restart().unwrap();
+        assert_eq!(state(), before);
+    }
+    assert_eq!(notes(), "PreUp+ PostUp+ ");
+}
+
+#[test]
+fn deleting_the_device_of_a_conf_lifts_neither_its_guard_nor_its_kill_switch() {
+    let network = Setup::KERNEL.network();
+    let (namespace, (hooks, notes)) = (&network.near.gateway, noting_hooks(&network));
+    let before = snapshot(namespace);
+    let mut gateway = network.launch(network.write_conf(&(hooks + RULES)));
+    let watch = Watch::new(&network);
+    let delete = |gateway: &mut Gateway| {
+        notes();
+        ip(namespace, &format!("link delete {}", network.ours.name));
+        gateway.process().finish().unwrap().success().unwrap();
+        watch.send();
+        assert_eq!(watch.leaked(&network).len(), 0);
+        assert_eq!((&*notes(), rules(&network)), ("", 1));
+    };
+    delete(&mut gateway);
+    gateway.restart().unwrap();
+    assert_eq!(
+        (&*notes(), rules(&network)),
+        ("PreDown- PostDown- PreUp+ PostUp+ ", 1)
+    );
+    delete(&mut gateway);
+    network.down(&network.ours);
+    assert_eq!((&*notes(), rules(&network)), ("PreDown- PostDown- ", 0));
+    assert_eq!(snapshot(namespace), before);
+}
+
+#[test]
+fn down_removes_unread_and_half_written_records() {
+    let network = Setup::KERNEL.network();
+    let copies = ["state-unread", "state-new", "hooks-unread", "hooks-new"];
+    let copies = copies.map(|it| network.ours.name.control_socket().with_extension(it));
+    for is_running in [true, false] {
+        let mut gateway = network.start();
+        if !is_running {
+            gateway.kill().unwrap();
+        }
+        copies
+            .iter()
+            .for_each(|it| fs::write(it, "secret").unwrap());
+        network.down(&network.ours);
+        assert_eq!(copies.iter().find(|it| it.exists()), None);
+    }
 }

@@ -214,3 +214,65 @@ fn bad_file_changes_nothing() {
         assert_nothing_is_left(&network, &before);
     }
 }
+
+#[test]
+fn down_is_advised_only_for_a_tunnel_of_this_namespace() {
+    let network = Setup::KERNEL.network();
+    let words = network.write_conf("");
+    let _gateway = network.launch(words.clone());
+    for (namespace, is_here) in [(&network.near.gateway, true), (&network.far.host, false)] {
+        let said = namespace.run(&words[0], &words[1..]).unwrap().stderr;
+        assert_eq!(said.contains("tightwire down"), is_here, "{said}");
+        assert_eq!(
+            said.contains("another network namespace"),
+            !is_here,
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn a_service_that_starts_straight_after_sigkill_gets_its_ports() {
+    let network = Setup::FAST.network();
+    let (name, folder) = (network.ours.name.as_str(), tempfile::tempdir().unwrap());
+    let etc = folder.path().join("tightwire");
+    std::fs::create_dir(&etc).unwrap();
+    std::fs::write(etc.join(format!("{name}.toml")), network.ours.to_toml()).unwrap();
+    std::fs::write(
+        etc.join("dataplane.toml"),
+        network.setup.dataplane.to_toml(),
+    )
+    .unwrap();
+    // With a /run of its own, it meets no other test's service.
+    let script = r#"set -e; mount --bind "$0" /etc; mount -t tmpfs none /run
+        for round in 1 2 3 4 5; do
+            $1 service $2 & new=$!
+            until $1 show $2 2>/dev/null; do kill -0 $new; sleep 0.05; done
+            kill -9 $new
+        done"#;
+    let words = [
+        "--mount",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+        "sh",
+        "-c",
+        script,
+    ];
+    let rest = [
+        folder.path().to_str().unwrap(),
+        binary().to_str().unwrap(),
+        name,
+    ];
+    let end = network
+        .near
+        .gateway
+        .run("unshare", words.iter().chain(&rest))
+        .unwrap();
+    assert_eq!(
+        end.stdout.matches(&format!("port {WAN}")).count(),
+        5,
+        "{end:?}"
+    );
+}

@@ -90,3 +90,16 @@ fn a_peer_that_has_moved_is_found_by_its_name_and_one_that_answers_is_left_alone
         new.addr()
     );
 }
+
+#[test]
+fn after_a_stop_the_peer_is_found_although_its_name_no_longer_resolves() {
+    let network = Setup::KERNEL.network();
+    let address = network.far.outside(Family::V4).address;
+    let (mut gateway, etc) = start(&network, &format!("{address} far.test\n"));
+    network.greet();
+    gateway.terminate().unwrap().success().unwrap();
+    // So it is when the leak guard covers the name server.
+    fs::write(etc.path().join("hosts"), "").unwrap();
+    gateway.restart().unwrap();
+    network.greet();
+}

@@ -295,3 +295,35 @@ fn a_prefix_that_moves_between_tunnels_is_never_without_a_guard() {
         .unwrap();
     assert!(ip(&network.near.gateway, "route show 10.0.0.0/8").starts_with("unreachable"));
 }
+
+#[test]
+fn lost_routes_are_named_and_a_reload_restores_them() {
+    let (network, gateway) = Setup::FAST.connect();
+    let (namespace, name) = (&network.near.gateway, network.ours.name.as_str());
+    let address = network
+        .ours
+        .addresses
+        .iter()
+        .find(|it| it.addr().is_ipv4())
+        .unwrap();
+    let [delete, add] =
+        ["delete", "add"].map(|verb| format!("address {verb} {address} dev {name}"));
+    let [narrow, wide] = [1200, 1420].map(|mtu| format!("link set {name} mtu {mtu}"));
+    for (commands, family) in [
+        (&[&delete, &add][..], Family::V4),
+        (&[&narrow, &wide], Family::V6),
+        (&[&narrow], Family::V6),
+    ] {
+        commands.iter().for_each(|it| _ = ip(namespace, it));
+        let lost = format!("the route for {}", network.far.lan_address(family, 0));
+        let shown = network.command("show", "").success().unwrap();
+        assert!(shown.contains(&lost), "{shown}");
+        let said = gateway.command(&["doctor"]).unwrap().stdout;
+        let cure = format!("run: tightwire reload {name}");
+        assert!(said.contains(&lost) && said.contains(&cure), "{said}");
+
+        network.command("reload", "").success().unwrap();
+        assert!(!network.command("show", "").stdout.contains("lacks"));
+        network.warm_up(&gateway);
+    }
+}

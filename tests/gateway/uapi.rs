@@ -225,3 +225,14 @@ fn stalled_clients_block_no_one() {
     pipe.send(b"still there").unwrap();
     assert!(pipe.receive(Duration::from_secs(20)).unwrap().is_some());
 }
+
+#[test]
+fn wg_is_told_why_a_port_cannot_be_had() {
+    let network = Setup::KERNEL.network();
+    let limited = ["setpriv", "--bounding-set", "-net_bind_service"].map(Into::into);
+    let _gateway = network.launch([&limited[..], &network.write_conf("")].concat());
+    assert_eq!(
+        request(&network, "set=1\nlisten_port=53\n\n"),
+        "errno=-13\n\n"
+    );
+}

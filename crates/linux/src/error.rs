@@ -13,6 +13,7 @@ const CURE_FOR_MEMORY: &str =
 pub struct Error {
     cause: String,
     cure: Option<String>,
+    errno: Option<i32>,
 }
 
 impl Error {
@@ -20,6 +21,7 @@ impl Error {
         Self {
             cause: cause.to_string(),
             cure: Some(cure.to_string()),
+            errno: None,
         }
     }
 
@@ -27,6 +29,7 @@ impl Error {
         Self {
             cause: cause.to_string(),
             cure: None,
+            errno: None,
         }
     }
 
@@ -39,11 +42,18 @@ impl Error {
         Self {
             cause: format!("cannot {action}: {os}"),
             cure: cure.map(str::to_owned),
+            errno: os.raw_os_error(),
         }
     }
 
     pub fn with_cure(self, cure: impl Display) -> Self {
-        Self::new(self.cause, cure)
+        let cure = Some(cure.to_string());
+        Self { cure, ..self }
+    }
+
+    /// That of the system call that has failed.
+    pub fn errno(&self) -> Option<i32> {
+        self.errno
     }
 
     pub fn help(&self) -> Option<&str> {

@@ -13,6 +13,7 @@ use tightwire_config::{self as config, Dns};
 use tightwire_linux::{Context, cure_for_shortage, provision};
 
 use crate::saved::Record;
+use crate::saved::state::State;
 use crate::{Failure, log};
 
 /// It has the command, since arguments are for all to see. It is empty once that runs.
@@ -50,6 +51,9 @@ pub struct Hooks {
     pre_down: Vec<String>,
     post_down: Vec<String>,
     has_dns: bool,
+    /// What the PreUp hooks have set through `wg`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pre_up_settings: Option<State>,
     /// All up hooks have succeeded.
     pub are_complete: bool,
     /// They have got as far as those that the down hooks most likely undo. Before that, a down hook
@@ -69,6 +73,7 @@ impl Hooks {
             pre_down: hooks.pre_down,
             post_down: hooks.post_down,
             has_dns: false,
+            pre_up_settings: None,
             are_complete: false,
             have_made_rules: false,
         })
@@ -90,6 +95,10 @@ impl Hooks {
                 &theirs.pre_down,
                 &theirs.post_down,
             ]
+    }
+
+    pub fn have_down_hooks_of(&self, file: &config::Tunnel) -> bool {
+        (&self.pre_down, &self.post_down) == (&file.hooks.pre_down, &file.hooks.post_down)
     }
 
     /// They count on a new device, and on its taking along what they have put on it.
@@ -236,7 +245,7 @@ impl Hooks {
     }
 }
 
-fn record(tunnel: &str) -> Record {
+pub fn record(tunnel: &str) -> Record {
     Record::in_run(tunnel, "hooks")
 }
 
@@ -272,7 +281,16 @@ fn finish(mut child: Child, which: &str, patience: Patience) -> Result<(), Failu
 }
 
 /// Debian's resolvconf ranks entries by their names, so ours begins like the first of its patterns.
+/// A `resolvconf` that is a symbolic link is systemd's, which wants the device's plain name.
 fn interface_prefix() -> String {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut places = env::split_paths(&path).map(|folder| folder.join("resolvconf"));
+    if places
+        .find(|it| it.is_file())
+        .is_some_and(|it| it.is_symlink())
+    {
+        return String::new();
+    }
     let order = fs::read_to_string("/etc/resolvconf/interface-order").unwrap_or_default();
     let is_word =
         |it: &&str| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');

@@ -21,6 +21,11 @@ pub struct Status {
     /// What is amiss now, each with its cure. The log may be unable to tell.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// The first of the prefixes that the file routes into the device, and Linux does not.
+    #[serde(default)]
+    pub missing_routes: Vec<IpNet>,
+    #[serde(default)]
+    pub missing_addresses: Vec<IpNet>,
     pub threading: String,
     /// A gateway of an earlier release reports none, and no threads.
     #[serde(default)]

@@ -206,32 +206,39 @@ impl Netlink {
 
     /// Like a kernel WireGuard device, it gets no multicast flag and no link-local address, and so
     /// sends nothing of its own accord.
-    pub(crate) fn bring_up_tunnel(&mut self, link: &Link, mtu: u16, queue: u32) -> io::Result<()> {
-        let index = link.index;
-        if !link.is_up {
-            // A new TUN device has joined IPv6's all-routers group, and would report that. An MTU
-            // too small for IPv6 makes Linux forget it.
-            let mut forget = message(index, vec![LinkAttribute::Mtu(IPV6_MIN_MTU - 1)]);
-            forget.header.change_mask = LinkFlags::Multicast;
-            self.request(SetLink(forget), 0)?;
-        }
+    pub(crate) fn prepare_tunnel(&mut self, index: u32, mtu: u16, queue: u32) -> io::Result<()> {
+        // A new TUN device has joined IPv6's all-routers group, and would report that. An MTU
+        // too small for IPv6 makes Linux forget it, and the device's IPv6 settings too.
         let settings = vec![
-            LinkAttribute::Mtu(mtu.into()),
+            LinkAttribute::Mtu(IPV6_MIN_MTU - 1),
             LinkAttribute::TxQueueLen(queue),
         ];
-        self.request(SetLink(message(index, settings)), 0)?;
+        let mut forget = message(index, settings);
+        forget.header.change_mask = LinkFlags::Multicast;
+        self.request(SetLink(forget), 0)?;
+        self.set_tunnel_mtu(index, IPV6_MIN_MTU - 1, mtu)
+    }
 
+    /// A device that regains IPv6 has the default settings again, and would get a link-local address.
+    pub(crate) fn set_tunnel_mtu(&mut self, index: u32, old: u32, new: u16) -> io::Result<()> {
+        self.set_mtu(index, new)?;
+        if old >= IPV6_MIN_MTU {
+            return Ok(());
+        }
         let silent = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
         let silent = message(index, vec![LinkAttribute::AfSpecUnspec(vec![silent])]);
         // Fails where the device has no IPv6, and then it is silent anyway.
         let _ = self.request(SetLink(silent), 0);
+        Ok(())
+    }
 
+    pub(crate) fn set_up(&mut self, index: u32) -> io::Result<()> {
         let mut up = message(index, Vec::new());
         (up.header.flags, up.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
         self.request(SetLink(up), 0).map(drop)
     }
 
-    pub(crate) fn set_mtu(&mut self, index: u32, mtu: u16) -> io::Result<()> {
+    fn set_mtu(&mut self, index: u32, mtu: u16) -> io::Result<()> {
         let request = message(index, vec![LinkAttribute::Mtu(mtu.into())]);
         self.request(SetLink(request), 0).map(drop)
     }

@@ -29,6 +29,8 @@ use crate::{Context, Error, Tun, retry_while, sockopt, sysctl};
 const ALIAS: &str = "tightwire";
 /// Packets that can wait for a lane in a TUN device: as many as in a port's receive ring.
 const TUN_QUEUE: u32 = tightwire_engine::geometry::RX_RING as u32;
+/// That of a new kernel WireGuard device.
+const FIRST_MTU: u16 = 1420;
 
 /// All that a tunnel wants.
 #[derive(Clone, PartialEq)]
@@ -80,13 +82,20 @@ pub fn has_remains(netlink: &mut Netlink, name: &str) -> Result<bool, Error> {
     Ok(link.is_some_and(|link| is_ours(&link)) || !routes::guards(netlink, name)?.is_empty())
 }
 
+/// Makes the device alone, for PreUp hooks. It stays down until [`apply`] takes it over.
+pub fn make_device(netlink: &mut Netlink, name: &str) -> Result<(), Error> {
+    let (tun, _) = open_device(netlink, name, 1)?;
+    (tun.set_persistent(true)).to(format_args!("make the device {name}"))
+}
+
 /// Makes the host match the plan. What an earlier run left and the plan still wants is never
 /// absent in between. `readers` lanes are to read the device.
 pub fn apply(netlink: &mut Netlink, plan: &Plan, readers: usize) -> Result<Device, Error> {
     let (tun, link) = open_device(netlink, &plan.name, readers)?;
     let (index, mtu) = (link.index, mtu::choose(netlink, plan, link.index)?);
     tun.set_persistent(plan.leak_guard)
-        .and_then(|()| netlink.bring_up_tunnel(&link, mtu, TUN_QUEUE))
+        .and_then(|()| netlink.set_tunnel_mtu(index, link.mtu, mtu))
+        .and_then(|()| netlink.set_up(index))
         .to(format_args!("bring up {}", plan.name))?;
     if plan.multipath {
         set_carrier(&plan.name, index, false)?;
@@ -99,20 +108,22 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, readers: usize) -> Result<Devic
     Ok(Device { tun, index, mtu })
 }
 
-/// Goes from one plan to the next, or else back to the old one.
+/// Goes from one plan to the next, or else back to the old one. It also restores what the host has
+/// lost, so the two may be equal.
 pub fn change(tun: &Tun, device: u32, old: &Plan, new: &Plan) -> Result<(), Error> {
     let netlink = &mut Netlink::open()?;
     let mut go = |from: &Plan, to: &Plan| {
         let action = format_args!("change the device {}", to.name);
         tun.set_persistent(to.leak_guard).to(action)?;
-        // An MTU that was set by hand stays until the file asks for another.
-        if to.mtu != from.mtu {
+        let link = netlink.link_named(&to.name).to(action)?;
+        let link = link.ok_or(io::ErrorKind::NotFound).to(action)?;
+        // An MTU that was set by hand stays, unless the file asks for another or it shuts IPv6 out.
+        if to.mtu != from.mtu || link.mtu < mtu::least(to) {
             let mtu = mtu::choose(netlink, to, device)?;
-            netlink.set_mtu(device, mtu).to(action)?;
+            netlink.set_tunnel_mtu(device, link.mtu, mtu).to(action)?;
         }
-        let is_up = netlink.link_named(&to.name).to(action)?;
         // One that is down takes no routes, and is connected when it comes up.
-        if is_up.is_some_and(|link| link.is_up) {
+        if link.is_up {
             connect(netlink, to, device)?;
         }
         if from.multipath && !to.multipath {
@@ -144,6 +155,27 @@ pub fn connect(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<(), Er
         routes::apply(netlink, plan, device)?;
     }
     rules::apply(netlink, plan)
+}
+
+/// What a plan wants and the device lacks.
+#[derive(Default)]
+pub struct Missing {
+    pub addresses: Vec<IpNet>,
+    pub routes: Vec<IpNet>,
+}
+
+pub fn missing(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<Missing, Error> {
+    let present = netlink.addresses().to("list the host's addresses")?;
+    let is_there = |net: &IpNet| (present.iter()).any(|it| (it.device, it.net) == (device, *net));
+    Ok(Missing {
+        addresses: plan
+            .addresses
+            .iter()
+            .copied()
+            .filter(|net| !is_there(net))
+            .collect(),
+        routes: routes::missing(netlink, plan, device)?,
+    })
 }
 
 /// Guards routes that a tunnel is about to take from another.
@@ -196,7 +228,7 @@ fn may_have_marking(netlink: &mut Netlink) -> Result<bool, Error> {
 
 fn open_device(netlink: &mut Netlink, name: &str, readers: usize) -> Result<(Tun, Link), Error> {
     let action = format_args!("make the device {name}");
-    has_device(netlink, name)?;
+    let is_new = !has_device(netlink, name)?;
     // Linux would let two processes share the queues in silence.
     let is_free = || match netlink.link_named(name)? {
         Some(link) if link.has_open_queues => Err(io::Error::from_raw_os_error(libc::EBUSY)),
@@ -206,8 +238,12 @@ fn open_device(netlink: &mut Netlink, name: &str, readers: usize) -> Result<(Tun
         .to(format_args!("open the TUN device {name}"))?;
     let tun = Tun::open(name, readers)?;
     let link = netlink.link_named(name).to(action)?;
-    let link = link.ok_or(io::ErrorKind::NotFound).to(action)?;
+    let mut link = link.ok_or(io::ErrorKind::NotFound).to(action)?;
     netlink.set_alias(link.index, ALIAS).to(action)?;
+    if is_new {
+        (netlink.prepare_tunnel(link.index, FIRST_MTU, TUN_QUEUE)).to(action)?;
+        link.mtu = FIRST_MTU.into();
+    }
     Ok((tun, link))
 }
 

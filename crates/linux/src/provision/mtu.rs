@@ -43,13 +43,17 @@ pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16
         outer = narrowest(routes);
     }
 
+    let outer = outer.unwrap_or(ETHERNET_MTU).min(u16::MAX.into());
+    // Outer fragments are a lesser evil than losing IPv6.
+    Ok(outer.saturating_sub(OVERHEAD).max(least(plan)) as u16)
+}
+
+/// The smallest MTU that carries all of the plan's address families.
+pub fn least(plan: &Plan) -> u32 {
     let mut prefixes = plan
         .addresses
         .iter()
         .chain(plan.routes.iter().map(|(_, net)| net));
     let has_ipv6 = prefixes.any(|net| net.addr().is_ipv6());
-    // Outer fragments are a lesser evil than losing IPv6.
-    let least = if has_ipv6 { IPV6_MIN_MTU } else { IPV4_MIN_MTU };
-    let outer = outer.unwrap_or(ETHERNET_MTU).min(u16::MAX.into());
-    Ok(outer.saturating_sub(OVERHEAD).max(least) as u16)
+    if has_ipv6 { IPV6_MIN_MTU } else { IPV4_MIN_MTU }
 }

@@ -109,6 +109,18 @@ pub fn check_routes(
     })
 }
 
+/// The plan's prefixes that have no route into the device. A hook may have changed a route's metric.
+pub fn missing(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<Vec<IpNet>, Error> {
+    if plan.routes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut present = HashSet::new();
+    let note = |route: Route| _ = present.insert((route.table, route.destination));
+    (netlink.for_each_route(RouteFilter::Through(device), note)).to("list the host's routes")?;
+    let missing = plan.routes.iter().filter(|route| !present.contains(route));
+    Ok(missing.map(|&(_, net)| net).collect())
+}
+
 /// Adds the missing guards, then the missing routes, and only then deletes those left over.
 pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error> {
     let routes = plan.routes.iter().map(|&(table, net)| {

@@ -6,7 +6,7 @@ use tightwire_linux::provision;
 use crate::control_socket::{self, Claim, Verb};
 use crate::hooks::Hooks;
 use crate::saved::state::State;
-use crate::{Failure, log, terminal};
+use crate::{Failure, log, saved, terminal};
 
 pub fn down(name: &str) -> Result<(), Failure> {
     if control_socket::ask::<()>(name, Verb::Down)?.is_some() {
@@ -36,6 +36,7 @@ pub fn down(name: &str) -> Result<(), Failure> {
     } else {
         record.remove();
     }
+    saved::remove_copies(name);
     let mut remove = || Ok(provision::remove(&mut netlink, name)?);
     match hooks {
         Some(hooks) => hooks.undo(remove),

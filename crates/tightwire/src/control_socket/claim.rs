@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
 use socket2::{Domain, SockAddr, Socket, Type};
-use tightwire_linux::retry_while;
+use tightwire_linux::netlink::Netlink;
+use tightwire_linux::{provision, retry_while};
 
 use super::{DIRECTORY, explain, path};
 use crate::{Failure, uapi};
@@ -27,10 +28,7 @@ impl Claim {
         let path = path(DIRECTORY, name);
         match retry_while(ErrorKind::AddrInUse, || listen(DIRECTORY, 0o700, &path)) {
             Ok(listener) => Ok(Self { listener, path }),
-            Err(os) if os.kind() == ErrorKind::AddrInUse => Err(Failure::new(
-                format_args!("a tunnel named {name} is running, in this or another namespace"),
-                format_args!("stop it with `tightwire down {name}`, or choose another name"),
-            )),
+            Err(os) if os.kind() == ErrorKind::AddrInUse => Err(name_is_taken(name)),
             Err(os) => Err(explain(
                 format_args!("listen on {}", path.display()),
                 DIRECTORY,
@@ -42,7 +40,9 @@ impl Claim {
     /// The socket for `wg`. Other implementations share its directory.
     pub fn uapi(name: &str) -> Result<Self, Failure> {
         let path = path(uapi::DIRECTORY, name);
-        match listen(uapi::DIRECTORY, 0o755, &path) {
+        match retry_while(ErrorKind::AddrInUse, || {
+            listen(uapi::DIRECTORY, 0o755, &path)
+        }) {
             Ok(listener) => Ok(Self { listener, path }),
             Err(os) if os.kind() == ErrorKind::AddrInUse => Err(Failure::new(
                 format_args!("another program answers on {}", path.display()),
@@ -69,6 +69,25 @@ impl Drop for Claim {
         let _ = fs::remove_file(&self.path);
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
+}
+
+/// `down` reaches a tunnel in any network namespace, so it is advised only for a tunnel in this one.
+fn name_is_taken(name: &str) -> Failure {
+    let link = Netlink::open()
+        .ok()
+        .and_then(|mut it| it.link_named(name).ok()?);
+    if link.is_some_and(|link| provision::is_ours(&link) && link.has_open_queues) {
+        return Failure::new(
+            format_args!("a tunnel named {name} is running"),
+            format_args!("stop it with `tightwire down {name}`, or choose another name"),
+        );
+    }
+    Failure::new(
+        format_args!(
+            "a tunnel named {name} is running in another network namespace, or is starting or stopping"
+        ),
+        "choose another name, since all namespaces share the tunnels' names",
+    )
 }
 
 fn listen(directory: &str, mode: u32, path: &Path) -> io::Result<UnixListener> {

@@ -26,7 +26,7 @@ const SUFFIX: &str = ".sock";
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Show,
-    /// `show` for a hook, for which readiness waits.
+    /// `show` without waiting for readiness, and without the costly look for missing routes.
     Peek,
     Down,
     Reload,

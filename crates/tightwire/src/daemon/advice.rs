@@ -39,11 +39,14 @@ pub fn on_busy_polling(dataplane: &Dataplane, nics: &[NicSite]) {
 
 pub fn on_guard(tunnel: &Tunnel) {
     let guards_nothing = tunnel.table == Table::Off && tunnel.guard_prefixes.is_empty();
-    // A wg-quick file has no key for it.
-    if guards_nothing && tunnel.leak_guard && tunnel.format == Format::Toml {
+    if guards_nothing && tunnel.leak_guard && super::tunnel::has_file(tunnel) {
+        let first_step = match tunnel.format {
+            Format::Toml => "",
+            Format::WgQuick => "convert the file with `tightwire import`, and ",
+        };
         tracing::warn!(
             "{} guards nothing, so a packet whose route into it is gone may leave in the clear; \
-             list what must not in `guard_prefixes`",
+             {first_step}list what must not in `guard_prefixes`",
             tunnel.name
         );
     }

@@ -90,7 +90,8 @@ pub fn blank_tunnel(name: &str) -> config::Tunnel {
         mtu: None,
         table: config::Table::Off,
         fwmark: None,
-        leak_guard: false,
+        // The device then outlasts a crash with wg-quick's routes, and drops their packets.
+        leak_guard: true,
         guard_prefixes: Vec::new(),
         clamp_mss: false,
         multipath: false,
@@ -128,7 +129,10 @@ fn launch(
     let desk = Desk::new(mailbox, wish);
     keeper::forward_signals(Arc::clone(&desk))?;
     let mut tunnels = Vec::new();
-    for (file, id) in config.tunnels.into_iter().zip((0..).map(TunnelId)) {
+    // Moving a tunnel leaves its key on the stack, from where a struct's unused bytes could carry it on.
+    let files: Vec<_> =
+        secrets::without_traces(|| config.tunnels.into_iter().map(Arc::new).collect());
+    for (file, id) in files.into_iter().zip((0..).map(TunnelId)) {
         let claim = desk.serve_commands(id, &file.name)?;
         tunnels.push(Kept::new(id, file, claim));
     }

@@ -13,11 +13,13 @@ pub struct Repairs {
     made: u64,
     /// How often in a row that has failed.
     failed: u64,
+    /// `wg-quick down` deletes a tunnel's rules until they stay away, so its repair has to wait.
+    is_postponed: bool,
 }
 
 impl Repairs {
     pub fn have_failed(&self) -> bool {
-        self.failed > 0
+        self.failed > 0 || self.is_postponed
     }
 
     /// It warns ever more rarely, so that a program that keeps deleting them cannot fill the log.
@@ -35,7 +37,12 @@ impl Repairs {
         let mut netlink = Netlink::open()?;
         let present = Present::list(&mut netlink)?;
         let mut outcome = Ok(());
+        self.is_postponed = false;
         for tunnel @ Tunnel { name, defences, .. } in tunnels {
+            if tunnel.wg_quick_down.is_running() {
+                self.is_postponed = true;
+                continue;
+            }
             match defences.restore(&mut netlink, &tunnel.plan(), &present) {
                 Ok(false) => {}
                 Ok(true) => self.warn(name),

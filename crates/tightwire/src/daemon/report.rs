@@ -44,6 +44,8 @@ pub fn status(
             .chain(crate::log::output::loss())
             .chain(tunnel.saving_failure())
             .collect(),
+        missing_routes: Vec::new(),
+        missing_addresses: Vec::new(),
         threading: layout.threading().to_string(),
         lanes: lanes.threads().lanes,
         workers: lanes.threads().workers,

@@ -1,6 +1,7 @@
 //! Serves a tunnel's clients. Answers are written on their own threads, so that a slow reader does
 //! not hold up the control thread.
 
+use std::cell::Cell;
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -12,8 +13,9 @@ use tightwire_engine::{Tap, TunnelId, Update};
 use tightwire_linux::clock;
 
 use super::explain;
-use super::keeper::Wish;
+use super::keeper::{Kept, Wish};
 use super::mailbox::Mailbox;
+use super::tunnel::{has_file, missing};
 use crate::capture::{Filter, Record};
 use crate::control_socket::{self, Caller, Claim, Verb};
 use crate::{Failure, uapi};
@@ -54,13 +56,25 @@ impl Desk {
         Ok(claim)
     }
 
-    pub fn serve_uapi(&self, id: TunnelId, name: &str) -> Result<Claim, Failure> {
-        let (claim, mailbox) = (Claim::uapi(name)?, self.mailbox.clone());
+    pub fn serve_uapi(&self, tunnel: &Kept) -> Result<Claim, Failure> {
+        let (claim, mailbox) = (Claim::uapi(&tunnel.file.name)?, self.mailbox.clone());
+        let wg_quick_down = has_file(&tunnel.file).then(|| Arc::clone(&tunnel.wg_quick_down));
+        let id = tunnel.id;
         let serve = move |caller: Caller| {
-            let get = || mailbox.call(move |control| control.device(id))?;
-            let set = |change| mailbox.call_on(id, |tunnel, common| tunnel.set(change, common));
+            let has_asked = Cell::new(false);
+            let get = || {
+                has_asked.set(true);
+                mailbox.call(move |control| control.device(id))?
+            };
+            let set = |change| {
+                has_asked.set(true);
+                mailbox.call_on(id, |tunnel, common| tunnel.set(change, common))
+            };
             // Fails only if the client has gone or stalls, and that is its own affair.
             let _ = uapi::converse(caller.stream(), get, set);
+            if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get()) {
+                wg_quick_down.watch();
+            }
         };
         control_socket::serve(&claim, serve)?;
         Ok(claim)
@@ -86,7 +100,10 @@ impl Desk {
             Verb::Reload => _ = self.wishes.send(Wish::Reload(id, caller)),
             Verb::Show | Verb::Peek => {
                 let statuses = self.mailbox.call(move |control| control.statuses(Some(id)));
-                let status = statuses.and_then(|all| all.map(|mut all| all.pop()).transpose());
+                let mut status = statuses.and_then(|all| all.map(|mut all| all.pop()).transpose());
+                if let (Verb::Show, Some(Ok(status))) = (verb, &mut status) {
+                    missing::report(&self.mailbox, id, status);
+                }
                 status.into_iter().for_each(|status| caller.answer(status));
             }
             Verb::Explain(question) => {

@@ -73,8 +73,7 @@ pub fn start(
 
     reserve.check()?;
 
-    let provide =
-        |(kept, listener): (&Kept, _)| Tunnel::provide(kept.id, &kept.file, listener, &answers);
+    let provide = |(kept, listener): (&Kept, _)| Tunnel::provide(kept, listener, &answers);
     let tunnels: Vec<_> = kept
         .iter()
         .zip(listeners)
@@ -104,7 +103,7 @@ pub fn start(
     advice::on_dataplane(&dataplane);
     advice::on_busy_polling(&dataplane, &nics);
     for tunnel in kept {
-        let served = desk.serve_uapi(tunnel.id, &tunnel.file.name);
+        let served = desk.serve_uapi(tunnel);
         tunnel.uapi = served
             .inspect_err(|it| tracing::warn!("`wg` will not work: {it}"))
             .ok();

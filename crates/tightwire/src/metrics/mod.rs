@@ -30,7 +30,10 @@ pub struct Listener(TcpListener);
 
 impl Listener {
     pub fn bind(address: SocketAddr) -> Result<Self, Failure> {
-        TcpListener::bind(address).map(Self).map_err(|os| {
+        // A predecessor that has just been killed may still have the port.
+        let bound =
+            tightwire_linux::retry_while(ErrorKind::AddrInUse, || TcpListener::bind(address));
+        bound.map(Self).map_err(|os| {
             let error = Error::system(format_args!("serve metrics on {address}"), &os);
             let cure = match os.kind() {
                 ErrorKind::AddrInUse => {

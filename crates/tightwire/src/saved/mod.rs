@@ -95,11 +95,24 @@ impl Record {
         let _ = fs::remove_file(&self.0);
     }
 
+    /// Removes a copy that was set aside or only half written. Either may hold secrets.
+    fn remove_copies(&self) {
+        for suffix in ["unread", "new"] {
+            let _ = fs::remove_file(self.sibling(suffix));
+        }
+    }
+
     fn sibling(&self, suffix: &str) -> PathBuf {
         let mut path = self.0.clone().into_os_string();
         path.extend(["-".as_ref(), suffix.as_ref()] as [&std::ffi::OsStr; 2]);
         path.into()
     }
+}
+
+/// For a tunnel that is taken down.
+pub fn remove_copies(tunnel: &str) {
+    state::State::record(tunnel).remove_copies();
+    crate::hooks::record(tunnel).remove_copies();
 }
 
 /// The parser's own message might quote a key.

@@ -47,6 +47,17 @@ impl Device {
 }
 
 impl Peer {
+    /// A peer that has exchanged no packet yet.
+    pub fn idle(settings: config::Peer) -> Self {
+        Self {
+            endpoint: settings.address(),
+            settings,
+            latest_handshake: Duration::ZERO,
+            rx_bytes: 0,
+            tx_bytes: 0,
+        }
+    }
+
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let (settings, handshake) = (&self.settings, self.latest_handshake);
         writeln!(out, "public_key={}", Hex(settings.public_key.as_bytes()))?;

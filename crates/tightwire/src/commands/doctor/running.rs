@@ -12,6 +12,8 @@ use crate::terminal::list;
 
 /// Peers that get a finding of their own, of each kind.
 const NAMED_PEERS: usize = 3;
+/// Missing routes, and missing addresses, that a finding names.
+const NAMED_PREFIXES: usize = 3;
 
 pub fn check(case: &Case, report: &mut Report) {
     let mut told = Vec::new();
@@ -46,6 +48,7 @@ pub fn check(case: &Case, report: &mut Report) {
         }
         let mut tunnels = case.tunnels.iter().map(|(tunnel, _)| tunnel);
         let tunnel = tunnels.find(|it| it.name == name);
+        check_missing(case, status, report);
         if status.standby {
             report.ok(format_args!("{name} stands by for its source address"));
             continue;
@@ -57,6 +60,30 @@ pub fn check(case: &Case, report: &mut Report) {
         check_handshakes(status, tunnel, report);
         check_sources(status, tunnel, report);
     }
+}
+
+fn check_missing(case: &Case, status: &Status, report: &mut Report) {
+    let name = &status.name;
+    let routes = status
+        .missing_routes
+        .iter()
+        .map(|it| format!("the route for {it}"));
+    let addresses = status
+        .missing_addresses
+        .iter()
+        .map(|it| format!("the address {it}"));
+    let missing: Vec<_> = routes
+        .take(NAMED_PREFIXES)
+        .chain(addresses.take(NAMED_PREFIXES))
+        .collect();
+    if missing.is_empty() {
+        return;
+    }
+    let finding = report.problem(format_args!("{name} lacks {}", list(missing)));
+    match case.links.values().any(|it| it.name == *name && !it.is_up) {
+        true => finding.run(format_args!("ip link set dev {name} up")),
+        false => finding.run(format_args!("tightwire reload {name}")),
+    };
 }
 
 fn check_port(tunnel: &str, port: &Port, report: &mut Report) {

@@ -1,9 +1,11 @@
 //! Lets the services of one machine learn who uses what.
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+
+use tightwire_linux::retry_while;
 
 use crate::terminal::escape;
 
@@ -15,6 +17,8 @@ pub struct Leases<'a> {
     directory: &'a Path,
     holder: String,
     held: Vec<File>,
+    /// Another service has outlasted one wait, so further waits would only delay the start.
+    has_waited: bool,
 }
 
 impl<'a> Leases<'a> {
@@ -23,7 +27,12 @@ impl<'a> Leases<'a> {
             directory,
             holder,
             held: Vec::new(),
+            has_waited: false,
         }
+    }
+
+    pub fn holder(&self) -> &str {
+        &self.holder
     }
 
     /// Fails with the name of whoever has it. A directory that cannot be written is left for the
@@ -39,14 +48,21 @@ impl<'a> Leases<'a> {
         let path = self.directory.join(format!("{what}.lease"));
         let mut options = File::options();
         let mut file = options.read(true).append(true).create(true).open(path)?;
-        match file.try_lock() {
+        let try_lock = || Ok(file.try_lock()?);
+        // A process that has just been killed keeps its locks until Linux has freed its memory.
+        let locked = match self.has_waited {
+            true => try_lock(),
+            false => retry_while(ErrorKind::WouldBlock, try_lock),
+        };
+        match locked {
             Ok(()) => {
                 file.set_len(0)?;
                 file.write_all(self.holder.as_bytes())?;
                 self.held.push(file);
                 Ok(Ok(()))
             }
-            Err(TryLockError::WouldBlock) => {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.has_waited = true;
                 let holder = io::read_to_string(file.take(HOLDER_BYTES))?;
                 Ok(Err(match holder.as_str() {
                     // It has not written its name yet.
@@ -54,7 +70,7 @@ impl<'a> Leases<'a> {
                     holder => escape(holder),
                 }))
             }
-            Err(TryLockError::Error(error)) => Err(error),
+            Err(error) => Err(error),
         }
     }
 }

@@ -78,6 +78,13 @@ fn share_machine(files: &mut Files, leases: &mut Leases) -> Result<Vec<String>, 
         && files::has_process_settings(&settings)
         && let Err(holder) = leases.take("dataplane")
     {
+        // It may yet end and free the tunnel's name, and this process would then lack its ports.
+        if holder == leases.holder() {
+            return Err(Failure::new(
+                format_args!("{holder} is running already, or has not finished exiting"),
+                "stop it, or try again in a moment",
+            ));
+        }
         let cause = format!("{holder} is using {}", shared.display());
         if settings.dataplane.xdp != XdpMode::Auto {
             return Err(Failure::new(cause, CURE_FOR_SHARING));

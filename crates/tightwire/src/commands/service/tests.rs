@@ -165,3 +165,20 @@ fn the_second_service_meets_only_what_the_first_really_uses() {
         assert_eq!(outcome, expected);
     }
 }
+
+#[test]
+fn a_service_waits_for_the_settings_that_a_dying_one_still_has() {
+    let etc = two_tunnels_and(&[("tw/dataplane.toml", PORTS)]);
+    let mut dying = etc.leases("first");
+    etc.start("a", &mut dying).unwrap();
+    let refusal = etc.start("a", &mut etc.leases("first")).unwrap_err();
+    assert!(refusal.cause.contains("running already"), "{refusal}");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            drop(dying);
+        });
+        let started = etc.start("a", &mut etc.leases("first"));
+        assert_eq!(started.unwrap(), (2, String::new()));
+    });
+}

@@ -32,7 +32,7 @@ impl Watch {
     /// `None` if the tunnel does not run. No rate spans a time when it did not answer.
     pub fn sample(&mut self) -> Result<Option<Report>, Failure> {
         let last = self.last.take();
-        let Some(status) = control_socket::ask(&self.name, Verb::Show)? else {
+        let Some(status) = control_socket::ask(&self.name, Verb::Peek)? else {
             return Ok(None);
         };
         let now = Instant::now();

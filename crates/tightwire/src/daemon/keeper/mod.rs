@@ -4,7 +4,9 @@
 
 mod kept;
 mod memory;
+mod pre_up;
 mod reload;
+mod wg_quick_down;
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -21,6 +23,7 @@ use tightwire_config::{Dataplane, Hooks, Metrics, Overrides};
 use tightwire_engine::TunnelId;
 use tightwire_linux::threads::{self, Role};
 use tightwire_linux::{Context, PollSet, secrets};
+pub use wg_quick_down::WgQuickDown;
 
 use super::requests::Desk;
 use super::{advice, systemd};
@@ -135,6 +138,10 @@ impl Keeper {
     fn stop_one(&mut self, id: TunnelId, end: End) -> Result<(), Failure> {
         let Some(place) = self.tunnels.iter().position(|it| it.id == id) else {
             return Ok(());
+        };
+        let end = match end {
+            End::Deleted => self.tunnels[place].end_by_deletion(),
+            end => end,
         };
         if self.tunnels.len() == 1 {
             return self.stop_all(end);

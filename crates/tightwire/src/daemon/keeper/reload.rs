@@ -45,7 +45,8 @@ impl Keeper {
         let mut steps = Vec::new();
         for (place, kept) in self.tunnels.iter().enumerate() {
             if only.is_none_or(|id| id == kept.id) {
-                steps.push((place, successor(&files, &kept.file)?));
+                let file = successor(&files, &kept.file)?;
+                steps.push((place, kept.pre_up_settings.complete(&file)));
             }
         }
         memory::check_room(

@@ -7,11 +7,10 @@ use tightwire_config::{Endpoint, limits};
 use tightwire_engine::{PeerRef, Update};
 use tightwire_linux::threads::watchdog;
 use tightwire_linux::udp::Listener;
-use tightwire_linux::{clock, provision};
+use tightwire_linux::{Error, clock, provision};
 use tightwire_protocol::{PeerConfig, PeerId, PrivateKey, PublicKey};
 
 use super::{Identity, Tunnel};
-use crate::Failure;
 use crate::change::{Change, PeerChange};
 use crate::daemon::control::Common;
 
@@ -30,9 +29,9 @@ impl Tunnel {
             tracing::warn!("{name} can have at most {limit}; spread them over several tunnels");
             return Err(Errno::NOSPC);
         }
-        let binding = self.bind(&change).map_err(|failure| {
-            tracing::warn!("{}: {failure}", self.name);
-            Errno::ADDRINUSE
+        let binding = self.bind(&change).map_err(|error| {
+            tracing::warn!("{}: {}", self.name, error.to_line());
+            error.errno().map_or(Errno::IO, Errno::from_raw_os_error)
         })?;
         self.commit(binding, change, common);
         self.save_state_soon();
@@ -40,7 +39,7 @@ impl Tunnel {
     }
 
     /// Of the running tunnel, this changes only the sockets' mark.
-    pub(super) fn bind(&self, change: &Change) -> Result<Binding, Failure> {
+    pub(super) fn bind(&self, change: &Change) -> Result<Binding, Error> {
         let mut identity = self.identity;
         if let Some(mark) = change.mark {
             identity.mark = Some(mark).filter(|&mark| mark != 0);

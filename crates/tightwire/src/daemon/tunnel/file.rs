@@ -35,6 +35,11 @@ impl File {
     }
 }
 
+/// A tunnel has none if wg-quick runs the gateway as its userspace implementation.
+pub fn has_file(tunnel: &config::Tunnel) -> bool {
+    !tunnel.file.as_os_str().is_empty()
+}
+
 /// `endpoints` are only for finding the MTU.
 pub fn plan(file: &config::Tunnel, listen_port: u16, endpoints: Vec<SocketAddr>) -> Plan {
     let routes: Vec<_> = file.routes().collect();
@@ -74,7 +79,8 @@ impl Tunnel {
         let port = port.unwrap_or(self.identity.listen_port);
         let old = self.plan();
         let plan = plan(&file.settings, port, old.endpoints.clone());
-        if plan != old {
+        // The start has just applied the plan. Later the host may have lost some of it.
+        if self.is_open || plan != old {
             let (tun, device) = (&self.descriptors.lanes.tun, self.identity.device);
             if let Err(error) = provision::change(tun, device, &old, &plan) {
                 let _ = self.descriptors.set_mark(self.identity.mark);

@@ -3,6 +3,7 @@
 mod apply;
 mod duty;
 mod file;
+pub mod missing;
 mod names;
 mod peers;
 mod recovery;
@@ -13,7 +14,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-pub use file::File;
+pub use file::{File, has_file};
+pub use peers::Peers;
 use rand::TryRng;
 use rand::rngs::SysRng;
 use tightwire_config as config;
@@ -27,10 +29,10 @@ use tightwire_protocol::{self as protocol, Action, Endpoint, Instant, PrivateKey
 
 use self::duty::Duty;
 use self::names::Names;
-use self::peers::Peers;
 use self::recovery::Saving;
 use self::sockets::Descriptors;
 use super::control::Common;
+use super::keeper::{Kept, WgQuickDown};
 use super::peer_routes::PeerRoutes;
 use super::resolver::Answer;
 use crate::saved::clock_mark::ClockMark;
@@ -79,6 +81,7 @@ pub struct Tunnel {
     pub send_failures: u64,
     /// Someone has deleted the device, and the keeper has been told.
     pub is_deleted: bool,
+    pub wg_quick_down: Arc<WgQuickDown>,
     private_key: Option<PrivateKey>,
     is_port_random: bool,
     /// Whether the lanes read its descriptors.
@@ -94,12 +97,8 @@ pub struct Tunnel {
 
 impl Tunnel {
     /// Sets the host up. The tunnel has neither key nor peers before its first reload.
-    pub fn provide(
-        id: TunnelId,
-        file: &Arc<config::Tunnel>,
-        listener: Listener,
-        answers: &[Answer],
-    ) -> Result<Self, Failure> {
+    pub fn provide(kept: &Kept, listener: Listener, answers: &[Answer]) -> Result<Self, Failure> {
+        let (id, file) = (kept.id, &kept.file);
         let (name, mut netlink) = (&file.name, Netlink::open()?);
         let answers = answers.iter().filter(|it| it.question.tunnel == id);
         let resolved = answers.filter_map(|it| it.addresses.as_ref().ok()?.first().copied());
@@ -134,6 +133,7 @@ impl Tunnel {
             descriptors: Descriptors::new(name, tun, listener)?,
             send_failures: 0,
             is_deleted: false,
+            wg_quick_down: Arc::clone(&kept.wg_quick_down),
             private_key: None,
             is_port_random: file.listen_port.is_none(),
             is_open: false,
@@ -150,7 +150,7 @@ impl Tunnel {
     /// in the TUN device.
     pub fn begin(&mut self, common: &mut Common) -> Result<(), Failure> {
         // Without a file, whoever made the tunnel sets it up anew.
-        if !self.file.settings.file.as_os_str().is_empty() {
+        if has_file(&self.file.settings) {
             if let Some(state) = State::record(&self.name).read()? {
                 self.recover(state, common);
             }
@@ -179,14 +179,7 @@ impl Tunnel {
         let peers = self.peers.iter().filter_map(|(id, peer)| {
             let (status, key) = (self.protocol.peer_status(id)?, peer.public_key);
             Some(uapi::Peer {
-                settings: config::Peer {
-                    name: self.file.entry(&key).and_then(|it| it.name.clone()),
-                    public_key: key,
-                    preshared_key: peer.preshared_key.clone(),
-                    endpoint: peer.endpoint.clone(),
-                    allowed_ips: peer.prefixes().collect(),
-                    persistent_keepalive: peer.keepalive,
-                },
+                settings: peer.settings(self.file.entry(&key).and_then(|it| it.name.clone())),
                 endpoint: status.endpoint.map(|it| it.remote()),
                 latest_handshake: status.latest_handshake.unwrap_or(Duration::ZERO),
                 rx_bytes: status.rx_bytes,

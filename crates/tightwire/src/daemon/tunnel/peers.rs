@@ -27,6 +27,17 @@ impl Peer {
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
         self.prefixes.values().copied()
     }
+
+    pub fn settings(&self, name: Option<String>) -> config::Peer {
+        config::Peer {
+            name,
+            public_key: self.public_key,
+            preshared_key: self.preshared_key.clone(),
+            endpoint: self.endpoint.clone(),
+            allowed_ips: self.prefixes().collect(),
+            persistent_keepalive: self.keepalive,
+        }
+    }
 }
 
 /// Packed, since there is one for each prefix.

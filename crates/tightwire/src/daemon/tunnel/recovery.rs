@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tightwire_config::Endpoint;
 use tightwire_linux::clock;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_protocol::{Instant, PublicKey};
@@ -58,7 +59,18 @@ impl Tunnel {
         let _ = self.set(change, common);
         self.is_port_random = is_port_random;
         for (key, endpoint, was_active) in recovery.endpoints {
-            if let Some(id) = self.peers.id(&key) {
+            // For an idle peer, a name that has just resolved is better than an old address.
+            let is_resolved = |&id: &_| {
+                self.peers
+                    .get(id)
+                    .is_some_and(|it| matches!(it.endpoint, Some(Endpoint::Name { .. })))
+                    && (self.protocol.peer_status(id)).is_some_and(|it| it.endpoint.is_some())
+            };
+            if let Some(id) = self
+                .peers
+                .id(&key)
+                .filter(|id| was_active || !is_resolved(id))
+            {
                 self.protocol.set_endpoint(clock::now(), id, endpoint);
                 if was_active {
                     self.protocol.call(clock::now(), id);
@@ -66,7 +78,7 @@ impl Tunnel {
                 }
             }
         }
-        tracing::info!("{} takes up its state from before a crash", self.name);
+        tracing::info!("{} takes up the state of its last run", self.name);
     }
 
     pub(super) fn note_state_changed(&mut self) {

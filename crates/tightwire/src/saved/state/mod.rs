@@ -17,7 +17,7 @@ use super::Record;
 use crate::change::{Change, PeerChange};
 use crate::uapi::Device;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct State {
     /// That of the file's private key, if it has one.
     identity: Option<String>,
@@ -33,7 +33,7 @@ pub struct State {
     peers: Vec<Peer>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Peer {
     public_key: String,
     /// None if the file lacks this peer.
@@ -49,7 +49,7 @@ struct Peer {
     is_active: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Settings {
     preshared_key: Option<String>,
     allowed_ips: Vec<IpNet>,
@@ -99,6 +99,29 @@ impl State {
             is_for_saving: file.save_config,
             peers,
         }
+    }
+
+    /// Only the addresses that the file's host names have led to. `None` if there are none.
+    pub fn of_host_names(file: &config::Tunnel, live: Device) -> Option<Self> {
+        let entries = entries(file);
+        let named = live.peers.into_iter().filter_map(|peer| {
+            let entry = *entries.get(&peer.settings.public_key)?;
+            let is_named = matches!(entry.endpoint, Some(config::Endpoint::Name { .. }));
+            Some(Peer {
+                endpoint: Some(peer.endpoint.filter(|_| is_named)?),
+                ..Peer::new(entry.public_key, Some(entry))
+            })
+        });
+        let peers: Vec<_> = named.collect();
+        (!peers.is_empty()).then(|| Self {
+            identity: identity(file),
+            private_key: None,
+            filed: digest_of_socket(file),
+            listen_port: file.listen_port.unwrap_or(0),
+            fwmark: file.mark().unwrap_or(0),
+            is_for_saving: false,
+            peers,
+        })
     }
 
     pub fn has_active_peers(&self) -> bool {

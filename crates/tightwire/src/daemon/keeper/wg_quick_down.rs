@@ -1,0 +1,142 @@
+//! Tells `wg-quick down` from any other deletion of a tunnel's device.
+//!
+//! wg-quick runs the down hooks itself, and then deletes the device as `ip link del` would. Linux
+//! does not say who deleted a device. But wg-quick begins with `wg show interfaces`, which connects
+//! to the tunnel's socket without a request, so that is the moment to look for its process.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+/// wg-quick may end before the gateway has noticed the deletion, which can take about a second.
+const MEMORY: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct WgQuickDown {
+    tunnel: String,
+    latest: Mutex<Option<Run>>,
+}
+
+struct Run {
+    file: PathBuf,
+    ended: Option<Instant>,
+}
+
+impl WgQuickDown {
+    pub fn new(tunnel: &str) -> Self {
+        Self {
+            tunnel: tunnel.into(),
+            latest: Mutex::default(),
+        }
+    }
+
+    /// Looks for a `wg-quick down` of this tunnel. If there is one, this returns when it has ended.
+    pub fn watch(&self) {
+        if self.is_running() {
+            return;
+        }
+        let Some((process, file)) = self.find() else {
+            return;
+        };
+        *self.latest() = Some(Run {
+            file: file.clone(),
+            ended: None,
+        });
+        while self.file_of(&process).is_some() {
+            thread::sleep(POLL_INTERVAL);
+        }
+        let ended = Some(Instant::now());
+        *self.latest() = Some(Run { file, ended });
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.latest()
+            .as_ref()
+            .is_some_and(|run| run.ended.is_none())
+    }
+
+    /// The file of a `wg-quick down` that is running, or has just ended.
+    pub fn recent_file(&self) -> Option<PathBuf> {
+        let is_recent = |run: &&Run| run.ended.is_none_or(|at| at.elapsed() < MEMORY);
+        let seen = self
+            .latest()
+            .as_ref()
+            .filter(is_recent)
+            .map(|run| run.file.clone());
+        seen.or_else(|| Some(self.find()?.1))
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Option<Run>> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The process's directory, and wg-quick's file.
+    fn find(&self) -> Option<(PathBuf, PathBuf)> {
+        let entries = fs::read_dir("/proc").ok()?.flatten();
+        let mut processes = entries.filter(|it| it.file_name().as_bytes()[0].is_ascii_digit());
+        processes.find_map(|it| self.file_of(&it.path()).map(|file| (it.path(), file)))
+    }
+
+    fn file_of(&self, process: &Path) -> Option<PathBuf> {
+        // The name comes first, because reading the arguments of a stuck process can block.
+        let name = fs::read_to_string(process.join("comm")).ok()?;
+        let may_be_wg_quick = name == "bash\n" || name.contains("wg-quick");
+        if !may_be_wg_quick || fs::metadata(process).ok()?.uid() != 0 {
+            return None;
+        }
+        file_to_take_down(&fs::read(process.join("cmdline")).ok()?, &self.tunnel)
+    }
+}
+
+/// The file, if this command line is that of `wg-quick down` for the tunnel.
+fn file_to_take_down(command_line: &[u8], tunnel: &str) -> Option<PathBuf> {
+    let mut words = command_line.strip_suffix(b"\0")?.rsplit(|&byte| byte == 0);
+    let (target, verb, program) = (words.next()?, words.next()?, words.next()?);
+    let program = Path::new(OsStr::from_bytes(program))
+        .file_name()?
+        .to_str()?;
+    if verb != b"down" || !program.contains("wg-quick") {
+        return None;
+    }
+    let (target, file_name) = (
+        Path::new(OsStr::from_bytes(target)),
+        format!("{tunnel}.conf"),
+    );
+    if target == Path::new(tunnel) {
+        return Some(Path::new("/etc/wireguard").join(file_name));
+    }
+    (target.file_name()? == &*file_name).then(|| target.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_wg_quick_down_of_this_tunnel_is_recognised() {
+        for (line, file) in [
+            (
+                "/bin/bash /usr/bin/wg-quick down wg0",
+                Some("/etc/wireguard/wg0.conf"),
+            ),
+            (
+                "bash -- /usr/bin/wg-quick down /a/wg0.conf",
+                Some("/a/wg0.conf"),
+            ),
+            ("/bin/bash /usr/bin/wg-quick down wg1", None),
+            ("/bin/bash /usr/bin/wg-quick save wg0", None),
+            ("/bin/bash other down wg0", None),
+            ("bash", None),
+        ] {
+            let line = line.replace(' ', "\0") + "\0";
+            assert_eq!(
+                file_to_take_down(line.as_bytes(), "wg0"),
+                file.map(PathBuf::from)
+            );
+        }
+    }
+}
