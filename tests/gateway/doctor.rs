@@ -2,6 +2,7 @@
 //!
 //! These tests also need `bash`, `ethtool` and `tc`.
 
+mod cures;
 mod patient;
 
 use std::fs;
@@ -9,15 +10,36 @@ use std::net::UdpSocket;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use ipnet::IpNet;
 use tightwire_linux::xdp::Program;
 use tightwire_testbed::network::{Family, LAN, WAN};
 use tightwire_testbed::{Dataplane, Stock, wait_for};
 
-use crate::rig::{Network, Setup, binary, ip, run, snapshot, wait_for_port, wait_for_status};
+use crate::rig::{Network, Setup, ip, run, snapshot, wait_for_port, wait_for_status};
 use crate::traffic::assert_kernel_streams;
 use crate::wide::has_multi_buffer;
 use patient::Patient;
+
+#[test]
+fn no_cure_breaks_traffic_or_changes_a_verdict_of_the_firewall() {
+    cures::follow_each(false);
+}
+
+#[test]
+fn a_setting_that_may_be_meant_as_it_is_gets_no_line_to_paste() {
+    let mut patient = Patient::new(Setup::ON_VETH.with_options(&["multipath = true"]));
+    patient.shell(
+        "echo 0 > /proc/sys/net/ipv4/conf/wan0/forwarding
+        ip route add 10.9.0.0/16 nexthop dev lan0 nexthop dev wan0",
+    );
+    let visit = patient.visit();
+    visit.assert_only_helps("forwarding is off on wan0");
+    visit.assert_only_helps("net.ipv4.fib_multipath_hash_policy is not 1");
+
+    // A host without ports may serve only itself.
+    patient.network.setup.dataplane = Dataplane::KERNEL;
+    patient.shell("echo 0 > /proc/sys/net/ipv4/ip_forward");
+    patient.visit().assert_only_helps("IPv4 forwarding is off");
+}
 
 #[test]
 fn it_changes_nothing_not_even_for_a_moment() {
@@ -101,7 +123,11 @@ fn forwarding_and_ipv6_are_turned_on_by_the_printed_commands() {
     patient.cure_by_command("problem", "IPv4 forwarding is off");
     patient.cure_by_command("note", "IPv6 forwarding is off");
     sysctl("ipv4/conf/lan0/forwarding", "0");
-    patient.cure_by_command("note", "forwarding is off on lan0");
+    let advice = patient
+        .visit()
+        .cures("note", "forwarding is off on lan0", "help");
+    patient.shell(advice[0].split('`').nth(1).unwrap());
+    patient.visit().assert_lacks("forwarding is off");
     sysctl("ipv6/conf/default/disable_ipv6", "1");
     patient.cure_by_command("problem", "get no IPv6");
     patient.assert_starts();
@@ -275,14 +301,9 @@ fn a_running_gateway_tells_of_its_peers_and_a_dead_one_of_its_guard() {
     wait_for_status(&gateway, "the refusal", |it| {
         it.drops["source_not_allowed"] == 1
     });
-    let line = &patient.visit().cures("note", "the source 10.9.9.9", "set")[0];
-    let mut allowed = patient.network.ours.peers[0].allowed_ips.clone();
-    allowed.push("10.9.9.9/32".parse().unwrap());
-    assert!(
-        line.split('"')
-            .filter_map(|it| it.parse::<IpNet>().ok())
-            .eq(allowed)
-    );
+    let visit = patient.visit();
+    visit.assert_only_helps("the source 10.9.9.9");
+    assert!(visit.cures("note", "the source 10.9.9.9", "help")[0].contains("add 10.9.9.9/32"));
 
     // From elsewhere, the NICs that it would see are not the gateway's.
     std::mem::swap(&mut patient.network.near, &mut patient.network.far);
@@ -292,9 +313,9 @@ fn a_running_gateway_tells_of_its_peers_and_a_dead_one_of_its_guard() {
     std::mem::swap(&mut patient.network.near, &mut patient.network.far);
 
     gateway.kill().unwrap();
-    let commands = patient.visit().cures("note", "leak guard drops", "run");
-    let folder = binary().parent().unwrap().display();
-    patient.shell(&format!("PATH='{folder}':$PATH; {}", commands[0]));
+    let visit = patient.visit();
+    assert!(visit.cures("note", "leak guard drops", "run")[0].starts_with("tightwire up "));
+    patient.network.down(&patient.network.ours);
     patient.visit().assert_lacks("leak guard");
 }
 
@@ -366,8 +387,8 @@ fn programs_are_asked_for_only_where_the_file_needs_them() {
         r#"post_up = ["true"]"#.into(),
         r#"dns = ["192.0.2.53"]"#.into(),
     ];
-    for program in ["bash", "resolvconf"] {
-        visit(&patient).cures("problem", &format!("needs {program}"), "run");
+    for (program, kind) in [("bash", "run"), ("resolvconf", "help")] {
+        visit(&patient).cures("problem", &format!("needs {program}"), kind);
         symlink("/bin/true", folder.join(program)).unwrap();
     }
     assert_eq!(visit(&patient).code, 0);
@@ -378,7 +399,8 @@ fn programs_are_asked_for_only_where_the_file_needs_them() {
     patient
         .visit()
         .assert_has("ok", "nft gets it past rp_filter");
-    patient.shell(&visit(&patient).cures("problem", "strict rp_filter", "run")[0]);
+    assert!(visit(&patient).cures("problem", "strict rp_filter", "run")[0].ends_with("nftables"));
+    symlink("/bin/true", folder.join("nft")).unwrap();
     assert_eq!(visit(&patient).code, 0);
 }
 

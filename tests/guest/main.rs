@@ -3,6 +3,7 @@
 //! `cargo test` leaves these tests out. They fail on any other machine.
 
 mod differential;
+mod doctor;
 mod drivers;
 mod firewall;
 mod foreign_devices;

@@ -99,6 +99,15 @@ impl Visit {
         cures
     }
 
+    /// The finding that has `words` gives advice, but nothing to paste.
+    #[track_caller]
+    pub fn assert_only_helps(&self, words: &str) {
+        let lines = self.text.lines().skip_while(|it| !it.contains(words));
+        let cures = Vec::from_iter(lines.skip(1).take_while(|it| it.starts_with(' ')));
+        let is_help = |line: &&str| line.trim_start().starts_with("help: ");
+        assert!(!cures.is_empty() && cures.iter().all(is_help), "{cures:?}");
+    }
+
     #[track_caller]
     pub fn assert_has(&self, level: &str, words: &str) {
         let is_it = |line: &str| line.starts_with(level) && line.contains(words);

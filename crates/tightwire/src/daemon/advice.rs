@@ -65,7 +65,8 @@ pub fn on_forwarding(tunnel: &Tunnel, dataplane: &Dataplane) {
         // Without ports, this may well be a host that serves only itself.
         if is_routed && !is_on && (dataplane.auto_ports || !dataplane.ports.is_empty()) {
             tracing::warn!(
-                "{name} carries only this host's own traffic; to forward, `sysctl -w {setting}=1`"
+                "{name} carries only this host's own traffic, since {setting} is off; \
+                 `tightwire doctor` prints the command that turns it on"
             );
         }
     }

@@ -5,6 +5,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use tightwire_linux::forecast::Forecast;
 
 use super::case::Case;
+use super::cure::Cure;
 use super::report::{Finding, Level, Report};
 use crate::terminal::list;
 
@@ -102,6 +103,7 @@ pub fn check(case: &Case, forecast: &Forecast, report: &mut Report) {
 
 fn grant<'a>(finding: &'a mut Finding, capability: &str) -> &'a mut Finding {
     finding.set(
+        Cure::Capability,
         format_args!("AmbientCapabilities={capability}"),
         format_args!("in a systemd unit; for a container, --cap-add={capability}"),
     )
@@ -113,6 +115,6 @@ pub fn tell_unseen(case: &Case, report: &mut Report) {
     }
     if !report.unseen.is_empty() {
         let text = format!("not seen without privileges: {}", list(&report.unseen));
-        (report.note(text)).run(format_args!("sudo {}", case.command("doctor")));
+        (report.note(text)).run(Cure::Sudo, format_args!("sudo {}", case.command("doctor")));
     }
 }

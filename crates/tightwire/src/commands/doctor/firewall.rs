@@ -9,6 +9,7 @@ use tightwire_linux::firewall;
 use tightwire_linux::forecast::Forecast;
 
 use super::case::Case;
+use super::cure::Cure;
 use super::report::Report;
 use crate::Failure;
 use crate::terminal::list;
@@ -55,7 +56,9 @@ pub fn check(case: &Case, forecast: &Forecast, report: &mut Report) -> Result<()
     if case.dataplane.bypass_firewall && has_nat {
         let text =
             format_args!("the fast path skips {met}; connections that need the NAT in {nat} break");
-        report.note(text).set_in_dataplane("firewall = \"respect\"");
+        report
+            .note(text)
+            .set_in_dataplane(Cure::RespectFirewall, "firewall = \"respect\"");
     } else if case.dataplane.bypass_firewall {
         report.ok(format_args!("as the file asks, the fast path skips {met}"));
     } else if !case.dataplane.bypass_prefixes.is_empty() {

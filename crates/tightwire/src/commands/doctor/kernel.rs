@@ -9,6 +9,7 @@ use tightwire_crypto::Backend;
 use tightwire_linux::xdp::Program;
 
 use super::case::Case;
+use super::cure::Cure;
 use super::report::{Level, Report};
 use crate::terminal::list;
 
@@ -51,11 +52,13 @@ fn has_tun(case: &Case, report: &mut Report) -> bool {
         _ if case.is_running() => {}
         ErrorKind::PermissionDenied if case.account.is_ordinary() => report.could_not_see("TUN"),
         ErrorKind::PermissionDenied => {
-            (report.problem(text).run(format_args!("chmod 666 {TUN}")))
-                .help(format_args!("a container needs --device={TUN}"));
+            (report
+                .problem(text)
+                .run(Cure::OpenTun, format_args!("chmod 666 {TUN}")))
+            .help(format_args!("a container needs --device={TUN}"));
         }
         _ => {
-            (report.problem(text).run("modprobe tun"))
+            (report.problem(text).run(Cure::LoadTun, "modprobe tun"))
                 .help(format_args!("a container needs --device={TUN}"));
         }
     }

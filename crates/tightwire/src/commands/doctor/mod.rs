@@ -5,6 +5,7 @@
 
 mod account;
 mod case;
+mod cure;
 mod firewall;
 mod forwarding;
 mod kernel;

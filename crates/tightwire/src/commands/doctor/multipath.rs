@@ -4,10 +4,11 @@ use std::collections::HashSet;
 
 use ipnet::IpNet;
 use tightwire_config::{Tunnel, limits};
-use tightwire_linux::netlink::Netlink;
+use tightwire_linux::netlink::{Netlink, Route, RouteFilter, Via};
 use tightwire_linux::{FastPath, sysctl};
 
 use super::case::{Case, State};
+use super::cure::Cure;
 use super::report::{Report, count};
 use super::tunnel::routes_to_peers;
 
@@ -29,12 +30,29 @@ pub fn check(case: &Case, lanes: usize, netlink: &mut Netlink, report: &mut Repo
         if routes.any(|(_, net)| net.addr().is_ipv4() == ipv4) && !sysctl::multipath_by_ports(ipv4)
         {
             let setting = format!("net.{family}.fib_multipath_hash_policy");
-            (report.note(format_args!(
+            let finding = report.note(format_args!(
                 "flows are not spread by their ports: {setting} is not 1"
-            )))
-            .run(format_args!("sysctl -w {setting}=1"));
+            ));
+            let command = format!("sysctl -w {setting}=1");
+            // The setting holds for every route, and a NAT connection that changes uplinks breaks.
+            if has_other_multipath_route(ipv4, netlink) {
+                finding.help(format_args!(
+                    "`{command}` also moves the running flows of this host's other multipath routes"
+                ));
+            } else {
+                finding.run(Cure::HashByPorts, command);
+            }
         }
     }
+}
+
+/// Also if the routes cannot be read.
+fn has_other_multipath_route(ipv4: bool, netlink: &mut Netlink) -> bool {
+    let is_other = |route: &Route| {
+        let is_multipath = matches!(route.via, Via::Multipath(_));
+        is_multipath && !route.is_ours && route.destination.addr().is_ipv4() == ipv4
+    };
+    (netlink.routes(RouteFilter::All)).map_or(true, |routes| routes.iter().any(is_other))
 }
 
 fn share_a_link(a: &Tunnel, b: &Tunnel) -> bool {

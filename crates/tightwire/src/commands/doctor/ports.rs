@@ -8,6 +8,7 @@ use tightwire_linux::routed_nics;
 use tightwire_packet::ethernet;
 
 use super::case::Case;
+use super::cure::Cure;
 use super::report::{Finding, Level, Report, count, toml_list};
 use super::shell::quote;
 use crate::placement::Placement;
@@ -53,7 +54,7 @@ fn cuts_off(hindrance: &Hindrance) -> bool {
 fn suggest_ports(finding: &mut Finding) {
     match Netlink::open().and_then(|mut netlink| routed_nics(&mut netlink)) {
         Ok(nics) if !nics.is_empty() => {
-            finding.set_in_dataplane(format_args!("ports = {}", toml_list(nics)))
+            finding.set_in_dataplane(Cure::Ports, format_args!("ports = {}", toml_list(nics)))
         }
         _ => finding.help("no route leaves by an Ethernet NIC; `ip link` lists the devices"),
     };
@@ -99,7 +100,9 @@ fn check_nic(case: &Case, port: &PortForecast, nic: &NicForecast, report: &mut R
         (Some(port), _) => format!("in {} mode", port.path),
         (None, Some(why)) if case.dataplane.xdp == XdpMode::ZeroCopy => {
             let text = format_args!("{name} cannot have zero-copy: {}", pasteable(why, name));
-            report.problem(text).set_in_dataplane("xdp = \"auto\"");
+            report
+                .problem(text)
+                .set_in_dataplane(Cure::XdpAuto, "xdp = \"auto\"");
             return;
         }
         (None, Some(_)) => "XDP in copy mode".into(),
@@ -161,7 +164,7 @@ fn tell_hindrance(
             // A bond has other members.
             let level = Level::problem_if(case.has_config && port.nics.len() == 1);
             (report.add(level, format_args!("{name} is down")))
-                .run(format_args!("ip link set dev {word} up"));
+                .run(Cure::LinkUp, format_args!("ip link set dev {word} up"));
         }
         Hindrance::NoCarrier => {
             (report.note(format_args!("{name} has no carrier")))
@@ -188,7 +191,10 @@ fn tell_hindrance(
             ));
             // Pasted too early the command drops traffic, so it is offered only where `up` fails.
             if level == Level::Problem {
-                finding.run(format_args!("ip link set dev {word} mtu {most}"));
+                finding.run(
+                    Cure::NicMtu,
+                    format_args!("ip link set dev {word} mtu {most}"),
+                );
             }
         }
         Hindrance::Offload(offload) => {
@@ -196,11 +202,14 @@ fn tell_hindrance(
                 level,
                 slow(&format!("{driver} has no XDP while {offload} is on")),
             ))
-            .run(format_args!("ethtool -K {word} {offload} off"));
+            .run(
+                Cure::Offload,
+                format_args!("ethtool -K {word} {offload} off"),
+            );
         }
         Hindrance::Queues { most } => {
             let why = format!("{driver} has XDP with at most {}", count(most, "queue"));
-            (report.add(level, slow(&why))).run(set_queues(nic, *most));
+            (report.add(level, slow(&why))).run(Cure::Queues, set_queues(nic, *most));
         }
         Hindrance::FewerQueuesThanPeer => {
             let finding = report.add(
@@ -208,7 +217,7 @@ fn tell_hindrance(
                 slow("its other end sends on more queues than it has"),
             );
             if nic.site.queues < nic.most_queues {
-                finding.run(set_queues(nic, nic.most_queues));
+                finding.run(Cure::Queues, set_queues(nic, nic.most_queues));
             }
             finding.help(format_args!(
                 "the other end can have fewer: `ethtool -L PEER tx {}`",
@@ -225,7 +234,10 @@ fn tell_hindrance(
         Hindrance::Ambiguity { reason, cure } => {
             let finding = report.note(format_args!("{name}: {}", pasteable(reason, name)));
             if let Some(feature) = cure {
-                finding.run(format_args!("ethtool -K {word} {feature} off"));
+                finding.run(
+                    Cure::Offload,
+                    format_args!("ethtool -K {word} {feature} off"),
+                );
             }
         }
     }
@@ -252,12 +264,12 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
         match &*nic.driver {
             // With queues to spare it adds some for XDP, and then has no zero-copy.
             "virtio_net" => finding
-                .run(set_queues(nic, nic.most_queues))
+                .run(Cure::Queues, set_queues(nic, nic.most_queues))
                 .help("it accepts that only while the gateway is stopped"),
             "veth" => finding
-                .run(set_queues(nic, wanted))
+                .run(Cure::Queues, set_queues(nic, wanted))
                 .help("the new queues are used only if the other end sends on as many"),
-            _ => finding.run(set_queues(nic, wanted)),
+            _ => finding.run(Cure::Queues, set_queues(nic, wanted)),
         };
     }
     // Some drivers come to harm if their rings grow under AF_XDP sockets.
@@ -268,9 +280,10 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
         let text =
             format_args!("{name} has receive rings of {ring}, which a short burst overflows");
         let size = most.min(RX_RING as u32);
-        (report
-            .note(text)
-            .run(format_args!("ethtool -G {} rx {size}", quote(name))))
+        (report.note(text).run(
+            Cure::ReceiveRing,
+            format_args!("ethtool -G {} rx {size}", quote(name)),
+        ))
         .help("do that only while the gateway is stopped");
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use super::cure::Cure;
 use crate::Failure;
 use crate::terminal::escape;
 
@@ -36,19 +37,22 @@ pub struct Finding {
 
 impl Finding {
     /// A line for a shell. Names in it must have passed [`quote`](super::shell::quote).
-    pub fn run(&mut self, command: impl Display) -> &mut Self {
+    pub fn run(&mut self, cure: Cure, command: impl Display) -> &mut Self {
+        debug_assert!(cure.matches(&command.to_string()), "{cure:?}: {command}");
         self.cure("run", command)
     }
 
     /// A line for a file, with a comment that says where it goes.
-    pub fn set(&mut self, line: impl Display, place: impl Display) -> &mut Self {
+    pub fn set(&mut self, cure: Cure, line: impl Display, place: impl Display) -> &mut Self {
+        debug_assert!(cure.matches(&line.to_string()), "{cure:?}: {line}");
         self.cure("set", format_args!("{line}  # {place}"))
     }
 
-    pub fn set_in_dataplane(&mut self, line: impl Display) -> &mut Self {
-        self.set(line, "under [dataplane], from the next start on")
+    pub fn set_in_dataplane(&mut self, cure: Cure, line: impl Display) -> &mut Self {
+        self.set(cure, line, "under [dataplane], from the next start on")
     }
 
+    /// Advice that needs the operator's judgement.
     pub fn help(&mut self, advice: impl Display) -> &mut Self {
         self.cure("help", advice)
     }

@@ -4,8 +4,9 @@ use ipnet::IpNet;
 use tightwire_config::{Format, Tunnel};
 
 use super::case::{Case, State};
+use super::cure::Cure;
 use super::ports::pasteable;
-use super::report::{Finding, Level, Report, count, toml_list};
+use super::report::{Finding, Level, Report, count};
 use super::shell::quote;
 use crate::status::{Liveness, Peer, Port, Status};
 use crate::terminal::list;
@@ -58,7 +59,7 @@ pub fn check(case: &Case, report: &mut Report) {
                 .help("see that its peer runs, and that its UDP port is open in both directions");
         }
         check_handshakes(status, tunnel, report);
-        check_sources(status, tunnel, report);
+        check_sources(status, report);
     }
 }
 
@@ -81,8 +82,8 @@ fn check_missing(case: &Case, status: &Status, report: &mut Report) {
     }
     let finding = report.problem(format_args!("{name} lacks {}", list(missing)));
     match case.links.values().any(|it| it.name == *name && !it.is_up) {
-        true => finding.run(format_args!("ip link set dev {name} up")),
-        false => finding.run(format_args!("tightwire reload {name}")),
+        true => finding.run(Cure::LinkUp, format_args!("ip link set dev {name} up")),
+        false => finding.run(Cure::Reload, format_args!("tightwire reload {name}")),
     };
 }
 
@@ -108,7 +109,7 @@ fn check_port(tunnel: &str, port: &Port, report: &mut Report) {
             format_args!("{name} has lost {lost} of {all} packets, since a lane fell behind");
         (report
             .note(text)
-            .run(format_args!("tightwire top {tunnel}")))
+            .run(Cure::Top, format_args!("tightwire top {tunnel}")))
         .help("if a thread is always busy there, give the gateway more `lanes` or `cpus`");
     }
 }
@@ -119,8 +120,8 @@ fn check_handshakes(status: &Status, tunnel: Option<&Tunnel>, report: &mut Repor
         (report.note(format_args!(
             "{name} has no private key, so it shakes no hands"
         )))
-        .run(format_args!(
-            "wg set {name} private-key /etc/wireguard/{name}.key"
+        .help(format_args!(
+            "`wg set {name} private-key FILE` gives it the key that is in FILE"
         ));
         return;
     };
@@ -142,12 +143,8 @@ fn check_handshakes(status: &Status, tunnel: Option<&Tunnel>, report: &mut Repor
             None => finding.help(format_args!(
                 "it has no endpoint, so it must call UDP port {port}"
             )),
-            Some(_) if !has_called => {
-                let lines = ["persistent_keepalive = 25", "PersistentKeepalive = 25"];
-                set_for_peer(finding, tunnel, lines.map(String::from)).help(
-                    "nothing has been sent to it yet; that calls it without waiting for traffic",
-                )
-            }
+            Some(_) if !has_called => set_keepalive(finding, tunnel)
+                .help("nothing has been sent to it yet; that calls it without waiting for traffic"),
             Some(endpoint) => finding.help(format_args!(
                 "see that UDP reaches {endpoint}, and that the peer has our public key {key}"
             )),
@@ -177,7 +174,7 @@ fn check_handshakes(status: &Status, tunnel: Option<&Tunnel>, report: &mut Repor
     }
 }
 
-fn check_sources(status: &Status, tunnel: Option<&Tunnel>, report: &mut Report) {
+fn check_sources(status: &Status, report: &mut Report) {
     let name = &status.name;
     let is_allowed = |peer: &Peer, source| peer.allowed_ips.iter().any(|it| it.contains(&source));
     let refused = status
@@ -203,12 +200,11 @@ fn check_sources(status: &Status, tunnel: Option<&Tunnel>, report: &mut Report) 
         } else if is_allowed(peer, source) {
             finding.help("its allowed IPs have that address by now");
         } else {
-            let prefixes = [&peer.allowed_ips[..], &[IpNet::from(source)]].concat();
-            let lines = [
-                format!("allowed_ips = {}", toml_list(&prefixes)),
-                format!("AllowedIPs = {}", list(&prefixes)),
-            ];
-            set_for_peer(finding, tunnel, lines).help("do that only if the address is that peer's");
+            // The peer has chosen that address, so only the operator can say that it may have it.
+            finding.help(format_args!(
+                "if that peer is meant to have the address, add {} to its allowed IPs",
+                IpNet::from(source)
+            ));
         }
     }
     tell_more(name, refused.len(), "sent from refused sources", report);
@@ -219,22 +215,21 @@ fn tell_more(tunnel: &str, peers: usize, what: &str, report: &mut Report) {
         (report.note(format_args!(
             "in all, {peers} peers of {tunnel} have {what}"
         )))
-        .run(format_args!("tightwire show {tunnel}"));
+        .run(Cure::Show, format_args!("tightwire show {tunnel}"));
     }
 }
 
-/// The line is given as TOML and as wg-quick have it.
-fn set_for_peer<'a>(
-    finding: &'a mut Finding,
-    tunnel: Option<&Tunnel>,
-    [toml, conf]: [String; 2],
-) -> &'a mut Finding {
+fn set_keepalive<'a>(finding: &'a mut Finding, tunnel: Option<&Tunnel>) -> &'a mut Finding {
     let line = match tunnel.map(|it| it.format) {
-        Some(Format::WgQuick) => conf,
-        Some(Format::Toml) | None => toml,
+        Some(Format::WgQuick) => "PersistentKeepalive = 25",
+        Some(Format::Toml) | None => "persistent_keepalive = 25",
     };
     let file = tunnel.map_or("its file".into(), |it| quote(&it.file));
-    finding.set(line, format_args!("for that peer in {file}"))
+    finding.set(
+        Cure::Keepalive,
+        line,
+        format_args!("for that peer in {file}"),
+    )
 }
 
 fn title(peer: &Peer) -> String {

@@ -10,6 +10,7 @@ use tightwire_linux::machine::{
 };
 
 use super::case::Case;
+use super::cure::Cure;
 use super::report::{Finding, Level, Report, count};
 use super::shell::quote;
 use crate::Failure;
@@ -69,7 +70,7 @@ pub fn check_machine(
 fn check_placed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, report: &mut Report) {
     if survey.count() == 0 {
         (report.note("the ports' queues have no interrupts of their own to place"))
-            .set_in_dataplane("interrupts = \"leave\"");
+            .set_in_dataplane(Cure::Interrupts, "interrupts = \"leave\"");
         return;
     }
     let (all, strays) = (count(survey.count(), "interrupt"), survey.moves(cpus));
@@ -86,7 +87,7 @@ fn check_placed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, repo
     }
     if survey.has_irqbalance {
         (report.note("irqbalance runs, and moves the interrupts that the gateway places"))
-            .run("systemctl disable --now irqbalance");
+            .run(Cure::StopIrqbalance, "systemctl disable --now irqbalance");
     }
 }
 
@@ -96,9 +97,9 @@ fn check_left(survey: &InterruptSurvey, better: Option<&InterruptCpus>, report: 
         |cpus: &&InterruptCpus| matches!(cpus, InterruptCpus::OfLanes(it) if it.len() > 1);
     if let Some(((nic, cpu), better)) = survey.crowded().zip(better.filter(is_spread)) {
         let finding = report.note(format_args!("all queues of {nic} interrupt CPU {cpu}"));
-        finding.set_in_dataplane("interrupts = \"lanes\"");
+        finding.set_in_dataplane(Cure::Interrupts, "interrupts = \"lanes\"");
         if survey.has_irqbalance {
-            finding.run("systemctl disable --now irqbalance");
+            finding.run(Cure::StopIrqbalance, "systemctl disable --now irqbalance");
         }
         move_by_hand(
             finding.help("or, until the next boot:"),
@@ -122,9 +123,12 @@ fn move_by_hand(finding: &mut Finding, moves: &[QueueInterrupt]) {
     for cpu in BTreeSet::from_iter(moves.iter().map(|it| it.cpu)) {
         let irqs = moves.iter().filter(|it| it.cpu == cpu);
         let irqs = String::from_iter(irqs.map(|it| format!(" {}", it.irq)));
-        finding.run(format_args!(
-            "for irq in{irqs}; do echo {cpu} > /proc/irq/$irq/smp_affinity_list; done"
-        ));
+        finding.run(
+            Cure::MoveInterrupts,
+            format_args!(
+                "for irq in{irqs}; do echo {cpu} > /proc/irq/$irq/smp_affinity_list; done"
+            ),
+        );
     }
 }
 
@@ -133,8 +137,14 @@ fn check_busy_polling(nic: &NicSite, report: &mut Report) {
         let name = &nic.name;
         let file = |file| quote(format!("/sys/class/net/{name}/{file}"));
         (report.note(format_args!("{name} still interrupts between busy polls")))
-            .run(format_args!("echo 2 > {}", file("napi_defer_hard_irqs")))
-            .run(format_args!("echo 200000 > {}", file("gro_flush_timeout")));
+            .run(
+                Cure::BusyPolling,
+                format_args!("echo 2 > {}", file("napi_defer_hard_irqs")),
+            )
+            .run(
+                Cure::BusyPolling,
+                format_args!("echo 200000 > {}", file("gro_flush_timeout")),
+            );
     }
 }
 
@@ -160,9 +170,15 @@ fn check_huge_pages(frames: &[Frames], root: &Root, report: &mut Report) {
         let finding = report.note(text);
         if HugePages::are_default(root) {
             let (total, folder) = (total + needed - free, HugePages::folder(node));
-            finding.run(format_args!("echo {total} > /{folder}/nr_hugepages"));
+            finding.run(
+                Cure::HugePages,
+                format_args!("echo {total} > /{folder}/nr_hugepages"),
+            );
         } else {
-            finding.set("default_hugepagesz=2M", "on the kernel's command line");
+            finding.help(
+                "that takes default_hugepagesz=2M on the kernel's command line, if no other \
+                 program relies on the present size",
+            );
         }
     }
 }

@@ -10,6 +10,7 @@ use tightwire_linux::provision;
 use tightwire_linux::udp::Listener;
 
 use super::case::{Case, State};
+use super::cure::Cure;
 use super::report::{Finding, Level, Report, count};
 use super::shell::{has_program, install, quote};
 
@@ -23,18 +24,19 @@ pub fn check(case: &Case, netlink: &mut Netlink, report: &mut Report) {
     for (name, state) in case.subjects() {
         if matches!(state, State::Remains) {
             let text = format_args!("{name} has stopped, and its leak guard drops its traffic");
-            let up = match case.has_config {
-                true => case.command("up"),
-                false => "tightwire up FILE".into(),
+            let finding = report.note(text);
+            match case.has_config {
+                true => finding.run(Cure::Up, case.command("up")),
+                false => finding.help("`tightwire up FILE` resumes it"),
             };
-            (report.note(text).run(format_args!("tightwire down {name}"))).help(format_args!(
-                "that lets the traffic out in the clear; `{up}` resumes"
+            finding.help(format_args!(
+                "`tightwire down {name}` lifts the guard, and lets that traffic out in the clear"
             ));
         }
     }
     for (tunnel, state) in &case.tunnels {
         match state {
-            State::Foreign => tell_name_taken(tunnel, report),
+            State::Foreign => tell_name_taken(case, tunnel, report),
             State::Nothing | State::Remains => {
                 check_port(case, tunnel, report);
                 if let Err(error) = provision::check_routes(
@@ -54,28 +56,25 @@ pub fn check(case: &Case, netlink: &mut Netlink, report: &mut Report) {
 }
 
 /// A key of `[interface]`, given as TOML and as wg-quick spell it.
-fn set(finding: &mut Finding, tunnel: &Tunnel, [toml, conf]: [&str; 2], value: u32) {
+fn set(finding: &mut Finding, cure: Cure, tunnel: &Tunnel, [toml, conf]: [&str; 2], value: u32) {
     let (key, section) = match tunnel.format {
         Format::Toml => (toml, "interface"),
         Format::WgQuick => (conf, "Interface"),
     };
     let place = format_args!("under [{section}] in {}", quote(&tunnel.file));
-    finding.set(format_args!("{key} = {value}"), place);
+    finding.set(cure, format_args!("{key} = {value}"), place);
 }
 
-fn tell_name_taken(tunnel: &Tunnel, report: &mut Report) {
+fn tell_name_taken(case: &Case, tunnel: &Tunnel, report: &mut Report) {
     let name = &tunnel.name;
     let exists = |path: String| Path::new(&path).symlink_metadata().is_ok();
     if driver_name(name) != "wireguard" && !exists(format!("/run/wireguard/{name}.sock")) {
         let finding = report.problem(format_args!("another device has the name {name}"));
-        match tunnel.format {
-            Format::Toml => {
-                let other = if name == "tw0" { "tw1" } else { "tw0" };
-                let place = format_args!("under [interface] in {}", quote(&tunnel.file));
-                finding.set(format_args!("name = \"{other}\""), place)
-            }
-            Format::WgQuick => finding.help("rename the file, since that names the tunnel"),
-        };
+        finding.help(match tunnel.format {
+            Format::Toml => "choose another `name` under [interface]",
+            Format::WgQuick => "rename the file, since that names the tunnel",
+        });
+        finding.help("firewall rules that are meant for the tunnel need the new name first");
         return;
     }
     let finding = report.problem(format_args!("another WireGuard runs {name}"));
@@ -85,20 +84,33 @@ fn tell_name_taken(tunnel: &Tunnel, report: &mut Report) {
         let units = ["/etc", "/lib", "/usr/lib"]
             .map(|it| format!("{it}/systemd/system/tightwire@.service"));
         if units.into_iter().any(exists) {
-            finding.run(format_args!(
-                "systemctl disable wg-quick@{name} && systemctl enable --now tightwire@{name}"
-            ));
+            finding.run(
+                Cure::SwitchUnits,
+                format_args!(
+                    "systemctl disable wg-quick@{name} && systemctl enable --now tightwire@{name}"
+                ),
+            );
             return;
         }
-        finding.run(format_args!("systemctl disable --now wg-quick@{name}"));
+        finding.run(
+            Cure::StopWgQuickUnit,
+            format_args!("systemctl disable --now wg-quick@{name}"),
+        );
     } else if tunnel.format == Format::WgQuick {
-        finding.run(format_args!("wg-quick down {}", quote(&tunnel.file)));
+        finding.run(
+            Cure::WgQuickDown,
+            format_args!("wg-quick down {}", quote(&tunnel.file)),
+        );
     } else if exists(format!("/etc/wireguard/{name}.conf")) {
-        finding.run(format_args!("wg-quick down {name}"));
+        finding.run(Cure::WgQuickDown, format_args!("wg-quick down {name}"));
     } else {
-        finding.run(format_args!("ip link delete dev {name}"));
+        finding.run(
+            Cure::DeleteDevice,
+            format_args!("ip link delete dev {name}"),
+        );
     }
-    finding.help("that ends its traffic, also a login through it, until `tightwire up`");
+    (finding.run(Cure::Up, case.command("up")))
+        .help("between the two commands the tunnel is down, and so is a login through it");
 }
 
 /// Binds it for a moment, as `up` would.
@@ -133,10 +145,12 @@ fn check_port(case: &Case, tunnel: &Tunnel, report: &mut Report) {
     if let Ok(free) = next.or_else(|_| Listener::bind_at_once(None, None, 1)) {
         set(
             finding,
+            Cure::ListenPort,
             tunnel,
             ["listen_port", "ListenPort"],
             free.port.into(),
         );
+        finding.help("the peers that call this host, and its firewall, need the new port too");
     }
 }
 
@@ -229,31 +243,25 @@ fn check_routes(
     } else {
         // A peer may roam to IPv6.
         let safe = outer.saturating_sub(OVERHEAD_OVER_IPV6).max(least.into());
-        set(finding, tunnel, ["mtu", "MTU"], safe);
+        set(finding, Cure::TunnelMtu, tunnel, ["mtu", "MTU"], safe);
     }
 }
 
 fn check_programs(case: &Case, tunnel: &Tunnel, report: &mut Report) {
-    let needs = [
-        (tunnel.hooks != Hooks::default(), "hooks", "bash", "bash"),
-        (
-            tunnel.dns != Dns::default(),
-            "DNS",
-            "resolvconf",
-            "openresolv",
-        ),
-    ];
-    for (is_needed, purpose, program, package) in needs {
-        if is_needed && !has_program(program, case.account.is_ordinary()) {
-            let name = &tunnel.name;
-            let text = format_args!("{name} needs {program} for its {purpose}, and PATH has none");
-            let finding = report.problem(text);
-            // systemd-resolved's client does as resolvconf under that name.
-            if program == "resolvconf" && Path::new("/run/systemd/resolve/resolv.conf").exists() {
-                finding.run("ln -s /usr/bin/resolvectl /usr/local/bin/resolvconf");
-            } else {
-                finding.run(install(package));
-            }
-        }
+    let (name, is_ordinary) = (&tunnel.name, case.account.is_ordinary());
+    let lacks =
+        |program, purpose| format!("{name} needs {program} for its {purpose}, and PATH has none");
+    if tunnel.hooks != Hooks::default() && !has_program("bash", is_ordinary) {
+        (report.problem(lacks("bash", "hooks"))).run(Cure::Install, install("bash"));
+    }
+    if tunnel.dns != Dns::default() && !has_program("resolvconf", is_ordinary) {
+        // systemd-resolved's client does as resolvconf under that name.
+        let command = match Path::new("/run/systemd/resolve/resolv.conf").exists() {
+            true => "ln -s /usr/bin/resolvectl /usr/local/bin/resolvconf".into(),
+            false => install("openresolv"),
+        };
+        report.problem(lacks("resolvconf", "DNS")).help(format_args!(
+            "`{command}` provides it; DHCP clients then set the host's name servers through it too"
+        ));
     }
 }

@@ -105,7 +105,7 @@ fn the_huge_pages_asked_for_come_on_top_of_those_in_use() {
     });
     let told = || machine.told(|root, _, report| check_huge_pages(&frames, root, report));
     machine.write("proc/meminfo", "Hugepagesize: 1048576 kB");
-    assert!(told().contains("set: default_hugepagesz=2M"));
+    assert!(told().contains("help: that takes default_hugepagesz=2M"));
     machine.write("proc/meminfo", "Hugepagesize: 2048 kB");
     machine.write(&format!("{PAGES}/nr_hugepages"), "10");
     machine.write(&format!("{PAGES}/free_hugepages"), "1");
