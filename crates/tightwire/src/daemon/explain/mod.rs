@@ -251,7 +251,7 @@ impl<'a> Walk<'a> {
             IpAddr::V4(_) => (forwarding.ipv4, "net.ipv4.ip_forward"),
             IpAddr::V6(_) => (forwarding.ipv6, "net.ipv6.conf.all.forwarding"),
         };
-        let stop = || format!("dropped, since forwarding is off; run `sysctl -w {setting}=1`");
+        let stop = || format!("dropped, since {setting} is off; see `tightwire doctor`");
         is_on.then_some(()).ok_or_else(stop)
     }
 
