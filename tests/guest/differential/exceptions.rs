@@ -15,6 +15,7 @@ pub enum Exception {
     OuterUdpLength,
     UnfinishedChecksum,
     UnreachableSource,
+    QuotedChecksum,
     InnerChecksum,
     LearntMtuPadding,
     MultipathMember,
@@ -64,6 +65,7 @@ pub fn reconcile(
     }
     let (mut outputs, mut exceptions) = (tightwire.to_vec(), Vec::new());
     for (output, model) in outputs.iter_mut().zip(linux) {
+        exceptions.extend(adopt_quoted_checksum(arrival, output, model));
         exceptions.extend(adopt_source(output, model));
         exceptions.extend(adopt_member(output, model));
         exceptions.extend(adopt_padding(output, model));
@@ -83,6 +85,35 @@ fn is_corrupt_and_for_gateway(arrival: &Arrival) -> Option<bool> {
     let to = header.destination;
     let is_anycast = to == Net::Lan.host(Family::V6, 0);
     Some(is_corrupt && (is_gateway(to) || is_anycast || to.is_multicast()))
+}
+
+/// In the unreachable for a packet without a peer, Tightwire quotes a masqueraded packet as it was sent. Linux restores only
+/// the quoted source address, and leaves the checksum as NAT made it.
+fn adopt_quoted_checksum(
+    arrival: &Arrival,
+    output: &mut Output,
+    model: &Output,
+) -> Option<Exception> {
+    let Arrival::Plain { frame, .. } = arrival else {
+        return None;
+    };
+    let sent = wire::parse(frame.get(ETHERNET_LEN..)?)?;
+    let ip = wire::parse(&output.packet)?;
+    let quoted = wire::parse(ip.payload.get(8..)?)?;
+    let at = ip.header_len + 8 + quoted.header_len + quoted.header.checksum_field()?;
+    let theirs = model.packet.get(at..at + 2)?;
+    let is_as_meant = ip.header.protocol == wire::icmp_of(ip.header.family())
+        && ip.header.source == sent.header.destination
+        && ip.header.checksum(ip.payload) == 0
+        && sent.payload.starts_with(quoted.payload)
+        && output.packet.get(at..at + 2)? != theirs;
+    if !is_as_meant {
+        return None;
+    }
+    let (header, segment) = (ip.header, ip.header_len..ip.len);
+    output.packet[at..at + 2].copy_from_slice(theirs);
+    header.set_checksum(output.packet.get_mut(segment)?);
+    Some(Exception::QuotedChecksum)
 }
 
 /// The unreachable for a packet without a peer comes from that packet's destination.

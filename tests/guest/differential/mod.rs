@@ -18,6 +18,7 @@ mod peer;
 mod plan;
 mod probe;
 mod report;
+mod rules;
 mod setups;
 mod stream;
 mod twins;
@@ -47,6 +48,10 @@ fn assert_twins_agree(setup: &Setup) {
     let mut differences = Vec::new();
     let mut excepted = BTreeMap::<Exception, usize>::new();
     for (number, input) in Stream::new(setup).take(INPUTS).enumerate() {
+        let turn = INPUTS / setup.rule_sets.len();
+        if number % turn == 0 && setup.has_rules() {
+            twins.load_rules(setup.rule_sets[number / turn]);
+        }
         if session_start.elapsed() > SESSION_TIME {
             twins.shake_hands();
             session_start = Instant::now();
@@ -73,6 +78,9 @@ fn assert_twins_agree(setup: &Setup) {
     let least = setup
         .fast_percent
         .map(|percent| percent * INPUTS as u64 / 100);
+    if setup.rule_sets.iter().all(|set| !set.is_empty()) {
+        assert_eq!(fast.total(), 0);
+    }
     assert!(
         fast.encrypted >= least[0] && fast.decrypted >= least[1],
         "the fast path should have sealed and opened {least:?}"

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::plan::{Net, Port, Spoke, is_gateway};
+use super::rules;
 use super::wire::{self, ETHERNET_LEN, Header, UDP, UDP_LEN, word};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,14 +98,24 @@ fn is_for_peer(header: &Header) -> bool {
 
 /// Linux draws the ID and the flow label of the packets that it makes itself.
 pub fn clear_random_fields(packet: &mut [u8]) {
-    let header = wire::parse(packet).map(|ip| ip.header);
-    if let Some(header) = header.filter(|header| is_gateway(header.source)) {
+    let ip = wire::parse(packet);
+    let own = ip.filter(|ip| is_gateway(ip.header.source) || is_from_port_forward(ip).is_some());
+    if let Some(header) = own.map(|ip| ip.header) {
         clear_id(packet, &header);
         if header.source.is_ipv6() {
             packet[1] &= 0xf0;
             packet[2..4].fill(0);
         }
     }
+}
+
+/// NAT gives the gateway's ICMP error about a forwarded packet the address that the packet had.
+fn is_from_port_forward(ip: &wire::Parsed) -> Option<()> {
+    let quoted = wire::parse(ip.payload.get(8..)?)?;
+    let port = word(quoted.payload.get(..4)?, 2);
+    let is_error = ip.header.protocol == wire::icmp_of(ip.header.family())
+        && ip.header.source == quoted.header.destination;
+    (is_error && rules::is_forwarded(ip.header.source, port)).then_some(())
 }
 
 fn clear_id(packet: &mut [u8], header: &Header) {

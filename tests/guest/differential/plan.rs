@@ -125,11 +125,11 @@ impl Spoke {
         [Net::SiteA, Net::SiteB][self as usize]
     }
 
-    pub fn first_way(self) -> Way {
+    pub fn first_way(self, dialled_port: u16) -> Way {
         let family = Family::BOTH[self as usize];
         Way {
             from: (Net::Endpoints.host(family, HOSTS[0]), 40000).into(),
-            to: (Net::Wan.host(family, GATEWAY), LISTEN_PORT).into(),
+            to: (Net::Wan.host(family, GATEWAY), dialled_port).into(),
         }
     }
 }

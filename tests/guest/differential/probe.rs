@@ -15,6 +15,7 @@ use super::wire::{self, Header, ICMP};
 pub struct Probe {
     /// For each port, with the real MAC of the gateway's NIC.
     taps: [(Tap, Mac); 2],
+    dialled_port: u16,
     peers: Vec<Peer>,
     reader: Reader,
     awaited_markers: Vec<Net>,
@@ -22,9 +23,10 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn new(taps: [(Tap, Mac); 2]) -> Self {
+    pub fn new(taps: [(Tap, Mac); 2], dialled_port: u16) -> Self {
         Self {
             taps,
+            dialled_port,
             peers: Vec::new(),
             reader: Reader::default(),
             awaited_markers: Vec::new(),
@@ -36,7 +38,8 @@ impl Probe {
     pub fn shake_hands(&mut self, keys: &[PrivateKey; 2], gateway: PublicKey) {
         let old = std::mem::take(&mut self.peers);
         for (place, spoke) in Spoke::BOTH.into_iter().enumerate() {
-            let way = old.get(place).map_or(spoke.first_way(), |peer| peer.way);
+            let first_way = spoke.first_way(self.dialled_port);
+            let way = old.get(place).map_or(first_way, |peer| peer.way);
             let (mut peer, initiation) = Peer::call(&keys[place], gateway, way);
             self.inject_all(Envelope::usual(way).wrap(initiation));
             while !self

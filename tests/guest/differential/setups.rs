@@ -1,10 +1,11 @@
-//! The routing set-ups, each a test.
+//! The set-ups, each a test.
 
 use tightwire_testbed::network::{Family, LAN};
 
 use super::assert_twins_agree;
 use super::packets::PORTS;
-use super::plan::{HOSTS, Net, ROUTERS};
+use super::plan::{HOSTS, LISTEN_PORT, Net, ROUTERS};
+use super::rules::{self, Rules, bans, masquerade, port_forwards, redirect, stateful_firewall};
 use super::wire::{TCP, UDP};
 
 pub struct Setup {
@@ -17,11 +18,21 @@ pub struct Setup {
     pub settings: &'static [(&'static str, &'static str)],
     /// Lines for `ip`, given the tunnel's device.
     pub routing: fn(Family, &str) -> Vec<String>,
+    /// Each holds for an equal share of the inputs, in this order.
+    pub rule_sets: &'static [&'static [Rules]],
+    /// Where the peers send their messages.
+    pub dialled_port: u16,
     /// Where packets go unless their destination is odd.
     pub from_ports_to: &'static [Net],
     pub from_peers_to: &'static [Net],
     /// Of all inputs, the least that the fast path must seal, and the least that it must open.
     pub fast_percent: [u64; 2],
+}
+
+impl Setup {
+    pub fn has_rules(&self) -> bool {
+        self.rule_sets.iter().any(|set| !set.is_empty())
+    }
 }
 
 const USUAL: Setup = Setup {
@@ -30,6 +41,8 @@ const USUAL: Setup = Setup {
     has_vlans: false,
     settings: &[],
     routing: |_, _| Vec::new(),
+    rule_sets: &[&[]],
+    dialled_port: LISTEN_PORT,
     from_ports_to: &[Net::SiteA, Net::SiteB],
     from_peers_to: &[Net::Lan, Net::Lan, Net::BehindLan],
     fast_percent: [15, 15],
@@ -210,6 +223,41 @@ fn ipv6_forwarding_off() {
         seed: 10,
         settings: &[("ipv6/conf/all/forwarding", "0")],
         fast_percent: [7, 7],
+        ..USUAL
+    });
+}
+
+#[test]
+fn firewall_and_nat_that_come_and_go() {
+    assert_twins_agree(&Setup {
+        seed: 13,
+        rule_sets: &[
+            &[],
+            &[stateful_firewall],
+            &[stateful_firewall, masquerade, port_forwards],
+            &[stateful_firewall, masquerade, port_forwards, bans],
+            &[],
+            &[bans],
+            &[masquerade, port_forwards],
+            &[],
+        ],
+        fast_percent: [5, 5],
+        ..USUAL
+    });
+}
+
+#[test]
+fn redirected_listen_port() {
+    assert_twins_agree(&Setup {
+        seed: 14,
+        rule_sets: &[
+            &[redirect],
+            &[redirect, stateful_firewall],
+            &[redirect, stateful_firewall, masquerade, bans],
+            &[redirect, port_forwards],
+        ],
+        dialled_port: rules::REDIRECTED_PORT,
+        fast_percent: [0, 0],
         ..USUAL
     });
 }

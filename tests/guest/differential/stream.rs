@@ -8,7 +8,7 @@ use super::dice::Dice;
 use super::envelope::{Envelope, Quirk};
 use super::framing::Framing;
 use super::packets::{self, Usual};
-use super::plan::{GATEWAY, HOSTS, LISTEN_PORT, Net, Port, SECOND_ADDRESS, Spoke, Way};
+use super::plan::{GATEWAY, HOSTS, Net, Port, SECOND_ADDRESS, Spoke, Way};
 use super::setups::Setup;
 
 pub struct Input {
@@ -40,7 +40,7 @@ impl<'a> Stream<'a> {
         Self {
             setup,
             dice: Dice::new(setup.seed),
-            ways: Spoke::BOTH.map(Spoke::first_way),
+            ways: Spoke::BOTH.map(|spoke| spoke.first_way(setup.dialled_port)),
         }
     }
 
@@ -101,7 +101,7 @@ impl<'a> Stream<'a> {
             let from = Net::Endpoints.host(family, dice.pick(&HOSTS));
             let to = Net::Wan.host(family, dice.pick(&[GATEWAY, SECOND_ADDRESS]));
             way.from = (from, dice.word().max(1)).into();
-            way.to = (to, LISTEN_PORT).into();
+            way.to = (to, self.setup.dialled_port).into();
         }
         Envelope {
             tos: dice.pick(&[0, 0, 0xb8]) | dice.below(4) as u8,

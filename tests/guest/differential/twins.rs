@@ -13,8 +13,9 @@ use super::plan::{
     BROADCAST, GATEWAY, HOSTS, LISTEN_PORT, MARKER, Net, Port, ROUTERS, SECOND_ADDRESS, Spoke,
 };
 use super::probe::Probe;
+use super::rules::{self, Rules};
 use super::setups::Setup;
-use crate::rig::{binary, ip};
+use crate::rig::{binary, ip, wait_for_status};
 
 /// Nothing that comes out may depend on the time.
 const SETTINGS: [(&str, &str); 8] = [
@@ -27,6 +28,10 @@ const SETTINGS: [(&str, &str); 8] = [
     ("ipv6/conf/default/mldv2_unsolicited_report_interval", "1"),
     ("ipv6/conf/default/accept_ra", "0"),
 ];
+/// Under `netfilter/nf_conntrack_`. No entry may expire in one gateway before it does in the other.
+const CONNTRACK_TIMEOUTS: &str = "frag6_timeout generic_timeout gre_timeout icmp_timeout \
+    icmpv6_timeout udp_timeout udp_timeout_stream tcp_timeout_close tcp_timeout_max_retrans \
+    tcp_timeout_syn_recv tcp_timeout_syn_sent tcp_timeout_unacknowledged";
 /// Limits the errors from routes such as `unreachable`, for all of the guest's namespaces at once.
 const ERROR_COST: &str = "/proc/sys/net/ipv4/route/error_cost";
 /// wg-quick's mark and table.
@@ -39,7 +44,7 @@ pub struct Twins {
     keys: [PrivateKey; 2],
     tunnel: Tunnel,
     _stock: Stock,
-    /// Those with NICs.
+    /// Those with NICs: each gateway's, and then that of its cables' far ends.
     namespaces: Vec<Namespace>,
     error_cost: String,
 }
@@ -66,11 +71,17 @@ impl Twins {
         let start = |dataplane| Gateway::start(binary(), &namespace, tunnels, dataplane).unwrap();
         start(Dataplane::KERNEL).terminate().unwrap();
         route(&namespace, setup, &tunnel.name);
-        let gateway = start(Dataplane::AUTO);
+        // On the kernel path each lane has a socket, so with several lanes a marker could overtake
+        // a message from another address, which would then move the peer's endpoint for good.
+        let threading = if setup.has_rules() { "single" } else { "auto" };
+        let gateway = start(Dataplane {
+            threading,
+            ..Dataplane::AUTO
+        });
 
         let error_cost = fs::read_to_string(ERROR_COST).unwrap();
         fs::write(ERROR_COST, "0").unwrap();
-        Self {
+        let twins = Self {
             linux,
             tightwire,
             gateway,
@@ -79,7 +90,30 @@ impl Twins {
             _stock: stock,
             namespaces,
             error_cost,
+        };
+        if setup.has_rules() {
+            // The settings appear with the module, which the first rule loads.
+            twins.load_rules(&[rules::stateful_firewall]);
+            twins.gateways().for_each(steady_conntrack);
+            twins.load_rules(setup.rule_sets[0]);
         }
+        twins
+    }
+
+    fn gateways(&self) -> impl Iterator<Item = &Namespace> {
+        self.namespaces.iter().step_by(2)
+    }
+
+    /// Replaces both gateways' rules, and waits until Tightwire's ports have the path for them.
+    pub fn load_rules(&self, set: &[Rules]) {
+        let tables = set.iter().map(|rules| rules(self.tunnel.name.as_str()));
+        let text = format!("flush ruleset\n{}", tables.collect::<String>());
+        for namespace in self.gateways() {
+            namespace.run("nft", [&text]).unwrap().success().unwrap();
+        }
+        wait_for_status(&self.gateway, "the ports to follow the rules", |status| {
+            (status.ports.iter()).all(|port| (port.path == "kernel") != set.is_empty())
+        });
     }
 
     pub fn shake_hands(&mut self) {
@@ -100,6 +134,16 @@ impl Drop for Twins {
             }
         }
     }
+}
+
+fn steady_conntrack(namespace: &Namespace) {
+    let set = |name, value| {
+        let name = format!("netfilter/nf_conntrack_{name}");
+        namespace.sysctl(&name, value).unwrap();
+    };
+    (CONNTRACK_TIMEOUTS.split(' ')).for_each(|name| set(name, "3600"));
+    // Conntrack verifies what comes from a TUN device, but not what kernel WireGuard has opened.
+    set("checksum", "0");
 }
 
 fn new_key() -> PrivateKey {
@@ -164,7 +208,7 @@ fn host(setup: &Setup) -> (Namespace, Namespace, Probe) {
         gateway.sysctl(name, value).unwrap();
     }
     ip_for_both(&gateway, |family| addresses(setup, family));
-    (gateway, outside, Probe::new(taps))
+    (gateway, outside, Probe::new(taps, setup.dialled_port))
 }
 
 /// The device that has the port's addresses.
