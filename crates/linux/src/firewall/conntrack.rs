@@ -1,7 +1,6 @@
 //! Asks connection tracking whether NAT translates a peer's outer packets.
 
 use std::collections::HashMap;
-use std::io;
 use std::net::SocketAddr;
 
 use netlink_packet_netfilter::conntrack::{
@@ -12,6 +11,8 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
+use super::module::Module;
+use super::nftables::MISSING;
 use crate::netlink::{Channel, Link};
 use crate::{ethtool, sysctl};
 
@@ -27,6 +28,7 @@ pub enum OuterNat {
 
 pub struct Conntrack {
     channel: Channel,
+    module: Module,
     /// The active offloads of each device that has been asked about.
     offloads: HashMap<u32, Vec<String>>,
 }
@@ -35,6 +37,7 @@ impl Default for Conntrack {
     fn default() -> Self {
         Self {
             channel: Channel::new(NETLINK_NETFILTER),
+            module: Module::new("/sys/module/nf_conntrack_netlink"),
             offloads: HashMap::new(),
         }
     }
@@ -50,7 +53,7 @@ impl Conntrack {
         link: Option<&Link>,
     ) -> OuterNat {
         // A question would load conntrack's modules on a host that does not use them.
-        if !sysctl::has_conntrack_entries() || !self.translates(local, remote).unwrap_or(true) {
+        if !sysctl::has_conntrack_entries() || !self.translates(local, remote) {
             return OuterNat::None;
         }
         let of_family = match remote {
@@ -73,7 +76,7 @@ impl Conntrack {
         self.offloads.clear();
     }
 
-    fn translates(&mut self, source: SocketAddr, destination: SocketAddr) -> io::Result<bool> {
+    fn translates(&mut self, source: SocketAddr, destination: SocketAddr) -> bool {
         let tuple = vec![
             Tuple::Ip(vec![
                 IPTuple::SourceAddress(source.ip()),
@@ -92,10 +95,13 @@ impl Conntrack {
         // The kernel finds an entry by either of its two tuples.
         let question = ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleOrig(tuple)]);
         let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), question);
-        match self.channel.get(request, read_status) {
-            Ok(status) => Ok(status.intersects(Status::SrcNat | Status::DstNat)),
-            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(false),
-            Err(error) => Err(error),
+        match self
+            .module
+            .ask(&MISSING, || self.channel.get(request, read_status))
+        {
+            Ok(Some(status)) => status.intersects(Status::SrcNat | Status::DstNat),
+            Ok(None) => true,
+            Err(error) => error.raw_os_error() != Some(libc::ENOENT),
         }
     }
 }
