@@ -44,5 +44,5 @@ pub trait IpHeader<'a>: Sized {
     fn source(&self) -> Address;
     fn destination(&self) -> Address;
     fn source_is_local(&self) -> bool;
-    fn destination_is_local(&self) -> bool;
+    fn destination_takes_sealed(&self) -> bool;
 }

@@ -93,11 +93,11 @@ impl<'a> IpHeader<'a> for Ipv4<'a> {
 
     #[inline(always)]
     fn source_is_local(&self) -> bool {
-        maps::is_local_v4(self.source())
+        maps::local_v4(self.source()).is_some()
     }
 
     #[inline(always)]
-    fn destination_is_local(&self) -> bool {
-        maps::is_local_v4(self.destination())
+    fn destination_takes_sealed(&self) -> bool {
+        maps::local_v4(self.destination()).is_some_and(|takes| takes != 0)
     }
 }

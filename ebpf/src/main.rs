@@ -151,7 +151,7 @@ fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
         return None;
     }
     let tunnel = maps::tunnel_listening_on(u16::from_be_bytes(field(udp, 2)))?;
-    ip.destination_is_local().then_some(tunnel)
+    ip.destination_takes_sealed().then_some(tunnel)
 }
 
 /// Fails unless the reverse-path filter is sure to accept this data message.

@@ -18,6 +18,7 @@ use crate::stack::store;
 /// Most hosts need a handful of entries, so those are allocated as they come.
 const SPARSE: usize = BPF_F_NO_PREALLOC as usize;
 
+/// The value is 1 for an address whose data messages are taken, and otherwise 0.
 type AddressSet = HashMap<Key, u32, { MAX_LOCAL_ADDRESSES as usize }, SPARSE>;
 /// The verifier inlines the lookups of an array.
 type Shortcuts<V> = Array<Shortcut<V>, { abi::SHORTCUTS as usize }>;
@@ -82,13 +83,13 @@ pub fn tunnel_listening_on(port: u16) -> Option<u16> {
 }
 
 #[inline(always)]
-pub fn is_local_v4(address: Address) -> bool {
-    get(&TO_LOCAL_V4, &LOCAL_V4, address).is_some()
+pub fn local_v4(address: Address) -> Option<u32> {
+    get(&TO_LOCAL_V4, &LOCAL_V4, address)
 }
 
 #[inline(always)]
-pub fn is_local_v6(address: Address) -> bool {
-    get(&TO_LOCAL_V6, &LOCAL_V6, address).is_some()
+pub fn local_v6(address: Address) -> Option<u32> {
+    get(&TO_LOCAL_V6, &LOCAL_V6, address)
 }
 
 /// Aims the frame at a socket, if there is one at that index.

@@ -9,7 +9,6 @@ mod stack;
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -207,8 +206,16 @@ impl FastPath {
         (self.program.iter_mut()).try_for_each(|program| program.remove_tunnel(device, port))
     }
 
-    pub fn follow_addresses(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<(), XdpError> {
-        (self.program.iter_mut()).try_for_each(|program| program.set_local_addresses(addresses))
+    /// `tunnels` has their devices. Data messages for their addresses are left to Linux, since a
+    /// full tunnel's rules drop those that come from outside.
+    pub fn follow_addresses(&mut self, view: &View, tunnels: &[u32]) -> Result<(), XdpError> {
+        let broadcast = view.broadcast_addresses().into_iter();
+        let mut addresses = BTreeMap::from_iter(broadcast.map(|it| (it, true)));
+        for address in view.addresses.iter().filter(|it| !it.is_tentative) {
+            // Another device may have the same address.
+            *addresses.entry(address.net.addr()).or_default() |= !tunnels.contains(&address.device);
+        }
+        (self.program.iter_mut()).try_for_each(|program| program.set_local_addresses(&addresses))
     }
 
     /// These devices have left the namespace, if only for a moment.

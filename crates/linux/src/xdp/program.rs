@@ -1,6 +1,6 @@
 //! The loaded program and its maps.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -63,7 +63,7 @@ pub struct Program {
     local_v4: Table<u32>,
     local_v6: Table<u32>,
     /// What the two maps above hold.
-    local_addresses: BTreeSet<IpAddr>,
+    local_addresses: BTreeMap<IpAddr, bool>,
 }
 
 impl Program {
@@ -98,7 +98,7 @@ impl Program {
             listen_ports: take_table(&mut object, "LISTEN_PORTS"),
             local_v4: take_table(&mut object, "LOCAL_V4"),
             local_v6: take_table(&mut object, "LOCAL_V6"),
-            local_addresses: BTreeSet::new(),
+            local_addresses: BTreeMap::new(),
         })
     }
 
@@ -179,10 +179,14 @@ impl Program {
         self.listen_ports.remove([listen_port.into(), 0, 0, 0])
     }
 
-    /// Sets the addresses that data messages may go to, and that no packet may come from.
+    /// Sets the addresses that no packet may come from, each with whether its data messages are
+    /// taken.
     ///
     /// Only the difference is applied, so traffic to an address that stays is not disturbed.
-    pub fn set_local_addresses(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<(), XdpError> {
+    pub fn set_local_addresses(
+        &mut self,
+        addresses: &BTreeMap<IpAddr, bool>,
+    ) -> Result<(), XdpError> {
         if addresses.len() > MAX_LOCAL_ADDRESSES as usize {
             return Err(XdpError::Limit {
                 what: "local addresses",
@@ -190,13 +194,16 @@ impl Program {
             });
         }
         // Removals come first, to make room.
-        for address in &self.local_addresses - addresses {
+        let known = self.local_addresses.keys().copied();
+        for address in Vec::from_iter(known.filter(|it| !addresses.contains_key(it))) {
             self.local_table(address).remove(address_key(address))?;
             self.local_addresses.remove(&address);
         }
-        for address in addresses - &self.local_addresses {
-            self.local_table(address).insert(address_key(address), 0)?;
-            self.local_addresses.insert(address);
+        for (&address, &takes_sealed) in addresses {
+            if self.local_addresses.get(&address) != Some(&takes_sealed) {
+                (self.local_table(address)).insert(address_key(address), takes_sealed.into())?;
+                self.local_addresses.insert(address, takes_sealed);
+            }
         }
         Ok(())
     }

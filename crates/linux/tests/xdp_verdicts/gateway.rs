@@ -136,7 +136,10 @@ impl Gateway {
     }
 
     pub fn set_local_addresses(&mut self, addresses: &[&str]) {
-        let addresses = addresses.iter().map(|text| text.parse().unwrap()).collect();
+        let addresses = addresses
+            .iter()
+            .map(|text| (text.parse().unwrap(), true))
+            .collect();
         self.program.set_local_addresses(&addresses).unwrap();
     }
 

@@ -1,6 +1,6 @@
 //! Loading and attaching, and what the user is told when they fail.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::thread;
@@ -148,9 +148,9 @@ fn limits_are_stated() {
 
 #[test]
 fn a_full_set_of_local_addresses_can_be_replaced_by_another() {
-    let addresses = |first: u32, count: u32| -> BTreeSet<IpAddr> {
+    let addresses = |first: u32, count: u32| -> BTreeMap<IpAddr, bool> {
         (first..first + count)
-            .map(|bits| Ipv4Addr::from_bits(bits).into())
+            .map(|bits| (Ipv4Addr::from_bits(bits).into(), true))
             .collect()
     };
     let mut gateway = Gateway::new();

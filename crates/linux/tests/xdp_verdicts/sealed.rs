@@ -190,3 +190,15 @@ fn local_addresses_can_come_and_go() {
         gateway.expect(SEALED, "kept", family.sealed().to(added));
     }
 }
+
+#[test]
+fn messages_for_a_tunnels_own_address_are_left_to_linux() {
+    let mut gateway = Gateway::new();
+    for family in [V4, V6] {
+        for (takes_sealed, verdict) in [(false, PASSED), (true, SEALED)] {
+            let addresses = [(family.local.parse().unwrap(), takes_sealed)].into();
+            gateway.program.set_local_addresses(&addresses).unwrap();
+            gateway.expect(verdict, "its own", family.sealed());
+        }
+    }
+}

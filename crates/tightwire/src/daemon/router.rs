@@ -249,10 +249,7 @@ impl Router {
         self.fast_path.note_left(self.mirror.take_left());
         let view = self.mirror.view();
         let local = view.local_addresses();
-        if let Err(error) = self
-            .fast_path
-            .follow_addresses(&(&local | &view.broadcast_addresses()))
-        {
+        if let Err(error) = self.fast_path.follow_addresses(view, &self.devices) {
             tracing::warn!("{error}");
         }
         for tunnel in tunnels {
