@@ -22,11 +22,12 @@ impl Walk<'_> {
         let intake = fast_path
             .intake(device)
             .ok_or_else(|| self.not_accelerated(device))?;
+        let is_filtered = fast_path.filters.watch_tunnel(tunnel.identity.device);
+        // A firewall on the way in also keeps the program from taking tunnel messages.
+        self.may_pass(is_filtered || !intake.takes_sealed || intake.plain == Plain::Bypassing)?;
         if intake.plain == Plain::None {
             return Err(self.not_accelerated(device));
         }
-        let is_filtered = fast_path.filters.watch_tunnel(tunnel.identity.device);
-        self.may_pass(is_filtered || intake.plain != Plain::All)?;
         let size = self.question.size;
         if usize::from(size) + HEADER_LEN > intake.max_frame.into() {
             return Err("it is too long for a frame".into());
