@@ -29,9 +29,13 @@ const MAX_DATAGRAM: usize = 24 * BLOCK;
 /// allows only constant offsets in a frame.
 #[repr(C)]
 struct Scratch {
+    /// Not last: without CAP_PERFMON, no pointer may reach the end of the entry.
+    bytes: [u8; MAX_DATAGRAM],
     /// Counts the copies. Under `PREEMPT_RT`, another packet may overwrite one that is in use.
     copies: u64,
-    bytes: [u8; MAX_DATAGRAM],
+    /// Each round of a loop reads this anew. Were it kept in a register, the verifier would follow
+    /// all later rounds again for everything that a comparison has taught it about the length.
+    len: usize,
 }
 
 #[btf_map]
@@ -86,10 +90,15 @@ impl Datagram {
     #[inline(always)]
     fn may_hide_one(&self, frame: &Frame) -> Option<bool> {
         // SAFETY: the entry lives as long as its map, is this CPU's own and holds plain integers.
-        let Scratch { copies, bytes } = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
+        let Scratch {
+            copies,
+            len: stored_len,
+            bytes,
+        } = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
         let this_copy = read_again(copies).wrapping_add(1);
         *copies = this_copy;
         let len = usize::from(self.len);
+        *stored_len = len;
         // The sum reads whole words, so the last one is padded with zeros.
         let last_word = read_again(&(len.wrapping_sub(1) / 4));
         *bytes.as_chunks_mut().0.get_mut(last_word)? = [0; 4];
@@ -97,11 +106,11 @@ impl Datagram {
 
         let checksum = u16::from_ne_bytes(field(bytes, 6));
         let answer = if checksum == 0 || checksum == self.pseudo_header_sum {
-            carries_ip_packet(&bytes[UDP_HEADER..], len - UDP_HEADER)
+            carries_ip_packet(bytes, stored_len)
         } else {
             // A tunnel's outer checksum anticipates the finished inner one (local checksum
             // offload), so it is wrong for as long as the inner one is unfinished.
-            sum(bytes, len.next_multiple_of(4), self.pseudo_header_sum) != u16::MAX
+            sum(bytes, stored_len, self.pseudo_header_sum) != u16::MAX
         };
         (read_again(copies) == this_copy).then_some(answer)
     }
@@ -122,15 +131,16 @@ fn pseudo_header_sum<'a, H: IpHeader<'a>>(ip: &H) -> u16 {
     fold(add_up(ip.source()) + add_up(ip.destination()) + u64::from(rest))
 }
 
-/// Whether an IP packet that may be unfinished ends where the first `len` bytes end. About one
+/// Whether an IP packet that may be unfinished ends where the datagram ends. About one
 /// random payload in 100,000 looks like that, and merely takes the kernel path.
 #[inline(always)]
-fn carries_ip_packet(payload: &[u8], len: usize) -> bool {
+fn carries_ip_packet(datagram: &[u8; MAX_DATAGRAM], len: &usize) -> bool {
     // Every tunnel header has an even length.
     for half in 0..MAX_TUNNEL_HEADERS / 2 + 1 {
-        let header = &payload[2 * half..][..10];
+        let at = UDP_HEADER + 2 * half;
+        let header = &datagram[at..at + 10];
         let word = |offset| usize::from(u16::from_be_bytes(field(header, offset)));
-        let rest = len - 2 * half;
+        let rest = read_again(len).wrapping_sub(at);
         if rest < MIN_INNER_PACKET {
             break;
         }
@@ -143,19 +153,19 @@ fn carries_ip_packet(payload: &[u8], len: usize) -> bool {
     false
 }
 
-/// The ones' complement sum of `seed` and the first `len` bytes, which are whole words.
+/// The ones' complement sum of `seed` and the first `len` bytes, with their padding.
 #[inline(always)]
-fn sum(bytes: &[u8; MAX_DATAGRAM], len: usize, seed: u16) -> u16 {
-    let (mut sum, mut left) = (u32::from(seed), len);
-    for block in bytes.as_chunks::<BLOCK>().0 {
-        let size = read_again(&left).min(BLOCK);
+fn sum(bytes: &[u8; MAX_DATAGRAM], len: &usize, seed: u16) -> u16 {
+    let mut sum = u32::from(seed);
+    for (number, block) in bytes.as_chunks::<BLOCK>().0.iter().enumerate() {
+        let left = (read_again(len).wrapping_add(3) & !3).wrapping_sub(number * BLOCK);
+        let size = left.min(BLOCK);
         let (none, words) = (core::ptr::null_mut(), block.as_ptr().cast_mut().cast());
         // SAFETY: the helper only reads, and no more than the block's length.
         sum = unsafe { bpf_csum_diff(none, 0, words, size as u32, sum) } as u32;
         if left <= BLOCK {
             break;
         }
-        left -= BLOCK;
     }
     fold(sum.into())
 }

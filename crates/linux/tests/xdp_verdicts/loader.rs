@@ -44,6 +44,18 @@ fn dropping_the_attachment_frees_the_port() {
     assert!(attached_program(gateway.lan).is_some_and(|second| second != first));
 }
 
+/// Linux refuses a program at a million, and a loop can get there without a word.
+#[test]
+fn the_program_stays_far_below_the_verifiers_limit() {
+    let gateway = Gateway::new();
+    let _attachment = gateway.program.code.attach(gateway.lan).unwrap();
+    let id = attached_program(gateway.lan).unwrap();
+    let mut programs = aya::programs::loaded_programs().flatten();
+    let program = programs.find(|it| it.id() == id).unwrap();
+    let verified = program.verified_instruction_count().unwrap();
+    assert!(verified < 150_000, "{verified} instructions");
+}
+
 #[test]
 fn another_program_is_not_displaced() {
     let gateway = Gateway::new();
