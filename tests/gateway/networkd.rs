@@ -148,6 +148,7 @@ fn make_like_first_release(namespace: &Namespace) {
         {
             let rule = rule.replace(":\t", " ").replace(" proto 116", "");
             ip(namespace, &format!("{family} rule delete priority {rule}"));
+            let rule = rule.replace(" suppress_ifgroup 116116116", "");
             ip(
                 namespace,
                 &format!("{family} rule add priority {rule} protocol 116"),
@@ -187,4 +188,22 @@ fn up_takes_over_and_down_removes_what_the_first_release_left() {
         tunnels.iter().for_each(|it| network.down(it));
         assert_eq!(snapshot(namespace), untouched);
     }
+}
+
+#[test]
+fn the_operators_own_rules_of_wg_quicks_form_stay() {
+    let network = Setup::KERNEL.network();
+    let namespace = &network.near.gateway;
+    for rule in [
+        "not fwmark 51820 table 51820",
+        "table main suppress_prefixlength 0",
+    ] {
+        ip(namespace, &format!("rule add {rule} protocol kernel"));
+    }
+    let rules = ip(namespace, "rule");
+    let _gateway = network.start();
+    network.reload(&network.ours);
+    assert_eq!(ip(namespace, "rule"), rules);
+    network.down(&network.ours);
+    assert_eq!(ip(namespace, "rule"), rules);
 }

@@ -8,10 +8,14 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 
-use super::{MAIN_TABLE, Netlink, PROTOCOL, SPARED_PROTOCOL, family, unspecified};
+use super::{Netlink, PROTOCOL, family, unspecified};
 
 /// Where a rule takes the host's own packets to come from.
 const LOOPBACK: &str = "lo";
+
+/// Our rules have the protocol `kernel`, as an operator's may. They are told apart by a
+/// `suppress_ifgroup` with this group, which has no effect since no device is in it.
+const OUR_IFGROUP: u32 = 116_116_116;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule {
@@ -24,6 +28,8 @@ pub struct Rule {
     /// A route that is no longer than this does not count.
     pub suppress_prefix_len: Option<u8>,
     pub protocol: u8,
+    /// It has [`OUR_IFGROUP`].
+    pub has_our_mark: bool,
 }
 
 /// The packets that a rule applies to.
@@ -45,14 +51,8 @@ pub enum Selector {
 }
 
 impl Rule {
-    /// Whether it is one of the two rules of a full tunnel. Linux itself makes neither.
     pub(crate) fn is_ours(&self) -> bool {
-        let has_our_form = match (self.selector, self.suppress_prefix_len) {
-            (Selector::NotMark(mark), None) => self.table == Some(mark),
-            (Selector::All, Some(0)) => self.table == Some(MAIN_TABLE),
-            _ => false,
-        };
-        has_our_form && [PROTOCOL, SPARED_PROTOCOL].contains(&self.protocol)
+        self.has_our_mark || self.protocol == PROTOCOL
     }
 
     pub(super) fn read(message: RuleMessage) -> Option<Self> {
@@ -66,6 +66,7 @@ impl Rule {
             table: Some(header.table.into()),
             suppress_prefix_len: None,
             protocol: 0,
+            has_our_mark: false,
         };
         let (mut source, mut destination, mut mark, mut mask) = (any, any, 0, u32::MAX);
         let mut device = None;
@@ -77,6 +78,7 @@ impl Rule {
                     rule.suppress_prefix_len = len.try_into().ok()
                 }
                 RuleAttribute::Protocol(protocol) => rule.protocol = protocol.into(),
+                RuleAttribute::SuppressIfGroup(OUR_IFGROUP) => rule.has_our_mark = true,
                 RuleAttribute::Priority(priority) => rule.priority = Some(priority),
                 RuleAttribute::FwMark(value) => mark = value,
                 RuleAttribute::FwMask(value) => mask = value,
@@ -112,6 +114,9 @@ impl Rule {
         (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
         let attributes = &mut message.attributes;
         attributes.push(RuleAttribute::Protocol(self.protocol.into()));
+        if self.has_our_mark {
+            attributes.push(RuleAttribute::SuppressIfGroup(OUR_IFGROUP));
+        }
         attributes.extend(self.priority.map(RuleAttribute::Priority));
         attributes.extend(self.table.map(RuleAttribute::Table));
         let suppress = self.suppress_prefix_len.map(u32::from);

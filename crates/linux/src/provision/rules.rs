@@ -17,6 +17,7 @@ fn unranked(rule: &Rule) -> Rule {
     Rule {
         priority: None,
         protocol: SPARED_PROTOCOL,
+        has_our_mark: true,
         ..*rule
     }
 }
@@ -51,6 +52,7 @@ fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
         table: Some(table),
         suppress_prefix_len,
         protocol: SPARED_PROTOCOL,
+        has_our_mark: true,
     };
     [
         rule(Selector::NotMark(table), table, None),
@@ -77,13 +79,16 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
 
 /// Replaces a rule of an earlier release. The new rule comes first, so that no packet finds neither.
 fn update_protocol(netlink: &mut Netlink, old: &Rule) -> Result<(), Error> {
-    let protocol = SPARED_PROTOCOL;
-    if old.protocol == protocol {
+    if old.has_our_mark {
         return Ok(());
     }
-    unless_there(netlink.add_rule(&Rule { protocol, ..*old }))
-        .and_then(|()| netlink.delete_rule(old))
-        .to("replace a routing rule of an earlier release")
+    let priority = old.priority;
+    unless_there(netlink.add_rule(&Rule {
+        priority,
+        ..unranked(old)
+    }))
+    .and_then(|()| netlink.delete_rule(old))
+    .to("replace a routing rule of an earlier release")
 }
 
 /// A rule has no room for its tunnel's name, so it goes when its table has lost our routes.

@@ -25,6 +25,7 @@ fn rule(selector: Selector, table: u32) -> Rule {
         table: Some(table),
         suppress_prefix_len: None,
         protocol: 0,
+        has_our_mark: false,
     }
 }
 
