@@ -327,3 +327,30 @@ fn lost_routes_are_named_and_a_reload_restores_them() {
         network.warm_up(&gateway);
     }
 }
+
+#[test]
+fn a_reload_keeps_the_metric_that_a_hook_gave_a_route() {
+    let network = Setup::KERNEL.network();
+    let (namespace, lan) = (
+        &network.near.gateway,
+        network.far.lan_address(Family::V4, 0),
+    );
+    let hook = format!("PostUp = ip route del {lan} dev %i; ip route add {lan} dev %i metric 200");
+    let _gateway = network.launch(network.write_conf(&hook));
+    let routes = ip(namespace, "route");
+    network.command("reload", "").success().unwrap();
+    assert_eq!(ip(namespace, "route"), routes);
+}
+
+#[test]
+fn a_device_that_is_down_is_named_as_the_cause_of_lost_routes() {
+    let (network, gateway) = Setup::KERNEL.connect();
+    let name = &network.ours.name;
+    ip(&network.near.gateway, &format!("link set {name} down"));
+    let shown = gateway.command(&["show", name.as_str()]).unwrap().stdout;
+    let cure = format!("ip link set dev {name} up");
+    assert!(
+        shown.contains(&cure) && !shown.contains("reload"),
+        "{shown}"
+    );
+}

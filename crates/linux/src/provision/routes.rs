@@ -138,7 +138,16 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     multipath::leave(netlink, &Vec::from_iter(left), index)?;
     present.extend(guards(netlink, &plan.name)?);
     let present_keys: HashSet<_> = present.iter().map(key).collect();
-    let is_missing = |route: &&Route| !present_keys.contains(&key(route));
+    // A hook may have replaced one of our routes, to give it another metric.
+    let by_hooks = present
+        .iter()
+        .filter(|it| !it.is_ours && it.protocol != SPARED_PROTOCOL);
+    let by_hooks: HashSet<_> = by_hooks.map(|it| (it.table, it.destination)).collect();
+    let is_missing = |route: &&Route| {
+        let is_replaced =
+            route.via != Via::Unreachable && by_hooks.contains(&(route.table, route.destination));
+        !(is_replaced || present_keys.contains(&key(route)))
+    };
     let mut missing: Vec<_> = wanted.iter().filter(is_missing).collect();
     let mut joined = Vec::new();
     if plan.multipath {

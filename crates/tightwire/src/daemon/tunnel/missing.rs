@@ -35,16 +35,22 @@ pub fn report(mailbox: &Mailbox, id: TunnelId, status: &mut Status) {
     if is_whole || ask().is_none_or(|(now, _)| !Arc::ptr_eq(&now, &file)) {
         return;
     }
+    let name = &file.name;
+    let link = Netlink::open()
+        .ok()
+        .and_then(|mut it| it.link_named(name).ok()?);
+    let cure = match link {
+        Some(link) if !link.is_up => format!("ip link set dev {name} up"),
+        _ => format!("tightwire reload {name}"),
+    };
     let mut warn = |what: &str, nets: &mut Vec<IpNet>| {
         let others = match nets.len() {
             0 => return,
             1 => String::new(),
             all => format!(" and {} more", all - 1),
         };
-        let (first, name) = (nets[0], &file.name);
-        (status.warnings).push(format!(
-            "it lacks {what} {first}{others}; run `tightwire reload {name}`"
-        ));
+        let first = nets[0];
+        (status.warnings).push(format!("it lacks {what} {first}{others}; run `{cure}`"));
         nets.truncate(MOST_LISTED);
     };
     warn("the route for", &mut missing.routes);
