@@ -145,7 +145,10 @@ fn a_long_file_is_reloaded_or_refused_but_never_ends_the_gateway() {
         }
     };
     crowded.peers.extend((0..10_000).map(newcomer));
-    for (file, too_little, enough) in [(&blank, 4, 24), (&crowded, 24, 80)] {
+    let mut swapped = network.ours.clone();
+    swapped.peers.extend((10_000..20_000).map(newcomer));
+    for (file, too_little, enough) in [(&blank, 4, 24), (&crowded, 24, 80), (&swapped, 24, 80)] {
+        let running = gateway.status().unwrap().peers;
         network.rewrite(file);
         leave_memory(&network, &gateway, too_little);
         let refusal = network.command("reload", "");
@@ -153,8 +156,11 @@ fn a_long_file_is_reloaded_or_refused_but_never_ends_the_gateway() {
             refusal.stderr.contains("raise the limit on memory"),
             "{refusal:?}"
         );
-        assert_eq!(gateway.status().unwrap().peers.len(), 1);
         leave_memory(&network, &gateway, enough);
+        let peers = gateway.status().unwrap().peers;
+        assert!(
+            (peers.iter().map(|it| &it.public_key)).eq(running.iter().map(|it| &it.public_key))
+        );
         network.command("reload", "").success().unwrap();
         network.greet();
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use tightwire_config::Tunnel;
 use tightwire_linux::machine::{Root, free_memory};
 
@@ -36,12 +37,27 @@ pub(super) fn check_room<'a>(
     ))
 }
 
+/// A peer that replaces another counts as new, since the lanes free the old one only later.
 fn cost(old: &Tunnel, new: &Tunnel) -> usize {
-    let prefixes = |tunnel: &Tunnel| {
-        let allowed: usize = tunnel.peers.iter().map(|it| it.allowed_ips.len()).sum();
-        allowed + tunnel.addresses.len() + tunnel.guard_prefixes.len()
-    };
-    new.peers.len().saturating_sub(old.peers.len()) * PER_NEW_PEER
-        + prefixes(new).saturating_sub(prefixes(old)) * PER_NEW_PREFIX
-        + (new.peers.len() + prefixes(new)) * PER_COMPARISON
+    count_new(keys(old), keys(new)) * PER_NEW_PEER
+        + count_new(prefixes(old), prefixes(new)) * PER_NEW_PREFIX
+        + (new.peers.len() + prefixes(new).count()) * PER_COMPARISON
+}
+
+fn keys(tunnel: &Tunnel) -> impl Iterator<Item = &[u8; 32]> {
+    tunnel.peers.iter().map(|it| it.public_key.as_bytes())
+}
+
+fn prefixes(tunnel: &Tunnel) -> impl Iterator<Item = &IpNet> {
+    let allowed = tunnel.peers.iter().flat_map(|it| &it.allowed_ips);
+    allowed
+        .chain(&tunnel.addresses)
+        .chain(&tunnel.guard_prefixes)
+}
+
+/// A sorted list of references takes a fraction of a hash set's memory.
+fn count_new<T: Ord>(old: impl Iterator<Item = T>, new: impl Iterator<Item = T>) -> usize {
+    let mut old = Vec::from_iter(old);
+    old.sort_unstable();
+    new.filter(|it| old.binary_search(it).is_err()).count()
 }
