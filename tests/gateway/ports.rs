@@ -1,10 +1,10 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
-use tightwire_testbed::PortStatus;
 use tightwire_testbed::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
+use tightwire_testbed::{Dataplane, PortStatus};
 
 use crate::pressure::{assert_recovers, get_through, while_frozen};
-use crate::rig::{Setup, ip, run, wait_for_port};
+use crate::rig::{Setup, ip, run, wait_for_port, wait_for_status};
 use crate::traffic::{assert_kernel_streams, assert_streams_on_path};
 use crate::wide::{set_mtus, wait_for_fast_packets, widen_site};
 
@@ -143,4 +143,31 @@ fn a_port_that_joins_a_bridge_and_leaves_it_is_accelerated_again() {
     ip(namespace, &format!("link set {LAN} nomaster"));
     network.warm_up(&gateway);
     assert_streams_on_path(&network, &gateway, Family::V6);
+}
+
+#[test]
+fn a_veth_that_is_bridged_to_a_possible_trunk_leaves_untagged_plaintext_to_linux() {
+    let setup = Setup {
+        lan: None,
+        dataplane: Dataplane {
+            ports: &[WAN],
+            ..Dataplane::AUTO
+        },
+        ..Setup::ON_VETH
+    };
+    let (network, gateway) = setup.connect();
+    let (switch, bridge) = (
+        network.router.namespace(),
+        network.router.link(&network.near),
+    );
+    ip(switch, "tuntap add trunk0 mode tap");
+    let bridge = bridge.unwrap();
+    ip(switch, &format!("link set trunk0 master {}", bridge.name()));
+    wait_for_port(&gateway, WAN, |port| port.reason().contains("VLAN tags"));
+    let before = gateway.status().unwrap().packets;
+    network.greet();
+    let after = wait_for_status(&gateway, "both packets to be counted", |status| {
+        status.packets.since(before).kernel.encrypted >= 2
+    });
+    assert_eq!(after.packets.since(before).fast.encrypted, 0);
 }

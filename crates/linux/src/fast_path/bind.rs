@@ -363,9 +363,11 @@ impl Bound {
         let has_multi_buffer = multi_buffer.is_in_copy_mode();
         let attach = || {
             let forgets = self.driver.forgets_program_on_reset();
+            // The plan may be from when an earlier attachment had added queues.
+            let own_queues = queues_of(name).receive;
             code.attach(device).map(|attachment| Attached {
                 _attachment: attachment,
-                own_queues: self.plan.queues.receive,
+                own_queues,
                 carrier_changes: forgets.then(|| carrier_changes(name)).flatten(),
             })
         };

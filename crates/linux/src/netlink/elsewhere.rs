@@ -20,7 +20,8 @@ type Place = (Option<i32>, u32);
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Elsewhere {
-    /// Our devices that carry a VLAN of another namespace, or whose veth peer carries any VLAN.
+    /// Our devices that carry a VLAN of another namespace, or whose veth peer carries any VLAN or
+    /// is bridged to a possible trunk.
     pub vlan_carriers: BTreeSet<u32>,
     /// Our devices beneath an ipvlan or macvlan, each with the MAC of that.
     pub tenants: BTreeSet<(u32, Mac)>,
@@ -32,6 +33,8 @@ struct Stacked {
     mac: Option<Mac>,
     /// The device beneath it, or its peer.
     lower: Option<Place>,
+    /// The index of its bridge or bond, in its own namespace.
+    master: Option<u32>,
 }
 
 impl Elsewhere {
@@ -41,6 +44,7 @@ impl Elsewhere {
             kind: link.kind,
             mac: link.mac,
             lower: link.lower.map(|index| (None, index)),
+            master: link.master,
         };
         let mut all = BTreeMap::from_iter(ours.values().map(|it| ((None, it.index), own(it))));
         if let Ok(mut netlink) = Netlink::open() {
@@ -52,8 +56,16 @@ impl Elsewhere {
     fn among(all: &BTreeMap<Place, Stacked>) -> Self {
         let mut found = Self::default();
         let if_ours = |(namespace, index): Place| namespace.is_none().then_some(index);
+        // A bridge's NICs, bonds and taps may bring tagged frames, which it forwards as they are.
+        let uplinks = all.iter().filter(|(_, device)| device.lower.is_none());
+        let trunked = uplinks.filter_map(|(&(namespace, _), it)| Some((namespace, it.master?)));
+        let trunked = BTreeSet::from_iter(trunked);
         for (&(namespace, _), device) in all {
             let Some(lower) = device.lower else { continue };
+            if (device.master).is_some_and(|bridge| trunked.contains(&(namespace, bridge))) {
+                let veth = if_ours(lower).filter(|_| device.kind == LinkKind::Other);
+                found.vlan_carriers.extend(veth);
+            }
             let beneath = if_ours(lower).filter(|_| namespace.is_some());
             match device.kind {
                 LinkKind::Tenant => found.tenants.extend(beneath.zip(device.mac)),
@@ -116,8 +128,20 @@ fn read_device(id: i32, message: LinkMessage, own: Option<i32>) -> (Place, Stack
     }
     let namespace = Some(lower_id).filter(|&it| Some(it) != own);
     let Link {
-        index, kind, mac, ..
+        index,
+        kind,
+        mac,
+        master,
+        ..
     } = message.into();
     let lower = lower.map(|index| (namespace, index));
-    ((Some(id), index), Stacked { kind, mac, lower })
+    (
+        (Some(id), index),
+        Stacked {
+            kind,
+            mac,
+            lower,
+            master,
+        },
+    )
 }
