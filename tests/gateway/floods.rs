@@ -89,6 +89,10 @@ fn assert_withstands(setup: Setup, kinds: &[Junk]) {
             wait_until("the flood to begin", &has_begun);
             let attendance = crowd.call(newcomer..newcomer + 1, 1, LIMIT).unwrap();
             assert_eq!(attendance.arrived, 1, "{attendance:?}");
+            if let Junk::ForgedSources = junk {
+                // Otherwise the newcomer has come while the gateway was not under load.
+                assert!(attendance.cookies > 0, "{attendance:?}");
+            }
             let during = wait_until("the flood to be counted", &|status| {
                 status.drops_since(&before).values().sum::<u64>() >= messages
             });
