@@ -34,6 +34,8 @@ const CABLES: [(Kind, u32, usize); 8] = [
     (Kind::Slow, 1, 1),
     (Kind::Vmxnet3, 1, 1),
 ];
+/// Each igb has a bus of its own, and the firmware has I/O address space for ten.
+const MOST_IGB_OF_A_KIND: usize = 6;
 /// The namespace must say nothing on the cables. Netfilter would judge their frames, and release
 /// them from the sender's buffer.
 const SILENCE: &str = "
@@ -60,8 +62,13 @@ enum End {
     Far,
 }
 
-fn cables() -> impl Iterator<Item = Cable> {
-    let each = CABLES.into_iter();
+fn cables(nic: Nic) -> impl Iterator<Item = Cable> {
+    let each = CABLES
+        .into_iter()
+        .map(move |(kind, queues, count)| match nic {
+            Nic::Igb => (kind, queues, count.min(MOST_IGB_OF_A_KIND)),
+            Nic::Virtio => (kind, queues, count),
+        });
     let each = each.flat_map(|(kind, queues, count)| std::iter::repeat_n((kind, queues), count));
     each.enumerate().map(|(number, (kind, queues))| Cable {
         number,
@@ -71,7 +78,7 @@ fn cables() -> impl Iterator<Item = Cable> {
 }
 
 pub fn qemu_arguments(nic: Nic) -> String {
-    let ends = cables().flat_map(|cable| [(cable, End::Port), (cable, End::Far)]);
+    let ends = cables(nic).flat_map(|cable| [(cable, End::Port), (cable, End::Far)]);
     ends.map(|(cable, end)| {
         format!(
             " -netdev {} -device {}",
@@ -83,9 +90,9 @@ pub fn qemu_arguments(nic: Nic) -> String {
 }
 
 /// Shell commands that lay the cables, in a new network namespace.
-pub fn wiring() -> String {
+pub fn wiring(nic: Nic) -> String {
     let mut script = SILENCE.to_owned();
-    for cable in cables() {
+    for cable in cables(nic) {
         let bridge = format!("cable{}", cable.number);
         script += &format!("ip link add {bridge} up type bridge mcast_snooping 0\n");
         for end in [End::Port, End::Far] {
@@ -107,7 +114,7 @@ pub fn wiring() -> String {
     script
 }
 
-pub fn description() -> Value {
+pub fn description(nic: Nic) -> Value {
     let describe = |cable: Cable| {
         let kind = match cable.kind {
             Kind::Usual => "usual",
@@ -120,7 +127,7 @@ pub fn description() -> Value {
         let (port, far) = (cable.mac(End::Port), cable.mac(End::Far));
         json!({"kind": kind, "queues": cable.queues, "port": port, "far": far})
     };
-    cables().map(describe).collect()
+    cables(nic).map(describe).collect()
 }
 
 impl Cable {

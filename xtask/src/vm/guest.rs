@@ -71,7 +71,10 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     let status = as_root("timeout --foreground --kill-after=10")?
         .arg(format!("{minutes}m"))
         .args(["unshare", "--net", "sh", "-ec"])
-        .args([cables::wiring() + LAUNCH, std::process::id().to_string()])
+        .args([
+            cables::wiring(machine.nic) + LAUNCH,
+            std::process::id().to_string(),
+        ])
         .args(qemu)
         .args(machine.qemu_arguments())
         .args(shares.iter().flat_map(Share::qemu_arguments))

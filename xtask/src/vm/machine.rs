@@ -95,7 +95,7 @@ impl Machine {
             },
             "cpus": self.cpus,
             "nodes": self.nodes,
-            "cables": cables::description(),
+            "cables": cables::description(self.nic),
         })
     }
 }
