@@ -11,8 +11,9 @@ use crate::test_binary::{TestBinary, ensure_each_matches};
 
 /// The modules of `tests/gateway` that test what differs in the guest: the NICs' drivers with
 /// zero-copy, and kernel WireGuard as the peer.
-const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: flaps:: floods:: forwarding:: interop:: \
-                               lifecycle:: overload:: rings:: sessions:: sizes:: topologies::";
+const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: firewall::outer:: flaps:: floods:: \
+                               forwarding:: interop:: lifecycle:: overload:: rings:: sessions:: \
+                               sizes:: topologies::";
 
 /// The crates whose tests use the kernel's networking. The tests of the others only compute.
 const KERNEL_CRATES: [&str; 3] = ["linux", "testbed", "tightwire"];
