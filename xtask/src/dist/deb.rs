@@ -17,7 +17,8 @@ const DOC: &str = "usr/share/doc/tightwire";
 /// Debian 12's place, which later releases reach through a link.
 const UNITS: &str = "lib/systemd/system";
 /// They keep their places below [`DOC`], so that their links hold.
-const DOCUMENTS: &str = "README.md LICENSE-APACHE LICENSE-MIT docs examples monitoring";
+const DOCUMENTS: &str =
+    "README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs examples monitoring";
 const SCRIPTS: [&str; 2] = ["DEBIAN/postinst", "DEBIAN/postrm"];
 /// What `tightwire manual` prints, and where it goes.
 const MANUALS: [(&str, &str); 4] = [
