@@ -114,7 +114,7 @@ fn it_tells_why_a_packet_gets_no_further() {
     ip(namespace, &format!("route del 10.1.0.0/16 dev {name}"));
     tells(near, silent, "", "leak guard");
     namespace.sysctl("ipv4/ip_forward", "0").unwrap();
-    tells(near, far, "", "net.ipv4.ip_forward=1");
+    tells(near, far, "", "net.ipv4.ip_forward is off");
     assert_eq!(
         network.command("explain", "10.0.0.1 ::1").status.code(),
         Some(2)
