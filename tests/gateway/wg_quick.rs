@@ -268,7 +268,6 @@ ListenPort = 4000
 DNS = 192.0.2.53, corp.example
 PreUp = wg set %i private-key <(echo OWN_KEY) listen-port 3000 fwmark 77
 PreUp = wg set %i peer FIRST_KEY allowed-ips 10.1.0.0/16,10.2.0.0/16 persistent-keepalive 900
-PreUp = wg set %i peer THIRD_KEY allowed-ips 10.5.0.0/16,10.6.0.0/16
 PreUp = wg set %i peer SECOND_KEY allowed-ips 10.3.0.0/16 preshared-key <(echo OWN_KEY)
 PreUp = echo 2 > /proc/sys/net/ipv4/conf/%i/rp_filter; echo 9 > /proc/sys/net/ipv6/conf/%i/hop_limit
 PreUp = { echo "PreUp #1 ${#INTERFACE}"; ip -oneline link show %i up; wg show %i public-key; wg show %i allowed-ips | sort; } >> $notes # a comment
@@ -277,7 +276,7 @@ PostUp = ip link show %i | grep -o 'mtu [0-9]*' >> $notes
 PostUp = for it in public-key listen-port fwmark allowed-ips endpoints preshared-keys persistent-keepalive; do wg show %i $it | sort; done >> $notes
 PostUp = { ip route show table all dev %i type unicast | grep -v ^fe80 | sed -E 's/ (proto|scope) [^ ]+//g'; ip rule | sed -E 's/ (suppress_ifgroup|proto) .*//'; } | sort >> $notes
 PostUp = wg set %i peer FIRST_KEY allowed-ips +10.7.0.0/16; wg show %i allowed-ips | sort >> $notes
-PostUp = wg syncconf %i <(wg-quick strip $conf); wg show %i preshared-keys | sort >> $notes
+PostUp = wg syncconf %i <(wg-quick strip $conf); wg show %i preshared-keys >> $notes
 PreDown = echo 'PreDown #' >> $notes
 PostDown = ip link show %i 2>/dev/null || echo PostDown >> $notes
 
@@ -377,22 +376,4 @@ fn a_conf_without_routes_is_told_that_nothing_is_guarded() {
     let network = Setup::KERNEL.network();
     let mut gateway = network.launch(network.write_conf("Table = off"));
     assert!(gateway.process().log().contains("guards nothing"));
-}
-
-/// Debian 12's wireguard-go cannot remove one prefix, so the comparison above lacks this.
-#[test]
-fn a_minus_in_the_file_takes_back_a_prefix_that_pre_up_has_set() {
-    let (network, key) = (Setup::KERNEL.network(), stranger("::/0").public_key);
-    let _gateway = network.launch(network.write_conf(&format!(
-        "PreUp = wg set %i peer {key} allowed-ips 10.5.0.0/16,10.6.0.0/16
-         [Peer]
-         PublicKey = {key}
-         AllowedIPs = -10.6.0.0/16
-         [Interface]"
-    )));
-    let listed = network.wg("show", "allowed-ips");
-    assert!(
-        listed.contains(&format!("{key}\t10.5.0.0/16\n")),
-        "{listed}"
-    );
 }

@@ -63,7 +63,6 @@ pub(crate) struct TunnelDraft<'a> {
     pub(crate) dns: Dns,
     pub(crate) save_config: bool,
     pub(crate) peers: Vec<PeerDraft<'a>>,
-    pub(crate) incremental_peers: Vec<(PublicKey, Vec<IpNet>)>,
 }
 
 impl TunnelDraft<'_> {

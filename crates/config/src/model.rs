@@ -65,9 +65,6 @@ pub struct Tunnel {
     /// A clean stop passes the live state to [`save`](crate::save).
     pub save_config: bool,
     pub peers: Vec<Peer>,
-    /// The peers of a `.conf` whose `AllowedIPs` add to what a PreUp hook has given them, each with
-    /// the prefixes that a `-` takes away.
-    pub incremental_peers: Vec<(PublicKey, Vec<IpNet>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

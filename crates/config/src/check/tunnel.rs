@@ -99,7 +99,6 @@ pub(super) fn finish(name: String, draft: TunnelDraft<'_>) -> Result<Tunnel, Err
         hooks: draft.hooks,
         dns: draft.dns,
         save_config: draft.save_config,
-        incremental_peers: draft.incremental_peers,
         peers: draft.peers.into_iter().map(finish_peer).collect(),
     })
 }

@@ -85,7 +85,6 @@ fn read_tunnel<'a>(
             post_down: interface.hooks("post_down")?,
         },
         dns,
-        incremental_peers: Vec::new(),
         save_config: interface
             .value("save_config", Field::boolean)?
             .unwrap_or(false),

@@ -77,7 +77,6 @@ fn empty_tunnel(source: &Source) -> TunnelDraft<'_> {
         hooks: Hooks::default(),
         dns: Dns::default(),
         save_config: false,
-        incremental_peers: Vec::new(),
         peers: Vec::new(),
     }
 }
@@ -168,12 +167,6 @@ impl<'a> Reader<'a, '_> {
             let cause =
                 "AllowedIPs with + or - would change an earlier section with this PublicKey";
             return Err(Error::new(cause, "merge the two sections").at(place));
-        }
-        if peer.is_incremental && !self.tunnel.hooks.pre_up.is_empty() {
-            let removed = peer.removals.iter().map(|&(net, _)| net).collect();
-            let list = &mut self.tunnel.incremental_peers;
-            self.tunnel.source.budget.grow(list)?;
-            list.push((public_key.value, removed));
         }
         remove_prefixes(&mut peer.allowed_ips, peer.removals);
         self.tunnel.peers.push(PeerDraft {

@@ -99,7 +99,6 @@ pub fn blank_tunnel(name: &str) -> config::Tunnel {
         hooks: config::Hooks::default(),
         dns: config::Dns::default(),
         save_config: false,
-        incremental_peers: Vec::new(),
         peers: Vec::new(),
     }
 }

@@ -87,23 +87,15 @@ impl PreUpSettings {
         let places: HashMap<_, usize> = keys.zip(0..).collect();
         let taken: HashSet<_> = file.peers.iter().flat_map(|it| &it.allowed_ips).collect();
         let own_key = whole.private_key.as_ref().map(PrivateKey::public_key);
-        let incremental = file.incremental_peers.iter();
-        let incremental: HashMap<_, HashSet<_>> = incremental
-            .map(|(key, removed)| (key, removed.iter().collect()))
-            .collect();
         for uapi::Peer { mut settings, .. } in self.device().peers {
-            settings.allowed_ips.retain(|net| !taken.contains(net));
             if let Some(&place) = places.get(&settings.public_key) {
                 let peer = &mut whole.peers[place];
-                if let Some(removed) = incremental.get(&settings.public_key) {
-                    settings.allowed_ips.retain(|net| !removed.contains(net));
-                    peer.allowed_ips.splice(..0, settings.allowed_ips);
-                }
                 peer.preshared_key = peer.preshared_key.take().or(settings.preshared_key);
                 peer.endpoint = peer.endpoint.take().or(settings.endpoint);
                 peer.persistent_keepalive =
                     peer.persistent_keepalive.or(settings.persistent_keepalive);
             } else if Some(settings.public_key) != own_key {
+                settings.allowed_ips.retain(|net| !taken.contains(net));
                 whole.peers.push(settings);
             }
         }
