@@ -276,7 +276,7 @@ PostUp = ip link show %i | grep -o 'mtu [0-9]*' >> $notes
 PostUp = for it in public-key listen-port fwmark allowed-ips endpoints preshared-keys persistent-keepalive; do wg show %i $it | sort; done >> $notes
 PostUp = { ip route show table all dev %i type unicast | grep -v ^fe80 | sed -E 's/ (proto|scope) [^ ]+//g'; ip rule | sed -E 's/ (suppress_ifgroup|proto) .*//'; } | sort >> $notes
 PostUp = wg set %i peer FIRST_KEY allowed-ips +10.7.0.0/16; wg show %i allowed-ips | sort >> $notes
-PostUp = wg syncconf %i <(wg-quick strip $conf); wg show %i preshared-keys >> $notes
+PostUp = wg syncconf %i <(wg-quick strip $conf); wg show %i preshared-keys | sort >> $notes
 PreDown = echo 'PreDown #' >> $notes
 PostDown = ip link show %i 2>/dev/null || echo PostDown >> $notes
 
