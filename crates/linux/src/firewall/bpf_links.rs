@@ -8,7 +8,6 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::ptr;
 
@@ -17,7 +16,7 @@ use libbpf_rs::btf::types::{Func, MemberAttr, Struct};
 use libbpf_rs::libbpf_sys::{self as sys, bpf_insn};
 
 use super::Obstacle;
-use crate::sockopt;
+use crate::provision;
 
 pub(super) const BPF_PROGRAM: &str = "a BPF program on a netfilter hook";
 
@@ -51,13 +50,10 @@ impl BpfLinks {
             net_cookie: offset(&btf, "net", "net_cookie").ok_or_else(unknown)?,
         };
         let target: Func = btf.type_by_name("bpf_iter_bpf_link").ok_or_else(unknown)?;
-        let socket = UnixDatagram::unbound()?;
-        let cookie: [u32; 2] = sockopt::get(&socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)?;
-        let mut own_cookie = [0; 8];
-        own_cookie.copy_from_slice(cookie.map(u32::to_ne_bytes).as_flattened());
+        let own_cookie = provision::namespace_cookie().map_err(io::Error::other)?;
         Ok(Some(Self {
             iterator: attach(&program(&offsets), target.type_id().into())?,
-            own_cookie,
+            own_cookie: own_cookie.to_ne_bytes(),
         }))
     }
 

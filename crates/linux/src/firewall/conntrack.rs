@@ -44,15 +44,15 @@ impl Default for Conntrack {
 }
 
 impl Conntrack {
-    /// For the datagrams that leave by `link`, whichever end began their flow. A flow whose entry
-    /// cannot be read counts as translated.
+    /// Tells whether NAT translates the datagrams from `local` to `remote`, which leave by `link`.
+    /// Either end may have begun the flow. If conntrack cannot be read, it counts as translated.
     pub fn outer_nat(
         &mut self,
         local: SocketAddr,
         remote: SocketAddr,
         link: Option<&Link>,
     ) -> OuterNat {
-        // A question would load conntrack's modules on a host that does not use them.
+        // A ctnetlink request would load conntrack's modules on a host that does not use them.
         if !sysctl::has_conntrack_entries() || !self.translates(local, remote) {
             return OuterNat::None;
         }
@@ -71,7 +71,7 @@ impl Conntrack {
         }
     }
 
-    /// The next question reads the device's offloads again.
+    /// Clears the cached offloads, since `ethtool -K` may have changed them.
     pub fn forget_offloads(&mut self) {
         self.offloads.clear();
     }

@@ -140,7 +140,8 @@ impl Follower {
         rule_events.chain([&self.device_events])
     }
 
-    /// Unless `is_urgent`, the result for the devices may be that of the last call.
+    /// Always surveys netfilter. The devices are surveyed only when their pause is over, or if
+    /// `is_urgent`; otherwise their last result is used.
     fn survey(&mut self, is_urgent: bool) -> Vec<Obstacle> {
         let start = Instant::now();
         self.events().for_each(|events| _ = events.take());

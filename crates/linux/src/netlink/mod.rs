@@ -35,7 +35,7 @@ pub use socket::Netlink;
 pub(crate) const PROTOCOL: u8 = 116;
 /// By default systemd-networkd deletes every rule, and every route without a single device, that it
 /// did not make, unless the protocol is `kernel`. So leak guards, multipath routes and rules have
-/// that protocol, and are recognised by other marks. An earlier release gave them [`PROTOCOL`].
+/// that protocol, and are recognised by other marks. In version 0.1.0 they have [`PROTOCOL`].
 pub(crate) const SPARED_PROTOCOL: u8 = libc::RTPROT_KERNEL;
 
 fn family_of(address: IpAddr) -> AddressFamily {

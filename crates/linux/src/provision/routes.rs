@@ -165,7 +165,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     })
 }
 
-/// Replaces a guard or multipath route of an earlier release, in one step.
+/// Replaces a guard or multipath route that has the protocol of version 0.1.0, in one step.
 fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
     if old.protocol == SPARED_PROTOCOL || old.device().is_some() {
         return Ok(());

@@ -77,7 +77,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
     remove_unused(netlink)
 }
 
-/// Replaces a rule of an earlier release. The new rule comes first, so that no packet finds neither.
+/// Replaces a rule of version 0.1.0. The new rule is added first, so that one is always in place.
 fn update_protocol(netlink: &mut Netlink, old: &Rule) -> Result<(), Error> {
     if old.has_our_mark {
         return Ok(());
@@ -88,7 +88,7 @@ fn update_protocol(netlink: &mut Netlink, old: &Rule) -> Result<(), Error> {
         ..unranked(old)
     }))
     .and_then(|()| netlink.delete_rule(old))
-    .to("replace a routing rule of an earlier release")
+    .to("replace a routing rule of version 0.1.0")
 }
 
 /// A rule has no room for its tunnel's name, so it goes when its table has lost our routes.
