@@ -4,11 +4,11 @@
 //! other, and each packet that comes out is compared with the one that went in. Only the turns of
 //! the lane in question are timed, not the copying that stands for a NIC's DMA.
 //!
-//! The frames cycle through an arena of the real size, so the lane finds none of them in its
+//! The frames cycle through a UMEM of the real size, so the lane finds none of them in its
 //! first-level cache. The yardsticks work on payloads that lie close together.
 
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
-#[path = "../crates/engine/tests/engine/rig/mod.rs"]
+#[path = "../crates/dataplane/tests/engine/rig/mod.rs"]
 mod rig;
 mod support;
 
@@ -22,8 +22,8 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tightwire_crypto::Backend;
-use tightwire_engine::geometry::RX_RING;
-use tightwire_engine::{TunnelId, Via};
+use tightwire_dataplane::geometry::RX_RING;
+use tightwire_dataplane::{TunnelId, Via};
 use tightwire_meter::{Direction, Payloads};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::data::Header;
@@ -61,8 +61,8 @@ fn cases() -> [Case; 6] {
         case("1420 B", &[1420], |_| {}),
         case("48 B, IPv6", &[48], |setup| setup.outer = Family::V6),
         case("48 B, 64 tunnels", &[48], |setup| setup.tunnels = 64),
-        case("1420 B, two arenas", &[1420], |setup| {
-            setup.split_arenas = true
+        case("1420 B, two umems", &[1420], |setup| {
+            setup.split_umems = true
         }),
     ]
 }

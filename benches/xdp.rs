@@ -5,13 +5,13 @@
 //! route of a frame to encrypt, but not that of one for elsewhere, which so shows a lookup's cost.
 
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../crates/linux/tests/xdp_verdicts/frames.rs"]
+#[path = "../crates/io/tests/xdp_verdicts/frames.rs"]
 mod frames;
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../crates/linux/tests/xdp_verdicts/gateway.rs"]
+#[path = "../crates/io/tests/xdp_verdicts/gateway.rs"]
 mod gateway;
 
-use tightwire_linux::xdp::{InterfaceSettings, RpFilter};
+use tightwire_io::xdp::{InterfaceSettings, RpFilter};
 
 use frames::{V4, V6};
 use gateway::{Gateway, PASSED, PLAIN, PORT, SEALED};

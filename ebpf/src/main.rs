@@ -9,9 +9,6 @@
 #![no_std]
 #![no_main]
 
-#[path = "../../crates/linux/src/xdp/abi.rs"]
-#[expect(dead_code, reason = "user space has the other half")]
-mod abi;
 mod checksum;
 mod frame;
 mod ip;
@@ -26,7 +23,6 @@ use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_REDIRECT};
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
-use crate::abi::{Interface, Kind, Plain, RpFilter, Tag, UNTAGGED};
 use crate::checksum::Checksums;
 use crate::frame::{ETHERNET_HEADER, Frame, field};
 use crate::ip::{IpHeader, UDP, UDP_HEADER};
@@ -34,6 +30,7 @@ use crate::ipv4::Ipv4;
 use crate::ipv6::Ipv6;
 use crate::recent::Place;
 use crate::route::Flow;
+use tightwire_xdp_abi::{self as abi, Interface, Kind, Plain, RpFilter, Tag, UNTAGGED};
 
 const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;

@@ -8,12 +8,12 @@ use aya_ebpf::btf_maps::lpm_trie;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, XskMap};
 use aya_ebpf::macros::btf_map;
 
-use crate::abi::{
-    self, BypassKey, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
-    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Shortcut,
-};
 use crate::ip::Address;
 use crate::stack::store;
+use tightwire_xdp_abi::{
+    self as abi, BypassKey, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
+    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Shortcut,
+};
 
 /// Most hosts need a handful of entries, so those are allocated as they come.
 const SPARSE: usize = BPF_F_NO_PREALLOC as usize;

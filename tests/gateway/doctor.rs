@@ -10,7 +10,7 @@ use std::net::UdpSocket;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use tightwire_linux::xdp::Program;
+use tightwire_io::xdp::Program;
 use tightwire_testbed::network::{Family, LAN, WAN};
 use tightwire_testbed::{Dataplane, Stock, wait_for};
 

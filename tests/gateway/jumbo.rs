@@ -87,7 +87,7 @@ fn sizes_around_the_end_of_each_piece_arrive() {
     }
 }
 
-/// Eighteen queues make two groups, so that packets also change arenas.
+/// Eighteen queues make two groups, so that packets also change UMEMs.
 #[test]
 fn every_threading_design_carries_them() {
     let designs = [

@@ -1,9 +1,9 @@
 //! The firewall on a kernel that has modules, VLANs, bonds and all the qdiscs.
 
-#[path = "../../crates/linux/tests/firewall/bpf.rs"]
+#[path = "../../crates/host/tests/firewall/bpf.rs"]
 #[expect(dead_code, reason = "the survey's own tests use the rest")]
 mod bpf;
-#[path = "../../crates/linux/tests/firewall/host.rs"]
+#[path = "../../crates/host/tests/firewall/host.rs"]
 #[expect(dead_code, reason = "the survey's own tests use the rest")]
 mod host;
 #[path = "../gateway/firewall/support.rs"]
@@ -13,7 +13,7 @@ mod support;
 use std::fs;
 use std::net::SocketAddr;
 
-use tightwire_linux::firewall::Place::{Egress, Everywhere};
+use tightwire_host::firewall::Place::{Egress, Everywhere};
 use tightwire_testbed::network::{Family, Nic, Veth};
 
 use self::host::*;

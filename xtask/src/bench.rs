@@ -6,8 +6,8 @@ use crate::command::{Run, cargo, cargo_as_root};
 use crate::{cache, packages, peers};
 
 const CIPHER: &str = "bench --locked -p tightwire-crypto --bench cipher --";
-const ENGINE: &str = "bench --locked -p tightwire-engine --bench engine --";
-const XDP: &str = "bench --locked -p tightwire-linux --bench xdp";
+const ENGINE: &str = "bench --locked -p tightwire-dataplane --bench engine --";
+const XDP: &str = "bench --locked -p tightwire-io --bench xdp";
 const STUDY: &str = "bench --locked -p tightwire --bench study --";
 /// The parts of the study that need neither root nor other gateways.
 const IN_MEMORY: [&str; 2] = ["memory", "sharing"];

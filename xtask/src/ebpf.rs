@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::bpf_toolchain::BpfToolchain;
 use crate::command::{Run, command, remove_variables, workspace};
 
-const CHECKED_IN: &str = "crates/linux/src/xdp/program.o";
+const CHECKED_IN: &str = "crates/io/src/xdp/program.o";
 const TARGET: &str = "bpfel-unknown-none";
 
 const RUSTFLAGS: &[&str] = &[

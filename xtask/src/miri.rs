@@ -13,10 +13,10 @@ const TOOLCHAIN: &str = "nightly-2026-11-11";
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 /// Miri's CPU has what the compiler is told, whatever the host has.
 const CPU: &str = "-Ctarget-feature=+avx2,+avx512f,+avx512bw,+avx512vl,+avx512ifma";
-/// An arena is leaked on purpose if one of its frames is lost.
+/// A UMEM is leaked on purpose if one of its frames is lost.
 const FLAGS: &str = "-Zmiri-strict-provenance -Zmiri-symbolic-alignment-check -Zmiri-ignore-leaks";
 
-const PACKAGES: &str = "-p tightwire-crypto -p tightwire-engine";
+const PACKAGES: &str = "-p tightwire-crypto -p tightwire-dataplane";
 const TESTS: [&str; 4] = [
     "the_kernels_alone",
     "dropping_a_batch",

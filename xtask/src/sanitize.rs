@@ -48,7 +48,7 @@ pub fn run(Options { check, filter }: Options) -> Result<()> {
 fn address_sanitizer(targets: &str, filter: &[String]) -> Result<()> {
     packages::install(&[packages::TESTBED])?;
     let mut tests = cargo_as_root(&format!("{} --no-fail-fast {targets} --", instrument::TEST))?;
-    // An arena is leaked on purpose if one of its frames is lost.
+    // A UMEM is leaked on purpose if one of its frames is lost.
     tests.env("ASAN_OPTIONS", "detect_leaks=0");
     run_matching(instrument::apply(&mut tests)?.args(filter))
 }

@@ -1,7 +1,7 @@
 //! Packets that arrive at a given rate, in receive rings of the real size.
 
 use anyhow::Result;
-use tightwire_engine::Threads;
+use tightwire_dataplane::Threads;
 use tightwire_meter::{BURST, Direction, Outcome, Rig, Workload, median};
 
 use super::targets::judge;

@@ -6,7 +6,7 @@ mod sweeps;
 mod targets;
 
 use anyhow::Result;
-use tightwire_engine::Threads;
+use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, Outcome, Rig, Workload, cpus, on_first_cpu};
 
 use crate::frame::{Progress, Study};

@@ -1,7 +1,7 @@
 //! The cost model against measurements that it was not fitted to, and beyond this machine.
 
 use anyhow::Result;
-use tightwire_engine::Threads;
+use tightwire_dataplane::Threads;
 use tightwire_meter::{
     Design, Direction, Rig, Terms, Workload, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS, median,
 };

@@ -1,7 +1,7 @@
 //! The rate of each design against one property of the traffic, or of the machine.
 
 use anyhow::Result;
-use tightwire_engine::Threads;
+use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, IMIX, Payloads, Rig, Workload, clock_rate};
 use tightwire_packet::ethernet;
 

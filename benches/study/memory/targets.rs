@@ -1,7 +1,7 @@
 //! The ratios that the engine is held to.
 
 use anyhow::Result;
-use tightwire_engine::Threads;
+use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, Outcome, Payloads, Rig, Workload};
 
 use super::{FEW_ROUNDS, ROUNDS, most_cores, race, rates};

@@ -11,7 +11,7 @@ use std::{panic, thread};
 use anyhow::{Result, ensure};
 use crossbeam::utils::CachePadded;
 use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
-use tightwire_linux::machine::confine;
+use tightwire_host::machine::confine;
 use tightwire_testbed::machine;
 
 use super::{BLANK, ROUNDS, TURN};

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tightwire_crypto::{Cipher, Job, TAG_LEN};
-use tightwire_engine::{BATCH, Frame};
+use tightwire_dataplane::{BATCH, Frame};
 use tightwire_packet::ethernet;
 use tightwire_protocol::data::{HEADER_LEN, Header};
 

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::thread;
 
-use tightwire_linux::machine::{Topology, confine};
+use tightwire_host::machine::{Topology, confine};
 
 /// One CPU of each core that the process may use, node by node, as many as its quota allows.
 pub fn cpus() -> &'static [usize] {

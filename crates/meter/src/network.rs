@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use tightwire_crypto::Key;
-use tightwire_engine::{
+use tightwire_dataplane::{
     Forwarding, Hop, NextHops, Path, PeerPath, PortId, PortRoute, Target, TunnelId, TunnelSetup,
     Update, Usage,
 };

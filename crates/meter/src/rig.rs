@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use tightwire_crypto::{Cipher, Job, TAG_LEN};
-use tightwire_engine::geometry::{FRAME_SIZE, RX_RING, arena_frames};
-use tightwire_engine::{
-    Arrival, BATCH, Engine, Frame, Outlet, Pools, Tenure, Threads, Update, Via,
+use tightwire_dataplane::geometry::{FRAME_SIZE, RX_RING, umem_frames};
+use tightwire_dataplane::{
+    Arrival, BATCH, Engine, Frame, Ownership, Pools, Threads, TxQueue, Update, Via,
 };
 use tightwire_packet::ethernet;
 use tightwire_protocol::Instant;
@@ -82,11 +82,11 @@ impl Rig {
     pub fn new(threads: Threads, workload: Workload) -> Result<Self> {
         let queues = workload.queues.unwrap_or(threads.lanes);
         let mut pools = Pools::for_lanes(threads.lanes);
-        let arena = pools.add_on_heap(FRAME_SIZE, arena_frames(0, (queues + 1) * BURST, threads));
+        let umem = pools.add_on_heap(FRAME_SIZE, umem_frames(0, (queues + 1) * BURST, threads));
         let equip = |(number, pools)| {
             let lane = Threads::sending_queue(number, queues);
             let fill_level = BURST * usize::from(lane == number);
-            (Wire::new(Outlet { lane, arena }, fill_level, BURST), pools)
+            (Wire::new(TxQueue { lane, umem }, fill_level, BURST), pools)
         };
         let equipment = pools
             .split(threads.lanes)
@@ -105,7 +105,7 @@ impl Rig {
             workload,
         };
         rig.connect();
-        let may_move = threads.tenure == Tenure::Balanced && queues > 1;
+        let may_move = threads.ownership == Ownership::Balanced && queues > 1;
         let settled = rig.now + BALANCING * u32::from(may_move && rig.workload.peers > 1);
         for _ in 0..4 {
             rig.burst()?;

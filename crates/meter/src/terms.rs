@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::Serialize;
-use tightwire_engine::Threads;
+use tightwire_dataplane::Threads;
 
 use crate::{Direction, Outcome, Rig, Workload, cpus, median, on_first_cpu};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{hint, thread, time};
 
 use crossbeam::utils::CachePadded;
-use tightwire_engine::{Lane, Worker};
+use tightwire_dataplane::{Lane, Worker};
 use tightwire_protocol::Instant;
 
 use crate::cpus::{cpus, pin};

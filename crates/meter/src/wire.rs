@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
-use tightwire_engine::geometry::{RX_RING, XDP_HEADROOM};
-use tightwire_engine::{
-    Arrival, Arrivals, BATCH, Frame, Outlet, Pools, PortId, PortSet, Ports, QueueCounters, TunnelId,
+use tightwire_dataplane::geometry::{RX_RING, XDP_HEADROOM};
+use tightwire_dataplane::{
+    Arrival, Arrivals, BATCH, Frame, Pools, PortId, PortSet, Ports, QueueCounters, TunnelId,
+    TxQueue,
 };
 use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
 
 pub(crate) struct Wire {
-    pub outlet: Outlet,
+    pub outlet: TxQueue,
     /// The frames to keep for receiving. None on a lane without a queue.
     pub fill_level: usize,
     pub fill: VecDeque<Frame>,
@@ -28,7 +29,7 @@ pub(crate) struct Wire {
 }
 
 impl Wire {
-    pub fn new(outlet: Outlet, fill_level: usize, burst: usize) -> Self {
+    pub fn new(outlet: TxQueue, fill_level: usize, burst: usize) -> Self {
         Self {
             outlet,
             fill_level,
@@ -48,7 +49,7 @@ impl Wire {
 }
 
 impl Ports for Wire {
-    fn outlets(&self) -> Vec<Outlet> {
+    fn tx_queues(&self) -> Vec<TxQueue> {
         vec![self.outlet]
     }
 
@@ -81,7 +82,7 @@ impl Ports for Wire {
         let waiting = self.fill.len() + self.scheduled.len() + self.ring.len();
         let freed = self.completed.len().saturating_sub(BATCH);
         self.completed.drain(freed..).for_each(|it| pools.put(it));
-        let fresh = std::iter::from_fn(|| pools[self.outlet.arena].take(XDP_HEADROOM, 0));
+        let fresh = std::iter::from_fn(|| pools[self.outlet.umem].take(XDP_HEADROOM, 0));
         (self.fill).extend(fresh.take(self.fill_level.saturating_sub(waiting)));
     }
 

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use tightwire_crypto::{Cipher, Job, Key, TAG_LEN};
-use tightwire_engine::BATCH;
-use tightwire_engine::geometry::RX_RING;
+use tightwire_dataplane::BATCH;
+use tightwire_dataplane::geometry::RX_RING;
 use tightwire_protocol::data::padded_len;
 
 use crate::Direction;

@@ -26,7 +26,7 @@ impl Failure {
     }
 
     /// `error` with the cure for what keeps us from this directory, if that is its cause.
-    pub fn in_directory(error: tightwire_linux::Error, directory: &Path, os: &io::Error) -> Self {
+    pub fn in_directory(error: tightwire_sys::Error, directory: &Path, os: &io::Error) -> Self {
         let directory = directory.display();
         let cure = match os.kind() {
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
@@ -41,7 +41,7 @@ impl Failure {
     }
 }
 
-/// Cause and cure on one line.
+/// DropReason and cure on one line.
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cause)?;
@@ -55,8 +55,8 @@ impl From<tightwire_config::Error> for Failure {
     }
 }
 
-impl From<tightwire_linux::Error> for Failure {
-    fn from(error: tightwire_linux::Error) -> Self {
+impl From<tightwire_sys::Error> for Failure {
+    fn from(error: tightwire_sys::Error) -> Self {
         Self::with_optional_cure(&error, error.help())
     }
 }

@@ -1,28 +1,18 @@
 //! The Tightwire daemon and its command line.
 
-mod capture;
-mod change;
+mod api;
 mod cli;
-mod commands;
-mod control_socket;
 mod daemon;
-mod explanation;
 mod failure;
-mod hooks;
 mod log;
-mod metrics;
-mod placement;
-mod saved;
-mod status;
-mod terminal;
-mod uapi;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tightwire_linux::secrets::WipingAllocator;
+use tightwire_sandbox::secrets::WipingAllocator;
 
-use cli::{Cli, Command};
+use cli::args::{Cli, Command};
+use cli::terminal;
 use failure::Failure;
 
 #[global_allocator]
@@ -32,8 +22,8 @@ static ALLOCATOR: WipingAllocator = WipingAllocator {
 
 fn main() -> ExitCode {
     let is_command = |word: &str| word == "help" || Command::has_subcommand(word);
-    let outcome = match commands::userspace::requested(is_command) {
-        Some(name) => commands::userspace::detach(&name),
+    let outcome = match cli::userspace::requested(is_command) {
+        Some(name) => cli::userspace::detach(&name),
         None => run(Cli::parse().command),
     };
     match outcome {
@@ -54,22 +44,22 @@ fn run(command: Command) -> Result<(), Failure> {
     }
     match command {
         Command::Up { files, dataplane } => daemon::run(&files, &dataplane.into()),
-        Command::Down { name } => commands::down(&name),
-        Command::Check { file, json } => commands::check(file, json),
-        Command::Show { name, json } => commands::show(name.as_deref(), json),
-        Command::Top(options) => commands::top::top(options),
-        Command::Doctor(options) => commands::doctor::doctor(options),
-        Command::Import { file } => commands::import(file),
-        Command::Service(options) => commands::service::service(options),
-        Command::Manual(options) => commands::manual::manual(options),
-        Command::Reload { name } => commands::reload(name),
-        Command::Explain { name, question } => commands::explain(&name, question),
-        Command::Capture(options) => commands::capture::capture(options),
-        Command::Device { name, wg_quick } => commands::userspace::run_device(&name, wg_quick),
-        Command::Genkey => commands::genkey(),
-        Command::Pubkey => commands::pubkey(),
-        Command::Genpsk => commands::genpsk(),
-        Command::Bench { driver_ns, json } => commands::bench(driver_ns, json),
-        Command::Demo => commands::demo(),
+        Command::Down { name } => cli::down(&name),
+        Command::Check { file, json } => cli::check(file, json),
+        Command::Show { name, json } => cli::show(name.as_deref(), json),
+        Command::Top(options) => cli::top::top(options),
+        Command::Doctor(options) => cli::doctor::doctor(options),
+        Command::Import { file } => cli::import(file),
+        Command::Service(options) => cli::service::service(options),
+        Command::Manual(options) => cli::manual::manual(options),
+        Command::Reload { name } => cli::reload(name),
+        Command::Explain { name, question } => cli::explain(&name, question),
+        Command::Capture(options) => cli::capture::capture(options),
+        Command::Device { name, wg_quick } => cli::userspace::run_device(&name, wg_quick),
+        Command::Genkey => cli::genkey(),
+        Command::Pubkey => cli::pubkey(),
+        Command::Genpsk => cli::genpsk(),
+        Command::Bench { driver_ns, json } => cli::bench(driver_ns, json),
+        Command::Demo => cli::demo(),
     }
 }

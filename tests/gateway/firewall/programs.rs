@@ -1,12 +1,12 @@
 //! Other BPF programs on a packet's way.
 
-#[path = "../../../crates/linux/tests/firewall/bpf.rs"]
+#[path = "../../../crates/host/tests/firewall/bpf.rs"]
 #[expect(dead_code, reason = "the survey's own tests use the other hooks")]
 mod bpf;
 
 use aya::util::KernelVersion;
 use libbpf_rs::libbpf_sys::XDP_DROP;
-use tightwire_linux::netlink::Netlink;
+use tightwire_host::netlink::Netlink;
 use tightwire_testbed::network::Family;
 
 use self::bpf::{Hook, attach};

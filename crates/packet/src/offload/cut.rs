@@ -8,7 +8,7 @@ const FIN: u8 = 0x01;
 const CWR: u8 = 0x80;
 
 /// Gives the packets of a super-packet, one by one. Any other packet is its own only piece.
-pub struct Cutter {
+pub struct Segmenter {
     whole_len: usize,
     /// Where the next piece's payload begins. Beyond the end once there is none.
     next: usize,
@@ -26,7 +26,7 @@ struct Layout {
     addresses: Sum,
 }
 
-impl Cutter {
+impl Segmenter {
     /// A packet that needs no cutting gets its checksum here.
     pub fn new(offload: Offload, whole: &mut [u8]) -> Self {
         let layout = Layout::of(offload, whole);

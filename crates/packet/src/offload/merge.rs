@@ -4,12 +4,12 @@ use super::run::MAX_LEN;
 use super::{Offload, Run};
 
 /// One super-packet in the making.
-pub struct Merger {
+pub struct Coalescer {
     run: Run,
     bytes: Vec<u8>,
 }
 
-impl Default for Merger {
+impl Default for Coalescer {
     fn default() -> Self {
         Self {
             run: Run::of_tcp(),
@@ -18,7 +18,7 @@ impl Default for Merger {
     }
 }
 
-impl Merger {
+impl Coalescer {
     pub fn pieces(&self) -> usize {
         self.run.pieces()
     }

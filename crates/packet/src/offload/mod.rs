@@ -6,8 +6,8 @@ mod run;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use cut::Cutter;
-pub use merge::Merger;
+pub use cut::Segmenter;
+pub use merge::Coalescer;
 pub use run::Run;
 
 use crate::checksum::Sum;

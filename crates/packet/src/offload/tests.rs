@@ -70,7 +70,7 @@ pub fn stream(ipv4: bool, data: &[u8], piece_len: usize) -> Vec<Vec<u8>> {
 
 pub fn cut(offload: Offload, whole: &[u8]) -> Vec<Vec<u8>> {
     let mut whole = whole.to_vec();
-    let mut cutter = Cutter::new(Offload::from_bytes(offload.to_bytes()), &mut whole);
+    let mut cutter = Segmenter::new(Offload::from_bytes(offload.to_bytes()), &mut whole);
     let next = || {
         let mut piece = vec![0; cutter.next_len()?];
         cutter.cut(&whole, &mut piece);
@@ -81,7 +81,7 @@ pub fn cut(offload: Offload, whole: &[u8]) -> Vec<Vec<u8>> {
 
 /// What would be written to a TUN device.
 pub fn merge(packets: &[Vec<u8>]) -> Vec<(Offload, Vec<u8>)> {
-    let (mut merger, mut written) = (Merger::default(), Vec::new());
+    let (mut merger, mut written) = (Coalescer::default(), Vec::new());
     for packet in packets.iter().map(Some).chain([None]) {
         if packet.is_some_and(|it| merger.push(it)) {
             continue;

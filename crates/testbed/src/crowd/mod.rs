@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use ipnet::IpNet;
 use tightwire_crypto::Cipher;
-use tightwire_linux::PollSet;
-use tightwire_linux::udp::{Inbox, Listener};
+use tightwire_io::udp::{Inbox, Listener};
 use tightwire_protocol::{Endpoint, PublicKey};
+use tightwire_sys::PollSet;
 
 use crate::network::{Family, Link, Router, Site, WAN};
 use crate::traffic::{Pipe, UdpFrame};

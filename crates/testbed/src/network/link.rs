@@ -16,7 +16,7 @@ use netlink_packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
-use tightwire_linux::netlink::Netlink;
+use tightwire_host::netlink::Netlink;
 
 use super::Namespace;
 use crate::wait_for;

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result};
 use netlink_packet_route::RouteNetlinkMessage::SetLink;
 use netlink_packet_route::link::LinkAttribute;
-use tightwire_linux::netlink::Netlink;
+use tightwire_host::netlink::Netlink;
 
 use super::link::link_message;
 use super::{Cabling, Link, Namespace, Veth};

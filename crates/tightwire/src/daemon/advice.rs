@@ -1,11 +1,11 @@
 //! Warns at start-up of what works, but probably not as the user means it to.
 
 use tightwire_config::{Dataplane, Format, Table, Tunnel};
-use tightwire_linux::machine::NicSite;
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::{routed_nics, sysctl};
+use tightwire_host::machine::NicSite;
+use tightwire_host::netlink::Netlink;
+use tightwire_host::{routed_nics, sysctl};
 
-use crate::terminal::{escape, list};
+use crate::cli::terminal::{escape, list};
 
 pub fn on_dataplane(dataplane: &Dataplane) {
     if dataplane.ports.is_empty() {

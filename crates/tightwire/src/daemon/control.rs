@@ -5,22 +5,25 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_crypto::Backend;
-use tightwire_engine::{self as engine, Lanes, Report, TunnelId, Update};
-use tightwire_linux::threads::watchdog::{Patience, Pulse};
-use tightwire_linux::udp::Inbox;
-use tightwire_linux::{Bell, KernelPaths, PollSet, clock, secrets};
+use tightwire_dataplane::{self as engine, Lanes, Report, TunnelId, Update};
+use tightwire_io::KernelPaths;
+use tightwire_io::udp::Inbox;
 use tightwire_protocol::Instant;
+use tightwire_sandbox::secrets;
+use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
+use tightwire_sys::{EventFd, PollSet, clock};
 
-use super::keeper::Wish;
 use super::lane_threads::LaneThreads;
 use super::layout::Layout;
 use super::mailbox::Job;
 use super::report;
 use super::resolver::{Answer, Resolver};
 use super::router::Router;
+use super::supervisor::Wish;
 use super::tunnel::{File, Tunnel};
-use crate::status::Status;
-use crate::{Failure, uapi};
+use crate::Failure;
+use crate::api::status::Status;
+use crate::api::uapi;
 
 /// A lane answers between two batches, unless it has lost its core.
 const LANE_PATIENCE: Duration = Duration::from_secs(5);
@@ -29,7 +32,7 @@ const REPORT_BUDGET: usize = 4096;
 
 /// The ties to other threads. Each of those rings the bell, as the lanes do for their reports.
 pub struct Inputs {
-    pub bell: Arc<Bell>,
+    pub bell: Arc<EventFd>,
     pub jobs: Receiver<Job>,
     pub wishes: Sender<Wish>,
 }

@@ -4,17 +4,18 @@ use std::collections::BTreeSet;
 use std::task::Waker;
 
 use tightwire_config::Dataplane;
-use tightwire_linux::firewall::{Obstacle, Place, Watch};
-use tightwire_linux::{Error, FastPath};
+use tightwire_host::firewall::{FilterHook, Place, Watch};
+use tightwire_io::FastPath;
+use tightwire_sys::Error;
 
-use crate::terminal::list;
+use crate::cli::terminal::list;
 
 pub struct Firewall {
     /// Without ports, Linux sees every packet anyway.
     watch: Option<Watch>,
     is_bypassed: bool,
     /// Empty unless it is bypassed.
-    skipped: Vec<Obstacle>,
+    skipped: Vec<FilterHook>,
     /// What the last warning named, each with whether it is NAT.
     told: BTreeSet<(String, bool)>,
 }

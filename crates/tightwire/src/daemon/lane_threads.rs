@@ -6,11 +6,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::thread::{Pid, gettid};
-use tightwire_engine::{Engine, Lanes, Ports, Threads};
-use tightwire_linux::machine::confine;
-use tightwire_linux::threads::watchdog::{Patience, Pulse};
-use tightwire_linux::threads::{Role, spawn_prepared};
-use tightwire_linux::{LanePorts, clock};
+use tightwire_dataplane::{Engine, Lanes, Ports, Threads};
+use tightwire_host::machine::confine;
+use tightwire_io::LanePorts;
+use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
+use tightwire_sandbox::threads::{Role, spawn_prepared};
+use tightwire_sys::clock;
 
 use super::layout::Layout;
 use crate::Failure;

@@ -1,13 +1,13 @@
 //! How many lanes and workers a gateway has, and on which CPUs.
 
 use tightwire_config::{Cpus, Dataplane, Interrupts, Threading};
-use tightwire_engine::Threads;
-use tightwire_linux::Tuning;
-use tightwire_linux::machine::{NicSite, Topology, confine};
-use tightwire_linux::threads;
+use tightwire_dataplane::Threads;
+use tightwire_host::machine::{NicSite, Topology, confine};
+use tightwire_io::Tuning;
+use tightwire_sandbox::threads;
 
 use crate::Failure;
-use crate::placement::Placement;
+use crate::daemon::placement::Placement;
 
 pub struct Layout {
     threading: Threading,

@@ -4,7 +4,7 @@
 //! peer whose allowed IPs have that endpoint. That is a loop only if they never reach another device.
 
 use tightwire_config::limits::NESTED_PEERS;
-use tightwire_engine::Lanes;
+use tightwire_dataplane::Lanes;
 use tightwire_protocol::PeerId;
 
 use super::router::Router;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crossbeam::channel::{self, Receiver, Sender};
-use tightwire_engine::TunnelId;
-use tightwire_linux::Bell;
+use tightwire_dataplane::TunnelId;
+use tightwire_sys::EventFd;
 
 use super::control::{Common, Control};
 use super::tunnel::Tunnel;
@@ -17,11 +17,11 @@ pub type Job = Box<dyn FnOnce(&mut Control) + Send>;
 #[derive(Clone)]
 pub struct Mailbox {
     jobs: Sender<Job>,
-    bell: Arc<Bell>,
+    bell: Arc<EventFd>,
 }
 
 impl Mailbox {
-    pub fn new(bell: Arc<Bell>) -> (Self, Receiver<Job>) {
+    pub fn new(bell: Arc<EventFd>) -> (Self, Receiver<Job>) {
         let (jobs, receiver) = channel::bounded(CAPACITY);
         (Self { jobs, bell }, receiver)
     }

@@ -5,22 +5,26 @@
 //! client, a name server, a disk), and hand those two their work.
 
 mod advice;
+pub mod change;
 mod control;
 mod explain;
 mod firewall;
-mod keeper;
+pub mod hooks;
 mod lane_threads;
 mod layout;
 mod loops;
 mod mailbox;
 mod peer_routes;
+pub mod placement;
 mod repairs;
 mod report;
 mod requests;
 mod resolver;
 mod router;
 mod safeguards;
+pub mod saved;
 mod start;
+mod supervisor;
 mod systemd;
 mod tunnel;
 
@@ -32,18 +36,20 @@ use std::thread::JoinHandle;
 
 use control::Control;
 use crossbeam::channel;
-use keeper::{End, Keeper, Kept, Sources};
 pub use layout::Layout;
 use mailbox::Mailbox;
 use requests::Desk;
 pub use safeguards::{end_for_want_of_memory, hide_memory};
 pub use start::insisted_mode;
+use supervisor::{End, Keeper, Kept, Sources};
 use tightwire_config::{self as config, Config, Overrides};
-use tightwire_engine::TunnelId;
-use tightwire_linux::threads::{Role, spawn};
-use tightwire_linux::{Bell, secrets};
+use tightwire_dataplane::TunnelId;
+use tightwire_sandbox::secrets;
+use tightwire_sandbox::threads::{Role, spawn};
+use tightwire_sys::EventFd;
 
-use crate::{Failure, control_socket, log};
+use crate::api::control_socket;
+use crate::{Failure, log};
 
 pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
     let config = secrets::without_traces(|| config::load(files, overrides))?;
@@ -123,11 +129,11 @@ fn launch(
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<(Control, JoinHandle<Result<(), Failure>>), Failure> {
     config.warnings.iter().for_each(|it| tracing::warn!("{it}"));
-    let bell = Bell::new()?;
+    let bell = EventFd::new()?;
     let (mailbox, jobs) = Mailbox::new(Arc::clone(&bell));
-    let (wish, wishes) = channel::bounded(keeper::CAPACITY);
+    let (wish, wishes) = channel::bounded(supervisor::CAPACITY);
     let desk = Desk::new(mailbox, wish);
-    keeper::forward_signals(Arc::clone(&desk))?;
+    supervisor::forward_signals(Arc::clone(&desk))?;
     let mut tunnels = Vec::new();
     // Moving a tunnel leaves its key on the stack, from where a struct's unused bytes could carry it on.
     let files: Vec<_> =

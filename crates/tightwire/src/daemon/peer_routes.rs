@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::net::IpAddr;
 
-use tightwire_engine::{Lanes, Path, PeerPath, Update};
-use tightwire_linux::firewall::OuterNat;
-use tightwire_linux::netlink::Flow;
-use tightwire_linux::provision;
-use tightwire_linux::routing::{self, EndpointRoute};
+use tightwire_dataplane::{Lanes, Path, PeerPath, Update};
+use tightwire_host::firewall::OuterNat;
+use tightwire_host::netlink::Flow;
+use tightwire_host::provision;
+use tightwire_host::routing::{self, EndpointRoute};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId, Sources};
 

@@ -1,9 +1,9 @@
 //! Puts back what Linux or another program takes from a running tunnel.
 
-use tightwire_linux::Error;
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision::{self, Present};
-use tightwire_linux::routing::View;
+use tightwire_host::netlink::Netlink;
+use tightwire_host::provision::{self, Present};
+use tightwire_host::routing::View;
+use tightwire_sys::Error;
 
 use super::tunnel::Tunnel;
 

@@ -1,15 +1,15 @@
 //! Gathers a tunnel's status from the lane, the ports and the protocol.
 
 use tightwire_crypto::Backend;
-use tightwire_engine::{self as engine, Cause, Lanes, PeerRef, Tenure};
-use tightwire_linux::FastPath;
+use tightwire_dataplane::{self as engine, DropReason, Lanes, Ownership, PeerRef};
+use tightwire_io::FastPath;
 
 use super::control::Common;
 use super::lane_threads::thread_name;
 use super::layout::Layout;
 use super::tunnel::Tunnel;
 use crate::Failure;
-use crate::status::{
+use crate::api::status::{
     Directions, FramePool, Frames, Interrupt, Packets, Peer, Port, Status, Thread,
 };
 
@@ -22,7 +22,7 @@ pub fn status(
     let place = usize::from(tunnel.identity.id.0);
     let counters = &counts.tunnels[place];
     let handshakes = tunnel.protocol.counters();
-    let drops = (Cause::ALL.iter())
+    let drops = (DropReason::ALL.iter())
         .map(|&cause| (cause.name(), counters.drops(cause)))
         .chain(tunnel.descriptors.overflows(&tunnel.name)?)
         .chain(handshakes.drops())
@@ -127,7 +127,8 @@ fn peers(tunnel: &Tunnel, counts: &engine::Status, lanes: &Lanes) -> impl Iterat
     let strays = &counts.strays[usize::from(tunnel.identity.id.0)];
     let owner = move |peer| {
         let tunnel = tunnel.identity.id;
-        (lanes.owner(PeerRef { tunnel, peer })).filter(|_| lanes.threads().tenure != Tenure::Shared)
+        (lanes.owner(PeerRef { tunnel, peer }))
+            .filter(|_| lanes.threads().ownership != Ownership::Shared)
     };
     tunnel.peers.iter().filter_map(move |(id, peer)| {
         let state = tunnel.protocol.peer_status(id)?;

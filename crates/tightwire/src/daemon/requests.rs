@@ -9,16 +9,17 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::Sender;
-use tightwire_engine::{Tap, TunnelId, Update};
-use tightwire_linux::clock;
+use tightwire_dataplane::{Tap, TunnelId, Update};
+use tightwire_sys::clock;
 
 use super::explain;
-use super::keeper::{Kept, Wish};
 use super::mailbox::Mailbox;
+use super::supervisor::{Kept, Wish};
 use super::tunnel::{has_file, missing};
-use crate::capture::{Filter, Record};
-use crate::control_socket::{self, Caller, Claim, Verb};
-use crate::{Failure, uapi};
+use crate::Failure;
+use crate::api::capture::{Filter, Record};
+use crate::api::control_socket::{self, Caller, Claim, Verb};
+use crate::api::uapi;
 
 /// In one process. Each costs the lanes a copy of every packet that it wants.
 const MAX_CAPTURES: usize = 4;

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_config::{Endpoint, Tunnel};
-use tightwire_engine::TunnelId;
-use tightwire_linux::Bell;
-use tightwire_linux::threads::{self, Role};
+use tightwire_dataplane::TunnelId;
 use tightwire_protocol::PublicKey;
+use tightwire_sandbox::threads::{self, Role};
+use tightwire_sys::EventFd;
 
 const THREADS: usize = 8;
 /// Questions that can wait, and answers. A further question is asked again later.
@@ -34,13 +34,13 @@ pub struct Answer {
 pub struct Resolver {
     questions: (Sender<Question>, Receiver<Question>),
     answers: (Sender<Answer>, Receiver<Answer>),
-    bell: Arc<Bell>,
+    bell: Arc<EventFd>,
     threads: usize,
 }
 
 impl Resolver {
     /// Each answer rings the bell.
-    pub fn new(bell: Arc<Bell>) -> Self {
+    pub fn new(bell: Arc<EventFd>) -> Self {
         Self {
             questions: channel::bounded(CAPACITY),
             answers: channel::bounded(CAPACITY),

@@ -8,14 +8,16 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use tightwire_engine::{Forwarding, Lanes, NextHops, Path, Update, Usage};
-use tightwire_linux::firewall::{Conntrack, OuterNat};
-use tightwire_linux::netlink::{Flow, NeighbourId};
-use tightwire_linux::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
-use tightwire_linux::xdp::DeviceSettings;
-use tightwire_linux::{Error, FastPath, clock, provision, sysctl};
+use tightwire_dataplane::{Forwarding, Lanes, NextHops, Path, Update, Usage};
+use tightwire_host::firewall::{Conntrack, OuterNat};
+use tightwire_host::netlink::{Flow, NeighbourId};
+use tightwire_host::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
+use tightwire_host::{provision, sysctl};
+use tightwire_io::FastPath;
+use tightwire_io::xdp::DeviceSettings;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, Instant};
+use tightwire_sys::{Error, clock};
 
 use super::firewall::Firewall;
 use super::repairs::{self, Repairs};

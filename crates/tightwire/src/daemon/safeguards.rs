@@ -4,8 +4,9 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, io, panic, process};
 
-use tightwire_linux::threads::{self, Role, watchdog};
-use tightwire_linux::{cure_for_shortage, secrets};
+use tightwire_sandbox::secrets;
+use tightwire_sandbox::threads::{self, Role, watchdog};
+use tightwire_sys::cure_for_shortage;
 
 use crate::Failure;
 use crate::log::{self, output};

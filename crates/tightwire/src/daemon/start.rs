@@ -5,27 +5,29 @@ use std::task::Waker;
 
 use crossbeam::channel::Receiver;
 use tightwire_config::{self as config, Dataplane, Metrics, XdpMode};
-use tightwire_engine::{Engine, TunnelSetup};
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::udp::Listener;
-use tightwire_linux::{
-    Bell, FastPath, Filters, KernelPaths, LanePorts, Mode, Reserve, routed_nics,
-};
+use tightwire_dataplane::{Engine, TunnelSetup};
+use tightwire_host::netlink::Netlink;
+use tightwire_host::routed_nics;
+use tightwire_io::udp::Listener;
+use tightwire_io::{FastPath, Filters, KernelPaths, LanePorts, Mode};
+use tightwire_sandbox::Reserve;
+use tightwire_sys::EventFd;
 
 use super::control::{Common, Control, Inputs};
 use super::firewall::Firewall;
-use super::keeper::Kept;
 use super::lane_threads::LaneThreads;
 use super::layout::Layout;
 use super::mailbox::Job;
 use super::requests::Desk;
 use super::resolver::Resolver;
 use super::router::Router;
+use super::supervisor::Kept;
 use super::tunnel::Tunnel;
 use super::{advice, systemd};
-use crate::{Failure, metrics};
+use crate::Failure;
+use crate::api::metrics;
 
-const _: () = assert!(config::limits::LANES <= tightwire_engine::MAX_LANES);
+const _: () = assert!(config::limits::LANES <= tightwire_dataplane::MAX_LANES);
 
 /// Returns once the gateway forwards. After a failure there is enough memory, and there are enough
 /// descriptors, to undo what it has done.
@@ -33,7 +35,7 @@ pub fn start(
     kept: &mut [Kept],
     (mut dataplane, metrics): (Dataplane, Option<Metrics>),
     desk: &Desk,
-    (bell, jobs): (Arc<Bell>, Receiver<Job>),
+    (bell, jobs): (Arc<EventFd>, Receiver<Job>),
 ) -> Result<Control, Failure> {
     let reserve = Reserve::take()?;
     for tunnel in &mut *kept {

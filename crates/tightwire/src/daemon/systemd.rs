@@ -3,7 +3,7 @@
 use std::thread;
 
 use sd_notify::NotifyState;
-use tightwire_linux::threads::{self, Role};
+use tightwire_sandbox::threads::{self, Role};
 
 use super::mailbox::Mailbox;
 use crate::Failure;

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use tightwire_linux::Error;
-use tightwire_linux::threads::{self, Role};
+use tightwire_sandbox::threads::{self, Role};
+use tightwire_sys::Error;
 use tracing::callsite::Identifier;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
@@ -20,7 +20,7 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::terminal::escape;
+use crate::cli::terminal::escape;
 
 const VARIABLE: &str = "TIGHTWIRE_LOG";
 /// Lines that one call site may write at once: room for several about each of 64 tunnels.

@@ -1,7 +1,7 @@
 //! Every `run:` and `set:` line of doctor's is followed as printed, on a host with a firewall.
 //! Afterwards all traffic flows, and the firewall decides as it did.
 
-#[path = "../../../../crates/tightwire/src/commands/doctor/cure.rs"]
+#[path = "../../../../crates/tightwire/src/cli/doctor/cure.rs"]
 mod cure;
 mod host;
 mod scenarios;

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tightwire_engine::BATCH;
-use tightwire_engine::geometry::{FILL_RING, FRAME_SIZE, TX_RING};
+use tightwire_dataplane::BATCH;
+use tightwire_dataplane::geometry::{FILL_RING, FRAME_SIZE, TX_RING};
 use tightwire_testbed::network::Namespace;
 use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 use xsk_rs::{FrameDesc, Umem};

@@ -7,17 +7,18 @@ use std::io;
 use std::net::IpAddr;
 
 use rustix::io::Errno;
-use tightwire_engine::{Path, TunnelId};
-use tightwire_linux::netlink::{Flow, NeighbourId, Netlink, Route, Via};
-use tightwire_linux::{clock, sysctl};
+use tightwire_dataplane::{Path, TunnelId};
+use tightwire_host::netlink::{Flow, NeighbourId, Netlink, Route, Via};
+use tightwire_host::sysctl;
 use tightwire_protocol::PeerId;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
+use tightwire_sys::clock;
 
 use super::control::Control;
 use super::router::Router;
 use super::tunnel::Tunnel;
 use crate::Failure;
-use crate::explanation::{Explanation, Question};
+use crate::api::explanation::{Explanation, Question};
 
 /// `None` if the tunnel has stopped.
 pub fn follow(

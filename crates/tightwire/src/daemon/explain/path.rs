@@ -2,16 +2,16 @@
 
 use std::net::IpAddr;
 
-use tightwire_engine::Path;
-use tightwire_linux::netlink::{MAIN_TABLE, NeighbourId, Route, RouteFilter, Via};
-use tightwire_linux::xdp::Plain;
+use tightwire_dataplane::Path;
+use tightwire_host::netlink::{MAIN_TABLE, NeighbourId, Route, RouteFilter, Via};
+use tightwire_io::xdp::Plain;
 use tightwire_packet::IpPacket;
 use tightwire_packet::checksum::Sum;
 use tightwire_packet::ethernet::HEADER_LEN;
 use tightwire_protocol::data;
 
 use super::{Fast, Tunnel, Walk};
-use crate::explanation::Question;
+use crate::api::explanation::Question;
 
 const FIREWALL: &str = "the firewall must see it; `tightwire doctor` names the rules";
 

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use tightwire_config::{Endpoint, limits};
-use tightwire_engine::{PeerRef, Update};
-use tightwire_linux::threads::watchdog;
-use tightwire_linux::udp::Listener;
-use tightwire_linux::{Error, clock, provision};
+use tightwire_dataplane::{PeerRef, Update};
+use tightwire_host::provision;
+use tightwire_io::udp::Listener;
 use tightwire_protocol::{PeerConfig, PeerId, PrivateKey, PublicKey};
+use tightwire_sandbox::threads::watchdog;
+use tightwire_sys::{Error, clock};
 
 use super::{Identity, Tunnel};
-use crate::change::{Change, PeerChange};
+use crate::daemon::change::{Change, PeerChange};
 use crate::daemon::control::Common;
 
 /// The sockets that a change asks for.

@@ -4,11 +4,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use tightwire_linux::{clock, provision};
+use tightwire_host::provision;
 use tightwire_protocol::Sources;
+use tightwire_sys::clock;
 
 use super::Tunnel;
-use crate::status::Liveness;
+use crate::api::status::Liveness;
 
 pub struct Duty {
     has_carrier: bool,

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tightwire_config::{self as config, Endpoint, Format};
-use tightwire_engine::Update;
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision::{self, Defences, Plan};
+use tightwire_dataplane::Update;
+use tightwire_host::netlink::Netlink;
+use tightwire_host::provision::{self, Defences, Plan};
 use tightwire_protocol::PublicKey;
 
 use super::Tunnel;
 use crate::Failure;
-use crate::change::{Change, PeerChange};
+use crate::daemon::change::{Change, PeerChange};
 use crate::daemon::control::Common;
 
 /// The file as it was last applied.
@@ -139,7 +139,7 @@ impl Tunnel {
         let (device, old) = (self.device(), &*self.file.settings);
         let addresses = common.router.view().addresses.iter();
         let addresses = addresses.filter(|it| it.device == self.identity.device);
-        let entry = |peer: crate::uapi::Peer| config::Peer {
+        let entry = |peer: crate::api::uapi::Peer| config::Peer {
             endpoint: match peer.settings.endpoint.clone() {
                 Some(name @ Endpoint::Name { .. }) => Some(name),
                 _ => peer.endpoint.map(Endpoint::Address),

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use tightwire_engine::TunnelId;
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::provision;
+use tightwire_dataplane::TunnelId;
+use tightwire_host::netlink::Netlink;
+use tightwire_host::provision;
 
+use crate::api::status::Status;
 use crate::daemon::mailbox::Mailbox;
-use crate::status::Status;
 
 /// The most routes, and the most addresses, that a status lists.
 const MOST_LISTED: usize = 100;

@@ -19,25 +19,26 @@ pub use peers::Peers;
 use rand::TryRng;
 use rand::rngs::SysRng;
 use tightwire_config as config;
-use tightwire_engine::{TunnelId, Update};
-use tightwire_linux::netlink::{Flow, Netlink};
-use tightwire_linux::provision::{self, Defences, Device};
-use tightwire_linux::udp::{Inbox, Listener};
-use tightwire_linux::{Context, clock};
+use tightwire_dataplane::{TunnelId, Update};
+use tightwire_host::netlink::{Flow, Netlink};
+use tightwire_host::provision::{self, Defences, Device};
+use tightwire_io::udp::{Inbox, Listener};
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
 use tightwire_protocol::{self as protocol, Action, Endpoint, Instant, PrivateKey, PublicKey};
+use tightwire_sys::{Context, clock};
 
 use self::duty::Duty;
 use self::names::Names;
 use self::recovery::Saving;
 use self::sockets::Descriptors;
 use super::control::Common;
-use super::keeper::{Kept, WgQuickDown};
 use super::peer_routes::PeerRoutes;
 use super::resolver::Answer;
-use crate::saved::clock_mark::ClockMark;
-use crate::saved::state::State;
-use crate::{Failure, uapi};
+use super::supervisor::{Kept, WgQuickDown};
+use crate::Failure;
+use crate::api::uapi;
+use crate::daemon::saved::clock_mark::ClockMark;
+use crate::daemon::saved::state::State;
 
 /// Datagrams to read from a socket in one round. Far more than are worked off, so that a flood
 /// piles up where the protocol sees it and answers with cookies, and not in the kernel.

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tightwire_engine::TunnelId;
+use tightwire_dataplane::TunnelId;
 use tightwire_protocol::{Instant, PeerId, PeerStatus, PublicKey};
 
 use crate::daemon::resolver::{Answer, Question, Resolver};

@@ -8,7 +8,7 @@ use tightwire_config as config;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{PeerId, PresharedKey, PublicKey};
 
-use crate::change::{Change, PrefixChange};
+use crate::daemon::change::{Change, PrefixChange};
 
 /// Peers and prefixes are listed in the order in which they came.
 type Serial = u64;
@@ -206,7 +206,7 @@ mod tests {
     use PrefixChange::{Add, Remove};
 
     use super::*;
-    use crate::change::PeerChange;
+    use crate::daemon::change::PeerChange;
 
     #[test]
     fn only_new_peers_and_prefixes_count_against_the_limits() {

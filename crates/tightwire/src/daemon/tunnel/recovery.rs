@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use tightwire_config::Endpoint;
-use tightwire_linux::clock;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_protocol::{Instant, PublicKey};
+use tightwire_sys::clock;
 
 use super::Tunnel;
 use crate::Failure;
-use crate::change::Change;
+use crate::daemon::change::Change;
 use crate::daemon::control::Common;
-use crate::saved::state::State;
+use crate::daemon::saved::state::State;
 
 /// A save that takes no longer is done before `wg` gets its answer.
 const CHEAP: Duration = Duration::from_millis(2);

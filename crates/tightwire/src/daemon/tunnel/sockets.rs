@@ -3,9 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use tightwire_linux::netlink::Netlink;
-use tightwire_linux::udp::{Listener, Sockets};
-use tightwire_linux::{Context, Error, KernelPath, Tun};
+use tightwire_host::Tun;
+use tightwire_host::netlink::Netlink;
+use tightwire_io::KernelPath;
+use tightwire_io::udp::{Listener, Sockets};
+use tightwire_sys::{Context, Error};
 
 pub struct Descriptors {
     pub control: Sockets,

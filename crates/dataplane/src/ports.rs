@@ -1,0 +1,176 @@
+//! What a lane needs of the world: NIC queues, and each tunnel's TUN device and UDP socket.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use tightwire_packet::Ecn;
+use tightwire_protocol::{Endpoint, Instant};
+
+use crate::{BATCH, Frame, Pools, UmemId, origin};
+
+/// A tunnel's place in the list that the engine was built with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TunnelId(pub u16);
+
+/// An accelerated NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PortId(pub u8);
+
+/// It may hold more ports than were put in, if there are above 64.
+#[derive(Clone, Copy, Default)]
+pub struct PortSet(pub(crate) u64);
+
+impl PortSet {
+    #[inline(always)]
+    pub(crate) fn insert(&mut self, port: PortId) {
+        self.0 |= 1 << (port.0 % 64);
+    }
+
+    pub fn contains(self, port: PortId) -> bool {
+        self.0 >> (port.0 % 64) & 1 == 1
+    }
+}
+
+/// A packet that a lane has yet to look at.
+pub struct Arrival {
+    pub frame: Frame,
+    pub tunnel: TunnelId,
+    pub via: Via,
+}
+
+pub type Arrivals = ArrayVec<Arrival, BATCH>;
+
+/// How a packet came, which tells what its frame starts with.
+#[derive(Clone, Copy)]
+pub enum Via {
+    /// An IP packet from a NIC or a tunnel, which Linux would have forwarded into the tunnel. A sender behind
+    /// a virtual NIC may have left its TCP or UDP checksum unfinished.
+    PortPlain { virtual_nic: bool },
+    /// An IP packet from a NIC, with a data message in UDP, and the index of its device.
+    PortSealed { device: u32 },
+    /// An IP packet that Linux has routed. It has [`Ports::TUN_HEADROOM`].
+    Tun,
+    /// A data message, from [`Arrival::from_socket`].
+    Socket { ecn: Ecn },
+}
+
+impl Arrival {
+    /// Panics unless `frame` has [`Ports::SOCKET_HEADROOM`].
+    pub fn from_socket(mut frame: Frame, tunnel: TunnelId, from: Endpoint, ecn: Ecn) -> Self {
+        origin::write(&mut frame, from).expect("room for the origin");
+        let via = Via::Socket { ecn };
+        Self { frame, tunnel, via }
+    }
+}
+
+/// How a lane's packets leave a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TxQueue {
+    /// The lane itself, if it has a queue there.
+    pub lane: usize,
+    pub umem: UmemId,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QueueCounters {
+    pub port: PortId,
+    pub number: usize,
+    pub received: u64,
+    /// Packets lost before the lane saw them, because it did not keep up.
+    pub overflowed: u64,
+    /// Packets that the link dropped after the lane had sent them on this queue.
+    pub dropped: u64,
+    /// Frames in the fill ring or the receive ring.
+    pub receiving: usize,
+    /// Frames that the driver has taken from the fill ring, and not yet passed on.
+    pub with_driver: usize,
+    /// Frames that have yet to be sent or completed.
+    pub sending: usize,
+}
+
+impl QueueCounters {
+    pub fn new(port: PortId, number: usize) -> Self {
+        Self {
+            port,
+            number,
+            received: 0,
+            overflowed: 0,
+            dropped: 0,
+            receiving: 0,
+            with_driver: 0,
+            sending: 0,
+        }
+    }
+
+    /// Adds the counts of packets.
+    pub fn add(&mut self, other: &Self) {
+        self.received += other.received;
+        self.overflowed += other.overflowed;
+        self.dropped += other.dropped;
+    }
+}
+
+/// Packets that were taken for Linux, which has refused them since.
+pub struct Refused {
+    pub tunnel: TunnelId,
+    pub sealed: usize,
+    pub opened: usize,
+}
+
+/// No method but `wait` may block, and none may allocate for a packet.
+pub trait Ports {
+    /// Room for the data message's header, and more so that the text starts on a cache line.
+    const TUN_HEADROOM: usize = 64;
+    /// Room for a data message's origin. The message of the largest MTU fits the rest.
+    const SOCKET_HEADROOM: usize = origin::ROOM;
+
+    /// By port.
+    fn tx_queues(&self) -> Vec<TxQueue>;
+
+    /// Adds the packets that wait, as far as there is room, and is fair to all sources over time.
+    /// Returns how many it left in the NIC queue that filled the batch.
+    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize;
+
+    /// Queues an Ethernet frame from the outlet's UMEM, which may be a jumbo frame, or returns it
+    /// if the ring has no room for all of it.
+    fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame>;
+
+    /// Hands an IP packet to Linux, by the next flush. Returns whether it was taken.
+    fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool;
+
+    /// Has Linux send a message, by the next flush. Returns whether it was taken.
+    fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool;
+
+    /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
+    fn flush(&mut self, pools: &mut Pools);
+
+    /// To be called after a flush, until it gives none.
+    #[inline]
+    fn take_refused(&mut self) -> Option<Refused> {
+        None
+    }
+
+    /// Marks the frames that have yet to leave these ports, and no others.
+    fn mark_sending(&mut self, ports: PortSet);
+
+    /// How many of those still have.
+    fn marked_sending(&self) -> usize;
+
+    /// Sleeps until the waker is called, the time is up, or if `for_packets`, a packet waits.
+    fn wait(&mut self, for_packets: bool, timeout: Option<Duration>);
+
+    /// Ends the current `wait`, or else the next one.
+    fn waker(&self) -> Waker;
+
+    /// The tunnel has its first descriptors, or new ones.
+    fn reopen_tunnel(&mut self, _: TunnelId) {}
+
+    fn close_tunnel(&mut self, tunnel: TunnelId);
+
+    /// Takes other NICs, and the pools that they use. No lane holds a frame of the old ones.
+    fn exchange_nics(&mut self, pools: &mut Pools);
+
+    /// One entry for each of the lane's queues.
+    fn queue_counters(&mut self) -> Vec<QueueCounters>;
+}

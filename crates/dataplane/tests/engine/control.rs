@@ -1,0 +1,190 @@
+//! Between the lane and the control thread: reports, updates, sleep and wake-ups.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam::channel::{self, Receiver, RecvTimeoutError};
+use tightwire_dataplane::memory::MemoryPorts;
+use tightwire_dataplane::{Engine, Lane, Pools, Report, Threads, TunnelSetup, Update};
+use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;
+use tightwire_protocol::{Command, Event, Instant, PeerId};
+
+use crate::rig::*;
+
+/// Runs a lane on a thread of its own. The channel closes when it has stopped.
+fn run(lane: Lane<MemoryPorts>, clock: impl Fn() -> Instant + Send + 'static) -> Receiver<()> {
+    let (alive, stopped) = channel::bounded(0);
+    thread::spawn(move || {
+        lane.run(clock);
+        drop(alive);
+    });
+    stopped
+}
+
+/// A clock on which a lane spins for one turn only. It tells `on_reading` the turn's number.
+fn hurried(on_reading: impl Fn(u64)) -> impl Fn() -> Instant {
+    let turns = Cell::new(0);
+    move || {
+        on_reading(turns.get());
+        Instant::default() + Duration::from_millis(turns.replace(turns.get() + 1))
+    }
+}
+
+fn real_time_from(start: Instant) -> impl Fn() -> Instant {
+    let origin = std::time::Instant::now();
+    move || start + origin.elapsed()
+}
+
+#[track_caller]
+fn assert_stops(stopped: &Receiver<()>) {
+    assert_eq!(
+        stopped.recv_timeout(PATIENCE),
+        Err(RecvTimeoutError::Disconnected)
+    );
+}
+
+#[derive(Default)]
+struct WakeCount(AtomicUsize);
+
+impl Wake for WakeCount {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// One tunnel without keys or ports.
+fn bare_engine(peers: usize, control: Waker) -> Engine<MemoryPorts> {
+    let tunnel = TunnelSetup {
+        mtu: MTU as u16,
+        clamp_mss: false,
+        peers,
+        allowed_ips: Default::default(),
+    };
+    let equipment = vec![(MemoryPorts::new(0, &[]), Pools::default())];
+    Engine::new(Threads::SINGLE, equipment, vec![tunnel], control)
+}
+
+fn keepalive(peer: PeerId) -> Update {
+    let unless_sent_after = Instant::default();
+    Update::Command(TUNNEL, peer, Command::SendKeepalive { unless_sent_after })
+}
+
+#[test]
+fn a_sleeping_lane_wakes_for_each_update_and_stops_when_told() {
+    let Engine {
+        mut lanes, handle, ..
+    } = bare_engine(1, Waker::noop().clone());
+    let stopped = run(lanes.remove(0), hurried(|_| {}));
+    (0..2000).for_each(|_| assert!(handle.status(PATIENCE).is_some()));
+    handle.send(Update::Stop);
+    assert_stops(&stopped);
+    assert!(handle.status(PATIENCE).is_none());
+}
+
+#[test]
+fn a_lane_told_to_stop_does_not_go_to_sleep_first() {
+    let Engine {
+        mut lanes, handle, ..
+    } = bare_engine(1, Waker::noop().clone());
+    // The order comes just before a turn that would otherwise end in sleep.
+    let clock = hurried(move |turn| {
+        if turn == 1 {
+            handle.send(Update::Stop);
+        }
+    });
+    assert_stops(&run(lanes.remove(0), clock));
+}
+
+#[test]
+fn workers_and_lanes_wake_a_lane_that_sleeps_with_packets_pending() {
+    for setup in Setup::default().all_designs() {
+        let mut rig = Rig::connected(setup);
+        for packet in packets(B, 1000) {
+            rig.sites[B].arrive_on_lan(TUNNEL, &packet.bytes());
+        }
+        let [
+            _,
+            Gateway {
+                lanes, mut handle, ..
+            },
+        ] = rig.sites;
+        let start = |lane| run(lane, real_time_from(rig.now));
+        let stopped: Vec<_> = lanes.into_iter().rev().map(start).collect();
+        // Asking for the status would wake the lane. Reports come unasked.
+        let (start, mut sealed_bytes) = (std::time::Instant::now(), 0);
+        let padded = |packet: &Packet| packet.bytes().len().next_multiple_of(16).min(MTU) + 32;
+        let expected: usize = packets(B, 1000).iter().map(padded).sum();
+        while sealed_bytes < expected as u64 {
+            match handle.poll_report() {
+                Some(Report::Activity(_, _, activity)) => sealed_bytes += activity.tx_bytes(),
+                _ => thread::sleep(Duration::from_millis(1)),
+            }
+            assert!(start.elapsed() < PATIENCE);
+        }
+        handle.send(Update::Stop);
+        stopped.iter().for_each(assert_stops);
+    }
+}
+
+#[test]
+fn activity_is_reported_in_one_summary_with_time_to_spare() {
+    let mut rig = Rig::connected(Setup::default());
+    rig.wait(Duration::from_secs(1));
+    let site = &mut rig.sites[A];
+    for millis in 0..10 {
+        site.arrive_on_lan(TUNNEL, &packet(A, TUNNEL, Family::V4, 48, 0).bytes());
+        site.turn_until_idle(rig.now + Duration::from_millis(millis));
+    }
+    assert!(site.handle.poll_report().is_none());
+    site.turn_until_idle(rig.now + MAX_ACTIVITY_DELAY / 2);
+    let Some(Report::Activity(TUNNEL, PEER, activity)) = site.handle.poll_report() else {
+        panic!("no summary");
+    };
+    assert_eq!(activity.tx_bytes(), 10 * 80);
+    assert!(site.handle.poll_report().is_none());
+}
+
+#[test]
+fn events_that_find_the_queue_full_follow_promptly() {
+    const PEERS: u32 = 6000;
+    let wakes = Arc::new(WakeCount::default());
+    let mut engine = bare_engine(PEERS as usize, Arc::clone(&wakes).into());
+    let now = Instant::default();
+    for peer in (0..PEERS).map(PeerId) {
+        engine.handle.send(keepalive(peer));
+        engine.lanes[0].turn(now);
+    }
+    let mut wanting = Vec::new();
+    for millis in [2, 4] {
+        assert!(wakes.0.swap(0, Ordering::Relaxed) > 0);
+        while let Some(report) = engine.handle.poll_report() {
+            if let Report::Event(_, peer, Event::WantHandshake { .. }) = report {
+                wanting.push(peer.0);
+            }
+        }
+        engine.lanes[0].turn(now + Duration::from_millis(millis));
+    }
+    assert!(wanting.into_iter().eq(0..PEERS));
+}
+
+#[test]
+fn a_command_in_every_turn_does_not_hold_up_packets() {
+    let mut rig = Rig::connected(Setup::default());
+    let (site, sent) = (&mut rig.sites[A], packets(A, 100));
+    sent.iter()
+        .for_each(|packet| site.arrive_on_lan(TUNNEL, &packet.bytes()));
+    for _ in 0..3 {
+        // Its time lies ahead, so each of these does send a keepalive.
+        let unless_sent_after = rig.now + Duration::from_secs(1);
+        let command = Command::SendKeepalive { unless_sent_after };
+        site.handle.send(Update::Command(TUNNEL, PEER, command));
+        site.turn(rig.now);
+    }
+    let mut frames = 0;
+    site.ports().drain(WAN, |_| frames += 1);
+    assert_eq!(frames, 100 + 3);
+}

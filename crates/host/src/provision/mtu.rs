@@ -1,0 +1,60 @@
+//! A tunnel's MTU.
+
+use tightwire_sys::{Context, Error};
+
+use super::Plan;
+use crate::netlink::{Flow, IPV6_MIN_MTU, MAIN_TABLE, Netlink, Route, RouteFilter};
+
+/// An IPv6 header, UDP, the data message's header and the tag: a peer may roam to IPv6.
+const OVERHEAD: u32 = 80;
+const ETHERNET_MTU: u32 = 1500;
+const IPV4_MIN_MTU: u32 = 576;
+
+/// The plan's, or from the narrowest route to an endpoint, or else the default route.
+pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16, Error> {
+    if let Some(mtu) = plan.mtu {
+        return Ok(mtu);
+    }
+    let links = netlink.links().to("list the host's devices")?;
+    let narrowest = |routes: Vec<Route>| {
+        let mtus = routes.into_iter().filter_map(|route| {
+            let device = route.device().filter(|&device| device != own_device)?;
+            let link = links.iter().find(|link| link.index == device)?;
+            Some(route.mtu.unwrap_or(link.mtu))
+        });
+        mtus.min()
+    };
+    let to_endpoints = plan.endpoints.iter().filter_map(|&destination| {
+        netlink.route_for(&Flow {
+            source: None,
+            source_port: 0,
+            destination,
+            mark: plan.mark,
+        })
+    });
+    let mut outer = narrowest(to_endpoints.collect());
+    if outer.is_none() {
+        let mut routes = Vec::new();
+        let keep_default = |route: Route| {
+            if route.table == MAIN_TABLE && route.destination.prefix_len() == 0 {
+                routes.push(route);
+            }
+        };
+        (netlink.for_each_route(RouteFilter::All, keep_default)).to("list the host's routes")?;
+        outer = narrowest(routes);
+    }
+
+    let outer = outer.unwrap_or(ETHERNET_MTU).min(u16::MAX.into());
+    // Outer fragments are a lesser evil than losing IPv6.
+    Ok(outer.saturating_sub(OVERHEAD).max(least(plan)) as u16)
+}
+
+/// The smallest MTU that carries all of the plan's address families.
+pub fn least(plan: &Plan) -> u32 {
+    let mut prefixes = plan
+        .addresses
+        .iter()
+        .chain(plan.routes.iter().map(|(_, net)| net));
+    let has_ipv6 = prefixes.any(|net| net.addr().is_ipv6());
+    if has_ipv6 { IPV6_MIN_MTU } else { IPV4_MIN_MTU }
+}

@@ -1,0 +1,201 @@
+//! A copy of the kernel's devices, addresses and neighbours.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::RouteNetlinkMessage::{DelLink, DelNeighbour, NewLink, NewNeighbour};
+use netlink_packet_route::link::LinkFlags;
+use tightwire_sys::{Context, Error};
+
+use crate::netlink::{Address, Event, Flow, Link, Neighbour, NeighbourId, Netlink, Route};
+
+const GROUPS: [u32; 4] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+];
+/// Events to read in one go, so that a storm of them does not hold up handshakes.
+const EVENT_BUDGET: usize = 1024;
+
+#[derive(Default)]
+pub struct View {
+    /// By index.
+    pub links: BTreeMap<u32, Link>,
+    pub addresses: Vec<Address>,
+    pub neighbours: BTreeMap<NeighbourId, Neighbour>,
+}
+
+impl View {
+    pub(crate) fn neighbours_on(&self, device: u32) -> impl Iterator<Item = NeighbourId> {
+        let address = Ipv4Addr::UNSPECIFIED.into();
+        let from_its_first = self.neighbours.range(NeighbourId { device, address }..);
+        let ids = from_its_first.map(|(&id, _)| id);
+        ids.take_while(move |id| id.device == device)
+    }
+
+    /// Linux takes these for its own too.
+    pub fn broadcast_addresses(&self) -> BTreeSet<IpAddr> {
+        let nets = self.addresses.iter().map(|address| address.net);
+        let wide = nets.filter(|net| net.addr().is_ipv4() && net.prefix_len() < 31);
+        wide.map(|net| net.broadcast()).collect()
+    }
+
+    pub fn local_addresses(&self) -> BTreeSet<IpAddr> {
+        let usable = self
+            .addresses
+            .iter()
+            .filter(|address| !address.is_tentative);
+        usable.map(|address| address.net.addr()).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    /// Devices or their addresses.
+    pub devices: bool,
+    /// A neighbour came, went or has another MAC.
+    pub neighbours: bool,
+}
+
+/// Neighbours are followed event by event. For the rest an event only calls for a fresh dump.
+pub struct Mirror {
+    requests: Netlink,
+    events: Netlink,
+    view: View,
+    pending: Changes,
+    lost_events: bool,
+    /// Devices that were set down. The next dump may find them up again.
+    went_down: BTreeSet<u32>,
+    /// Devices that left the namespace. The next dump may find them back, with the same index.
+    left: BTreeSet<u32>,
+}
+
+impl Mirror {
+    /// The view is empty until the first `catch_up`.
+    pub fn open() -> Result<Self, Error> {
+        let events = Netlink::open()?;
+        events.subscribe(&GROUPS).to("follow routing changes")?;
+        let mut mirror = Self {
+            requests: Netlink::open()?,
+            events,
+            view: View::default(),
+            pending: Changes::default(),
+            lost_events: false,
+            went_down: BTreeSet::new(),
+            left: BTreeSet::new(),
+        };
+        mirror.start_over();
+        Ok(mirror)
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// To be called when the descriptor is readable.
+    pub fn read_events(&mut self) {
+        for _ in 0..EVENT_BUDGET {
+            match self.events.event() {
+                Ok(event) => self.handle(event),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(_) => self.start_over(),
+            }
+        }
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.pending != Changes::default()
+    }
+
+    /// Brings the view up to date. After an error the changes stay pending.
+    pub fn catch_up(&mut self) -> Result<Changes, Error> {
+        self.dump().to("read the host's devices")?;
+        Ok(std::mem::take(&mut self.pending))
+    }
+
+    /// The devices that are up again after being down, which has cost them their routes.
+    pub fn take_revived(&mut self) -> Vec<u32> {
+        let view = &self.view;
+        self.went_down
+            .retain(|&device| view.links.contains_key(&device));
+        let is_up = |&device: &u32| view.links.get(&device).is_some_and(|link| link.is_up);
+        self.went_down.extract_if(.., is_up).collect()
+    }
+
+    pub fn take_left(&mut self) -> BTreeSet<u32> {
+        std::mem::take(&mut self.left)
+    }
+
+    pub fn route_for(&mut self, flow: &Flow) -> Option<Route> {
+        self.requests.route_for(flow)
+    }
+
+    /// Linux does not see the fast path's packets, so it must be told that a neighbour is in use.
+    pub fn keep_fresh(&mut self, id: NeighbourId) {
+        if (self.view.neighbours.get(&id)).is_none_or(|entry| entry.is_stale) {
+            // Fails only if the device has gone, and then an event is on its way.
+            let _ = self.requests.use_neighbour(id);
+        }
+    }
+
+    fn start_over(&mut self) {
+        (
+            self.pending.devices,
+            self.pending.neighbours,
+            self.lost_events,
+        ) = (true, true, true);
+    }
+
+    fn handle(&mut self, event: Event) {
+        let entry = match event {
+            Event::Message(NewNeighbour(message), _) => Neighbour::read(message),
+            Event::Message(DelNeighbour(message), _) => {
+                Neighbour::read(message).map(|(id, _)| (id, None))
+            }
+            Event::Message(NewLink(link), _) if !link.header.flags.contains(LinkFlags::Up) => {
+                self.went_down.insert(link.header.index);
+                return self.pending.devices = true;
+            }
+            // A bridge says the same of a device that only leaves the bridge.
+            Event::Message(DelLink(link), _)
+                if link.header.interface_family == AddressFamily::Unspec =>
+            {
+                self.left.insert(link.header.index);
+                return self.pending.devices = true;
+            }
+            _ => return self.pending.devices = true,
+        };
+        let Some((id, new)) = entry else { return };
+        let old = match new {
+            Some(new) => self.view.neighbours.insert(id, new),
+            None => self.view.neighbours.remove(&id),
+        };
+        self.pending.neighbours |= old.map(|old| old.mac) != new.map(|new| new.mac);
+    }
+
+    fn dump(&mut self) -> io::Result<()> {
+        if self.lost_events {
+            self.events.discard_events();
+        }
+        if self.pending.devices {
+            let links = self.requests.links()?.into_iter();
+            self.view.links = links.map(|link| (link.index, link)).collect();
+            self.view.addresses = self.requests.addresses()?;
+        }
+        if self.lost_events {
+            self.view.neighbours = self.requests.neighbours()?.into_iter().collect();
+            self.lost_events = false;
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Mirror {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}

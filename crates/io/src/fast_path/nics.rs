@@ -1,0 +1,269 @@
+//! Keeps sockets on the NICs that the ports stand for, as those come, go and change.
+//!
+//! NICs share their frames, so all are bound anew together. A thread of its own does that, while
+//! the kernel path carries the traffic.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use tightwire_dataplane::{Lanes, Pools, QueueCounters, Update};
+use tightwire_host::machine::Interrupts;
+use tightwire_host::netlink::Link;
+use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
+use tightwire_sandbox::threads::{self, Role};
+
+use super::bind::{Binder, Bound, Plan};
+use super::stack::nics_beneath;
+use crate::xdp::Program;
+use crate::{Handover, NicSet, NicSupply};
+
+/// A NIC that is down for this long is let go. Linux refuses to take a queue from under a socket,
+/// and an MTU that XDP cannot have.
+const RELEASE_AFTER: Duration = Duration::from_secs(2);
+/// After this many bindings in a row, each further one waits for the pause.
+const HASTY_BINDINGS: u32 = 4;
+const SLOW_BINDING_PAUSE: Duration = Duration::from_secs(10);
+/// For its last counts. A lane answers between two batches.
+const LANE_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Nics {
+    binder: Binder,
+    /// Empty while they are being bound.
+    pub bound: Vec<Bound>,
+    binding: Option<Receiver<Binding>>,
+    /// By lane.
+    handovers: Vec<Sender<Handover>>,
+    /// By device.
+    down_since: HashMap<u32, Instant>,
+    /// Devices that have left the namespace since the last look.
+    left: BTreeSet<u32>,
+    /// Bindings since all NICs last were as planned.
+    streak: u32,
+    bound_at: Instant,
+    /// By name: the counts of sockets that are closed.
+    earlier: HashMap<String, Vec<QueueCounters>>,
+    /// `None` leaves them alone.
+    pub interrupts: Option<Interrupts>,
+    /// The NICs that had sockets when those were placed, and whether each had a carrier.
+    placed_for: Option<Vec<(u32, bool)>>,
+    waker: Waker,
+}
+
+/// What the thread that binds NICs brings back.
+struct Binding {
+    bound: Vec<Bound>,
+    sets: Vec<NicSet>,
+    /// By NIC: the frames that were lost in the transmit rings of the closed sockets.
+    abandoned: Vec<(String, u64)>,
+}
+
+impl Nics {
+    pub fn new(binder: Binder, interrupts: Option<Interrupts>, waker: Waker) -> Self {
+        Self {
+            binder,
+            bound: Vec::new(),
+            binding: None,
+            handovers: Vec::new(),
+            down_since: HashMap::new(),
+            left: BTreeSet::new(),
+            streak: 0,
+            bound_at: Instant::now(),
+            earlier: HashMap::new(),
+            interrupts,
+            placed_for: None,
+            waker,
+        }
+    }
+
+    /// Those beneath the ports, but for any that has been down for a while.
+    pub fn plans(&mut self, links: &BTreeMap<u32, Link>, ports: &[String]) -> Vec<Plan> {
+        let nics = nics_beneath(links, ports);
+        (self.down_since).retain(|device, _| nics.get(device).is_some_and(|nic| !nic.is_up));
+        let is_wanted = |nic: &&Link| {
+            nic.is_up
+                || self
+                    .down_since
+                    .entry(nic.index)
+                    .or_insert_with(Instant::now)
+                    .elapsed()
+                    < RELEASE_AFTER
+        };
+        let wanted = nics.into_values().filter(is_wanted);
+        wanted.map(|nic| self.binder.plan(nic)).collect()
+    }
+
+    /// For the first time, and on this thread.
+    pub fn bind(&mut self, plans: Vec<Plan>, program: Option<&mut Program>) -> Vec<NicSupply> {
+        let (bound, sets) = self.binder.bind(plans, Vec::new());
+        self.adopt(bound, &sets, program);
+        let supply = |first| {
+            let (sender, handovers) = mpsc::channel();
+            self.handovers.push(sender);
+            NicSupply {
+                first,
+                handovers,
+                busy_poll: self.binder.busy_poll,
+            }
+        };
+        sets.into_iter().map(supply).collect()
+    }
+
+    pub fn note_left(&mut self, devices: BTreeSet<u32>) {
+        self.left.extend(devices);
+    }
+
+    /// To be called after each change of a link, and once a second.
+    pub(crate) fn check(&mut self, links: &BTreeMap<u32, Link>) {
+        let now = Instant::now();
+        for nic in &mut self.bound {
+            let link = links.get(&nic.plan.device);
+            nic.check(now, link.is_some_and(|it| it.has_carrier));
+        }
+    }
+
+    pub(crate) fn need_binding(&mut self, plans: &[Plan]) -> bool {
+        if self.binding.is_some() {
+            return false;
+        }
+        let left = mem::take(&mut self.left);
+        for nic in &mut self.bound {
+            nic.is_detached |= left.contains(&nic.plan.device);
+        }
+        let suits = |(nic, plan): (&Bound, &Plan)| nic.suits(plan);
+        if self.bound.len() == plans.len() && self.bound.iter().zip(plans).all(suits) {
+            self.streak = 0;
+            return false;
+        }
+        // Should binding never satisfy a NIC, the others still get most of the time.
+        self.streak < HASTY_BINDINGS || self.bound_at.elapsed() > SLOW_BINDING_PAUSE
+    }
+
+    /// The XDP program must take no more frames by now.
+    pub(crate) fn start_binding(&mut self, plans: Vec<Plan>, lanes: &Lanes) {
+        let last = lanes.status(LANE_PATIENCE).map(|status| status.queues);
+        for Bound { plan, .. } in &self.bound {
+            let counts = self.counters(&plan.name, last.as_deref().unwrap_or_default());
+            self.earlier.insert(plan.name.clone(), counts);
+        }
+        let count = self.handovers.len();
+        let closing = self.hand_over(NicSet::sharing(Pools::for_lanes(count), count), lanes);
+        let (done, binding) = mpsc::channel();
+        let (binder, waker) = (self.binder.clone(), self.waker.clone());
+        let earlier = mem::take(&mut self.bound);
+        let bind = move || {
+            let pulse = Pulse::start(Patience::LongJobs, Waker::noop().clone());
+            closing.into_iter().map(drop).for_each(|()| pulse.beat());
+            let lost = |nic: &Bound| (nic.plan.name.clone(), nic.untaken_frames());
+            let abandoned = earlier.iter().map(lost).collect();
+            let (bound, sets) = binder.bind(plans, earlier);
+            let _ = done.send(Binding {
+                bound,
+                sets,
+                abandoned,
+            });
+            waker.wake();
+        };
+        // Without a thread no NIC is bound, and so the next look tries again.
+        let thread = threads::spawn("bind", Role::of_ports(), bind);
+        let thread = thread.inspect_err(|error| tracing::warn!("{}", error.to_line()));
+        self.binding = thread.is_ok().then_some(binding);
+    }
+
+    /// Gives the lane its new NICs if they are ready, and returns whether they were.
+    pub(crate) fn finish_binding(&mut self, program: Option<&mut Program>, lanes: &Lanes) -> bool {
+        let Some(binding) = self.binding.as_ref().and_then(|it| it.try_recv().ok()) else {
+            return false;
+        };
+        self.binding = None;
+        for (nic, frames) in binding.abandoned {
+            if let Some(first) = self.earlier.get_mut(&nic).and_then(|it| it.first_mut()) {
+                first.dropped += frames;
+            }
+        }
+        self.adopt(binding.bound, &binding.sets, program);
+        self.hand_over(binding.sets, lanes);
+        true
+    }
+
+    /// After a binding and whenever a carrier changes, since a driver that resets its NIC may
+    /// spread the interrupts anew.
+    pub(crate) fn place_interrupts(&mut self, links: &BTreeMap<u32, Link>) {
+        let Some(interrupts) = self.interrupts.as_mut().filter(|_| self.binding.is_none()) else {
+            return;
+        };
+        // A NIC that is down may have given its interrupts up.
+        let is_up = |nic: &&Bound| links.get(&nic.plan.device).is_some_and(|it| it.is_up);
+        let ours = self
+            .bound
+            .iter()
+            .filter(|nic| nic.sockets.is_some())
+            .filter(is_up);
+        let has_carrier = |device| (device, links.get(&device).is_some_and(|it| it.has_carrier));
+        let now = Some(
+            ours.clone()
+                .map(|nic| has_carrier(nic.plan.device))
+                .collect(),
+        );
+        if now != self.placed_for {
+            self.placed_for = now;
+            let sites: Vec<_> = ours.map(|nic| nic.plan.site()).collect();
+            for warning in interrupts.place(&sites) {
+                tracing::warn!("{warning}");
+            }
+        }
+    }
+
+    /// By queue, since the start. `lanes` has those of the sockets that are open.
+    pub fn counters(&self, nic: &str, lanes: &[QueueCounters]) -> Vec<QueueCounters> {
+        let bound = self.bound.iter().find(|it| it.plan.name == nic);
+        let id = bound.and_then(|it| it.sockets).map(|it| it.id);
+        let mut counts = self.earlier.get(nic).cloned().unwrap_or_default();
+        let mut open = Vec::from_iter(lanes.iter().copied().filter(|it| Some(it.port) == id));
+        // The device's count includes most of the drops that the sockets were told of.
+        let told = open.iter().map(|it| it.dropped).sum();
+        let link = bound.and_then(|it| it.link_drops.as_ref());
+        if let Some((first, link)) = open.first_mut().zip(link) {
+            first.dropped += link.count().saturating_sub(told);
+        }
+        for (number, now) in open.into_iter().enumerate() {
+            match counts.get_mut(number) {
+                Some(sum) => sum.add(&now),
+                None => counts.push(now),
+            }
+        }
+        counts
+    }
+
+    fn adopt(&mut self, bound: Vec<Bound>, sets: &[NicSet], program: Option<&mut Program>) {
+        (self.bound, self.bound_at) = (bound, Instant::now());
+        self.placed_for = None;
+        self.streak = self.streak.saturating_add(1);
+        let Some(program) = program else { return };
+        for nic in &mut self.bound {
+            let Some(slot) = nic.sockets.map(|it| it.id.0) else {
+                continue;
+            };
+            let shares = sets.iter().flat_map(|set| &set.nics[usize::from(slot)]);
+            let mut sockets = shares.flat_map(|share| share.sockets());
+            if let Err(error) =
+                sockets.try_for_each(|(queue, fd)| program.set_socket(slot, queue, fd))
+            {
+                nic.give_up(error.to_string());
+            }
+        }
+    }
+
+    /// Returns where the lanes' last sets will arrive.
+    fn hand_over(&self, sets: Vec<NicSet>, lanes: &Lanes) -> Receiver<NicSet> {
+        let (back, returned) = mpsc::channel();
+        for (handovers, set) in self.handovers.iter().zip(sets) {
+            // Fails only once the lane has stopped.
+            let _ = handovers.send((set, back.clone()));
+        }
+        lanes.send(Update::ExchangeNics);
+        returned
+    }
+}

@@ -1,0 +1,122 @@
+//! Gathers what a lane hands to Linux within a turn, so that few calls carry it.
+
+use std::sync::Arc;
+
+use tightwire_dataplane::{Refused, TunnelId};
+use tightwire_packet::offload::{Coalescer, Offload};
+use tightwire_protocol::{Endpoint, data};
+
+use super::KernelPath;
+use crate::udp::Outbox;
+
+/// By tunnel.
+type Paths = [Option<Arc<KernelPath>>];
+
+pub(super) struct Output {
+    /// That of all that waits.
+    tunnel: TunnelId,
+    outbox: Outbox,
+    merger: Coalescer,
+    /// Each tunnel at most once.
+    refused: Vec<Refused>,
+}
+
+impl Output {
+    pub fn new(tunnels: usize) -> Self {
+        Self {
+            tunnel: TunnelId(0),
+            outbox: Outbox::default(),
+            merger: Coalescer::default(),
+            refused: Vec::with_capacity(tunnels),
+        }
+    }
+
+    pub fn write_tun(&mut self, paths: &Paths, tunnel: TunnelId, packet: &[u8]) -> bool {
+        let Some(path) = self.turn_to(paths, tunnel) else {
+            return false;
+        };
+        if self.merger.pieces() > 0 && self.merger.push(packet) {
+            return true;
+        }
+        self.flush_tun(path);
+        path.tun.has_offloads() && self.merger.push(packet)
+            || path.tun.write(Offload::default(), packet).is_ok()
+    }
+
+    pub fn send_udp(
+        &mut self,
+        paths: &Paths,
+        tunnel: TunnelId,
+        to: &Endpoint,
+        tos: u8,
+        message: &[u8],
+    ) -> bool {
+        let Some(path) = self.turn_to(paths, tunnel) else {
+            return false;
+        };
+        // It is counted as no packet, so it must not be among those that are refused later.
+        let is_keepalive = message.len() <= data::OVERHEAD;
+        if is_keepalive || !self.outbox.has_room(message) {
+            self.flush_udp(path);
+        }
+        if is_keepalive {
+            return path.udp.send(to, tos, message).is_ok();
+        }
+        self.outbox.push(&path.udp, to, tos, message);
+        true
+    }
+
+    #[inline]
+    pub fn flush(&mut self, paths: &Paths) {
+        if (!self.outbox.is_empty() || self.merger.pieces() > 0)
+            && let Some(path) = &paths[usize::from(self.tunnel.0)]
+        {
+            self.flush_udp(path);
+            self.flush_tun(path);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_refused(&mut self) -> Option<Refused> {
+        self.refused.pop()
+    }
+
+    fn turn_to<'a>(&mut self, paths: &'a Paths, tunnel: TunnelId) -> Option<&'a KernelPath> {
+        if tunnel != self.tunnel {
+            self.flush(paths);
+            self.tunnel = tunnel;
+        }
+        paths[usize::from(tunnel.0)].as_deref()
+    }
+
+    fn flush_udp(&mut self, path: &KernelPath) {
+        let sealed = self.outbox.send(&path.udp);
+        self.note_refused(sealed, 0);
+    }
+
+    fn flush_tun(&mut self, path: &KernelPath) {
+        let pieces = self.merger.pieces();
+        if pieces > 0 {
+            let (offload, whole) = self.merger.finish();
+            let is_refused = path.tun.write(offload, whole).is_err();
+            self.note_refused(0, if is_refused { pieces } else { 0 });
+        }
+    }
+
+    fn note_refused(&mut self, sealed: usize, opened: usize) {
+        let tunnel = self.tunnel;
+        if sealed + opened == 0 {
+            return;
+        }
+        match self.refused.iter_mut().find(|it| it.tunnel == tunnel) {
+            Some(known) => {
+                (known.sealed, known.opened) = (known.sealed + sealed, known.opened + opened)
+            }
+            None => self.refused.push(Refused {
+                tunnel,
+                sealed,
+                opened,
+            }),
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! The loaded program and its maps.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use aya::maps::lpm_trie::Key;
+use aya::maps::{LpmTrie, Map, MapData, MapError, XskMap};
+use aya::programs::Xdp;
+use aya::{Ebpf, EbpfLoader, Pod};
+use ipnet::IpNet;
+use tightwire_xdp_abi::{
+    self as abi, BypassKey, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES,
+    MAX_TUNNELS, Plain, RpFilter, UNTAGGED,
+};
+
+use super::attachment::has_multi_buffer;
+use super::table::{ADDING, Table};
+use super::{Code, XdpError};
+
+/// Which frames the program takes on a port, of those with one VLAN tag or with none.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct InterfaceSettings {
+    /// Names the port in [`Program::set_socket`]. Below [`MAX_PORTS`], and no other port's.
+    pub slot: u8,
+    /// Where Linux would have the frames arrive: the port itself, its bond, or a VLAN. Zero if
+    /// that is not known.
+    pub device: u32,
+    pub mac: [u8; 6],
+    /// The longest frame to take, with its Ethernet header.
+    pub max_frame: u16,
+    pub rp_filter: RpFilter,
+    pub plain: Plain,
+    pub forwards_ipv6: bool,
+    pub takes_sealed: bool,
+    /// Senders behind the NIC may leave checksums unfinished.
+    pub is_virtual: bool,
+}
+
+/// Which packets the program takes of those that are routed into a tunnel's device.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct DeviceSettings {
+    pub tunnel: u16,
+    pub mtu: u16,
+    /// Only those between two prefixes of [`Program::add_bypass_prefix`].
+    pub is_filtered: bool,
+    /// Only those whose IPv4 source has a unicast route. This is for hosts with local or broadcast
+    /// addresses that [`Program::set_local_addresses`] does not list.
+    pub checks_source: bool,
+}
+
+/// The XDP program in the kernel. Interface indices are those of the calling thread's namespace.
+///
+/// Every change takes effect at once, also while the program is attached.
+pub struct Program {
+    pub code: Code,
+    interfaces: Table<Interface>,
+    bypass: LpmTrie<MapData, BypassKey, u8>,
+    sockets: XskMap<MapData>,
+    devices: Table<Device>,
+    listen_ports: Table<u32>,
+    local_v4: Table<u32>,
+    local_v6: Table<u32>,
+    /// What the two maps above hold.
+    local_addresses: BTreeMap<IpAddr, bool>,
+}
+
+impl Program {
+    /// Loads the program with empty maps: it passes every frame until they are filled.
+    ///
+    /// Needs CAP_BPF and CAP_NET_ADMIN, and should have CAP_PERFMON: without that, old kernels
+    /// refuse the program, and new ones slow it down with speculation barriers.
+    pub fn load() -> Result<Self, XdpError> {
+        let mut object = EbpfLoader::new()
+            // The program uses no kernel type whose layout would need relocating.
+            .btf(None)
+            .load(aya::include_bytes_aligned!("program.o"))
+            .map_err(|error| XdpError::loading(&error))?;
+        // Some drivers refuse a larger MTU under the other, so this one serves small ones too.
+        let name = if has_multi_buffer() {
+            "tightwire"
+        } else {
+            "tightwire_whole"
+        };
+        let program: &mut Xdp = object
+            .program_mut(name)
+            .and_then(|program| program.try_into().ok())
+            .expect("program.o holds the XDP program");
+        program.load().map_err(|error| XdpError::loading(&error))?;
+        let fd = program.fd().expect("the program is loaded").try_clone();
+        Ok(Self {
+            code: Code(Arc::new(fd.map_err(|error| XdpError::loading(&error))?)),
+            interfaces: take_table(&mut object, "INTERFACES"),
+            bypass: take_map(&mut object, "BYPASS"),
+            sockets: take_map(&mut object, "SOCKETS"),
+            devices: take_table(&mut object, "DEVICES"),
+            listen_ports: take_table(&mut object, "LISTEN_PORTS"),
+            local_v4: take_table(&mut object, "LOCAL_V4"),
+            local_v6: take_table(&mut object, "LOCAL_V6"),
+            local_addresses: BTreeMap::new(),
+        })
+    }
+
+    /// Adds an interface or changes its settings.
+    pub fn set_interface(
+        &mut self,
+        (port, vlan): (u32, Option<u16>),
+        settings: InterfaceSettings,
+    ) -> Result<(), XdpError> {
+        check_index(settings.slot.into(), MAX_PORTS, "ports")?;
+        let interface = Interface {
+            device: settings.device,
+            mac: settings.mac,
+            max_frame: settings.max_frame,
+            slot: settings.slot,
+            rp_filter: settings.rp_filter as u8,
+            plain: settings.plain as u8,
+            flags: (u8::from(settings.takes_sealed) * Interface::TAKES_SEALED)
+                | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6)
+                | (u8::from(settings.is_virtual) * Interface::IS_VIRTUAL),
+        };
+        let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
+        self.interfaces.insert(key, interface)
+    }
+
+    /// Leaves its frames to Linux. The port's sockets keep their places until they close.
+    pub fn remove_interface(&mut self, (port, vlan): (u32, Option<u16>)) -> Result<(), XdpError> {
+        let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
+        self.interfaces.remove(key)
+    }
+
+    pub fn add_bypass_prefix(&mut self, prefix: IpNet) -> Result<(), XdpError> {
+        let family = match prefix {
+            IpNet::V4(_) => libc::AF_INET,
+            IpNet::V6(_) => libc::AF_INET6,
+        };
+        let [a, b, c, d] = address_key(prefix.addr());
+        let len = u32::BITS + u32::from(prefix.prefix_len());
+        let key = Key::new(len, [family.cast_unsigned(), a, b, c, d]);
+        (self.bypass.insert(&key, 0, 0)).map_err(|error| XdpError::system(ADDING, &error))
+    }
+
+    /// Sends a queue's frames to `socket`, which must be bound to that queue. The kernel undoes
+    /// this when the socket closes.
+    pub fn set_socket(&mut self, slot: u8, queue: u32, socket: BorrowedFd) -> Result<(), XdpError> {
+        check_index(slot.into(), MAX_PORTS, "ports")?;
+        let index = abi::socket_index(slot, queue).ok_or(XdpError::Limit {
+            what: "queues per port",
+            limit: MAX_QUEUES,
+        })?;
+        self.sockets
+            .set(index, socket, 0)
+            .map_err(|error| XdpError::system("hand a socket to the XDP program", &error))
+    }
+
+    /// Takes what is routed into the device `ifindex`, and the data messages for `listen_port`.
+    pub fn set_tunnel(
+        &mut self,
+        ifindex: u32,
+        listen_port: u16,
+        settings: DeviceSettings,
+    ) -> Result<(), XdpError> {
+        check_index(settings.tunnel, MAX_TUNNELS, "tunnels")?;
+        let device = Device {
+            tunnel: settings.tunnel,
+            mtu: settings.mtu,
+            is_filtered: settings.is_filtered.into(),
+            checks_source: settings.checks_source.into(),
+        };
+        self.devices.insert([ifindex, 0, 0, 0], device)?;
+        (self.listen_ports).insert([listen_port.into(), 0, 0, 0], settings.tunnel.into())
+    }
+
+    /// Undoes [`Self::set_tunnel`], also one that failed. Frames with the tunnel's tag may still
+    /// wait in the sockets.
+    pub fn remove_tunnel(&mut self, ifindex: u32, listen_port: u16) -> Result<(), XdpError> {
+        self.devices.remove([ifindex, 0, 0, 0])?;
+        self.listen_ports.remove([listen_port.into(), 0, 0, 0])
+    }
+
+    /// Sets the addresses that no packet may come from, each with whether its data messages are
+    /// taken.
+    ///
+    /// Only the difference is applied, so traffic to an address that stays is not disturbed.
+    pub fn set_local_addresses(
+        &mut self,
+        addresses: &BTreeMap<IpAddr, bool>,
+    ) -> Result<(), XdpError> {
+        if addresses.len() > MAX_LOCAL_ADDRESSES as usize {
+            return Err(XdpError::Limit {
+                what: "local addresses",
+                limit: MAX_LOCAL_ADDRESSES,
+            });
+        }
+        // Removals come first, to make room.
+        let known = self.local_addresses.keys().copied();
+        for address in Vec::from_iter(known.filter(|it| !addresses.contains_key(it))) {
+            self.local_table(address).remove(address_key(address))?;
+            self.local_addresses.remove(&address);
+        }
+        for (&address, &takes_sealed) in addresses {
+            if self.local_addresses.get(&address) != Some(&takes_sealed) {
+                (self.local_table(address)).insert(address_key(address), takes_sealed.into())?;
+                self.local_addresses.insert(address, takes_sealed);
+            }
+        }
+        Ok(())
+    }
+
+    fn local_table(&mut self, address: IpAddr) -> &mut Table<u32> {
+        match address {
+            IpAddr::V4(_) => &mut self.local_v4,
+            IpAddr::V6(_) => &mut self.local_v6,
+        }
+    }
+}
+
+fn address_key(address: IpAddr) -> abi::Key {
+    let bits = match address {
+        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be())
+}
+
+fn take_table<V: Pod>(object: &mut Ebpf, name: &str) -> Table<V> {
+    Table::new(
+        take_map(object, name),
+        take_map(object, &format!("TO_{name}")),
+    )
+}
+
+fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> M {
+    object
+        .take_map(name)
+        .and_then(|map| map.try_into().ok())
+        .unwrap_or_else(|| panic!("program.o is stale: map {name} is missing or has other types"))
+}
+
+fn check_index(index: u16, limit: u32, what: &'static str) -> Result<(), XdpError> {
+    if u32::from(index) >= limit {
+        return Err(XdpError::Limit { what, limit });
+    }
+    Ok(())
+}

@@ -1,0 +1,333 @@
+//! The rings that one lane has on one port.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+use rustix::event::epoll;
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use tightwire_dataplane::geometry::{JUMBO_CHUNKS, TX_RING};
+use tightwire_dataplane::{
+    Arrival, Arrivals, BATCH, Frame, Pools, PortId, QueueCounters, TunnelId, Via,
+};
+use tightwire_packet::ethernet;
+use xsk_rs::FrameDesc;
+
+use super::descriptor::{continued, descriptor};
+use super::queue::Descriptors;
+use super::tx_progress::TxProgress;
+use super::{Mode, Queue, ReuseGuard, StallWatch};
+use crate::xdp::{Kind, Tag};
+
+/// A driver that takes no frames is asked again after half as long as it has taken none, within
+/// these bounds. So a busy link is kept full, and one that is down costs nothing.
+const FIRST_RETRY: Duration = Duration::from_micros(50);
+const SLOWEST_RETRY: Duration = Duration::from_millis(200);
+/// Linux 6.1 and 6.12 copy 32 frames a call, and show none as taken until they have sent all that
+/// they saw. That looks like a busy driver, so this many calls are made on trust: more than a batch.
+const BLIND_CALLS: usize = BATCH / 32 + 1;
+
+/// A lane's queues on a port. Only the first transmits, which keeps the packets' order.
+pub struct Nic {
+    queues: Vec<Queue>,
+    mode: Mode,
+    /// Stands in for zero-copy sockets: `poll` on one of those has its NIC raise an interrupt.
+    /// Copy mode goes without, since each packet would cost a call into it.
+    epoll: Option<OwnedFd>,
+    virtual_nic: bool,
+    /// Takes turns, so that a flooded queue starves no other.
+    first_queue: usize,
+    scratch: Box<Descriptors>,
+    /// Lent to the transmit ring, and not in it yet.
+    outgoing: ArrayVec<FrameDesc, BATCH>,
+    /// Descriptors that are lent to the transmit ring, and not yet completed.
+    in_flight: usize,
+    /// The oldest of those.
+    marked: usize,
+    /// By how many they outnumber their frames.
+    further_pieces: usize,
+    /// Whether the transmit ring may hold frames that the driver has yet to take.
+    unsent: bool,
+    /// When the lane first went to sleep on such frames, if the driver has taken none since.
+    stalled_since: Option<Instant>,
+    /// Frames that the link took and dropped.
+    dropped: u64,
+    /// Descriptors in the transmit ring that the driver has yet to take.
+    untaken: usize,
+    progress: Arc<TxProgress>,
+    reuse_guard: Option<Arc<ReuseGuard>>,
+    /// The guard forbids taking completed frames back.
+    is_held: bool,
+}
+
+impl Nic {
+    /// `queues` are in the order of their numbers. There is at least one.
+    pub(crate) fn new(
+        queues: Vec<Queue>,
+        mode: Mode,
+        virtual_nic: bool,
+        reuse_guard: Option<Arc<ReuseGuard>>,
+    ) -> io::Result<Self> {
+        let epoll = (mode == Mode::ZeroCopy).then(|| watch_all(&queues));
+        Ok(Self {
+            queues,
+            mode,
+            epoll: epoll.transpose()?,
+            virtual_nic,
+            first_queue: 0,
+            scratch: Box::new([FrameDesc::default(); BATCH]),
+            outgoing: ArrayVec::new(),
+            in_flight: 0,
+            marked: 0,
+            further_pieces: 0,
+            unsent: false,
+            stalled_since: None,
+            dropped: 0,
+            untaken: 0,
+            progress: Arc::default(),
+            reuse_guard,
+            is_held: false,
+        })
+    }
+
+    pub(crate) fn stall_watch(&self) -> StallWatch {
+        StallWatch::new(self.queues[0].number, Arc::clone(&self.progress))
+    }
+
+    /// Each with the number of its queue.
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>)> {
+        self.queues
+            .iter()
+            .map(|queue| (queue.number, queue.as_fd()))
+    }
+
+    /// One of them is readable while a packet waits.
+    pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.epoll {
+            Some(epoll) => vec![epoll.as_fd()],
+            None => self.queues.iter().map(AsFd::as_fd).collect(),
+        }
+    }
+
+    /// Returns how many it left in the last queue that it took some from.
+    #[inline]
+    pub(crate) fn receive(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
+        let (before, mut backlog) = (arrivals.len(), 0);
+        let (later, sooner) = self.queues.split_at_mut(self.first_queue);
+        for queue in sooner.iter_mut().chain(later) {
+            let room = &mut self.scratch[..arrivals.remaining_capacity()];
+            let mut frames = ArrayVec::new();
+            backlog += queue.receive(&mut pools[queue.umem], room, &mut frames);
+            for frame in frames {
+                match arrival(frame, self.virtual_nic) {
+                    Ok(arrival) => arrivals.push(arrival),
+                    Err(frame) => pools.put(frame),
+                }
+            }
+        }
+        if arrivals.len() > before {
+            self.first_queue = (self.first_queue + 1) % self.queues.len();
+        }
+        backlog
+    }
+
+    #[inline]
+    pub(crate) fn transmit(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
+        if frame.is_jumbo() {
+            return self.transmit_pieces(frame, pools);
+        }
+        if !self.make_room(1, pools) {
+            return Err(frame);
+        }
+        let (address, len) = pools[self.queues[0].umem].lend(frame);
+        self.outgoing.push(descriptor(address, len));
+        self.in_flight += 1;
+        Ok(())
+    }
+
+    /// All pieces or none, and into the ring at once: the driver must never see part of a packet.
+    #[inline(never)]
+    fn transmit_pieces(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
+        let umem = self.queues[0].umem;
+        let count = pools[umem].pieces(&frame);
+        if !self.make_room(count, pools) {
+            return Err(frame);
+        }
+        for ((address, len), number) in pools[umem].lend_pieces(frame).zip(1..) {
+            let describe = if number < count {
+                continued
+            } else {
+                descriptor
+            };
+            self.outgoing.push(describe(address, len));
+        }
+        self.in_flight += count;
+        self.further_pieces += count - 1;
+        Ok(())
+    }
+
+    /// Returns whether there is room for so many descriptors.
+    #[inline(always)]
+    fn make_room(&mut self, count: usize, pools: &mut Pools) -> bool {
+        let has_room =
+            |nic: &Self| nic.outgoing.len() + count <= BATCH && nic.in_flight + count <= TX_RING;
+        has_room(self) || {
+            self.send(pools);
+            has_room(self)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, pools: &mut Pools) {
+        if self.in_flight > 0 {
+            self.send(pools);
+        }
+        for queue in &mut self.queues {
+            queue.refill(&mut pools[queue.umem], &mut self.scratch);
+        }
+    }
+
+    pub(crate) fn mark_sending(&mut self, is_wanted: bool) {
+        self.marked = self.in_flight * usize::from(is_wanted);
+    }
+
+    pub(crate) fn marked_sending(&self) -> usize {
+        self.marked
+    }
+
+    /// Wakes each queue that has run out of frames, and returns whether there was one.
+    pub(crate) fn wake_if_starved(&self) -> bool {
+        self.queues.iter().filter(|it| it.wake_if_starved()).count() > 0
+    }
+
+    /// Whether the driver has left frames in the transmit ring.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.unsent
+    }
+
+    /// Whether the driver has yet to take frames, or to complete enough of them for another packet.
+    fn is_blocked(&self) -> bool {
+        self.unsent || self.in_flight + JUMBO_CHUNKS > TX_RING
+    }
+
+    /// Whether a queue waits for frames, and so cannot be read.
+    pub(crate) fn is_short(&self) -> bool {
+        self.queues.iter().any(|queue| queue.is_short)
+    }
+
+    /// Returns how long the lane may sleep, if no packet comes before.
+    pub(crate) fn before_sleep(&mut self) -> Option<Duration> {
+        let is_starved = self.wake_if_starved();
+        if self.is_short() {
+            return Some(FIRST_RETRY);
+        }
+        if !self.is_blocked() {
+            return is_starved.then_some(SLOWEST_RETRY);
+        }
+        let stalled = self.stalled_since.get_or_insert_with(Instant::now);
+        Some((stalled.elapsed() / 2).clamp(FIRST_RETRY, SLOWEST_RETRY))
+    }
+
+    pub(crate) fn counters(&mut self, port: PortId) -> Vec<QueueCounters> {
+        let mut all: Vec<_> = self.queues.iter_mut().map(|it| it.counters(port)).collect();
+        all[0].dropped += self.dropped;
+        all[0].sending = self.in_flight - self.further_pieces;
+        all
+    }
+
+    /// Submits what is queued, has the driver take it, and frees the frames that have left.
+    fn send(&mut self, pools: &mut Pools) {
+        let (has_called, taken) = self.submit();
+        if let Some(guard) = self
+            .reuse_guard
+            .as_ref()
+            .filter(|_| has_called || self.is_held)
+        {
+            self.is_held = guard.holds_frames();
+        }
+        let completed = if self.is_held { 0 } else { self.reclaim(pools) };
+        (self.progress).publish(taken + completed, self.untaken, self.is_blocked());
+    }
+
+    /// Returns whether it has called into Linux, and how many descriptors the driver has taken.
+    fn submit(&mut self) -> (bool, usize) {
+        let queue = &mut self.queues[0];
+        let offered = self.untaken + self.outgoing.len();
+        // SAFETY: the frames are this UMEM's, and the pool has lent them.
+        if unsafe { queue.rings.tx.produce(&self.outgoing) } > 0 {
+            self.outgoing.clear();
+            self.unsent = true;
+        }
+        let mut free = queue.rings.tx.nb_free_exact();
+        let (mut has_called, mut blind_calls) = (false, 0);
+        // In copy mode a call sends only so many frames, and stops at one that the link drops.
+        while self.unsent && queue.rings.tx.needs_wakeup() {
+            // What a port that is gone refuses stays in the ring, like what a busy one does.
+            let outcome = rustix::net::send(&queue, &[], SendFlags::DONTWAIT);
+            has_called = true;
+            let before = std::mem::replace(&mut free, queue.rings.tx.nb_free_exact());
+            let has_dropped = self.mode == Mode::Copy && outcome == Err(Errno::BUSY);
+            self.dropped += u64::from(has_dropped);
+            blind_calls += usize::from(free == before && !has_dropped);
+            let may_have_sent = outcome == Err(Errno::AGAIN) && blind_calls < BLIND_CALLS;
+            if free as usize == TX_RING || !(free > before || has_dropped || may_have_sent) {
+                break;
+            }
+        }
+        self.untaken = TX_RING - free as usize;
+        let left = self.untaken + self.outgoing.len();
+        self.unsent = left > 0;
+        (has_called, offered.saturating_sub(left))
+    }
+
+    /// Frees the frames that have left, and returns the number of their descriptors.
+    fn reclaim(&mut self, pools: &mut Pools) -> usize {
+        let (queue, before) = (&mut self.queues[0], self.in_flight);
+        loop {
+            // SAFETY: the descriptors are only written to.
+            let count = unsafe { queue.rings.completions.consume(&mut self.scratch[..]) };
+            for frame in &self.scratch[..count] {
+                // SAFETY: the ring returns each frame or piece that `transmit` lent it, once.
+                if !unsafe { pools[queue.umem].completed(frame.addr()) } {
+                    self.further_pieces -= 1;
+                }
+            }
+            self.in_flight -= count;
+            self.marked = self.marked.saturating_sub(count);
+            if count > 0 {
+                self.stalled_since = None;
+            }
+            if count < BATCH {
+                return before - self.in_flight;
+            }
+        }
+    }
+}
+
+fn watch_all(queues: &[Queue]) -> io::Result<OwnedFd> {
+    let all = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for queue in queues {
+        let unused = epoll::EventData::new_u64(0);
+        epoll::add(&all, queue, unused, epoll::EventFlags::IN)?;
+    }
+    Ok(all)
+}
+
+/// Reads the XDP program's finding. A frame without one is not from our program.
+#[inline(always)]
+fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<Arrival, Frame> {
+    let Some(tag) = Tag::read(&frame) else {
+        return Err(frame);
+    };
+    frame.skip(ethernet::header_len(&frame));
+    let via = match tag.kind {
+        Kind::Plain => Via::PortPlain { virtual_nic },
+        Kind::Sealed => Via::PortSealed { device: tag.device },
+    };
+    let tunnel = TunnelId(tag.tunnel);
+    Ok(Arrival { frame, tunnel, via })
+}

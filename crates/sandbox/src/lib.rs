@@ -1,0 +1,7 @@
+//! Capabilities, seccomp, the watchdog and locked memory. Internal to Tightwire: no stable API.
+
+mod reserve;
+pub mod secrets;
+pub mod threads;
+
+pub use reserve::Reserve;

@@ -1,0 +1,100 @@
+//! The command's end.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::{DIRECTORY, SUFFIX, Verb, explain, path};
+use crate::Failure;
+use crate::cli::terminal::{escape, list};
+
+/// Ample for a tunnel with a million routes to remove them.
+const PATIENCE: Duration = Duration::from_secs(60);
+const HOW_TO_START: &str = "start one with `tightwire up FILE`";
+
+/// `None` if no such tunnel runs.
+pub fn ask<T: DeserializeOwned>(name: &str, verb: Verb) -> Result<Option<T>, Failure> {
+    Ok(request(name, &verb)?.map(|(answer, _)| answer))
+}
+
+/// What follows the answer.
+pub fn subscribe(name: &str, verb: Verb) -> Result<impl Read + use<>, Failure> {
+    let ((), rest) = request(name, &verb)?.ok_or_else(|| not_running(name))?;
+    Ok(rest)
+}
+
+pub fn not_running(name: &str) -> Failure {
+    let mut others = names().unwrap_or_default();
+    others.retain(|other| other != name);
+    let cure = match &others[..] {
+        [] => HOW_TO_START.into(),
+        _ => format!("{HOW_TO_START}, or name one of: {}", escape(&list(others))),
+    };
+    Failure::new(format_args!("no tunnel named {name} is running"), cure)
+}
+
+pub fn none_running() -> Failure {
+    Failure::new("no tunnel is running", HOW_TO_START)
+}
+
+fn request<T: DeserializeOwned>(
+    name: &str,
+    verb: &Verb,
+) -> Result<Option<(T, BufReader<Socket>)>, Failure> {
+    let (answer, rest) = match exchange(&path(DIRECTORY, name), verb) {
+        Ok(exchanged) => exchanged,
+        Err(os) => {
+            return match os.kind() {
+                ErrorKind::NotFound
+                | ErrorKind::ConnectionRefused
+                | ErrorKind::ConnectionReset
+                | ErrorKind::BrokenPipe => Ok(None),
+                ErrorKind::WouldBlock => Err(Failure::new(
+                    format_args!("{name} has not answered for {PATIENCE:?}"),
+                    "see whether its process is stopped or hangs",
+                )),
+                _ => Err(explain(format_args!("reach {name}"), DIRECTORY, &os)),
+            };
+        }
+    };
+    if answer.is_empty() {
+        // It has ended meanwhile.
+        return Ok(None);
+    }
+    match serde_json::from_slice::<Result<T, Failure>>(&answer) {
+        Ok(result) => result.map(|answer| Some((answer, rest))),
+        Err(error) => Err(Failure::new(
+            format_args!("cannot read the answer of {name}: {error}"),
+            "use the same version of tightwire as the running gateway",
+        )),
+    }
+}
+
+fn exchange(path: &Path, verb: &Verb) -> io::Result<(Vec<u8>, BufReader<Socket>)> {
+    let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    // This one also bounds `connect`.
+    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.connect(&SockAddr::unix(path)?)?;
+    socket.write_all(verb.line().as_bytes())?;
+    let (mut answer, mut reader) = (Vec::new(), BufReader::new(socket));
+    reader.read_until(b'\n', &mut answer)?;
+    Ok((answer, reader))
+}
+
+/// The tunnels that have a socket, dead ones too, in order.
+pub fn names() -> Result<Vec<String>, Failure> {
+    let entries = match fs::read_dir(DIRECTORY) {
+        Ok(entries) => entries,
+        Err(os) if os.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(os) => return Err(explain(format_args!("list {DIRECTORY}"), DIRECTORY, &os)),
+    };
+    let name = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_suffix(SUFFIX)?.into());
+    let mut names: Vec<String> = entries.flatten().filter_map(name).collect();
+    names.sort();
+    Ok(names)
+}

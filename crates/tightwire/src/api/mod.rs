@@ -1,0 +1,8 @@
+//! The interfaces of a running gateway: the control socket, WireGuard's UAPI and the metrics.
+
+pub mod capture;
+pub mod control_socket;
+pub mod explanation;
+pub mod metrics;
+pub mod status;
+pub mod uapi;

@@ -1,0 +1,42 @@
+//! WireGuard's cross-platform interface, which `wg` and wgctrl speak.
+//!
+//! A request is read to its end before any of it is applied, so a bad one changes nothing.
+
+#[cfg(test)]
+mod fuzz;
+mod reply;
+mod request;
+
+use std::io::{self, BufReader, BufWriter, Write};
+use std::os::unix::net::UnixStream;
+
+pub use reply::{Device, Peer};
+use request::Request;
+use rustix::io::Errno;
+
+use crate::daemon::change::Change;
+
+pub const DIRECTORY: &str = "/var/run/wireguard";
+
+/// Answers requests until the client ends or stalls. `None` means that the tunnel has stopped.
+pub fn converse(
+    stream: &UnixStream,
+    get: impl Fn() -> Option<Device>,
+    set: impl Fn(Change) -> Option<Result<(), Errno>>,
+) -> io::Result<()> {
+    let (mut reader, mut writer) = (BufReader::new(stream), BufWriter::new(stream));
+    while let Some(request) = request::read(&mut reader)? {
+        let outcome = match request {
+            Ok(Request::Get) => match get() {
+                Some(device) => Ok(device.write(&mut writer)?),
+                None => return Ok(()),
+            },
+            Ok(Request::Set(change)) => set(change).unwrap_or(Err(Errno::NODEV)),
+            Err(errno) => Err(errno),
+        };
+        let errno = outcome.map_or_else(|errno| -errno.raw_os_error(), |()| 0);
+        write!(writer, "errno={errno}\n\n")?;
+        writer.flush()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,155 @@
+//! The commands and their flags.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{Args, Parser, Subcommand};
+use tightwire_config::{Cpus, Overrides, Threading};
+
+use crate::api::explanation::Question;
+use crate::cli::{capture, doctor, manual, service, top};
+
+/// A WireGuard gateway on AF_XDP.
+#[derive(Parser)]
+#[command(name = "tightwire", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the gateway in the foreground, with a tunnel for each file
+    Up {
+        /// TOML, or a wg-quick .conf file
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        dataplane: DataplaneFlags,
+    },
+    /// Stop a tunnel if it runs, and remove all that it set up, the leak guard too
+    Down {
+        /// The tunnel
+        #[arg(value_parser = tunnel_name)]
+        name: String,
+    },
+    /// Read a tunnel's file again and apply the difference; a bad file changes nothing
+    Reload {
+        /// The tunnel [default: all]
+        #[arg(value_parser = tunnel_name)]
+        name: Option<String>,
+    },
+    /// Validate a file and print its effective settings, without secrets or side effects
+    Check {
+        /// TOML, or a wg-quick .conf file
+        file: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a running tunnel's status; fails until it is ready to forward
+    Show {
+        /// The tunnel [default: all]
+        #[arg(value_parser = tunnel_name)]
+        name: Option<String>,
+        /// Print JSON: an object, or without NAME a list of them
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch rates, drops and load for each peer, queue and thread
+    Top(top::Options),
+    /// Tell the peer, path and next hop that a packet gets, or why it gets none
+    Explain {
+        /// The tunnel
+        #[arg(value_parser = tunnel_name)]
+        name: String,
+        #[command(flatten)]
+        question: Question,
+    },
+    /// Write a tunnel's plain and encrypted packets as pcapng, those that tcpdump misses too
+    Capture(capture::Options),
+    /// Check kernel, privileges, NICs, MTU and firewall, and print the cure for each finding
+    Doctor(doctor::Options),
+    /// Print a wg-quick file as TOML, secret keys included
+    Import {
+        /// A wg-quick .conf file
+        file: PathBuf,
+    },
+    /// Run tunnels from /etc/wireguard and /etc/tightwire, as the systemd units do
+    Service(service::Options),
+    /// Print the man page, or a shell's completions
+    Manual(manual::Options),
+    /// Run a device for wg-quick to set up
+    #[command(hide = true)]
+    Device {
+        #[arg(value_parser = tunnel_name)]
+        name: String,
+        /// wg-quick's process id
+        #[arg(default_value_t = 0, value_parser = clap::value_parser!(i32).range(0..))]
+        wg_quick: i32,
+    },
+    /// Print a new private key
+    Genkey,
+    /// Read a private key from standard input, and print its public key
+    Pubkey,
+    /// Print a new preshared key
+    Genpsk,
+    /// Send real traffic between two gateways in throw-away namespaces; needs root
+    Demo,
+    /// Measure this machine's cost for a packet, and predict its rates; needs no NIC or privileges
+    Bench {
+        /// What the NIC's driver takes to receive and send a packet [default: 45, for zero-copy]
+        #[arg(long, value_name = "NS")]
+        driver_ns: Option<u32>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+/// Each replaces the `[dataplane]` key of its name.
+#[derive(Args)]
+pub struct DataplaneFlags {
+    /// NICs to accelerate, as in lan0,wan0; or auto
+    #[arg(long, value_delimiter = ',', value_name = "NIC")]
+    ports: Option<Vec<String>>,
+    /// auto, single, pipeline, inline or rss
+    #[arg(long)]
+    threading: Option<Threading>,
+    /// CPUs for the lanes and then their workers, as in 2,3,4; or auto
+    #[arg(long, value_name = "CPU")]
+    cpus: Vec<Cpus>,
+}
+
+impl From<DataplaneFlags> for Overrides {
+    fn from(flags: DataplaneFlags) -> Self {
+        Self {
+            ports: flags.ports,
+            threading: flags.threading,
+            cpus: flags.cpus.into_iter().reduce(join_cpus),
+        }
+    }
+}
+
+/// A repeated `--cpus` lengthens the list. Beside `auto`, the later one holds.
+fn join_cpus(earlier: Cpus, later: Cpus) -> Cpus {
+    match (earlier, later) {
+        (Cpus::Listed(earlier), Cpus::Listed(later)) => Cpus::Listed([earlier, later].concat()),
+        (_, later) => later,
+    }
+}
+
+/// Ends the process as for any wrong usage.
+pub fn misuse(message: impl Display) -> ! {
+    clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n")).exit()
+}
+
+/// The name becomes part of a path, so it is checked first.
+pub fn tunnel_name(text: &str) -> Result<String, String> {
+    match tightwire_config::check_interface_name(text) {
+        Ok(_) => Ok(text.to_owned()),
+        Err(_) if text == "all" => Err("for all tunnels, leave NAME out".into()),
+        Err(error) => Err(format!("{error}; give the tunnel's name, not its file")),
+    }
+}

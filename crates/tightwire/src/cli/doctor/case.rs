@@ -1,0 +1,163 @@
+//! What the checks share: the files, the host's devices, and the gateways that run.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use tightwire_config::{Config, Dataplane, Tunnel, XdpMode};
+use tightwire_dataplane::Threads;
+use tightwire_host::netlink::{Link, Netlink};
+use tightwire_host::{provision, routed_nics};
+use tightwire_io::FastPath;
+use tightwire_io::forecast::Forecast;
+use tightwire_sys::Context;
+
+use super::account::Account;
+use super::shell::quote;
+use crate::Failure;
+use crate::api::control_socket::{Verb, ask, names};
+use crate::api::status::{self, Status};
+use crate::daemon::{Layout, insisted_mode};
+
+/// What has a tunnel's name now.
+pub enum State {
+    Nothing,
+    /// The leak guard of an earlier run.
+    Remains,
+    /// Without a status if it cannot be asked.
+    Running(Result<Box<Status>, Failure>),
+    /// A gateway in another network namespace.
+    Elsewhere(Box<Status>),
+    /// A device that is not Tightwire's.
+    Foreign,
+}
+
+pub struct Case {
+    files: Vec<PathBuf>,
+    /// Whether there are files, and they could be read.
+    pub has_config: bool,
+    /// With the routed NICs for its ports, if it leaves the choice to us.
+    pub dataplane: Dataplane,
+    pub tunnels: Vec<(Tunnel, State)>,
+    /// Those in this namespace that the files do not have, by name.
+    pub other_tunnels: Vec<(String, State)>,
+    pub links: BTreeMap<u32, Link>,
+    pub account: Account,
+}
+
+impl Case {
+    pub fn gather(
+        files: Vec<PathBuf>,
+        config: Option<Config>,
+        account: Account,
+        netlink: &mut Netlink,
+    ) -> Result<Self, Failure> {
+        let has_config = config.is_some();
+        let (tunnels, mut dataplane) = config
+            .map(|it| (it.tunnels, it.dataplane))
+            .unwrap_or_default();
+        if dataplane.auto_ports || !has_config {
+            dataplane.ports = routed_nics(netlink)?;
+        }
+        let links = netlink.links().to("list the host's devices")?;
+        let mut other_tunnels = Vec::new();
+        for link in &links {
+            if tunnels.iter().all(|it| it.name != link.name) && provision::is_ours(link) {
+                other_tunnels.push((link.name.clone(), state(netlink, &link.name, &links)?));
+            }
+        }
+        let with_state =
+            |tunnel: Tunnel| state(netlink, &tunnel.name, &links).map(|it| (tunnel, it));
+        Ok(Self {
+            files,
+            has_config,
+            dataplane,
+            tunnels: tunnels
+                .into_iter()
+                .map(with_state)
+                .collect::<Result<_, _>>()?,
+            other_tunnels,
+            links: links.into_iter().map(|link| (link.index, link)).collect(),
+            account,
+        })
+    }
+
+    /// Without a layout `up` would not start, so any number of threads will do.
+    pub fn forecast(&self, layout: Option<&Layout>) -> Forecast {
+        let threads = layout.map_or(Threads::SINGLE, |it| it.threads);
+        let insist = insisted_mode(self.dataplane.xdp);
+        FastPath::forecast(&self.links, &self.dataplane.ports, threads, insist)
+    }
+
+    /// Whether `up` fails rather than take the kernel path.
+    pub fn insists_on_xdp(&self) -> bool {
+        self.dataplane.xdp != XdpMode::Auto
+    }
+
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        self.links.values().find(|link| link.is_named(name))
+    }
+
+    /// The files' tunnels, or without files all in this namespace.
+    pub fn subjects(&self) -> impl Iterator<Item = (&str, &State)> {
+        let own = self.tunnels.iter().map(|(it, state)| (&*it.name, state));
+        let others = self.other_tunnels.iter().filter(|_| !self.has_config);
+        own.chain(others.map(|(name, state)| (&**name, state)))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.subjects().any(|(_, state)| state.is_running())
+    }
+
+    pub fn statuses(&self) -> impl Iterator<Item = &Status> {
+        self.subjects().filter_map(|(_, state)| state.status())
+    }
+
+    /// What a running gateway says of this port.
+    pub fn running_port(&self, name: &str) -> Option<&status::Port> {
+        let mut ports = self.statuses().flat_map(|status| &status.ports);
+        ports.find(|port| port.name == name)
+    }
+
+    /// A command of ours, for the same files.
+    pub fn command(&self, verb: &str) -> String {
+        let files = self.files.iter().map(|file| format!(" {}", quote(file)));
+        format!("tightwire {verb}{}", String::from_iter(files))
+    }
+}
+
+impl State {
+    pub fn is_running(&self) -> bool {
+        matches!(self, Self::Running(_))
+    }
+
+    pub fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Running(Ok(status)) | Self::Elsewhere(status) => Some(status),
+            _ => None,
+        }
+    }
+}
+
+fn state(netlink: &mut Netlink, name: &str, links: &[Link]) -> Result<State, Failure> {
+    let link = links.iter().find(|link| link.is_named(name));
+    if let Some(link) = link
+        && !provision::is_ours(link)
+    {
+        return Ok(State::Foreign);
+    }
+    // A TUN device has a carrier while a process has it open, unless it is a dead member.
+    let is_open = link.is_some_and(|link| link.has_carrier || link.has_open_queues);
+    // But for a second after a crash, which leaves the socket behind.
+    let has_socket = || names().is_ok_and(|all| all.iter().any(|it| it == name));
+    Ok(match ask(name, Verb::Show) {
+        Ok(Some(status)) if link.is_some() => State::Running(Ok(status)),
+        Ok(Some(status)) => State::Elsewhere(status),
+        Err(failure) if is_open => State::Running(Err(failure)),
+        Ok(None) if is_open && !has_socket() => State::Running(Err(Failure::new(
+            format_args!("{name} runs, but has no control socket here"),
+            "run doctor where the gateway's /run is, such as in its container",
+        ))),
+        _ if provision::has_remains(netlink, name)? => State::Remains,
+        _ => State::Nothing,
+    })
+}

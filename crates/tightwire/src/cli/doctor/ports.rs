@@ -1,0 +1,289 @@
+//! What keeps each port from its best path.
+
+use tightwire_config::XdpMode;
+use tightwire_dataplane::geometry::{MAX_JUMBO_FRAME_LEN, RX_RING};
+use tightwire_host::netlink::Netlink;
+use tightwire_host::routed_nics;
+use tightwire_io::forecast::{Forecast, Hindrance, NicForecast, PortForecast};
+use tightwire_packet::ethernet;
+
+use super::case::Case;
+use super::cure::Cure;
+use super::report::{Finding, Level, Report, count, toml_list};
+use super::shell::quote;
+use crate::daemon::placement::Placement;
+
+/// A receive ring below this holds less than half a millisecond at a million packets a second.
+const SMALL_RING: u32 = 512;
+
+pub fn check(case: &Case, forecast: &Forecast, placement: Option<&Placement>, report: &mut Report) {
+    let has_ports = case.statuses().find(|status| !status.ports.is_empty());
+    if let Some(status) = has_ports.filter(|_| forecast.ports.is_empty()) {
+        let name = &status.name;
+        (report.note(format_args!(
+            "{name} runs with ports that are not checked here"
+        )))
+        .help("also give doctor the file that has its [dataplane]");
+    } else if forecast.ports.is_empty() {
+        let finding = report.note("there are no ports, so all traffic takes the kernel path");
+        suggest_ports(finding);
+    }
+    let lanes = placement.map_or(1, |it| it.lanes.len() as u32);
+    for port in &forecast.ports {
+        check_port(case, port, report);
+        for nic in &port.nics {
+            if let Some(why) = nic
+                .left_to_linux
+                .filter(|_| !nic.hindrances.iter().any(cuts_off))
+            {
+                let (name, driver) = (&nic.site.name, &nic.driver);
+                report.ok(format_args!("{name}: {driver}, kernel path; {why}"));
+                continue;
+            }
+            check_nic(case, port, nic, report);
+            check_queues(nic, lanes, report);
+        }
+    }
+}
+
+/// Whether the NIC then passes no packets on any path.
+fn cuts_off(hindrance: &Hindrance) -> bool {
+    matches!(hindrance, Hindrance::Down | Hindrance::NoCarrier)
+}
+
+fn suggest_ports(finding: &mut Finding) {
+    match Netlink::open().and_then(|mut netlink| routed_nics(&mut netlink)) {
+        Ok(nics) if !nics.is_empty() => {
+            finding.set_in_dataplane(Cure::Ports, format_args!("ports = {}", toml_list(nics)))
+        }
+        _ => finding.help("no route leaves by an Ethernet NIC; `ip link` lists the devices"),
+    };
+}
+
+fn check_port(case: &Case, port: &PortForecast, report: &mut Report) {
+    let name = &port.name;
+    if case.link(name).is_none() {
+        return suggest_ports(report.problem(format_args!("there is no device named {name}")));
+    }
+    if let Some(why) = &port.refusal {
+        let level = Level::problem_if(case.insists_on_xdp() && port.nics.is_empty());
+        let which = if port.nics.is_empty() { "" } else { "part of " };
+        (report.add(
+            level,
+            format_args!("{which}{name} takes the kernel path: {why}"),
+        ))
+        .help("the fast path serves NICs, bonds, and plain VLANs on those");
+    }
+}
+
+fn check_nic(case: &Case, port: &PortForecast, nic: &NicForecast, report: &mut Report) {
+    let (name, driver) = (&nic.site.name, &nic.driver);
+    let running = case.running_port(&port.name);
+    // A gateway that has sockets there has proved the forecast wrong.
+    let is_proved = running.is_some_and(|it| it.path != "kernel") && port.nics.len() == 1;
+    let level = Level::problem_if(case.insists_on_xdp());
+    let mut is_fast = true;
+    for hindrance in &nic.hindrances {
+        let is_partial = matches!(hindrance, Hindrance::Ambiguity { .. });
+        if is_partial || cuts_off(hindrance) || !is_proved && !is_own_program(case, port, hindrance)
+        {
+            tell_hindrance(case, port, nic, hindrance, level, report);
+            is_fast &= is_partial;
+        }
+    }
+    if !is_fast {
+        return;
+    }
+
+    let path = match (running, &nic.no_zero_copy) {
+        (Some(port), _) if port.path == "kernel" => return,
+        (Some(port), _) => format!("in {} mode", port.path),
+        (None, Some(why)) if case.dataplane.xdp == XdpMode::ZeroCopy => {
+            let text = format_args!("{name} cannot have zero-copy: {}", pasteable(why, name));
+            report
+                .problem(text)
+                .set_in_dataplane(Cure::XdpAuto, "xdp = \"auto\"");
+            return;
+        }
+        (None, Some(_)) => "XDP in copy mode".into(),
+        (None, None) if nic.features.zero_copy.is_none() => "XDP features unannounced".into(),
+        (None, None) => "offers zero-copy".into(),
+    };
+    let mut facts = format!(
+        "{driver}, {}, MTU {}, {path}",
+        count(nic.site.queues, "queue"),
+        nic.mtu
+    );
+    if nic.mtu as usize + ethernet::HEADER_LEN > MAX_JUMBO_FRAME_LEN {
+        facts += &format!("; frames above {MAX_JUMBO_FRAME_LEN} bytes take the kernel path");
+    }
+    report.ok(format_args!("{name}: {facts}"));
+
+    let could_do_better = nic.features.zero_copy == Some(true) && !case.insists_on_xdp();
+    let why = match running {
+        Some(port) => port.reason.as_ref().filter(|_| port.path == "copy"),
+        None => nic.no_zero_copy.as_ref(),
+    };
+    if let Some(why) = why.filter(|_| could_do_better) {
+        report.note(format_args!(
+            "{name} could have zero-copy: {}",
+            pasteable(why, name)
+        ));
+    }
+}
+
+/// The gateway's own reasons have their commands in them, with the bare name.
+pub fn pasteable(reason: &str, nic: &str) -> String {
+    reason.replace(&format!(" {nic}"), &format!(" {}", quote(nic)))
+}
+
+fn is_own_program(case: &Case, port: &PortForecast, hindrance: &Hindrance) -> bool {
+    *hindrance == Hindrance::XdpProgram
+        && match case.running_port(&port.name) {
+            Some(port) => !port
+                .reason
+                .iter()
+                .any(|it| it.contains("another XDP program")),
+            None => case.is_running() && case.statuses().next().is_none(),
+        }
+}
+
+/// `level` is that of a NIC that takes the kernel path.
+fn tell_hindrance(
+    case: &Case,
+    port: &PortForecast,
+    nic: &NicForecast,
+    hindrance: &Hindrance,
+    level: Level,
+    report: &mut Report,
+) {
+    let (name, driver, word) = (&nic.site.name, &nic.driver, quote(&nic.site.name));
+    let slow = |why: &str| format!("{name} takes the kernel path: {why}");
+    match hindrance {
+        Hindrance::Down => {
+            // A bond has other members.
+            let level = Level::problem_if(case.has_config && port.nics.len() == 1);
+            (report.add(level, format_args!("{name} is down")))
+                .run(Cure::LinkUp, format_args!("ip link set dev {word} up"));
+        }
+        Hindrance::NoCarrier => {
+            (report.note(format_args!("{name} has no carrier")))
+                .help("look at its cable, and at the other end");
+        }
+        Hindrance::XdpProgram => {
+            let finding = report.add(level, slow("another XDP program is attached"));
+            match case.other_tunnels.iter().find(|(_, it)| it.is_running()) {
+                Some((other, _)) => finding.help(format_args!(
+                    "if it is that of {other}, run both tunnels in one `tightwire up`"
+                )),
+                // No command is offered, since removing the program could open a firewall.
+                None => finding.help(format_args!(
+                    "it may be a firewall; `ip link show dev {word}` names it, and the port is \
+                     accelerated once its owner has removed it"
+                )),
+            };
+        }
+        Hindrance::Mtu(limit) => {
+            let (why, most) = (format!("its MTU is {}, and {limit}", nic.mtu), limit.most);
+            let finding = report.add(level, slow(&why)).help(format_args!(
+                "lower the MTU to {most} on every other host of that link first, and only then \
+                 here, or their long frames are dropped"
+            ));
+            // Pasted too early the command drops traffic, so it is offered only where `up` fails.
+            if level == Level::Problem {
+                finding.run(
+                    Cure::NicMtu,
+                    format_args!("ip link set dev {word} mtu {most}"),
+                );
+            }
+        }
+        Hindrance::Offload(offload) => {
+            (report.add(
+                level,
+                slow(&format!("{driver} has no XDP while {offload} is on")),
+            ))
+            .run(
+                Cure::Offload,
+                format_args!("ethtool -K {word} {offload} off"),
+            );
+        }
+        Hindrance::Queues { most } => {
+            let why = format!("{driver} has XDP with at most {}", count(most, "queue"));
+            (report.add(level, slow(&why))).run(Cure::Queues, set_queues(nic, *most));
+        }
+        Hindrance::FewerQueuesThanPeer => {
+            let finding = report.add(
+                level,
+                slow("its other end sends on more queues than it has"),
+            );
+            if nic.site.queues < nic.most_queues {
+                finding.run(Cure::Queues, set_queues(nic, nic.most_queues));
+            }
+            finding.help(format_args!(
+                "the other end can have fewer: `ethtool -L PEER tx {}`",
+                nic.site.queues
+            ));
+        }
+        Hindrance::NoXdp => {
+            (report.add(level, slow(&format!("{driver} announces no native XDP"))))
+                .help("use a NIC whose driver has it, or leave this one out of `ports`");
+        }
+        Hindrance::Flaw(why) => {
+            report.add(level, slow(&pasteable(why, name)));
+        }
+        Hindrance::Ambiguity { reason, cure } => {
+            let finding = report.note(format_args!("{name}: {}", pasteable(reason, name)));
+            if let Some(feature) = cure {
+                finding.run(
+                    Cure::Offload,
+                    format_args!("ethtool -K {word} {feature} off"),
+                );
+            }
+        }
+    }
+}
+
+fn set_queues(nic: &NicForecast, queues: u32) -> String {
+    let channels = nic.channel_kinds.iter().map(|it| format!(" {it} {queues}"));
+    format!(
+        "ethtool -L {}{}",
+        quote(&nic.site.name),
+        String::from_iter(channels)
+    )
+}
+
+fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
+    let (name, queues) = (&nic.site.name, nic.site.queues);
+    let wanted = lanes.min(nic.most_queues);
+    if queues < wanted {
+        let text = format_args!(
+            "{name} has {} for {lanes} lanes, so not every lane receives from it",
+            count(queues, "queue")
+        );
+        let finding = report.note(text);
+        match &*nic.driver {
+            // With queues to spare it adds some for XDP, and then has no zero-copy.
+            "virtio_net" => finding
+                .run(Cure::Queues, set_queues(nic, nic.most_queues))
+                .help("it accepts that only while the gateway is stopped"),
+            "veth" => finding
+                .run(Cure::Queues, set_queues(nic, wanted))
+                .help("the new queues are used only if the other end sends on as many"),
+            _ => finding.run(Cure::Queues, set_queues(nic, wanted)),
+        };
+    }
+    // Some drivers come to harm if their rings grow under AF_XDP sockets.
+    if let Some((ring, most)) = nic.ring
+        && ring < most.min(SMALL_RING)
+        && !nic.hindrances.contains(&Hindrance::XdpProgram)
+    {
+        let text =
+            format_args!("{name} has receive rings of {ring}, which a short burst overflows");
+        let size = most.min(RX_RING as u32);
+        (report.note(text).run(
+            Cure::ReceiveRing,
+            format_args!("ethtool -G {} rx {size}", quote(name)),
+        ))
+        .help("do that only while the gateway is stopped");
+    }
+}

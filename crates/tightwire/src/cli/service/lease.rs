@@ -1,0 +1,76 @@
+//! Lets the services of one machine learn who uses what.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use tightwire_sys::retry_while;
+
+use crate::cli::terminal::escape;
+
+/// More than any unit's name.
+const HOLDER_BYTES: u64 = 64;
+
+/// Locked files that hold our name. They end with the process, however that ends.
+pub struct Leases<'a> {
+    directory: &'a Path,
+    holder: String,
+    held: Vec<File>,
+    /// Another service has outlasted one wait, so further waits would only delay the start.
+    has_waited: bool,
+}
+
+impl<'a> Leases<'a> {
+    pub fn new(directory: &'a Path, holder: String) -> Self {
+        Self {
+            directory,
+            holder,
+            held: Vec::new(),
+            has_waited: false,
+        }
+    }
+
+    pub fn holder(&self) -> &str {
+        &self.holder
+    }
+
+    /// Fails with the name of whoever has it. A directory that cannot be written is left for the
+    /// daemon to report, which needs it too.
+    pub fn take(&mut self, what: &str) -> Result<(), String> {
+        self.lock(what).unwrap_or(Ok(()))
+    }
+
+    fn lock(&mut self, what: &str) -> io::Result<Result<(), String>> {
+        let mut directory = DirBuilder::new();
+        directory.recursive(true).mode(0o700);
+        directory.create(self.directory)?;
+        let path = self.directory.join(format!("{what}.lease"));
+        let mut options = File::options();
+        let mut file = options.read(true).append(true).create(true).open(path)?;
+        let try_lock = || Ok(file.try_lock()?);
+        // A process that has just been killed keeps its locks until Linux has freed its memory.
+        let locked = match self.has_waited {
+            true => try_lock(),
+            false => retry_while(ErrorKind::WouldBlock, try_lock),
+        };
+        match locked {
+            Ok(()) => {
+                file.set_len(0)?;
+                file.write_all(self.holder.as_bytes())?;
+                self.held.push(file);
+                Ok(Ok(()))
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.has_waited = true;
+                let holder = io::read_to_string(file.take(HOLDER_BYTES))?;
+                Ok(Err(match holder.as_str() {
+                    // It has not written its name yet.
+                    "" => "another service".into(),
+                    holder => escape(holder),
+                }))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! `show`.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+
+use tightwire_sys::clock;
+
+use super::peer_heading;
+use crate::Failure;
+use crate::api::control_socket::{self, Verb};
+use crate::api::status::{Directions, FramePool, Liveness, Peer, Port, Status};
+use crate::cli::terminal::{self, escape, list};
+use crate::daemon::hooks;
+
+pub fn show(name: Option<&str>, json: bool) -> Result<(), Failure> {
+    let Some(name) = name else {
+        return show_all(json);
+    };
+    let status: Status =
+        control_socket::ask(name, verb())?.ok_or_else(|| control_socket::not_running(name))?;
+    if json {
+        terminal::print_json(&status)
+    } else {
+        terminal::print(status.to_string())
+    }
+}
+
+fn verb() -> Verb {
+    if hooks::are_calling() {
+        Verb::Peek
+    } else {
+        Verb::Show
+    }
+}
+
+/// One tunnel that fails to answer does not hide the others.
+fn show_all(json: bool) -> Result<(), Failure> {
+    let (mut tunnels, mut outcome) = (Vec::<Status>::new(), Ok(()));
+    for name in control_socket::names()? {
+        match control_socket::ask(&name, verb()) {
+            Ok(status) => tunnels.extend(status),
+            Err(failure) => outcome = outcome.and(Err(failure)),
+        }
+    }
+    if tunnels.is_empty() {
+        return outcome.and(Err(control_socket::none_running()));
+    }
+    if json {
+        terminal::print_json(&tunnels)?;
+    } else {
+        let texts: Vec<_> = tunnels.iter().map(Status::to_string).collect();
+        terminal::print(texts.join("\n"))?;
+    }
+    outcome
+}
+
+impl Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "interface: {}", self.name)?;
+        let key = self.public_key.as_deref();
+        writeln!(f, "  public key: {}", key.unwrap_or("(none)"))?;
+        writeln!(f, "  listening port: {}", self.listen_port)?;
+        if let Some(mark) = self.fwmark {
+            writeln!(f, "  fwmark: {mark:#x}")?;
+        }
+        writeln!(f, "  mtu: {}", self.mtu)?;
+        match self.multipath {
+            Some(Liveness::Alive) => writeln!(f, "  multipath: alive")?,
+            Some(Liveness::Dead) => writeln!(f, "  multipath: dead, so it takes no flows")?,
+            None => {}
+        }
+        if self.standby {
+            writeln!(
+                f,
+                "  standby: silent until this host has its source address"
+            )?;
+        }
+        for warning in &self.warnings {
+            writeln!(f, "  warning: {}", escape(warning))?;
+        }
+        write!(f, "  threading: {}", self.threading)?;
+        if self.lanes > 1 {
+            write!(f, ", lanes: {}", self.lanes)?;
+        }
+        if self.workers > 0 {
+            write!(f, ", workers: {}", self.workers)?;
+        }
+        writeln!(f, "{}", if self.busy_poll { ", busy polling" } else { "" })?;
+        self.write_placement(f)?;
+        writeln!(f, "  cipher: {}", self.crypto)?;
+        for port in &self.ports {
+            writeln!(f, "  {port}")?;
+        }
+        writeln!(f, "  fast path: {}", self.packets.fast)?;
+        writeln!(f, "  kernel path: {}", self.packets.kernel)?;
+        writeln!(f, "  handshakes: {}", nonzero(&self.handshakes))?;
+        writeln!(f, "  drops: {}", nonzero(&self.drops))?;
+        self.peers.iter().try_for_each(|peer| write!(f, "\n{peer}"))
+    }
+}
+
+impl Status {
+    fn write_placement(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for alike in self.threads.chunk_by(|a, b| a.cpus == b.cpus) {
+            if !alike[0].cpus.is_empty() {
+                let names = list(alike.iter().map(|thread| &thread.name));
+                writeln!(f, "  {names}: on CPU {}", list(&alike[0].cpus))?;
+            }
+        }
+        for alike in self.interrupts.chunk_by(|a, b| a.nic == b.nic) {
+            let each = alike
+                .iter()
+                .map(|it| format!("{} on CPU {}", it.irq, it.cpu));
+            writeln!(
+                f,
+                "  interrupts of {}: {}",
+                escape(&alike[0].nic),
+                list(each)
+            )?;
+        }
+        let mut bytes = BTreeMap::<_, u64>::new();
+        for FramePool {
+            bytes: more,
+            huge_pages,
+            node,
+        } in &self.frame_pools
+        {
+            *bytes.entry((node, huge_pages)).or_default() += *more as u64;
+        }
+        bytes.into_iter().try_for_each(|((node, &is_huge), bytes)| {
+            let pages = if is_huge { "huge" } else { "ordinary" };
+            let node = node.map_or(String::new(), |node| format!(" on node {node}"));
+            writeln!(f, "  frames: {} in {pages} pages{node}", size(bytes))
+        })
+    }
+}
+
+impl Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "port {}: {}", self.name, self.path)?;
+        if let Some(reason) = &self.reason {
+            write!(f, " ({reason})")?;
+        }
+        write!(f, ", queues: {}", self.queues)?;
+        let losses = [
+            ("lost to overflow", self.rx_overflows.iter().sum()),
+            ("dropped by the link", self.tx_drops),
+        ];
+        let mut losses = losses.into_iter().filter(|&(_, count)| count > 0);
+        losses.try_for_each(|(how, count)| write!(f, ", {how}: {count}"))
+    }
+}
+
+impl Display for Directions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} encrypted, {} decrypted",
+            self.encrypted, self.decrypted
+        )
+    }
+}
+
+impl Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{}",
+            peer_heading(&self.public_key, self.name.as_deref())
+        )?;
+        if let Some(endpoint) = self.endpoint {
+            writeln!(f, "  endpoint: {endpoint}")?;
+        }
+        writeln!(f, "  allowed ips: {}", list(&self.allowed_ips))?;
+        let handshake = match self.latest_handshake {
+            0 => "never".into(),
+            at => ago(clock::wall().as_secs().saturating_sub(at)),
+        };
+        writeln!(f, "  latest handshake: {handshake}")?;
+        let (received, sent) = (size(self.rx_bytes), size(self.tx_bytes));
+        writeln!(f, "  transfer: {received} received, {sent} sent")?;
+        if let Some(seconds) = self.persistent_keepalive {
+            writeln!(f, "  persistent keepalive: every {seconds} s")?;
+        }
+        if let Some(source) = self.last_refused_source {
+            let count = self.source_not_allowed;
+            writeln!(
+                f,
+                "  refused for their source: {count}, the last from {source}; \
+                 if that is this peer's, add it to `allowed_ips`"
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn nonzero(counters: &BTreeMap<String, u64>) -> String {
+    let moved = counters.iter().filter(|&(_, &count)| count > 0);
+    list(moved.map(|(name, count)| format!("{name} {count}")))
+}
+
+fn ago(seconds: u64) -> String {
+    let (minutes, hours) = (seconds / 60, seconds / 3600);
+    match seconds {
+        0..60 => format!("{seconds} s ago"),
+        60..3600 => format!("{minutes} min {} s ago", seconds % 60),
+        3600..86_400 => format!("{hours} h {} min ago", minutes % 60),
+        _ => format!("{} d {} h ago", hours / 24, hours % 24),
+    }
+}
+
+fn size(bytes: u64) -> String {
+    const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    match bytes.checked_ilog(1024) {
+        None | Some(0) => format!("{bytes} B"),
+        Some(power) => {
+            let scaled = bytes as f64 / 1024f64.powi(power as i32);
+            format!("{scaled:.2} {}", UNITS[power as usize - 1])
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_and_ages_change_unit_at_their_boundaries() {
+        let sizes = [0, 1023, 1024, 3 << 29, u64::MAX].map(size);
+        assert_eq!(
+            sizes,
+            ["0 B", "1023 B", "1.00 KiB", "1.50 GiB", "16.00 EiB"]
+        );
+        let ages = [59, 60, 3660, 90_000].map(ago);
+        assert_eq!(
+            ages,
+            ["59 s ago", "1 min 0 s ago", "1 h 1 min ago", "1 d 1 h ago"]
+        );
+    }
+}

@@ -1,0 +1,264 @@
+//! Two statuses of a tunnel become tables of rates.
+
+use std::collections::HashMap;
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use super::cell::Cell;
+use super::table::Column::{Left, Right};
+use super::table::Table;
+use crate::api::status::{Directions, Peer, Port, Status, Thread};
+use crate::cli::terminal::{escape, list};
+
+/// Room for every column.
+const PLAIN_WIDTH: usize = 300;
+
+pub struct Report {
+    pub name: String,
+    pub summary: String,
+    /// Traffic, drops, threads, queues and peers.
+    pub tables: [Table; 5],
+}
+
+impl Report {
+    /// `before` is an earlier status, and the time since. Without one the rates are blank.
+    pub fn new(status: &Status, before: Option<(&Status, Duration)>, unix_time: u64) -> Self {
+        let change = Change {
+            status,
+            before: before.map(|(status, _)| status),
+            seconds: before.map(|(_, elapsed)| elapsed.as_secs_f64()),
+        };
+        let peers = change.peer_rates();
+        let (port, threading, crypto) = (status.listen_port, &status.threading, &status.crypto);
+        Self {
+            name: escape(&status.name),
+            summary: escape(&format!(
+                "port {port}, threading {threading}, cipher {crypto}"
+            )),
+            tables: [
+                change.traffic(&peers),
+                change.drops(),
+                change.threads(),
+                change.queues(),
+                peer_table(peers, unix_time),
+            ],
+        }
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: {}", self.name, self.summary)?;
+        for table in &self.tables {
+            writeln!(f, "\n{}", table.title)?;
+            for line in table.lines(&table.sorted(None), PLAIN_WIDTH) {
+                writeln!(f, "  {line}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Change<'a> {
+    status: &'a Status,
+    before: Option<&'a Status>,
+    seconds: Option<f64>,
+}
+
+/// In bits a second.
+struct PeerRates<'a> {
+    peer: &'a Peer,
+    sent: Option<f64>,
+    received: Option<f64>,
+}
+
+impl<'a> Change<'a> {
+    /// A counter that is new, or lower than it was, has started from zero meanwhile.
+    fn rate(&self, now: f64, before: Option<f64>) -> Option<f64> {
+        let start = before.filter(|&before| before <= now).unwrap_or(0.0);
+        Some((now - start) / self.seconds.filter(|&seconds| seconds > 0.0)?)
+    }
+
+    fn rate_of<T>(&self, now: &T, before: Option<&T>, read: impl Fn(&T) -> u64) -> Option<f64> {
+        self.rate(read(now) as f64, before.map(|before| read(before) as f64))
+    }
+
+    /// The busiest first.
+    fn peer_rates(&self) -> Vec<PeerRates<'a>> {
+        let before = self.before.iter().flat_map(|status| &status.peers);
+        let before: HashMap<_, _> = before.map(|peer| (&peer.public_key, peer)).collect();
+        let rates = |peer: &'a Peer| {
+            let before = before.get(&peer.public_key).copied();
+            let bits = |bytes: fn(&Peer) -> u64| Some(8.0 * self.rate_of(peer, before, bytes)?);
+            PeerRates {
+                peer,
+                sent: bits(|peer| peer.tx_bytes),
+                received: bits(|peer| peer.rx_bytes),
+            }
+        };
+        let mut peers = Vec::from_iter(self.status.peers.iter().map(rates));
+        let both = |it: &PeerRates| it.sent.unwrap_or(0.0) + it.received.unwrap_or(0.0);
+        peers.sort_by(|a, b| both(b).total_cmp(&both(a)));
+        peers
+    }
+
+    fn traffic(&self, peers: &[PeerRates]) -> Table {
+        let row = |name, bits: fn(&PeerRates) -> Option<f64>, count: fn(&Directions) -> u64| {
+            let bits = self.seconds.map(|_| peers.iter().filter_map(bits).sum());
+            let fast = self.rate_of(self.status, self.before, |it| count(&it.packets.fast));
+            let kernel = self.rate_of(self.status, self.before, |it| count(&it.packets.kernel));
+            let share = fast.zip(kernel).map(|(it, other)| it / (it + other));
+            vec![
+                Cell::text(name),
+                Cell::or_blank(bits, Cell::Number),
+                Cell::or_blank(fast, Cell::Number),
+                Cell::or_blank(kernel, Cell::Number),
+                Cell::or_blank(share.filter(|share| share.is_finite()), Cell::Share),
+            ]
+        };
+        Table {
+            title: "Traffic",
+            columns: &[
+                Left("action"),
+                Right("bit/s"),
+                Right("fast p/s"),
+                Right("kernel p/s"),
+                Right("fast"),
+            ],
+            rows: vec![
+                row("encrypt", |peer| peer.sent, |packets| packets.encrypted),
+                row("decrypt", |peer| peer.received, |packets| packets.decrypted),
+            ],
+        }
+    }
+
+    fn drops(&self) -> Table {
+        let before: HashMap<_, _> = self.before.into_iter().flat_map(losses).collect();
+        let row = |(cause, count): (String, u64)| {
+            let rate = self.rate_of(&count, before.get(&cause), |&count| count);
+            let rate = Cell::or_blank(rate, Cell::Loss);
+            vec![Cell::Text(cause), rate, Cell::Number(count as f64)]
+        };
+        let seen = losses(self.status).filter(|&(_, count)| count > 0);
+        let mut rows = Vec::from_iter(seen.map(row));
+        rows.sort_by(|a, b| a[1].compare(&b[1]).then(a[2].compare(&b[2])));
+        Table {
+            title: "Drops",
+            columns: &[Left("cause"), Right("p/s"), Right("total")],
+            rows,
+        }
+    }
+
+    fn threads(&self) -> Table {
+        let row = |thread: &Thread| {
+            let mut before = self.before.iter().flat_map(|status| &status.threads);
+            let before = before.find(|it| it.name == thread.name);
+            let load = self.rate(thread.busy_seconds, before.map(|it| it.busy_seconds));
+            let rate = |count: fn(&Thread) -> u64| {
+                Cell::or_blank(self.rate_of(thread, before, count), Cell::Number)
+            };
+            let cpus = (!thread.cpus.is_empty()).then(|| list(&thread.cpus));
+            vec![
+                Cell::text(&thread.name),
+                Cell::or_blank(load, Cell::Load),
+                rate(|thread| thread.packets),
+                rate(|thread| thread.handed_over),
+                rate(|thread| thread.batches_helped),
+                Cell::or_blank(cpus, Cell::Text),
+            ]
+        };
+        Table {
+            title: "Threads",
+            columns: &[
+                Left("thread"),
+                Left("load"),
+                Right("p/s"),
+                Right("handed/s"),
+                Right("helped/s"),
+                Left("cpus"),
+            ],
+            rows: self.status.threads.iter().map(row).collect(),
+        }
+    }
+
+    fn queues(&self) -> Table {
+        let row = |port: &Port, queue: usize| {
+            let mut before = self.before.iter().flat_map(|status| &status.ports);
+            let before = before.find(|it| it.name == port.name);
+            let rate = |counts: fn(&Port) -> &[u64]| {
+                let before = before.and_then(|port| counts(port).get(queue));
+                self.rate_of(counts(port).get(queue)?, before, |&count| count)
+            };
+            vec![
+                match port.rx_packets.len() {
+                    0 => Cell::text(&port.name),
+                    _ => Cell::Text(format!("{}/{queue}", port.name)),
+                },
+                Cell::text(&port.path),
+                Cell::or_blank(rate(|port| &port.rx_packets), Cell::Number),
+                Cell::or_blank(rate(|port| &port.rx_overflows), Cell::Loss),
+                Cell::or_blank(port.reason.as_ref(), Cell::text),
+            ]
+        };
+        // A port on the kernel path has no queue of ours, but still gets a row.
+        let rows = (self.status.ports.iter())
+            .flat_map(|port| (0..port.rx_packets.len().max(1)).map(move |queue| row(port, queue)));
+        Table {
+            title: "Queues",
+            columns: &[
+                Left("queue"),
+                Left("path"),
+                Right("p/s"),
+                Right("lost/s"),
+                Left("reason"),
+            ],
+            rows: rows.collect(),
+        }
+    }
+}
+
+/// The tunnel's drops, and those of the ports.
+fn losses(status: &Status) -> impl Iterator<Item = (String, u64)> {
+    let of_port = |port: &Port| {
+        let overflows = port.rx_overflows.iter().sum();
+        [("rx_overflows", overflows), ("tx_drops", port.tx_drops)]
+            .map(|(cause, count)| (format!("{} {cause}", port.name), count))
+    };
+    (status.drops.clone().into_iter()).chain(status.ports.iter().flat_map(of_port))
+}
+
+fn peer_table(peers: Vec<PeerRates>, unix_time: u64) -> Table {
+    let row = |rates: PeerRates| {
+        let peer = rates.peer;
+        let name = peer.name.as_ref().filter(|name| !name.is_empty());
+        vec![
+            Cell::text(name.unwrap_or(&peer.public_key)),
+            Cell::or_blank(rates.sent, Cell::Number),
+            Cell::or_blank(rates.received, Cell::Number),
+            Cell::Age(match peer.latest_handshake {
+                0 => f64::INFINITY,
+                at => unix_time.saturating_sub(at) as f64,
+            }),
+            Cell::Number(peer.source_not_allowed as f64),
+            Cell::or_blank(peer.endpoint, Cell::text),
+            Cell::Number(peer.tx_bytes as f64),
+            Cell::Number(peer.rx_bytes as f64),
+            Cell::or_blank(peer.lane, Cell::text),
+        ]
+    };
+    Table {
+        title: "Peers",
+        columns: &[
+            Left("peer"),
+            Right("tx bit/s"),
+            Right("rx bit/s"),
+            Right("handshake"),
+            Right("refused"),
+            Left("endpoint"),
+            Right("tx bytes"),
+            Right("rx bytes"),
+            Right("lane"),
+        ],
+        rows: peers.into_iter().map(row).collect(),
+    }
+}

@@ -1,0 +1,317 @@
+//! A tunnel's hooks and name servers, run as wg-quick runs them.
+//!
+//! A record under /run tells which have run, so that each is undone once, even after a crash.
+
+use std::io::{self, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use serde::{Deserialize, Serialize};
+use tightwire_config::{self as config, Dns};
+use tightwire_host::provision;
+use tightwire_sys::{Context, cure_for_shortage};
+
+use crate::daemon::saved::Record;
+use crate::daemon::saved::state::State;
+use crate::{Failure, log};
+
+/// It has the command, since arguments are for all to see. It is empty once that runs.
+const VARIABLE: &str = "TIGHTWIRE_HOOK";
+const SCRIPT: &str = r#"set -e -o pipefail; hook=$TIGHTWIRE_HOOK; TIGHTWIRE_HOOK=; eval "$hook""#;
+/// How often a running hook is looked after.
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+static STOP_SIGNALS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many signals to stop a program outlasts.
+#[derive(Clone, Copy)]
+enum Patience {
+    Starting = 0,
+    Stopping = 1,
+}
+
+/// The first ends the up hooks, and the second the down hooks.
+pub fn note_stop_signal() {
+    STOP_SIGNALS.fetch_add(1, Ordering::Relaxed);
+}
+
+/// Whether a hook has started this process.
+pub fn are_calling() -> bool {
+    env::var_os(VARIABLE).is_some()
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Hooks {
+    tunnel: String,
+    /// The cookie of the network namespace that they have changed.
+    namespace: u64,
+    pre_up: Vec<String>,
+    post_up: Vec<String>,
+    pre_down: Vec<String>,
+    post_down: Vec<String>,
+    has_dns: bool,
+    /// What the PreUp hooks have set through `wg`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pre_up_settings: Option<State>,
+    /// All up hooks have succeeded.
+    pub are_complete: bool,
+    /// They have got as far as those that the down hooks most likely undo. Before that, a down hook
+    /// might take an equal rule from another tunnel.
+    #[serde(skip)]
+    have_made_rules: bool,
+}
+
+impl Hooks {
+    pub fn of(file: &config::Tunnel) -> Result<Self, Failure> {
+        let hooks = file.hooks.clone();
+        Ok(Self {
+            tunnel: file.name.clone(),
+            namespace: provision::namespace_cookie()?,
+            pre_up: hooks.pre_up,
+            post_up: hooks.post_up,
+            pre_down: hooks.pre_down,
+            post_down: hooks.post_down,
+            has_dns: false,
+            pre_up_settings: None,
+            are_complete: false,
+            have_made_rules: false,
+        })
+    }
+
+    /// Those that an earlier run in this namespace has not undone.
+    pub fn left_by(tunnel: &str) -> Result<Option<Self>, Failure> {
+        let (left, here): (Option<Self>, _) =
+            (record(tunnel).read()?, provision::namespace_cookie()?);
+        Ok(left.filter(|left| left.namespace == here))
+    }
+
+    pub fn are_those_of(&self, file: &config::Tunnel) -> bool {
+        let theirs = &file.hooks;
+        [&self.pre_up, &self.post_up, &self.pre_down, &self.post_down]
+            == [
+                &theirs.pre_up,
+                &theirs.post_up,
+                &theirs.pre_down,
+                &theirs.post_down,
+            ]
+    }
+
+    pub fn have_down_hooks_of(&self, file: &config::Tunnel) -> bool {
+        (&self.pre_down, &self.post_down) == (&file.hooks.pre_down, &file.hooks.post_down)
+    }
+
+    /// They count on a new device, and on its taking along what they have put on it.
+    pub fn exist(&self) -> bool {
+        let lists = [&self.pre_up, &self.post_up, &self.pre_down, &self.post_down];
+        lists.iter().any(|list| !list.is_empty())
+    }
+
+    pub fn pre_up(&mut self) -> Result<(), Failure> {
+        self.write()?;
+        self.have_made_rules = self.post_up.is_empty() && !self.pre_up.is_empty();
+        self.run("PreUp", &self.pre_up, Patience::Starting)
+            .collect()
+    }
+
+    pub fn post_up(&mut self) -> Result<(), Failure> {
+        self.have_made_rules = true;
+        (self.run("PostUp", &self.post_up, Patience::Starting)).collect::<Result<(), _>>()?;
+        self.are_complete = true;
+        self.write()
+    }
+
+    /// Here and in `post_down`, one that fails does not keep the others from running.
+    pub fn pre_down(&self) -> Result<(), Failure> {
+        // Should we be killed now, the next start must not count on the up hooks' work.
+        let noted = Self {
+            are_complete: false,
+            ..self.clone()
+        }
+        .write();
+        noted.and(self.run_all("PreDown", &self.pre_down))
+    }
+
+    pub fn post_down(&self) -> Result<(), Failure> {
+        self.run_all("PostDown", &self.post_down)
+    }
+
+    pub fn set_dns(&mut self, dns: &Dns) -> Result<(), Failure> {
+        if dns.servers.is_empty() {
+            self.unset_dns();
+            return self.write();
+        }
+        let servers = dns.servers.iter().map(|it| format!("nameserver {it}\n"));
+        let search = (!dns.search.is_empty()).then(|| format!("search {}\n", dns.search.join(" ")));
+        self.has_dns = true;
+        self.write()?;
+        self.resolvconf(
+            "-a",
+            &["-m", "0", "-x"],
+            &servers.chain(search).collect::<String>(),
+        )
+    }
+
+    pub fn unset_dns(&mut self) {
+        if std::mem::take(&mut self.has_dns) {
+            // It also fails if the entry has gone with the device.
+            let _ = self.resolvconf("-d", &["-f"], "");
+        }
+    }
+
+    /// For a run that has ended without doing so. `remove` takes its device away.
+    pub fn undo(mut self, remove: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+        let begun = self.pre_down();
+        remove()?;
+        self.unset_dns();
+        let finished = self.post_down();
+        self.forget();
+        begun.and(finished)
+    }
+
+    /// Nothing is left to undo.
+    pub fn forget(self) {
+        record(&self.tunnel).remove();
+    }
+
+    /// After a failed start. The next one, or `down`, undoes them, so that retries pile nothing up.
+    pub fn abandon(self) -> Result<(), Failure> {
+        if self.have_made_rules {
+            return self.write();
+        }
+        self.forget();
+        Ok(())
+    }
+
+    fn write(&self) -> Result<(), Failure> {
+        if !self.exist() && !self.has_dns {
+            record(&self.tunnel).remove();
+            return Ok(());
+        }
+        record(&self.tunnel).write(self)
+    }
+
+    fn run_all(&self, phase: &str, commands: &[String]) -> Result<(), Failure> {
+        (self.run(phase, commands, Patience::Stopping)).fold(Ok(()), Result::and)
+    }
+
+    /// A command may hold a secret, so messages name it by its number.
+    fn run(
+        &self,
+        phase: &str,
+        commands: &[String],
+        patience: Patience,
+    ) -> impl Iterator<Item = Result<(), Failure>> {
+        commands.iter().zip(1..).map(move |(command, number)| {
+            let which = format!("{phase} hook {number} of {}", self.tunnel);
+            tracing::info!("running {which}");
+            // A tunnel's name has no character that a shell reads.
+            let spawned = (program("bash").args(["-c", SCRIPT, phase]))
+                .env(VARIABLE, command.replace("%i", &self.tunnel))
+                .envs([("INTERFACE", &*self.tunnel), ("LC_ALL", "C")])
+                .spawn();
+            let child = spawned.map_err(|os| {
+                let cure = cure_for_shortage(&os).unwrap_or("install bash");
+                Failure::new(format_args!("cannot run {which}: {os}"), cure)
+            })?;
+            finish(child, &which, patience)
+        })
+    }
+
+    fn resolvconf(&self, verb: &str, options: &[&str], input: &str) -> Result<(), Failure> {
+        let entry = interface_prefix() + &self.tunnel;
+        let mut command = program("resolvconf");
+        let spawned = command
+            .args([verb, &entry])
+            .args(options)
+            .stdin(Stdio::piped())
+            .spawn();
+        let mut child = spawned.map_err(|os| {
+            Failure::new(
+                format_args!(
+                    "cannot run resolvconf for the DNS servers of {}: {os}",
+                    self.tunnel
+                ),
+                cure_for_shortage(&os)
+                    .unwrap_or("install systemd-resolved or openresolv, or remove the DNS setting"),
+            )
+        })?;
+        // If it does not read, its status tells why.
+        let _ = child
+            .stdin
+            .take()
+            .map(|mut pipe| pipe.write_all(input.as_bytes()));
+        finish(child, "resolvconf", Patience::Stopping)
+    }
+}
+
+pub fn record(tunnel: &str) -> Record {
+    Record::in_run(tunnel, "hooks")
+}
+
+/// Its output goes to the log, and it cannot speak to systemd in our name.
+fn program(name: &str) -> Command {
+    let mut command = Command::new(name);
+    command.stdin(Stdio::null()).stdout(io::stderr());
+    // Its first word would end it or block it, with its work half done.
+    if !log::output::is_open() {
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+    }
+    command.env_remove("NOTIFY_SOCKET");
+    command
+}
+
+fn finish(mut child: Child, which: &str, patience: Patience) -> Result<(), Failure> {
+    let status = loop {
+        if let Some(status) = child.try_wait().to(format_args!("wait for {which}"))? {
+            break status;
+        }
+        if STOP_SIGNALS.load(Ordering::Relaxed) > patience as usize {
+            let _ = child.kill();
+        }
+        thread::sleep(POLL_INTERVAL);
+    };
+    if status.success() {
+        return Ok(());
+    }
+    Err(Failure::new(
+        format_args!("{which} has failed ({status})"),
+        "what it has printed is in the gateway's log",
+    ))
+}
+
+/// Debian's resolvconf ranks entries by their names, so ours begins like the first of its patterns.
+/// A `resolvconf` that is a symbolic link is systemd's, which wants the device's plain name.
+fn interface_prefix() -> String {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut places = env::split_paths(&path).map(|folder| folder.join("resolvconf"));
+    if places
+        .find(|it| it.is_file())
+        .is_some_and(|it| it.is_symlink())
+    {
+        return String::new();
+    }
+    let order = fs::read_to_string("/etc/resolvconf/interface-order").unwrap_or_default();
+    let is_word =
+        |it: &&str| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+    let mut stems = order
+        .lines()
+        .filter_map(|line| line.trim().strip_suffix('*'));
+    stems
+        .find(is_word)
+        .map_or(String::new(), |stem| format!("{stem}."))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_is_read() {
+        let text = r#"{"version":1,"tunnel":"wg0","namespace":3,"pre_up":[],"post_up":["a"],
+            "pre_down":[],"post_down":["b"],"has_dns":true,"are_complete":true}"#;
+        let hooks: Hooks = crate::daemon::saved::parse(text.as_bytes()).unwrap();
+        assert!(hooks.are_complete && hooks.has_dns && hooks.post_down == ["b"]);
+    }
+}

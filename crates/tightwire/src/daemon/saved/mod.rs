@@ -1,0 +1,176 @@
+//! What outlives the process. Each file is for its owner alone, and begins with its version.
+
+pub mod clock_mark;
+pub mod state;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tightwire_sys::{Error, cure_for_shortage};
+use zeroize::Zeroizing;
+
+use crate::Failure;
+use crate::api::control_socket;
+
+/// Of every format here. Fields may be added with defaults; any other change needs a new one.
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// One of a tunnel's JSON files.
+pub struct Record(PathBuf);
+
+impl Record {
+    /// It lasts until the machine stops.
+    pub fn in_run(tunnel: &str, extension: &str) -> Self {
+        Self::within(Path::new(control_socket::DIRECTORY), tunnel, extension)
+    }
+
+    fn within(directory: &Path, tunnel: &str, extension: &str) -> Self {
+        Self(directory.join(format!("{tunnel}.{extension}")))
+    }
+
+    /// A tunnel must start without it too. So one that cannot be read is set aside, with a warning.
+    /// It fails only for want of memory or descriptors, where the file is not at fault.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>, Failure> {
+        let cause = match fs::read(&self.0).map(Zeroizing::new) {
+            Err(os) if os.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(os) if cure_for_shortage(&os).is_some() => return Err(self.explain("read", &os)),
+            Err(os) => os.to_string(),
+            Ok(bytes) => match parse(&bytes) {
+                Ok(content) => return Ok(Some(content)),
+                Err(cause) => cause,
+            },
+        };
+        let aside = self.sibling("unread");
+        let _ = fs::rename(&self.0, &aside);
+        tracing::warn!(
+            "cannot use {}: {cause}; going on without it, and keeping it as {}",
+            self.0.display(),
+            aside.display()
+        );
+        Ok(None)
+    }
+
+    /// Whole or not at all.
+    pub fn write(&self, content: &impl Serialize) -> Result<(), Failure> {
+        let new = self.sibling("new");
+        self.write_through(&new, content).map_err(|os| {
+            let _ = fs::remove_file(new);
+            self.explain("write", &os)
+        })
+    }
+
+    fn write_through(&self, new: &Path, content: &impl Serialize) -> io::Result<()> {
+        let version = VERSION;
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        let mut out = BufWriter::new(options.open(new)?);
+        serde_json::to_writer(&mut out, &Versioned { version, content })?;
+        out.flush()?;
+        // Free under /run. Elsewhere the file must outlast a power cut.
+        out.get_ref().sync_all()?;
+        fs::rename(new, &self.0)?;
+        File::open(self.directory())?.sync_all()
+    }
+
+    fn directory(&self) -> &Path {
+        self.0.parent().unwrap_or(&self.0)
+    }
+
+    fn explain(&self, verb: &str, os: &io::Error) -> Failure {
+        let error = Error::system(format_args!("{verb} {}", self.0.display()), os);
+        Failure::in_directory(error, self.directory(), os)
+    }
+
+    pub fn remove(&self) {
+        let _ = fs::remove_file(&self.0);
+    }
+
+    /// Removes a copy that was set aside or only half written. Either may hold secrets.
+    fn remove_copies(&self) {
+        for suffix in ["unread", "new"] {
+            let _ = fs::remove_file(self.sibling(suffix));
+        }
+    }
+
+    fn sibling(&self, suffix: &str) -> PathBuf {
+        let mut path = self.0.clone().into_os_string();
+        path.extend(["-".as_ref(), suffix.as_ref()] as [&std::ffi::OsStr; 2]);
+        path.into()
+    }
+}
+
+/// For a tunnel that is taken down.
+pub fn remove_copies(tunnel: &str) {
+    state::State::record(tunnel).remove_copies();
+    crate::daemon::hooks::record(tunnel).remove_copies();
+}
+
+/// The parser's own message might quote a key.
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+    let damaged = |error: serde_json::Error| format!("it is damaged at byte {}", error.column());
+    match serde_json::from_slice(bytes).map_err(damaged)? {
+        Head { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
+        Head { version } => Err(format!("it has version {version}, of a later release")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Sample {
+        number: u64,
+    }
+
+    #[test]
+    fn a_record_is_versioned_and_for_its_owner_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let record = Record::within(directory.path(), "wg0", "sample");
+        assert_eq!(record.read::<Sample>().unwrap(), None);
+        record.write(&Sample { number: 7 }).unwrap();
+        assert_eq!(fs::read(&record.0).unwrap(), br#"{"version":1,"number":7}"#);
+        assert_eq!(
+            fs::metadata(&record.0).unwrap().permissions().mode() & 0o777,
+            0o600
+        );
+        assert_eq!(record.read().unwrap(), Some(Sample { number: 7 }));
+    }
+
+    #[test]
+    fn a_damaged_or_later_record_is_set_aside() {
+        let directory = tempfile::tempdir().unwrap();
+        let record = Record::within(directory.path(), "wg0", "sample");
+        for text in [
+            r#"{"version":2,"number":7}"#,
+            r#"{"version":1,"number":"secret"}"#,
+            "{",
+        ] {
+            fs::write(&record.0, text).unwrap();
+            assert_eq!(record.read::<Sample>().unwrap(), None);
+            assert_eq!(fs::read_to_string(record.sibling("unread")).unwrap(), text);
+            assert!(
+                !parse::<Sample>(text.as_bytes())
+                    .unwrap_err()
+                    .contains("secret")
+            );
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Refuses a reload whose peers and prefixes the process has no memory for.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tightwire_config::Tunnel;
+use tightwire_host::machine::{Root, free_memory};
+
+use crate::Failure;
+
+/// An idle peer takes 4 KiB, and hash tables take more while they double.
+const PER_NEW_PEER: usize = 6 << 10;
+/// For its owner, its place in the lanes' table, and its route and guard in the routes' mirror.
+const PER_NEW_PREFIX: usize = 512;
+/// For comparing a peer or prefix with the running one, whether it has changed or not.
+const PER_COMPARISON: usize = 256;
+
+pub(super) fn free() -> usize {
+    free_memory(&Root::host())
+}
+
+/// `changes` has each tunnel's running file and its new one.
+pub(super) fn check_room<'a>(
+    changes: impl Iterator<Item = (&'a Arc<Tunnel>, &'a Arc<Tunnel>)>,
+) -> Result<(), Failure> {
+    let needed: usize = changes.map(|(old, new)| cost(old, new)).sum();
+    let free = free();
+    if needed <= free {
+        return Ok(());
+    }
+    let (needed, free) = (needed.div_ceil(1 << 20), free >> 20);
+    Err(Failure::new(
+        format_args!(
+            "the peers and prefixes may need {needed} MiB of memory, and {free} MiB are free"
+        ),
+        "free some memory, raise the limit on memory, or list fewer",
+    ))
+}
+
+/// A peer that replaces another counts as new, since the lanes free the old one only later.
+fn cost(old: &Tunnel, new: &Tunnel) -> usize {
+    count_new(keys(old), keys(new)) * PER_NEW_PEER
+        + count_new(prefixes(old), prefixes(new)) * PER_NEW_PREFIX
+        + (new.peers.len() + prefixes(new).count()) * PER_COMPARISON
+}
+
+fn keys(tunnel: &Tunnel) -> impl Iterator<Item = &[u8; 32]> {
+    tunnel.peers.iter().map(|it| it.public_key.as_bytes())
+}
+
+fn prefixes(tunnel: &Tunnel) -> impl Iterator<Item = &IpNet> {
+    let allowed = tunnel.peers.iter().flat_map(|it| &it.allowed_ips);
+    allowed
+        .chain(&tunnel.addresses)
+        .chain(&tunnel.guard_prefixes)
+}
+
+/// A sorted list of references takes a fraction of a hash set's memory.
+fn count_new<T: Ord>(old: impl Iterator<Item = T>, new: impl Iterator<Item = T>) -> usize {
+    let mut old = Vec::from_iter(old);
+    old.sort_unstable();
+    new.filter(|it| old.binary_search(it).is_err()).count()
+}
