@@ -23,7 +23,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tightwire_crypto::Backend;
 use tightwire_dataplane::geometry::RX_RING;
-use tightwire_dataplane::{TunnelId, Via};
+use tightwire_dataplane::{Ingress, TunnelId};
 use tightwire_meter::{Direction, Payloads};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::data::Header;
@@ -105,11 +105,11 @@ impl Gateways {
 
     fn sample(&mut self, direction: Direction) -> Sample {
         let (now, [a, b]) = (self.rig.now, &mut self.rig.sites);
-        let turn = |site: &mut Gateway| Sample::of(BURST, || while site.turn(now) {});
+        let turn = |site: &mut Gateway| Sample::of(BURST, || while site.poll(now) {});
 
         for (tunnel, frame, _) in &self.burst {
-            let via = Via::PortPlain { virtual_nic: false };
-            a.ports().arrive(LAN, *tunnel, via, frame);
+            let ingress = Ingress::PortPlain { virtual_nic: false };
+            a.ports().arrive(LAN, *tunnel, ingress, frame);
         }
         let encrypting = turn(a);
 
@@ -118,7 +118,7 @@ impl Gateways {
             (b.ports()).arrive(
                 WAN,
                 tunnels.next().unwrap(),
-                Via::PortSealed { device: 0 },
+                Ingress::PortSealed { device: 0 },
                 frame,
             );
         });

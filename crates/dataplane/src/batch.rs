@@ -178,7 +178,7 @@ impl Outbound {
 
 impl Inbound {
     /// Until it has been opened.
-    pub(crate) const UNPROVEN: Fate = Fate::Refused(DropReason::BadTag);
+    pub(crate) const UNPROVEN: Fate = Fate::KernelDrops(DropReason::BadTag);
 
     /// Where it came from.
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use tightwire_protocol::Refusal;
 
-use crate::Refused;
+use crate::KernelDrops;
 
 macro_rules! causes {
     ($($(#[$doc:meta])* $cause:ident => $name:literal,)*) => {
@@ -107,7 +107,7 @@ impl Counters {
 
     /// They were counted as sent within the same turn.
     #[cold]
-    pub(crate) fn take_back(&mut self, refused: &Refused) {
+    pub(crate) fn take_back(&mut self, refused: &KernelDrops) {
         self.kernel.encrypted -= refused.sealed as u64;
         self.kernel.decrypted -= refused.opened as u64;
         self.count_drops(DropReason::UdpSendFailed, refused.sealed);

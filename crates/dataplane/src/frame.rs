@@ -76,7 +76,7 @@ impl Frame {
         UmemId(self.field(UMEM) as u8)
     }
 
-    /// Whether a transmit ring must take it [in pieces](crate::Pool::lend_pieces).
+    /// Whether a transmit ring must take it [in pieces](crate::Pool::lend_fragments).
     #[inline(always)]
     pub fn is_jumbo(&self) -> bool {
         self.field(CAPACITY) == JUMBO_FRAME_SIZE

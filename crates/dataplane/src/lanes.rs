@@ -11,7 +11,9 @@ use crate::lane::{Seat, Sweep};
 use crate::messages::{Letter, Order, PeerOrder, QUEUE_LEN};
 use crate::roster::Roster;
 use crate::team::{Team, lock};
-use crate::{Ownership, PeerRef, PendingStatus, Report, Status, Threads, TunnelId, Update, Work};
+use crate::{
+    Ownership, PeerPath, PeerRef, PendingStatus, Report, Status, Threads, TunnelId, Update, Work,
+};
 
 pub struct Lanes {
     team: Arc<Team>,
@@ -46,25 +48,17 @@ impl Lanes {
     /// Does nothing once the lanes have stopped.
     pub fn send(&self, update: Update) {
         match update {
-            Update::Command(tunnel, peer, command) => {
-                self.command(PeerRef { tunnel, peer }, command);
+            Update::ForwardingTable(next_hops) => {
+                self.tell_all(|| Order::ForwardingTable(next_hops.clone()))
             }
-            Update::Path(tunnel, peer, path) => {
-                self.tell_owner(PeerRef { tunnel, peer }, PeerOrder::Path(path));
-            }
-            Update::NextHops(next_hops) => self.tell_all(|| Order::NextHops(next_hops.clone())),
             Update::Mtu(tunnel, mtu) => self.tell_all(|| Order::Mtu(tunnel, mtu)),
             Update::ClampMss(tunnel, is_on) => self.tell_all(|| Order::ClampMss(tunnel, is_on)),
             Update::AllowedIps(tunnel, table) => {
-                let table = Arc::new(table);
                 self.tell_all(|| Order::AllowedIps(tunnel, table.clone()));
             }
             Update::Tap(tap) => self.tell_all(|| Order::Tap(tap.clone())),
             Update::ReopenTunnel(tunnel) => self.tell_all(|| Order::ReopenTunnel(tunnel)),
             Update::RemoveTunnel(tunnel) => self.tell_all(|| Order::RemoveTunnel(tunnel)),
-            Update::ExchangeNics => {
-                self.begin_sweep(Arc::new(Sweep::exchanging_nics(self.queues.len())));
-            }
             Update::Stop => self.tell_all(|| Order::Stop),
         }
     }
@@ -189,7 +183,15 @@ impl Lanes {
         self.team.threads.ownership == Ownership::Balanced && self.queues.len() > 1
     }
 
-    fn command(&self, id: PeerRef, command: Command) {
+    pub fn set_path(&self, id: PeerRef, path: PeerPath) {
+        self.tell_owner(id, PeerOrder::Path(Box::new(path)));
+    }
+
+    pub fn exchange_nics(&self) {
+        self.begin_sweep(Arc::new(Sweep::exchanging_nics(self.queues.len())));
+    }
+
+    pub fn command(&self, id: PeerRef, command: Command) {
         // First, since the peer may answer as soon as the command has been carried out.
         if let Command::Install(session) = &command {
             self.leave_for_all(|| Order::Session(id.tunnel, session.local_index(), Some(id.peer)));

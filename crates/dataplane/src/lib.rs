@@ -46,15 +46,16 @@ pub use lane::{Lane, Sleep};
 pub use lanes::Lanes;
 pub use messages::{Report, Update};
 pub use next_hop::{
-    Forwarding, Hop, Multipath, NextHops, Onward, Path, PeerPath, PortRoute, Target, Usage,
+    Forwarding, ForwardingTable, Multipath, NeighbourUse, NextHop, Onward, Path, PeerPath,
+    PortRoute, Target,
 };
 pub use parcel::PeerRef;
 pub use pool::{FrameCounts, Pool, Pools};
 pub use ports::{
-    Arrival, Arrivals, PortId, PortSet, Ports, QueueCounters, Refused, TunnelId, TxQueue, Via,
+    Ingress, KernelDrops, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId, TxQueue,
 };
 pub use routes::{Routes, Shard};
-pub use status::{PendingStatus, Status, Stray};
+pub use status::{PendingStatus, SourceViolations, Status};
 pub use tap::{CapturedPacket, Tap};
 pub use threads::{MAX_LANES, Ownership, Threads};
 pub use worker::Worker;

@@ -11,8 +11,8 @@ use tightwire_protocol::{Endpoint, Instant};
 use crate::geometry::{FILL_RING, RX_RING, TX_RING, XDP_HEADROOM};
 use crate::worker::waker_of;
 use crate::{
-    Arrival, Arrivals, Frame, Pools, PortId, PortSet, Ports, QueueCounters, TunnelId, TxQueue,
-    UmemId, Via,
+    Frame, Ingress, Pools, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId,
+    TxQueue, UmemId,
 };
 
 /// A lane's queue on a zero-copy NIC. It is unused if the outlet is on another lane.
@@ -22,20 +22,20 @@ struct Nic {
     /// Frames at the head of `tx`.
     marked: usize,
     fill: VecDeque<Frame>,
-    rx: VecDeque<Arrival>,
+    rx: VecDeque<RxPacket>,
     tx: VecDeque<Frame>,
     completed: Vec<Frame>,
     counters: QueueCounters,
 }
 
 impl Nic {
-    fn receive(&mut self, arrivals: &mut Arrivals) -> usize {
-        let count = self.rx.len().min(arrivals.remaining_capacity());
+    fn receive(&mut self, slots: &mut Slots) -> usize {
+        let count = self.rx.len().min(slots.remaining_capacity());
         self.counters.received += count as u64;
         for mut arrival in self.rx.drain(..count) {
             arrival.frame.prefetch_headers();
             arrival.frame.skip(ethernet::HEADER_LEN);
-            arrivals.push(arrival);
+            slots.push(arrival);
         }
         self.rx.len() * usize::from(count > 0)
     }
@@ -53,7 +53,7 @@ pub struct MemoryPorts {
     /// The source that is served first: a NIC, or after the last of them the kernel.
     first_source: usize,
     from_kernel: VecDeque<FromKernel>,
-    in_frames: VecDeque<Arrival>,
+    in_frames: VecDeque<RxPacket>,
     parker: Parker,
     /// Whether writing to a TUN device or a UDP socket fails.
     pub kernel_refuses: bool,
@@ -89,7 +89,7 @@ impl MemoryPorts {
     }
 
     /// An Ethernet frame arrives, and the XDP program takes it. It is lost if a ring says so.
-    pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, via: Via, bytes: &[u8]) {
+    pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, ingress: Ingress, bytes: &[u8]) {
         let nic = &mut self.nics[usize::from(port.0)];
         let room = nic.rx.len() < RX_RING;
         let Some(mut frame) = nic.fill.pop_front_if(|_| room) else {
@@ -98,7 +98,11 @@ impl MemoryPorts {
         };
         frame.grow_back(bytes.len());
         frame.copy_from_slice(bytes);
-        nic.rx.push_back(Arrival { frame, tunnel, via });
+        nic.rx.push_back(RxPacket {
+            frame,
+            tunnel,
+            ingress,
+        });
     }
 
     pub fn arrive_on_tun(&mut self, tunnel: TunnelId, packet: &[u8]) {
@@ -110,7 +114,7 @@ impl MemoryPorts {
     }
 
     /// A packet arrives from the kernel in a frame that the caller has laid out.
-    pub fn arrive_in_frame(&mut self, arrival: Arrival) {
+    pub fn arrive_in_frame(&mut self, arrival: RxPacket) {
         self.in_frames.push_back(arrival);
     }
 
@@ -137,18 +141,22 @@ impl MemoryPorts {
         self.nics.iter().map(in_rings).sum::<usize>() + self.in_frames.len()
     }
 
-    fn receive_from_kernel(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) {
-        let count = self.in_frames.len().min(arrivals.remaining_capacity());
-        arrivals.extend(self.in_frames.drain(..count));
+    fn receive_from_kernel(&mut self, pools: &mut Pools, slots: &mut Slots) {
+        let count = self.in_frames.len().min(slots.remaining_capacity());
+        slots.extend(self.in_frames.drain(..count));
         while let Some(&(tunnel, origin, ref bytes)) = self.from_kernel.front()
-            && !arrivals.is_full()
+            && !slots.is_full()
             && let Some(mut frame) = pools[UmemId::KERNEL].take(Self::TUN_HEADROOM, bytes.len())
         {
             frame.copy_from_slice(bytes);
-            let via = Via::Tun;
-            arrivals.push(match origin {
-                Some((from, ecn)) => Arrival::from_socket(frame, tunnel, from, ecn),
-                None => Arrival { frame, tunnel, via },
+            let ingress = Ingress::Tun;
+            slots.push(match origin {
+                Some((from, ecn)) => RxPacket::from_socket(frame, tunnel, from, ecn),
+                None => RxPacket {
+                    frame,
+                    tunnel,
+                    ingress,
+                },
             });
             self.from_kernel.pop_front();
         }
@@ -160,14 +168,14 @@ impl Ports for MemoryPorts {
         self.nics.iter().map(|nic| nic.outlet).collect()
     }
 
-    fn receive(&mut self, _: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
+    fn receive(&mut self, _: Instant, pools: &mut Pools, slots: &mut Slots) -> usize {
         let mut backlog = 0;
         let sources = self.nics.len() + 1;
         self.first_source = (self.first_source + 1) % sources;
         for source in (self.first_source..sources).chain(0..self.first_source) {
             match self.nics.get_mut(source) {
-                Some(nic) => backlog = backlog.max(nic.receive(arrivals)),
-                None => self.receive_from_kernel(pools, arrivals),
+                Some(nic) => backlog = backlog.max(nic.receive(slots)),
+                None => self.receive_from_kernel(pools, slots),
             }
         }
         backlog

@@ -8,7 +8,7 @@ use tightwire_protocol::{Activity, Command, Event, PeerId};
 
 use crate::balance::Demand;
 use crate::lane::{Seat, Sweep};
-use crate::{NextHops, PeerPath, PeerRef, Status, Tap, TunnelId};
+use crate::{ForwardingTable, PeerPath, PeerRef, Status, Tap, TunnelId};
 
 /// Messages to each lane, and from all together. When a queue to a lane is full, the control
 /// thread waits; when the other is, a lane keeps its news with the peer and tries again.
@@ -16,20 +16,14 @@ pub(crate) const QUEUE_LEN: usize = 4096;
 
 /// From the control thread. A lane adopts it between two batches.
 pub enum Update {
-    Command(TunnelId, PeerId, Command),
-    /// Ignored if the peer has moved on from that endpoint.
-    Path(TunnelId, PeerId, Box<PeerPath>),
-    NextHops(Arc<NextHops>),
+    ForwardingTable(Arc<ForwardingTable>),
     Mtu(TunnelId, u16),
     ClampMss(TunnelId, bool),
-    AllowedIps(TunnelId, PrefixTable<PeerId>),
+    AllowedIps(TunnelId, Arc<PrefixTable<PeerId>>),
     /// The lanes call [`Ports::reopen_tunnel`](crate::Ports::reopen_tunnel).
     ReopenTunnel(TunnelId),
     RemoveTunnel(TunnelId),
     Tap(Weak<Tap>),
-    /// The lanes finish their packets, forget every way through a port, and call
-    /// [`Ports::exchange_nics`](crate::Ports::exchange_nics).
-    ExchangeNics,
     Stop,
 }
 
@@ -44,7 +38,7 @@ pub(crate) enum Order {
     Peer(PeerRef, PeerOrder),
     /// Which peer has this receiver index, if any still does.
     Session(TunnelId, u32, Option<PeerId>),
-    NextHops(Arc<NextHops>),
+    ForwardingTable(Arc<ForwardingTable>),
     Mtu(TunnelId, u16),
     ClampMss(TunnelId, bool),
     AllowedIps(TunnelId, Arc<PrefixTable<PeerId>>),

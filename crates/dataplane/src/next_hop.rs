@@ -32,7 +32,7 @@ pub struct PortRoute {
     pub template: UdpTemplate,
     /// The path MTU. A longer packet goes through the socket, where Linux fragments it.
     pub mtu: u16,
-    /// It is only for packets that may [bypass](NextHops::bypass) the firewall.
+    /// It is only for packets that may [bypass](ForwardingTable::bypass) the firewall.
     pub is_filtered: bool,
 }
 
@@ -41,7 +41,7 @@ pub struct PortRoute {
 // A tag of its own is quicker to test than one in a niche.
 #[repr(u8)]
 pub enum Target {
-    Hop(Hop),
+    NextHop(NextHop),
     /// Each neighbour on a link has its own.
     OnLink(Arc<PrefixTable<Target>>),
     Multipath(Arc<Multipath>),
@@ -50,7 +50,7 @@ pub enum Target {
         mtu: u16,
     },
     /// A neighbour that Linux must be asked to resolve, since it may choose another itself.
-    Unresolved(Usage),
+    Unresolved(NeighbourUse),
     Local,
     /// Something else, or we are not sure.
     Kernel,
@@ -58,20 +58,20 @@ pub enum Target {
 
 /// A resolved neighbour on a port.
 #[derive(Clone)]
-pub struct Hop {
+pub struct NextHop {
     pub port: PortId,
     pub ethernet: ethernet::Header,
     pub mtu: u16,
-    /// It is only for packets that may [bypass](NextHops::bypass) the firewall.
+    /// It is only for packets that may [bypass](ForwardingTable::bypass) the firewall.
     pub is_filtered: bool,
-    pub usage: Usage,
+    pub usage: NeighbourUse,
 }
 
 /// Whether packets go to a neighbour. Linux cannot know, and would never check that it is there.
 #[derive(Clone, Default)]
-pub struct Usage(Arc<AtomicBool>);
+pub struct NeighbourUse(Arc<AtomicBool>);
 
-impl Usage {
+impl NeighbourUse {
     #[inline(always)]
     pub fn note(&self) {
         // A store for each packet would take the cache line from the other lanes.
@@ -147,7 +147,7 @@ pub struct Forwarding {
 
 /// An immutable picture of the host's routing, for opened packets.
 #[derive(Default)]
-pub struct NextHops {
+pub struct ForwardingTable {
     pub routes: Arc<Routes>,
     pub targets: Vec<Target>,
     /// The least MTU of those routes into tunnels that have one of their own.
@@ -163,7 +163,7 @@ pub struct NextHops {
 /// Where the lane sends an opened packet itself.
 #[derive(Clone, Copy)]
 pub enum Onward<'a> {
-    Hop(&'a Hop),
+    NextHop(&'a NextHop),
     Tunnel(TunnelId),
 }
 
@@ -197,7 +197,7 @@ impl Ends {
     }
 }
 
-impl NextHops {
+impl ForwardingTable {
     /// Where a lane would send an opened packet that has come by a port. `None` is to Linux.
     pub fn foresee(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<Onward<'_>> {
         let way = self.find(from, packet, &mut Ends::of(packet))?;
@@ -227,9 +227,9 @@ impl NextHops {
             target = spread.follow(packet)?;
         }
         let (onward, mtu, is_filtered) = match target {
-            Target::Hop(hop) => {
+            Target::NextHop(hop) => {
                 hop.usage.note();
-                (Onward::Hop(hop), hop.mtu, hop.is_filtered)
+                (Onward::NextHop(hop), hop.mtu, hop.is_filtered)
             }
             &Target::Tunnel { id, mtu } => {
                 let is_filtered = self.forwarding.get(usize::from(id.0))?.is_filtered;

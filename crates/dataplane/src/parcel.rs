@@ -13,6 +13,12 @@ pub struct PeerRef {
     pub peer: PeerId,
 }
 
+impl PeerRef {
+    pub fn new(tunnel: TunnelId, peer: PeerId) -> Self {
+        Self { tunnel, peer }
+    }
+}
+
 /// A packet whose peer is known.
 pub(crate) struct Parcel {
     /// Padded text with room for header and tag, or a data message with its origin in front.

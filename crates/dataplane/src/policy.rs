@@ -8,12 +8,14 @@ use tightwire_protocol::PeerId;
 
 use crate::cache::prefetch_lookups;
 use crate::next_hop::{Ends, Onward, Way};
-use crate::{Arrival, BATCH, DropReason, Frame, NextHops, PeerRef, PortId, TunnelId, UmemId, Via};
+use crate::{
+    BATCH, DropReason, ForwardingTable, Frame, Ingress, PeerRef, PortId, RxPacket, TunnelId, UmemId,
+};
 
 /// Each lane has its own, which its batches refer to. A change makes a new one.
 #[derive(Clone, Default)]
 pub(crate) struct Policy {
-    pub next_hops: Arc<NextHops>,
+    pub next_hops: Arc<ForwardingTable>,
     /// By tunnel.
     pub tunnels: Vec<Rules>,
     /// Whether any allowed IPs are so many that a batch gains by fetching them ahead.
@@ -37,8 +39,8 @@ pub(crate) enum Fate {
     Linux,
     Keepalive,
     /// Its source is not among its peer's allowed IPs.
-    Stray,
-    Refused(DropReason),
+    SourceViolations,
+    KernelDrops(DropReason),
 }
 
 impl Policy {
@@ -53,10 +55,10 @@ impl Policy {
 
     /// Fetches what finding these packets' peers will read.
     #[inline(never)]
-    pub(crate) fn prefetch_destinations(&self, arrivals: &[Arrival]) {
-        let plain =
-            (arrivals.iter()).filter(|it| matches!(it.via, Via::PortPlain { .. } | Via::Tun));
-        prefetch_lookups(plain.filter_map(|Arrival { frame, tunnel, .. }| {
+    pub(crate) fn prefetch_destinations(&self, slots: &[RxPacket]) {
+        let plain = (slots.iter())
+            .filter(|it| matches!(it.ingress, Ingress::PortPlain { .. } | Ingress::Tun));
+        prefetch_lookups(plain.filter_map(|RxPacket { frame, tunnel, .. }| {
             Some((
                 &*self.rules(*tunnel).allowed_ips,
                 IpPacket::parse(&**frame)?.destination(),
@@ -99,7 +101,7 @@ impl Policy {
 
 /// For the packets of one peer.
 pub(crate) struct Judge<'a> {
-    next_hops: &'a NextHops,
+    next_hops: &'a ForwardingTable,
     rules: &'a Rules,
     from: PeerRef,
     /// A way, and the addresses that come to it. It spares most packets all four lookups.
@@ -114,7 +116,7 @@ impl<'a> Judge<'a> {
         let Some(mut packet) = IpPacket::parse(&mut **frame) else {
             return match frame.len() {
                 0 => Fate::Keepalive,
-                _ => Fate::Refused(DropReason::MalformedInner),
+                _ => Fate::KernelDrops(DropReason::MalformedInner),
             };
         };
         let way = match &self.precedent {
@@ -122,7 +124,7 @@ impl<'a> Judge<'a> {
             _ => {
                 let mut ends = Ends::of(&packet);
                 if self.rules.allowed_ips.probe(&mut ends.source) != Some(&self.from.peer) {
-                    return Fate::Stray;
+                    return Fate::SourceViolations;
                 }
                 // What came through Linux goes on through Linux.
                 let way = match from_port {
@@ -144,7 +146,7 @@ impl<'a> Judge<'a> {
         let onward = way
             .filter(|way| is_plain && len <= way.mtu.into())
             .map(|way| way.onward);
-        let Some(Onward::Hop(hop)) = onward else {
+        let Some(Onward::NextHop(hop)) = onward else {
             frame.truncate(len);
             return match onward {
                 Some(Onward::Tunnel(next)) => Fate::Tunnel(next),

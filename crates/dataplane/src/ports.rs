@@ -33,17 +33,17 @@ impl PortSet {
 }
 
 /// A packet that a lane has yet to look at.
-pub struct Arrival {
+pub struct RxPacket {
     pub frame: Frame,
     pub tunnel: TunnelId,
-    pub via: Via,
+    pub ingress: Ingress,
 }
 
-pub type Arrivals = ArrayVec<Arrival, BATCH>;
+pub type Slots = ArrayVec<RxPacket, BATCH>;
 
 /// How a packet came, which tells what its frame starts with.
 #[derive(Clone, Copy)]
-pub enum Via {
+pub enum Ingress {
     /// An IP packet from a NIC or a tunnel, which Linux would have forwarded into the tunnel. A sender behind
     /// a virtual NIC may have left its TCP or UDP checksum unfinished.
     PortPlain { virtual_nic: bool },
@@ -51,16 +51,20 @@ pub enum Via {
     PortSealed { device: u32 },
     /// An IP packet that Linux has routed. It has [`Ports::TUN_HEADROOM`].
     Tun,
-    /// A data message, from [`Arrival::from_socket`].
+    /// A data message, from [`RxPacket::from_socket`].
     Socket { ecn: Ecn },
 }
 
-impl Arrival {
+impl RxPacket {
     /// Panics unless `frame` has [`Ports::SOCKET_HEADROOM`].
     pub fn from_socket(mut frame: Frame, tunnel: TunnelId, from: Endpoint, ecn: Ecn) -> Self {
         origin::write(&mut frame, from).expect("room for the origin");
-        let via = Via::Socket { ecn };
-        Self { frame, tunnel, via }
+        let ingress = Ingress::Socket { ecn };
+        Self {
+            frame,
+            tunnel,
+            ingress,
+        }
     }
 }
 
@@ -112,7 +116,7 @@ impl QueueCounters {
 }
 
 /// Packets that were taken for Linux, which has refused them since.
-pub struct Refused {
+pub struct KernelDrops {
     pub tunnel: TunnelId,
     pub sealed: usize,
     pub opened: usize,
@@ -130,7 +134,7 @@ pub trait Ports {
 
     /// Adds the packets that wait, as far as there is room, and is fair to all sources over time.
     /// Returns how many it left in the NIC queue that filled the batch.
-    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize;
+    fn receive(&mut self, now: Instant, pools: &mut Pools, slots: &mut Slots) -> usize;
 
     /// Queues an Ethernet frame from the outlet's UMEM, which may be a jumbo frame, or returns it
     /// if the ring has no room for all of it.
@@ -147,7 +151,7 @@ pub trait Ports {
 
     /// To be called after a flush, until it gives none.
     #[inline]
-    fn take_refused(&mut self) -> Option<Refused> {
+    fn take_kernel_drops(&mut self) -> Option<KernelDrops> {
         None
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use tightwire_packet::{PrefixTable, Probe};
 
-/// Each destination's place in [`NextHops::targets`](crate::NextHops::targets).
+/// Each destination's place in [`ForwardingTable::targets`](crate::ForwardingTable::targets).
 pub type Shard = Arc<PrefixTable<u32>>;
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ pub struct Status {
     /// By tunnel.
     pub tunnels: Vec<Counters>,
     /// By tunnel.
-    pub strays: Vec<FxHashMap<PeerId, Stray>>,
+    pub source_violations: Vec<FxHashMap<PeerId, SourceViolations>>,
     /// In the order of their ports and numbers.
     pub queues: Vec<QueueCounters>,
     pub frames: FrameCounts,
@@ -21,15 +21,17 @@ pub struct Status {
 
 /// What a peer has sent from outside its allowed IPs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stray {
+pub struct SourceViolations {
     pub packets: u64,
     pub last_source: IpAddr,
     pub last_at: protocol::Instant,
 }
 
-impl Stray {
-    pub(crate) fn add_to(self, strays: &mut FxHashMap<PeerId, Self>, peer: PeerId) {
-        let known = strays.entry(peer).or_insert(Self { packets: 0, ..self });
+impl SourceViolations {
+    pub(crate) fn add_to(self, source_violations: &mut FxHashMap<PeerId, Self>, peer: PeerId) {
+        let known = source_violations
+            .entry(peer)
+            .or_insert(Self { packets: 0, ..self });
         let packets = known.packets + self.packets;
         if self.last_at >= known.last_at {
             *known = self;
@@ -41,7 +43,11 @@ impl Stray {
 impl Status {
     fn merge(mut self, other: Self) -> Self {
         (self.tunnels.iter_mut().zip(&other.tunnels)).for_each(|(sum, more)| sum.add(more));
-        for (all, more) in self.strays.iter_mut().zip(other.strays) {
+        for (all, more) in self
+            .source_violations
+            .iter_mut()
+            .zip(other.source_violations)
+        {
             (more.into_iter()).for_each(|(peer, stray)| stray.add_to(all, peer));
         }
         self.queues.extend(other.queues);

@@ -18,7 +18,7 @@ pub struct CapturedPacket<B> {
     /// It comes from a peer, and is not on its way to one.
     pub is_inbound: bool,
     /// It is dropped, because its source is not among its peer's allowed IPs.
-    pub is_stray: bool,
+    pub is_source_refused: bool,
     pub bytes: B,
 }
 
@@ -63,7 +63,7 @@ impl Tap {
             at: seen.at,
             is_sealed: seen.is_sealed,
             is_inbound: seen.is_inbound,
-            is_stray: seen.is_stray,
+            is_source_refused: seen.is_source_refused,
             bytes: seen.bytes.into(),
         };
         if self.copies.is_full() || self.copies.push(copy()).is_err() {

@@ -51,7 +51,7 @@ impl Worker {
         let mut idle_since = None;
         while !self.team.boards.have_lanes_ended() {
             before_turn();
-            if self.turn() {
+            if self.poll() {
                 idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
                 std::hint::spin_loop();
@@ -66,7 +66,7 @@ impl Worker {
     }
 
     /// Runs one batch. Returns whether there was one.
-    pub fn turn(&mut self) -> bool {
+    pub fn poll(&mut self) -> bool {
         let gauges = &self.team.gauges[self.thread];
         self.team.boards.serve(&mut self.last_lane, |batch| {
             let start = Instant::now();

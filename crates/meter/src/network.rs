@@ -8,8 +8,8 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use tightwire_crypto::Key;
 use tightwire_dataplane::{
-    Forwarding, Hop, NextHops, Path, PeerPath, PortId, PortRoute, Target, TunnelId, TunnelSetup,
-    Update, Usage,
+    Forwarding, ForwardingTable, Lanes, NeighbourUse, NextHop, Path, PeerPath, PeerRef, PortId,
+    PortRoute, Target, TunnelId, TunnelSetup,
 };
 use tightwire_packet::{Ecn, PrefixTable, UdpTemplate, ethernet};
 use tightwire_protocol::{Command, Endpoint, Instant, PeerId, Session};
@@ -116,18 +116,18 @@ impl Workload {
         (0..self.tunnels).map(setup).collect()
     }
 
-    pub(crate) fn next_hops(&self) -> NextHops {
+    pub(crate) fn next_hops(&self) -> ForwardingTable {
         let mtu = MTU as u16;
         let tunnels = (0..self.tunnels).map(|it| Target::Tunnel {
             id: self.tunnel_of(it),
             mtu,
         });
-        let router = Target::Hop(Hop {
+        let router = Target::NextHop(NextHop {
             port: PORT,
             ethernet: ethernet::Header::new(MAC, MAC, true),
             mtu,
             is_filtered: false,
-            usage: Usage::default(),
+            usage: NeighbourUse::default(),
         });
         let far = (self.networks()).map(|(net, peer)| (net, self.tunnel_of(peer).0.into()));
         let near = (IpNet::new_assert(ip(NEAR_HOSTS), 8), self.tunnels as u32);
@@ -137,16 +137,16 @@ impl Workload {
             rp_filter: true,
             ..Forwarding::default()
         };
-        NextHops {
+        ForwardingTable {
             routes: Arc::new([(IpNet::default(), Arc::new(table))].into_iter().collect()),
             targets: tunnels.chain([router]).collect(),
             forwarding: vec![forwarding; self.tunnels],
-            ..NextHops::default()
+            ..ForwardingTable::default()
         }
     }
 
     /// All that the control thread would send for a peer.
-    pub(crate) fn connect(&self, now: Instant, peer: usize) -> [Update; 3] {
+    pub(crate) fn connect(&self, lanes: &Lanes, now: Instant, peer: usize) {
         let (tunnel, id, [ours, theirs]) =
             (self.tunnel_of(peer), self.peer_id(peer), sockets(peer));
         let endpoint = Endpoint::new(theirs, Some(ours.ip()));
@@ -167,11 +167,10 @@ impl Workload {
         };
         let keys = Direction::BOTH.map(|direction| key(peer, direction));
         let session = Session::agreed(now, keys, local_index(peer), peer as u32);
-        [
-            Update::Command(tunnel, id, locate),
-            Update::Path(tunnel, id, Box::new(path)),
-            Update::Command(tunnel, id, Command::Install(session)),
-        ]
+        let id = PeerRef::new(tunnel, id);
+        lanes.command(id, locate);
+        lanes.set_path(id, path);
+        lanes.command(id, Command::Install(session));
     }
 
     /// Fills an Ethernet frame with a plain packet, whose payload starts with its number.

@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use tightwire_crypto::{Cipher, Job, TAG_LEN};
 use tightwire_dataplane::geometry::{FRAME_SIZE, RX_RING, umem_frames};
 use tightwire_dataplane::{
-    Arrival, BATCH, Engine, Frame, Ownership, Pools, Threads, TxQueue, Update, Via,
+    BATCH, Engine, Frame, Ingress, Ownership, Pools, RxPacket, Threads, TxQueue, Update,
 };
 use tightwire_packet::ethernet;
 use tightwire_protocol::Instant;
@@ -38,7 +38,7 @@ pub struct Outcome {
     pub busy: Vec<Duration>,
     /// From each packet's arrival until it left, shortest first. Empty unless it was paced.
     pub latencies: Vec<Duration>,
-    /// The first lane's rate during the second half of a paced burst's arrivals. At twice what the
+    /// The first lane's rate during the second half of a paced burst's slots. At twice what the
     /// lane can take, its ring is full all that time.
     pub steady_mpps: Option<f64>,
 }
@@ -141,8 +141,8 @@ impl Rig {
             lane.ports_and_pools().0.is_halted = stage > 0;
             let start = time::Instant::now();
             match stage {
-                1 => worker.turn(),
-                _ => lane.turn(self.now),
+                1 => worker.poll(),
+                _ => lane.poll(self.now),
             };
             times[stage] += start.elapsed();
         }
@@ -158,10 +158,9 @@ impl Rig {
 
     fn connect(&mut self) {
         let next_hops = Arc::new(self.workload.next_hops());
-        self.engine.handle.send(Update::NextHops(next_hops));
+        self.engine.handle.send(Update::ForwardingTable(next_hops));
         for peer in 0..self.workload.peers {
-            let updates = self.workload.connect(self.now, peer);
-            (updates.into_iter()).for_each(|update| self.engine.handle.send(update));
+            self.workload.connect(&self.engine.handle, self.now, peer);
             self.settle();
         }
     }
@@ -177,9 +176,9 @@ impl Rig {
         handle.balance(self.now, |_| Duration::ZERO);
         let mut is_busy = true;
         while is_busy {
-            is_busy = (workers.iter_mut()).fold(false, |is_busy, it| it.turn() | is_busy);
+            is_busy = (workers.iter_mut()).fold(false, |is_busy, it| it.poll() | is_busy);
             for lane in lanes.iter_mut() {
-                is_busy |= lane.turn(self.now);
+                is_busy |= lane.poll(self.now);
                 let wire = lane.ports_and_pools().0;
                 wire.completed.append(&mut wire.sent);
                 is_busy |= !wire.is_stocked();
@@ -229,17 +228,21 @@ impl Rig {
             workload.write_plain(draw, number, TTL, &mut frame[start..]);
             frames.push(frame);
         }
-        let via = match workload.direction {
-            Direction::Encrypt => Via::PortPlain { virtual_nic: false },
+        let ingress = match workload.direction {
+            Direction::Encrypt => Ingress::PortPlain { virtual_nic: false },
             Direction::Decrypt => {
                 self.seal(&mut frames);
-                Via::PortSealed { device: 0 }
+                Ingress::PortSealed { device: 0 }
             }
         };
         for (number, (frame, &draw)) in frames.into_iter().zip(&self.draws).enumerate() {
             let lane = &mut self.engine.lanes[self.workload.queue(draw, self.queues)];
             let (wire, tunnel) = (lane.ports_and_pools().0, self.workload.tunnel_of(draw.peer));
-            let arrival = Arrival { frame, tunnel, via };
+            let arrival = RxPacket {
+                frame,
+                tunnel,
+                ingress,
+            };
             match gap {
                 Some(gap) => (wire.scheduled).push_back((self.now + due(gap, number), arrival)),
                 None => wire.ring.push_back(arrival),

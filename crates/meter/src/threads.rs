@@ -54,7 +54,7 @@ impl Race {
                 scope.spawn(move || {
                     self.line_up(track, place);
                     while !track.is_over.load(Relaxed) {
-                        if !worker.turn() {
+                        if !worker.poll() {
                             track.idle();
                         }
                     }
@@ -81,7 +81,7 @@ impl Race {
         let origin = self.line_up(track, place);
         let mut elapsed = Duration::ZERO;
         while !track.is_over.load(Relaxed) {
-            let worked = lane.turn(self.start + elapsed);
+            let worked = lane.poll(self.start + elapsed);
             elapsed = origin.elapsed();
             let Wire { sent, lost, .. } = lane.ports_and_pools().0;
             if sent.len() > timeline.last().map_or(0, |&(count, _)| count) {

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use tightwire_dataplane::geometry::{RX_RING, XDP_HEADROOM};
 use tightwire_dataplane::{
-    Arrival, Arrivals, BATCH, Frame, Pools, PortId, PortSet, Ports, QueueCounters, TunnelId,
-    TxQueue,
+    BATCH, Frame, Pools, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId, TxQueue,
 };
 use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
@@ -18,8 +17,8 @@ pub(crate) struct Wire {
     pub fill_level: usize,
     pub fill: VecDeque<Frame>,
     /// Packets that reach a ring of the real size at their times.
-    pub scheduled: VecDeque<(Instant, Arrival)>,
-    pub ring: VecDeque<Arrival>,
+    pub scheduled: VecDeque<(Instant, RxPacket)>,
+    pub ring: VecDeque<RxPacket>,
     /// While it is, the lane finds no packet.
     pub is_halted: bool,
     pub sent: Vec<Frame>,
@@ -53,7 +52,7 @@ impl Ports for Wire {
         vec![self.outlet]
     }
 
-    fn receive(&mut self, now: Instant, _: &mut Pools, arrivals: &mut Arrivals) -> usize {
+    fn receive(&mut self, now: Instant, _: &mut Pools, slots: &mut Slots) -> usize {
         let is_paced = !self.scheduled.is_empty();
         while let Some((_, arrival)) = self.scheduled.pop_front_if(|(due, _)| *due <= now) {
             match self.ring.len() {
@@ -61,11 +60,11 @@ impl Ports for Wire {
                 _ => self.lost.push(arrival.frame),
             }
         }
-        let count = self.ring.len().min(arrivals.remaining_capacity());
+        let count = self.ring.len().min(slots.remaining_capacity());
         for mut arrival in self.ring.drain(..count * usize::from(!self.is_halted)) {
             arrival.frame.prefetch_headers();
             arrival.frame.skip(ethernet::HEADER_LEN);
-            arrivals.push(arrival);
+            slots.push(arrival);
         }
         // A burst that is there from the start is no overload.
         self.ring.len() * usize::from(is_paced)

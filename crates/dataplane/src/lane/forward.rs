@@ -7,7 +7,9 @@ use super::Lane;
 use super::outbound::HEADROOM;
 use crate::counters::Tally;
 use crate::policy::Fate;
-use crate::{Arrival, Arrivals, DropReason, Frame, PeerRef, PortId, Ports, Stray, TunnelId, Via};
+use crate::{
+    DropReason, Frame, Ingress, PeerRef, PortId, Ports, RxPacket, Slots, SourceViolations, TunnelId,
+};
 
 impl<P: Ports> Lane<P> {
     /// A packet that goes on into a tunnel is added to `relayed`.
@@ -17,7 +19,7 @@ impl<P: Ports> Lane<P> {
         now: Instant,
         from: PeerRef,
         (frame, fate): (Frame, Fate),
-        relayed: &mut Arrivals,
+        relayed: &mut Slots,
     ) {
         match fate {
             Fate::Port(port, _) if self.outlet(port).umem == frame.umem() => {
@@ -28,13 +30,17 @@ impl<P: Ports> Lane<P> {
                 self.tunnels
                     .counters(from.tunnel)
                     .count(Tally::FastDecrypted);
-                let via = Via::PortPlain { virtual_nic: false };
-                relayed.push(Arrival { frame, tunnel, via });
+                let ingress = Ingress::PortPlain { virtual_nic: false };
+                relayed.push(RxPacket {
+                    frame,
+                    tunnel,
+                    ingress,
+                });
             }
             Fate::Linux => self.hand_to_linux(from.tunnel, frame),
             Fate::Keepalive => self.pools.put(frame),
-            Fate::Stray => self.refuse_stray(now, from, frame),
-            Fate::Refused(cause) => self.discard(from.tunnel, frame, cause),
+            Fate::SourceViolations => self.refuse_stray(now, from, frame),
+            Fate::KernelDrops(cause) => self.discard(from.tunnel, frame, cause),
         }
     }
 
@@ -67,12 +73,15 @@ impl<P: Ports> Lane<P> {
     #[cold]
     fn refuse_stray(&mut self, now: Instant, from: PeerRef, frame: Frame) {
         if let Some(packet) = IpPacket::parse(&*frame) {
-            let stray = Stray {
+            let stray = SourceViolations {
                 packets: 1,
                 last_source: packet.source(),
                 last_at: now,
             };
-            stray.add_to(&mut self.tunnels.get(from.tunnel).strays, from.peer);
+            stray.add_to(
+                &mut self.tunnels.get(from.tunnel).source_violations,
+                from.peer,
+            );
         }
         self.discard(from.tunnel, frame, DropReason::SourceNotAllowed);
     }

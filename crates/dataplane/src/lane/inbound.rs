@@ -13,7 +13,7 @@ use crate::batch::{Batch, Inbound, Run};
 use crate::geometry::MAX_PADDING;
 use crate::parcel::{Label, Parcel};
 use crate::policy::Fate;
-use crate::{Arrivals, DropReason, Ports, UmemId};
+use crate::{DropReason, Ports, Slots, UmemId};
 
 impl<P: Ports> Lane<P> {
     /// Finds the key of the first ready message, and puts it into the batch with those that follow
@@ -80,12 +80,7 @@ impl<P: Ports> Lane<P> {
 
     /// Those that go on into a tunnel are added to `relayed`.
     #[inline(never)]
-    pub(super) fn deliver_opened(
-        &mut self,
-        now: Instant,
-        batch: &mut Batch,
-        relayed: &mut Arrivals,
-    ) {
+    pub(super) fn deliver_opened(&mut self, now: Instant, batch: &mut Batch, relayed: &mut Slots) {
         let (mut rest, mut authentic) = (&mut batch.inbound[..], batch.authentic);
         for run in &batch.inbound_runs {
             let (id, packets) = (run.label.peer(), rest.split_off_mut(..run.len));
@@ -97,7 +92,7 @@ impl<P: Ports> Lane<P> {
                 Ok(())
             });
             if let Err(cause) = outcome.unwrap_or(Err(DropReason::UnknownIndex)) {
-                (packets.iter_mut()).for_each(|packet| packet.fate = Fate::Refused(cause));
+                (packets.iter_mut()).for_each(|packet| packet.fate = Fate::KernelDrops(cause));
             }
             authentic = authentic.unbounded_shr(run.len as u32);
         }
@@ -145,7 +140,7 @@ fn accept(
                 }
                 last = Some(packet);
             }
-            Err(refusal) => packet.fate = Fate::Refused(refusal.into()),
+            Err(refusal) => packet.fate = Fate::KernelDrops(refusal.into()),
         }
     }
     let Some(from) = last.and_then(Inbound::origin) else {

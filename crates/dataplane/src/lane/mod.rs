@@ -27,7 +27,7 @@ use crate::messages::{Order, PeerOrder};
 use crate::parcel::{Departure, Parcel};
 use crate::policy::Policy;
 use crate::team::Team;
-use crate::{Arrivals, BATCH, DropReason, Frame, PeerRef, Pools, PortId, Ports, TunnelId, TxQueue};
+use crate::{BATCH, DropReason, Frame, PeerRef, Pools, PortId, Ports, Slots, TunnelId, TxQueue};
 pub(crate) use reporter::Reporter;
 use shedder::Shedder;
 pub(crate) use sleep::SPIN;
@@ -145,12 +145,12 @@ impl<P: Ports> Lane<P> {
     }
 
     /// One turn of a lane. Returns whether it found work.
-    pub fn turn(&mut self, now: Instant) -> bool {
-        let mut arrivals = Arrivals::new();
-        let received = self.receive(now, &mut arrivals);
+    pub fn poll(&mut self, now: Instant) -> bool {
+        let mut slots = Slots::new();
+        let received = self.receive(now, &mut slots);
         // After receiving, so that a session is here before any packet that answers its handshake.
         let adopted = self.adopt_orders(now);
-        self.steer(now, &mut arrivals);
+        self.steer(now, &mut slots);
         let dispatched = self.dispatch(now);
         let finished = self.collect(now);
         self.flush(now);
@@ -174,7 +174,7 @@ impl<P: Ports> Lane<P> {
 
     /// Takes up to a batch from the other lanes, and one from the ports. Returns whether any came.
     #[inline(always)]
-    fn receive(&mut self, now: Instant, arrivals: &mut Arrivals) -> bool {
+    fn receive(&mut self, now: Instant, slots: &mut Slots) -> bool {
         let departing = (self.departures_in).take(CONGESTED, |it| self.departing.push(it));
         let (mut handed, mut backlog) = (0, 0);
         if self.has_room() {
@@ -185,15 +185,15 @@ impl<P: Ports> Lane<P> {
                     self.ready.push_back(parcel);
                 });
             if self.may_receive() {
-                backlog = self.ports.receive(now, &mut self.pools, arrivals);
+                backlog = self.ports.receive(now, &mut self.pools, slots);
             }
-            let is_full = handed + arrivals.len() >= BATCH;
+            let is_full = handed + slots.len() >= BATCH;
             self.full_turns = if is_full { self.full_turns + 1 } else { 0 };
         }
-        if !arrivals.is_empty() {
+        if !slots.is_empty() {
             self.shedder.note_backlog(now, backlog);
         }
-        departing + handed + arrivals.len() > 0
+        departing + handed + slots.len() > 0
     }
 
     /// Without room, the rings overflow before any work is spent on a packet.
@@ -287,7 +287,7 @@ impl<P: Ports> Lane<P> {
                 self.send_sealed(&mut batch);
             }
             if !batch.inbound.is_empty() {
-                let mut relayed = Arrivals::new();
+                let mut relayed = Slots::new();
                 self.deliver_opened(now, &mut batch, &mut relayed);
                 self.steer(now, &mut relayed);
             }
@@ -309,7 +309,7 @@ impl<P: Ports> Lane<P> {
         self.parcels_out.flush(&self.team.boards);
         self.departures_out.flush(&self.team.boards);
         self.ports.flush(&mut self.pools);
-        while let Some(refused) = self.ports.take_refused() {
+        while let Some(refused) = self.ports.take_kernel_drops() {
             self.tunnels.counters(refused.tunnel).take_back(&refused);
         }
         self.pools.send_spares_home();

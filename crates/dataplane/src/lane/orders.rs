@@ -82,7 +82,7 @@ impl<P: Ports> Lane<P> {
                     None => sessions.remove(&index),
                 };
             }
-            Order::NextHops(next_hops) => self.edit_policy().next_hops = next_hops,
+            Order::ForwardingTable(next_hops) => self.edit_policy().next_hops = next_hops,
             Order::Mtu(tunnel, mtu) => self.edit_rules(tunnel).mtu = mtu,
             Order::ClampMss(tunnel, is_on) => self.edit_rules(tunnel).clamp_mss = is_on,
             Order::AllowedIps(tunnel, table) => {
@@ -90,7 +90,13 @@ impl<P: Ports> Lane<P> {
                 self.edit_policy().weigh_tables();
             }
             Order::AddSeat(tunnel, seat) => self.add_seat(tunnel, seat),
-            Order::ForgetStrays(id) => _ = self.tunnels.get(id.tunnel).strays.remove(&id.peer),
+            Order::ForgetStrays(id) => {
+                _ = self
+                    .tunnels
+                    .get(id.tunnel)
+                    .source_violations
+                    .remove(&id.peer)
+            }
             Order::ReopenTunnel(tunnel) => self.ports.reopen_tunnel(tunnel),
             Order::Tap(tap) => self.taps.add(tap),
             Order::RemoveTunnel(tunnel) => self.remove_tunnel(now, tunnel),
@@ -101,9 +107,9 @@ impl<P: Ports> Lane<P> {
                 let _ = reply.try_send(Status {
                     tunnels: self.tunnels.gather(|tunnel| tunnel.counters.clone()),
                     // A clone would copy the room for all peers.
-                    strays: self
+                    source_violations: self
                         .tunnels
-                        .gather(|it| it.strays.iter().map(|(&a, &b)| (a, b)).collect()),
+                        .gather(|it| it.source_violations.iter().map(|(&a, &b)| (a, b)).collect()),
                     queues: self.ports.queue_counters(),
                     frames: self.pools.count(),
                 });
@@ -165,7 +171,7 @@ impl<P: Ports> Lane<P> {
 fn keeps_its_place(order: &Order) -> bool {
     match order {
         Order::Peer(_, order) => matches!(order, PeerOrder::Path(_)),
-        Order::NextHops(_)
+        Order::ForwardingTable(_)
         | Order::ReopenTunnel(_)
         | Order::RemoveTunnel(_)
         | Order::Sweep(_)

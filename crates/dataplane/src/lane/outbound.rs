@@ -13,7 +13,9 @@ use crate::counters::Tally;
 use crate::next_hop::Ends;
 use crate::parcel::{Label, Parcel};
 use crate::team::lock;
-use crate::{DropReason, Frame, NextHops, Ownership, Path, PeerRef, PortRoute, Ports, UmemId};
+use crate::{
+    DropReason, ForwardingTable, Frame, Ownership, Path, PeerRef, PortRoute, Ports, UmemId,
+};
 
 /// Room for all headers in front of the text.
 const HEADERS_LEN: usize = UdpTemplate::MAX_LEN + data::HEADER_LEN;
@@ -222,7 +224,7 @@ impl<P: Ports> Lane<P> {
 
 /// Whether padded text may take this route. A keepalive does not bypass a filter.
 #[inline(always)]
-fn takes(route: &PortRoute, next_hops: &NextHops, text: &[u8]) -> bool {
+fn takes(route: &PortRoute, next_hops: &ForwardingTable, text: &[u8]) -> bool {
     let bypasses =
         || IpPacket::parse(text).is_some_and(|packet| next_hops.bypasses(&mut Ends::of(&packet)));
     route.template.ip_and_udp_len() + data::OVERHEAD + text.len() <= route.mtu.into()
@@ -231,7 +233,7 @@ fn takes(route: &PortRoute, next_hops: &NextHops, text: &[u8]) -> bool {
 
 /// Returns whether the frame has room for that, and for the header and the tag.
 #[inline(always)]
-pub(super) fn pad(frame: &mut Frame, mtu: u16, next_hops: &NextHops) -> bool {
+pub(super) fn pad(frame: &mut Frame, mtu: u16, next_hops: &ForwardingTable) -> bool {
     let len = frame.len();
     let mut padded = data::padded_len(len, mtu.into());
     if let Some(mtu) = next_hops.route_mtu_below(padded, frame) {

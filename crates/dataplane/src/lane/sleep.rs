@@ -26,7 +26,7 @@ impl<P: Ports> Lane<P> {
         let mut idle_since = None;
         while !self.stopped {
             let now = clock();
-            if self.turn(now) {
+            if self.poll(now) {
                 idle_since = None;
             } else if now < *idle_since.get_or_insert(now) + SPIN && !self.is_crowded() {
                 std::hint::spin_loop();

@@ -11,7 +11,9 @@ use crate::balance::Demand;
 use crate::cache::{LINE, prefetch};
 use crate::parcel::Label;
 use crate::team::lock;
-use crate::{BATCH, Counters, Ownership, Path, PeerRef, PortId, PortSet, Stray, Threads, TunnelId};
+use crate::{
+    BATCH, Counters, Ownership, Path, PeerRef, PortId, PortSet, SourceViolations, Threads, TunnelId,
+};
 
 /// In place of a lane, for a peer that is between two.
 pub(super) const MOVING: u8 = u8::MAX;
@@ -26,7 +28,7 @@ pub(super) struct Tunnel {
     pub peers: Vec<Slot>,
     pub counters: Counters,
     /// It has room for all peers.
-    pub strays: FxHashMap<PeerId, Stray>,
+    pub source_violations: FxHashMap<PeerId, SourceViolations>,
 }
 
 pub(super) enum Slot {
@@ -142,7 +144,7 @@ impl Tunnels {
         let tunnel = self.get(tunnel);
         tunnel.owners.push(owner);
         tunnel.peers.push(slot);
-        (tunnel.strays).reserve(tunnel.peers.len() - tunnel.strays.len());
+        (tunnel.source_violations).reserve(tunnel.peers.len() - tunnel.source_violations.len());
         self.0.iter().map(|tunnel| tunnel.peers.len()).sum()
     }
 

@@ -10,7 +10,7 @@ use super::state::MOVING;
 use super::{Lane, MAX_HELD};
 use crate::parcel::{Label, Parcel};
 use crate::{
-    Arrival, Arrivals, DropReason, Frame, Ownership, PeerRef, Ports, TunnelId, Via, origin,
+    DropReason, Frame, Ingress, Ownership, PeerRef, Ports, RxPacket, Slots, TunnelId, origin,
 };
 
 /// Linux's limit on ICMP errors: 1000 a second, in bursts of 50. It holds for each lane.
@@ -19,26 +19,33 @@ const UNREACHABLE_BURST: Duration = Duration::from_millis(50);
 
 impl<P: Ports> Lane<P> {
     #[inline(always)]
-    pub(super) fn steer(&mut self, now: Instant, arrivals: &mut Arrivals) {
-        if !arrivals.is_empty() {
+    pub(super) fn steer(&mut self, now: Instant, slots: &mut Slots) {
+        if !slots.is_empty() {
             if self.taps.are_open() {
-                self.taps.show_arrivals(now, arrivals);
+                self.taps.show_arrivals(now, slots);
             }
-            self.address(now, arrivals);
+            self.address(now, slots);
             self.distribute(now);
         }
     }
 
     #[inline(never)]
-    fn address(&mut self, now: Instant, arrivals: &mut Arrivals) {
+    fn address(&mut self, now: Instant, slots: &mut Slots) {
         if self.has_many_peers && self.policy.has_large_table {
-            self.policy.prefetch_destinations(arrivals);
+            self.policy.prefetch_destinations(slots);
         }
-        for Arrival { frame, tunnel, via } in arrivals.drain(..) {
-            match via {
-                Via::PortPlain { .. } | Via::Tun => self.address_plain(now, tunnel, frame, via),
-                Via::PortSealed { device } => self.address_datagram(tunnel, frame, device),
-                Via::Socket { ecn } => self.address_sealed(tunnel, frame, ecn),
+        for RxPacket {
+            frame,
+            tunnel,
+            ingress,
+        } in slots.drain(..)
+        {
+            match ingress {
+                Ingress::PortPlain { .. } | Ingress::Tun => {
+                    self.address_plain(now, tunnel, frame, ingress)
+                }
+                Ingress::PortSealed { device } => self.address_datagram(tunnel, frame, device),
+                Ingress::Socket { ecn } => self.address_sealed(tunnel, frame, ecn),
             }
         }
     }
@@ -92,14 +99,20 @@ impl<P: Ports> Lane<P> {
     }
 
     #[inline(always)]
-    fn address_plain(&mut self, now: Instant, tunnel: TunnelId, mut frame: Frame, via: Via) {
+    fn address_plain(
+        &mut self,
+        now: Instant,
+        tunnel: TunnelId,
+        mut frame: Frame,
+        ingress: Ingress,
+    ) {
         let Some(mut packet) = IpPacket::parse(&mut *frame) else {
             return self.discard(tunnel, frame, DropReason::MalformedInner);
         };
         let (len, ecn) = (packet.bytes().len(), packet.ecn().encapsulated());
         let rules = self.policy.rules(tunnel);
         let peer = rules.allowed_ips.lookup(packet.destination()).copied();
-        if let Via::PortPlain { virtual_nic } = via {
+        if let Ingress::PortPlain { virtual_nic } = ingress {
             packet.decrement_ttl();
             if virtual_nic {
                 packet.complete_offloaded_checksum();
@@ -112,7 +125,7 @@ impl<P: Ports> Lane<P> {
             packet.clamp_mss(rules.mtu);
         }
         // Ethernet pads. What Linux has left behind a packet stays.
-        if !matches!(via, Via::Tun) {
+        if !matches!(ingress, Ingress::Tun) {
             frame.truncate(len);
         }
 

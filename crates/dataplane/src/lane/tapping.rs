@@ -7,7 +7,7 @@ use tightwire_protocol::Instant;
 
 use crate::batch::Batch;
 use crate::policy::Fate;
-use crate::{Arrival, CapturedPacket, Tap, TunnelId, Via};
+use crate::{CapturedPacket, Ingress, RxPacket, Tap, TunnelId};
 
 #[derive(Default)]
 pub(super) struct Taps(Vec<Weak<Tap>>);
@@ -25,13 +25,18 @@ impl Taps {
 
     /// A message from the socket has lost its headers, and Linux has seen it.
     #[cold]
-    pub(crate) fn show_arrivals(&mut self, now: Instant, arrivals: &[Arrival]) {
+    pub(crate) fn show_arrivals(&mut self, now: Instant, slots: &[RxPacket]) {
         self.each(|tap| {
-            for Arrival { frame, tunnel, via } in arrivals {
-                let is_sealed = match via {
-                    Via::PortPlain { .. } | Via::Tun => false,
-                    Via::PortSealed { .. } => true,
-                    Via::Socket { .. } => continue,
+            for RxPacket {
+                frame,
+                tunnel,
+                ingress,
+            } in slots
+            {
+                let is_sealed = match ingress {
+                    Ingress::PortPlain { .. } | Ingress::Tun => false,
+                    Ingress::PortSealed { .. } => true,
+                    Ingress::Socket { .. } => continue,
                 };
                 show(tap, *tunnel, frame, sighting(now, is_sealed, is_sealed));
             }
@@ -61,11 +66,11 @@ impl Taps {
             for packet in &batch.inbound {
                 let start = match packet.fate {
                     Fate::Port(_, header) => header.into(),
-                    Fate::Tunnel(_) | Fate::Linux | Fate::Stray => 0,
-                    Fate::Keepalive | Fate::Refused(_) => continue,
+                    Fate::Tunnel(_) | Fate::Linux | Fate::SourceViolations => 0,
+                    Fate::Keepalive | Fate::KernelDrops(_) => continue,
                 };
                 let seen = CapturedPacket {
-                    is_stray: matches!(packet.fate, Fate::Stray),
+                    is_source_refused: matches!(packet.fate, Fate::SourceViolations),
                     ..sighting(now, false, true)
                 };
                 let run = &batch.inbound_runs[usize::from(packet.run)];
@@ -84,7 +89,7 @@ fn sighting<'a>(at: Instant, is_sealed: bool, is_inbound: bool) -> CapturedPacke
         at,
         is_sealed,
         is_inbound,
-        is_stray: false,
+        is_source_refused: false,
         bytes: &[],
     }
 }

@@ -51,14 +51,14 @@ impl Pool {
     }
 
     /// How many descriptors a transmit ring needs for this frame's packet.
-    pub fn pieces(&self, frame: &Frame) -> usize {
+    pub fn fragments(&self, frame: &Frame) -> usize {
         (frame.headroom() % self.size + frame.len()).div_ceil(self.size)
     }
 
     /// Lends a jumbo frame to a transmit ring, and gives the address and length of each piece. The
     /// frame is free once all have been [completed](Self::completed) with this pool.
-    pub fn lend_pieces(&mut self, frame: Frame) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (count, size, ordinary) = (self.pieces(&frame), self.size, self.bytes);
+    pub fn lend_fragments(&mut self, frame: Frame) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (count, size, ordinary) = (self.fragments(&frame), self.size, self.bytes);
         let jumbo = self.jumbo();
         let (address, len) = jumbo.pool.lend(frame);
         jumbo.unsent[address / JUMBO_FRAME_SIZE] = count as u8;
@@ -118,7 +118,7 @@ mod tests {
                 frame.as_ptr().addr() - pool.base.addr().get(),
                 expected[0].0
             );
-            assert_eq!(Vec::from_iter(pool.lend_pieces(frame)), expected);
+            assert_eq!(Vec::from_iter(pool.lend_fragments(frame)), expected);
             for (left, &(address, _)) in expected.iter().enumerate().rev() {
                 assert!(pool.take(0, 5000).is_none());
                 // SAFETY: each piece was lent above, and comes back once.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError};
 use tightwire_dataplane::memory::MemoryPorts;
-use tightwire_dataplane::{Engine, Lane, Pools, Report, Threads, TunnelSetup, Update};
+use tightwire_dataplane::{Engine, Lane, PeerRef, Pools, Report, Threads, TunnelSetup, Update};
 use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;
 use tightwire_protocol::{Command, Event, Instant, PeerId};
 
@@ -68,9 +68,9 @@ fn bare_engine(peers: usize, control: Waker) -> Engine<MemoryPorts> {
     Engine::new(Threads::SINGLE, equipment, vec![tunnel], control)
 }
 
-fn keepalive(peer: PeerId) -> Update {
+fn keepalive() -> Command {
     let unless_sent_after = Instant::default();
-    Update::Command(TUNNEL, peer, Command::SendKeepalive { unless_sent_after })
+    Command::SendKeepalive { unless_sent_after }
 }
 
 #[test]
@@ -155,8 +155,10 @@ fn events_that_find_the_queue_full_follow_promptly() {
     let mut engine = bare_engine(PEERS as usize, Arc::clone(&wakes).into());
     let now = Instant::default();
     for peer in (0..PEERS).map(PeerId) {
-        engine.handle.send(keepalive(peer));
-        engine.lanes[0].turn(now);
+        engine
+            .handle
+            .command(PeerRef::new(TUNNEL, peer), keepalive());
+        engine.lanes[0].poll(now);
     }
     let mut wanting = Vec::new();
     for millis in [2, 4] {
@@ -166,7 +168,7 @@ fn events_that_find_the_queue_full_follow_promptly() {
                 wanting.push(peer.0);
             }
         }
-        engine.lanes[0].turn(now + Duration::from_millis(millis));
+        engine.lanes[0].poll(now + Duration::from_millis(millis));
     }
     assert!(wanting.into_iter().eq(0..PEERS));
 }
@@ -181,8 +183,8 @@ fn a_command_in_every_turn_does_not_hold_up_packets() {
         // Its time lies ahead, so each of these does send a keepalive.
         let unless_sent_after = rig.now + Duration::from_secs(1);
         let command = Command::SendKeepalive { unless_sent_after };
-        site.handle.send(Update::Command(TUNNEL, PEER, command));
-        site.turn(rig.now);
+        site.handle.command(PeerRef::new(TUNNEL, PEER), command);
+        site.poll(rig.now);
     }
     let mut frames = 0;
     site.ports().drain(WAN, |_| frames += 1);

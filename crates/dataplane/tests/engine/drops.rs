@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tightwire_dataplane::geometry::{FRAME_SIZE, TX_RING, XDP_HEADROOM};
-use tightwire_dataplane::{DropReason, Path, Update, Via};
+use tightwire_dataplane::{DropReason, Ingress, Path, PeerRef};
 use tightwire_protocol::limits::REPLAY_WINDOW;
 
 use crate::rig::*;
@@ -142,7 +142,9 @@ fn routing_loop() {
     let mut rig = Rig::connected(Setup::default());
     let mut path = rig.sites[A].path(TUNNEL, rig.sites[A].endpoint());
     path.path = Path::Loop;
-    rig.sites[A].handle.send(Update::Path(TUNNEL, PEER, path));
+    rig.sites[A]
+        .handle
+        .set_path(PeerRef::new(TUNNEL, PEER), *path);
     assert_eq!(rig.seal(A, &packets(A, 2)), []);
     assert_eq!(rig.drops(A), [(DropReason::RoutingLoop, 2)]);
 }
@@ -167,7 +169,7 @@ fn a_full_transmit_ring_in_both_directions() {
             site.arrive(
                 WAN,
                 TUNNEL,
-                Via::PortSealed { device: 0 },
+                Ingress::PortSealed { device: 0 },
                 &datagram.bytes(),
             );
             site.arrive_on_lan(TUNNEL, &plain);

@@ -29,7 +29,7 @@ fn overload(threads: Threads, load: usize, light: usize) -> ([usize; 2], u64) {
         (place..load * BATCH).for_each(|_| site.arrive_on_lan(TUNNEL, &heavy));
         // Shedding takes next to no time.
         let mut datagrams = Vec::new();
-        while datagrams.len() < BATCH / 2 && site.turn(rig.now) {
+        while datagrams.len() < BATCH / 2 && site.poll(rig.now) {
             site.drain_queue(0);
             datagrams.extend(site.take_wan());
         }

@@ -1,7 +1,7 @@
 //! From port to port.
 
 use tightwire_dataplane::geometry::{FILL_RING, MAX_FRAME_LEN, RX_RING};
-use tightwire_dataplane::{Threads, Update, Via};
+use tightwire_dataplane::{Ingress, Threads, Update};
 
 use crate::rig::*;
 
@@ -190,7 +190,7 @@ fn an_unfinished_checksum_is_completed_only_behind_a_virtual_nic() {
         let sent = packet(A, TUNNEL, family, 96, 0);
         for virtual_nic in [true, false] {
             let bytes = sent.bytes_with_unfinished_checksum();
-            rig.sites[A].arrive(LAN, TUNNEL, Via::PortPlain { virtual_nic }, &bytes);
+            rig.sites[A].arrive(LAN, TUNNEL, Ingress::PortPlain { virtual_nic }, &bytes);
         }
         rig.settle();
         let sent = sent.after_hops(1);

@@ -2,7 +2,7 @@
 
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
-use tightwire_dataplane::{Counters, DropReason, Target, Via};
+use tightwire_dataplane::{Counters, DropReason, Ingress, Target};
 use tightwire_packet::Ecn;
 
 use crate::rig::*;
@@ -47,7 +47,7 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
             site.arrive(
                 LAN,
                 TUNNEL,
-                Via::PortPlain { virtual_nic },
+                Ingress::PortPlain { virtual_nic },
                 &damage(random, plain),
             );
         }
@@ -55,7 +55,7 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
         2 => site.arrive(
             WAN,
             TUNNEL,
-            Via::PortSealed { device: 0 },
+            Ingress::PortSealed { device: 0 },
             &damage(random, authentic.bytes()),
         ),
         3 => (site.ports()).arrive_on_socket(TUNNEL, from, ecn, &damage(random, authentic.payload)),

@@ -128,7 +128,7 @@ fn each_family_is_forwarded_only_if_linux_would() {
 fn the_reverse_path_filter_and_local_sources_are_left_to_linux() {
     let mut rig = Rig::connected(Setup::default());
     let sent = small(A, Family::V4);
-    let hop = Target::Hop(rig.sites[B].hop(Family::V4, 1500));
+    let hop = Target::NextHop(rig.sites[B].hop(Family::V4, 1500));
     for (rp_filter, way_back, forwarded) in [
         (true, hop.clone(), false),
         (true, Target::Kernel, false),
@@ -185,6 +185,6 @@ fn busy_ports_do_not_starve_the_kernel_path() {
         site.arrive_on_lan(TUNNEL, &packet.bytes());
     }
     site.arrive_on_tun(&packet(B, TUNNEL, Family::V4, 2000, 0).bytes());
-    (0..3).for_each(|_| assert!(site.turn(rig.now)));
+    (0..3).for_each(|_| assert!(site.poll(rig.now)));
     assert_eq!(site.ports().udp.len(), 1);
 }

@@ -1,11 +1,11 @@
 //! Several lanes: handing over, lending, and a shared counter.
 
 use tightwire_dataplane::geometry::RX_RING;
-use tightwire_dataplane::{BATCH, DropReason, Threads, Via};
+use tightwire_dataplane::{BATCH, DropReason, Ingress, Threads};
 
 use crate::rig::*;
 
-const PLAIN: Via = Via::PortPlain { virtual_nic: false };
+const PLAIN: Ingress = Ingress::PortPlain { virtual_nic: false };
 
 fn flood(site: &mut Gateway, lane: usize, packets: &[Packet]) {
     (packets.iter()).for_each(|it| site.arrive_at(lane, LAN, TUNNEL, PLAIN, &it.bytes()));
@@ -41,11 +41,11 @@ fn a_lane_stops_receiving_before_it_would_drop_for_a_stalled_one() {
     let (site, sent) = (&mut rig.sites[A], packets(A, RX_RING + 800));
     for burst in sent.chunks(RX_RING) {
         flood(site, 0, burst);
-        while site.lanes[0].turn(rig.now) {}
+        while site.lanes[0].poll(rig.now) {}
     }
     assert!((800..RX_RING).contains(&site.frames_under_way()));
     let mut datagrams = Vec::new();
-    while site.turn(rig.now) {
+    while site.poll(rig.now) {
         site.drain_queue(1);
         datagrams.extend(site.take_wan());
     }
@@ -80,7 +80,7 @@ fn a_lender_takes_back_what_no_helper_begins() {
     let mut rig = Rig::connected(Setup::default().with(Threads::auto(2), 1));
     let site = &mut rig.sites[A];
     flood(site, 0, &packets(A, RX_RING));
-    while site.lanes[0].turn(rig.now) {}
+    while site.lanes[0].poll(rig.now) {}
     assert_eq!(site.frames_under_way(), 0);
     assert!(
         counters(&site.work(rig.now))
@@ -103,10 +103,10 @@ fn a_batch_far_behind_the_shared_counter_is_dropped_as_late() {
         });
         let site = &mut rig.sites[A];
         flood(site, 0, &packets(A, 10));
-        site.lanes[0].turn(rig.now);
+        site.lanes[0].poll(rig.now);
         for burst in packets(A, overtaking).chunks(RX_RING / 2) {
             flood(site, 1, burst);
-            while site.lanes[1].turn(rig.now) | site.workers[0].turn() {}
+            while site.lanes[1].poll(rig.now) | site.workers[0].poll() {}
             site.drain_queue(1);
         }
         assert_eq!(site.work(rig.now).len(), overtaking + 10 - late);
@@ -119,7 +119,13 @@ fn a_shared_window_refuses_a_replay_on_another_queue() {
     let mut rig = Rig::connected(Setup::default().with(Threads::rss(2), 2));
     let datagram = rig.seal(A, &packets(A, 1)).remove(0).bytes();
     for lane in [1, 0] {
-        rig.sites[B].arrive_at(lane, WAN, TUNNEL, Via::PortSealed { device: 0 }, &datagram);
+        rig.sites[B].arrive_at(
+            lane,
+            WAN,
+            TUNNEL,
+            Ingress::PortSealed { device: 0 },
+            &datagram,
+        );
     }
     rig.settle();
     rig.assert_arrived(B, &packets(A, 1), 2);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use tightwire_dataplane::{DropReason, PeerRef, Target, Threads, TunnelId, Update, Via};
+use tightwire_dataplane::{DropReason, Ingress, Lanes, PeerRef, Target, Threads, TunnelId, Update};
 use tightwire_protocol::{Command, Instant};
 
 use crate::rig::*;
@@ -38,7 +38,7 @@ fn step(site: &mut Gateway, now: Instant, random: &mut StdRng) {
         }
         1 => _ = site.control(now),
         2..4 => site.drain_queue(lane),
-        _ => _ = site.lanes[lane].turn(now),
+        _ => _ = site.lanes[lane].poll(now),
     }
 }
 
@@ -78,11 +78,11 @@ fn storm(
             let (tunnel, packet) = route(flow);
             for _ in 0..random.random_range(1..40) {
                 let next = sent.entry(flow).or_default();
-                let (bytes, via) = (
+                let (bytes, ingress) = (
                     numbered(packet.clone(), flow, *next).bytes(),
-                    Via::PortPlain { virtual_nic: false },
+                    Ingress::PortPlain { virtual_nic: false },
                 );
-                rig.sites[A].arrive_at(flow % queues, LAN, tunnel, via, &bytes);
+                rig.sites[A].arrive_at(flow % queues, LAN, tunnel, ingress, &bytes);
                 *next += 1;
             }
         }
@@ -91,12 +91,18 @@ fn storm(
             for datagram in rig.sites[side].take_wan() {
                 let last = counters.insert((side, datagram.to.port()), datagram.counter());
                 assert!(last < Some(datagram.counter()), "seed {seed}");
-                let (tunnel, via) = (
+                let (tunnel, ingress) = (
                     datagram.to.port() - FIRST_PORT,
-                    Via::PortSealed { device: 0 },
+                    Ingress::PortSealed { device: 0 },
                 );
                 let lane = usize::from(tunnel) % queues;
-                rig.sites[1 - side].arrive_at(lane, WAN, TunnelId(tunnel), via, &datagram.bytes());
+                rig.sites[1 - side].arrive_at(
+                    lane,
+                    WAN,
+                    TunnelId(tunnel),
+                    ingress,
+                    &datagram.bytes(),
+                );
             }
         }
     }
@@ -138,7 +144,7 @@ fn nor_is_one_that_a_hub_seals_again_for_a_peer_on_another_lane() {
         there_and_back.from.set_ip(ANYWHERE);
         there_and_back.to.set_ip(ANYWHERE);
         let (id, mtu) = (TunnelId(1), MTU as u16);
-        let host = Target::Hop(rig.sites[A].hop(Family::V4, 1500));
+        let host = Target::NextHop(rig.sites[A].hop(Family::V4, 1500));
         for (side, target) in [(A, host), (B, Target::Tunnel { id, mtu })] {
             rig.sites[side].route(1500, |routing| {
                 routing.forwarding.rp_filter = false;
@@ -176,7 +182,7 @@ fn a_stalled_link_delays_a_move_only_briefly() {
     site.handle.move_peers(&[(peer(0), 3)]);
     site.arrive_on_lan(TUNNEL, &sent[1].bytes());
     for (millis, held) in [(0, 1), (9, 1), (10, 0)] {
-        while site.turn(rig.now + Duration::from_millis(millis)) {}
+        while site.poll(rig.now + Duration::from_millis(millis)) {}
         assert_eq!(site.frames_under_way(), held);
     }
 }
@@ -187,9 +193,9 @@ fn removing_a_tunnel_or_exchanging_nics_waits_for_a_move() {
     let site = &mut rig.sites[A];
     site.handle.move_peers(&[(peer(0), 2), (peer(1), 3)]);
     site.handle
-        .send(Update::Command(TunnelId(1), PEER, Command::EraseKeys));
+        .command(PeerRef::new(TunnelId(1), PEER), Command::EraseKeys);
     site.handle.send(Update::RemoveTunnel(TunnelId(1)));
-    site.handle.send(Update::ExchangeNics);
+    site.handle.exchange_nics();
     rig.settle();
     rig.sites[A].arrive_on_tun(&packets(A, 1)[0].bytes());
     rig.settle();
@@ -218,7 +224,7 @@ fn assert_new_session_loses_nothing(disturb: impl Fn(&mut Gateway, Instant)) {
         rig.sites[B].arrive_on_wan(now, &datagram);
     }
     for lane in [0, 1].repeat(5) {
-        rig.sites[B].lanes[lane].turn(now);
+        rig.sites[B].lanes[lane].poll(now);
     }
     rig.settle();
     assert_eq!(rig.drops(B), []);
@@ -247,14 +253,15 @@ fn a_new_session_loses_nothing_while_one_peer_moves_and_another_is_removed() {
 
 #[test]
 fn a_new_session_loses_nothing_while_a_tunnel_is_removed_or_nics_are_exchanged() {
-    assert_new_session_loses_nothing(|site, _| site.handle.send(Update::ExchangeNics));
-    for update in [
-        || Update::RemoveTunnel(TunnelId(2)),
-        || Update::ExchangeNics,
-    ] {
+    assert_new_session_loses_nothing(|site, _| site.handle.exchange_nics());
+    let changes: [fn(&Lanes); 2] = [
+        |lanes| lanes.send(Update::RemoveTunnel(TunnelId(2))),
+        Lanes::exchange_nics,
+    ];
+    for change in changes {
         assert_new_session_loses_nothing(|site, _| {
             assert!(site.handle.move_peers(&[(peer(1), 2)]));
-            site.handle.send(update());
+            change(&site.handle);
         });
     }
 }

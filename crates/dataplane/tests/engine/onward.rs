@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tightwire_dataplane::geometry::RX_RING;
-use tightwire_dataplane::{Directions, Hop, Multipath, Stray, Target, Update};
+use tightwire_dataplane::{Directions, Multipath, NextHop, SourceViolations, Target};
 
 use crate::rig::*;
 
@@ -47,7 +47,7 @@ fn flows_are_spread_by_weight_and_each_keeps_its_member() {
         };
         let sent: Vec<_> = (1000..2000).map(flow).collect();
         let mut through_first = |by_ports| {
-            let first = Target::Hop(rig.sites[B].hop(family, 1500));
+            let first = Target::NextHop(rig.sites[B].hop(family, 1500));
             let spread = Multipath::over([(3, first), (1, Target::Kernel)], by_ports);
             let route = (sent[0].to.ip().into(), spread);
             rig.sites[B].route(1500, |routing| routing.routes.push(route));
@@ -82,13 +82,13 @@ fn only_packets_between_bypass_prefixes_skip_the_firewall() {
         let [from, to] = [sent.from, sent.to].map(|end| end.ip().into());
         for is_on_the_hop in [false, true] {
             for bypass in [vec![], vec![from], vec![to], vec![from, to]] {
-                let hop = Hop {
+                let hop = NextHop {
                     is_filtered: is_on_the_hop,
                     ..rig.sites[B].hop(sent.family(), 1500)
                 };
                 rig.sites[B].route(1500, |routing| {
                     routing.forwarding.is_filtered = !is_on_the_hop;
-                    routing.routes.push((to, Target::Hop(hop)));
+                    routing.routes.push((to, Target::NextHop(hop)));
                     routing.bypass.clone_from(&bypass);
                 });
                 match bypass.len() {
@@ -123,7 +123,7 @@ fn an_exchange_of_nics_finishes_the_lanes_packets_and_leaves_later_ones_to_linux
         for packet in &sent {
             rig.sites[A].arrive_on_lan(TUNNEL, &packet.bytes());
         }
-        rig.sites[A].handle.send(Update::ExchangeNics);
+        rig.sites[A].handle.exchange_nics();
         rig.sites[A].turn_until_idle(rig.now);
         rig.settle();
         rig.assert_arrived(B, &sent, 2);
@@ -139,7 +139,7 @@ fn an_exchange_of_nics_finishes_the_lanes_packets_and_leaves_later_ones_to_linux
 fn a_packet_fares_in_a_batch_as_it_does_alone() {
     let mut random = StdRng::seed_from_u64(1);
     let mut rig = Rig::with_stand_in(Setup::default());
-    let narrow = Target::Hop(rig.sites[A].hop(Family::V4, 100));
+    let narrow = Target::NextHop(rig.sites[A].hop(Family::V4, 100));
     let [here, there] = [A, B].map(|side| move |number| host(side, TUNNEL, Family::V4, number));
     rig.sites[A].route(1500, |routing| {
         routing.routes.push((here(11).into(), Target::Local));
@@ -180,12 +180,12 @@ fn a_peers_foreign_sources_are_counted_and_the_last_is_kept() {
         stray.from.set_ip(host(B, TUNNEL, family, 200));
         let datagram = rig.sealed_by_stand_in(&stray.bytes());
         rig.deliver(A, &[datagram]);
-        let expected = Stray {
+        let expected = SourceViolations {
             packets,
             last_at: rig.now,
             last_source: stray.from.ip(),
         };
-        let strays = rig.sites[A].status(rig.now).strays.remove(0);
-        assert_eq!(Vec::from_iter(strays), [(PEER, expected)]);
+        let source_violations = rig.sites[A].status(rig.now).source_violations.remove(0);
+        assert_eq!(Vec::from_iter(source_violations), [(PEER, expected)]);
     }
 }

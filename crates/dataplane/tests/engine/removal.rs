@@ -10,8 +10,10 @@ fn remove_peer(site: &mut Gateway) {
     let indices = site.tunnels[0].remove_peer(peer);
     assert!(!indices.is_empty());
     site.handle.remove_peer(PeerRef { tunnel, peer }, indices);
-    site.handle
-        .send(Update::AllowedIps(TUNNEL, PrefixTable::default()));
+    site.handle.send(Update::AllowedIps(
+        TUNNEL,
+        std::sync::Arc::new(PrefixTable::default()),
+    ));
 }
 
 #[test]
@@ -36,12 +38,12 @@ fn a_number_is_not_reused_while_a_stalled_lane_has_a_packet_for_it() {
     let mut rig = Rig::connected(Setup::default().with(Threads::inline(2), 1));
     let (now, site) = (rig.now, &mut rig.sites[A]);
     site.arrive_on_lan(TUNNEL, &small(A, Family::V4).bytes());
-    site.lanes[0].turn(now);
+    site.lanes[0].poll(now);
     assert_eq!(site.frames_under_way(), 1);
 
     remove_peer(site);
     for _ in 0..20 {
-        site.lanes[0].turn(now);
+        site.lanes[0].poll(now);
         site.control(now);
     }
     assert_ne!(site.handle.add_peer(TUNNEL), PEER);

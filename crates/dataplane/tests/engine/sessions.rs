@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tightwire_dataplane::{BATCH, Directions, DropReason, TunnelId, Update};
+use tightwire_dataplane::{BATCH, Directions, DropReason, PeerRef, TunnelId, Update};
 use tightwire_protocol::Endpoint;
 
 use crate::rig::*;
@@ -87,7 +87,7 @@ fn replies_follow_a_roaming_peer_first_by_socket_and_then_by_port() {
 
         // A path to the old endpoint may be on its way, and the control thread has yet to run.
         let outdated = site.path(TUNNEL, home);
-        site.handle.send(Update::Path(TUNNEL, PEER, outdated));
+        site.handle.set_path(PeerRef::new(TUNNEL, PEER), *outdated);
         site.arrive_on_lan(TUNNEL, &small(B, Family::V4).bytes());
         site.turn_until_idle(now);
         let roamed = Endpoint::new(elsewhere, Some(site.address));
@@ -165,7 +165,7 @@ fn removing_a_tunnel_under_load_spares_the_other() {
                     rig.sites[B].arrive_on_wan(rig.now, &datagram);
                 }
             }
-            (0..3).for_each(|_| _ = rig.sites[side].turn(rig.now));
+            (0..3).for_each(|_| _ = rig.sites[side].poll(rig.now));
             rig.sites[side].handle.send(Update::RemoveTunnel(SECOND));
             // The removed tunnel's timers go on, and so do its commands.
             rig.wait(Duration::from_secs(20));

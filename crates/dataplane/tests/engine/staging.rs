@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tightwire_dataplane::{Arrival, DropReason, UmemId, Via};
+use tightwire_dataplane::{DropReason, Ingress, RxPacket, UmemId};
 use tightwire_protocol::limits::MAX_STAGED_PACKETS;
 
 use crate::rig::*;
@@ -74,8 +74,12 @@ fn a_staged_packet_that_fits_no_frame_is_dropped_alone() {
     let (ports, pools) = rig.sites[A].lanes[0].ports_and_pools();
     let mut frame = pools[UmemId::KERNEL].take(16, huge.len()).unwrap();
     frame.copy_from_slice(&huge);
-    let (tunnel, via) = (TUNNEL, Via::Tun);
-    ports.arrive_in_frame(Arrival { frame, tunnel, via });
+    let (tunnel, ingress) = (TUNNEL, Ingress::Tun);
+    ports.arrive_in_frame(RxPacket {
+        frame,
+        tunnel,
+        ingress,
+    });
     let initiation = rig.sites[A].work(rig.now);
 
     let sent = packets(A, 3);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tightwire_dataplane::{
-    Forwarding, Hop, Lanes, NextHops, Path, PeerPath, PeerRef, PortRoute, Report, Target, Update,
-    Usage,
+    Forwarding, ForwardingTable, Lanes, NeighbourUse, NextHop, Path, PeerPath, PeerRef, PortRoute,
+    Report, Target, Update,
 };
 use tightwire_packet::ethernet::Header;
 use tightwire_packet::{PrefixTable, UdpTemplate};
@@ -96,12 +96,12 @@ impl Daemon {
         let everything = ["0.0.0.0/0", "::/0"].map(|all| all.parse().unwrap());
         for (family, all) in Family::BOTH.into_iter().zip(everything) {
             routes.push(all);
-            targets.push(Target::Hop(Hop {
+            targets.push(Target::NextHop(NextHop {
                 port: LAN,
                 ethernet: Header::new(GATEWAY_MAC, HOST_MAC, family == Family::V4),
                 mtu: 1500,
                 is_filtered: false,
-                usage: Usage::default(),
+                usage: NeighbourUse::default(),
             }));
             for spoke in SPOKES.into_iter().filter(|_| self.site == HUB) {
                 let (id, mtu) = (TUNNEL, MTU as u16);
@@ -111,16 +111,17 @@ impl Daemon {
         }
         let shard: Arc<PrefixTable<u32>> = Arc::new(routes.into_iter().zip(0..).collect());
         let shards = everything.map(|all| (all, shard.clone()));
-        self.lanes.send(Update::NextHops(Arc::new(NextHops {
-            routes: Arc::new(shards.into_iter().collect()),
-            targets,
-            forwarding: vec![Forwarding {
-                ipv4: true,
-                ipv6: true,
-                ..Forwarding::default()
-            }],
-            ..NextHops::default()
-        })));
+        self.lanes
+            .send(Update::ForwardingTable(Arc::new(ForwardingTable {
+                routes: Arc::new(shards.into_iter().collect()),
+                targets,
+                forwarding: vec![Forwarding {
+                    ipv4: true,
+                    ipv6: true,
+                    ..Forwarding::default()
+                }],
+                ..ForwardingTable::default()
+            })));
     }
 
     fn id(&self, site: usize) -> Option<PeerId> {
@@ -152,7 +153,7 @@ impl Daemon {
             Job::StandBy(is_on) => self.protocol.set_standby(now, is_on),
             Job::WatchPeers(is_on) => self.protocol.watch_peers(now, is_on),
             Job::ExchangeNics => {
-                self.lanes.send(Update::ExchangeNics);
+                self.lanes.exchange_nics();
                 self.publish_routes();
                 for (id, to) in sites.filter_map(|site| self.id(site).zip(self.endpoint(site))) {
                     self.publish_path(id, to);
@@ -192,7 +193,8 @@ impl Daemon {
         let routed = others().filter_map(|to| Some((to, self.id(config.next_hop(here, to))?)));
         let prefixes = |(to, id)| Family::BOTH.map(|family| (subnet(to, TUNNEL, family, 0), id));
         let table = routed.flat_map(prefixes).collect();
-        self.lanes.send(Update::AllowedIps(TUNNEL, table));
+        self.lanes
+            .send(Update::AllowedIps(TUNNEL, std::sync::Arc::new(table)));
     }
 
     fn remove_peer(&mut self, now: Instant, site: usize, config: &Config) {
@@ -207,7 +209,7 @@ impl Daemon {
         while let Some(action) = self.protocol.poll_action() {
             match action {
                 Action::Command { peer, command } => {
-                    self.lanes.send(Update::Command(TUNNEL, peer, command));
+                    self.lanes.command(PeerRef::new(TUNNEL, peer), command);
                 }
                 Action::EndpointChanged { peer, endpoint } => self.publish_path(peer, endpoint),
                 Action::Send { to, message, .. } => {
@@ -236,6 +238,6 @@ impl Daemon {
             keeps_source: true,
             path: route.map_or(Path::Socket, Path::Port),
         };
-        self.lanes.send(Update::Path(TUNNEL, peer, Box::new(path)));
+        self.lanes.set_path(PeerRef::new(TUNNEL, peer), path);
     }
 }

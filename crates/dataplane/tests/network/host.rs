@@ -7,8 +7,8 @@ use std::time::Duration;
 use tightwire_dataplane::geometry::{FILL_RING, RX_RING, umem_frames};
 use tightwire_dataplane::memory::MemoryPorts;
 use tightwire_dataplane::{
-    DropReason, Engine, FrameCounts, Lane, Pools, PortId, Ports, Threads, TunnelSetup, TxQueue,
-    Via, Worker,
+    DropReason, Engine, FrameCounts, Ingress, Lane, Pools, PortId, Ports, Threads, TunnelSetup,
+    TxQueue, Worker,
 };
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant, Tunnel, data};
@@ -98,8 +98,8 @@ impl Host {
     }
 
     pub fn arrive_on_lan(&mut self, packet: &Packet) {
-        let via = Via::PortPlain { virtual_nic: false };
-        self.arrive_on_port(LAN, via, packet);
+        let ingress = Ingress::PortPlain { virtual_nic: false };
+        self.arrive_on_port(LAN, ingress, packet);
     }
 
     pub fn arrive_on_tun(&mut self, packet: &Packet) {
@@ -112,7 +112,7 @@ impl Host {
         if !data::is_data(&datagram.payload) {
             self.daemon.received.push((from, datagram.payload));
         } else if self.daemon.has_wan_port {
-            self.arrive_on_port(WAN, Via::PortSealed { device: 0 }, &datagram);
+            self.arrive_on_port(WAN, Ingress::PortSealed { device: 0 }, &datagram);
         } else {
             let ecn = Ecn::from_tos(datagram.tos);
             (self.ports(0)).arrive_on_socket(TUNNEL, from, ecn, &datagram.payload);
@@ -179,8 +179,8 @@ impl Host {
     fn turn_all(&mut self, now: Instant) -> bool {
         let mut lost = Vec::new();
         (0..self.lanes.len()).for_each(|lane| self.drain(lane, &mut lost));
-        let workers = self.workers.iter_mut().map(Worker::turn);
-        let lanes = self.lanes.iter_mut().map(|lane| lane.turn(now));
+        let workers = self.workers.iter_mut().map(Worker::poll);
+        let lanes = self.lanes.iter_mut().map(|lane| lane.poll(now));
         workers.chain(lanes).filter(|&worked| worked).count() + lost.len() > 0
     }
 
@@ -190,7 +190,7 @@ impl Host {
         for (ports, pools) in self.lanes.iter_mut().map(Lane::ports_and_pools) {
             for _ in 0..FILL_RING.div_ceil(RX_RING) {
                 for port in [LAN, WAN] {
-                    (0..RX_RING).for_each(|_| ports.arrive(port, TUNNEL, Via::Tun, &[]));
+                    (0..RX_RING).for_each(|_| ports.arrive(port, TUNNEL, Ingress::Tun, &[]));
                 }
                 ports.exchange_nics(pools);
             }
@@ -199,10 +199,10 @@ impl Host {
     }
 
     /// The source port chooses the queue.
-    fn arrive_on_port(&mut self, port: PortId, via: Via, packet: &Packet) {
+    fn arrive_on_port(&mut self, port: PortId, ingress: Ingress, packet: &Packet) {
         let frame = ip::write(packet, ETHERNET_LEN);
         let queue = usize::from(packet.from.port()) % self.queues;
-        self.ports(queue).arrive(port, TUNNEL, via, &frame);
+        self.ports(queue).arrive(port, TUNNEL, ingress, &frame);
     }
 
     pub fn ports(&mut self, lane: usize) -> &mut MemoryPorts {

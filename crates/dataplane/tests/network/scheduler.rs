@@ -216,7 +216,7 @@ impl Scheduler {
                     .map_or(State::Busy, |it| seat.sleep(now, it));
             }
         }
-        if !lane.turn(clock) {
+        if !lane.poll(clock) {
             return State::Drowsy;
         }
         seat.oversleep = Duration::ZERO;
@@ -231,7 +231,7 @@ impl Scheduler {
             State::Asleep { .. } => worker.wake_up(),
             State::Busy | State::Drowsy => {}
         }
-        if worker.turn() {
+        if worker.poll() {
             State::Busy
         } else {
             State::Drowsy

@@ -19,7 +19,7 @@ use crate::wire::{Family, Packet};
 pub const UNIX_TIME_AT_START: Duration = seconds(1_700_000_000);
 
 enum Event {
-    Arrival(Packet),
+    RxPacket(Packet),
     Deed(Box<dyn FnOnce(&mut World)>),
 }
 
@@ -113,7 +113,7 @@ impl World {
             {
                 self.now = first.key().0;
                 match first.remove() {
-                    Event::Arrival(datagram) => self.arrive(datagram),
+                    Event::RxPacket(datagram) => self.arrive(datagram),
                     Event::Deed(deed) => deed(self),
                 }
             } else if due <= end {
@@ -246,7 +246,7 @@ impl World {
                 self.healed_at = self.healed_at.max(earliest + delay);
             }
             self.events += 1;
-            (self.agenda).insert((earliest + delay, self.events), Event::Arrival(datagram));
+            (self.agenda).insert((earliest + delay, self.events), Event::RxPacket(datagram));
         };
         let (chance, tally) = (&mut self.chance, &mut self.tally);
         (self.wan).carry(self.now, ends, datagram, chance, tally, arrive);

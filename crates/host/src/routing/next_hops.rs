@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use tightwire_dataplane::{Hop, Multipath, NextHops, Target, TunnelId, Usage};
+use tightwire_dataplane::{ForwardingTable, Multipath, NeighbourUse, NextHop, Target, TunnelId};
 use tightwire_packet::ethernet;
 
 use super::{Exits, Table, View, mtu_of};
@@ -18,7 +18,7 @@ pub struct Resolver<'a> {
     exits: &'a Exits,
     /// Each tunnel's device.
     tunnels: &'a [u32],
-    usage: HashMap<NeighbourId, Usage>,
+    usage: HashMap<NeighbourId, NeighbourUse>,
     /// By device, whether the packets are IPv4, and the route's MTU.
     links: HashMap<(u32, bool, u16), Target>,
     /// For IPv6 and for IPv4.
@@ -39,19 +39,22 @@ impl<'a> Resolver<'a> {
 
     /// The caller fills in what does not follow from routes. Also returns the neighbours that the
     /// lane may use.
-    pub fn resolve(mut self, table: &Table) -> (NextHops, HashMap<NeighbourId, Usage>) {
+    pub fn resolve(
+        mut self,
+        table: &Table,
+    ) -> (ForwardingTable, HashMap<NeighbourId, NeighbourUse>) {
         let target =
             |way: &Option<Arc<Route>>| way.as_ref().map_or(Target::Kernel, |it| self.way(it));
         let sources = &table.policy.sources;
         let targets = table.ways.iter().map(target).collect();
         let mtus = self.tunnels.iter().map(|&device| table.least_mtu(device));
-        let next_hops = NextHops {
+        let next_hops = ForwardingTable {
             narrowest_route: mtus.min().filter(|&mtu| mtu < u16::MAX),
             routes: Arc::clone(&table.routes),
             targets,
             policy_sources: (!sources.is_empty())
                 .then(|| sources.iter().map(|&net| (net, ())).collect()),
-            ..NextHops::default()
+            ..ForwardingTable::default()
         };
         (next_hops, self.usage)
     }
@@ -136,7 +139,7 @@ impl<'a> Resolver<'a> {
         let exit = self.exits.get(&id.device)?;
         let mac = self.view.neighbours.get(&id)?.mac;
         let usage = self.usage_of(id);
-        let hops = exit.ports.iter().map(|&port| Hop {
+        let hops = exit.ports.iter().map(|&port| NextHop {
             port,
             ethernet: ethernet::Header::new(exit.mac, mac, is_ipv4(way)).in_vlan(exit.vlan),
             mtu: exit.limits(way).mtu,
@@ -144,12 +147,12 @@ impl<'a> Resolver<'a> {
             usage: usage.clone(),
         });
         Some(Multipath::over(
-            hops.map(|hop| (1, Target::Hop(hop))),
+            hops.map(|hop| (1, Target::NextHop(hop))),
             exit.by_ports,
         ))
     }
 
-    fn usage_of(&mut self, id: NeighbourId) -> Usage {
+    fn usage_of(&mut self, id: NeighbourId) -> NeighbourUse {
         self.usage.entry(id).or_default().clone()
     }
 }

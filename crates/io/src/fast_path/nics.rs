@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use tightwire_dataplane::{Lanes, Pools, QueueCounters, Update};
+use tightwire_dataplane::{Lanes, Pools, QueueCounters};
 use tightwire_host::machine::Interrupts;
 use tightwire_host::netlink::Link;
 use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
@@ -263,7 +263,7 @@ impl Nics {
             // Fails only once the lane has stopped.
             let _ = handovers.send((set, back.clone()));
         }
-        lanes.send(Update::ExchangeNics);
+        lanes.exchange_nics();
         returned
     }
 }

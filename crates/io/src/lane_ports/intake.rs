@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tightwire_dataplane::{Arrival, Arrivals, Frame, Pools, Ports, TunnelId, UmemId, Via};
+use tightwire_dataplane::{Frame, Ingress, Pools, Ports, RxPacket, Slots, TunnelId, UmemId};
 use tightwire_packet::Ecn;
 use tightwire_packet::offload::{Offload, Segmenter};
 
@@ -48,33 +48,32 @@ impl Intake {
         inlet: Inlet,
         path: &KernelPath,
         pools: &mut Pools,
-        arrivals: &mut Arrivals,
+        slots: &mut Slots,
     ) -> io::Result<bool> {
         self.inlet = inlet;
         let mut has_more = true;
-        while has_more && self.is_empty() && !arrivals.is_full() && pools[UmemId::KERNEL].has_free()
-        {
+        while has_more && self.is_empty() && !slots.is_full() && pools[UmemId::KERNEL].has_free() {
             has_more = match inlet.descriptor {
                 Descriptor::Socket(place) => match path.udp.iter().nth(place) {
                     Some(socket) => self.inbox.fill(socket)?,
                     None => false,
                 },
-                Descriptor::Strays => self.take_stray(path, pools, arrivals),
+                Descriptor::Strays => self.take_stray(path, pools, slots),
                 Descriptor::Tun(queue) => {
                     let (offload, whole) = path.tun.read(queue, &mut self.super_packet)?;
                     self.cutter = Some(Segmenter::new(offload, whole));
                     true
                 }
             };
-            self.drain(path, pools, arrivals);
+            self.drain(path, pools, slots);
         }
         Ok(has_more)
     }
 
     /// `path` is that of its tunnel.
-    pub fn drain(&mut self, path: &KernelPath, pools: &mut Pools, arrivals: &mut Arrivals) {
+    pub fn drain(&mut self, path: &KernelPath, pools: &mut Pools, slots: &mut Slots) {
         let tunnel = self.inlet.tunnel;
-        while !self.is_empty() && !arrivals.is_full() {
+        while !self.is_empty() && !slots.is_full() {
             let is_sealed = !self.inbox.is_empty();
             let headroom = if is_sealed {
                 LanePorts::SOCKET_HEADROOM
@@ -86,7 +85,7 @@ impl Intake {
             };
             if let Some(datagram) = self.inbox.pop() {
                 if datagram.is_data() {
-                    arrivals.push(arrival(tunnel, frame, &datagram));
+                    slots.push(arrival(tunnel, frame, &datagram));
                     continue;
                 }
                 path.udp.pass_over(&datagram);
@@ -100,16 +99,16 @@ impl Intake {
                     }
                     None => self.cutter = None,
                 }
-                arrivals.push(Arrival {
+                slots.push(RxPacket {
                     frame,
                     tunnel,
-                    via: Via::Tun,
+                    ingress: Ingress::Tun,
                 });
             }
         }
     }
 
-    fn take_stray(&self, path: &KernelPath, pools: &mut Pools, arrivals: &mut Arrivals) -> bool {
+    fn take_stray(&self, path: &KernelPath, pools: &mut Pools, slots: &mut Slots) -> bool {
         let Some(frame) = pools[UmemId::KERNEL].take(LanePorts::SOCKET_HEADROOM, 0) else {
             return true;
         };
@@ -117,15 +116,15 @@ impl Intake {
             pools.put(frame);
             return false;
         };
-        arrivals.push(arrival(self.inlet.tunnel, frame, &stray.datagram()));
+        slots.push(arrival(self.inlet.tunnel, frame, &stray.datagram()));
         true
     }
 }
 
 /// A datagram that is longer than any message is cut off, and then fails its tag.
-fn arrival(tunnel: TunnelId, mut frame: Frame, datagram: &Datagram) -> Arrival {
+fn arrival(tunnel: TunnelId, mut frame: Frame, datagram: &Datagram) -> RxPacket {
     let len = datagram.bytes.len().min(frame.tailroom());
     frame.grow_back(len);
     frame.copy_from_slice(&datagram.bytes[..len]);
-    Arrival::from_socket(frame, tunnel, datagram.from, Ecn::from_tos(datagram.tos))
+    RxPacket::from_socket(frame, tunnel, datagram.from, Ecn::from_tos(datagram.tos))
 }

@@ -14,7 +14,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tightwire_dataplane::{
-    Arrivals, Frame, Pools, PortId, PortSet, Ports, QueueCounters, Refused, Threads, TunnelId,
+    Frame, KernelDrops, Pools, PortId, PortSet, Ports, QueueCounters, Slots, Threads, TunnelId,
     TxQueue,
 };
 use tightwire_packet::Ecn;
@@ -168,18 +168,18 @@ impl LanePorts {
         inlet: Inlet,
         place: usize,
         pools: &mut Pools,
-        arrivals: &mut Arrivals,
+        slots: &mut Slots,
     ) {
         let Some(path) = self.tunnels[usize::from(inlet.tunnel.0)].as_deref() else {
             return;
         };
         if !self.intake.is_empty() {
             if self.intake.inlet == inlet {
-                self.intake.drain(path, pools, arrivals);
+                self.intake.drain(path, pools, slots);
             }
             return;
         }
-        match self.intake.read(inlet, path, pools, arrivals) {
+        match self.intake.read(inlet, path, pools, slots) {
             Ok(true) => {}
             // A device that someone has deleted would be ready for ever.
             Err(error)
@@ -198,7 +198,7 @@ impl Ports for LanePorts {
         self.tx_queues.clone()
     }
 
-    fn receive(&mut self, now: Instant, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
+    fn receive(&mut self, now: Instant, pools: &mut Pools, slots: &mut Slots) -> usize {
         self.poll_if_due(now);
         let (count, mut backlog) = (self.sources.len(), 0);
         let round_from = |first: usize| (first..count).chain(0..first);
@@ -209,16 +209,16 @@ impl Ports for LanePorts {
                 Source::Nic(port) => {
                     backlog = self.nics[port]
                         .as_mut()
-                        .map_or(0, |nic| nic.receive(pools, arrivals));
+                        .map_or(0, |nic| nic.receive(pools, slots));
                 }
                 Source::Kernel { inlet, place }
                     if self.poll.is_ready(place) || !self.intake.is_empty() =>
                 {
-                    self.receive_from_kernel(inlet, place, pools, arrivals);
+                    self.receive_from_kernel(inlet, place, pools, slots);
                 }
                 Source::Kernel { .. } => {}
             }
-            if arrivals.is_full() {
+            if slots.is_full() {
                 self.first_source = (index + 1) % count;
                 break;
             }
@@ -257,8 +257,8 @@ impl Ports for LanePorts {
     }
 
     #[inline]
-    fn take_refused(&mut self) -> Option<Refused> {
-        self.output.take_refused()
+    fn take_kernel_drops(&mut self) -> Option<KernelDrops> {
+        self.output.take_kernel_drops()
     }
 
     fn mark_sending(&mut self, ports: PortSet) {

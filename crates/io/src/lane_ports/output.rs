@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tightwire_dataplane::{Refused, TunnelId};
+use tightwire_dataplane::{KernelDrops, TunnelId};
 use tightwire_packet::offload::{Coalescer, Offload};
 use tightwire_protocol::{Endpoint, data};
 
@@ -18,7 +18,7 @@ pub(super) struct Output {
     outbox: Outbox,
     merger: Coalescer,
     /// Each tunnel at most once.
-    refused: Vec<Refused>,
+    refused: Vec<KernelDrops>,
 }
 
 impl Output {
@@ -77,7 +77,7 @@ impl Output {
     }
 
     #[inline]
-    pub(crate) fn take_refused(&mut self) -> Option<Refused> {
+    pub(crate) fn take_kernel_drops(&mut self) -> Option<KernelDrops> {
         self.refused.pop()
     }
 
@@ -112,7 +112,7 @@ impl Output {
             Some(known) => {
                 (known.sealed, known.opened) = (known.sealed + sealed, known.opened + opened)
             }
-            None => self.refused.push(Refused {
+            None => self.refused.push(KernelDrops {
                 tunnel,
                 sealed,
                 opened,

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 use tightwire_dataplane::geometry::{JUMBO_CHUNKS, TX_RING};
 use tightwire_dataplane::{
-    Arrival, Arrivals, BATCH, Frame, Pools, PortId, QueueCounters, TunnelId, Via,
+    BATCH, Frame, Ingress, Pools, PortId, QueueCounters, RxPacket, Slots, TunnelId,
 };
 use tightwire_packet::ethernet;
 use xsk_rs::FrameDesc;
@@ -115,21 +115,21 @@ impl Nic {
 
     /// Returns how many it left in the last queue that it took some from.
     #[inline]
-    pub(crate) fn receive(&mut self, pools: &mut Pools, arrivals: &mut Arrivals) -> usize {
-        let (before, mut backlog) = (arrivals.len(), 0);
+    pub(crate) fn receive(&mut self, pools: &mut Pools, slots: &mut Slots) -> usize {
+        let (before, mut backlog) = (slots.len(), 0);
         let (later, sooner) = self.queues.split_at_mut(self.first_queue);
         for queue in sooner.iter_mut().chain(later) {
-            let room = &mut self.scratch[..arrivals.remaining_capacity()];
+            let room = &mut self.scratch[..slots.remaining_capacity()];
             let mut frames = ArrayVec::new();
             backlog += queue.receive(&mut pools[queue.umem], room, &mut frames);
             for frame in frames {
                 match arrival(frame, self.virtual_nic) {
-                    Ok(arrival) => arrivals.push(arrival),
+                    Ok(arrival) => slots.push(arrival),
                     Err(frame) => pools.put(frame),
                 }
             }
         }
-        if arrivals.len() > before {
+        if slots.len() > before {
             self.first_queue = (self.first_queue + 1) % self.queues.len();
         }
         backlog
@@ -153,11 +153,11 @@ impl Nic {
     #[inline(never)]
     fn transmit_pieces(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let umem = self.queues[0].umem;
-        let count = pools[umem].pieces(&frame);
+        let count = pools[umem].fragments(&frame);
         if !self.make_room(count, pools) {
             return Err(frame);
         }
-        for ((address, len), number) in pools[umem].lend_pieces(frame).zip(1..) {
+        for ((address, len), number) in pools[umem].lend_fragments(frame).zip(1..) {
             let describe = if number < count {
                 continued
             } else {
@@ -319,15 +319,19 @@ fn watch_all(queues: &[Queue]) -> io::Result<OwnedFd> {
 
 /// Reads the XDP program's finding. A frame without one is not from our program.
 #[inline(always)]
-fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<Arrival, Frame> {
+fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<RxPacket, Frame> {
     let Some(tag) = Tag::read(&frame) else {
         return Err(frame);
     };
     frame.skip(ethernet::header_len(&frame));
-    let via = match tag.kind {
-        Kind::Plain => Via::PortPlain { virtual_nic },
-        Kind::Sealed => Via::PortSealed { device: tag.device },
+    let ingress = match tag.kind {
+        Kind::Plain => Ingress::PortPlain { virtual_nic },
+        Kind::Sealed => Ingress::PortSealed { device: tag.device },
     };
     let tunnel = TunnelId(tag.tunnel);
-    Ok(Arrival { frame, tunnel, via })
+    Ok(RxPacket {
+        frame,
+        tunnel,
+        ingress,
+    })
 }

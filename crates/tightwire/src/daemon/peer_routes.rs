@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::net::IpAddr;
 
-use tightwire_dataplane::{Lanes, Path, PeerPath, Update};
+use tightwire_dataplane::{Lanes, Path, PeerPath, PeerRef};
 use tightwire_host::firewall::OuterNat;
 use tightwire_host::netlink::Flow;
 use tightwire_host::provision;
@@ -262,7 +262,7 @@ impl PeerRoutes {
             self.asymmetric.insert(endpoint);
         }
         entry.path = Some(path.clone());
-        lanes.send(Update::Path(self.tunnel.id, peer, Box::new(path)));
+        lanes.set_path(PeerRef::new(self.tunnel.id, peer), path);
     }
 }
 

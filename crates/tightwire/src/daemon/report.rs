@@ -124,7 +124,7 @@ fn threads(lanes: &Lanes, layout: &Layout) -> impl Iterator<Item = Thread> {
 }
 
 fn peers(tunnel: &Tunnel, counts: &engine::Status, lanes: &Lanes) -> impl Iterator<Item = Peer> {
-    let strays = &counts.strays[usize::from(tunnel.identity.id.0)];
+    let strays = &counts.source_violations[usize::from(tunnel.identity.id.0)];
     let owner = move |peer| {
         let tunnel = tunnel.identity.id;
         (lanes.owner(PeerRef { tunnel, peer }))

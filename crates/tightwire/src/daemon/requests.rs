@@ -153,7 +153,7 @@ impl Desk {
                     missed,
                     is_sealed: seen.is_sealed,
                     is_inbound: seen.is_inbound,
-                    is_stray: seen.is_stray,
+                    is_stray: seen.is_source_refused,
                     packet: seen.bytes.into(),
                 }
                 .write(&mut out)?,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use tightwire_dataplane::{Forwarding, Lanes, NextHops, Path, Update, Usage};
+use tightwire_dataplane::{Forwarding, ForwardingTable, Lanes, NeighbourUse, Path, Update};
 use tightwire_host::firewall::{Conntrack, OuterNat};
 use tightwire_host::netlink::{Flow, NeighbourId};
 use tightwire_host::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
@@ -43,10 +43,10 @@ pub struct Router {
     exits: Exits,
     /// The firewall or the NICs have changed since the last rebuild.
     ports_are_due: bool,
-    next_hops: Arc<NextHops>,
+    next_hops: Arc<ForwardingTable>,
     /// Earlier ones that the lane still has. Freeing one may take too long for it.
-    retired: Vec<Arc<NextHops>>,
-    neighbours: HashMap<NeighbourId, Usage>,
+    retired: Vec<Arc<ForwardingTable>>,
+    neighbours: HashMap<NeighbourId, NeighbourUse>,
     next_rebuild: Instant,
     next_tick: Instant,
     /// How often an endpoint was found to be routed into its own tunnel.
@@ -92,7 +92,7 @@ impl Router {
         &self.fast_path
     }
 
-    pub fn next_hops(&self) -> &NextHops {
+    pub fn next_hops(&self) -> &ForwardingTable {
         &self.next_hops
     }
 
@@ -290,7 +290,7 @@ impl Router {
         self.retired
             .push(mem::replace(&mut self.next_hops, Arc::new(next_hops)));
         self.retired.retain(|old| Arc::strong_count(old) > 1);
-        lanes.send(Update::NextHops(Arc::clone(&self.next_hops)));
+        lanes.send(Update::ForwardingTable(Arc::clone(&self.next_hops)));
         self.freshen_hops();
         for tunnel in tunnels {
             tunnel.routes.refresh(changed, self, lanes);

@@ -10,9 +10,9 @@ use ipnet::IpNet;
 use tightwire_dataplane::geometry::{FILL_RING, FRAME_SIZE, umem_frames};
 use tightwire_dataplane::memory::MemoryPorts;
 use tightwire_dataplane::{
-    Counters, DropReason, Engine, Forwarding, Frame, FrameCounts, Hop, Lane, Lanes, NextHops, Path,
-    PeerPath, Pools, PortId, PortRoute, Report, Status, Target, Threads, TunnelId, TunnelSetup,
-    TxQueue, UmemId, Update, Usage, Via, Worker,
+    Counters, DropReason, Engine, Forwarding, ForwardingTable, Frame, FrameCounts, Ingress, Lane,
+    Lanes, NeighbourUse, NextHop, Path, PeerPath, PeerRef, Pools, PortId, PortRoute, Report,
+    Status, Target, Threads, TunnelId, TunnelSetup, TxQueue, UmemId, Update, Worker,
 };
 use tightwire_packet::ethernet::Header;
 use tightwire_packet::{Ecn, PrefixTable, UdpTemplate};
@@ -114,7 +114,7 @@ impl Gateway {
             for family in Family::BOTH {
                 let (here, there) = (self.side, 1 - self.side);
                 let neighbours = [(subnet(here, id, family, 0), self.hop(family, lan_mtu))];
-                let neighbours = neighbours.map(|(net, hop)| (net, Target::Hop(hop)));
+                let neighbours = neighbours.map(|(net, hop)| (net, Target::NextHop(hop)));
                 let on_link = Target::OnLink(Arc::new(neighbours.into_iter().collect()));
                 let mtu = MTU as u16;
                 routing.routes.extend([
@@ -129,24 +129,25 @@ impl Gateway {
         let shards = ["0.0.0.0/0", "::/0"].map(|all| (all.parse().unwrap(), shard.clone()));
         let set = |prefixes: Vec<IpNet>| prefixes.into_iter().map(|net| (net, ())).collect();
         let policy_sources = Some(routing.policy_sources).filter(|all| !all.is_empty());
-        self.handle.send(Update::NextHops(Arc::new(NextHops {
-            routes: Arc::new(shards.into_iter().collect()),
-            targets,
-            narrowest_route: None,
-            policy_sources: policy_sources.map(set),
-            bypass: Arc::new(set(routing.bypass)),
-            forwarding: vec![routing.forwarding; self.tunnels.len()],
-        })));
+        self.handle
+            .send(Update::ForwardingTable(Arc::new(ForwardingTable {
+                routes: Arc::new(shards.into_iter().collect()),
+                targets,
+                narrowest_route: None,
+                policy_sources: policy_sources.map(set),
+                bypass: Arc::new(set(routing.bypass)),
+                forwarding: vec![routing.forwarding; self.tunnels.len()],
+            })));
     }
 
     /// The site's host.
-    pub fn hop(&self, family: Family, mtu: u16) -> Hop {
-        Hop {
+    pub fn hop(&self, family: Family, mtu: u16) -> NextHop {
+        NextHop {
             port: LAN,
             ethernet: Header::new(GATEWAY_MAC, HOST_MAC, family == Family::V4),
             mtu,
             is_filtered: false,
-            usage: Usage::default(),
+            usage: NeighbourUse::default(),
         }
     }
 
@@ -163,9 +164,9 @@ impl Gateway {
     }
 
     /// Turns each worker and lane once. Returns whether any found work.
-    pub fn turn(&mut self, now: Instant) -> bool {
-        let worked = (self.workers.iter_mut()).fold(false, |worked, it| it.turn() | worked);
-        (self.lanes.iter_mut()).fold(worked, |worked, lane| lane.turn(now) | worked)
+    pub fn poll(&mut self, now: Instant) -> bool {
+        let worked = (self.workers.iter_mut()).fold(false, |worked, it| it.poll() | worked);
+        (self.lanes.iter_mut()).fold(worked, |worked, lane| lane.poll(now) | worked)
     }
 
     /// Frames that are neither free nor in a port's ring.
@@ -198,17 +199,24 @@ impl Gateway {
         self.tunnels[0].peer_status(PEER).unwrap().endpoint.unwrap()
     }
 
-    pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, via: Via, ip: &[u8]) {
-        self.arrive_at(0, port, tunnel, via, ip);
+    pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, ingress: Ingress, ip: &[u8]) {
+        self.arrive_at(0, port, tunnel, ingress, ip);
     }
 
-    pub fn arrive_at(&mut self, lane: usize, port: PortId, tunnel: TunnelId, via: Via, ip: &[u8]) {
+    pub fn arrive_at(
+        &mut self,
+        lane: usize,
+        port: PortId,
+        tunnel: TunnelId,
+        ingress: Ingress,
+        ip: &[u8],
+    ) {
         let frame = [&[0xee; ETHERNET_LEN], ip].concat();
-        self.queue(lane).arrive(port, tunnel, via, &frame);
+        self.queue(lane).arrive(port, tunnel, ingress, &frame);
     }
 
     pub fn arrive_on_lan(&mut self, tunnel: TunnelId, ip: &[u8]) {
-        self.arrive(LAN, tunnel, Via::PortPlain { virtual_nic: false }, ip);
+        self.arrive(LAN, tunnel, Ingress::PortPlain { virtual_nic: false }, ip);
     }
 
     pub fn arrive_on_tun(&mut self, ip: &[u8]) {
@@ -225,7 +233,7 @@ impl Gateway {
         } else if let Some(stand_in) = &mut self.stand_in {
             stand_in.open(now, &from, message);
         } else if self.setup.wan_mtu.is_some_and(|mtu| ip.len() <= mtu.into()) {
-            self.arrive(WAN, tunnel, Via::PortSealed { device: 0 }, &ip);
+            self.arrive(WAN, tunnel, Ingress::PortSealed { device: 0 }, &ip);
         } else {
             let ecn = Ecn::from_tos(datagram.tos);
             self.ports().arrive_on_socket(tunnel, from, ecn, message);
@@ -238,7 +246,7 @@ impl Gateway {
     pub fn turn_until_idle(&mut self, now: Instant) -> bool {
         let (start, mut worked) = (std::time::Instant::now(), false);
         loop {
-            if self.turn(now) {
+            if self.poll(now) {
                 worked = true;
             } else if self.frames_under_way() == 0 {
                 return worked;
@@ -335,11 +343,11 @@ impl Gateway {
             Action::Send { to, message, tos } => self.send(id, &to, tos, message.to_vec()),
             Action::Command { peer, command } => match &mut self.stand_in {
                 Some(stand_in) => stand_in.obey(now, command),
-                None => self.handle.send(Update::Command(id, peer, command)),
+                None => self.handle.command(PeerRef::new(id, peer), command),
             },
             Action::Lost { .. } => {}
             Action::EndpointChanged { peer, endpoint } => {
-                (self.handle).send(Update::Path(id, peer, self.path(id, endpoint)));
+                (self.handle).set_path(PeerRef::new(id, peer), *self.path(id, endpoint));
             }
         }
     }

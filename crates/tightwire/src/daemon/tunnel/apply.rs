@@ -82,9 +82,10 @@ impl Tunnel {
         self.perform_actions(common);
         if let Some(table) = self.peers.take_new_table() {
             self.routes.note_new_allowed_ips();
-            common
-                .lanes
-                .send(Update::AllowedIps(self.identity.id, table));
+            common.lanes.send(Update::AllowedIps(
+                self.identity.id,
+                std::sync::Arc::new(table),
+            ));
         }
     }
 

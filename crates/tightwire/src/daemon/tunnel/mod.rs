@@ -19,7 +19,7 @@ pub use peers::Peers;
 use rand::TryRng;
 use rand::rngs::SysRng;
 use tightwire_config as config;
-use tightwire_dataplane::{TunnelId, Update};
+use tightwire_dataplane::{PeerRef, TunnelId};
 use tightwire_host::netlink::{Flow, Netlink};
 use tightwire_host::provision::{self, Defences, Device};
 use tightwire_io::udp::{Inbox, Listener};
@@ -263,7 +263,7 @@ impl Tunnel {
             Action::Command { peer, command } => {
                 // The command may bring the keys with which the lane sends.
                 self.follow_nat();
-                lanes.send(Update::Command(self.identity.id, peer, command));
+                lanes.command(PeerRef::new(self.identity.id, peer), command);
             }
             Action::EndpointChanged { peer, endpoint } => {
                 self.routes.set_endpoint(peer, endpoint, router, lanes);
