@@ -2,7 +2,7 @@
 groups:
   - name: tightwire
     rules:
-      # Whatever its job is called: a target that was a gateway within the last day.
+      # Matches any target that was a gateway within the last day, whatever its job is called.
       - alert: TightwireDown
         expr: up == 0 and on (job, instance) max_over_time(tightwire_info[1d])
         for: 2m
@@ -11,7 +11,7 @@ groups:
           summary: "The gateway {{ $labels.instance }} does not answer"
           description: "Run `tightwire show` there, and read its log."
 
-      # An idle peer needs no handshake, so only one that we keep calling counts.
+      # An idle peer needs no handshake, so only a peer that is being sent traffic counts.
       - alert: TightwirePeerUnreachable
         expr: >-
           time() - wireguard_latest_handshake_seconds > 300
