@@ -4,17 +4,9 @@
 //! otherwise change the frame; so the redirection is left to the driver's cost. It remembers the
 //! route of a frame to encrypt, but not that of one for elsewhere, which so shows a lookup's cost.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../crates/io/tests/xdp_verdicts/frames.rs"]
-mod frames;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../crates/io/tests/xdp_verdicts/gateway.rs"]
-mod gateway;
-
 use tightwire_io::xdp::{InterfaceSettings, RpFilter};
-
-use frames::{V4, V6};
-use gateway::{Gateway, PASSED, PLAIN, PORT, SEALED};
+use tightwire_tests::xdp::frames::{V4, V6};
+use tightwire_tests::xdp::gateway::{Gateway, PASSED, PLAIN, PORT, SEALED};
 
 const ROUNDS: usize = 21;
 const REPEATS: u32 = 200_000;

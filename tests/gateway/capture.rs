@@ -4,11 +4,11 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::process::Signal;
-use tightwire_testbed::network::Family;
-use tightwire_testbed::{Process, wait_for};
-
-use crate::rig::{Network, Setup, binary, wait_for_status};
-use crate::traffic::{assert_all_on_path, assert_streams_on_path};
+use tightwire_tests::binary;
+use tightwire_tests::checks::{assert_all_on_path, assert_streams_on_path};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Network, Setup, wait_for_status};
+use tightwire_tests::{Process, wait_for};
 
 fn start(network: &Network, file: &Path, more: &str) -> Process {
     let mut command = Command::new(binary());

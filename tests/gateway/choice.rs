@@ -1,13 +1,12 @@
 //! The path that `xdp = "auto"` chooses for a veth.
 
 use aya::util::KernelVersion;
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::{IpPacket, Tap, pattern};
-use tightwire_testbed::{Dataplane, Gateway, PATIENCE};
-
-use crate::pressure::{assert_recovers, while_frozen};
-use crate::rig::{Network, Setup, run, wait_for_port, wait_for_status};
-use crate::traffic::{ONE_AT_A_TIME, assert_fast_exchange, exchange_with};
+use tightwire_tests::checks::{ONE_AT_A_TIME, assert_fast_exchange, exchange_with};
+use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_tests::overload::{assert_recovers, while_frozen};
+use tightwire_tests::rig::{Network, Setup, run, wait_for_port, wait_for_status};
+use tightwire_tests::traffic::{IpPacket, Tap, pattern};
+use tightwire_tests::{Dataplane, Gateway, TIMEOUT};
 
 const BY_GSO: &str = "leave by GSO";
 
@@ -61,7 +60,7 @@ fn sent_by_linux(network: &Network, gateway: &mut Gateway) -> usize {
         payloads.iter().for_each(|it| pipe.send(it).unwrap());
     });
     for &payload in &payloads {
-        assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(payload));
+        assert_eq!(pipe.receive(TIMEOUT).unwrap().as_deref(), Some(payload));
     }
     wait_for_status(gateway, "the fast path's count", |status| {
         status.packets.since(before).fast.encrypted == payloads.len() as u64

@@ -3,12 +3,11 @@
 use std::net::{SocketAddr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::{Family, Site};
-use tightwire_testbed::traffic::{IpPacket, Tap, transfer};
-
-use crate::rig::{Setup, run};
-use crate::traffic::{assert_path, counted};
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::checks::{assert_path, counted};
+use tightwire_tests::network::{Family, Site};
+use tightwire_tests::rig::{Setup, run};
+use tightwire_tests::traffic::{IpPacket, Tap, transfer};
 
 const BYTES: u64 = 10 << 20;
 const SYN: u8 = 0x02;
@@ -42,7 +41,7 @@ fn announced_sizes(from: &Site, to: &Site, family: Family, offer: Option<u32>) -
     if let Some(mss) = offer {
         caller.set_tcp_mss(mss).unwrap();
     }
-    caller.connect_timeout(&address.into(), PATIENCE).unwrap();
+    caller.connect_timeout(&address.into(), TIMEOUT).unwrap();
 
     taps.map(|(site, tap)| {
         let syn = tap.first(|packet| {

@@ -3,11 +3,11 @@
 use std::thread;
 use std::time::Duration;
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::{Dataplane, Gateway, TunnelName};
-
-use crate::operator::with_environment;
-use crate::rig::{Network, Setup, binary, wait_for_status};
+use tightwire_tests::binary;
+use tightwire_tests::network::Family;
+use tightwire_tests::operator::with_environment;
+use tightwire_tests::rig::{Network, Setup, wait_for_status};
+use tightwire_tests::{Dataplane, Gateway, TunnelName};
 
 const YESTERDAY: &[&str] = &[
     "LD_PRELOAD=/usr/$LIB/faketime/libfaketimeMT.so.1",
@@ -69,7 +69,7 @@ fn an_initiator_whose_clock_was_set_back_is_refused_and_counted() {
 }
 
 fn delete_far_device(network: &Network) {
-    crate::rig::ip(
+    tightwire_tests::rig::ip(
         &network.far.gateway,
         &format!("link del {}", network.theirs.name),
     );

@@ -10,11 +10,10 @@ use blake2::digest::consts::U16;
 use blake2::digest::{KeyInit, Mac};
 use blake2::{Blake2s256, Blake2sMac, Digest};
 use rand::Rng;
-use tightwire_testbed::network::{Family, Site};
-use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::{Tunnel, wait_for};
-
-use crate::rig::{COOKIE, INITIATION, Initiator, Network, Setup, heavy, message_type};
+use tightwire_tests::network::{Family, Site};
+use tightwire_tests::rig::{COOKIE, INITIATION, Initiator, Network, Setup, heavy, message_type};
+use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
+use tightwire_tests::{Tunnel, wait_for};
 
 const INITIATION_LENGTH: usize = 148;
 const MAC1: usize = 116;

@@ -4,11 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::wait_for;
-
-use crate::operator::stranger;
-use crate::rig::{Initiator, Network, Setup, wait_for_status};
+use tightwire_tests::network::Family;
+use tightwire_tests::operator::stranger;
+use tightwire_tests::rig::{Initiator, Network, Setup, wait_for_status};
+use tightwire_tests::wait_for;
 
 fn state_file(network: &Network) -> PathBuf {
     network.ours.name.control_socket().with_extension("state")

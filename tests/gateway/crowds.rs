@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use tightwire_config::limits;
-use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::{Crowd, Gateway, wait_up_to};
-
-use crate::pressure::while_frozen;
-use crate::rig::{Network, Setup, binary, heavy, link_counts, wait_for_status};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Family, WAN};
+use tightwire_tests::overload::while_frozen;
+use tightwire_tests::rig::{Network, Setup, heavy, link_counts, wait_for_status};
+use tightwire_tests::{Crowd, Gateway, wait_up_to};
 
 /// Well above the 512 that put a tunnel under load.
 const PEERS: usize = 1500;

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::process::Signal;
-use tightwire_testbed::network::Namespace;
-use tightwire_testbed::{Process, machine, wait_for};
-
-use crate::rig::{binary, heavy, snapshot};
+use tightwire_tests::binary;
+use tightwire_tests::network::Namespace;
+use tightwire_tests::rig::{heavy, snapshot};
+use tightwire_tests::{Process, machine, wait_for};
 
 /// Starts the demo without a `PATH`: it needs no other program.
 fn start(namespace: &Namespace) -> Process {
@@ -101,7 +101,7 @@ fn demo_without_root_says_so() {
         "--reuid=65534",
         "--regid=65534",
         "--clear-groups",
-        "./tightwire",
+        tightwire_tests::relative_binary().to_str().unwrap(),
         "demo",
     ]);
     let refusal = Namespace::new()

@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use tightwire_testbed::network::{Family, Nic, WAN};
-use tightwire_testbed::traffic::{IpPacket, Stream};
-use tightwire_testbed::{Gateway, PATIENCE, Status, ThreadStatus, machine, wait_for};
+use tightwire_tests::checks::{DATAGRAMS, STREAM, assert_all_on_path, assert_stream};
+use tightwire_tests::network::{Family, Nic, WAN};
+use tightwire_tests::overload::{assert_recovers, while_frozen};
+use tightwire_tests::rig::{Network, Setup, heavy, wait_for_status};
+use tightwire_tests::traffic::{IpPacket, Stream};
+use tightwire_tests::{Gateway, Status, TIMEOUT, ThreadStatus, machine, wait_for};
 
-use crate::pressure::{assert_recovers, while_frozen};
 use crate::relay::Relay;
-use crate::rig::{Network, Setup, heavy, wait_for_status};
-use crate::traffic::{DATAGRAMS, STREAM, assert_all_on_path, assert_stream};
 
 /// On four queues. Where there are eight CPUs, four more lanes have none.
 fn connect(threading: &'static str) -> (Network, Gateway) {
@@ -176,7 +176,7 @@ fn auto_moves_a_peer_off_a_core_that_another_process_has_taken() {
     let core = network.near.gateway.confined_to(cpus[first]);
     let hog = || {
         let start = Instant::now();
-        while !is_done.load(Relaxed) && start.elapsed() < PATIENCE {
+        while !is_done.load(Relaxed) && start.elapsed() < TIMEOUT {
             std::hint::spin_loop();
         }
         anyhow::Ok(())

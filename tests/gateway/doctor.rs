@@ -2,22 +2,18 @@
 //!
 //! These tests also need `bash`, `ethtool` and `tc`.
 
-mod cures;
-mod patient;
-
 use std::fs;
 use std::net::UdpSocket;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use tightwire_io::xdp::Program;
-use tightwire_testbed::network::{Family, LAN, WAN};
-use tightwire_testbed::{Dataplane, Stock, wait_for};
-
-use crate::rig::{Network, Setup, ip, run, snapshot, wait_for_port, wait_for_status};
-use crate::traffic::assert_kernel_streams;
-use crate::wide::has_multi_buffer;
-use patient::Patient;
+use tightwire_tests::checks::assert_kernel_streams;
+use tightwire_tests::doctor::{Patient, cures};
+use tightwire_tests::jumbo::has_multi_buffer;
+use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_port, wait_for_status};
+use tightwire_tests::{Dataplane, Stock, wait_for};
 
 #[test]
 fn no_cure_breaks_traffic_or_changes_a_verdict_of_the_firewall() {

@@ -2,12 +2,11 @@
 
 use std::net::IpAddr;
 
-use tightwire_testbed::network::{Family, LAN, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Gateway, wait_for};
-
-use crate::operator::stranger;
-use crate::rig::{Network, Setup, ip, run, wait_for_status};
+use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::operator::stranger;
+use tightwire_tests::rig::{Network, Setup, ip, run, wait_for_status};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, wait_for};
 
 fn explain(network: &Network, from: IpAddr, to: IpAddr, more: &str) -> String {
     network

@@ -4,13 +4,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tightwire_testbed::network::{Family, Veth, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Gateway, wait_for};
-
-use crate::pressure::{assert_recovers, get_through};
-use crate::rig::{Network, Setup, ip, set_link};
-use crate::traffic::during;
+use tightwire_tests::checks::during;
+use tightwire_tests::network::{Family, Veth, WAN};
+use tightwire_tests::overload::{assert_recovers, get_through};
+use tightwire_tests::rig::{Network, Setup, ip, set_link};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, wait_for};
 
 /// Long enough for the gateway to give up a port that is down.
 const OUTAGE: Duration = Duration::from_millis(2500);

@@ -4,12 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::Flood;
-use tightwire_testbed::{Crowd, Guest, Junk, Status, machine, wait_up_to};
-
-use crate::pressure::get_through;
-use crate::rig::{Setup, heavy};
+use tightwire_tests::network::Family;
+use tightwire_tests::overload::get_through;
+use tightwire_tests::rig::{Setup, heavy};
+use tightwire_tests::traffic::Flood;
+use tightwire_tests::{Crowd, Guest, Junk, Status, machine, wait_up_to};
 
 /// Each retry takes five seconds, and a cookie costs one.
 const LIMIT: Duration = Duration::from_secs(90);

@@ -2,14 +2,14 @@
 
 use std::net::IpAddr;
 
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::{Family, Site};
-use tightwire_testbed::traffic::{IpPacket, Pipe, Tap};
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::checks::{assert_all_on_path, assert_ping, ping};
+use tightwire_tests::icmp::{IcmpError, Kind};
+use tightwire_tests::network::{Family, Site};
+use tightwire_tests::rig::Setup;
+use tightwire_tests::traffic::{IpPacket, Pipe, Tap};
 
-use crate::icmp::{IcmpError, Kind};
 use crate::relay::Relay;
-use crate::rig::Setup;
-use crate::traffic::{assert_all_on_path, assert_ping, ping};
 
 /// Expedited forwarding, in its place in the TOS byte.
 const EF: u8 = 46 << 2;
@@ -141,7 +141,7 @@ fn congestion_on_the_wan_reaches_inner_packets_that_can_carry_it() {
                 let mut sealed = relay.take(1).remove(0);
                 sealed.set_tos(outer);
                 assert_all_on_path(setup, &gateway, 1, || relay.pass(&sealed));
-                assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(PAYLOAD));
+                assert_eq!(pipe.receive(TIMEOUT).unwrap().as_deref(), Some(PAYLOAD));
                 let arrived = lan.first(carries_payload).unwrap();
                 assert_eq!(arrived.tos(), EF | expected);
                 assert!(arrived.has_valid_checksums(), "{arrived:?}");

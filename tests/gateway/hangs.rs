@@ -8,12 +8,11 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use tightwire_testbed::network::{Family, LAN};
-use tightwire_testbed::{Gateway, Guest, wait_for};
-
-use crate::operator::with_environment;
-use crate::pressure::while_frozen;
-use crate::rig::{Network, Setup, run, threads};
+use tightwire_tests::network::{Family, LAN};
+use tightwire_tests::operator::with_environment;
+use tightwire_tests::overload::while_frozen;
+use tightwire_tests::rig::{Network, Setup, run, threads};
+use tightwire_tests::{Gateway, Guest, wait_for};
 
 /// Of lanes and workers. The other threads have four times as long.
 const LIMIT: Duration = Duration::from_secs(1);

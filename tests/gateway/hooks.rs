@@ -4,12 +4,13 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::Signal;
-use tightwire_testbed::{Gateway, wait_for};
+use tightwire_tests::binary;
+use tightwire_tests::checks::assert_kernel_streams;
+use tightwire_tests::operator::{shadow_program, stranger, with_environment};
+use tightwire_tests::rig::{Network, Setup, ip, run, snapshot};
+use tightwire_tests::{Gateway, wait_for};
 
 use crate::leaks::Watch;
-use crate::operator::{shadow_program, stranger, with_environment};
-use crate::rig::{Network, Setup, binary, ip, run, snapshot};
-use crate::traffic::assert_kernel_streams;
 
 /// Hooks that note their name and whether the device is there. `read` empties the notes.
 pub fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
@@ -114,7 +115,7 @@ fn a_hook_can_set_the_key_and_use_the_tunnel_and_inherits_no_descriptor() {
     let key = network.ours.name.write_file("key", &secret).unwrap();
     let far = network
         .far
-        .inside(tightwire_testbed::network::Family::V4)
+        .inside(tightwire_tests::network::Family::V4)
         .address;
     let more = format!(
         "PostUp = wg set %i private-key {}\nPostUp = ping -c 1 -W 10 {far}; {} show %i >/dev/null\n\

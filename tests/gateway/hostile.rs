@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::Range;
 
-use tightwire_testbed::network::{Family, Host};
-use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::{Gateway, PeerStatus, Status};
-
-use crate::rig::{DATA, Network, Setup, message_type, wait_for_status};
+use tightwire_tests::network::{Family, Host};
+use tightwire_tests::rig::{DATA, Network, Setup, message_type, wait_for_status};
+use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
+use tightwire_tests::{Gateway, PeerStatus, Status};
 
 const GENUINE: &[u8] = b"a genuine packet of some length";
 const RECEIVER: Range<usize> = 4..8;

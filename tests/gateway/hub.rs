@@ -1,10 +1,9 @@
 //! From one spoke to another.
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-
-use crate::rig::{Setup, wait_for_fast_path};
-use crate::traffic::{assert_path, counted, exchange};
+use tightwire_tests::checks::{assert_path, counted, exchange};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Setup, wait_for_fast_path};
+use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
 
 const SECRET: &[u8] = b"between spokes";
 

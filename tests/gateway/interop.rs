@@ -3,12 +3,11 @@
 //! The cases cover every pair of values of the five settings, and all of the combinations of
 //! threading, queues and outer family.
 
-use tightwire_testbed::network::Family::{self, V4, V6};
-use tightwire_testbed::network::{LAN, Nic, WAN};
-
-use crate::rig::Initiator::{self, Stock, Tightwire};
-use crate::rig::Setup;
-use crate::traffic::assert_fast_exchange;
+use tightwire_tests::checks::assert_fast_exchange;
+use tightwire_tests::network::Family::{self, V4, V6};
+use tightwire_tests::network::{LAN, Nic, WAN};
+use tightwire_tests::rig::Initiator::{self, Stock, Tightwire};
+use tightwire_tests::rig::Setup;
 
 const WITH_PSK: bool = true;
 const WITHOUT_PSK: bool = false;

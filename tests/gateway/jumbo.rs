@@ -2,18 +2,17 @@
 //!
 //! Before Linux 6.6.11 the same traffic must take the kernel path.
 
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::{Pipe, pattern, transfer};
-use tightwire_testbed::{Dataplane, Gateway, PATIENCE, wait_for};
-
-use crate::icmp::assert_too_big;
-use crate::pressure::{BURST, assert_recovers, burst, while_frozen};
-use crate::rig::{Network, Setup, ip, wait_for_port, wait_for_status};
-use crate::traffic::{assert_all_on_path, assert_ping, payload_for, ping};
-use crate::wide::{
+use tightwire_tests::checks::{assert_all_on_path, assert_ping, payload_for, ping};
+use tightwire_tests::icmp::assert_too_big;
+use tightwire_tests::jumbo::{
     JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, set_mtus, wait_for_fast_packets,
     widen, widen_site,
 };
+use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_tests::overload::{BURST, assert_recovers, burst, while_frozen};
+use tightwire_tests::rig::{Network, Setup, ip, wait_for_port, wait_for_status};
+use tightwire_tests::traffic::{Pipe, pattern, transfer};
+use tightwire_tests::{Dataplane, Gateway, TIMEOUT, wait_for};
 
 /// The path that packets take between jumbo ports.
 fn path() -> Setup {
@@ -173,7 +172,7 @@ fn a_burst_arrives_in_order_and_an_overflow_is_counted() {
         }
     });
     for number in 0..200 {
-        let arrived = inbound.receive(PATIENCE).unwrap();
+        let arrived = inbound.receive(TIMEOUT).unwrap();
         assert!(arrived.as_deref() == Some(payload(number)), "{number}");
     }
     if has_multi_buffer() {

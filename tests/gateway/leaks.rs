@@ -1,12 +1,11 @@
 //! Plaintext never reaches the WAN, although the gateway has a default route there.
 
 use rustix::process::Signal;
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::wait_for;
-
-use crate::rig::{Network, Setup, ip, snapshot};
-use crate::traffic::during;
+use tightwire_tests::checks::during;
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Network, Setup, ip, snapshot};
+use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
+use tightwire_tests::wait_for;
 
 const SECRET: &[u8] = b"for the far site's eyes only";
 

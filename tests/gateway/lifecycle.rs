@@ -4,11 +4,11 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tightwire_testbed::network::{Family, LAN, WAN};
-use tightwire_testbed::{Dataplane, Gateway, wait_for};
-
-use crate::rig::{Network, Setup, binary, heavy, ip, snapshot, wait_for_fast_path};
-use crate::traffic::during;
+use tightwire_tests::binary;
+use tightwire_tests::checks::during;
+use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::rig::{Network, Setup, heavy, ip, snapshot, wait_for_fast_path};
+use tightwire_tests::{Dataplane, Gateway, wait_for};
 
 fn has_xdp(network: &Network) -> [bool; 2] {
     [LAN, WAN].map(|name| {

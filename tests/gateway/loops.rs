@@ -1,11 +1,10 @@
 //! Allowed IPs and routes that cover a peer's endpoint: loops, and tunnels within tunnels.
 
-use tightwire_testbed::network::{Family, Host, Site, Veth};
-use tightwire_testbed::traffic::{Pipe, transfer};
-use tightwire_testbed::{Gateway, Stock, Tunnel, wait_for};
-
-use crate::rig::{Network, Setup, ip, run};
-use crate::traffic::assert_streams_on_path;
+use tightwire_tests::checks::assert_streams_on_path;
+use tightwire_tests::network::{Family, Host, Site, Veth};
+use tightwire_tests::rig::{Network, Setup, ip, run};
+use tightwire_tests::traffic::{Pipe, transfer};
+use tightwire_tests::{Gateway, Stock, Tunnel, wait_for};
 
 fn covering_the_endpoint(setup: Setup) -> Network {
     let mut network = setup.network();

@@ -4,7 +4,6 @@
 //! These tests need root, `wireguard-go`, `wg`, `ip`, `nft`, `ping` and the tools of util-linux,
 //! and fail without them.
 
-mod affinity;
 mod capture;
 mod choice;
 mod clamping;
@@ -24,7 +23,6 @@ mod hangs;
 mod hooks;
 mod hostile;
 mod hub;
-mod icmp;
 mod image;
 mod interop;
 mod jumbo;
@@ -37,19 +35,16 @@ mod names;
 mod neighbours;
 mod networkd;
 mod offloads;
-mod operator;
 mod overload;
 mod own_traffic;
 mod paths;
 mod placement;
 mod ports;
-mod pressure;
 mod privileges;
 mod readers;
 mod relay;
 mod reload;
 mod reordering;
-mod rig;
 mod rings;
 mod routing;
 mod scaling;
@@ -60,10 +55,9 @@ mod settings;
 mod shortages;
 mod sizes;
 mod soak;
+mod testbed;
 mod topologies;
-mod traffic;
 mod transmit;
 mod uapi;
 mod uplinks;
 mod wg_quick;
-mod wide;

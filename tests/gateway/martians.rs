@@ -4,12 +4,11 @@
 use std::cell::Cell;
 use std::net::IpAddr;
 
-use tightwire_testbed::network::{Family, Host, LAN};
-use tightwire_testbed::traffic::{IpPacket, Pipe, Tap};
-use tightwire_testbed::{Gateway, wait_for};
-
-use crate::rig::{Network, Setup, ip};
-use crate::traffic::assert_all_on_path;
+use tightwire_tests::checks::assert_all_on_path;
+use tightwire_tests::network::{Family, Host, LAN};
+use tightwire_tests::rig::{Network, Setup, ip};
+use tightwire_tests::traffic::{IpPacket, Pipe, Tap};
+use tightwire_tests::{Gateway, wait_for};
 
 #[derive(Clone, Copy, Debug)]
 enum Direction {

@@ -4,11 +4,11 @@ use std::fs;
 use std::time::Duration;
 
 use tempfile::TempDir;
-use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Gateway, Stock, wait_up_to};
-
-use crate::rig::{Network, Setup, binary, ip, wait_for_status};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Family, WAN};
+use tightwire_tests::rig::{Network, Setup, ip, wait_for_status};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, Stock, wait_up_to};
 
 /// Starts the gateway with `far.test` as its first peer's endpoint. Returns its /etc too.
 fn start(network: &Network, hosts: &str) -> (Gateway, TempDir) {

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::thread;
 
-use tightwire_testbed::network::{Family, Host, LAN, Namespace, WAN};
-use tightwire_testbed::traffic::{Pipe, Tap};
-use tightwire_testbed::{Gateway, wait_for};
-
-use crate::icmp::{IcmpError, Kind};
-use crate::pressure::get_through;
-use crate::rig::{Network, Setup, ip, mac_text};
-use crate::traffic::{assert_all_on_path, assert_streams_on_path};
+use tightwire_tests::checks::{assert_all_on_path, assert_streams_on_path};
+use tightwire_tests::icmp::{IcmpError, Kind};
+use tightwire_tests::network::{Family, Host, LAN, Namespace, WAN};
+use tightwire_tests::overload::get_through;
+use tightwire_tests::rig::{Network, Setup, ip, mac_text};
+use tightwire_tests::traffic::{Pipe, Tap};
+use tightwire_tests::{Gateway, wait_for};
 
 /// Sets one of the gateway's neighbour settings, on both ports and for both families.
 fn tune(network: &Network, name: &str, value: &str) {

@@ -4,13 +4,13 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use tightwire_testbed::network::{Family, Namespace};
-use tightwire_testbed::{Process, Tunnel, wait_for};
+use tightwire_tests::checks::during;
+use tightwire_tests::network::{Family, Namespace};
+use tightwire_tests::operator::from_debian;
+use tightwire_tests::rig::{Network, Setup, ip, snapshot};
+use tightwire_tests::{Process, Tunnel, wait_for};
 
 use crate::leaks::Watch;
-use crate::operator::from_debian;
-use crate::rig::{Network, Setup, ip, snapshot};
-use crate::traffic::during;
 
 /// networkd gets its own /etc, /run and /sys, so it sees nothing of the machine's. With a read-only
 /// /sys it does not wait for udev. It ends with the shell, which is the first of its PID namespace.

@@ -1,13 +1,16 @@
 //! Links that leave checksums unfinished, or merge packets.
 
 use rustix::process::Signal;
-use tightwire_testbed::network::{Family, Host, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::{IpPacket, Pipe, Tap, pattern, send_train, transfer};
-use tightwire_testbed::{Dataplane, Gateway, Guest, PATIENCE, TunnelName};
+use tightwire_tests::binary;
+use tightwire_tests::checks::{
+    ONE_AT_A_TIME, assert_all_on_path, assert_path, counted, exchange_with,
+};
+use tightwire_tests::network::{Family, Host, LAN, Nic, Veth, WAN};
+use tightwire_tests::rig::{Network, Setup, ip, link_counts, wait_for_status};
+use tightwire_tests::traffic::{IpPacket, Pipe, Tap, pattern, send_gso, transfer};
+use tightwire_tests::{Dataplane, Gateway, Guest, TIMEOUT, TunnelName};
 
 use crate::relay::Relay;
-use crate::rig::{Network, Setup, binary, ip, link_counts, wait_for_status};
-use crate::traffic::{ONE_AT_A_TIME, assert_all_on_path, assert_path, counted, exchange_with};
 
 /// Senders behind such a veth leave their checksums unfinished, and hand over super-packets.
 #[test]
@@ -153,10 +156,10 @@ fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
             let router = network.router.host(near, outer).udp_socket().unwrap();
             let ours = (near.outside(outer).address, network.ours.listen_port).into();
             assert_all_on_path(path, &gateway, BURST, || {
-                send_train(&router, ours, &messages).unwrap()
+                send_gso(&router, ours, &messages).unwrap()
             });
             for number in 0..BURST {
-                let arrived = pipe.receive(PATIENCE).unwrap();
+                let arrived = pipe.receive(TIMEOUT).unwrap();
                 assert_eq!(arrived.as_deref(), Some(pattern(number, LENGTH)));
             }
             if mtu == 9000 {
@@ -220,9 +223,9 @@ fn a_train_of_the_hosts_own_datagrams_arrives_one_by_one() {
     for family in Family::BOTH {
         let pipe = Pipe::open(&network.near.inside(family), &network.far.host(family)).unwrap();
         let datagrams = [pattern(0, 999), pattern(1, 999), pattern(2, 5)];
-        send_train(&pipe.source, pipe.sink.local_addr().unwrap(), &datagrams).unwrap();
+        send_gso(&pipe.source, pipe.sink.local_addr().unwrap(), &datagrams).unwrap();
         for datagram in datagrams {
-            assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(datagram));
+            assert_eq!(pipe.receive(TIMEOUT).unwrap().as_deref(), Some(datagram));
         }
     }
 }
@@ -250,9 +253,9 @@ fn handshakes_and_data_in_one_train_each_reach_their_thread() {
         let mut train = [&sealed[0].payload()[8..], &initiation];
         // Only the last may be shorter.
         train.sort_by_key(|it| std::cmp::Reverse(it.len()));
-        send_train(&router, ours, &train).unwrap();
+        send_gso(&router, ours, &train).unwrap();
         assert_eq!(
-            pipe.receive(PATIENCE).unwrap().as_deref(),
+            pipe.receive(TIMEOUT).unwrap().as_deref(),
             Some(pattern(0, length))
         );
         wait_for_status(&gateway, "the initiation", |it| {
@@ -287,8 +290,8 @@ fn a_backlog_of_trains_does_not_keep_the_lane_from_the_device() {
 
     let before = gateway.status().unwrap().packets;
     gateway.process().signal(Signal::STOP).unwrap();
-    (0..TRAINS).for_each(|_| send_train(&router, ours, &[&forged[..]; 64]).unwrap());
-    send_train(&router, ours, &[&last[0].payload()[8..]]).unwrap();
+    (0..TRAINS).for_each(|_| send_gso(&router, ours, &[&forged[..]; 64]).unwrap());
+    send_gso(&router, ours, &[&last[0].payload()[8..]]).unwrap();
     // The answer to this one shows when the device was read.
     let nowhere = "10.99.0.1:9";
     ip(
@@ -309,7 +312,7 @@ fn a_backlog_of_trains_does_not_keep_the_lane_from_the_device() {
     let host = network.near.host(Family::V4).address;
     let first = lan.first(|packet| packet.destination() == host).unwrap();
     assert_eq!(first.protocol(), IpPacket::ICMP);
-    assert!(pipe.receive(PATIENCE).unwrap().is_some());
+    assert!(pipe.receive(TIMEOUT).unwrap().is_some());
     wait_for_status(&gateway, "every count", |it| {
         it.drops["unknown_index"] == 64 * TRAINS && it.packets != before
     });

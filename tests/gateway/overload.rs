@@ -1,10 +1,9 @@
 //! Packets that are lost outside the lane still have their counter.
 
-use tightwire_testbed::Status;
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-
-use crate::pressure::{BURST, burst, while_frozen};
-use crate::rig::{DATA, Setup, wait_for_status};
+use tightwire_tests::Status;
+use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_tests::overload::{BURST, burst, while_frozen};
+use tightwire_tests::rig::{DATA, Setup, wait_for_status};
 
 #[test]
 fn every_packet_of_a_burst_from_the_lan_is_sent_or_counted() {

@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::multicast;
-
-use crate::rig::{Network, Setup, run};
-use crate::traffic::{assert_kernel, counted, exchange};
+use tightwire_tests::checks::{assert_kernel, counted, exchange};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Network, Setup, run};
+use tightwire_tests::traffic::multicast;
 
 const OSPF: u8 = 89;
 const ALL_OSPF_ROUTERS: [&str; 2] = ["224.0.0.5", "ff02::5"];

@@ -1,12 +1,12 @@
 //! Which path each port gets, and what the gateway says about it.
 
-use tightwire_testbed::network::{Family, LAN, Nic, WAN};
-use tightwire_testbed::traffic::Flood;
-use tightwire_testbed::{Dataplane, Gateway, Tunnel};
-
-use crate::pressure::{assert_recovers, flood_frame};
-use crate::rig::{Initiator, Setup, binary};
-use crate::traffic::{assert_fast_exchange, assert_kernel, counted, exchange};
+use tightwire_tests::binary;
+use tightwire_tests::checks::{assert_fast_exchange, assert_kernel, counted, exchange};
+use tightwire_tests::network::{Family, LAN, Nic, WAN};
+use tightwire_tests::overload::{assert_recovers, flood_frame};
+use tightwire_tests::rig::{Initiator, Setup};
+use tightwire_tests::traffic::Flood;
+use tightwire_tests::{Dataplane, Gateway, Tunnel};
 
 #[test]
 fn without_ports_the_kernel_path_carries_everything() {

@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
-use tightwire_testbed::machine;
-use tightwire_testbed::network::{Family, LAN, Nic, Veth};
-
-use crate::affinity::{affinities, sleeps, start_with};
-use crate::pressure::{assert_recovers, during_flood, get_through};
-use crate::rig::{Setup, heavy, wait_for_status};
-use crate::traffic::{assert_fast_exchange, assert_ping};
+use tightwire_tests::affinity::{affinities, sleeps, start_with};
+use tightwire_tests::checks::{assert_fast_exchange, assert_ping};
+use tightwire_tests::machine;
+use tightwire_tests::network::{Family, LAN, Nic, Veth};
+use tightwire_tests::overload::{assert_recovers, during_flood, get_through};
+use tightwire_tests::rig::{Setup, heavy, wait_for_status};
 
 const TWO_QUEUES: Setup = Setup::FAST.on(Nic::Veth(Veth {
     queues: 2,

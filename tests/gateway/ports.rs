@@ -1,12 +1,11 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
-use tightwire_testbed::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
-use tightwire_testbed::{Dataplane, PortStatus};
-
-use crate::pressure::{assert_recovers, get_through, while_frozen};
-use crate::rig::{Setup, ip, run, wait_for_port, wait_for_status};
-use crate::traffic::{assert_kernel_streams, assert_streams_on_path};
-use crate::wide::{set_mtus, wait_for_fast_packets, widen_site};
+use tightwire_tests::checks::{assert_kernel_streams, assert_streams_on_path};
+use tightwire_tests::jumbo::{set_mtus, wait_for_fast_packets, widen_site};
+use tightwire_tests::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
+use tightwire_tests::overload::{assert_recovers, get_through, while_frozen};
+use tightwire_tests::rig::{Setup, ip, run, wait_for_port, wait_for_status};
+use tightwire_tests::{Dataplane, PortStatus};
 
 #[test]
 fn queues_can_be_added_at_any_time_and_taken_while_the_port_is_down() {

@@ -7,13 +7,15 @@ use std::process::Command;
 
 use rustix::thread::CapabilitySet as Set;
 use tempfile::TempDir;
-use tightwire_testbed::network::{Family, LAN, Namespace, WAN};
-use tightwire_testbed::{Dataplane, Process, Status, wait_for};
-
-use crate::rig::{Network, Setup, binary, link_counts, run, snapshot, threads, wait_for_fast_path};
-use crate::traffic::{
+use tightwire_tests::binary;
+use tightwire_tests::checks::{
     DATAGRAMS, ONE_AT_A_TIME, assert_fast, assert_streams, counted, exchange_with,
 };
+use tightwire_tests::network::{Family, LAN, Namespace, WAN};
+use tightwire_tests::rig::{
+    Network, Setup, link_counts, run, snapshot, threads, wait_for_fast_path,
+};
+use tightwire_tests::{Dataplane, Process, Status, wait_for};
 
 const DOCUMENTED: [&str; 5] = ["net_admin", "net_raw", "ipc_lock", "perfmon", "bpf"];
 /// A user and a group.
@@ -75,7 +77,9 @@ impl<'a> Account<'a> {
         command.arg(self.home.path()).args(restrictions.split(' '));
         // By a relative path, because the user may have no right to the folders above the binary.
         command.current_dir(binary().parent().unwrap());
-        command.arg("./tightwire").args(arguments);
+        command
+            .arg(tightwire_tests::relative_binary())
+            .args(arguments);
         self.network.near.gateway.spawn(command).unwrap()
     }
 

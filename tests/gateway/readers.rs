@@ -1,10 +1,9 @@
 //! The kernel path on several lanes.
 
-use tightwire_testbed::Gateway;
-use tightwire_testbed::network::Family;
-
-use crate::rig::{Setup, ip};
-use crate::traffic::{DATAGRAMS, assert_streams};
+use tightwire_tests::Gateway;
+use tightwire_tests::checks::{DATAGRAMS, assert_streams};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Setup, ip};
 
 fn on_lanes() -> Setup {
     let mut setup = Setup::KERNEL.with_threading("rss");

@@ -2,10 +2,9 @@
 
 use std::net::IpAddr;
 
-use tightwire_testbed::network::WAN;
-use tightwire_testbed::traffic::{IpPacket, Tap};
-
-use crate::rig::Network;
+use tightwire_tests::network::WAN;
+use tightwire_tests::rig::Network;
+use tightwire_tests::traffic::{IpPacket, Tap};
 
 /// An IPv6 header, UDP and a keepalive.
 const LONGEST_KEEPALIVE: usize = 40 + 8 + 32;

@@ -4,13 +4,12 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::wait_for;
-
-use crate::operator::stranger;
-use crate::rig::{Setup, heavy, ip, snapshot, wait_for_status};
-use crate::traffic::{STREAM, assert_all_on_path, assert_fast, assert_streams_on_path};
+use tightwire_tests::checks::{STREAM, assert_all_on_path, assert_fast, assert_streams_on_path};
+use tightwire_tests::network::Family;
+use tightwire_tests::operator::stranger;
+use tightwire_tests::rig::{Setup, heavy, ip, snapshot, wait_for_status};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::wait_for;
 
 #[test]
 fn a_hundred_reloads_under_traffic_lose_no_packet_session_or_roamed_endpoint() {
@@ -193,13 +192,15 @@ fn a_removed_peer_is_shut_out_and_its_successor_works_in_every_design() {
         assert_eq!(closed.receive(Duration::from_millis(20)).unwrap(), None);
 
         let (site, theirs) = network.add_peer_site(2, &mut next, Family::V6);
-        let _stock = tightwire_testbed::Stock::usual(&site.gateway, &theirs).unwrap();
+        let _stock = tightwire_tests::Stock::usual(&site.gateway, &theirs).unwrap();
         network.reload(&next);
         let peer = gateway.status().unwrap().peers.remove(0);
         assert_eq!((peer.rx_bytes, peer.latest_handshake), (0, 0));
         let pipe = Pipe::open(&network.near.host(Family::V4), &site.host(Family::V4));
         pipe.unwrap().carry(b"hello").unwrap();
-        crate::rig::wait_for_fast_path(&network.near, &site, || gateway.status().unwrap());
+        tightwire_tests::rig::wait_for_fast_path(&network.near, &site, || {
+            gateway.status().unwrap()
+        });
     }
 }
 

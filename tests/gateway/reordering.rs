@@ -1,11 +1,11 @@
 //! Packets that the WAN delays or repeats.
 
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::Family;
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::checks::{STREAM, assert_all_on_path};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::Setup;
 
 use crate::relay::Relay;
-use crate::rig::Setup;
-use crate::traffic::{STREAM, assert_all_on_path};
 
 #[test]
 fn packet_that_is_4000_places_late_arrives_and_a_duplicate_does_not() {
@@ -24,7 +24,7 @@ fn packet_that_is_4000_places_late_arrives_and_a_duplicate_does_not() {
         };
         let assert_arrives = |packet, payload: &[u8]| {
             relay.pass(packet);
-            assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(payload));
+            assert_eq!(pipe.receive(TIMEOUT).unwrap().as_deref(), Some(payload));
         };
         let late = seal(b"late", 1);
         let windows = (0..PLACES / STREAM.window).map(|_| seal(b"punctual", STREAM.window));

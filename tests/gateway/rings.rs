@@ -3,11 +3,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_testbed::network::{Family, LAN, WAN};
-use tightwire_testbed::{Gateway, wait_for};
-
-use crate::pressure::{assert_recovers, during_flood, socket_counter, while_frozen};
-use crate::rig::{Network, Setup, heavy, threads, wait_for_status};
+use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::overload::{assert_recovers, during_flood, socket_counter, while_frozen};
+use tightwire_tests::rig::{Network, Setup, heavy, threads, wait_for_status};
+use tightwire_tests::{Gateway, wait_for};
 
 /// The flood may crowd out a request on the wire, so this asks until three are answered.
 fn assert_host_answers_ping(network: &Network, port: &str) {

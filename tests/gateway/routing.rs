@@ -8,13 +8,12 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tightwire_testbed::network::{Cabling, Family, Host, LAN, Link, Veth, WAN};
-use tightwire_testbed::traffic::{Tally, Tap, UdpFrame};
-use tightwire_testbed::{Dataplane, Gateway, Guest, wait_for, wait_up_to};
-
-use crate::pressure::while_frozen;
-use crate::rig::{Network, Setup, heavy, ip, set_link};
-use crate::traffic::STREAM;
+use tightwire_tests::checks::STREAM;
+use tightwire_tests::network::{Cabling, Family, Host, LAN, Link, Veth, WAN};
+use tightwire_tests::overload::while_frozen;
+use tightwire_tests::rig::{Network, Setup, heavy, ip, set_link};
+use tightwire_tests::traffic::{Tally, Tap, UdpFrame};
+use tightwire_tests::{Dataplane, Gateway, Guest, wait_for, wait_up_to};
 
 const SECOND_LAN: &str = "lan1";
 const FLOWS: usize = 48;

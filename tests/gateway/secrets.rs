@@ -10,14 +10,14 @@ use std::process::Command;
 use blake2::{Blake2s256, Digest};
 use rustix::process::Signal;
 use tightwire_protocol::{PresharedKey, PrivateKey};
-use tightwire_testbed::network::{Family, Site};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Gateway, wait_for};
+use tightwire_tests::checks::assert_streams;
+use tightwire_tests::network::{Family, Site};
+use tightwire_tests::operator::with_environment;
+use tightwire_tests::rig::{DATA, INITIATION, Network, Setup, message_type};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, wait_for};
 
 use crate::image::{Image, Secret};
-use crate::operator::with_environment;
-use crate::rig::{DATA, INITIATION, Network, Setup, message_type};
-use crate::traffic::assert_streams;
 
 /// The keys with which the gateway sends to a site and receives from it, from its memory.
 pub fn session_keys(network: &Network, gateway: &Gateway, site: &Site) -> [Secret; 2] {
@@ -125,7 +125,7 @@ fn private_and_preshared_keys_go_in_every_form_when_they_are_replaced() {
     let preshared = tunnel.peers[0].preshared_key.clone().unwrap();
     let through_wg = PresharedKey::generate(&mut rand::rng());
     let file = tunnel.name.write_file("psk", &through_wg.to_base64());
-    let peer = crate::operator::stranger("::/0").public_key;
+    let peer = tightwire_tests::operator::stranger("::/0").public_key;
     network.wg(
         "set",
         &format!("peer {peer} preshared-key {}", file.unwrap().display()),

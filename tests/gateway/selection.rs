@@ -3,13 +3,12 @@
 use std::net::Ipv4Addr;
 
 use ipnet::IpNet;
-use tightwire_testbed::network::{Cabling, Family, Host, LAN, Link, Namespace, Veth, WAN};
-use tightwire_testbed::traffic::{IpPacket, Tap, UdpFrame, multicast};
-use tightwire_testbed::{Gateway, wait_for};
-
-use crate::pressure::flood_frame;
-use crate::rig::{Network, Setup, ip};
-use crate::traffic::{assert_ping, assert_streams_on_path, exchange};
+use tightwire_tests::checks::{assert_ping, assert_streams_on_path, exchange};
+use tightwire_tests::network::{Cabling, Family, Host, LAN, Link, Namespace, Veth, WAN};
+use tightwire_tests::overload::flood_frame;
+use tightwire_tests::rig::{Network, Setup, ip};
+use tightwire_tests::traffic::{IpPacket, Tap, UdpFrame, multicast};
+use tightwire_tests::{Gateway, wait_for};
 
 const VRRP: u8 = 112;
 const BROADCAST: [u8; 6] = [0xff; 6];

@@ -6,11 +6,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tightwire_protocol::PresharedKey;
-use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::{Gateway, wait_up_to};
-
-use crate::rig::{Initiator, Setup, heavy, wait_for_status};
-use crate::traffic::{STREAM, assert_fast, assert_fast_exchange};
+use tightwire_tests::checks::{STREAM, assert_fast, assert_fast_exchange};
+use tightwire_tests::network::{Family, WAN};
+use tightwire_tests::rig::{Initiator, Setup, heavy, wait_for_status};
+use tightwire_tests::{Gateway, wait_up_to};
 
 const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
 /// Before this the streams only tick over, to spare the machine. From here they run flat out.

@@ -3,11 +3,11 @@
 use std::net::UdpSocket;
 use std::process::Command;
 
-use tightwire_testbed::network::{Family, LAN, Namespace, Nic, WAN};
-use tightwire_testbed::{Dataplane, Gateway, Packets, Tunnel, machine, wait_for};
-
-use crate::rig::{Setup, binary, ip, run, snapshot, threads, wait_for_status};
-use crate::traffic::{assert_fast, counted, exchange};
+use tightwire_tests::binary;
+use tightwire_tests::checks::{assert_fast, counted, exchange};
+use tightwire_tests::network::{Family, LAN, Namespace, Nic, WAN};
+use tightwire_tests::rig::{Setup, ip, run, snapshot, threads, wait_for_status};
+use tightwire_tests::{Dataplane, Gateway, Packets, Tunnel, machine, wait_for};
 
 #[test]
 fn a_full_tunnel_takes_everything_but_its_own_packets() {

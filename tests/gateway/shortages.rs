@@ -11,11 +11,11 @@ use std::process::Command;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
 use tightwire_protocol::PublicKey;
-use tightwire_testbed::network::Family;
-use tightwire_testbed::{Finished, Gateway, Peer, Process, Status, wait_for};
-
-use crate::operator::stranger;
-use crate::rig::{Network, Setup, binary, ip, run, snapshot, wait_for_status};
+use tightwire_tests::binary;
+use tightwire_tests::network::Family;
+use tightwire_tests::operator::stranger;
+use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_status};
+use tightwire_tests::{Finished, Gateway, Peer, Process, Status, wait_for};
 
 const FOR_DESCRIPTORS: &str = "raise the limit on open files";
 const FOR_MEMORY: &str = "on memory (`ulimit -v`";

@@ -1,17 +1,17 @@
 //! Packets of every size: padding, the tunnel's MTU, the path's MTU and fragments.
 
-use tightwire_testbed::network::{Family, Site, WAN};
-use tightwire_testbed::traffic::{IpPacket, Pipe, Stream, Tap, pattern};
-use tightwire_testbed::{PATIENCE, Tunnel, wait_for};
-
-use crate::icmp::assert_too_big;
-use crate::pressure::get_through_with;
-use crate::relay::Relay;
-use crate::rig::{DATA, Network, Setup, ip, message_type};
-use crate::traffic::{
+use tightwire_tests::checks::{
     DATAGRAMS, STREAM, assert_all_on_path, assert_ping, assert_stream, assert_streams_on_path,
     payload_for, ping,
 };
+use tightwire_tests::icmp::assert_too_big;
+use tightwire_tests::network::{Family, Site, WAN};
+use tightwire_tests::overload::get_through_with;
+use tightwire_tests::rig::{DATA, Network, Setup, ip, message_type};
+use tightwire_tests::traffic::{IpPacket, Pipe, Stream, Tap, pattern};
+use tightwire_tests::{TIMEOUT, Tunnel, wait_for};
+
+use crate::relay::Relay;
 
 /// A data message's header and tag, and so also the length of a keepalive.
 const OVERHEAD: usize = 32;
@@ -167,7 +167,7 @@ fn outer_fragments_reach_linux_and_are_opened_in_either_order() {
                 fragments.iter().for_each(|fragment| relay.pass(fragment));
                 let passed = linux.gather(2, |packet| packet.is_fragment().then_some(packet));
                 assert_eq!(passed.unwrap(), fragments);
-                assert_eq!(pipe.receive(PATIENCE).unwrap().as_deref(), Some(payload));
+                assert_eq!(pipe.receive(TIMEOUT).unwrap().as_deref(), Some(payload));
             }
         }
         assert_eq!(gateway.status().unwrap().drops_since(&before), [].into());

@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use tightwire_protocol::limits::{ERASE_AFTER_TIME, REKEY_AFTER_TIME};
-use tightwire_testbed::network::{Family, LAN, Site, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Frames, Gateway, Peer, Stock, Tunnel, wait_for};
+use tightwire_tests::checks::STREAM;
+use tightwire_tests::network::{Family, LAN, Site, WAN};
+use tightwire_tests::operator::stranger;
+use tightwire_tests::overload::{assert_recovers, get_through};
+use tightwire_tests::rig::{Network, Setup, run, set_link, threads};
+use tightwire_tests::rig::{wait_for_fast_path, wait_for_port, wait_for_status};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Frames, Gateway, Peer, Stock, Tunnel, wait_for};
 
 use crate::image::Image;
-use crate::operator::stranger;
-use crate::pressure::{assert_recovers, get_through};
-use crate::rig::{Network, Setup, run, set_link, threads};
-use crate::rig::{wait_for_fast_path, wait_for_port, wait_for_status};
 use crate::secrets::session_keys;
-use crate::traffic::STREAM;
 
 const FEWEST_ROUNDS: usize = 4;
 /// The least time from one round to the next, in the long form. So it needs little of a core.

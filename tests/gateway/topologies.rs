@@ -2,11 +2,12 @@
 
 use std::thread;
 
-use tightwire_testbed::network::{Family, Nic, Site, WAN};
-use tightwire_testbed::{Dataplane, Stock};
-
-use crate::rig::{Setup, wait_for_fast_path, wait_for_status};
-use crate::traffic::{STREAM, assert_fast, assert_fast_exchange, assert_stream, counted, exchange};
+use tightwire_tests::checks::{
+    STREAM, assert_fast, assert_fast_exchange, assert_stream, counted, exchange,
+};
+use tightwire_tests::network::{Family, Nic, Site, WAN};
+use tightwire_tests::rig::{Setup, wait_for_fast_path, wait_for_status};
+use tightwire_tests::{Dataplane, Stock};
 
 #[test]
 fn one_nic_is_both_lan_and_wan() {

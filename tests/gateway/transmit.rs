@@ -1,14 +1,13 @@
 //! Ports that cannot send on every queue, or cannot send at all. No packet is lost in silence.
 
-use tightwire_testbed::network::{Cabling, Family, Link, Namespace, Nic, Veth, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Dataplane, Gateway, Stock, wait_for};
-
-use crate::pressure::{assert_recovers, burst, get_through};
-use crate::rig::{
-    Network, Setup, binary, ip, mac_text, run, set_link, wait_for_fast_path, wait_for_port,
-    wait_for_status,
+use tightwire_tests::binary;
+use tightwire_tests::network::{Cabling, Family, Link, Namespace, Nic, Veth, WAN};
+use tightwire_tests::overload::{assert_recovers, burst, get_through};
+use tightwire_tests::rig::{
+    Network, Setup, ip, mac_text, run, set_link, wait_for_fast_path, wait_for_port, wait_for_status,
 };
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Dataplane, Gateway, Stock, wait_for};
 
 /// The last line of `explain`, for a packet from the near host to the far one.
 fn verdict(network: &Network) -> String {

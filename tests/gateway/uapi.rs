@@ -9,16 +9,15 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tightwire_protocol::PrivateKey;
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::Family;
-
-use crate::operator::stranger;
-use crate::rig::{Network, Setup, ip, run};
-use crate::traffic::assert_streams_on_path;
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::checks::assert_streams_on_path;
+use tightwire_tests::network::Family;
+use tightwire_tests::operator::stranger;
+use tightwire_tests::rig::{Network, Setup, ip, run};
 
 fn connect(network: &Network) -> UnixStream {
     let stream = UnixStream::connect(network.ours.name.uapi_socket()).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 

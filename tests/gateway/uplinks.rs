@@ -5,12 +5,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use tightwire_testbed::network::{Cabling, Family, LAN, Link, Veth, WAN};
-use tightwire_testbed::traffic::{Tap, UdpFrame};
-use tightwire_testbed::{Dataplane, wait_up_to};
-
-use crate::rig::{DATA, Initiator, Network, RESPONSE, Setup, ip, message_type, run};
-use crate::traffic::assert_streams_on_path;
+use tightwire_tests::checks::assert_streams_on_path;
+use tightwire_tests::network::{Cabling, Family, LAN, Link, Veth, WAN};
+use tightwire_tests::rig::{DATA, Initiator, Network, RESPONSE, Setup, ip, message_type, run};
+use tightwire_tests::traffic::{Tap, UdpFrame};
+use tightwire_tests::{Dataplane, wait_up_to};
 
 const SECOND_WAN: &str = "wan1";
 /// After ten seconds a keepalive would be due anyway.

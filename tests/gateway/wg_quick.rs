@@ -7,15 +7,16 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Process, Status, wait_for};
+use tightwire_tests::binary;
+use tightwire_tests::checks::assert_streams_on_path;
+use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_tests::operator::{from_debian, shadow_program, stranger};
+use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_fast_path};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Process, Status, wait_for};
 
 use crate::hooks::noting_hooks;
 use crate::leaks::Watch;
-use crate::operator::{from_debian, shadow_program, stranger};
-use crate::rig::{Network, Setup, binary, ip, run, snapshot, wait_for_fast_path};
-use crate::traffic::assert_streams_on_path;
 
 /// A stand-in for `ip` on a kernel that lacks WireGuard.
 const IP_WITHOUT_WIREGUARD: &str = r#"case "$*" in *"type wireguard") exit 2;; esac; PATH=/usr/sbin:/usr/bin:/sbin:/bin exec ip "$@""#;

@@ -3,18 +3,20 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tightwire_testbed::network::{Family, LAN, Nic, WAN};
-use tightwire_testbed::traffic::{Pipe, pattern};
-use tightwire_testbed::{Dataplane, Gateway, wait_for};
-
-use crate::guest;
-use crate::icmp::assert_too_big;
-use crate::pressure::{assert_recovers, burst, get_through, socket_counter, while_frozen};
-use crate::rig::{Network, Setup, run, set_link, wait_for_port, wait_for_status};
-use crate::traffic::{assert_fast_exchange, assert_ping, exchange};
-use crate::wide::{
+use tightwire_tests::checks::{assert_fast_exchange, assert_ping, exchange};
+use tightwire_tests::icmp::assert_too_big;
+use tightwire_tests::jumbo::{
     JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, wait_for_fast_packets, widen,
 };
+use tightwire_tests::network::{Family, LAN, Nic, WAN};
+use tightwire_tests::overload::{
+    assert_recovers, burst, get_through, socket_counter, while_frozen,
+};
+use tightwire_tests::rig::{Network, Setup, run, set_link, wait_for_port, wait_for_status};
+use tightwire_tests::traffic::{Pipe, pattern};
+use tightwire_tests::{Dataplane, Gateway, wait_for};
+
+use crate::guest;
 
 fn assert_host_takes_full_frames(network: &Network, mtu: u32) {
     let (host, gateway) = (

@@ -1,25 +1,15 @@
 //! The firewall on a kernel that has modules, VLANs, bonds and all the qdiscs.
 
-#[path = "../../crates/host/tests/firewall/bpf.rs"]
-#[expect(dead_code, reason = "the survey's own tests use the rest")]
-mod bpf;
-#[path = "../../crates/host/tests/firewall/host.rs"]
-#[expect(dead_code, reason = "the survey's own tests use the rest")]
-mod host;
-#[path = "../gateway/firewall/support.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod support;
-
 use std::fs;
 use std::net::SocketAddr;
 
 use tightwire_host::firewall::Place::{Egress, Everywhere};
-use tightwire_testbed::network::{Family, Nic, Veth};
+use tightwire_tests::firewall::survey::*;
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::{Family, Nic, Veth};
+use tightwire_tests::rig::{Network, Setup};
 
-use self::host::*;
-use self::support::*;
 use crate::guest;
-use crate::rig::{Network, Setup};
 
 #[test]
 fn qdiscs_count_if_they_shape_delay_or_classify() {

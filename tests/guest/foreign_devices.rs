@@ -3,12 +3,12 @@
 
 use std::time::Duration;
 
-use tightwire_testbed::Gateway;
-use tightwire_testbed::network::{Family, Host, LAN, Namespace};
-use tightwire_testbed::traffic::Pipe;
+use tightwire_tests::Gateway;
+use tightwire_tests::network::{Family, Host, LAN, Namespace};
+use tightwire_tests::rig::{Network, Setup, ip, mac_text, wait_for_port};
+use tightwire_tests::traffic::Pipe;
 
 use crate::guest;
-use crate::rig::{Network, Setup, ip, mac_text, wait_for_port};
 
 /// Makes a device on the LAN port, and moves it to a new namespace. Its address is one that the
 /// gateway routes into the tunnel.

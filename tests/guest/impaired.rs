@@ -1,11 +1,11 @@
 //! A WAN that loses, delays, duplicates and reorders.
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::transfer;
+use tightwire_tests::checks::assert_fast;
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::Setup;
+use tightwire_tests::traffic::transfer;
 
 use crate::guest;
-use crate::rig::Setup;
-use crate::traffic::assert_fast;
 
 const NETEM: &str = "netem delay 4ms 2ms loss 2% duplicate 2% reorder 10%";
 const BYTES: u64 = 1 << 20;

@@ -1,9 +1,9 @@
 //! The set-ups of kernel WireGuard and IPsec that the study compares with, which a build machine's
 //! kernel may lack.
 
-use tightwire_testbed::network::{Family, Site, Veth, WAN};
-use tightwire_testbed::traffic::{Pipe, pattern, transfer};
-use tightwire_testbed::{Ipsec, IpsecEnd, Stock, Tunnel};
+use tightwire_tests::network::{Family, Site, Veth, WAN};
+use tightwire_tests::traffic::{Pipe, pattern, transfer};
+use tightwire_tests::{Ipsec, IpsecEnd, Stock, Tunnel};
 
 fn sites() -> [Site; 2] {
     crate::guest();

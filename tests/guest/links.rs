@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tightwire_testbed::network::{Cabling, Family, Host, LAN, Link, Namespace, Nic, Veth, WAN};
-use tightwire_testbed::traffic::{Pipe, Tap};
-use tightwire_testbed::{Gateway, wait_for};
+use tightwire_tests::checks::{
+    assert_kernel_streams, assert_streams, assert_streams_on_path, counted,
+};
+use tightwire_tests::network::{Cabling, Family, Host, LAN, Link, Namespace, Nic, Veth, WAN};
+use tightwire_tests::overload::{assert_recovers, get_through};
+use tightwire_tests::rig::{Network, Setup, ip, run, wait_for_port};
+use tightwire_tests::traffic::{Pipe, Tap};
+use tightwire_tests::{Gateway, wait_for};
 
 use crate::pppoe::Pppoe;
-use crate::pressure::{assert_recovers, get_through};
-use crate::rig::{Network, Setup, ip, run, wait_for_port};
-use crate::traffic::{assert_kernel_streams, assert_streams, assert_streams_on_path, counted};
 
 const TRUNK: &str = "trunk";
 const MEMBERS: [&str; 2] = ["member0", "member1"];

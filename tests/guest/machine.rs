@@ -2,13 +2,13 @@
 
 use std::thread;
 
-use tightwire_testbed::network::{Family, LAN, Nic};
-use tightwire_testbed::traffic::Stream;
+use tightwire_tests::checks::{STREAM, assert_fast, assert_fast_exchange, assert_stream, counted};
+use tightwire_tests::network::{Family, LAN, Nic};
+use tightwire_tests::overload::assert_recovers;
+use tightwire_tests::rig::Setup;
+use tightwire_tests::traffic::Stream;
 
 use crate::guest;
-use crate::pressure::assert_recovers;
-use crate::rig::Setup;
-use crate::traffic::{STREAM, assert_fast, assert_fast_exchange, assert_stream, counted};
 
 #[test]
 fn the_best_path_and_cipher_are_used_and_named() {

@@ -18,28 +18,7 @@ mod switching;
 mod timers;
 mod tuning;
 
-#[path = "../gateway/affinity.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod affinity;
-#[path = "../gateway/icmp.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod icmp;
-#[path = "../gateway/operator.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod operator;
-#[path = "../gateway/pressure.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod pressure;
-#[path = "../gateway/rig.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod rig;
-#[path = "../gateway/traffic.rs"]
-#[expect(dead_code, reason = "the gateway's tests use the rest")]
-mod traffic;
-#[path = "../gateway/wide.rs"]
-mod wide;
-
-use tightwire_testbed::Guest;
+use tightwire_tests::Guest;
 
 fn guest() -> &'static Guest {
     Guest::current().expect("these tests need a guest; use `cargo xtask vm`")

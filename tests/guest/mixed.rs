@@ -1,12 +1,12 @@
 //! Ports that differ in mode or queues, so that packets must change frames.
 
-use tightwire_testbed::Dataplane;
-use tightwire_testbed::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_tests::Dataplane;
+use tightwire_tests::checks::assert_fast_exchange;
+use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
+use tightwire_tests::overload::assert_recovers;
+use tightwire_tests::rig::{Setup, wait_for_port};
 
 use crate::guest;
-use crate::pressure::assert_recovers;
-use crate::rig::{Setup, wait_for_port};
-use crate::traffic::assert_fast_exchange;
 
 const FOUR_QUEUES: Nic = Nic::Usual { queues: 4 };
 

@@ -9,9 +9,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Result, ensure};
 use socket2::{Domain, Protocol, Socket, Type};
-use tightwire_testbed::network::{Cabling, Link, Namespace, Veth};
-
-use crate::rig::ip;
+use tightwire_tests::network::{Cabling, Link, Namespace, Veth};
+use tightwire_tests::rig::ip;
 
 // From `linux/ppp-ioctl.h`.
 const GET_CHANNEL: u32 = 0x8004_7437;

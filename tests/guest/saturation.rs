@@ -3,12 +3,14 @@
 use std::fs;
 use std::time::Duration;
 
-use tightwire_testbed::network::{Family, LAN, Nic};
-use tightwire_testbed::{Dataplane, Gateway, Status};
+use tightwire_tests::network::{Family, LAN, Nic};
+use tightwire_tests::overload::{
+    BURST, assert_recovers, burst, get_through, socket_counter, while_frozen,
+};
+use tightwire_tests::rig::{Network, Setup, wait_for_status};
+use tightwire_tests::{Dataplane, Gateway, Status};
 
 use crate::guest;
-use crate::pressure::{BURST, assert_recovers, burst, get_through, socket_counter, while_frozen};
-use crate::rig::{Network, Setup, wait_for_status};
 
 fn times_found_empty(gateway: &Gateway) -> u64 {
     socket_counter(gateway, |kernel| kernel.rx_fill_ring_empty_descs)

@@ -3,10 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
-use tightwire_testbed::network::Family;
-
-use crate::rig::{Setup, binary, ip, run, snapshot};
-use crate::traffic::{assert_fast_exchange, assert_streams};
+use tightwire_tests::binary;
+use tightwire_tests::checks::{assert_fast_exchange, assert_streams};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Setup, ip, run, snapshot};
 
 #[test]
 fn from_wg_quick_and_back_on_the_same_file() {
@@ -67,7 +67,7 @@ fn from_wg_quick_and_back_on_the_same_file() {
     network.warm_up(&gateway);
     assert_fast_exchange(&network, &gateway, Family::V4);
     gateway.terminate().unwrap().success().unwrap();
-    tightwire_testbed::wait_for("the host to be as it was", || {
+    tightwire_tests::wait_for("the host to be as it was", || {
         Ok((snapshot(namespace) == before).then_some(()))
     })
     .unwrap();

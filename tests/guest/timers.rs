@@ -4,13 +4,13 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::{Pipe, UdpFrame};
-use tightwire_testbed::{Gateway, PATIENCE, wait_up_to};
+use tightwire_tests::checks::assert_all_on_path;
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{INITIATION, Network, Setup, heavy, message_type};
+use tightwire_tests::traffic::{Pipe, UdpFrame};
+use tightwire_tests::{Gateway, TIMEOUT, wait_up_to};
 
 use crate::guest;
-use crate::rig::{INITIATION, Network, Setup, heavy, message_type};
-use crate::traffic::assert_all_on_path;
 
 const MINUTE: Duration = Duration::from_secs(60);
 /// From the first unanswered packet to a new handshake.
@@ -82,7 +82,7 @@ fn sending_until_silence(network: &Network, gateway: &Gateway) {
     network.inbound(Family::V4).carry(b"last words").unwrap();
     network.silence_far_side();
     let (wan, start) = (network.wan_tap(), Instant::now());
-    wait_up_to(SILENCE + PATIENCE, "an initiation", || {
+    wait_up_to(SILENCE + TIMEOUT, "an initiation", || {
         pipe.carry(b"unanswered")?;
         let frames = wan.drain()?;
         let mut frames = frames.iter().filter_map(|frame| UdpFrame::parse(frame));

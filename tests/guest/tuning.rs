@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use tightwire_testbed::network::{Family, LAN, Nic, WAN};
-use tightwire_testbed::{Gateway, wait_for};
+use tightwire_tests::affinity::{affinities, start_with};
+use tightwire_tests::checks::assert_streams_on_path;
+use tightwire_tests::network::{Family, LAN, Nic, WAN};
+use tightwire_tests::rig::{Network, Setup, run, wait_for_port};
+use tightwire_tests::{Gateway, wait_for};
 
-use crate::affinity::{affinities, start_with};
 use crate::guest;
-use crate::rig::{Network, Setup, run, wait_for_port};
-use crate::traffic::assert_streams_on_path;
 
 const FOUR_QUEUES: Setup = Setup::FAST.on(Nic::Usual { queues: 4 });
 

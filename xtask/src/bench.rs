@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use crate::command::{Run, cargo, cargo_as_root};
+use crate::command::{Run, cargo, cargo_as_root, target_directory};
 use crate::{cache, packages, peers};
 
 const CIPHER: &str = "bench --locked -p tightwire-crypto --bench cipher --";
 const ENGINE: &str = "bench --locked -p tightwire-dataplane --bench engine --";
-const XDP: &str = "bench --locked -p tightwire-io --bench xdp";
-const STUDY: &str = "bench --locked -p tightwire --bench study --";
+const XDP: &str = "bench --locked -p tightwire-benches --bench xdp";
+const STUDY: &str = "bench --locked -p tightwire-benches --bench study --";
 /// The parts of the study that need neither root nor other gateways.
 const IN_MEMORY: [&str; 2] = ["memory", "sharing"];
 
@@ -41,7 +41,12 @@ fn study(arguments: &[String]) -> Result<()> {
     }
     packages::install(&[packages::TESTBED])?;
     peers::install()?;
+    cargo("build --release --locked -p tightwire").run()?;
     let mut study = cargo_as_root(STUDY)?;
+    study.env(
+        "TIGHTWIRE_BINARY",
+        target_directory()?.join("release/tightwire"),
+    );
     study.env("TIGHTWIRE_PEERS_DIR", cache::bin()?);
     study.args(arguments).run()
 }

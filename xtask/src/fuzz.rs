@@ -72,7 +72,7 @@ pub fn run(options: Options) -> Result<()> {
 fn build() -> Result<Vec<Target>> {
     let mut build = cargo(instrument::TEST);
     let mut targets = Vec::new();
-    for binary in TestBinary::build(instrument::apply(build.args(["--lib", "--bins"]))?)? {
+    for binary in TestBinary::build(instrument::apply(build.arg("--lib"))?)? {
         for test in binary.matches(&["fuzz::".into()])? {
             let program = binary.path.clone();
             targets.push(Target { program, test });

@@ -21,7 +21,7 @@ const PACKAGES: &[&str] = &["g++", "libclang-rt-dev"];
 /// crates would take minutes to optimise.
 const WRAPPER: &str = r#"#!/bin/sh
 case $CARGO_PKG_NAME in
-    tightwire | tightwire-host | tightwire-io | tightwire-meter | tightwire-testbed) set -- "$@" -Copt-level=0 ;;
+    tightwire | tightwire-host | tightwire-io | tightwire-meter | tightwire-test*) set -- "$@" -Copt-level=0 ;;
     tightwire-crypto) set -- "$@" -Copt-level=1 ;;
 esac
 RUSTC_BOOTSTRAP=1 exec "$@" -Zsanitizer=address -Cpasses=sancov-module \

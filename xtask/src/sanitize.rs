@@ -36,7 +36,7 @@ pub fn run(Options { check, filter }: Options) -> Result<()> {
         _ => filter.clone(),
     };
     match check {
-        Check::Units => address_sanitizer("--lib --bins --test engine", &filter),
+        Check::Units => address_sanitizer("--lib --test engine", &filter),
         Check::Gateway => {
             test::install_tools()?;
             address_sanitizer("--test gateway", &filter_or(SCENARIOS))

@@ -87,6 +87,6 @@ pub fn lint() -> Result<()> {
     deny::run()?;
     cargo("check --workspace --locked").run()?;
     cargo("clippy --workspace --locked --all-targets -- --deny warnings").run()?;
-    // The one target that `--all-targets` leaves out.
-    cargo("clippy --workspace --locked --test guest -- --deny warnings").run()
+    // `--all-targets` leaves out the targets with `test = false` or `bench = false`.
+    cargo("clippy --workspace --locked --test guest --bench * -- --deny warnings").run()
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use tightwire_crypto::Backend;
-use tightwire_testbed::machine;
+use tightwire_tests::machine;
 
 use super::{Basis, Spread, Table, markdown};
 

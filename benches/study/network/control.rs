@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tightwire_testbed::network::Namespace;
-use tightwire_testbed::wait_up_to;
+use tightwire_tests::network::Namespace;
+use tightwire_tests::wait_up_to;
 
 use super::contender::{Contender, Entrant, Secrets, Setting};
 use super::load::Flood;
@@ -19,7 +19,7 @@ use super::side::{Mac, Side};
 const PORT: u16 = 5100;
 const LONGEST_LINE: u64 = 1 << 20;
 /// For the user to start the other machine, and for the longest step.
-const PATIENCE: Duration = Duration::from_secs(1200);
+const TIMEOUT: Duration = Duration::from_secs(1200);
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -60,7 +60,7 @@ impl Connection {
     /// Waits for the gateway's machine to call.
     pub fn accept(host: &Namespace) -> Result<Self> {
         let listener = host.enter(|| Ok(TcpListener::bind(address())?))?;
-        socket2::SockRef::from(&listener).set_read_timeout(Some(PATIENCE))?;
+        socket2::SockRef::from(&listener).set_read_timeout(Some(TIMEOUT))?;
         let (stream, _) = (listener.accept())
             .context("the gateway's machine has not called; check that --lan is cabled to --lan")?;
         Self::over(stream)
@@ -70,12 +70,12 @@ impl Connection {
     pub fn call(gateway: &Namespace) -> Result<Self> {
         let attempt = || Ok(TcpStream::connect_timeout(&address(), Duration::from_secs(1)).ok());
         let what = "the load's machine; check that --lan is cabled to --lan";
-        Self::over(gateway.enter(|| wait_up_to(PATIENCE, what, attempt))?)
+        Self::over(gateway.enter(|| wait_up_to(TIMEOUT, what, attempt))?)
     }
 
     fn over(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         Ok(Self(BufReader::new(stream)))
     }
 

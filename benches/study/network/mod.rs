@@ -22,8 +22,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use tightwire_testbed::machine;
-use tightwire_testbed::network::{Link, Namespace, Veth};
+use tightwire_tests::machine;
+use tightwire_tests::network::{Link, Namespace, Veth, borrow_nic};
 
 use crate::frame::Study;
 use contender::Contender;
@@ -133,7 +133,7 @@ fn borrow_nics(options: &Options, into: [&Namespace; 2]) -> Result<[Link; 2]> {
         bail!("name two unused NICs with --lan and --wan");
     };
     ensure!(lan != wan, "--lan and --wan must be two NICs");
-    Ok([into[0].borrow_nic(lan)?, into[1].borrow_nic(wan)?])
+    Ok([borrow_nic(into[0], lan)?, borrow_nic(into[1], wan)?])
 }
 
 /// In their usual order. None means all.
@@ -153,4 +153,13 @@ fn seconds(text: &str) -> Result<Duration> {
     let seconds: f64 = text.parse()?;
     ensure!((0.05..=100.0).contains(&seconds), "not from 0.05 to 100");
     Ok(Duration::from_secs_f64(seconds))
+}
+
+/// The release build of `tightwire`, which `cargo xtask bench` has just made.
+fn binary() -> Result<&'static std::path::Path> {
+    anyhow::ensure!(
+        std::env::var_os(tightwire_tests::BINARY_VARIABLE).is_some(),
+        "no executable to measure; run the study with `cargo xtask bench`"
+    );
+    Ok(tightwire_tests::binary())
 }

@@ -9,7 +9,7 @@ use aya::Ebpf;
 use aya::maps::{Map, MapError};
 use aya::programs::{Program, SchedClassifier, TcAttachType, Xdp, XdpMode, tc};
 use aya::util::KernelVersion;
-use tightwire_testbed::network::Link;
+use tightwire_tests::network::Link;
 
 /// Before this, a tc program needs a qdisc.
 const TCX_SINCE: KernelVersion = KernelVersion::new(6, 6, 0);

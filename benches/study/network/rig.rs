@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tightwire_testbed::network::{Cabling, LAN, Link, Namespace, Veth, WAN};
+use tightwire_tests::network::{Cabling, LAN, Link, Namespace, Veth, WAN};
 
 use super::contender::{Contender, Entrant, Running, Secrets, Setting, Station};
 use super::control::{Connection, Request, Welcome};
@@ -167,11 +167,14 @@ impl Rig {
         }
         for port in &self.station.ports {
             if port.is_veth()? {
-                port.defer_receiving(if is_wanted {
-                    COALESCING
-                } else {
-                    Duration::ZERO
-                })?;
+                tightwire_tests::network::defer_receiving(
+                    port,
+                    if is_wanted {
+                        COALESCING
+                    } else {
+                        Duration::ZERO
+                    },
+                )?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 use ipnet::IpNet;
-use tightwire_testbed::network::{Family, Host, Link};
+use tightwire_tests::network::{Family, Host, Link};
 
 pub type Mac = [u8; 6];
 

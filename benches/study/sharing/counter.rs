@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use crossbeam::utils::CachePadded;
 use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
 use tightwire_host::machine::confine;
-use tightwire_testbed::machine;
+use tightwire_tests::machine;
 
 use super::{BLANK, ROUNDS, TURN};
 use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};

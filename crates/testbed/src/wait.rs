@@ -7,14 +7,14 @@ use anyhow::{Result, ensure};
 
 /// The limit for anything that should happen at once. It outlasts a repeated handshake, and the
 /// stalls of a busy or emulated machine.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
-/// Calls `check` until it gives a value or an error, for at most [`PATIENCE`].
+/// Calls `check` until it gives a value or an error, for at most [`TIMEOUT`].
 pub fn wait_for<T>(what: &str, check: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    wait_up_to(PATIENCE, what, check)
+    wait_up_to(TIMEOUT, what, check)
 }
 
 /// Calls `check` until it gives a value or an error, for at most `limit`.

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::Pipe;
-use tightwire_testbed::{Gateway, Stock, wait_for};
-
-use super::support::*;
-use crate::traffic::{assert_fast_exchange, assert_kernel};
+use tightwire_tests::checks::{assert_fast_exchange, assert_kernel};
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::Family;
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, Stock, wait_for};
 
 #[test]
 fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {

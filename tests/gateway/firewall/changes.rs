@@ -4,13 +4,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::transfer;
-use tightwire_testbed::{Gateway, PATIENCE, wait_for};
-
-use super::support::*;
-use crate::rig::{Network, Setup, wait_for_status};
-use crate::traffic::during;
+use tightwire_tests::checks::during;
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Network, Setup, wait_for_status};
+use tightwire_tests::traffic::transfer;
+use tightwire_tests::{Gateway, TIMEOUT, wait_for};
 
 /// Far more than a TCP window, so that conntrack cannot have missed this much and still follow.
 const STRETCH: u64 = 12 << 20;
@@ -29,7 +28,7 @@ fn drop_invalid() -> String {
 fn under_a_connection(network: &Network, changes: impl FnOnce(&dyn Fn())) {
     let (near, far) = network.hosts(Family::V4);
     let (progress, is_done) = (AtomicU64::new(0), AtomicBool::new(false));
-    let deadline = Instant::now() + 4 * PATIENCE;
+    let deadline = Instant::now() + 4 * TIMEOUT;
     let more = |sent| {
         progress.store(sent, Relaxed);
         // The other tests need the CPUs too.

@@ -3,11 +3,10 @@
 use std::net::SocketAddr;
 
 use serde_json::Value;
-use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::traffic::transfer;
-
-use super::support::*;
-use crate::rig::{Setup, wait_for_fast_path};
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::{Family, WAN};
+use tightwire_tests::rig::{Setup, wait_for_fast_path};
+use tightwire_tests::traffic::transfer;
 
 #[test]
 fn dnat_redirects_both_ways_and_is_undone_for_replies() {

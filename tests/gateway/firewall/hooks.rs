@@ -1,10 +1,9 @@
 //! Which packets a rule on each hook gets to see, and which stay fast.
 
-use tightwire_testbed::network::{Family, LAN, WAN};
-use tightwire_testbed::{Gateway, Packets, Status};
-
-use super::support::*;
-use crate::rig::{Network, Setup, wait_for_fast_path, wait_for_status};
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::rig::{Network, Setup, wait_for_fast_path, wait_for_status};
+use tightwire_tests::{Gateway, Packets, Status};
 
 const ROUNDS: u64 = 20;
 

@@ -9,4 +9,3 @@ mod hooks;
 mod outer;
 mod programs;
 mod rule_sets;
-mod support;

@@ -3,12 +3,11 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_testbed::Packets;
-use tightwire_testbed::network::{Family, Nic, Veth};
-
-use super::support::*;
-use crate::rig::{DATA, Initiator, Network, Setup, message_type};
-use crate::traffic::assert_streams;
+use tightwire_tests::Packets;
+use tightwire_tests::checks::assert_streams;
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::{Family, Nic, Veth};
+use tightwire_tests::rig::{DATA, Initiator, Network, Setup, message_type};
 
 #[test]
 fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {

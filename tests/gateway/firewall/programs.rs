@@ -1,17 +1,12 @@
 //! Other BPF programs on a packet's way.
 
-#[path = "../../../crates/host/tests/firewall/bpf.rs"]
-#[expect(dead_code, reason = "the survey's own tests use the other hooks")]
-mod bpf;
-
 use aya::util::KernelVersion;
 use libbpf_rs::libbpf_sys::XDP_DROP;
 use tightwire_host::netlink::Netlink;
-use tightwire_testbed::network::Family;
-
-use self::bpf::{Hook, attach};
-use super::support::*;
-use crate::rig::Setup;
+use tightwire_tests::firewall::bpf::{Hook, attach};
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::Setup;
 
 #[test]
 fn an_xdp_program_on_the_tunnels_device_drops() {

@@ -4,10 +4,9 @@
 //! hooks and policies, with fewer rules. One rule admits the test's traffic, where the program
 //! would put a user's. The models follow Docker 20.10, ufw 0.36 and firewalld 1.3.
 
-use tightwire_testbed::network::{Family, LAN, WAN};
-
-use super::support::*;
-use crate::traffic::assert_fast_exchange;
+use tightwire_tests::checks::assert_fast_exchange;
+use tightwire_tests::firewall::*;
+use tightwire_tests::network::{Family, LAN, WAN};
 
 const DOCKER: &str = "
     ipt='iptables-nft'

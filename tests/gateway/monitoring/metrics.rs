@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use tightwire_testbed::network::Family;
-use tightwire_testbed::{PATIENCE, wait_for};
+use tightwire_tests::network::Family;
+use tightwire_tests::rig::{Network, Setup};
+use tightwire_tests::{TIMEOUT, wait_for};
 
 use super::AWKWARD_PEER;
 use super::promtool::{promtool, read};
-use crate::rig::{Network, Setup};
 
 const ADDRESS: &str = "127.0.0.1:9586";
 
@@ -28,7 +28,7 @@ fn connect(network: &Network) -> TcpStream {
 fn scrape(network: &Network, is_ready: impl Fn(&str) -> bool) -> String {
     let page = wait_for("the metrics", || {
         let (mut stream, mut answer) = (connect(network), String::new());
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n")?;
         stream.read_to_string(&mut answer)?;
         let (head, page) = answer.split_once("\r\n\r\n").unwrap_or_default();

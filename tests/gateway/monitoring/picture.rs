@@ -4,14 +4,15 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use tightwire_testbed::network::{Family, Nic};
-use tightwire_testbed::traffic::{Pipe, transfer};
-use tightwire_testbed::{Stock, wait_for};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Family, Nic};
+use tightwire_tests::rig::{Setup, heavy, ip};
+use tightwire_tests::traffic::{Pipe, transfer};
+use tightwire_tests::{Stock, wait_for};
 
 use super::in_repository;
 use super::screen::{Pen, Screen};
 use super::terminal::Terminal;
-use crate::rig::{Setup, binary, heavy, ip};
 
 const NAME: &str = "example-hub";
 const PEERS: [&str; 3] = ["lisbon", "oslo", "zürich"];

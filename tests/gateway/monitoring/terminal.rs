@@ -8,11 +8,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
-use tightwire_testbed::network::Namespace;
-use tightwire_testbed::{Finished, Process, wait_for};
+use tightwire_tests::binary;
+use tightwire_tests::network::Namespace;
+use tightwire_tests::rig::run;
+use tightwire_tests::{Finished, Process, wait_for};
 
 use super::screen::Screen;
-use crate::rig::{binary, run};
 
 pub struct Terminal {
     pub top: Process,

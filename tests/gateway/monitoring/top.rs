@@ -4,13 +4,14 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::Signal;
-use tightwire_testbed::network::{Family, Namespace};
-use tightwire_testbed::{Gateway, TunnelName, wait_for};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Family, Namespace};
+use tightwire_tests::overload::while_frozen;
+use tightwire_tests::rig::{Network, Setup, run};
+use tightwire_tests::{Gateway, TunnelName, wait_for};
 
 use super::AWKWARD_PEER;
 use super::terminal::Terminal;
-use crate::pressure::while_frozen;
-use crate::rig::{Network, Setup, binary, run};
 
 const AWKWARD_NAME: &str = r#"a"} 1\nb\ \u{1b}[2J"#;
 

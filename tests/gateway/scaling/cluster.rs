@@ -7,13 +7,13 @@
 //! ```
 
 use tightwire_protocol::PrivateKey;
-use tightwire_testbed::network::{
+use tightwire_tests::network::{
     Cabling, Family, Host, LAN, Link, Namespace, Router, Site, Veth, WAN,
 };
-use tightwire_testbed::{Peer, Stock, Tunnel};
+use tightwire_tests::rig::ip;
+use tightwire_tests::{Peer, Stock, Tunnel};
 
 use super::flows::Flows;
-use crate::rig::ip;
 
 /// The link of [`Cluster::flows`] that every sealed packet crosses once.
 pub const REMOTE_LINK: usize = 0;

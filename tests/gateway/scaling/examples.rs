@@ -1,13 +1,13 @@
 //! The examples for several machines, with the real keepalived and BIRD.
 
 use tightwire_protocol::PrivateKey;
-use tightwire_testbed::network::{Cabling, Host, Namespace, Veth};
-use tightwire_testbed::wait_for;
+use tightwire_tests::network::{Cabling, Host, Namespace, Veth};
+use tightwire_tests::rig::ip;
+use tightwire_tests::wait_for;
 
 use super::cluster::{Cluster, REMOTE_LINK};
 use super::flows::FLOWS;
 use super::machine::Machine;
-use crate::rig::ip;
 
 fn new_key() -> PrivateKey {
     PrivateKey::generate(&mut rand::rng())

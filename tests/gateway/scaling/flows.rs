@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_testbed::network::{Host, Link};
-use tightwire_testbed::traffic::{Pipe, Tap, UdpFrame};
-use tightwire_testbed::{Guest, wait_for};
-
-use crate::rig::{DATA, INITIATION, message_type};
+use tightwire_tests::network::{Host, Link};
+use tightwire_tests::rig::{DATA, INITIATION, message_type};
+use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
+use tightwire_tests::{Guest, wait_for};
 
 /// For each pair of hosts. They miss one of three ways less than once in 100,000 runs.
 pub const FLOWS: usize = 32;

@@ -9,10 +9,9 @@ use std::thread;
 use serde_json::Value;
 use tempfile::TempDir;
 use tightwire_protocol::{PrivateKey, PublicKey};
-use tightwire_testbed::network::Namespace;
-use tightwire_testbed::{Process, wait_for};
-
-use crate::rig::binary;
+use tightwire_tests::binary;
+use tightwire_tests::network::Namespace;
+use tightwire_tests::{Process, wait_for};
 
 const PRIVATE_FILES: &str = r#"mkdir -p run/bird lib /var/lib/tightwire && mount -n --bind run /run &&
                                mount -n --bind lib /var/lib/tightwire && exec "$@""#;
@@ -132,5 +131,5 @@ impl Drop for Machine {
 }
 
 fn path_of(example: &str) -> String {
-    format!("{}/../../examples/{example}", env!("CARGO_MANIFEST_DIR"))
+    format!("{}/../examples/{example}", env!("CARGO_MANIFEST_DIR"))
 }

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::slice;
 
-use tightwire_testbed::network::{Family, Host, Namespace, Router, Site, Veth};
-use tightwire_testbed::{Dataplane, Gateway, Stock, Tunnel, wait_for};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Family, Host, Namespace, Router, Site, Veth};
+use tightwire_tests::rig::{DATA, ip, message_type, snapshot, wait_for_status};
+use tightwire_tests::{Dataplane, Gateway, Stock, Tunnel, wait_for};
 
 use super::flows::{FLOWS, Flows};
-use crate::rig::{DATA, binary, ip, message_type, snapshot, wait_for_status};
 
 const FIRST_PORT: u16 = 51820;
 

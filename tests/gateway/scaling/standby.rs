@@ -5,13 +5,14 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use tightwire_protocol::PrivateKey;
-use tightwire_testbed::network::{Family, Host, LAN, Namespace, WAN};
-use tightwire_testbed::traffic::{Pipe, UdpFrame};
-use tightwire_testbed::{Dataplane, Gateway, Guest, Peer, Status, Tunnel};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Family, Host, LAN, Namespace, WAN};
+use tightwire_tests::rig::{INITIATION, ip, message_type, wait_for_status};
+use tightwire_tests::traffic::{Pipe, UdpFrame};
+use tightwire_tests::{Dataplane, Gateway, Guest, Peer, Status, Tunnel};
 
 use super::cluster::{Cluster, REMOTE_LINK};
 use super::flows::FLOWS;
-use crate::rig::{INITIATION, binary, ip, message_type, wait_for_status};
 
 fn start(
     cluster: &Cluster,

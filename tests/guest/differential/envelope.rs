@@ -1,16 +1,17 @@
 //! The outer packet around a peer's message.
 
-use tightwire_testbed::network::Family;
+use tightwire_tests::UdpPath;
+use tightwire_tests::network::Family;
 
 use super::framing::Framing;
-use super::plan::{BROADCAST, HOSTS, Net, Port, Way};
+use super::plan::{BROADCAST, HOSTS, Net, Port};
 use super::wire::{self, DESTINATION_OPTIONS, HOP_BY_HOP, Header, UDP, set_word, word};
 
 const LINK_MTU: usize = 1500;
 
 #[derive(Clone, Copy)]
 pub struct Envelope {
-    pub way: Way,
+    pub path: UdpPath,
     pub tos: u8,
     pub id: u16,
     pub framing: Framing,
@@ -77,9 +78,9 @@ impl Quirk {
 }
 
 impl Envelope {
-    pub fn usual(way: Way) -> Self {
+    pub fn usual(path: UdpPath) -> Self {
         Self {
-            way,
+            path,
             tos: 0,
             id: 0,
             framing: Framing::USUAL,
@@ -114,7 +115,7 @@ impl Envelope {
     }
 
     fn header(&self) -> Header {
-        let mut header = Header::new(self.way.from.ip(), self.way.to.ip(), UDP);
+        let mut header = Header::new(self.path.from.ip(), self.path.to.ip(), UDP);
         (header.tos, header.id) = (self.tos, self.id);
         let family = header.family();
         let of_family = |texts: [&str; 2]| texts[family as usize].parse().unwrap();
@@ -147,8 +148,8 @@ impl Envelope {
             Some(Quirk::ToOtherPort | Quirk::ToOtherHost) => message[4..].fill(0xcc),
             _ => {}
         }
-        let port = self.way.to.port() + u16::from(self.quirk == Some(Quirk::ToOtherPort));
-        let mut datagram = header.udp(self.way.from.port(), port, &message);
+        let port = self.path.to.port() + u16::from(self.quirk == Some(Quirk::ToOtherPort));
+        let mut datagram = header.udp(self.path.from.port(), port, &message);
         match self.quirk {
             Some(Quirk::BytesAfterDatagram) => datagram.extend(wire::words(&[0xeeee; 3])),
             Some(Quirk::UdpLength(length)) => {

@@ -1,7 +1,7 @@
 //! The deliberate differences. `docs/differences.md` gives the reason for each.
 
-use tightwire_testbed::Tunnel;
-use tightwire_testbed::network::Family;
+use tightwire_tests::Tunnel;
+use tightwire_tests::network::Family;
 
 use super::envelope::{Envelope, Quirk};
 use super::output::{Outer, Output, clear_random_fields};
@@ -34,7 +34,7 @@ pub fn stand_in(arrival: &Arrival) -> Option<(Exception, Arrival)> {
 fn remove_unchecked_quirk(envelope: &mut Envelope) -> Option<Exception> {
     match envelope.quirk.take()? {
         Quirk::BadUdpChecksum => Some(Exception::OuterUdpChecksum),
-        Quirk::UdpLength(0) if envelope.way.from.is_ipv6() => Some(Exception::OuterUdpLength),
+        Quirk::UdpLength(0) if envelope.path.from.is_ipv6() => Some(Exception::OuterUdpLength),
         _ => None,
     }
 }

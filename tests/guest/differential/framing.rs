@@ -1,6 +1,6 @@
 //! How a packet lies on the wire.
 
-use tightwire_testbed::network::Family;
+use tightwire_tests::network::Family;
 
 use super::plan::{GATEWAY, Port, ROUTERS};
 use super::wire::{self, ethertype, set_word, word};

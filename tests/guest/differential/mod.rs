@@ -14,7 +14,6 @@ mod exceptions;
 mod framing;
 mod output;
 mod packets;
-mod peer;
 mod plan;
 mod probe;
 mod report;

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use tightwire_testbed::network::Family;
+use tightwire_tests::network::Family;
 
 use super::dice::Dice;
 use super::plan::{BROADCAST, GATEWAY, HOSTS, LEARNT_MTU, LISTEN_PORT, Net, SECOND_ADDRESS};

@@ -1,9 +1,10 @@
 //! The addresses that both gateways have, and those around them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use tightwire_testbed::network::{Family, LAN, WAN};
+use tightwire_tests::UdpPath;
+use tightwire_tests::network::{Family, LAN, WAN};
 
 pub type Mac = [u8; 6];
 
@@ -125,18 +126,11 @@ impl Spoke {
         [Net::SiteA, Net::SiteB][self as usize]
     }
 
-    pub fn first_way(self, dialled_port: u16) -> Way {
+    pub fn first_path(self, dialled_port: u16) -> UdpPath {
         let family = Family::BOTH[self as usize];
-        Way {
+        UdpPath {
             from: (Net::Endpoints.host(family, HOSTS[0]), 40000).into(),
             to: (Net::Wan.host(family, GATEWAY), dialled_port).into(),
         }
     }
-}
-
-/// The outer addresses of a peer's messages.
-#[derive(Clone, Copy, Debug)]
-pub struct Way {
-    pub from: SocketAddr,
-    pub to: SocketAddr,
 }

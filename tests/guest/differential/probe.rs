@@ -1,13 +1,13 @@
 //! All that surrounds one gateway: the far ends of its cables, and its peers.
 
 use tightwire_protocol::{PrivateKey, PublicKey};
-use tightwire_testbed::network::Family;
-use tightwire_testbed::traffic::Tap;
+use tightwire_tests::RawPeer;
+use tightwire_tests::network::Family;
+use tightwire_tests::traffic::Tap;
 
 use super::envelope::Envelope;
 use super::framing::Framing;
 use super::output::{Output, Reader, clear_random_fields};
-use super::peer::Peer;
 use super::plan::{GATEWAY, MARKER, Mac, Net, Port, Spoke};
 use super::stream::Arrival;
 use super::wire::{self, Header, ICMP};
@@ -16,7 +16,7 @@ pub struct Probe {
     /// For each port, with the real MAC of the gateway's NIC.
     taps: [(Tap, Mac); 2],
     dialled_port: u16,
-    peers: Vec<Peer>,
+    peers: Vec<RawPeer>,
     reader: Reader,
     awaited_markers: Vec<Net>,
     outputs: Vec<Output>,
@@ -38,10 +38,10 @@ impl Probe {
     pub fn shake_hands(&mut self, keys: &[PrivateKey; 2], gateway: PublicKey) {
         let old = std::mem::take(&mut self.peers);
         for (place, spoke) in Spoke::BOTH.into_iter().enumerate() {
-            let first_way = spoke.first_way(self.dialled_port);
-            let way = old.get(place).map_or(first_way, |peer| peer.way);
-            let (mut peer, initiation) = Peer::call(&keys[place], gateway, way);
-            self.inject_all(Envelope::usual(way).wrap(initiation));
+            let first_path = spoke.first_path(self.dialled_port);
+            let path = old.get(place).map_or(first_path, |peer| peer.path);
+            let (mut peer, initiation) = RawPeer::initiate(&keys[place], gateway, path);
+            self.inject_all(Envelope::usual(path).wrap(initiation));
             while !self
                 .outputs
                 .pop()
@@ -65,7 +65,7 @@ impl Probe {
                 envelope,
             } => {
                 let peer = &mut self.peers[*spoke as usize];
-                peer.way = envelope.way;
+                peer.path = envelope.path;
                 let message = peer.seal(plaintext);
                 self.inject_all(envelope.wrap(message));
             }
@@ -82,7 +82,7 @@ impl Probe {
             self.send(&Arrival::Sealed {
                 spoke,
                 plaintext: marker(spoke.site()),
-                envelope: Envelope::usual(self.peers[spoke as usize].way),
+                envelope: Envelope::usual(self.peers[spoke as usize].path),
             });
             self.awaited_markers.push(spoke.site());
         }

@@ -21,7 +21,7 @@ pub fn difference(number: usize, input: &Input, [linux, tightwire]: &[Vec<Output
             plaintext,
             envelope,
         } => {
-            let (from, to, tos) = (envelope.way.from, envelope.way.to, envelope.tos);
+            let (from, to, tos) = (envelope.path.from, envelope.path.to, envelope.tos);
             let outer = format!("{from} > {to} tos {tos:#04x}");
             format!("    sealed by {spoke:?}, {outer}\n{}", packet(plaintext))
         }

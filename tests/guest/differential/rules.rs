@@ -4,7 +4,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use tightwire_testbed::network::{Family, LAN, WAN};
+use tightwire_tests::network::{Family, LAN, WAN};
 
 use super::packets::PORTS;
 use super::plan::{HOSTS, LISTEN_PORT, Net, family_of};

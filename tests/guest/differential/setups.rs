@@ -1,6 +1,6 @@
 //! The set-ups, each a test.
 
-use tightwire_testbed::network::{Family, LAN};
+use tightwire_tests::network::{Family, LAN};
 
 use super::assert_twins_agree;
 use super::packets::PORTS;
@@ -153,9 +153,9 @@ fn routes_with_their_own_mtu() {
                 (Net::Lan, format!("dev {LAN}")),
                 (Net::BehindLan, format!("via {router}")),
             ];
-            let routes = ways.iter().flat_map(|(net, way)| {
+            let routes = ways.iter().flat_map(|(net, path)| {
                 let route =
-                    |host, mtu| format!("route add {} {way} mtu {mtu}", net.host(family, host));
+                    |host, mtu| format!("route add {} {path} mtu {mtu}", net.host(family, host));
                 [route(HOSTS[1], "1300"), route(HOSTS[2], "lock 1350")]
             });
             routes.collect()

@@ -1,14 +1,15 @@
 //! The seeded stream of inputs.
 
 use tightwire_protocol::data;
-use tightwire_testbed::Tunnel;
-use tightwire_testbed::network::Family;
+use tightwire_tests::Tunnel;
+use tightwire_tests::UdpPath;
+use tightwire_tests::network::Family;
 
 use super::dice::Dice;
 use super::envelope::{Envelope, Quirk};
 use super::framing::Framing;
 use super::packets::{self, Usual};
-use super::plan::{GATEWAY, HOSTS, Net, Port, SECOND_ADDRESS, Spoke, Way};
+use super::plan::{GATEWAY, HOSTS, Net, Port, SECOND_ADDRESS, Spoke};
 use super::setups::Setup;
 
 pub struct Input {
@@ -32,7 +33,7 @@ pub enum Arrival {
 pub struct Stream<'a> {
     setup: &'a Setup,
     dice: Dice,
-    ways: [Way; 2],
+    ways: [UdpPath; 2],
 }
 
 impl<'a> Stream<'a> {
@@ -40,7 +41,7 @@ impl<'a> Stream<'a> {
         Self {
             setup,
             dice: Dice::new(setup.seed),
-            ways: Spoke::BOTH.map(|spoke| spoke.first_way(setup.dialled_port)),
+            ways: Spoke::BOTH.map(|spoke| spoke.first_path(setup.dialled_port)),
         }
     }
 
@@ -96,17 +97,17 @@ impl<'a> Stream<'a> {
 
     fn envelope(&mut self, spoke: Spoke) -> Envelope {
         let dice = &mut self.dice;
-        let way = &mut self.ways[spoke as usize];
+        let path = &mut self.ways[spoke as usize];
         if let Some(family) = dice.odd(2, &Family::BOTH.map(|family| ("roams", family))) {
             let from = Net::Endpoints.host(family, dice.pick(&HOSTS));
             let to = Net::Wan.host(family, dice.pick(&[GATEWAY, SECOND_ADDRESS]));
-            way.from = (from, dice.word().max(1)).into();
-            way.to = (to, self.setup.dialled_port).into();
+            path.from = (from, dice.word().max(1)).into();
+            path.to = (to, self.setup.dialled_port).into();
         }
         Envelope {
             tos: dice.pick(&[0, 0, 0xb8]) | dice.below(4) as u8,
             id: dice.word(),
-            ..Envelope::usual(*way)
+            ..Envelope::usual(*path)
         }
     }
 }

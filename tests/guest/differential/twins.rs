@@ -5,9 +5,11 @@ use std::io::Write;
 
 use ipnet::IpNet;
 use tightwire_protocol::PrivateKey;
-use tightwire_testbed::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
-use tightwire_testbed::traffic::Tap;
-use tightwire_testbed::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName};
+use tightwire_tests::binary;
+use tightwire_tests::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
+use tightwire_tests::rig::{ip, wait_for_status};
+use tightwire_tests::traffic::Tap;
+use tightwire_tests::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName};
 
 use super::plan::{
     BROADCAST, GATEWAY, HOSTS, LISTEN_PORT, MARKER, Net, Port, ROUTERS, SECOND_ADDRESS, Spoke,
@@ -15,7 +17,6 @@ use super::plan::{
 use super::probe::Probe;
 use super::rules::{self, Rules};
 use super::setups::Setup;
-use crate::rig::{binary, ip, wait_for_status};
 
 /// Nothing that comes out may depend on the time.
 const SETTINGS: [(&str, &str); 8] = [

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use tightwire_testbed::network::Family;
+use tightwire_tests::network::Family;
 
 use super::plan::{Mac, family_of};
 

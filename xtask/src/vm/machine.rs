@@ -85,7 +85,7 @@ impl Machine {
         format!(",sockets={}", self.cpus) + &(0..self.nodes).map(node).collect::<String>()
     }
 
-    /// What the tests may use and should expect. `tightwire_testbed::Guest` reads it.
+    /// What the tests may use and should expect. `tightwire_tests::Guest` reads it.
     pub fn description(&self, kernel: &Kernel) -> Value {
         json!({
             "zero_copy": kernel.is_newer_than(LAST_WITHOUT_ZERO_COPY),

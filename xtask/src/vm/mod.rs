@@ -90,9 +90,7 @@ pub fn run_program(words: &[&Path], minutes: u32) -> Result<()> {
 /// The pattern also takes in the tests that run only in a guest.
 fn build() -> Result<Vec<TestBinary>> {
     test::install_tools()?;
-    TestBinary::build(&mut cargo(
-        "test --workspace --locked --lib --bins --test *",
-    ))
+    TestBinary::build(&mut cargo("test --workspace --locked --lib --test *"))
 }
 
 fn run_tests(

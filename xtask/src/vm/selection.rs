@@ -16,7 +16,15 @@ const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: firewall::outer:: fla
                                sizes:: topologies::";
 
 /// The crates whose tests use the kernel's networking. The tests of the others only compute.
-const KERNEL_CRATES: [&str; 3] = ["linux", "testbed", "tightwire"];
+const KERNEL_CRATES: [&str; 7] = [
+    "host",
+    "io",
+    "sandbox",
+    "sys",
+    "testbed",
+    "tests",
+    "tightwire",
+];
 
 /// The texts are arguments for the test binaries, and are split at spaces.
 #[derive(Clone, Copy)]

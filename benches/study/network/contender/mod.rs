@@ -12,8 +12,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use tightwire_testbed::Implementation;
-use tightwire_testbed::network::Namespace;
+use tightwire_tests::Implementation;
+use tightwire_tests::network::Namespace;
 
 pub use scraper::SCRAPES_A_SECOND;
 pub use station::{HUB_PEERS, Running, Secrets, Setting, Station, wireguard_go_on_one_core};

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use tightwire_testbed::network::Namespace;
-use tightwire_testbed::{Process, TunnelName, wait_for};
+use tightwire_tests::network::Namespace;
+use tightwire_tests::{Process, TunnelName, wait_for};
 
 use crate::network::side::Side;
 

@@ -7,8 +7,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::network::Namespace;
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::network::Namespace;
 
 pub const SETTINGS: &[&str] = &["[metrics]", "listen = \"127.0.0.1:9586\""];
 const ADDRESS: &str = "127.0.0.1:9586";
@@ -45,7 +45,7 @@ impl Scraper {
 
 fn scrape() -> Result<()> {
     let (mut stream, mut page) = (TcpStream::connect(ADDRESS)?, String::new());
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
     stream.read_to_string(&mut page)?;
     ensure!(

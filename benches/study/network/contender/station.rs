@@ -2,13 +2,12 @@
 
 use std::any::Any;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tightwire_protocol::PrivateKey;
-use tightwire_testbed::network::{Link, Namespace};
-use tightwire_testbed::{
+use tightwire_tests::network::{Link, Namespace};
+use tightwire_tests::{
     Dataplane, Gateway, Implementation, Ipsec, IpsecEnd, Packets, Peer, Stock, Tunnel, TunnelName,
     machine,
 };
@@ -156,7 +155,7 @@ impl Station {
         let other: Box<dyn Any> = match entrant.contender() {
             Contender::Tightwire => {
                 tunnel.options.push(format!("mtu = {mtu}"));
-                let binary = Path::new(env!("CARGO_BIN_EXE_tightwire"));
+                let binary = crate::network::binary()?;
                 let dataplane = self.dataplane(entrant, only_answers)?;
                 tightwire = Some(Gateway::start(binary, &namespace, &[tunnel], dataplane)?);
                 Box::new(())

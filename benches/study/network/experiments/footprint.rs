@@ -1,12 +1,11 @@
 //! The memory of a gateway with many queues, in its process and in the kernel.
 
-use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use tightwire_testbed::network::{Family, Site, Veth};
-use tightwire_testbed::{Dataplane, Gateway, Tunnel};
+use tightwire_tests::network::{Family, Site, Veth};
+use tightwire_tests::{Dataplane, Gateway, Tunnel};
 
 use crate::frame::{Axis, Basis, Spread, Study, Table};
 
@@ -52,7 +51,7 @@ fn weigh(queues: u32, options: &'static [&'static str]) -> Result<[f64; 2]> {
         options,
         ..Dataplane::COPY
     };
-    let binary = Path::new(env!("CARGO_BIN_EXE_tightwire"));
+    let binary = crate::network::binary()?;
 
     let before = spare_mib()?;
     let gateway = Gateway::start(binary, &near.gateway, &[tunnel], dataplane)?;

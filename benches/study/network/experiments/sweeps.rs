@@ -1,7 +1,7 @@
 //! Rate against size, flows, offered load, direction and design.
 
 use anyhow::Result;
-use tightwire_testbed::machine;
+use tightwire_tests::machine;
 
 use super::rates::{Floods, KEEPING_UP, LARGE, SMALL, decrypting, mpps, of_size, with_flows};
 use super::{Rounds, contenders, designs};

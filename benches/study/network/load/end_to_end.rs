@@ -7,8 +7,8 @@ use std::{fs, panic};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tightwire_testbed::network::Host;
-use tightwire_testbed::traffic::{Pipe, transfer};
+use tightwire_tests::network::Host;
+use tightwire_tests::traffic::{Pipe, transfer};
 
 /// Between round trips: long enough for every gateway to fall asleep.
 const PAUSE: Duration = Duration::from_millis(1);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::traffic::Sender;
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::traffic::Sender;
 
 use super::frames::{ETHERNET_HEADER, Script};
 use super::probes::Probes;
@@ -183,7 +183,7 @@ impl Flood {
         let last = read(sent)?;
         while !sender.is_idle() {
             sender.flush()?;
-            ensure!(start.elapsed() < last.time + PATIENCE, "the link is stuck");
+            ensure!(start.elapsed() < last.time + TIMEOUT, "the link is stuck");
         }
         let first = first.context("the sealed messages ran out during the warm-up")?;
         Ok([first, last])

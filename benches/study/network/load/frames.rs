@@ -1,28 +1,18 @@
 //! The frames of a flood, made before it starts.
 
-#[path = "../../../../tests/guest/differential/peer.rs"]
-#[expect(dead_code, reason = "the guest's tests use the rest")]
-mod peer;
-/// What `peer` expects to find beside itself.
-mod plan {
-    pub struct Way {
-        pub to: std::net::SocketAddr,
-    }
-}
-
 use std::net::{SocketAddr, UdpSocket};
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tightwire_protocol::data::{self, padded_len};
-use tightwire_testbed::PATIENCE;
-use tightwire_testbed::traffic::{UdpFrame, pattern};
+use tightwire_tests::TIMEOUT;
+use tightwire_tests::traffic::{UdpFrame, pattern};
+use tightwire_tests::{RawPeer, UdpPath};
 
 use super::{Flood, Job};
 use crate::network::contender::Station;
 use crate::network::side::{Mac, Side};
-use peer::Peer;
 
 pub const ETHERNET_HEADER: usize = 14;
 const IP_AND_UDP: usize = 28;
@@ -97,15 +87,15 @@ impl Script {
     }
 }
 
-fn shake_hands(far: &Station) -> Result<Peer> {
+fn shake_hands(far: &Station) -> Result<RawPeer> {
     // A gateway ignores an initiation that follows another within 20 ms.
     sleep(Duration::from_millis(25));
     let (from, to) = (Side::Far.endpoint(), Side::Near.endpoint());
     let socket = (far.ports[1].namespace()).enter(|| Ok(UdpSocket::bind(from)?))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     let gateway = far.secrets.private_key(Side::Near)?.public_key();
     let key = far.secrets.private_key(Side::Far)?;
-    let (mut peer, initiation) = Peer::call(&key, gateway, plan::Way { to });
+    let (mut peer, initiation) = RawPeer::initiate(&key, gateway, UdpPath { from, to });
     socket.send_to(&initiation, to)?;
     let mut buffer = [0; 2048];
     loop {

@@ -9,9 +9,9 @@ mod sink;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use tightwire_testbed::network::{Cabling, Host, Link, Namespace, Veth};
-use tightwire_testbed::traffic::{Pipe, Sender, pattern};
-use tightwire_testbed::{machine, wait_for};
+use tightwire_tests::network::{Cabling, Host, Link, Namespace, Veth};
+use tightwire_tests::traffic::{Pipe, Sender, pattern};
+use tightwire_tests::{machine, wait_for};
 
 use super::contender::{Contender, Entrant, Running, Secrets, Setting, Station};
 use super::control::{Connection, Request, Welcome};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
-use tightwire_testbed::traffic::Sender;
+use tightwire_tests::traffic::Sender;
 
 use super::sink::{CLASS_WIDTH, Sink, Tally};
 

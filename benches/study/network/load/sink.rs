@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use aya::maps::{Array, MapData, PerCpuArray};
-use tightwire_testbed::network::Link;
-use tightwire_testbed::wait_for;
+use tightwire_tests::network::Link;
+use tightwire_tests::wait_for;
 
 use crate::network::programs::Attached;
 

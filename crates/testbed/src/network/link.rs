@@ -3,9 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
@@ -24,9 +23,9 @@ use crate::wait_for;
 /// A network device in a namespace.
 #[derive(Clone)]
 pub struct Link {
-    pub(crate) namespace: Namespace,
-    pub(crate) name: String,
-    pub(crate) index: u32,
+    pub namespace: Namespace,
+    pub name: String,
+    pub index: u32,
 }
 
 impl Namespace {
@@ -42,25 +41,6 @@ impl Namespace {
         })
     }
 
-    /// Moves a NIC here from the caller's namespace. Linux gives it back when this one ends, if it
-    /// is a physical one. Only an unused NIC is taken, so that a typing error cuts nobody off.
-    pub fn borrow_nic(&self, name: &str) -> Result<Link> {
-        let mut netlink = Netlink::open()?;
-        let nic = netlink.link_named(name)?;
-        let nic = nic.with_context(|| format!("there is no NIC {name}; `ip link` lists them"))?;
-        let has_address = netlink.addresses()?.iter().any(|it| it.device == nic.index);
-        ensure!(
-            !nic.is_up && !has_address && nic.master.is_none(),
-            "{name} may be in use; if it is not, take it down, out of any bridge or bond, \
-             and remove its addresses"
-        );
-        let mut change = link_message([LinkAttribute::NetNsFd(self.as_fd().as_raw_fd())]);
-        change.header.index = nic.index;
-        (netlink.request(Message::SetLink(change), 0))
-            .with_context(|| format!("cannot move {name} into a namespace"))?;
-        self.link(&nic.name)
-    }
-
     /// Makes a bridge, and brings it up.
     pub fn add_bridge(&self, name: &str) -> Result<Link> {
         let bridge = self.add_device(name, InfoKind::Bridge)?;
@@ -68,7 +48,7 @@ impl Namespace {
         Ok(bridge)
     }
 
-    pub(crate) fn add_device(&self, name: &str, kind: InfoKind) -> Result<Link> {
+    pub fn add_device(&self, name: &str, kind: InfoKind) -> Result<Link> {
         let failure = format!("cannot make a {kind} device");
         self.add_link(link_message([
             LinkAttribute::IfName(name.into()),
@@ -134,19 +114,6 @@ impl Link {
     pub fn move_to(&self, namespace: &Namespace) -> Result<Link> {
         self.change(self.message([LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd())]))?;
         namespace.link(&self.name)
-    }
-
-    /// Makes a busy receive queue wait this long between polls, or not at all if that is zero.
-    pub fn defer_receiving(&self, pause: Duration) -> Result<()> {
-        // Only a sysfs that is mounted from within the namespace shows its devices.
-        let script = r#"mount -t sysfs sysfs /sys && cd "/sys/class/net/$0" &&
-                        echo $1 >gro_flush_timeout && echo $2 >napi_defer_hard_irqs"#;
-        let values = [pause.as_nanos(), (!pause.is_zero()).into()].map(|it| it.to_string());
-        let arguments = [
-            "--mount", "sh", "-c", script, &self.name, &values[0], &values[1],
-        ];
-        let outcome = self.namespace.run("unshare", arguments)?.success();
-        (outcome.map(drop)).with_context(|| format!("cannot defer receiving on {}", self.name))
     }
 
     pub fn join_bridge(&self, bridge: &Link) -> Result<()> {
@@ -270,7 +237,7 @@ impl Link {
     }
 }
 
-pub(super) fn link_message(attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
+pub fn link_message(attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.attributes = attributes.into();
     message

@@ -4,11 +4,9 @@ mod cable;
 mod ethtool;
 mod link;
 mod namespace;
-mod nic;
 mod site;
 
 pub use cable::{Cabling, Offloads, Veth};
-pub use link::Link;
+pub use link::{Link, link_message};
 pub use namespace::Namespace;
-pub use nic::Nic;
-pub use site::{Family, Host, LAN, Router, Site, WAN};
+pub use site::{Family, Host, LAN, ROUTER, Site, WAN, WAN_GATEWAY};

@@ -17,7 +17,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 
-use super::{Cabling, Link, Namespace, Veth};
+use super::{Cabling, Link, Namespace};
 
 /// The name of a gateway's port towards its host.
 pub const LAN: &str = "lan0";
@@ -26,8 +26,10 @@ pub const WAN: &str = "wan0";
 
 /// As many as have room in a /24.
 const MAX_SITES: u8 = 8;
-const ROUTER: u8 = 1;
-const WAN_GATEWAY: u8 = 2;
+/// The host part of a router's address, on a LAN and on a WAN link.
+pub const ROUTER: u8 = 1;
+/// The host part of a gateway's address on its WAN link.
+pub const WAN_GATEWAY: u8 = 2;
 const HOST: u8 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +67,7 @@ pub struct Host {
 
 /// A host behind a gateway that forwards, but has no tunnel yet.
 pub struct Site {
-    number: u8,
+    pub number: u8,
     pub host: Namespace,
     pub gateway: Namespace,
     /// The host's only device.
@@ -80,7 +82,7 @@ impl Site {
         Self::with_lan(number, host_link, &lan)
     }
 
-    fn with_lan(number: u8, host_link: Link, lan: &Link) -> Result<Self> {
+    pub fn with_lan(number: u8, host_link: Link, lan: &Link) -> Result<Self> {
         ensure!(
             number < MAX_SITES,
             "there are addresses for {MAX_SITES} sites"
@@ -185,77 +187,4 @@ impl Site {
             }
         }
     }
-}
-
-/// The Internet: every gateway's default route. It knows no route to any LAN.
-pub struct Router {
-    namespace: Namespace,
-}
-
-impl Router {
-    pub fn new() -> Result<Self> {
-        let namespace = Namespace::new()?;
-        namespace.forward()?;
-        Ok(Self { namespace })
-    }
-
-    /// Makes site `number`, with its gateway on a link to this router.
-    pub fn add_site(&self, number: u8, cabling: &dyn Cabling) -> Result<Site> {
-        let site = Site::new(number, cabling)?;
-        self.connect(&site, cabling)?;
-        Ok(site)
-    }
-
-    /// Gives the site's gateway a link to this router.
-    pub fn connect(&self, site: &Site, cabling: &dyn Cabling) -> Result<()> {
-        let name = link_name(site.number);
-        let [link, _] = cabling.connect([(&self.namespace, &name), (&site.gateway, WAN)])?;
-        address_uplink(&link, site)
-    }
-
-    /// Makes site `number` with a gateway that has only the port [`WAN`]. That port, the host and
-    /// this router share a switch.
-    pub fn add_one_armed_site(&self, number: u8, cabling: &dyn Cabling) -> Result<Site> {
-        let switch = self.namespace.add_bridge(&link_name(number))?;
-        let plug_in = |name: &str, cabling: &dyn Cabling| -> Result<Link> {
-            let socket = format!("{}-{name}", switch.name);
-            let [socket, link] =
-                cabling.connect([(&self.namespace, &socket), (&Namespace::new()?, name)])?;
-            socket.join_bridge(&switch)?;
-            Ok(link)
-        };
-        let host_link = plug_in("eth0", &Veth::WIRE)?;
-        let site = Site::with_lan(number, host_link, &plug_in(WAN, cabling)?)?;
-        switch.wait_until_usable()?;
-        address_uplink(&switch, &site)?;
-        Ok(site)
-    }
-
-    pub fn namespace(&self) -> &Namespace {
-        &self.namespace
-    }
-
-    /// The router's device towards `site`.
-    pub fn link(&self, site: &Site) -> Result<Link> {
-        self.namespace.link(&link_name(site.number))
-    }
-
-    /// The router, as seen from `site`.
-    pub fn host(&self, site: &Site, family: Family) -> Host {
-        Host {
-            namespace: self.namespace.clone(),
-            address: site.wan_address(family, ROUTER).addr(),
-        }
-    }
-}
-
-fn link_name(site: u8) -> String {
-    format!("site{site}")
-}
-
-fn address_uplink(router: &Link, site: &Site) -> Result<()> {
-    Family::BOTH.into_iter().try_for_each(|family| {
-        router.add_address(site.wan_address(family, ROUTER))?;
-        site.address_wan(family, WAN_GATEWAY)
-    })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use socket2::SockRef;
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::network::Host;
 
 /// Room for any window of a stream, whatever the machine's default is.
@@ -61,7 +61,7 @@ impl Pipe {
     pub fn carry(&self, payload: &[u8]) -> Result<()> {
         self.send(payload)?;
         let (length, sink) = (payload.len(), self.sink.local_addr()?);
-        let arrived = self.receive(PATIENCE)?;
+        let arrived = self.receive(TIMEOUT)?;
         let arrived = arrived.with_context(|| format!("{length} bytes never reached {sink}"))?;
         ensure!(
             arrived == payload,
@@ -73,14 +73,14 @@ impl Pipe {
 }
 
 impl Host {
-    /// A socket on a free port, whose reads give up after [`PATIENCE`].
+    /// A socket on a free port, whose reads give up after [`TIMEOUT`].
     pub fn udp_socket(&self) -> Result<UdpSocket> {
         let socket = self.namespace.enter(|| {
             UdpSocket::bind((self.address, 0))
                 .with_context(|| format!("cannot bind to {}", self.address))
         })?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BUFFER)?;
         Ok(socket)
     }

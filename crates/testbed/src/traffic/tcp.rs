@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::pattern::{MAX_LENGTH, pattern};
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::network::Host;
 
 /// Sends over one connection for as long as `more` says so, given the bytes sent. Returns their
@@ -38,10 +38,10 @@ pub fn connect(from: &Host, to: &Host) -> Result<(TcpStream, TcpStream)> {
         .namespace
         .enter(|| Ok(Socket::new(domain, Type::STREAM, None)?))?;
     sender.bind(&SocketAddr::new(from.address, 0).into())?;
-    sender.connect_timeout(&destination.into(), PATIENCE)?;
-    sender.set_write_timeout(Some(PATIENCE))?;
+    sender.connect_timeout(&destination.into(), TIMEOUT)?;
+    sender.set_write_timeout(Some(TIMEOUT))?;
     // This bounds `accept`, and the accepted socket inherits it.
-    SockRef::from(&listener).set_read_timeout(Some(PATIENCE))?;
+    SockRef::from(&listener).set_read_timeout(Some(TIMEOUT))?;
     Ok((sender.into(), listener.accept()?.0))
 }
 

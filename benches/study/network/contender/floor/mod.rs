@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tightwire_dataplane::BATCH;
 use tightwire_dataplane::geometry::{FILL_RING, FRAME_SIZE, TX_RING};
-use tightwire_testbed::network::Namespace;
+use tightwire_tests::network::Namespace;
 use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 use xsk_rs::{FrameDesc, Umem};
 

@@ -10,7 +10,7 @@ use rustix::net::sockopt::set_socket_send_buffer_size_force;
 use tightwire_dataplane::BATCH;
 use tightwire_dataplane::geometry::{FILL_RING, FRAME_SIZE, RX_RING, TX_RING};
 use tightwire_sys::retry_while;
-use tightwire_testbed::network::Link;
+use tightwire_tests::network::Link;
 use xsk_rs::config::{BindFlags, LibxdpFlags, QueueSize, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 

@@ -5,9 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tightwire_testbed::network::{Family, WAN};
-use tightwire_testbed::traffic::{Flood, pattern};
-use tightwire_testbed::{Junk, PATIENCE};
+use tightwire_tests::network::{Family, WAN};
+use tightwire_tests::traffic::{Flood, pattern};
+use tightwire_tests::{Junk, TIMEOUT};
 
 use super::{Running, Scene, entrants};
 use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
@@ -109,10 +109,10 @@ fn measure(entrant: Contender, junk: Junk) -> Result<Outcome> {
     }
     let running = scene.start(entrant)?;
     ensure!(
-        crowd.call(VICTIM..1, 1, PATIENCE)?.arrived == 1,
+        crowd.call(VICTIM..1, 1, TIMEOUT)?.arrived == 1,
         "{entrant} does not connect"
     );
-    scene.site.gateway.link(WAN)?.defer_receiving(COALESCING)?;
+    tightwire_tests::network::defer_receiving(&scene.site.gateway.link(WAN)?, COALESCING)?;
 
     let sink = scene.site.host(Family::V4).udp_socket()?;
     sink.set_nonblocking(true)?;

@@ -11,13 +11,12 @@ pub mod reconnect;
 pub mod scale;
 
 use std::os::unix::net::UnixDatagram;
-use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tightwire_testbed::network::{Namespace, Router, Site, Veth};
-use tightwire_testbed::{Crowd, Dataplane, Process, Stock, Tunnel, machine};
+use tightwire_tests::network::{Namespace, Router, Site, Veth};
+use tightwire_tests::{Crowd, Dataplane, Process, Stock, Tunnel, machine};
 
 use crate::network::contender::{self, Contender};
 
@@ -87,7 +86,7 @@ impl Scene {
         let path = folder.path().join("notify");
         let notices = UnixDatagram::bind(&path)?;
         notices.set_read_timeout(Some(Duration::from_secs(1)))?;
-        let mut command = Command::new(Path::new(env!("CARGO_BIN_EXE_tightwire")));
+        let mut command = Command::new(crate::network::binary()?);
         command.arg("up").arg(self.tunnel.name.write_config(file)?);
         command.env("NOTIFY_SOCKET", path);
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tightwire_protocol::PublicKey;
-use tightwire_testbed::{Crowd, Peer, machine};
+use tightwire_tests::{Crowd, Peer, machine};
 
 use super::super::idle::cpu_time;
 use super::{Scene, USUAL_PEERS, rounds_for};

@@ -3,7 +3,7 @@
 //! Such a line is pasted without thought, so it must neither break traffic nor let through what was
 //! refused. Advice that needs the operator's judgement is a `help:` line instead.
 //!
-//! `tests/gateway/doctor/cures` includes this file, and does not compile until each kind has a
+//! `tests/support/doctor/cures` matches on this enum, and does not compile until each kind has a
 //! scenario in which it is printed and followed.
 
 /// `ValueEnum` gives the test the list of all kinds.

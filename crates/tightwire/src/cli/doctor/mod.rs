@@ -5,7 +5,7 @@
 
 mod account;
 mod case;
-mod cure;
+pub mod cure;
 mod firewall;
 mod forwarding;
 mod kernel;

@@ -1,0 +1,10 @@
+//! The firewall survey against the real tools, each test in a network namespace of its own.
+//!
+//! These tests need root, `nft`, `iptables-legacy`, `iptables-nft`, `tc` and `ip`.
+
+mod iptables;
+mod nftables;
+mod privileges;
+mod programs;
+mod tc;
+mod xfrm;

@@ -1,0 +1,8 @@
+//! The testbed's networks, with routers and the NICs of a guest.
+
+mod nic;
+mod router;
+
+pub use nic::{Nic, borrow_nic, defer_receiving};
+pub use router::Router;
+pub use tightwire_testbed::network::*;

@@ -1,0 +1,154 @@
+//! Ways to overwhelm a gateway, and the check that it has recovered.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use rustix::net::sockopt::xdp_statistics;
+use rustix::net::xdp::XdpStatistics;
+use rustix::process::Signal;
+
+use crate::checks::assert_streams_on_path;
+use crate::network::{Family, LAN, Link, Nic};
+use crate::rig::{DATA, Network, threads, wait_for_status};
+use crate::traffic::{Flood, Pipe, UdpFrame};
+use crate::{Frames, Gateway, wait_for};
+
+/// More than the TUN device or a receive ring holds.
+pub const BURST: u64 = 3000;
+/// What each queue has for receiving at least, less the batch that a refill waits for.
+const FEWEST_RECEIVING: usize = 2048 - 64;
+
+/// Runs `traffic` while the gateway takes no packets.
+pub fn while_frozen(gateway: &mut Gateway, traffic: impl FnOnce(&Gateway)) {
+    gateway.process().signal(Signal::STOP).unwrap();
+    wait_for("every thread to stop", || {
+        let all = threads(gateway.id());
+        Ok(all.iter().all(|it| it.contains("(stopped)")).then_some(()))
+    })
+    .unwrap();
+    traffic(gateway);
+    gateway.process().signal(Signal::CONT).unwrap();
+}
+
+/// Sends [`BURST`] packets into the tunnel, no faster than the gateway's host takes others from
+/// the same port. So it fails if that host falls deaf.
+pub fn burst(network: &Network, payload: &[u8]) -> Pipe {
+    let pipe = network.outbound(Family::V4);
+    let near = &network.near;
+    let to_gateway = Pipe::open(&near.host(Family::V4), &near.outside(Family::V4)).unwrap();
+    for number in 0..BURST {
+        pipe.send(payload).unwrap();
+        if number % 64 == 0 {
+            to_gateway.carry(b"marker").unwrap();
+        }
+    }
+    pipe
+}
+
+/// Runs `work` while frames for the fast path arrive on `port` as fast as a core can send them.
+pub fn during_flood(network: &Network, port: &str, work: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+
+    let (link, frame) = flood_frame(network, port);
+    let mut flood = Flood::new(&link, &frame).unwrap();
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                flood.run(Duration::from_millis(50)).unwrap();
+            }
+        });
+        let _stop = Stop(&is_over);
+        work();
+    });
+}
+
+/// From the LAN a packet for the far host, and from the WAN a data message of no session.
+pub fn flood_frame(network: &Network, port: &str) -> (Link, UdpFrame) {
+    let (near, family) = (&network.near, Family::V4);
+    let (link, from, to) = match port {
+        LAN => (
+            near.host_link.clone(),
+            near.host(family),
+            network.far.host(family),
+        ),
+        _ => {
+            let router = &network.router;
+            (
+                router.link(near).unwrap(),
+                router.host(near, family),
+                near.outside(family),
+            )
+        }
+    };
+    let frame = UdpFrame {
+        destination_mac: near.gateway.link(port).unwrap().mac().unwrap(),
+        source_mac: link.mac().unwrap(),
+        source: (from.address, 4444).into(),
+        destination: (to.address, network.ours.listen_port).into(),
+        ttl: 64,
+        payload: [&DATA.to_le_bytes()[..], &[0; 60]].concat(),
+    };
+    (link, frame)
+}
+
+/// The sum of one of the kernel's own counters over the gateway's sockets.
+pub fn socket_counter(gateway: &Gateway, pick: impl Fn(XdpStatistics) -> Option<u64>) -> u64 {
+    let sockets = gateway.xdp_sockets().unwrap();
+    let read = |socket| pick(xdp_statistics(socket).unwrap()).unwrap();
+    sockets.into_iter().map(read).sum()
+}
+
+/// Sends until a packet gets through. The queues on its way have then given up what they held.
+pub fn get_through(pipe: &Pipe) {
+    get_through_with(pipe, b"anyone there?");
+}
+
+pub fn get_through_with(pipe: &Pipe, payload: &[u8]) {
+    wait_for("a packet to get through", || {
+        pipe.send(payload)?;
+        pipe.receive(Duration::from_millis(100))
+    })
+    .unwrap();
+}
+
+/// The fast path carries traffic without loss again, and every frame is where it belongs.
+pub fn assert_recovers(network: &Network, gateway: &Gateway) {
+    get_through(&network.outbound(Family::V4));
+    get_through(&network.inbound(Family::V4));
+    network.warm_up(gateway);
+    // Each stream goes round the rings more than once.
+    assert_streams_on_path(network, gateway, Family::V4);
+
+    let status = wait_for_status(gateway, "the frames to come home", |status| {
+        (status.frames.processing, status.frames.sending) == (0, 0)
+    });
+    let Frames {
+        total,
+        free,
+        receiving,
+        with_drivers,
+        ..
+    } = status.frames;
+    assert_eq!(free + receiving + with_drivers, total);
+    let queues = |paths: &[&str]| -> usize {
+        let ports = status
+            .ports
+            .iter()
+            .filter(|port| paths.contains(&&*port.path));
+        ports.map(|port| port.queues as usize).sum()
+    };
+    // A frame that a driver has lost would count as one that it has.
+    assert!(
+        with_drivers <= queues(&["zero-copy"]) * Nic::RING as usize,
+        "{status:?}"
+    );
+    let fewest = queues(&["zero-copy", "copy"]) * FEWEST_RECEIVING;
+    assert!(receiving + with_drivers >= fewest, "{status:?}");
+}

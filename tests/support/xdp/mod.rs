@@ -1,0 +1,4 @@
+//! Runs the XDP program on single frames, with `BPF_PROG_TEST_RUN`.
+
+pub mod frames;
+pub mod gateway;

@@ -1,0 +1,11 @@
+//! The checked-in XDP program and its loader, on the running kernel. These tests need root.
+//!
+//! Each test has a network namespace of its own, which `gateway` describes.
+
+mod busy;
+mod checksums;
+mod fuzz;
+mod loader;
+mod plain;
+mod ports;
+mod sealed;
