@@ -1,5 +1,5 @@
-//! Memory and descriptors that are set aside during a start. One that runs short can then still
-//! undo its work, and one that succeeds has room for clients and reloads.
+//! Memory and file descriptors that are reserved during start-up. A start that runs out can then
+//! still roll back, and a start that succeeds has headroom for clients and reloads.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -10,15 +10,15 @@ use tightwire_sys::{Context, Error};
 
 use crate::secrets::Mapping;
 
-/// More than a start takes between two checks, unless there are thousands of peers.
+/// More than start-up allocates between two checks, unless there are thousands of peers.
 const BYTES: usize = 16 << 20;
-/// More than any one step opens for a moment: a netlink socket, a file, a program's pipes.
+/// More than any one step opens temporarily: a netlink socket, a file, a child's pipes.
 const DESCRIPTORS: usize = 8;
 
-/// Here the allocator can reach it.
+/// A static, so that the allocator can release the memory when an allocation fails.
 static MEMORY: Mutex<Option<Mapping>> = Mutex::new(None);
 
-/// One at a time. Dropping it frees all.
+/// Only one reserve may exist at a time. Dropping it releases the memory and the descriptors.
 pub struct Reserve {
     _descriptors: Vec<OwnedFd>,
 }
@@ -32,11 +32,11 @@ impl Reserve {
         reserve.check().map(|()| reserve)
     }
 
-    /// Fails if memory has run out meanwhile, or descriptors are about to. Steps that do without
-    /// what they cannot open may then have done so.
+    /// Fails if memory has run out since `take`, or if few descriptors are left. In that case, an
+    /// earlier step may have silently skipped a file that it could not open.
     pub fn check(&self) -> Result<(), Error> {
-        let is_spent = memory().is_none();
-        if is_spent {
+        let is_released = memory().is_none();
+        if is_released {
             return Err(Errno::NOMEM).to("allocate all that the tunnels need");
         }
         descriptors().map(drop)
@@ -45,15 +45,15 @@ impl Reserve {
 
 impl Drop for Reserve {
     fn drop(&mut self) {
-        spend_memory();
+        release_memory();
     }
 }
 
-pub(crate) fn spend_memory() {
+pub(crate) fn release_memory() {
     *memory() = None;
 }
 
-/// Nothing may allocate while this is held.
+/// Do not allocate while holding the guard: the allocator may take this lock.
 fn memory() -> MutexGuard<'static, Option<Mapping>> {
     MEMORY.lock().unwrap_or_else(PoisonError::into_inner)
 }

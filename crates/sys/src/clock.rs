@@ -1,11 +1,11 @@
-//! The protocol's two clocks.
+//! The monotonic clock and the wall clock.
 
 use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, DynamicClockId, clock_gettime_dynamic};
 use tightwire_protocol::Instant;
 
-/// Counts suspend too, so that keys expire while the machine sleeps.
+/// Reads CLOCK_BOOTTIME, which counts suspend, so that keys expire while the machine sleeps.
 #[inline]
 pub fn now() -> Instant {
     let time = clock_gettime_dynamic(DynamicClockId::Known(ClockId::Boottime))

@@ -31,7 +31,7 @@ impl Error {
         }
     }
 
-    /// "cannot `action`", with the cure that this error number has wherever it comes up.
+    /// The error "cannot `action`", with the usual cure for its error number.
     pub fn system(action: impl Display, os: &io::Error) -> Self {
         let cure = match os.raw_os_error() {
             Some(libc::EPERM | libc::EACCES) => Some("run as root, or grant CAP_NET_ADMIN"),
@@ -49,7 +49,7 @@ impl Error {
         Self { cure, ..self }
     }
 
-    /// That of the system call that has failed.
+    /// The error number of the system call that failed.
     pub fn errno(&self) -> Option<i32> {
         self.errno
     }
@@ -67,7 +67,7 @@ impl Error {
     }
 }
 
-/// `None` unless the process is short of descriptors or memory.
+/// The cure if the process is out of descriptors or memory, and otherwise `None`.
 pub fn cure_for_shortage(os: &io::Error) -> Option<&'static str> {
     match os.raw_os_error()? {
         libc::EMFILE => Some("raise the limit on open files (`ulimit -n`, LimitNOFILE)"),
@@ -88,7 +88,7 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 }
 
-/// For a system call through libc.
+/// Turns the negative return value of a libc call into its error.
 pub fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
     if result < T::default() {
         return Err(io::Error::last_os_error());

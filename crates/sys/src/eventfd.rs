@@ -8,7 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{Context, Error};
 
-/// Readable from the first ring until it is silenced.
+/// Readable from the first notification until it is cleared.
 pub struct EventFd(OwnedFd);
 
 impl EventFd {
@@ -19,12 +19,12 @@ impl EventFd {
     }
 
     pub fn ring(&self) {
-        // Fails only if the count is at its maximum, and then the bell rings already.
+        // Fails only if the counter is at its maximum, and then the eventfd is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
     pub fn silence(&self) {
-        // Fails only if it is silent.
+        // Fails only if the counter is zero already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }

@@ -1,4 +1,4 @@
-//! Errors, clocks, eventfd and epoll. Internal to Tightwire: no stable API.
+//! Errors, clocks, eventfd, poll and socket options. Internal to Tightwire: no stable API.
 
 pub mod clock;
 pub mod error;

@@ -8,12 +8,12 @@ use std::time::Duration;
 /// Makes `poll` skip an entry.
 const VACANT: RawFd = -1;
 
-/// Holds the descriptors' numbers alone: remove an entry before closing its descriptor.
+/// The set holds raw descriptor numbers, so remove an entry before closing its descriptor.
 #[derive(Default)]
 pub struct PollSet(Vec<libc::pollfd>);
 
 impl PollSet {
-    /// Returns the entry's place.
+    /// Returns the entry's index.
     pub fn add(&mut self, fd: &impl AsFd) -> usize {
         self.0.push(libc::pollfd {
             fd: fd.as_fd().as_raw_fd(),
@@ -23,29 +23,29 @@ impl PollSet {
         self.0.len() - 1
     }
 
-    pub fn remove(&mut self, place: usize) {
-        (self.0[place].fd, self.0[place].revents) = (VACANT, 0);
+    pub fn remove(&mut self, index: usize) {
+        (self.0[index].fd, self.0[index].revents) = (VACANT, 0);
     }
 
-    /// Sleeps until an entry is readable or the time is up. A signal ends it early.
+    /// Sleeps until an entry is readable, the timeout passes, or a signal arrives.
     pub fn wait(&mut self, timeout: Option<Duration>) {
         poll(&mut self.0, timeout);
     }
 
-    /// As `wait`, but for the entries up to `last`. The others stay as they were last found.
+    /// Like `wait`, but only for entries `0..=last`. The others keep their readiness.
     pub fn wait_up_to(&mut self, last: usize, timeout: Option<Duration>) {
         poll(&mut self.0[..=last], timeout);
     }
 
-    /// Whether the last `wait` found the entry readable or broken.
+    /// Whether the last `wait` found the entry readable or in error.
     #[inline]
-    pub fn is_ready(&self, place: usize) -> bool {
-        self.0[place].revents != 0
+    pub fn is_ready(&self, index: usize) -> bool {
+        self.0[index].revents != 0
     }
 
-    /// The entry has been read to its end.
-    pub fn mark_drained(&mut self, place: usize) {
-        self.0[place].revents = 0;
+    /// Clears the entry's readiness, after it has been read until it would block.
+    pub fn mark_drained(&mut self, index: usize) {
+        self.0[index].revents = 0;
     }
 }
 
@@ -55,7 +55,7 @@ fn poll(entries: &mut [libc::pollfd], timeout: Option<Duration>) {
         tv_nsec: timeout.subsec_nanos().into(),
     });
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-    // SAFETY: the pointers are to live values or null, and the count is the slice's.
+    // SAFETY: each pointer is null or points to a live value, and the count is the slice's length.
     unsafe {
         libc::ppoll(
             entries.as_mut_ptr(),

@@ -1,4 +1,4 @@
-//! Socket options that no crate of ours has a function for.
+//! Socket options that neither rustix nor socket2 wraps.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -26,7 +26,7 @@ pub fn get<const N: usize>(
     Ok(value)
 }
 
-/// Goes beyond the system's limits where we may, and else up to them.
+/// Sets both buffer sizes: beyond `rmem_max` and `wmem_max` if privileged, and else up to them.
 pub fn set_buffers(socket: &impl AsRawFd, bytes: c_int) -> io::Result<()> {
     let options = [
         (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),

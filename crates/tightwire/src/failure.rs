@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// It also crosses the control socket.
+/// The error type of commands and the daemon. It is also sent over the control socket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub cause: String,
@@ -25,12 +25,12 @@ impl Failure {
         }
     }
 
-    /// `error` with the cure for what keeps us from this directory, if that is its cause.
+    /// Adds the cure to `error` if `os` says that `directory` is not writable or is full.
     pub fn in_directory(error: tightwire_sys::Error, directory: &Path, os: &io::Error) -> Self {
         let directory = directory.display();
         let cure = match os.kind() {
             ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
-                format!("run as root, and see that {directory} is writable")
+                format!("run as root, and check that {directory} is writable")
             }
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
                 format!("make room on the file system of {directory}")
@@ -41,7 +41,7 @@ impl Failure {
     }
 }
 
-/// DropReason and cure on one line.
+/// Cause and cure on one line.
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cause)?;
@@ -61,8 +61,8 @@ impl From<tightwire_sys::Error> for Failure {
     }
 }
 
-/// Takes all steps. One that fails may have needed another to go first, as a tunnel does that takes
-/// over a route, so it is tried again after those.
+/// Runs all steps, and retries the failed ones for as long as any step succeeds. A step may depend
+/// on a later one, as when a tunnel takes over another tunnel's route.
 pub fn in_any_order<S, T>(
     mut steps: Vec<S>,
     mut take: impl FnMut(&S) -> Result<T, Failure>,

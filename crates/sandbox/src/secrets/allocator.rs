@@ -1,4 +1,4 @@
-//! The C library's allocator, but nothing that is freed stays readable in the process.
+//! A wrapper for the C library's allocator that wipes every block as it is freed.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::{self, null_mut};
@@ -8,10 +8,10 @@ use rustix::mm::{MremapFlags, mremap};
 use super::mapping::{map, map_sparse, unmap};
 use crate::reserve;
 
-/// A block of this size has pages of its own, which go back to Linux. So it needs no wiping and
-/// grows without a copy, and its memory is returned even while the heap is locked.
+/// A block of this size or more is its own mapping. It needs no wiping, grows without a copy, and
+/// goes back to the kernel even while the heap is locked.
 const LARGE: usize = 1 << 20;
-/// No page is smaller.
+/// The smallest page size of any supported machine.
 const PAGE: usize = 4096;
 
 pub struct WipingAllocator {
@@ -21,11 +21,11 @@ pub struct WipingAllocator {
 
 impl WipingAllocator {
     #[inline]
-    fn insist(&self, attempt: impl Fn() -> *mut u8) -> *mut u8 {
+    fn retry_with_reserve(&self, attempt: impl Fn() -> *mut u8) -> *mut u8 {
         let mut block = attempt();
         if block.is_null() {
-            // Another thread may just have done so, which helps as much.
-            reserve::spend_memory();
+            // Retry even if the reserve is gone: another thread may just have released it.
+            reserve::release_memory();
             block = attempt();
         }
         if block.is_null() {
@@ -40,31 +40,31 @@ fn is_large(layout: Layout) -> bool {
     layout.size() >= LARGE && layout.align() <= PAGE
 }
 
-// SAFETY: a block's layout tells whether it is a mapping or the system allocator's, and it goes back
-// there. A mapping is zeroed, and aligned to a page.
+// SAFETY: a block's layout tells whether `mmap` or the system allocator made it, so the matching
+// call frees it. A mapping is zeroed and page-aligned.
 unsafe impl GlobalAlloc for WipingAllocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.insist(|| match is_large(layout) {
+        self.retry_with_reserve(|| match is_large(layout) {
             true => map(layout.size()).unwrap_or(null_mut()),
-            // SAFETY: the caller's promises are the same.
+            // SAFETY: the caller upholds the contract of `GlobalAlloc::alloc`.
             false => unsafe { System.alloc(layout) },
         })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        self.insist(|| match is_large(layout) {
-            // Zeroed blocks are buffers with room for the longest packets, and mostly stay unused.
+        self.retry_with_reserve(|| match is_large(layout) {
+            // Large zeroed blocks are packet buffers, which mostly stay untouched.
             true => map_sparse(layout.size()).unwrap_or(null_mut()),
-            // SAFETY: the caller's promises are the same.
+            // SAFETY: the caller upholds the contract of `GlobalAlloc::alloc_zeroed`.
             false => unsafe { System.alloc_zeroed(layout) },
         })
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the block is the caller's to give up, and has this layout.
+        // SAFETY: the caller owns the block, and allocated it with this layout.
         unsafe {
             if is_large(layout) {
                 return unmap(block, layout.size());
@@ -75,13 +75,13 @@ unsafe impl GlobalAlloc for WipingAllocator {
     }
 
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the block is the caller's to give up, and has the old layout. The caller
-        // promises that the new one is valid.
+        // SAFETY: the caller owns the block, allocated it with the old layout, and guarantees that
+        // the new layout is valid.
         unsafe {
             let new = Layout::from_size_align_unchecked(size, old.align());
             if is_large(old) && is_large(new) {
                 let remap = || mremap(block.cast(), old.size(), size, MremapFlags::MAYMOVE);
-                return self.insist(|| remap().unwrap_or(null_mut()).cast());
+                return self.retry_with_reserve(|| remap().unwrap_or(null_mut()).cast());
             }
             let moved = self.alloc(new);
             ptr::copy_nonoverlapping(block, moved, size.min(old.size()));
@@ -91,23 +91,23 @@ unsafe impl GlobalAlloc for WipingAllocator {
     }
 }
 
-/// Leaves alone whole pages of zeros, which may never have been resident.
+/// Zeroes a block. Skips pages that are all zero, since writing would make them resident.
 ///
 /// # Safety
-/// The bytes are the caller's to write.
+/// `block` must be valid for writes of `size` bytes.
 #[inline]
 unsafe fn wipe(block: *mut u8, size: usize) {
     static ZEROS: [u8; PAGE] = [0; PAGE];
     for offset in (0..size).step_by(PAGE) {
         let len = PAGE.min(size - offset);
-        // SAFETY: the piece is within the block. Only C reads it, so it need not be initialised,
-        // and the compiler must not draw conclusions from that.
+        // SAFETY: the chunk lies within the block. It may be uninitialised: only C code reads it,
+        // and `black_box` keeps the compiler from optimising on that.
         unsafe {
-            let piece = block.add(offset).cast();
+            let chunk = block.add(offset).cast();
             if len < PAGE
-                || libc::memcmp(std::hint::black_box(piece), ZEROS.as_ptr().cast(), len) != 0
+                || libc::memcmp(std::hint::black_box(chunk), ZEROS.as_ptr().cast(), len) != 0
             {
-                libc::explicit_bzero(piece, len);
+                libc::explicit_bzero(chunk, len);
             }
         }
     }
@@ -126,7 +126,7 @@ mod tests {
         };
         for align in [1, 64, PAGE, 2 * PAGE] {
             let mut layout = Layout::from_size_align(100, align).unwrap();
-            // SAFETY: each call has the block's present layout, and 100 bytes are always there.
+            // SAFETY: each call passes the block's current layout, which has at least 100 bytes.
             unsafe {
                 let mut block = allocator.alloc_zeroed(layout);
                 assert_eq!(slice::from_raw_parts(block, 100), [0; 100]);
@@ -143,7 +143,7 @@ mod tests {
         }
     }
 
-    /// The flag decides, since the machine's own setting may hide the fault.
+    /// Checks the mapping's flag, since the host's THP setting could hide the fault.
     #[test]
     fn a_large_zeroed_block_gets_no_transparent_huge_pages() {
         let allocator = WipingAllocator {
@@ -172,7 +172,7 @@ mod tests {
             for place in [0, size / 2, size - 1] {
                 let mut bytes = vec![0u8; size + 1];
                 (bytes[place], bytes[size]) = (1, 1);
-                // SAFETY: the vector is longer.
+                // SAFETY: the vector is longer than `size`.
                 unsafe { wipe(bytes.as_mut_ptr(), size) };
                 assert_eq!(bytes.iter().position(|&byte| byte != 0), Some(size));
             }

@@ -1,11 +1,11 @@
-//! Pages straight from Linux.
+//! Anonymous memory mappings.
 
 use std::io;
 use std::ptr::null_mut;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-/// It counts against every limit on address space and commitment, and is never resident.
+/// An untouched mapping. It counts against address-space and commit limits, but is never resident.
 pub struct Mapping(*mut u8, usize);
 
 // SAFETY: nothing reads or writes the pages.
@@ -19,14 +19,14 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: `map` has made it, and nothing refers to it.
+        // SAFETY: `map` created this mapping, and nothing refers to it.
         unsafe { unmap(self.0, self.1) };
     }
 }
 
 pub(super) fn map(bytes: usize) -> io::Result<*mut u8> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: Linux chooses an address that nothing else has.
+    // SAFETY: the kernel chooses an unused address range.
     Ok(unsafe { mmap_anonymous(null_mut(), bytes, access, MapFlags::PRIVATE) }?.cast())
 }
 
@@ -41,8 +41,8 @@ pub(super) fn map_sparse(bytes: usize) -> io::Result<*mut u8> {
 }
 
 /// # Safety
-/// It is a whole mapping, which is not used again.
+/// The range must be a whole mapping, and must not be used again.
 pub(super) unsafe fn unmap(start: *mut u8, bytes: usize) {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller guarantees that the mapping is whole and unused.
     let _ = unsafe { munmap(start.cast(), bytes) };
 }

@@ -1,7 +1,7 @@
 //! The threads' seccomp filters.
 //!
-//! A refused call fails, and kills nothing: a C library that we have never seen may try a new call
-//! first, and falls back on ENOSYS.
+//! A refused call fails instead of killing the process: a newer C library may try a new system call
+//! first, and falls back to the old one on ENOSYS.
 
 use std::collections::BTreeMap;
 use std::ffi::c_long;
@@ -12,9 +12,9 @@ use seccompiler::{
     SeccompCondition, SeccompFilter, SeccompRule, sock_filter,
 };
 
-/// All that lanes and workers may call with any arguments.
-const FOR_PACKETS: &[c_long] = &[
-    // Packets, bells and counters.
+/// The system calls that lanes and workers may make with any arguments.
+const PACKET_CALLS: &[c_long] = &[
+    // Packets, eventfds and socket counters.
     libc::SYS_read,
     libc::SYS_write,
     libc::SYS_writev,
@@ -26,24 +26,24 @@ const FOR_PACKETS: &[c_long] = &[
     libc::SYS_getsockopt,
     libc::SYS_ppoll,
     libc::SYS_close,
-    // Locks, channels, and the clock where the vDSO cannot tell.
+    // Locks, channels, and the clock where the vDSO cannot read it.
     libc::SYS_futex,
     libc::SYS_sched_yield,
     libc::SYS_nanosleep,
     libc::SYS_clock_nanosleep,
     libc::SYS_clock_gettime,
     libc::SYS_gettimeofday,
-    // The allocator, which counts CPUs for its UMEMs, and the seeds of hash maps.
+    // The allocator, which counts CPUs to size its arenas, and the seeds of hash maps.
     libc::SYS_brk,
     libc::SYS_munmap,
     libc::SYS_mremap,
     libc::SYS_madvise,
     libc::SYS_sched_getaffinity,
     libc::SYS_getrandom,
-    // A signal may come to any thread, and a wait is resumed after SIGSTOP.
+    // Any thread may receive a signal, and a wait is restarted after SIGSTOP.
     libc::SYS_rt_sigreturn,
     libc::SYS_restart_syscall,
-    // An abort, and the thread's end.
+    // `abort`, and thread exit.
     libc::SYS_rt_sigprocmask,
     libc::SYS_rt_sigaction,
     libc::SYS_sigaltstack,
@@ -53,8 +53,9 @@ const FOR_PACKETS: &[c_long] = &[
     libc::SYS_exit_group,
 ];
 
-/// What the allocator and a backtrace try, and do without. The last two install the real filter.
-const TRIED_IN_VAIN: &[c_long] = &[
+/// Calls that the allocator and backtraces try, but can do without. The last two are for installing
+/// the real filter after the debug one.
+const OPTIONAL_CALLS: &[c_long] = &[
     libc::SYS_openat,
     libc::SYS_newfstatat,
     libc::SYS_statx,
@@ -66,9 +67,9 @@ const TRIED_IN_VAIN: &[c_long] = &[
     libc::SYS_seccomp,
 ];
 
-/// Ways into other processes, mounts and namespaces, and into the kernel, that neither a thread nor
-/// `nft` needs.
-const FOR_NOBODY: &[c_long] = &[
+/// Calls that reach into other processes, mounts, namespaces or the kernel. Neither our threads nor
+/// `nft` need them.
+const ALWAYS_DENIED: &[c_long] = &[
     libc::SYS_ptrace,
     libc::SYS_process_vm_readv,
     libc::SYS_process_vm_writev,
@@ -95,24 +96,26 @@ const FOR_NOBODY: &[c_long] = &[
     libc::SYS_userfaultfd,
     libc::SYS_perf_event_open,
 ];
-const FOR_PROGRAMS: &[c_long] = &[libc::SYS_execve, libc::SYS_execveat];
+const EXEC: &[c_long] = &[libc::SYS_execve, libc::SYS_execveat];
 
 /// On x86-64 each call has a second number with this bit, for the x32 ABI.
 const X32: u32 = 1 << 30;
 
 #[derive(Clone, Copy)]
 pub(super) enum Filter {
-    /// Only what moves packets: no file, socket, thread or program, and no new code.
+    /// Allows only packet I/O: no new file, socket, thread, program or executable memory.
     Packets,
-    NoPrograms,
-    Programs,
+    /// Denies `ALWAYS_DENIED` and `EXEC`.
+    NoExec,
+    /// Denies only `ALWAYS_DENIED`.
+    WithExec,
 }
 
 impl Filter {
     pub fn install(self) -> io::Result<()> {
-        // So every test shows that the list is complete.
+        // Debug builds die on an unlisted call, so every test checks that the list is complete.
         if cfg!(debug_assertions) && matches!(self, Self::Packets) {
-            apply(allow_packets(TRIED_IN_VAIN, Action::KillProcess))?;
+            apply(allow_packets(OPTIONAL_CALLS, Action::KillProcess))?;
         }
         apply(self.compile())
     }
@@ -120,8 +123,8 @@ impl Filter {
     fn compile(self) -> Result<BpfProgram, BackendError> {
         match self {
             Self::Packets => allow_packets(&[], Action::Errno(libc::ENOSYS as u32)),
-            Self::NoPrograms => deny(&[FOR_NOBODY, FOR_PROGRAMS].concat()),
-            Self::Programs => deny(FOR_NOBODY),
+            Self::NoExec => deny(&[ALWAYS_DENIED, EXEC].concat()),
+            Self::WithExec => deny(ALWAYS_DENIED),
         }
     }
 }
@@ -135,13 +138,13 @@ fn apply(program: Result<BpfProgram, BackendError>) -> io::Result<()> {
 
 fn allow_packets(further: &[c_long], otherwise: Action) -> Result<BpfProgram, BackendError> {
     let not_executable = Test::MaskedEq(libc::PROT_EXEC as u64);
-    let mut rules = always(&[FOR_PACKETS, further].concat());
+    let mut rules = always(&[PACKET_CALLS, further].concat());
     for (call, argument, test, value) in [
         (libc::SYS_mmap, 2, not_executable.clone(), 0),
         (libc::SYS_mprotect, 2, not_executable, 0),
-        // An abort.
+        // `abort` signals its own process.
         (libc::SYS_tgkill, 0, Test::Eq, process::id()),
-        // A lane may be the last to let go of a TUN device.
+        // A lane may drop the last reference to a TUN device, which resets its offloads.
         (libc::SYS_ioctl, 1, Test::Eq, libc::TUNSETOFFLOAD as u32),
         // Debug builds check a descriptor before they close it.
         (libc::SYS_fcntl, 1, Test::Eq, libc::F_GETFD as u32),
@@ -167,7 +170,7 @@ fn deny(calls: &[c_long]) -> Result<BpfProgram, BackendError> {
         jf,
         k,
     };
-    // seccompiler would let those second numbers pass.
+    // seccompiler's rules would not match x32 call numbers, so refuse all of those first.
     let mut program = vec![
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, 1, X32),
@@ -182,7 +185,7 @@ fn always(calls: &[c_long]) -> BTreeMap<c_long, Vec<SeccompRule>> {
     calls.iter().map(|&call| (call, Vec::new())).collect()
 }
 
-/// They need a kernel, which qemu-user is not.
+/// These tests need a real kernel: qemu-user has no seccomp.
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod kernel_tests {
@@ -196,7 +199,7 @@ mod kernel_tests {
 
     use super::*;
 
-    /// The names of those that succeed on a thread with the filter.
+    /// The names of the operations that succeed on a thread with this filter.
     fn possible_under(filter: Option<Filter>) -> Vec<&'static str> {
         let map = |protection| {
             // SAFETY: the mapping is new, and nothing refers to it.
@@ -211,7 +214,7 @@ mod kernel_tests {
                 apply(filter.compile()).unwrap();
             }
             let thread = thread::Builder::new().spawn(|| {});
-            // SAFETY: without flags it changes nothing.
+            // SAFETY: without flags, `unshare` changes nothing.
             let unshared = unsafe { unshare_unsafe(UnshareFlags::empty()) };
             let outcomes = [
                 ("memory", map(ProtFlags::READ | ProtFlags::WRITE)),
@@ -232,8 +235,8 @@ mod kernel_tests {
     fn each_filter_refuses_what_its_threads_do_not_need() {
         let all = possible_under(None);
         assert_eq!(all.len(), 7, "{all:?}");
-        assert_eq!(possible_under(Some(Filter::Programs)), all[..6]);
-        assert_eq!(possible_under(Some(Filter::NoPrograms)), all[..5]);
+        assert_eq!(possible_under(Some(Filter::WithExec)), all[..6]);
+        assert_eq!(possible_under(Some(Filter::NoExec)), all[..5]);
         assert_eq!(possible_under(Some(Filter::Packets)), ["memory"]);
     }
 }

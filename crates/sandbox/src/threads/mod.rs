@@ -1,9 +1,8 @@
-//! The daemon's threads: each starts with the least that it needs, and is watched if it must not
-//! hang.
+//! Starts the daemon's threads, each with the least privilege that it needs.
 
-mod filter;
 #[cfg(debug_assertions)]
-mod rehearsal;
+mod fault_injection;
+mod filter;
 mod role;
 pub mod watchdog;
 
@@ -16,10 +15,10 @@ use crate::secrets::Mapping;
 use tightwire_sys::{Context, Error};
 
 const STACK_BYTES: usize = 2 << 20;
-/// For what a new thread maps by itself. The standard library panics if that fails.
-const ELBOW_ROOM: usize = 512 << 10;
+/// Room for the signal stack that a new thread maps. The standard library panics without it.
+const HEADROOM: usize = 512 << 10;
 
-/// As messages call this thread.
+/// The current thread's name in messages.
 pub fn current_name() -> String {
     match thread::current().name() {
         Some("main") | None => "control".into(),
@@ -27,7 +26,7 @@ pub fn current_name() -> String {
     }
 }
 
-/// Returns once the thread has taken on its role.
+/// Starts a thread, and returns once it has dropped its privileges to `role`.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     role: Role,
@@ -36,14 +35,14 @@ pub fn spawn<T: Send + 'static>(
     spawn_prepared(name, move || role.assume(), work)
 }
 
-/// Returns once the thread has run `prepare`.
+/// Starts a thread, and returns once it has run `prepare`.
 pub fn spawn_prepared<T: Send + 'static>(
     name: &str,
     prepare: impl FnOnce() + Send + 'static,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>, Error> {
     let (preparing, prepared) = mpsc::channel::<()>();
-    let thread = spawn_alike(name, move || {
+    let thread = spawn_inheriting(name, move || {
         prepare();
         drop(preparing);
         work()
@@ -52,13 +51,13 @@ pub fn spawn_prepared<T: Send + 'static>(
     Ok(thread)
 }
 
-/// The thread has the role of this one.
-pub fn spawn_alike<T: Send + 'static>(
+/// Starts a thread that inherits the current thread's role.
+pub fn spawn_inheriting<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>, Error> {
     let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
-    let room = Mapping::new(STACK_BYTES + ELBOW_ROOM).map(drop);
+    let room = Mapping::new(STACK_BYTES + HEADROOM).map(drop);
     let spawned = room.and_then(|()| builder.spawn(work));
     spawned
         .to(format_args!("start the thread {name}"))

@@ -10,7 +10,7 @@ use tightwire_sys::{Context, Error};
 
 use super::filter::Filter;
 
-/// While all memory is locked, a thread without this could map no more.
+/// While `mlockall` is in force, a thread without CAP_IPC_LOCK could map no more memory.
 const ALWAYS: Set = Set::IPC_LOCK;
 /// For AF_XDP sockets, the XDP program's maps and attachments, and legacy iptables.
 const FOR_PORTS: Set = Set::NET_RAW.union(Set::BPF);
@@ -20,20 +20,21 @@ static FIRST_REFUSAL: OnceLock<String> = OnceLock::new();
 
 #[derive(Clone, Copy)]
 pub struct Role {
-    /// At most. It gains none.
+    /// An upper bound: a thread never gains a capability.
     capabilities: Set,
-    /// Without one, the programs that it runs as root get all of root's capabilities back.
+    /// A filter also sets no_new_privs. Without one, root's children regain all capabilities.
     filter: Option<Filter>,
 }
 
 impl Role {
-    /// A lane or a worker. It works on the descriptors that it is given.
+    /// For lanes and workers, which only use the descriptors that they are given.
     pub const PACKETS: Self = Self::new(ALWAYS, Some(Filter::Packets));
-    /// It needs no privilege.
-    pub const PLAIN: Self = Self::new(ALWAYS, Some(Filter::NoPrograms));
-    /// It runs hooks, which may need anything.
+    /// For threads that need no privilege.
+    pub const PLAIN: Self = Self::new(ALWAYS, Some(Filter::NoExec));
+    /// For the supervisor if it runs hooks, which may need anything.
     pub const HOOKS: Self = Self::new(Set::all(), None);
-    /// It reads and saves the files of any owner, removes tunnels, and may have to run resolvconf.
+    /// For the supervisor otherwise. It reads and saves any user's files, removes tunnels, and may
+    /// run resolvconf.
     pub const KEEPER: Self = Self::new(
         (ALWAYS.union(Set::NET_ADMIN).union(FOR_OTHERS_FILES)).union(Set::CHOWN.union(Set::FOWNER)),
         None,
@@ -46,31 +47,32 @@ impl Role {
         }
     }
 
-    /// It binds NICs, or looks at their firewall.
+    /// For the threads that bind NICs or read the firewall.
     pub fn of_ports() -> Self {
         let capabilities = ALWAYS | Set::NET_ADMIN | FOR_PORTS;
-        Self::new(capabilities, Some(Filter::NoPrograms)).with_access_to("/proc")
+        Self::new(capabilities, Some(Filter::NoExec)).with_access_to("/proc")
     }
 
-    /// It changes routes and listen ports, runs `nft`, and starts the thread that binds NICs.
+    /// For the control thread: it changes routes and ports, runs `nft`, and starts the bind thread.
     pub fn of_control(has_ports: bool) -> Self {
         let mut capabilities = ALWAYS | Set::NET_ADMIN | Set::NET_BIND_SERVICE;
         capabilities.set(FOR_PORTS, has_ports);
-        Self::new(capabilities, Some(Filter::Programs))
+        Self::new(capabilities, Some(Filter::WithExec))
     }
 
-    /// Root needs nothing more for a directory of its own.
+    /// Adds the capabilities that override file permissions, unless we are root and own
+    /// `directory`.
     pub fn with_access_to(mut self, directory: impl AsRef<Path>) -> Self {
-        let is_roots = directory.as_ref().metadata().is_ok_and(|it| it.uid() == 0);
-        if !(is_roots && geteuid().is_root()) {
+        let is_owned_by_root = directory.as_ref().metadata().is_ok_and(|it| it.uid() == 0);
+        if !(is_owned_by_root && geteuid().is_root()) {
             self.capabilities |= FOR_OTHERS_FILES;
         }
         self
     }
 
-    /// For good, on this thread and on those that it starts. Where Linux refuses, the thread goes
-    /// on, and [`first_refusal`](Self::first_refusal) tells. This does not log, since the log
-    /// starts threads too.
+    /// Restricts this thread and its future children, irreversibly. If the kernel refuses, the
+    /// thread continues, and [`first_refusal`](Self::first_refusal) has the error. Nothing is
+    /// logged here, because the logger itself starts threads.
     pub fn assume(self) {
         let outcomes = [self.drop_capabilities(), self.install_filter()];
         for error in outcomes.into_iter().filter_map(Result::err) {
@@ -84,7 +86,7 @@ impl Role {
 
     fn drop_capabilities(self) -> Result<(), Error> {
         let dropped = capabilities(None).and_then(|mut sets| {
-            let kept = self.kept_of(sets.permitted);
+            let kept = self.retained(sets.permitted);
             sets.effective &= kept;
             sets.permitted &= kept;
             sets.inheritable &= kept;
@@ -95,8 +97,8 @@ impl Role {
         })
     }
 
-    fn kept_of(self, held: Set) -> Set {
-        // An older container runtime cannot grant CAP_BPF, for which this stands in.
+    fn retained(self, held: Set) -> Set {
+        // Older container runtimes cannot grant CAP_BPF, so CAP_SYS_ADMIN stands in for it.
         match self.capabilities.contains(Set::BPF) && !held.contains(Set::BPF) {
             true => held & (self.capabilities | Set::SYS_ADMIN),
             false => held & self.capabilities,
@@ -114,7 +116,7 @@ impl Role {
             .map_err(|it| {
                 it.with_cure(
                     "use a kernel with CONFIG_SECCOMP_FILTER, and allow the system call seccomp \
-                 (SystemCallFilter=seccomp)",
+                  (SystemCallFilter=seccomp)",
                 )
             })
     }
@@ -127,7 +129,7 @@ mod tests {
     #[test]
     fn sys_admin_stays_only_where_it_stands_in_for_bpf() {
         let without_bpf = Set::all() - Set::BPF;
-        let keeps = |role: Role, held| role.kept_of(held).contains(Set::SYS_ADMIN);
+        let keeps = |role: Role, held| role.retained(held).contains(Set::SYS_ADMIN);
         assert!(keeps(Role::of_control(true), without_bpf));
         assert!(!keeps(Role::of_control(true), Set::all()));
         assert!(!keeps(Role::of_control(false), without_bpf));

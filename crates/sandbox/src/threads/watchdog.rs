@@ -1,8 +1,8 @@
-//! Notices a thread that hangs.
+//! Detects hung threads.
 //!
-//! Ten times within the limit, each watched thread is woken and asked for a beat. One that stays
-//! silent is charged only with time that was its own: what it ran, or spent blocked. Waiting for a
-//! CPU costs nothing. Nor does a stop or a suspend, which the watchdog sleeps through too.
+//! Ten times per limit, the watchdog wakes each watched thread and requests a heartbeat. A thread
+//! that does not answer is charged for the time that it ran or was blocked, but not for time spent
+//! waiting for a CPU. SIGSTOP and suspend do not count either, since they stop the watchdog too.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -19,59 +19,59 @@ use super::Role;
 use crate::secrets;
 
 const ROUNDS: u32 = 10;
-/// A thread that wants a CPU, and gets less than this part of one, is starved.
+/// A runnable thread that gets less than 1/10 of a CPU is starved.
 const STARVED_BELOW: u32 = 10;
-/// A thread without a waker beats at least this often.
+/// A thread that has no waker must beat at least this often.
 pub const UNASKED_BEAT: Duration = Duration::from_secs(2);
 
-static WATCHED: Mutex<Vec<Patient>> = Mutex::new(Vec::new());
+static WATCHED: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
 thread_local! {
-    static OWN: RefCell<Weak<Watched>> = const { RefCell::new(Weak::new()) };
+    static CURRENT: RefCell<Weak<Watched>> = const { RefCell::new(Weak::new()) };
 }
 
-/// In multiples of the limit.
+/// How long a thread may be unresponsive, in multiples of the configured limit.
 #[derive(Clone, Copy)]
 pub enum Patience {
-    /// A turn takes microseconds.
+    /// Lanes and workers, whose loop iterations take microseconds.
     Packets = 1,
     /// One step may change the key for a million peers, or wait for a driver that resets its NIC.
     LongJobs = 4,
 }
 
-/// The thread that has made it is watched until it is dropped.
+/// The watchdog watches the thread that created this value, until the value is dropped.
 pub struct Pulse(Arc<Watched>);
 
 struct Watched {
     name: String,
     id: Pid,
-    patience: Patience,
+    hang_limit: Patience,
     waker: Waker,
-    is_asked: AtomicBool,
+    is_requested: AtomicBool,
 }
 
 impl Pulse {
-    /// `waker` makes the thread beat.
-    pub fn start(patience: Patience, waker: Waker) -> Self {
+    /// `waker` must wake the thread, so that it calls `beat`.
+    pub fn start(hang_limit: Patience, waker: Waker) -> Self {
         let watched = Arc::new(Watched {
             name: super::current_name(),
             id: gettid(),
-            patience,
+            hang_limit,
             waker,
-            is_asked: AtomicBool::new(false),
+            is_requested: AtomicBool::new(false),
         });
-        OWN.set(Arc::downgrade(&watched));
-        patients().push(Patient {
+        CURRENT.set(Arc::downgrade(&watched));
+        entries().push(Entry {
             thread: Arc::downgrade(&watched),
-            silence: Silence::default(),
+            stall: Stall::default(),
         });
         Self(watched)
     }
 
-    /// To be called between two turns or jobs. Unless the thread has been asked, it costs one load.
+    /// Call this once per loop iteration. It costs one load, unless a heartbeat was requested.
     #[inline]
     pub fn beat(&self) {
-        if self.0.is_asked.load(Relaxed) {
+        if self.0.is_requested.load(Relaxed) {
             self.answer();
         }
     }
@@ -79,21 +79,21 @@ impl Pulse {
     #[cold]
     fn answer(&self) {
         #[cfg(debug_assertions)]
-        super::rehearsal::play(&self.0.name);
-        self.0.is_asked.store(false, Relaxed);
-        // The cipher spills keys there, and this is the one call that even an idle lane makes.
+        super::fault_injection::inject(&self.0.name);
+        self.0.is_requested.store(false, Relaxed);
+        // The cipher spills keys to the stack, and this is the only call that an idle lane makes.
         secrets::wipe_stack();
     }
 }
 
-/// A beat from within a job whose length the user decides, if this thread is watched.
+/// Sends a heartbeat from inside a job of unbounded length, if this thread is watched.
 pub fn note_progress() {
-    if let Some(watched) = OWN.with_borrow(Weak::upgrade) {
+    if let Some(watched) = CURRENT.with_borrow(Weak::upgrade) {
         Pulse(watched).beat();
     }
 }
 
-/// Calls `on_hang` with a thread's name and its limit, once it has been silent for that long.
+/// Starts the watchdog, which calls `on_hang` with a hung thread's name and limit.
 pub fn start(
     limit: Duration,
     on_hang: impl Fn(&str, Duration) + Send + 'static,
@@ -102,84 +102,89 @@ pub fn start(
         loop {
             thread::sleep(limit / ROUNDS);
             #[cfg(debug_assertions)]
-            super::rehearsal::read_script();
-            if let Some(thread) = make_round(limit) {
-                on_hang(&thread.name, limit * thread.patience as u32);
+            super::fault_injection::read_script();
+            if let Some(thread) = check_all(limit) {
+                on_hang(&thread.name, limit * thread.hang_limit as u32);
             }
         }
     };
     super::spawn("watchdog", Role::PLAIN, watch).map(drop)
 }
 
-fn patients() -> MutexGuard<'static, Vec<Patient>> {
+fn entries() -> MutexGuard<'static, Vec<Entry>> {
     WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-struct Patient {
+struct Entry {
     thread: Weak<Watched>,
-    silence: Silence,
+    stall: Stall,
 }
 
-/// Returns a thread that hangs.
-fn make_round(limit: Duration) -> Option<Arc<Watched>> {
-    let (mut all, round) = (patients(), limit / ROUNDS);
-    all.retain(|patient| patient.thread.strong_count() > 0);
-    let mut silent = Vec::new();
-    for Patient { thread, silence } in all.iter_mut() {
+/// Checks all threads once, and returns one that has hung.
+fn check_all(limit: Duration) -> Option<Arc<Watched>> {
+    let (mut all, round) = (entries(), limit / ROUNDS);
+    all.retain(|entry| entry.thread.strong_count() > 0);
+    let mut stalled = Vec::new();
+    for Entry { thread, stall } in all.iter_mut() {
         let Some(thread) = thread.upgrade() else {
             continue;
         };
-        if thread.is_asked.swap(true, Relaxed) {
-            let doing = silence.observe(Sample::of(thread.id), round);
-            silent.push((thread, silence, doing));
+        if thread.is_requested.swap(true, Relaxed) {
+            let activity = stall.observe(Sample::of(thread.id), round);
+            stalled.push((thread, stall, activity));
         } else {
-            *silence = Silence::default();
+            *stall = Stall::default();
             thread.waker.wake_by_ref();
         }
     }
-    let is_any_starved = (silent.iter()).any(|(.., doing)| matches!(doing, Doing::Starved(_)));
-    silent.into_iter().find_map(|(thread, silence, doing)| {
-        silence.charged += doing.charge(is_any_starved, round);
-        (silence.charged >= limit * thread.patience as u32).then_some(thread)
+    let is_any_starved =
+        (stalled.iter()).any(|(.., activity)| matches!(activity, Activity::Starved(_)));
+    stalled.into_iter().find_map(|(thread, stall, activity)| {
+        stall.charged += activity.charge(is_any_starved, round);
+        (stall.charged >= limit * thread.hang_limit as u32).then_some(thread)
     })
 }
 
 #[derive(Default)]
-struct Silence {
+struct Stall {
     charged: Duration,
-    /// As at the last round.
-    has_run: Option<Duration>,
+    /// The thread's CPU time at the previous round.
+    cpu_time: Option<Duration>,
 }
 
-/// In the last round, with the time that it ran.
+/// A thread's state during the last round, with the CPU time that it got.
 #[derive(Clone, Copy)]
-enum Doing {
+enum Activity {
     Running(Duration),
     Starved(Duration),
     Blocked,
 }
 
-impl Silence {
-    /// Without a sample, as without /proc, all time counts.
-    fn observe(&mut self, sample: Option<Sample>, round: Duration) -> Doing {
-        let Some(Sample { wants_cpu, has_run }) = sample else {
-            return Doing::Blocked;
+impl Stall {
+    /// Without a sample, as when /proc is not mounted, the whole round is charged.
+    fn observe(&mut self, sample: Option<Sample>, round: Duration) -> Activity {
+        let Some(Sample {
+            is_runnable,
+            cpu_time,
+        }) = sample
+        else {
+            return Activity::Blocked;
         };
-        let before = self.has_run.replace(has_run).unwrap_or(has_run);
-        // A virtual machine that was paused may book that time as run.
-        match has_run.saturating_sub(before).min(round) {
-            _ if !wants_cpu => Doing::Blocked,
-            ran if ran < round / STARVED_BELOW => Doing::Starved(ran),
-            ran => Doing::Running(ran),
+        let before = self.cpu_time.replace(cpu_time).unwrap_or(cpu_time);
+        // A virtual machine that was paused may report the pause as CPU time, hence the cap.
+        match cpu_time.saturating_sub(before).min(round) {
+            _ if !is_runnable => Activity::Blocked,
+            ran if ran < round / STARVED_BELOW => Activity::Starved(ran),
+            ran => Activity::Running(ran),
         }
     }
 }
 
-impl Doing {
+impl Activity {
     fn charge(self, is_any_starved: bool, round: Duration) -> Duration {
         match self {
             Self::Starved(ran) => ran,
-            // It may be waiting for that one.
+            // This thread may be waiting for the starved one.
             _ if is_any_starved => Duration::ZERO,
             Self::Running(ran) => ran,
             Self::Blocked => round,
@@ -189,8 +194,8 @@ impl Doing {
 
 /// The scheduler's view of a thread.
 struct Sample {
-    wants_cpu: bool,
-    has_run: Duration,
+    is_runnable: bool,
+    cpu_time: Duration,
 }
 
 impl Sample {
@@ -198,13 +203,17 @@ impl Sample {
         let path = format!("/proc/self/task/{}/stat", thread.as_raw_nonzero());
         let line = fs::read_to_string(path).ok()?;
         let mut fields = line.rsplit_once(") ")?.1.split(' ');
-        let wants_cpu = fields.next()? == "R";
+        let is_runnable = fields.next()? == "R";
         let user_and_system = fields.skip(10).take(2).map(|it| it.parse::<u64>().ok());
-        // SAFETY: it only reads a setting. rustix would need /proc/self/auxv, which is closed to us.
+        // SAFETY: `sysconf` only reads a value. (rustix would need /proc/self/auxv, which a
+        // non-dumpable process cannot open.)
         let hertz = unsafe { libc::sysconf(libc::_SC_CLK_TCK) };
-        let has_run = Duration::from_secs(user_and_system.sum::<Option<u64>>()?)
+        let cpu_time = Duration::from_secs(user_and_system.sum::<Option<u64>>()?)
             .checked_div(hertz.try_into().ok()?)?;
-        Some(Self { wants_cpu, has_run })
+        Some(Self {
+            is_runnable,
+            cpu_time,
+        })
     }
 }
 
@@ -213,9 +222,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_silent_thread_is_charged_only_with_time_of_its_own() {
+    fn an_unresponsive_thread_is_not_charged_for_waiting_for_a_cpu() {
         let (ms, round) = (Duration::from_millis, Duration::from_secs(3));
-        for (wants_cpu, ran, is_another_starved, charge) in [
+        for (is_runnable, ran, is_another_starved, charge) in [
             (true, 3000, false, 3000),
             (true, 1000, false, 1000),
             (true, 600_000, false, 3000),
@@ -225,12 +234,17 @@ mod tests {
             (false, 0, false, 3000),
             (false, 0, true, 0),
         ] {
-            let sample = |has_run| Some(Sample { wants_cpu, has_run });
-            let mut silence = Silence::default();
-            silence.observe(sample(ms(70_000)), round);
-            let doing = silence.observe(sample(ms(70_000 + ran)), round);
-            let charged = doing.charge(is_another_starved, round);
-            assert_eq!(charged, ms(charge), "{wants_cpu} {ran}");
+            let sample = |cpu_time| {
+                Some(Sample {
+                    is_runnable,
+                    cpu_time,
+                })
+            };
+            let mut stall = Stall::default();
+            stall.observe(sample(ms(70_000)), round);
+            let activity = stall.observe(sample(ms(70_000 + ran)), round);
+            let charged = activity.charge(is_another_starved, round);
+            assert_eq!(charged, ms(charge), "{is_runnable} {ran}");
         }
     }
 }

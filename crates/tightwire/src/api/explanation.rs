@@ -1,4 +1,4 @@
-//! What `explain` asks of a running tunnel, and what it gets.
+//! The request and the answer of `explain`.
 
 use std::net::IpAddr;
 
@@ -10,16 +10,16 @@ pub struct Question {
     /// The packet's source address
     #[arg(value_name = "SRC")]
     pub source: IpAddr,
-    /// Its destination address
+    /// The packet's destination address
     #[arg(value_name = "DST")]
     pub destination: IpAddr,
-    /// Its protocol, for routing rules
+    /// The packet's protocol, for routing rules
     #[arg(long, value_enum, default_value = "udp")]
     pub protocol: Protocol,
-    /// Its destination port, for routing rules
+    /// The packet's destination port, for routing rules
     #[arg(long, default_value_t = 0, hide_default_value = true)]
     pub port: u16,
-    /// Its length, with the IP header
+    /// The packet's length, including the IP header
     #[arg(long, value_name = "BYTES", default_value_t = 64, value_parser = clap::value_parser!(u16).range(48..))]
     pub size: u16,
 }
@@ -42,5 +42,5 @@ impl Protocol {
     }
 }
 
-/// Each step's heading and text. The texts hold users' names, unescaped.
+/// Each step's heading and text. The texts contain names from the configuration, unescaped.
 pub type Explanation = Vec<(String, String)>;

@@ -1,5 +1,6 @@
 //! The interfaces of a running gateway: the control socket, WireGuard's UAPI and the metrics.
 
+mod acceptor;
 pub mod capture;
 pub mod control_socket;
 pub mod explanation;

@@ -1,4 +1,4 @@
-//! What `show` reports. The fields' names are JSON that users rely on.
+//! A tunnel's status, as `show` reports it. The field names are JSON keys that users rely on.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -9,41 +9,33 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
-    /// None until the tunnel has a private key.
+    /// `None` until the tunnel has a private key.
     pub public_key: Option<String>,
     pub listen_port: u16,
     pub fwmark: Option<u32>,
     pub mtu: u16,
-    /// None unless it is a member of a multipath link.
+    /// `None` unless the tunnel is a member of a multipath link.
     pub multipath: Option<Liveness>,
-    #[serde(default)]
+    /// The tunnel is silent until the host has its source address.
     pub standby: bool,
-    /// What is amiss now, each with its cure. The log may be unable to tell.
-    #[serde(default)]
+    /// Current faults, each with its cure. They are repeated here because the log may be broken.
     pub warnings: Vec<String>,
-    /// The first of the prefixes that the file routes into the device, and Linux does not.
+    /// The first configured routes that the kernel lacks. A 0.1.0 gateway omits this field.
     #[serde(default)]
     pub missing_routes: Vec<IpNet>,
+    /// The first configured addresses that the device lacks. A 0.1.0 gateway omits this field.
     #[serde(default)]
     pub missing_addresses: Vec<IpNet>,
     pub threading: String,
-    /// A gateway of an earlier release reports none, and no threads.
-    #[serde(default)]
     pub lanes: usize,
     pub workers: usize,
-    #[serde(default)]
     pub threads: Vec<Thread>,
-    #[serde(default)]
     pub peer_moves: u64,
-    #[serde(default)]
     pub busy_poll: bool,
-    #[serde(default)]
     pub interrupts: Vec<Interrupt>,
-    #[serde(default)]
     pub frame_pools: Vec<FramePool>,
     pub crypto: String,
     pub ports: Vec<Port>,
-    /// A gateway of an earlier release, which may still run, reports none.
     pub frames: Option<Frames>,
     pub packets: Packets,
     pub handshakes: BTreeMap<String, u64>,
@@ -58,12 +50,11 @@ pub enum Liveness {
     Dead,
 }
 
-/// A lane or a worker, and what it has done for all tunnels of the process.
+/// A lane or a worker, with its totals for all tunnels of the process.
 #[derive(Serialize, Deserialize)]
 pub struct Thread {
     pub name: String,
-    /// Empty if it has those of the process.
-    #[serde(default)]
+    /// Empty if the thread has the process's affinity.
     pub cpus: Vec<usize>,
     pub busy_seconds: f64,
     pub packets: u64,
@@ -71,7 +62,7 @@ pub struct Thread {
     pub batches_helped: u64,
 }
 
-/// One that the gateway has placed.
+/// A NIC interrupt that the gateway has pinned to a CPU.
 #[derive(Serialize, Deserialize)]
 pub struct Interrupt {
     pub nic: String,
@@ -80,7 +71,7 @@ pub struct Interrupt {
     pub cpu: usize,
 }
 
-/// The frames that a group of queues shares.
+/// A UMEM, which a group of queues shares.
 #[derive(Serialize, Deserialize)]
 pub struct FramePool {
     pub bytes: usize,
@@ -94,15 +85,14 @@ pub struct Port {
     pub name: String,
     pub path: String,
     pub reason: Option<String>,
-    /// It has the kernel path since that is the faster one.
-    #[serde(default)]
+    /// The port takes the kernel path because that path is faster.
     pub kernel_path_chosen: bool,
     pub queues: u32,
-    /// By queue.
+    /// One count for each queue.
     pub rx_packets: Vec<u64>,
-    /// By queue: lost before the lane saw them.
+    /// For each queue, the packets lost before the lane could receive them.
     pub rx_overflows: Vec<u64>,
-    /// Dropped by the link, after the lane had sent them.
+    /// Packets that the link dropped after the lane had sent them.
     pub tx_drops: u64,
 }
 
@@ -140,10 +130,9 @@ pub struct Peer {
     pub rx_bytes: u64,
     pub tx_bytes: u64,
     pub persistent_keepalive: Option<u16>,
-    /// None if all lanes share it.
+    /// The lane that owns the peer, or `None` if all lanes share it.
     pub lane: Option<usize>,
-    /// Its packets from outside its allowed IPs. A gateway of an earlier release reports none.
-    #[serde(default)]
+    /// Packets from the peer whose source was outside its allowed IPs.
     pub source_not_allowed: u64,
     pub last_refused_source: Option<IpAddr>,
 }

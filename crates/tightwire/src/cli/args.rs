@@ -28,7 +28,7 @@ pub enum Command {
         #[command(flatten)]
         dataplane: DataplaneFlags,
     },
-    /// Stop a tunnel if it runs, and remove all that it set up, the leak guard too
+    /// Stop a tunnel if it runs, and remove everything that it set up, including the leak guard
     Down {
         /// The tunnel
         #[arg(value_parser = tunnel_name)]
@@ -53,13 +53,13 @@ pub enum Command {
         /// The tunnel [default: all]
         #[arg(value_parser = tunnel_name)]
         name: Option<String>,
-        /// Print JSON: an object, or without NAME a list of them
+        /// Print JSON: one object, or a list of objects if NAME is omitted
         #[arg(long)]
         json: bool,
     },
     /// Watch rates, drops and load for each peer, queue and thread
     Top(top::Options),
-    /// Tell the peer, path and next hop that a packet gets, or why it gets none
+    /// Show the peer, path and next hop for a packet, or why it is dropped
     Explain {
         /// The tunnel
         #[arg(value_parser = tunnel_name)]
@@ -67,7 +67,7 @@ pub enum Command {
         #[command(flatten)]
         question: Question,
     },
-    /// Write a tunnel's plain and encrypted packets as pcapng, those that tcpdump misses too
+    /// Write a tunnel's plain and encrypted packets as pcapng, including those that tcpdump misses
     Capture(capture::Options),
     /// Check kernel, privileges, NICs, MTU and firewall, and print the cure for each finding
     Doctor(doctor::Options),
@@ -97,9 +97,9 @@ pub enum Command {
     Genpsk,
     /// Send real traffic between two gateways in throw-away namespaces; needs root
     Demo,
-    /// Measure this machine's cost for a packet, and predict its rates; needs no NIC or privileges
+    /// Measure this machine's cost per packet, and predict its rates; needs no NIC or privileges
     Bench {
-        /// What the NIC's driver takes to receive and send a packet [default: 45, for zero-copy]
+        /// The NIC driver's nanoseconds to receive and send a packet [default: 45, for zero-copy]
         #[arg(long, value_name = "NS")]
         driver_ns: Option<u32>,
         /// Print JSON
@@ -108,7 +108,7 @@ pub enum Command {
     },
 }
 
-/// Each replaces the `[dataplane]` key of its name.
+/// Each flag overrides the `[dataplane]` key of the same name.
 #[derive(Args)]
 pub struct DataplaneFlags {
     /// NICs to accelerate, as in lan0,wan0; or auto
@@ -132,7 +132,7 @@ impl From<DataplaneFlags> for Overrides {
     }
 }
 
-/// A repeated `--cpus` lengthens the list. Beside `auto`, the later one holds.
+/// A repeated `--cpus` extends the list. If either value is `auto`, the later one wins.
 fn join_cpus(earlier: Cpus, later: Cpus) -> Cpus {
     match (earlier, later) {
         (Cpus::Listed(earlier), Cpus::Listed(later)) => Cpus::Listed([earlier, later].concat()),
@@ -140,7 +140,7 @@ fn join_cpus(earlier: Cpus, later: Cpus) -> Cpus {
     }
 }
 
-/// Ends the process as for any wrong usage.
+/// Prints a usage error, and exits with status 2.
 pub fn misuse(message: impl Display) -> ! {
     clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n")).exit()
 }

@@ -1,4 +1,4 @@
-//! `bench`: this machine's costs for a packet, and the rates that follow from them.
+//! `bench`: measures this machine's cost per packet, and predicts its rates.
 
 use std::fmt::{self, Display};
 
@@ -12,18 +12,18 @@ use tightwire_meter::{
 use crate::Failure;
 use crate::cli::terminal;
 
-/// Of IP packets.
+/// The lengths of the inner IP packets.
 const LENGTHS: [usize; 3] = [48, 576, 1420];
 const CORES: [usize; 5] = [1, 2, 4, 8, 16];
 
-/// The fields' names are JSON that users rely on.
+/// The field names are JSON keys that users rely on.
 #[derive(Serialize)]
 struct Report {
     crypto: &'static str,
     cpus: &'static [usize],
     clock_ghz: f64,
     driver_ns: f64,
-    /// To encrypt, and to decrypt.
+    /// The cost when encrypting, and when decrypting.
     xdp_program_ns: [f64; 2],
     xdp_program_measured_on: &'static str,
     terms: Vec<Terms>,
@@ -44,7 +44,7 @@ struct Row {
 pub fn bench(driver_ns: Option<u32>, json: bool) -> Result<(), Failure> {
     let measured: Result<Vec<_>, _> = Direction::BOTH.map(Terms::measure).into_iter().collect();
     let terms = measured.map_err(|error| {
-        let cause = format_args!("cannot measure the engine: {error:#}");
+        let cause = format_args!("cannot measure the data plane: {error:#}");
         Failure::new(cause, "run it again while the machine is less busy")
     })?;
     let driver_ns = driver_ns.map_or(ZERO_COPY_DRIVER_NS, f64::from);
@@ -111,15 +111,12 @@ impl Report {
             ("lane: rings, lookups, counters", |it| it.lane),
             ("batch: cipher, headers, next hop", |it| it.batch),
             ("more when peers alternate", |it| it.mixing),
-            ("lane, while it lends", |it| it.lending_lane),
+            ("lane, with crypto workers", |it| it.lending_lane),
             ("batch, on another core", |it| it.lent_batch),
             ("hand-over between lanes", |it| it.hand_over),
         ];
-        writeln!(
-            f,
-            "\n{:34}{:>23}{:>23}",
-            "ns a packet", "encrypt", "decrypt"
-        )?;
+        let (unit, encrypt, decrypt) = ("ns a packet", "encrypt", "decrypt");
+        writeln!(f, "\n{unit:34}{encrypt:>23}{decrypt:>23}")?;
         let has_two_cores = self.terms.iter().all(|it| it.has_two_cores);
         for &(name, term) in &terms[..if has_two_cores { 6 } else { 3 }] {
             write!(f, "{name:34}")?;
@@ -129,10 +126,8 @@ impl Report {
             writeln!(f)?;
         }
         if !has_two_cores {
-            return writeln!(
-                f,
-                "With only one core to measure, nothing is predicted for more."
-            );
+            let note = "With only one core to measure, nothing is predicted for more.";
+            return writeln!(f, "{note}");
         }
         write!(f, "{:34}", "two cores over one")?;
         (self.terms.iter()).try_for_each(|it| write!(f, "{:23.2}", 2.0 * it.core_share))?;

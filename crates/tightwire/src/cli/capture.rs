@@ -1,4 +1,4 @@
-//! `capture`.
+//! `capture`: writes a running tunnel's packets as pcapng.
 
 use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Read, Write};
@@ -23,9 +23,13 @@ use crate::api::control_socket::{self, Verb};
 use crate::cli::args;
 use crate::cli::terminal::{self, escape};
 
-/// pcapng's flags for a packet's direction.
+/// The direction bits of pcapng's `epb_flags`.
 const INBOUND: u32 = 1;
 const OUTBOUND: u32 = 2;
+/// Values in a Linux cooked capture (SLL) header.
+const PACKET_HOST: u16 = 0;
+const PACKET_OUTGOING: u16 = 4;
+const ARPHRD_NONE: u16 = 0xfffe;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,15 +39,15 @@ pub struct Options {
     /// Write to this file [default: standard output]
     #[arg(long, short, value_name = "FILE")]
     write: Option<PathBuf>,
-    /// Stop after so many packets
+    /// Stop after this many packets
     #[arg(long, short, value_name = "N")]
     count: Option<u64>,
-    /// Words that must all match, as in `plain tcp port 443 not host 192.0.2.1`
+    /// Terms that must all match, as in `plain tcp port 443 not host 192.0.2.1`
     filter: Vec<String>,
 }
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     captured: u64,
     missed: u64,
 }
@@ -57,7 +61,7 @@ pub fn capture(options: Options) -> Result<(), Failure> {
     }
     let is_stopping = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
-        // The second one is for a reader that has stalled.
+        // A second signal exits at once, in case the output's reader has stalled.
         signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&is_stopping))
             .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&is_stopping)))
             .to("catch signals")?;
@@ -66,64 +70,57 @@ pub fn capture(options: Options) -> Result<(), Failure> {
     let out = open(file)?;
     terminal::remark(format_args!("capturing on {name}"));
 
-    let mut tally = Tally::default();
-    let is_done = |tally: &Tally| {
-        is_stopping.load(Ordering::Relaxed) || options.count.is_some_and(|it| tally.captured >= it)
+    let mut counts = Counts::default();
+    let is_done = |counts: &Counts| {
+        is_stopping.load(Ordering::Relaxed) || options.count.is_some_and(|it| counts.captured >= it)
     };
-    let outcome = copy(name, records, out, &mut tally, is_done);
-    let Tally { captured, missed } = tally;
+    let outcome = copy(name, records, out, &mut counts, is_done);
+    let Counts { captured, missed } = counts;
     terminal::remark(format_args!("{captured} packets captured, {missed} missed"));
     match outcome {
-        // The reader has all that it wants.
+        // The reader has closed the pipe because it has read enough.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         outcome => Ok(outcome.to("write the capture")?),
     }
 }
 
-/// The file holds plaintext, so a new one is for its owner alone.
+/// The capture holds plaintext, so only the owner may read a new file.
 fn open(file: Option<&Path>) -> Result<Box<dyn Write>, Failure> {
     let Some(path) = file else {
         return Ok(Box::new(io::stdout()));
     };
     let mut options = File::options();
-    let opened = options
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(path);
-    let opened = opened.map_err(|os| {
+    options.write(true).create(true).truncate(true).mode(0o600);
+    let opened = options.open(path).map_err(|os| {
         let cause = format_args!("cannot write {}: {os}", escape(&path.to_string_lossy()));
-        Failure::new(
-            cause,
-            "give `--write` a path in a directory that you may write to",
-        )
+        let cure = "give `--write` a path in a directory that you may write to";
+        Failure::new(cause, cure)
     })?;
     Ok(Box::new(opened))
 }
 
-/// Also ends with the tunnel.
+/// Converts records to pcapng until `is_done`, or until the tunnel stops.
 fn copy(
     name: &str,
     mut records: impl Read,
     out: impl Write,
-    tally: &mut Tally,
-    is_done: impl Fn(&Tally) -> bool,
+    counts: &mut Counts,
+    is_done: impl Fn(&Counts) -> bool,
 ) -> io::Result<()> {
-    // Blocks go through memory, so that an error of `out` keeps its kind.
+    // Blocks are built in memory, because the pcapng writer would hide the kind of an I/O error.
     let mut blocks = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
     let mut out = BufWriter::new(out);
     for kind in ["plain", "encrypted"] {
         let written = blocks.write_pcapng_block(interface(format!("{name} {kind}")));
         written.map_err(io::Error::other)?;
     }
-    while !is_done(tally)
+    while !is_done(counts)
         && let Ok(record) = Record::read(&mut records)
     {
-        tally.missed = record.missed;
+        counts.missed = record.missed;
         if !record.packet.is_empty() {
             (blocks.write_pcapng_block(packet(&record))).map_err(io::Error::other)?;
-            tally.captured += 1;
+            counts.captured += 1;
         }
         out.write_all(blocks.get_mut().drain(..).as_slice())?;
         if record.packet.is_empty() {
@@ -147,20 +144,18 @@ fn interface(name: String) -> InterfaceDescriptionBlock<'static> {
 }
 
 fn packet(record: &Record) -> EnhancedPacketBlock<'static> {
-    let direction = if record.is_inbound { INBOUND } else { OUTBOUND };
+    let (direction, packet_type) = match record.is_inbound {
+        true => (INBOUND, PACKET_HOST),
+        false => (OUTBOUND, PACKET_OUTGOING),
+    };
     let mut options = vec![EnhancedPacketOption::Flags(direction)];
     if record.is_stray {
         let comment = CommonOption::Comment("dropped: source_not_allowed".into());
         options.push(EnhancedPacketOption::Common(comment));
     }
-    let kind: u16 = if record.is_inbound { 0 } else { 4 };
-    let ether_type = if record.packet[0] >> 4 == 4 {
-        0x0800
-    } else {
-        0x86dd
-    };
-    // To this host or from it, on a device without link-layer addresses.
-    let cooked = [kind, 0xfffe, 0, 0, 0, 0, 0, ether_type].map(u16::to_be_bytes);
+    let is_ipv4 = record.packet[0] >> 4 == 4;
+    let ether_type = if is_ipv4 { 0x0800 } else { 0x86dd };
+    let cooked = [packet_type, ARPHRD_NONE, 0, 0, 0, 0, 0, ether_type].map(u16::to_be_bytes);
     let data = [cooked.as_flattened(), &record.packet].concat();
     EnhancedPacketBlock {
         interface_id: record.is_sealed.into(),

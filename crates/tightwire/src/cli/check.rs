@@ -1,4 +1,5 @@
-//! `check`. The fields' names are JSON that users rely on.
+//! `check`: validates a file, and prints its settings. Field names are JSON keys that users rely
+//! on.
 
 use std::fmt::{self, Display};
 use std::net::{IpAddr, SocketAddr};
@@ -8,7 +9,7 @@ use ipnet::IpNet;
 use serde::Serialize;
 use tightwire_config::{self as config, Cpus, Format, Interrupts, Overrides};
 
-use super::peer_heading;
+use super::show::write_peer_heading;
 use crate::Failure;
 use crate::cli::terminal::{self, list};
 
@@ -22,14 +23,13 @@ pub fn check(file: PathBuf, json: bool) -> Result<(), Failure> {
             listen: metrics.listen,
         }),
     };
-    if json {
-        terminal::print_json(&settings)
-    } else {
-        terminal::print(settings.to_string())
+    match json {
+        true => terminal::print_json(&settings),
+        false => terminal::print(settings.to_string()),
     }
 }
 
-/// A file's settings without its secrets. `None` is left to start-up.
+/// A file's settings without its secrets. `None` means that the value is chosen at start-up.
 #[derive(Serialize)]
 struct Settings {
     #[serde(flatten)]
@@ -66,7 +66,7 @@ struct Tunnel {
     peers: Vec<Peer>,
 }
 
-/// Only how many there are, since their text may hold secrets.
+/// Only the number of hooks, since their commands may hold secrets.
 #[derive(Serialize)]
 struct Hooks {
     pre_up: usize,
@@ -91,9 +91,9 @@ struct Dataplane {
     auto_ports: bool,
     threading: String,
     lanes: Option<usize>,
-    /// Only a list.
+    /// `None` unless the file lists CPUs.
     cpus: Option<Vec<usize>>,
-    /// Without `cpus`, start-up chooses them.
+    /// If this is set without `cpus`, the gateway chooses the CPUs at start-up.
     pinned: bool,
     busy_poll: bool,
     interrupts: &'static str,
@@ -170,10 +170,9 @@ impl From<config::Dataplane> for Dataplane {
             interrupts,
             interrupt_cpus,
             xdp: dataplane.xdp.to_string(),
-            firewall: if dataplane.bypass_firewall {
-                "bypass"
-            } else {
-                "respect"
+            firewall: match dataplane.bypass_firewall {
+                true => "bypass",
+                false => "respect",
             },
             bypass_prefixes: dataplane.bypass_prefixes,
         }
@@ -207,11 +206,8 @@ impl Display for Tunnel {
         let port = Some(self.listen_port).filter(|&port| port != 0);
         let mark = self.fwmark.map(|mark| format!("{mark:#x}"));
         writeln!(f, "interface: {}", self.name)?;
-        writeln!(
-            f,
-            "  public key: {}",
-            or(self.public_key.as_ref(), "(none)")
-        )?;
+        let key = or(self.public_key.as_ref(), "(none)");
+        writeln!(f, "  public key: {key}")?;
         writeln!(f, "  listening port: {}", or(port, "any free one"))?;
         writeln!(f, "  address: {}", list(&self.address))?;
         writeln!(f, "  mtu: {}", or(self.mtu, "the route's MTU less 80"))?;
@@ -235,11 +231,8 @@ impl Display for Tunnel {
             (self.hooks.post_down, "post-down"),
         ];
         let hooks = hooks.iter().filter(|(count, _)| *count > 0);
-        writeln!(
-            f,
-            "  hooks: {}",
-            list(hooks.map(|(count, when)| format!("{count} {when}")))
-        )?;
+        let hooks = list(hooks.map(|(count, when)| format!("{count} {when}")));
+        writeln!(f, "  hooks: {hooks}")?;
         writeln!(f, "  dns: {}", list(&self.dns))?;
         if !self.dns_search.is_empty() {
             writeln!(f, "  dns search: {}", list(&self.dns_search))?;
@@ -275,11 +268,7 @@ impl Display for Dataplane {
 
 impl Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{}",
-            peer_heading(&self.public_key, self.name.as_deref())
-        )?;
+        write_peer_heading(f, &self.public_key, self.name.as_deref())?;
         if self.has_preshared_key {
             writeln!(f, "  preshared key: (hidden)")?;
         }

@@ -1,4 +1,4 @@
-//! `demo`.
+//! `demo`: sends traffic between two gateways in temporary network namespaces.
 
 use std::io::{self, ErrorKind};
 

@@ -1,4 +1,4 @@
-//! `down`.
+//! `down`: stops a tunnel, or cleans up after a gateway that has ended.
 
 use tightwire_host::netlink::Netlink;
 use tightwire_host::provision;
@@ -14,7 +14,7 @@ pub fn down(name: &str) -> Result<(), Failure> {
     if control_socket::ask::<()>(name, Verb::Down)?.is_some() {
         return Ok(());
     }
-    // Keeps a gateway from starting meanwhile, and takes a dead one's sockets along.
+    // Holding the name keeps a gateway from starting meanwhile, and removes stale sockets.
     let _claim = Claim::new(name)?;
     Claim::remove_dead_uapi(name);
     log::start();
@@ -27,13 +27,11 @@ pub fn down(name: &str) -> Result<(), Failure> {
         ));
     }
     let record = State::record(name);
-    if record
-        .read()?
-        .is_some_and(|state: State| state.is_for_saving)
-    {
+    let state: Option<State> = record.read()?;
+    if state.is_some_and(|state| state.is_for_saving) {
         terminal::warn(format_args!(
-            "{name} has ended without saving its file; until a reboot, the next start takes up what \
-             `wg` had changed, and its stop saves that"
+            "{name} has ended without saving its file; unless the host reboots, the next start \
+             restores what `wg` had changed, and saves it when it stops"
         ));
     } else {
         record.remove();

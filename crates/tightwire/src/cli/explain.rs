@@ -1,4 +1,4 @@
-//! `explain`.
+//! `explain`: asks a running tunnel how it would forward a packet.
 
 use crate::Failure;
 use crate::api::control_socket::{self, Verb};

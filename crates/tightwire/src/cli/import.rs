@@ -1,4 +1,4 @@
-//! `import`.
+//! `import`: converts a wg-quick file to TOML.
 
 use std::path::PathBuf;
 

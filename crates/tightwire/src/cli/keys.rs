@@ -21,25 +21,21 @@ pub fn genpsk() -> Result<(), Failure> {
 }
 
 pub fn pubkey() -> Result<(), Failure> {
-    // Past the buffer of `Stdin`, which nothing would wipe.
+    let failure = |cause: &str| Failure::new(cause, CURE);
+    // Read the descriptor directly, because nothing would wipe the buffer of `Stdin`.
     let mut bytes = Zeroizing::new([0; tightwire_config::limits::KEY_FILE_BYTES + 1]);
     let mut len = 0;
     loop {
         match rustix::io::read(io::stdin(), &mut bytes[len..]).to("read standard input")? {
             0 => break,
             more if len + more < bytes.len() => len += more,
-            _ => {
-                return Err(Failure::new(
-                    "standard input is far too long for a key",
-                    CURE,
-                ));
-            }
+            _ => return Err(failure("standard input is far too long for a key")),
         }
     }
-    let text = str::from_utf8(&bytes[..len])
-        .map_err(|_| Failure::new("standard input is not UTF-8 text", CURE))?;
+    let text =
+        str::from_utf8(&bytes[..len]).map_err(|_| failure("standard input is not UTF-8 text"))?;
     let key: PrivateKey = (text.trim_start_matches('\u{feff}').trim().parse())
-        .map_err(|error| Failure::new(format_args!("standard input: {error}"), CURE))?;
+        .map_err(|error| failure(&format!("standard input: {error}")))?;
     terminal::print(format_args!("{}\n", key.public_key()))
 }
 

@@ -27,13 +27,3 @@ pub use import::import;
 pub use keys::{genkey, genpsk, pubkey};
 pub use reload::reload;
 pub use show::show;
-
-use crate::cli::terminal::escape;
-
-/// The first line of a peer's paragraph.
-fn peer_heading(public_key: &str, name: Option<&str>) -> String {
-    match name {
-        Some(name) => format!("peer: {public_key} ({})", escape(name)),
-        None => format!("peer: {public_key}"),
-    }
-}

@@ -1,4 +1,4 @@
-//! `reload`.
+//! `reload`: makes running tunnels read their files again.
 
 use crate::Failure;
 use crate::api::control_socket::{self, Verb};
@@ -15,7 +15,7 @@ pub fn reload(name: Option<String>) -> Result<(), Failure> {
     any.ok_or_else(control_socket::none_running)
 }
 
-/// `None` if it does not run.
+/// Returns `None` if the tunnel does not run.
 pub(super) fn reload_one(name: &str) -> Result<Option<()>, Failure> {
     let warnings: Option<Vec<String>> = control_socket::ask(name, Verb::Reload)?;
     Ok(warnings.map(|warnings| warnings.iter().for_each(terminal::warn)))

@@ -1,14 +1,13 @@
-//! `show`.
+//! `show`: prints the status of running tunnels.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use tightwire_sys::clock;
 
-use super::peer_heading;
 use crate::Failure;
 use crate::api::control_socket::{self, Verb};
-use crate::api::status::{Directions, FramePool, Liveness, Peer, Port, Status};
+use crate::api::status::{Directions, Liveness, Peer, Port, Status};
 use crate::cli::terminal::{self, escape, list};
 use crate::daemon::hooks;
 
@@ -18,18 +17,17 @@ pub fn show(name: Option<&str>, json: bool) -> Result<(), Failure> {
     };
     let status: Status =
         control_socket::ask(name, verb())?.ok_or_else(|| control_socket::not_running(name))?;
-    if json {
-        terminal::print_json(&status)
-    } else {
-        terminal::print(status.to_string())
+    match json {
+        true => terminal::print_json(&status),
+        false => terminal::print(status.to_string()),
     }
 }
 
+/// `Show` fails until the up hooks have finished, so a hook that calls `show` must use `Peek`.
 fn verb() -> Verb {
-    if hooks::are_calling() {
-        Verb::Peek
-    } else {
-        Verb::Show
+    match hooks::is_inside_hook() {
+        true => Verb::Peek,
+        false => Verb::Show,
     }
 }
 
@@ -70,10 +68,8 @@ impl Display for Status {
             None => {}
         }
         if self.standby {
-            writeln!(
-                f,
-                "  standby: silent until this host has its source address"
-            )?;
+            let state = "silent until this host has its source address";
+            writeln!(f, "  standby: {state}")?;
         }
         for warning in &self.warnings {
             writeln!(f, "  warning: {}", escape(warning))?;
@@ -101,33 +97,24 @@ impl Display for Status {
 
 impl Status {
     fn write_placement(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for alike in self.threads.chunk_by(|a, b| a.cpus == b.cpus) {
-            if !alike[0].cpus.is_empty() {
-                let names = list(alike.iter().map(|thread| &thread.name));
-                writeln!(f, "  {names}: on CPU {}", list(&alike[0].cpus))?;
+        for group in self.threads.chunk_by(|a, b| a.cpus == b.cpus) {
+            if !group[0].cpus.is_empty() {
+                let names = list(group.iter().map(|thread| &thread.name));
+                writeln!(f, "  {names}: on CPU {}", list(&group[0].cpus))?;
             }
         }
-        for alike in self.interrupts.chunk_by(|a, b| a.nic == b.nic) {
-            let each = alike
+        for group in self.interrupts.chunk_by(|a, b| a.nic == b.nic) {
+            let pins = group
                 .iter()
                 .map(|it| format!("{} on CPU {}", it.irq, it.cpu));
-            writeln!(
-                f,
-                "  interrupts of {}: {}",
-                escape(&alike[0].nic),
-                list(each)
-            )?;
+            let nic = escape(&group[0].nic);
+            writeln!(f, "  interrupts of {nic}: {}", list(pins))?;
         }
         let mut bytes = BTreeMap::<_, u64>::new();
-        for FramePool {
-            bytes: more,
-            huge_pages,
-            node,
-        } in &self.frame_pools
-        {
-            *bytes.entry((node, huge_pages)).or_default() += *more as u64;
+        for pool in &self.frame_pools {
+            *bytes.entry((pool.node, pool.huge_pages)).or_default() += pool.bytes as u64;
         }
-        bytes.into_iter().try_for_each(|((node, &is_huge), bytes)| {
+        bytes.into_iter().try_for_each(|((node, is_huge), bytes)| {
             let pages = if is_huge { "huge" } else { "ordinary" };
             let node = node.map_or(String::new(), |node| format!(" on node {node}"));
             writeln!(f, "  frames: {} in {pages} pages{node}", size(bytes))
@@ -153,21 +140,14 @@ impl Display for Port {
 
 impl Display for Directions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} encrypted, {} decrypted",
-            self.encrypted, self.decrypted
-        )
+        let (encrypted, decrypted) = (self.encrypted, self.decrypted);
+        write!(f, "{encrypted} encrypted, {decrypted} decrypted")
     }
 }
 
 impl Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{}",
-            peer_heading(&self.public_key, self.name.as_deref())
-        )?;
+        write_peer_heading(f, &self.public_key, self.name.as_deref())?;
         if let Some(endpoint) = self.endpoint {
             writeln!(f, "  endpoint: {endpoint}")?;
         }
@@ -194,9 +174,16 @@ impl Display for Peer {
     }
 }
 
+pub fn write_peer_heading(f: &mut fmt::Formatter, key: &str, name: Option<&str>) -> fmt::Result {
+    match name {
+        Some(name) => writeln!(f, "peer: {key} ({})", escape(name)),
+        None => writeln!(f, "peer: {key}"),
+    }
+}
+
 fn nonzero(counters: &BTreeMap<String, u64>) -> String {
-    let moved = counters.iter().filter(|&(_, &count)| count > 0);
-    list(moved.map(|(name, count)| format!("{name} {count}")))
+    let nonzero = counters.iter().filter(|&(_, &count)| count > 0);
+    list(nonzero.map(|(name, count)| format!("{name} {count}")))
 }
 
 fn ago(seconds: u64) -> String {

@@ -1,4 +1,5 @@
-//! Results go to standard output and all else to standard error. A closed pipe causes no panic.
+//! Prints results to standard output, and messages to standard error. A closed pipe causes no
+//! panic.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -9,10 +10,10 @@ use tightwire_sys::Context;
 use crate::Failure;
 
 pub fn print(text: impl Display) -> Result<(), Failure> {
-    // Unbuffered for all that ends in a newline, so no copy of a key stays behind.
+    // Text that ends in a newline bypasses the line buffer, so no copy of a key stays there.
     let mut out = io::stdout().lock();
     match write!(out, "{text}").and_then(|()| out.flush()) {
-        // The reader has all that it wants, as `head` does.
+        // The reader has closed the pipe because it has read enough, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => Ok(result.to("write to standard output")?),
     }
@@ -41,7 +42,7 @@ pub fn complaint(Failure { cause, cure }: &Failure) -> String {
     }
 }
 
-/// A user's text with whatever could steer a terminal, or turn a line around, spelled out.
+/// Spells out the characters in untrusted text that could control a terminal or reverse a line.
 pub fn escape(text: &str) -> String {
     let is_bidi_control = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut escaped = String::new();
@@ -55,7 +56,7 @@ pub fn escape(text: &str) -> String {
     escaped
 }
 
-/// The items with commas between them.
+/// Joins the items with commas, or returns "(none)".
 pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() {

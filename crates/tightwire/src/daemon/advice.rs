@@ -1,4 +1,4 @@
-//! Warns at start-up of what works, but probably not as the user means it to.
+//! Start-up warnings about settings that work, but probably not as the user intends.
 
 use tightwire_config::{Dataplane, Format, Table, Tunnel};
 use tightwire_host::machine::NicSite;
@@ -46,13 +46,13 @@ pub fn on_guard(tunnel: &Tunnel) {
         };
         tracing::warn!(
             "{} guards nothing, so a packet whose route into it is gone may leave in the clear; \
-             {first_step}list what must not in `guard_prefixes`",
+             {first_step}list the prefixes to protect in `guard_prefixes`",
             tunnel.name
         );
     }
 }
 
-/// To be called after its hooks, which may turn forwarding on.
+/// Call this after the tunnel's hooks have run, since they may turn forwarding on.
 pub fn on_forwarding(tunnel: &Tunnel, dataplane: &Dataplane) {
     let name = &tunnel.name;
     let forwarding = sysctl::forwarding(name);

@@ -1,6 +1,6 @@
-//! A tunnel's hooks and name servers, run as wg-quick runs them.
+//! Runs a tunnel's hooks and sets its DNS servers, as wg-quick does.
 //!
-//! A record under /run tells which have run, so that each is undone once, even after a crash.
+//! A file under /run records which hooks have run, so that each is undone once, even after a crash.
 
 use std::io::{self, Write};
 use std::process::{Child, Command, Stdio};
@@ -17,35 +17,36 @@ use crate::daemon::saved::Record;
 use crate::daemon::saved::state::State;
 use crate::{Failure, log};
 
-/// It has the command, since arguments are for all to see. It is empty once that runs.
+/// Passes the command to bash, since any user can read arguments. `SCRIPT` empties it at once.
 const VARIABLE: &str = "TIGHTWIRE_HOOK";
 const SCRIPT: &str = r#"set -e -o pipefail; hook=$TIGHTWIRE_HOOK; TIGHTWIRE_HOOK=; eval "$hook""#;
-/// How often a running hook is looked after.
+/// How often to check a running hook for its exit, and for stop signals.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 static STOP_SIGNALS: AtomicUsize = AtomicUsize::new(0);
 
-/// How many signals to stop a program outlasts.
+/// The value is the number of stop signals that a child process survives in this phase.
 #[derive(Clone, Copy)]
-enum Patience {
+enum Phase {
     Starting = 0,
     Stopping = 1,
 }
 
-/// The first ends the up hooks, and the second the down hooks.
+/// Counts a SIGTERM or SIGINT. The first kills a running up hook, and the second a down hook.
 pub fn note_stop_signal() {
     STOP_SIGNALS.fetch_add(1, Ordering::Relaxed);
 }
 
 /// Whether a hook has started this process.
-pub fn are_calling() -> bool {
+pub fn is_inside_hook() -> bool {
     env::var_os(VARIABLE).is_some()
 }
 
+/// A tunnel's hooks and their progress. The fields' names are the format of the `.hooks` file.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Hooks {
     tunnel: String,
-    /// The cookie of the network namespace that they have changed.
+    /// The cookie of the network namespace in which the hooks ran.
     namespace: u64,
     pre_up: Vec<String>,
     post_up: Vec<String>,
@@ -57,8 +58,8 @@ pub struct Hooks {
     pub pre_up_settings: Option<State>,
     /// All up hooks have succeeded.
     pub are_complete: bool,
-    /// They have got as far as those that the down hooks most likely undo. Before that, a down hook
-    /// might take an equal rule from another tunnel.
+    /// The start has reached the up hooks that the down hooks most likely undo. Any earlier, a down
+    /// hook might delete an identical rule that belongs to another tunnel.
     #[serde(skip)]
     have_made_rules: bool,
 }
@@ -80,7 +81,7 @@ impl Hooks {
         })
     }
 
-    /// Those that an earlier run in this namespace has not undone.
+    /// The hooks that an earlier run in this namespace has not undone.
     pub fn left_by(tunnel: &str) -> Result<Option<Self>, Failure> {
         let (left, here): (Option<Self>, _) =
             (record(tunnel).read()?, provision::namespace_cookie()?);
@@ -88,21 +89,16 @@ impl Hooks {
     }
 
     pub fn are_those_of(&self, file: &config::Tunnel) -> bool {
-        let theirs = &file.hooks;
-        [&self.pre_up, &self.post_up, &self.pre_down, &self.post_down]
-            == [
-                &theirs.pre_up,
-                &theirs.post_up,
-                &theirs.pre_down,
-                &theirs.post_down,
-            ]
+        (&self.pre_up, &self.post_up) == (&file.hooks.pre_up, &file.hooks.post_up)
+            && self.have_down_hooks_of(file)
     }
 
     pub fn have_down_hooks_of(&self, file: &config::Tunnel) -> bool {
         (&self.pre_down, &self.post_down) == (&file.hooks.pre_down, &file.hooks.post_down)
     }
 
-    /// They count on a new device, and on its taking along what they have put on it.
+    /// Whether there is any hook. Hooks expect a new device, whose deletion removes what they
+    /// added.
     pub fn exist(&self) -> bool {
         let lists = [&self.pre_up, &self.post_up, &self.pre_down, &self.post_down];
         lists.iter().any(|list| !list.is_empty())
@@ -111,20 +107,19 @@ impl Hooks {
     pub fn pre_up(&mut self) -> Result<(), Failure> {
         self.write()?;
         self.have_made_rules = self.post_up.is_empty() && !self.pre_up.is_empty();
-        self.run("PreUp", &self.pre_up, Patience::Starting)
-            .collect()
+        self.run("PreUp", &self.pre_up, Phase::Starting).collect()
     }
 
     pub fn post_up(&mut self) -> Result<(), Failure> {
         self.have_made_rules = true;
-        (self.run("PostUp", &self.post_up, Patience::Starting)).collect::<Result<(), _>>()?;
+        (self.run("PostUp", &self.post_up, Phase::Starting)).collect::<Result<(), _>>()?;
         self.are_complete = true;
         self.write()
     }
 
-    /// Here and in `post_down`, one that fails does not keep the others from running.
+    /// Here and in `post_down`, a hook that fails does not keep the others from running.
     pub fn pre_down(&self) -> Result<(), Failure> {
-        // Should we be killed now, the next start must not count on the up hooks' work.
+        // If we are killed from here on, the next start must not rely on the up hooks' effects.
         let noted = Self {
             are_complete: false,
             ..self.clone()
@@ -155,12 +150,12 @@ impl Hooks {
 
     pub fn unset_dns(&mut self) {
         if std::mem::take(&mut self.has_dns) {
-            // It also fails if the entry has gone with the device.
+            // The error is ignored, because the entry may have gone with the device.
             let _ = self.resolvconf("-d", &["-f"], "");
         }
     }
 
-    /// For a run that has ended without doing so. `remove` takes its device away.
+    /// Runs the down hooks for a gateway that ended without doing so. `remove` deletes its device.
     pub fn undo(mut self, remove: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
         let begun = self.pre_down();
         remove()?;
@@ -170,12 +165,13 @@ impl Hooks {
         begun.and(finished)
     }
 
-    /// Nothing is left to undo.
+    /// Deletes the record, once nothing is left to undo.
     pub fn forget(self) {
         record(&self.tunnel).remove();
     }
 
-    /// After a failed start. The next one, or `down`, undoes them, so that retries pile nothing up.
+    /// Leaves a failed start's hooks for the next start or `down` to undo, so that rules do not
+    /// pile up.
     pub fn abandon(self) -> Result<(), Failure> {
         if self.have_made_rules {
             return self.write();
@@ -192,22 +188,22 @@ impl Hooks {
         record(&self.tunnel).write(self)
     }
 
-    fn run_all(&self, phase: &str, commands: &[String]) -> Result<(), Failure> {
-        (self.run(phase, commands, Patience::Stopping)).fold(Ok(()), Result::and)
+    fn run_all(&self, kind: &str, commands: &[String]) -> Result<(), Failure> {
+        (self.run(kind, commands, Phase::Stopping)).fold(Ok(()), Result::and)
     }
 
     /// A command may hold a secret, so messages name it by its number.
     fn run(
         &self,
-        phase: &str,
+        kind: &str,
         commands: &[String],
-        patience: Patience,
+        phase: Phase,
     ) -> impl Iterator<Item = Result<(), Failure>> {
         commands.iter().zip(1..).map(move |(command, number)| {
-            let which = format!("{phase} hook {number} of {}", self.tunnel);
+            let which = format!("{kind} hook {number} of {}", self.tunnel);
             tracing::info!("running {which}");
-            // A tunnel's name has no character that a shell reads.
-            let spawned = (program("bash").args(["-c", SCRIPT, phase]))
+            // Substituting is safe: a tunnel's name has no shell metacharacters.
+            let spawned = (program("bash").args(["-c", SCRIPT, kind]))
                 .env(VARIABLE, command.replace("%i", &self.tunnel))
                 .envs([("INTERFACE", &*self.tunnel), ("LC_ALL", "C")])
                 .spawn();
@@ -215,7 +211,7 @@ impl Hooks {
                 let cure = cure_for_shortage(&os).unwrap_or("install bash");
                 Failure::new(format_args!("cannot run {which}: {os}"), cure)
             })?;
-            finish(child, &which, patience)
+            wait_for(child, &which, phase)
         })
     }
 
@@ -237,12 +233,11 @@ impl Hooks {
                     .unwrap_or("install systemd-resolved or openresolv, or remove the DNS setting"),
             )
         })?;
-        // If it does not read, its status tells why.
-        let _ = child
-            .stdin
-            .take()
-            .map(|mut pipe| pipe.write_all(input.as_bytes()));
-        finish(child, "resolvconf", Patience::Stopping)
+        // If resolvconf does not read its input, its exit status reports the failure.
+        if let Some(mut pipe) = child.stdin.take() {
+            let _ = pipe.write_all(input.as_bytes());
+        }
+        wait_for(child, "resolvconf", Phase::Stopping)
     }
 }
 
@@ -250,11 +245,11 @@ pub fn record(tunnel: &str) -> Record {
     Record::in_run(tunnel, "hooks")
 }
 
-/// Its output goes to the log, and it cannot speak to systemd in our name.
+/// A command whose output goes to the log, and which cannot notify systemd on our behalf.
 fn program(name: &str) -> Command {
     let mut command = Command::new(name);
     command.stdin(Stdio::null()).stdout(io::stderr());
-    // Its first word would end it or block it, with its work half done.
+    // Writing to a broken or stalled log would kill or block the child with its work half done.
     if !log::output::is_open() {
         command.stdout(Stdio::null()).stderr(Stdio::null());
     }
@@ -262,12 +257,12 @@ fn program(name: &str) -> Command {
     command
 }
 
-fn finish(mut child: Child, which: &str, patience: Patience) -> Result<(), Failure> {
+fn wait_for(mut child: Child, which: &str, phase: Phase) -> Result<(), Failure> {
     let status = loop {
         if let Some(status) = child.try_wait().to(format_args!("wait for {which}"))? {
             break status;
         }
-        if STOP_SIGNALS.load(Ordering::Relaxed) > patience as usize {
+        if STOP_SIGNALS.load(Ordering::Relaxed) > phase as usize {
             let _ = child.kill();
         }
         thread::sleep(POLL_INTERVAL);
@@ -277,16 +272,16 @@ fn finish(mut child: Child, which: &str, patience: Patience) -> Result<(), Failu
     }
     Err(Failure::new(
         format_args!("{which} has failed ({status})"),
-        "what it has printed is in the gateway's log",
+        "its output is in the gateway's log",
     ))
 }
 
-/// Debian's resolvconf ranks entries by their names, so ours begins like the first of its patterns.
-/// A `resolvconf` that is a symbolic link is systemd's, which wants the device's plain name.
+/// Debian's resolvconf ranks entries by name, so ours gets the prefix of its first pattern. If
+/// `resolvconf` is a symbolic link, it is systemd's, which wants the plain device name.
 fn interface_prefix() -> String {
     let path = env::var_os("PATH").unwrap_or_default();
-    let mut places = env::split_paths(&path).map(|folder| folder.join("resolvconf"));
-    if places
+    let mut candidates = env::split_paths(&path).map(|folder| folder.join("resolvconf"));
+    if candidates
         .find(|it| it.is_file())
         .is_some_and(|it| it.is_symlink())
     {

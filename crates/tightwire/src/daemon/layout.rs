@@ -17,7 +17,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Fails if a listed CPU cannot be had, or there are too few to pin to.
+    /// Fails if a listed CPU is unavailable, or if there are too few CPUs to pin the threads to.
     pub fn choose(dataplane: &Dataplane, nics: &[NicSite]) -> Result<Self, Failure> {
         let topology = Topology::of_host();
         if let Some(Cpus::Listed(cpus)) = &dataplane.cpus {
@@ -36,7 +36,7 @@ impl Layout {
         Ok(Self {
             threading: match dataplane.threading {
                 Threading::Auto if lanes == 1 => Threading::Single,
-                design => design,
+                threading => threading,
             },
             threads: match dataplane.threading {
                 Threading::Single | Threading::Inline => Threads::inline(lanes),
@@ -62,11 +62,11 @@ impl Layout {
     }
 }
 
-/// On another thread, since threads inherit their parent's CPUs.
+/// Tries each CPU on a temporary thread, since later threads would inherit this thread's affinity.
 fn try_cpus(cpus: &[usize]) -> Result<(), Failure> {
     let cpus = cpus.to_vec();
     let first_refused = || cpus.into_iter().find(|&cpu| confine(&[cpu]).is_err());
-    match threads::spawn_alike("cpus", first_refused)?.join() {
+    match threads::spawn_inheriting("cpus", first_refused)?.join() {
         Ok(Some(cpu)) => Err(Failure::new(
             format_args!("CPU {cpu} is absent, offline or outside this process's cpuset"),
             "correct `cpus`; `lscpu -e` lists the CPUs",

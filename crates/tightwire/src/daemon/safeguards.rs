@@ -1,4 +1,5 @@
-//! What holds for the whole process: its memory is its own, and it does not stay half alive.
+//! Process-wide safeguards: keys stay out of swap and core dumps, and a failed thread ends the
+//! process.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -12,15 +13,15 @@ use crate::Failure;
 use crate::log::{self, output};
 
 const VARIABLE: &str = "TIGHTWIRE_HANG_SECONDS";
-/// As long as the units give systemd's watchdog.
+/// The same as `WatchdogSec` in the systemd units.
 const HANG_SECONDS: u32 = 30;
 const AFTERMATH: &str = "the leak guard stays, and the next start takes over";
 
-static EXPOSURES: OnceLock<Vec<String>> = OnceLock::new();
+static MEMORY_WARNINGS: OnceLock<Vec<String>> = OnceLock::new();
 
-/// To be called before any key is read.
+/// Disables core dumps and swapping. Call this before any key is read.
 pub fn hide_memory() {
-    EXPOSURES.get_or_init(|| {
+    MEMORY_WARNINGS.get_or_init(|| {
         let outcomes = [secrets::forbid_dumps(), secrets::forbid_swapping()];
         let errors = outcomes.into_iter().filter_map(Result::err);
         errors.map(|error| error.to_line()).collect()
@@ -29,15 +30,15 @@ pub fn hide_memory() {
 
 /// The safeguards that Linux has refused, each with its cure.
 pub fn missing() -> impl Iterator<Item = String> {
-    let exposures = EXPOSURES.get().into_iter().flatten().cloned();
-    exposures.chain(Role::first_refusal().map(str::to_owned))
+    let warnings = MEMORY_WARNINGS.get().into_iter().flatten().cloned();
+    warnings.chain(Role::first_refusal().map(str::to_owned))
 }
 
-/// A gateway that has lost a thread ends, however it was built and with or without systemd.
+/// Makes the process abort if any thread panics or hangs, in every build and without systemd too.
 pub fn end_with_any_thread() -> Result<(), Failure> {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        // The C libraries allocate by themselves, and their bindings panic if that fails.
+        // C libraries bypass our allocator, and their bindings panic when memory runs out.
         let last = Some(io::Error::last_os_error());
         let shortage = last.filter(|os| os.kind() == io::ErrorKind::OutOfMemory);
         if output::is_open() {
@@ -72,11 +73,11 @@ fn hang_limit() -> Result<Duration, Failure> {
 
 /// No hook runs and nothing is removed, as after SIGKILL.
 fn abort(why: &str) -> ! {
-    log::last_words(&format!("{why}; the gateway ends: {AFTERMATH}"));
+    log::log_fatal(&format!("{why}; the gateway ends: {AFTERMATH}"));
     process::abort()
 }
 
-/// For the allocator, in every command.
+/// The allocator calls this when memory runs out, in every command.
 pub fn end_for_want_of_memory() -> ! {
     output::write(
         "error: cannot allocate memory\n\

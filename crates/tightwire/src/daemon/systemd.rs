@@ -1,4 +1,4 @@
-//! Tells systemd how the gateway is. Without systemd, none of this does anything.
+//! Sends the gateway's state to systemd. Without systemd, these functions do nothing.
 
 use std::thread;
 
@@ -16,7 +16,7 @@ pub fn tell(state: NotifyState) {
     }
 }
 
-/// The watchdog hears from us only while the control thread and every lane answer.
+/// Pings systemd's watchdog for as long as the control thread and every lane answer.
 pub fn feed_watchdog(mailbox: Mailbox) -> Result<(), Failure> {
     let Some(timeout) = sd_notify::watchdog_enabled() else {
         return Ok(());

@@ -1,4 +1,7 @@
-//! The daemon's log: a line on standard error for each event, by level and at a bounded rate.
+//! The daemon's log: one line on standard error for each event, rate-limited for each call site.
+//!
+//! A warning that can repeat for as long as a fault lasts uses `target: "recurring"`, which selects
+//! a much lower rate. No caller needs a throttle of its own.
 
 pub mod output;
 
@@ -14,7 +17,7 @@ use tightwire_sys::Error;
 use tracing::callsite::Identifier;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Level, Subscriber};
+use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
@@ -23,14 +26,19 @@ use tracing_subscriber::util::SubscriberInitExt;
 use crate::cli::terminal::escape;
 
 const VARIABLE: &str = "TIGHTWIRE_LOG";
-/// Lines that one call site may write at once: room for several about each of 64 tunnels.
-const BURST: u32 = 500;
-/// After its burst, a call site earns a line this often.
-const REFILL: Duration = Duration::from_secs(1);
-/// The time from the first line that is left out until the log says how many were.
-const SUMMARY_DELAY: Duration = Duration::from_secs(5);
+/// The burst has room for several lines about each of 64 tunnels.
+const NORMAL: Rate = Rate {
+    burst: 500,
+    refill: Duration::from_secs(1),
+};
+const RECURRING: Rate = Rate {
+    burst: 10,
+    refill: Duration::from_secs(60),
+};
+/// Suppressed lines are summarised this many refill intervals after the first of them.
+const SUMMARY_DELAY: u32 = 5;
 
-/// Known beforehand, since a lane cannot ask.
+/// Cached at start-up, because a lane's seccomp filter forbids `fstat`.
 static TO_JOURNAL: OnceLock<bool> = OnceLock::new();
 
 pub fn start() {
@@ -38,7 +46,7 @@ pub fn start() {
     let level = parse_level(&wanted.to_string_lossy());
     let to_journal = *TO_JOURNAL.get_or_init(is_journal);
     let log = Log::new(move |level, text| {
-        output::own_up(|loss| line(to_journal, Level::WARN, loss));
+        output::report_loss(|loss| line(to_journal, Level::WARN, loss));
         // One write, so that the lines of threads and hooks do not mix.
         output::write(&line(to_journal, level, text));
     });
@@ -54,8 +62,8 @@ pub fn has_started() -> bool {
     TO_JOURNAL.get().is_some()
 }
 
-/// An error that takes no lock, since a thread that has failed may hold it.
-pub fn last_words(text: &str) {
+/// Logs an error without taking the limiter's lock, which a failed thread may hold.
+pub fn log_fatal(text: &str) {
     output::write(&line(TO_JOURNAL.get() == Some(&true), Level::ERROR, text));
 }
 
@@ -69,7 +77,7 @@ fn parse_level(text: &str) -> Option<Level> {
     }
 }
 
-/// The variable is inherited, so it counts only if it names our standard error.
+/// Whether standard error is the journal. JOURNAL_STREAM is inherited, so it must name our stream.
 pub fn is_journal() -> bool {
     let ours = rustix::fs::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
     ours.is_ok_and(|ours| env::var("JOURNAL_STREAM") == Ok(ours))
@@ -78,7 +86,7 @@ pub fn is_journal() -> bool {
 fn line(to_journal: bool, level: Level, text: &str) -> String {
     let text = escape(text);
     if to_journal {
-        // The journal adds its own time, and takes the prefix for a syslog priority.
+        // The journal adds its own timestamp, and reads the prefix as a syslog priority.
         let priority = match level {
             Level::ERROR => 3,
             Level::WARN => 4,
@@ -112,19 +120,17 @@ impl Log {
         self.sites.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// On a thread, so that the count is told even if the call site falls silent.
-    fn summarize_later(
-        &self,
-        site: Identifier,
-        level: Level,
-        example: String,
-    ) -> Result<(), Error> {
+    /// Reports the suppressed lines from a thread, since the call site may never log again.
+    fn summarize_later(&self, site: &'static Metadata, example: String) -> Result<(), Error> {
         let log = self.clone();
         let summarize = move || {
-            thread::sleep(SUMMARY_DELAY);
-            let count = log.sites().get_mut(&site).map_or(0, Site::take_left_out);
+            thread::sleep(Rate::of(site).refill * SUMMARY_DELAY);
+            let count = (log.sites().get_mut(&site.callsite())).map_or(0, Site::take_suppressed);
             let lines = if count == 1 { "line" } else { "lines" };
-            (log.output)(level, &format!("left out {count} {lines} like: {example}"));
+            (log.output)(
+                *site.level(),
+                &format!("left out {count} {lines} like: {example}"),
+            );
         };
         threads::spawn("log", Role::PLAIN, summarize).map(drop)
     }
@@ -132,15 +138,14 @@ impl Log {
 
 impl<S: Subscriber> Layer<S> for Log {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (id, level) = (event.metadata().callsite(), *event.metadata().level());
-        let now = Instant::now();
+        let (metadata, now) = (event.metadata(), Instant::now());
         let mut sites = self.sites();
-        let site = sites.entry(id.clone()).or_insert_with(|| Site::new(now));
-        if site.admit(now) {
+        let site = sites.entry(metadata.callsite()).or_insert(Site::new(now));
+        if site.admit(Rate::of(metadata), now) {
             drop(sites);
-            (self.output)(level, &text(event));
+            (self.output)(*metadata.level(), &text(event));
         } else if !site.awaits_summary {
-            site.awaits_summary = self.summarize_later(id, level, text(event)).is_ok();
+            site.awaits_summary = self.summarize_later(metadata, text(event)).is_ok();
         }
     }
 }
@@ -156,10 +161,25 @@ fn text(event: &Event<'_>) -> String {
     text
 }
 
+/// A call site may write `burst` lines at once, and then one line in each `refill` interval.
+struct Rate {
+    burst: u32,
+    refill: Duration,
+}
+
+impl Rate {
+    fn of(site: &Metadata) -> Self {
+        match site.target() {
+            "recurring" => RECURRING,
+            _ => NORMAL,
+        }
+    }
+}
+
 /// One call site's token bucket.
 struct Site {
     full_at: Instant,
-    left_out: u64,
+    suppressed: u64,
     awaits_summary: bool,
 }
 
@@ -167,25 +187,25 @@ impl Site {
     fn new(now: Instant) -> Self {
         Self {
             full_at: now,
-            left_out: 0,
+            suppressed: 0,
             awaits_summary: false,
         }
     }
 
-    fn admit(&mut self, now: Instant) -> bool {
-        let full_at = self.full_at.max(now) + REFILL;
-        let has_token = full_at <= now + REFILL * BURST;
+    fn admit(&mut self, Rate { burst, refill }: Rate, now: Instant) -> bool {
+        let full_at = self.full_at.max(now) + refill;
+        let has_token = full_at <= now + refill * burst;
         if has_token {
             self.full_at = full_at;
         } else {
-            self.left_out += 1;
+            self.suppressed += 1;
         }
         has_token
     }
 
-    fn take_left_out(&mut self) -> u64 {
+    fn take_suppressed(&mut self) -> u64 {
         self.awaits_summary = false;
-        std::mem::take(&mut self.left_out)
+        std::mem::take(&mut self.suppressed)
     }
 }
 
@@ -201,13 +221,13 @@ mod tests {
         let mut site = Site::new(start);
         let mut admitted = |seconds| {
             let now = start + Duration::from_secs(seconds);
-            (0..1000).filter(|_| site.admit(now)).count()
+            (0..1000).filter(|_| site.admit(NORMAL, now)).count()
         };
         let counts = [0, 0, 3, 86_400].map(&mut admitted);
         assert_eq!(counts, [500, 0, 3, 500]);
         assert!(counts[0] > limits::WARNINGS.max(4 * limits::TUNNELS));
-        assert_eq!(site.take_left_out(), 4000 - 1003);
-        assert_eq!(site.take_left_out(), 0);
+        assert_eq!(site.take_suppressed(), 4000 - 1003);
+        assert_eq!(site.take_suppressed(), 0);
     }
 
     #[test]
@@ -224,8 +244,18 @@ mod tests {
             panic!("{lines:?}");
         };
         assert_eq!(another, "another port=1");
-        let left_out = 2000 - flood.len();
-        assert!(summary.starts_with(&format!("left out {left_out} lines like: flood ")));
+        let suppressed = 2000 - flood.len();
+        assert!(summary.starts_with(&format!("left out {suppressed} lines like: flood ")));
+    }
+
+    #[test]
+    fn a_recurring_warning_has_a_short_burst() {
+        let (sender, lines) = std::sync::mpsc::channel();
+        let log = Log::new(move |_, _| sender.send(()).unwrap());
+        tracing::subscriber::with_default(tracing_subscriber::registry().with(log), || {
+            (0..100).for_each(|_| tracing::warn!(target: "recurring", "again"));
+        });
+        assert_eq!(lines.try_iter().count(), 10);
     }
 
     #[test]

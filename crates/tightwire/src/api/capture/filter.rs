@@ -1,4 +1,4 @@
-//! Which packets to capture, in a few of tcpdump's words.
+//! Capture filters, in a subset of tcpdump's syntax.
 
 use std::net::IpAddr;
 
@@ -10,12 +10,12 @@ use tightwire_packet::IpPacket;
 use crate::api::explanation::Protocol;
 use crate::cli::terminal::escape;
 
-/// The lanes test each for every packet.
+/// The lanes evaluate every term for every packet.
 const MAX_TERMS: usize = 32;
-const WORDS: &str = "use `host ADDR`, `net PREFIX` or `port N`, each also after `src` or `dst`; \
+const SYNTAX: &str = "use `host ADDR`, `net PREFIX` or `port N`, each also after `src` or `dst`; \
     `tcp`, `udp`, `icmp`, `plain` or `encrypted`; and `not`. All must match";
 
-/// Each term with whether it must hold, or must not.
+/// The terms that must all match. A term paired with `false` is negated.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Filter(Vec<(bool, Term)>);
 
@@ -24,10 +24,11 @@ enum Term {
     Net(Ends, IpNet),
     Port(Ends, u16),
     Protocol(Protocol),
-    Sealed(bool),
+    #[serde(rename = "Sealed")] // The name that a 0.1.0 gateway knows.
+    Encrypted(bool),
 }
 
-/// Whether the source counts, and the destination.
+/// Whether a term applies to the source, and whether to the destination.
 type Ends = [bool; 2];
 
 impl Filter {
@@ -46,10 +47,10 @@ impl Filter {
                 "host" | "net" => prefix(value()).map(|net| Term::Net(ends, net)),
                 "port" => value().parse().ok().map(|port| Term::Port(ends, port)),
                 _ if ends != [true; 2] => prefix(word).map(|net| Term::Net(ends, net)),
-                "plain" | "encrypted" => Some(Term::Sealed(word == "encrypted")),
+                "plain" | "encrypted" => Some(Term::Encrypted(word == "encrypted")),
                 _ => Protocol::from_str(word, false).ok().map(Term::Protocol),
             };
-            let fault = || format!("the filter is wrong at \"{}\"; {WORDS}", escape(word));
+            let fault = || format!("the filter is wrong at \"{}\"; {SYNTAX}", escape(word));
             terms.push((must_hold, term.ok_or_else(fault)?));
         }
         if terms.len() > MAX_TERMS {
@@ -60,7 +61,7 @@ impl Filter {
         Ok(Self(terms))
     }
 
-    pub fn matches(&self, is_sealed: bool, packet: &[u8]) -> bool {
+    pub fn matches(&self, is_encrypted: bool, packet: &[u8]) -> bool {
         let Some(packet) = IpPacket::parse(packet) else {
             return false;
         };
@@ -74,7 +75,7 @@ impl Filter {
                 (packet.ports()).is_some_and(|ports| either(ends, ports.map(|it| it == *port)))
             }
             Term::Protocol(protocol) => protocol.number(packet.is_ipv4()) == packet.protocol(),
-            Term::Sealed(wanted) => *wanted == is_sealed,
+            Term::Encrypted(wanted) => *wanted == is_encrypted,
         };
         self.0
             .iter()

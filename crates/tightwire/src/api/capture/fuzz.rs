@@ -18,7 +18,7 @@ fn capture_filters() {
         let filter = Filter::parse(&text);
         match &filter {
             Err(error) => assert!(!error.contains(char::is_control), "{error:?}"),
-            // The packet is UDP, so that term changes nothing.
+            // The packet is UDP, so adding the term `udp` must change nothing.
             Ok(filter) => {
                 let narrower = Filter::parse(&format!("{text} udp"));
                 let matches = |it: &Filter| it.matches(false, PACKET);

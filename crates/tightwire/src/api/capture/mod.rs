@@ -1,7 +1,7 @@
-//! What `capture` asks of a running tunnel, and the stream that it gets.
+//! The capture protocol: the filter that `capture` sends, and the records that it gets back.
 //!
-//! After the usual answer, records follow: a header, and an IP packet. One without a packet comes
-//! several times a second, so that each side notices the other's end.
+//! Records follow the usual answer. Each is a header and an IP packet. A record without a packet is
+//! a heartbeat, sent several times a second so that each side notices when the other has gone.
 
 mod filter;
 #[cfg(test)]
@@ -16,10 +16,11 @@ pub use filter::Filter;
 pub struct Record {
     /// Unix time.
     pub at: Duration,
-    /// Packets so far that matched, but found no room.
+    /// The packets so far that matched the filter, but found the capture queue full.
     pub missed: u64,
     pub is_sealed: bool,
     pub is_inbound: bool,
+    /// The packet was dropped because its source is outside the peer's allowed IPs.
     pub is_stray: bool,
     pub packet: Vec<u8>,
 }
@@ -29,7 +30,7 @@ impl Record {
         let words = [self.at.as_nanos() as u64, self.missed];
         out.write_all(words.map(u64::to_le_bytes).as_flattened())?;
         out.write_all(&[self.is_sealed, self.is_inbound, self.is_stray].map(u8::from))?;
-        // No frame is longer.
+        // No frame exceeds 64 KiB.
         out.write_all(&(self.packet.len() as u16).to_le_bytes())?;
         out.write_all(&self.packet)
     }

@@ -1,4 +1,4 @@
-//! Whoever listens on a tunnel's socket owns its name.
+//! Binds a tunnel's sockets. The process that listens on the control socket owns the tunnel's name.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -12,49 +12,46 @@ use tightwire_host::netlink::Netlink;
 use tightwire_host::provision;
 use tightwire_sys::retry_while;
 
-use super::{DIRECTORY, explain, path};
+use super::{DIRECTORY, directory_failure, path};
 use crate::Failure;
 use crate::api::uapi;
 
 const BACKLOG: i32 = 128;
 
-/// Dropping it removes the socket, and ends the thread that serves it.
+/// A listening socket. Dropping it removes the file, and ends the thread that accepts clients.
 pub struct Claim {
     pub(super) listener: UnixListener,
     path: PathBuf,
 }
 
 impl Claim {
-    /// Replaces the socket of a dead process, but not that of a live one.
+    /// Binds the control socket. Replaces the socket of a dead process, but not that of a live one.
     pub fn new(name: &str) -> Result<Self, Failure> {
-        let path = path(DIRECTORY, name);
-        match retry_while(ErrorKind::AddrInUse, || listen(DIRECTORY, 0o700, &path)) {
-            Ok(listener) => Ok(Self { listener, path }),
-            Err(os) if os.kind() == ErrorKind::AddrInUse => Err(name_is_taken(name)),
-            Err(os) => Err(explain(
-                format_args!("listen on {}", path.display()),
-                DIRECTORY,
-                &os,
-            )),
-        }
+        Self::bind(DIRECTORY, 0o700, name, |_| name_is_taken(name))
     }
 
-    /// The socket for `wg`. Other implementations share its directory.
+    /// Binds the socket for `wg`, in a directory that other implementations share.
     pub fn uapi(name: &str) -> Result<Self, Failure> {
-        let path = path(uapi::DIRECTORY, name);
-        match retry_while(ErrorKind::AddrInUse, || {
-            listen(uapi::DIRECTORY, 0o755, &path)
-        }) {
+        Self::bind(uapi::DIRECTORY, 0o755, name, |path| {
+            let cause = format_args!("another program answers on {}", path.display());
+            Failure::new(cause, "stop it, or choose another name")
+        })
+    }
+
+    fn bind(
+        directory: &str,
+        mode: u32,
+        name: &str,
+        in_use: impl FnOnce(&Path) -> Failure,
+    ) -> Result<Self, Failure> {
+        let path = path(directory, name);
+        match retry_while(ErrorKind::AddrInUse, || listen(directory, mode, &path)) {
             Ok(listener) => Ok(Self { listener, path }),
-            Err(os) if os.kind() == ErrorKind::AddrInUse => Err(Failure::new(
-                format_args!("another program answers on {}", path.display()),
-                "stop it, or choose another name",
-            )),
-            Err(os) => Err(explain(
-                format_args!("listen on {}", path.display()),
-                uapi::DIRECTORY,
-                &os,
-            )),
+            Err(os) if os.kind() == ErrorKind::AddrInUse => Err(in_use(&path)),
+            Err(os) => {
+                let action = format_args!("listen on {}", path.display());
+                Err(directory_failure(action, directory, &os))
+            }
         }
     }
 
@@ -67,13 +64,13 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // In this order, so that no successor's socket can have taken the place of ours.
+        // Unlink first: after the shutdown, the path may belong to a new gateway's socket.
         let _ = fs::remove_file(&self.path);
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
     }
 }
 
-/// `down` reaches a tunnel in any network namespace, so it is advised only for a tunnel in this one.
+/// Advises `down` only for a tunnel in this network namespace, since it would stop one anywhere.
 fn name_is_taken(name: &str) -> Failure {
     let link = Netlink::open()
         .ok()
@@ -97,7 +94,7 @@ fn listen(directory: &str, mode: u32, path: &Path) -> io::Result<UnixListener> {
         .recursive(true)
         .mode(mode)
         .create(directory)?;
-    // Otherwise two starts could each take the other's new socket for a dead one.
+    // Without the lock, two starting gateways could each remove the other's new socket as stale.
     let directory = File::open(directory)?;
     directory.lock()?;
 
@@ -109,7 +106,7 @@ fn listen(directory: &str, mode: u32, path: &Path) -> io::Result<UnixListener> {
         Err(_) => {}
     }
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    // Linux gives the file this mode, so it is never open to others.
+    // `bind` gives the file this mode, so it is never open to other users.
     rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     socket.bind(&address)?;
     socket.listen(BACKLOG)?;

@@ -1,4 +1,4 @@
-//! The command's end.
+//! The client side of the control socket, which the commands use.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -8,20 +8,20 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{DIRECTORY, SUFFIX, Verb, explain, path};
+use super::{DIRECTORY, SUFFIX, Verb, directory_failure, path};
 use crate::Failure;
 use crate::cli::terminal::{escape, list};
 
-/// Ample for a tunnel with a million routes to remove them.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Long enough for a tunnel to remove a million routes.
+const TIMEOUT: Duration = Duration::from_secs(60);
 const HOW_TO_START: &str = "start one with `tightwire up FILE`";
 
-/// `None` if no such tunnel runs.
+/// Sends a request, and returns the answer, or `None` if no such tunnel runs.
 pub fn ask<T: DeserializeOwned>(name: &str, verb: Verb) -> Result<Option<T>, Failure> {
     Ok(request(name, &verb)?.map(|(answer, _)| answer))
 }
 
-/// What follows the answer.
+/// Sends a request, and returns the stream that follows the answer.
 pub fn subscribe(name: &str, verb: Verb) -> Result<impl Read + use<>, Failure> {
     let ((), rest) = request(name, &verb)?.ok_or_else(|| not_running(name))?;
     Ok(rest)
@@ -54,15 +54,15 @@ fn request<T: DeserializeOwned>(
                 | ErrorKind::ConnectionReset
                 | ErrorKind::BrokenPipe => Ok(None),
                 ErrorKind::WouldBlock => Err(Failure::new(
-                    format_args!("{name} has not answered for {PATIENCE:?}"),
-                    "see whether its process is stopped or hangs",
+                    format_args!("{name} has not answered for {TIMEOUT:?}"),
+                    "check whether its process is stopped or hung",
                 )),
-                _ => Err(explain(format_args!("reach {name}"), DIRECTORY, &os)),
+                _ => Err(directory_failure(format!("reach {name}"), DIRECTORY, &os)),
             };
         }
     };
     if answer.is_empty() {
-        // It has ended meanwhile.
+        // The tunnel stopped before it answered.
         return Ok(None);
     }
     match serde_json::from_slice::<Result<T, Failure>>(&answer) {
@@ -76,9 +76,9 @@ fn request<T: DeserializeOwned>(
 
 fn exchange(path: &Path, verb: &Verb) -> io::Result<(Vec<u8>, BufReader<Socket>)> {
     let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    // This one also bounds `connect`.
-    socket.set_write_timeout(Some(PATIENCE))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    // The write timeout also bounds `connect`.
+    socket.set_write_timeout(Some(TIMEOUT))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     socket.connect(&SockAddr::unix(path)?)?;
     socket.write_all(verb.line().as_bytes())?;
     let (mut answer, mut reader) = (Vec::new(), BufReader::new(socket));
@@ -86,12 +86,18 @@ fn exchange(path: &Path, verb: &Verb) -> io::Result<(Vec<u8>, BufReader<Socket>)
     Ok((answer, reader))
 }
 
-/// The tunnels that have a socket, dead ones too, in order.
+/// The sorted names of all tunnels that have a socket, including stale sockets.
 pub fn names() -> Result<Vec<String>, Failure> {
     let entries = match fs::read_dir(DIRECTORY) {
         Ok(entries) => entries,
         Err(os) if os.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        Err(os) => return Err(explain(format_args!("list {DIRECTORY}"), DIRECTORY, &os)),
+        Err(os) => {
+            return Err(directory_failure(
+                format!("list {DIRECTORY}"),
+                DIRECTORY,
+                &os,
+            ));
+        }
     };
     let name = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_suffix(SUFFIX)?.into());
     let mut names: Vec<String> = entries.flatten().filter_map(name).collect();

@@ -1,7 +1,8 @@
-//! How commands reach a running tunnel, from any network namespace.
+//! The control socket, through which commands reach a running tunnel from any network namespace.
 //!
-//! Each tunnel listens on `/run/tightwire/NAME.sock`, for its owner alone. A client sends one line
-//! with a [`Verb`], and reads one `Result` in JSON. The format is internal.
+//! Each tunnel listens on `/run/tightwire/NAME.sock`, which only its owner can open. A client sends
+//! one line with a [`Verb`], and reads one `Result` in JSON. The format is internal, but a new
+//! command must still work with a running 0.1.0 gateway.
 
 mod claim;
 mod client;
@@ -9,6 +10,8 @@ mod client;
 mod fuzz;
 mod server;
 
+use std::fmt::Display;
+use std::io;
 use std::path::{Path, PathBuf};
 
 pub use claim::Claim;
@@ -16,6 +19,7 @@ pub use client::{ask, names, none_running, not_running, subscribe};
 use serde::{Deserialize, Serialize};
 pub use server::{Caller, serve};
 
+use crate::Failure;
 use crate::api::capture::Filter;
 use crate::api::explanation::Question;
 
@@ -26,7 +30,8 @@ const SUFFIX: &str = ".sock";
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Show,
-    /// `show` without waiting for readiness, and without the costly look for missing routes.
+    /// Like `Show`, but also answers during the up hooks, and skips the costly search for missing
+    /// routes.
     Peek,
     Down,
     Reload,
@@ -35,7 +40,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    /// A lone word has no quotes, so that a gateway of the first release can be stopped.
+    /// A request without arguments is a bare word, as in 0.1.0. Any other is a JSON object.
     fn line(&self) -> String {
         let json = serde_json::to_string(self).unwrap_or_default();
         format!("{}\n", json.trim_matches('"'))
@@ -52,10 +57,9 @@ fn path(directory: &str, name: &str) -> PathBuf {
     Path::new(directory).join(format!("{name}{SUFFIX}"))
 }
 
-/// The cure for what keeps us from the directory.
-fn explain(action: std::fmt::Arguments, directory: &str, os: &std::io::Error) -> crate::Failure {
+fn directory_failure(action: impl Display, directory: &str, os: &io::Error) -> Failure {
     let error = tightwire_sys::Error::system(action, os);
-    crate::Failure::in_directory(error, Path::new(directory), os)
+    Failure::in_directory(error, Path::new(directory), os)
 }
 
 #[cfg(test)]
@@ -63,7 +67,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_releases_verbs_are_unchanged() {
+    fn simple_requests_are_bare_words() {
         for (verb, line) in [(Verb::Show, "show\n"), (Verb::Down, "down\n")] {
             assert_eq!(verb.line(), line);
             assert_eq!(Verb::parse(line), Some(verb));

@@ -1,4 +1,4 @@
-//! The metrics. Users rely on their names and labels; docs/monitoring.md lists them.
+//! The metric families. Users rely on their names and labels, which the manual lists.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ pub fn render(tunnels: &[Status]) -> String {
     let mut text = Text::default();
     write_peers(&mut text, tunnels);
     write_tunnels(&mut text, tunnels);
-    // Each tunnel repeats what belongs to the process.
+    // Every tunnel's status repeats the process-wide values, so take them from the first.
     if let Some(process) = tunnels.first() {
         write_process(&mut text, process);
         write_ports(&mut text, &process.ports);
@@ -44,7 +44,7 @@ fn write_peers(text: &mut Text, tunnels: &[Status]) {
     let family = text.gauge("wireguard_latest_handshake_seconds", help);
     fill(family, |peer| Some(peer.latest_handshake));
 
-    // Zeros would add a third to the series of a large hub.
+    // Zeros are omitted, since they would add a third to the number of series on a large hub.
     let help = "Packets from outside the peer's allowed IPs. Absent until the first.";
     let family = text.counter("tightwire_peer_source_not_allowed_total", help);
     fill(family, |peer| {
@@ -53,7 +53,7 @@ fn write_peers(text: &mut Text, tunnels: &[Status]) {
 }
 
 fn peer_labels(tunnel: &Status, peer: &Peer) -> Labels {
-    // As `wg show all dump` has them, which is what the exporter reads.
+    // Formatted as in `wg show all dump`, which is what the exporter reads.
     let allowed_ips = match &peer.allowed_ips[..] {
         [] => "(none)".into(),
         prefixes => Vec::from_iter(prefixes.iter().map(ToString::to_string)).join(","),
@@ -116,7 +116,7 @@ fn write_process(text: &mut Text, process: &Status) {
     let labels = label("version", env!("CARGO_PKG_VERSION"))
         .and("threading", &process.threading)
         .and("crypto", &process.crypto);
-    let help = "The gateway's version, design and cipher back end. Always 1.";
+    let help = "The gateway's version, threading and cipher back end. Always 1.";
     text.gauge("tightwire_info", help).add(&labels, 1);
 
     let help = "Moves of a peer to another lane.";
@@ -147,7 +147,7 @@ fn write_ports(text: &mut Text, ports: &[Port]) {
     text.gauge("tightwire_port_path", help)
         .extend(ports.iter().flat_map(paths));
 
-    let help = "1 while the port has the kernel path because that is the faster one.";
+    let help = "1 while the port takes the kernel path because that path is faster.";
     let is_chosen = |port: &Port| (labels(port), u8::from(port.kernel_path_chosen));
     text.gauge("tightwire_port_kernel_path_chosen", help)
         .extend(ports.iter().map(is_chosen));
@@ -183,11 +183,11 @@ fn write_threads(text: &mut Text, threads: &[Thread]) {
     text.counter("tightwire_thread_packets_total", help)
         .extend(each().map(|(labels, thread)| (labels, thread.packets)));
 
-    let help = "Packets handed to the lane that has their peer.";
+    let help = "Packets handed to the lane that owns their peer.";
     text.counter("tightwire_thread_handed_over_total", help)
         .extend(each().map(|(labels, thread)| (labels, thread.handed_over)));
 
-    let help = "Batches sealed or opened for another thread.";
+    let help = "Batches encrypted or decrypted for another thread.";
     text.counter("tightwire_thread_batches_helped_total", help)
         .extend(each().map(|(labels, thread)| (labels, thread.batches_helped)));
 }

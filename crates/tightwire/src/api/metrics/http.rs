@@ -1,16 +1,21 @@
-//! As much HTTP as a scrape needs: one request on each connection.
+//! The subset of HTTP that a scrape needs: one request on each connection.
 
 #[cfg(test)]
 mod fuzz;
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
 
 use super::page::Pages;
-use super::seats::Client;
+use crate::api::acceptor::Connection;
 
+/// From connecting to the last byte; this is Prometheus's default timeout. A page is shared for a
+/// second, so the timeout also bounds the number of pages that slow readers keep in memory.
+const TIMEOUT: Duration = Duration::from_secs(10);
 pub const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
-/// What is read and ignored after the request.
+/// How much input after the request is read and discarded.
 const MAX_EXCESS_BYTES: u64 = 64 << 10;
 
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -21,20 +26,24 @@ struct Request {
     refusal: Option<Refusal>,
 }
 
-/// The status, and the cure.
+/// The HTTP status, and a body that gives the cure.
 type Refusal = (&'static str, &'static str);
 
 const MALFORMED: Refusal = ("400 Bad Request", "use HTTP/1.1, without TLS\n");
-const ELSEWHERE: Refusal = ("404 Not Found", "the metrics are at /metrics\n");
+const NOT_FOUND: Refusal = ("404 Not Found", "the metrics are at /metrics\n");
 const WRONG_METHOD: Refusal = ("405 Method Not Allowed", "use GET or HEAD\n");
 const TOO_LARGE: Refusal = (
     "431 Request Header Fields Too Large",
     "send fewer or shorter headers\n",
 );
 
-pub fn answer(mut client: &Client, pages: &Pages) -> io::Result<()> {
-    let (request, deadline) = (read_request(client)?, client.deadline());
-    client.start_answer();
+pub fn answer(connection: &Connection<TcpStream>, pages: &Pages) -> io::Result<()> {
+    let (stream, deadline) = (&connection.stream, connection.accepted_at + TIMEOUT);
+    // Head and body are two writes, and the second must not wait for an ACK.
+    let _ = stream.set_nodelay(true);
+    let mut client = TimedStream { stream, deadline };
+    let request = read_request(&mut client)?;
+    connection.set_busy(true);
     let mut respond = |status: &str, kind: &str, body: &str| {
         let length = body.len();
         let head = format!(
@@ -54,12 +63,44 @@ pub fn answer(mut client: &Client, pages: &Pages) -> io::Result<()> {
             }
         },
     }
-    // Closing with input unread would reset the connection, and could cost the client its answer.
-    client.finish_answer()?;
+    connection.set_busy(false);
+    // Closing with unread input would reset the connection, and the client could lose its answer.
+    stream.shutdown(Shutdown::Write)?;
     io::copy(&mut client.take(MAX_EXCESS_BYTES), &mut io::sink()).map(drop)
 }
 
-fn read_request(mut client: &Client) -> io::Result<Request> {
+/// A stream whose reads and writes all end by one deadline.
+struct TimedStream<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl TimedStream<'_> {
+    fn time_left(&self) -> io::Result<Duration> {
+        let left = self.deadline.checked_duration_since(Instant::now());
+        left.ok_or(ErrorKind::TimedOut.into())
+    }
+}
+
+impl Read for TimedStream<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(Some(self.time_left()?))?;
+        self.stream.read(buffer)
+    }
+}
+
+impl Write for TimedStream<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(Some(self.time_left()?))?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn read_request(client: &mut impl Read) -> io::Result<Request> {
     let (mut buffer, mut length) = ([0; MAX_REQUEST_BYTES], 0);
     loop {
         match client.read(&mut buffer[length..]) {
@@ -74,7 +115,7 @@ fn read_request(mut client: &Client) -> io::Result<Request> {
     }
 }
 
-/// `None` while more is to come.
+/// Returns `None` while the request is incomplete.
 fn parse(bytes: &[u8]) -> Option<Request> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
@@ -84,7 +125,7 @@ fn parse(bytes: &[u8]) -> Option<Request> {
         Err(_) => Some(MALFORMED),
         Ok(_) => match (request.method?, request.path?.split('?').next()?) {
             ("GET" | "HEAD", "/metrics") => None,
-            ("GET" | "HEAD", _) => Some(ELSEWHERE),
+            ("GET" | "HEAD", _) => Some(NOT_FOUND),
             _ => Some(WRONG_METHOD),
         },
     };

@@ -1,4 +1,4 @@
-//! One page for all clients that ask at about the same time.
+//! Caches the rendered page, so that clients that scrape at about the same time share it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,13 +7,14 @@ use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::Error;
 
-use super::seats::MAX_CLIENTS;
+use super::MAX_CLIENTS;
 use crate::Failure;
 
-/// Counted from when a page is finished, so the control thread rests however long one takes.
+/// Counted from the end of rendering, so that the control thread gets a break however long that
+/// takes.
 const LIFETIME: Duration = Duration::from_secs(1);
 
-/// A failure is shared too: asking again at once would add to the gateway's trouble.
+/// A failure is cached too, since retrying at once would add load to a gateway in trouble.
 pub type Page = Arc<Result<String, Failure>>;
 
 #[derive(Clone)]
@@ -24,13 +25,12 @@ impl Pages {
         render: impl Fn() -> Result<String, Failure> + Send + 'static,
     ) -> Result<Self, Error> {
         let (sender, requests) = channel::bounded(MAX_CLIENTS);
-        threads::spawn("metrics-page", Role::PLAIN, move || {
-            share(&requests, render)
-        })?;
+        let serve = move || share(&requests, render);
+        threads::spawn("metrics-page", Role::PLAIN, serve)?;
         Ok(Self(sender))
     }
 
-    /// `None` if there is none by then.
+    /// Returns `None` if no page is ready by the deadline.
     pub fn get(&self, deadline: Instant) -> Option<Page> {
         let (reply, page) = channel::bounded(1);
         self.0.send_deadline(reply, deadline).ok()?;
@@ -45,7 +45,7 @@ fn share(requests: &Receiver<Sender<Page>>, render: impl Fn() -> Result<String, 
         let mut next = Some(first);
         while let Some(client) = next {
             let _ = client.send(Arc::clone(&page));
-            // `recv_deadline` takes what is waiting even after the deadline.
+            // `recv_deadline` returns a queued request even after the deadline.
             let is_fresh = Instant::now() < expiry;
             next = is_fresh
                 .then(|| requests.recv_deadline(expiry).ok())

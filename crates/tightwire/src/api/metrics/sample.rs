@@ -1,4 +1,4 @@
-//! Statuses for tests. They come from JSON, as a client's do, so new fields need no change here.
+//! Sample statuses for tests, parsed from JSON as a command would parse them.
 
 use serde_json::{from_value, json};
 
@@ -8,13 +8,14 @@ use crate::api::status::{Peer, Status};
 pub fn status(name: &str) -> Status {
     let status = json!({
         "name": name, "listen_port": 51820, "mtu": 1420, "crypto": "avx2",
-        "threading": "pipeline", "lanes": 1, "workers": 1, "peer_moves": 1,
+        "threading": "pipeline", "lanes": 1, "workers": 1, "peer_moves": 1, "busy_poll": false,
+        "standby": false, "warnings": [], "interrupts": [], "frame_pools": [],
         "threads": [
-            {"name": "lane", "busy_seconds": 0.5, "packets": 2, "handed_over": 3, "batches_helped": 4},
-            {"name": "crypto-1", "busy_seconds": 1.5, "packets": 5, "handed_over": 6, "batches_helped": 7},
+            {"name": "lane", "cpus": [], "busy_seconds": 0.5, "packets": 2, "handed_over": 3, "batches_helped": 4},
+            {"name": "crypto-1", "cpus": [], "busy_seconds": 1.5, "packets": 5, "handed_over": 6, "batches_helped": 7},
         ],
         "ports": [
-            {"name": "lan0", "path": "copy", "queues": 2, "rx_packets": [8, 9], "rx_overflows": [10, 11], "tx_drops": 12},
+            {"name": "lan0", "path": "copy", "kernel_path_chosen": false, "queues": 2, "rx_packets": [8, 9], "rx_overflows": [10, 11], "tx_drops": 12},
             {"name": "wan0", "path": "kernel", "kernel_path_chosen": true, "queues": 1, "rx_packets": [], "rx_overflows": [], "tx_drops": 0},
         ],
         "frames": {"total": 75, "free": 13, "receiving": 14, "with_drivers": 15, "processing": 16, "sending": 17},
@@ -32,6 +33,7 @@ pub fn peer(number: u32) -> Peer {
         "name": format!("site-{number}"), "public_key": format!("key{number}="),
         "endpoint": "192.0.2.2:51820", "allowed_ips": [format!("10.{a}.{b}.{c}/32"), "fd00::/64"],
         "latest_handshake": 1_700_000_000, "rx_bytes": 100 + number, "tx_bytes": 200 + number,
+    "source_not_allowed": 0,
     });
     from_value(peer).unwrap()
 }

@@ -2,12 +2,12 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::Instant;
 
 use tightwire_testbed::{PATIENCE, wait_for};
 
 use super::families::render;
-use super::seats::MAX_CLIENTS;
 use super::*;
 
 const GET: &str = "GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n";
@@ -167,7 +167,7 @@ fn silent_clients_make_room_for_one_that_asks() {
     let silent = Vec::from_iter((0..MAX_CLIENTS).map(|_| send(address, "GET /met")));
     assert!(ask(address, GET).starts_with("HTTP/1.1 200"));
     assert_eq!(read(&silent[0]), "");
-    // The others still have their seats, so it was not their deadline that made room.
+    // The other clients are still connected, so eviction made the room, and not the timeout.
     (&silent[1]).write_all(b"rics HTTP/1.1\r\n\r\n").unwrap();
     assert!(read(&silent[1]).starts_with("HTTP/1.1 200"));
 }
@@ -183,7 +183,7 @@ fn a_hundred_thousand_peers_arrive_whole_beside_a_client_that_does_not_read() {
     const PEERS: u32 = 100_000;
     let mut status = sample::status("hub");
     status.peers = (0..PEERS).map(sample::peer).collect();
-    // Made beforehand, so that a busy machine does not spend the clients' time on it.
+    // Built beforehand, so that a busy machine does not use up the clients' timeout on it.
     let status = crossbeam::atomic::AtomicCell::new(Some(status));
     let address = serve(move || Ok(Vec::from_iter(status.take())));
     let (_stalled, reader) = (send(address, GET), send(address, GET));

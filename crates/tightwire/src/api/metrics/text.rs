@@ -1,6 +1,7 @@
 //! Prometheus's text format, version 0.0.4.
 //!
-//! Not OpenMetrics: that names a counter's family without `_total`, which `promtool` refuses.
+//! This is not OpenMetrics, which names a counter's family without `_total`: `promtool` refuses
+//! that.
 
 use std::fmt::{self, Display, Write};
 
@@ -25,7 +26,7 @@ impl Text {
     }
 }
 
-/// It borrows the text, since the format wants a family's samples together.
+/// Borrows the text, since the format requires a family's samples to be contiguous.
 pub struct Family<'a> {
     name: &'static str,
     text: &'a mut String,
@@ -53,7 +54,7 @@ pub fn label(name: &str, value: &str) -> Labels {
 impl Labels {
     pub fn and(mut self, name: &str, value: &str) -> Self {
         let comma = if self.0.is_empty() { "" } else { "," };
-        // The format has no escape for other control characters, so those are spelled out.
+        // The format can escape only newlines, so other control characters are spelled out.
         let lines = value.split('\n').map(escape);
         let lines = lines.map(|line| line.replace('\\', r"\\").replace('"', r#"\""#));
         let value = lines.collect::<Vec<_>>().join(r"\n");

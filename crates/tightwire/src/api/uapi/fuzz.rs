@@ -1,4 +1,4 @@
-//! Fuzz target: a conversation.
+//! Fuzz target: a sequence of UAPI requests.
 
 use tightwire_fuzz::fuzz;
 
@@ -15,7 +15,8 @@ const SAMPLE: &str = "set=1\nprivate_key=KEY\nlisten_port=7\nfwmark=0\nreplace_p
 fn uapi_requests() {
     let sample = SAMPLE.replace("KEY", &"5f".repeat(32));
     fuzz(10_000, &[sample], |mut input| {
-        // When root asks for an unknown device, Linux looks for a module of that name.
+        // Use only the device `lo`: when root asks for an unknown one, Linux tries to load a
+        // module.
         let mut zones = input.split(|&byte| byte == b'%').skip(1);
         if !zones.all(|zone| zone.starts_with(b"lo]:9\n")) {
             return false;

@@ -1,4 +1,4 @@
-//! WireGuard's cross-platform interface, which `wg` and wgctrl speak.
+//! WireGuard's cross-platform userspace API (UAPI), which `wg` and wgctrl speak.
 //!
 //! A request is read to its end before any of it is applied, so a bad one changes nothing.
 
@@ -18,7 +18,8 @@ use crate::daemon::change::Change;
 
 pub const DIRECTORY: &str = "/var/run/wireguard";
 
-/// Answers requests until the client ends or stalls. `None` means that the tunnel has stopped.
+/// Answers requests until the client closes or stalls. `get` and `set` return `None` once the
+/// tunnel has stopped.
 pub fn converse(
     stream: &UnixStream,
     get: impl Fn() -> Option<Device>,

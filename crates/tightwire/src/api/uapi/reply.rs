@@ -1,4 +1,4 @@
-//! The answer to `get`.
+//! Writes the answer to a UAPI `get`.
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
@@ -17,7 +17,7 @@ pub struct Device {
 
 pub struct Peer {
     pub settings: config::Peer,
-    /// Where it is now.
+    /// The current endpoint, which differs from the configured one after roaming.
     pub endpoint: Option<SocketAddr>,
     /// Unix time, or zero for never.
     pub latest_handshake: Duration,
@@ -70,11 +70,8 @@ impl Peer {
         }
         writeln!(out, "last_handshake_time_sec={}", handshake.as_secs())?;
         writeln!(out, "last_handshake_time_nsec={}", handshake.subsec_nanos())?;
-        writeln!(
-            out,
-            "tx_bytes={}\nrx_bytes={}",
-            self.tx_bytes, self.rx_bytes
-        )?;
+        writeln!(out, "tx_bytes={}", self.tx_bytes)?;
+        writeln!(out, "rx_bytes={}", self.rx_bytes)?;
         let keepalive = settings.persistent_keepalive.unwrap_or(0);
         writeln!(out, "persistent_keepalive_interval={keepalive}")?;
         (settings.allowed_ips.iter()).try_for_each(|net| writeln!(out, "allowed_ip={net}"))

@@ -1,4 +1,4 @@
-//! Reads a request.
+//! Parses a UAPI request.
 
 use std::io::{self, BufRead, Read};
 use std::net::{SocketAddr, SocketAddrV6};
@@ -13,9 +13,9 @@ use zeroize::Zeroizing;
 
 use crate::daemon::change::{Change, PeerChange, PrefixChange};
 
-/// The longest that makes sense has 85.
+/// The longest valid line has 85 bytes.
 const MAX_LINE_BYTES: u64 = 256;
-/// Eight for each of the most peers that a tunnel can have.
+/// Eight lines for each peer of the largest possible tunnel.
 const MAX_LINES: usize = 8 * tightwire_config::limits::PEERS;
 
 #[derive(Debug, PartialEq)]
@@ -24,7 +24,8 @@ pub enum Request {
     Set(Change),
 }
 
-/// `None` if the client ends before an empty line, or exceeds a limit.
+/// Returns `None` if the client closes before the final empty line, or exceeds a limit. A malformed
+/// request gives the error number for its first fault.
 pub fn read(reader: &mut impl BufRead) -> io::Result<Option<Result<Request, Errno>>> {
     let mut line = Zeroizing::new(Vec::with_capacity(MAX_LINE_BYTES as usize));
     let mut request = None;
@@ -121,20 +122,18 @@ fn bytes(text: &str) -> Option<Zeroizing<[u8; 32]>> {
     Some(key)
 }
 
-/// Zeros stand for no key.
+/// Returns `None` for bad input, and `Some(None)` for all zeros, which remove the key.
 fn secret(text: &str) -> Option<Option<Zeroizing<[u8; 32]>>> {
     bytes(text).map(|key| Some(key).filter(|key| **key != [0; 32]))
 }
 
-/// `wg` writes a link-local address's device by its name.
+/// Also accepts a device name as the scope of a link-local address, as `wg` writes it.
 fn endpoint(text: &str) -> Option<SocketAddr> {
     if let Ok(address) = text.parse::<SocketAddr>() {
         let canonical = address.ip().to_canonical();
-        let is_mapped = canonical != address.ip();
-        return Some(if is_mapped {
-            (canonical, address.port()).into()
-        } else {
-            address
+        return Some(match canonical == address.ip() {
+            true => address,
+            false => (canonical, address.port()).into(),
         });
     }
     let (scoped, port) = text.strip_prefix('[')?.rsplit_once("]:")?;
@@ -206,11 +205,8 @@ mod tests {
             "public_key=KEY\nprotocol_version=2",
             "public_key=KEY\ntx_bytes=1\nno pair",
         ] {
-            assert_eq!(
-                parse(&format!("set=1\n{line}\n\n")),
-                Some(Err(Errno::INVAL)),
-                "{line}"
-            );
+            let outcome = parse(&format!("set=1\n{line}\n\n"));
+            assert_eq!(outcome, Some(Err(Errno::INVAL)), "{line}");
         }
         assert_eq!(parse("set=1\nno pair\n\n"), Some(Err(Errno::PROTO)));
         assert_eq!(parse("get=2\n\n"), Some(Err(Errno::INVAL)));

@@ -1,4 +1,4 @@
-//! The kernel's version and features, and the cipher that the CPU allows.
+//! Checks the kernel's version and features, and the cipher back end that the CPU supports.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -8,21 +8,21 @@ use rustix::net::{AddressFamily, SocketType, socket};
 use tightwire_crypto::Backend;
 use tightwire_io::xdp::Program;
 
-use super::case::Case;
 use super::cure::Cure;
+use super::facts::Facts;
 use super::report::{Level, Report};
 use crate::cli::terminal::list;
 
 const OLDEST: (u32, u32) = (6, 1);
 const TUN: &str = "/dev/net/tun";
 
-pub fn check(case: &Case, report: &mut Report) {
+pub fn check(facts: &Facts, report: &mut Report) {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let release = release.trim();
-    let mut features = Vec::from_iter(has_tun(case, report).then_some("TUN"));
-    if !case.has_config || !case.dataplane.ports.is_empty() {
-        features.extend(has_xdp_sockets(case, report).then_some("AF_XDP"));
-        features.extend(loads_program(case, report).then_some("BPF"));
+    let mut features = Vec::from_iter(has_tun(facts, report).then_some("TUN"));
+    if !facts.has_config || !facts.dataplane.ports.is_empty() {
+        features.extend(has_xdp_sockets(facts, report).then_some("AF_XDP"));
+        features.extend(loads_program(facts, report).then_some("BPF"));
     }
     if is_too_old(release) {
         let (major, minor) = OLDEST;
@@ -42,55 +42,51 @@ fn is_too_old(release: &str) -> bool {
     next().zip(next()).is_some_and(|version| version < OLDEST)
 }
 
-/// Opening the node makes no device.
-fn has_tun(case: &Case, report: &mut Report) -> bool {
+/// Opening /dev/net/tun creates no device, so this check changes nothing.
+fn has_tun(facts: &Facts, report: &mut Report) -> bool {
     let Err(os) = File::options().read(true).write(true).open(TUN) else {
         return true;
     };
     let text = format!("cannot open {TUN}: {os}");
-    match os.kind() {
-        _ if case.is_running() => {}
-        ErrorKind::PermissionDenied if case.account.is_ordinary() => report.could_not_see("TUN"),
-        ErrorKind::PermissionDenied => {
-            (report
-                .problem(text)
-                .run(Cure::OpenTun, format_args!("chmod 666 {TUN}")))
-            .help(format_args!("a container needs --device={TUN}"));
+    let (cure, command) = match os.kind() {
+        _ if facts.is_running() => return false,
+        ErrorKind::PermissionDenied if facts.privileges.is_unprivileged() => {
+            report.could_not_check("TUN");
+            return false;
         }
-        _ => {
-            (report.problem(text).run(Cure::LoadTun, "modprobe tun"))
-                .help(format_args!("a container needs --device={TUN}"));
-        }
-    }
+        ErrorKind::PermissionDenied => (Cure::OpenTun, format!("chmod 666 {TUN}")),
+        _ => (Cure::LoadTun, "modprobe tun".into()),
+    };
+    let finding = report.problem(text).run(cure, command);
+    finding.help(format_args!("a container needs --device={TUN}"));
     false
 }
 
-fn has_xdp_sockets(case: &Case, report: &mut Report) -> bool {
+fn has_xdp_sockets(facts: &Facts, report: &mut Report) -> bool {
     match socket(AddressFamily::XDP, SocketType::RAW, None) {
-        // Linux looks for the family before it looks at the capability.
+        // The kernel checks the address family before the capability, so EPERM means that it
+        // exists.
         Ok(_) | Err(Errno::PERM) => true,
         Err(os) => {
-            let level = Level::problem_if(case.insists_on_xdp());
-            (report.add(
-                level,
-                format_args!("there is no AF_XDP, and so no fast path: {os}"),
-            ))
-            .help("boot a kernel with CONFIG_XDP_SOCKETS; a sandbox must allow that family");
+            let level = Level::problem_if(facts.requires_xdp());
+            let text = format_args!("there is no AF_XDP, and so no fast path: {os}");
+            let help = "boot a kernel with CONFIG_XDP_SOCKETS; a sandbox must allow that family";
+            report.add(level, text).help(help);
             false
         }
     }
 }
 
-/// The verifier sees the real program, which is attached to nothing and freed at once.
-fn loads_program(case: &Case, report: &mut Report) -> bool {
-    if !case.account.may_load_xdp() {
-        report.could_not_see("whether the kernel takes the XDP program");
+/// Passes the real program through the verifier, without attaching it.
+fn loads_program(facts: &Facts, report: &mut Report) -> bool {
+    if !facts.privileges.may_load_xdp() {
+        report.could_not_check("whether the kernel accepts the XDP program");
         return false;
     }
     let Err(error) = Program::load() else {
         return true;
     };
-    report.add(Level::problem_if(case.insists_on_xdp()), error);
+    report.add(Level::problem_if(facts.requires_xdp()), error);
     false
 }
 

@@ -1,16 +1,16 @@
-//! `doctor`: what keeps a gateway from working, or from being fast, and the cure. It changes nothing.
+//! `doctor`: finds what keeps a gateway from working or from being fast, and prints the cure.
 //!
-//! Each check reads the [`Case`] and adds to the [`Report`]. Where `up` has a judgement of its own,
-//! the check asks the same code.
+//! Each check reads the [`Facts`], adds to the [`Report`], and changes nothing. Where `up` makes a
+//! decision, the check calls the same code.
 
-mod account;
-mod case;
 pub mod cure;
+mod facts;
 mod firewall;
 mod forwarding;
 mod kernel;
 mod multipath;
 mod ports;
+mod privileges;
 mod report;
 mod running;
 mod shell;
@@ -25,13 +25,13 @@ use tightwire_host::netlink::Netlink;
 
 use crate::Failure;
 use crate::cli::terminal;
-use account::Account;
-use case::{Case, State};
+use facts::{Facts, State};
+use privileges::Privileges;
 use report::{Level, Report};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The files that `up` would get [default: look at the NICs that routes use]
+    /// The files that `up` would be given [default: check the NICs that routes use]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 }
@@ -50,36 +50,37 @@ pub fn doctor(Options { files }: Options) -> Result<(), Failure> {
 }
 
 fn examine(files: Vec<PathBuf>, report: &mut Report) -> Result<(), Failure> {
-    let account = Account::current();
-    let config = load(&files, &account, report);
+    let privileges = Privileges::current();
+    let config = load(&files, &privileges, report);
     let mut netlink = Netlink::open()?;
-    let case = Case::gather(files, config, account, &mut netlink)?;
-    let mut tunnels = case.tunnels.iter();
-    if let Some((tunnel, _)) = tunnels.find(|(_, state)| matches!(state, State::Elsewhere(_))) {
+    let facts = Facts::gather(files, config, privileges, &mut netlink)?;
+    let mut tunnels = facts.tunnels.iter();
+    if let Some((tunnel, _)) = tunnels.find(|(_, state)| matches!(state, State::OtherNamespace(_)))
+    {
         let name = &tunnel.name;
         (report.note(format_args!("{name} runs in another network namespace")))
             .help("run doctor there to see its NICs, routes and firewall");
     } else {
-        kernel::check(&case, report);
-        let layout = tuning::check_threads(&case, report);
+        kernel::check(&facts, report);
+        let layout = tuning::check_threads(&facts, report);
         let placement = layout.as_ref().map(|it| &it.placement);
-        let forecast = case.forecast(layout.as_ref());
-        account::check(&case, &forecast, report);
-        tunnel::check(&case, &mut netlink, report);
-        forwarding::check(&case, &forecast, report);
-        ports::check(&case, &forecast, placement, report);
+        let forecast = facts.forecast(layout.as_ref());
+        privileges::check(&facts, &forecast, report);
+        tunnel::check(&facts, &mut netlink, report);
+        forwarding::check(&facts, &forecast, report);
+        ports::check(&facts, &forecast, placement, report);
         let lanes = layout.as_ref().map_or(1, |it| it.threads.lanes);
-        multipath::check(&case, lanes, &mut netlink, report);
-        firewall::check(&case, &forecast, report)?;
-        tuning::check_machine(&case, &forecast, placement, &Root::host(), report);
+        multipath::check(&facts, lanes, &mut netlink, report);
+        firewall::check(&facts, &forecast, report)?;
+        tuning::check_machine(&facts, &forecast, placement, &Root::host(), report);
     }
-    running::check(&case, report);
-    account::tell_unseen(&case, report);
+    running::check(&facts, report);
+    privileges::report_unchecked(&facts, report);
     Ok(())
 }
 
-/// The host is worth a look even if the files are not right.
-fn load(files: &[PathBuf], account: &Account, report: &mut Report) -> Option<Config> {
+/// A bad file is only a finding, since the host is still worth checking.
+fn load(files: &[PathBuf], privileges: &Privileges, report: &mut Report) -> Option<Config> {
     if files.is_empty() {
         return None;
     }
@@ -93,8 +94,10 @@ fn load(files: &[PathBuf], account: &Account, report: &mut Report) -> Option<Con
             }
             Some(config)
         }
-        Err(error) if account.is_ordinary() && error.to_string().contains("Permission denied") => {
-            report.could_not_see(format_args!("the configuration ({error})"));
+        Err(error)
+            if privileges.is_unprivileged() && error.to_string().contains("Permission denied") =>
+        {
+            report.could_not_check(format_args!("the configuration ({error})"));
             None
         }
         Err(error) => {

@@ -1,4 +1,4 @@
-//! How many tunnels a link should have, and whether its flows spread over them.
+//! Checks how many tunnels a link should have, and whether its flows spread over them.
 
 use std::collections::HashSet;
 
@@ -8,25 +8,25 @@ use tightwire_host::netlink::{Netlink, Route, RouteFilter, Via};
 use tightwire_host::sysctl;
 use tightwire_io::FastPath;
 
-use super::case::{Case, State};
 use super::cure::Cure;
+use super::facts::{Facts, State};
 use super::report::{Report, count};
 use super::tunnel::routes_to_peers;
 
-pub fn check(case: &Case, lanes: usize, netlink: &mut Netlink, report: &mut Report) {
-    for (tunnel, state) in &case.tunnels {
-        let members = case.tunnels.iter().map(|(other, _)| other);
+pub fn check(facts: &Facts, lanes: usize, netlink: &mut Netlink, report: &mut Report) {
+    for (tunnel, state) in &facts.tunnels {
+        let members = facts.tunnels.iter().map(|(other, _)| other);
         let members: Vec<_> = members.filter(|it| share_a_link(it, tunnel)).collect();
-        // A hub's peers spread by themselves.
+        // A hub needs no multipath, since RSS already spreads its peers over the queues.
         let is_link =
-            tunnel.peers.len() == 1 && (tunnel.multipath || !case.dataplane.ports.is_empty());
+            tunnel.peers.len() == 1 && (tunnel.multipath || !facts.dataplane.ports.is_empty());
         if is_link && members[0].name == tunnel.name {
-            let queues = queues_towards_peer(case, tunnel, state, netlink);
+            let queues = queues_towards_peer(facts, tunnel, state, netlink);
             advise(&tunnel.name, members.len(), (queues, lanes), report);
         }
     }
     for (ipv4, family) in [(true, "ipv4"), (false, "ipv6")] {
-        let members = case.tunnels.iter().filter(|(tunnel, _)| tunnel.multipath);
+        let members = facts.tunnels.iter().filter(|(tunnel, _)| tunnel.multipath);
         let mut routes = members.flat_map(|(tunnel, _)| tunnel.routes());
         if routes.any(|(_, net)| net.addr().is_ipv4() == ipv4) && !sysctl::multipath_by_ports(ipv4)
         {
@@ -35,7 +35,8 @@ pub fn check(case: &Case, lanes: usize, netlink: &mut Netlink, report: &mut Repo
                 "flows are not spread by their ports: {setting} is not 1"
             ));
             let command = format!("sysctl -w {setting}=1");
-            // The setting holds for every route, and a NAT connection that changes uplinks breaks.
+            // The setting applies to every route, and a NAT connection breaks if it changes
+            // uplinks.
             if has_other_multipath_route(ipv4, netlink) {
                 finding.help(format_args!(
                     "`{command}` also moves the running flows of this host's other multipath routes"
@@ -47,7 +48,7 @@ pub fn check(case: &Case, lanes: usize, netlink: &mut Netlink, report: &mut Repo
     }
 }
 
-/// Also if the routes cannot be read.
+/// Also true if the routes cannot be read.
 fn has_other_multipath_route(ipv4: bool, netlink: &mut Netlink) -> bool {
     let is_other = |route: &Route| {
         let is_multipath = matches!(route.via, Via::Multipath(_));
@@ -65,9 +66,9 @@ fn share_a_link(a: &Tunnel, b: &Tunnel) -> bool {
     a.name == b.name || a.multipath && b.multipath && overlap()
 }
 
-/// Of the NICs on the route to the peer. Without an endpoint, of the port that has the most.
+/// The receive queues on the route to the peer or, without an endpoint, on the port with the most.
 fn queues_towards_peer(
-    case: &Case,
+    facts: &Facts,
     tunnel: &Tunnel,
     state: &State,
     netlink: &mut Netlink,
@@ -77,14 +78,14 @@ fn queues_towards_peer(
         nics.iter().map(|nic| nic.queues as usize).sum()
     };
     let routes = routes_to_peers(tunnel, state, netlink).into_iter();
-    let mut exits = routes.filter_map(|(_, route)| case.links.get(&route?.device()?));
+    let mut exits = routes.filter_map(|(_, route)| facts.links.get(&route?.device()?));
     let found = exits.next().map(|link| queues(&link.name));
-    let found = found.or_else(|| case.dataplane.ports.iter().map(queues).max());
+    let found = found.or_else(|| facts.dataplane.ports.iter().map(queues).max());
     found.unwrap_or(1).max(1)
 }
 
-/// RSS deals tunnels to queues at random. One for each would leave over a third of many queues idle,
-/// and two leave a seventh.
+/// RSS hashes tunnels to queues at random. One tunnel per queue would leave over a third of the
+/// queues idle, and two leave a seventh.
 fn recommended(queues: usize, lanes: usize) -> usize {
     match queues.min(lanes) {
         0 | 1 => 1,
@@ -104,8 +105,8 @@ fn advise(name: &str, members: usize, (queues, lanes): (usize, usize), report: &
         return report.ok(text);
     }
     report.note(text).help(
-        "each tunnel arrives on one queue; if that is the limit, give each a file and port of its \
-         own, the same allowed_ips and multipath = true",
+        "a tunnel is received on one queue; if that limits the rate, add tunnels, each with its \
+         own file and port, the same allowed_ips, and multipath = true",
     );
 }
 

@@ -1,4 +1,4 @@
-//! What keeps each port from its best path.
+//! Checks what keeps each port from its fastest path.
 
 use tightwire_config::XdpMode;
 use tightwire_dataplane::geometry::{MAX_JUMBO_FRAME_LEN, RX_RING};
@@ -7,8 +7,8 @@ use tightwire_host::routed_nics;
 use tightwire_io::forecast::{Forecast, Hindrance, NicForecast, PortForecast};
 use tightwire_packet::ethernet;
 
-use super::case::Case;
 use super::cure::Cure;
+use super::facts::Facts;
 use super::report::{Finding, Level, Report, count, toml_list};
 use super::shell::quote;
 use crate::daemon::placement::Placement;
@@ -16,38 +16,39 @@ use crate::daemon::placement::Placement;
 /// A receive ring below this holds less than half a millisecond at a million packets a second.
 const SMALL_RING: u32 = 512;
 
-pub fn check(case: &Case, forecast: &Forecast, placement: Option<&Placement>, report: &mut Report) {
-    let has_ports = case.statuses().find(|status| !status.ports.is_empty());
+pub fn check(
+    facts: &Facts,
+    forecast: &Forecast,
+    placement: Option<&Placement>,
+    report: &mut Report,
+) {
+    let has_ports = facts.statuses().find(|status| !status.ports.is_empty());
     if let Some(status) = has_ports.filter(|_| forecast.ports.is_empty()) {
         let name = &status.name;
-        (report.note(format_args!(
-            "{name} runs with ports that are not checked here"
-        )))
-        .help("also give doctor the file that has its [dataplane]");
+        let text = format_args!("{name} runs with ports that are not checked here");
+        (report.note(text)).help("also give doctor the file that has its [dataplane]");
     } else if forecast.ports.is_empty() {
         let finding = report.note("there are no ports, so all traffic takes the kernel path");
         suggest_ports(finding);
     }
     let lanes = placement.map_or(1, |it| it.lanes.len() as u32);
     for port in &forecast.ports {
-        check_port(case, port, report);
+        check_port(facts, port, report);
         for nic in &port.nics {
-            if let Some(why) = nic
-                .left_to_linux
-                .filter(|_| !nic.hindrances.iter().any(cuts_off))
-            {
+            let is_connected = !nic.hindrances.iter().any(blocks_all_traffic);
+            if let Some(why) = nic.left_to_linux.filter(|_| is_connected) {
                 let (name, driver) = (&nic.site.name, &nic.driver);
                 report.ok(format_args!("{name}: {driver}, kernel path; {why}"));
                 continue;
             }
-            check_nic(case, port, nic, report);
+            check_nic(facts, port, nic, report);
             check_queues(nic, lanes, report);
         }
     }
 }
 
-/// Whether the NIC then passes no packets on any path.
-fn cuts_off(hindrance: &Hindrance) -> bool {
+/// Whether this keeps the NIC from passing packets on any path.
+fn blocks_all_traffic(hindrance: &Hindrance) -> bool {
     matches!(hindrance, Hindrance::Down | Hindrance::NoCarrier)
 }
 
@@ -60,34 +61,34 @@ fn suggest_ports(finding: &mut Finding) {
     };
 }
 
-fn check_port(case: &Case, port: &PortForecast, report: &mut Report) {
+fn check_port(facts: &Facts, port: &PortForecast, report: &mut Report) {
     let name = &port.name;
-    if case.link(name).is_none() {
+    if facts.link(name).is_none() {
         return suggest_ports(report.problem(format_args!("there is no device named {name}")));
     }
     if let Some(why) = &port.refusal {
-        let level = Level::problem_if(case.insists_on_xdp() && port.nics.is_empty());
+        let level = Level::problem_if(facts.requires_xdp() && port.nics.is_empty());
         let which = if port.nics.is_empty() { "" } else { "part of " };
-        (report.add(
-            level,
-            format_args!("{which}{name} takes the kernel path: {why}"),
-        ))
-        .help("the fast path serves NICs, bonds, and plain VLANs on those");
+        let text = format_args!("{which}{name} takes the kernel path: {why}");
+        (report.add(level, text))
+            .help("the fast path serves NICs, bonds, and plain VLANs on those");
     }
 }
 
-fn check_nic(case: &Case, port: &PortForecast, nic: &NicForecast, report: &mut Report) {
+fn check_nic(facts: &Facts, port: &PortForecast, nic: &NicForecast, report: &mut Report) {
     let (name, driver) = (&nic.site.name, &nic.driver);
-    let running = case.running_port(&port.name);
-    // A gateway that has sockets there has proved the forecast wrong.
-    let is_proved = running.is_some_and(|it| it.path != "kernel") && port.nics.len() == 1;
-    let level = Level::problem_if(case.insists_on_xdp());
+    let running = facts.running_port(&port.name);
+    // If a running gateway has AF_XDP sockets on the NIC, a forecast that it cannot is wrong.
+    let has_sockets = running.is_some_and(|it| it.path != "kernel") && port.nics.len() == 1;
+    let level = Level::problem_if(facts.requires_xdp());
     let mut is_fast = true;
     for hindrance in &nic.hindrances {
         let is_partial = matches!(hindrance, Hindrance::Ambiguity { .. });
-        if is_partial || cuts_off(hindrance) || !is_proved && !is_own_program(case, port, hindrance)
+        if is_partial
+            || blocks_all_traffic(hindrance)
+            || !has_sockets && !is_own_program(facts, port, hindrance)
         {
-            tell_hindrance(case, port, nic, hindrance, level, report);
+            report_limitation(facts, port, nic, hindrance, level, report);
             is_fast &= is_partial;
         }
     }
@@ -98,7 +99,7 @@ fn check_nic(case: &Case, port: &PortForecast, nic: &NicForecast, report: &mut R
     let path = match (running, &nic.no_zero_copy) {
         (Some(port), _) if port.path == "kernel" => return,
         (Some(port), _) => format!("in {} mode", port.path),
-        (None, Some(why)) if case.dataplane.xdp == XdpMode::ZeroCopy => {
+        (None, Some(why)) if facts.dataplane.xdp == XdpMode::ZeroCopy => {
             let text = format_args!("{name} cannot have zero-copy: {}", pasteable(why, name));
             report
                 .problem(text)
@@ -109,76 +110,68 @@ fn check_nic(case: &Case, port: &PortForecast, nic: &NicForecast, report: &mut R
         (None, None) if nic.features.zero_copy.is_none() => "XDP features unannounced".into(),
         (None, None) => "offers zero-copy".into(),
     };
-    let mut facts = format!(
-        "{driver}, {}, MTU {}, {path}",
-        count(nic.site.queues, "queue"),
-        nic.mtu
-    );
+    let (queues, mtu) = (count(nic.site.queues, "queue"), nic.mtu);
+    let mut summary = format!("{driver}, {queues}, MTU {mtu}, {path}");
     if nic.mtu as usize + ethernet::HEADER_LEN > MAX_JUMBO_FRAME_LEN {
-        facts += &format!("; frames above {MAX_JUMBO_FRAME_LEN} bytes take the kernel path");
+        summary += &format!("; frames above {MAX_JUMBO_FRAME_LEN} bytes take the kernel path");
     }
-    report.ok(format_args!("{name}: {facts}"));
+    report.ok(format_args!("{name}: {summary}"));
 
-    let could_do_better = nic.features.zero_copy == Some(true) && !case.insists_on_xdp();
+    let could_do_better = nic.features.zero_copy == Some(true) && !facts.requires_xdp();
     let why = match running {
         Some(port) => port.reason.as_ref().filter(|_| port.path == "copy"),
         None => nic.no_zero_copy.as_ref(),
     };
     if let Some(why) = why.filter(|_| could_do_better) {
-        report.note(format_args!(
-            "{name} could have zero-copy: {}",
-            pasteable(why, name)
-        ));
+        let why = pasteable(why, name);
+        report.note(format_args!("{name} could have zero-copy: {why}"));
     }
 }
 
-/// The gateway's own reasons have their commands in them, with the bare name.
+/// Shell-quotes the NIC's name in a reason from the gateway, which may contain a command.
 pub fn pasteable(reason: &str, nic: &str) -> String {
     reason.replace(&format!(" {nic}"), &format!(" {}", quote(nic)))
 }
 
-fn is_own_program(case: &Case, port: &PortForecast, hindrance: &Hindrance) -> bool {
+fn is_own_program(facts: &Facts, port: &PortForecast, hindrance: &Hindrance) -> bool {
     *hindrance == Hindrance::XdpProgram
-        && match case.running_port(&port.name) {
-            Some(port) => !port
-                .reason
-                .iter()
-                .any(|it| it.contains("another XDP program")),
-            None => case.is_running() && case.statuses().next().is_none(),
+        && match facts.running_port(&port.name) {
+            Some(port) => !(port.reason.iter()).any(|it| it.contains("another XDP program")),
+            None => facts.is_running() && facts.statuses().next().is_none(),
         }
 }
 
-/// `level` is that of a NIC that takes the kernel path.
-fn tell_hindrance(
-    case: &Case,
+/// `level` applies to the findings that put the NIC on the kernel path.
+fn report_limitation(
+    facts: &Facts,
     port: &PortForecast,
     nic: &NicForecast,
     hindrance: &Hindrance,
     level: Level,
     report: &mut Report,
 ) {
-    let (name, driver, word) = (&nic.site.name, &nic.driver, quote(&nic.site.name));
+    let (name, driver, quoted) = (&nic.site.name, &nic.driver, quote(&nic.site.name));
     let slow = |why: &str| format!("{name} takes the kernel path: {why}");
     match hindrance {
         Hindrance::Down => {
-            // A bond has other members.
-            let level = Level::problem_if(case.has_config && port.nics.len() == 1);
+            // A member of a bond may be down, since the bond has others.
+            let level = Level::problem_if(facts.has_config && port.nics.len() == 1);
             (report.add(level, format_args!("{name} is down")))
-                .run(Cure::LinkUp, format_args!("ip link set dev {word} up"));
+                .run(Cure::LinkUp, format_args!("ip link set dev {quoted} up"));
         }
         Hindrance::NoCarrier => {
             (report.note(format_args!("{name} has no carrier")))
-                .help("look at its cable, and at the other end");
+                .help("check its cable, and the other end");
         }
         Hindrance::XdpProgram => {
             let finding = report.add(level, slow("another XDP program is attached"));
-            match case.other_tunnels.iter().find(|(_, it)| it.is_running()) {
+            match facts.other_tunnels.iter().find(|(_, it)| it.is_running()) {
                 Some((other, _)) => finding.help(format_args!(
-                    "if it is that of {other}, run both tunnels in one `tightwire up`"
+                    "if it belongs to {other}, run both tunnels in one `tightwire up`"
                 )),
                 // No command is offered, since removing the program could open a firewall.
                 None => finding.help(format_args!(
-                    "it may be a firewall; `ip link show dev {word}` names it, and the port is \
+                    "it may be a firewall; `ip link show dev {quoted}` names it, and the port is \
                      accelerated once its owner has removed it"
                 )),
             };
@@ -191,31 +184,22 @@ fn tell_hindrance(
             ));
             // Pasted too early the command drops traffic, so it is offered only where `up` fails.
             if level == Level::Problem {
-                finding.run(
-                    Cure::NicMtu,
-                    format_args!("ip link set dev {word} mtu {most}"),
-                );
+                let command = format_args!("ip link set dev {quoted} mtu {most}");
+                finding.run(Cure::NicMtu, command);
             }
         }
         Hindrance::Offload(offload) => {
-            (report.add(
-                level,
-                slow(&format!("{driver} has no XDP while {offload} is on")),
-            ))
-            .run(
-                Cure::Offload,
-                format_args!("ethtool -K {word} {offload} off"),
-            );
+            let why = format!("{driver} has no XDP while {offload} is on");
+            let command = format_args!("ethtool -K {quoted} {offload} off");
+            report.add(level, slow(&why)).run(Cure::Offload, command);
         }
         Hindrance::Queues { most } => {
             let why = format!("{driver} has XDP with at most {}", count(most, "queue"));
             (report.add(level, slow(&why))).run(Cure::Queues, set_queues(nic, *most));
         }
         Hindrance::FewerQueuesThanPeer => {
-            let finding = report.add(
-                level,
-                slow("its other end sends on more queues than it has"),
-            );
+            let why = "its other end sends on more queues than it has";
+            let finding = report.add(level, slow(why));
             if nic.site.queues < nic.most_queues {
                 finding.run(Cure::Queues, set_queues(nic, nic.most_queues));
             }
@@ -234,10 +218,8 @@ fn tell_hindrance(
         Hindrance::Ambiguity { reason, cure } => {
             let finding = report.note(format_args!("{name}: {}", pasteable(reason, name)));
             if let Some(feature) = cure {
-                finding.run(
-                    Cure::Offload,
-                    format_args!("ethtool -K {word} {feature} off"),
-                );
+                let command = format_args!("ethtool -K {quoted} {feature} off");
+                finding.run(Cure::Offload, command);
             }
         }
     }
@@ -245,11 +227,8 @@ fn tell_hindrance(
 
 fn set_queues(nic: &NicForecast, queues: u32) -> String {
     let channels = nic.channel_kinds.iter().map(|it| format!(" {it} {queues}"));
-    format!(
-        "ethtool -L {}{}",
-        quote(&nic.site.name),
-        String::from_iter(channels)
-    )
+    let name = quote(&nic.site.name);
+    format!("ethtool -L {name}{}", String::from_iter(channels))
 }
 
 fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
@@ -262,7 +241,7 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
         );
         let finding = report.note(text);
         match &*nic.driver {
-            // With queues to spare it adds some for XDP, and then has no zero-copy.
+            // If queues are left over, virtio_net takes some for XDP, and then has no zero-copy.
             "virtio_net" => finding
                 .run(Cure::Queues, set_queues(nic, nic.most_queues))
                 .help("it accepts that only while the gateway is stopped"),
@@ -272,7 +251,7 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
             _ => finding.run(Cure::Queues, set_queues(nic, wanted)),
         };
     }
-    // Some drivers come to harm if their rings grow under AF_XDP sockets.
+    // Some drivers break if their rings grow while AF_XDP sockets are bound.
     if let Some((ring, most)) = nic.ring
         && ring < most.min(SMALL_RING)
         && !nic.hindrances.contains(&Hindrance::XdpProgram)
@@ -280,10 +259,8 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
         let text =
             format_args!("{name} has receive rings of {ring}, which a short burst overflows");
         let size = most.min(RX_RING as u32);
-        (report.note(text).run(
-            Cure::ReceiveRing,
-            format_args!("ethtool -G {} rx {size}", quote(name)),
-        ))
-        .help("do that only while the gateway is stopped");
+        let command = format_args!("ethtool -G {} rx {size}", quote(name));
+        let finding = report.note(text).run(Cure::ReceiveRing, command);
+        finding.help("do that only while the gateway is stopped");
     }
 }

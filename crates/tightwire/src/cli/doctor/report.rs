@@ -14,16 +14,15 @@ pub enum Level {
     Ok,
     /// The gateway works, but could do better, or may not do what the user means.
     Note,
-    /// It cannot work as the files ask.
+    /// The gateway cannot work as configured.
     Problem,
 }
 
 impl Level {
     pub fn problem_if(is_problem: bool) -> Self {
-        if is_problem {
-            Self::Problem
-        } else {
-            Self::Note
+        match is_problem {
+            true => Self::Problem,
+            false => Self::Note,
         }
     }
 }
@@ -31,7 +30,7 @@ impl Level {
 pub struct Finding {
     level: Level,
     text: String,
-    /// Each with its label.
+    /// Each line's label (`run`, `set` or `help`) and text.
     cures: Vec<(&'static str, String)>,
 }
 
@@ -66,19 +65,17 @@ impl Finding {
 #[derive(Default)]
 pub struct Report {
     findings: Vec<Finding>,
-    /// What privileges would have shown.
-    pub unseen: Vec<String>,
+    /// What could not be checked for lack of privileges.
+    pub unchecked: Vec<String>,
 }
 
 impl Report {
     pub fn add(&mut self, level: Level, text: impl Display) -> &mut Finding {
-        let place = self.findings.len();
-        self.findings.push(Finding {
+        self.findings.push_mut(Finding {
             level,
             text: text.to_string(),
             cures: Vec::new(),
-        });
-        &mut self.findings[place]
+        })
     }
 
     pub fn ok(&mut self, text: impl Display) {
@@ -99,10 +96,10 @@ impl Report {
         finding
     }
 
-    pub fn could_not_see(&mut self, what: impl Display) {
+    pub fn could_not_check(&mut self, what: impl Display) {
         let what = what.to_string();
-        if !self.unseen.contains(&what) {
-            self.unseen.push(what);
+        if !self.unchecked.contains(&what) {
+            self.unchecked.push(what);
         }
     }
 
@@ -136,7 +133,7 @@ pub fn count(number: impl Display, noun: &str) -> String {
     format!("{number} {noun}{ending}")
 }
 
-/// A list as TOML has it.
+/// Formats the items as a TOML array of strings.
 pub fn toml_list(items: impl IntoIterator<Item = impl Display>) -> String {
     // TOML's basic strings have JSON's escapes.
     let string = |item: &dyn Display| serde_json::Value::from(item.to_string()).to_string();

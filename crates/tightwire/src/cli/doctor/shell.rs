@@ -1,4 +1,4 @@
-//! The shell that the cures are pasted into, and the programs that it finds.
+//! Helpers for the commands that doctor prints: shell quoting, and finding programs and packages.
 
 use std::env;
 use std::ffi::OsStr;
@@ -8,10 +8,10 @@ use std::path::PathBuf;
 
 use crate::cli::terminal::escape;
 
-/// Root's search path has these, and an ordinary user's may not.
-const SYSTEM_FOLDERS: [&str; 3] = ["/usr/local/sbin", "/usr/sbin", "/sbin"];
+/// These are in root's PATH, but may not be in an ordinary user's.
+const SBIN_DIRECTORIES: [&str; 3] = ["/usr/local/sbin", "/usr/sbin", "/sbin"];
 
-/// One word that means `text` to a shell, and cannot steer a terminal.
+/// Quotes `text` as one shell word, without characters that could control a terminal.
 pub fn quote(text: impl AsRef<OsStr>) -> String {
     let text = text.as_ref();
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-+=./:,@%".contains(byte);
@@ -23,20 +23,18 @@ pub fn quote(text: impl AsRef<OsStr>) -> String {
                 true => char::from(*byte).to_string(),
                 false => format!("\\{byte:03o}"),
             };
-            format!(
-                "$'{}'",
-                String::from_iter(text.as_bytes().iter().map(spell))
-            )
+            let spelled = String::from_iter(text.as_bytes().iter().map(spell));
+            format!("$'{spelled}'")
         }
     }
 }
 
-/// `is_ordinary` says that `up` would run as another user, with root's search path.
-pub fn has_program(name: &str, is_ordinary: bool) -> bool {
+/// Searches PATH, and with `as_root` also the directories that `up` would have as root.
+pub fn has_program(name: &str, as_root: bool) -> bool {
     let path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    let roots = SYSTEM_FOLDERS
+    let roots = SBIN_DIRECTORIES
         .iter()
-        .filter(|_| is_ordinary)
+        .filter(|_| as_root)
         .map(PathBuf::from);
     env::split_paths(&path).chain(roots).any(|folder| {
         let file = folder.join(name).metadata();

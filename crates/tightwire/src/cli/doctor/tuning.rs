@@ -1,4 +1,7 @@
-//! Where the threads, the interrupts and the frames go.
+//! Checks the placement of threads, interrupts and frames.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,17 +12,17 @@ use tightwire_host::machine::{
 use tightwire_io::FastPath;
 use tightwire_io::forecast::{Forecast, Frames};
 
-use super::case::Case;
 use super::cure::Cure;
+use super::facts::Facts;
 use super::report::{Finding, Level, Report, count};
 use super::shell::quote;
 use crate::Failure;
 use crate::daemon::Layout;
 use crate::daemon::placement::Placement;
 
-/// `None` if `up` would find no place for its threads.
-pub fn check_threads(case: &Case, report: &mut Report) -> Option<Layout> {
-    (lay_out(&case.dataplane).map_err(|failure| report.failure(Level::Problem, failure))).ok()
+/// Returns `None` if `up` could not place its threads.
+pub fn check_threads(facts: &Facts, report: &mut Report) -> Option<Layout> {
+    (lay_out(&facts.dataplane).map_err(|failure| report.failure(Level::Problem, failure))).ok()
 }
 
 fn lay_out(dataplane: &Dataplane) -> Result<Layout, Failure> {
@@ -27,13 +30,13 @@ fn lay_out(dataplane: &Dataplane) -> Result<Layout, Failure> {
 }
 
 pub fn check_machine(
-    case: &Case,
+    facts: &Facts,
     forecast: &Forecast,
     placement: Option<&Placement>,
     root: &Root,
     report: &mut Report,
 ) {
-    // In the order in which `up` deals the interrupts.
+    // Sorted by device index, the order in which `up` assigns the interrupts.
     let nics = forecast.ports.iter().flat_map(|port| &port.nics);
     let nics: BTreeMap<_, _> = nics.map(|it| (it.site.device, it.site.clone())).collect();
     let nics: Vec<_> = nics.into_values().collect();
@@ -42,46 +45,42 @@ pub fn check_machine(
     };
     let survey = InterruptSurvey::of(root, &nics);
     match &placement.interrupts {
-        Some(cpus) => check_placed(&survey, cpus, case.is_running(), report),
+        Some(cpus) => check_managed(&survey, cpus, facts.is_running(), report),
         None => {
             let on_lanes = Dataplane {
                 interrupts: Interrupts::Lanes,
-                cpus: case.dataplane.cpus.clone().or(Some(Cpus::Auto)),
-                ..case.dataplane.clone()
+                cpus: facts.dataplane.cpus.clone().or(Some(Cpus::Auto)),
+                ..facts.dataplane.clone()
             };
-            let better = lay_out(&on_lanes)
-                .ok()
-                .and_then(|it| it.placement.interrupts);
-            check_left(&survey, better.as_ref(), report);
+            let better = (lay_out(&on_lanes).ok()).and_then(|it| it.placement.interrupts);
+            check_unmanaged(&survey, better.as_ref(), report);
         }
     }
-    if case.dataplane.busy_poll {
+    if facts.dataplane.busy_poll {
         nics.iter().for_each(|nic| check_busy_polling(nic, report));
     }
-    let pools: Vec<_> = case.statuses().flat_map(|it| &it.frame_pools).collect();
+    let pools: Vec<_> = facts.statuses().flat_map(|it| &it.frame_pools).collect();
     if !pools.is_empty() && pools.iter().all(|pool| pool.huge_pages) {
         report.ok("the frames are in huge pages");
-    } else if !case.is_running() || !pools.is_empty() {
+    } else if !facts.is_running() || !pools.is_empty() {
         check_huge_pages(&forecast.frames, root, report);
     }
 }
 
-/// Under a setting that has the gateway move them to `cpus`.
-fn check_placed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, report: &mut Report) {
+/// For the settings under which the gateway moves the interrupts to `cpus`.
+fn check_managed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, report: &mut Report) {
     if survey.count() == 0 {
         (report.note("the ports' queues have no interrupts of their own to place"))
             .set_in_dataplane(Cure::Interrupts, "interrupts = \"leave\"");
         return;
     }
-    let (all, strays) = (count(survey.count(), "interrupt"), survey.moves(cpus));
-    if strays.is_empty() {
+    let (all, misplaced) = (count(survey.count(), "interrupt"), survey.moves(cpus));
+    if misplaced.is_empty() {
         report.ok(format_args!("{all} on the CPUs that `interrupts` asks for"));
     } else if runs {
-        let text = format_args!(
-            "{} of {all} not on the CPUs that `interrupts` asks for",
-            strays.len()
-        );
-        move_by_hand(report.note(text), &strays);
+        let wrong = misplaced.len();
+        let text = format_args!("{wrong} of {all} not on the CPUs that `interrupts` asks for");
+        add_move_commands(report.note(text), &misplaced);
     } else {
         report.ok(format_args!("`up` will place {all}"));
     }
@@ -91,8 +90,8 @@ fn check_placed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, repo
     }
 }
 
-/// Under `interrupts = "leave"`. `better` is where `"lanes"` would put them.
-fn check_left(survey: &InterruptSurvey, better: Option<&InterruptCpus>, report: &mut Report) {
+/// For `interrupts = "leave"`. `better` is where `"lanes"` would put the interrupts.
+fn check_unmanaged(survey: &InterruptSurvey, better: Option<&InterruptCpus>, report: &mut Report) {
     let is_spread =
         |cpus: &&InterruptCpus| matches!(cpus, InterruptCpus::OfLanes(it) if it.len() > 1);
     if let Some(((nic, cpu), better)) = survey.crowded().zip(better.filter(is_spread)) {
@@ -101,50 +100,37 @@ fn check_left(survey: &InterruptSurvey, better: Option<&InterruptCpus>, report: 
         if survey.has_irqbalance {
             finding.run(Cure::StopIrqbalance, "systemctl disable --now irqbalance");
         }
-        move_by_hand(
-            finding.help("or, until the next boot:"),
-            &survey.moves(better),
-        );
+        finding.help("or, until the next boot:");
+        add_move_commands(finding, &survey.moves(better));
     } else if survey.count() > 0 {
-        let keeper = if survey.has_irqbalance {
-            "irqbalance"
-        } else {
-            "the kernel"
+        let owner = match survey.has_irqbalance {
+            true => "irqbalance",
+            false => "the kernel",
         };
-        report.ok(format_args!(
-            "{} left to {keeper}",
-            count(survey.count(), "interrupt")
-        ));
+        let interrupts = count(survey.count(), "interrupt");
+        report.ok(format_args!("{interrupts} left to {owner}"));
     }
 }
 
 /// One command for each CPU.
-fn move_by_hand(finding: &mut Finding, moves: &[QueueInterrupt]) {
+fn add_move_commands(finding: &mut Finding, moves: &[QueueInterrupt]) {
     for cpu in BTreeSet::from_iter(moves.iter().map(|it| it.cpu)) {
         let irqs = moves.iter().filter(|it| it.cpu == cpu);
         let irqs = String::from_iter(irqs.map(|it| format!(" {}", it.irq)));
-        finding.run(
-            Cure::MoveInterrupts,
-            format_args!(
-                "for irq in{irqs}; do echo {cpu} > /proc/irq/$irq/smp_affinity_list; done"
-            ),
-        );
+        let command =
+            format!("for irq in{irqs}; do echo {cpu} > /proc/irq/$irq/smp_affinity_list; done");
+        finding.run(Cure::MoveInterrupts, command);
     }
 }
 
 fn check_busy_polling(nic: &NicSite, report: &mut Report) {
     if !nic.defers_interrupts() {
         let name = &nic.name;
-        let file = |file| quote(format!("/sys/class/net/{name}/{file}"));
-        (report.note(format_args!("{name} still interrupts between busy polls")))
-            .run(
-                Cure::BusyPolling,
-                format_args!("echo 2 > {}", file("napi_defer_hard_irqs")),
-            )
-            .run(
-                Cure::BusyPolling,
-                format_args!("echo 200000 > {}", file("gro_flush_timeout")),
-            );
+        let finding = report.note(format_args!("{name} still interrupts between busy polls"));
+        for (file, value) in [("napi_defer_hard_irqs", 2), ("gro_flush_timeout", 200_000)] {
+            let file = quote(format!("/sys/class/net/{name}/{file}"));
+            finding.run(Cure::BusyPolling, format_args!("echo {value} > {file}"));
+        }
     }
 }
 
@@ -155,14 +141,11 @@ fn check_huge_pages(frames: &[Frames], root: &Root, report: &mut Report) {
     }
     for (node, needed) in needs {
         let HugePages { total, free } = HugePages::count(root, node);
-        let (pages, place) = (
-            count(needed, "huge page"),
-            node.map(|it| format!(" on node {it}")),
-        );
-        let place = place.unwrap_or_default();
+        let pages = count(needed, "huge page");
+        let place = node.map_or(String::new(), |node| format!(" on node {node}"));
         if free >= needed {
             report.ok(format_args!(
-                "a start finds the {pages} for its frames{place}"
+                "`up` will find the {pages} for its frames{place}"
             ));
             continue;
         }
@@ -170,10 +153,8 @@ fn check_huge_pages(frames: &[Frames], root: &Root, report: &mut Report) {
         let finding = report.note(text);
         if HugePages::are_default(root) {
             let (total, folder) = (total + needed - free, HugePages::folder(node));
-            finding.run(
-                Cure::HugePages,
-                format_args!("echo {total} > /{folder}/nr_hugepages"),
-            );
+            let command = format_args!("echo {total} > /{folder}/nr_hugepages");
+            finding.run(Cure::HugePages, command);
         } else {
             finding.help(
                 "that takes default_hugepagesz=2M on the kernel's command line, if no other \
@@ -182,6 +163,3 @@ fn check_huge_pages(frames: &[Frames], root: &Root, report: &mut Report) {
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -46,13 +46,13 @@ fn completions(shell: Shell) -> String {
     String::from_utf8_lossy(&text).into_owned()
 }
 
-/// One page for all commands, as wg(8) is.
+/// One page for all commands, like wg(8).
 fn man_page() -> io::Result<String> {
     let mut program = (Cli::command().disable_help_subcommand(true))
         .mut_subcommands(|command| command.disable_help_flag(true));
     program.build();
     let man = Man::new(program.clone()).title("TIGHTWIRE").section("8");
-    // An empty field is left out, and the later ones would move up.
+    // roff would skip an empty date and shift the later fields, so use a zero-width character.
     let man = man.date(r"\&").manual("System Manager's Manual");
     let mut page = Vec::new();
     man.render_title(&mut page)?;
@@ -67,7 +67,7 @@ fn man_page() -> io::Result<String> {
         }
     }
     page.write_all(REFERENCE.as_bytes())?;
-    // Each piece begins by defining the apostrophe.
+    // Each rendered section starts by defining the apostrophe. Keep only one definition.
     let preamble = Roff::new().render();
     Ok(preamble.clone() + &String::from_utf8_lossy(&page).replace(&preamble, ""))
 }

@@ -1,4 +1,4 @@
-//! Which files a service runs.
+//! Finds the configuration files for a service.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -9,7 +9,7 @@ use tightwire_sys::Error;
 
 use crate::Failure;
 
-/// The process settings of every service that has none of its own.
+/// The `[dataplane]` and `[metrics]` of every service that has none of its own.
 const SHARED: &str = "dataplane.toml";
 
 pub struct Directories<'a> {
@@ -36,7 +36,7 @@ impl Directories<'_> {
         let toml = self.tightwire.join(format!("{name}.toml"));
         let conf = self.wireguard.join(format!("{name}.conf"));
         let mut files = Files::default();
-        if is_there(&toml) {
+        if exists(&toml) {
             files.own.push(toml.clone());
         }
         let own = load(&files.own)?;
@@ -46,8 +46,8 @@ impl Directories<'_> {
             });
             let (toml, path) = (toml.display(), conf.display());
             let warning = format!("{toml} defines {name}, so {path} is not read");
-            files.warning = is_there(&conf).then_some(warning);
-        } else if is_there(&conf) {
+            files.warning = exists(&conf).then_some(warning);
+        } else if exists(&conf) {
             files.shared = self.shared().filter(|_| files.own.is_empty());
             files.own.insert(0, conf);
         } else {
@@ -69,9 +69,9 @@ impl Directories<'_> {
         Ok(files)
     }
 
-    /// Only process settings count, since wg-quick brings the tunnel's.
+    /// The files for a device that wg-quick sets up. Only their process settings are used.
     pub fn of_device(&self, name: &str) -> Files {
-        let own = Some(self.tightwire.join(format!("{name}.toml"))).filter(|it| is_there(it));
+        let own = Some(self.tightwire.join(format!("{name}.toml"))).filter(|it| exists(it));
         Files {
             shared: self.shared().filter(|_| own.is_none()),
             own: Vec::from_iter(own),
@@ -109,7 +109,7 @@ impl Directories<'_> {
     }
 
     fn shared(&self) -> Option<PathBuf> {
-        Some(self.tightwire.join(SHARED)).filter(|path| is_there(path))
+        Some(self.tightwire.join(SHARED)).filter(|path| exists(path))
     }
 }
 
@@ -121,13 +121,14 @@ pub fn has_process_settings(config: &Config) -> bool {
     config.dataplane != Dataplane::default() || config.metrics.is_some()
 }
 
-/// A section that only repeats the defaults shows in nothing but its clash with the other file's.
-fn has_section_of(sound: PathBuf, other: PathBuf) -> bool {
-    let both = [sound, other];
+/// Whether `valid` repeats a section of `other`. A section that only restates the defaults cannot
+/// be seen in the parsed settings, but loading both files together fails.
+fn has_section_of(valid: PathBuf, other: PathBuf) -> bool {
+    let both = [valid, other];
     load(&both).is_err() && load(&both[1..]).is_ok()
 }
 
-/// The unit reloads its tunnel by the unit's name.
+/// A unit reloads the tunnel with its instance's name, so the file must define that tunnel.
 fn check_name(files: &Files, name: &str) -> Result<(), Failure> {
     let tunnels = load(&files.paths())?.tunnels;
     let Some(other) = tunnels.iter().find(|tunnel| tunnel.name != name) else {
@@ -140,12 +141,13 @@ fn check_name(files: &Files, name: &str) -> Result<(), Failure> {
     ))
 }
 
-/// A broken link or a closed directory counts, so that reading it tells what is wrong.
-fn is_there(path: &Path) -> bool {
+/// A broken link or an unreadable directory counts as existing, so that reading it reports the
+/// error.
+fn exists(path: &Path) -> bool {
     !fs::symlink_metadata(path).is_err_and(|os| os.kind() == ErrorKind::NotFound)
 }
 
-/// Without hidden files, which editors leave.
+/// Lists the configuration files, except hidden ones such as editors leave behind.
 fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(directory)? {

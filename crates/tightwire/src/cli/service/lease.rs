@@ -1,4 +1,4 @@
-//! Lets the services of one machine learn who uses what.
+//! Lock files that record which service uses a port or the shared settings.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -9,15 +9,16 @@ use tightwire_sys::retry_while;
 
 use crate::cli::terminal::escape;
 
-/// More than any unit's name.
+/// Longer than any unit's name.
 const HOLDER_BYTES: u64 = 64;
 
-/// Locked files that hold our name. They end with the process, however that ends.
+/// Locked files that hold this service's name. The kernel unlocks them however the process ends.
 pub struct Leases<'a> {
     directory: &'a Path,
     holder: String,
     held: Vec<File>,
-    /// Another service has outlasted one wait, so further waits would only delay the start.
+    /// One wait has timed out, so a live service holds a lock, and more waits would only delay the
+    /// start.
     has_waited: bool,
 }
 
@@ -35,8 +36,8 @@ impl<'a> Leases<'a> {
         &self.holder
     }
 
-    /// Fails with the name of whoever has it. A directory that cannot be written is left for the
-    /// daemon to report, which needs it too.
+    /// Fails with the name of the service that holds the lease. I/O errors are ignored, because the
+    /// daemon needs the same directory and will report them.
     pub fn take(&mut self, what: &str) -> Result<(), String> {
         self.lock(what).unwrap_or(Ok(()))
     }
@@ -65,7 +66,7 @@ impl<'a> Leases<'a> {
                 self.has_waited = true;
                 let holder = io::read_to_string(file.take(HOLDER_BYTES))?;
                 Ok(Err(match holder.as_str() {
-                    // It has not written its name yet.
+                    // The holder has not written its name yet.
                     "" => "another service".into(),
                     holder => escape(holder),
                 }))

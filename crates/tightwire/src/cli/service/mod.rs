@@ -1,7 +1,9 @@
-//! `service`: `up`, for the files that a systemd unit stands for.
+//! `service`: runs `up` with the files that belong to a systemd unit.
 
 mod files;
 mod lease;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -28,8 +30,8 @@ static DIRECTORIES: LazyLock<Directories> = LazyLock::new(|| Directories {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The tunnel of /etc/tightwire/NAME.toml, or else /etc/wireguard/NAME.conf [default: those of
-    /// all files in /etc/tightwire]
+    /// Run /etc/tightwire/NAME.toml, or else /etc/wireguard/NAME.conf [default: all files in
+    /// /etc/tightwire]
     #[arg(value_parser = tunnel_name)]
     name: Option<String>,
     /// Reload the running tunnels of /etc/tightwire instead, and no others
@@ -64,23 +66,23 @@ pub fn serve_device(
 
 fn lease(files: &mut Files, holder: String) -> Result<Leases<'static>, Failure> {
     let mut leases = Leases::new(Path::new(control_socket::DIRECTORY), holder);
-    share_machine(files, &mut leases)?
-        .iter()
-        .for_each(terminal::warn);
+    let warnings = resolve_conflicts(files, &mut leases)?;
+    warnings.iter().for_each(terminal::warn);
     Ok(leases)
 }
 
-/// Two processes cannot share a NIC, a metrics port or pinned CPUs. The later one does without
-/// them and returns warnings, since a tunnel that stays down after a reboot may lock its operator
-/// out.
-fn share_machine(files: &mut Files, leases: &mut Leases) -> Result<Vec<String>, Failure> {
+/// Two processes cannot share a NIC, a metrics port or pinned CPUs. The later process starts
+/// without them and returns warnings, since a tunnel that stays down after a reboot may lock its
+/// operator out.
+fn resolve_conflicts(files: &mut Files, leases: &mut Leases) -> Result<Vec<String>, Failure> {
     let mut warnings = Vec::from_iter(files.warning.take());
     if let Some(shared) = &files.shared
         && let settings = files::load(std::slice::from_ref(shared))?
         && files::has_process_settings(&settings)
         && let Err(holder) = leases.take("dataplane")
     {
-        // It may yet end and free the tunnel's name, and this process would then lack its ports.
+        // The other instance may still exit and free the tunnel's name, and we would run without
+        // ports.
         if holder == leases.holder() {
             return Err(Failure::new(
                 format_args!("{holder} is running already, or has not finished exiting"),
@@ -115,6 +117,3 @@ fn reload(files: &Files) -> Result<(), Failure> {
     };
     in_any_order(files::load(&files.paths())?.tunnels, reload).map(drop)
 }
-
-#[cfg(test)]
-mod tests;

@@ -10,7 +10,7 @@ const TOML: &str = "[interface]\nprivate_key = 'yAnz5TF+lXXJte14tji3zlMNq+hd2rYU
 const PORTS: &str = "[dataplane]\nports = ['lan0']\n";
 const METRICS: &str = "[metrics]\nlisten = '127.0.0.1:9586'\n";
 
-/// Has `tw` for /etc/tightwire, and `wg` for /etc/wireguard.
+/// A temporary /etc, with `tw` for /etc/tightwire and `wg` for /etc/wireguard.
 struct Etc(TempDir);
 
 impl Etc {
@@ -47,7 +47,7 @@ impl Etc {
     /// Returns the number of files and the warnings.
     fn start(&self, name: &str, leases: &mut Leases) -> Result<(usize, String), Failure> {
         let mut files = self.files(Some(name))?;
-        let warnings = share_machine(&mut files, leases)?;
+        let warnings = resolve_conflicts(&mut files, leases)?;
         Ok((files.paths().len(), warnings.concat()))
     }
 

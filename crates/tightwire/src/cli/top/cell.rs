@@ -1,4 +1,4 @@
-//! A value in a table: how it reads, and how it sorts.
+//! A table cell: its formatting and its sort order.
 
 use std::cmp::Ordering;
 
@@ -8,7 +8,7 @@ use ratatui::text::Span;
 use crate::cli::terminal::escape;
 
 const BAR_CELLS: usize = 10;
-/// That of `1.23 M`. Columns keep it, so that they stand still while their numbers change.
+/// The width of `1.23 M`. A fixed width keeps the columns still while their numbers change.
 const NUMBER_WIDTH: usize = 6;
 
 pub enum Cell {
@@ -18,9 +18,9 @@ pub enum Cell {
     Number(f64),
     /// A rate that should be zero.
     Loss(f64),
-    /// Of 1.
+    /// A fraction from 0 to 1, shown as a percentage.
     Share(f64),
-    /// Of 1, with a bar.
+    /// A fraction from 0 to 1, shown as a bar.
     Load(f64),
     /// In seconds. Infinite for never.
     Age(f64),
@@ -43,7 +43,7 @@ impl Cell {
         }
     }
 
-    /// Text by the alphabet, numbers from the largest, and blanks last.
+    /// Sorts text alphabetically, numbers in descending order, and blanks last.
     pub fn compare(&self, other: &Self) -> Ordering {
         match (self, other) {
             (Self::Text(a), Self::Text(b)) => a.cmp(b),
@@ -72,7 +72,7 @@ impl Cell {
 /// Three digits and an SI prefix.
 fn scaled(mut number: f64) -> String {
     if number < 999.5 {
-        // What has happened at all does not read as 0.
+        // A small non-zero rate must not read as 0.
         return format!("{:.0}", if number > 0.0 { number.max(1.0) } else { 0.0 });
     }
     let mut prefix = ' ';
@@ -100,7 +100,7 @@ fn age(seconds: f64) -> String {
     if seconds.is_infinite() {
         return "never".into();
     }
-    // Seconds last beyond the three minutes of a session.
+    // Show seconds for the whole three minutes that a session lasts.
     let (unit, length) = match seconds as u64 {
         0..300 => ("s", 1),
         300..7200 => ("min", 60),

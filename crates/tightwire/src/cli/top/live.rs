@@ -1,4 +1,4 @@
-//! The loop of the live view: reports and keys in, frames out.
+//! The event loop of the live view: it takes reports and key presses, and redraws the screen.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -8,9 +8,9 @@ use ratatui::crossterm::event::{Event, KeyCode, KeyEvent, KeyModifiers};
 use signal_hook::consts::SIGTSTP;
 use tightwire_sys::Error;
 
+use super::poller::{INTERVAL, Poller, Reports};
 use super::screen::{Input, Screen};
 use super::view::View;
-use super::watch::{INTERVAL, Reports, Watch};
 use crate::Failure;
 use crate::api::control_socket;
 
@@ -18,30 +18,30 @@ use crate::api::control_socket;
 const STALE: Duration = Duration::from_secs(3);
 
 /// The tunnel on the screen.
-struct Subject {
+struct Selected {
     name: String,
     reports: Reports,
-    heard_at: Instant,
+    updated_at: Instant,
     view: View,
 }
 
-pub fn run(first: Watch, may_switch: bool) -> Result<(), Failure> {
-    let mut subject = Subject::new(first)?;
+pub fn run(first: Poller, may_switch: bool) -> Result<(), Failure> {
+    let mut selected = Selected::new(first)?;
     let mut screen = Screen::open().map_err(unusable)?;
     loop {
-        // Tunnels come and go.
+        // List the tunnels each time, since they start and stop.
         let names = may_switch.then(control_socket::names);
         let names = names.and_then(Result::ok).unwrap_or_default();
-        // A key that repeats must not get ahead of the screen.
+        // Handle pending input first, so that a repeating key does not queue up behind redraws.
         if screen.inputs.is_empty() {
-            subject.update_notice(&names);
-            (screen.draw(|frame| subject.view.draw(frame))).map_err(unusable)?;
+            selected.update_notice(&names);
+            (screen.draw(|frame| selected.view.draw(frame))).map_err(unusable)?;
         }
         let input = select! {
             recv(screen.inputs) -> input => input.ok(),
-            recv(subject.reports) -> report => {
-                subject.view.report = report.expect("its thread outlives the receiver");
-                subject.heard_at = Instant::now();
+            recv(selected.reports) -> report => {
+                selected.view.report = report.expect("its thread outlives the receiver");
+                selected.updated_at = Instant::now();
                 None
             }
             default(INTERVAL) => None,
@@ -50,42 +50,42 @@ pub fn run(first: Watch, may_switch: bool) -> Result<(), Failure> {
             Some(Input::Terminal(Ok(Event::Key(key)))) => key,
             Some(Input::Terminal(Err(error))) => return Err(unusable(error)),
             Some(Input::Signal(signal)) => {
-                screen.yield_to(signal).map_err(unusable)?;
+                screen.raise(signal).map_err(unusable)?;
                 continue;
             }
-            // Drawing adapts to a new size.
+            // A resize needs only the redraw at the top of the loop.
             _ => continue,
         };
         match (key.code, has_control(key)) {
             (KeyCode::Char('q') | KeyCode::Esc, _) | (KeyCode::Char('c'), true) => return Ok(()),
-            (KeyCode::Char('z'), true) => screen.yield_to(SIGTSTP).map_err(unusable)?,
+            (KeyCode::Char('z'), true) => screen.raise(SIGTSTP).map_err(unusable)?,
             (KeyCode::Left | KeyCode::Right, _) => {
-                if let Some(name) = neighbour(&names, &subject.name, key.code == KeyCode::Right) {
-                    subject = Subject::new(Watch::new(name.clone()))?;
+                if let Some(name) = neighbour(&names, &selected.name, key.code == KeyCode::Right) {
+                    selected = Selected::new(Poller::new(name.clone()))?;
                 }
             }
-            (code, _) => subject.view.press(code),
+            (code, _) => selected.view.press(code),
         }
     }
 }
 
-impl Subject {
-    fn new(watch: Watch) -> Result<Self, Failure> {
-        let waiting = Failure::with_optional_cure(format_args!("asking {}", watch.name), None);
+impl Selected {
+    fn new(poller: Poller) -> Result<Self, Failure> {
+        let waiting = Failure::with_optional_cure(format_args!("asking {}", poller.name), None);
         Ok(Self {
-            name: watch.name.clone(),
-            reports: watch.follow()?,
-            heard_at: Instant::now(),
+            name: poller.name.clone(),
+            reports: poller.spawn()?,
+            updated_at: Instant::now(),
             view: View::new(Err(waiting)),
         })
     }
 
     fn update_notice(&mut self, names: &[String]) {
-        let (age, view) = (self.heard_at.elapsed(), &mut self.view);
+        let (age, view) = (self.updated_at.elapsed(), &mut self.view);
         view.has_other_tunnels = names.iter().any(|name| *name != self.name);
         view.notice = match names.binary_search(&self.name) {
             _ if age >= STALE => format!("no news for {} s", age.as_secs()),
-            Ok(place) if names.len() > 1 => format!("tunnel {} of {}", place + 1, names.len()),
+            Ok(index) if names.len() > 1 => format!("tunnel {} of {}", index + 1, names.len()),
             _ => String::new(),
         };
     }
@@ -95,7 +95,7 @@ fn has_control(key: KeyEvent) -> bool {
     key.modifiers.contains(KeyModifiers::CONTROL)
 }
 
-/// The next or previous of the sorted names, in a ring. `current` may have left them.
+/// The next or previous of the sorted names, wrapping around. `current` need not be among them.
 pub fn neighbour<'a>(names: &'a [String], current: &str, is_next: bool) -> Option<&'a String> {
     let (earlier, later) = names.split_at(names.partition_point(|name| name.as_str() < current));
     let mut others = (later.iter().chain(earlier)).filter(|&name| name != current);

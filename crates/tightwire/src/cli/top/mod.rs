@@ -2,13 +2,13 @@
 
 mod cell;
 mod live;
+mod poller;
 mod report;
 mod screen;
 mod table;
 #[cfg(test)]
 mod tests;
 mod view;
-mod watch;
 
 use std::io::{self, IsTerminal};
 use std::{env, thread};
@@ -16,14 +16,14 @@ use std::{env, thread};
 use crate::Failure;
 use crate::api::control_socket;
 use crate::cli::terminal;
-use watch::{INTERVAL, Watch};
+use poller::{INTERVAL, Poller};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The tunnel [default: all]
     #[arg(value_parser = crate::cli::args::tunnel_name)]
     name: Option<String>,
-    /// Measure for a second and print plain text, as when the output is no terminal
+    /// Measure for one second and print plain text (the default if the output is not a terminal)
     #[arg(long)]
     once: bool,
 }
@@ -39,32 +39,32 @@ pub fn top(options: Options) -> Result<(), Failure> {
     live::run(first, options.name.is_none())
 }
 
-/// At least one, each with its first sample. One that fails to answer does not hide the others.
-fn find_running(name: Option<&str>) -> Result<Vec<Watch>, Failure> {
+/// Returns the running tunnels, each with its first sample. Fails only if none answers.
+fn find_running(name: Option<&str>) -> Result<Vec<Poller>, Failure> {
     let names = match name {
         Some(name) => vec![name.to_owned()],
         None => control_socket::names()?,
     };
     let (mut running, mut failures) = (Vec::new(), Vec::new());
-    for mut watch in names.into_iter().map(Watch::new) {
-        match watch.sample() {
-            Ok(Some(_)) => running.push(watch),
+    for mut poller in names.into_iter().map(Poller::new) {
+        match poller.sample() {
+            Ok(Some(_)) => running.push(poller),
             Ok(None) => {}
             Err(failure) => failures.push(failure),
         }
     }
     if running.is_empty() {
-        return Err(failures.pop().unwrap_or_else(|| watch::absent(name)));
+        return Err(failures.pop().unwrap_or_else(|| poller::not_running(name)));
     }
     (failures.iter()).for_each(|failure| terminal::warn(&failure.cause));
     Ok(running)
 }
 
-fn print_once(running: Vec<Watch>) -> Result<(), Failure> {
+fn print_once(running: Vec<Poller>) -> Result<(), Failure> {
     thread::sleep(INTERVAL);
     let (mut texts, mut outcome) = (Vec::new(), Ok(()));
-    for mut watch in running {
-        match watch.report() {
+    for mut poller in running {
+        match poller.report() {
             Ok(report) => texts.push(report.to_string()),
             Err(failure) => outcome = Err(failure),
         }

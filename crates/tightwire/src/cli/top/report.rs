@@ -1,4 +1,4 @@
-//! Two statuses of a tunnel become tables of rates.
+//! Computes tables of rates from two statuses of a tunnel.
 
 use std::collections::HashMap;
 use std::fmt::{self, Display};
@@ -10,7 +10,7 @@ use super::table::Table;
 use crate::api::status::{Directions, Peer, Port, Status, Thread};
 use crate::cli::terminal::{escape, list};
 
-/// Room for every column.
+/// Wide enough for every column.
 const PLAIN_WIDTH: usize = 300;
 
 pub struct Report {
@@ -21,14 +21,14 @@ pub struct Report {
 }
 
 impl Report {
-    /// `before` is an earlier status, and the time since. Without one the rates are blank.
+    /// `before` is an earlier status and its age. Without it, the rates are blank.
     pub fn new(status: &Status, before: Option<(&Status, Duration)>, unix_time: u64) -> Self {
-        let change = Change {
+        let delta = Delta {
             status,
             before: before.map(|(status, _)| status),
             seconds: before.map(|(_, elapsed)| elapsed.as_secs_f64()),
         };
-        let peers = change.peer_rates();
+        let peers = delta.peer_rates();
         let (port, threading, crypto) = (status.listen_port, &status.threading, &status.crypto);
         Self {
             name: escape(&status.name),
@@ -36,10 +36,10 @@ impl Report {
                 "port {port}, threading {threading}, cipher {crypto}"
             )),
             tables: [
-                change.traffic(&peers),
-                change.drops(),
-                change.threads(),
-                change.queues(),
+                delta.traffic(&peers),
+                delta.drops(),
+                delta.threads(),
+                delta.queues(),
                 peer_table(peers, unix_time),
             ],
         }
@@ -59,21 +59,21 @@ impl Display for Report {
     }
 }
 
-struct Change<'a> {
+struct Delta<'a> {
     status: &'a Status,
     before: Option<&'a Status>,
     seconds: Option<f64>,
 }
 
-/// In bits a second.
+/// The rates are in bits per second.
 struct PeerRates<'a> {
     peer: &'a Peer,
     sent: Option<f64>,
     received: Option<f64>,
 }
 
-impl<'a> Change<'a> {
-    /// A counter that is new, or lower than it was, has started from zero meanwhile.
+impl<'a> Delta<'a> {
+    /// A counter that is new, or lower than before, has restarted from zero.
     fn rate(&self, now: f64, before: Option<f64>) -> Option<f64> {
         let start = before.filter(|&before| before <= now).unwrap_or(0.0);
         Some((now - start) / self.seconds.filter(|&seconds| seconds > 0.0)?)
@@ -83,7 +83,7 @@ impl<'a> Change<'a> {
         self.rate(read(now) as f64, before.map(|before| read(before) as f64))
     }
 
-    /// The busiest first.
+    /// Sorted with the busiest peer first.
     fn peer_rates(&self) -> Vec<PeerRates<'a>> {
         let before = self.before.iter().flat_map(|status| &status.peers);
         let before: HashMap<_, _> = before.map(|peer| (&peer.public_key, peer)).collect();
@@ -200,7 +200,7 @@ impl<'a> Change<'a> {
                 Cell::or_blank(port.reason.as_ref(), Cell::text),
             ]
         };
-        // A port on the kernel path has no queue of ours, but still gets a row.
+        // A port on the kernel path has no AF_XDP queue, but still gets a row.
         let rows = (self.status.ports.iter())
             .flat_map(|port| (0..port.rx_packets.len().max(1)).map(move |queue| row(port, queue)));
         Table {

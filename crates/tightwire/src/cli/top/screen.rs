@@ -1,4 +1,4 @@
-//! The terminal while it is ours: its modes, its keys, and the signals that take it away.
+//! Puts the terminal in raw mode, reads its keys, and restores it on exit or on a signal.
 
 use std::io::{self, BufWriter, Stdout};
 use std::mem::ManuallyDrop;
@@ -19,7 +19,7 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
 const SIGNALS: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2];
-/// Further input waits in the terminal.
+/// Further input stays in the terminal's own buffer.
 const PENDING_INPUTS: usize = 64;
 
 pub enum Input {
@@ -29,7 +29,7 @@ pub enum Input {
 
 /// Dropping it restores the terminal.
 pub struct Screen {
-    // Its own `drop` panics if the terminal has hung up.
+    // Ratatui's `Terminal` panics in `drop` if the terminal has hung up.
     terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
     pub inputs: Receiver<Input>,
 }
@@ -41,7 +41,8 @@ impl Screen {
         Builder::new().spawn(move || {
             (signals.forever()).try_for_each(|signal| forward.send(Input::Signal(signal)))
         })?;
-        // A release build aborts, and drops nothing.
+        // A release build aborts on panic without running `drop`, so the hook restores the
+        // terminal.
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             leave();
@@ -61,8 +62,8 @@ impl Screen {
         self.terminal.draw(draw).map(drop)
     }
 
-    /// Lets the signal have its usual effect, on a restored terminal. Returns only after a stop.
-    pub fn yield_to(&mut self, signal: i32) -> io::Result<()> {
+    /// Restores the terminal, and takes the signal's default action. Returns only after SIGTSTP.
+    pub fn raise(&mut self, signal: i32) -> io::Result<()> {
         leave();
         emulate_default_handler(signal)?;
         enter()?;
@@ -83,7 +84,7 @@ fn enter() -> io::Result<()> {
     execute!(io::stdout(), EnterAlternateScreen, Clear(ClearType::All))
 }
 
-/// Fails only if the terminal is gone.
+/// Errors are ignored: they only mean that the terminal is gone.
 fn leave() {
     let _ = disable_raw_mode();
     let _ = execute!(io::stdout(), LeaveAlternateScreen, Show);

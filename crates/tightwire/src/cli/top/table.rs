@@ -1,4 +1,4 @@
-//! Rows of cells, laid out for a width.
+//! Lays out a table's rows for a given width.
 
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
@@ -6,12 +6,12 @@ use ratatui::text::{Line, Span};
 use super::cell::Cell;
 
 const GAP: usize = 2;
-/// Text is cut to a third of the width, but a drop's cause should fit.
+/// Text is cut to a third of the table's width, but a drop counter's name should still fit.
 const TEXT_WIDTH: usize = 20;
 
 pub struct Table {
     pub title: &'static str,
-    /// By importance: what does not fit is left out from the end.
+    /// The most important first: columns that do not fit are dropped from the end.
     pub columns: &'static [Column],
     pub rows: Vec<Vec<Cell>>,
 }
@@ -30,7 +30,7 @@ impl Column {
 }
 
 impl Table {
-    /// By a column, or else as they are.
+    /// The rows, sorted by `column` if there is one.
     pub fn sorted(&self, column: Option<usize>) -> Vec<&[Cell]> {
         let mut rows = Vec::from_iter(self.rows.iter().map(Vec::as_slice));
         if let Some(column) = column {
@@ -65,7 +65,7 @@ impl Table {
         rows.into_iter().map(line).collect()
     }
 
-    /// Of the columns that fit.
+    /// The widths of the columns that fit.
     fn widths(&self, rows: &[Vec<Span>], width: usize) -> Vec<usize> {
         let limit = (width / 3).max(TEXT_WIDTH.min(width / 2 + 1));
         let mut room = width + GAP;

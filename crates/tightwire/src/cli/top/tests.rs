@@ -10,7 +10,7 @@ use super::view::View;
 use crate::api::metrics::sample;
 use crate::api::status::Status;
 
-/// Over two seconds, and 42 seconds after the sample's handshakes.
+/// A report over two seconds, taken 42 seconds after the sample's handshakes.
 fn report(change: impl FnOnce(&mut Status)) -> Report {
     let (before, mut status) = (sample::status("tw0"), sample::status("tw0"));
     change(&mut status);
@@ -27,7 +27,7 @@ fn busy(status: &mut Status) {
     status.drops.insert("bad_tag".into(), 8);
     status.threads[0].busy_seconds += 0.8;
     status.threads[0].packets += 4_000_500;
-    // A thread's clock and ours are read at different moments.
+    // A load can exceed 100%, since the thread's clock and ours are read at different moments.
     status.threads[1].busy_seconds += 2.1;
     status.ports[0].rx_packets[1] += 4_000_000;
     status.ports[0].rx_overflows[1] += 60;
@@ -41,7 +41,7 @@ fn screen(view: &mut View, width: u16, height: u16) -> String {
     text.map(|line| line.trim_end().to_owned() + "\n").collect()
 }
 
-/// However many spaces there are between the words.
+/// Compares with runs of white space collapsed.
 #[track_caller]
 fn assert_shows(text: &str, words: &str) {
     let squeezed = Vec::from_iter(text.split_whitespace()).join(" ");
@@ -114,11 +114,11 @@ fn counters_that_restart_and_peers_that_come_and_go_give_true_rates() {
 fn keys_sort_and_scroll_through_many_peers() {
     let many = |status: &mut Status| status.peers = (0..100_000).map(sample::peer).collect();
     let mut view = View::new(Ok(report(many)));
-    let mut after = |key, first: &str, place: &str| {
+    let mut after = |key, first: &str, position: &str| {
         view.press(key);
         let text = screen(&mut view, 60, 15);
         assert_shows(&text, &format!("refused │ │{first} "));
-        assert_shows(&text, place);
+        assert_shows(&text, position);
     };
     after(KeyCode::Up, "site-99999", "1-10 of 100000");
     after(KeyCode::PageDown, "site-99989", "11-20 of");

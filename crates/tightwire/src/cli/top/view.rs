@@ -1,4 +1,4 @@
-//! What is on the screen, and the keys that change it.
+//! Draws the tables, and handles the keys that sort and scroll them.
 
 use ratatui::Frame;
 use ratatui::crossterm::event::KeyCode;
@@ -22,14 +22,14 @@ const CHROME: usize = 3;
 
 pub struct View {
     pub report: Result<Report, Failure>,
-    /// At the top right.
+    /// Shown at the top right.
     pub notice: String,
     pub has_other_tunnels: bool,
     focus: usize,
     panes: [Pane; TABLES],
 }
 
-/// How a table is looked at. It outlasts the table, which is new with each report.
+/// A table's sort order and scroll position, which persist from one report to the next.
 #[derive(Default)]
 struct Pane {
     sort_column: Option<usize>,
@@ -53,7 +53,7 @@ impl View {
         let Ok(report) = &self.report else { return };
         let (table, pane) = (&report.tables[self.focus], &mut self.panes[self.focus]);
         let (row, page) = (pane.first_row, pane.page_rows.max(1));
-        // Drawing brings the row back within the table.
+        // `Pane::draw` clamps the row to the table's length.
         match key {
             KeyCode::Tab => self.focus = (self.focus + 1) % TABLES,
             KeyCode::BackTab => self.focus = (self.focus + TABLES - 1) % TABLES,
@@ -95,9 +95,9 @@ impl View {
         } else {
             areas[self.focus] = body;
         }
-        for (place, area) in areas.into_iter().enumerate() {
+        for (index, area) in areas.into_iter().enumerate() {
             if !area.is_empty() {
-                self.panes[place].draw(frame, &report.tables[place], area, place == self.focus);
+                self.panes[index].draw(frame, &report.tables[index], area, index == self.focus);
             }
         }
     }
@@ -116,7 +116,8 @@ impl View {
     }
 }
 
-/// Two bands of two tables, and the peers below. Each may have a third, and what the others spare.
+/// Two rows of two tables, with the peers below. Each row gets a third of the height, plus what the
+/// others do not need.
 fn arrange(tables: &[Table; TABLES], body: Rect) -> [Rect; TABLES] {
     let total = usize::from(body.height);
     let need = |band: &[Table]| band.iter().fold(1, |most, it| it.rows.len().max(most)) + CHROME;
@@ -157,8 +158,8 @@ impl Pane {
         let style = if has_focus { style.cyan() } else { style.dim() };
         let mut block = (Block::bordered().border_style(style)).title(title.bold().not_dim());
         if shown.len() < rows.len() && !shown.is_empty() {
-            let place = format!(" {}-{end} of {} ", first + 1, rows.len());
-            block = block.title_bottom(Line::from(place).right_aligned());
+            let range = format!(" {}-{end} of {} ", first + 1, rows.len());
+            block = block.title_bottom(Line::from(range).right_aligned());
         }
         let lines = table.lines(shown, block.inner(area).width.into());
         frame.render_widget(Paragraph::new(lines).block(block), area);

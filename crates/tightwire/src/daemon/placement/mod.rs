@@ -1,6 +1,6 @@
 //! Decides how many threads handle packets, and on which CPUs. It does no I/O.
 
-mod seats;
+mod ranking;
 #[cfg(test)]
 mod tests;
 
@@ -8,19 +8,19 @@ use tightwire_config::{Cpus, Dataplane, Interrupts, Threading, limits};
 use tightwire_host::machine::{InterruptCpus, NicSite, Topology};
 
 use crate::Failure;
-use seats::Seats;
+use ranking::Ranking;
 
-/// Each lane costs frames, and rings to every other, so more must be asked for.
+/// Each lane needs frames and a ring to every other lane, so the default is capped.
 const DEFAULT_LANES: usize = 16;
 
-/// The CPUs on which a thread may run. Empty leaves it those of the process.
+/// The CPUs on which a thread may run. If empty, the thread inherits the process's affinity.
 pub type Affinity = Vec<usize>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     /// Never empty.
     pub lanes: Vec<Affinity>,
-    /// Only a pipeline has any, and then at least one.
+    /// Empty, unless the threading is `pipeline`, which has at least one worker.
     pub workers: Vec<Affinity>,
     /// `None` leaves the interrupts where they are.
     pub interrupts: Option<InterruptCpus>,
@@ -37,30 +37,30 @@ impl Placement {
             Interrupts::Reserved(cpus) => &cpus[..],
             Interrupts::Leave | Interrupts::Lanes => &[],
         };
-        let seats = Seats::rank(topology, nics, reserved);
-        let room = match &dataplane.cpus {
-            Some(Cpus::Listed(cpus)) => Room {
+        let ranking = Ranking::rank(topology, nics, reserved);
+        let capacity = match &dataplane.cpus {
+            Some(Cpus::Listed(cpus)) => Capacity {
                 cores: cpus.len(),
-                most_lanes: limits::LANES,
+                max_lanes: limits::LANES,
                 threads: cpus.len(),
             },
             Some(Cpus::Auto) | None => {
-                let cpus = seats.order.len().min(topology.quota);
-                Room {
-                    cores: seats.near_cores.min(cpus),
-                    most_lanes: DEFAULT_LANES,
-                    // The kernel's share of the work needs a CPU too.
+                let cpus = ranking.order.len().min(topology.quota);
+                Capacity {
+                    cores: ranking.local_cores.min(cpus),
+                    max_lanes: DEFAULT_LANES,
+                    // Leave one CPU for the kernel's softirqs, unless some are reserved for them.
                     threads: cpus.saturating_sub(usize::from(reserved.is_empty())),
                 }
             }
         };
-        let (lanes, workers) = room.count(dataplane, nics);
+        let (lanes, workers) = capacity.count(dataplane, nics);
         let threads = lanes + workers;
 
         let mut affinities = match &dataplane.cpus {
             Some(Cpus::Listed(cpus)) => pin(cpus, threads)?,
-            Some(Cpus::Auto) => pin(&seats.order, threads)?,
-            None => (0..threads).map(|place| seats.unpinned(place)).collect(),
+            Some(Cpus::Auto) => pin(&ranking.order, threads)?,
+            None => (0..threads).map(|index| ranking.unpinned(index)).collect(),
         };
         let workers = affinities.split_off(lanes);
         let interrupts = match &dataplane.interrupts {
@@ -75,29 +75,29 @@ impl Placement {
         })
     }
 
-    /// `place` counts the lanes, and then the workers.
-    pub fn cpus_of(&self, place: usize) -> &Affinity {
-        (self.lanes.get(place)).unwrap_or_else(|| &self.workers[place - self.lanes.len()])
+    /// `index` counts the lanes first, and then the workers.
+    pub fn cpus_of(&self, index: usize) -> &Affinity {
+        (self.lanes.get(index)).unwrap_or_else(|| &self.workers[index - self.lanes.len()])
     }
 }
 
-/// What the CPUs suffice for, where the user gives no number.
-struct Room {
-    /// For lanes that do their own cipher work.
+/// How many threads the CPUs can support, for when the user gives no number.
+struct Capacity {
+    /// The cores for lanes that do their own encryption.
     cores: usize,
-    /// Unless each has a queue.
-    most_lanes: usize,
-    /// Of a pipeline.
+    /// The cap on lanes. It does not apply to `rss`, which has a lane for each queue.
+    max_lanes: usize,
+    /// The lanes and workers of a pipeline together.
     threads: usize,
 }
 
-impl Room {
-    /// The lanes and the workers.
+impl Capacity {
+    /// Returns the numbers of lanes and of workers.
     fn count(&self, dataplane: &Dataplane, nics: &[NicSite]) -> (usize, usize) {
         let queues = nics.iter().map(|nic| nic.queues as usize).max();
         let default = match dataplane.threading {
             Threading::Single | Threading::Pipeline => 1,
-            Threading::Auto | Threading::Inline => self.cores.min(self.most_lanes),
+            Threading::Auto | Threading::Inline => self.cores.min(self.max_lanes),
             Threading::Rss => self.cores.min(queues.unwrap_or(1)),
         };
         let lanes = dataplane.lanes.unwrap_or(default).clamp(1, limits::LANES);

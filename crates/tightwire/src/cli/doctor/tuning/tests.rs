@@ -1,4 +1,4 @@
-//! The cures are applied to a made-up `/proc` and `/sys`.
+//! Tests that apply the printed cures to a fake `/proc` and `/sys`.
 
 use std::fs;
 use std::process::Command;
@@ -36,7 +36,7 @@ impl Machine {
         fs::read_to_string(self.0.path().join(file)).unwrap()
     }
 
-    fn told(&self, check: impl FnOnce(&Root, &InterruptSurvey, &mut Report)) -> String {
+    fn output(&self, check: impl FnOnce(&Root, &InterruptSurvey, &mut Report)) -> String {
         let nic = NicSite {
             name: "lan0".into(),
             device: u32::MAX >> 1,
@@ -49,7 +49,7 @@ impl Machine {
         report.to_string()
     }
 
-    /// Only the commands that write files, and those with their paths made relative.
+    /// Runs the commands that write files, with their paths made relative to the fake root.
     fn apply(&self, report: &str) {
         let commands = report
             .lines()
@@ -71,8 +71,9 @@ impl Machine {
 #[test]
 fn crowded_interrupts_are_spread_by_the_printed_commands() {
     let (machine, lanes) = (Machine::new(), InterruptCpus::OfLanes(vec![4, 5]));
-    let told = || machine.told(|_, survey, report| check_left(survey, Some(&lanes), report));
-    let before = told();
+    let output =
+        || machine.output(|_, survey, report| check_unmanaged(survey, Some(&lanes), report));
+    let before = output();
     assert!(
         before.starts_with("note     all queues of lan0 interrupt CPU 0"),
         "{before}"
@@ -81,19 +82,20 @@ fn crowded_interrupts_are_spread_by_the_printed_commands() {
     assert_eq!(machine.affinities(), "000");
     machine.apply(&before);
     assert_eq!(machine.affinities(), "4\n5\n4\n");
-    assert_eq!(told(), "ok       3 interrupts left to the kernel\n");
+    assert_eq!(output(), "ok       3 interrupts left to the kernel\n");
 }
 
 #[test]
 fn interrupts_that_left_their_cpus_are_a_finding_only_while_the_gateway_runs() {
     let (machine, cpus) = (Machine::new(), InterruptCpus::Reserved(vec![0, 7]));
-    let told = |runs| machine.told(|_, survey, report| check_placed(survey, &cpus, runs, report));
-    assert_eq!(told(false), "ok       `up` will place 3 interrupts\n");
-    assert!(told(true).starts_with("note     1 of 3 interrupts not on"));
-    machine.apply(&told(true));
-    assert!(!told(true).contains("note"));
+    let output =
+        |runs| machine.output(|_, survey, report| check_managed(survey, &cpus, runs, report));
+    assert_eq!(output(false), "ok       `up` will place 3 interrupts\n");
+    assert!(output(true).starts_with("note     1 of 3 interrupts not on"));
+    machine.apply(&output(true));
+    assert!(!output(true).contains("note"));
     machine.write("proc/812/comm", "irqbalance\n");
-    assert!(told(true).contains("run: systemctl disable --now irqbalance"));
+    assert!(output(true).contains("run: systemctl disable --now irqbalance"));
 }
 
 #[test]
@@ -103,14 +105,14 @@ fn the_huge_pages_asked_for_come_on_top_of_those_in_use() {
         node: Some(1),
         bytes: mebibytes << 20,
     });
-    let told = || machine.told(|root, _, report| check_huge_pages(&frames, root, report));
+    let output = || machine.output(|root, _, report| check_huge_pages(&frames, root, report));
     machine.write("proc/meminfo", "Hugepagesize: 1048576 kB");
-    assert!(told().contains("help: that takes default_hugepagesz=2M"));
+    assert!(output().contains("help: that takes default_hugepagesz=2M"));
     machine.write("proc/meminfo", "Hugepagesize: 2048 kB");
     machine.write(&format!("{PAGES}/nr_hugepages"), "10");
     machine.write(&format!("{PAGES}/free_hugepages"), "1");
-    machine.apply(&told());
+    machine.apply(&output());
     assert_eq!(machine.read(&format!("{PAGES}/nr_hugepages")), "14\n");
     machine.write(&format!("{PAGES}/free_hugepages"), "5");
-    assert!(told().starts_with("ok"));
+    assert!(output().starts_with("ok"));
 }

@@ -1,14 +1,14 @@
-//! Faults on demand, for the tests. Release builds have none of this.
+//! Fault injection for the tests, in debug builds only.
 //!
-//! `TIGHTWIRE_REHEARSAL` names a file. Once that says `panic`, `spin` or `block` and a thread's
-//! name, the thread does so at its next beat.
+//! `TIGHTWIRE_REHEARSAL` names a file. Once the file holds `panic`, `spin` or `block` and a
+//! thread's name, that thread does so at its next heartbeat.
 
 use std::sync::OnceLock;
 use std::{env, fs, hint, thread};
 
 static SCRIPT: OnceLock<String> = OnceLock::new();
 
-/// On the watchdog's thread, since a lane can open no file.
+/// Runs on the watchdog's thread, since a lane cannot open files.
 pub(super) fn read_script() {
     if let Some(path) = env::var_os("TIGHTWIRE_REHEARSAL")
         && let Ok(script) = fs::read_to_string(path)
@@ -18,13 +18,13 @@ pub(super) fn read_script() {
     }
 }
 
-pub(super) fn play(own_name: &str) {
+pub(super) fn inject(own_name: &str) {
     let script = SCRIPT.get().and_then(|it| it.trim().split_once(' '));
     while let Some((fault, _)) = script.filter(|&(_, name)| name == own_name) {
         match fault {
             "spin" => hint::spin_loop(),
             "block" => thread::park(),
-            _ => panic!("a rehearsal"),
+            _ => panic!("an injected fault"),
         }
     }
 }

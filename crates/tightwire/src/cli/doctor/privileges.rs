@@ -1,22 +1,22 @@
-//! Whether this account could run the gateway: its capabilities, and its limit on locked memory.
+//! Checks that this user could run the gateway: its capabilities, and its limit on locked memory.
 
 use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use tightwire_io::forecast::Forecast;
 
-use super::case::Case;
 use super::cure::Cure;
+use super::facts::Facts;
 use super::report::{Finding, Level, Report};
 use crate::cli::terminal::list;
 
-pub struct Account {
+pub struct Privileges {
     is_root: bool,
     held: CapabilitySet,
-    /// `None` is no limit.
+    /// `None` means unlimited.
     lockable_bytes: Option<u64>,
 }
 
-impl Account {
+impl Privileges {
     pub fn current() -> Self {
         Self {
             is_root: geteuid().is_root(),
@@ -25,8 +25,8 @@ impl Account {
         }
     }
 
-    /// Not one that is meant to run the gateway, so what it lacks says nothing about `up`.
-    pub fn is_ordinary(&self) -> bool {
+    /// An ordinary user would not run the gateway, so missing privileges say nothing about `up`.
+    pub fn is_unprivileged(&self) -> bool {
         !self.is_root && self.held.is_empty()
     }
 
@@ -40,13 +40,13 @@ impl Account {
     }
 }
 
-pub fn check(case: &Case, forecast: &Forecast, report: &mut Report) {
-    let account = &case.account;
-    // A gateway that runs has an account of its own.
-    if account.is_ordinary() || case.is_running() {
+pub fn check(facts: &Facts, forecast: &Forecast, report: &mut Report) {
+    let privileges = &facts.privileges;
+    // A running gateway has its own privileges, which may differ from ours.
+    if privileges.is_unprivileged() || facts.is_running() {
         return;
     }
-    let fast_path = (!forecast.ports.is_empty()).then(|| Level::problem_if(case.insists_on_xdp()));
+    let fast_path = (!forecast.ports.is_empty()).then(|| Level::problem_if(facts.requires_xdp()));
     // For BPF, CAP_SYS_ADMIN stands in for the others.
     let or_admin = |capability| capability | CapabilitySet::SYS_ADMIN;
     let needs = [
@@ -77,17 +77,15 @@ pub fn check(case: &Case, forecast: &Forecast, report: &mut Report) {
     ];
     let mut has_all = true;
     for (name, any, level, effect) in needs {
-        if let Some(level) = level.filter(|_| !account.holds(any)) {
-            grant(
-                report.add(level, format_args!("without {name}, {effect}")),
-                name,
-            );
+        if let Some(level) = level.filter(|_| !privileges.holds(any)) {
+            let finding = report.add(level, format_args!("without {name}, {effect}"));
+            grant(finding, name);
             has_all = false;
         }
     }
 
     let needed: u64 = forecast.frames.iter().map(|it| it.bytes as u64).sum();
-    let limit = (account.lockable_bytes).filter(|_| !account.holds(CapabilitySet::IPC_LOCK));
+    let limit = (privileges.lockable_bytes).filter(|_| !privileges.holds(CapabilitySet::IPC_LOCK));
     if let Some((limit, level)) = limit.filter(|&limit| limit < needed).zip(fast_path) {
         let text = format_args!(
             "the frames need {} MiB of locked memory, and the limit is {} KiB",
@@ -109,12 +107,12 @@ fn grant<'a>(finding: &'a mut Finding, capability: &str) -> &'a mut Finding {
     )
 }
 
-pub fn tell_unseen(case: &Case, report: &mut Report) {
-    if case.account.is_ordinary() {
-        report.could_not_see("the privileges that `up` will have");
+pub fn report_unchecked(facts: &Facts, report: &mut Report) {
+    if facts.privileges.is_unprivileged() {
+        report.could_not_check("the privileges that `up` will have");
     }
-    if !report.unseen.is_empty() {
-        let text = format!("not seen without privileges: {}", list(&report.unseen));
-        (report.note(text)).run(Cure::Sudo, format_args!("sudo {}", case.command("doctor")));
+    if !report.unchecked.is_empty() {
+        let text = format!("not seen without privileges: {}", list(&report.unchecked));
+        (report.note(text)).run(Cure::Sudo, format_args!("sudo {}", facts.command("doctor")));
     }
 }

@@ -1,4 +1,4 @@
-//! Asks one tunnel for its status, again and again.
+//! Polls one tunnel for its status.
 
 use std::thread::{self, Builder};
 use std::time::{Duration, Instant};
@@ -12,24 +12,24 @@ use crate::api::control_socket::{self, Verb};
 use crate::api::status::Status;
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
-/// A pause lasts this many times as long as the answer before it took, so that a gateway with
-/// very many peers is not kept busy with us.
-const REST: u32 = 3;
+/// Each pause is this multiple of the last request's duration, so that `top` does not overload a
+/// gateway with very many peers.
+const PAUSE_FACTOR: u32 = 3;
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub type Reports = Receiver<Result<Report, Failure>>;
 
-pub struct Watch {
+pub struct Poller {
     pub name: String,
     last: Option<(Status, Instant)>,
 }
 
-impl Watch {
+impl Poller {
     pub fn new(name: String) -> Self {
         Self { name, last: None }
     }
 
-    /// `None` if the tunnel does not run. No rate spans a time when it did not answer.
+    /// Returns `None` if the tunnel does not run. After a failed sample, rates start afresh.
     pub fn sample(&mut self) -> Result<Option<Report>, Failure> {
         let last = self.last.take();
         let Some(status) = control_socket::ask(&self.name, Verb::Peek)? else {
@@ -43,30 +43,31 @@ impl Watch {
     }
 
     pub fn report(&mut self) -> Result<Report, Failure> {
-        self.sample()?.ok_or_else(|| absent(Some(&self.name)))
+        self.sample()?.ok_or_else(|| not_running(Some(&self.name)))
     }
 
-    /// On a thread, so that a gateway that hangs holds up no key. It ends with its receiver.
-    pub fn follow(mut self) -> Result<Reports, Failure> {
+    /// Polls on a thread, so that a hung gateway does not block the keys. Dropping the receiver
+    /// ends it.
+    pub fn spawn(mut self) -> Result<Reports, Failure> {
         let (sender, reports) = channel::bounded(1);
-        // A sample of a moment ago would make for wild rates.
+        // Discard the last sample: it is so recent that the first rates would be noise.
         self.last = None;
-        let follow = move || {
+        let poll = move || {
             loop {
                 let start = Instant::now();
                 if sender.send(self.report()).is_err() {
                     return;
                 }
-                thread::sleep((start.elapsed() * REST).clamp(INTERVAL, LONGEST_PAUSE));
+                thread::sleep((start.elapsed() * PAUSE_FACTOR).clamp(INTERVAL, LONGEST_PAUSE));
             }
         };
-        Builder::new().spawn(follow).to("start a thread")?;
+        Builder::new().spawn(poll).to("start a thread")?;
         Ok(reports)
     }
 }
 
-pub fn absent(name: Option<&str>) -> Failure {
+pub fn not_running(name: Option<&str>) -> Failure {
+    let cure = "start one with `tightwire up FILE`";
     let named = name.map_or(String::new(), |name| format!(" named {name}"));
-    let cause = format_args!("no tunnel{named} is running");
-    Failure::new(cause, "start one with `tightwire up FILE`")
+    Failure::new(format_args!("no tunnel{named} is running"), cure)
 }

@@ -1,4 +1,4 @@
-//! What the checks share: the files, the host's devices, and the gateways that run.
+//! The facts that all checks share: the configuration, the host's devices, and running gateways.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,44 +11,44 @@ use tightwire_io::FastPath;
 use tightwire_io::forecast::Forecast;
 use tightwire_sys::Context;
 
-use super::account::Account;
+use super::privileges::Privileges;
 use super::shell::quote;
 use crate::Failure;
 use crate::api::control_socket::{Verb, ask, names};
 use crate::api::status::{self, Status};
 use crate::daemon::{Layout, insisted_mode};
 
-/// What has a tunnel's name now.
+/// What currently holds a tunnel's name.
 pub enum State {
-    Nothing,
-    /// The leak guard of an earlier run.
-    Remains,
-    /// Without a status if it cannot be asked.
+    Unused,
+    /// The tunnel has stopped, but its device or leak guard remains.
+    Stopped,
+    /// The tunnel runs here. The error says why its status could not be read.
     Running(Result<Box<Status>, Failure>),
     /// A gateway in another network namespace.
-    Elsewhere(Box<Status>),
+    OtherNamespace(Box<Status>),
     /// A device that is not Tightwire's.
-    Foreign,
+    ForeignDevice,
 }
 
-pub struct Case {
+pub struct Facts {
     files: Vec<PathBuf>,
-    /// Whether there are files, and they could be read.
+    /// Whether files were given, and could be read.
     pub has_config: bool,
-    /// With the routed NICs for its ports, if it leaves the choice to us.
+    /// If the ports are `auto`, or there is no file, they are the NICs that routes use.
     pub dataplane: Dataplane,
     pub tunnels: Vec<(Tunnel, State)>,
-    /// Those in this namespace that the files do not have, by name.
+    /// The tunnels in this namespace that the files do not define, by name.
     pub other_tunnels: Vec<(String, State)>,
     pub links: BTreeMap<u32, Link>,
-    pub account: Account,
+    pub privileges: Privileges,
 }
 
-impl Case {
+impl Facts {
     pub fn gather(
         files: Vec<PathBuf>,
         config: Option<Config>,
-        account: Account,
+        privileges: Privileges,
         netlink: &mut Netlink,
     ) -> Result<Self, Failure> {
         let has_config = config.is_some();
@@ -65,23 +65,20 @@ impl Case {
                 other_tunnels.push((link.name.clone(), state(netlink, &link.name, &links)?));
             }
         }
-        let with_state =
-            |tunnel: Tunnel| state(netlink, &tunnel.name, &links).map(|it| (tunnel, it));
+        let with_state = |it: Tunnel| state(netlink, &it.name, &links).map(|state| (it, state));
+        let tunnels: Result<_, _> = tunnels.into_iter().map(with_state).collect();
         Ok(Self {
             files,
             has_config,
             dataplane,
-            tunnels: tunnels
-                .into_iter()
-                .map(with_state)
-                .collect::<Result<_, _>>()?,
+            tunnels: tunnels?,
             other_tunnels,
             links: links.into_iter().map(|link| (link.index, link)).collect(),
-            account,
+            privileges,
         })
     }
 
-    /// Without a layout `up` would not start, so any number of threads will do.
+    /// Without a layout `up` would not start, so the number of threads does not matter.
     pub fn forecast(&self, layout: Option<&Layout>) -> Forecast {
         let threads = layout.map_or(Threads::SINGLE, |it| it.threads);
         let insist = insisted_mode(self.dataplane.xdp);
@@ -89,7 +86,7 @@ impl Case {
     }
 
     /// Whether `up` fails rather than take the kernel path.
-    pub fn insists_on_xdp(&self) -> bool {
+    pub fn requires_xdp(&self) -> bool {
         self.dataplane.xdp != XdpMode::Auto
     }
 
@@ -97,28 +94,29 @@ impl Case {
         self.links.values().find(|link| link.is_named(name))
     }
 
-    /// The files' tunnels, or without files all in this namespace.
-    pub fn subjects(&self) -> impl Iterator<Item = (&str, &State)> {
+    /// The tunnels to check: those in the files, or without files all tunnels in this namespace.
+    pub fn checked_tunnels(&self) -> impl Iterator<Item = (&str, &State)> {
         let own = self.tunnels.iter().map(|(it, state)| (&*it.name, state));
         let others = self.other_tunnels.iter().filter(|_| !self.has_config);
         own.chain(others.map(|(name, state)| (&**name, state)))
     }
 
     pub fn is_running(&self) -> bool {
-        self.subjects().any(|(_, state)| state.is_running())
+        self.checked_tunnels().any(|(_, state)| state.is_running())
     }
 
     pub fn statuses(&self) -> impl Iterator<Item = &Status> {
-        self.subjects().filter_map(|(_, state)| state.status())
+        self.checked_tunnels()
+            .filter_map(|(_, state)| state.status())
     }
 
-    /// What a running gateway says of this port.
+    /// The port's status, if a running gateway has the port.
     pub fn running_port(&self, name: &str) -> Option<&status::Port> {
         let mut ports = self.statuses().flat_map(|status| &status.ports);
         ports.find(|port| port.name == name)
     }
 
-    /// A command of ours, for the same files.
+    /// The command line of another `tightwire` command for the same files.
     pub fn command(&self, verb: &str) -> String {
         let files = self.files.iter().map(|file| format!(" {}", quote(file)));
         format!("tightwire {verb}{}", String::from_iter(files))
@@ -132,7 +130,7 @@ impl State {
 
     pub fn status(&self) -> Option<&Status> {
         match self {
-            Self::Running(Ok(status)) | Self::Elsewhere(status) => Some(status),
+            Self::Running(Ok(status)) | Self::OtherNamespace(status) => Some(status),
             _ => None,
         }
     }
@@ -143,21 +141,21 @@ fn state(netlink: &mut Netlink, name: &str, links: &[Link]) -> Result<State, Fai
     if let Some(link) = link
         && !provision::is_ours(link)
     {
-        return Ok(State::Foreign);
+        return Ok(State::ForeignDevice);
     }
-    // A TUN device has a carrier while a process has it open, unless it is a dead member.
+    // A TUN device has a carrier while a process has it open, unless it is a dead multipath member.
     let is_open = link.is_some_and(|link| link.has_carrier || link.has_open_queues);
-    // But for a second after a crash, which leaves the socket behind.
+    // The carrier also lingers for a second after a crash, but a crash leaves the socket behind.
     let has_socket = || names().is_ok_and(|all| all.iter().any(|it| it == name));
     Ok(match ask(name, Verb::Show) {
         Ok(Some(status)) if link.is_some() => State::Running(Ok(status)),
-        Ok(Some(status)) => State::Elsewhere(status),
+        Ok(Some(status)) => State::OtherNamespace(status),
         Err(failure) if is_open => State::Running(Err(failure)),
         Ok(None) if is_open && !has_socket() => State::Running(Err(Failure::new(
             format_args!("{name} runs, but has no control socket here"),
             "run doctor where the gateway's /run is, such as in its container",
         ))),
-        _ if provision::has_remains(netlink, name)? => State::Remains,
-        _ => State::Nothing,
+        _ if provision::has_remains(netlink, name)? => State::Stopped,
+        _ => State::Unused,
     })
 }

@@ -1,0 +1,117 @@
+//! The accept loop of the control socket, the UAPI socket and the metrics server.
+//!
+//! Each client gets a thread, so a stalled client blocks no other. At the limit on clients, old
+//! ones are evicted to make room for a new one.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
+use tightwire_sandbox::threads::{self, Role};
+use tightwire_sys::Error;
+
+/// No client is evicted before it has been connected for this long.
+const GRACE: Duration = Duration::from_millis(500);
+/// The pause while there is no room or no descriptor for another client.
+const BACK_OFF: Duration = Duration::from_millis(5);
+
+pub struct Acceptor {
+    pub thread_name: &'static str,
+    pub client_thread_name: &'static str,
+    /// Further clients wait in the socket's backlog.
+    pub max_clients: usize,
+    pub eviction: Eviction,
+}
+
+pub enum Eviction {
+    /// Reads no more from any old client. A request that has arrived still gets its answer.
+    StopReadingAll,
+    /// Disconnects the oldest client that is not busy, or the oldest of all if all are busy.
+    DisconnectOne,
+}
+
+/// A client counts against the limit until its connection is dropped.
+pub struct Connection<S> {
+    pub stream: S,
+    pub accepted_at: Instant,
+    is_busy: AtomicBool,
+}
+
+impl<S> Connection<S> {
+    /// Marks the client as busy while its answer is being prepared or sent.
+    pub fn set_busy(&self, is_busy: bool) {
+        self.is_busy.store(is_busy, Relaxed);
+    }
+}
+
+impl Acceptor {
+    /// Starts a thread that accepts clients for `handle`, until the listener is shut down.
+    pub fn spawn<S: AsFd + From<OwnedFd> + Send + Sync + 'static>(
+        self,
+        listener: impl AsFd + Send + 'static,
+        handle: impl Fn(Arc<Connection<S>>) + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        let (name, handle, mut clients) = (self.thread_name, Arc::new(handle), Vec::new());
+        let run = move || {
+            while let Some(stream) = accept(&listener) {
+                self.make_room(&mut clients);
+                let connection = Arc::new(Connection {
+                    stream: S::from(stream),
+                    accepted_at: Instant::now(),
+                    is_busy: AtomicBool::new(false),
+                });
+                clients.push(Arc::downgrade(&connection));
+                let handle = Arc::clone(&handle);
+                let serve = move || handle(connection);
+                if let Err(error) = threads::spawn_inheriting(self.client_thread_name, serve) {
+                    tracing::warn!("cannot serve a client: {}", error.to_line());
+                }
+            }
+        };
+        threads::spawn(name, Role::PLAIN, run).map(drop)
+    }
+
+    /// Returns once there is room for another client. `clients` has the oldest first.
+    fn make_room<S: AsFd>(&self, clients: &mut Vec<Weak<Connection<S>>>) {
+        loop {
+            clients.retain(|client| client.strong_count() > 0);
+            if clients.len() < self.max_clients {
+                return;
+            }
+            let evict = |client: Arc<Connection<S>>, how| {
+                if client.accepted_at.elapsed() >= GRACE {
+                    let _ = shutdown(&client.stream, how);
+                }
+            };
+            let all = clients.iter().filter_map(Weak::upgrade);
+            match self.eviction {
+                Eviction::StopReadingAll => all.for_each(|client| evict(client, Shutdown::Read)),
+                Eviction::DisconnectOne => {
+                    if let Some(client) = all.min_by_key(|client| client.is_busy.load(Relaxed)) {
+                        evict(client, Shutdown::Both);
+                    }
+                }
+            }
+            thread::sleep(BACK_OFF);
+        }
+    }
+}
+
+/// Waits for the next client. Returns `None` once the listener has been shut down.
+fn accept(listener: &impl AsFd) -> Option<OwnedFd> {
+    loop {
+        match retry_on_intr(|| accept_with(listener, SocketFlags::CLOEXEC)) {
+            Ok(stream) => return Some(stream),
+            Err(Errno::INVAL) => return None,
+            Err(os) => {
+                let error = Error::system("accept a client", &os.into());
+                tracing::warn!(target: "recurring", "{}", error.to_line());
+                thread::sleep(BACK_OFF);
+            }
+        }
+    }
+}
