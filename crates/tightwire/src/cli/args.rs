@@ -4,11 +4,10 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Args, Parser, Subcommand};
-use tightwire_config::{Cpus, Overrides, Threading};
+use clap::{Parser, Subcommand};
 
 use crate::api::explanation::Question;
-use crate::cli::{capture, doctor, manual, service, top};
+use crate::cli::{capture, doctor, manual, service, top, up};
 
 /// A WireGuard gateway on AF_XDP.
 #[derive(Parser)]
@@ -21,13 +20,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the gateway in the foreground, with a tunnel for each file
-    Up {
-        /// TOML, or a wg-quick .conf file
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-        #[command(flatten)]
-        dataplane: DataplaneFlags,
-    },
+    Up(up::Options),
     /// Stop a tunnel if it runs, and remove everything that it set up, including the leak guard
     Down {
         /// The tunnel
@@ -106,38 +99,6 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-}
-
-/// Each flag overrides the `[dataplane]` key of the same name.
-#[derive(Args)]
-pub struct DataplaneFlags {
-    /// NICs to accelerate, as in lan0,wan0; or auto
-    #[arg(long, value_delimiter = ',', value_name = "NIC")]
-    ports: Option<Vec<String>>,
-    /// auto, single, pipeline, inline or rss
-    #[arg(long)]
-    threading: Option<Threading>,
-    /// CPUs for the lanes and then their workers, as in 2,3,4; or auto
-    #[arg(long, value_name = "CPU")]
-    cpus: Vec<Cpus>,
-}
-
-impl From<DataplaneFlags> for Overrides {
-    fn from(flags: DataplaneFlags) -> Self {
-        Self {
-            ports: flags.ports,
-            threading: flags.threading,
-            cpus: flags.cpus.into_iter().reduce(join_cpus),
-        }
-    }
-}
-
-/// A repeated `--cpus` extends the list. If either value is `auto`, the later one wins.
-fn join_cpus(earlier: Cpus, later: Cpus) -> Cpus {
-    match (earlier, later) {
-        (Cpus::Listed(earlier), Cpus::Listed(later)) => Cpus::Listed([earlier, later].concat()),
-        (_, later) => later,
-    }
 }
 
 /// Prints a usage error, and exits with status 2.

@@ -11,6 +11,7 @@ use tightwire_meter::{
 
 use crate::Failure;
 use crate::cli::terminal;
+use crate::text::list;
 
 /// The lengths of the inner IP packets.
 const LENGTHS: [usize; 3] = [48, 576, 1420];
@@ -41,7 +42,7 @@ struct Row {
     limit: Limit,
 }
 
-pub fn bench(driver_ns: Option<u32>, json: bool) -> Result<(), Failure> {
+pub fn run(driver_ns: Option<u32>, json: bool) -> Result<(), Failure> {
     let measured: Result<Vec<_>, _> = Direction::BOTH.map(Terms::measure).into_iter().collect();
     let terms = measured.map_err(|error| {
         let cause = format_args!("cannot measure the data plane: {error:#}");
@@ -87,7 +88,7 @@ fn predict(terms: &Terms, driver_ns: f64) -> impl Iterator<Item = Row> {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (cipher, clock, cpus) = (self.crypto, self.clock_ghz, terminal::list(self.cpus));
+        let (cipher, clock, cpus) = (self.crypto, self.clock_ghz, list(self.cpus));
         writeln!(
             f,
             "Measured in memory, with the {cipher} cipher at {clock:.1} GHz, on CPUs: {cpus}."

@@ -20,8 +20,8 @@ use tightwire_sys::Context;
 use crate::Failure;
 use crate::api::capture::{Filter, Record};
 use crate::api::control_socket::{self, Verb};
-use crate::cli::args;
-use crate::cli::terminal::{self, escape};
+use crate::cli::{args, terminal};
+use crate::text::escape;
 
 /// The direction bits of pcapng's `epb_flags`.
 const INBOUND: u32 = 1;
@@ -52,7 +52,7 @@ struct Counts {
     missed: u64,
 }
 
-pub fn capture(options: Options) -> Result<(), Failure> {
+pub fn run(options: Options) -> Result<(), Failure> {
     let filter = Filter::parse(&options.filter.join(" ")).unwrap_or_else(|it| args::misuse(it));
     let (name, file) = (&options.name, options.write.as_deref());
     let file = file.filter(|&file| file != Path::new("-"));

@@ -11,9 +11,10 @@ use tightwire_config::{self as config, Cpus, Format, Interrupts, Overrides};
 
 use super::show::write_peer_heading;
 use crate::Failure;
-use crate::cli::terminal::{self, list};
+use crate::cli::terminal;
+use crate::text::list;
 
-pub fn check(file: PathBuf, json: bool) -> Result<(), Failure> {
+pub fn run(file: PathBuf, json: bool) -> Result<(), Failure> {
     let config = config::load(&[file], &Overrides::default())?;
     config.warnings.iter().for_each(terminal::warn);
     let settings = Settings {

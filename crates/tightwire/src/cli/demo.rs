@@ -6,7 +6,7 @@ use tightwire_sys::Context;
 
 use crate::Failure;
 
-pub fn demo() -> Result<(), Failure> {
+pub fn run() -> Result<(), Failure> {
     let binary = std::env::current_exe().to("find this program's file")?;
     let is_closed_pipe = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
     match tightwire_testbed::demo(&binary) {

@@ -10,7 +10,7 @@ use crate::daemon::saved;
 use crate::daemon::saved::state::State;
 use crate::{Failure, log};
 
-pub fn down(name: &str) -> Result<(), Failure> {
+pub fn run(name: &str) -> Result<(), Failure> {
     if control_socket::ask::<()>(name, Verb::Down)?.is_some() {
         return Ok(());
     }

@@ -3,10 +3,10 @@
 use crate::Failure;
 use crate::api::control_socket::{self, Verb};
 use crate::api::explanation::{Explanation, Question};
-use crate::cli::args;
-use crate::cli::terminal::{self, escape};
+use crate::cli::{args, terminal};
+use crate::text::escape;
 
-pub fn explain(name: &str, question: Question) -> Result<(), Failure> {
+pub fn run(name: &str, question: Question) -> Result<(), Failure> {
     if question.source.is_ipv4() != question.destination.is_ipv4() {
         args::misuse("SRC and DST must both be IPv4 or both be IPv6");
     }

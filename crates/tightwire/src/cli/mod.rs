@@ -1,29 +1,59 @@
-//! The commands that end by themselves.
+//! The command line: `args` defines it, and each command has a module of its name.
 
-pub mod args;
+mod args;
 mod bench;
-pub mod capture;
+mod capture;
 mod check;
 mod demo;
+mod device;
 pub mod doctor;
 mod down;
 mod explain;
+mod genkey;
+mod genpsk;
 mod import;
-mod keys;
-pub mod manual;
+mod manual;
+mod pubkey;
 mod reload;
-pub mod service;
+mod service;
 mod show;
 pub mod terminal;
-pub mod top;
-pub mod userspace;
+mod top;
+mod up;
 
-pub use bench::bench;
-pub use check::check;
-pub use demo::demo;
-pub use down::down;
-pub use explain::explain;
-pub use import::import;
-pub use keys::{genkey, genpsk, pubkey};
-pub use reload::reload;
-pub use show::show;
+use clap::{Parser, Subcommand};
+
+use crate::{Failure, daemon};
+use args::{Cli, Command};
+
+/// Parses the process's arguments, and runs the command.
+pub fn run() -> Result<(), Failure> {
+    let is_command = |word: &str| word == "help" || Command::has_subcommand(word);
+    if let Some(name) = device::requested(is_command) {
+        return device::detach(&name);
+    }
+    let command = Cli::parse().command;
+    if let Command::Up(_) | Command::Service(_) | Command::Device { .. } = command {
+        daemon::hide_memory();
+    }
+    match command {
+        Command::Up(options) => up::run(options),
+        Command::Down { name } => down::run(&name),
+        Command::Reload { name } => reload::run(name),
+        Command::Check { file, json } => check::run(file, json),
+        Command::Show { name, json } => show::run(name.as_deref(), json),
+        Command::Top(options) => top::run(options),
+        Command::Explain { name, question } => explain::run(&name, question),
+        Command::Capture(options) => capture::run(options),
+        Command::Doctor(options) => doctor::run(options),
+        Command::Import { file } => import::run(file),
+        Command::Service(options) => service::run(options),
+        Command::Manual(options) => manual::run(options),
+        Command::Device { name, wg_quick } => device::run(&name, wg_quick),
+        Command::Genkey => genkey::run(),
+        Command::Pubkey => pubkey::run(),
+        Command::Genpsk => genpsk::run(),
+        Command::Demo => demo::run(),
+        Command::Bench { driver_ns, json } => bench::run(driver_ns, json),
+    }
+}

@@ -6,7 +6,7 @@ use crate::cli::terminal;
 use crate::failure::in_any_order;
 
 /// Without a name, one tunnel that fails does not keep the others from reloading.
-pub fn reload(name: Option<String>) -> Result<(), Failure> {
+pub fn run(name: Option<String>) -> Result<(), Failure> {
     if let Some(name) = name {
         return reload_one(&name)?.ok_or_else(|| control_socket::not_running(&name));
     }

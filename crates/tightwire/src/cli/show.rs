@@ -8,10 +8,11 @@ use tightwire_sys::clock;
 use crate::Failure;
 use crate::api::control_socket::{self, Verb};
 use crate::api::status::{Directions, Liveness, Peer, Port, Status};
-use crate::cli::terminal::{self, escape, list};
+use crate::cli::terminal;
 use crate::daemon::hooks;
+use crate::text::{escape, list};
 
-pub fn show(name: Option<&str>, json: bool) -> Result<(), Failure> {
+pub fn run(name: Option<&str>, json: bool) -> Result<(), Failure> {
     let Some(name) = name else {
         return show_all(json);
     };

@@ -5,7 +5,7 @@ use tightwire_host::machine::NicSite;
 use tightwire_host::netlink::Netlink;
 use tightwire_host::{routed_nics, sysctl};
 
-use crate::cli::terminal::{escape, list};
+use crate::text::{escape, list};
 
 pub fn on_dataplane(dataplane: &Dataplane) {
     if dataplane.ports.is_empty() {

@@ -23,7 +23,7 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 const VARIABLE: &str = "TIGHTWIRE_LOG";
 /// The burst has room for several lines about each of 64 tunnels.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tightwire_packet::IpPacket;
 
 use crate::api::explanation::Protocol;
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 /// The lanes evaluate every term for every packet.
 const MAX_TERMS: usize = 32;

@@ -10,7 +10,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{DIRECTORY, SUFFIX, Verb, directory_failure, path};
 use crate::Failure;
-use crate::cli::terminal::{escape, list};
+use crate::text::{escape, list};
 
 /// Long enough for a tunnel to remove a million routes.
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -5,7 +5,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 #[derive(Default)]
 pub struct Text(pub String);

@@ -1,7 +1,7 @@
 //! Every kind of `run:` and `set:` line that doctor prints.
 //!
-//! Such a line is pasted without thought, so it must neither break traffic nor let through what was
-//! refused. Advice that needs the operator's judgement is a `help:` line instead.
+//! Users paste such a line without thinking, so it must neither break traffic nor admit traffic
+//! that was refused. Advice that needs the operator's judgement is a `help:` line instead.
 //!
 //! `tests/support/doctor/cures` matches on this enum, and does not compile until each kind has a
 //! scenario in which it is printed and followed.
@@ -45,7 +45,7 @@ pub enum Cure {
 }
 
 impl Cure {
-    /// Whether `line` is of this kind. No line is of two.
+    /// Whether `line` is of this kind. No line matches two kinds.
     pub fn matches(self, line: &str) -> bool {
         let starts = |start| line.starts_with(start);
         let ends = |end| line.ends_with(end);

@@ -12,7 +12,7 @@ use super::cure::Cure;
 use super::facts::Facts;
 use super::report::Report;
 use crate::Failure;
-use crate::cli::terminal::list;
+use crate::text::list;
 
 pub fn check(facts: &Facts, forecast: &Forecast, report: &mut Report) -> Result<(), Failure> {
     // Without an accelerated NIC, the kernel sees every packet anyway.
@@ -34,7 +34,7 @@ pub fn check(facts: &Facts, forecast: &Forecast, report: &mut Report) -> Result<
     let rules: BTreeSet<_> = rules.iter().map(|it| &it.what).collect();
 
     if unreadable.is_empty() && rules.is_empty() {
-        report.ok("no firewall rule or shaper is in the fast path's way");
+        report.ok("no firewall rule or shaper blocks the fast path");
     } else if !unreadable.is_empty() && (facts.privileges.is_unprivileged() || facts.is_running()) {
         report.could_not_check("the firewall's rules");
     } else if !unreadable.is_empty() && !facts.dataplane.bypass_firewall {

@@ -12,7 +12,7 @@ use super::cure::Cure;
 use super::facts::Facts;
 use super::report::{Finding, Level, Report};
 use super::shell::{has_program, install, quote};
-use crate::cli::terminal::list;
+use crate::text::list;
 
 /// From `linux/ipv6_route.h`.
 const RTF_ADDRCONF: u32 = 0x4_0000;

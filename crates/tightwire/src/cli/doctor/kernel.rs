@@ -11,7 +11,7 @@ use tightwire_io::xdp::Program;
 use super::cure::Cure;
 use super::facts::Facts;
 use super::report::{Level, Report};
-use crate::cli::terminal::list;
+use crate::text::list;
 
 const OLDEST: (u32, u32) = (6, 1);
 const TUN: &str = "/dev/net/tun";

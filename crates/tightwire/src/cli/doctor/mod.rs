@@ -36,7 +36,7 @@ pub struct Options {
     files: Vec<PathBuf>,
 }
 
-pub fn doctor(Options { files }: Options) -> Result<(), Failure> {
+pub fn run(Options { files }: Options) -> Result<(), Failure> {
     let mut report = Report::default();
     let examined = examine(files, &mut report);
     terminal::print(&report)?;

@@ -7,7 +7,7 @@ use tightwire_io::forecast::Forecast;
 use super::cure::Cure;
 use super::facts::Facts;
 use super::report::{Finding, Level, Report};
-use crate::cli::terminal::list;
+use crate::text::list;
 
 pub struct Privileges {
     is_root: bool,

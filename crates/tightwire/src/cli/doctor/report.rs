@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::cure::Cure;
 use crate::Failure;
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 /// The width of the column that has the level.
 const MARGIN: usize = 9;

@@ -9,7 +9,7 @@ use super::ports::pasteable;
 use super::report::{Finding, Level, Report, count};
 use super::shell::quote;
 use crate::api::status::{Liveness, Peer, Port, Status};
-use crate::cli::terminal::list;
+use crate::text::list;
 
 /// How many peers get a finding of their own, for each kind of finding.
 const NAMED_PEERS: usize = 3;

@@ -30,7 +30,7 @@ enum Kind {
     Fish,
 }
 
-pub fn manual(options: Options) -> Result<(), Failure> {
+pub fn run(options: Options) -> Result<(), Failure> {
     let text = match options.kind {
         Kind::Man => man_page().to("write the man page")?,
         Kind::Bash => completions(Shell::Bash),

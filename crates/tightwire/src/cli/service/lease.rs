@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tightwire_sys::retry_while;
 
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 /// Longer than any unit's name.
 const HOLDER_BYTES: u64 = 64;

@@ -15,6 +15,7 @@ use crate::api::control_socket;
 use crate::cli::args::tunnel_name;
 use crate::cli::terminal;
 use crate::failure::in_any_order;
+use crate::text::escape;
 use crate::{Failure, daemon};
 use files::{Directories, Files};
 use lease::Leases;
@@ -39,7 +40,7 @@ pub struct Options {
     reload: bool,
 }
 
-pub fn service(options: Options) -> Result<(), Failure> {
+pub fn run(options: Options) -> Result<(), Failure> {
     let mut files = match &options.name {
         Some(name) => DIRECTORIES.of_tunnel(name)?,
         None => DIRECTORIES.of_all_tunnels()?,
@@ -100,7 +101,7 @@ fn resolve_conflicts(files: &mut Files, leases: &mut Leases) -> Result<Vec<Strin
     }
     for port in files::load(&files.paths())?.dataplane.ports {
         if let Err(holder) = leases.take(&format!("port-{port}")) {
-            let port = terminal::escape(&port);
+            let port = escape(&port);
             warnings.push(format!("{holder} has the port {port}; {CURE_FOR_SHARING}"));
         }
     }

@@ -4,6 +4,7 @@ use std::os::unix::fs::symlink;
 use tempfile::TempDir;
 
 use super::*;
+use crate::text::list;
 
 const CONF: &str = "[Interface]\nPrivateKey = yAnz5TF+lXXJte14tji3zlMNq+hd2rYUIgJBgB3fBmk=\n";
 const TOML: &str = "[interface]\nprivate_key = 'yAnz5TF+lXXJte14tji3zlMNq+hd2rYUIgJBgB3fBmk='\n";
@@ -38,7 +39,7 @@ impl Etc {
     /// The files, or why there are none.
     fn choice(&self, name: Option<&str>) -> String {
         let text = match self.files(name) {
-            Ok(files) => terminal::list(files.paths().iter().map(|path| path.display())),
+            Ok(files) => list(files.paths().iter().map(|path| path.display())),
             Err(failure) => failure.cause,
         };
         text.replace(&format!("{}/", self.0.path().display()), "")

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use ratatui::style::Stylize;
 use ratatui::text::Span;
 
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 const BAR_CELLS: usize = 10;
 /// The width of `1.23 M`. A fixed width keeps the columns still while their numbers change.

@@ -28,7 +28,7 @@ pub struct Options {
     once: bool,
 }
 
-pub fn top(options: Options) -> Result<(), Failure> {
+pub fn run(options: Options) -> Result<(), Failure> {
     let mut running = find_running(options.name.as_deref())?;
     let is_dumb = env::var_os("TERM").is_some_and(|term| term == "dumb");
     if options.once || is_dumb || !io::stdout().is_terminal() {

@@ -8,7 +8,7 @@ use super::cell::Cell;
 use super::table::Column::{Left, Right};
 use super::table::Table;
 use crate::api::status::{Directions, Peer, Port, Status, Thread};
-use crate::cli::terminal::{escape, list};
+use crate::text::{escape, list};
 
 /// Wide enough for every column.
 const PLAIN_WIDTH: usize = 300;

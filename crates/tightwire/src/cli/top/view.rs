@@ -11,7 +11,7 @@ use ratatui::widgets::{Block, Paragraph, Wrap};
 use super::report::Report;
 use super::table::Table;
 use crate::Failure;
-use crate::cli::terminal::escape;
+use crate::text::escape;
 
 const TABLES: usize = 5;
 const PEERS: usize = TABLES - 1;

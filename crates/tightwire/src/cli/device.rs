@@ -49,7 +49,7 @@ pub fn detach(name: &str) -> Result<(), Failure> {
 }
 
 /// Runs the background process.
-pub fn run_device(name: &str, wg_quick: i32) -> Result<(), Failure> {
+pub fn run(name: &str, wg_quick: i32) -> Result<(), Failure> {
     // wg-quick is waiting for us, so its process id cannot have been reused.
     let wg_quick = Pid::from_raw(wg_quick).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
     service::serve_device(name, wg_quick, || {
