@@ -1,12 +1,8 @@
-use aya::util::KernelVersion;
 use libbpf_rs::libbpf_sys::XDP_PASS;
 use tightwire_host::firewall::Place::*;
 use tightwire_tests::firewall::bpf::{Hook, attach};
 use tightwire_tests::firewall::survey::*;
-
-fn kernel_is_before(major: u8, minor: u8) -> bool {
-    KernelVersion::current().unwrap() < KernelVersion::new(major, minor, 0)
-}
+use tightwire_tests::kernel_is_at_least;
 
 #[test]
 fn programs_are_followed_where_the_kernel_has_tcx() {
@@ -14,7 +10,7 @@ fn programs_are_followed_where_the_kernel_has_tcx() {
     let (expect, lan, wan) = (host.follow(), host.index("lan0"), host.index("wan0"));
     let ingress = attach(&host.namespace, Hook::TcxIngress(lan), 0);
     let egress = attach(&host.namespace, Hook::TcxEgress(wan), 0);
-    if kernel_is_before(6, 6) {
+    if !kernel_is_at_least(6, 6, 0) {
         assert!(ingress.is_none() && egress.is_none());
         return assert_eq!(host.survey(), []);
     }
@@ -44,7 +40,7 @@ fn a_program_on_a_netfilter_hook_counts_in_its_own_namespace_only() {
     let (expect, hook) = (host.follow(), Hook::Netfilter(libc::NF_INET_FORWARD));
     let link = attach(&host.namespace, hook, libc::NF_ACCEPT as u32);
     assert_eq!(other.survey(), []);
-    if kernel_is_before(6, 4) {
+    if !kernel_is_at_least(6, 4, 0) {
         return assert!(link.is_none());
     }
     let program = [obstacle(Everywhere, "a BPF program on a netfilter hook")];

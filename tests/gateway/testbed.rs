@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tightwire_tests::TIMEOUT;
-use tightwire_tests::network::{Family, LAN, Namespace, Router, Site, Veth};
+use tightwire_tests::network::{Family, LAN, Namespace, Router, Site, Veth, borrow_nic};
 use tightwire_tests::traffic::{Flood, Pipe, Stream, Tally, Tap, UdpFrame, transfer};
 
 #[test]
@@ -83,7 +83,7 @@ fn captured_frame_is_accepted_again_from_a_tap_and_from_a_flood() {
 #[test]
 fn only_an_unused_nic_is_borrowed() {
     let [machine, borrower] = [(); 2].map(|()| Namespace::new().unwrap());
-    let borrow = |name| machine.enter(|| tightwire_tests::network::borrow_nic(&borrower, name));
+    let borrow = |name| machine.enter(|| borrow_nic(&borrower, name));
     let ip = |words| machine.ip(words).unwrap();
     ip("link add up0 up type veth peer name spare0");
     ip("link add addressed0 type veth peer name member0");

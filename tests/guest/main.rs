@@ -3,20 +3,9 @@
 //! `cargo test` leaves these tests out. They fail on any other machine.
 
 mod differential;
-mod doctor;
-mod drivers;
-mod firewall;
-mod foreign_devices;
-mod impaired;
-mod kernel_tunnels;
-mod links;
-mod machine;
-mod mixed;
-mod pppoe;
-mod saturation;
-mod switching;
-mod timers;
-mod tuning;
+mod host;
+mod nics;
+mod peers;
 
 use tightwire_tests::Guest;
 

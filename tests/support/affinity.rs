@@ -3,9 +3,8 @@
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use crate::binary;
 use crate::rig::{Network, threads};
-use crate::{Dataplane, Gateway};
+use crate::{Dataplane, Gateway, binary};
 
 /// `options` are further lines of `[dataplane]`.
 pub fn start_with(network: &Network, options: &str) -> Gateway {

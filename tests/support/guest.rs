@@ -3,6 +3,7 @@
 use std::env;
 use std::sync::LazyLock;
 
+use aya::util::KernelVersion;
 use serde::Deserialize;
 
 #[derive(Debug, Deserialize)]
@@ -37,6 +38,10 @@ pub(crate) enum CableKind {
     NoIndirect,
     Slow,
     Vmxnet3,
+}
+
+pub fn kernel_is_at_least(major: u8, minor: u8, patch: u16) -> bool {
+    KernelVersion::current().unwrap() >= KernelVersion::new(major, minor, patch)
 }
 
 impl Guest {

@@ -1,19 +1,17 @@
 //! A network with jumbo frames, and traffic for it.
 
-use aya::util::KernelVersion;
-
 use crate::checks::{assert_all_on_path, payload_for};
 use crate::network::{Family, Host, LAN, Site, WAN};
 use crate::rig::{Network, Setup, ip};
 use crate::traffic::{Stream, Tally, pattern};
-use crate::{Gateway, TIMEOUT, wait_for};
+use crate::{Gateway, TIMEOUT, kernel_is_at_least, wait_for};
 
 pub const JUMBO: u32 = 9000;
 /// What a tunnel gets on such links.
 pub const JUMBO_TUNNEL: usize = 8920;
 
 pub fn has_multi_buffer() -> bool {
-    KernelVersion::current().unwrap() >= KernelVersion::new(6, 6, 11)
+    kernel_is_at_least(6, 6, 11)
 }
 
 /// Sets both ends of a site's two links.

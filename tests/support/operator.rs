@@ -8,14 +8,17 @@ use std::process::Command;
 
 use tightwire_protocol::PrivateKey;
 
-use crate::binary;
 use crate::rig::{Network, run};
-use crate::{Finished, Gateway, Peer, Tunnel};
+use crate::{Finished, Gateway, Peer, Tunnel, binary};
+
+pub fn new_key() -> PrivateKey {
+    PrivateKey::generate(&mut rand::rng())
+}
 
 /// A peer that never calls.
 pub fn stranger(prefix: &str) -> Peer {
     Peer {
-        public_key: PrivateKey::generate(&mut rand::rng()).public_key(),
+        public_key: new_key().public_key(),
         preshared_key: None,
         endpoint: None,
         allowed_ips: vec![prefix.parse().unwrap()],
@@ -48,6 +51,11 @@ impl Network {
             conf.into(),
             dataplane.unwrap().into(),
         ]
+    }
+
+    /// Runs a command, such as that of [`Self::write_conf`], on the near gateway to its end.
+    pub fn run_command(&self, words: &[OsString]) -> Finished {
+        self.near.gateway.run(&words[0], &words[1..]).unwrap()
     }
 
     pub fn conf(&self, text: &str) -> PathBuf {
@@ -118,4 +126,25 @@ pub fn with_environment(settings: &[&str], words: Vec<OsString>) -> Vec<OsString
         .map(OsString::from)
         .chain(words)
         .collect()
+}
+
+/// Hooks that note their name and whether the device is there. `read` empties the notes.
+pub fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
+    let notes = network.ours.name.write_file("notes", "").unwrap();
+    let hook = |key| {
+        let device = "$(ip link show %i >/dev/null 2>&1 && echo + || echo -)";
+        format!(
+            "{key} = echo -n \"{key}{device} \" >> {}\n",
+            notes.display()
+        )
+    };
+    let hooks = ["PreUp", "PostUp", "PreDown", "PostDown"]
+        .map(hook)
+        .concat();
+    let read = move || {
+        let text = fs::read_to_string(&notes).unwrap();
+        fs::write(&notes, "").unwrap();
+        text
+    };
+    (hooks, read)
 }

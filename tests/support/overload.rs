@@ -12,7 +12,7 @@ use crate::checks::assert_streams_on_path;
 use crate::network::{Family, LAN, Link, Nic};
 use crate::rig::{DATA, Network, threads, wait_for_status};
 use crate::traffic::{Flood, Pipe, UdpFrame};
-use crate::{Frames, Gateway, wait_for};
+use crate::{Frames, Gateway, wait_for, wait_until};
 
 /// More than the TUN device or a receive ring holds.
 pub const BURST: u64 = 3000;
@@ -22,11 +22,10 @@ const FEWEST_RECEIVING: usize = 2048 - 64;
 /// Runs `traffic` while the gateway takes no packets.
 pub fn while_frozen(gateway: &mut Gateway, traffic: impl FnOnce(&Gateway)) {
     gateway.process().signal(Signal::STOP).unwrap();
-    wait_for("every thread to stop", || {
+    wait_until("every thread to stop", || {
         let all = threads(gateway.id());
-        Ok(all.iter().all(|it| it.contains("(stopped)")).then_some(()))
-    })
-    .unwrap();
+        all.iter().all(|it| it.contains("(stopped)"))
+    });
     traffic(gateway);
     gateway.process().signal(Signal::CONT).unwrap();
 }
@@ -48,6 +47,14 @@ pub fn burst(network: &Network, payload: &[u8]) -> Pipe {
 
 /// Runs `work` while frames for the fast path arrive on `port` as fast as a core can send them.
 pub fn during_flood(network: &Network, port: &str, work: impl FnOnce()) {
+    let (link, frame) = flood_frame(network, port);
+    let mut flood = Flood::new(&link, &frame).unwrap();
+    let send = |_: &AtomicBool| _ = flood.run(Duration::from_millis(50)).unwrap();
+    repeat_during(send, work);
+}
+
+/// Calls `repeated` on another thread until `work` has returned or panicked, which sets the flag.
+pub fn repeat_during(mut repeated: impl FnMut(&AtomicBool) + Send, work: impl FnOnce()) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -55,13 +62,11 @@ pub fn during_flood(network: &Network, port: &str, work: impl FnOnce()) {
         }
     }
 
-    let (link, frame) = flood_frame(network, port);
-    let mut flood = Flood::new(&link, &frame).unwrap();
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(Relaxed) {
-                flood.run(Duration::from_millis(50)).unwrap();
+                repeated(&is_over);
             }
         });
         let _stop = Stop(&is_over);

@@ -15,10 +15,9 @@ use rustix::net::sockopt::xdp_options;
 use rustix::net::xdp::XdpOptionsFlags;
 use tightwire_protocol::PresharedKey;
 
-use crate::binary;
 use crate::network::{Cabling, Family, Host, LAN, Link, Namespace, Nic, Router, Site, Veth};
 use crate::traffic::{Pipe, Tap, UdpFrame};
-use crate::{Dataplane, Gateway, PortStatus, Status, Stock, Tunnel, wait_for};
+use crate::{Dataplane, Gateway, PortStatus, Status, Stock, Tunnel, binary, wait_for};
 
 pub const INITIATION: u32 = 1;
 pub const RESPONSE: u32 = 2;
@@ -94,6 +93,25 @@ impl Setup {
 
     pub const fn with_options(self, options: &'static [&'static str]) -> Self {
         Self { options, ..self }
+    }
+
+    pub const fn with_dataplane(self, dataplane: Dataplane) -> Self {
+        Self { dataplane, ..self }
+    }
+
+    /// Sets further lines of `[dataplane]`.
+    pub const fn with_dataplane_options(mut self, options: &'static [&'static str]) -> Self {
+        self.dataplane.options = options;
+        self
+    }
+
+    pub const fn initiated_by(self, initiator: Initiator) -> Self {
+        Self { initiator, ..self }
+    }
+
+    pub const fn with_preshared_key(mut self) -> Self {
+        self.preshared_key = true;
+        self
     }
 
     pub fn with_threading(mut self, threading: &'static str) -> Self {
@@ -216,10 +234,7 @@ impl Network {
             .unwrap();
         assert_eq!(refusal.status.code(), Some(1), "{refusal:?}");
         // Attaching and detaching cost some NICs their carrier for a moment.
-        let is_as_before = || Ok((snapshot(namespace) == before).then_some(()));
-        if wait_for("the host to be as it was", is_as_before).is_err() {
-            assert_eq!(snapshot(namespace), before);
-        }
+        wait_for_snapshot(namespace, &before);
         assert!(!name.control_socket().exists());
         refusal.stderr
     }
@@ -255,6 +270,13 @@ impl Network {
     /// Gives the far side all addresses as its allowed IPs, from the next start on.
     pub fn allow_everything(&mut self) {
         self.ours.peers[0].allowed_ips = Family::BOTH.map(Family::everything).into();
+    }
+
+    /// Makes the tunnel a full one for IPv4 only, from the next start on.
+    pub fn allow_all_ipv4(&mut self) {
+        let allowed = &mut self.ours.peers[0].allowed_ips;
+        allowed.retain(|prefix| prefix.addr().is_ipv6());
+        allowed.push(Family::V4.everything());
     }
 
     /// Has the far side accept all addresses from Tightwire, and leaves its routes alone.
@@ -338,11 +360,17 @@ impl Network {
         (site, theirs)
     }
 
+    /// Adds a site as a peer of the near gateway's own tunnel.
+    pub fn add_peer(&mut self, number: u8, outer: Family) -> (Site, Tunnel) {
+        let mut ours = self.ours.clone();
+        let added = self.add_peer_site(number, &mut ours, outer);
+        self.ours = ours;
+        added
+    }
+
     /// Starts the near gateway as the hub between the far site and a new one, with both sessions.
     pub fn start_hub(&mut self) -> (Gateway, Site, Stock) {
-        let mut ours = self.ours.clone();
-        let (other, mut theirs) = self.add_peer_site(2, &mut ours, Family::V6);
-        self.ours = ours;
+        let (other, mut theirs) = self.add_peer(2, Family::V6);
         theirs.peers[0].allowed_ips.extend(self.far.prefixes());
         let stock = Stock::usual(&other.gateway, &theirs).unwrap();
         self.theirs.peers[0].allowed_ips.extend(other.prefixes());
@@ -440,6 +468,12 @@ pub fn run(namespace: &Namespace, line: &str) -> String {
         .unwrap_or_else(|error| panic!("`{line}`: {error}"))
 }
 
+/// The output of a shell script that must succeed.
+pub fn shell(namespace: &Namespace, script: &str) -> String {
+    let finished = namespace.run("sh", ["-ec", script]).unwrap();
+    finished.success().unwrap()
+}
+
 /// Sets a device `"down"` or `"up"`. It keeps its addresses.
 pub fn set_link(namespace: &Namespace, name: &str, state: &str) {
     let keep_addresses = format!("ipv6/conf/{name}/keep_addr_on_down");
@@ -459,6 +493,15 @@ pub fn snapshot(namespace: &Namespace) -> String {
     ]
     .map(|arguments| ip(namespace, arguments))
     .concat()
+}
+
+/// Waits until the namespace's [`snapshot`] is `expected`.
+#[track_caller]
+pub fn wait_for_snapshot(namespace: &Namespace, expected: &str) {
+    let is_expected = || Ok((snapshot(namespace) == expected).then_some(()));
+    if wait_for("the host to be as it was", is_expected).is_err() {
+        assert_eq!(snapshot(namespace), expected);
+    }
 }
 
 /// A device's MAC, as `ip` writes it.

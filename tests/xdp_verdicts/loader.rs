@@ -6,12 +6,12 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::Duration;
 
-use aya::util::KernelVersion;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tightwire_io::xdp::{
     DeviceSettings, InterfaceSettings, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
     Program, XdpError,
 };
+use tightwire_tests::kernel_is_at_least;
 use tightwire_tests::xdp::frames::V4;
 use tightwire_tests::xdp::gateway::*;
 
@@ -20,10 +20,6 @@ fn assert_fails_with<T>(result: Result<T, XdpError>, parts: &[&str]) {
     let message = result.err().expect("it should fail").to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "{message}");
     assert!(!message.contains('\n'), "{message}");
-}
-
-fn kernel_is_at_least(major: u8, minor: u8) -> bool {
-    KernelVersion::current().unwrap() >= KernelVersion::new(major, minor, 0)
 }
 
 /// Capabilities belong to a thread, so other tests keep theirs.
@@ -85,7 +81,7 @@ fn a_driver_that_refuses_is_explained() {
 
     ip("link set lan-peer mtu 65000");
     let result = gateway.program.code.attach(gateway.lan);
-    if kernel_is_at_least(6, 7) {
+    if kernel_is_at_least(6, 7, 0) {
         drop(result.unwrap());
     } else {
         assert_fails_with(result, &["MTU is too large", "os error 34"]);
@@ -106,7 +102,7 @@ fn sys_admin_is_not_needed_and_a_missing_capability_is_named() {
     keep_only(essential);
     let result = Program::load();
     if result.is_err() {
-        assert!(!kernel_is_at_least(6, 12), "{:?}", result.err());
+        assert!(!kernel_is_at_least(6, 12, 0), "{:?}", result.err());
         assert_fails_with(result, &["needs CAP_PERFMON", "os error 13"]);
     }
     for (held, missing) in [
@@ -126,7 +122,7 @@ fn features_are_the_drivers_or_unknown() {
         let features = gateway.program.code.features(ifindex(name)).unwrap();
         (features.native, features.zero_copy)
     });
-    if kernel_is_at_least(6, 3) {
+    if kernel_is_at_least(6, 3, 0) {
         assert_eq!(veth, (Some(true), Some(false)));
         assert_eq!(loopback, (Some(false), Some(false)));
     } else {

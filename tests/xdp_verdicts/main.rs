@@ -2,10 +2,10 @@
 //!
 //! Each test has a network namespace of its own, which `gateway` describes.
 
-mod busy;
 mod checksums;
 mod fuzz;
 mod loader;
 mod plain;
 mod ports;
+mod route_cache;
 mod sealed;

@@ -26,7 +26,11 @@ enum Check {
 }
 
 /// The daemon's ways to Linux: XDP, AF_XDP, TUN and UDP.
-const SCENARIOS: &[&str] = &["interop::", "offloads::", "jumbo::"];
+const SCENARIOS: &[&str] = &[
+    "protocol::interop::",
+    "forwarding::offloads::",
+    "forwarding::jumbo_frames::",
+];
 /// The cipher's kernels, frames, checksums, and batches of datagrams.
 const QUICK: &[&str] = &["the_kernels_alone", "pool::", "checksum::", "udp::tests::"];
 

@@ -7,7 +7,7 @@ use crate::test;
 
 pub fn run(minutes: u32) -> Result<()> {
     test::install_tools()?;
-    cargo_as_root("test --workspace --locked --test gateway -- soak:: --nocapture")?
+    cargo_as_root("test --workspace --locked --test gateway -- resources::soak:: --nocapture")?
         .env("TIGHTWIRE_SOAK_MINUTES", minutes.to_string())
         .run()
 }

@@ -131,6 +131,10 @@ impl Gateway {
         self.process.id()
     }
 
+    pub fn log(&self) -> String {
+        self.process.log()
+    }
+
     pub fn process(&mut self) -> &mut Process {
         &mut self.process
     }

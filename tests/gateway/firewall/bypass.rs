@@ -5,15 +5,16 @@ use std::time::Duration;
 use tightwire_tests::checks::{assert_fast_exchange, assert_kernel};
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::Family;
+use tightwire_tests::rig::Setup;
 use tightwire_tests::traffic::Pipe;
-use tightwire_tests::{Gateway, Stock, wait_for};
+use tightwire_tests::{Stock, wait_for, wait_for_log};
 
 #[test]
 fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
-    let mut network = with_dataplane(&[BYPASS_BOTH_LANS]).network();
-    let mut ours = network.ours.clone();
-    let (client, mut theirs) = network.add_peer_site(2, &mut ours, Family::V4);
-    network.ours = ours;
+    let mut network = Setup::FAST
+        .with_dataplane_options(&[BYPASS_BOTH_LANS])
+        .network();
+    let (client, mut theirs) = network.add_peer(2, Family::V4);
     let servers = Family::BOTH.map(|family| network.router.host(&network.near, family));
     theirs.peers[0].allowed_ips.extend(
         servers
@@ -48,7 +49,7 @@ fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
 #[test]
 fn listed_traffic_gets_past_a_firewall_that_drops_it() {
     for options in [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]] {
-        let network = with_dataplane(options).network();
+        let network = Setup::FAST.with_dataplane_options(options).network();
         load(
             &network,
             &chain("inet", "closed", "filter hook forward", "drop"),
@@ -66,11 +67,6 @@ fn listed_traffic_gets_past_a_firewall_that_drops_it() {
     }
 }
 
-fn wait_for_log(gateway: &mut Gateway, words: &str) -> String {
-    let has_words = || Ok(Some(gateway.process().log()).filter(|log| log.contains(words)));
-    wait_for(&format!("the log to say {words}"), has_words).unwrap()
-}
-
 fn has_nat_warning(log: &str) -> bool {
     log.lines()
         .any(|line| line.contains("NAT") && line.to_lowercase().contains("warn"))
@@ -78,7 +74,9 @@ fn has_nat_warning(log: &str) -> bool {
 
 #[test]
 fn a_whole_bypass_says_at_start_what_it_skips_and_warns_of_nat() {
-    let network = with_dataplane(&[r#"firewall = "bypass""#]).network();
+    let network = Setup::FAST
+        .with_dataplane_options(&[r#"firewall = "bypass""#])
+        .network();
     let chains = [
         chain(
             "inet",
@@ -93,9 +91,9 @@ fn a_whole_bypass_says_at_start_what_it_skips_and_warns_of_nat() {
         &network,
         "tc qdisc add dev wan0 root tbf rate 1mbit burst 9k latency 99ms",
     );
-    let mut gateway = network.start();
+    let gateway = network.start();
 
-    let log = gateway.process().log();
+    let log = gateway.log();
     for what in [
         "`inet test redirects`",
         "`inet test routed`",
@@ -110,12 +108,14 @@ fn a_whole_bypass_says_at_start_what_it_skips_and_warns_of_nat() {
 
 #[test]
 fn a_whole_bypass_tells_of_later_rules_and_skips_them() {
-    let (network, mut gateway) = with_dataplane(&[r#"firewall = "bypass""#]).connect();
+    let (network, gateway) = Setup::FAST
+        .with_dataplane_options(&[r#"firewall = "bypass""#])
+        .connect();
     load(
         &network,
         &chain("inet", "closed", "filter hook forward", "drop"),
     );
-    let log = wait_for_log(&mut gateway, "the nftables chain `inet test closed`");
+    let log = wait_for_log(&gateway, "the nftables chain `inet test closed`");
     assert!(!has_nat_warning(&log));
     network.warm_up(&gateway);
 
@@ -123,6 +123,6 @@ fn a_whole_bypass_tells_of_later_rules_and_skips_them() {
         &network,
         &chain("inet", "hide", "nat hook postrouting", "masquerade"),
     );
-    wait_for_log(&mut gateway, "the nftables chain `inet test hide`");
-    assert!(has_nat_warning(&wait_for_log(&mut gateway, "NAT")));
+    wait_for_log(&gateway, "the nftables chain `inet test hide`");
+    assert!(has_nat_warning(&wait_for_log(&gateway, "NAT")));
 }

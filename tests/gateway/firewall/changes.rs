@@ -9,7 +9,7 @@ use tightwire_tests::firewall::*;
 use tightwire_tests::network::Family;
 use tightwire_tests::rig::{Network, Setup, wait_for_status};
 use tightwire_tests::traffic::transfer;
-use tightwire_tests::{Gateway, TIMEOUT, wait_for};
+use tightwire_tests::{Gateway, TIMEOUT, wait_until};
 
 /// Far more than a TCP window, so that conntrack cannot have missed this much and still follow.
 const STRETCH: u64 = 12 << 20;
@@ -37,8 +37,7 @@ fn under_a_connection(network: &Network, changes: impl FnOnce(&dyn Fn())) {
     };
     let goes_on = || {
         let goal = progress.load(Relaxed) + STRETCH;
-        let has_reached = || Ok((progress.load(Relaxed) >= goal).then_some(()));
-        wait_for("the connection to go on", has_reached).unwrap();
+        wait_until("the connection to go on", || progress.load(Relaxed) >= goal);
     };
     thread::scope(|scope| {
         let connection = scope.spawn(|| transfer(&near, &far, more));

@@ -157,7 +157,7 @@ fn outer_packets_stay_on_af_xdp_under_a_rule_on_the_tunnels_device() {
 
 #[test]
 fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
-    let (network, mut gateway) = Setup::FAST.connect();
+    let (network, gateway) = Setup::FAST.connect();
     load(
         &network,
         &chain("inet", "early", "filter hook prerouting", "counter"),
@@ -167,7 +167,7 @@ fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
     for port in [LAN, WAN] {
         assert_eq!(status.port(port).unwrap().path, "kernel");
     }
-    assert!(gateway.process().log().contains(what));
+    assert!(gateway.log().contains(what));
     network.greet();
 
     load(&network, "");
@@ -179,8 +179,9 @@ fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
 
 #[test]
 fn bypass_prefixes_hide_their_packets_from_every_hook_and_no_others() {
-    let (network, gateway) =
-        with_dataplane(&[r#"bypass_prefixes = ["198.51.100.0/26"]"#]).connect();
+    let (network, gateway) = Setup::FAST
+        .with_dataplane_options(&[r#"bypass_prefixes = ["198.51.100.0/26"]"#])
+        .connect();
     // The inner addresses of a message are unknown when it arrives, so it skips prerouting.
     let cases: [(_, _, &[_]); _] = [
         ("netdev", "filter hook ingress device lan0", &[PlainOut]),

@@ -34,8 +34,8 @@ fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {
 
 /// On links without checksum offload, where NAT would damage a GSO packet.
 fn every_setting() -> [Setup; 4] {
-    let [prefixes, bypass] =
-        [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]].map(|it| with_dataplane(it));
+    let [prefixes, bypass] = [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]]
+        .map(|it| Setup::FAST.with_dataplane_options(it));
     [Setup::FAST, prefixes, bypass, Setup::KERNEL].map(|it| it.on(Nic::Veth(Veth::WIRE)))
 }
 
@@ -57,10 +57,7 @@ fn assert_translated(network: &Network, port: u16) {
 #[test]
 fn replies_through_a_redirected_listen_port_are_translated_under_every_setting() {
     for (setup, outer) in every_setting().into_iter().zip(Family::BOTH.repeat(2)) {
-        let setup = Setup {
-            initiator: Initiator::Stock,
-            ..setup.over(outer)
-        };
+        let setup = setup.over(outer).initiated_by(Initiator::Stock);
         let mut network = setup.network();
         let endpoint = network.theirs.peers[0].endpoint.as_mut();
         endpoint.unwrap().set_port(53);

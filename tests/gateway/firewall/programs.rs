@@ -1,10 +1,10 @@
 //! Other BPF programs on a packet's way.
 
-use aya::util::KernelVersion;
 use libbpf_rs::libbpf_sys::XDP_DROP;
 use tightwire_host::netlink::Netlink;
 use tightwire_tests::firewall::bpf::{Hook, attach};
 use tightwire_tests::firewall::*;
+use tightwire_tests::kernel_is_at_least;
 use tightwire_tests::network::Family;
 use tightwire_tests::rig::Setup;
 
@@ -28,7 +28,7 @@ fn a_bpf_program_on_a_netfilter_hook_drops() {
     let (network, gateway) = Setup::FAST.connect();
     let hook = Hook::Netfilter(libc::NF_INET_FORWARD);
     let Some(link) = attach(&network.near.gateway, hook, libc::NF_DROP as u32) else {
-        return assert!(KernelVersion::current().unwrap() < KernelVersion::new(6, 4, 0));
+        return assert!(!kernel_is_at_least(6, 4, 0));
     };
     wait_for_reason(&gateway, "a BPF program on a netfilter hook");
     assert_nothing_arrives(&network.inbound(Family::V4));

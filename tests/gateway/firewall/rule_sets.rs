@@ -7,6 +7,7 @@
 use tightwire_tests::checks::assert_fast_exchange;
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::rig::Setup;
 
 const DOCKER: &str = "
     ipt='iptables-nft'
@@ -62,7 +63,7 @@ const FIREWALLD: &str = "
 /// The rules hold, and the ports say so. Once the user admits the sites' traffic with `admit_all`
 /// and lists them in `bypass_prefixes`, that traffic is fast.
 fn assert_respected_then_bypassed(rules: &str, what: &str, admit_all: &str) {
-    let mut network = with_dataplane(&[]).network();
+    let mut network = Setup::FAST.network();
     run(&network, &format!("port={ADMITTED_PORT}\n{rules}"));
     let mut gateway = network.start();
     let status = wait_for_reason(&gateway, what);
@@ -75,7 +76,7 @@ fn assert_respected_then_bypassed(rules: &str, what: &str, admit_all: &str) {
     gateway.terminate().unwrap();
 
     run(&network, admit_all);
-    network.setup = with_dataplane(&[BYPASS_BOTH_LANS]);
+    network.setup = Setup::FAST.with_dataplane_options(&[BYPASS_BOTH_LANS]);
     let gateway = network.start();
     network.warm_up(&gateway);
     assert_fast_exchange(&network, &gateway, Family::V4);

@@ -3,9 +3,8 @@
 use std::process::Command;
 
 use rustix::process::Signal;
-use tightwire_tests::binary;
 use tightwire_tests::rig::Setup;
-use tightwire_tests::wait_for;
+use tightwire_tests::{binary, wait_for};
 
 /// What a gateway logs from start to stop, with these variables. Its host does not forward, which
 /// is worth a warning.

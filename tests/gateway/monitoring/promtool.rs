@@ -6,8 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use serde_json::{Value, json};
-
-use super::in_repository;
+use tightwire_tests::in_repository;
 
 /// Runs promtool with `input` on standard input, and fails if it objects.
 pub fn promtool(arguments: &[&str], input: &str) -> String {

@@ -4,14 +4,13 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::Signal;
-use tightwire_tests::binary;
 use tightwire_tests::network::{Family, Namespace};
 use tightwire_tests::overload::while_frozen;
 use tightwire_tests::rig::{Network, Setup, run};
-use tightwire_tests::{Gateway, TunnelName, wait_for};
+use tightwire_tests::terminal::Terminal;
+use tightwire_tests::{Gateway, TunnelName, binary, wait_for, wait_until};
 
 use super::AWKWARD_PEER;
-use super::terminal::Terminal;
 
 const AWKWARD_NAME: &str = r#"a"} 1\nb\ \u{1b}[2J"#;
 
@@ -95,10 +94,7 @@ fn a_suspended_top_gives_the_terminal_back_and_then_draws_anew() {
     wait_for("top to stop", is_stopped).unwrap();
     assert!(terminal.is_restored());
     terminal.top.signal(Signal::CONT).unwrap();
-    wait_for("top to resume", || {
-        Ok(terminal.screen().is_alternate.then_some(()))
-    })
-    .unwrap();
+    wait_until("top to resume", || terminal.screen().is_alternate);
     terminal.press("s");
     terminal.wait_for("by peer");
     terminal.wait_for("q quit");

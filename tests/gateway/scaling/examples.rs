@@ -1,17 +1,10 @@
 //! The examples for several machines, with the real keepalived and BIRD.
 
-use tightwire_protocol::PrivateKey;
+use tightwire_tests::cluster::{Cluster, FLOWS, Machine, REMOTE_LINK};
 use tightwire_tests::network::{Cabling, Host, Namespace, Veth};
+use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::ip;
-use tightwire_tests::wait_for;
-
-use super::cluster::{Cluster, REMOTE_LINK};
-use super::flows::FLOWS;
-use super::machine::Machine;
-
-fn new_key() -> PrivateKey {
-    PrivateKey::generate(&mut rand::rng())
-}
+use tightwire_tests::wait_until;
 
 fn is_standby(machine: &Machine) -> bool {
     machine.show("tw0").unwrap()["standby"].as_bool().unwrap()
@@ -112,8 +105,9 @@ fn bird_spreads_traffic_and_moves_it_off_a_killed_gateway_and_off_a_dead_machine
     }
     let wait_until_spread = |gateways: [&Machine; 2]| {
         let ways = |machine: &Machine| ip(&machine.namespace, "route").matches("nexthop").count();
-        let have_two = || Ok(([&router, &remote].map(ways) == [2, 2]).then_some(()));
-        wait_for("two ways in each direction", have_two).unwrap();
+        wait_until("two ways in each direction", || {
+            [&router, &remote].map(ways) == [2, 2]
+        });
         flows.wait_for_all();
         gateways
             .iter()

@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::slice;
 
-use tightwire_tests::binary;
+use tightwire_tests::cluster::{FLOWS, Flows};
 use tightwire_tests::network::{Family, Host, Namespace, Router, Site, Veth};
-use tightwire_tests::rig::{DATA, ip, message_type, snapshot, wait_for_status};
-use tightwire_tests::{Dataplane, Gateway, Stock, Tunnel, wait_for};
-
-use super::flows::{FLOWS, Flows};
+use tightwire_tests::rig::{DATA, ip, message_type, snapshot, wait_for_snapshot, wait_for_status};
+use tightwire_tests::{Dataplane, Gateway, Stock, Tunnel, binary, wait_for, wait_until};
 
 const FIRST_PORT: u16 = 51820;
 
@@ -110,8 +108,9 @@ fn wait_for_members(gateway: &Namespace, to: &Site, tunnels: &[Tunnel], members:
             .filter(is_live)
             .eq(members.iter().copied())
     };
-    let are_so = || Ok(Family::BOTH.into_iter().all(is_so).then_some(()));
-    wait_for(&format!("the members {members:?}"), are_so).unwrap();
+    wait_until(&format!("the members {members:?}"), || {
+        Family::BOTH.into_iter().all(is_so)
+    });
 }
 
 fn output(gateway: &Gateway, arguments: &[&str]) -> String {
@@ -313,8 +312,7 @@ fn members_come_and_go_and_the_last_leaves_nothing() {
     for name in [&names[2], &names[1]] {
         output(&gateway, &["down", name]);
     }
-    let is_as_before = || Ok((snapshot(&sites.near.gateway) == before).then_some(()));
-    wait_for("the host to be as it was", is_as_before).unwrap();
+    wait_for_snapshot(&sites.near.gateway, &before);
 }
 
 #[test]

@@ -5,14 +5,12 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use tightwire_protocol::PrivateKey;
-use tightwire_tests::binary;
+use tightwire_tests::cluster::{Cluster, FLOWS, REMOTE_LINK};
 use tightwire_tests::network::{Family, Host, LAN, Namespace, WAN};
+use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::{INITIATION, ip, message_type, wait_for_status};
 use tightwire_tests::traffic::{Pipe, UdpFrame};
-use tightwire_tests::{Dataplane, Gateway, Guest, Peer, Status, Tunnel};
-
-use super::cluster::{Cluster, REMOTE_LINK};
-use super::flows::FLOWS;
+use tightwire_tests::{Dataplane, Gateway, Guest, Peer, Status, Tunnel, binary};
 
 fn start(
     cluster: &Cluster,
@@ -64,10 +62,7 @@ fn sent_by(namespace: &Namespace, mut frames: Vec<UdpFrame>) -> Vec<UdpFrame> {
 
 fn move_the_address(outer: Family) {
     let floating: IpAddr = outer.pick("203.0.113.9", "2001:db8:f::9").parse().unwrap();
-    let (cluster, key) = (
-        Cluster::new("192.0.2"),
-        PrivateKey::generate(&mut rand::rng()),
-    );
+    let (cluster, key) = (Cluster::new("192.0.2"), new_key());
     // As hubs, they show the standby every frame for the active gateway.
     for switch in ["lan", "wan"] {
         ip(

@@ -1,9 +1,8 @@
 //! The seeded stream of inputs.
 
 use tightwire_protocol::data;
-use tightwire_tests::Tunnel;
-use tightwire_tests::UdpPath;
 use tightwire_tests::network::Family;
+use tightwire_tests::{Tunnel, UdpPath};
 
 use super::dice::Dice;
 use super::envelope::{Envelope, Quirk};

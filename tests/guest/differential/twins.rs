@@ -5,11 +5,11 @@ use std::io::Write;
 
 use ipnet::IpNet;
 use tightwire_protocol::PrivateKey;
-use tightwire_tests::binary;
 use tightwire_tests::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
+use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::{ip, wait_for_status};
 use tightwire_tests::traffic::Tap;
-use tightwire_tests::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName};
+use tightwire_tests::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName, binary};
 
 use super::plan::{
     BROADCAST, GATEWAY, HOSTS, LISTEN_PORT, MARKER, Net, Port, ROUTERS, SECOND_ADDRESS, Spoke,
@@ -145,10 +145,6 @@ fn steady_conntrack(namespace: &Namespace) {
     (CONNTRACK_TIMEOUTS.split(' ')).for_each(|name| set(name, "3600"));
     // Conntrack verifies what comes from a TUN device, but not what kernel WireGuard has opened.
     set("checksum", "0");
-}
-
-fn new_key() -> PrivateKey {
-    PrivateKey::generate(&mut rand::rng())
 }
 
 fn tunnel(setup: &Setup, [a, b]: &[PrivateKey; 2]) -> Tunnel {

@@ -4,9 +4,11 @@ use std::time::{self, Duration, SystemTime};
 
 use tightwire_crypto::{Cipher, Job, TAG_LEN};
 use tightwire_protocol::{
-    Action, Endpoint, Instant, PeerConfig, PeerId, PrivateKey, PublicKey, StagingBudget, Transport,
-    Tunnel, data,
+    Action, Endpoint, Instant, PeerConfig, PeerId, PublicKey, StagingBudget, Transport, Tunnel,
+    data,
 };
+
+use crate::operator::new_key;
 
 const GATEWAY: PeerId = PeerId(0);
 const EPOCH: Instant = Instant::from_nanos(1_000_000_000_000);
@@ -22,7 +24,7 @@ pub(super) struct Member {
 impl Member {
     /// It does not know where the gateway is.
     pub fn new(gateway: PublicKey) -> Self {
-        let key = PrivateKey::generate(&mut rand::rng());
+        let key = new_key();
         let mut tunnel = Tunnel::new(key, rand::random());
         tunnel.set_wall_clock(EPOCH, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let config = PeerConfig {

@@ -9,9 +9,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::binary;
 use crate::rig::{Network, Setup};
-use crate::{Dataplane, Gateway};
+use crate::{Dataplane, Gateway, binary, relative_binary};
 
 /// A network whose near gateway has yet to start, and a file that must be quoted.
 pub struct Patient {
@@ -34,10 +33,7 @@ impl Patient {
     }
 
     pub fn with(dataplane: Dataplane) -> Self {
-        Self::new(Setup {
-            dataplane,
-            ..Setup::ON_VETH
-        })
+        Self::new(Setup::ON_VETH.with_dataplane(dataplane))
     }
 
     pub fn file(&self) -> PathBuf {
@@ -57,10 +53,7 @@ impl Patient {
         // By a relative path, because a user may have no right to the folders above the binary.
         command.current_dir(binary().parent().unwrap());
         command.args(wrapper.split_whitespace());
-        command
-            .arg(crate::relative_binary())
-            .arg("doctor")
-            .args(files);
+        command.arg(relative_binary()).arg("doctor").args(files);
         let doctor = self.network.near.gateway.spawn(command);
         let finished = doctor.unwrap().finish().unwrap();
         println!("{}{}", finished.stdout, finished.stderr);

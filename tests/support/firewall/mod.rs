@@ -9,30 +9,18 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::network::Host;
-use crate::rig::{Network, Setup, wait_for_status};
+use crate::rig::{Network, shell, wait_for_status};
 use crate::traffic::Pipe;
-use crate::{Dataplane, Gateway, Packets, Status};
+use crate::{Gateway, Packets, Status};
 
 /// The tests' firewalls forward UDP from this source port, and nothing else.
 pub const ADMITTED_PORT: u16 = 4000;
 /// The LANs of the near and the far site.
 pub const BYPASS_BOTH_LANS: &str = r#"bypass_prefixes = ["198.51.100.0/26", "2001:db8:a::/63"]"#;
 
-pub fn with_dataplane(options: &'static [&'static str]) -> Setup {
-    let dataplane = Dataplane {
-        options,
-        ..Dataplane::AUTO
-    };
-    Setup {
-        dataplane,
-        ..Setup::FAST
-    }
-}
-
 /// Runs a shell script on the near gateway.
 pub fn run(network: &Network, script: &str) -> String {
-    let finished = network.near.gateway.run("sh", ["-ec", script]);
-    finished.unwrap().success().unwrap()
+    shell(&network.near.gateway, script)
 }
 
 /// Replaces the whole rule set in one step.

@@ -12,6 +12,7 @@ use tightwire_sys::{EventFd, PollSet};
 
 use crate::TIMEOUT;
 use crate::network::Namespace;
+use crate::rig::shell;
 
 pub const ROOT: u32 = 0;
 pub const NOBODY: u32 = 65534;
@@ -41,11 +42,7 @@ impl Host {
 
     /// Runs a shell script that must succeed.
     pub fn run(&self, script: &str) -> String {
-        self.namespace
-            .run("sh", ["-ec", script])
-            .unwrap()
-            .success()
-            .unwrap()
+        shell(&self.namespace, script)
     }
 
     pub fn index(&self, device: &str) -> u32 {

@@ -38,6 +38,14 @@ impl Nic {
     /// The descriptors that an emulated NIC's receive queues start with.
     pub const RING: u32 = 256;
 
+    /// A veth without offloads.
+    pub const fn veth(queues: u32) -> Self {
+        Self::Veth(Veth {
+            queues,
+            ..Veth::WIRE
+        })
+    }
+
     pub fn queues(self) -> u32 {
         match self {
             Self::Usual { queues } | Self::Veth(Veth { queues, .. }) => queues,
@@ -61,11 +69,7 @@ impl Cabling for Nic {
         let kind = match *self {
             Self::Veth(veth) => return veth.connect(ends),
             Self::Usual { queues } if Guest::current().is_none() => {
-                return Veth {
-                    queues,
-                    ..Veth::WIRE
-                }
-                .connect(ends);
+                return Self::veth(queues).connect(ends);
             }
             Self::Usual { .. } => CableKind::Usual,
             Self::Virtio => CableKind::Virtio,

@@ -189,7 +189,6 @@ impl Gateway {
     }
 
     /// The mean time of so many runs, for a frame that the program leaves as it is.
-    #[allow(dead_code, reason = "the benchmark uses it")]
     pub fn time(&self, Frame(frame): &Frame, repeat: u32) -> Duration {
         let mut context = context(frame, self.lan, 0);
         let input = ProgramInput {

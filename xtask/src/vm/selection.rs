@@ -11,9 +11,10 @@ use crate::test_binary::{TestBinary, ensure_each_matches};
 
 /// The modules of `tests/gateway` that test what differs in the guest: the NICs' drivers with
 /// zero-copy, and kernel WireGuard as the peer.
-const GATEWAY_MODULES: &str = "clock:: cookies:: designs:: firewall::outer:: flaps:: floods:: \
-                               forwarding:: interop:: lifecycle:: overload:: rings:: sessions:: \
-                               sizes:: topologies::";
+const GATEWAY_MODULES: &str = "control::lifecycle:: firewall::outer:: forwarding::packet_sizes:: \
+    forwarding::topologies:: forwarding::ttl_and_ecn:: ports::drop_counters:: ports::link_flaps:: \
+    ports::rings:: protocol::clock_skew:: protocol::cookies:: protocol::floods:: \
+    protocol::interop:: protocol::sessions:: threads::designs::";
 
 /// The crates whose tests use the kernel's networking. The tests of the others only compute.
 const KERNEL_CRATES: [&str; 7] = [

@@ -28,20 +28,29 @@ const QUICK: &[(&str, Selection)] = &[(
 const FULL: &[(&str, Selection)] = &[
     ("", KernelDependent("")),
     ("--nic igb", Matching(ON_ANOTHER_DRIVER)),
-    ("--cpus 8", Matching("machine:: designs::")),
-    ("--cpus 4 --nodes 2", Matching("tuning::frames_and_lanes")),
+    (
+        "--cpus 8",
+        Matching("host::autodetection:: threads::designs::"),
+    ),
+    (
+        "--cpus 4 --nodes 2",
+        Matching("host::tuning::frames_and_lanes"),
+    ),
     (
         "--cpu no-avx",
-        Matching("machine:: single_thread_initiates_over_ipv4"),
+        Matching("host::autodetection:: single_thread_initiates_over_ipv4"),
     ),
-    ("--kernel 6.12", Matching("machine:: mixed:: rings::")),
+    (
+        "--kernel 6.12",
+        Matching("host::autodetection:: nics::mixed_modes:: ports::rings::"),
+    ),
     ("--kernel 6.1", KernelDependent("--skip rekey_under")),
 ];
 
 /// All that depends on the driver.
-const ON_ANOTHER_DRIVER: &str = "interop:: rings:: overload::every_packet one_nic_is_both \
-                                 every_size_up_to machine:: mixed:: saturation:: drivers:: \
-                                 tuning::";
+const ON_ANOTHER_DRIVER: &str = "protocol::interop:: ports::rings:: drop_counters::every_packet \
+    one_nic_is_both every_size_up_to host::autodetection:: host::tuning:: nics::drivers:: \
+    nics::mixed_modes:: nics::ring_exhaustion::";
 
 impl Suite {
     /// Goes on after a machine that fails.

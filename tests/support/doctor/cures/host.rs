@@ -9,13 +9,12 @@ use std::{env, fs};
 use clap::ValueEnum;
 
 use super::{Cure, needs_guest, verdicts};
-use crate::Gateway;
-use crate::binary;
 use crate::checks::assert_streams;
 use crate::doctor::Patient;
 use crate::network::Family;
 use crate::operator::shadow_program;
 use crate::rig::{Network, Setup, wait_for_fast_path};
+use crate::{Gateway, binary};
 
 /// Stand-ins for the programs that would change the machine's packages and services. A package
 /// manager links the real program into its own folder.

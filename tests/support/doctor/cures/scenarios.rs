@@ -10,23 +10,25 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::host::Host;
 use super::{Cure, verdicts};
-use crate::network::{Family, LAN, Nic, Veth, WAN};
+use crate::network::{Family, LAN, Nic, WAN};
 use crate::operator::{shadow_program, stranger};
 use crate::overload::{burst, while_frozen};
 use crate::rig::{Network, Setup, ip, wait_for_status};
-use crate::{Dataplane, Stock, wait_for};
+use crate::{Dataplane, Guest, Stock, wait_for, wait_until};
 
 const USUAL: Setup = Setup::ON_VETH;
 
 pub fn provoke(cure: Cure) -> Host {
     match cure {
-        Cure::BusyPolling => Host::new(with_options(&["busy_poll = true", "lanes = 1"])),
+        Cure::BusyPolling => {
+            Host::new(USUAL.with_dataplane_options(&["busy_poll = true", "lanes = 1"]))
+        }
         Cure::Capability => under("setpriv --bounding-set=-sys_admin,-net_raw,-bpf,-perfmon"),
         Cure::DeleteDevice => other_wireguard(),
         Cure::HashByPorts => Host::new(USUAL.with_options(&["multipath = true"])),
         Cure::HugePages => changing_guest(USUAL, ":", "echo 0 >/proc/sys/vm/nr_hugepages"),
         Cure::Install => full_tunnel_without_programs(),
-        Cure::Interrupts => Host::new(with_options(&["interrupts = \"lanes\""])),
+        Cure::Interrupts => Host::new(USUAL.with_dataplane_options(&["interrupts = \"lanes\""])),
         Cure::Ipv4Forwarding => after("sysctl -w net.ipv4.ip_forward=0"),
         Cure::Ipv6Forwarding => uplink_from_router_advertisement(),
         Cure::Ipv6OnNewDevices => after("sysctl -w net.ipv6.conf.default.disable_ipv6=1"),
@@ -53,11 +55,13 @@ pub fn provoke(cure: Cure) -> Host {
             host.wrapper = "setpriv --bounding-set=-dac_override".into();
             host
         }
-        Cure::Ports => Host::new(with_dataplane(Dataplane::KERNEL)),
+        Cure::Ports => Host::new(USUAL.with_dataplane(Dataplane::KERNEL)),
         Cure::Queues => fewer_queues_than_lanes(),
         Cure::ReceiveRing => Host::new(Setup::FAST),
         Cure::Reload => lost_routes(),
-        Cure::RespectFirewall => Host::new(with_options(&["firewall = \"bypass\""])),
+        Cure::RespectFirewall => {
+            Host::new(USUAL.with_dataplane_options(&["firewall = \"bypass\""]))
+        }
         Cure::Show => silent_peers(),
         Cure::StopIrqbalance => irqbalance(),
         Cure::StopWgQuickUnit => wg_quick_unit(false),
@@ -76,22 +80,11 @@ pub fn provoke(cure: Cure) -> Host {
             host.files = words[2..].iter().map(PathBuf::from).collect();
             host
         }
-        Cure::XdpAuto => Host::new(with_dataplane(Dataplane {
+        Cure::XdpAuto => Host::new(USUAL.with_dataplane(Dataplane {
             xdp: "zero-copy",
             ..Dataplane::AUTO
         })),
     }
-}
-
-fn with_dataplane(dataplane: Dataplane) -> Setup {
-    Setup { dataplane, ..USUAL }
-}
-
-fn with_options(options: &'static [&'static str]) -> Setup {
-    with_dataplane(Dataplane {
-        options,
-        ..Dataplane::AUTO
-    })
 }
 
 fn after(command: &str) -> Host {
@@ -120,7 +113,7 @@ fn changing_guest(setup: Setup, change: &str, undo: &str) -> Host {
             let _ = Command::new("sh").args(["-c", &self.0]).status();
         }
     }
-    assert!(crate::Guest::current().is_some());
+    assert!(Guest::current().is_some());
     let mut host = Host::new(setup);
     host.props.push(Box::new(Undo(undo.into())));
     host.shell(change);
@@ -165,11 +158,10 @@ fn taken_port() -> Host {
 
 /// It needs bash for its hook, and nft to get past the uplink's strict reverse-path filter.
 fn full_tunnel_without_programs() -> Host {
-    let mut host = Host::with(USUAL.with_options(&[r#"post_up = ["true"]"#]), |network| {
-        let allowed = &mut network.ours.peers[0].allowed_ips;
-        allowed.retain(|it| it.addr().is_ipv6());
-        allowed.push(Family::V4.everything());
-    });
+    let mut host = Host::with(
+        USUAL.with_options(&[r#"post_up = ["true"]"#]),
+        Network::allow_all_ipv4,
+    );
     host.wrapper = format!("PATH={}", host.folder());
     // The full tunnel's own rules are in the rule set that the test flushes.
     host.becomes_fast = false;
@@ -203,7 +195,7 @@ fn uplink_from_router_advertisement() -> Host {
 }
 
 fn jumbo_port_without_multi_buffer() -> Host {
-    let host = Host::new(with_dataplane(Dataplane {
+    let host = Host::new(USUAL.with_dataplane(Dataplane {
         ports: &[LAN, WAN, "tap0"],
         ..Dataplane::COPY
     }));
@@ -213,11 +205,8 @@ fn jumbo_port_without_multi_buffer() -> Host {
 
 /// The other ends send on one queue too, and so never on a new one.
 fn fewer_queues_than_lanes() -> Host {
-    let two_queues = Nic::Veth(Veth {
-        queues: 2,
-        ..Veth::WIRE
-    });
-    let host = Host::new(with_options(&["lanes = 2"]).on(two_queues));
+    let two_queues = Nic::veth(2);
+    let host = Host::new(USUAL.with_dataplane_options(&["lanes = 2"]).on(two_queues));
     let Network { near, router, .. } = host.network();
     let ends = [LAN, WAN].map(|name| near.gateway.link(name).unwrap());
     let others = [near.host_link.clone(), router.link(near).unwrap()];
@@ -267,7 +256,9 @@ fn overflowed_ring() -> Host {
 }
 
 fn placing_interrupts() -> Setup {
-    with_options(&["interrupts = \"lanes\""]).on(Nic::Usual { queues: 4 })
+    USUAL
+        .with_dataplane_options(&["interrupts = \"lanes\""])
+        .on(Nic::Usual { queues: 4 })
 }
 
 /// As after a driver's reset.
@@ -290,8 +281,7 @@ fn irqbalance() -> Host {
     shadow_program(folder, "service", script);
     let gateway = &host.network().near.gateway;
     let service = gateway.spawn(Command::new(folder.join("service"))).unwrap();
-    let has_started = || Ok(folder.join("irqbalance.pid").exists().then_some(()));
-    wait_for("irqbalance", has_started).unwrap();
+    wait_until("irqbalance", || folder.join("irqbalance.pid").exists());
     host.props.push(Box::new(service));
     host
 }

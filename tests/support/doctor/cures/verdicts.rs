@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use crate::network::{Family, Host, WAN};
 use crate::overload::get_through;
-use crate::rig::{Network, ip, run};
+use crate::rig::{Network, ip, run, shell};
 use crate::traffic::Pipe;
 
 /// Source ports.
@@ -21,8 +21,7 @@ pub fn install(network: &Network) {
          add rule inet test leaving udp sport {MASQUERADED} masquerade'"
     );
     let gateway = &network.near.gateway;
-    let loaded = gateway.run("sh", ["-c", &script]).unwrap();
-    loaded.success().unwrap();
+    shell(gateway, &script);
     let filter = format!("ipv4/conf/{WAN}/rp_filter");
     gateway.sysctl(&filter, "1").unwrap();
 }

@@ -1,0 +1,91 @@
+//! What comes back after a crash.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use tightwire_tests::network::Family;
+use tightwire_tests::operator::stranger;
+use tightwire_tests::rig::{Initiator, Network, Setup, wait_for_status};
+use tightwire_tests::{wait_for, wait_until};
+
+fn state_file(network: &Network) -> PathBuf {
+    network.ours.name.control_socket().with_extension("state")
+}
+
+#[test]
+fn peers_from_wg_and_endpoints_come_back_and_active_peers_are_called() {
+    let setup = Setup::FAST.initiated_by(Initiator::Stock);
+    let mut network = setup.network();
+    let (revoked, added) = (stranger("10.1.0.0/16"), stranger("10.2.0.0/16").public_key);
+    network.ours.peers.push(revoked.clone());
+    let mut gateway = network.start();
+    network.warm_up(&gateway);
+    let revoked = revoked.public_key;
+    let idle = "endpoint 203.0.113.200:9";
+    network.wg(
+        "set",
+        &format!("peer {revoked} remove peer {added} allowed-ips 10.2.0.0/16 {idle}"),
+    );
+    let before = network.wg("showconf", "");
+    assert_eq!(
+        fs::metadata(state_file(&network))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
+    let is_saved = || {
+        Ok(fs::read_to_string(state_file(&network))?
+            .contains("is_active")
+            .then_some(()))
+    };
+    wait_for("the handshake to be saved", is_saved).unwrap();
+
+    gateway.kill().unwrap();
+    gateway.restart().unwrap();
+    assert_eq!(network.wg("showconf", ""), before);
+    // No packet has asked for it, and the far side believes in its old session.
+    let status = wait_for_status(&gateway, "a handshake", |it| it.handshakes.completed == 1);
+    assert_eq!(status.handshakes.initiations_sent, 1);
+    network.outbound(Family::V4).carry(b"back again").unwrap();
+
+    gateway.terminate().unwrap().success().unwrap();
+    assert!(!state_file(&network).exists());
+    gateway.restart().unwrap();
+    assert_eq!(
+        network.wg("show", "peers"),
+        format!("{}\n{revoked}\n", network.far_key())
+    );
+}
+
+#[test]
+fn a_damaged_state_does_not_keep_the_tunnel_down_and_down_removes_the_state() {
+    let network = Setup::KERNEL.network();
+    let mut gateway = network.start();
+    gateway.kill().unwrap();
+    fs::write(state_file(&network), "{\"version\":1,").unwrap();
+    gateway.restart().unwrap();
+    network.greet();
+    assert!(gateway.log().contains("state-unread"));
+
+    wait_until("a new state", || state_file(&network).exists());
+    gateway.kill().unwrap();
+    network.down(&network.ours);
+    assert!(!state_file(&network).exists() && !network.ours.name.uapi_socket().exists());
+}
+
+#[test]
+fn a_start_that_fails_at_one_tunnel_leaves_anothers_state() {
+    let mut network = Setup::KERNEL.network();
+    network.ours.peers[0].endpoint = None;
+    let (mut first, _site, _stock) = network.add_second_tunnel();
+    let mut gateway = network.start_with(&[first.clone(), network.ours.clone()]);
+    gateway.kill().unwrap();
+    assert!(state_file(&network).exists());
+    first.options.push("pre_up = [\"false\"]".into());
+    first.name.write_config(&first.to_toml()).unwrap();
+    assert!(gateway.restart().is_err());
+    assert!(state_file(&network).exists());
+}

@@ -1,0 +1,50 @@
+//! A router that leaves the far side's packets to the test, which may hold, change or repeat them.
+
+use std::net::IpAddr;
+
+use crate::network::WAN;
+use crate::rig::Network;
+use crate::traffic::{IpPacket, Tap};
+
+/// An IPv6 header, UDP and a keepalive.
+const LONGEST_KEEPALIVE: usize = 40 + 8 + 32;
+
+pub struct Relay {
+    from_far: Tap,
+    to_near: Tap,
+    ours: IpAddr,
+    router_mac: [u8; 6],
+    gateway_mac: [u8; 6],
+}
+
+impl Relay {
+    /// From now on the router forwards nothing that comes from the far side.
+    pub fn new(network: &Network) -> Self {
+        let (router, near) = (&network.router, &network.near);
+        network.silence_far_side();
+        Self {
+            from_far: Tap::open(&router.link(&network.far).unwrap()).unwrap(),
+            to_near: network.wan_tap(),
+            ours: near.outside(network.setup.outer).address,
+            router_mac: router.link(near).unwrap().mac().unwrap(),
+            gateway_mac: near.gateway.link(WAN).unwrap().mac().unwrap(),
+        }
+    }
+
+    /// The `count` packets that are on their way to Tightwire, without keepalives.
+    pub fn take(&self, count: usize) -> Vec<IpPacket> {
+        let is_wanted = |packet: &IpPacket| {
+            let has_data = packet.is_fragment() || packet.length() > LONGEST_KEEPALIVE;
+            packet.destination() == self.ours && has_data
+        };
+        let packets = (self.from_far).gather(count, |packet| Some(packet).filter(is_wanted));
+        let packets = packets.unwrap();
+        assert_eq!(packets.len(), count);
+        packets
+    }
+
+    pub fn pass(&self, packet: &IpPacket) {
+        let frame = packet.to_frame(self.router_mac, self.gateway_mac);
+        self.to_near.inject_bytes(&frame).unwrap();
+    }
+}
