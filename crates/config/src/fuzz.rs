@@ -9,6 +9,7 @@ use tightwire_fuzz::fuzz;
 use zeroize::Zeroizing;
 
 use super::*;
+use crate::source::{Access, Contents};
 
 /// No message may show a piece of it.
 const SECRET: &str = "yAnz5TF+lXXJte14tji3zlMNq+hd2rYUIgJBgB3fBmk=";
@@ -156,13 +157,15 @@ fn wg_quick_files() {
 }
 
 fn load_text(path: &Path, format: Format, text: &str) -> Result<Tunnel, Error> {
-    let text = encoding::decode(text.as_bytes()).ok().unwrap().text;
+    let text = whitespace::normalize(text);
     Ok(load_tunnel(&Source::in_memory(path, format, text)?)?.0)
 }
 
 /// Checks every message on the way.
 fn load_input(path: &Path, format: Format, input: &[u8]) -> Option<(Zeroizing<String>, Tunnel)> {
-    let text = encoding::decode(input).ok()?.text;
+    let contents = Contents::decode(input.to_vec().into(), Access::default());
+    contents.check_encoding(Some(format)).ok()?;
+    let text = contents.text;
     let document = (format == Format::Toml).then(|| DeTable::parse(&text));
     let is_toml = document.as_ref().map(Result::is_ok);
     if document.is_some_and(|it| it.is_ok_and(|it| leaves_home(it.get_ref()))) {

@@ -16,7 +16,6 @@
 mod check;
 mod draft;
 mod echo;
-mod encoding;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -31,6 +30,7 @@ mod spelling;
 mod toml;
 mod value;
 mod wg_quick;
+mod whitespace;
 
 use std::path::PathBuf;
 

@@ -1,7 +1,7 @@
 //! Keeps the memory that loading takes in proportion to what a file sets, and within a budget.
 //!
 //! A running gateway dies if an allocation fails, so it must refuse a file before that. The costs
-//! here are upper bounds for all stages of loading, and `tests/memory.rs` holds them to that.
+//! here are upper bounds for all stages of loading, and `tests/load/memory.rs` holds them to that.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -10,8 +10,9 @@ use std::rc::Rc;
 
 use crate::Error;
 
-/// For each byte of a file: as it is read, as it is decoded, and as strings are taken from it.
-pub(crate) const PER_FILE_BYTE: usize = 5;
+/// Bytes of memory for each byte of a file. The worst case is a file of invalid bytes: each decodes
+/// to three, the decoder's buffer may double to four, and the text is then copied once.
+pub(crate) const PER_FILE_BYTE: usize = 7;
 pub(crate) const PER_PEER: usize = 1280;
 /// For each item that a list has room for.
 const PER_ITEM: usize = 320;

@@ -71,7 +71,9 @@ impl<'a, 'w> Secrets<'a, 'w> {
         } else {
             echo::path(&path)
         };
-        let contents = Contents::read(&path, limits::KEY_FILE_BYTES).map_err(|unreadable| {
+        let contents = Contents::read(&path, limits::KEY_FILE_BYTES)
+            .and_then(|contents| contents.check_encoding(None).map(|()| contents));
+        let contents = contents.map_err(|unreadable| {
             if echo::holds_key(written) {
                 Error::new(
                     "this looks like a key, not like a file's path",

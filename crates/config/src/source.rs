@@ -1,6 +1,7 @@
 //! Reading files, and places within them.
 
 use std::cell::OnceCell;
+use std::char::REPLACEMENT_CHARACTER;
 use std::fmt;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -10,9 +11,8 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use zeroize::Zeroizing;
 
-use crate::encoding::{self, NotText};
 use crate::memory::{self, Budget};
-use crate::{Error, Format, echo, limits, wg_quick};
+use crate::{Error, Format, echo, limits, wg_quick, whitespace};
 
 /// Bytes of text for each entry of the index of lines.
 const BLOCK: usize = 4096;
@@ -37,9 +37,7 @@ impl Source {
                 _ => echo::path(path),
             };
             match unreadable {
-                Unreadable::NotText(NotText { line }) => {
-                    unreadable.explain().at(format!("{file}:{line}"))
-                }
+                Unreadable::Encoding { line } => unreadable.explain().at(format!("{file}:{line}")),
                 _ => unreadable.explain().at(file),
             }
         };
@@ -52,10 +50,7 @@ impl Source {
         (budget.take(size * memory::PER_FILE_BYTE)).map_err(|error| error.at(echo::path(path)))?;
         let contents = Contents::read(path, limits::FILE_BYTES).map_err(explain)?;
         let format = format_of(path, &contents.text);
-        // wg skips a comment in any encoding. In TOML, a `#` may as well stand in a string.
-        if let (Format::Toml, Some(comment)) = (format, contents.legacy_comment) {
-            return Err(explain(Unreadable::NotText(comment)));
-        }
+        contents.check_encoding(Some(format)).map_err(explain)?;
         Ok(Self {
             access: contents.access,
             budget: budget.clone(),
@@ -150,7 +145,8 @@ impl fmt::Display for Place<'_> {
 pub(crate) struct Contents {
     pub(crate) text: Zeroizing<String>,
     pub(crate) access: Access,
-    legacy_comment: Option<NotText>,
+    /// Decoding has put U+FFFD in place of invalid bytes.
+    has_replacements: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -188,19 +184,42 @@ impl Contents {
         if bytes.len() > limit {
             return Err(Unreadable::TooLarge { limit });
         }
-        let decoded = encoding::decode(&bytes).map_err(Unreadable::NotText)?;
-        Ok(Self {
-            text: decoded.text,
-            access: Access::from(&metadata),
-            legacy_comment: decoded.legacy_comment,
-        })
+        Ok(Self::decode(bytes, Access::from(&metadata)))
+    }
+
+    /// Decodes UTF-8, or UTF-16 if a byte-order mark says so.
+    pub(crate) fn decode(bytes: Zeroizing<Vec<u8>>, access: Access) -> Self {
+        let (text, _, has_replacements) = encoding_rs::UTF_8.decode(&bytes);
+        let text = Zeroizing::new(text.into_owned());
+        // Freed before the next copy is made, to stay within `PER_FILE_BYTE`.
+        drop(bytes);
+        Self {
+            text: whitespace::normalize(&text),
+            access,
+            has_replacements,
+        }
+    }
+
+    /// Refuses a zero byte or an invalid byte. `format` is `None` for a key file.
+    ///
+    /// As in wg, a `.conf` may have invalid bytes in its comments, which are neither used nor
+    /// saved. TOML may not, because saving keeps its comments and would damage them.
+    pub(crate) fn check_encoding(&self, format: Option<Format>) -> Result<(), Unreadable> {
+        let position = self.text.lines().position(|line| {
+            let used = match format {
+                Some(Format::WgQuick) if self.has_replacements => wg_quick::used_text(line),
+                _ => line,
+            };
+            line.contains('\0') || self.has_replacements && used.contains(REPLACEMENT_CHARACTER)
+        });
+        position.map_or(Ok(()), |it| Err(Unreadable::Encoding { line: it + 1 }))
     }
 }
 
 pub(crate) enum Unreadable {
     Io(io::Error),
     TooLarge { limit: usize },
-    NotText(NotText),
+    Encoding { line: usize },
 }
 
 impl Unreadable {
@@ -232,9 +251,10 @@ impl Unreadable {
                     "check that the path names the right file",
                 )
             }
-            Self::NotText(_) => Error::new(
-                "the file is neither UTF-8 nor UTF-16 text",
-                "save it as UTF-8",
+            Self::Encoding { .. } => Error::new(
+                "the file is neither UTF-8, nor UTF-16 with a byte-order mark",
+                "save it as UTF-8, or convert it with `iconv -f ENCODING -t UTF-8`, \
+                 where ENCODING is the file's, such as LATIN1 or UTF-16LE",
             ),
         }
     }

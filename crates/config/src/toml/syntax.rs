@@ -1,7 +1,7 @@
 //! Explains a file that is not TOML, without repeating any of it.
 
-use crate::encoding::is_invisible;
 use crate::source::Source;
+use crate::whitespace::is_invisible;
 use crate::{Error, echo, wg_quick};
 
 /// The `toml` crate may take this many times the size of a file.

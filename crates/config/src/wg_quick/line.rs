@@ -1,7 +1,7 @@
 //! One line of a `.conf`, and what to say about one that is not understood.
 
-use crate::encoding::is_blank;
 use crate::spelling::{fold, nearest};
+use crate::whitespace::is_blank;
 use crate::{Error, echo};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

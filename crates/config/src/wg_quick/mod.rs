@@ -14,10 +14,10 @@ use self::line::{IF_TOML, Keyword, Line, Section, Setting};
 use self::value::squeeze;
 pub(crate) use self::write::write;
 use crate::draft::{Draft, List, PeerDraft, Placed, TunnelDraft, add_item};
-use crate::encoding::is_invisible;
 use crate::error::Warnings;
 use crate::secret::{self, Secrets};
 use crate::source::{Place, Source};
+use crate::whitespace::is_invisible;
 use crate::{Dns, Endpoint, Error, Hooks, Table};
 
 /// Whether the text has a line that only this format has.
@@ -29,6 +29,15 @@ pub(crate) fn resembles(text: &str) -> bool {
         }
         _ => false,
     })
+}
+
+/// The part of a line that is more than a comment. Names and hooks count in full.
+pub(crate) fn used_text(line: &str) -> &str {
+    match Line::read(line) {
+        Line::Blank | Line::Header(_) => "",
+        Line::FriendlyName(text) | Line::Unknown(text) => text,
+        Line::Setting(setting) => setting.value,
+    }
 }
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {

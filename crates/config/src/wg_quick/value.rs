@@ -8,9 +8,9 @@ use zeroize::Zeroizing;
 
 use super::names;
 use crate::echo::quoted;
-use crate::encoding::is_blank;
 use crate::model::MAIN_TABLE;
 use crate::value::{self, decimal};
+use crate::whitespace::is_blank;
 use crate::{Endpoint, Error, Table, limits};
 
 /// wg drops all whitespace from a line before it reads it.

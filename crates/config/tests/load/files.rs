@@ -6,15 +6,13 @@ use tightwire_config::limits;
 
 use crate::support::*;
 
-fn encodings(text: &str) -> [Vec<u8>; 8] {
+fn encodings(text: &str) -> [Vec<u8>; 6] {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     [
         text.replace('\n', "\r\n").into(),
         format!("\u{feff}{text}").into(),
         text.trim_end().into(),
         text.replace('\n', "\r").into(),
-        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
     ]
@@ -23,7 +21,7 @@ fn encodings(text: &str) -> [Vec<u8>; 8] {
 #[test]
 fn line_ends_and_byte_order_marks_change_nothing() {
     let site = Site::new();
-    let good = format!("{INTERFACE}{}", peer(1, "name = '''Zürich\n🙂'''"));
+    let good = format!("{INTERFACE}{}", peer(1, "name = '''Zürich\n🙂\u{fffd}'''"));
     let expected = format!("{:?}", site.load(&good).unwrap());
     for variant in encodings(&good) {
         assert_eq!(format!("{:?}", site.load(variant).unwrap()), expected);
@@ -33,7 +31,7 @@ fn line_ends_and_byte_order_marks_change_nothing() {
     }
     let conf = conf(&format!(
         "PostUp = a\n{}",
-        conf_peer(1, "# friendly_name = Zürich 🙂")
+        conf_peer(1, "# friendly_name = Zürich 🙂\u{fffd}")
     ));
     let expected = site.load_conf(&conf).unwrap().tunnels;
     for variant in encodings(&conf) {
@@ -51,12 +49,20 @@ fn line_ends_and_byte_order_marks_change_nothing() {
 #[test]
 fn other_encodings_are_named_as_the_cause() {
     let site = Site::new();
-    assert_refused(site.load(b"\n# Z\xfcrich\n"), "tw0.toml:2", &["UTF-8"]);
+    assert_refused(site.load(b"\n# Z\xfcrich\n"), "tw0.toml:2", ENCODING_ERROR);
     let utf32: Vec<_> = INTERFACE
         .chars()
         .flat_map(|c| u32::from(c).to_le_bytes())
         .collect();
-    assert_refused(site.load(utf32), "tw0.toml:1", &["save it as UTF-8"]);
+    assert_refused(site.load(utf32), "tw0.toml:1", ENCODING_ERROR);
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let without_bom = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(to_bytes));
+        let (toml, conf) = (without_bom(INTERFACE), without_bom(&conf("")));
+        assert_refused(site.load(toml), "tw0.toml:1", ENCODING_ERROR);
+        assert_refused(site.load_conf(conf), "wg0.conf:1", ENCODING_ERROR);
+        site.write("tw.key", without_bom(&key(0)));
+        assert_refused(site.load(INTERFACE), "tw0.toml:4", ENCODING_ERROR);
+    }
 }
 
 #[test]

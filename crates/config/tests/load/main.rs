@@ -5,6 +5,7 @@ mod examples;
 mod files;
 mod firewall;
 mod import;
+mod memory;
 mod process;
 mod refused;
 mod samples;

@@ -9,6 +9,9 @@ use tightwire_protocol::{PrivateKey, PublicKey};
 /// Four lines, so that whatever a test appends starts on line 5.
 pub const INTERFACE: &str = "# A tunnel.\n\n[interface]\nprivate_key_file = \"tw.key\"\n";
 
+/// The cause and the cure for a file that cannot be decoded.
+pub const ENCODING_ERROR: &[&str] = &["byte-order mark", "save it as UTF-8", "iconv"];
+
 /// Bytes that look random, as a real key's do.
 pub fn bytes(seed: u64) -> [u8; 32] {
     let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ 0x2545_f491_4f6c_dd1d;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
 
-use tightwire_config::{Format, Overrides, Table, load};
+use tightwire_config::{Format, Overrides, Table, load, save};
 
 use crate::support::*;
 
@@ -260,12 +260,23 @@ fn the_format_shows_in_the_suffix_or_else_in_the_text() {
 }
 
 #[test]
-fn a_comment_may_be_in_latin_1() {
+fn only_a_comment_may_be_in_latin_1() {
     let site = Site::new();
     let with = |line: &[u8]| site.load_conf([conf(&conf_peer(1, "")).as_bytes(), line].concat());
-    let config = with(b"; \xe4\n# friendly_name = Z\xfcrich").unwrap();
-    assert_eq!(config.tunnels[0].peers[0].name.as_deref(), Some("Zürich"));
-    assert_refused(with(b"Endpoint = z\xfcrich:7"), "wg0.conf:6", &["UTF-8"]);
+    let clean = with(b"Endpoint = a:7").unwrap().tunnels;
+    let commented = with(b"; \xe4\n# \xe4\nEndpoint = a:7 # \xe4\n[Interface] # \xe4").unwrap();
+    assert_eq!(commented.tunnels, clean);
+    for line in [
+        &b"# friendly_name = Z\xfcrich"[..],
+        b"Endpoint = z\xfcrich:7",
+        b"Endpoint\xa0= a:7",
+        b"PostUp = echo '#\xfc'",
+    ] {
+        assert_refused(with(line), "wg0.conf:6", ENCODING_ERROR);
+        // Saving must not replace a file whose text it cannot read.
+        assert!(save(&clean[0]).is_err());
+        assert!(std::fs::read(&clean[0].file).unwrap().ends_with(line));
+    }
 }
 
 #[test]

@@ -1,17 +1,14 @@
 //! No shape of file makes loading or saving take much more memory than its settings need.
 #![allow(unsafe_code)]
 
-#[allow(dead_code, reason = "the other tests use the rest")]
-#[path = "load/support.rs"]
-mod support;
-
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use support::*;
 use tightwire_config::{Config, Error, Overrides, load_within, save_within};
+
+use crate::support::*;
 
 /// Memory grows in step with a file, so the limit of 64 MiB would only make the tests slow.
 const SIZE: usize = 1 << 20;
@@ -205,6 +202,17 @@ fn a_file_that_sets_much_loads_within_its_budget_or_is_refused() {
         println!("{} bytes take {needed} of {budget}", text.len());
         assert!(budget < 16 * needed, "{case}: {budget} to take {needed}");
     }
+}
+
+#[test]
+fn decoding_invalid_bytes_stays_within_the_budget() {
+    let text = [conf("#").as_bytes(), &vec![0xff; SIZE]].concat();
+    let site = Site::new();
+    let path = site.write("wg0.conf", text);
+    least_budget("invalid bytes", |budget| {
+        let (outcome, peak) = load(&path, budget);
+        (outcome.map(drop), peak)
+    });
 }
 
 #[test]
