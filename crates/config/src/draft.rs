@@ -1,4 +1,4 @@
-//! What a parser makes of one file: well-formed values that have not yet been compared.
+//! A parser's output for one file: well-formed values, not yet checked against each other.
 
 use std::hash::Hash;
 use std::net::IpAddr;
@@ -45,7 +45,7 @@ pub(crate) struct Draft<'a> {
 
 pub(crate) struct TunnelDraft<'a> {
     pub(crate) source: &'a Source,
-    /// The section's header.
+    /// The place of the `[interface]` header.
     pub(crate) place: Place<'a>,
     pub(crate) name: Option<Placed<'a, String>>,
     pub(crate) private_key: Option<PrivateKey>,
@@ -70,7 +70,7 @@ impl TunnelDraft<'_> {
         self.multipath.is_some_and(|it| it.value)
     }
 
-    /// The words for a message about this file.
+    /// Picks the wording that suits this file's format.
     pub(crate) fn wording(&self, toml: &'static str, wg_quick: &'static str) -> &'static str {
         match self.source.format() {
             Format::Toml => toml,
@@ -90,7 +90,7 @@ pub(crate) struct PeerDraft<'a> {
 
 #[derive(Default)]
 pub(crate) struct DataplaneDraft<'a> {
-    /// `auto` is still among them.
+    /// May contain `auto`.
     pub(crate) ports: List<'a, String>,
     pub(crate) threading: Threading,
     pub(crate) lanes: Option<Placed<'a, usize>>,

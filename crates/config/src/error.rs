@@ -13,7 +13,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// Any of the user's text in `cause` or `cure` must have passed through [`crate::echo`].
+    /// Any of the user's text in `cause` or `cure` must have passed through [`crate::redact`].
     pub(crate) fn new(cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self {
             place: None,
@@ -27,7 +27,7 @@ impl Error {
         self
     }
 
-    /// Puts the setting or file that the cause speaks of in front of it.
+    /// Prefixes the cause with the setting or file that it concerns.
     pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
         self.cause = format!("{subject}: {}", self.cause);
         self
@@ -40,7 +40,7 @@ impl Error {
         self
     }
 
-    /// The cure.
+    /// What the user can do about the error.
     pub fn help(&self) -> Option<&str> {
         self.cure.as_deref()
     }
@@ -57,7 +57,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Bounded, since a generated file can repeat one mistake a million times.
+/// A bounded list of warnings: a generated file can repeat one mistake a million times.
 #[derive(Default)]
 pub(crate) struct Warnings {
     lines: Vec<String>,

@@ -11,7 +11,7 @@ use zeroize::Zeroizing;
 use super::*;
 use crate::source::{Access, Contents};
 
-/// No message may show a piece of it.
+/// No message may show any part of this key.
 const SECRET: &str = "yAnz5TF+lXXJte14tji3zlMNq+hd2rYUIgJBgB3fBmk=";
 
 const TOML_TUNNEL: &str = r#"[interface]
@@ -111,7 +111,7 @@ fn toml_files() {
             load_text(&path, Format::Toml, &written).as_ref(),
             Ok(&tunnel)
         );
-        // What `wg` can change, as a save finds it.
+        // Simulates the changes that `wg set` can make before a save.
         let live = Tunnel {
             listen_port: other.listen_port,
             peers: other.peers.clone(),
@@ -120,12 +120,12 @@ fn toml_files() {
         let edited = toml::edit(&text, &tunnel, &live).unwrap();
         let expected = load_text(&path, Format::Toml, &toml::write(&live, "")).ok();
         let saved = load_text(&path, Format::Toml, &edited).ok();
-        let terms = |mut tunnel: Tunnel| {
+        let sorted = |mut tunnel: Tunnel| {
             tunnel.peers.sort_by_key(|peer| peer.public_key);
             (tunnel.peers.iter_mut()).for_each(|peer| peer.allowed_ips.sort());
             tunnel
         };
-        assert_eq!(saved.map(terms), expected.map(terms), "{}", *edited);
+        assert_eq!(saved.map(sorted), expected.map(sorted), "{}", *edited);
         true
     });
 }
@@ -147,7 +147,7 @@ fn wg_quick_files() {
             load_text(path, Format::WgQuick, &saved).as_ref(),
             Ok(&tunnel)
         );
-        // TOML refuses some of what wg-quick takes, and `import` then warns.
+        // TOML refuses some settings that wg-quick accepts, and `import` then warns.
         if let Ok(imported) = load_text(path, Format::Toml, &toml::write(&tunnel, "")) {
             let format = tunnel.format;
             assert_eq!(Tunnel { format, ..imported }, tunnel);
@@ -161,14 +161,14 @@ fn load_text(path: &Path, format: Format, text: &str) -> Result<Tunnel, Error> {
     Ok(load_tunnel(&Source::in_memory(path, format, text)?)?.0)
 }
 
-/// Checks every message on the way.
+/// Loads the input, and checks every error and warning that results.
 fn load_input(path: &Path, format: Format, input: &[u8]) -> Option<(Zeroizing<String>, Tunnel)> {
     let contents = Contents::decode(input.to_vec().into(), Access::default());
     contents.check_encoding(Some(format)).ok()?;
     let text = contents.text;
     let document = (format == Format::Toml).then(|| DeTable::parse(&text));
     let is_toml = document.as_ref().map(Result::is_ok);
-    if document.is_some_and(|it| it.is_ok_and(|it| leaves_home(it.get_ref()))) {
+    if document.is_some_and(|it| it.is_ok_and(|it| opens_outside_file(it.get_ref()))) {
         return None;
     }
     let source = Source::in_memory(path, format, text.clone()).unwrap();
@@ -199,18 +199,18 @@ fn load_input(path: &Path, format: Format, input: &[u8]) -> Option<(Zeroizing<St
 
 fn check_message(message: &str) {
     assert!(!message.contains(char::is_control), "{message:?}");
-    // A shorter piece cannot be told from a word, and leaves the key's strength at 128 bits.
-    let mut pieces = (0..=SECRET.len() - 22).map(|start| &SECRET[start..start + 22]);
-    assert!(!pieces.any(|piece| message.contains(piece)), "{message}");
+    // A shorter part cannot be told from a word, and leaves the key's strength at 128 bits.
+    let mut parts = (0..=SECRET.len() - 22).map(|start| &SECRET[start..start + 22]);
+    assert!(!parts.any(|part| message.contains(part)), "{message}");
 }
 
 /// Whether loading would open a file outside the test's directory.
-fn leaves_home(table: &DeTable) -> bool {
+fn opens_outside_file(table: &DeTable) -> bool {
     fn within(key: &str, value: &DeValue) -> bool {
         match value {
             DeValue::String(path) => key.ends_with("_file") && path.contains('/'),
             DeValue::Array(items) => items.iter().any(|item| within(key, item.get_ref())),
-            DeValue::Table(table) => leaves_home(table),
+            DeValue::Table(table) => opens_outside_file(table),
             _ => false,
         }
     }

@@ -1,4 +1,4 @@
-//! From a wg-quick file to TOML.
+//! Converts a wg-quick file to TOML.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use zeroize::Zeroizing;
 
 use crate::memory::Budget;
 use crate::source::Source;
-use crate::{Error, Format, echo, load_tunnel, toml};
+use crate::{Error, Format, load_tunnel, redact, toml};
 
 const HEADING: &str = "\
 # Unlike a .conf, this file keeps the leak guard after a clean stop: packets for the tunnel are
@@ -21,16 +21,16 @@ pub struct Import {
     pub warnings: Vec<String>,
 }
 
-/// Writes what a wg-quick file comes to as TOML, which loads as the same tunnel.
+/// Returns a wg-quick file's effective settings as TOML that loads as the same tunnel.
 pub fn import(file: &Path) -> Result<Import, Error> {
     let source = Source::read(file, &Budget::unlimited())?;
     if source.format() != Format::WgQuick {
         let cure = "give a .conf file; TOML needs no import";
-        return Err(Error::new("this is not a wg-quick file", cure).at(echo::path(file)));
+        return Err(Error::new("this is not a wg-quick file", cure).at(redact::path(file)));
     }
     let (tunnel, mut warnings) = load_tunnel(&source)?;
     let toml = toml::write(&tunnel, HEADING);
-    // TOML insists on a private key, and on routes that cannot loop.
+    // Unlike a `.conf`, TOML must have a private key, and routes that cannot loop.
     let written = Source::in_memory(Path::new("output"), Format::Toml, toml.clone());
     if let Err(error) = written.and_then(|written| load_tunnel(&written)) {
         warnings.push(format!(

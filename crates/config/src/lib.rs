@@ -5,17 +5,16 @@
 //! 1. `source` reads and decodes it, and tells its format.
 //! 2. That format's parser (`toml`, `wg_quick`) turns it into a `draft`: typed values, each with the
 //!    place where it was written. The values' own syntax is in `value` and `secret`.
-//! 3. `check` holds the drafts against each other and builds the [`Config`]. Some of what it refuses
-//!    in TOML brings only a warning in a `.conf`, because wg-quick accepts it.
+//! 3. `check` compares the drafts with each other and builds the [`Config`]. Some errors in TOML are
+//!    only warnings in a `.conf`, because wg-quick accepts those files.
 //!
-//! [`import`] and [`save`] go the other way, from a [`Tunnel`] to text.
+//! [`import`] and [`save_within`] go the other way, from a [`Tunnel`] to text.
 //!
 //! Secrets get pasted into the wrong places, so the user's text reaches a message only through
-//! `echo`.
+//! `redact`.
 
 mod check;
 mod draft;
-mod echo;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -23,6 +22,7 @@ mod import;
 pub mod limits;
 mod memory;
 mod model;
+mod redact;
 mod save;
 mod secret;
 mod source;
@@ -40,7 +40,7 @@ pub use model::{
     Config, Cpus, Dataplane, Dns, Endpoint, Format, Hooks, Interrupts, Metrics, Overrides, Peer,
     Table, Threading, Tunnel, XdpMode,
 };
-pub use save::{save, save_within};
+pub use save::save_within;
 pub use value::check_interface_name;
 
 use draft::Draft;
@@ -55,7 +55,7 @@ pub fn load(files: &[PathBuf], overrides: &Overrides) -> Result<Config, Error> {
     load_within(files, overrides, usize::MAX)
 }
 
-/// The same, but refuses files that may take more than `memory` bytes to load.
+/// Like [`load`], but refuses files that may take more than `memory` bytes to load.
 pub fn load_within(
     files: &[PathBuf],
     overrides: &Overrides,
@@ -77,7 +77,7 @@ pub fn load_within(
     check::config(drafts, overrides, warnings)
 }
 
-/// A file's tunnel and warnings. Leaves out `[dataplane]`, which flags may have to complete.
+/// Loads one file's tunnel and warnings. Ignores `[dataplane]`, which may be invalid without flags.
 fn load_tunnel(source: &Source) -> Result<(Tunnel, Vec<String>), Error> {
     let mut warnings = Warnings::default();
     let mut draft = parse(source, &mut warnings)?;

@@ -8,7 +8,7 @@ pub const FILE_BYTES: usize = 64 << 20;
 pub const KEY_FILE_BYTES: usize = 4 << 10;
 /// Tunnels in one process.
 pub const TUNNELS: usize = 64;
-/// Files of one process: one for each tunnel, and one for `[dataplane]` alone.
+/// Files of one process: one for each tunnel, and one that holds only `[dataplane]`.
 pub(crate) const FILES: usize = TUNNELS + 1;
 /// Accelerated ports in one process.
 pub const PORTS: usize = 64;
@@ -16,13 +16,13 @@ pub const PORTS: usize = 64;
 pub const BYPASS_PREFIXES: usize = 4096;
 /// Peers of one tunnel, as in the kernel's WireGuard.
 pub const PEERS: usize = 1 << 20;
-/// Allowed IPs of one tunnel: more than a file holds, so only `wg` can reach it.
+/// Allowed IPs of one tunnel. No file can hold so many, so only `wg set` can reach this limit.
 pub const PREFIXES: usize = 1 << 24;
-/// Peers through which another peer's messages may pass, each within the next. More count as a loop.
+/// How deeply a peer's endpoint may be nested behind other peers. Deeper nesting counts as a loop.
 pub const NESTED_PEERS: usize = 16;
 /// Characters in a peer's name.
 pub(crate) const PEER_NAME_CHARS: usize = 256;
-/// Bytes in one hook. Linux passes at most twice as many to bash in one argument.
+/// Bytes in one hook: half of Linux's limit for one argument (`MAX_ARG_STRLEN`).
 pub(crate) const HOOK_BYTES: usize = 64 << 10;
 /// Bytes in the name of a tunnel or port: `IFNAMSIZ` less the terminator.
 pub(crate) const INTERFACE_NAME_BYTES: usize = 15;
@@ -36,5 +36,5 @@ pub(crate) const HIGHEST_CPU: usize = 1023;
 pub const LANES: usize = 32;
 /// Crypto workers in a pipeline.
 pub const WORKERS: usize = 16;
-/// Warnings that are spelled out. The rest are counted.
+/// Warnings that are shown in full. Further warnings are only counted.
 pub const WARNINGS: usize = 100;

@@ -1,7 +1,7 @@
-//! Keeps the memory that loading takes in proportion to what a file sets, and within a budget.
+//! Bounds the memory that loading a file may take.
 //!
-//! A running gateway dies if an allocation fails, so it must refuse a file before that. The costs
-//! here are upper bounds for all stages of loading, and `tests/load/memory.rs` holds them to that.
+//! A running gateway dies if an allocation fails, so it must refuse the file beforehand. The costs
+//! here are upper bounds over all stages of loading, which `tests/load/memory.rs` verifies.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -14,9 +14,9 @@ use crate::Error;
 /// to three, the decoder's buffer may double to four, and the text is then copied once.
 pub(crate) const PER_FILE_BYTE: usize = 7;
 pub(crate) const PER_PEER: usize = 1280;
-/// For each item that a list has room for.
+/// Bytes for each item of a list's capacity.
 const PER_ITEM: usize = 320;
-/// In a shorter list, repeated items cost too little to look for.
+/// A shorter list is not searched for duplicates, since they cost little.
 const LONG_LIST: usize = 64;
 
 /// The bytes that the files of one load may still take.
@@ -56,8 +56,8 @@ impl Budget {
         Ok(())
     }
 
-    /// The same for a list in which repeating a `key` adds nothing. A long one keeps each key only
-    /// twice, which is enough for the checks that refuse a repetition.
+    /// Like `grow`, for a list in which duplicates have no effect. A long list keeps each `key` at
+    /// most twice, which is enough for the checks that refuse duplicates.
     pub(crate) fn grow_set<T, K: Eq + Hash>(
         &self,
         list: &mut Vec<T>,

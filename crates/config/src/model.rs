@@ -15,7 +15,7 @@ pub(crate) const MAIN_TABLE: u32 = 254;
 /// wg-quick's table for a default route, unless a fwmark gives another number.
 const FULL_TUNNEL_TABLE: u32 = 51820;
 
-/// What the command line puts in place of the files' `[dataplane]` keys.
+/// Command-line flags that replace the files' `[dataplane]` keys.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     /// `auto` alone stands for [`Dataplane::auto_ports`].
@@ -42,27 +42,27 @@ pub struct Tunnel {
     /// The path as it was given.
     pub file: PathBuf,
     pub format: Format,
-    /// `None` leaves it to a hook, or to `wg set`.
+    /// `None` means that a hook or `wg set` will supply the key.
     pub private_key: Option<PrivateKey>,
     /// Never zero. `None` leaves the choice to the kernel.
     pub listen_port: Option<u16>,
-    /// With their host bits.
+    /// The device's addresses, which keep their host bits.
     pub addresses: Vec<IpNet>,
     pub mtu: Option<u16>,
     pub table: Table,
     /// Never zero.
     pub fwmark: Option<u32>,
     pub leak_guard: bool,
-    /// Without host bits, each once. Only under [`Table::Off`], and with `leak_guard`.
+    /// Distinct and without host bits. Empty except under [`Table::Off`] with `leak_guard`.
     pub guard_prefixes: Vec<IpNet>,
     pub clamp_mss: bool,
-    /// It shares its routes with other such tunnels. Only with a guard, and at most one peer.
+    /// The tunnel is one next hop of ECMP routes. It then has a leak guard and at most one peer.
     pub multipath: bool,
-    /// At most one of each family. The tunnel stands by while the host lacks any of them.
+    /// At most one for each family. The tunnel is on standby while the host lacks any of them.
     pub source_addresses: Vec<IpAddr>,
     pub hooks: Hooks,
     pub dns: Dns,
-    /// A clean stop passes the live state to [`save`](crate::save).
+    /// A clean stop passes the live state to [`save_within`](crate::save_within).
     pub save_config: bool,
     pub peers: Vec<Peer>,
 }
@@ -85,7 +85,7 @@ pub struct Hooks {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Dns {
     pub servers: Vec<IpAddr>,
-    /// Well-formed domains, each one word of resolv.conf.
+    /// Well-formed domains without whitespace, so they are safe to write to resolv.conf.
     pub search: Vec<String>,
 }
 
@@ -107,7 +107,7 @@ pub enum Table {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
-    /// Any text, control characters too: escape it for a terminal.
+    /// May contain control characters, so escape it before printing.
     pub name: Option<String>,
     pub public_key: PublicKey,
     pub preshared_key: Option<PresharedKey>,
@@ -132,21 +132,21 @@ pub enum Endpoint {
 pub struct Dataplane {
     /// Empty under `auto_ports`.
     pub ports: Vec<String>,
-    /// Start-up takes the NICs that routes use.
+    /// The ports are chosen at start-up: the NICs that routes use.
     pub auto_ports: bool,
     pub threading: Threading,
     /// Within [`limits::LANES`](crate::limits::LANES), and 1 under [`Threading::Single`]. `None`
     /// leaves the number to start-up.
     pub lanes: Option<usize>,
-    /// `None` pins nothing. Never so with `busy_poll`, or with interrupts to place.
+    /// `None` leaves threads unpinned. It is always set with `busy_poll` or interrupt affinity.
     pub cpus: Option<Cpus>,
     pub busy_poll: bool,
     pub interrupts: Interrupts,
     pub xdp: XdpMode,
     /// All traffic may take the fast path, although it skips netfilter and qdiscs there.
     pub bypass_firewall: bool,
-    /// So may a packet whose source and destination are both in these. Without host bits, each
-    /// once.
+    /// A packet may also skip the firewall if its source and destination are both in these
+    /// prefixes. They are distinct and have no host bits.
     pub bypass_prefixes: Vec<IpNet>,
 }
 
@@ -160,24 +160,24 @@ pub enum Threading {
     Rss,
 }
 
-/// The CPUs to which the threads are pinned, one to each.
+/// The CPUs to which the threads are pinned, one thread on each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cpus {
     /// Chosen at start-up, from the machine's topology.
     Auto,
-    /// The lanes' and then the workers'. Each once, and enough for the lanes and, under
-    /// [`Threading::Pipeline`], a worker.
+    /// Distinct CPUs: first the lanes', then the workers'. There are enough for all lanes and,
+    /// under [`Threading::Pipeline`], for one worker.
     Listed(Vec<usize>),
 }
 
-/// Where the interrupts of the ports' queues go.
+/// The IRQ affinity of the ports' queues.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Interrupts {
     #[default]
     Leave,
-    /// Each to the CPU of its queue's lane.
+    /// Each interrupt goes to the CPU of its queue's lane.
     Lanes,
-    /// Never empty. Each once, and none among [`Cpus::Listed`].
+    /// At least one CPU. They are distinct, and none is in [`Cpus::Listed`].
     Reserved(Vec<usize>),
 }
 
@@ -190,13 +190,13 @@ pub enum XdpMode {
 }
 
 impl Tunnel {
-    /// Each with its table.
+    /// The routes for the allowed IPs, as table and prefix.
     pub fn routes(&self) -> impl Iterator<Item = (u32, IpNet)> {
         let prefixes = self.peers.iter().flat_map(|peer| &peer.allowed_ips);
         prefixes.filter_map(|&net| Some((self.table.for_prefix(net, self.fwmark)?, net)))
     }
 
-    /// The mark on its encrypted packets. A full tunnel has one even without `fwmark`.
+    /// The mark on the tunnel's outer packets. A full tunnel has a mark even without `fwmark`.
     pub fn mark(&self) -> Option<u32> {
         let mut prefixes = self.peers.iter().flat_map(|peer| &peer.allowed_ips);
         match prefixes.find(|&&prefix| self.table.is_full_tunnel(prefix)) {
@@ -252,7 +252,7 @@ impl Table {
         self == Self::Auto && prefix.prefix_len() == 0
     }
 
-    /// The table of the prefix's route, if it gets one.
+    /// The table for the prefix's route, or `None` if it gets no route.
     pub fn for_prefix(self, prefix: IpNet, fwmark: Option<u32>) -> Option<u32> {
         match self {
             Self::Off => None,

@@ -1,4 +1,4 @@
-//! Writing a tunnel's live state back to its file.
+//! Writes a tunnel's live state back to its file.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Write};
@@ -10,24 +10,19 @@ use zeroize::Zeroizing;
 
 use crate::memory::Budget;
 use crate::source::Source;
-use crate::{Error, Format, Tunnel, echo, load_tunnel, toml, wg_quick};
+use crate::{Error, Format, Tunnel, load_tunnel, redact, toml, wg_quick};
 
-/// Rewrites `tunnel.file` atomically and for its owner alone, so that it loads as `tunnel`.
+/// Rewrites `tunnel.file` atomically, with mode 0600, so that it loads as `tunnel`.
 ///
-/// As in wg-quick, a file without an MTU gets none. A file is never replaced by one that would not
-/// load: the state then goes beside it, and the error says where.
-pub fn save(tunnel: &Tunnel) -> Result<(), Error> {
-    save_within(tunnel, usize::MAX)
-}
-
-/// The same, but a file that may take more than `memory` bytes to edit is not replaced either.
+/// As in wg-quick, no MTU is added to a file that has none. If the result would not load, or
+/// editing may take more than `memory` bytes, the file stays and the state goes to `FILE.unsaved`.
 pub fn save_within(tunnel: &Tunnel, memory: usize) -> Result<(), Error> {
     let cannot = |error: io::Error| {
         let cure = match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "make room on its file system",
             _ => "keep the tunnel in a regular file, in a directory that the gateway may write",
         };
-        Error::new(format!("cannot save the tunnel: {error}"), cure).at(echo::path(&tunnel.file))
+        Error::new(format!("cannot save the tunnel: {error}"), cure).at(redact::path(&tunnel.file))
     };
     let target = fs::canonicalize(&tunnel.file).map_err(cannot)?;
     let metadata = fs::metadata(&target).map_err(cannot)?;
@@ -46,9 +41,9 @@ pub fn save_within(tunnel: &Tunnel, memory: usize) -> Result<(), Error> {
     replace(&aside, &text, &metadata).map_err(cannot)?;
     Err(Error::new(
         format!("the file is unchanged, since it would not load once saved: {refusal}"),
-        format!("take what you need from {}", echo::path(&aside)),
+        format!("take what you need from {}", redact::path(&aside)),
     )
-    .at(echo::path(&tunnel.file)))
+    .at(redact::path(&tunnel.file)))
 }
 
 fn new_text(live: &Tunnel, budget: &Budget) -> Result<Zeroizing<String>, Error> {
@@ -57,7 +52,7 @@ fn new_text(live: &Tunnel, budget: &Budget) -> Result<Zeroizing<String>, Error> 
     let mut new = live.clone();
     if let Ok(old) = &old {
         new.mtu = old.mtu.and(live.mtu);
-        // Clamping changes a key's text, but not what it stands for.
+        // Clamping changes a key's text but not its public key, so the file's spelling is kept.
         let identity = |tunnel: &Tunnel| tunnel.private_key.as_ref().map(|key| key.public_key());
         if identity(old) == identity(live) {
             new.private_key.clone_from(&old.private_key);
@@ -79,9 +74,9 @@ fn new_text(live: &Tunnel, budget: &Budget) -> Result<Zeroizing<String>, Error> 
 
 fn replace(target: &Path, text: &str, original: &Metadata) -> io::Result<()> {
     let directory = target.parent().unwrap_or(target);
-    // It has mode 0600 from the start.
+    // A temporary file is created with mode 0600.
     let mut file = NamedTempFile::with_prefix_in(".tightwire-", directory)?;
-    // The group gets no access, so one that is not ours to give is no loss.
+    // The group has no access, so it does not matter if we may not set it.
     fchown(&file, Some(original.uid()), Some(original.gid()))
         .or_else(|_| fchown(&file, Some(original.uid()), None))?;
     file.write_all(text.as_bytes())?;

@@ -1,4 +1,4 @@
-//! Keys, written inline or kept in files. No message here repeats a key's text.
+//! Parses keys, inline or in key files. No message here repeats a key's text.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -9,7 +9,7 @@ use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::error::Warnings;
 use crate::source::{Contents, Place, Source};
-use crate::{Error, echo, limits};
+use crate::{Error, limits, redact};
 
 pub(crate) trait Key: FromStr<Err: Display> {
     const ORIGIN: &str;
@@ -36,7 +36,7 @@ pub(crate) fn key<K: Key>(text: &str) -> Result<K, Error> {
     })
 }
 
-/// Fetches the secrets of one configuration file, and warns once of each file that exposes any.
+/// Reads the secrets of one configuration file, and warns once for each world-readable file.
 pub(crate) struct Secrets<'a, 'w> {
     source: &'a Source,
     pub(crate) warnings: &'w mut Warnings,
@@ -66,15 +66,15 @@ impl<'a, 'w> Secrets<'a, 'w> {
         }
         let directory = self.source.path().parent().unwrap_or(Path::new(""));
         let path = directory.join(written);
-        let shown = if echo::may_be_secret(written) {
-            echo::quoted(written)
+        let shown = if redact::may_be_secret(written) {
+            redact::quoted(written)
         } else {
-            echo::path(&path)
+            redact::path(&path)
         };
         let contents = Contents::read(&path, limits::KEY_FILE_BYTES)
             .and_then(|contents| contents.check_encoding(None).map(|()| contents));
         let contents = contents.map_err(|unreadable| {
-            if echo::holds_key(written) {
+            if redact::holds_key(written) {
                 Error::new(
                     "this looks like a key, not like a file's path",
                     "put the key in a file and name that, or drop `_file` from the setting's name",

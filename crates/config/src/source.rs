@@ -1,4 +1,4 @@
-//! Reading files, and places within them.
+//! Reads and decodes files, and maps byte offsets to line numbers.
 
 use std::cell::OnceCell;
 use std::char::REPLACEMENT_CHARACTER;
@@ -12,9 +12,9 @@ use rustix::io::Errno;
 use zeroize::Zeroizing;
 
 use crate::memory::{self, Budget};
-use crate::{Error, Format, echo, limits, wg_quick, whitespace};
+use crate::{Error, Format, limits, redact, wg_quick, whitespace};
 
-/// Bytes of text for each entry of the index of lines.
+/// Bytes of text that one entry of the line index covers.
 const BLOCK: usize = 4096;
 
 /// A configuration file.
@@ -24,7 +24,7 @@ pub(crate) struct Source {
     text: Zeroizing<String>,
     pub(crate) access: Access,
     pub(crate) budget: Budget,
-    /// The line ends before each block. Built for the first message, so a clean file never pays.
+    /// How many line ends precede each block. It is built only when a message needs a line number.
     line_ends: OnceCell<Vec<usize>>,
 }
 
@@ -33,21 +33,22 @@ impl Source {
         let explain = |unreadable: Unreadable| {
             let name = path.to_string_lossy();
             let file = match unreadable {
-                Unreadable::Io(_) if echo::holds_key(&name) => echo::quoted(&name),
-                _ => echo::path(path),
+                Unreadable::Io(_) if redact::holds_key(&name) => redact::quoted(&name),
+                _ => redact::path(path),
             };
             match unreadable {
                 Unreadable::Encoding { line } => unreadable.explain().at(format!("{file}:{line}")),
                 _ => unreadable.explain().at(file),
             }
         };
-        // What is missing or too large is refused below, before it takes any memory.
+        // A missing or oversized file is refused below, before it takes any memory.
         let size = match path.metadata() {
             Ok(it) if it.is_file() && it.len() <= limits::FILE_BYTES as u64 => it.len() as usize,
             Ok(it) if !it.is_file() && !it.is_dir() => limits::FILE_BYTES,
             _ => 0,
         };
-        (budget.take(size * memory::PER_FILE_BYTE)).map_err(|error| error.at(echo::path(path)))?;
+        (budget.take(size * memory::PER_FILE_BYTE))
+            .map_err(|error| error.at(redact::path(path)))?;
         let contents = Contents::read(path, limits::FILE_BYTES).map_err(explain)?;
         let format = format_of(path, &contents.text);
         contents.check_encoding(Some(format)).map_err(explain)?;
@@ -58,7 +59,7 @@ impl Source {
         })
     }
 
-    /// A text that is yet to be written to `path`.
+    /// Wraps text that is already decoded, or that is about to be written to `path`.
     pub(crate) fn in_memory(
         path: &Path,
         format: Format,
@@ -69,7 +70,7 @@ impl Source {
             let limit = limits::FILE_BYTES;
             return Err(Unreadable::TooLarge { limit }
                 .explain()
-                .at(echo::path(path)));
+                .at(redact::path(path)));
         }
         Ok(Self {
             path: path.to_owned(),
@@ -98,7 +99,7 @@ impl Source {
         Place::File(self, offset)
     }
 
-    /// Takes the memory for a peer from the budget.
+    /// Charges the budget for one peer.
     pub(crate) fn count_peer(&self, place: Place<'_>) -> Result<(), Error> {
         (self.budget.take(memory::PER_PEER)).map_err(|error| error.at(place))
     }
@@ -134,7 +135,7 @@ impl fmt::Display for Place<'_> {
         match *self {
             Self::File(source, offset) => {
                 let line = source.line_number(offset);
-                write!(f, "{}:{line}", echo::path(&source.path))
+                write!(f, "{}:{line}", redact::path(&source.path))
             }
             Self::Flag(flag) => f.write_str(flag),
         }
@@ -152,7 +153,7 @@ pub(crate) struct Contents {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Access {
     pub(crate) others_can_read: bool,
-    /// Someone who is neither root nor the user of this process.
+    /// A user other than root and this process's user can write the file.
     pub(crate) others_can_write: bool,
 }
 
@@ -175,7 +176,7 @@ impl Contents {
         if metadata.is_file() && metadata.len() > limit as u64 {
             return Err(Unreadable::TooLarge { limit });
         }
-        // Sized up front: a buffer that grows leaves copies behind that nothing wipes.
+        // The buffer is sized up front, because growing it would leave unwiped copies behind.
         let expected = (metadata.len() as usize).clamp(limits::KEY_FILE_BYTES, limit);
         let mut bytes = Zeroizing::new(Vec::with_capacity(expected + 1));
         file.take(limit as u64 + 1)
@@ -260,7 +261,7 @@ impl Unreadable {
     }
 }
 
-/// By the file's suffix, or without a known one by its text.
+/// Tells the format by the file's suffix or, if the suffix is unknown, by the text.
 fn format_of(path: &Path, text: &str) -> Format {
     match path.extension().unwrap_or_default() {
         suffix if suffix.eq_ignore_ascii_case("conf") => Format::WgQuick,

@@ -1,7 +1,7 @@
-//! Which known key a mistyped one was meant to be.
+//! Finds the known key that is nearest to a mistyped one.
 
-/// Drops what sets `AllowedIPs` and `allowed-ips` apart from `allowed_ips`, and bounds the length
-/// for the sake of the edit distance.
+/// Drops case and punctuation, so that `AllowedIPs` and `allowed-ips` match `allowed_ips`. The
+/// length is bounded to keep the edit distance cheap.
 pub(crate) fn fold(key: &str) -> String {
     key.chars()
         .filter(char::is_ascii_alphanumeric)
@@ -11,12 +11,12 @@ pub(crate) fn fold(key: &str) -> String {
 }
 
 pub(crate) fn nearest(folded: &str, keys: impl Iterator<Item = &'static str>) -> &'static str {
-    let likeness = |known: &str| {
+    let similarity = |known: &str| {
         let known = fold(known);
-        // Edit distance alone would lead from `keepalive` or `allowed` to any short key.
+        // By edit distance alone, `keepalive` or `allowed` would match some unrelated short key.
         let contained = folded.len() >= 4 && known.contains(folded);
         strsim::normalized_damerau_levenshtein(&known, folded) + f64::from(u8::from(contained))
     };
-    keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    keys.max_by(|a, b| similarity(a).total_cmp(&similarity(b)))
         .unwrap_or_default()
 }

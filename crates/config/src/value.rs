@@ -1,11 +1,11 @@
-//! The syntax of single values, whatever file or flag they come from.
+//! Parses single values, from any file format or flag.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::echo::{self, quoted};
 use crate::limits::{HOOK_BYTES, INTERFACE_NAME_BYTES};
+use crate::redact::{self, quoted};
 use crate::{Cpus, Endpoint, Error, Threading, XdpMode};
 
 /// Checks a tunnel's name by wg-quick's rule. A name that passes is also safe as a file name.
@@ -19,7 +19,7 @@ pub fn check_interface_name(name: &str) -> Result<(), Error> {
     })
 }
 
-/// Others have named the NICs, so this admits whatever Linux does and a terminal can show.
+/// The user does not choose a NIC's name, so this accepts every printable name that Linux does.
 pub(crate) fn check_port_name(name: &str) -> Result<(), Error> {
     let allowed = |c: char| c.is_ascii_graphic() && !"/:".contains(c);
     check_device_name(name, allowed).map_err(|reason| {
@@ -41,9 +41,9 @@ fn check_device_name(name: &str, allowed: fn(char) -> bool) -> Result<(), &'stat
     }
 }
 
-/// An address with a prefix length, or a bare one, which stands for itself. Keeps host bits.
+/// Parses a prefix and keeps its host bits. A bare address is a /32 or /128.
 pub(crate) fn prefix(text: &str) -> Result<IpNet, Error> {
-    // Not `IpNet`'s own parser, which takes 010.0.0.1 as decimal where other tools see octal.
+    // `IpNet`'s own parser would read 010.0.0.1 as decimal, where other tools read octal.
     let (address, length) = match text.trim().split_once('/') {
         Some((address, length)) => (address, Some(length)),
         None => (text.trim(), None),
@@ -98,12 +98,12 @@ pub(crate) fn endpoint(text: &str) -> Result<Endpoint, Error> {
         if !is_unicast(address.ip()) {
             return Err(refuse(
                 "is not the address of one host",
-                "give the peer's address, or remove the line and let the peer call",
+                "give the peer's address, or remove the line and let the peer initiate",
             ));
         }
         return Ok(Endpoint::Address(address));
     }
-    // Only the running gateway knows the index of a zone's device, so that is a name to resolve.
+    // Only the running gateway knows the index of a zone's device, so it is resolved like a name.
     if let Some(scoped) = host
         .strip_prefix('[')
         .and_then(|host| host.strip_suffix(']'))
@@ -146,7 +146,7 @@ pub(crate) fn listen_address(text: &str) -> Result<SocketAddr, Error> {
     })
 }
 
-/// A leading `~` is systemd-resolved's mark for a domain that only directs queries.
+/// A leading `~` marks a routing-only domain for systemd-resolved.
 pub(crate) fn search_domain(text: &str) -> Result<String, Error> {
     let domain = text.strip_prefix('~').unwrap_or(text);
     if domain == "." || is_host_name(domain) {
@@ -177,16 +177,16 @@ pub(crate) fn is_unicast(address: IpAddr) -> bool {
     !(address.is_unspecified() || address.is_multicast() || broadcast)
 }
 
-/// RFC 1123, and underscores, which resolvers accept.
+/// Follows RFC 1123, but also allows underscores, as resolvers do.
 fn is_host_name(host: &str) -> bool {
     let host = host.strip_suffix('.').unwrap_or(host);
     let is_label = |label: &str| {
         let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
         (1..=63).contains(&label.len()) && !label.starts_with('-') && label.chars().all(allowed)
     };
-    // A numeric last label is a mistyped address, which a resolver might read as another one.
+    // A numeric last label is a mistyped address, which a resolver might read as another address.
     let numeric = host.rsplit('.').next().is_some_and(all_digits);
-    host.len() <= 253 && host.split('.').all(is_label) && !numeric && !echo::holds_key(host)
+    host.len() <= 253 && host.split('.').all(is_label) && !numeric && !redact::holds_key(host)
 }
 
 fn all_digits(text: &str) -> bool {

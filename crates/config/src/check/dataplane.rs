@@ -1,12 +1,12 @@
-//! The settings of the whole process, with the command line's overrides.
+//! Checks `[dataplane]`, after applying the command line's overrides.
 
 use std::collections::HashSet;
 
 use ipnet::IpNet;
 
 use crate::draft::{DataplaneDraft, List, Placed};
-use crate::echo::quoted;
 use crate::error::Warnings;
+use crate::redact::quoted;
 use crate::source::Place;
 use crate::{Cpus, Dataplane, Error, Interrupts, Overrides, Tunnel, XdpMode, limits, value};
 
@@ -33,7 +33,7 @@ pub(super) fn finish(
     }
     let bypass_prefixes = bypass_prefixes(&draft, warnings)?;
     let interrupts = draft.interrupts.map(|to| to.value).unwrap_or_default();
-    // Both are about a lane's own CPU, so it has to have one.
+    // Busy polling and interrupt affinity both need each lane to stay on one CPU.
     let needs_pinning = draft.busy_poll || interrupts != Interrupts::Leave;
     let cpus = draft.cpus.map(|cpus| cpus.value);
     let ports = draft.ports.into_iter().map(|port| port.value);
@@ -62,10 +62,7 @@ fn apply(overrides: &Overrides, draft: &mut DataplaneDraft<'_>) {
         draft.threading = threading;
     }
     if let Some(cpus) = &overrides.cpus {
-        draft.cpus = Some(Placed {
-            value: cpus.clone(),
-            place: Place::Flag("--cpus"),
-        });
+        draft.cpus = Some(Place::Flag("--cpus").holding(cpus.clone()));
     }
 }
 
@@ -100,7 +97,7 @@ fn check_ports(ports: &List<'_, String>, tunnels: &[Tunnel]) -> Result<(), Error
     Ok(())
 }
 
-/// Each prefix once, without host bits.
+/// Returns the prefixes without duplicates or host bits.
 fn bypass_prefixes(
     draft: &DataplaneDraft<'_>,
     warnings: &mut Warnings,

@@ -1,12 +1,13 @@
-//! `guard_prefixes`.
+//! Checks `guard_prefixes`, the leak guard's routes under `table = "off"`.
 
 use std::collections::HashSet;
 
+use super::routes::endpoint_address;
 use crate::draft::TunnelDraft;
 use crate::error::Warnings;
-use crate::{Endpoint, Error, Table};
+use crate::{Error, Table};
 
-/// Leaves each prefix once, without host bits.
+/// Also removes duplicates and clears host bits.
 pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     let Some(first) = tunnel.guard_prefixes.first() else {
         return Ok(());
@@ -20,14 +21,8 @@ pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Re
         return Err(Error::new(cause, "remove one of the two").at(first.place));
     }
 
-    let addresses = tunnel
-        .peers
-        .iter()
-        .filter_map(|peer| match peer.endpoint.as_ref()?.value {
-            Endpoint::Address(endpoint) => Some(endpoint.ip()),
-            Endpoint::Name { .. } => None,
-        });
-    let endpoints: Vec<_> = addresses.collect();
+    let addresses = tunnel.peers.iter().filter_map(endpoint_address);
+    let endpoints: Vec<_> = addresses.map(|address| address.value).collect();
     for guard in &mut tunnel.guard_prefixes {
         let prefix = super::without_host_bits(*guard, warnings);
         let place = guard.place;

@@ -1,11 +1,11 @@
-//! From drafts to a [`Config`]: every check that compares two values, in any file format.
+//! Builds the [`Config`] from drafts, with every check that compares two values.
 
 mod dataplane;
 mod guards;
+mod multipath;
 mod peers;
 mod prefixes;
 mod routes;
-mod scaling;
 mod threads;
 mod tunnel;
 
@@ -16,7 +16,7 @@ use ipnet::IpNet;
 use self::routes::Routes;
 use crate::draft::{Draft, Placed};
 use crate::error::Warnings;
-use crate::{Config, Error, Overrides, echo, limits};
+use crate::{Config, Error, Overrides, limits, redact};
 
 pub(crate) fn config(
     drafts: Vec<Draft<'_>>,
@@ -43,7 +43,7 @@ pub(crate) fn config(
             return Err(Error::new(
                 format!(
                     "the tunnel at {first} is also named {}",
-                    echo::quoted(&name.value)
+                    redact::quoted(&name.value)
                 ),
                 draft.wording(
                     "give each file once, and each tunnel its own `name`",
@@ -65,10 +65,10 @@ pub(crate) fn config(
             )
             .at(port.place));
         }
-        tunnel::advise(&draft, &name.value, &mut warnings);
+        tunnel::warn_of_likely_mistakes(&draft, &name.value, &mut warnings);
         peers::check(&mut draft, &mut warnings)?;
         guards::check(&mut draft, &mut warnings)?;
-        scaling::check(&draft)?;
+        multipath::check(&draft)?;
         routes.add(&draft, &mut warnings)?;
         tunnels.push(tunnel::finish(name.value, draft)?);
     }
@@ -90,7 +90,7 @@ fn set_once<'a, T>(
     match (&*setting, section) {
         (Some(first), Some(second)) => {
             let cause = format!("{header} is already set at {}", first.place);
-            let cure = "it holds for the whole process, so keep it in one file";
+            let cure = "it applies to the whole process, so keep it in one file";
             return Err(Error::new(cause, cure).at(second.place));
         }
         (None, section) => *setting = section,

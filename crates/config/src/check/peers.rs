@@ -1,4 +1,4 @@
-//! A tunnel's peers, held against each other.
+//! Checks a tunnel's peers against each other.
 
 use std::collections::HashMap;
 use std::mem;
@@ -7,7 +7,7 @@ use tightwire_protocol::PublicKey;
 
 use crate::draft::{PeerDraft, TunnelDraft};
 use crate::error::Warnings;
-use crate::{Error, Format, echo, limits};
+use crate::{Error, Format, limits, redact};
 
 /// Leaves the draft with distinct peers, whose prefixes are distinct and have no host bits.
 pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
@@ -18,12 +18,13 @@ pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Re
         )
         .at(extra.public_key.place));
     }
-    // First, because the later messages show names and public keys.
-    refuse_stray_secrets(tunnel)?;
+    // This check comes first, because later messages show names and public keys.
+    refuse_secrets_as_public_keys(tunnel)?;
     check_names(tunnel, warnings)?;
     skip_own_key(tunnel, warnings);
     let firsts = first_sections(tunnel, warnings)?;
-    // Before the merge: a section takes a prefix from other peers even if a later one replaces it.
+    // This precedes the merge: as in wg, even a section that is replaced later takes its prefixes
+    // away from other peers.
     super::prefixes::assign(tunnel, warnings)?;
     tunnel.peers = merge(mem::take(&mut tunnel.peers), &firsts);
     Ok(())
@@ -32,15 +33,15 @@ pub(super) fn check(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Re
 /// How a message names a peer.
 pub(super) fn label(peer: &PeerDraft<'_>) -> String {
     match &peer.name {
-        Some(name) if !name.value.is_empty() && !echo::may_be_secret(&name.value) => {
-            format!("peer {}", echo::quoted(&name.value))
+        Some(name) if !name.value.is_empty() && !redact::may_be_secret(&name.value) => {
+            format!("peer {}", redact::quoted(&name.value))
         }
         _ => format!("peer {}", peer.public_key.value),
     }
 }
 
 /// Public keys appear in logs and in `show`, so they must not be secrets.
-fn refuse_stray_secrets(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
+fn refuse_secrets_as_public_keys(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     for peer in &tunnel.peers {
         let public_key = &peer.public_key.value;
         let preshared_key = peer.preshared_key.as_ref();
@@ -64,7 +65,7 @@ fn refuse_stray_secrets(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     Ok(())
 }
 
-/// In a `.conf` a name is only a comment, so a bad one is dropped.
+/// In a `.conf` a name is only a comment, so a bad name is dropped with a warning.
 fn check_names(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     for peer in &mut tunnel.peers {
         if let Some(name) = &peer.name
@@ -80,7 +81,7 @@ fn check_names(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
     Ok(())
 }
 
-/// Leaves out the first and last byte, which clamping may have changed.
+/// Ignores the first and last byte, which clamping may have changed.
 fn same_key(public_key: &PublicKey, secret: &[u8; 32]) -> bool {
     public_key.as_bytes()[1..31] == secret[1..31]
 }
@@ -95,7 +96,7 @@ fn check_name(name: &str, public_key: &PublicKey) -> Result<(), Error> {
             "shorten it",
         ));
     }
-    if name.split(&public_key.to_base64()).any(echo::holds_key) {
+    if name.split(&public_key.to_base64()).any(redact::holds_key) {
         return Err(Error::new(
             "the peer's name looks like a key, and names appear in logs",
             "choose another name, or put spaces or dashes between its words",
@@ -104,7 +105,7 @@ fn check_name(name: &str, public_key: &PublicKey) -> Result<(), Error> {
     Ok(())
 }
 
-/// Meshes often give every host the same list of peers.
+/// Removes a peer that has the tunnel's own key: meshes often give every host the same peer list.
 fn skip_own_key(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) {
     let own_key = tunnel.private_key.as_ref().map(|key| key.public_key());
     tunnel.peers.retain(|peer| {
@@ -122,14 +123,14 @@ fn skip_own_key(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) {
     });
 }
 
-/// For each section, the first one with its public key.
+/// Returns, for each peer section, the index of the first section with the same public key.
 fn first_sections(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<Vec<usize>, Error> {
     let mut seen = HashMap::with_capacity(tunnel.peers.len());
     let mut firsts = Vec::with_capacity(tunnel.peers.len());
     for (index, peer) in tunnel.peers.iter().enumerate() {
         let first = *seen.entry(&peer.public_key.value).or_insert(index);
         firsts.push(first);
-        let finding = |outcome| {
+        let problem = |outcome| {
             let first = &tunnel.peers[first];
             let cause = format!(
                 "{} has the same public key as {} at {}{outcome}",
@@ -142,9 +143,9 @@ fn first_sections(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<V
         };
         match tunnel.source.format() {
             _ if first == index => {}
-            Format::Toml => return Err(finding("")),
+            Format::Toml => return Err(problem("")),
             Format::WgQuick => {
-                warnings.add(|| finding(", whose AllowedIPs it replaces, as with wg"));
+                warnings.add(|| problem(", whose AllowedIPs it replaces, as with wg"));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Which peer each allowed IP belongs to.
+//! Assigns each allowed IP to one peer.
 
 use std::collections::HashMap;
 
@@ -9,10 +9,10 @@ use crate::draft::{PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::{Error, Format};
 
-/// Leaves each prefix once, without host bits. In a `.conf`, the last peer to list it gets it.
+/// Removes duplicates and host bits. In a `.conf`, a prefix goes to the last peer that lists it.
 pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     let peers = &mut tunnel.peers;
-    // By prefix: its peer, and its place in that peer's list. No file has more items than a `u32`.
+    // Maps a prefix to its peer's index and its index in that peer's list. Both fit a `u32`.
     let mut owners = HashMap::new();
     for (index, peer) in peers.iter().enumerate() {
         for (&written, item) in peer.allowed_ips.iter().zip(0u32..) {
@@ -32,7 +32,7 @@ pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> R
             }
         }
     }
-    // Only now, so that warnings of host bits cannot crowd out a lost prefix.
+    // Host bits are reported last, so that those warnings cannot crowd out a lost prefix.
     for (index, peer) in peers.iter_mut().enumerate() {
         peer.allowed_ips.retain_mut(|written| {
             written.value = super::without_host_bits(*written, warnings);

@@ -1,4 +1,4 @@
-//! The routes that the tunnels would install: none may clash, and none may swallow an endpoint.
+//! Checks the routes that the tunnels would install, for conflicts and routing loops.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -18,7 +18,7 @@ const SYSTEM_TABLES: RangeInclusive<u32> = 253..=255;
 
 #[derive(Default)]
 pub(super) struct Routes<'a> {
-    /// Each with whether its tunnel is `multipath`.
+    /// The value says whether the route's tunnel is `multipath`.
     by_table: HashMap<(u32, IpNet), Placed<'a, bool>>,
     /// Default routes under `table = "auto"`, whose rules claim every packet without their mark.
     full_tunnels: HashMap<IpNet, Place<'a>>,
@@ -105,11 +105,11 @@ fn fwmark<'a>(tunnel: &TunnelDraft<'a>) -> Option<Placed<'a, u32>> {
     tunnel.fwmark.filter(|mark| mark.value != 0)
 }
 
-/// A route in the main table that covers an endpoint sends the tunnel's packets into itself. They
-/// loop unless they then go to another peer, whose own packets find a way out.
+/// Finds routing loops. A route in the main table that covers an endpoint sends the tunnel's outer
+/// packets back into the tunnel. That works only if they go to another peer that is reachable.
 ///
-/// A narrower route or a rule can prevent that, but the file shows neither. A fwmark or a hook
-/// is taken as the sign that the user has seen to it, and wg-quick asks for no sign.
+/// A narrower route or a rule can prevent the loop, but the file shows neither. So the loop is only
+/// a warning if there is a fwmark or an up hook, or in a `.conf`, since wg-quick accepts it.
 fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     let shortest_in_main = match tunnel.table {
         Table::Auto => 1,
@@ -124,27 +124,26 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
     }
     let lengths: BTreeSet<_> = routes.keys().map(IpNet::prefix_len).collect();
     // The prefix that covers a peer's endpoint, and the peer that has this prefix.
-    let carrier = |peer: &PeerDraft<'_>| {
+    let route_to = |peer: &PeerDraft<'_>| {
         let address = endpoint_address(peer)?.value;
         let route = |&length| routes.get(&IpNet::new(address, length).ok()?.trunc());
         lengths.iter().rev().find_map(route).copied()
     };
 
-    let has_up_hook = !(tunnel.hooks.pre_up.is_empty() && tunnel.hooks.post_up.is_empty());
-    let may_be_meant =
-        fwmark(tunnel).is_some() || has_up_hook || tunnel.source.format() == Format::WgQuick;
+    let is_conf = tunnel.source.format() == Format::WgQuick;
+    let may_be_intended = fwmark(tunnel).is_some() || tunnel.hooks.has_up_hook() || is_conf;
 
     for peer in &tunnel.peers {
-        let Some((endpoint, first)) = endpoint_address(peer).zip(carrier(peer)) else {
+        let Some((endpoint, first)) = endpoint_address(peer).zip(route_to(peer)) else {
             continue;
         };
-        let mut carriers = std::iter::successors(Some(first), |&(_, peer)| carrier(peer));
-        if carriers.nth(limits::NESTED_PEERS).is_none() {
+        let mut chain = std::iter::successors(Some(first), |&(_, peer)| route_to(peer));
+        if chain.nth(limits::NESTED_PEERS).is_none() {
             continue;
         }
         let (address, endpoint_place) = (endpoint.value, endpoint.place);
         let (prefix, place) = (first.0.value, first.0.place);
-        let finding = |cure: &str| {
+        let problem = |cure: &str| {
             let cause = format!(
                 "{prefix} covers {address}, the endpoint of {} at {endpoint_place}, \
                  so the tunnel's own packets would loop back into it",
@@ -152,18 +151,18 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
             );
             Error::new(cause, cure).at(place)
         };
-        if !may_be_meant {
-            return Err(finding(
+        if !may_be_intended {
+            return Err(problem(
                 "leave the endpoint out of `allowed_ips`; or keep it outside the tunnel \
                  with a narrower route or an `ip rule`, and set `fwmark` to say so",
             ));
         }
-        warnings.add(|| finding("make sure that a narrower route or an `ip rule` prevents that"));
+        warnings.add(|| problem("make sure that a narrower route or an `ip rule` prevents that"));
     }
     Ok(())
 }
 
-fn endpoint_address<'a>(peer: &PeerDraft<'a>) -> Option<Placed<'a, IpAddr>> {
+pub(super) fn endpoint_address<'a>(peer: &PeerDraft<'a>) -> Option<Placed<'a, IpAddr>> {
     let endpoint = peer.endpoint.as_ref()?;
     match endpoint.value {
         Endpoint::Address(address) => Some(endpoint.place.holding(address.ip())),

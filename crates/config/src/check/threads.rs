@@ -1,4 +1,4 @@
-//! Whether the lanes, their CPUs and the interrupts' CPUs fit together.
+//! Checks that the lanes, their CPUs and the interrupts' CPUs fit together.
 
 use std::collections::HashSet;
 

@@ -1,4 +1,4 @@
-//! A tunnel's own settings.
+//! Checks a tunnel's `[interface]` settings, and builds its [`Tunnel`].
 
 use std::collections::HashSet;
 
@@ -14,7 +14,7 @@ pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Er
     }
     let stem = draft.source.path().file_stem().unwrap_or_default();
     let stem = stem.to_string_lossy();
-    // Editors and backups make wg0.conf.txt of wg0.conf.
+    // Some editors save wg0.conf as wg0.conf.txt.
     let stem = match (draft.source.format(), draft.source.path().extension()) {
         (Format::WgQuick, Some(suffix)) if suffix != "conf" => {
             stem.strip_suffix(".conf").unwrap_or(&stem)
@@ -31,14 +31,14 @@ pub(super) fn name<'a>(draft: &TunnelDraft<'a>) -> Result<Placed<'a, String>, Er
         )
         .at(draft.place)
     })?;
-    Ok(Placed {
-        value: stem.to_owned(),
-        place: draft.place,
-    })
+    Ok(draft.place.holding(stem.to_owned()))
 }
 
-/// What is allowed, but seldom meant.
-pub(super) fn advise(draft: &TunnelDraft<'_>, name: &str, warnings: &mut Warnings) {
+pub(super) fn warn_of_likely_mistakes(
+    draft: &TunnelDraft<'_>,
+    name: &str,
+    warnings: &mut Warnings,
+) {
     let mut warn =
         |cause: &str, cure: &str| warnings.add(|| Error::new(cause, cure).at(draft.place));
     if draft.private_key.is_none() && !draft.hooks.has_up_hook() {
@@ -110,7 +110,7 @@ fn finish_peer(draft: PeerDraft<'_>) -> Peer {
             .map(|name| name.value)
             .filter(|name| !name.is_empty()),
         public_key: draft.public_key.value,
-        // To the protocol, zeros are the same as no key.
+        // WireGuard treats an all-zero preshared key as no key.
         preshared_key: draft.preshared_key.filter(|key| *key.as_bytes() != [0; 32]),
         endpoint: draft.endpoint.map(|endpoint| endpoint.value),
         allowed_ips: values(draft.allowed_ips),

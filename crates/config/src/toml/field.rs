@@ -51,7 +51,7 @@ impl<'a> Section<'a> {
         })
     }
 
-    /// The one setting that a peer must have.
+    /// Reads `public_key`, the only setting that a peer must have.
     pub(super) fn public_key(&self) -> Result<Placed<'a, PublicKey>, Error> {
         let key = self.placed("public_key", |key| key.parse(secret::key))?;
         key.ok_or_else(|| {
@@ -79,7 +79,11 @@ impl<'a> Section<'a> {
         self.value(key, |field| field.placed(read))
     }
 
-    /// An absent list is an empty one.
+    pub(super) fn flag(&self, key: &'static str, default: bool) -> Result<bool, Error> {
+        Ok(self.value(key, Field::boolean)?.unwrap_or(default))
+    }
+
+    /// Calls `read` for each item. An absent list counts as empty.
     pub(super) fn for_each(
         &self,
         key: &'static str,
@@ -138,7 +142,7 @@ impl<'a> Field<'a> {
     ) -> Result<T, Error> {
         match self.value()? {
             Value::Scalar(ScalarKind::String, text) => {
-                parser(&text).map_err(|error| self.blame(error))
+                parser(&text).map_err(|error| self.locate(error))
             }
             _ => Err(self.mismatch("a string", "write the value in double quotes")),
         }
@@ -168,7 +172,7 @@ impl<'a> Field<'a> {
             .ok()
             .and_then(|number| T::try_from(number).ok())
             .filter(|number| range.contains(number))
-            .ok_or_else(|| self.blame(Error::new("the number is out of range", cure())))
+            .ok_or_else(|| self.locate(Error::new("the number is out of range", cure())))
     }
 
     /// As in `wg`, "off" is another way to write zero.
@@ -189,7 +193,7 @@ impl<'a> Field<'a> {
         let mut list = Vec::new();
         self.for_each(|item| {
             let added = add_item(&mut list, item.placed(&read)?, &self.source.budget);
-            added.map_err(|error| item.blame(error))
+            added.map_err(|error| item.locate(error))
         })?;
         Ok(list)
     }
@@ -217,10 +221,7 @@ impl<'a> Field<'a> {
         &self,
         read: impl FnOnce(&Self) -> Result<T, Error>,
     ) -> Result<Placed<'a, T>, Error> {
-        Ok(Placed {
-            value: read(self)?,
-            place: self.place(),
-        })
+        Ok(self.place().holding(read(self)?))
     }
 
     fn mismatch(&self, expected: &str, cure: &str) -> Error {
@@ -235,10 +236,10 @@ impl<'a> Field<'a> {
             Err(error) => return error,
         };
         let cause = format!("expected {expected}, found {found}");
-        self.blame(Error::new(cause, cure))
+        self.locate(Error::new(cause, cure))
     }
 
-    fn blame(&self, error: Error) -> Error {
+    fn locate(&self, error: Error) -> Error {
         error.about(self.key).at(self.place())
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps long runs of blank lines and comments from `toml_edit`, which needs 50 bytes for each line.
+//! Hides long runs of blank and comment lines from `toml_edit`, which needs 50 bytes for each line.
 
 use std::fmt::Write;
 
@@ -6,9 +6,9 @@ use toml_parser::Source;
 use toml_parser::lexer::TokenKind;
 use zeroize::Zeroizing;
 
-/// Starts the comment that stands for a run. The character is one for private use.
+/// Starts the placeholder comment that replaces a run. U+10FFFD is a private-use character.
 const MARK: &str = "#\u{10fffd}";
-/// Shorter runs stay as they are.
+/// Runs with fewer lines are not folded.
 const LONG_RUN: usize = 16;
 
 /// A text in which each long run has become one numbered comment.
@@ -22,7 +22,7 @@ impl<'a> Folded<'a> {
         let mut text = Zeroizing::new(String::with_capacity(whole.len()));
         let (mut runs, mut copied) = (Vec::new(), 0);
         let may_fold = !whole.contains(MARK);
-        // The whole lines since the last setting. The rest of that setting's own line is not among them.
+        // `run` covers the complete lines since the last setting, without that setting's own line.
         let (mut run, mut line_ends) = (0..0, 0);
         for token in Source::new(whole).lex() {
             match token.kind() {
@@ -46,13 +46,13 @@ impl<'a> Folded<'a> {
         Self { text, runs }
     }
 
-    /// About what `toml_edit` needs to edit the text.
+    /// An upper estimate of the memory that `toml_edit` needs to edit the text.
     pub(crate) fn bytes_to_edit(&self) -> usize {
         const PER_TOKEN: usize = 400;
         Source::new(&self.text).lex().count() * PER_TOKEN + 8 * self.text.len()
     }
 
-    /// Puts back the runs whose comments have survived an edit.
+    /// Restores each run whose placeholder is still in the edited text.
     pub(crate) fn unfold(&self, edited: &str) -> Zeroizing<String> {
         let folded: usize = self.runs.iter().map(|run| run.len()).sum();
         let mut whole = Zeroizing::new(String::with_capacity(edited.len() + folded));

@@ -1,4 +1,4 @@
-//! The TOML format.
+//! Parses the TOML format into a draft.
 //!
 //! This walks the text rather than deriving `Deserialize`, because serde's messages
 //! repeat the offending key or value, which may be a secret. `outline` finds the sections, and
@@ -10,7 +10,7 @@ mod outline;
 mod prefix_list;
 mod scanner;
 mod schema;
-mod syntax;
+mod syntax_errors;
 mod write;
 
 use self::field::{Field, Section};
@@ -24,7 +24,7 @@ use crate::source::Source;
 use crate::{Cpus, Dns, Error, Hooks, Interrupts, Metrics, Table, limits, value};
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
-    read(source, warnings).map_err(|error| syntax::diagnose(source).unwrap_or(error))
+    read(source, warnings).map_err(|error| syntax_errors::diagnose(source).unwrap_or(error))
 }
 
 fn read<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
@@ -69,13 +69,9 @@ fn read_tunnel<'a>(
         mtu: interface.placed("mtu", |mtu| mtu.integer(limits::MTU))?,
         table: interface.value("table", read_table)?.unwrap_or_default(),
         fwmark: interface.placed("fwmark", |mark| mark.integer_or_off(u32::MAX))?,
-        leak_guard: interface
-            .value("leak_guard", Field::boolean)?
-            .unwrap_or(true),
+        leak_guard: interface.flag("leak_guard", true)?,
         guard_prefixes: interface.list("guard_prefixes", |prefix| prefix.parse(value::prefix))?,
-        clamp_mss: interface
-            .value("clamp_mss", Field::boolean)?
-            .unwrap_or(false),
+        clamp_mss: interface.flag("clamp_mss", false)?,
         multipath: interface.placed("multipath", Field::boolean)?,
         source_addresses: interface.list("source_address", |it| it.parse(value::source_address))?,
         hooks: Hooks {
@@ -85,9 +81,7 @@ fn read_tunnel<'a>(
             post_down: interface.hooks("post_down")?,
         },
         dns,
-        save_config: interface
-            .value("save_config", Field::boolean)?
-            .unwrap_or(false),
+        save_config: interface.flag("save_config", false)?,
         private_key: read_secret(interface, "private_key", "private_key_file", secrets)?,
         peers: peers
             .iter()
@@ -160,7 +154,7 @@ fn read_dataplane<'a>(section: &Section<'a>) -> Result<Placed<'a, DataplaneDraft
             .unwrap_or_default(),
         lanes: section.placed("lanes", |lanes| lanes.integer(1..=limits::LANES))?,
         cpus: section.placed("cpus", read_cpus)?,
-        busy_poll: section.value("busy_poll", Field::boolean)?.unwrap_or(false),
+        busy_poll: section.flag("busy_poll", false)?,
         interrupts: section.placed("interrupts", read_interrupts)?,
         xdp: section.placed("xdp", |mode| mode.parse(value::xdp_mode))?,
         bypass_firewall: section
@@ -168,28 +162,16 @@ fn read_dataplane<'a>(section: &Section<'a>) -> Result<Placed<'a, DataplaneDraft
             .unwrap_or(false),
         bypass_prefixes: section.list("bypass_prefixes", |prefix| prefix.parse(value::prefix))?,
     };
-    Ok(Placed {
-        value,
-        place: section.place(),
-    })
+    Ok(section.place().holding(value))
 }
 
 fn read_ports<'a>(section: &Section<'a>) -> Result<List<'a, String>, Error> {
-    if section
-        .field("ports")
-        .as_ref()
-        .is_some_and(Field::is_string)
-    {
-        let word = section.placed("ports", |field| {
-            field.parse(|text| match text {
-                "auto" => Ok(text.to_owned()),
-                _ => Err(value::unknown_value(
-                    text,
-                    r#""auto", or a list of NICs: ports = [...]"#,
-                )),
-            })
-        })?;
-        return Ok(word.into_iter().collect());
+    if let Some(field) = section.field("ports").filter(Field::is_string) {
+        let choices = r#""auto", or a list of NICs: ports = [...]"#;
+        return field.parse(|text| match text {
+            "auto" => Ok(vec![field.place().holding(text.to_owned())]),
+            _ => Err(value::unknown_value(text, choices)),
+        });
     }
     section.list("ports", Field::string)
 }
@@ -201,8 +183,7 @@ fn read_metrics<'a>(section: &Section<'a>) -> Result<Placed<'a, Metrics>, Error>
         let cure = r#"add listen = "127.0.0.1:9586", or remove the section"#;
         Error::new("[metrics] has no `listen`", cure).at(place)
     })?;
-    let value = Metrics { listen };
-    Ok(Placed { value, place })
+    Ok(place.holding(Metrics { listen }))
 }
 
 fn read_cpus(field: &Field<'_>) -> Result<Cpus, Error> {

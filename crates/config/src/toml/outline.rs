@@ -1,6 +1,6 @@
 //! Finds a file's sections, and where each of their values starts.
 //!
-//! It stops at the first key that the schema lacks, so it keeps only what a configuration can use.
+//! The scan stops at the first unknown key, so it stores only what a configuration can use.
 
 use toml_parser::lexer::TokenKind::{
     Dot, Eof, LeftCurlyBracket, LeftSquareBracket, RightCurlyBracket, RightSquareBracket,
@@ -9,7 +9,7 @@ use toml_parser::lexer::TokenKind::{
 use super::field::Section;
 use super::scanner::Scanner;
 use super::schema::{PEER, Schema};
-use super::syntax;
+use super::syntax_errors;
 use crate::Error;
 use crate::source::Source;
 
@@ -26,7 +26,7 @@ enum Form {
 
 pub(super) struct Outline<'a> {
     source: &'a Source,
-    /// At most one entry for each schema. Only that of the peers can have several sections.
+    /// At most one group for each schema. Only the peers' group can have several sections.
     groups: Vec<Group<'a>>,
 }
 
@@ -113,7 +113,7 @@ impl<'a> Outline<'a> {
         Schema::of_section(&name).map_err(|error| error.at(self.source.place(offset)))
     }
 
-    /// Only `[[peer]]` headers and dotted keys may come back to a name.
+    /// Finds or adds the schema's group. Only `[[peer]]` headers and dotted keys may repeat a name.
     fn group(&mut self, schema: &'static Schema, form: Form, at: usize) -> Result<usize, Error> {
         let known = self
             .groups
@@ -122,7 +122,7 @@ impl<'a> Outline<'a> {
         let may_repeat = form == Form::Dotted || form == Form::Header && is_peer(schema);
         match known {
             Some(group) if may_repeat && self.groups[group].form == form => Ok(group),
-            Some(_) => Err(syntax::explain(self.source, at, "duplicate key")),
+            Some(_) => Err(syntax_errors::explain(self.source, at, "duplicate key")),
             None => {
                 let sections = Vec::new();
                 self.groups.push(Group {
@@ -137,7 +137,8 @@ impl<'a> Outline<'a> {
 }
 
 impl<'a> Group<'a> {
-    /// Refuses a peer without a key early, since a file could hold millions of empty sections.
+    /// Starts a section. First checks that the previous peer has a key, since a file could hold
+    /// millions of empty sections.
     fn open(&mut self, source: &'a Source, offset: usize) -> Result<(), Error> {
         if let Some(last) = self.sections.last() {
             last.public_key()?;
@@ -165,7 +166,7 @@ impl<'a> Group<'a> {
             return Err(not_a_section(key).at(source.place(start)));
         }
         if section.field(key).is_some() {
-            return Err(syntax::explain(source, start, "duplicate key"));
+            return Err(syntax_errors::explain(source, start, "duplicate key"));
         }
         scanner.equals(self.form == Form::Inline)?;
         section.add(key, scanner.offset());

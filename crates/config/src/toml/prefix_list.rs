@@ -1,4 +1,4 @@
-//! Changing a list of prefixes item by item, so that each keeps its comments.
+//! Edits a list of prefixes item by item, so that each item keeps its comments.
 
 use std::collections::HashSet;
 
@@ -17,7 +17,7 @@ pub(super) fn update(written: &mut Array, new: &Array, meaning: fn(IpNet) -> IpN
         last.decor_mut().set_suffix("");
     }
 
-    // What ends an item's line is stored in front of the next item, which may be about to go.
+    // `toml_edit` stores an item's trailing comment with the next item, which may get removed.
     let mut line_end = None;
     let mut indent = None;
     let mut items = Vec::with_capacity(new.len());
@@ -46,12 +46,12 @@ pub(super) fn update(written: &mut Array, new: &Array, meaning: fn(IpNet) -> IpN
     if let Some(first) = items.first_mut().filter(|_| indent.is_none()) {
         first.decor_mut().set_prefix("");
     }
-    let (closing, is_tall) = (with_first_line(&closing, line_end), indent.is_some());
+    let (closing, is_multiline) = (with_first_line(&closing, line_end), indent.is_some());
     written.clear();
     items
         .into_iter()
         .for_each(|item| written.push_formatted(item));
-    written.set_trailing_comma(is_tall);
+    written.set_trailing_comma(is_multiline);
     written.set_trailing(closing);
 }
 

@@ -1,7 +1,7 @@
-//! TOML's syntax, read token by token in constant memory.
+//! Reads TOML token by token, in constant memory.
 //!
-//! The `toml` crate first lists all tokens of a file, at 48 bytes for each blank line or comma. This
-//! uses that crate's own lexer and decoders, and keeps nothing.
+//! The `toml` crate first collects all tokens of a file, at 48 bytes for each blank line or comma.
+//! This scanner uses that crate's lexer and decoders, but stores no tokens.
 
 use std::borrow::Cow;
 
@@ -9,11 +9,11 @@ use toml_parser::decoder::ScalarKind;
 use toml_parser::lexer::{Lexer, TokenKind};
 use toml_parser::{ParseError, Raw, Span};
 
-use super::syntax;
+use super::syntax_errors;
 use crate::Error;
 use crate::source::Source;
 
-/// Lists and tables within each other. A configuration has at most three.
+/// The deepest nesting of lists and tables. A valid configuration has at most three levels.
 const MAX_DEPTH: usize = 16;
 
 pub(super) enum Value<'a> {
@@ -96,7 +96,7 @@ impl<'a> Scanner<'a> {
         self.expect(TokenKind::Newline)
     }
 
-    /// One part of a dotted key, and where it starts. Takes the spaces around it too.
+    /// Takes one part of a dotted key and the spaces around it. Returns the part and its offset.
     pub(super) fn key(&mut self) -> Result<(Cow<'a, str>, usize), Error> {
         self.take(TokenKind::Whitespace);
         if self.kind != TokenKind::Atom && self.kind.encoding().is_none() {
@@ -109,7 +109,7 @@ impl<'a> Scanner<'a> {
         Ok((key, offset))
     }
 
-    /// The `=` behind a key. Within braces, lines may end around it.
+    /// Takes the `=` after a key. An inline table may have line breaks around it.
     pub(super) fn equals(&mut self, is_inline: bool) -> Result<(), Error> {
         if is_inline {
             self.skip_blanks()?;
@@ -165,7 +165,7 @@ impl<'a> Scanner<'a> {
         Ok(!self.take(close))
     }
 
-    /// Has `read` take each item up to the closing bracket.
+    /// Calls `read` for each item up to the closing bracket.
     pub(super) fn each_item(
         &mut self,
         close: TokenKind,
@@ -223,7 +223,7 @@ impl<'a> Scanner<'a> {
             &mut error,
         );
         error.map_or(Ok(decoded), |error| {
-            Err(syntax::explain(
+            Err(syntax_errors::explain(
                 self.source,
                 span.start(),
                 error.description(),
@@ -232,6 +232,6 @@ impl<'a> Scanner<'a> {
     }
 
     fn error(&self, message: &str) -> Error {
-        syntax::explain(self.source, self.offset(), message)
+        syntax_errors::explain(self.source, self.offset(), message)
     }
 }

@@ -1,7 +1,7 @@
-//! The known sections and keys, and what to say about any other.
+//! The known sections and keys, and the errors for unknown ones.
 
 use crate::spelling::{fold, nearest};
-use crate::{Error, echo};
+use crate::{Error, redact};
 
 pub(super) struct Schema {
     pub(super) name: &'static str,
@@ -99,7 +99,7 @@ impl Schema {
     }
 
     fn explain_unknown(&self, key: &str) -> Error {
-        let shown = echo::quoted(key);
+        let shown = redact::quoted(key);
         let unknown = match self.name {
             "" => format!("unknown section or key {shown}"),
             _ => format!("unknown key {shown} in {}", self.header),
@@ -109,20 +109,20 @@ impl Schema {
             let mut keys = schema.keys.iter().copied();
             keys.find(|known| fold(known) == folded)
         };
-        // `listen` under [interface] is short for `listen_port` rather than astray from [metrics].
+        // Under [interface], `listen` more likely means `listen_port` than the key of [metrics].
         let begins_a_key = || {
             self.keys
                 .iter()
                 .any(|known| fold(known).starts_with(&folded))
         };
         if !begins_a_key()
-            && let Some((known, home)) = SECTIONS
+            && let Some((known, header)) = SECTIONS
                 .iter()
                 .find_map(|section| Some((spelled_in(section)?, section.header)))
         {
             return Error::new(
-                format!("{unknown}: `{known}` belongs in {home}"),
-                format!("move it below the {home} line"),
+                format!("{unknown}: `{known}` belongs in {header}"),
+                format!("move it below the {header} line"),
             );
         }
         let nearest = self.spell(nearest(&folded, self.keys.iter().copied()));

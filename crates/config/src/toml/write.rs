@@ -1,4 +1,4 @@
-//! A tunnel as TOML: a new document, or the least change to the one that it came from.
+//! Writes a tunnel as TOML: a new document, or a minimal edit of the original.
 
 use std::collections::HashMap;
 use std::mem;
@@ -27,8 +27,8 @@ pub(crate) fn write(tunnel: &Tunnel, heading: &str) -> Zeroizing<String> {
     Zeroizing::new(document.to_string())
 }
 
-/// Changes `text`, which loads as `old`, so that it loads as `new`. A comment goes only with the
-/// setting or peer that it stands at.
+/// Changes `text`, which loads as `old`, so that it loads as `new`. A comment is removed only
+/// together with its setting or peer.
 pub(crate) fn edit(text: &str, old: &Tunnel, new: &Tunnel) -> Option<Zeroizing<String>> {
     let mut document: DocumentMut = text.parse().ok()?;
     let interface = document.get_mut(INTERFACE.name)?.as_table_like_mut()?;
@@ -131,7 +131,7 @@ fn update(section: &mut dyn TableLike, old: Settings, new: Settings) {
         if shown(&old) == shown(&new) {
             continue;
         }
-        // Others may read a key's file, so a new key goes inline and leaves that file alone.
+        // Other programs may use the key file, so it stays unchanged and the new key goes inline.
         section.remove(&format!("{key}_file"));
         match (section.get_mut(key).and_then(Item::as_value_mut), new) {
             (_, None) => drop(section.remove(key)),
@@ -166,7 +166,7 @@ fn list(items: &[impl ToString]) -> Option<Value> {
     (!items.is_empty()).then(|| items.iter().map(text).collect())
 }
 
-/// One on each line.
+/// Formats a list with one command on each line.
 fn commands(commands: &[String]) -> Option<Value> {
     if commands.len() < 2 {
         return list(commands);

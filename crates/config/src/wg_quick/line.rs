@@ -1,8 +1,8 @@
-//! One line of a `.conf`, and what to say about one that is not understood.
+//! Classifies one line of a `.conf`, and explains a line that is not understood.
 
 use crate::spelling::{fold, nearest};
 use crate::whitespace::is_blank;
-use crate::{Error, echo};
+use crate::{Error, redact};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Section {
@@ -63,16 +63,16 @@ pub(super) enum Line<'a> {
     FriendlyName(&'a str),
     Header(Section),
     Setting(Setting<'a>),
-    /// All before the comment.
+    /// The line without its comment.
     Unknown(&'a str),
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Setting<'a> {
     pub(super) key: Keyword,
-    /// As the manual spells the key.
+    /// The key as wg's manual spells it.
     pub(super) name: &'static str,
-    pub(super) home: Section,
+    pub(super) section: Section,
     pub(super) value: &'a str,
 }
 
@@ -90,7 +90,7 @@ impl<'a> Line<'a> {
         if line.is_empty() || line.starts_with(';') {
             return Self::Blank;
         }
-        // No quoting hides a `#` from wg or wg-quick. Only a hook keeps it, for bash to read.
+        // For wg and wg-quick, `#` starts a comment even in quotes. Only a hook keeps it, for bash.
         let code = line.split('#').next().unwrap_or(line);
         let Some((written, value)) = code.split_once('=') else {
             let mut sections = [Section::Interface, Section::Peer].into_iter();
@@ -98,10 +98,10 @@ impl<'a> Line<'a> {
             return section.map_or(Self::Unknown(code), Self::Header);
         };
         match KEYS.iter().find(|(_, name, _)| is_word(written, name)) {
-            Some(&(key, name, home)) => Self::Setting(Setting {
+            Some(&(key, name, section)) => Self::Setting(Setting {
                 key,
                 name,
-                home,
+                section,
                 value: match key.is_hook() {
                     true => line[written.len() + 1..].trim_matches(is_blank),
                     false => value.trim_matches(is_blank),
@@ -112,7 +112,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// wg ignores letter case, and whitespace wherever it stands.
+/// Compares as wg does, ignoring letter case and all whitespace.
 fn is_word(written: &str, word: &str) -> bool {
     let letters = written.chars().filter(|&c| !is_blank(c));
     let lower = |c: char| c.to_ascii_lowercase();
@@ -136,7 +136,7 @@ impl Keyword {
         )
     }
 
-    /// Whether a second line adds to the first. Otherwise it replaces it.
+    /// Whether a repeated key adds to the earlier value, instead of replacing it.
     pub(super) fn accumulates(self) -> bool {
         self.is_hook() || matches!(self, Self::Address | Self::Dns | Self::AllowedIps)
     }
@@ -149,7 +149,7 @@ impl Setting<'_> {
     }
 }
 
-/// The line may be the rest of a key or of a hook, so this shows at most a word before its `=`.
+/// The line may be the rest of a wrapped key or hook, so at most the word before `=` is shown.
 pub(super) fn explain_unknown(code: &str, section: Option<Section>) -> Error {
     if code.starts_with('[') {
         return explain_header(code);
@@ -167,16 +167,16 @@ pub(super) fn explain_unknown(code: &str, section: Option<Section>) -> Error {
     let known = || {
         let here = KEYS
             .iter()
-            .filter(|(.., home)| *home == section.unwrap_or(Section::Interface));
+            .filter(|key| key.2 == section.unwrap_or(Section::Interface));
         here.map(|(_, name, _)| *name)
     };
     let (key, folded) = (key.trim(), fold(key));
     let nearest = nearest(&folded, known());
-    // The capitals of `PersistentKeepAlve` would pass for a piece of a key.
+    // `redact` would hide a near miss such as `PersistentKeepAlve`, because of its capitals.
     let shown = if key.len() <= 24 && strsim::damerau_levenshtein(&fold(nearest), &folded) <= 2 {
         format!("{key:?}")
     } else {
-        echo::quoted(key)
+        redact::quoted(key)
     };
     let cure = if key.contains('_') {
         format!("correct it; {IF_TOML}")

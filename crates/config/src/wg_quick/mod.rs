@@ -1,5 +1,5 @@
-//! wg-quick's format. What wg and wg-quick accept gives the same result here, with a warning
-//! where they lose something in silence.
+//! Parses wg-quick's format into a draft. A file that wg and wg-quick accept gives the same result
+//! here, with a warning where they silently drop a setting.
 
 mod line;
 mod names;
@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use tightwire_protocol::{PresharedKey, PublicKey};
 
 use self::line::{IF_TOML, Keyword, Line, Section, Setting};
-use self::value::squeeze;
+use self::value::without_blanks;
 pub(crate) use self::write::write;
 use crate::draft::{Draft, List, PeerDraft, Placed, TunnelDraft, add_item};
 use crate::error::Warnings;
@@ -46,7 +46,7 @@ pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<D
         section: None,
         peer: None,
         keys: HashSet::new(),
-        keyed_sections: 0,
+        indexed_peers: 0,
         written: HashMap::new(),
         secrets: Secrets::new(source, warnings),
     };
@@ -95,10 +95,10 @@ struct Reader<'a, 'w> {
     section: Option<Section>,
     /// The `[Peer]` section that is being read.
     peer: Option<Placed<'a, OpenPeer<'a>>>,
-    /// The public keys of the first `keyed_sections` peers. Few files need them.
+    /// The public keys of the first `indexed_peers` peers. Filled lazily, since few files need it.
     keys: HashSet<PublicKey>,
-    keyed_sections: usize,
-    /// The single values of the interface and of that peer.
+    indexed_peers: usize,
+    /// The single-valued settings seen so far, of the interface and of the current peer.
     written: HashMap<Keyword, Placed<'a, Setting<'a>>>,
     secrets: Secrets<'a, 'w>,
 }
@@ -117,7 +117,7 @@ struct OpenPeer<'a> {
     persistent_keepalive: Option<u16>,
 }
 
-/// A removal takes back only the prefixes that were written before it.
+/// Applies the `-` prefixes. Each removes only the prefixes that were written before it.
 fn remove_prefixes(
     prefixes: &mut List<'_, ipnet::IpNet>,
     mut removals: Vec<(ipnet::IpNet, usize)>,
@@ -166,7 +166,7 @@ impl<'a> Reader<'a, '_> {
             return Ok(());
         };
         self.written
-            .retain(|_, setting| setting.value.home == Section::Interface);
+            .retain(|_, setting| setting.value.section == Section::Interface);
         let public_key = peer.public_key.ok_or_else(|| {
             let cure = "add PublicKey = KEY, with what `tightwire pubkey` prints on the peer";
             Error::new("this [Peer] has no PublicKey", cure).at(place)
@@ -190,19 +190,17 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn has_section_for(&mut self, key: &PublicKey) -> bool {
-        let further = &self.tunnel.peers[self.keyed_sections..];
+        let further = &self.tunnel.peers[self.indexed_peers..];
         self.keys
             .extend(further.iter().map(|it| it.public_key.value));
-        self.keyed_sections = self.tunnel.peers.len();
+        self.indexed_peers = self.tunnel.peers.len();
         self.keys.contains(key)
     }
 
     fn set(&mut self, setting: Setting<'a>, place: Place<'a>) -> Result<(), Error> {
-        let Setting {
-            key, name, home, ..
-        } = setting;
-        if self.section != Some(home) {
-            let header = home.header();
+        let (key, name, section) = (setting.key, setting.name, setting.section);
+        if self.section != Some(section) {
+            let header = section.header();
             let cure = format!("move it below the {header} line");
             return Err(Error::new(format!("{name} belongs in {header}"), cure));
         }
@@ -210,7 +208,7 @@ impl<'a> Reader<'a, '_> {
             let cure = format!("remove the quotes; {IF_TOML}");
             return Err(Error::new(format!("{name} has a value in quotes"), cure));
         }
-        // Generators leave empty what is not set. An empty identity is their failure.
+        // Generators write unset options as empty values. An empty key, though, is an error.
         if setting.value.is_empty() && !matches!(key, Keyword::PrivateKey | Keyword::PublicKey) {
             return Ok(());
         }
@@ -222,7 +220,7 @@ impl<'a> Reader<'a, '_> {
             && earlier.value.value != setting.value
         {
             self.secrets.warnings.add(|| {
-                let cure = match home {
+                let cure = match section {
                     Section::Interface => "remove one of them",
                     Section::Peer => "remove one of them, or add a [Peer] line that is missing",
                 };
@@ -238,7 +236,7 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn store(&mut self, setting: Setting<'a>, place: Place<'a>) -> Result<(), Error> {
-        let (text, squeezed) = (setting.value, squeeze(setting.value));
+        let (text, compact) = (setting.value, without_blanks(setting.value));
         let (tunnel, secrets) = (&mut self.tunnel, &mut self.secrets);
         let budget = &tunnel.source.budget;
         let add_hook = |hooks: &mut Vec<String>| {
@@ -248,12 +246,12 @@ impl<'a> Reader<'a, '_> {
         };
         match (setting.key, self.peer.as_mut().map(|peer| &mut peer.value)) {
             (Keyword::PrivateKey, _) => {
-                tunnel.private_key = value::private_key(secrets.inline(&squeezed, place)?);
+                tunnel.private_key = value::private_key(secrets.inline(&compact, place)?);
             }
             (Keyword::ListenPort, _) => {
-                tunnel.listen_port = Some(place.holding(value::port(&squeezed)?))
+                tunnel.listen_port = Some(place.holding(value::port(&compact)?))
             }
-            (Keyword::FwMark, _) => tunnel.fwmark = Some(place.holding(value::fwmark(&squeezed)?)),
+            (Keyword::FwMark, _) => tunnel.fwmark = Some(place.holding(value::fwmark(&compact)?)),
             (Keyword::Address, _) => {
                 for word in value::words(text) {
                     add_item(
@@ -274,10 +272,10 @@ impl<'a> Reader<'a, '_> {
             (Keyword::PostDown, _) => add_hook(&mut tunnel.hooks.post_down)?,
             (Keyword::SaveConfig, _) => tunnel.save_config = value::boolean(text)?,
             (Keyword::PublicKey, Some(peer)) => {
-                peer.public_key = Some(place.holding(secret::key(&squeezed)?));
+                peer.public_key = Some(place.holding(secret::key(&compact)?));
             }
             (Keyword::PresharedKey, Some(peer)) => {
-                peer.preshared_key = Some(secrets.inline(&squeezed, place)?);
+                peer.preshared_key = Some(secrets.inline(&compact, place)?);
             }
             (Keyword::AllowedIps, Some(peer)) => {
                 peer.is_incremental = false;
@@ -297,15 +295,16 @@ impl<'a> Reader<'a, '_> {
                 })?;
             }
             (Keyword::Endpoint, Some(peer)) => {
-                peer.endpoint = value::endpoint(&squeezed)?.map(|to| place.holding(to));
+                peer.endpoint = value::endpoint(&compact)?.map(|to| place.holding(to));
                 if peer.endpoint.is_none() {
-                    let cause = "this Endpoint leads nowhere and is ignored, so the peer must call";
+                    let cause =
+                        "this Endpoint leads nowhere and is ignored, so the peer must initiate";
                     let cure = "give its address and port, or remove the line";
                     secrets.warnings.add(|| Error::new(cause, cure).at(place));
                 }
             }
             (Keyword::PersistentKeepalive, Some(peer)) => {
-                peer.persistent_keepalive = Some(value::keepalive(&squeezed)?);
+                peer.persistent_keepalive = Some(value::keepalive(&compact)?);
             }
             (_, None) => unreachable!("`set` admits a peer's keys only within its section"),
         }

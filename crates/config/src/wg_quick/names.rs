@@ -1,4 +1,4 @@
-//! The host's names for routing tables and ports.
+//! Looks up the host's names for routing tables and UDP ports.
 
 use std::fs;
 use std::path::{Path, PathBuf};

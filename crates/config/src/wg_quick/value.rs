@@ -1,4 +1,4 @@
-//! Values as wg, wg-quick and `ip` read them, which is more loosely than TOML's are read.
+//! Parses values as wg, wg-quick and `ip` do, which is more lenient than for TOML.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -7,17 +7,17 @@ use tightwire_protocol::PrivateKey;
 use zeroize::Zeroizing;
 
 use super::names;
-use crate::echo::quoted;
 use crate::model::MAIN_TABLE;
+use crate::redact::quoted;
 use crate::value::{self, decimal};
 use crate::whitespace::is_blank;
 use crate::{Endpoint, Error, Table, limits};
 
 /// wg drops all whitespace from a line before it reads it.
-pub(super) fn squeeze(text: &str) -> Zeroizing<String> {
-    let mut squeezed = Zeroizing::new(String::with_capacity(text.len()));
-    squeezed.extend(text.chars().filter(|&c| !is_blank(c)));
-    squeezed
+pub(super) fn without_blanks(text: &str) -> Zeroizing<String> {
+    let mut compact = Zeroizing::new(String::with_capacity(text.len()));
+    compact.extend(text.chars().filter(|&c| !is_blank(c)));
+    compact
 }
 
 /// The items of a list with commas or whitespace between them.
@@ -26,18 +26,12 @@ pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
         .filter(|word| !word.is_empty())
 }
 
-/// As `wg showconf` gives it back: clamped, and none if it is all zeros.
+/// Normalises the key as `wg showconf` does: clamped, or `None` if it is all zeros.
 pub(super) fn private_key(key: PrivateKey) -> Option<PrivateKey> {
-    let mut bytes = Zeroizing::new(*key.as_bytes());
-    if *bytes == [0; 32] {
-        return None;
-    }
-    bytes[0] &= 0b1111_1000;
-    bytes[31] = bytes[31] & 0b0111_1111 | 0b0100_0000;
-    Some(PrivateKey::from_bytes(*bytes))
+    (*key.as_bytes() != [0; 32]).then(|| key.clamped())
 }
 
-/// Each comes with the `+` or `-` that it may have in front.
+/// Calls `add` for each prefix, with its leading `+` or `-` if it has one.
 pub(super) fn for_each_allowed_ip(
     text: &str,
     mut add: impl FnMut((Option<char>, IpNet)) -> Result<(), Error>,
@@ -47,8 +41,8 @@ pub(super) fn for_each_allowed_ip(
         value::prefix(&text[sign.map_or(0, char::len_utf8)..]).map(|prefix| (sign, prefix))
     };
     for item in text.split(',') {
-        // wg reads `192.0.2.0 / 24` as one prefix. Where it fails, whitespace stands for a comma.
-        match signed(&squeeze(item)) {
+        // wg reads `192.0.2.0 / 24` as one prefix. If that fails, whitespace separates prefixes.
+        match signed(&without_blanks(item)) {
             Ok(prefix) => add(prefix)?,
             Err(_) => words(item).try_for_each(|word| add(signed(word)?))?,
         }
@@ -144,7 +138,7 @@ pub(super) fn boolean(text: &str) -> Result<bool, Error> {
     }
 }
 
-/// As `ip` reads numbers: a leading zero makes one octal.
+/// Parses a number as `ip` does: a leading zero makes it octal, and `0x` hexadecimal.
 pub(super) fn c_number(text: &str) -> Option<u32> {
     match text.strip_prefix('0') {
         Some(_) => hexadecimal(text).or_else(|| u32::from_str_radix(text, 8).ok()),

@@ -1,4 +1,4 @@
-//! A tunnel as `wg-quick save` writes it, and with its peers' names and search domains.
+//! Writes a tunnel as `wg-quick save` does, plus its peers' names and its search domains.
 
 use std::fmt::{Display, Write};
 
@@ -8,7 +8,7 @@ use super::line::{Keyword, Line};
 use super::value;
 use crate::{Peer, Table, Tunnel};
 
-/// `earlier` is the text that this replaces.
+/// `earlier` is the file's previous text.
 pub(crate) fn write(tunnel: &Tunnel, earlier: &str) -> Zeroizing<String> {
     let mut file = File(Zeroizing::new("[Interface]\n".into()));
     file.each("Address", &tunnel.addresses);
@@ -33,7 +33,7 @@ pub(crate) fn write(tunnel: &Tunnel, earlier: &str) -> Zeroizing<String> {
     file.0
 }
 
-/// As it was written, so that a name stays one.
+/// Keeps the earlier spelling, so that a table's name does not become a number.
 fn table(table: Table, earlier: &str) -> Option<String> {
     let written = earlier.lines().find_map(|line| match Line::read(line) {
         Line::Setting(it) if it.key == Keyword::Table && value::table(it.value) == Ok(table) => {

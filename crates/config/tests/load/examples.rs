@@ -45,7 +45,7 @@ fn every_example_loads_without_warnings() {
     assert!(files.len() >= 6, "{files:?}");
     for file in files {
         let name = file.file_name().unwrap().to_str().unwrap();
-        // The gateway's tests run those of other programs.
+        // The gateway suite tests the files that configure other programs.
         if name != "keepalived.conf" && !name.ends_with(".bird") {
             assert_loads_cleanly(name, &fs::read_to_string(&file).unwrap());
         }

@@ -1,6 +1,6 @@
 //! A wg-quick file and its TOML are the same tunnel.
 
-use tightwire_config::{Format, Tunnel, import, save};
+use tightwire_config::{Format, Tunnel, import};
 
 use crate::support::*;
 
@@ -32,9 +32,9 @@ pub fn assert_survives(text: &str) {
     }
 }
 
-struct Dice(u64);
+struct Random(u64);
 
-impl Dice {
+impl Random {
     fn below(&mut self, end: usize) -> usize {
         self.0 += 1;
         usize::from(bytes(self.0)[7]) % end
@@ -46,9 +46,9 @@ impl Dice {
     }
 
     fn text(&mut self) -> String {
-        let pieces =
+        let fragments =
             "a|%i|\"|'|'''|\"\"\"|\\|\\n| |\t|\r|#|=|;|[Peer]|é|🙂|\u{1b}|\u{7f}|\u{85}|$(b)";
-        (0..self.below(9)).map(|_| self.pick(pieces)).collect()
+        (0..self.below(9)).map(|_| self.pick(fragments)).collect()
     }
 
     /// Up to two lines for each key.
@@ -67,10 +67,10 @@ impl Dice {
 #[test]
 fn seeded_files_survive_import_and_save() {
     for seed in 0..200 {
-        let mut dice = Dice(seed << 20);
+        let mut random = Random(seed << 20);
         let mut text =
-            conf(dice.pick("|Address = 192.0.2.1/24, 2001:db8::1|Address = 10.0.0.1")) + "\n";
-        text += &dice.lines(&[
+            conf(random.pick("|Address = 192.0.2.1/24, 2001:db8::1|Address = 10.0.0.1")) + "\n";
+        text += &random.lines(&[
             ("ListenPort", "0|1|65535"),
             ("FwMark", "off|7|0xffffffff"),
             ("MTU", "1280|65455"),
@@ -82,8 +82,8 @@ fn seeded_files_survive_import_and_save() {
             ("PreDown", "@"),
             ("PostDown", "@"),
         ]);
-        for _ in 0..dice.below(6) {
-            let rest = dice.lines(&[
+        for _ in 0..random.below(6) {
+            let rest = random.lines(&[
                 ("# friendly_name", "@"),
                 ("PresharedKey", &format!("|{}|{}", key(20), key(21))),
                 (
@@ -96,7 +96,7 @@ fn seeded_files_survive_import_and_save() {
                 ),
                 ("PersistentKeepalive", "off|25|65535"),
             ]);
-            text += &conf_peer(1 + dice.below(5) as u64, &rest);
+            text += &conf_peer(1 + random.below(5) as u64, &rest);
         }
         assert_survives(&text);
     }

@@ -10,7 +10,7 @@ use tightwire_config::{Config, Error, Overrides, load_within, save_within};
 
 use crate::support::*;
 
-/// Memory grows in step with a file, so the limit of 64 MiB would only make the tests slow.
+/// Memory grows linearly with a file, so testing at the 64 MiB limit would only be slower.
 const SIZE: usize = 1 << 20;
 
 thread_local! {
@@ -28,7 +28,7 @@ fn count(bytes: isize) {
     HELD.set((held + bytes, peak.max(held + bytes)));
 }
 
-// SAFETY: every call goes on to the system's allocator, and the other methods default to these.
+// SAFETY: both methods forward to the system's allocator, and the others default to these.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size().cast_signed());
@@ -56,11 +56,11 @@ fn load(path: &Path, memory: usize) -> (Result<Config, Error>, usize) {
 /// Repeats what stands between `<` and `>`, until the text has [`SIZE`] bytes.
 fn stretch(shape: &str) -> String {
     let (head, rest) = shape.split_once('<').unwrap();
-    let (piece, tail) = rest.split_once('>').unwrap();
-    [head, &piece.repeat(SIZE / piece.len()), tail].concat()
+    let (unit, tail) = rest.split_once('>').unwrap();
+    [head, &unit.repeat(SIZE / unit.len()), tail].concat()
 }
 
-/// Each shape loads, or is refused with the words beside it.
+/// Asserts that each shape takes little memory, and loads or fails with the given words.
 fn assert_all_take_little(name: &str, start: &str, shapes: &[(&str, Option<&str>)]) {
     let site = Site::new();
     for &(shape, refusal) in shapes {

@@ -1,4 +1,4 @@
-//! Files as people write them, against what wg and wg-quick made of each.
+//! Compares realistic `.conf` files with recorded results of wg and wg-quick.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -39,7 +39,7 @@ fn load(sample: &Path) -> Result<Config, Error> {
     Site::new().load_conf(text(sample))
 }
 
-/// A fact for each value of `wg showconf`, with the peer that it is about.
+/// Flattens `wg showconf` output into a set of "peer key value" strings.
 fn facts_of_showconf(text: &str) -> BTreeSet<String> {
     let mut facts = BTreeSet::new();
     let mut peer = "";

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 
-use tightwire_config::{Endpoint, Peer, Tunnel, save};
+use tightwire_config::{Endpoint, Peer, Tunnel};
 use tightwire_protocol::{PresharedKey, PrivateKey};
 
 use crate::support::*;

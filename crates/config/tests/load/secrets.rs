@@ -11,15 +11,12 @@ fn assert_hidden(secret: &str, result: &Result<Config, Error>, mistake: &str) {
         Err(error) => format!("{} {error:?}", message(error)),
     };
     for start in 0..=secret.len() - 6 {
-        let piece = &secret[start..start + 6];
-        assert!(
-            !output.contains(piece),
-            "{mistake}\nshows {piece}: {output}"
-        );
+        let part = &secret[start..start + 6];
+        assert!(!output.contains(part), "{mistake}\nshows {part}: {output}");
     }
 }
 
-/// Lines that go wrong around a secret, which stands for `@`.
+/// Malformed lines, in which `@` stands for a secret.
 fn mistakes() -> Vec<String> {
     let mut lines = strings(&[
         "@",

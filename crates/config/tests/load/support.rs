@@ -1,9 +1,11 @@
+//! Builders for configuration files, and assertions on errors and warnings.
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
-use tightwire_config::{Config, Error, Overrides, load};
+use tightwire_config::{Config, Error, Overrides, Tunnel, load, save_within};
 use tightwire_protocol::{PrivateKey, PublicKey};
 
 /// Four lines, so that whatever a test appends starts on line 5.
@@ -32,23 +34,27 @@ pub fn own_key() -> PrivateKey {
     PrivateKey::from_bytes(bytes(0))
 }
 
-/// Two lines, and then `rest`.
+/// A `[[peer]]` section of two lines, followed by `rest`.
 pub fn peer(seed: u64, rest: &str) -> String {
     format!("[[peer]]\npublic_key = \"{}\"\n{rest}\n", key(seed))
 }
 
-/// Two lines of a `.conf`, and then `rest`.
+/// An `[Interface]` section of two lines, followed by `rest`.
 pub fn conf(rest: &str) -> String {
     format!("[Interface]\nPrivateKey = {}\n{rest}", key(0))
 }
 
-/// Two lines, and then `rest`.
+/// A `[Peer]` section of two lines, followed by `rest`.
 pub fn conf_peer(seed: u64, rest: &str) -> String {
     format!("[Peer]\nPublicKey = {}\n{rest}\n", key(seed))
 }
 
 pub fn load_one(path: impl Into<PathBuf>) -> Result<Config, Error> {
     load(&[path.into()], &Overrides::default())
+}
+
+pub fn save(tunnel: &Tunnel) -> Result<(), Error> {
+    save_within(tunnel, usize::MAX)
 }
 
 /// A scratch directory that holds `tw.key`.
@@ -120,7 +126,7 @@ pub fn assert_one_warning(config: &Config, words: &[&str]) {
     assert_warnings(config, &[words]);
 }
 
-/// Each warning has its words.
+/// Asserts the number of warnings, and that each contains its expected words.
 #[track_caller]
 pub fn assert_warnings(config: &Config, expected: &[&[&str]]) {
     assert_eq!(

@@ -1,10 +1,10 @@
-//! The corners of wg-quick's format that no sample shows.
+//! Edge cases of wg-quick's format that the samples do not cover.
 
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
 
-use tightwire_config::{Format, Overrides, Table, load, save};
+use tightwire_config::{Format, Overrides, Table, load};
 
 use crate::support::*;
 
@@ -297,7 +297,7 @@ fn a_file_that_is_open_to_others_brings_a_warning() {
     }
 }
 
-/// Work that grew with the square of the peers would not end.
+/// Loading must not be quadratic in the number of peers.
 #[test]
 fn a_hundred_thousand_peers_load_and_a_lost_prefix_is_not_crowded_out() {
     let peer = |seed: u64, net: u64| {

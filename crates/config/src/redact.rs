@@ -1,13 +1,13 @@
-//! The user's text, made fit for a message: without secrets or control characters.
+//! Prepares the user's text for a message: hides secrets and escapes control characters.
 
 use std::path::Path;
 
-/// Longer text is cut, so that a message stays readable.
+/// Longer text is truncated, so that a message stays readable.
 const MAX_CHARS: usize = 120;
-/// No longer path names a file.
+/// Linux accepts no longer path.
 const PATH_MAX: usize = 4096;
 
-/// Quotes text from a file or a flag, unless it could be a piece of a key.
+/// Quotes text from a file or a flag, unless it could be part of a key.
 pub(crate) fn quoted(text: &str) -> String {
     if may_be_secret(text) {
         return "<hidden: may be a key>".to_owned();
@@ -32,8 +32,8 @@ pub(crate) fn path(path: &Path) -> String {
 
 /// Whether `text` could hold a key, even a truncated one.
 ///
-/// Two in five characters of a key are capitals, which words and paths seldom reach. A false alarm
-/// costs little, because the message still has the line.
+/// Two in five characters of a key are capitals, far more than in words or paths. A false positive
+/// costs little, because the message still gives the line number.
 pub(crate) fn may_be_secret(text: &str) -> bool {
     holds_key(text)
         || base64_runs(text).any(|run| {
@@ -43,7 +43,7 @@ pub(crate) fn may_be_secret(text: &str) -> bool {
         })
 }
 
-/// Whether `text` holds all or nearly all of a key. Sure enough to refuse the text.
+/// Whether `text` holds all or nearly all of a key. This test is strict enough to refuse input.
 pub(crate) fn holds_key(text: &str) -> bool {
     base64_runs(text).any(|run| run.len() >= 40 && (run.ends_with('=') || capitals(run) >= 6))
 }

@@ -1,15 +1,15 @@
-//! Explains a file that is not TOML, without repeating any of it.
+//! Explains TOML syntax errors without quoting the file.
 
 use crate::source::Source;
 use crate::whitespace::is_invisible;
-use crate::{Error, echo, wg_quick};
+use crate::{Error, redact, wg_quick};
 
-/// The `toml` crate may take this many times the size of a file.
+/// The `toml` crate's memory use can reach this multiple of a file's size.
 const TOML_CRATE_GROWTH: usize = 1024;
 const MAX_DIAGNOSED_BYTES: usize = 64 << 10;
 
-/// The first syntax error of a small file, as the `toml` crate words it. That crate reads on past an
-/// unknown key, and says more exactly what it has expected.
+/// The first syntax error of a small file, in the `toml` crate's words. Unlike our scanner, that
+/// crate reads past an unknown key, and says more exactly what it expected.
 pub(super) fn diagnose(source: &Source) -> Option<Error> {
     let text = source.text();
     if text.len() > MAX_DIAGNOSED_BYTES
@@ -23,7 +23,7 @@ pub(super) fn diagnose(source: &Source) -> Option<Error> {
     Some(explain(source, offset, error.message()))
 }
 
-/// `message` is made of a parser's own words.
+/// `message` must hold only a parser's own words, and none of the file's text.
 pub(super) fn explain(source: &Source, offset: usize, message: &str) -> Error {
     let place = source.place(offset);
     if wg_quick::resembles(source.text()) {
@@ -59,9 +59,9 @@ fn cure(message: &str, line: &str) -> &'static str {
         "save the file with LF or CRLF line ends, not CR alone"
     } else if line.contains(is_invisible) {
         "retype the line: it holds an invisible character, such as a no-break space"
-    } else if line.starts_with(';') || line.starts_with("//") && !echo::holds_key(line) {
+    } else if line.starts_with(';') || line.starts_with("//") && !redact::holds_key(line) {
         "start a comment with #"
-    } else if echo::holds_key(&line[..line.len() - value.len()]) && !key.contains('"') {
+    } else if redact::holds_key(&line[..line.len() - value.len()]) && !key.contains('"') {
         r#"this line looks like a bare key: write it as a setting, such as public_key = "...""#
     } else if message.contains("array") || message.contains("`]`") && !line.starts_with('[') {
         r#"write a list as ["one", "two"], and check that the one before this line is closed"#

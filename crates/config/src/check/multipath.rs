@@ -1,4 +1,4 @@
-//! `multipath` and `source_address`.
+//! Checks `multipath` and `source_address`.
 
 use crate::draft::{Placed, TunnelDraft};
 use crate::{Error, Table};
@@ -8,7 +8,7 @@ pub(super) fn check(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     check_sources(tunnel)
 }
 
-/// Linux passes over a dead member's routes, so only a guard keeps their packets from leaking.
+/// Linux skips a dead member's routes, so only a leak guard keeps its packets from leaking.
 fn check_multipath(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     const LEAK: &str = "packets could leave in the clear while all members are dead";
     let Some(Placed { value: true, place }) = tunnel.multipath else {
@@ -16,7 +16,7 @@ fn check_multipath(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     };
     let error = if tunnel.peers.len() > 1 {
         Error::new(
-            "a multipath tunnel lives and dies with its peer, so it can have only one",
+            "a multipath tunnel is up only while its peer answers, so it can have only one",
             "give each other peer a tunnel of its own",
         )
     } else if !tunnel.leak_guard {
@@ -35,7 +35,7 @@ fn check_multipath(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     Err(error.at(place))
 }
 
-/// An address brings a route through its own device alone, which would take every flow.
+/// An address adds a connected route through its own device, which would take every flow.
 fn check_subnets(tunnel: &TunnelDraft<'_>) -> Result<(), Error> {
     let allowed = || tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips);
     for &Placed { value, place } in &tunnel.addresses {
