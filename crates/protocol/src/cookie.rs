@@ -1,6 +1,6 @@
-//! The two MACs that end initiations and responses, and the cookies behind the second.
+//! mac1 and mac2, which end every initiation and response, and the cookies that key mac2.
 //!
-//! mac1 shows that the sender knows our public key, and mac2 that it receives at its address.
+//! mac1 proves that the sender knows our public key, and mac2 that it owns its source address.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,7 +10,7 @@ use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
 use crate::keys::random_secret;
-use crate::limits::{COOKIE_LIFETIME, COOKIE_SECRET_LIFETIME};
+use crate::limits::{COOKIE_LIFETIME, COOKIE_SECRET_MAX_AGE};
 use crate::message::{CookieReply, Message};
 use crate::primitives::{Mac, Secret, hash, mac, open, seal};
 use crate::{Instant, PublicKey};
@@ -27,7 +27,7 @@ fn verifies(key: &[u8], (covered, claimed): (&[u8], Mac)) -> bool {
     mac(key, &[covered]).ct_eq(&claimed).into()
 }
 
-/// Checks the MACs of the messages that we receive, and gives out cookies.
+/// Checks the MACs of the messages that we receive, and issues cookies.
 pub(crate) struct CookieChecker {
     mac1_key: [u8; 32],
     cipher: XChaCha20Poly1305,
@@ -40,7 +40,7 @@ impl CookieChecker {
         CookieChecker {
             mac1_key: mac1_key(local),
             cipher: cookie_cipher(local),
-            // Expired from the start, so the first use draws a real one.
+            // The secret starts out expired, so its first use generates a random one.
             secret: Secret::default(),
             secret_expires: Instant::default(),
         }
@@ -60,7 +60,7 @@ impl CookieChecker {
         verifies(&self.cookie(now, from, rng), message.mac2())
     }
 
-    /// If mac2 is not valid, the error tells the sender how to make it so.
+    /// If mac2 is not valid, the error is the cookie reply to send.
     pub(crate) fn check_mac2(
         &mut self,
         now: Instant,
@@ -79,14 +79,14 @@ impl CookieChecker {
         Err(CookieReply {
             receiver: message.sender(),
             nonce,
-            sealed_cookie: seal(&self.cipher, &nonce.into(), &mac1, &cookie),
+            encrypted_cookie: seal(&self.cipher, &nonce.into(), &mac1, &cookie),
         })
     }
 
     fn cookie(&mut self, now: Instant, from: SocketAddr, rng: &mut impl CryptoRng) -> Mac {
         if now >= self.secret_expires {
             self.secret = random_secret(rng);
-            self.secret_expires = now + COOKIE_SECRET_LIFETIME;
+            self.secret_expires = now + COOKIE_SECRET_MAX_AGE;
         }
         let port = from.port().to_be_bytes();
         match from.ip() {
@@ -98,14 +98,14 @@ impl CookieChecker {
 
 /// Adds the MACs to the messages that we send to one peer, and keeps that peer's cookie.
 #[derive(Default)]
-pub(crate) struct CookieJar {
+pub(crate) struct CookieGenerator {
     cookie: Zeroizing<Mac>,
     cookie_expires: Instant,
-    /// A cookie reply must answer this.
+    /// The mac1 of our last message. A cookie reply authenticates it as associated data.
     last_mac1: Option<Mac>,
 }
 
-impl CookieJar {
+impl CookieGenerator {
     pub(crate) fn add_macs(&mut self, now: Instant, peer: &PublicKey, message: &mut Message) {
         let mac1 = mac(&mac1_key(peer), &[message]);
         message.push(&mac1);
@@ -128,7 +128,7 @@ impl CookieJar {
     ) -> Option<()> {
         let cipher = cookie_cipher(peer);
         let mac1 = self.last_mac1?;
-        *self.cookie = open(&cipher, &reply.nonce.into(), &mac1, &reply.sealed_cookie)?;
+        *self.cookie = open(&cipher, &reply.nonce.into(), &mac1, &reply.encrypted_cookie)?;
         self.cookie_expires = now + COOKIE_LIFETIME;
         self.last_mac1 = None;
         Some(())

@@ -1,4 +1,4 @@
-//! Where a peer is, and which of our addresses it talks to.
+//! A peer's endpoint: its remote address, and the local address that it sends to.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
@@ -8,12 +8,12 @@ use crate::Instant;
 
 /// A remote address with the local address that replies must come from, if one is known.
 ///
-/// One is built and compared for every packet, so it is flat: 40 bytes without padding.
+/// An endpoint is built and compared for every packet, so it is flat: 40 bytes without padding.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     remote: [u8; 16],
     local: [u8; 16],
-    /// Where its packets arrive. For a link-local address, that is also its scope.
+    /// The ifindex on which the peer's packets arrive. For a link-local address, also the scope.
     device: u32,
     port: u16,
     remote_family: Family,
@@ -32,7 +32,7 @@ impl Endpoint {
     /// The length of [`Self::to_bytes`].
     pub const LEN: usize = 40;
 
-    /// For keeping it next to its packet. It is no stored format.
+    /// Encodes the endpoint for storing beside a packet in memory. The format is not stable.
     #[inline(always)]
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         let mut bytes = [0; Self::LEN];
@@ -146,12 +146,12 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-/// The local addresses to call peers from, in place of those that routing would choose.
+/// The configured source address for each family, which overrides the routing table's choice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sources([Option<IpAddr>; 2]);
 
 impl Sources {
-    /// Takes the first of each family.
+    /// Uses the first address of each family.
     pub fn new(addresses: &[IpAddr]) -> Sources {
         let first = |ipv4| addresses.iter().copied().find(|it| it.is_ipv4() == ipv4);
         Sources([false, true].map(first))
@@ -166,10 +166,10 @@ impl Sources {
     }
 }
 
-/// One half's copy of a peer's endpoint.
+/// The tunnel's or the transport's copy of a peer's endpoint, with the time when it was learnt.
 ///
-/// Both halves learn endpoints, and their messages can cross. The copies converge because each
-/// keeps the one that was learnt last, and the tunnel's wins a tie.
+/// Both halves learn endpoints, and their messages can cross. The copies converge because each half
+/// keeps the endpoint that was learnt last. On a tie, the tunnel's endpoint wins.
 #[derive(Default)]
 pub(crate) struct DatedEndpoint {
     pub(crate) endpoint: Option<Endpoint>,
@@ -177,7 +177,7 @@ pub(crate) struct DatedEndpoint {
 }
 
 impl DatedEndpoint {
-    /// The date always advances, even if this thread read the clock before the other one did.
+    /// `learnt` always advances, even if this thread read the clock before the other thread did.
     pub(crate) fn learn(&mut self, now: Instant, endpoint: Endpoint) {
         self.adopt(endpoint, now.max(self.learnt + Duration::from_nanos(1)));
     }

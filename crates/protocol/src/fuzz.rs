@@ -17,8 +17,8 @@ fn address(side: u8) -> SocketAddr {
     ([192, 0, 2, side], 51820).into()
 }
 
-/// It has called the other side, with the same initiation each time.
-fn caller(side: u8, other: PublicKey) -> (Tunnel, Vec<u8>) {
+/// A tunnel that has sent an initiation, and that initiation, which is the same on every call.
+fn initiator(side: u8, other: PublicKey) -> (Tunnel, Vec<u8>) {
     let (now, mut tunnel) = (
         Instant::default(),
         Tunnel::new(private_key(side), [side; 32]),
@@ -54,12 +54,12 @@ fn drops(tunnel: &Tunnel) -> u64 {
     tunnel.counters().drops().map(|(_, count)| count).sum()
 }
 
-/// The input's first byte says whether to mend mac1, as anyone can who knows our public key.
+/// The input's first byte says whether to fix mac1, which needs only our public key.
 #[test]
 fn messages() {
     let keys = [0, 1].map(|side| private_key(side).public_key());
     let ((mut ours, our_initiation), (mut theirs, initiation)) =
-        (caller(0, keys[1]), caller(1, keys[0]));
+        (initiator(0, keys[1]), initiator(1, keys[0]));
     deliver(&mut theirs, &our_initiation);
     let response = sent(&mut theirs).unwrap();
     let forged_cookie = [&[3, 0, 0, 0], &our_initiation[4..8], &[7; 56]].concat();
@@ -69,13 +69,13 @@ fn messages() {
     let mac1_key = hash(&[b"mac1----", keys[0].as_bytes()]);
 
     fuzz(5000, &samples, |mut input| {
-        let [mends] = take(&mut input);
+        let [fixes_mac1] = take(&mut input);
         if let Some(header) = Header::parse(input) {
             assert!(data::is_data(input) && input.starts_with(&header.to_bytes()));
             return true;
         }
         let mut message = input.to_vec();
-        if mends != 0 && matches!(message.len(), 92 | 148) {
+        if fixes_mac1 != 0 && matches!(message.len(), 92 | 148) {
             let (covered, macs) = message.split_at_mut(input.len() - 2 * MAC_LEN);
             macs[..MAC_LEN].copy_from_slice(&mac(&mac1_key, &[covered]));
         }
@@ -89,7 +89,7 @@ fn messages() {
         deliver(&mut ours, &message);
         if drops(&ours) == before {
             assert!(is_like(&initiation) || is_like(&response));
-            ours = caller(0, keys[1]).0;
+            ours = initiator(0, keys[1]).0;
             return true;
         }
         assert_eq!(drops(&ours), before + 1);

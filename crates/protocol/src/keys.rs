@@ -140,7 +140,7 @@ impl PrivateKey {
         PrivateKey(random_secret(rng)).clamped()
     }
 
-    /// The same key as X25519 reads it, and as `wg` shows it.
+    /// Clamps the key as X25519 does, which is also the form that `wg` shows.
     pub fn clamped(mut self) -> PrivateKey {
         self.0[0] &= 0b1111_1000;
         self.0[31] = self.0[31] & 0b0111_1111 | 0b0100_0000;
@@ -186,7 +186,7 @@ impl KeyExchange {
         }
     }
 
-    /// The shared secret. The library refuses the all-zero one that a low-order point yields.
+    /// The shared secret, or `None` for the all-zero result that a low-order point yields.
     pub(crate) fn agree(&self, remote: &PublicKey) -> Option<Zeroizing<[u8; 32]>> {
         let remote = agreement::UnparsedPublicKey::new(&agreement::X25519, remote.as_bytes());
         agreement::agree(&self.private_key, remote, (), |secret| {
@@ -203,7 +203,7 @@ mod tests {
 
     use super::*;
 
-    /// Alice's keys in RFC 7748, section 6.1. The private one is not clamped.
+    /// Alice's keys in RFC 7748, section 6.1. The private key is not clamped.
     const PRIVATE: &str = "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=";
     const PUBLIC: &str = "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=";
 
@@ -250,7 +250,7 @@ mod tests {
         assert_eq!(format!("{keys:?}"), expected);
     }
 
-    /// A handshake with such an ephemeral would fail its tag anyway, so only this shows the check.
+    /// A handshake with such an ephemeral key fails anyway, so only this test covers the check.
     #[test]
     fn a_low_order_point_yields_no_secret() {
         let ours = KeyExchange::new(&PRIVATE.parse().unwrap());

@@ -10,26 +10,26 @@
 //!                     <- Event, Activity
 //! ```
 //!
-//! They may live on different threads. What they hand each other may be delayed, but must stay in
+//! The halves may run on different threads. Messages between them may be delayed, but must stay in
 //! order and must not be lost. Inputs are named `handle_*` and outputs `poll_*`. Both halves read
-//! the same clock. Sealing and opening data, and all checks of inner packets, are the caller's.
+//! the same clock. The caller encrypts and decrypts data, and checks the inner packets.
 //!
 //! # Where this differs from Linux
 //!
-//! None of these changes a message, and each avoids a stall or a lost packet.
+//! No difference changes a message's format, and each avoids a stall or a lost packet.
 //!
-//! - Answering an initiation does not cancel our own, so two that cross both complete at once.
-//! - A rotation keeps the pair that the peer last sent with, even if that makes four pairs.
-//! - An initiator stops sending with a pair after 170 s, so that nothing arrives expired.
+//! - Answering an initiation does not cancel our own, so two crossing handshakes both complete.
+//! - A rotation keeps the keypair that the peer last sent with, even if that makes four keypairs.
+//! - An initiator stops sending with a keypair after 170 s, so that no packet arrives expired.
 //! - An initiation that the 5 s limit holds back is sent later, unless it is needless by then.
 //! - When our source address changes under a session, a keepalive tells the peer at once.
 
 mod cookie;
 pub mod data;
 mod endpoint;
+mod events;
 #[cfg(test)]
 mod fuzz;
-mod handover;
 mod keys;
 pub mod limits;
 mod message;
@@ -45,7 +45,7 @@ mod transport;
 mod tunnel;
 
 pub use endpoint::{Endpoint, Sources};
-pub use handover::{Activity, Command, Event, Volume};
+pub use events::{Activity, Command, Event, Volume};
 pub use keys::{KeyError, PresharedKey, PrivateKey, PublicKey};
 pub use message::Message;
 pub use session::Session;
@@ -53,6 +53,6 @@ pub use time::Instant;
 pub use transport::{Refusal, StagingBudget, Ticket, Transport, Window};
 pub use tunnel::{Action, HandshakeCounters, PeerConfig, PeerError, PeerStatus, Tunnel};
 
-/// Names a peer within a tunnel. The caller chooses it.
+/// Identifies a peer within a tunnel. The caller chooses the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub u32);

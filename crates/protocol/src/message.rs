@@ -102,8 +102,8 @@ impl fmt::Debug for Message {
 pub(crate) struct Initiation {
     pub(crate) sender: u32,
     pub(crate) ephemeral: PublicKey,
-    pub(crate) sealed_static: [u8; 48],
-    pub(crate) sealed_timestamp: [u8; 28],
+    pub(crate) encrypted_static: [u8; 48],
+    pub(crate) encrypted_timestamp: [u8; 28],
 }
 
 impl Initiation {
@@ -113,8 +113,8 @@ impl Initiation {
         Initiation {
             sender: message.sender(),
             ephemeral: PublicKey::from_bytes(message.field(8)),
-            sealed_static: message.field(40),
-            sealed_timestamp: message.field(88),
+            encrypted_static: message.field(40),
+            encrypted_timestamp: message.field(88),
         }
     }
 
@@ -122,8 +122,8 @@ impl Initiation {
         let fields: [&[u8]; _] = [
             &self.sender.to_le_bytes(),
             self.ephemeral.as_bytes(),
-            &self.sealed_static,
-            &self.sealed_timestamp,
+            &self.encrypted_static,
+            &self.encrypted_timestamp,
         ];
         Message::new(Kind::Initiation, &fields)
     }
@@ -134,7 +134,7 @@ pub(crate) struct Response {
     pub(crate) sender: u32,
     pub(crate) receiver: u32,
     pub(crate) ephemeral: PublicKey,
-    pub(crate) sealed_nothing: [u8; 16],
+    pub(crate) encrypted_nothing: [u8; 16],
 }
 
 impl Response {
@@ -145,7 +145,7 @@ impl Response {
             sender: message.sender(),
             receiver: message.index(8),
             ephemeral: PublicKey::from_bytes(message.field(12)),
-            sealed_nothing: message.field(44),
+            encrypted_nothing: message.field(44),
         }
     }
 
@@ -154,7 +154,7 @@ impl Response {
             &self.sender.to_le_bytes(),
             &self.receiver.to_le_bytes(),
             self.ephemeral.as_bytes(),
-            &self.sealed_nothing,
+            &self.encrypted_nothing,
         ];
         Message::new(Kind::Response, &fields)
     }
@@ -164,7 +164,7 @@ impl Response {
 pub(crate) struct CookieReply {
     pub(crate) receiver: u32,
     pub(crate) nonce: [u8; 24],
-    pub(crate) sealed_cookie: [u8; 32],
+    pub(crate) encrypted_cookie: [u8; 32],
 }
 
 impl CookieReply {
@@ -174,7 +174,7 @@ impl CookieReply {
         CookieReply {
             receiver: message.index(4),
             nonce: message.field(8),
-            sealed_cookie: message.field(32),
+            encrypted_cookie: message.field(32),
         }
     }
 
@@ -182,7 +182,7 @@ impl CookieReply {
         let fields: [&[u8]; _] = [
             &self.receiver.to_le_bytes(),
             &self.nonce,
-            &self.sealed_cookie,
+            &self.encrypted_cookie,
         ];
         Message::new(Kind::CookieReply, &fields)
     }

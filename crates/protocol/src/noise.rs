@@ -20,11 +20,12 @@ use crate::{PresharedKey, PublicKey};
 const CONSTRUCTION: &[u8] = b"Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s";
 const IDENTIFIER: &[u8] = b"WireGuard v1 zx2c4 Jason@zx2c4.com";
 
-/// What the handshake knows of a peer beforehand.
+/// The peer's static keys, which are known before a handshake.
 pub(crate) struct Remote {
     pub(crate) public_key: PublicKey,
     pub(crate) preshared_key: Option<PresharedKey>,
-    /// `None` for a low-order key, or while we have no key. No handshake succeeds then.
+    /// The precomputed `ss` result. It is `None` for a low-order key, or while we have no private
+    /// key, and every handshake then fails.
     static_static: Option<Secret>,
 }
 
@@ -75,16 +76,16 @@ impl Initiator {
         state.mix_ephemeral(&ephemeral.public_key);
         // es, s
         let key = state.mix_key(&ephemeral.agree(&remote.public_key)?);
-        let sealed_static = state.seal(&key, local.public_key.as_bytes());
+        let encrypted_static = state.seal(&key, local.public_key.as_bytes());
         // ss, {timestamp}
         let key = state.mix_key(remote.static_static.as_ref()?);
-        let sealed_timestamp = state.seal(&key, &timestamp.0);
+        let encrypted_timestamp = state.seal(&key, &timestamp.0);
 
         let initiation = Initiation {
             sender,
             ephemeral: ephemeral.public_key,
-            sealed_static,
-            sealed_timestamp,
+            encrypted_static,
+            encrypted_timestamp,
         };
         Some((Initiator { state, ephemeral }, initiation))
     }
@@ -103,28 +104,29 @@ impl Initiator {
         state.mix_chain(&*local.agree(&response.ephemeral)?);
         // psk, {}
         let key = state.mix_preshared_key(remote.preshared_key.as_ref());
-        let [] = state.open(&key, &response.sealed_nothing)?;
+        let [] = state.open(&key, &response.encrypted_nothing)?;
 
         let [send, receive] = state.split();
         Some(TransportKeys { send, receive })
     }
 }
 
-/// An initiation that names its sender, who has yet to prove that name.
-pub(crate) struct Claim {
+/// An initiation whose static key is decrypted, so its peer can be looked up. The sender is not
+/// authenticated until [`verify`](Self::verify) succeeds.
+pub(crate) struct Identified {
     state: SymmetricState,
     pub(crate) public_key: PublicKey,
 }
 
-impl Claim {
-    pub(crate) fn open(local: &KeyExchange, initiation: &Initiation) -> Option<Claim> {
+impl Identified {
+    pub(crate) fn open(local: &KeyExchange, initiation: &Initiation) -> Option<Identified> {
         let mut state = SymmetricState::new(&local.public_key);
         // e
         state.mix_ephemeral(&initiation.ephemeral);
         // es, s
         let key = state.mix_key(&local.agree(&initiation.ephemeral)?);
-        let public_key = PublicKey::from_bytes(state.open(&key, &initiation.sealed_static)?);
-        Some(Claim { state, public_key })
+        let public_key = PublicKey::from_bytes(state.open(&key, &initiation.encrypted_static)?);
+        Some(Identified { state, public_key })
     }
 
     pub(crate) fn verify(
@@ -135,7 +137,7 @@ impl Claim {
         let mut state = self.state;
         // ss, {timestamp}
         let key = state.mix_key(remote.static_static.as_ref()?);
-        let timestamp = Timestamp(state.open(&key, &initiation.sealed_timestamp)?);
+        let timestamp = Timestamp(state.open(&key, &initiation.encrypted_timestamp)?);
         Some((Responder { state }, timestamp))
     }
 }
@@ -165,7 +167,7 @@ impl Responder {
             sender,
             receiver: initiation.sender,
             ephemeral: ephemeral.public_key,
-            sealed_nothing: state.seal(&key, &[]),
+            encrypted_nothing: state.seal(&key, &[]),
         };
 
         let [receive, send] = state.split();
@@ -176,7 +178,7 @@ impl Responder {
 #[derive(Clone)]
 struct SymmetricState {
     chaining_key: Secret,
-    transcript: Secret,
+    hash: Secret,
 }
 
 impl SymmetricState {
@@ -184,15 +186,15 @@ impl SymmetricState {
         let start = Zeroizing::new(hash(&[CONSTRUCTION]));
         let mut state = SymmetricState {
             chaining_key: start.clone(),
-            transcript: start,
+            hash: start,
         };
-        state.mix_transcript(IDENTIFIER);
-        state.mix_transcript(responder.as_bytes());
+        state.mix_hash(IDENTIFIER);
+        state.mix_hash(responder.as_bytes());
         state
     }
 
-    fn mix_transcript(&mut self, input: &[u8]) {
-        *self.transcript = hash(&[&*self.transcript, input]);
+    fn mix_hash(&mut self, input: &[u8]) {
+        *self.hash = hash(&[&*self.hash, input]);
     }
 
     fn mix_chain(&mut self, input: &[u8; 32]) {
@@ -200,7 +202,7 @@ impl SymmetricState {
     }
 
     fn mix_ephemeral(&mut self, ephemeral: &PublicKey) {
-        self.mix_transcript(ephemeral.as_bytes());
+        self.mix_hash(ephemeral.as_bytes());
         self.mix_chain(ephemeral.as_bytes());
     }
 
@@ -214,20 +216,20 @@ impl SymmetricState {
     /// Returns the cipher for the next field.
     fn mix_preshared_key(&mut self, preshared_key: Option<&PresharedKey>) -> ChaCha20Poly1305 {
         let input = preshared_key.map_or(&[0; 32], PresharedKey::as_bytes);
-        let [chaining_key, for_transcript, key] = kdf(&self.chaining_key, input);
+        let [chaining_key, for_hash, key] = kdf(&self.chaining_key, input);
         self.chaining_key = chaining_key;
-        self.mix_transcript(&*for_transcript);
+        self.mix_hash(&*for_hash);
         ChaCha20Poly1305::new((&*key).into())
     }
 
-    /// The nonce is zero, since each key seals one field.
+    /// The nonce is zero, since each key encrypts only one field.
     fn seal<const TEXT: usize, const SEALED: usize>(
         &mut self,
         key: &ChaCha20Poly1305,
         text: &[u8; TEXT],
     ) -> [u8; SEALED] {
-        let sealed = primitives::seal(key, &Nonce::default(), &*self.transcript, text);
-        self.mix_transcript(&sealed);
+        let sealed = primitives::seal(key, &Nonce::default(), &*self.hash, text);
+        self.mix_hash(&sealed);
         sealed
     }
 
@@ -236,8 +238,8 @@ impl SymmetricState {
         key: &ChaCha20Poly1305,
         sealed: &[u8; SEALED],
     ) -> Option<[u8; TEXT]> {
-        let text = primitives::open(key, &Nonce::default(), &*self.transcript, sealed)?;
-        self.mix_transcript(sealed);
+        let text = primitives::open(key, &Nonce::default(), &*self.hash, sealed)?;
+        self.mix_hash(sealed);
         Some(text)
     }
 

@@ -43,7 +43,7 @@ pub(crate) fn kdf<const N: usize>(chaining_key: &[u8; 32], input: &[u8]) -> [Sec
     outputs
 }
 
-/// `text` encrypted, then its tag.
+/// Returns the ciphertext of `text`, followed by its tag.
 pub(crate) fn seal<A: AeadInOut, const TEXT: usize, const SEALED: usize>(
     cipher: &A,
     nonce: &Nonce<A>,

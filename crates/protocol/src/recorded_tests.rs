@@ -1,15 +1,15 @@
-//! Exchanges recorded with wireguard-go. The other tests join this crate to itself, so they would
-//! miss a mistake that both sides share.
+//! Replays exchanges recorded with wireguard-go. The other tests connect this crate to itself, so
+//! they would miss a mistake that both sides share.
 //!
 //! Our private key was 32 bytes of 1, wireguard-go's of 2, and the preshared key of 3.
 
 use tightwire_crypto::{Cipher, Job, Key};
 
-use crate::cookie::{CookieChecker, CookieJar};
+use crate::cookie::{CookieChecker, CookieGenerator};
 use crate::data::{HEADER_LEN, Header};
 use crate::keys::KeyExchange;
 use crate::message::{CookieReply, Initiation, Response};
-use crate::noise::{Claim, Initiator, Remote};
+use crate::noise::{Identified, Initiator, Remote};
 use crate::timestamp::Timestamp;
 use crate::{Instant, Message, PresharedKey, PrivateKey};
 
@@ -35,12 +35,12 @@ fn parties() -> (KeyExchange, Remote) {
     (local, remote)
 }
 
-/// Opens an initiation of ours with the key of wireguard-go.
+/// Decrypts the timestamp in our initiation, with wireguard-go's private key.
 fn timestamp_in(message: &Message) -> Timestamp {
     let (responder, initiation) = (key(&[2; 32]), Initiation::read(message));
-    let claim = Claim::open(&responder, &initiation).unwrap();
-    let remote = Remote::new(&responder, claim.public_key, None);
-    claim.verify(&remote, &initiation).unwrap().1
+    let sender = Identified::open(&responder, &initiation).unwrap();
+    let remote = Remote::new(&responder, sender.public_key, None);
+    sender.verify(&remote, &initiation).unwrap().1
 }
 
 fn opens(key: &[u8; 32], hex: &str) -> bool {
@@ -76,7 +76,7 @@ fn we_initiate_as_wireguard_go_expects() {
     let (initiator, initiation) =
         Initiator::start(&local, &remote, ephemeral, recorded.sender(), timestamp).unwrap();
     let mut ours = initiation.write();
-    CookieJar::default().add_macs(NOW, &remote.public_key, &mut ours);
+    CookieGenerator::default().add_macs(NOW, &remote.public_key, &mut ours);
     assert_eq!(*ours, *recorded);
 
     let response = message(RESPONSE);
@@ -109,16 +109,16 @@ fn we_respond_as_wireguard_go_expects() {
 
     let (local, remote) = parties();
     let initiation = Initiation::read(&message(INITIATION));
-    let claim = Claim::open(&local, &initiation).unwrap();
-    assert_eq!(claim.public_key, remote.public_key);
-    let (responder, _) = claim.verify(&remote, &initiation).unwrap();
+    let sender = Identified::open(&local, &initiation).unwrap();
+    assert_eq!(sender.public_key, remote.public_key);
+    let (responder, _) = sender.verify(&remote, &initiation).unwrap();
 
     let (recorded, ephemeral) = (message(RESPONSE), key(&bytes(EPHEMERAL)));
     let (keys, response) = responder
         .respond(&remote, &initiation, ephemeral, recorded.sender())
         .unwrap();
     let mut ours = response.write();
-    CookieJar::default().add_macs(NOW, &remote.public_key, &mut ours);
+    CookieGenerator::default().add_macs(NOW, &remote.public_key, &mut ours);
     assert_eq!(*ours, *recorded);
     assert!(opens(&keys.send, OUR_DATA) && opens(&keys.receive, THEIR_DATA));
 }
@@ -141,14 +141,15 @@ fn we_use_a_cookie_as_wireguard_go_does() {
         8682b7467cd0d20e47a4a58f99c842d9";
 
     let replier = key(&[1; 32]).public_key;
-    let mut jar = CookieJar::default();
-    let send_like = |jar: &mut CookieJar, recorded: Message| {
+    let mut generator = CookieGenerator::default();
+    let send_like = |generator: &mut CookieGenerator, recorded: Message| {
         let mut ours = Initiation::read(&recorded).write();
-        jar.add_macs(NOW, &replier, &mut ours);
+        generator.add_macs(NOW, &replier, &mut ours);
         assert_eq!(*ours, *recorded);
     };
-    send_like(&mut jar, message(FIRST));
-    jar.store(NOW, &replier, &CookieReply::read(&message(REPLY)))
+    send_like(&mut generator, message(FIRST));
+    generator
+        .store(NOW, &replier, &CookieReply::read(&message(REPLY)))
         .unwrap();
-    send_like(&mut jar, message(SECOND));
+    send_like(&mut generator, message(SECOND));
 }

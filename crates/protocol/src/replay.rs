@@ -21,7 +21,7 @@ impl ReplayWindow {
         }
     }
 
-    /// Whether `counter` is new and recent enough. It will not be new again.
+    /// Whether `counter` is new and within the window. Marks it as seen.
     #[inline]
     pub(crate) fn accept(&mut self, counter: u64) -> bool {
         let word = counter / WORD_BITS;
@@ -80,7 +80,7 @@ mod tests {
             (3, false),
             (4, true),
             (64, false),
-            // These have the bits of 0 and 64.
+            // These counters map to the same bits of the ring as 0 and 64.
             (8192, true),
             (64, false),
             (8256, true),

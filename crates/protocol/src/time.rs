@@ -8,7 +8,7 @@ use std::time::Duration;
 pub struct Instant(u64);
 
 impl Instant {
-    /// A deadline that does not come.
+    /// A deadline that is never reached.
     pub(crate) const MAX: Instant = Instant(u64::MAX);
 
     #[inline]
@@ -46,7 +46,7 @@ impl AddAssign<Duration> for Instant {
     }
 }
 
-/// An instant or "never" in one word, for the packet path. "Never" sorts before every instant.
+/// An `Option<Instant>` in one word, for the data path. `NEVER` sorts before every instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Stamp(u64);
 

@@ -9,7 +9,7 @@ const EPOCH: u64 = (1 << 62) + 10;
 /// Timestamps are rounded down to about 17 ms, so that they tell little about our clock.
 const TICK_NANOS: u32 = 1 << 24;
 
-/// Big-endian seconds and nanoseconds, so that the order of the bytes is the order in time.
+/// Big-endian seconds and nanoseconds, so that comparing the bytes compares the times.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Timestamp(pub(crate) [u8; 12]);
 
@@ -28,8 +28,8 @@ impl TimestampSource {
         self.last
     }
 
-    /// Each is later than the one before. The peer would otherwise refuse us after our clock was
-    /// set back, until it had caught up.
+    /// Each timestamp is later than the previous one. Otherwise, after our clock was set back, the
+    /// peer would refuse our initiations until the clock had caught up.
     pub(crate) fn issue(&mut self, unix: Duration) -> Timestamp {
         let tick = Duration::from_nanos(TICK_NANOS.into());
         let time = unix.max(self.last.saturating_add(tick));
@@ -42,7 +42,7 @@ impl TimestampSource {
     }
 }
 
-/// One reading of both clocks, by which an [`Instant`] becomes Unix time.
+/// A simultaneous reading of both clocks, for converting an [`Instant`] to Unix time.
 #[derive(Default)]
 pub(crate) struct WallClock {
     pub(crate) read_at: Instant,

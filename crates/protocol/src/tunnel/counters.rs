@@ -1,4 +1,4 @@
-//! What became of handshake messages.
+//! Counters of handshake messages, and of their drops by cause.
 
 /// Declares an enum whose variants index an array of counters, with the names that users see.
 macro_rules! counted {
@@ -31,12 +31,12 @@ counted! {
         /// A replay, or the sender's clock was set back.
         OldTimestamp = "old_timestamp",
         InitiationFlood = "initiation_flood",
-        /// It answers no outstanding initiation.
+        /// The response matches no outstanding initiation.
         UnexpectedResponse = "unexpected_response",
         /// Most often, the preshared keys differ.
         BadResponse = "bad_response",
         BadCookieReply = "bad_cookie_reply",
-        /// Another machine has the key for now.
+        /// The tunnel is on standby while another machine uses its key.
         Standby = "standby",
     }
 }

@@ -1,13 +1,12 @@
-//! The control half of the protocol.
+//! The control half of the protocol: handshakes and timers for all peers of one private key.
 
 mod counters;
-mod lobby;
+mod handshake_queue;
+mod liveness;
 mod peer;
-mod queue;
 mod rate_limit;
 mod shared;
 mod timers;
-mod watch;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -17,15 +16,15 @@ use rustc_hash::FxHashMap;
 
 pub use self::counters::HandshakeCounters;
 use self::counters::{Cause, Total};
+use self::handshake_queue::{HandshakeQueue, Queued};
 use self::peer::Peer;
-use self::queue::{HandshakeQueue, Waiting};
 use self::rate_limit::RateLimiter;
 use self::shared::Shared;
 use crate::cookie::CookieChecker;
 use crate::keys::KeyExchange;
 use crate::limits::{COOKIES_PER_HANDSHAKE, INITIATION_BURST};
 use crate::message::{CookieReply, Initiation, Kind, Response};
-use crate::noise::Claim;
+use crate::noise::Identified;
 use crate::timestamp::WallClock;
 use crate::{
     Activity, Command, Endpoint, Event, Instant, Message, PeerId, PresharedKey, PrivateKey,
@@ -37,7 +36,7 @@ pub struct PeerConfig {
     pub public_key: PublicKey,
     pub preshared_key: Option<PresharedKey>,
     pub endpoint: Option<SocketAddr>,
-    /// Zero turns it off too.
+    /// `None` and zero both turn the keepalive off.
     pub persistent_keepalive: Option<Duration>,
 }
 
@@ -60,7 +59,7 @@ pub struct PeerStatus {
     /// Bytes of whole messages, with initiations and responses but without cookie replies.
     pub rx_bytes: u64,
     pub tx_bytes: u64,
-    /// Nothing has come from it since an [`Action::Lost`].
+    /// No message has come from the peer since an [`Action::Lost`].
     pub is_lost: bool,
 }
 
@@ -73,22 +72,21 @@ pub enum Action {
         message: Message,
         tos: u8,
     },
-    /// Hand a command to the peer's transport. An install precedes the sending of its response,
-    /// and must take effect before the peer's answer to that response is looked up.
+    /// Pass a command to the peer's transport. An install comes before the sending of its response,
+    /// and must take effect before the peer's first data message is looked up.
     Command { peer: PeerId, command: Command },
-    /// The tunnel's copy of the endpoint has changed. It also follows every [`Event::Roamed`],
-    /// with the endpoint on which the two halves settle.
+    /// The tunnel's copy of the endpoint has changed. This action also follows every
+    /// [`Event::Roamed`], with the endpoint that both halves will agree on.
     EndpointChanged { peer: PeerId, endpoint: Endpoint },
-    /// Several initiations have gone unanswered, so the peer may be elsewhere. It repeats while
-    /// they do.
+    /// Several initiations went unanswered, so the peer may have moved. Repeats until it answers.
     Lost { peer: PeerId },
 }
 
 /// One private key and its peers: handshakes, cookies, rate limits, indices and timers.
 ///
-/// Each round, call [`set_wall_clock`](Self::set_wall_clock), pass in what the transports have
-/// reported, then datagrams and the timeout, and drain [`poll_action`](Self::poll_action). Calls
-/// that name an unknown peer do nothing.
+/// In each iteration of the event loop, call [`set_wall_clock`](Self::set_wall_clock). Then pass in
+/// the transports' reports, the datagrams and the timeout, and drain
+/// [`poll_action`](Self::poll_action). Calls that name an unknown peer do nothing.
 pub struct Tunnel {
     shared: Shared,
     /// Boxed, so that a growing table leaves no copies of secrets behind.
@@ -116,9 +114,9 @@ impl Tunnel {
         }
     }
 
-    /// It makes and answers no handshake until it gets one.
+    /// A tunnel that neither starts nor answers handshakes until it is given a private key.
     pub fn without_key(seed: [u8; 32]) -> Tunnel {
-        // Only until the random generator exists.
+        // The all-zero key is a placeholder, which the next line replaces with a random one.
         let mut tunnel = Tunnel::new(PrivateKey::from_bytes([0; 32]), seed);
         tunnel.set_private_key(Instant::default(), None);
         tunnel
@@ -128,59 +126,59 @@ impl Tunnel {
         self.shared.key().map(|key| key.public_key)
     }
 
-    /// Ends all sessions. The caller first removes a peer that has this key.
+    /// Ends all sessions. The caller must first remove any peer that has the matching public key.
     pub fn set_private_key(&mut self, now: Instant, key: Option<&PrivateKey>) {
         self.shared.has_key = key.is_some();
         self.shared.local = key.map_or_else(|| self.shared.ephemeral(), KeyExchange::new);
         self.cookies = CookieChecker::new(&self.shared.local.public_key);
-        self.with_each_peer(|peer, shared| peer.adopt_identity(now, shared));
+        self.with_each_peer(|peer, shared| peer.reset_sessions(now, shared));
     }
 
-    /// A standby has no sessions, and sends and answers nothing. When that ends, it takes over from
-    /// another machine with the same key: it calls every peer that has an endpoint.
+    /// A tunnel on standby has no sessions, and sends and answers nothing. On leaving standby, it
+    /// takes over from another machine with the same key, and initiates to every known endpoint.
     pub fn set_standby(&mut self, now: Instant, is_standby: bool) {
         if std::mem::replace(&mut self.shared.is_standby, is_standby) == is_standby {
             return;
         }
         if is_standby {
             self.queue.clear();
-            self.with_each_peer(|peer, shared| peer.adopt_identity(now, shared));
+            self.with_each_peer(|peer, shared| peer.reset_sessions(now, shared));
         } else {
             self.with_each_peer(|peer, shared| peer.take_over(now, shared));
         }
     }
 
-    /// A peer that calls another of our addresses is still answered from that.
+    /// A peer that sends to another of our addresses is still answered from that address.
     pub fn set_sources(&mut self, sources: Sources) {
         if std::mem::replace(&mut self.shared.sources, sources) != sources {
             self.with_each_peer(Peer::replace_source);
         }
     }
 
-    /// Whether to probe all peers, for [`has_live_peer`](Self::has_live_peer).
+    /// Turns liveness probes for all peers on or off. See [`has_live_peer`](Self::has_live_peer).
     pub fn watch_peers(&mut self, now: Instant, is_on: bool) {
-        if std::mem::replace(&mut self.shared.watches_peers, is_on) != is_on {
-            self.with_each_peer(|peer, shared| peer.follow_watching(now, shared));
+        if std::mem::replace(&mut self.shared.probes_peers, is_on) != is_on {
+            self.with_each_peer(|peer, shared| peer.update_probing(now, shared));
         }
     }
 
-    /// Whether a watched peer answers.
+    /// Whether any peer answers its liveness probes.
     pub fn has_live_peer(&self) -> bool {
         self.peers.values().any(|peer| peer.is_alive())
     }
 
-    /// The Unix time in the latest initiation.
+    /// The greatest timestamp that we have put in an initiation, in Unix time.
     pub fn latest_timestamp(&self) -> Duration {
         self.shared.latest_timestamp
     }
 
-    /// Peers that are added from now on get only later timestamps, whatever the clock says.
+    /// Makes initiations to peers that are added later carry timestamps after `unix`.
     pub fn raise_timestamps(&mut self, unix: Duration) {
         self.shared.latest_timestamp = self.shared.latest_timestamp.max(unix);
     }
 
-    /// Says that `now` is `unix` after the Unix epoch. Only the timestamps in initiations and the
-    /// reported handshake times depend on it, and the former never go backwards.
+    /// Sets the Unix time of `now`. It affects only the reported handshake times and the timestamps
+    /// in initiations, which never go backwards.
     pub fn set_wall_clock(&mut self, now: Instant, unix: Duration) {
         self.shared.wall_clock = WallClock { read_at: now, unix };
     }
@@ -204,20 +202,20 @@ impl Tunnel {
         }
         let peer = Box::new(Peer::new(now, id, config, &mut self.shared));
         (self.schedule).extend(peer.next_deadline().map(|at| (at, id)));
-        self.queue.lobby.follow_peer(None, peer.endpoint());
+        self.queue.track_endpoint(None, peer.endpoint());
         self.by_public_key.insert(public_key, id);
         self.peers.insert(id, peer);
         Ok(())
     }
 
-    /// Returns the indices of its pairs. The caller performs earlier actions first, and then has the
-    /// transport [forget](Command::Forget) the peer.
+    /// Returns the local indices of the peer's keypairs. The caller first performs pending actions,
+    /// and then sends [`Command::Forget`] to the transport.
     pub fn remove_peer(&mut self, id: PeerId) -> Vec<u32> {
         let Some(mut peer) = self.peers.remove(&id) else {
             return Vec::new();
         };
         self.by_public_key.remove(&peer.remote.public_key);
-        self.queue.lobby.follow_peer(peer.endpoint(), None);
+        self.queue.track_endpoint(peer.endpoint(), None);
         if let Some(deadline) = peer.next_deadline() {
             self.schedule.remove(&(deadline, id));
         }
@@ -229,23 +227,24 @@ impl Tunnel {
         self.with_peer(id, |peer, shared| peer.want_handshake(now, shared));
     }
 
-    /// Turning it on sends one at once.
+    /// Sets the persistent keepalive. Turning it on sends a keepalive at once.
     pub fn set_keepalive(&mut self, now: Instant, id: PeerId, interval: Option<Duration>) {
         self.with_peer(id, |peer, _| peer.set_keepalive(now, interval));
     }
 
-    /// Sets where the peer is, and starts a handshake that was waiting for that.
+    /// Sets the peer's endpoint, and starts any handshake that was waiting for an endpoint.
     pub fn set_endpoint(&mut self, now: Instant, id: PeerId, remote: SocketAddr) {
         self.with_peer(id, |peer, shared| peer.set_endpoint(now, remote, shared));
     }
 
-    /// Takes effect with the next handshake. The pairs in use stay valid.
+    /// Takes effect with the next handshake. The keypairs in use stay valid.
     pub fn set_preshared_key(&mut self, id: PeerId, key: Option<PresharedKey>) {
         self.with_peer(id, |peer, _| peer.remote.preshared_key = key);
     }
 
-    /// The local address that the peer reached has disappeared, or no longer fits the route. The peer
-    /// is told at once, since its next packet for that address would bring it back.
+    /// Clears the sticky source address, after it has disappeared or stopped fitting the route. The
+    /// peer gets a keepalive at once, since its next packet would otherwise restore the old
+    /// address.
     pub fn forget_source(&mut self, id: PeerId) {
         self.with_peer(id, Peer::replace_source);
     }
@@ -258,29 +257,29 @@ impl Tunnel {
         }
     }
 
-    /// Works off up to `budget` waiting messages, and under load answers
-    /// [several times as many](COOKIES_PER_HANDSHAKE) with cookies. Returns whether more wait.
+    /// Processes up to `budget` queued messages. Under load, also answers [several times as
+    /// many](COOKIES_PER_HANDSHAKE) with cookies. Returns whether any remain.
     pub fn process_handshakes(&mut self, now: Instant, budget: usize) -> bool {
         if self.queue.is_under_load(now) {
             for _ in 0..budget.saturating_mul(COOKIES_PER_HANDSHAKE) {
-                let Some(waiting) = self.queue.lobby.pop() else {
+                let Some(queued) = self.queue.pop_unverified() else {
                     break;
                 };
-                if let Err(cause) = self.demand_cookie(now, waiting) {
+                if let Err(cause) = self.demand_cookie(now, queued) {
                     self.shared.counters.count_drop(cause);
                 }
             }
         }
         for _ in 0..budget {
-            let Some(waiting) = self.queue.pop(now) else {
+            let Some(queued) = self.queue.pop(now) else {
                 break;
             };
-            if let Err(cause) = self.process(now, &waiting) {
+            if let Err(cause) = self.process(now, &queued) {
                 self.shared.counters.count_drop(cause);
             }
         }
         self.queue.shrink(now);
-        !self.queue.is_empty()
+        self.queue.len() > 0
     }
 
     pub fn handle_event(&mut self, now: Instant, peer: PeerId, event: Event) {
@@ -296,9 +295,9 @@ impl Tunnel {
         self.rate_limiter.handle_timeout(now);
         self.shared.initiations_left = INITIATION_BURST;
         while self.shared.initiations_left > 0
-            && let Some((_, id)) = self.shared.callers.pop_front()
+            && let Some((_, id)) = self.shared.deferred.pop_front()
         {
-            self.with_peer(id, |peer, shared| peer.take_turn(now, shared));
+            self.with_peer(id, |peer, shared| peer.initiate_deferred(now, shared));
         }
         while let Some(&(deadline, id)) = self.schedule.first()
             && deadline <= now
@@ -310,9 +309,9 @@ impl Tunnel {
     /// When [`handle_timeout`](Self::handle_timeout) is due. Any input may change it.
     pub fn poll_timeout(&self) -> Option<Instant> {
         let peers = self.schedule.first().map(|&(deadline, _)| deadline);
-        let sweep = self.rate_limiter.poll_timeout();
-        let callers = self.shared.callers.front().map(|&(since, _)| since);
-        [peers, sweep, callers].into_iter().flatten().min()
+        let gc = self.rate_limiter.poll_timeout();
+        let deferred = self.shared.deferred.front().map(|&(since, _)| since);
+        [peers, gc, deferred].into_iter().flatten().min()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -332,68 +331,71 @@ impl Tunnel {
         if self.shared.is_standby {
             return Err(Cause::Standby);
         }
-        // It is cheap, and must get through when the queue is full.
+        // A cookie reply is not queued: it is cheap, and must get through when the queue is full.
         if kind == Kind::CookieReply {
             let reply = CookieReply::read(&message);
             return self
-                .with_owner(reply.receiver, |peer, shared| {
+                .with_index_owner(reply.receiver, |peer, shared| {
                     peer.handle_cookie_reply(now, &reply, shared)
                 })
                 .ok_or(Cause::BadCookieReply)?;
         }
         let rng = &mut self.shared.rng;
-        let is_proven = self.queue.is_under_load(now)
+        let is_verified = self.queue.is_under_load(now)
             && (self.cookies).has_valid_mac2(now, from.remote(), &message, rng);
-        // Before mac1, since a flood must be read as fast as it comes: Linux would drop blindly.
-        let seat = (!is_proven).then(|| self.queue.find_seat(from, self.peers.len()));
-        let seat = seat.map(|it| it.ok_or(Cause::QueueFull)).transpose()?;
+        // A full queue is detected before the costlier mac1 check, so that we read a flood as fast
+        // as it arrives. Otherwise the socket would overflow and drop peers' messages too.
+        let class = match is_verified {
+            true => None,
+            false => Some(self.queue.classify(from, self.peers.len())?),
+        };
         if !self.cookies.has_valid_mac1(&message) {
             return Err(Cause::BadMac1);
         }
-        let waiting = Waiting {
+        let queued = Queued {
             kind,
             from,
             message,
             since: now,
         };
-        let Some(seat) = seat else {
-            return self.admit_proven(now, waiting);
+        let Some(class) = class else {
+            return self.admit_verified(now, queued);
         };
-        self.queue.lobby.push(seat, waiting);
+        self.queue.push_unverified(class, queued);
         Ok(())
     }
 
-    fn process(&mut self, now: Instant, waiting: &Waiting) -> Result<(), Cause> {
-        let (from, message) = (waiting.from, &waiting.message);
-        if waiting.is_stale(now) {
+    fn process(&mut self, now: Instant, queued: &Queued) -> Result<(), Cause> {
+        let (from, message) = (queued.from, &queued.message);
+        if queued.is_stale(now) {
             return Err(Cause::QueueFull);
         }
-        if waiting.kind == Kind::Initiation {
+        if queued.kind == Kind::Initiation {
             let initiation = Initiation::read(message);
-            let claim = Claim::open(&self.shared.local, &initiation).ok_or(Cause::BadInitiation)?;
-            let id = self.by_public_key.get(&claim.public_key);
+            let sender =
+                Identified::open(&self.shared.local, &initiation).ok_or(Cause::BadInitiation)?;
+            let id = self.by_public_key.get(&sender.public_key);
             self.with_peer(*id.ok_or(Cause::UnknownPeer)?, |peer, shared| {
-                peer.handle_initiation(now, from, claim, &initiation, shared)
+                peer.handle_initiation(now, from, sender, &initiation, shared)
             })
             .ok_or(Cause::UnknownPeer)?
         } else {
             let response = Response::read(message);
-            self.with_owner(response.receiver, |peer, shared| {
+            self.with_index_owner(response.receiver, |peer, shared| {
                 peer.handle_response(now, from, &response, shared)
             })
             .ok_or(Cause::UnexpectedResponse)?
         }
     }
 
-    /// Sends a cookie, unless the message came with one before the load began.
-    fn demand_cookie(&mut self, now: Instant, waiting: Waiting) -> Result<(), Cause> {
-        if waiting.is_stale(now) {
+    /// Sends a cookie reply, unless the message has a valid cookie and was queued before the load.
+    fn demand_cookie(&mut self, now: Instant, queued: Queued) -> Result<(), Cause> {
+        if queued.is_stale(now) {
             return Err(Cause::QueueFull);
         }
-        let (from, rng) = (waiting.from, &mut self.shared.rng);
-        let Err(reply) = (self.cookies).check_mac2(now, from.remote(), &waiting.message, rng)
-        else {
-            return self.admit_proven(now, waiting);
+        let (from, rng) = (queued.from, &mut self.shared.rng);
+        let Err(reply) = (self.cookies).check_mac2(now, from.remote(), &queued.message, rng) else {
+            return self.admit_verified(now, queued);
         };
         self.shared.actions.push_back(Action::Send {
             to: from,
@@ -404,24 +406,24 @@ impl Tunnel {
         Err(Cause::CookieRequired)
     }
 
-    /// The cookie comes first, so that forged sources cannot use up a real one's allowance.
-    fn admit_proven(&mut self, now: Instant, waiting: Waiting) -> Result<(), Cause> {
-        if !self.rate_limiter.allow(now, waiting.from.remote().ip()) {
+    /// The rate limit applies after the cookie check, so forged sources cannot use up real tokens.
+    fn admit_verified(&mut self, now: Instant, queued: Queued) -> Result<(), Cause> {
+        if !self.rate_limiter.allow(now, queued.from.remote().ip()) {
             return Err(Cause::RateLimited);
         }
-        self.queue.push_proven(waiting, self.peers.len())
+        self.queue.push_verified(queued, self.peers.len())
     }
 
-    /// Every change to a peer goes through here, which keeps the schedule and the lobby true.
+    /// Every change to a peer goes through here, to keep `schedule` and `queue` up to date.
     fn with_peer<T>(
         &mut self,
         id: PeerId,
         change: impl FnOnce(&mut Peer, &mut Shared) -> T,
     ) -> Option<T> {
         let peer = self.peers.get_mut(&id)?;
-        let (before, was_at) = (peer.next_deadline(), peer.endpoint());
+        let (before, old_endpoint) = (peer.next_deadline(), peer.endpoint());
         let result = change(peer, &mut self.shared);
-        self.queue.lobby.follow_peer(was_at, peer.endpoint());
+        self.queue.track_endpoint(old_endpoint, peer.endpoint());
         let after = peer.next_deadline();
         if before != after {
             if let Some(deadline) = before {
@@ -440,7 +442,7 @@ impl Tunnel {
         }
     }
 
-    fn with_owner<T>(
+    fn with_index_owner<T>(
         &mut self,
         index: u32,
         change: impl FnOnce(&mut Peer, &mut Shared) -> T,

@@ -1,21 +1,21 @@
-//! One peer as the tunnel sees it: its handshakes, its endpoint and what its timers do.
+//! The tunnel's state for one peer: its handshakes, its endpoint and the actions of its timers.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::counters::{Cause, Total};
+use super::liveness::Liveness;
 use super::shared::Shared;
 use super::timers::{Expiry, Timers};
-use super::watch::Watch;
 use super::{Action, PeerConfig, PeerStatus};
-use crate::cookie::CookieJar;
+use crate::cookie::CookieGenerator;
 use crate::endpoint::DatedEndpoint;
 use crate::limits::{
     DEAD_TIMEOUT, MAX_INITIATIONS, MIN_INITIATION_INTERVAL, QUICK_TIMEOUT, REKEY_TIMEOUT,
-    TAKEOVER_LEADS,
+    TAKEOVER_CLOCK_OFFSETS,
 };
 use crate::message::{CookieReply, Initiation, Response};
-use crate::noise::{Claim, Initiator, Remote};
+use crate::noise::{Identified, Initiator, Remote};
 use crate::session::Role;
 use crate::timestamp::{Timestamp, TimestampSource};
 use crate::{Activity, Command, Endpoint, Event, Instant, Message, PeerId, Session};
@@ -23,8 +23,8 @@ use crate::{Activity, Command, Endpoint, Event, Instant, Message, PeerId, Sessio
 /// DSCP AF41, as Linux marks initiations and responses.
 const HANDSHAKE_TOS: u8 = 0x88;
 
-/// Unanswered initiations in a row after which a peer counts as lost. They take longer than the
-/// pause between the keepalives of one that is there.
+/// Consecutive unanswered initiations after which a peer counts as lost. Together they take longer
+/// than a reachable peer's keepalive timeout.
 const LOST_AFTER: u32 = 3;
 
 /// Our initiation that awaits its response.
@@ -37,27 +37,27 @@ pub(super) struct Peer {
     id: PeerId,
     pub(super) remote: Remote,
     endpoint: DatedEndpoint,
-    cookies: CookieJar,
+    cookies: CookieGenerator,
     timers: Timers,
-    watch: Option<Box<Watch>>,
+    liveness: Option<Box<Liveness>>,
 
-    /// While we want a handshake, the initiations sent since we last came to want it.
+    /// Initiations sent since the last request for a handshake. `None` if no handshake is wanted.
     attempts: Option<u32>,
-    /// It is among the tunnel's callers.
-    awaits_turn: bool,
+    /// The peer is in [`Shared::deferred`].
+    is_deferred: bool,
     outstanding: Option<Box<Outstanding>>,
-    /// Initiations since anything last came from the peer.
+    /// Initiations sent since the last message from the peer.
     unanswered: u32,
     timestamps: TimestampSource,
-    /// Those of [`TAKEOVER_LEADS`] that are still to be tried.
-    leads: &'static [Duration],
+    /// The entries of [`TAKEOVER_CLOCK_OFFSETS`] that are still to be tried.
+    clock_offsets: &'static [Duration],
     greatest_timestamp: Timestamp,
     next_initiation_accepted_at: Instant,
 
-    /// Of the pairs not yet retired.
+    /// The local indices of the keypairs that are not yet retired.
     indices: Vec<u32>,
     installs: u64,
-    /// The value of `installs` after the last pair that we initiated.
+    /// The value of `installs` after the last handshake that we initiated.
     installs_when_initiated: u64,
 
     latest_handshake: Option<Duration>,
@@ -71,16 +71,16 @@ impl Peer {
             id,
             remote: Remote::new(&shared.local, config.public_key, config.preshared_key),
             endpoint: DatedEndpoint::default(),
-            cookies: CookieJar::default(),
+            cookies: CookieGenerator::default(),
             timers: Timers::new(config.persistent_keepalive),
-            watch: None,
+            liveness: None,
             attempts: None,
-            awaits_turn: false,
+            is_deferred: false,
             outstanding: None,
             unanswered: 0,
-            // It may have been a peer before.
+            // The peer may have been removed and added again, and remember our earlier timestamps.
             timestamps: TimestampSource::after(shared.latest_timestamp),
-            leads: &[],
+            clock_offsets: &[],
             greatest_timestamp: Timestamp::default(),
             next_initiation_accepted_at: Instant::default(),
             indices: Vec::new(),
@@ -93,7 +93,7 @@ impl Peer {
         if !shared.has_key {
             peer.remote.set_local(None);
         }
-        peer.follow_watching(now, shared);
+        peer.update_probing(now, shared);
         if let Some(remote) = config.endpoint {
             peer.set_endpoint(now, remote, shared);
         }
@@ -114,7 +114,7 @@ impl Peer {
         }
     }
 
-    /// Returns the indices of its pairs.
+    /// Frees the peer's indices, and returns those of its keypairs.
     pub(super) fn forget(&mut self, shared: &mut Shared) -> Vec<u32> {
         self.drop_outstanding(shared);
         self.indices
@@ -123,41 +123,44 @@ impl Peer {
         std::mem::take(&mut self.indices)
     }
 
-    pub(super) fn adopt_identity(&mut self, now: Instant, shared: &mut Shared) {
+    pub(super) fn reset_sessions(&mut self, now: Instant, shared: &mut Shared) {
         self.remote.set_local(shared.key());
         self.drop_outstanding(shared);
-        self.timers.on_new_identity();
+        self.timers.on_sessions_reset();
         shared.command(self.id, Command::EraseKeys);
-        self.watch_anew(now);
+        self.reset_liveness(now);
         if self.attempts.is_some() {
             self.want_handshake(now, shared);
         }
     }
 
-    /// The peer's session is with the other machine, and it would take 15 s to doubt that.
+    /// Initiates at once. The peer's session is with the other machine, and its own new-handshake
+    /// timer would take 15 s.
     pub(super) fn take_over(&mut self, now: Instant, shared: &mut Shared) {
         if self.endpoint.endpoint.is_some() {
-            self.leads = &TAKEOVER_LEADS;
+            self.clock_offsets = &TAKEOVER_CLOCK_OFFSETS;
             self.forget_source(shared);
             self.want_handshake(now, shared);
         }
     }
 
-    pub(super) fn follow_watching(&mut self, now: Instant, shared: &mut Shared) {
-        // A tunnel that is in use must not fail while it waits for its first probe.
+    pub(super) fn update_probing(&mut self, now: Instant, shared: &mut Shared) {
+        // A peer with a working session starts out alive, so traffic flows during the first probe.
         let has_session = !self.indices.is_empty() && self.unanswered == 0;
-        self.watch = (shared.watches_peers).then(|| Box::new(Watch::new(now, has_session)));
+        self.liveness = (shared.probes_peers).then(|| Box::new(Liveness::new(now, has_session)));
     }
 
     /// The peer counts as dead until it answers the probe that is due now.
-    fn watch_anew(&mut self, now: Instant) {
-        if let Some(watch) = &mut self.watch {
-            **watch = Watch::new(now, false);
+    fn reset_liveness(&mut self, now: Instant) {
+        if let Some(liveness) = &mut self.liveness {
+            **liveness = Liveness::new(now, false);
         }
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.watch.as_ref().is_some_and(|watch| watch.is_alive)
+        self.liveness
+            .as_ref()
+            .is_some_and(|liveness| liveness.is_alive)
     }
 
     pub(super) fn set_keepalive(&mut self, now: Instant, interval: Option<Duration>) {
@@ -167,19 +170,22 @@ impl Peer {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let probe = self.watch.as_ref().and_then(|watch| watch.next_probe);
+        let probe = self
+            .liveness
+            .as_ref()
+            .and_then(|liveness| liveness.next_probe);
         self.timers.next_deadline().into_iter().chain(probe).min()
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) {
         while let Some(expiry) = self.timers.poll_expired(now) {
             match expiry {
-                Expiry::Handshake => self.retry(now, shared),
-                Expiry::Silence => {
+                Expiry::RetransmitHandshake => self.retry(now, shared),
+                Expiry::NewHandshake => {
                     self.forget_source(shared);
                     self.want_handshake(now, shared);
                 }
-                Expiry::Erase => {
+                Expiry::ZeroKeyMaterial => {
                     self.drop_outstanding(shared);
                     shared.command(self.id, Command::EraseKeys);
                 }
@@ -197,8 +203,8 @@ impl Peer {
                 }
             }
         }
-        if let Some(watch) = &mut self.watch
-            && watch.next_probe.take_if(|at| *at <= now).is_some()
+        if let Some(liveness) = &mut self.liveness
+            && liveness.next_probe.take_if(|at| *at <= now).is_some()
             && self.is_reachable(shared)
         {
             self.want_handshake(now, shared);
@@ -217,7 +223,7 @@ impl Peer {
                 if learnt > self.endpoint.learnt {
                     self.endpoint.adopt(endpoint, learnt);
                 }
-                // Even if ours is unchanged, the transport's was different for a while.
+                // Announced even if our copy is unchanged, since the transport's copy differed.
                 self.announce_endpoint(shared);
             }
             Event::Retired(index) => {
@@ -233,8 +239,8 @@ impl Peer {
         if activity.rx_bytes() > 0 {
             self.unanswered = 0;
         }
-        if let Some(watch) = &mut self.watch {
-            watch.on_activity(activity);
+        if let Some(liveness) = &mut self.liveness {
+            liveness.on_activity(activity);
         }
         self.timers.on_activity(activity, &mut shared.rng);
     }
@@ -244,13 +250,13 @@ impl Peer {
 impl Peer {
     pub(super) fn set_endpoint(&mut self, now: Instant, remote: SocketAddr, shared: &mut Shared) {
         let known = self.endpoint.endpoint;
-        // The same address again keeps its source address.
+        // Setting the same remote address again keeps the sticky source address.
         let endpoint = known
             .filter(|known| known.remote() == remote)
             .unwrap_or(shared.sources.endpoint(remote));
         self.learn_endpoint(now, endpoint, shared);
         if known.is_none() {
-            self.watch_anew(now);
+            self.reset_liveness(now);
             self.timers.start_persistent(now);
             self.handle_timeout(now, shared);
         }
@@ -259,23 +265,23 @@ impl Peer {
         }
     }
 
-    /// For a peer that is silent, and gets an initiation next.
+    /// Clears the source address of a silent peer, before an initiation is sent to it.
     fn forget_source(&mut self, shared: &mut Shared) {
         self.clear_source(false, shared);
     }
 
-    /// For a peer that may still be sending to the old address.
+    /// Clears the source address and tells the peer, which may still be sending to it.
     pub(super) fn replace_source(&mut self, shared: &mut Shared) {
         self.clear_source(true, shared);
     }
 
-    /// The date stays, so that this does not undo a roam of which we have yet to hear.
+    /// Keeps `learnt` unchanged, so that a roam that the transport has not reported yet still wins.
     fn clear_source(&mut self, tell_peer: bool, shared: &mut Shared) {
         if let Some(endpoint) = &mut self.endpoint.endpoint
             && endpoint.local() != shared.sources.towards(endpoint.remote())
         {
             *endpoint = shared.sources.endpoint(endpoint.remote());
-            self.share_endpoint(tell_peer, shared);
+            self.sync_endpoint(tell_peer, shared);
             self.announce_endpoint(shared);
         }
     }
@@ -284,23 +290,21 @@ impl Peer {
     fn learn_endpoint(&mut self, now: Instant, endpoint: Endpoint, shared: &mut Shared) {
         let is_new = self.endpoint.endpoint != Some(endpoint);
         self.endpoint.learn(now, endpoint);
-        self.share_endpoint(false, shared);
+        self.sync_endpoint(false, shared);
         if is_new {
             self.announce_endpoint(shared);
         }
     }
 
-    fn share_endpoint(&self, tell_peer: bool, shared: &mut Shared) {
+    fn sync_endpoint(&self, tell_peer: bool, shared: &mut Shared) {
         if let Some(endpoint) = self.endpoint.endpoint {
             let learnt = self.endpoint.learnt;
-            shared.command(
-                self.id,
-                Command::SetEndpoint {
-                    endpoint,
-                    learnt,
-                    tell_peer,
-                },
-            );
+            let command = Command::SetEndpoint {
+                endpoint,
+                learnt,
+                tell_peer,
+            };
+            shared.command(self.id, command);
         }
     }
 
@@ -316,20 +320,20 @@ impl Peer {
 impl Peer {
     pub(super) fn want_handshake(&mut self, now: Instant, shared: &mut Shared) {
         self.attempts = Some(0);
-        // Otherwise the timer is running, and will retransmit.
+        // With an initiation outstanding, the timer is running and will retransmit.
         if self.outstanding.is_none() {
             self.initiate(now, shared);
         }
     }
 
-    pub(super) fn take_turn(&mut self, now: Instant, shared: &mut Shared) {
-        let has_waited = std::mem::take(&mut self.awaits_turn);
-        if has_waited && self.attempts.is_some() && self.outstanding.is_none() {
+    pub(super) fn initiate_deferred(&mut self, now: Instant, shared: &mut Shared) {
+        let was_deferred = std::mem::take(&mut self.is_deferred);
+        if was_deferred && self.attempts.is_some() && self.outstanding.is_none() {
             self.initiate(now, shared);
         }
     }
 
-    /// Sends an initiation if it may. Otherwise the handshake timer runs, or it awaits its turn.
+    /// Sends an initiation, unless the rekey timeout or the tunnel's burst limit postpones it.
     fn initiate(&mut self, now: Instant, shared: &mut Shared) {
         if let Some(last) = self.timers.last_handshake_sent()
             && now < last + self.timeout()
@@ -337,23 +341,23 @@ impl Peer {
             self.timers.handshake = Some(last + self.timeout() + shared.jitter());
         } else if shared.initiations_left == 0 && self.is_reachable(shared) {
             self.timers.handshake = None;
-            if !std::mem::replace(&mut self.awaits_turn, true) {
-                shared.callers.push_back((now, self.id));
+            if !std::mem::replace(&mut self.is_deferred, true) {
+                shared.deferred.push_back((now, self.id));
             }
         } else if self.send_initiation(now, shared).is_some() {
             self.attempts = self.attempts.map(|attempts| attempts + 1);
             self.timers.handshake = Some(now + self.timeout() + shared.jitter());
         } else {
-            // The peer is not reachable. Staged packets wait as long as for one that is silent.
+            // The peer is unreachable. Staged packets wait as long as they would for a silent peer.
             self.timers.handshake = Some(now + REKEY_TIMEOUT * MAX_INITIATIONS);
         }
     }
 
-    /// From one initiation to the next.
+    /// The time from one initiation to the next.
     fn timeout(&self) -> Duration {
-        match &self.watch {
-            _ if !self.leads.is_empty() => QUICK_TIMEOUT,
-            Some(watch) if watch.is_alive => QUICK_TIMEOUT,
+        match &self.liveness {
+            _ if !self.clock_offsets.is_empty() => QUICK_TIMEOUT,
+            Some(liveness) if liveness.is_alive => QUICK_TIMEOUT,
             Some(_) => DEAD_TIMEOUT,
             None => REKEY_TIMEOUT,
         }
@@ -367,8 +371,12 @@ impl Peer {
         let to = self.endpoint.endpoint.filter(|_| !shared.is_standby)?;
         shared.initiations_left = shared.initiations_left.saturating_sub(1);
         let (ephemeral, index) = (shared.ephemeral(), shared.unused_index());
-        let lead = self.leads.split_off_first().copied().unwrap_or_default();
-        let unix = shared.wall_clock.unix_at(now).saturating_add(lead);
+        let offset = self
+            .clock_offsets
+            .split_off_first()
+            .copied()
+            .unwrap_or_default();
+        let unix = shared.wall_clock.unix_at(now).saturating_add(offset);
         let timestamp = self.timestamps.issue(unix);
         shared.latest_timestamp = shared.latest_timestamp.max(self.timestamps.last());
         let (initiator, initiation) =
@@ -381,13 +389,13 @@ impl Peer {
         Some(())
     }
 
-    /// The handshake timer has run out.
+    /// Handles the expiry of the handshake timer: retransmits, or gives up.
     fn retry(&mut self, now: Instant, shared: &mut Shared) {
         let went_unanswered = self.drop_outstanding(shared);
         if went_unanswered && self.attempts.is_some() {
             self.unanswered = self.unanswered.saturating_add(1);
-            if let Some(watch) = &mut self.watch {
-                watch.on_initiation_unanswered(self.unanswered);
+            if let Some(liveness) = &mut self.liveness {
+                liveness.on_initiation_unanswered(self.unanswered);
             }
             if self.unanswered.is_multiple_of(LOST_AFTER) {
                 shared.actions.push_back(Action::Lost { peer: self.id });
@@ -405,7 +413,7 @@ impl Peer {
             Some(_) => {
                 self.attempts = None;
                 self.timers.on_giving_up(now);
-                self.watch_anew(now);
+                self.reset_liveness(now);
                 shared.command(self.id, Command::DropStaged);
                 shared.counters.count(Total::Abandoned);
             }
@@ -427,11 +435,11 @@ impl Peer {
         &mut self,
         now: Instant,
         from: Endpoint,
-        claim: Claim,
+        sender: Identified,
         initiation: &Initiation,
         shared: &mut Shared,
     ) -> Result<(), Cause> {
-        let (responder, timestamp) = claim
+        let (responder, timestamp) = sender
             .verify(&self.remote, initiation)
             .ok_or(Cause::BadInitiation)?;
         if timestamp <= self.greatest_timestamp {
@@ -473,7 +481,7 @@ impl Peer {
             .finish(&shared.local, &self.remote, response)
             .ok_or(Cause::BadResponse)?;
 
-        // The index stays in the table, since the pair inherits it.
+        // The index stays in the table, since the keypair inherits it.
         self.outstanding = None;
         self.note_received(now, from, Response::LEN, shared);
         shared.counters.count(Total::ResponsesReceived);
@@ -485,7 +493,7 @@ impl Peer {
         Ok(())
     }
 
-    /// Anyone who saw our message can make a cookie reply, so it moves no timer and no endpoint.
+    /// Anyone who saw our message can forge a cookie reply, so it changes no timer or endpoint.
     pub(super) fn handle_cookie_reply(
         &mut self,
         now: Instant,
@@ -507,11 +515,11 @@ impl Peer {
     }
 
     fn complete(&mut self, at: Instant, shared: &mut Shared) {
-        (self.attempts, self.leads) = (None, &[]);
-        if let Some(watch) = &mut self.watch {
-            watch.on_handshake_completed(at + shared.jitter());
+        (self.attempts, self.clock_offsets) = (None, &[]);
+        if let Some(liveness) = &mut self.liveness {
+            liveness.on_handshake_completed(at + shared.jitter());
         }
-        // An initiation that crossed the peer's may still be answered until its timer drops it.
+        // If our initiation crossed the peer's, it may still be answered until its timer expires.
         if self.outstanding.is_none() {
             self.timers.handshake = None;
         }

@@ -1,5 +1,4 @@
-//! The limit on each source's handshakes, which applies under load once a cookie has proved the
-//! source.
+//! Limits the handshake rate of each source. It applies under load, after the cookie check.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -8,14 +7,14 @@ use std::time::Duration;
 use crate::Instant;
 use crate::limits::{MAX_SOURCES, SOURCE_BURST, SOURCE_INTERVAL};
 
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+const GC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A token bucket for each source, held as the time at which it will be full again.
 #[derive(Default)]
 pub(super) struct RateLimiter {
-    /// A tree, because others choose the keys.
+    /// A tree and not a hash table, because attackers choose the keys.
     full_at: BTreeMap<IpAddr, Instant>,
-    sweep_at: Option<Instant>,
+    gc_at: Option<Instant>,
 }
 
 impl RateLimiter {
@@ -25,7 +24,7 @@ impl RateLimiter {
         if self.full_at.len() == MAX_SOURCES && !self.full_at.contains_key(&source) {
             return false;
         }
-        self.sweep_at.get_or_insert(now + SWEEP_INTERVAL);
+        self.gc_at.get_or_insert(now + GC_INTERVAL);
 
         let full_at = self.full_at.entry(source).or_default();
         let after_this = now.max(*full_at) + SOURCE_INTERVAL;
@@ -37,19 +36,19 @@ impl RateLimiter {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.sweep_at
+        self.gc_at
     }
 
-    /// Forgets full buckets, which say no more than absent ones.
+    /// Removes full buckets, since an absent bucket counts as full.
     pub(super) fn handle_timeout(&mut self, now: Instant) {
-        if self.sweep_at.is_some_and(|at| now >= at) {
+        if self.gc_at.is_some_and(|at| now >= at) {
             self.full_at.retain(|_, full_at| *full_at > now);
-            self.sweep_at = (!self.full_at.is_empty()).then(|| now + SWEEP_INTERVAL);
+            self.gc_at = (!self.full_at.is_empty()).then(|| now + GC_INTERVAL);
         }
     }
 }
 
-/// One IPv6 host commonly has a whole /64.
+/// The key for limits: an IPv4 address, or an IPv6 /64, since one host often has a whole /64.
 pub(super) fn source_of(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),

@@ -1,4 +1,4 @@
-//! The parts of a tunnel that all its peers use.
+//! The tunnel's state that all its peers share.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,22 +14,22 @@ use crate::timestamp::WallClock;
 use crate::{Command, Instant, PeerId, PrivateKey, Sources};
 
 pub(super) struct Shared {
-    /// Without a key, one that nobody knows, so that no message passes mac1.
+    /// The private key. If none is configured, a random key, so that no message passes mac1.
     pub(super) local: KeyExchange,
     pub(super) has_key: bool,
     pub(super) is_standby: bool,
-    pub(super) watches_peers: bool,
+    pub(super) probes_peers: bool,
     pub(super) sources: Sources,
     pub(super) rng: StdRng,
     pub(super) wall_clock: WallClock,
-    /// Of all peers, in Unix time.
+    /// The greatest timestamp sent to any peer, in Unix time.
     pub(super) latest_timestamp: Duration,
-    /// The owners of the indices of outstanding initiations and of pairs not yet retired.
+    /// The peer for each local index, of an outstanding initiation or of a keypair not yet retired.
     pub(super) indices: FxHashMap<u32, PeerId>,
-    /// Until the next timeout.
+    /// Initiations that may still be sent before the next `handle_timeout`.
     pub(super) initiations_left: u32,
-    /// The peers that wait for their turn to initiate, and since when.
-    pub(super) callers: VecDeque<(Instant, PeerId)>,
+    /// The peers whose initiation the burst limit has deferred, each with the time of deferral.
+    pub(super) deferred: VecDeque<(Instant, PeerId)>,
     pub(super) actions: VecDeque<Action>,
     pub(super) counters: HandshakeCounters,
 }
@@ -40,14 +40,14 @@ impl Shared {
             local: KeyExchange::new(private_key),
             has_key: true,
             is_standby: false,
-            watches_peers: false,
+            probes_peers: false,
             sources: Sources::default(),
             rng: StdRng::from_seed(seed),
             wall_clock: WallClock::default(),
             latest_timestamp: Duration::ZERO,
             indices: FxHashMap::default(),
             initiations_left: INITIATION_BURST,
-            callers: VecDeque::new(),
+            deferred: VecDeque::new(),
             actions: VecDeque::new(),
             counters: HandshakeCounters::default(),
         }
@@ -63,13 +63,13 @@ impl Shared {
 
     pub(super) fn ephemeral(&mut self) -> KeyExchange {
         let key = PrivateKey::generate(&mut self.rng);
-        // A stream cipher can be wound back. Without a new key for it, whoever later read our
-        // memory could draw every past ephemeral again.
+        // The generator is a stream cipher, which can be rewound. It is reseeded so that a later
+        // dump of our memory cannot reproduce past ephemeral keys.
         self.rng = StdRng::from_rng(&mut self.rng);
         KeyExchange::new(&key)
     }
 
-    /// Random, so that it links no two sessions in the eyes of an observer.
+    /// Indices are random, so that an observer cannot link two sessions.
     pub(super) fn unused_index(&mut self) -> u32 {
         loop {
             let index = self.rng.next_u32();

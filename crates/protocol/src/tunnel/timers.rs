@@ -1,24 +1,24 @@
 //! One peer's timers. The hooks are named after the events that start and cancel them.
 //!
-//! Handshake messages are noted as they happen, and data messages late and in bulk. The timers
-//! therefore run from the times in an [`Activity`], never from its arrival.
+//! Handshake messages are reported at once, but data messages late and in bulk. The timers
+//! therefore run from the times in an [`Activity`], never from the time of its arrival.
 
 use std::time::Duration;
 
 use rand::{Rng, RngExt};
 
-use crate::handover::Traffic;
+use crate::events::Traffic;
 use crate::limits::{
-    ERASE_AFTER_TIME, KEEPALIVE_TIMEOUT, MAX_ACTIVITY_DELAY, MAX_JITTER, SILENCE_TIMEOUT,
+    ERASE_AFTER_TIME, KEEPALIVE_TIMEOUT, MAX_ACTIVITY_DELAY, MAX_JITTER, NEW_HANDSHAKE_TIMEOUT,
 };
 use crate::time::Stamp;
 use crate::{Activity, Instant};
 
-/// A timer that has run out.
+/// A timer that has expired. The names follow Linux's `timers.c`.
 pub(super) enum Expiry {
-    Handshake,
-    Silence,
-    Erase,
+    RetransmitHandshake,
+    NewHandshake,
+    ZeroKeyMaterial,
     Keepalive { since: Instant },
     PersistentKeepalive { last_traffic: Option<Instant> },
 }
@@ -27,18 +27,18 @@ pub(super) enum Expiry {
 #[derive(Clone, Copy)]
 struct Keepalive {
     since: Instant,
-    /// More data came while the timer ran, so it runs once more.
+    /// More data came while the timer ran (Linux's `timer_need_another_keepalive`).
     repeat: bool,
-    /// This is that second run, and the keepalive from the first has not been reported yet.
+    /// The timer is running again for `repeat`, and the first keepalive is not yet reported.
     awaits_report: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Timers {
-    /// When to retransmit, to send an initiation that had to wait, or to give up.
+    /// When to retransmit, to send a postponed initiation, or to give up.
     pub(super) handshake: Option<Instant>,
-    silence: Option<Instant>,
-    erase: Option<Instant>,
+    new_handshake: Option<Instant>,
+    zero_key_material: Option<Instant>,
     keepalive: Option<Keepalive>,
     persistent: Option<Instant>,
     persistent_interval: Option<Duration>,
@@ -55,7 +55,7 @@ impl Timers {
         }
     }
 
-    /// Returns whether that has turned the persistent keepalive on.
+    /// Returns whether the change turned the persistent keepalive on.
     pub(super) fn set_persistent_interval(&mut self, interval: Option<Duration>) -> bool {
         let interval = interval.filter(|interval| !interval.is_zero());
         let was_off = std::mem::replace(&mut self.persistent_interval, interval).is_none();
@@ -64,8 +64,8 @@ impl Timers {
         was_off && interval.is_some()
     }
 
-    /// Our key has changed, so the next initiation is no repetition.
-    pub(super) fn on_new_identity(&mut self) {
+    /// The sessions were reset, so the next initiation need not wait for the rekey timeout.
+    pub(super) fn on_sessions_reset(&mut self) {
         (self.handshake, self.last_handshake_sent) = (None, Stamp::NEVER);
     }
 
@@ -89,37 +89,37 @@ impl Timers {
     /// We accepted an initiation or a response.
     pub(super) fn on_handshake_received(&mut self, now: Instant) {
         self.last_handshake_received = Stamp::at(now);
-        self.silence = None;
+        self.new_handshake = None;
         self.on_traffic(Stamp::at(now));
     }
 
     pub(super) fn on_keys_derived(&mut self, now: Instant) {
-        self.erase = Some(now + ERASE_AFTER_TIME);
+        self.zero_key_material = Some(now + ERASE_AFTER_TIME);
     }
 
     pub(super) fn on_giving_up(&mut self, now: Instant) {
         self.keepalive = None;
-        self.erase.get_or_insert(now + ERASE_AFTER_TIME);
+        self.zero_key_material.get_or_insert(now + ERASE_AFTER_TIME);
     }
 
     pub(super) fn on_activity(&mut self, activity: &Activity, rng: &mut impl Rng) {
         let Activity { sent, received } = activity;
         self.on_traffic(sent.last.max(received.last));
 
-        // Cancellations come first: what a summary calls unanswered is what followed them.
+        // Timers are cancelled first, because a summary's unanswered data is its latest traffic.
         if !received.is_empty() {
-            self.silence = None;
+            self.new_handshake = None;
         }
         if !sent.is_empty() {
             self.keepalive = self.keepalive.and_then(|running| running.after(sent));
         }
 
-        if self.silence.is_none()
+        if self.new_handshake.is_none()
             && let Some(since) = unanswered_since(sent, self.last_handshake_received)
         {
-            // The least jitter is the time that news of a last-moment answer may take.
+            // The minimum jitter leaves time for a last-moment answer to be reported.
             let jitter = rng.random_range(MAX_ACTIVITY_DELAY..=MAX_JITTER);
-            self.silence = Some(since + SILENCE_TIMEOUT + jitter);
+            self.new_handshake = Some(since + NEW_HANDSHAKE_TIMEOUT + jitter);
         }
         if let Some(since) = unanswered_since(received, self.last_handshake_sent) {
             match &mut self.keepalive {
@@ -146,8 +146,8 @@ impl Timers {
         let keepalive = self.keepalive.map(Keepalive::deadline);
         [
             self.handshake,
-            self.silence,
-            self.erase,
+            self.new_handshake,
+            self.zero_key_material,
             keepalive,
             self.persistent,
         ]
@@ -156,18 +156,19 @@ impl Timers {
         .min()
     }
 
-    /// Stops or rearms one timer that has run out, and names it.
+    /// Stops or rearms one expired timer, and returns which timer it was.
     pub(super) fn poll_expired(&mut self, now: Instant) -> Option<Expiry> {
         let expire = |timer: &mut Option<Instant>| timer.take_if(|at| *at <= now).is_some();
-        // After a suspend several are due. Erasing must not undo what the others begin.
-        if expire(&mut self.erase) {
-            return Some(Expiry::Erase);
+        // After a suspend several timers are due. Keys are zeroed first, so that zeroing cannot
+        // cancel a handshake that another timer starts.
+        if expire(&mut self.zero_key_material) {
+            return Some(Expiry::ZeroKeyMaterial);
         }
         if expire(&mut self.handshake) {
-            return Some(Expiry::Handshake);
+            return Some(Expiry::RetransmitHandshake);
         }
-        if expire(&mut self.silence) {
-            return Some(Expiry::Silence);
+        if expire(&mut self.new_handshake) {
+            return Some(Expiry::NewHandshake);
         }
         if let Some(expired) = self.keepalive.take_if(|running| running.deadline() <= now) {
             self.keepalive = expired.repeat.then_some(Keepalive {
@@ -179,7 +180,7 @@ impl Timers {
             return Some(Expiry::Keepalive { since });
         }
         if expire(&mut self.persistent) {
-            // The keepalive restarts the timer, but it may be that none can be sent.
+            // Sending the keepalive restarts the timer too, but sending may be impossible.
             self.persistent = (self.persistent_interval)
                 .map(|interval| now + interval)
                 .filter(|&at| at > now);
@@ -195,7 +196,8 @@ impl Keepalive {
         self.since + KEEPALIVE_TIMEOUT
     }
 
-    /// Sending cancels the timer, except that a second run begins with the first one's keepalive.
+    /// Sent traffic cancels the timer. The exception is the timer's own keepalive, from which the
+    /// repeated run starts.
     fn after(self, sent: &Traffic) -> Option<Keepalive> {
         let is_own_keepalive = self.awaits_report && sent.last_data == Stamp::NEVER;
         is_own_keepalive.then_some(Keepalive {
@@ -206,9 +208,9 @@ impl Keepalive {
     }
 }
 
-/// When a timer that `traffic` starts begins to run, given that a handshake message went the
-/// other way at `answered`. If that fell amid the summary, the last data stands in for the first
-/// data after it.
+/// The time of the first unanswered data in `traffic`, given that a handshake message went in the
+/// other direction at `answered`. If `answered` falls within the summary, the first data after it
+/// is unknown, so the time of the last data is used.
 fn unanswered_since(traffic: &Traffic, answered: Stamp) -> Option<Instant> {
     traffic.first_unanswered.get()?;
     [traffic.first_unanswered, traffic.last_data]

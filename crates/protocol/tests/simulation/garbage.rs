@@ -14,13 +14,13 @@ fn a_wrong_length_or_a_reserved_byte_is_malformed() {
         let mut message = vec![0; 65_535];
         message[0] = kind;
         for len in (0..200).chain([65_535]).filter(|&len| len != right_len) {
-            sim.inject(B, home(A), &message[..len]);
+            sim.inject(B, addr(A), &message[..len]);
             count += 1;
         }
         for reserved in 1..4 {
             let mut message = message[..right_len].to_vec();
             message[reserved] = 1;
-            sim.inject(B, home(A), &message);
+            sim.inject(B, addr(A), &message);
             count += 1;
         }
     }
@@ -60,7 +60,7 @@ fn garbage_is_counted_and_gets_no_answer() {
     let drops = sim.nodes[B].tunnel.counters().drops();
     assert_eq!(drops.map(|(_, count)| count).sum::<u64>(), handshakes);
     assert!(sim.wire.is_empty());
-    assert_eq!(sim.endpoint(B).remote(), home(A));
+    assert_eq!(sim.endpoint(B).remote(), addr(A));
     sim.send(A);
     sim.run_until(2_000);
     assert_eq!(sim.nodes[B].delivered, [0, 1]);

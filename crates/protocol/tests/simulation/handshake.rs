@@ -116,13 +116,13 @@ fn strangers_get_no_answer() {
 #[test]
 fn a_replayed_initiation_gets_no_answer_and_moves_nothing() {
     let (mut sim, initiation) = intercepted_initiation();
-    sim.inject(B, home(A), &initiation);
+    sim.inject(B, addr(A), &initiation);
     sim.run_until(1_000);
     sim.inject(B, address("198.51.100.1:9"), &initiation);
 
     assert_eq!(sim.counter(B, "old_timestamp"), 1);
     assert_eq!(sim.times(B, Response), [0]);
-    assert_eq!(sim.endpoint(B).remote(), home(A));
+    assert_eq!(sim.endpoint(B).remote(), addr(A));
 }
 
 #[test]
@@ -133,12 +133,12 @@ fn one_initiation_is_accepted_in_20_ms() {
     sim.run_until(6_000);
     let initiations = sim.sent(A, Initiation);
 
-    sim.inject(B, home(A), &initiations[0].bytes);
+    sim.inject(B, addr(A), &initiations[0].bytes);
     sim.run_until(6_019);
-    sim.inject(B, home(A), &initiations[1].bytes);
+    sim.inject(B, addr(A), &initiations[1].bytes);
     assert_eq!(sim.counter(B, "initiation_flood"), 1);
     sim.run_until(6_020);
-    sim.inject(B, home(A), &initiations[1].bytes);
+    sim.inject(B, addr(A), &initiations[1].bytes);
     assert_eq!(sim.times(B, Response), [6_000, 6_020]);
 }
 
@@ -181,7 +181,7 @@ fn only_the_outstanding_initiation_can_be_answered_and_only_once() {
     sim.run_until(6_000);
     let responses = sim.sent(B, Response);
     for (response, unexpected, completed) in [(0, 1, 0), (1, 1, 1), (1, 2, 1)] {
-        sim.inject(A, home(B), &responses[response].bytes);
+        sim.inject(A, addr(B), &responses[response].bytes);
         assert_eq!(sim.counter(A, "unexpected_response"), unexpected);
         assert_eq!(sim.counter(A, "completed"), completed);
     }
@@ -190,7 +190,7 @@ fn only_the_outstanding_initiation_can_be_answered_and_only_once() {
 #[test]
 fn altered_messages_leave_the_handshake_intact() {
     let (mut sim, initiation) = intercepted_initiation();
-    let stranger = address("198.51.100.1:9");
+    let attacker = address("198.51.100.1:9");
     // Noise covers everything between the indices and the MACs.
     let alter = |message: &[u8], byte: usize, recipient| {
         let mut altered = message.to_vec();
@@ -200,18 +200,18 @@ fn altered_messages_leave_the_handshake_intact() {
     };
 
     for byte in 8..116 {
-        sim.inject(B, stranger, &alter(&initiation, byte, B));
+        sim.inject(B, attacker, &alter(&initiation, byte, B));
     }
     assert_eq!(sim.counter(B, "bad_initiation"), 108);
-    assert_eq!((sim.wire.len(), sim.endpoint(B).remote()), (0, home(A)));
+    assert_eq!((sim.wire.len(), sim.endpoint(B).remote()), (0, addr(A)));
 
-    sim.inject(B, home(A), &initiation);
+    sim.inject(B, addr(A), &initiation);
     let response = sim.sent(B, Response).remove(0).bytes;
     for byte in 12..60 {
-        sim.inject(A, stranger, &alter(&response, byte, A));
+        sim.inject(A, attacker, &alter(&response, byte, A));
     }
     assert_eq!(sim.counter(A, "bad_response"), 48);
-    assert_eq!(sim.endpoint(A).remote(), home(B));
+    assert_eq!(sim.endpoint(A).remote(), addr(B));
 
     sim.run_until(100);
     sim.assert_nothing_lost();
@@ -260,7 +260,7 @@ fn a_late_endpoint_starts_the_wanted_handshake() {
     let mut sim = Sim::with(0, |b, _| b.endpoint = None);
     sim.send(A);
     sim.run_until(42_000);
-    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, home(B)));
+    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, addr(B)));
     sim.run_until(43_000);
     assert_eq!(sim.times(A, Initiation), [42_000]);
     sim.assert_nothing_lost();
@@ -283,11 +283,11 @@ fn a_clashing_peer_is_refused_and_the_session_survives() {
             Err(error)
         );
     }
-    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, home(B)));
+    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, addr(B)));
     assert_eq!(sim.nodes[A].tunnel.peer_status(PeerId(1)), None);
     sim.stream_until(&[A, B], 1_000, 40_000);
     assert!(sim.times(A, Initiation).is_empty());
-    assert_eq!(sim.endpoint(A).local(), Some(home(A).ip()));
+    assert_eq!(sim.endpoint(A).local(), Some(addr(A).ip()));
     sim.assert_nothing_lost();
 }
 

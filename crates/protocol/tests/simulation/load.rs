@@ -7,7 +7,7 @@ use tightwire_protocol::Endpoint;
 use crate::sim::Kind::{Cookie, Initiation, Response};
 use crate::sim::*;
 
-/// Queues `count` initiations from elsewhere that have nothing right but mac1.
+/// Queues `count` initiations from a third address, in which only mac1 is valid.
 fn flood(sim: &mut Sim, side: usize, count: usize) {
     let mut message = [9; 148];
     message[..4].copy_from_slice(&[1, 0, 0, 0]);
@@ -32,7 +32,7 @@ fn has_mac2(sent: &Sent) -> bool {
     !sent.bytes.ends_with(&[0; 16])
 }
 
-/// B is under load, and has accepted this initiation of A's for its cookie.
+/// Returns a loaded B, and the initiation from A that it accepted because of its cookie.
 fn admitted_by_cookie() -> (Sim, Vec<u8>) {
     let mut sim = Sim::new();
     sim.send(A);
@@ -77,7 +77,7 @@ fn the_budget_bounds_the_work_of_one_call() {
     let mut sim = Sim::new();
     sim.send(A);
     sim.run_until(0);
-    let (from, initiation) = (Endpoint::new(home(A), None), &sim.wire[0].bytes);
+    let (from, initiation) = (Endpoint::new(addr(A), None), &sim.wire[0].bytes);
     let tunnel = &mut sim.nodes[B].tunnel;
     (0..5).for_each(|_| tunnel.handle_datagram(at(0), from, initiation));
     assert!(tunnel.process_handshakes(at(0), 3));
@@ -111,9 +111,9 @@ fn a_responder_gets_a_cookie_too() {
 #[test]
 fn a_cookie_is_good_for_one_address_and_port() {
     let (mut sim, initiation) = admitted_by_cookie();
-    let other_port = SocketAddr::new(home(A).ip(), 1);
-    let other_address = SocketAddr::new(address("192.0.2.9:0").ip(), home(A).port());
-    for (from, cookies) in [(home(A), 0), (other_port, 1), (other_address, 1)] {
+    let other_port = SocketAddr::new(addr(A).ip(), 1);
+    let other_address = SocketAddr::new(address("192.0.2.9:0").ip(), addr(A).port());
+    for (from, cookies) in [(addr(A), 0), (other_port, 1), (other_address, 1)] {
         sim.wire.clear();
         sim.inject(B, from, &initiation);
         assert_eq!(sim.sent(B, Cookie).len(), cookies);
@@ -127,7 +127,7 @@ fn the_cookie_secret_is_replaced_after_120_s() {
         sim.run_until(millis);
         flood(&mut sim, B, 512);
         sim.wire.clear();
-        sim.inject(B, home(A), &initiation);
+        sim.inject(B, addr(A), &initiation);
         assert_eq!(sim.sent(B, Cookie).len(), cookies);
     }
 }
@@ -162,18 +162,18 @@ fn a_cookie_reply_counts_once_and_moves_neither_endpoint_nor_timer() {
         assert_eq!(sim.counter(A, "cookies_received"), accepted);
         assert_eq!(sim.counter(A, "bad_cookie_reply"), refused);
     }
-    assert_eq!(sim.endpoint(A).remote(), home(B));
+    assert_eq!(sim.endpoint(A).remote(), addr(B));
     assert_eq!(sim.nodes[A].tunnel.poll_timeout(), deadline);
 }
 
 #[test]
 fn a_source_is_limited_only_under_load() {
     let (mut sim, initiation) = admitted_by_cookie();
-    (0..20).for_each(|_| sim.inject(B, home(A), &initiation));
+    (0..20).for_each(|_| sim.inject(B, addr(A), &initiation));
     assert_eq!(sim.counter(B, "rate_limited"), 15);
 
     sim.run_until(8_000);
-    (0..20).for_each(|_| sim.inject(B, home(A), &initiation));
+    (0..20).for_each(|_| sim.inject(B, addr(A), &initiation));
     assert_eq!(sim.counter(B, "rate_limited"), 15);
     assert_eq!(sim.counter(B, "old_timestamp"), 25);
 }

@@ -1,13 +1,13 @@
 //! Two endpoints joined by a simulated link, on simulated time, through the public API.
 
 mod changes;
-mod crowds;
+mod floods;
 mod garbage;
 mod handshake;
+mod liveness;
 mod load;
 mod roaming;
 mod rotation;
 mod sim;
 mod standby;
 mod timers;
-mod watching;

@@ -1,4 +1,4 @@
-//! Endpoints, and how the two copies of one converge.
+//! Roaming, and how the tunnel's and the transport's copies of an endpoint converge.
 
 use std::net::SocketAddr;
 
@@ -9,7 +9,7 @@ use tightwire_protocol::Endpoint;
 use crate::sim::Kind::{Data, Response};
 use crate::sim::*;
 
-fn away() -> SocketAddr {
+fn roamed() -> SocketAddr {
     address("[fe80::1%3]:3000")
 }
 
@@ -20,7 +20,7 @@ fn data_moves_the_endpoint() {
     sim.stream_until(&[A], 1, 30_020);
     sim.send(B);
     sim.run_until(31_000);
-    let expected = Endpoint::new(sim.nodes[A].address, Some(home(B).ip()));
+    let expected = Endpoint::new(sim.nodes[A].address, Some(addr(B).ip()));
     assert_eq!(sim.endpoint(B), expected);
     assert_eq!(sim.counter(B, "completed"), 1);
     sim.assert_nothing_lost();
@@ -29,11 +29,11 @@ fn data_moves_the_endpoint() {
 #[test]
 fn an_initiation_tells_a_side_without_an_endpoint_where_its_peer_is() {
     let mut sim = Sim::with(0, |_, a| a.endpoint = None);
-    sim.nodes[A].address = away();
+    sim.nodes[A].address = roamed();
     sim.send(B);
     sim.send(A);
     sim.run_until(15);
-    assert_eq!(sim.endpoint(B).remote(), away());
+    assert_eq!(sim.endpoint(B).remote(), roamed());
     sim.run_until(100);
     sim.assert_nothing_lost();
 }
@@ -45,9 +45,9 @@ fn a_response_moves_the_endpoint() {
     sim.send(A);
     sim.run_until(100);
     let response = sim.sent(B, Response).remove(0).bytes;
-    sim.inject(A, away(), &response);
-    assert_eq!(sim.sent(A, Data)[0].to.remote(), away());
-    assert_eq!(sim.endpoint(A).remote(), away());
+    sim.inject(A, roamed(), &response);
+    assert_eq!(sim.sent(A, Data)[0].to.remote(), roamed());
+    assert_eq!(sim.endpoint(A).remote(), roamed());
 }
 
 #[test]
@@ -56,10 +56,10 @@ fn replayed_and_forged_data_move_nothing() {
     sim.send(A);
     sim.run_until(31_000);
     let mut message = sim.sent(A, Data).remove(0).bytes;
-    sim.inject(B, away(), &message);
+    sim.inject(B, roamed(), &message);
     message[12] = 1;
-    sim.inject(B, away(), &message);
-    assert_eq!(sim.endpoint(B).remote(), home(A));
+    sim.inject(B, roamed(), &message);
+    assert_eq!(sim.endpoint(B).remote(), addr(A));
 
     sim.send(A);
     sim.run_until(32_000);
@@ -71,10 +71,10 @@ fn a_forgotten_source_returns_with_the_next_packet() {
     let mut sim = Sim::connected();
     sim.control(B, |tunnel, _| tunnel.forget_source(PEER));
     sim.run_until(31_000);
-    assert_eq!(sim.endpoint(B), Endpoint::new(home(A), None));
+    assert_eq!(sim.endpoint(B), Endpoint::new(addr(A), None));
     sim.send(A);
     sim.run_until(32_000);
-    assert_eq!(sim.endpoint(B).local(), Some(home(B).ip()));
+    assert_eq!(sim.endpoint(B).local(), Some(addr(B).ip()));
 }
 
 #[test]
@@ -94,10 +94,14 @@ fn a_peer_is_told_of_a_forgotten_source_only_if_there_is_a_session() {
 fn when_a_roam_and_a_new_endpoint_cross_the_later_wins() {
     let configured = address("192.0.2.9:9");
     // The roam happens at 30,010 ms.
-    for (millis, winner) in [(30_005, away()), (30_010, configured), (30_015, configured)] {
+    for (millis, winner) in [
+        (30_005, roamed()),
+        (30_010, configured),
+        (30_015, configured),
+    ] {
         let mut sim = Sim::connected();
-        sim.nodes[B].handover = ms(50);
-        sim.nodes[A].address = away();
+        sim.nodes[B].channel_delay = ms(50);
+        sim.nodes[A].address = roamed();
         sim.send(A);
         sim.run_until(millis);
         sim.control(B, |tunnel, now| tunnel.set_endpoint(now, PEER, configured));
@@ -109,25 +113,25 @@ fn when_a_roam_and_a_new_endpoint_cross_the_later_wins() {
 #[test]
 fn forgetting_the_source_does_not_undo_a_roam_in_flight() {
     let mut sim = Sim::connected();
-    sim.nodes[B].handover = ms(50);
-    sim.nodes[A].address = away();
+    sim.nodes[B].channel_delay = ms(50);
+    sim.nodes[A].address = roamed();
     sim.send(A);
     sim.run_until(30_020);
     sim.control(B, |tunnel, _| tunnel.forget_source(PEER));
     sim.run_until(31_000);
-    assert_eq!(sim.endpoint(B).remote(), away());
+    assert_eq!(sim.endpoint(B).remote(), roamed());
 }
 
 #[test]
 fn the_copies_converge_after_any_sequence_of_changes() {
     let mut rng = StdRng::seed_from_u64(2);
     let mut sim = Sim::connected();
-    sim.nodes[B].handover = ms(4);
+    sim.nodes[B].channel_delay = ms(4);
     sim.latency = ms(1);
     for _ in 0..1_000 {
         let mut last = sim.endpoint(B).remote();
         for _ in 0..rng.random_range(1..6) {
-            let place = SocketAddr::new(home(A).ip(), rng.random_range(1..4));
+            let place = SocketAddr::new(addr(A).ip(), rng.random_range(1..4));
             match rng.random_range(0..3) {
                 0 => {
                     sim.nodes[A].address = place;
@@ -142,7 +146,7 @@ fn the_copies_converge_after_any_sequence_of_changes() {
         sim.run_until(sim.millis() + 20);
         sim.endpoint(B);
 
-        // Whatever they settled on, the next packet corrects it.
+        // Whichever endpoint the halves agreed on, the next packet corrects it.
         sim.nodes[A].address = last;
         sim.send(A);
         sim.run_until(sim.millis() + 20);

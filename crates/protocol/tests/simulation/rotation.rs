@@ -1,4 +1,4 @@
-//! When pairs are replaced, and that traffic does not notice.
+//! When keypairs are replaced, and that no packet is lost meanwhile.
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -13,7 +13,7 @@ fn receivers(sim: &Sim, side: usize) -> Vec<u32> {
     sim.sent(side, Data).iter().map(receiver).collect()
 }
 
-/// Sends one packet that the link holds back.
+/// Sends one packet, and returns it instead of delivering it.
 fn hold_back(sim: &mut Sim, side: usize) -> Vec<u8> {
     sim.lose(|_| true);
     sim.send(side);
@@ -114,10 +114,10 @@ fn a_responder_whose_pair_stays_unconfirmed_initiates_after_5_s() {
 fn the_previous_pair_still_receives_until_the_next_handshake() {
     let mut sim = Sim::connected();
     let (first, second) = (hold_back(&mut sim, A), hold_back(&mut sim, A));
-    // The silence that follows brings a new pair.
+    // The missing answer triggers a new handshake.
     sim.run_until(50_000);
     assert_eq!(sim.counter(B, "completed"), 2);
-    sim.inject(B, home(A), &first);
+    sim.inject(B, addr(A), &first);
     assert_eq!(sim.nodes[B].delivered, [0, 1]);
 
     sim.send(A);
@@ -126,7 +126,7 @@ fn the_previous_pair_still_receives_until_the_next_handshake() {
     sim.send(A);
     sim.run_until(87_000);
     assert_eq!(sim.times(B, Response).len(), 2);
-    sim.inject(B, home(A), &second);
+    sim.inject(B, addr(A), &second);
     assert_eq!(sim.nodes[B].refusals, [Refusal::UnknownIndex]);
 }
 
@@ -136,7 +136,7 @@ fn a_pair_is_refused_in_both_directions_after_180_s() {
     sim.run_until(110_000);
     let late = [A, A, B, B].map(|side| hold_back(&mut sim, side));
     sim.lose(|_| true);
-    // B's pair dates from 10 ms, and A's from 20 ms.
+    // B's keypair dates from 10 ms, and A's from 20 ms.
     for (millis, side, message) in [
         (180_009, B, &late[0]),
         (180_010, B, &late[1]),
@@ -144,7 +144,7 @@ fn a_pair_is_refused_in_both_directions_after_180_s() {
         (180_020, A, &late[3]),
     ] {
         sim.run_until(millis);
-        sim.inject(side, home(1 - side), message);
+        sim.inject(side, addr(1 - side), message);
         sim.send(side);
     }
     assert_eq!(sim.nodes[B].delivered, [0, 1]);
@@ -167,18 +167,18 @@ fn an_initiator_stops_sending_before_its_packets_could_arrive_expired() {
 fn replayed_data_is_refused() {
     let mut sim = Sim::connected();
     let message = hold_back(&mut sim, A);
-    sim.inject(B, home(A), &message);
-    sim.inject(B, home(A), &message);
+    sim.inject(B, addr(A), &message);
+    sim.inject(B, addr(A), &message);
     assert_eq!(sim.nodes[B].delivered, [0, 1]);
     assert_eq!(sim.nodes[B].refusals, [Refusal::Replay]);
 }
 
 #[test]
-fn a_wish_that_crosses_its_fulfilment_starts_no_second_handshake() {
+fn a_request_that_crosses_the_response_starts_no_second_handshake() {
     let mut sim = Sim::new();
-    sim.nodes[A].handover = ms(40);
+    sim.nodes[A].channel_delay = ms(40);
     sim.latency = ms(480);
-    // The second wish leaves at 1 s and arrives just after the response.
+    // The second request for a handshake leaves at 1 s, and arrives just after the response.
     sim.stream_until(&[A], 10, 20_000);
     assert_eq!(sim.times(A, Initiation), [80]);
 }
@@ -193,7 +193,7 @@ fn crossing_handshakes_neither_stall_nor_lose_a_packet() {
         let latency = rng.random_range(1..40);
         sim.latency = ms(latency);
         for node in &mut sim.nodes {
-            node.handover = ms(rng.random_range(0..20));
+            node.channel_delay = ms(rng.random_range(0..20));
         }
         sim.send(A);
         sim.run_until(rng.random_range(0..=latency));
@@ -204,7 +204,7 @@ fn crossing_handshakes_neither_stall_nor_lose_a_packet() {
         for round in 1..=4 {
             let rekey = round * 120_400;
             sim.stream_until(&[A, B], 4_000, rekey - 5_000);
-            // One side may get ahead, so that only it rekeys a crossed pair.
+            // One side may get ahead, and then rekeys alone.
             sim.run_until(rekey);
             let (first, lead) = (rng.random_range(A..=B), rng.random_range(0..2 * latency));
             sim.wire.clear();
@@ -232,8 +232,8 @@ fn lost_handshake_messages_cost_no_packet() {
     for seed in 0..10 {
         let mut sim = Sim::connected();
         let mut rng = StdRng::seed_from_u64(seed);
-        sim.nodes[A].handover = ms(rng.random_range(0..50));
-        sim.nodes[B].handover = ms(rng.random_range(0..50));
+        sim.nodes[A].channel_delay = ms(rng.random_range(0..50));
+        sim.nodes[B].channel_delay = ms(rng.random_range(0..50));
         sim.lose(move |sent| sent.kind != Data && rng.random_bool(0.2));
         sim.stream_until(&[A, B], 200, 700_000);
         assert_eq!([A, B].map(|side| sim.nodes[side].staged), [1, 0]);

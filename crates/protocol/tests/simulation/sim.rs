@@ -1,5 +1,5 @@
-//! The simulation. It jumps from one deadline to the next, and drives both halves as a gateway
-//! does: hand-overs take time, and activity is reported as late as is allowed.
+//! The simulator. It jumps from one deadline to the next, and drives both halves as a gateway does:
+//! messages between the halves take time, and activity is reported as late as is allowed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -34,7 +34,7 @@ pub fn address(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
-pub fn home(side: usize) -> SocketAddr {
+pub fn addr(side: usize) -> SocketAddr {
     address(["192.0.2.1:1000", "192.0.2.2:2000"][side])
 }
 
@@ -51,7 +51,7 @@ pub fn peer_config(side: usize) -> PeerConfig {
     PeerConfig {
         public_key: public_key(side),
         preshared_key: None,
-        endpoint: Some(home(side)),
+        endpoint: Some(addr(side)),
         persistent_keepalive: None,
     }
 }
@@ -103,8 +103,8 @@ pub struct Node {
     pub address: SocketAddr,
     /// The Unix time at instant zero.
     pub epoch: Duration,
-    /// How long a hand-over between the halves takes.
-    pub handover: Duration,
+    /// How long a message between the tunnel and the transport takes.
+    pub channel_delay: Duration,
     /// The numbers in the packets that came out of the tunnel.
     pub delivered: Vec<u64>,
     pub refusals: Vec<Refusal>,
@@ -124,11 +124,11 @@ pub struct Node {
 pub struct Sim {
     pub now: Instant,
     pub nodes: [Node; 2],
-    /// One way.
+    /// The link's one-way delay.
     pub latency: Duration,
     pub wire: Vec<Sent>,
     loses: Box<dyn FnMut(&Sent) -> bool>,
-    agenda: BTreeMap<(Instant, u64), (usize, Step)>,
+    pending: BTreeMap<(Instant, u64), (usize, Step)>,
     steps: u64,
     cipher: Cipher,
 }
@@ -150,9 +150,9 @@ impl Sim {
             Node {
                 tunnel,
                 transport: Transport::new(),
-                address: home(side),
+                address: addr(side),
                 epoch: START,
-                handover: Duration::ZERO,
+                channel_delay: Duration::ZERO,
                 delivered: Vec::new(),
                 refusals: Vec::new(),
                 staged: 0,
@@ -172,7 +172,7 @@ impl Sim {
             latency: ms(10),
             wire: Vec::new(),
             loses: Box::new(|_| false),
-            agenda: BTreeMap::new(),
+            pending: BTreeMap::new(),
             steps: 0,
             cipher: Cipher::new(),
         };
@@ -182,7 +182,7 @@ impl Sim {
         sim
     }
 
-    /// A has initiated, and its pair dates from 20 ms. It is now 30 s and all is quiet.
+    /// A session that A initiated, with a keypair from 20 ms. It is now 30 s, and the link is idle.
     pub fn connected() -> Sim {
         let mut sim = Sim::new();
         sim.send(A);
@@ -251,7 +251,7 @@ impl Sim {
         self.run_until(self.millis());
     }
 
-    /// One round of a side's control thread.
+    /// Runs one iteration of a side's control thread.
     pub fn control(&mut self, side: usize, input: impl FnOnce(&mut Tunnel, Instant)) {
         let (now, node) = (self.now, &mut self.nodes[side]);
         let unix = node.epoch + now.saturating_duration_since(at(0));
@@ -260,7 +260,7 @@ impl Sim {
         while node.tunnel.process_handshakes(now, 64) {}
         // Sends queue behind commands, so that no answer overtakes an install.
         while let Some(action) = self.nodes[side].tunnel.poll_action() {
-            self.schedule(self.nodes[side].handover, side, Step::Act(action));
+            self.schedule(self.nodes[side].channel_delay, side, Step::Act(action));
         }
     }
 
@@ -270,7 +270,7 @@ impl Sim {
 
     pub fn run_until(&mut self, millis: u64) {
         loop {
-            let step = self.agenda.keys().next().map(|&(due, _)| (due, None));
+            let step = self.pending.keys().next().map(|&(due, _)| (due, None));
             let timeouts = [A, B].map(|s| Some((self.nodes[s].tunnel.poll_timeout()?, Some(s))));
             let next = timeouts.into_iter().chain([step]).flatten().min();
             let Some((due, timed_out)) = next.filter(|&(due, _)| due <= at(millis)) else {
@@ -280,7 +280,7 @@ impl Sim {
             match timed_out {
                 Some(side) => self.control(side, Tunnel::handle_timeout),
                 None => {
-                    let (_, (side, step)) = self.agenda.pop_first().unwrap();
+                    let (_, (side, step)) = self.pending.pop_first().unwrap();
                     self.take_step(side, step);
                 }
             }
@@ -291,7 +291,7 @@ impl Sim {
     fn schedule(&mut self, delay: Duration, side: usize, step: Step) {
         self.steps += 1;
         let place = (self.now + delay, self.steps);
-        self.agenda.insert(place, (side, step));
+        self.pending.insert(place, (side, step));
     }
 
     fn take_step(&mut self, side: usize, step: Step) {
@@ -387,7 +387,7 @@ impl Sim {
         self.serve_transport(side);
     }
 
-    /// What a lane does after it has touched a transport.
+    /// Sends staged packets and reports events, as a lane does after it has used a transport.
     fn serve_transport(&mut self, side: usize) {
         loop {
             let node = &mut self.nodes[side];
@@ -396,7 +396,7 @@ impl Sim {
             };
             assert!(self.seal(side, &packet));
         }
-        let handover = self.nodes[side].handover;
+        let channel_delay = self.nodes[side].channel_delay;
         while self.nodes[side].transport.has_event() {
             self.report_activity(side);
             let node = &mut self.nodes[side];
@@ -405,18 +405,26 @@ impl Sim {
                 assert!(node.indices.remove(&index), "retired twice");
             }
             node.events += 1;
-            self.schedule(handover, side, Step::Event(event));
+            self.schedule(channel_delay, side, Step::Event(event));
         }
         let node = &mut self.nodes[side];
         if node.transport.has_activity() && !node.report_scheduled {
             node.report_scheduled = true;
-            self.schedule(MAX_ACTIVITY_DELAY - handover, side, Step::ReportActivity);
+            self.schedule(
+                MAX_ACTIVITY_DELAY - channel_delay,
+                side,
+                Step::ReportActivity,
+            );
         }
     }
 
     fn report_activity(&mut self, side: usize) {
         if let Some(activity) = self.nodes[side].transport.take_activity() {
-            self.schedule(self.nodes[side].handover, side, Step::Activity(activity));
+            self.schedule(
+                self.nodes[side].channel_delay,
+                side,
+                Step::Activity(activity),
+            );
         }
     }
 

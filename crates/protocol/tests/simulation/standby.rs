@@ -1,4 +1,4 @@
-//! One of several machines with the same key.
+//! Failover between machines that share a key.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ fn set_standby(sim: &mut Sim, is_standby: bool) {
 }
 
 #[test]
-fn a_standby_is_silent_and_then_calls_at_once_from_its_source() {
+fn a_standby_is_silent_and_then_initiates_at_once_from_its_source() {
     let floating = address("192.0.2.9:1000").ip();
     let mut sim = Sim::connected();
     set_standby(&mut sim, true);
@@ -55,7 +55,7 @@ fn a_machine_whose_clock_is_behind_takes_over_all_the_same() {
 }
 
 #[test]
-fn a_takeover_keeps_calling_while_the_network_looks_for_the_address() {
+fn a_takeover_retransmits_while_the_network_learns_the_address() {
     let mut sim = Sim::new();
     set_standby(&mut sim, true);
     sim.control(B, |tunnel, now| tunnel.set_standby(now, true));

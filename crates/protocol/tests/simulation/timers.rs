@@ -1,4 +1,4 @@
-//! Each timer, although the tunnel hears of traffic 100 ms late.
+//! Each timer fires on time, although traffic is reported to the tunnel 100 ms late.
 
 use std::collections::BTreeSet;
 
@@ -39,7 +39,7 @@ fn new_traffic_resets_the_count_but_not_the_pace() {
     let times = sim.times(A, Initiation);
     assert!(times.len() > 35);
     assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= 5_000));
-    assert_eq!(sim.nodes[A].events, 200, "one wish a second");
+    assert_eq!(sim.nodes[A].events, 200, "one request a second");
 
     sim.heal();
     sim.run_until(210_000);
@@ -77,7 +77,7 @@ fn the_keepalive_timer_runs_from_the_first_data_and_once_more_for_the_rest() {
     // The second packet is in the same summary as the first, or in a later one.
     for second in [30_050, 35_000] {
         let mut sim = Sim::connected();
-        sim.nodes[B].handover = ms(3);
+        sim.nodes[B].channel_delay = ms(3);
         sim.send(A);
         sim.run_until(second);
         sim.send(A);
@@ -120,7 +120,7 @@ fn fifteen_seconds_of_silence_start_a_handshake_from_any_source() {
         panic!("expected one initiation");
     };
     assert_within(initiation.millis, 45_000..=45_333);
-    assert_eq!(sim.wire[0].to.local(), Some(home(A).ip()));
+    assert_eq!(sim.wire[0].to.local(), Some(addr(A).ip()));
     assert_eq!(initiation.to.local(), None);
     assert_eq!(sim.endpoint(A).local(), None);
 }
@@ -169,7 +169,7 @@ fn a_retransmission_forgets_the_source_address() {
     sim.send(A);
     sim.run_until(206_000);
     let sources: Vec<_> = sim.wire.iter().map(|sent| sent.to.local()).collect();
-    assert_eq!(sources, [Some(home(A).ip()), None]);
+    assert_eq!(sources, [Some(addr(A).ip()), None]);
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn keys_are_erased_540_s_after_the_last_were_derived() {
     assert_eq!(sim.nodes[A].tunnel.poll_timeout(), None);
 
     let old = sim.sent(A, Data).remove(0).bytes;
-    sim.inject(B, home(A), &old);
+    sim.inject(B, addr(A), &old);
     assert_eq!(sim.nodes[B].refusals, [Refusal::UnknownIndex]);
 }
 
@@ -222,7 +222,7 @@ fn a_persistent_keepalive_waits_for_an_endpoint_without_waking() {
     });
     assert_eq!(sim.nodes[A].tunnel.poll_timeout(), None);
     sim.run_until(1_000);
-    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, home(B)));
+    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, addr(B)));
     sim.run_until(2_000);
     assert_eq!(sim.times(A, Keepalive), [1_020]);
 }

@@ -1,4 +1,4 @@
-//! What the two halves tell each other.
+//! The commands, events and activity reports between a tunnel and its transports.
 
 use crate::data::OVERHEAD;
 use crate::time::Stamp;
@@ -7,7 +7,7 @@ use crate::{Endpoint, Instant, Session};
 /// From the [`Tunnel`](crate::Tunnel) to a peer's [`Transport`](crate::Transport).
 #[derive(Debug)]
 pub enum Command {
-    /// A new keypair. Unless the peer is forgotten, its index comes back in one [`Event::Retired`].
+    /// Installs a keypair. Its index returns in one [`Event::Retired`], unless `Forget` is first.
     Install(Box<Session>),
     /// Ignored if the transport has roamed since `learnt`.
     SetEndpoint {
@@ -16,20 +16,20 @@ pub enum Command {
         /// Sends a keepalive, if there is a key, before another packet can change the endpoint.
         tell_peer: bool,
     },
-    /// Acknowledges received data. The transport has the last word, since it may know of traffic
-    /// that the tunnel has yet to hear of.
+    /// Acknowledges received data. The transport decides whether that is still needed, since it may
+    /// have sent traffic that it has not reported yet.
     SendKeepalive {
         unless_sent_after: Instant,
     },
-    /// As `SendKeepalive`, but traffic in either direction makes it needless. `None` stands for
-    /// any traffic at all.
+    /// Like `SendKeepalive`, but traffic in either direction cancels it. With `None`, any past
+    /// traffic does.
     SendPersistentKeepalive {
         unless_active_after: Option<Instant>,
     },
-    /// The peer does not answer.
+    /// Drops the staged packets, because the handshake was given up.
     DropStaged,
     EraseKeys,
-    /// The peer is gone. The transport is as new, and reports nothing more of the old one.
+    /// The peer was removed. The transport resets itself, and reports no more events for that peer.
     Forget,
 }
 
@@ -37,22 +37,22 @@ pub enum Command {
 /// merge until they are polled, except `Retired`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// There is no usable pair, or it needs a successor. The number of installs seen lets the
-    /// tunnel tell whether that successor is already on its way.
+    /// No keypair is usable, or a rekey is due. `installs` counts the installs seen so far, so the
+    /// tunnel can tell whether a new keypair is already in flight.
     WantHandshake { installs: u64 },
-    /// The peer has used the pair from our response, which completes that handshake.
+    /// The peer has sent data with the keypair from our response, which completes that handshake.
     Confirmed { at: Instant },
-    /// Authentic data came by another way.
+    /// An authentic data message came from another endpoint.
     Roamed { endpoint: Endpoint, learnt: Instant },
-    /// The pair with this local index is gone.
+    /// The keypair with this local index was discarded.
     Retired(u32),
 }
 
-/// Some data messages together.
+/// The number and total size of some data messages.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Volume {
     pub messages: usize,
-    /// Of padded plaintext. A keepalive has none.
+    /// Bytes of padded plaintext. A keepalive has none.
     pub bytes: usize,
 }
 
@@ -64,7 +64,7 @@ impl Volume {
     }
 }
 
-/// One message with so many bytes.
+/// The volume of a single message.
 impl From<usize> for Volume {
     #[inline]
     fn from(bytes: usize) -> Volume {
@@ -121,10 +121,11 @@ impl Activity {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Traffic {
     pub(crate) bytes: u64,
-    /// The last message, even if an earlier summary covered it.
+    /// When the last message passed, even if an earlier summary covered it.
     pub(crate) last: Stamp,
     pub(crate) last_data: Stamp,
-    /// The first data after which nothing went the other way. It is what starts a timer.
+    /// When the first data passed that no traffic in the other direction has followed. The
+    /// keepalive and new-handshake timers run from this time.
     pub(crate) first_unanswered: Stamp,
 }
 

@@ -1,23 +1,23 @@
-//! Whether a peer is alive. Only a handshake proves both directions, and every WireGuard answers
-//! an initiation at any time, so that is the probe.
+//! Liveness probes for multipath failover. The probe is an initiation: only a handshake proves both
+//! directions, and every WireGuard implementation answers one at any time.
 
 use crate::limits::{PROBE_AFTER_SILENCE, PROBE_INTERVAL, PROBES_IF_HEARD, PROBES_IF_SILENT};
 use crate::{Activity, Instant};
 
-pub(super) struct Watch {
+pub(super) struct Liveness {
     pub(super) is_alive: bool,
-    /// `None` while a probe is under way, or none can be sent.
+    /// `None` while a probe is outstanding, or if no probe can be sent.
     pub(super) next_probe: Option<Instant>,
-    /// When the next is due even if data keeps coming.
+    /// When the next probe is due even if data keeps arriving.
     routine_probe: Instant,
-    /// Initiations since the last handshake.
+    /// Unanswered initiations since the last completed handshake.
     missed: u32,
 }
 
-impl Watch {
+impl Liveness {
     /// The first probe is due at once.
-    pub(super) fn new(now: Instant, is_alive: bool) -> Watch {
-        Watch {
+    pub(super) fn new(now: Instant, is_alive: bool) -> Liveness {
+        Liveness {
             is_alive,
             next_probe: Some(now),
             routine_probe: now,
@@ -25,9 +25,9 @@ impl Watch {
         }
     }
 
-    /// `at` has some jitter, so that two ends that watch each other take turns.
+    /// `at` includes jitter, so that two ends that probe each other do not do so in step.
     pub(super) fn on_handshake_completed(&mut self, at: Instant) {
-        *self = Watch::new(at + PROBE_INTERVAL, true);
+        *self = Liveness::new(at + PROBE_INTERVAL, true);
     }
 
     pub(super) fn on_activity(&mut self, Activity { sent, received }: &Activity) {
@@ -42,9 +42,9 @@ impl Watch {
         }
     }
 
-    /// Nothing at all has come from the peer during the last `in_silence` initiations.
-    pub(super) fn on_initiation_unanswered(&mut self, in_silence: u32) {
+    /// `unanswered` counts the initiations since any message last came from the peer.
+    pub(super) fn on_initiation_unanswered(&mut self, unanswered: u32) {
         self.missed = self.missed.saturating_add(1);
-        self.is_alive &= in_silence < PROBES_IF_SILENT && self.missed < PROBES_IF_HEARD;
+        self.is_alive &= unanswered < PROBES_IF_SILENT && self.missed < PROBES_IF_HEARD;
     }
 }

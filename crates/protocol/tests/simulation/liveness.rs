@@ -1,9 +1,9 @@
-//! Probing a peer, for a member of a multipath link. B is a peer like any other.
+//! Liveness probes, as a multipath member sends them. B needs no special support.
 
 use crate::sim::Kind::{Data, Initiation};
 use crate::sim::*;
 
-fn watch(sim: &mut Sim, side: usize) {
+fn probe(sim: &mut Sim, side: usize) {
     sim.control(side, |tunnel, now| tunnel.watch_peers(now, true));
 }
 
@@ -11,7 +11,7 @@ fn is_alive(sim: &Sim) -> bool {
     sim.nodes[A].tunnel.has_live_peer()
 }
 
-/// How many ms pass, with traffic from `sides`, until A changes its mind. At most a minute.
+/// The milliseconds, with traffic from `sides`, until A's view of B changes. At most a minute.
 fn until_change(sim: &mut Sim, sides: &[usize]) -> u64 {
     let (start, was_alive) = (sim.millis(), is_alive(sim));
     while is_alive(sim) == was_alive && sim.millis() < start + 60_000 {
@@ -20,17 +20,17 @@ fn until_change(sim: &mut Sim, sides: &[usize]) -> u64 {
     sim.millis() - start
 }
 
-fn watching(seed: u8) -> Sim {
+fn probing(seed: u8) -> Sim {
     let mut sim = Sim::with(seed, |_, _| {});
-    watch(&mut sim, A);
+    probe(&mut sim, A);
     assert_eq!(until_change(&mut sim, &[]), 20);
     sim
 }
 
 #[test]
-fn a_cut_is_noticed_in_seconds_and_so_is_its_end_however_late() {
+fn an_outage_is_noticed_in_seconds_and_so_is_its_end_however_late() {
     for seed in 0..8 {
-        let mut sim = watching(seed);
+        let mut sim = probing(seed);
         sim.stream_until(&[A, B], 10, 2_000 + 500 * u64::from(seed));
         sim.lose(|_| true);
         assert_within(until_change(&mut sim, &[A, B]), 2_100..=4_200);
@@ -41,9 +41,9 @@ fn a_cut_is_noticed_in_seconds_and_so_is_its_end_however_late() {
 }
 
 #[test]
-fn a_cut_is_noticed_without_traffic_and_in_one_direction_alone() {
+fn an_outage_is_noticed_without_traffic_and_in_one_direction_alone() {
     for (sides, limit) in [(&[][..], 8_500), (&[B], 12_000)] {
-        let mut sim = watching(0);
+        let mut sim = probing(0);
         sim.lose(|sent| sent.side == A);
         assert_within(until_change(&mut sim, sides), 5_000..=limit);
     }
@@ -52,11 +52,11 @@ fn a_cut_is_noticed_without_traffic_and_in_one_direction_alone() {
 #[test]
 fn probes_lose_no_packet_and_a_healthy_peer_stays_alive() {
     for sides in [&[A][..], &[B], &[A, B]] {
-        for both_watch in [false, true] {
-            let mut sim = watching(1);
+        for both_probe in [false, true] {
+            let mut sim = probing(1);
             sim.latency = ms(300);
-            if both_watch {
-                watch(&mut sim, B);
+            if both_probe {
+                probe(&mut sim, B);
             }
             assert_eq!(until_change(&mut sim, sides), 60_000);
             sim.run_until(62_000);
@@ -68,9 +68,9 @@ fn probes_lose_no_packet_and_a_healthy_peer_stays_alive() {
 }
 
 #[test]
-fn a_tunnel_in_use_stays_alive_when_watching_begins() {
+fn a_tunnel_in_use_stays_alive_when_probing_begins() {
     let mut sim = Sim::connected();
-    watch(&mut sim, A);
+    probe(&mut sim, A);
     assert!(is_alive(&sim));
     sim.send(A);
     assert_eq!(sim.times(A, Data), [30_000]);
@@ -79,9 +79,9 @@ fn a_tunnel_in_use_stays_alive_when_watching_begins() {
 #[test]
 fn a_peer_without_an_endpoint_is_probed_once_it_has_one() {
     let mut sim = Sim::with(0, |of_b, _| of_b.endpoint = None);
-    watch(&mut sim, A);
+    probe(&mut sim, A);
     sim.run_until(500_000);
     assert_eq!((is_alive(&sim), sim.counter(A, "abandoned")), (false, 0));
-    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, home(B)));
+    sim.control(A, |tunnel, now| tunnel.set_endpoint(now, PEER, addr(B)));
     assert_eq!(until_change(&mut sim, &[]), 20);
 }

@@ -1,4 +1,4 @@
-//! One tunnel, and thousands of senders or peers at once.
+//! Handshake floods, and thousands of peers at once.
 
 use std::iter;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -13,7 +13,7 @@ const COOKIE: u8 = 3;
 /// More than any queue of a tunnel with one peer holds.
 const FLOOD: u32 = 5_000;
 
-fn stranger(number: u32) -> SocketAddr {
+fn attacker(number: u32) -> SocketAddr {
     (Ipv4Addr::from_bits(0xc612_0000 + number), 9).into()
 }
 
@@ -28,7 +28,7 @@ fn arrive(tunnel: &mut Tunnel, millis: u64, from: SocketAddr, message: &[u8]) {
     tunnel.handle_datagram(at(millis), Endpoint::new(from, None), message);
 }
 
-/// Initiations that have nothing right but mac1.
+/// Sends initiations in which only mac1 is valid.
 fn flood(tunnel: &mut Tunnel, millis: u64, sources: impl Iterator<Item = SocketAddr>) {
     let mut message = [9; 148];
     message[..4].copy_from_slice(&[INITIATION, 0, 0, 0]);
@@ -44,33 +44,33 @@ fn sent(tunnel: &mut Tunnel) -> Vec<(SocketAddr, Vec<u8>)> {
     sends.collect()
 }
 
-/// Works off all that waits, and returns what A gets.
+/// Processes B's whole queue, and returns the first message for A.
 fn answer(b: &mut Tunnel, millis: u64) -> Option<Vec<u8>> {
     while b.process_handshakes(at(millis), 16) {}
     let mut answers = sent(b).into_iter();
-    answers.find(|it| it.0 == home(A)).map(|it| it.1)
+    answers.find(|it| it.0 == addr(A)).map(|it| it.1)
 }
 
 /// A, and its first initiation.
-fn caller() -> (Tunnel, Vec<u8>) {
+fn initiator() -> (Tunnel, Vec<u8>) {
     let mut a = tunnel(A, peer_config(B));
     a.call(at(0), PEER);
     let initiation = sent(&mut a).remove(0).1;
     (a, initiation)
 }
 
-/// It does not know where A is.
+/// Tunnel B, with no endpoint configured for A.
 fn hub() -> Tunnel {
     let (endpoint, config) = (None, peer_config(A));
     tunnel(B, PeerConfig { endpoint, ..config })
 }
 
 /// The hub, and A's second initiation, which has its cookie at 6 s.
-fn hub_and_proven_initiation() -> (Tunnel, Vec<u8>) {
-    let ((mut a, first), mut b) = (caller(), hub());
-    flood(&mut b, 0, (0..512).map(stranger));
-    arrive(&mut b, 0, home(A), &first);
-    arrive(&mut a, 0, home(B), &answer(&mut b, 0).unwrap());
+fn hub_and_initiation_with_cookie() -> (Tunnel, Vec<u8>) {
+    let ((mut a, first), mut b) = (initiator(), hub());
+    flood(&mut b, 0, (0..512).map(attacker));
+    arrive(&mut b, 0, addr(A), &first);
+    arrive(&mut a, 0, addr(B), &answer(&mut b, 0).unwrap());
     a.handle_timeout(at(6_000));
     (b, sent(&mut a).remove(0).1)
 }
@@ -78,24 +78,24 @@ fn hub_and_proven_initiation() -> (Tunnel, Vec<u8>) {
 /// Whether A's initiation gets a cookie if it comes right after a flood.
 fn gets_a_cookie(b: &mut Tunnel, sources: impl Iterator<Item = SocketAddr>) -> bool {
     flood(b, 0, sources);
-    arrive(b, 0, home(A), &caller().1);
+    arrive(b, 0, addr(A), &initiator().1);
     answer(b, 0).is_some_and(|message| message[0] == COOKIE)
 }
 
 #[test]
 fn a_flood_from_a_hundred_sources_leaves_room_for_a_newcomer() {
-    let sources = (0..FLOOD).map(|number| stranger(number % 100));
+    let sources = (0..FLOOD).map(|number| attacker(number % 100));
     assert!(gets_a_cookie(&mut hub(), sources));
 }
 
 #[test]
 fn a_flood_from_ever_new_sources_leaves_room_for_the_address_of_a_peer() {
-    let (mut b, forged) = (hub(), || (0..FLOOD).map(stranger));
+    let (mut b, forged) = (hub(), || (0..FLOOD).map(attacker));
     assert!(!gets_a_cookie(&mut b, forged()));
     assert_eq!(counter(&b, "cookies_sent"), 3_072);
 
-    // A NAT may have given it another port.
-    b.set_endpoint(at(0), PEER, (home(A).ip(), 1).into());
+    // A NAT may have given the peer another port.
+    b.set_endpoint(at(0), PEER, (addr(A).ip(), 1).into());
     assert!(gets_a_cookie(&mut b, forged()));
     b.set_endpoint(at(0), PEER, address("192.0.2.9:1"));
     assert!(!gets_a_cookie(&mut b, forged()));
@@ -108,12 +108,12 @@ fn a_flood_from_ever_new_sources_leaves_room_for_the_address_of_a_peer() {
 }
 
 #[test]
-fn forging_its_address_leaves_a_peer_the_open_seats() {
+fn a_peer_whose_address_is_forged_can_use_the_shared_class() {
     let mut b = hub();
-    flood(&mut b, 0, iter::repeat_n(home(A), FLOOD as usize));
+    flood(&mut b, 0, iter::repeat_n(addr(A), FLOOD as usize));
     b.process_handshakes(at(0), 1);
     let refused = counter(&b, "handshake_queue_full");
-    arrive(&mut b, 0, home(A), &caller().1);
+    arrive(&mut b, 0, addr(A), &initiator().1);
     assert_eq!(counter(&b, "handshake_queue_full"), refused);
 }
 
@@ -121,12 +121,12 @@ fn forging_its_address_leaves_a_peer_the_open_seats() {
 #[test]
 fn a_cookie_does_not_wait_behind_a_flood() {
     for (mut b, sources) in [(hub(), 1), (tunnel(B, peer_config(A)), FLOOD)] {
-        flood(&mut b, 0, (0..FLOOD).map(|it| stranger(it % sources)));
-        // This frees seats of every kind that the flood has taken.
+        flood(&mut b, 0, (0..FLOOD).map(|it| attacker(it % sources)));
+        // This frees slots in every class that the flood has filled.
         b.process_handshakes(at(0), 1);
-        arrive(&mut b, 0, home(A), &caller().1);
+        arrive(&mut b, 0, addr(A), &initiator().1);
         b.process_handshakes(at(0), 1);
-        let is_for_a = |(to, message): &(_, Vec<u8>)| (*to, message[0]) == (home(A), COOKIE);
+        let is_for_a = |(to, message): &(_, Vec<u8>)| (*to, message[0]) == (addr(A), COOKIE);
         assert!(sent(&mut b).iter().any(is_for_a), "{sources} sources");
     }
 }
@@ -135,7 +135,7 @@ fn a_cookie_does_not_wait_behind_a_flood() {
 fn no_cookie_is_made_for_a_sender_that_has_given_up() {
     for (millis, cookies) in [(4_500, 512), (4_501, 0)] {
         let mut b = hub();
-        flood(&mut b, 0, (0..512).map(stranger));
+        flood(&mut b, 0, (0..512).map(attacker));
         answer(&mut b, millis);
         assert_eq!(counter(&b, "cookies_sent"), cookies);
         assert_eq!(counter(&b, "handshake_queue_full"), 512 - cookies);
@@ -144,19 +144,19 @@ fn no_cookie_is_made_for_a_sender_that_has_given_up() {
 
 #[test]
 fn a_message_with_a_cookie_passes_all_that_have_none() {
-    let (mut b, initiation) = hub_and_proven_initiation();
-    flood(&mut b, 6_000, (0..FLOOD).map(stranger));
-    arrive(&mut b, 6_000, home(A), &initiation);
+    let (mut b, initiation) = hub_and_initiation_with_cookie();
+    flood(&mut b, 6_000, (0..FLOOD).map(attacker));
+    arrive(&mut b, 6_000, addr(A), &initiation);
     assert!(b.process_handshakes(at(6_000), 1));
     let (to, message) = sent(&mut b).pop().unwrap();
-    assert_eq!((to, message[0]), (home(A), RESPONSE));
+    assert_eq!((to, message[0]), (addr(A), RESPONSE));
 }
 
 #[test]
 fn a_cookie_counts_also_if_it_came_just_before_the_load() {
-    let (mut b, initiation) = hub_and_proven_initiation();
-    arrive(&mut b, 6_000, home(A), &initiation);
-    flood(&mut b, 6_000, (0..FLOOD).map(stranger));
+    let (mut b, initiation) = hub_and_initiation_with_cookie();
+    arrive(&mut b, 6_000, addr(A), &initiation);
+    flood(&mut b, 6_000, (0..FLOOD).map(attacker));
     assert_eq!(answer(&mut b, 6_000).unwrap()[0], RESPONSE);
 }
 
@@ -164,7 +164,7 @@ fn a_cookie_counts_also_if_it_came_just_before_the_load() {
 fn no_work_is_spent_on_a_message_whose_sender_has_given_up() {
     for (millis, answers) in [(4_500, 1), (4_501, 0)] {
         let mut b = hub();
-        arrive(&mut b, 0, home(A), &caller().1);
+        arrive(&mut b, 0, addr(A), &initiator().1);
         answer(&mut b, millis);
         assert_eq!(counter(&b, "responses_sent"), answers);
         assert_eq!(counter(&b, "handshake_queue_full"), 1 - answers);
@@ -189,13 +189,13 @@ fn with_peers(count: u32, endpoint: impl Fn(u32) -> Option<SocketAddr>) -> Tunne
 #[test]
 fn the_queue_has_room_for_all_peers_at_once() {
     let mut b = with_peers(FLOOD, |_| None);
-    flood(&mut b, 0, (0..FLOOD).map(stranger));
+    flood(&mut b, 0, (0..FLOOD).map(attacker));
     assert_eq!(counter(&b, "handshake_queue_full"), 0);
 }
 
 #[test]
-fn peers_are_called_a_few_at_a_time_and_each_once() {
-    let mut b = with_peers(100, |number| Some(stranger(number)));
+fn initiations_go_out_in_small_bursts_and_once_for_each_peer() {
+    let mut b = with_peers(100, |number| Some(attacker(number)));
     for number in (0..100).chain(0..100) {
         b.call(at(0), PeerId(number));
     }
@@ -207,5 +207,5 @@ fn peers_are_called_a_few_at_a_time_and_each_once() {
     }
     assert!(rounds.iter().all(|round| round.len() <= 8));
     let called = rounds.concat().into_iter().map(|it| it.0);
-    assert!(called.eq((0..99).map(stranger)));
+    assert!(called.eq((0..99).map(attacker)));
 }
