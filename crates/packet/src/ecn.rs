@@ -22,7 +22,7 @@ impl Ecn {
         }
     }
 
-    /// The outer header's mark for an inner packet with this one.
+    /// The outer header's codepoint, for an inner packet with this codepoint.
     #[inline]
     pub fn encapsulated(self) -> Self {
         match self {
@@ -31,7 +31,7 @@ impl Ecn {
         }
     }
 
-    /// The mark of an inner packet that arrived with this one, inside `outer`.
+    /// The inner packet's new codepoint, given the codepoint of the outer header.
     #[inline]
     pub(crate) fn decapsulated(self, outer: Self) -> Self {
         match (self, outer) {

@@ -1,11 +1,11 @@
-//! Fuzz targets: the header views, and cutting and merging.
+//! Fuzz targets: the header views, GSO and GRO.
 
 use tightwire_fuzz::{fuzz, take};
 
 use crate::checksum::Sum;
 use crate::ip::protocol::{TCP, UDP};
-use crate::offload::tests::{cut, merge, packet, stream, tcp, udp};
-use crate::offload::{Offload, Run};
+use crate::offload::Offload;
+use crate::offload::tests::{merge, merge_prefix, packet, split, stream, tcp, udp};
 use crate::{Datagram, Ecn, IpPacket, ethernet, icmp};
 
 const FAMILIES: [bool; 2] = [true, false];
@@ -42,7 +42,7 @@ fn check_answer(ip: &IpPacket<&[u8]>) {
     }
 }
 
-/// A router's changes keep the flow, the padding, and whether each checksum is right.
+/// Forwarding must not change the flow, the padding, or the validity of any checksum.
 fn check_forwarding(before: &IpPacket<&[u8]>, padded: &[u8]) {
     let mut bytes = padded.to_vec();
     let mut after = IpPacket::parse(&mut bytes[..]).unwrap();
@@ -66,39 +66,39 @@ fn check_forwarding(before: &IpPacket<&[u8]>, padded: &[u8]) {
 
 /// The input is what a TUN device gives: a virtio-net header, and a packet.
 #[test]
-fn super_packets() {
+fn gso_packets() {
     let mut samples = Vec::new();
     for ipv4 in FAMILIES {
         let datagrams = vec![udp(ipv4, 0, b"abc"), udp(ipv4, 1, b"de")];
         for packets in [stream(ipv4, &[7; 25], 10), datagrams] {
-            let (offload, whole) = run_of(&packets).0;
+            let (offload, whole) = merge_prefix(&packets).0;
             samples.push([&offload.to_bytes()[..], &whole].concat());
         }
     }
     fuzz(50_000, &samples, |mut whole| {
-        let pieces = cut(Offload::from_bytes(take(&mut whole)), whole);
-        let total: usize = pieces.iter().map(Vec::len).sum();
-        if pieces.len() < 2 {
+        let segments = split(Offload::from_bytes(take(&mut whole)), whole);
+        let total: usize = segments.iter().map(Vec::len).sum();
+        if segments.len() < 2 {
             assert_eq!(total, whole.len());
             return false;
         }
-        // Each further piece has brought a copy of the headers, and nothing else.
-        let headers_len = (total - whole.len()) / (pieces.len() - 1);
-        let payloads = pieces.iter().flat_map(|piece| &piece[headers_len..]);
+        // Each segment after the first adds a copy of the headers, and nothing else.
+        let headers_len = (total - whole.len()) / (segments.len() - 1);
+        let payloads = segments.iter().flat_map(|segment| &segment[headers_len..]);
         assert!(payloads.eq(&whole[headers_len..]));
         let original = IpPacket::parse(whole).unwrap();
-        for piece in &pieces {
-            let ip = IpPacket::parse(piece).unwrap();
-            assert_eq!(ip.bytes().len(), piece.len());
+        for segment in &segments {
+            let ip = IpPacket::parse(segment).unwrap();
+            assert_eq!(ip.bytes().len(), segment.len());
             assert_eq!(ip.flow_hash(true, 0), original.flow_hash(true, 0));
         }
         true
     });
 }
 
-/// The input is packets, each behind its length and a byte that says whether to mend its checksums.
+/// The input is packets, each preceded by its length and a flag that says to fix its checksums.
 #[test]
-fn runs() {
+fn gro_packets() {
     let mut samples = Vec::new();
     for ipv4 in FAMILIES {
         let datagrams = Vec::from_iter((0..3).map(|number| udp(ipv4, number, b"abc")));
@@ -111,29 +111,19 @@ fn runs() {
     }
     fuzz(30_000, &samples, |mut input| {
         let mut packets = Vec::new();
-        while let [len @ 1..=u8::MAX, mends] = take(&mut input)
+        while let [len @ 1..=u8::MAX, fixes_checksums] = take(&mut input)
             && let Some(packet) = input.split_off(..usize::from(len))
         {
-            let mended = (mends != 0).then(|| with_right_checksums(packet));
-            packets.push(mended.flatten().unwrap_or_else(|| packet.to_vec()));
+            let fixed = (fixes_checksums != 0).then(|| with_right_checksums(packet));
+            packets.push(fixed.flatten().unwrap_or_else(|| packet.to_vec()));
         }
         let merged = merge(&packets);
-        let again = merged.iter().flat_map(|(how, whole)| cut(*how, whole));
+        let again = merged.iter().flat_map(|(how, whole)| split(*how, whole));
         assert_eq!(Vec::from_iter(again), packets);
-        let ((offload, whole), taken) = run_of(&packets);
-        assert_eq!(cut(offload, &whole), packets[..taken]);
+        let ((offload, whole), taken) = merge_prefix(&packets);
+        assert_eq!(split(offload, &whole), packets[..taken]);
         taken > 1
     });
-}
-
-/// The super-packet of the first packets, and how many those are.
-fn run_of(packets: &[Vec<u8>]) -> ((Offload, Vec<u8>), usize) {
-    let mut run = Run::of_tcp_or_udp();
-    let taken = packets.iter().take_while(|it| run.push(it)).count();
-    let (offload, headers) = run.finish();
-    let payloads = packets[..taken].iter().flat_map(|it| &it[headers.len()..]);
-    let whole = headers.iter().chain(payloads).copied().collect();
-    ((offload, whole), taken)
 }
 
 fn with_right_checksums(packet: &[u8]) -> Option<Vec<u8>> {

@@ -1,4 +1,4 @@
-//! The one ICMP error that a WireGuard device makes itself: there is no peer for this packet.
+//! Builds the only ICMP error that a WireGuard device sends itself: no peer for a destination.
 
 use std::net::IpAddr;
 
@@ -12,13 +12,13 @@ pub const MAX_LEN: usize = 1280;
 /// RFC 1812, section 4.3.2.3.
 const MAX_V4_LEN: usize = 576;
 const HEADER_LEN: usize = 8;
-/// Linux's default, after it has forwarded the error.
+/// Linux decrements the TTL when it forwards the error, which leaves its default of 64.
 const TTL: u8 = 65;
-/// Internetwork control, with the packet's own type of service (RFC 1812, section 4.3.2.5).
-const PRECEDENCE: u8 = 0xc0;
-const TYPE_OF_SERVICE: u8 = 0x1e;
+/// An error has this precedence, and the packet's own type of service (RFC 1812, section 4.3.2.5).
+const IPTOS_PREC_INTERNETCONTROL: u8 = 0xc0;
+const IPTOS_TOS_MASK: u8 = 0x1e;
 
-/// Builds a host-unreachable for `packet`, unless it is one that must not be answered.
+/// Builds a host-unreachable error for `packet`, unless the packet must not be answered.
 ///
 /// The error comes from the packet's destination: Linux would refuse one of its own addresses as
 /// the source of a packet that arrives on the tunnel's device.
@@ -45,7 +45,7 @@ pub fn unreachable<'a>(
     icmp[HEADER_LEN..].copy_from_slice(&packet.bytes()[..quoted]);
     let mut sum = Sum::of(icmp);
     if packet.is_ipv4() {
-        ip[1] = PRECEDENCE | packet.bytes()[1] & TYPE_OF_SERVICE;
+        ip[1] = IPTOS_PREC_INTERNETCONTROL | packet.bytes()[1] & IPTOS_TOS_MASK;
         ip[2..4].copy_from_slice(&((ip_len + icmp.len()) as u16).to_be_bytes());
         let checksum = Sum::of(ip).checksum();
         ip[10..12].copy_from_slice(&checksum);
@@ -57,9 +57,9 @@ pub fn unreachable<'a>(
     Some(error)
 }
 
-/// No error about an error, a later IPv4 fragment, or a packet that is not between two single hosts.
+/// No error is sent about an ICMP error, a non-first IPv4 fragment, or a non-unicast packet.
 fn may_answer(packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
-    let single = |address: IpAddr| {
+    let is_unicast = |address: IpAddr| {
         let broadcast = matches!(address, IpAddr::V4(address) if address.is_broadcast());
         !(broadcast || address.is_multicast() || address.is_unspecified())
     };
@@ -68,10 +68,11 @@ fn may_answer(packet: &IpPacket<impl AsRef<[u8]>>) -> bool {
         (false, Some((protocol::ICMP_V6, icmp))) => matches!(icmp.first(), Some(128..)),
         (is_ipv4, payload) => payload.is_some() || !is_ipv4,
     };
-    answerable && single(packet.source()) && single(packet.destination())
+    answerable && is_unicast(packet.source()) && is_unicast(packet.destination())
 }
 
-/// The protocol and bytes behind all options and extension headers. A later fragment has none.
+/// The upper-layer protocol and its bytes, after any extension headers. `None` for a non-first
+/// fragment.
 fn payload(packet: &IpPacket<impl AsRef<[u8]>>) -> Option<(u8, &[u8])> {
     let (mut protocol, bytes) = (packet.protocol(), packet.bytes());
     let word = |bytes: &[u8], at: usize| Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));

@@ -1,12 +1,12 @@
-//! The one thing that a router changes in TCP: the maximum segment size.
+//! TCP MSS clamping.
 
 use crate::checksum::Sum;
 
 pub(crate) const HEADER_LEN: usize = 20;
 const CHECKSUM: usize = 16;
 const SYN: u8 = 0x02;
-const END_OF_OPTIONS: u8 = 0;
-const NO_OPERATION: u8 = 1;
+const TCPOPT_EOL: u8 = 0;
+const TCPOPT_NOP: u8 = 1;
 const MSS_OPTION: [u8; 2] = [2, 4];
 
 /// Lowers the MSS of a SYN to `limit`. A wrong checksum stays wrong.
@@ -26,7 +26,7 @@ pub(crate) fn clamp_mss(segment: &mut [u8], limit: u16) {
     segment[CHECKSUM..CHECKSUM + 2].copy_from_slice(&sum.checksum());
 }
 
-/// The offset of the option's value, which lies within the segment.
+/// The offset of a SYN's MSS value. Both of its bytes lie within the segment.
 fn find_mss(segment: &[u8]) -> Option<usize> {
     let fixed = segment.first_chunk::<HEADER_LEN>()?;
     if fixed[13] & SYN == 0 {
@@ -37,8 +37,8 @@ fn find_mss(segment: &[u8]) -> Option<usize> {
     loop {
         at += match *header.get(at..)? {
             [kind, len, _, _, ..] if [kind, len] == MSS_OPTION => return Some(at + 2),
-            [NO_OPERATION, ..] => 1,
-            [kind, len @ 2..=u8::MAX, ..] if kind != END_OF_OPTIONS => len.into(),
+            [TCPOPT_NOP, ..] => 1,
+            [kind, len @ 2..=u8::MAX, ..] if kind != TCPOPT_EOL => len.into(),
             _ => return None,
         };
     }
@@ -50,7 +50,7 @@ mod tests {
 
     use super::*;
 
-    /// With a checksum that is right if the pseudo-header sums to zero.
+    /// Builds a segment whose checksum is right if the pseudo-header sums to zero.
     fn segment(flags: u8, options: &[u8]) -> Vec<u8> {
         let mut bytes = [&[0x5a; HEADER_LEN], options, b"\x02\x04\xff\xffdata"].concat();
         (bytes[12], bytes[13]) = (((HEADER_LEN + options.len()) as u8 / 4) << 4, flags);

@@ -1,6 +1,6 @@
 //! The Internet checksum (RFC 1071).
 //!
-//! Sums are kept in the machine's byte order, which one's-complement addition does not care about.
+//! Sums are kept in native byte order, since one's-complement addition works in either order.
 
 #[cfg(target_arch = "x86_64")]
 mod simd;
@@ -23,7 +23,7 @@ impl Sum {
         Self(sum_words(bytes))
     }
 
-    /// One 16-bit field with this value.
+    /// The sum of one 16-bit field.
     #[inline]
     pub fn word(value: u16) -> Self {
         Self(u64::from(value.to_be()))
@@ -39,7 +39,7 @@ impl Sum {
         address(source) + address(destination) + Self::word(protocol.into()) + Self::word(len)
     }
 
-    /// The sum as it stands in a field that a NIC is to complete.
+    /// The sum folded to 16 bits and not inverted, as `CHECKSUM_PARTIAL` leaves it in the field.
     #[inline]
     pub fn folded(self) -> [u8; 2] {
         let half = (self.0.wrapping_add(self.0.rotate_left(32)) >> 32) as u32;
@@ -52,7 +52,7 @@ impl Sum {
         self.folded().map(|byte| !byte)
     }
 
-    /// To UDP, zero means "no checksum"; to TCP, both forms are the same.
+    /// Returns 0xffff in place of zero, which UDP reads as "no checksum". TCP accepts both.
     #[inline]
     pub(crate) fn nonzero_checksum(self) -> [u8; 2] {
         match self.checksum() {
@@ -71,8 +71,8 @@ impl Add for Sum {
     }
 }
 
-/// Does what a NIC's checksum offload does, for a segment whose checksum field, at `field`, holds
-/// the folded pseudo-header sum.
+/// Completes a partial checksum as a NIC would, like Linux's `skb_checksum_help`. The checksum
+/// field, at offset `field`, must hold the folded pseudo-header sum.
 #[inline]
 pub fn complete(segment: &mut [u8], field: usize) {
     let checksum = Sum::of(segment).nonzero_checksum();
@@ -109,7 +109,7 @@ mod tests {
 
     use super::*;
 
-    fn by_the_book(bytes: &[u8]) -> [u8; 2] {
+    fn reference_checksum(bytes: &[u8]) -> [u8; 2] {
         let mut sum = 0u32;
         for pair in bytes.chunks(2) {
             sum += u32::from(u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
@@ -131,7 +131,11 @@ mod tests {
         for bytes in [random, vec![0xff; 65_535], vec![0; 65_535]] {
             for len in (0..1600).chain([9000, 65_534]) {
                 let bytes = &bytes[len % 2..][..len];
-                assert_eq!(Sum::of(bytes).checksum(), by_the_book(bytes), "{len}");
+                assert_eq!(
+                    Sum::of(bytes).checksum(),
+                    reference_checksum(bytes),
+                    "{len}"
+                );
             }
         }
     }

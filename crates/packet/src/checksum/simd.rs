@@ -1,14 +1,14 @@
-//! The same loop, compiled for wider vectors and chosen at run time.
+//! The checksum loop compiled for AVX2 and AVX-512, and chosen at run time.
 #![allow(unsafe_code)]
 
 use super::sum_words;
 
-/// Below this the call and the final reduction cost more than wide vectors save.
-const WORTHWHILE: usize = 256;
+/// For fewer bytes, the call and the final reduction cost more than wide vectors save.
+const MIN_SIMD_LEN: usize = 256;
 
 #[inline]
 pub(super) fn sum(bytes: &[u8]) -> Option<u64> {
-    if bytes.len() < WORTHWHILE {
+    if bytes.len() < MIN_SIMD_LEN {
         None
     } else if is_x86_feature_detected!("avx512f") {
         // SAFETY: the CPU has AVX-512F.

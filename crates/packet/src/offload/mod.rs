@@ -1,22 +1,22 @@
-//! What a NIC's offloads do: cutting a super-packet into packets, and merging packets into one.
+//! GSO and GRO in software, and the virtio-net header that describes a GSO packet.
 
-mod cut;
-mod merge;
-mod run;
+mod coalescer;
+mod gro;
+mod gso;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use cut::Segmenter;
-pub use merge::Coalescer;
-pub use run::Run;
+pub use coalescer::Coalescer;
+pub use gro::Run;
+pub use gso::Segmenter;
 
 use crate::checksum::Sum;
 use crate::ip::{V4_HEADER_LEN, V6_HEADER_LEN};
 
-const NEEDS_CHECKSUM: u8 = 1;
-const TCP_V4: u8 = 1;
-const TCP_V6: u8 = 4;
-const UDP: u8 = 5;
+const VIRTIO_NET_HDR_F_NEEDS_CSUM: u8 = 1;
+const VIRTIO_NET_HDR_GSO_TCPV4: u8 = 1;
+const VIRTIO_NET_HDR_GSO_TCPV6: u8 = 4;
+const VIRTIO_NET_HDR_GSO_UDP_L4: u8 = 5;
 
 const TCP_SEQUENCE: usize = 4;
 const TCP_FLAGS: usize = 13;
@@ -27,52 +27,52 @@ const UDP_CHECKSUM: usize = 6;
 const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
 
-/// The work that is left to do on a packet: virtio-net's header, in the machine's byte order.
+/// Linux's `struct virtio_net_hdr`, in native byte order: the offloads that a packet still needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offload {
     flags: u8,
-    /// Zero for a packet that needs no cutting.
-    kind: u8,
-    headers_len: u16,
-    /// The payload of each packet but the last.
-    piece_len: u16,
-    /// Under `NEEDS_CHECKSUM`, all from here on is to be summed into the field at the offset.
-    checksum_start: u16,
-    checksum_offset: u16,
+    /// Zero (`VIRTIO_NET_HDR_GSO_NONE`) for a packet that needs no segmentation.
+    gso_type: u8,
+    hdr_len: u16,
+    /// The payload length of each segment but the last.
+    gso_size: u16,
+    /// With `NEEDS_CSUM`, the sum from here to the end belongs at `csum_start + csum_offset`.
+    csum_start: u16,
+    csum_offset: u16,
 }
 
 impl Offload {
     pub const LEN: usize = 10;
 
-    pub fn from_bytes([flags, kind, a, b, c, d, e, f, g, h]: [u8; Self::LEN]) -> Self {
+    pub fn from_bytes([flags, gso_type, a, b, c, d, e, f, g, h]: [u8; Self::LEN]) -> Self {
         Self {
             flags,
-            kind,
-            headers_len: u16::from_ne_bytes([a, b]),
-            piece_len: u16::from_ne_bytes([c, d]),
-            checksum_start: u16::from_ne_bytes([e, f]),
-            checksum_offset: u16::from_ne_bytes([g, h]),
+            gso_type,
+            hdr_len: u16::from_ne_bytes([a, b]),
+            gso_size: u16::from_ne_bytes([c, d]),
+            csum_start: u16::from_ne_bytes([e, f]),
+            csum_offset: u16::from_ne_bytes([g, h]),
         }
     }
 
-    /// For the same super-packet behind a link's header of that length.
+    /// Adjusts the offsets for a link-layer header of `len` bytes in front of the packet.
     pub fn behind(self, len: u16) -> Self {
         Self {
-            headers_len: self.headers_len + len,
-            checksum_start: self.checksum_start + len,
+            hdr_len: self.hdr_len + len,
+            csum_start: self.csum_start + len,
             ..self
         }
     }
 
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         let words = [
-            self.headers_len,
-            self.piece_len,
-            self.checksum_start,
-            self.checksum_offset,
+            self.hdr_len,
+            self.gso_size,
+            self.csum_start,
+            self.csum_offset,
         ];
         let [[a, b], [c, d], [e, f], [g, h]] = words.map(u16::to_ne_bytes);
-        [self.flags, self.kind, a, b, c, d, e, f, g, h]
+        [self.flags, self.gso_type, a, b, c, d, e, f, g, h]
     }
 }
 
@@ -89,7 +89,7 @@ fn sequence(segment: &[u8]) -> u32 {
         | u32::from(read_u16(segment, TCP_SEQUENCE + 2))
 }
 
-/// With its options, if the segment holds them.
+/// The TCP header's length with options, or `None` if that does not fit the segment.
 fn tcp_header_len(segment: &[u8]) -> Option<usize> {
     let len = usize::from(segment.get(12)? >> 4) * 4;
     (crate::tcp::HEADER_LEN..=segment.len())
@@ -97,13 +97,13 @@ fn tcp_header_len(segment: &[u8]) -> Option<usize> {
         .then_some(len)
 }
 
-/// Makes the IP header fit a packet of that length. An IPv4 one has its ID raised by `later`.
-fn fit_ip_header(header: &mut [u8], len: usize, later: u16) {
+/// Sets the IP header's length. For IPv4, also raises the ID and recomputes the checksum.
+fn update_ip_header(header: &mut [u8], len: usize, id_increment: u16) {
     if header[0] >> 4 == 6 {
         return write_u16(header, 4, (len - V6_HEADER_LEN) as u16);
     }
     write_u16(header, 2, len as u16);
-    write_u16(header, 4, read_u16(header, 4).wrapping_add(later));
+    write_u16(header, 4, read_u16(header, 4).wrapping_add(id_increment));
     write_u16(header, 10, 0);
     let checksum = Sum::of(header).checksum();
     header[10..12].copy_from_slice(&checksum);

@@ -1,3 +1,5 @@
+//! Round trips through GRO and GSO.
+
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 
@@ -7,7 +9,7 @@ use crate::IpPacket;
 const TCP_HEADER: &[u8] =
     b"\x03\xe8\x07\xd0SEQU\x01\x02\x03\x04\x60F\xff\xff\0\0\0\0\x01\x01\x04\x02";
 
-/// Written field by field. Its IPv4 ID and its sequence number are about to wrap.
+/// Builds an IP packet by hand. Its IPv4 ID is about to wrap.
 pub fn packet(ipv4: bool, protocol: u8, number: u16, segment: &[u8]) -> Vec<u8> {
     let len = segment.len() as u16;
     let mut bytes = if ipv4 {
@@ -52,95 +54,100 @@ pub fn udp(ipv4: bool, number: u16, payload: &[u8]) -> Vec<u8> {
     packet(ipv4, 17, number, &[&header, payload].concat())
 }
 
-/// The last has PSH.
-pub fn stream(ipv4: bool, data: &[u8], piece_len: usize) -> Vec<Vec<u8>> {
-    let piece = |(payload, number): (&[u8], u16)| {
-        let before = usize::from(number) * piece_len;
+/// Splits `data` into TCP segments, of which the last has PSH.
+pub fn stream(ipv4: bool, data: &[u8], gso_size: usize) -> Vec<Vec<u8>> {
+    let segment = |(payload, number): (&[u8], u16)| {
+        let before = usize::from(number) * gso_size;
         let is_last = before + payload.len() == data.len();
-        tcp(
-            ipv4,
-            number,
-            before,
-            if is_last { ACK | PSH } else { ACK },
-            payload,
-        )
+        let flags = if is_last { ACK | PSH } else { ACK };
+        tcp(ipv4, number, before, flags, payload)
     };
-    data.chunks(piece_len).zip(0..).map(piece).collect()
+    data.chunks(gso_size).zip(0..).map(segment).collect()
 }
 
-pub fn cut(offload: Offload, whole: &[u8]) -> Vec<Vec<u8>> {
+pub fn split(offload: Offload, whole: &[u8]) -> Vec<Vec<u8>> {
     let mut whole = whole.to_vec();
-    let mut cutter = Segmenter::new(Offload::from_bytes(offload.to_bytes()), &mut whole);
+    let mut segmenter = Segmenter::new(Offload::from_bytes(offload.to_bytes()), &mut whole);
     let next = || {
-        let mut piece = vec![0; cutter.next_len()?];
-        cutter.cut(&whole, &mut piece);
-        Some(piece)
+        let mut segment = vec![0; segmenter.next_len()?];
+        segmenter.cut(&whole, &mut segment);
+        Some(segment)
     };
     std::iter::from_fn(next).collect()
 }
 
 /// What would be written to a TUN device.
 pub fn merge(packets: &[Vec<u8>]) -> Vec<(Offload, Vec<u8>)> {
-    let (mut merger, mut written) = (Coalescer::default(), Vec::new());
+    let (mut coalescer, mut written) = (Coalescer::default(), Vec::new());
     for packet in packets.iter().map(Some).chain([None]) {
-        if packet.is_some_and(|it| merger.push(it)) {
+        if packet.is_some_and(|it| coalescer.push(it)) {
             continue;
         }
-        if merger.pieces() > 0 {
-            let (offload, bytes) = merger.finish();
+        if coalescer.pieces() > 0 {
+            let (offload, bytes) = coalescer.finish();
             written.push((offload, bytes.to_vec()));
         }
         written.extend(
             packet
-                .filter(|it| !merger.push(it))
+                .filter(|it| !coalescer.push(it))
                 .map(|it| (Offload::default(), it.clone())),
         );
     }
     written
 }
 
+/// Merges as many of the first packets as fit one GSO packet. Returns that packet, and their count.
+pub fn merge_prefix(packets: &[Vec<u8>]) -> ((Offload, Vec<u8>), usize) {
+    let mut run = Run::of_tcp_or_udp();
+    let taken = packets.iter().take_while(|it| run.push(it)).count();
+    let (offload, headers) = run.finish();
+    let payloads = packets[..taken].iter().flat_map(|it| &it[headers.len()..]);
+    let whole = headers.iter().chain(payloads).copied().collect();
+    ((offload, whole), taken)
+}
+
 fn round_trip(packets: &[Vec<u8>]) -> usize {
     let written = merge(packets);
     let again: Vec<_> = written
         .iter()
-        .flat_map(|(offload, whole)| cut(*offload, whole))
+        .flat_map(|(offload, whole)| split(*offload, whole))
         .collect();
     assert!(again == packets, "{packets:02x?}\nbecame\n{again:02x?}");
     written.len()
 }
 
 #[test]
-fn a_stream_merges_into_as_few_as_fit_and_is_cut_back_exactly() {
+fn gro_fills_its_packets_and_gso_restores_the_stream() {
     let mut data = vec![0; 70_000];
     StdRng::seed_from_u64(1).fill_bytes(&mut data);
     for ipv4 in [true, false] {
-        for (len, piece_len, merged) in [
+        for (len, gso_size, merged) in [
             (1, 9, 1),
             (2000, 1000, 1),
             (5001, 1367, 1),
             (70_000, 1380, 2),
         ] {
-            assert_eq!(round_trip(&stream(ipv4, &data[..len], piece_len)), merged);
+            assert_eq!(round_trip(&stream(ipv4, &data[..len], gso_size)), merged);
         }
     }
 }
 
 #[test]
-fn no_change_to_a_packet_is_lost_in_merging_and_no_damage_is_mended() {
+fn gro_neither_loses_nor_repairs_a_flipped_bit() {
     for ipv4 in [true, false] {
         let good = stream(ipv4, &[7; 40], 10);
         let transport = if ipv4 { 20 } else { 40 };
-        for (piece, bit) in
-            (0..4).flat_map(|piece| (0..8 * good[0].len()).map(move |bit| (piece, bit)))
+        for (index, bit) in
+            (0..4).flat_map(|index| (0..8 * good[0].len()).map(move |bit| (index, bit)))
         {
             let mut packets = good.clone();
-            packets[piece][bit / 8] ^= 1 << (bit % 8);
-            assert!(round_trip(&packets) > 1, "piece {piece}, bit {bit}");
-            // The same with the TCP checksum put right.
+            packets[index][bit / 8] ^= 1 << (bit % 8);
+            assert!(round_trip(&packets) > 1, "index {index}, bit {bit}");
+            // Tries the same flipped bit with a corrected TCP checksum.
             if bit / 8 >= transport {
-                let mut segment = packets[piece][transport..].to_vec();
+                let mut segment = packets[index][transport..].to_vec();
                 segment[TCP_CHECKSUM..][..2].fill(0);
-                packets[piece] = packet(ipv4, 6, piece as u16, &segment);
+                packets[index] = packet(ipv4, 6, index as u16, &segment);
                 round_trip(&packets);
             }
         }
@@ -148,12 +155,15 @@ fn no_change_to_a_packet_is_lost_in_merging_and_no_damage_is_mended() {
 }
 
 #[test]
-fn only_the_first_piece_has_cwr_and_only_the_last_fin() {
-    for (ipv4, kind) in [(true, TCP_V4), (false, TCP_V6)] {
-        // As from a NIC that has merged it, and has vouched for the checksums.
+fn only_the_first_segment_has_cwr_and_only_the_last_fin() {
+    for (ipv4, gso_type) in [
+        (true, VIRTIO_NET_HDR_GSO_TCPV4),
+        (false, VIRTIO_NET_HDR_GSO_TCPV6),
+    ] {
+        // This is the header from a NIC whose GRO has already verified the checksums.
         let offload = Offload {
-            kind,
-            piece_len: 2,
+            gso_type,
+            gso_size: 2,
             ..Offload::default()
         };
         let expected = [
@@ -161,12 +171,12 @@ fn only_the_first_piece_has_cwr_and_only_the_last_fin() {
             tcp(ipv4, 1, 2, 0x10, b"cd"),
             tcp(ipv4, 2, 4, 0x19, b"e"),
         ];
-        assert_eq!(cut(offload, &tcp(ipv4, 0, 0, 0x99, b"abcde")), expected);
+        assert_eq!(split(offload, &tcp(ipv4, 0, 0, 0x99, b"abcde")), expected);
     }
 }
 
 #[test]
-fn udp_is_cut_into_datagrams_and_a_lone_one_gets_its_checksum() {
+fn udp_is_segmented_and_a_single_datagram_gets_its_checksum() {
     for (ipv4, start) in [(true, 20), (false, 40)] {
         let udp = |number, payload: &[u8]| udp(ipv4, number, payload);
         let mut whole = udp(0, b"abcde");
@@ -174,36 +184,27 @@ fn udp_is_cut_into_datagrams_and_a_lone_one_gets_its_checksum() {
         let partial = Sum::pseudo_header(ip.source(), ip.destination(), 17, 13).folded();
         whole[start + 6..][..2].copy_from_slice(&partial);
         let lone = Offload {
-            flags: NEEDS_CHECKSUM,
-            checksum_start: start as u16,
-            checksum_offset: 6,
+            flags: VIRTIO_NET_HDR_F_NEEDS_CSUM,
+            csum_start: start as u16,
+            csum_offset: 6,
             ..Offload::default()
         };
-        assert_eq!(cut(lone, &whole), [udp(0, b"abcde")]);
-        assert_eq!(
-            cut(
-                Offload {
-                    kind: UDP,
-                    piece_len: 3,
-                    ..lone
-                },
-                &whole
-            ),
-            [udp(0, b"abc"), udp(1, b"de")]
-        );
+        assert_eq!(split(lone, &whole), [udp(0, b"abcde")]);
+        let gso = Offload {
+            gso_type: VIRTIO_NET_HDR_GSO_UDP_L4,
+            gso_size: 3,
+            ..lone
+        };
+        assert_eq!(split(gso, &whole), [udp(0, b"abc"), udp(1, b"de")]);
     }
 }
 
 #[test]
-fn datagrams_make_a_run_only_if_cutting_gives_them_back() {
+fn datagrams_merge_only_if_segmentation_restores_them() {
     let taken = |packets: &[Vec<u8>]| {
-        let mut run = Run::of_tcp_or_udp();
-        let taken = &packets[..packets.iter().take_while(|it| run.push(it)).count()];
-        let (offload, headers) = run.finish();
-        let payloads = taken.iter().flat_map(|it| &it[headers.len()..]);
-        let whole = Vec::from_iter(headers.iter().chain(payloads).copied());
-        assert_eq!(cut(offload, &whole), taken);
-        taken.len()
+        let ((offload, whole), taken) = merge_prefix(packets);
+        assert_eq!(split(offload, &whole), packets[..taken]);
+        taken
     };
     for ipv4 in [true, false] {
         let payloads: [&[u8]; 4] = [b"abc", b"def", b"gh", b"ij"];
@@ -232,12 +233,12 @@ fn any_header_on_any_packet_loses_no_byte() {
         whole[place] = random.random();
         let offload = Offload {
             flags: random.random_range(0..2),
-            kind: random.random_range(0..6),
-            headers_len: random.random(),
-            piece_len: random.random_range(0..40),
-            checksum_start: random.random_range(0..100),
-            checksum_offset: random.random_range(0..100),
+            gso_type: random.random_range(0..6),
+            hdr_len: random.random(),
+            gso_size: random.random_range(0..40),
+            csum_start: random.random_range(0..100),
+            csum_offset: random.random_range(0..100),
         };
-        assert!(cut(offload, &whole).concat().len() >= whole.len());
+        assert!(split(offload, &whole).concat().len() >= whole.len());
     }
 }

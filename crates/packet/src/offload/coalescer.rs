@@ -1,9 +1,9 @@
-//! Receive offload for TCP: a [`Run`] with a copy of its payloads.
+//! GRO for TCP into one buffer: a [`Run`] together with a copy of its payloads.
 
-use super::run::MAX_LEN;
+use super::gro::MAX_LEN;
 use super::{Offload, Run};
 
-/// One super-packet in the making.
+/// Builds one GSO packet from consecutive TCP segments.
 pub struct Coalescer {
     run: Run,
     bytes: Vec<u8>,
@@ -23,7 +23,7 @@ impl Coalescer {
         self.run.pieces()
     }
 
-    /// As [`Run::push`].
+    /// Like [`Run::push`], and copies the payload.
     pub fn push(&mut self, packet: &[u8]) -> bool {
         if !self.run.push(packet) {
             return false;
@@ -37,7 +37,7 @@ impl Coalescer {
         true
     }
 
-    /// Leaves it empty.
+    /// Returns the GSO packet with its virtio-net header, and resets the coalescer.
     pub fn finish(&mut self) -> (Offload, &[u8]) {
         let (offload, headers) = self.run.finish();
         self.bytes[..headers.len()].copy_from_slice(headers);
