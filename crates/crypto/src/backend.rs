@@ -4,12 +4,12 @@ use std::fmt;
 
 use crate::simd::Simd;
 
-/// An implementation of the cipher. All give the same bytes.
+/// An implementation of the cipher. All back ends produce the same bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
     /// Batches on AVX-512 F, BW, VL and IFMA.
     Avx512,
-    /// The same without IFMA.
+    /// Batches on AVX-512 F, BW and VL.
     Avx512Bw,
     /// Batches on AVX2.
     Avx2,

@@ -1,11 +1,12 @@
-//! The entry point.
+//! [`Cipher`], which splits jobs between the SIMD kernels and aws-lc-rs.
 
 use arrayvec::ArrayVec;
 
 use crate::simd::Simd;
-use crate::{Backend, Job, MAX_BATCH, library};
+use crate::{Backend, Job, MAX_BATCH, aws_lc};
 
-/// Seals and opens batches. Each thread has its own; only the constructors allocate.
+/// Encrypts (seals) and decrypts (opens) batches. Each thread has its own cipher. Only the
+/// constructors allocate.
 ///
 /// Its scratch space holds copies of recent keys, until [`forget_keys`](Self::forget_keys) or drop.
 pub struct Cipher {
@@ -32,7 +33,7 @@ impl Cipher {
         }
     }
 
-    /// `None` unless `backend` has kernels, and this CPU can run them.
+    /// A cipher that never falls back to aws-lc-rs. `None` unless this CPU has `backend`'s kernels.
     #[cfg(test)]
     pub(crate) fn forcing_kernels(backend: Backend) -> Option<Cipher> {
         let simd = Some(Simd::forcing_kernels(backend)?);
@@ -50,7 +51,7 @@ impl Cipher {
     pub fn seal<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) {
         let mut jobs = jobs.into_iter();
         let Some(simd) = self.simd_for(&jobs) else {
-            return jobs.for_each(|mut job| library::seal(&mut job));
+            return jobs.for_each(|mut job| aws_lc::seal(&mut job));
         };
         loop {
             let mut batch = ArrayVec::<_, MAX_BATCH>::new();
@@ -72,7 +73,7 @@ impl Cipher {
         let jobs = jobs.into_iter().take(MAX_BATCH);
         let Some(simd) = self.simd_for(&jobs) else {
             return jobs.enumerate().fold(0, |authentic, (i, mut job)| {
-                authentic | u64::from(library::open(&mut job)) << i
+                authentic | u64::from(aws_lc::open(&mut job)) << i
             });
         };
         let mut batch = ArrayVec::<_, MAX_BATCH>::new();
@@ -86,7 +87,7 @@ impl Cipher {
         }
     }
 
-    /// `None` also if `jobs` is known to be too few, so that a lone packet pays for no batch.
+    /// Returns `None` also for too few jobs, so that a single packet skips the set-up of a batch.
     #[inline]
     fn simd_for(&mut self, jobs: &impl Iterator) -> Option<&mut Simd> {
         let at_most = jobs.size_hint().1.unwrap_or(MAX_BATCH);

@@ -1,4 +1,4 @@
-//! One packet's work.
+//! The cipher's input for one packet.
 
 use crate::Key;
 

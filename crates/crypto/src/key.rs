@@ -4,14 +4,14 @@ use std::fmt;
 
 use zeroize::Zeroizing;
 
-use crate::library;
+use crate::aws_lc;
 
 /// A ChaCha20-Poly1305 key. It is wiped on drop.
 #[repr(C)]
 pub struct Key {
     pub(crate) bytes: Zeroizing<[u8; 32]>,
-    /// Made here because it allocates. The library wipes its copy when it frees it.
-    pub(crate) library: library::Key,
+    /// aws-lc-rs allocates its key, so it is built up front. aws-lc-rs wipes it on drop.
+    pub(crate) aws_lc: aws_lc::Key,
 }
 
 impl Key {
@@ -19,7 +19,7 @@ impl Key {
     pub fn new(bytes: &[u8; 32]) -> Key {
         Key {
             bytes: Zeroizing::new(*bytes),
-            library: library::key(bytes),
+            aws_lc: aws_lc::key(bytes),
         }
     }
 }

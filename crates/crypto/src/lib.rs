@@ -14,12 +14,12 @@
 //! assert_eq!(&message[..5], b"hello");
 //! ```
 
+#[cfg_attr(miri, path = "no_aws_lc.rs")]
+mod aws_lc;
 mod backend;
 mod cipher;
 mod job;
 mod key;
-#[cfg_attr(miri, path = "no_library.rs")]
-mod library;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_simd.rs")]
 mod simd;
 #[cfg(test)]

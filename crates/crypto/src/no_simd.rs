@@ -1,4 +1,4 @@
-//! Stands in for the batch back ends on architectures that have none.
+//! A stub for the SIMD back ends on architectures other than x86-64.
 
 use crate::{Backend, Job};
 

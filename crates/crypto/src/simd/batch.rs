@@ -11,10 +11,10 @@ use crate::{Job, MAX_BATCH, TAG_LEN};
 pub(super) const BLOCK_LEN: usize = 64;
 
 /// The most blocks that a kernel works on at once.
-pub(super) const WIDEST: usize = 32;
+pub(super) const MAX_LANES: usize = 32;
 
 /// The most packets that a Poly1305 kernel works on at once.
-const WIDEST_GROUP: usize = 8;
+const MAX_GROUP: usize = 8;
 
 /// One value for each slot, and room for a vector that starts at the last slot.
 pub(super) type Column<T> = [T; MAX_BATCH + 16];
@@ -43,13 +43,13 @@ impl Direction {
     }
 }
 
-/// A job's index and text length. It sorts longest first, and by index among equals.
+/// A job's text length and index. Sorting puts the longest first, and equal lengths by index.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place(u32);
+pub(super) struct SortKey(u32);
 
-impl Place {
-    pub(super) fn new(index: usize, len: u16) -> Place {
-        Place(u32::from(!len) << 16 | index as u32)
+impl SortKey {
+    pub(super) fn new(index: usize, len: u16) -> SortKey {
+        SortKey(u32::from(!len) << 16 | index as u32)
     }
 
     pub(super) fn index(self) -> usize {
@@ -88,13 +88,13 @@ pub(super) struct Batch {
     pub(super) one_time_key: [Column<u32>; 8],
     /// The low and the high half.
     pub(super) tag: [Column<u64>; 2],
-    /// Of the text. This and `ciphertext` repeat their last slot to fill a Poly1305 group.
+    /// The text's length. `len` and `ciphertext` repeat their last slot to fill a Poly1305 group.
     pub(super) len: Column<u32>,
     /// The source when opening, and the destination when sealing. A tag's room follows the text.
     pub(super) ciphertext: Column<*const u8>,
     pub(super) source: Column<*const u8>,
     pub(super) destination: Column<*mut u8>,
-    places: [Place; MAX_BATCH],
+    order: [SortKey; MAX_BATCH],
     pub(super) blocks: Box<[Block]>,
     pub(super) count: usize,
     pub(super) has_one_key: bool,
@@ -107,7 +107,7 @@ pub(super) struct Batch {
 
 // SAFETY: the pointers are followed only during the call that stored them.
 unsafe impl Send for Batch {}
-// SAFETY: as above, and that call has the batch to itself.
+// SAFETY: the pointers are followed only during a call that holds `&mut Batch`.
 unsafe impl Sync for Batch {}
 
 impl Batch {
@@ -121,8 +121,8 @@ impl Batch {
             ciphertext: [ptr::null(); _],
             source: [ptr::null(); _],
             destination: [ptr::null_mut(); _],
-            places: [Place::default(); _],
-            blocks: vec![Block(0); MAX_BLOCKS + WIDEST].into(),
+            order: [SortKey::default(); _],
+            blocks: vec![Block(0); MAX_BLOCKS + MAX_LANES].into(),
             count: 0,
             has_one_key: false,
             nonce_prefix: 0,
@@ -130,40 +130,40 @@ impl Batch {
         }
     }
 
-    /// `places` is sorted, and has the lengths that `direction.text_len` gave for its jobs.
+    /// `order` is sorted, and has the lengths that `direction.text_len` gave for its jobs.
     #[inline(always)]
-    pub(super) fn load(&mut self, jobs: &mut [Job<'_>], places: &[Place], direction: Direction) {
-        self.count = places.len();
-        let Some(first) = places.first() else { return };
+    pub(super) fn load(&mut self, jobs: &mut [Job<'_>], order: &[SortKey], direction: Direction) {
+        self.count = order.len();
+        let Some(first) = order.first() else { return };
         let first_key = jobs[first.index()].key;
         let mut has_one_key = true;
-        for (slot, &place) in (0..MAX_BATCH).zip(places) {
-            let job = &mut jobs[place.index()];
+        for (slot, &entry) in (0..MAX_BATCH).zip(order) {
+            let job = &mut jobs[entry.index()];
             let destination = job.destination.as_mut_ptr();
             let source = job.source.map_or(destination.cast_const(), <[u8]>::as_ptr);
             has_one_key &= ptr::eq(job.key, first_key);
             self.counter[0][slot] = job.counter as u32;
             self.counter[1][slot] = (job.counter >> 32) as u32;
-            self.len[slot] = place.len();
+            self.len[slot] = entry.len();
             self.source[slot] = source;
             self.destination[slot] = destination;
             self.ciphertext[slot] = match direction {
                 Direction::Seal => destination,
                 Direction::Open => source,
             };
-            self.places[slot] = place;
+            self.order[slot] = entry;
         }
         self.has_one_key = has_one_key;
         let keyed_slots = if has_one_key { 1 } else { MAX_BATCH };
-        for (slot, place) in (0..keyed_slots).zip(places) {
-            let (words, _) = jobs[place.index()].key.bytes.as_chunks();
+        for (slot, entry) in (0..keyed_slots).zip(order) {
+            let (words, _) = jobs[entry.index()].key.bytes.as_chunks();
             for (column, word) in self.key.iter_mut().zip(words) {
                 column[slot] = u32::from_le_bytes(*word);
             }
         }
         let (len, ciphertext) = (self.len[self.count - 1], self.ciphertext[self.count - 1]);
-        self.len[self.count..][..WIDEST_GROUP].fill(len);
-        self.ciphertext[self.count..][..WIDEST_GROUP].fill(ciphertext);
+        self.len[self.count..][..MAX_GROUP].fill(len);
+        self.ciphertext[self.count..][..MAX_GROUP].fill(ciphertext);
     }
 
     /// # Safety
@@ -179,7 +179,7 @@ impl Batch {
         }
     }
 
-    /// Returns a bit for each job whose tag is right. The others get a length of zero, so that
+    /// Returns a bit for each job whose tag is right. The other jobs get a length of zero, so that
     /// their plaintext is never written.
     ///
     /// # Safety
@@ -194,7 +194,7 @@ impl Batch {
             };
             // The barrier keeps the compiler from testing one half before the other.
             if black_box((low ^ self.tag[0][slot]) | (high ^ self.tag[1][slot])) == 0 {
-                authentic |= 1 << self.places[slot].index();
+                authentic |= 1 << self.order[slot].index();
             } else {
                 self.len[slot] = 0;
             }
@@ -205,7 +205,7 @@ impl Batch {
     pub(super) fn wipe(&mut self) {
         self.key.zeroize();
         self.one_time_key.zeroize();
-        // Among them are the right tags for forged packets.
+        // These include the correct tags for forged packets.
         self.tag.zeroize();
     }
 }

@@ -1,11 +1,11 @@
 //! ChaCha20 (RFC 8439) with one block in each lane, for any vector width.
 //!
 //! Everything here is inlined into a back end's kernel, and gets its instruction set from there.
-//! That is why it has loops and no closures: a closure would be compiled without it.
+//! The code uses loops and no closures, because a closure would be compiled without that set.
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
-use super::batch::{BLOCK_LEN, Batch, Block, Column, WIDEST};
+use super::batch::{BLOCK_LEN, Batch, Block, Column, MAX_LANES};
 
 /// "expand 32-byte k".
 const CONSTANTS: [u32; 4] = [0x6170_7865, 0x3320_646e, 0x7962_2d32, 0x6b20_6574];
@@ -39,7 +39,7 @@ pub(super) trait Words: Copy {
 
 pub(super) type State<W> = [W; 16];
 
-/// Block 0 of each packet, on up to `STATES` interleaved states.
+/// Computes block 0 of each packet, its Poly1305 key, on up to `STATES` interleaved states.
 ///
 /// # Safety
 /// The CPU has `W`'s instruction set.
@@ -47,7 +47,7 @@ pub(super) type State<W> = [W; 16];
 pub(super) unsafe fn derive_one_time_keys<W: Words, const STATES: usize>(batch: &mut Batch) {
     let mut slot = 0;
     while slot < batch.count {
-        // SAFETY: the caller vouches for the CPU, and each state starts at a filled slot.
+        // SAFETY: the caller guarantees the CPU features, and each state starts at a filled slot.
         unsafe {
             if STATES > 1 && batch.count - slot > (STATES - 1) * W::LANES {
                 derive_from::<W, STATES>(batch, slot);
@@ -60,17 +60,17 @@ pub(super) unsafe fn derive_one_time_keys<W: Words, const STATES: usize>(batch: 
     }
 }
 
-/// The blocks from 1 on, on up to `STATES` interleaved states.
+/// XORs each text with its blocks from 1 on, on up to `STATES` interleaved states.
 ///
 /// # Safety
 /// The CPU has `W`'s instruction set, and the batch's buffers are still borrowed.
 #[inline(always)]
 pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut Batch) {
-    // SAFETY: the caller vouches for the CPU.
+    // SAFETY: the caller guarantees the CPU features.
     let total = unsafe { list_blocks::<W>(batch) };
     let mut done = 0;
     while done < total {
-        // SAFETY: the caller vouches for CPU and buffers, and each state starts at a listed block.
+        // SAFETY: the caller guarantees CPU and buffers, and each state starts at a listed block.
         unsafe {
             if STATES > 1 && total - done > (STATES - 1) * W::LANES {
                 apply_from::<W, STATES>(batch, done, total);
@@ -89,14 +89,14 @@ pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut 
 /// from a column holds the values for all of them.
 #[inline(always)]
 unsafe fn list_blocks<W: Words>(batch: &mut Batch) -> usize {
-    let offsets: [u32; WIDEST] = std::array::from_fn(|i| (i * BLOCK_LEN) as u32);
+    let offsets: [u32; MAX_LANES] = std::array::from_fn(|i| (i * BLOCK_LEN) as u32);
     let mut total = 0;
     for (slot, &len) in (0..).zip(&batch.len[..batch.count]) {
         let end = total + (len as usize).div_ceil(BLOCK_LEN).max(1);
-        // SAFETY: the caller vouches for the CPU, and both slices hold a vector.
+        // SAFETY: the caller guarantees the CPU features, and both slices hold a vector.
         unsafe {
             let mut run = W::load(offsets.as_ptr()).add(W::splat(slot));
-            // The next packet overwrites what the last run writes in excess.
+            // The last store may write excess entries, which the next packet overwrites.
             while total < end {
                 run.store(batch.blocks[total..][..W::LANES].as_mut_ptr().cast());
                 run = run.add(W::splat((W::LANES * BLOCK_LEN) as u32));
@@ -139,7 +139,7 @@ unsafe fn apply_from<W: Words, const STATES: usize>(batch: &Batch, first: usize,
             let number = blocks.shift_right(BLOCK_LEN.ilog2()).add(W::splat(1));
             *state = initial_state(batch, slot, Some(indices), number);
         }
-        // The rounds take about as long as a fetch from memory.
+        // The rounds take about as long as a fetch from memory, so they hide this prefetch.
         for &block in listed {
             prefetch(last_byte(batch, block));
         }
@@ -180,7 +180,7 @@ unsafe fn initial_state<W: Words>(
     block_number: W,
 ) -> State<W> {
     let mut state = [block_number; 16];
-    // SAFETY: the caller vouches for the CPU and the slot.
+    // SAFETY: the caller guarantees the CPU features and a valid slot.
     unsafe {
         for (word, constant) in state.iter_mut().zip(CONSTANTS) {
             *word = W::splat(constant);
@@ -221,7 +221,7 @@ unsafe fn block_function<W: Words, const STATES: usize>(
     const DIAGONALS: [[usize; 4]; 4] =
         [[0, 5, 10, 15], [1, 6, 11, 12], [2, 7, 8, 13], [3, 4, 9, 14]];
     let mut states = initial;
-    // SAFETY: the caller vouches for the CPU.
+    // SAFETY: the caller guarantees the CPU features.
     unsafe {
         for _ in 0..10 {
             round(&mut states, COLUMNS);
@@ -243,7 +243,7 @@ unsafe fn round<W: Words, const STATES: usize>(
 ) {
     for x in states {
         for quarters in quarters.as_chunks::<2>().0 {
-            // SAFETY: the caller vouches for the CPU.
+            // SAFETY: the caller guarantees the CPU features.
             unsafe {
                 mix::<W, 16>(x, quarters, [0, 1, 3]);
                 mix::<W, 12>(x, quarters, [2, 3, 1]);
@@ -254,7 +254,7 @@ unsafe fn round<W: Words, const STATES: usize>(
     }
 }
 
-/// One line of several quarter rounds. They do not depend on each other, so the CPU overlaps them.
+/// One add-XOR-rotate step of two quarter rounds. They are independent, so the CPU overlaps them.
 #[inline(always)]
 unsafe fn mix<W: Words, const BITS: i32>(
     x: &mut State<W>,
@@ -263,7 +263,7 @@ unsafe fn mix<W: Words, const BITS: i32>(
 ) {
     for quarter in quarters {
         let (sum, addend, rotated) = (quarter[sum], quarter[addend], quarter[rotated]);
-        // SAFETY: the caller vouches for the CPU.
+        // SAFETY: the caller guarantees the CPU features.
         unsafe {
             x[sum] = x[sum].add(x[addend]);
             x[rotated] = x[rotated].xor_rotate::<BITS>(x[sum]);

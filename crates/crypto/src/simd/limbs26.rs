@@ -1,6 +1,6 @@
 //! Poly1305's arithmetic in five limbs of 26 bits, for vectors that multiply 32 bits by 32.
 //!
-//! All is inlined into a kernel that has the CPU's features, and unsafe because it needs them.
+//! Every function is inlined into a kernel, and is unsafe because it needs that kernel's CPU.
 
 #![expect(
     unsafe_op_in_unsafe_fn,
@@ -10,16 +10,16 @@
 use std::arch::x86_64::*;
 use std::hint::black_box;
 
-/// Lanes of 64 bits.
+/// A vector of 64-bit lanes.
 ///
 /// # Safety
-/// Every function needs a CPU that has the vector.
+/// Every method needs a CPU with the vector's instruction set.
 pub(super) trait Vector: Copy {
     unsafe fn splat(value: u64) -> Self;
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn and(self, other: Self) -> Self;
     unsafe fn or(self, other: Self) -> Self;
-    /// Of the low halves.
+    /// Multiplies the low 32 bits of each lane.
     unsafe fn multiply(self, other: Self) -> Self;
     unsafe fn left(self, bits: i32) -> Self;
     unsafe fn right(self, bits: i32) -> Self;
@@ -57,7 +57,7 @@ impl<V: Vector> Factor<V> {
     }
 }
 
-/// From rᴺ down to r, for an r that is not yet clamped.
+/// Clamps r, and returns its powers from rᴺ down to r.
 #[inline(always)]
 pub(super) unsafe fn powers<V: Vector, const N: usize>(r: Halves<V>) -> [Factor<V>; N] {
     let mut power = split(clamp(r), V::splat(0));

@@ -1,4 +1,5 @@
-//! The x86-64 back ends, which fill their vector lanes with different packets.
+//! The x86-64 back ends, which fill their vector lanes with different packets. Here a *lane* is an
+//! element of a vector, and a *kernel* is a SIMD routine.
 
 #![allow(unsafe_code)]
 
@@ -11,13 +12,13 @@ mod limbs26;
 #[cfg(test)]
 mod tests;
 
-use self::batch::{Batch, Direction, Place};
-use self::costs::{Costs, FEWEST_PACKETS};
-use crate::{Backend, Job, MAX_BATCH, library};
+use self::batch::{Batch, Direction, SortKey};
+use self::costs::{Costs, MIN_PACKETS};
+use crate::{Backend, Job, MAX_BATCH, aws_lc};
 
 /// The three passes over a batch, for one instruction set.
 ///
-/// Each needs a CPU with that instruction set, and a batch whose buffers are still borrowed.
+/// Each pass needs a CPU with that instruction set, and a batch whose buffers are still borrowed.
 struct Kernels {
     is_supported: fn() -> bool,
     /// Fills `one_time_key`.
@@ -46,8 +47,8 @@ pub(crate) struct Simd {
     kernels: &'static Kernels,
     batch: Box<Batch>,
     has_keys: bool,
-    /// Tests turn this off, so that the kernels also see the batches that they would lose on.
-    prefers_faster: bool,
+    /// Tests turn this off, so that the kernels also get the batches on which they are slower.
+    uses_cost_model: bool,
 }
 
 impl Simd {
@@ -60,26 +61,26 @@ impl Simd {
             kernels: Kernels::of(backend)?,
             batch: Box::new(Batch::new()),
             has_keys: false,
-            prefers_faster: true,
+            uses_cost_model: true,
         })
     }
 
     #[cfg(test)]
     pub(crate) fn forcing_kernels(backend: Backend) -> Option<Simd> {
         Simd::new(backend).map(|simd| Simd {
-            prefers_faster: false,
+            uses_cost_model: false,
             ..simd
         })
     }
 
-    /// Whether so many jobs are worth sorting into a batch.
+    /// Whether this many jobs are worth sorting into a batch.
     #[inline]
     pub(crate) fn takes(&self, jobs: usize) -> bool {
-        jobs >= FEWEST_PACKETS || !self.prefers_faster
+        jobs >= MIN_PACKETS || !self.uses_cost_model
     }
 
     pub(crate) fn forget_keys(&mut self) {
-        // Light traffic goes to the library, and leaves nothing to wipe.
+        // Light traffic goes to aws-lc-rs, and leaves nothing to wipe.
         if std::mem::take(&mut self.has_keys) {
             self.batch.wipe();
         }
@@ -87,7 +88,7 @@ impl Simd {
 
     /// Takes up to `MAX_BATCH` jobs.
     pub(crate) fn seal(&mut self, jobs: &mut [Job<'_>]) {
-        let left_over = self.load(jobs, Direction::Seal);
+        let for_aws_lc = self.load(jobs, Direction::Seal);
         if self.batch.count > 0 {
             // SAFETY: `Kernels::of` checked the CPU, and `jobs` still borrows the buffers.
             unsafe {
@@ -97,12 +98,12 @@ impl Simd {
                 self.batch.write_tags();
             }
         }
-        set_bits(left_over).for_each(|index| library::seal(&mut jobs[index]));
+        set_bits(for_aws_lc).for_each(|index| aws_lc::seal(&mut jobs[index]));
     }
 
     /// Takes up to `MAX_BATCH` jobs, and returns a bit for each that is authentic.
     pub(crate) fn open(&mut self, jobs: &mut [Job<'_>]) -> u64 {
-        let left_over = self.load(jobs, Direction::Open);
+        let for_aws_lc = self.load(jobs, Direction::Open);
         let mut authentic = 0;
         if self.batch.count > 0 {
             // SAFETY: `Kernels::of` checked the CPU, and `jobs` still borrows the buffers.
@@ -113,41 +114,41 @@ impl Simd {
                 (self.kernels.apply_keystream)(&mut self.batch);
             }
         }
-        set_bits(left_over).fold(authentic, |authentic, index| {
-            authentic | u64::from(library::open(&mut jobs[index])) << index
+        set_bits(for_aws_lc).fold(authentic, |authentic, index| {
+            authentic | u64::from(aws_lc::open(&mut jobs[index])) << index
         })
     }
 
-    /// Puts the jobs that suit the kernels into the batch. Returns a bit for each of the others.
+    /// Puts the jobs that suit the kernels into the batch. Returns a bit for each other job.
     #[inline(always)]
     fn load(&mut self, jobs: &mut [Job<'_>], direction: Direction) -> u64 {
-        let mut places = [Place::default(); MAX_BATCH];
-        let (mut count, mut left_over) = (0, 0);
+        let mut order = [SortKey::default(); MAX_BATCH];
+        let (mut count, mut for_aws_lc) = (0, 0);
         for (index, job) in jobs.iter().enumerate() {
             match direction
                 .text_len(job)
                 .and_then(|len| u16::try_from(len).ok())
             {
                 Some(len) => {
-                    places[count] = Place::new(index, len);
+                    order[count] = SortKey::new(index, len);
                     count += 1;
                 }
-                None => left_over |= 1 << index,
+                None => for_aws_lc |= 1 << index,
             }
         }
-        let places = &mut places[..count];
-        places.sort_unstable();
-        let skipped = if self.prefers_faster {
-            self.kernels.costs.faster_in_library(places, direction)
+        let order = &mut order[..count];
+        order.sort_unstable();
+        let skipped = if self.uses_cost_model {
+            self.kernels.costs.faster_in_aws_lc(order, direction)
         } else {
             0
         };
-        let (skipped, places) = places.split_at(skipped);
-        self.batch.load(jobs, places, direction);
+        let (skipped, order) = order.split_at(skipped);
+        self.batch.load(jobs, order, direction);
         self.has_keys = true;
         skipped
             .iter()
-            .fold(left_over, |bits, place| bits | 1 << place.index())
+            .fold(for_aws_lc, |bits, entry| bits | 1 << entry.index())
     }
 }
 

@@ -35,8 +35,8 @@ fn batches() {
             let plain = pattern.into_iter().cycle().take(len).collect();
             let mut packet = Packet::new(&keys, key, counter, in_place, plain);
             packet.is_forged = options >= 0xc0;
-            let place = counter as usize % packet.sealed.len();
-            packet.sealed[place] ^= u8::from(packet.is_forged) << (options >> 3 & 7);
+            let byte = counter as usize % packet.sealed.len();
+            packet.sealed[byte] ^= u8::from(packet.is_forged) << (options >> 3 & 7);
             packets.push(packet);
         }
         let keys = keys.iter().map(Key::new).collect();

@@ -1,7 +1,7 @@
 //! Every back end against the chacha20poly1305 crate.
 
 mod fuzz;
-mod guarded;
+mod guard_pages;
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 mod secrets;
 
@@ -12,13 +12,13 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt, SeedableRng};
 
-use self::guarded::{Edge, Guarded};
+use self::guard_pages::{Edge, Guarded};
 use crate::{Backend, Cipher, Job, Key, MAX_BATCH, TAG_LEN};
 
 /// What a destination holds before a copying job.
 const FILLER: u8 = 0xa5;
 
-/// The back ends that this CPU can run. Names the others, past the test harness's capture.
+/// The back ends that this CPU can run. Reports the skipped ones, bypassing the output capture.
 pub(crate) fn testable_backends() -> impl Iterator<Item = Backend> {
     for backend in Backend::ALL
         .into_iter()
@@ -53,7 +53,7 @@ struct Packet {
 }
 
 impl Packet {
-    /// The reference crate seals it.
+    /// Seals `plain` with the reference crate.
     fn new(keys: &[[u8; 32]], key: usize, counter: u64, in_place: bool, plain: Vec<u8>) -> Packet {
         let nonce = [&[0; 4], &counter.to_le_bytes()[..]].concat();
         let mut sealed = plain.clone();
@@ -247,7 +247,7 @@ fn nothing_beyond_a_buffer_is_touched() {
     }
 }
 
-/// Small enough for Miri, which cannot call the library.
+/// This test is small enough for Miri, which cannot call aws-lc-rs.
 #[test]
 fn the_kernels_alone_match_around_every_boundary() {
     let mut rng = StdRng::seed_from_u64(9);

@@ -33,6 +33,6 @@ fn derive_one_time_keys(batch: &mut Batch) {
 
 #[target_feature(enable = "avx2")]
 unsafe fn apply_keystream(batch: &mut Batch) {
-    // SAFETY: this function runs only with AVX2, and the caller vouches for the buffers.
+    // SAFETY: this function runs only with AVX2, and the caller keeps the buffers borrowed.
     unsafe { chacha::apply_keystream::<__m256i, STATES>(batch) }
 }

@@ -1,8 +1,8 @@
 //! Poly1305 of four packets at a time, in five limbs of 26 bits.
 //!
 //! A step takes two blocks from each packet and computes (h + m₀)r² + m₁r with one carry. The
-//! messages are aligned at their ends. Until a shorter one starts, its lane gets zero blocks without
-//! the 2¹²⁸ bit, which leave h at zero.
+//! messages are aligned at their ends. Until a shorter message starts, its lane gets zero blocks
+//! without the 2¹²⁸ bit, which leave h at zero.
 
 use std::arch::x86_64::*;
 use std::array;
@@ -22,7 +22,7 @@ pub(super) unsafe fn compute_tags(batch: &mut Batch) {
     for first in (0..batch.count).step_by(LANES) {
         let key_half =
             |word: usize| array::from_fn(|it| widen(&batch.one_time_key[word + it][first..]));
-        // SAFETY: this function runs only with AVX2, and the caller vouches for the buffers.
+        // SAFETY: this function runs only with AVX2, and the caller keeps the buffers borrowed.
         let tag = unsafe {
             let powers = limbs26::powers(limbs26::join(key_half(0)));
             limbs26::finish(absorb(batch, first, &powers), limbs26::join(key_half(4)))
@@ -99,7 +99,7 @@ static ZEROS: [u8; BLOCK_LEN] = [0; BLOCK_LEN];
 #[inline]
 #[target_feature(enable = "avx2")]
 unsafe fn load(blocks: [*const u8; LANES]) -> Halves<__m256i> {
-    // SAFETY: the caller vouches for a block behind each pointer.
+    // SAFETY: the caller guarantees a block behind each pointer.
     let (even, odd) = unsafe {
         (
             _mm256_loadu2_m128i(blocks[2].cast(), blocks[0].cast()),

@@ -19,14 +19,14 @@ impl Words for __m256i {
     #[inline]
     #[target_feature(enable = "avx2")]
     unsafe fn load(words: *const u32) -> Self {
-        // SAFETY: the caller vouches for eight words.
+        // SAFETY: the caller guarantees eight valid words.
         unsafe { _mm256_loadu_si256(words.cast()) }
     }
 
     #[inline]
     #[target_feature(enable = "avx2")]
     unsafe fn store(self, words: *mut u32) {
-        // SAFETY: the caller vouches for eight words.
+        // SAFETY: the caller guarantees eight valid words.
         unsafe { _mm256_storeu_si256(words.cast(), self) }
     }
 
@@ -89,7 +89,7 @@ impl Words for __m256i {
             source,
             destination,
         };
-        // SAFETY: the pieces add up to `len`, or to a block if that is less.
+        // SAFETY: the chunks add up to `len`, or to a block if that is less.
         unsafe {
             if len >= BLOCK_LEN {
                 cursor.xor::<32>();
@@ -116,15 +116,15 @@ static ROTATIONS: Rotations = {
     let mut shuffles = [[0; 32]; 4];
     let mut i = 0;
     while i < 4 * 32 {
-        let (bytes, place) = (i / 32, i % 32);
-        shuffles[bytes][place] = ((place & 12) + (place + 4 - bytes) % 4) as u8;
+        let (bytes, byte) = (i / 32, i % 32);
+        shuffles[bytes][byte] = ((byte & 12) + (byte + 4 - bytes) % 4) as u8;
         i += 1;
     }
     Rotations(shuffles)
 };
 
-/// In assembly, because LLVM turns a shuffle of an XOR into two shuffles, and spends registers on
-/// the patterns that the state needs. Miri cannot run assembly.
+/// This is assembly because LLVM turns a shuffle of an XOR into two shuffles, and keeps the
+/// patterns in registers that the state needs. Miri cannot run assembly.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn rotate_bytes<const BITS: i32>(mut x: __m256i) -> __m256i {
@@ -133,7 +133,7 @@ fn rotate_bytes<const BITS: i32>(mut x: __m256i) -> __m256i {
         // SAFETY: the pattern has 32 bytes.
         return _mm256_shuffle_epi8(x, unsafe { _mm256_loadu_si256(shuffle.as_ptr().cast()) });
     }
-    // SAFETY: it reads 32 bytes of a static that never changes.
+    // SAFETY: the instruction reads 32 bytes of a static that never changes.
     unsafe {
         asm!(
             "vpshufb {x}, {x}, [{shuffle}]",
@@ -165,7 +165,7 @@ fn transpose_halves(rows: &[__m256i]) -> [__m256i; 4] {
     ]
 }
 
-/// Walks through a block in pieces, since AVX2 cannot mask single bytes.
+/// Walks through a block in power-of-two chunks, since AVX2 cannot mask single bytes.
 struct Cursor {
     keystream: *const u8,
     source: *const u8,
@@ -175,7 +175,7 @@ struct Cursor {
 impl Cursor {
     #[inline(always)]
     unsafe fn xor<const LEN: usize>(&mut self) {
-        // SAFETY: the caller vouches for `LEN` more bytes behind each pointer.
+        // SAFETY: the caller guarantees `LEN` more bytes behind each pointer.
         unsafe {
             let mut text = self.source.cast::<[u8; LEN]>().read();
             let keystream = self.keystream.cast::<[u8; LEN]>().read();
@@ -189,11 +189,11 @@ impl Cursor {
         }
     }
 
-    /// Takes a piece if `LEN` is one of the powers of two that add up to `len`.
+    /// Processes a chunk of `LEN` bytes if that bit is set in `len`.
     #[inline(always)]
     unsafe fn xor_if_in<const LEN: usize>(&mut self, len: usize) {
         if len & LEN != 0 {
-            // SAFETY: the caller vouches for `len` bytes in all.
+            // SAFETY: the caller guarantees `len` bytes in all.
             unsafe { self.xor::<LEN>() }
         }
     }

@@ -1,4 +1,4 @@
-//! The instructions that Miri lacks. None touches memory.
+//! Emulates the AVX-512 instructions that Miri lacks. None of them touches memory.
 
 use std::arch::x86_64::{__m128i, __m512i};
 use std::mem::transmute;

@@ -1,6 +1,6 @@
 //! Poly1305's arithmetic in limbs of 44, 44 and 42 bits, with IFMA.
 //!
-//! All is inlined into a kernel that has the CPU's features, and unsafe because it needs them.
+//! Every function is inlined into a kernel, and is unsafe because it needs that kernel's CPU.
 
 #![expect(
     unsafe_op_in_unsafe_fn,
@@ -42,7 +42,7 @@ impl Arithmetic for Powers44 {
     }
 }
 
-/// The products with `h` come last, so that the others need not wait for the previous step.
+/// The products with `h` come last, so that the other products need not wait for the previous step.
 #[inline(always)]
 unsafe fn step(
     h: Limbs,
@@ -82,7 +82,7 @@ impl Factor {
     }
 }
 
-/// Up to four products. For each limb, the sum of their low 52 bits and the sum of the rest.
+/// A sum of up to four products. For each limb, `low` sums their low 52 bits and `high` the rest.
 ///
 /// A carried limb is less than 2¹⁷ over its width, and adding a block at most doubles it. So all that
 /// is multiplied is under 2⁴⁹, `low` stays under 2⁵⁶, and `high` under 2⁴², 2⁴² and 2³⁹.
@@ -166,7 +166,7 @@ unsafe fn within(limb: usize, x: __m512i) -> __m512i {
     _mm512_and_si512(x, splat((1 << LIMB_BITS[limb]) - 1))
 }
 
-/// The bits of `x` that do not.
+/// The bits of `x` that overflow the given limb.
 #[inline(always)]
 unsafe fn beyond(limb: usize, x: __m512i) -> __m512i {
     _mm512_srlv_epi64(x, splat(LIMB_BITS[limb]))

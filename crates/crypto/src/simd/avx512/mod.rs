@@ -38,7 +38,7 @@ pub(super) static KERNELS_WITHOUT_IFMA: Kernels = Kernels {
     },
 };
 
-/// One state has four independent operations at a time, too few where each takes two cycles.
+/// One state offers four independent operations, too few on CPUs where each takes two cycles.
 const STATES: usize = 2;
 
 fn has_all_but_ifma() -> bool {
@@ -55,19 +55,19 @@ fn derive_one_time_keys(batch: &mut Batch) {
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 unsafe fn apply_keystream(batch: &mut Batch) {
-    // SAFETY: this function runs only with AVX-512, and the caller vouches for the buffers.
+    // SAFETY: this function runs only with AVX-512, and the caller keeps the buffers borrowed.
     unsafe { chacha::apply_keystream::<__m512i, STATES>(batch) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512ifma")]
 unsafe fn compute_tags(batch: &mut Batch) {
-    // SAFETY: this function runs only with IFMA, and the caller vouches for the buffers.
+    // SAFETY: this function runs only with IFMA, and the caller keeps the buffers borrowed.
     unsafe { poly1305::compute_tags::<limbs44::Powers44>(batch) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 unsafe fn compute_tags_without_ifma(batch: &mut Batch) {
-    // SAFETY: this function runs only with AVX-512, and the caller vouches for the buffers.
+    // SAFETY: this function runs only with AVX-512, and the caller keeps the buffers borrowed.
     unsafe { poly1305::compute_tags::<poly1305::Powers26>(batch) }
 }
 

@@ -4,9 +4,8 @@
 //! carry. The messages are aligned at their ends, the block of lengths included. Until a shorter one
 //! starts, its lane gets zero blocks without the 2¹²⁸ bit, which leave h at zero.
 //!
-//! The helpers have no `target_feature`, which would rule out `inline(always)`, and a step that is
-//! called passes its vectors through memory. They are unsafe because they need the CPU of
-//! their kernel.
+//! The helpers must be inlined, or their vectors would pass through memory. `target_feature` rules
+//! out `inline(always)`, so they are instead unsafe, and need their kernel's CPU features.
 
 #![expect(
     unsafe_op_in_unsafe_fn,
@@ -35,7 +34,7 @@ pub(super) trait Arithmetic: Sized {
     /// 2¹²⁸, in the highest limb.
     const TOP_BIT: i64;
 
-    /// For an r that is not yet clamped. With them comes a zero.
+    /// Clamps r, and returns its powers and a zero accumulator.
     unsafe fn new(r: Halves) -> (Self, Self::Limbs);
     unsafe fn step(
         &self,
@@ -79,7 +78,7 @@ impl Arithmetic for Powers26 {
 #[inline(always)]
 pub(super) unsafe fn compute_tags<A: Arithmetic>(batch: &mut Batch) {
     for first in (0..batch.count).step_by(LANES) {
-        // SAFETY: the caller vouches for the buffers.
+        // SAFETY: the caller keeps the buffers borrowed.
         let h = unsafe { absorb::<A>(batch, first) };
         let tag = A::finish(h, key_half(batch, first, 4));
         for (column, half) in batch.tag.iter_mut().zip(tag) {
@@ -99,7 +98,7 @@ unsafe fn absorb<A: Arithmetic>(batch: &Batch, first: usize) -> A::Limbs {
 
     let mut left = (longest + STEP_LEN - 1) & !(STEP_LEN - 1);
     while left > shortest.max(STEP_LEN) {
-        // SAFETY: the caller vouches for the buffers.
+        // SAFETY: the caller keeps the buffers borrowed.
         let (blocks, top_bits) = unsafe { texts.load_edge(left, A::TOP_BIT) };
         h = powers.step(h, blocks, top_bits);
         left -= STEP_LEN;
@@ -111,7 +110,7 @@ unsafe fn absorb<A: Arithmetic>(batch: &Batch, first: usize) -> A::Limbs {
         left -= STEP_LEN;
     }
 
-    // SAFETY: the caller vouches for the buffers.
+    // SAFETY: the caller keeps the buffers borrowed.
     let (mut blocks, top_bits) = unsafe { texts.load_edge(STEP_LEN, A::TOP_BIT) };
     let associated_len = batch.associated_len;
     let text_start = splat(associated_len.next_multiple_of(16).into());
@@ -148,13 +147,13 @@ impl Texts {
     unsafe fn load_inside(&self, left: i64) -> [Halves; 4] {
         let mut rows = [splat(0); LANES];
         for (row, end) in rows.iter_mut().zip(self.message_ends) {
-            // SAFETY: the caller vouches that these 64 bytes are text.
+            // SAFETY: the caller guarantees that these 64 bytes are text.
             *row = unsafe { _mm512_loadu_si512(end.wrapping_sub(left as usize).cast()) };
         }
         transpose(rows)
     }
 
-    /// The same with zeros for all that is not text, and the top bit of each block.
+    /// Like `load_inside`, but bytes outside the text read as zero. Also returns the top bits.
     #[inline(always)]
     unsafe fn load_edge(&self, left: i64, top: i64) -> ([Halves; 4], [__m512i; 4]) {
         let offset = sub(self.message_len, splat(left));
@@ -179,7 +178,7 @@ impl Texts {
     }
 }
 
-/// From one packet in each vector to one packet in each lane.
+/// Transposes from one packet in each vector to one packet in each lane.
 #[inline(always)]
 unsafe fn transpose(rows: [__m512i; LANES]) -> [Halves; 4] {
     let (mut low, mut high) = ([splat(0); 4], [splat(0); 4]);

@@ -32,14 +32,14 @@ impl Words for __m512i {
     #[inline]
     #[target_feature(enable = "avx512f")]
     unsafe fn load(words: *const u32) -> Self {
-        // SAFETY: the caller vouches for sixteen words.
+        // SAFETY: the caller guarantees sixteen valid words.
         unsafe { _mm512_loadu_si512(words.cast()) }
     }
 
     #[inline]
     #[target_feature(enable = "avx512f")]
     unsafe fn store(self, words: *mut u32) {
-        // SAFETY: the caller vouches for sixteen words.
+        // SAFETY: the caller guarantees sixteen valid words.
         unsafe { _mm512_storeu_si512(words.cast(), self) }
     }
 
@@ -94,7 +94,7 @@ impl Words for __m512i {
         len: usize,
     ) {
         let mask = FIRST_BYTES[len.min(BLOCK_LEN)];
-        // SAFETY: the caller vouches for `len` bytes, and no byte outside the mask is accessed.
+        // SAFETY: the caller guarantees `len` bytes, and no byte outside the mask is accessed.
         unsafe {
             let text = _mm512_maskz_loadu_epi8(mask, source.cast());
             let text = _mm512_xor_si512(text, keystream[lane]);

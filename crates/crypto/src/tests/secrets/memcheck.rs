@@ -10,7 +10,7 @@ use crate::tests::ciphers;
 const COUNT_ERRORS: usize = 0x1201;
 const MAKE_MEM_UNDEFINED: usize = 0x4d43_0001;
 
-/// Gives zero without Valgrind.
+/// Makes a Valgrind client request. Returns zero when not run under Valgrind.
 fn client_request(request: [usize; 6]) -> usize {
     let mut answer = 0;
     // SAFETY: the rotations add up to two full turns, so to a CPU all this does nothing. Valgrind
@@ -72,7 +72,7 @@ fn only_a_tags_verdict_depends_on_secrets() {
             let batch = format!("{backend}, {count} packets from {first} bytes");
             assert_eq!(reports_during(|| work.seal(cipher)), 0, "sealing: {batch}");
             let (expected, mut authentic) = (work.forge(&mut rng), 0);
-            // One for each verdict. A comparison that can stop early would make more.
+            // Each tag comparison causes one report. An early exit would cause more.
             let reports = reports_during(|| authentic = work.open(cipher));
             assert_eq!((reports, authentic), (count, expected), "opening: {batch}");
             packets += count;

@@ -41,7 +41,7 @@ impl Work {
         for index in 0..self.keys.len() {
             let mut bytes = [0; 32];
             fill(&mut bytes);
-            // The old one goes first, so that the library's copy gets its address.
+            // The old key is freed first, so that aws-lc-rs reuses its address.
             self.keys.remove(index);
             self.keys.insert(index, Key::new(&bytes));
         }
@@ -56,7 +56,7 @@ impl Work {
         u64::MAX >> (MAX_BATCH - self.packets.len())
     }
 
-    /// Spoils every third tag, each in a byte of `rng`'s choice. Returns a bit for each other packet.
+    /// Corrupts a random byte of every third tag. Returns a bit for each intact packet.
     fn forge(&mut self, rng: &mut StdRng) -> u64 {
         let mut authentic = self.all();
         for (index, packet) in self.packets.iter_mut().enumerate().skip(2).step_by(3) {
@@ -78,7 +78,7 @@ impl Work {
         )
     }
 
-    /// Every other one is in place.
+    /// Makes every second job in place, and the rest with `copying`.
     fn jobs<'a>(
         &'a mut self,
         copying: impl Fn(&'a Key, u64, &'a mut Packet) -> Job<'a>,
@@ -96,10 +96,10 @@ impl Work {
 
 type Leak = fn(&Work);
 
-/// What each check must catch, to show that it can.
+/// Deliberate leaks, which prove that each check can detect one.
 const LEAKS: [(&str, Leak); 2] = [("branch", leak_by_branch), ("address", leak_by_address)];
 
-/// From the sealed text, so that the secret must be followed through the cipher.
+/// Reads from the ciphertext, so that a check must track the secret through the cipher.
 fn secret_byte(work: &Work) -> u8 {
     work.packets[0].sealed[0]
 }

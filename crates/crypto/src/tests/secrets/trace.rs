@@ -53,10 +53,10 @@ fn single_step(action: &mut dyn FnMut()) {
     }
 }
 
-/// What timing can tell of one instruction.
+/// The properties of one executed instruction that affect timing.
 #[derive(PartialEq)]
 struct Step {
-    place: u64,
+    rip: u64,
     stack: u64,
     /// For each operand; zero unless it is in memory.
     addresses: [u64; 5],
@@ -64,8 +64,8 @@ struct Step {
 
 impl Step {
     fn of(snapshot: &Snapshot, decoded: &mut HashMap<u64, Instruction>) -> Step {
-        let [.., stack, place] = snapshot.map(|value| value as u64);
-        let instruction = decoded.entry(place).or_insert_with(|| decode(place));
+        let [.., stack, rip] = snapshot.map(|value| value as u64);
+        let instruction = decoded.entry(rip).or_insert_with(|| decode(rip));
         let value = |register, _, _| match REGISTERS.iter().position(|it| *it == register) {
             Some(index) => Some(snapshot[index] as u64),
             None => (Register::ES..=Register::GS)
@@ -80,18 +80,18 @@ impl Step {
             }
         }
         Step {
-            place,
+            rip,
             stack,
             addresses,
         }
     }
 }
 
-fn decode(place: u64) -> Instruction {
-    let start = ptr::with_exposed_provenance(place as usize);
+fn decode(rip: u64) -> Instruction {
+    let start = ptr::with_exposed_provenance(rip as usize);
     // SAFETY: the CPU has just run this code, and read-only data follows the code of each object.
     let bytes = unsafe { slice::from_raw_parts(start, LONGEST_INSTRUCTION) };
-    let instruction = Decoder::with_ip(64, bytes, place, DecoderOptions::NONE).decode();
+    let instruction = Decoder::with_ip(64, bytes, rip, DecoderOptions::NONE).decode();
     assert!(!instruction.is_invalid(), "cannot decode {bytes:02x?}");
     instruction
 }
@@ -108,7 +108,7 @@ fn trace(secret: u64, work: &mut Work, cipher: &mut Cipher, between: Leak) -> Ve
         work.seal(cipher);
         between(work);
     });
-    // The library notes each failure in the next place of a ring. Its forgeries are for memcheck.
+    // aws-lc-rs logs failures in a ring, at changing addresses. Only memcheck tests its forgeries.
     let expected = match cipher.backend() {
         Backend::Portable => work.all(),
         _ => work.forge(&mut StdRng::seed_from_u64(secret)),
@@ -122,36 +122,36 @@ fn trace(secret: u64, work: &mut Work, cipher: &mut Cipher, between: Leak) -> Ve
 
 struct Difference {
     kind: &'static str,
-    /// Of the instruction that makes it.
-    place: u64,
+    /// The address of the instruction that causes the difference.
+    rip: u64,
 }
 
 impl Difference {
-    /// Both end in the same instruction, so neither is the start of the other.
+    /// Both traces end in the same instruction, so neither is a prefix of the other.
     fn between(ours: &[Step], theirs: &[Step]) -> Option<Self> {
         let at = ours.iter().zip(theirs).position(|(a, b)| a != b)?;
-        let (kind, place) = match ours[at].place == theirs[at].place {
-            true => ("address", ours[at].place),
-            false => ("branch", ours[at - 1].place),
+        let (kind, rip) = match ours[at].rip == theirs[at].rip {
+            true => ("address", ours[at].rip),
+            false => ("branch", ours[at - 1].rip),
         };
-        Some(Self { kind, place })
+        Some(Self { kind, rip })
     }
 }
 
 /// The file and the offset, as `addr2line` takes them.
-fn locate(place: u64) -> String {
+fn locate(rip: u64) -> String {
     // SAFETY: zeros are null pointers. The code at `place` is loaded, so the call names its file.
     unsafe {
         let mut file: libc::Dl_info = mem::zeroed();
-        assert_ne!(libc::dladdr(place as *const c_void, &mut file), 0);
-        let offset = place - file.dli_fbase as u64;
+        assert_ne!(libc::dladdr(rip as *const c_void, &mut file), 0);
+        let offset = rip - file.dli_fbase as u64;
         format!("{:?} {offset:#x}", CStr::from_ptr(file.dli_fname))
     }
 }
 
 /// The number of steps, or where the traces first differ.
 fn compare(mut work: Work, cipher: &mut Cipher, between: Leak) -> Result<usize, Difference> {
-    // The first call sets up what is lazy.
+    // The first calls run any lazy initialisation.
     work.seal(cipher);
     black_box(work.open(cipher));
     let mut first = None;
@@ -166,7 +166,7 @@ fn compare(mut work: Work, cipher: &mut Cipher, between: Leak) -> Result<usize, 
     Ok(first.map_or(0, |steps| steps.len()))
 }
 
-/// The code that users run gets the longer check.
+/// Release builds, which users run, are checked with more secrets.
 fn secrets() -> u64 {
     if cfg!(debug_assertions) { 3 } else { 16 }
 }
@@ -185,7 +185,7 @@ fn other_secrets_take_the_same_steps() {
         let batches = [Work::new(3, 1..), Work::new(1, [1420, 200, 129, 64, 0])];
         let steps = batches.map(|work| match compare(work, cipher, |_| {}) {
             Ok(steps) => steps,
-            Err(it) => panic!("{backend}: a leak by {} in {}", it.kind, locate(it.place)),
+            Err(it) => panic!("{backend}: a leak by {} in {}", it.kind, locate(it.rip)),
         });
         let (steps, secrets) = (steps.iter().sum::<usize>(), secrets());
         println!("{backend}: the same {steps} steps under {secrets} secrets");

@@ -1,4 +1,4 @@
-//! aws-lc-rs, one packet at a time.
+//! The portable back end: aws-lc-rs, one packet at a time.
 
 use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 
@@ -17,7 +17,7 @@ fn nonce(counter: u64) -> Nonce {
 }
 
 pub(crate) fn seal(job: &mut Job<'_>) {
-    let (key, nonce) = (&job.key.library, nonce(job.counter));
+    let (key, nonce) = (&job.key.aws_lc, nonce(job.counter));
     let (text, tag) = job
         .destination
         .split_last_chunk_mut::<TAG_LEN>()
@@ -30,7 +30,7 @@ pub(crate) fn seal(job: &mut Job<'_>) {
 }
 
 pub(crate) fn open(job: &mut Job<'_>) -> bool {
-    let (key, nonce) = (&job.key.library, nonce(job.counter));
+    let (key, nonce) = (&job.key.aws_lc, nonce(job.counter));
     match job.source {
         Some(source) => source
             .split_last_chunk::<TAG_LEN>()
