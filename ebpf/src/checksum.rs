@@ -1,9 +1,9 @@
-//! Finds the packets from a virtual NIC whose checksums only Linux can finish.
+//! Finds the packets from a virtual NIC whose partial checksums only Linux can complete.
 //!
-//! A sender behind a veth may leave one checksum to a NIC that it does not have
-//! (`CHECKSUM_PARTIAL`). The socket buffer says which, and XDP cannot read that. A lane finishes
-//! the TCP or UDP checksum that follows the IP header. Any other must be left to Linux: SCTP's CRC,
-//! and that of a packet inside a tunnel.
+//! A sender behind a veth may leave a checksum to offload (`CHECKSUM_PARTIAL`). The skb says which
+//! checksum, but XDP cannot read that. A lane completes only the TCP or UDP checksum right after
+//! the IP header. Any other must go to Linux: SCTP's CRC, or the checksum of an encapsulated
+//! packet.
 
 #![allow(unsafe_code)]
 
@@ -13,48 +13,48 @@ use aya_ebpf::macros::btf_map;
 
 use crate::frame::{Frame, field};
 use crate::ip::*;
-use crate::stack::read_again;
+use crate::volatile::read_once;
 
 /// The most that Linux puts between a UDP header and a tunnel's inner IP header: Geneve with all
 /// its options, and an Ethernet header with two VLAN tags.
 const MAX_TUNNEL_HEADERS: usize = 8 + 252 + 14 + 2 * 4;
 /// An IPv4 header and a UDP header.
 const MIN_INNER_PACKET: usize = 28;
-/// Older kernels' `bpf_csum_diff` takes no more at a time.
+/// The most bytes that `bpf_csum_diff` accepts on older kernels.
 const BLOCK: usize = 512;
 /// More than the longest frame that a lane takes.
 const MAX_DATAGRAM: usize = 24 * BLOCK;
 
-/// A datagram is read from a copy. Its frame may be in pieces, and without CAP_PERFMON the verifier
-/// allows only constant offsets in a frame.
+/// A copy of the datagram. The frame may be multi-buffer, and without CAP_PERFMON the verifier
+/// allows only constant offsets into a frame.
 #[repr(C)]
 struct Scratch {
-    /// Not last: without CAP_PERFMON, no pointer may reach the end of the entry.
+    /// This field is not last: without CAP_PERFMON, no pointer may reach the end of the entry.
     bytes: [u8; MAX_DATAGRAM],
-    /// Counts the copies. Under `PREEMPT_RT`, another packet may overwrite one that is in use.
+    /// Counts the copies, to detect that another packet overwrote this one under `PREEMPT_RT`.
     copies: u64,
-    /// Each round of a loop reads this anew. Were it kept in a register, the verifier would follow
-    /// all later rounds again for everything that a comparison has taught it about the length.
+    /// Each loop iteration reloads the length from here. In a register, every comparison would
+    /// narrow its range, and the verifier would walk all later iterations again for each range.
     len: usize,
 }
 
 #[btf_map]
 static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 
-/// What a packet's IP header tells about its checksums.
+/// Who can complete a packet's checksums, as far as its IP header tells.
 pub enum Checksums {
-    /// All are finished, or a lane can finish them.
-    ForLane,
-    ForLinux,
-    /// A tunnel may use any port, so only the contents tell.
-    Depend(Datagram),
+    /// The checksums are complete, or a lane can complete them.
+    Lane,
+    Kernel,
+    /// The datagram may be a UDP tunnel, on any port, so its contents must be inspected.
+    Inspect(Datagram),
 }
 
 pub struct Datagram {
-    /// Of its UDP header, in the frame.
+    /// The offset of the UDP header in the frame.
     offset: u16,
     len: u16,
-    /// Like all sums here, it is in network byte order.
+    /// In network byte order, like all sums in this file.
     pseudo_header_sum: u16,
 }
 
@@ -62,63 +62,63 @@ impl Checksums {
     #[inline(always)]
     pub fn of<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Self {
         match ip.protocol() {
-            // Linux finishes a checksum before it makes fragments.
-            _ if ip.is_fragment() => Self::ForLane,
-            UDP if ip.payload_len() >= UDP_HEADER + MIN_INNER_PACKET => Self::Depend(Datagram {
+            // Linux completes a checksum before it fragments a packet.
+            _ if ip.is_fragment() => Self::Lane,
+            UDP if ip.payload_len() >= UDP_HEADER + MIN_INNER_PACKET => Self::Inspect(Datagram {
                 offset: (frame.packet_offset() + H::LEN) as u16,
                 len: ip.payload_len() as u16,
                 pseudo_header_sum: pseudo_header_sum(ip),
             }),
-            TCP | UDP => Self::ForLane,
-            other if may_be_unfinished(other) => Self::ForLinux,
-            _ => Self::ForLane,
+            TCP | UDP => Self::Lane,
+            other if may_be_partial(other) => Self::Kernel,
+            _ => Self::Lane,
         }
     }
 
     #[inline(always)]
-    pub fn suit_a_lane(&self, frame: &Frame) -> bool {
+    pub fn allow_fast_path(&self, frame: &Frame) -> bool {
         match self {
-            Self::ForLane => true,
-            Self::ForLinux => false,
-            Self::Depend(datagram) => datagram.may_hide_one(frame) == Some(false),
+            Self::Lane => true,
+            Self::Kernel => false,
+            Self::Inspect(datagram) => datagram.may_hide_partial_checksum(frame) == Some(false),
         }
     }
 }
 
 impl Datagram {
-    /// Whether its payload may have an unfinished checksum.
+    /// Whether the payload may hold a partial checksum. `None` if that cannot be determined.
     #[inline(always)]
-    fn may_hide_one(&self, frame: &Frame) -> Option<bool> {
+    fn may_hide_partial_checksum(&self, frame: &Frame) -> Option<bool> {
         // SAFETY: the entry lives as long as its map, is this CPU's own and holds plain integers.
         let Scratch {
             copies,
             len: stored_len,
             bytes,
         } = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
-        let this_copy = read_again(copies).wrapping_add(1);
+        let this_copy = read_once(copies).wrapping_add(1);
         *copies = this_copy;
         let len = usize::from(self.len);
         *stored_len = len;
         // The sum reads whole words, so the last one is padded with zeros.
-        let last_word = read_again(&(len.wrapping_sub(1) / 4));
+        let last_word = read_once(&(len.wrapping_sub(1) / 4));
         *bytes.as_chunks_mut().0.get_mut(last_word)? = [0; 4];
         frame.copy(self.offset.into(), len, bytes)?;
 
         let checksum = u16::from_ne_bytes(field(bytes, 6));
-        let answer = if checksum == 0 || checksum == self.pseudo_header_sum {
+        let is_suspect = if checksum == 0 || checksum == self.pseudo_header_sum {
             carries_ip_packet(bytes, stored_len)
         } else {
-            // A tunnel's outer checksum anticipates the finished inner one (local checksum
-            // offload), so it is wrong for as long as the inner one is unfinished.
+            // With local checksum offload, a tunnel's outer checksum assumes the complete inner
+            // checksum, so it is wrong while the inner checksum is partial.
             sum(bytes, stored_len, self.pseudo_header_sum) != u16::MAX
         };
-        (read_again(copies) == this_copy).then_some(answer)
+        (read_once(copies) == this_copy).then_some(is_suspect)
     }
 }
 
 /// Whether a sender may offload this protocol's checksum, or that of a packet within it.
 #[inline(always)]
-fn may_be_unfinished(protocol: u8) -> bool {
+fn may_be_partial(protocol: u8) -> bool {
     matches!(protocol, TCP | UDP | SCTP)
         || matches!(protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS)
         || matches!(protocol, IPIP | IPV6 | GRE | MPLS | ETHERNET)
@@ -131,8 +131,8 @@ fn pseudo_header_sum<'a, H: IpHeader<'a>>(ip: &H) -> u16 {
     fold(add_up(ip.source()) + add_up(ip.destination()) + u64::from(rest))
 }
 
-/// Whether an IP packet that may be unfinished ends where the datagram ends. About one
-/// random payload in 100,000 looks like that, and merely takes the kernel path.
+/// Whether the datagram ends with an IP packet that may have a partial checksum. About one random
+/// payload in 100,000 matches by chance, and merely takes the kernel path.
 #[inline(always)]
 fn carries_ip_packet(datagram: &[u8; MAX_DATAGRAM], len: &usize) -> bool {
     // Every tunnel header has an even length.
@@ -140,12 +140,12 @@ fn carries_ip_packet(datagram: &[u8; MAX_DATAGRAM], len: &usize) -> bool {
         let at = UDP_HEADER + 2 * half;
         let header = &datagram[at..at + 10];
         let word = |offset| usize::from(u16::from_be_bytes(field(header, offset)));
-        let rest = read_again(len).wrapping_sub(at);
+        let rest = read_once(len).wrapping_sub(at);
         if rest < MIN_INNER_PACKET {
             break;
         }
-        if (word(2) == rest && header[0] >> 4 == 4 && may_be_unfinished(header[9]))
-            || (word(4) + 40 == rest && header[0] >> 4 == 6 && may_be_unfinished(header[6]))
+        if (word(2) == rest && header[0] >> 4 == 4 && may_be_partial(header[9]))
+            || (word(4) + 40 == rest && header[0] >> 4 == 6 && may_be_partial(header[6]))
         {
             return true;
         }
@@ -158,7 +158,7 @@ fn carries_ip_packet(datagram: &[u8; MAX_DATAGRAM], len: &usize) -> bool {
 fn sum(bytes: &[u8; MAX_DATAGRAM], len: &usize, seed: u16) -> u16 {
     let mut sum = u32::from(seed);
     for (number, block) in bytes.as_chunks::<BLOCK>().0.iter().enumerate() {
-        let left = (read_again(len).wrapping_add(3) & !3).wrapping_sub(number * BLOCK);
+        let left = (read_once(len).wrapping_add(3) & !3).wrapping_sub(number * BLOCK);
         let size = left.min(BLOCK);
         let (none, words) = (core::ptr::null_mut(), block.as_ptr().cast_mut().cast());
         // SAFETY: the helper only reads, and no more than the block's length.

@@ -6,17 +6,17 @@ use aya_ebpf::bindings::xdp_md;
 use aya_ebpf::helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes};
 use aya_ebpf::programs::XdpContext;
 
-use crate::stack::read_again;
+use crate::volatile::read_once;
 
-pub const ETHERNET_HEADER: usize = 14;
-const VLAN_TAG: usize = 4;
+pub const ETH_HLEN: usize = 14;
+const VLAN_HLEN: usize = 4;
 
 /// The received frame. Nothing in this program moves its start or its end.
 pub struct Frame<'a> {
     context: &'a XdpContext,
-    /// Of all its pieces.
+    /// The total length, including all buffers of a multi-buffer frame.
     len: usize,
-    /// Where the IP header starts. Inlining makes it a constant, as the verifier wants.
+    /// Where the IP header starts. Inlining makes this a constant, as the verifier requires.
     packet: usize,
 }
 
@@ -29,18 +29,18 @@ impl<'a> Frame<'a> {
         Self {
             context,
             len,
-            packet: ETHERNET_HEADER,
+            packet: ETH_HLEN,
         }
     }
 
-    /// The same frame, known to have a VLAN tag.
+    /// A view of the same frame with the IP header after a VLAN tag.
     #[inline(always)]
     pub fn tagged(&self) -> Self {
-        let packet = ETHERNET_HEADER + VLAN_TAG;
+        let packet = ETH_HLEN + VLAN_HLEN;
         Self { packet, ..*self }
     }
 
-    /// Whether the frame holds a packet of that length. It may be longer: Ethernet pads.
+    /// Whether a packet of that length fits. The frame may be longer, because of Ethernet padding.
     #[inline(always)]
     pub fn holds(&self, packet_len: usize) -> bool {
         self.packet + packet_len <= self.len
@@ -63,7 +63,7 @@ impl<'a> Frame<'a> {
         self.packet
     }
 
-    /// Copies `len` bytes, from any of the frame's pieces, to the start of `buffer`.
+    /// Copies `len` bytes to the start of `buffer`. The range may span the frame's buffers.
     #[inline(always)]
     pub fn copy<const N: usize>(
         &self,
@@ -72,7 +72,7 @@ impl<'a> Frame<'a> {
         buffer: &mut [u8; N],
     ) -> Option<()> {
         // In this form, older verifiers too can see that the length is from 1 to `N`.
-        let last = read_again(&len.wrapping_sub(1));
+        let last = read_once(&len.wrapping_sub(1));
         if last >= N {
             return None;
         }
@@ -122,8 +122,8 @@ impl<'a> Frame<'a> {
         if start + N > self.context.data_end() {
             return None;
         }
-        // SAFETY: a frame is never at address 0. Saying so saves a comparison of the pointer
-        // with a number, which the verifier allows only to holders of CAP_PERFMON.
+        // SAFETY: a frame is never at address 0. The hint removes a comparison of the pointer with
+        // a number, which the verifier allows only to holders of CAP_PERFMON.
         unsafe { core::hint::assert_unchecked(start != 0) };
         Some(start as *mut [u8; N])
     }

@@ -29,11 +29,11 @@ pub trait IpHeader<'a>: Sized {
     const NEEDS_UDP_CHECKSUM: bool;
     const HAS_RP_FILTER: bool;
 
-    /// The frame's header, unless it is damaged, has a martian address, or asks more of a router
-    /// than forwarding.
+    /// Returns `None` if the header is malformed, has a martian address, or has options that a
+    /// router must process.
     fn parse(frame: &'a Frame) -> Option<Self>;
 
-    /// How many bytes follow the first [`Self::LEN`], by the header's word.
+    /// How many bytes follow the first [`Self::LEN`], according to the header's length field.
     fn payload_len(&self) -> usize;
     fn hop_limit(&self) -> u8;
     /// The transport protocol. Its header starts the payload unless the packet is a fragment.
@@ -44,5 +44,5 @@ pub trait IpHeader<'a>: Sized {
     fn source(&self) -> Address;
     fn destination(&self) -> Address;
     fn source_is_local(&self) -> bool;
-    fn destination_takes_sealed(&self) -> bool;
+    fn destination_is_accelerated(&self) -> bool;
 }

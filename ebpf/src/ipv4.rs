@@ -97,7 +97,7 @@ impl<'a> IpHeader<'a> for Ipv4<'a> {
     }
 
     #[inline(always)]
-    fn destination_takes_sealed(&self) -> bool {
+    fn destination_is_accelerated(&self) -> bool {
         maps::local_v4(self.destination()).is_some_and(|takes| takes != 0)
     }
 }

@@ -51,8 +51,8 @@ impl<'a> IpHeader<'a> for Ipv6<'a> {
             }
             [ip.protocol] = *frame.packet_bytes(Self::LEN)?;
         }
-        // Hop-by-hop options are for every router to read. The other two hide the protocol and
-        // the ports, which a routing rule may ask for.
+        // Every router must read hop-by-hop options. The other two headers hide the protocol and
+        // the ports, on which a routing rule may match.
         let is_ordinary = header[0] >> 4 == 6
             && !matches!(ip.protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS)
             && !ip.is_martian(SOURCE)
@@ -102,7 +102,7 @@ impl<'a> IpHeader<'a> for Ipv6<'a> {
     }
 
     #[inline(always)]
-    fn destination_takes_sealed(&self) -> bool {
+    fn destination_is_accelerated(&self) -> bool {
         maps::local_v6(self.destination()).is_some_and(|takes| takes != 0)
     }
 }

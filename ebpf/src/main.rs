@@ -1,7 +1,7 @@
 //! Tightwire's XDP program: it hands the common case to the lanes and everything else to Linux.
 //!
-//! Every check fails towards `XDP_PASS`. The program drops nothing and changes no frame that it
-//! passes, so Linux deals with whatever is odd, and sends the ICMP error if one is due.
+//! Every failed check leads to `XDP_PASS`. The program drops nothing and changes no frame that it
+//! passes, so Linux handles every unusual packet, and sends any ICMP error that is due.
 //!
 //! All functions are inlined. Calls cost time, and their symbols would make the object depend on
 //! where the standard library's sources lie.
@@ -15,40 +15,40 @@ mod ip;
 mod ipv4;
 mod ipv6;
 mod maps;
-mod recent;
 mod route;
-mod stack;
+mod route_cache;
+mod volatile;
 
 use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_REDIRECT};
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
 use crate::checksum::Checksums;
-use crate::frame::{ETHERNET_HEADER, Frame, field};
+use crate::frame::{ETH_HLEN, Frame, field};
 use crate::ip::{IpHeader, UDP, UDP_HEADER};
 use crate::ipv4::Ipv4;
 use crate::ipv6::Ipv6;
-use crate::recent::Place;
 use crate::route::Flow;
+use crate::route_cache::Slot;
 use tightwire_xdp_abi::{self as abi, Interface, Kind, Plain, RpFilter, Tag, UNTAGGED};
 
-const ETHERTYPE_IPV4: u16 = 0x0800;
-const ETHERTYPE_IPV6: u16 = 0x86dd;
-const ETHERTYPE_VLAN: u16 = 0x8100;
-const VLAN_ID: u16 = 0x0fff;
+const ETH_P_IP: u16 = 0x0800;
+const ETH_P_IPV6: u16 = 0x86dd;
+const ETH_P_8021Q: u16 = 0x8100;
+const VLAN_VID_MASK: u16 = 0x0fff;
 /// The index of `lo`, in every network namespace.
-const LOOPBACK: u32 = 1;
+const LOOPBACK_IFINDEX: u32 = 1;
 /// WireGuard's message type 4 with its three reserved bytes.
 const DATA_MESSAGE: [u8; 4] = [4, 0, 0, 0];
 
-/// For kernels whose sockets take a frame in pieces. Drivers allow it a larger MTU. It reads only
-/// headers, and leaves a frame to Linux whose first piece does not have them all.
+/// The entry point for kernels with multi-buffer AF_XDP, where drivers allow a larger MTU. A frame
+/// whose headers are not all in its first buffer goes to Linux.
 #[xdp(frags)]
 pub fn tightwire(context: XdpContext) -> u32 {
     verdict(&context)
 }
 
-/// For older kernels, whose sockets would get only the first piece.
+/// The entry point for older kernels, whose sockets would get only a frame's first buffer.
 #[xdp]
 pub fn tightwire_whole(context: XdpContext) -> u32 {
     verdict(&context)
@@ -62,37 +62,37 @@ fn verdict(context: &XdpContext) -> u32 {
     }
 }
 
-/// Redirects the frame to its queue's socket, if it is one for the fast path.
+/// Redirects the frame to its queue's AF_XDP socket, if it qualifies for the fast path.
 #[inline(always)]
 fn receive(mut frame: Frame) -> Option<()> {
-    let (slot, tag, checksums) = if frame.ether_type()? == ETHERTYPE_VLAN {
-        let vlan = u16::from_be_bytes(*frame.bytes(ETHERNET_HEADER)?) & VLAN_ID;
-        take(&frame.tagged(), vlan)
+    let (slot, tag, checksums) = if frame.ether_type()? == ETH_P_8021Q {
+        let vlan = u16::from_be_bytes(*frame.bytes(ETH_HLEN)?) & VLAN_VID_MASK;
+        match_interface(&frame.tagged(), vlan)
     } else {
-        take(&frame, UNTAGGED)
+        match_interface(&frame, UNTAGGED)
     }?;
-    // Only here, so that the verifier goes through its loops once for all kinds of frame.
-    if !checksums.suit_a_lane(&frame) {
+    // The check is made after the branches join, so that the verifier walks its loops only once.
+    if !checksums.allow_fast_path(&frame) {
         return None;
     }
     let socket = abi::socket_index(slot, frame.queue())?;
     let macs = frame.bytes_mut(0)?;
     maps::redirect(socket)?;
-    // Not sooner: without a socket the frame goes to Linux, which needs the MAC.
+    // The tag is written last: without a socket the frame goes to Linux, which needs the MACs.
     *macs = tag.to_bytes();
     Some(())
 }
 
-/// The slot of the frame's port, and what its headers say.
+/// Finds the frame's interface and classifies its packet. Also returns the slot of its port.
 #[inline(always)]
-fn take(frame: &Frame, vlan: u16) -> Option<(u8, Tag, Checksums)> {
+fn match_interface(frame: &Frame, vlan: u16) -> Option<(u8, Tag, Checksums)> {
     let interface = maps::interface(frame.ifindex(), vlan)?;
     if *frame.bytes(0)? != interface.mac || frame.len() > usize::from(interface.max_frame) {
         return None;
     }
     let (tag, checksums) = match frame.ether_type()? {
-        ETHERTYPE_IPV4 => classify::<Ipv4>(frame, &interface),
-        ETHERTYPE_IPV6 => classify::<Ipv6>(frame, &interface),
+        ETH_P_IP => classify::<Ipv4>(frame, &interface),
+        ETH_P_IPV6 => classify::<Ipv6>(frame, &interface),
         _ => None,
     }?;
     Some((interface.slot, tag, checksums))
@@ -107,7 +107,7 @@ fn classify<'a, H: IpHeader<'a>>(
     if !frame.holds(H::LEN + ip.payload_len()) {
         return None;
     }
-    let (kind, tunnel) = match sealed_for(frame, &ip) {
+    let (kind, tunnel) = match data_message_for(frame, &ip) {
         Some(_) if interface.flags & Interface::TAKES_SEALED == 0 => return None,
         Some(tunnel) => {
             check_reverse_path(frame, &ip, interface, tunnel)?;
@@ -120,7 +120,7 @@ fn classify<'a, H: IpHeader<'a>>(
     }
     let checksums = match kind {
         Kind::Plain if interface.flags & Interface::IS_VIRTUAL != 0 => Checksums::of(frame, &ip),
-        _ => Checksums::ForLane,
+        _ => Checksums::Lane,
     };
     let device = interface.device;
     Some((
@@ -133,9 +133,9 @@ fn classify<'a, H: IpHeader<'a>>(
     ))
 }
 
-/// The tunnel that this packet brings a data message for.
+/// If the packet is a WireGuard data message for a local tunnel, returns that tunnel.
 #[inline(always)]
-fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
+fn data_message_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
     const NEEDED: usize = UDP_HEADER + DATA_MESSAGE.len();
     if ip.protocol() != UDP || ip.is_fragment() || ip.payload_len() < NEEDED {
         return None;
@@ -148,7 +148,7 @@ fn sealed_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
         return None;
     }
     let tunnel = maps::tunnel_listening_on(u16::from_be_bytes(field(udp, 2)))?;
-    ip.destination_takes_sealed().then_some(tunnel)
+    ip.destination_is_accelerated().then_some(tunnel)
 }
 
 /// Fails unless the reverse-path filter is sure to accept this data message.
@@ -164,29 +164,29 @@ fn check_reverse_path<'a, H: IpHeader<'a>>(
     }
     let flow = Flow::of(frame, ip);
     let key = flow.key(interface.device);
-    // A length of 0 keeps `routed_into` from ever recalling this entry.
-    let place = Place::of(&key);
-    if place.as_ref().and_then(|it| it.recall(&key, 0)).is_some() {
+    // The entry is cached with length 0, so that `routed_into` never gets a hit on it.
+    let slot = Slot::of(&key);
+    if slot.as_ref().and_then(|it| it.lookup(&key, 0)).is_some() {
         return Some(());
     }
-    let answer = flow.reversed();
-    let back = answer.egress(frame, LOOPBACK, 0)?;
-    if interface.rp_filter == RpFilter::Strict as u8 && back != interface.device {
-        // Under a full tunnel, Linux sees the message with the tunnel's mark, which leads past the
-        // tunnel's table to the main one. The helper takes a mark only since Linux 6.10.
-        if maps::tunnel_device(back)?.tunnel != tunnel
-            || answer.egress_by_main_table(frame, LOOPBACK)? != interface.device
+    let reply = flow.reversed();
+    let reverse = reply.egress(frame, LOOPBACK_IFINDEX, 0)?;
+    if interface.rp_filter == RpFilter::Strict as u8 && reverse != interface.device {
+        // Under a full tunnel, Linux checks the message with the tunnel's mark, which skips the
+        // tunnel's table for the main table. `bpf_fib_lookup` takes a mark only since Linux 6.10.
+        if maps::tunnel_device(reverse)?.tunnel != tunnel
+            || reply.egress_by_main_table(frame, LOOPBACK_IFINDEX)? != interface.device
         {
             return None;
         }
     }
-    if let Some(place) = place {
-        place.note(&key, 0, interface.device);
+    if let Some(slot) = slot {
+        slot.insert(&key, 0, interface.device);
     }
     Some(())
 }
 
-/// The tunnel that Linux would forward this packet into, as it is.
+/// The tunnel into which Linux would forward this packet unchanged.
 #[inline(always)]
 fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface) -> Option<u16> {
     let is_forwarded = H::FAMILY == Ipv4::FAMILY || interface.flags & Interface::FORWARDS_IPV6 != 0;
@@ -195,9 +195,9 @@ fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface
     }
     let (flow, len) = (Flow::of(frame, ip), H::LEN + ip.payload_len());
     let key = flow.key(interface.device);
-    let place = Place::of(&key);
-    let known = place.as_ref().and_then(|it| it.recall(&key, len));
-    let egress = match known {
+    let slot = Slot::of(&key);
+    let cached = slot.as_ref().and_then(|it| it.lookup(&key, len));
+    let egress = match cached {
         Some(egress) => egress,
         None => flow.egress(frame, interface.device, len)?,
     };
@@ -206,21 +206,21 @@ fn routed_into<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, interface: &Interface
     if len > device.mtu.into() || (is_filtered && !flow.bypasses()) {
         return None;
     }
-    if known.is_some() {
+    if cached.is_some() {
         return Some(device.tunnel);
     }
 
     let checks_source = interface.rp_filter != RpFilter::Off as u8 || device.checks_source != 0;
     if H::HAS_RP_FILTER && checks_source {
-        // Like Linux, ask for the way of an answer that comes out of the tunnel. There is none to a
-        // local or broadcast address.
-        let back = flow.reversed().egress(frame, egress, 0)?;
-        if interface.rp_filter == RpFilter::Strict as u8 && back != interface.device {
+        // Like `fib_validate_source`, look up the route of a reply that arrives from the tunnel.
+        // The lookup fails if the source is a local or broadcast address.
+        let reverse = flow.reversed().egress(frame, egress, 0)?;
+        if interface.rp_filter == RpFilter::Strict as u8 && reverse != interface.device {
             return None;
         }
     }
-    if let Some(place) = place {
-        place.note(&key, len, egress);
+    if let Some(slot) = slot {
+        slot.insert(&key, len, egress);
     }
     Some(device.tunnel)
 }

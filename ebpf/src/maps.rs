@@ -9,21 +9,21 @@ use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, XskMap};
 use aya_ebpf::macros::btf_map;
 
 use crate::ip::Address;
-use crate::stack::store;
+use crate::volatile::store;
 use tightwire_xdp_abi::{
     self as abi, BypassKey, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
     MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Shortcut,
 };
 
-/// Most hosts need a handful of entries, so those are allocated as they come.
+/// Most hosts need only a few entries, so they are allocated on demand.
 const SPARSE: usize = BPF_F_NO_PREALLOC as usize;
 
-/// The value is 1 for an address whose data messages are taken, and otherwise 0.
+/// The host's addresses. The value is 1 if data messages to the address take the fast path.
 type AddressSet = HashMap<Key, u32, { MAX_LOCAL_ADDRESSES as usize }, SPARSE>;
-/// The verifier inlines the lookups of an array.
+/// A direct-mapped cache in front of a hash map. The verifier inlines an array's lookups.
 type Shortcuts<V> = Array<Shortcut<V>, { abi::SHORTCUTS as usize }>;
 
-/// By [`abi::interface_key`].
+/// Interfaces by [`abi::interface_key`].
 #[btf_map]
 static INTERFACES: HashMap<Key, Interface, { MAX_INTERFACES as usize }, SPARSE> = HashMap::new();
 #[btf_map]
@@ -92,13 +92,14 @@ pub fn local_v6(address: Address) -> Option<u32> {
     get(&TO_LOCAL_V6, &LOCAL_V6, address)
 }
 
-/// Aims the frame at a socket, if there is one at that index.
+/// Sets the frame's redirect target, if there is a socket at that index.
 #[inline(always)]
 pub fn redirect(socket: u32) -> Option<()> {
     SOCKETS.redirect(socket, XDP_PASS.into()).ok().map(drop)
 }
 
-/// Copies the value out at once, since the kernel reuses the memory of a removed entry.
+/// Looks in the cache, and if that cannot answer, in the hash map. Copies the value out at once,
+/// since the kernel reuses the memory of a removed entry.
 #[inline(always)]
 fn get<V: Copy, const N: usize, const F: usize>(
     shortcuts: &Shortcuts<V>,
@@ -113,12 +114,12 @@ fn get<V: Copy, const N: usize, const F: usize>(
             return None;
         }
         let differs = |word: usize| (&raw const (*shortcut).key[word]).read_volatile() ^ key[word];
-        let is_it = differs(0) | differs(1) | differs(2) | differs(3) == 0;
+        let matches = differs(0) | differs(1) | differs(2) | differs(3) == 0;
         let value = (&raw const (*shortcut).value).read_volatile();
         if state & abi::STATE == abi::HOLDS_ONE
             && (&raw const (*shortcut).state).read_volatile() == state
         {
-            return is_it.then_some(value);
+            return matches.then_some(value);
         }
         let mut stored = [0; 4];
         store(&key, &mut stored);

@@ -1,4 +1,4 @@
-//! Asks Linux where it would forward a packet.
+//! FIB lookups: asks Linux where it would forward a packet.
 
 #![allow(unsafe_code)]
 
@@ -12,10 +12,10 @@ use aya_ebpf::helpers::generated::bpf_fib_lookup;
 
 use crate::frame::{Frame, field};
 use crate::ip::{Address, DCCP, IpHeader, SCTP, TCP, UDP, UDP_LITE};
-use crate::stack::store;
-use crate::{maps, recent};
+use crate::volatile::store;
+use crate::{maps, route_cache};
 
-/// All that routes and rules can see of a packet, in network byte order.
+/// The fields of a packet that routes and rules can match, in network byte order.
 pub struct Flow {
     family: u8,
     protocol: u8,
@@ -47,7 +47,7 @@ impl Flow {
     }
 
     #[inline(always)]
-    pub fn key(&self, ingress: u32) -> recent::Key {
+    pub fn key(&self, ingress: u32) -> route_cache::Key {
         let join = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
         let (([a, b, c, d], from), ([e, f, g, h], to)) = (self.source, self.destination);
         let ports = u32::from(from) << 16 | u32::from(to);
@@ -71,18 +71,18 @@ impl Flow {
 
     /// The device through which Linux would forward `len` bytes that came in on `ingress`.
     ///
-    /// There is none if forwarding is off, the destination is local or unreachable, or the packet
-    /// exceeds the MTU. For IPv4 the helper heeds a route's own MTU only if that is locked, so
-    /// user space limits each tunnel to its narrowest route.
-    /// For IPv6 it ignores `suppress_prefixlength`, so under a full tunnel it finds the main table's
-    /// default route, and the packet takes the kernel path.
+    /// Returns `None` if forwarding is off, the destination is local or unreachable, or the packet
+    /// exceeds the MTU. For IPv4 the helper heeds a route's MTU only if it is locked, so user space
+    /// limits each tunnel to the lowest MTU of its routes. For IPv6 the helper ignores
+    /// `suppress_prefixlength`. Under a full tunnel it therefore finds the main table's default
+    /// route, and the packet takes the kernel path.
     #[inline(always)]
     pub fn egress(&self, frame: &Frame, ingress: u32, len: usize) -> Option<u32> {
         // `BPF_FIB_LOOKUP_SKIP_NEIGH` would save a lookup, but Linux 6.1 predates it.
         self.look_up(frame, ingress, len, 0)
     }
 
-    /// The same without routing rules, and for any length.
+    /// Like `egress`, but ignores routing rules and the MTU.
     #[inline(always)]
     pub fn egress_by_main_table(&self, frame: &Frame, ingress: u32) -> Option<u32> {
         self.look_up(frame, ingress, 0, BPF_FIB_LOOKUP_DIRECT)
@@ -109,7 +109,7 @@ impl Flow {
         // SAFETY: the context is the kernel's, and `lookup` is `size` writable bytes.
         let result =
             unsafe { bpf_fib_lookup(frame.context().cast(), &raw mut lookup, size, flags) };
-        // A TUN device has no neighbours, and the device is filled in before they are looked for.
+        // A TUN device has no neighbours, but the helper sets `ifindex` before it looks for one.
         let routed = matches!(
             result as u32,
             BPF_FIB_LKUP_RET_SUCCESS | BPF_FIB_LKUP_RET_NO_NEIGH
@@ -118,8 +118,8 @@ impl Flow {
     }
 }
 
-/// Source and destination port. As in Linux, not even a first fragment has them, so that all
-/// fragments take one route.
+/// The source and destination ports. As in Linux, even a first fragment counts as having none, so
+/// that all fragments take the same route.
 #[inline(always)]
 fn ports<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<[u8; 4]> {
     let has_ports = matches!(ip.protocol(), TCP | UDP | DCCP | SCTP | UDP_LITE);

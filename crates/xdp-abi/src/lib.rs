@@ -18,7 +18,7 @@ pub const MAX_TUNNELS: u32 = 64;
 /// Addresses of this host, IPv4 and IPv6 together.
 pub const MAX_LOCAL_ADDRESSES: u32 = 65_536;
 
-/// What a lane has to do with a frame.
+/// Whether a lane must encrypt or decrypt a frame.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[repr(u8)]
 pub enum Kind {
@@ -28,19 +28,19 @@ pub enum Kind {
     Sealed = 2,
 }
 
-/// The program's finding, written over the MACs of each frame that it takes.
+/// The program's classification, written over the MAC addresses of each frame that it redirects.
 ///
-/// XDP metadata would serve too, but not every driver has it.
+/// XDP metadata would serve too, but not every driver supports it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Tag {
     pub kind: Kind,
     pub tunnel: u16,
-    /// Where Linux would have had the frame arrive.
+    /// The ifindex of the layer-3 device on which Linux would have received the frame.
     pub device: u32,
 }
 
 impl Tag {
-    /// Starts like a group address, so no port's own MAC reads as a tag.
+    /// The first byte has the multicast bit set, so no port's own MAC address looks like a tag.
     const MAGIC: [u8; 3] = *b"wgt";
 
     /// The tag of a frame that came from one of the program's sockets.
@@ -61,7 +61,7 @@ impl Tag {
         })
     }
 
-    /// What replaces the start of the frame.
+    /// The bytes that replace the start of the frame.
     #[inline]
     pub fn to_bytes(self) -> [u8; 10] {
         let [a, b, c, d] = self.device.to_le_bytes();
@@ -82,12 +82,12 @@ pub enum RpFilter {
     Loose = 2,
 }
 
-/// The plain packets to take from an interface.
+/// Which of an interface's plaintext packets take the fast path.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[repr(u8)]
 pub enum Plain {
     None = 0,
-    /// Those between two of the prefixes that may skip the firewall.
+    /// Only packets whose source and destination are both in `bypass_prefixes`.
     Bypassing = 1,
     All = 2,
 }
@@ -108,14 +108,15 @@ pub struct Interface {
 }
 
 impl Interface {
+    /// WireGuard data messages on this interface take the fast path.
     pub const TAKES_SEALED: u8 = 1;
-    /// `bpf_fib_lookup` asks the device's own setting for IPv6, but Linux asks that of `all`.
+    /// `conf/all/forwarding` is on. Linux obeys that, but `bpf_fib_lookup` checks only the device.
     pub const FORWARDS_IPV6: u8 = 2;
-    /// Senders behind the NIC may leave checksums unfinished.
+    /// Senders behind the NIC may leave checksums partial (`CHECKSUM_PARTIAL`).
     pub const IS_VIRTUAL: u8 = 4;
 }
 
-/// Stands for frames without a tag, and is no VLAN's id.
+/// The VLAN ID used for frames without a VLAN tag. No real VLAN has this ID.
 pub const UNTAGGED: u16 = u16::MAX;
 
 /// An interface's key in the `INTERFACES` map.
@@ -124,38 +125,39 @@ pub fn interface_key(port: u32, vlan: u16) -> Key {
     [port, u32::from(vlan) << 16, 0, 0]
 }
 
-/// A value of the `DEVICES` map.
+/// A value of the `DEVICES` map: a tunnel's TUN device.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Device {
     pub tunnel: u16,
-    /// The longest packet to take.
+    /// Longer packets take the kernel path.
     pub mtu: u16,
-    /// Whether only [`Plain::Bypassing`] packets are taken for it.
+    /// Whether only [`Plain::Bypassing`] packets may enter this tunnel by the fast path.
     pub is_filtered: u16,
-    /// Whether an IPv4 packet's source is looked up among the routes even without `rp_filter`.
+    /// Whether an IPv4 packet needs a route back to its source even without `rp_filter`.
     pub checks_source: u16,
 }
 
-/// That of every hash map. An address is in network order, and words that are left over are zero.
+/// The key of every hash map. An address is in network byte order, and unused words are zero.
 pub type Key = [u32; 4];
 
-/// Spares the program a hash map's lookup, which calls into the kernel and takes 15 to 25 ns.
-/// One stands for all keys with its [place](shortcut_place). `V` is a whole number of words.
+/// An entry of the direct-mapped cache in front of a hash map, whose own lookup takes 15 to 25 ns.
+/// The entry covers all keys with its [index](shortcut_place). `V` is a whole number of words.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Shortcut<V> {
-    /// Its [`STATE`], and above that a count of changes, by which a reader notices one.
+    /// The [`STATE`] bits, and above them a sequence number by which a reader detects a change.
     pub state: u32,
     pub key: Key,
     pub value: V,
 }
 
 pub const SHORTCUTS: u32 = 1024;
+/// The mask for the three states below.
 pub const STATE: u32 = 3;
 pub const EMPTY: u32 = 0;
 pub const HOLDS_ONE: u32 = 1;
-/// Several keys have this place, or it is being changed.
+/// Several keys share this entry, or it is being changed, so the reader must use the hash map.
 pub const ASK_THE_MAP: u32 = STATE;
 
 #[inline]
