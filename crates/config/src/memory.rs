@@ -10,9 +10,11 @@ use std::rc::Rc;
 
 use crate::Error;
 
-/// Bytes of memory for each byte of a file. The worst case is a file of invalid bytes: each decodes
-/// to three, the decoder's buffer may double to four, and the text is then copied once.
-pub(crate) const PER_FILE_BYTE: usize = 7;
+/// For each byte of a file: as it is read, as it is decoded, and as strings are taken from it.
+pub(crate) const PER_FILE_BYTE: usize = 5;
+/// Added for a file that is not UTF-8. An invalid byte decodes to three, the decoder's buffer may
+/// double to four, and the text is then copied once.
+pub(crate) const PER_NON_UTF8_BYTE: usize = 2;
 pub(crate) const PER_PEER: usize = 1280;
 /// Bytes for each item of a list's capacity.
 const PER_ITEM: usize = 320;

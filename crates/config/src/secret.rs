@@ -9,7 +9,7 @@ use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::error::Warnings;
 use crate::source::{Contents, Place, Source};
-use crate::{Error, limits, redact};
+use crate::{Error, redact};
 
 pub(crate) trait Key: FromStr<Err: Display> {
     const ORIGIN: &str;
@@ -71,9 +71,7 @@ impl<'a, 'w> Secrets<'a, 'w> {
         } else {
             redact::path(&path)
         };
-        let contents = Contents::read(&path, limits::KEY_FILE_BYTES)
-            .and_then(|contents| contents.check_encoding(None).map(|()| contents));
-        let contents = contents.map_err(|unreadable| {
+        let contents = Contents::of_key_file(&path).map_err(|unreadable| {
             if redact::holds_key(written) {
                 Error::new(
                     "this looks like a key, not like a file's path",

@@ -47,9 +47,13 @@ impl Source {
             Ok(it) if !it.is_file() && !it.is_dir() => limits::FILE_BYTES,
             _ => 0,
         };
-        (budget.take(size * memory::PER_FILE_BYTE))
-            .map_err(|error| error.at(redact::path(path)))?;
-        let contents = Contents::read(path, limits::FILE_BYTES).map_err(explain)?;
+        let charge = |bytes| budget.take(bytes).map_err(|it| it.at(redact::path(path)));
+        charge(size * memory::PER_FILE_BYTE)?;
+        let (bytes, access) = read_bytes(path, limits::FILE_BYTES).map_err(explain)?;
+        if str::from_utf8(&bytes).is_err() {
+            charge(bytes.len() * memory::PER_NON_UTF8_BYTE)?;
+        }
+        let contents = Contents::decode(bytes, access);
         let format = format_of(path, &contents.text);
         contents.check_encoding(Some(format)).map_err(explain)?;
         Ok(Self {
@@ -168,31 +172,37 @@ impl From<&Metadata> for Access {
     }
 }
 
+/// Reads at most one byte more than `limit`, so an endless device or pipe is refused too.
+fn read_bytes(path: &Path, limit: usize) -> Result<(Zeroizing<Vec<u8>>, Access), Unreadable> {
+    let file = File::open(path).map_err(Unreadable::Io)?;
+    let metadata = file.metadata().map_err(Unreadable::Io)?;
+    if metadata.is_file() && metadata.len() > limit as u64 {
+        return Err(Unreadable::TooLarge { limit });
+    }
+    // The buffer is sized up front, because growing it would leave unwiped copies behind.
+    let expected = (metadata.len() as usize).clamp(limits::KEY_FILE_BYTES, limit);
+    let mut bytes = Zeroizing::new(Vec::with_capacity(expected + 1));
+    file.take(limit as u64 + 1)
+        .read_to_end(&mut bytes)
+        .map_err(Unreadable::Io)?;
+    if bytes.len() > limit {
+        return Err(Unreadable::TooLarge { limit });
+    }
+    Ok((bytes, Access::from(&metadata)))
+}
+
 impl Contents {
-    /// Reads at most one byte more than `limit`, so an endless device or pipe is refused too.
-    pub(crate) fn read(path: &Path, limit: usize) -> Result<Self, Unreadable> {
-        let file = File::open(path).map_err(Unreadable::Io)?;
-        let metadata = file.metadata().map_err(Unreadable::Io)?;
-        if metadata.is_file() && metadata.len() > limit as u64 {
-            return Err(Unreadable::TooLarge { limit });
-        }
-        // The buffer is sized up front, because growing it would leave unwiped copies behind.
-        let expected = (metadata.len() as usize).clamp(limits::KEY_FILE_BYTES, limit);
-        let mut bytes = Zeroizing::new(Vec::with_capacity(expected + 1));
-        file.take(limit as u64 + 1)
-            .read_to_end(&mut bytes)
-            .map_err(Unreadable::Io)?;
-        if bytes.len() > limit {
-            return Err(Unreadable::TooLarge { limit });
-        }
-        Ok(Self::decode(bytes, Access::from(&metadata)))
+    pub(crate) fn of_key_file(path: &Path) -> Result<Self, Unreadable> {
+        let (bytes, access) = read_bytes(path, limits::KEY_FILE_BYTES)?;
+        let contents = Self::decode(bytes, access);
+        contents.check_encoding(None).map(|()| contents)
     }
 
     /// Decodes UTF-8, or UTF-16 if a byte-order mark says so.
     pub(crate) fn decode(bytes: Zeroizing<Vec<u8>>, access: Access) -> Self {
         let (text, _, has_replacements) = encoding_rs::UTF_8.decode(&bytes);
         let text = Zeroizing::new(text.into_owned());
-        // Freed before the next copy is made, to stay within `PER_FILE_BYTE`.
+        // Freed before the next copy is made, to stay within the memory budget.
         drop(bytes);
         Self {
             text: whitespace::normalize(&text),
