@@ -1,4 +1,7 @@
-//! Asks a NIC's driver about itself.
+//! Reads and changes a NIC's settings through the ethtool ioctl.
+//!
+//! The structures of `linux/ethtool.h` are arrays of 32-bit words here. Each call acts in the
+//! network namespace of the calling thread.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -8,36 +11,37 @@ use std::os::fd::AsRawFd;
 use socket2::{Domain, Socket, Type};
 use tightwire_sys::error::check;
 
-/// A command, with the length in 32-bit words of the structure that it fills.
-struct Query<const WORDS: usize>(u32);
+use crate::driver::Driver;
 
-// From `linux/ethtool.h`.
-const GET_DRIVER_INFO: Query<49> = Query(0x03);
-const GET_COALESCING: Query<23> = Query(0x0e);
-const GET_RINGS: Query<9> = Query(0x10);
-const GET_STRINGS: u32 = 0x1b;
-const STRING_WORDS: usize = 8;
-const GET_STRING_COUNTS: u32 = 0x37;
-const FEATURE_STRINGS: u32 = 4;
-const GET_FEATURES: u32 = 0x3a;
-const FEATURE_BLOCK_WORDS: usize = 4;
-const GET_CHANNELS: Query<9> = Query(0x3c);
-/// `struct ethtool_rxnfc`, of which only the third and fourth word are used.
-const ETHTOOL_GRXRINGS: Query<48> = Query(0x2d);
+/// A command, with the length in words of the structure that it reads or fills.
+struct Command<const WORDS: usize>(u32);
+
+const ETHTOOL_GDRVINFO: Command<49> = Command(0x03);
+const ETHTOOL_GCOALESCE: Command<23> = Command(0x0e);
+const ETHTOOL_GRINGPARAM: Command<9> = Command(0x10);
+const ETHTOOL_SRINGPARAM: Command<9> = Command(0x11);
+const ETHTOOL_GSTRINGS: u32 = 0x1b;
+const ETHTOOL_GRXRINGS: Command<48> = Command(0x2d);
+const ETHTOOL_GSSET_INFO: u32 = 0x37;
+const ETHTOOL_GFEATURES: u32 = 0x3a;
+const ETHTOOL_SFEATURES: u32 = 0x3b;
+const ETHTOOL_GCHANNELS: Command<9> = Command(0x3c);
+const ETHTOOL_SCHANNELS: Command<9> = Command(0x3d);
 const ETHTOOL_PERQUEUE: u32 = 0x4b;
-const QUEUE_MASK_WORDS: usize = 128;
-/// The place of `tx_max_coalesced_frames` in `struct ethtool_coalesce`.
-const TX_FRAMES: usize = 6;
+const ETH_SS_FEATURES: u32 = 4;
+const ETH_GSTRING_LEN: usize = 32;
+const MAX_NUM_QUEUE: usize = 4096;
+/// The index of `tx_max_coalesced_frames` in `struct ethtool_coalesce`.
+const TX_MAX_COALESCED_FRAMES: usize = 6;
 
-/// The driver's name and the device's address on its bus, if it gives them.
-pub fn driver(device: &str) -> Option<(String, String)> {
-    let words = query(device, GET_DRIVER_INFO).ok()?;
-    Some((text(&words[1..9])?, text(&words[25..33])?))
-}
-
-/// The driver's own version. Most drivers in Linux give the kernel's release.
-pub fn driver_version(device: &str) -> Option<String> {
-    text(&query(device, GET_DRIVER_INFO).ok()?[9..17])
+/// What `ethtool -i` shows.
+pub fn driver(device: &str) -> Option<Driver> {
+    let words = get(device, ETHTOOL_GDRVINFO).ok()?;
+    Some(Driver {
+        name: text(&words[1..9])?,
+        version: text(&words[9..17]).unwrap_or_default(),
+        bus_address: text(&words[25..33])?,
+    })
 }
 
 fn text(words: &[u32]) -> Option<String> {
@@ -46,30 +50,37 @@ fn text(words: &[u32]) -> Option<String> {
     Some(text.to_str().ok()?.into())
 }
 
-/// The descriptors of each receive queue: now, and at most.
+/// The current and the maximum number of descriptors in each receive ring.
 pub fn receive_ring_sizes(device: &str) -> Option<(u32, u32)> {
-    let [_, most, .., now, _, _, _] = query(device, GET_RINGS).ok()?;
-    Some((now, most))
+    let [_, rx_max_pending, .., rx_pending, _, _, _] = get(device, ETHTOOL_GRINGPARAM).ok()?;
+    Some((rx_pending, rx_max_pending))
+}
+
+/// `ethtool -G DEVICE rx`, capped at the driver's maximum.
+pub fn set_receive_ring(device: &str, descriptors: u32) -> io::Result<()> {
+    let mut rings = get(device, ETHTOOL_GRINGPARAM)?;
+    rings[5] = descriptors.min(rings[1]);
+    run(device, ETHTOOL_SRINGPARAM, rings).map(drop)
 }
 
 /// `tx-frames` of `ethtool -c`.
-pub fn transmit_frames(device: &str) -> Option<u32> {
-    Some(query(device, GET_COALESCING).ok()?[TX_FRAMES])
+pub(crate) fn tx_frames(device: &str) -> Option<u32> {
+    Some(get(device, ETHTOOL_GCOALESCE).ok()?[TX_MAX_COALESCED_FRAMES])
 }
 
-/// The least `tx-frames` among the queues, each of which may have its own.
-pub fn least_transmit_frames(device: &str) -> Option<u32> {
+/// The lowest `tx-frames` among the queues, each of which may have its own value.
+pub(crate) fn min_tx_frames(device: &str) -> Option<u32> {
     let of_queue = |queue: u32| {
-        const HEADER: usize = 2 + QUEUE_MASK_WORDS;
+        const HEADER: usize = 2 + MAX_NUM_QUEUE / 32;
         let mut words = [0; HEADER + 23];
-        (words[0], words[1]) = (ETHTOOL_PERQUEUE, GET_COALESCING.0);
+        (words[0], words[1]) = (ETHTOOL_PERQUEUE, ETHTOOL_GCOALESCE.0);
         *words[2..HEADER].get_mut(queue as usize / 32)? = 1 << (queue % 32);
         // SAFETY: the mask names one queue, and one `struct ethtool_coalesce` has room behind it.
-        unsafe { exchange(device, &mut words) }.ok()?;
-        Some(words[HEADER + TX_FRAMES])
+        unsafe { ethtool(device, &mut words) }.ok()?;
+        Some(words[HEADER + TX_MAX_COALESCED_FRAMES])
     };
-    let least = (0..receive_queues(device)).filter_map(of_queue).min();
-    least.or_else(|| transmit_frames(device))
+    let lowest = (0..queues(device).receive).filter_map(of_queue).min();
+    lowest.or_else(|| tx_frames(device))
 }
 
 /// The kernel's names of the features that are on.
@@ -82,7 +93,7 @@ pub fn changeable_offloads(device: &str) -> io::Result<Vec<String>> {
     features(device, FeatureState::Available)
 }
 
-/// A word of `struct ethtool_get_features_block`.
+/// The index of a word in `struct ethtool_get_features_block`.
 #[derive(Clone, Copy)]
 enum FeatureState {
     Available = 0,
@@ -90,63 +101,75 @@ enum FeatureState {
 }
 
 fn features(device: &str, state: FeatureState) -> io::Result<Vec<String>> {
-    // The sets that are asked for are a mask of 64 bits, and one count follows for each.
-    let mask = (1u64 << FEATURE_STRINGS).to_ne_bytes();
-    let [first, second] =
-        [0, 4].map(|at| u32::from_ne_bytes(std::array::from_fn(|it| mask[at + it])));
-    let mut counts = [GET_STRING_COUNTS, 0, first, second, 0];
-    // SAFETY: one set is asked for, and one count has room.
-    unsafe { exchange(device, &mut counts) }?;
-    // It is fixed when the kernel is built.
-    let [.., count] = counts;
-    let mut names = vec![GET_STRINGS, FEATURE_STRINGS, count];
-    names.resize(3 + count as usize * STRING_WORDS, 0);
-    // SAFETY: every name has room.
-    unsafe { exchange(device, &mut names) }?;
-    let blocks = count.div_ceil(u32::BITS);
-    let mut states = vec![GET_FEATURES, blocks];
-    states.resize(2 + blocks as usize * FEATURE_BLOCK_WORDS, 0);
-    // SAFETY: it states how many blocks have room.
-    unsafe { exchange(device, &mut states) }?;
-    let word = |bit: usize| states[2 + bit / 32 * FEATURE_BLOCK_WORDS + state as usize];
-    let names = names[3..].chunks(STRING_WORDS).enumerate();
-    Ok(names
-        .filter(|&(bit, _)| word(bit) >> (bit % 32) & 1 == 1)
-        .filter_map(|it| text(it.1))
-        .collect())
+    let names = feature_names(device)?;
+    let blocks = names.len().div_ceil(32);
+    let mut words = vec![ETHTOOL_GFEATURES, blocks as u32];
+    words.resize(2 + 4 * blocks, 0);
+    // SAFETY: the request holds as many blocks of four words as it states.
+    unsafe { ethtool(device, &mut words) }?;
+    let is_set = |bit: usize| words[2 + bit / 32 * 4 + state as usize] >> (bit % 32) & 1 == 1;
+    let set = names.into_iter().enumerate().filter(|it| is_set(it.0));
+    Ok(set.map(|(_, name)| name).collect())
 }
 
-/// Those that receive.
+/// `ethtool -K`, with the kernel's names of the features.
+pub fn set_features(device: &str, features: &[(&str, bool)]) -> io::Result<()> {
+    let names = feature_names(device)?;
+    let blocks = names.len().div_ceil(32);
+    // Each block has a mask of the features to change, followed by their values.
+    let mut words = vec![ETHTOOL_SFEATURES, blocks as u32];
+    words.resize(2 + 2 * blocks, 0);
+    for &(name, is_on) in features {
+        let unknown = || io::Error::other(format!("the kernel has no feature called {name}"));
+        let bit = names.iter().position(|it| it == name).ok_or_else(unknown)?;
+        words[2 + bit / 32 * 2] |= 1 << (bit % 32);
+        words[3 + bit / 32 * 2] |= u32::from(is_on) << (bit % 32);
+    }
+    // SAFETY: the request holds as many blocks of two words as it states.
+    unsafe { ethtool(device, &mut words) }
+}
+
+/// The names of all features, indexed by their bit numbers.
+fn feature_names(device: &str) -> io::Result<Vec<String>> {
+    // A 64-bit mask selects the string sets, and the kernel appends the size of each.
+    let mask = (1u64 << ETH_SS_FEATURES).to_ne_bytes();
+    let half = |index: usize| u32::from_ne_bytes(mask.as_chunks().0[index]);
+    let mut sizes = [ETHTOOL_GSSET_INFO, 0, half(0), half(1), 0];
+    // SAFETY: the mask selects one set, and there is room for one size.
+    unsafe { ethtool(device, &mut sizes) }?;
+    let [.., count] = sizes;
+    let mut words = vec![ETHTOOL_GSTRINGS, ETH_SS_FEATURES, count];
+    words.resize(3 + count as usize * ETH_GSTRING_LEN / 4, 0);
+    // SAFETY: there is room for `count` names, a number that is fixed when the kernel is built.
+    unsafe { ethtool(device, &mut words) }?;
+    let names = words[3..].chunks(ETH_GSTRING_LEN / 4);
+    Ok(names.map(|it| text(it).unwrap_or_default()).collect())
+}
+
+/// What `ethtool -l` shows. A combined channel counts in both directions.
 #[derive(Default)]
 pub struct Channels {
-    pub now: u32,
-    pub most: u32,
+    pub receive: u32,
+    pub max_receive: u32,
     pub are_combined: bool,
-    pub sending: u32,
+    pub transmit: u32,
 }
 
 pub fn channels(device: &str) -> io::Result<Channels> {
-    let [
-        _,
-        most_alone,
-        _,
-        _,
-        most_combined,
-        alone,
-        sending_alone,
-        _,
-        combined,
-    ] = query(device, GET_CHANNELS)?;
+    let [_, max_rx, _, _, max_combined, rx, tx, _, combined] = get(device, ETHTOOL_GCHANNELS)?;
     Ok(Channels {
-        now: alone + combined,
-        most: most_alone.max(most_combined),
+        receive: rx + combined,
+        max_receive: max_rx.max(max_combined),
         are_combined: combined > 0,
-        sending: sending_alone + combined,
+        transmit: tx + combined,
     })
 }
 
-pub fn has_one_queue(device: &str) -> bool {
-    channels(device).is_ok_and(|it| (it.now, it.sending) == (1, 1))
+/// `ethtool -L DEVICE combined`.
+pub fn set_channels(device: &str, combined: u32) -> io::Result<()> {
+    let mut channels = get(device, ETHTOOL_GCHANNELS)?;
+    channels[8] = combined;
+    run(device, ETHTOOL_SCHANNELS, channels).map(drop)
 }
 
 /// The queues that a NIC has now.
@@ -158,9 +181,9 @@ pub struct Queues {
 }
 
 pub fn queues(device: &str) -> Queues {
-    let channels = channels(device).ok().filter(|it| it.now > 0);
+    let channels = channels(device).ok().filter(|it| it.receive > 0);
     Queues::new(channels, || {
-        let [_, _, first, second, ..] = query(device, ETHTOOL_GRXRINGS).ok()?;
+        let [_, _, first, second, ..] = get(device, ETHTOOL_GRXRINGS).ok()?;
         // These are the halves of a small 64-bit number, in either byte order.
         Some(first | second)
     })
@@ -170,34 +193,30 @@ impl Queues {
     /// Some drivers have no channels and report only their receive rings, as sfc does. A driver
     /// that reports neither has one queue.
     fn new(channels: Option<Channels>, rings: impl FnOnce() -> Option<u32>) -> Self {
-        let receive = channels.as_ref().map(|it| it.now).or_else(rings);
+        let receive = channels.as_ref().map(|it| it.receive).or_else(rings);
         Self {
             receive: receive.unwrap_or(1).max(1),
-            transmit: channels.map(|it| it.sending),
+            transmit: channels.map(|it| it.transmit),
         }
     }
 }
 
-pub fn receive_queues(device: &str) -> u32 {
-    queues(device).receive
+fn get<const N: usize>(device: &str, command: Command<N>) -> io::Result<[u32; N]> {
+    run(device, command, [0; N])
 }
 
-fn query<const WORDS: usize>(
-    device: &str,
-    Query(command): Query<WORDS>,
-) -> io::Result<[u32; WORDS]> {
-    let mut words = [0; WORDS];
-    words[0] = command;
-    // SAFETY: a query has the length of its structure.
-    unsafe { exchange(device, &mut words) }?;
+fn run<const N: usize>(device: &str, cmd: Command<N>, mut words: [u32; N]) -> io::Result<[u32; N]> {
+    words[0] = cmd.0;
+    // SAFETY: a `Command` has the length of its structure.
+    unsafe { ethtool(device, &mut words) }?;
     Ok(words)
 }
 
 /// # Safety
-/// `words` begins with a command, and has room for all that it fills.
-unsafe fn exchange(device: &str, words: &mut [u32]) -> io::Result<()> {
+/// `words` begins with a command, and has room for all that the command reads and writes.
+unsafe fn ethtool(device: &str, words: &mut [u32]) -> io::Result<()> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    let mut request = request_for(device);
+    let mut request = ifreq(device);
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     // SAFETY: the request points to a structure of the size that the command fills.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) })
@@ -205,7 +224,7 @@ unsafe fn exchange(device: &str, words: &mut [u32]) -> io::Result<()> {
 }
 
 /// An ioctl's argument, empty but for the device's name.
-pub(crate) fn request_for(device: &str) -> libc::ifreq {
+pub(crate) fn ifreq(device: &str) -> libc::ifreq {
     // SAFETY: the structure holds only integers and a pointer.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();

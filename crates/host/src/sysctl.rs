@@ -1,4 +1,4 @@
-//! The kernel's forwarding settings.
+//! Reads and writes the sysctls under `/proc/sys/net`.
 
 use std::str::FromStr;
 use std::{fs, io};
@@ -11,11 +11,15 @@ fn read<T: FromStr>(name: &str) -> Option<T> {
     text.trim().parse().ok()
 }
 
+fn write(name: &str, value: u8) -> io::Result<()> {
+    fs::write(format!("/proc/sys/net/{name}"), value.to_string())
+}
+
 fn is_on(name: &str) -> bool {
     read::<i32>(name).is_some_and(|value| value != 0)
 }
 
-/// For packets that arrive on `device`. A setting that cannot be read counts as its strictest.
+/// The settings for packets that arrive on `device`. An unreadable sysctl counts as its strictest.
 pub fn forwarding(device: &str) -> Forwarding {
     Forwarding {
         ipv4: is_on(&format!("ipv4/conf/{device}/forwarding")),
@@ -34,70 +38,62 @@ pub fn forwards_any_ipv6() -> bool {
     is_on("ipv6/conf/all/forwarding")
 }
 
-/// `default` stands for a device that has yet to be made.
+/// The device name `default` gives the setting of a device that is yet to be created.
 pub fn has_ipv6(device: &str) -> bool {
     read(&format!("ipv6/conf/{device}/disable_ipv6")) == Some(0)
 }
 
-/// As kernel WireGuard does, since a hub must not tell one spoke to go to another directly. Linux
-/// needs both settings off. Other devices keep their own, which are on by default.
-pub(crate) fn stop_redirects(device: &str) {
+/// Turns ICMP redirects off as kernel WireGuard does, since a hub must not redirect one spoke to
+/// another. Linux needs both sysctls off. Other devices keep their own, which is on by default.
+pub(crate) fn disable_redirects(device: &str) {
     for name in [device, "all"] {
-        // In a container the settings may be read-only. A spoke comes to no harm by that.
-        let _ = fs::write(
-            format!("/proc/sys/net/ipv4/conf/{name}/send_redirects"),
-            "0",
-        );
+        // The sysctls may be read-only in a container. A redirect does a spoke no harm.
+        let _ = write(&format!("ipv4/conf/{name}/send_redirects"), 0);
     }
 }
 
-/// So that a new address outlasts the old one of its subnet. In a container it may be read-only.
+/// Lets a new address outlive the old primary of its subnet. A container may forbid the write.
 pub(crate) fn promote_secondaries(device: &str) {
-    let _ = fs::write(
-        format!("/proc/sys/net/ipv4/conf/{device}/promote_secondaries"),
-        "1",
-    );
+    let _ = write(&format!("ipv4/conf/{device}/promote_secondaries"), 1);
 }
 
-/// Returns whether it could be turned on.
-pub(crate) fn heed_marks_in_reverse_paths() -> bool {
+/// Makes the reverse-path filter use a packet's mark, and returns whether that succeeded.
+pub(crate) fn enable_src_valid_mark() -> bool {
     const NAME: &str = "ipv4/conf/all/src_valid_mark";
-    is_on(NAME) || fs::write(format!("/proc/sys/net/{NAME}"), "1").is_ok()
+    is_on(NAME) || write(NAME, 1).is_ok()
 }
 
 fn carrier_setting(family: &str, device: &str) -> String {
     format!("{family}/conf/{device}/ignore_routes_with_linkdown")
 }
 
-/// Whether Linux passes over the device's routes while it has no carrier.
-pub(crate) fn heeds_carrier(device: &str) -> bool {
+/// Whether Linux skips the device's routes while the device has no carrier.
+pub(crate) fn ignores_linkdown(device: &str) -> bool {
     is_on(&carrier_setting("ipv4", device))
 }
 
-/// Writes only what differs, since a container may have the settings read-only.
-pub(crate) fn heed_carrier(device: &str, heeds: bool) -> io::Result<()> {
-    let wanted = u8::from(heeds);
+/// Writes only a sysctl that differs, since the sysctls may be read-only in a container.
+pub(crate) fn set_ignore_linkdown(device: &str, ignores: bool) -> io::Result<()> {
+    let wanted = u8::from(ignores);
     for name in ["ipv4", "ipv6"].map(|family| carrier_setting(family, device)) {
         if read(&name).is_some_and(|value: u8| value != wanted) {
-            fs::write(format!("/proc/sys/net/{name}"), wanted.to_string())?;
+            write(&name, wanted)?;
         }
     }
     Ok(())
 }
 
-/// Whether a multipath route spreads the flows between two hosts.
+/// Whether a multipath route hashes the TCP and UDP ports too.
 pub fn multipath_by_ports(ipv4: bool) -> bool {
     let family = if ipv4 { "ipv4" } else { "ipv6" };
     read(&format!("{family}/fib_multipath_hash_policy")) == Some(1)
 }
 
-/// The higher of the device's value and that of `all` holds.
+/// Linux uses the higher of the device's value and the value of `all`.
 pub fn rp_filter(device: &str) -> RpFilter {
     let value = |device| read::<u8>(&format!("ipv4/conf/{device}/rp_filter"));
-    match value("all")
-        .zip(value(device))
-        .map(|(all, own)| all.max(own))
-    {
+    let both = value("all").zip(value(device));
+    match both.map(|(all, own)| all.max(own)) {
         Some(0) => RpFilter::Off,
         Some(1) | None => RpFilter::Strict,
         Some(_) => RpFilter::Loose,

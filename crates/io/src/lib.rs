@@ -3,15 +3,18 @@
 //! A lane sends and receives through [`LanePorts`]. The control thread binds the NICs and keeps the
 //! XDP program's maps through [`FastPath`].
 
-mod driver;
+mod binding;
 mod fast_path;
 pub mod forecast;
 mod lane_ports;
+mod ports;
+mod tun;
 pub mod udp;
 pub mod xdp;
 mod xsk;
 
-pub use fast_path::{FastPath, Filters, PortStatus, Tuning};
-use lane_ports::{Handover, NicSet};
-pub use lane_ports::{KernelPath, KernelPaths, LanePorts, NicSupply};
-pub use xsk::{FramePool, Mode, Nic};
+pub use fast_path::{FastPath, Tuning};
+pub use lane_ports::{KernelPath, KernelPaths, LaneNics, LanePorts};
+pub use ports::{Filters, PortStatus};
+use xsk::Nic;
+pub use xsk::{FramePool, Mode, MtuLimit};

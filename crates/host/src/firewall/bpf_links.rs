@@ -21,7 +21,7 @@ use crate::provision;
 pub(super) const BPF_PROGRAM: &str = "a BPF program on a netfilter hook";
 
 pub(super) struct BpfLinks {
-    /// Its output is the cookie of each netfilter link's network namespace.
+    /// Reading the iterator yields the namespace cookie of each netfilter link.
     iterator: OwnedFd,
     own_cookie: [u8; 8],
 }
@@ -34,7 +34,7 @@ struct Offsets {
 }
 
 impl BpfLinks {
-    /// `None` if the kernel has no such programs. They need BTF, and Linux 6.4.
+    /// Returns `None` if the kernel cannot have such programs, which need BTF and Linux 6.4.
     pub(super) fn open() -> io::Result<Option<Self>> {
         if !Path::new("/sys/kernel/btf/vmlinux").exists() {
             return Ok(None);
@@ -57,7 +57,7 @@ impl BpfLinks {
         }))
     }
 
-    pub(super) fn survey(&self) -> io::Result<Vec<FilterHook>> {
+    pub(super) fn scan(&self) -> io::Result<Vec<FilterHook>> {
         // SAFETY: the call takes only a descriptor.
         let run = owned(unsafe { sys::bpf_iter_create(self.iterator.as_raw_fd()) })?;
         let mut cookies = Vec::new();
@@ -78,7 +78,7 @@ fn offset(btf: &Btf, structure: &str, member: &str) -> Option<i32> {
     }
 }
 
-/// The offsets are known only now, so the program is assembled here. In C:
+/// Assembles the iterator's program, because the offsets are known only at run time. In C:
 ///
 /// ```c
 /// if (ctx->link && ctx->link->type == BPF_LINK_TYPE_NETFILTER)
@@ -138,7 +138,7 @@ fn program(at: &Offsets) -> Vec<bpf_insn> {
     .concat()
 }
 
-/// `target` is the BTF id of the function that stands for the kind of iterator.
+/// Loads and attaches the iterator. `target` is the BTF id of the function that names its kind.
 fn attach(code: &[bpf_insn], target: u32) -> io::Result<OwnedFd> {
     let mut options = sys::bpf_prog_load_opts {
         sz: size_of::<sys::bpf_prog_load_opts>() as _,

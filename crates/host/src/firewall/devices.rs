@@ -1,35 +1,71 @@
-//! The network devices' names, and other programs' XDP on the devices that are not NICs.
+//! Tracks the network devices, and finds other programs' XDP on virtual devices.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::events::Events;
 use super::{FilterHook, Place};
-use crate::netlink::{Link, LinkKind, Netlink};
+use crate::netlink::{Events, Link, LinkKind, Netlink};
 
-/// By interface index.
-pub(super) type Names = BTreeMap<u32, String>;
+/// The name of each interface index.
+pub(super) type DeviceNames = BTreeMap<u32, String>;
+
+/// One socket for link and tc events. Each clone learns of every event.
+#[derive(Clone)]
+pub(super) struct LinkEvents {
+    socket: Arc<Events>,
+    /// Rises whenever a clone reads events from the socket.
+    generation: Arc<AtomicU64>,
+    seen: u64,
+}
+
+impl LinkEvents {
+    pub(super) fn subscribe() -> io::Result<Self> {
+        // A device that goes up or down, or changes its queues, swaps qdiscs without a tc event.
+        let groups = [libc::RTNLGRP_TC, libc::RTNLGRP_LINK];
+        Ok(Self {
+            socket: Arc::new(Events::subscribe(NETLINK_ROUTE, &groups)?),
+            generation: Arc::default(),
+            seen: 0,
+        })
+    }
+
+    /// Returns whether any event has arrived since this clone's last call.
+    pub(super) fn take(&mut self) -> bool {
+        let new = u64::from(self.socket.take());
+        let generation = self.generation.fetch_add(new, Relaxed) + new;
+        std::mem::replace(&mut self.seen, generation) != generation
+    }
+}
+
+impl AsFd for LinkEvents {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
 
 pub(super) struct Devices {
     netlink: Netlink,
-    events: Events,
-    pub(super) names: Names,
-    /// Tunnels, VLANs and bonds. A NIC has room for one XDP program, so there ours is the only one.
+    events: LinkEvents,
+    pub(super) names: DeviceNames,
+    /// Tunnels, VLANs and bonds. A NIC needs no check, since it holds only one XDP program: ours.
     virtual_devices: Vec<String>,
     is_stale: bool,
 }
 
 impl Devices {
-    pub(super) fn new(netlink: Netlink) -> io::Result<Self> {
-        Ok(Self {
+    pub(super) fn new(netlink: Netlink, events: LinkEvents) -> Self {
+        Self {
             netlink,
-            events: Events::subscribe(NETLINK_ROUTE, &[libc::RTNLGRP_LINK])?,
-            names: Names::new(),
+            events,
+            names: DeviceNames::new(),
             virtual_devices: Vec::new(),
             is_stale: true,
-        })
+        }
     }
 
     /// Lists the devices again if any has changed.
@@ -48,7 +84,7 @@ impl Devices {
         Ok(())
     }
 
-    /// Linux announces no program that is attached through a BPF link, so each device is asked.
+    /// Queries each device, because Linux sends no event for a program attached through a BPF link.
     pub(super) fn xdp_programs(&mut self) -> io::Result<Vec<FilterHook>> {
         let mut found = Vec::new();
         for name in &self.virtual_devices {

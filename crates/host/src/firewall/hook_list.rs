@@ -13,8 +13,8 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::FilterHook;
 use super::bpf_links::BPF_PROGRAM;
-use super::nftables::{MISSING, text_attribute};
-use crate::netlink::Channel;
+use super::nftables::text_attribute;
+use crate::netlink::{Channel, NFNETLINK_MISSING};
 
 const NFNL_SUBSYS_HOOK: u8 = 12;
 const NFNL_MSG_HOOK_GET: u8 = 0;
@@ -22,7 +22,7 @@ const NFNLA_HOOK_HOOKNUM: u16 = 1;
 const NFNLA_HOOK_FUNCTION_NAME: u16 = 4;
 const NF_INET_NUMHOOKS: u32 = 5;
 
-/// How the names begin of functions that leave a routed packet alone unless there are rules.
+/// Name prefixes of the hook functions that leave a routed packet alone unless there are rules.
 const IDLE_WITHOUT_RULES: [&str; 13] = [
     // nftables, legacy tables and the NAT core.
     "nft_",
@@ -48,24 +48,25 @@ impl HookList {
     /// `None` if the kernel cannot list its hooks.
     pub(super) fn open() -> Option<Self> {
         let mut list = Self(Channel::new(NETLINK_NETFILTER));
-        let error = list.survey().err().and_then(|it| it.raw_os_error());
-        (!error.is_some_and(|code| MISSING.contains(&code))).then_some(list)
+        let error = list.scan().err().and_then(|it| it.raw_os_error());
+        (!error.is_some_and(|code| NFNETLINK_MISSING.contains(&code))).then_some(list)
     }
 
-    /// Gives the first function that may act on a packet.
-    pub(super) fn survey(&mut self) -> io::Result<Vec<FilterHook>> {
+    /// Returns the first hook function that may act on a packet.
+    pub(super) fn scan(&mut self) -> io::Result<Vec<FilterHook>> {
         for family in [Family::IPv4, Family::IPv6] {
             for hook in 0..NF_INET_NUMHOOKS {
                 let number = DefaultNla::new(NFNLA_HOOK_HOOKNUM, hook.to_be_bytes().into());
-                let question = NetfilterMessageInner::Other {
+                let message = NetfilterMessageInner::Other {
                     subsys: NFNL_SUBSYS_HOOK.into(),
                     message_type: NFNL_MSG_HOOK_GET,
                     attributes: vec![number],
                 };
-                let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), question);
-                let read = |entry: &[u8]| judge(&text_attribute(entry, NFNLA_HOOK_FUNCTION_NAME));
-                if let Some(obstacle) = self.0.find(request, read)? {
-                    return Ok(vec![obstacle]);
+                let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message);
+                let read =
+                    |entry: &[u8]| classify(&text_attribute(entry, NFNLA_HOOK_FUNCTION_NAME));
+                if let Some(found) = self.0.find(request, read)? {
+                    return Ok(vec![found]);
                 }
             }
         }
@@ -73,7 +74,7 @@ impl HookList {
     }
 }
 
-fn judge(function: &str) -> Option<FilterHook> {
+fn classify(function: &str) -> Option<FilterHook> {
     if IDLE_WITHOUT_RULES.iter().any(|it| function.starts_with(it)) {
         return None;
     }
@@ -90,7 +91,7 @@ mod tests {
 
     #[test]
     fn a_function_counts_unless_it_is_known_to_be_idle() {
-        let what = |function| judge(function).map(|it| it.what);
+        let what = |function| classify(function).map(|it| it.what);
         assert_eq!(what("nft_do_chain_inet"), None);
         assert_eq!(what("ipv4_conntrack_in").unwrap(), "connection tracking");
         assert_eq!(what("vendor_in").unwrap(), "the netfilter hook `vendor_in`");

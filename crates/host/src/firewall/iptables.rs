@@ -1,7 +1,7 @@
-//! iptables-legacy and ip6tables-legacy.
+//! Finds the tables of iptables-legacy and ip6tables-legacy that have rules or a drop policy.
 //!
-//! Asking for a table by name loads its module and creates it, so only those that `/proc` lists
-//! are asked for.
+//! Requesting a table by name loads its module and creates the table, so only the tables that
+//! `/proc` lists are requested.
 
 #![allow(unsafe_code)]
 
@@ -19,26 +19,26 @@ use tightwire_sys::error::check;
 
 use super::FilterHook;
 
-/// A policy shows only in a copy of the whole table. One above this size, about 1,500 rules, is
-/// not copied ten times a second, and counts as being in use.
-const LARGEST_COPY: usize = 256 << 10;
-/// A table that is replaced during this many readings in a row counts as unreadable.
+/// Reading a chain's policy takes a copy of the whole table. A table above this size, about 1,500
+/// rules, is too costly to copy ten times a second, and counts as being in use.
+const MAX_COPY_BYTES: usize = 256 << 10;
+/// A table that is replaced during this many reads in a row counts as unreadable.
 const ATTEMPTS: usize = 4;
 
-// The two families agree in these. See `linux/netfilter_ipv4/ip_tables.h`.
-const SO_GET_INFO: c_int = 64;
-const SO_GET_ENTRIES: c_int = 65;
-const NAME_BYTES: usize = 32;
-const HOOKS: usize = 5;
+// From `linux/netfilter_ipv4/ip_tables.h`. IPv6 has the same values.
+const IPT_SO_GET_INFO: c_int = 64;
+const IPT_SO_GET_ENTRIES: c_int = 65;
+const XT_TABLE_MAXNAMELEN: usize = 32;
+const NF_INET_NUMHOOKS: usize = 5;
 /// In `ipt_getinfo`, after the name: the valid hooks, two offsets for each hook, and two sizes.
-const INFO_WORDS: usize = 1 + 2 * HOOKS + 2;
-/// Where `ipt_get_entries` has the rules: after the name and their size, aligned as counters are.
-const ENTRIES: usize = (NAME_BYTES + 4).next_multiple_of(align_of::<u64>());
-/// Where a target has its name.
+const INFO_WORDS: usize = 1 + 2 * NF_INET_NUMHOOKS + 2;
+/// The offset of the rules in `ipt_get_entries`: after the name and the size, aligned for counters.
+const ENTRIES: usize = (XT_TABLE_MAXNAMELEN + 4).next_multiple_of(align_of::<u64>());
+/// The offset of the name in `xt_entry_target`.
 const TARGET_NAME: usize = 2;
 /// The target of the entries that begin a user's chain, and of the one that ends the table.
-const ERROR_TARGET: &[u8] = b"ERROR\0";
-/// Where `xt_standard_target` has its verdict.
+const XT_ERROR_TARGET: &[u8] = b"ERROR\0";
+/// The offset of the verdict in `xt_standard_target`.
 const VERDICT: usize = 32;
 const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
 
@@ -47,7 +47,7 @@ pub(super) struct Family {
     module: &'static str,
     domain: Domain,
     level: c_int,
-    /// Where a rule says how far into it its target is. Its length follows.
+    /// The offset of the `target_offset` field in a rule. `next_offset` follows that field.
     target_offset: usize,
 }
 
@@ -74,14 +74,14 @@ struct Chain {
 }
 
 impl Family {
-    pub(super) fn survey(&self) -> io::Result<Vec<FilterHook>> {
+    pub(super) fn scan(&self) -> io::Result<Vec<FilterHook>> {
         let mut found = Vec::new();
         for table in self.table_names()?.lines() {
             let socket = Socket::new(self.domain, Type::RAW, Some(libc::IPPROTO_RAW.into()))?;
             let mut attempts = (0..ATTEMPTS).map(|_| self.is_in_use(&socket, table));
             let was_replaced = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
-            let answer = attempts.find(|answer| !answer.as_ref().is_err_and(was_replaced));
-            if answer.ok_or_else(|| io::Error::other("they keep changing"))?? {
+            let reply = attempts.find(|reply| !reply.as_ref().is_err_and(was_replaced));
+            if reply.ok_or_else(|| io::Error::other("they keep changing"))?? {
                 let what = format_args!("the {} table `{table}`", self.program);
                 found.push(FilterHook::everywhere(what).nat_if(table == "nat"));
             }
@@ -89,7 +89,7 @@ impl Family {
         Ok(found)
     }
 
-    /// One on each line.
+    /// Returns one name on each line.
     fn table_names(&self) -> io::Result<String> {
         let directory = Path::new("/proc/thread-self/net");
         let file = format!("{}_names", self.module);
@@ -110,44 +110,44 @@ impl Family {
         }
     }
 
-    /// systemd loads `ip_tables` on hosts that never use it. Each table is a module that holds it.
+    /// systemd loads `ip_tables` on hosts that never use it. Each table's module is a holder of it.
     fn has_no_table_module(&self) -> bool {
         let holders = fs::read_dir(format!("/sys/module/{}/holders", self.module));
         holders.is_ok_and(|mut holders| holders.next().is_none())
     }
 
-    /// A rule counts even if no packet can reach it, since it may turn on connection tracking.
+    /// A rule counts even if no packet can reach it, since the rule may turn on conntrack.
     fn is_in_use(&self, socket: &Socket, table: &str) -> io::Result<bool> {
         let (chains, size) = self.chains(socket, table)?;
-        if size > LARGEST_COPY || chains.iter().any(|chain| chain.start != chain.policy) {
+        if size > MAX_COPY_BYTES || chains.iter().any(|chain| chain.start != chain.policy) {
             return Ok(true);
         }
         let mut request = request(table, ENTRIES + size);
-        request[NAME_BYTES..][..4].copy_from_slice(&(size as u32).to_ne_bytes());
-        let rules = &self.get(socket, SO_GET_ENTRIES, request)?[ENTRIES..];
+        request[XT_TABLE_MAXNAMELEN..][..4].copy_from_slice(&(size as u32).to_ne_bytes());
+        let rules = &self.get(socket, IPT_SO_GET_ENTRIES, request)?[ENTRIES..];
         let drops = |chain: &Chain| self.verdict(rules, chain.policy) != Some(ACCEPT);
         Ok(chains.iter().any(drops) || self.has_rule_in_user_chain(rules, chains.len()))
     }
 
-    /// The built-in chains, and the table's size in bytes.
+    /// Returns the built-in chains, and the table's size in bytes.
     fn chains(&self, socket: &Socket, table: &str) -> io::Result<(Vec<Chain>, usize)> {
         let info = self.get(
             socket,
-            SO_GET_INFO,
-            request(table, NAME_BYTES + 4 * INFO_WORDS),
+            IPT_SO_GET_INFO,
+            request(table, XT_TABLE_MAXNAMELEN + 4 * INFO_WORDS),
         )?;
-        let (words, _) = info[NAME_BYTES..].as_chunks();
+        let (words, _) = info[XT_TABLE_MAXNAMELEN..].as_chunks();
         let [valid_hooks, offsets @ .., _rules, size]: [usize; INFO_WORDS] =
             array::from_fn(|index| u32::from_ne_bytes(words[index]) as usize);
         let chain = |hook: usize| Chain {
             start: offsets[hook],
-            policy: offsets[HOOKS + hook],
+            policy: offsets[NF_INET_NUMHOOKS + hook],
         };
-        let hooks = (0..HOOKS).filter(|hook| valid_hooks & 1 << hook != 0);
+        let hooks = (0..NF_INET_NUMHOOKS).filter(|hook| valid_hooks & 1 << hook != 0);
         Ok((hooks.map(chain).collect(), size))
     }
 
-    /// A rule's target, and the rules after it.
+    /// Returns the first rule's target, and the remaining rules.
     fn split<'a>(&self, rules: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
         let &[a, b, c, d] = rules.get(self.target_offset..)?.first_chunk()?;
         let [target, length] = [[a, b], [c, d]].map(|it| usize::from(u16::from_ne_bytes(it)));
@@ -167,14 +167,14 @@ impl Family {
         let (mut errors, mut others) = (0, 0);
         for (target, _) in entries {
             match target.get(TARGET_NAME..) {
-                Some(name) if name.starts_with(ERROR_TARGET) => errors += 1,
+                Some(name) if name.starts_with(XT_ERROR_TARGET) => errors += 1,
                 _ => others += 1,
             }
         }
         others + 1 != built_in + errors
     }
 
-    /// The kernel reads the request from the buffer that it then answers in.
+    /// The kernel reads the request from `buffer`, and writes its reply over the request.
     fn get(&self, socket: &Socket, option: c_int, mut buffer: Vec<u8>) -> io::Result<Vec<u8>> {
         let (fd, mut len) = (socket.as_raw_fd(), buffer.len() as libc::socklen_t);
         // SAFETY: the kernel reads and writes at most `len` bytes of `buffer`.
@@ -185,9 +185,9 @@ impl Family {
     }
 }
 
-/// Zeroes that begin with the table's name.
+/// Returns a zeroed buffer that begins with the table's name.
 fn request(table: &str, bytes: usize) -> Vec<u8> {
-    let mut request = Vec::from_iter(table.bytes().take(NAME_BYTES - 1));
+    let mut request = Vec::from_iter(table.bytes().take(XT_TABLE_MAXNAMELEN - 1));
     request.resize(bytes, 0);
     request
 }

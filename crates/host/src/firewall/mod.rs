@@ -1,26 +1,23 @@
 //! Finds what the fast path would skip: netfilter's rules and other hooks, IPsec policies, XDP
 //! programs, tc filters and shapers.
 //!
-//! No rule is interpreted. The survey only learns where there are some, and what cannot be read
-//! counts as being everywhere.
+//! No rule is interpreted. A scan only learns where there are rules. A subsystem that cannot be
+//! read counts as filtering every packet.
 
 mod bpf_links;
-mod conntrack;
 mod devices;
-mod events;
+mod hook;
 mod hook_list;
 mod iptables;
 mod ipvs;
-mod module;
 mod nftables;
-mod obstacle;
-mod survey;
+mod scan;
 mod tc;
 mod tcx;
 mod watch;
 mod xfrm;
 
-pub use conntrack::{Conntrack, OuterNat};
-pub use obstacle::{FilterHook, Place};
-pub use survey::survey_once;
+pub use crate::conntrack::{Conntrack, OuterNat};
+pub use hook::{FilterHook, Place};
+pub use scan::survey_once;
 pub use watch::Watch;

@@ -1,4 +1,4 @@
-//! nftables, and with it iptables-nft.
+//! Finds the nftables base chains that have rules or a drop policy. This covers iptables-nft.
 
 #[cfg(test)]
 mod fuzz;
@@ -18,14 +18,10 @@ use netlink_packet_netfilter::{
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 pub(super) use self::rules::text_attribute;
-use super::devices::Names;
-use super::module::Module;
-use super::survey::Subsystem;
-use super::{FilterHook, Place, obstacle};
-use crate::netlink::Channel;
-
-/// What the kernel answers if it lacks nfnetlink, or the subsystem that is asked.
-pub(super) const MISSING: [i32; 2] = [libc::EPROTONOSUPPORT, libc::EINVAL];
+use super::devices::DeviceNames;
+use super::scan::Subsystem;
+use super::{FilterHook, Place, hook};
+use crate::netlink::{Channel, Module, NFNETLINK_MISSING, nla_value};
 
 const NF_NETDEV_INGRESS: u32 = 0;
 const NF_NETDEV_EGRESS: u32 = 1;
@@ -36,7 +32,7 @@ pub(super) struct Nftables {
     channel: Channel,
     module: Module,
     generation: Option<u32>,
-    /// All of them, since a table that ends with its owner's socket starts no new generation.
+    /// Compared too, because a table that goes with its owner's socket starts no new generation.
     tables: Vec<Table>,
 }
 
@@ -77,37 +73,28 @@ impl Nftables {
 impl Subsystem for Nftables {
     fn has_changed(&mut self) -> io::Result<bool> {
         let attributes = Vec::new();
-        let question = request(
-            Family::Unspec,
-            NfTablesMessage::GetGen(GenMessage { attributes }),
-        );
-        let generation = self
-            .module
-            .ask(&MISSING, || self.channel.get(question, read_generation))?;
+        let message = NfTablesMessage::GetGen(GenMessage { attributes });
+        let channel = &mut self.channel;
+        let get = || channel.get(request(Family::Unspec, message), read_generation);
+        let generation = self.module.request(&NFNETLINK_MISSING, get)?;
         let mut tables = Vec::new();
         if generation.is_some() {
-            let attributes = Vec::new();
-            let all = NfTablesMessage::GetTable(TableMessage { attributes });
-            tables = self
-                .channel
-                .dump(request(Family::Unspec, all), Table::read)?;
+            let all = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
+            tables = channel.dump(request(Family::Unspec, all), Table::read)?;
         }
         let last_generation = mem::replace(&mut self.generation, generation);
         let last_tables = mem::replace(&mut self.tables, tables);
         Ok(last_generation != generation || last_tables != self.tables)
     }
 
-    fn survey(&mut self, devices: &Names) -> io::Result<Vec<FilterHook>> {
+    fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
         let mut found = Vec::new();
         if self.tables.is_empty() {
             return Ok(found);
         }
-        let attributes = Vec::new();
-        let all = NfTablesMessage::GetChain(ChainMessage { attributes });
-        for chain in self
-            .channel
-            .dump(request(Family::Unspec, all), BaseChain::read)?
-        {
+        let all = NfTablesMessage::GetChain(ChainMessage { attributes: vec![] });
+        let all = request(Family::Unspec, all);
+        for chain in self.channel.dump(all, BaseChain::read)? {
             let places = chain.places(devices);
             let is_its_table = |it: &&Table| it.family == chain.family && it.name == chain.table;
             let table = self.tables.iter().find(is_its_table);
@@ -115,10 +102,10 @@ impl Subsystem for Nftables {
                 && table.is_some_and(|it| !it.is_dormant)
                 && (chain.drops_by_policy || rules::has_foreign_rule(&mut self.channel, &chain)?)
             {
-                found.extend(places.into_iter().map(|place| chain.obstacle(place)));
+                found.extend(places.into_iter().map(|place| chain.to_hook(place)));
             }
         }
-        if !obstacle::any_everywhere(&found) {
+        if !hook::any_everywhere(&found) {
             found.extend(rules::find_conntrack_user(&mut self.channel)?);
         }
         Ok(found)
@@ -133,16 +120,13 @@ fn read_generation(message: NetfilterMessage) -> Option<u32> {
     let NfTables(NfTablesMessage::NewGen(generation)) = message.inner else {
         return None;
     };
-    generation
-        .attributes
-        .iter()
-        .find_map(|attribute| match attribute {
-            GenAttribute::Id(id) => Some(*id),
-            _ => None,
-        })
+    generation.attributes.iter().find_map(|it| match it {
+        GenAttribute::Id(id) => Some(*id),
+        _ => None,
+    })
 }
 
-/// As `nft` writes it. The arp family has no bearing on IP packets.
+/// The name that `nft` uses. The arp family has none here, since it sees no IP packets.
 fn family_name(family: Family) -> Option<&'static str> {
     match family {
         Family::IPv4 => Some("ip"),
@@ -215,12 +199,12 @@ impl BaseChain {
         })
     }
 
-    fn places(&self, devices: &Names) -> Vec<Place> {
+    fn places(&self, devices: &DeviceNames) -> Vec<Place> {
         let on_device = match (self.family, self.hook) {
             (Family::NetDev, NF_NETDEV_INGRESS) | (Family::Inet, NF_INET_INGRESS) => Place::Ingress,
             (Family::NetDev, NF_NETDEV_EGRESS) => Place::Egress,
             (Family::IPv4 | Family::IPv6 | Family::Inet, _) => return vec![Place::Everywhere],
-            // The frames of a port that is accelerated cross no bridge.
+            // The frames of an accelerated port never cross a bridge.
             _ => return Vec::new(),
         };
         devices
@@ -230,22 +214,17 @@ impl BaseChain {
             .collect()
     }
 
-    fn obstacle(&self, place: Place) -> FilterHook {
+    fn to_hook(&self, place: Place) -> FilterHook {
         let family = family_name(self.family).unwrap_or_default();
         let (table, chain) = (&self.table, &self.name);
-        FilterHook::new(
-            place,
-            format_args!("the nftables chain `{family} {table} {chain}`"),
-        )
-        .nat_if(self.kind == "nat")
+        let what = format_args!("the nftables chain `{family} {table} {chain}`");
+        FilterHook::new(place, what).nat_if(self.kind == "nat")
     }
 }
 
 impl Device {
     fn read(attribute: &DefaultNla) -> Self {
-        let mut bytes = vec![0; attribute.value_len()];
-        attribute.emit_value(&mut bytes);
-        let name = rules::text(&bytes);
+        let name = rules::text(&nla_value(attribute));
         match attribute.kind() {
             NFTA_DEVICE_PREFIX => Self::StartingWith(name),
             _ => Self::Named(name),

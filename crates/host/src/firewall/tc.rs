@@ -1,24 +1,23 @@
-//! Qdiscs and tc filters.
+//! Finds qdiscs that shape traffic, and tc filters.
 
 #[cfg(test)]
 mod fuzz;
 
 use std::io;
 
-use netlink_packet_core::{Nla, NlasIterator};
+use netlink_packet_core::NlasIterator;
 use netlink_packet_route::RouteNetlinkMessage::{
     self, GetQueueDiscipline, GetTrafficFilter, NewQueueDiscipline,
 };
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::devices::Names;
-use super::events::Events;
-use super::survey::Subsystem;
+use super::devices::{DeviceNames, LinkEvents};
+use super::scan::Subsystem;
 use super::{FilterHook, Place};
-use crate::netlink::Channel;
+use crate::netlink::{Channel, nla_value};
 
-/// These only hold packets while the NIC is busy. Any other kind may shape, delay or classify.
+/// Qdiscs that hold packets only while the NIC is busy. Any other may shape, delay or classify.
 const PLAIN: [&str; 9] = [
     "bfifo",
     "codel",
@@ -35,7 +34,7 @@ const UNLIMITED: [u8; 4] = u32::MAX.to_ne_bytes();
 
 pub(super) struct Tc {
     channel: Channel,
-    events: Events,
+    events: LinkEvents,
 }
 
 struct Qdisc {
@@ -47,18 +46,16 @@ struct Qdisc {
 }
 
 impl Tc {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self {
-            channel: Channel::new(NETLINK_ROUTE),
-            // A device that goes up or down, or changes its queues, swaps qdiscs without a tc event.
-            events: Events::subscribe(NETLINK_ROUTE, &[libc::RTNLGRP_TC, libc::RTNLGRP_LINK])?,
-        })
+    pub(super) fn new(events: LinkEvents) -> Self {
+        let channel = Channel::new(NETLINK_ROUTE);
+        Self { channel, events }
     }
 
     fn has_filter(&mut self, device: u32, parent: TcHandle) -> io::Result<bool> {
         let mut filters = TcMessage::with_index(device.cast_signed());
         filters.header.parent = parent;
-        self.channel.has_any(GetTrafficFilter(filters))
+        let first = self.channel.find(GetTrafficFilter(filters), |_| Some(()))?;
+        Ok(first.is_some())
     }
 }
 
@@ -67,18 +64,16 @@ impl Subsystem for Tc {
         Ok(self.events.take())
     }
 
-    fn survey(&mut self, devices: &Names) -> io::Result<Vec<FilterHook>> {
-        let qdiscs = match self
-            .channel
-            .dump(GetQueueDiscipline(TcMessage::default()), Qdisc::read)
-        {
+    fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
+        let all = GetQueueDiscipline(TcMessage::default());
+        let qdiscs = match self.channel.dump(all, Qdisc::read) {
             // The kernel was built without `NET_SCHED`.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
             qdiscs => qdiscs?,
         };
         let mut found = Vec::new();
         for qdisc in qdiscs {
-            // The next survey knows a device that has only just appeared.
+            // A device that has only just appeared is left for the next scan.
             let Some(name) = devices.get(&qdisc.device) else {
                 continue;
             };
@@ -89,10 +84,8 @@ impl Subsystem for Tc {
             }
             for (place, parent) in qdisc.filter_hooks() {
                 if self.has_filter(qdisc.device, parent)? {
-                    found.push(FilterHook::new(
-                        place,
-                        format_args!("a tc filter on {name}"),
-                    ));
+                    let what = format_args!("a tc filter on {name}");
+                    found.push(FilterHook::new(place, what));
                 }
             }
         }
@@ -122,7 +115,7 @@ impl Qdisc {
         })
     }
 
-    /// What `net.core.default_qdisc` chose has no handle, and so nobody can have set it up.
+    /// A qdisc from `net.core.default_qdisc` has no handle, so nobody can have configured it.
     fn is_default(&self) -> bool {
         self.handle == TcHandle::UNSPEC
     }
@@ -133,7 +126,7 @@ impl Qdisc {
         self.has_max_rate || !(is_plain || self.is_default())
     }
 
-    /// Where it can hold filters, and the parent under which those are listed.
+    /// The places where this qdisc can hold filters, each with the parent that lists them.
     fn filter_hooks(&self) -> Vec<(Place, TcHandle)> {
         let (ingress, egress) = (Place::Ingress(self.device), Place::Egress(self.device));
         let class = |minor| TcHandle {
@@ -147,18 +140,16 @@ impl Qdisc {
                 (egress, class(TcHandle::MIN_EGRESS)),
             ],
             "noqueue" => Vec::new(),
-            // A filter names its qdisc by the handle, and without one it goes to the root.
+            // A filter names its qdisc by handle, and a filter without a handle goes to the root.
             _ if self.is_root || !self.is_default() => vec![(egress, self.handle)],
             _ => Vec::new(),
         }
     }
 }
 
-/// The crate leaves fq's options as one opaque attribute.
+/// netlink-packet-route leaves fq's options as one opaque attribute.
 fn has_max_rate(options: &TcOption) -> bool {
-    let mut bytes = vec![0; options.value_len()];
-    options.emit_value(&mut bytes);
-    NlasIterator::new(&bytes)
+    NlasIterator::new(&nla_value(options))
         .flatten()
         .any(|option| option.kind() == TCA_FQ_FLOW_MAX_RATE && option.value() != UNLIMITED)
 }

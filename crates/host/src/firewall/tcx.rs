@@ -1,4 +1,4 @@
-//! BPF programs on a device's tcx hooks, which Linux has from 6.6 on.
+//! Finds BPF programs on a device's tcx hooks, which exist since Linux 6.6.
 
 #![allow(unsafe_code)]
 
@@ -8,10 +8,10 @@ use libbpf_rs::libbpf_sys::{
     BPF_TCX_EGRESS, BPF_TCX_INGRESS, bpf_attach_type, bpf_prog_query_opts,
 };
 
-use super::devices::Names;
+use super::devices::DeviceNames;
 use super::{FilterHook, Place};
 
-pub(super) fn survey(devices: &Names) -> io::Result<Vec<FilterHook>> {
+pub(super) fn scan(devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
     let mut found = Vec::new();
     for (&index, name) in devices {
         for (hook, place) in [
@@ -19,12 +19,9 @@ pub(super) fn survey(devices: &Names) -> io::Result<Vec<FilterHook>> {
             (BPF_TCX_EGRESS, Place::Egress(index)),
         ] {
             match count_programs(index, hook) {
-                // The device has just gone, or an early tcx finds the hook unused.
+                // The device has just gone, or an early version of tcx reports an unused hook.
                 Ok(0) | Err(libc::ENODEV | libc::ENOENT) => {}
-                Ok(_) => found.push(FilterHook::new(
-                    place,
-                    format_args!("a tcx program on {name}"),
-                )),
+                Ok(_) => found.push(FilterHook::new(place, format!("a tcx program on {name}"))),
                 // The kernel has no tcx.
                 Err(libc::EINVAL | libc::ENOSYS) => return Ok(found),
                 Err(code) => return Err(io::Error::from_raw_os_error(code)),
@@ -34,7 +31,7 @@ pub(super) fn survey(devices: &Names) -> io::Result<Vec<FilterHook>> {
     Ok(found)
 }
 
-/// aya's query also opens each program, which takes `CAP_SYS_ADMIN`.
+/// Calls libbpf, because aya's query also opens each program, which takes `CAP_SYS_ADMIN`.
 fn count_programs(device: u32, hook: bpf_attach_type) -> Result<u32, i32> {
     let mut query = bpf_prog_query_opts {
         sz: size_of::<bpf_prog_query_opts>() as _,

@@ -1,4 +1,4 @@
-//! IPsec policies. The kernel counts them, so none is listed.
+//! Finds out whether there are IPsec policies, from the kernel's counts.
 
 use std::io;
 
@@ -7,8 +7,7 @@ use netlink_packet_xfrm::{XFRM_USERPOLICY_BLOCK, XfrmMessage};
 use netlink_sys::protocols::NETLINK_XFRM;
 
 use super::FilterHook;
-use super::module::Module;
-use crate::netlink::Channel;
+use crate::netlink::{Channel, Module};
 
 pub(super) struct Xfrm {
     channel: Channel,
@@ -23,48 +22,39 @@ impl Xfrm {
         }
     }
 
-    pub(super) fn survey(&mut self) -> io::Result<Vec<FilterHook>> {
+    pub(super) fn scan(&mut self) -> io::Result<Vec<FilterHook>> {
         let channel = &mut self.channel;
-        let question = || Ok(has_policy(channel)? || blocks_by_default(channel)?);
-        Ok(match self.module.ask(&[libc::EPROTONOSUPPORT], question)? {
-            Some(true) => vec![FilterHook::everywhere("an IPsec (xfrm) policy")],
-            _ => Vec::new(),
-        })
+        let check = || Ok(has_policy(channel)? || blocks_by_default(channel)?);
+        Ok(
+            match self.module.request(&[libc::EPROTONOSUPPORT], check)? {
+                Some(true) => vec![FilterHook::everywhere("an IPsec (xfrm) policy")],
+                _ => Vec::new(),
+            },
+        )
     }
 }
 
-/// Those of single sockets, as every IKE daemon has them, are counted apart.
+/// Per-socket policies, which every IKE daemon has, are counted separately and do not matter.
 fn has_policy(channel: &mut Channel) -> io::Result<bool> {
-    channel.get(
-        XfrmMessage::GetSpdInfo(GetSpdInfoMessage::default()),
-        |answer| {
-            let XfrmMessage::NewSpdInfo(info) = answer else {
-                return None;
-            };
-            info.nlas.iter().find_map(|attribute| match attribute {
-                SpdInfoAttrs::SpdInfo(counts) => {
-                    Some([counts.incnt, counts.fwdcnt, counts.outcnt] != [0; 3])
-                }
-                _ => None,
-            })
-        },
-    )
+    let request = XfrmMessage::GetSpdInfo(GetSpdInfoMessage::default());
+    channel.get(request, |reply| {
+        let XfrmMessage::NewSpdInfo(info) = reply else {
+            return None;
+        };
+        info.nlas.iter().find_map(|attribute| match attribute {
+            SpdInfoAttrs::SpdInfo(it) => Some([it.incnt, it.fwdcnt, it.outcnt] != [0; 3]),
+            _ => None,
+        })
+    })
 }
 
 fn blocks_by_default(channel: &mut Channel) -> io::Result<bool> {
-    channel.get(
-        XfrmMessage::GetPolicyDefault(DefaultMessage::default()),
-        |answer| {
-            let XfrmMessage::GetPolicyDefault(DefaultMessage {
-                user_policy: verdicts,
-            }) = answer
-            else {
-                return None;
-            };
-            Some(
-                [verdicts.input, verdicts.forward, verdicts.output]
-                    .contains(&XFRM_USERPOLICY_BLOCK),
-            )
-        },
-    )
+    let request = XfrmMessage::GetPolicyDefault(DefaultMessage::default());
+    channel.get(request, |reply| {
+        let XfrmMessage::GetPolicyDefault(DefaultMessage { user_policy }) = reply else {
+            return None;
+        };
+        let verdicts = [user_policy.input, user_policy.forward, user_policy.output];
+        Some(verdicts.contains(&XFRM_USERPOLICY_BLOCK))
+    })
 }

@@ -1,4 +1,4 @@
-//! The addresses of devices.
+//! The IP addresses of devices.
 
 use std::io;
 
@@ -13,7 +13,7 @@ use super::{Netlink, PROTOCOL, family_of};
 pub struct Address {
     pub device: u32,
     pub net: IpNet,
-    /// Not yet usable, or never: duplicate address detection has not passed.
+    /// Duplicate address detection is still running or has failed, so the address is not usable.
     pub is_tentative: bool,
     pub is_ours: bool,
 }
@@ -32,7 +32,7 @@ impl Address {
         let header = message.header;
         Some(Self {
             device: header.index,
-            // Where there are two, the second is that of the other end.
+            // On a point-to-point link, `IFA_ADDRESS` is the peer's and `IFA_LOCAL` is ours.
             net: IpNet::new(local.or(address)?, header.prefix_len).ok()?,
             is_tentative: header.flags.contains(AddressHeaderFlags::Tentative),
             is_ours,
@@ -54,24 +54,17 @@ fn message(device: u32, net: IpNet) -> AddressMessage {
 
 impl Netlink {
     pub fn addresses(&mut self) -> io::Result<Vec<Address>> {
-        self.dump(
-            GetAddress(AddressMessage::default()),
-            |answer| match answer {
-                NewAddress(address) => Address::read(address),
-                _ => None,
-            },
-        )
+        self.dump(GetAddress(AddressMessage::default()), |reply| match reply {
+            NewAddress(address) => Address::read(address),
+            _ => None,
+        })
     }
 
-    /// For a tunnel's device, on which no duplicate could be detected.
+    /// Skips duplicate address detection, which cannot work on a tunnel's device.
     pub(crate) fn add_address(&mut self, device: u32, net: IpNet) -> io::Result<()> {
         let mut request = message(device, net);
-        request
-            .header
-            .flags
-            .set(AddressHeaderFlags::Nodad, net.addr().is_ipv6());
-        self.request(NewAddress(request), NLM_F_CREATE | NLM_F_REPLACE)
-            .map(drop)
+        (request.header.flags).set(AddressHeaderFlags::Nodad, net.addr().is_ipv6());
+        self.change(NewAddress(request), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub(crate) fn delete_address(&mut self, device: u32, net: IpNet) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use netlink_packet_core::{NetlinkDeserializable, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::NetlinkDeserializable;
 use netlink_packet_route::RouteNetlinkMessage::{NewAddress, NewLink, NewNeighbour};
 use netlink_packet_route::RouteNetlinkMessage::{NewRoute, NewRule};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
@@ -17,10 +17,7 @@ use tightwire_fuzz::fuzz;
 use super::*;
 
 pub(crate) fn deserialize<M: NetlinkDeserializable>(bytes: &[u8]) -> Option<M> {
-    match NetlinkMessage::deserialize(bytes).ok()?.payload {
-        NetlinkPayload::InnerMessage(message) => Some(message),
-        _ => None,
-    }
+    connection::decode(bytes).ok()?
 }
 
 fn samples() -> [Vec<u8>; 5] {
@@ -66,7 +63,7 @@ fn samples() -> [Vec<u8>; 5] {
         NewAddress(address),
         NewNeighbour(neighbour),
     ];
-    messages.map(|message| wire::serialize(message, 0, 0))
+    messages.map(|message| connection::serialize(message, 0, 0))
 }
 
 #[test]

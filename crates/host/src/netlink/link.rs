@@ -1,4 +1,4 @@
-//! Network devices.
+//! Reads and changes network devices.
 
 use std::io;
 
@@ -11,8 +11,10 @@ use netlink_packet_route::link::{
 };
 use tightwire_packet::ethernet::Mac;
 
-use super::Netlink;
+use super::{Netlink, nla_value};
 
+const IFLA_TUN_NUM_QUEUES: u16 = 8;
+const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 /// Below this, Linux turns IPv6 off on a device.
 pub(crate) const IPV6_MIN_MTU: u32 = 1280;
 
@@ -23,28 +25,28 @@ pub struct Link {
     pub other_names: Vec<String>,
     pub alias: String,
     pub mtu: u32,
-    /// The largest MTU that the device accepts. Zero if it does not say.
+    /// The largest MTU that the device accepts, or zero if the driver does not report it.
     pub max_mtu: u32,
-    /// Only an Ethernet device has one.
+    /// `None` unless the device is Ethernet.
     pub mac: Option<Mac>,
     pub is_up: bool,
-    /// Packets that it has dropped instead of sending them. No event announces a change.
+    /// The device's count of packets dropped on transmit. No event announces a change.
     pub tx_dropped: u64,
-    /// The bridge, bond or VRF that it belongs to.
+    /// The bridge, bond or VRF that the device belongs to.
     pub master: Option<u32>,
-    /// The device that it is stacked on, if that is in this namespace.
+    /// The device that this one is stacked on, if both are in the same namespace.
     pub lower: Option<u32>,
     pub kind: LinkKind,
-    /// Its bond sends and receives through it.
+    /// The device is a bond member through which the bond sends and receives.
     pub is_active_member: bool,
     pub has_carrier: bool,
     /// How often the carrier has come or gone.
     pub carrier_changes: u32,
     pub is_promiscuous: bool,
     pub has_xdp_program: bool,
-    /// One that can hold packets back. No event announces a change.
+    /// The device has a qdisc that can queue packets. No event announces a change.
     pub has_qdisc: bool,
-    /// A multi-queue TUN device that some process has open.
+    /// The device is a multi-queue TUN device that some process has open.
     pub has_open_queues: bool,
 }
 
@@ -52,17 +54,18 @@ pub struct Link {
 pub enum LinkKind {
     #[default]
     Other,
-    /// It has an id if its frames differ from others by nothing but an 802.1Q tag with that id.
+    /// Has the VLAN id, unless the VLAN does more than add a plain 802.1Q tag.
     Vlan(Option<u16>),
     Bond {
-        /// Each flow keeps to one active member, and all members have the bond's MAC.
+        /// Each flow stays on one active member, and all members have the bond's MAC.
         is_by_flow: bool,
+        /// The transmit hash includes the TCP and UDP ports.
         by_ports: bool,
     },
     Bridge,
     Vrf,
-    /// An ipvlan or macvlan, which takes some of the frames of the device beneath it.
-    Tenant,
+    /// An ipvlan or macvlan, which takes some of its lower device's frames.
+    MacOrIpVlan,
 }
 
 impl From<LinkMessage> for Link {
@@ -74,18 +77,15 @@ impl From<LinkMessage> for Link {
             ..Self::default()
         };
         let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
-        let mut lower_is_elsewhere = false;
+        let mut is_lower_foreign = false;
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::PropList(properties) => {
-                    let name = |it| {
-                        if let Prop::AltIfName(name) = it {
-                            Some(name)
-                        } else {
-                            None
-                        }
+                    let name = |property| match property {
+                        Prop::AltIfName(name) => Some(name),
+                        _ => None,
                     };
                     link.other_names = properties.into_iter().filter_map(name).collect();
                 }
@@ -98,7 +98,7 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),
                 LinkAttribute::Controller(master) => link.master = Some(master),
                 LinkAttribute::Link(index) => link.lower = Some(index),
-                LinkAttribute::LinkNetNsId(_) => lower_is_elsewhere = true,
+                LinkAttribute::LinkNetNsId(_) => is_lower_foreign = true,
                 LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|it| link.read_info(it)),
                 LinkAttribute::Xdp(xdp) => {
                     link.has_xdp_program = !xdp.contains(&LinkXdp::Attached(XdpAttached::None));
@@ -106,13 +106,13 @@ impl From<LinkMessage> for Link {
                 _ => {}
             }
         }
-        link.lower = link.lower.filter(|_| !lower_is_elsewhere);
+        link.lower = link.lower.filter(|_| !is_lower_foreign);
         link
     }
 }
 
 impl Link {
-    /// As it is now. `None` also if Linux cannot be asked.
+    /// Reads the device's current state. Returns `None` also if netlink fails.
     pub fn named(name: &str) -> Option<Self> {
         Netlink::open().ok()?.link_named(name).ok()?
     }
@@ -126,7 +126,9 @@ impl Link {
         match info {
             LinkInfo::Kind(Bridge) => self.kind = LinkKind::Bridge,
             LinkInfo::Kind(Vrf) => self.kind = LinkKind::Vrf,
-            LinkInfo::Kind(IpVlan | IpVtap | MacVlan | MacVtap) => self.kind = LinkKind::Tenant,
+            LinkInfo::Kind(IpVlan | IpVtap | MacVlan | MacVtap) => {
+                self.kind = LinkKind::MacOrIpVlan
+            }
             LinkInfo::Data(InfoData::Vlan(vlan)) => self.kind = LinkKind::Vlan(plain_id(vlan)),
             LinkInfo::Data(InfoData::Bond(bond)) => self.kind = bond_kind(bond),
             LinkInfo::Data(InfoData::Tun(tun)) => {
@@ -142,11 +144,10 @@ impl Link {
     }
 }
 
-/// Whether this is `IFLA_TUN_NUM_QUEUES` or `IFLA_TUN_NUM_DISABLED_QUEUES`, and above zero.
+/// Whether the attribute is a count of TUN queues above zero.
 fn counts_queues(attribute: &impl Nla) -> bool {
-    let mut value = vec![0; attribute.value_len()];
-    attribute.emit_value(&mut value);
-    matches!(attribute.kind(), 8 | 9) && value.iter().any(|&byte| byte != 0)
+    [IFLA_TUN_NUM_QUEUES, IFLA_TUN_NUM_DISABLED_QUEUES].contains(&attribute.kind())
+        && nla_value(attribute).iter().any(|&byte| byte != 0)
 }
 
 fn plain_id(vlan: &[InfoVlan]) -> Option<u16> {
@@ -154,7 +155,7 @@ fn plain_id(vlan: &[InfoVlan]) -> Option<u16> {
     let is_plain = vlan.contains(&InfoVlan::Protocol(VlanProtocol::Ieee8021Q))
         && !vlan.iter().any(sets_priorities);
     vlan.iter().find_map(|info| match *info {
-        // Linux takes a frame with id 0 for one without a tag.
+        // Linux treats a frame with VLAN id 0 as untagged.
         InfoVlan::Id(id) if is_plain && id != 0 => Some(id),
         _ => None,
     })
@@ -163,16 +164,11 @@ fn plain_id(vlan: &[InfoVlan]) -> Option<u16> {
 fn bond_kind(bond: &[InfoBond]) -> LinkKind {
     use BondMode::{ActiveBackup, BalanceXor, Ieee8023Ad};
     use BondXmitHashPolicy::{Encap34, Layer34};
-    let has = |info| bond.contains(&info);
+    let has_mode = |mode| bond.contains(&InfoBond::Mode(mode));
+    let has_policy = |policy| bond.contains(&InfoBond::XmitHashPolicy(policy));
     LinkKind::Bond {
-        is_by_flow: [ActiveBackup, BalanceXor, Ieee8023Ad]
-            .map(InfoBond::Mode)
-            .into_iter()
-            .any(has),
-        by_ports: [Layer34, Encap34]
-            .map(InfoBond::XmitHashPolicy)
-            .into_iter()
-            .any(has),
+        is_by_flow: has_mode(ActiveBackup) || has_mode(BalanceXor) || has_mode(Ieee8023Ad),
+        by_ports: has_policy(Layer34) || has_policy(Encap34),
     }
 }
 
@@ -184,7 +180,7 @@ fn message(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
 
 impl Netlink {
     pub fn links(&mut self) -> io::Result<Vec<Link>> {
-        self.dump(GetLink(LinkMessage::default()), |answer| match answer {
+        self.dump(GetLink(LinkMessage::default()), |reply| match reply {
             NewLink(link) => Some(link.into()),
             _ => None,
         })
@@ -200,15 +196,14 @@ impl Netlink {
     }
 
     pub(crate) fn set_alias(&mut self, index: u32, alias: &str) -> io::Result<()> {
-        let request = message(index, vec![LinkAttribute::IfAlias(alias.into())]);
-        self.request(SetLink(request), 0).map(drop)
+        self.set_attribute(index, LinkAttribute::IfAlias(alias.into()))
     }
 
-    /// Like a kernel WireGuard device, it gets no multicast flag and no link-local address, and so
-    /// sends nothing of its own accord.
+    /// Like a kernel WireGuard device, the tunnel's device gets no multicast flag and no link-local
+    /// address, and so originates no packets.
     pub(crate) fn prepare_tunnel(&mut self, index: u32, mtu: u16, queue: u32) -> io::Result<()> {
-        // A new TUN device has joined IPv6's all-routers group, and would report that. An MTU
-        // too small for IPv6 makes Linux forget it, and the device's IPv6 settings too.
+        // A new TUN device has joined IPv6's all-routers group, and would send an MLD report. An
+        // MTU too small for IPv6 makes Linux drop the membership and the device's IPv6 settings.
         let settings = vec![
             LinkAttribute::Mtu(IPV6_MIN_MTU - 1),
             LinkAttribute::TxQueueLen(queue),
@@ -219,33 +214,30 @@ impl Netlink {
         self.set_tunnel_mtu(index, IPV6_MIN_MTU - 1, mtu)
     }
 
-    /// A device that regains IPv6 has the default settings again, and would get a link-local address.
+    /// Sets the MTU. A device that regains IPv6 by that is kept from getting a link-local address.
     pub(crate) fn set_tunnel_mtu(&mut self, index: u32, old: u32, new: u16) -> io::Result<()> {
-        self.set_mtu(index, new)?;
+        self.set_attribute(index, LinkAttribute::Mtu(new.into()))?;
         if old >= IPV6_MIN_MTU {
             return Ok(());
         }
-        let silent = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
-        let silent = message(index, vec![LinkAttribute::AfSpecUnspec(vec![silent])]);
-        // Fails where the device has no IPv6, and then it is silent anyway.
-        let _ = self.request(SetLink(silent), 0);
+        let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+        // This fails if the device has no IPv6, and then it gets no such address anyway.
+        let _ = self.set_attribute(index, LinkAttribute::AfSpecUnspec(vec![no_address]));
         Ok(())
     }
 
     pub(crate) fn set_up(&mut self, index: u32) -> io::Result<()> {
         let mut up = message(index, Vec::new());
         (up.header.flags, up.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
-        self.request(SetLink(up), 0).map(drop)
+        self.change(SetLink(up), 0)
     }
 
-    fn set_mtu(&mut self, index: u32, mtu: u16) -> io::Result<()> {
-        let request = message(index, vec![LinkAttribute::Mtu(mtu.into())]);
-        self.request(SetLink(request), 0).map(drop)
+    fn set_attribute(&mut self, index: u32, attribute: LinkAttribute) -> io::Result<()> {
+        self.change(SetLink(message(index, vec![attribute])), 0)
     }
 
     pub(crate) fn set_carrier(&mut self, index: u32, is_on: bool) -> io::Result<()> {
-        let request = message(index, vec![LinkAttribute::Carrier(is_on.into())]);
-        self.request(SetLink(request), 0).map(drop)
+        self.set_attribute(index, LinkAttribute::Carrier(is_on.into()))
     }
 
     pub(crate) fn delete_link(&mut self, index: u32) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! ARP and ND entries.
+//! The neighbour table: ARP and ND entries.
 
 use std::io;
 use std::net::IpAddr;
@@ -18,16 +18,16 @@ pub struct NeighbourId {
     pub address: IpAddr,
 }
 
-/// An entry that Linux would send to.
+/// A resolved entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Neighbour {
     pub mac: Mac,
-    /// Linux would check it upon its next use.
+    /// The entry is `NUD_STALE`, so Linux would probe the neighbour upon its next use.
     pub is_stale: bool,
 }
 
 impl Neighbour {
-    /// `None` in the second place for an entry that is not resolved.
+    /// Returns the entry's id, and the entry itself if it is resolved.
     pub fn read(message: NeighbourMessage) -> Option<(NeighbourId, Option<Self>)> {
         let header = message.header;
         if header.flags.contains(NeighbourFlags::Proxy) {
@@ -42,7 +42,7 @@ impl Neighbour {
                 NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
                     address = Some(v6.into())
                 }
-                // The kernel gives it only in a valid state.
+                // The kernel includes the MAC only if the entry is `NUD_VALID`.
                 NeighbourAttribute::LinkLayerAddress(bytes) => mac = Mac::try_from(bytes).ok(),
                 _ => {}
             }
@@ -58,19 +58,16 @@ impl Neighbour {
 
 impl Netlink {
     pub fn neighbours(&mut self) -> io::Result<Vec<(NeighbourId, Neighbour)>> {
-        self.dump(
-            GetNeighbour(NeighbourMessage::default()),
-            |answer| match answer {
-                NewNeighbour(message) => {
-                    let (id, neighbour) = Neighbour::read(message)?;
-                    Some((id, neighbour?))
-                }
-                _ => None,
-            },
-        )
+        self.dump(GetNeighbour(NeighbourMessage::default()), |reply| {
+            let NewNeighbour(message) = reply else {
+                return None;
+            };
+            let (id, neighbour) = Neighbour::read(message)?;
+            Some((id, neighbour?))
+        })
     }
 
-    /// Has Linux act as if it had sent a packet there. A permanent entry would cease to be so.
+    /// Makes Linux resolve or probe the neighbour (`NTF_USE`). This unpins a permanent entry.
     pub(crate) fn use_neighbour(&mut self, id: NeighbourId) -> io::Result<()> {
         let mut message = NeighbourMessage::default();
         message.header.family = family_of(id.address);
@@ -79,6 +76,6 @@ impl Netlink {
             IpAddr::V4(address) => NeighbourAddress::Inet(address),
             IpAddr::V6(address) => NeighbourAddress::Inet6(address),
         })];
-        self.request(NewNeighbour(message), NLM_F_CREATE).map(drop)
+        self.change(NewNeighbour(message), NLM_F_CREATE)
     }
 }

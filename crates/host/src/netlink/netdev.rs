@@ -1,6 +1,6 @@
-//! Asks the generic netlink family `netdev` about a driver's XDP, and its queues' interrupts.
+//! Queries the generic netlink family `netdev` for a driver's XDP features and its queues' IRQs.
 //!
-//! It knows the first since Linux 6.3, and the second since 6.8, for the drivers that tell it.
+//! Linux reports the features since 6.3, and the IRQs since 6.8 for the drivers that register them.
 
 #[cfg(test)]
 mod fuzz;
@@ -9,42 +9,41 @@ use std::collections::HashMap;
 use std::io;
 
 use netlink_packet_core::{
-    DecodeError, DefaultNla, Emitable, NLA_HEADER_SIZE, NetlinkDeserializable, NetlinkHeader,
-    NetlinkSerializable, NlasIterator, parse_u16, parse_u32, parse_u64,
+    DecodeError, DefaultNla, Emitable, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable,
+    parse_u16, parse_u32, parse_u64,
 };
 use netlink_sys::protocols::NETLINK_GENERIC;
 
-use super::Channel;
+use super::{Channel, find_nla};
 
 // From `linux/netdev.h`.
-const GET_DEVICE: u8 = 1;
-const DEVICE_INDEX: u16 = 1;
-const DEVICE_XDP_FEATURES: u16 = 3;
-const DEVICE_ZERO_COPY_PIECES: u16 = 4;
-const GET_QUEUES: u8 = 10;
-const QUEUE_NUMBER: u16 = 1;
-const QUEUE_DEVICE: u16 = 2;
-const QUEUE_NAPI: u16 = 4;
-const GET_NAPIS: u8 = 11;
-const NAPI_DEVICE: u16 = 1;
-const NAPI_ID: u16 = 2;
-const NAPI_IRQ: u16 = 3;
-/// `enum netdev_xdp_act` of `linux/netdev.h`.
-const XDP_ACT_BASIC: u64 = 1 << 0;
-const XDP_ACT_REDIRECT: u64 = 1 << 1;
-const XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
-const XDP_ACT_RX_SG: u64 = 1 << 5;
+const NETDEV_CMD_DEV_GET: u8 = 1;
+const NETDEV_A_DEV_IFINDEX: u16 = 1;
+const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
+const NETDEV_A_DEV_XDP_ZC_MAX_SEGS: u16 = 4;
+const NETDEV_CMD_QUEUE_GET: u8 = 10;
+const NETDEV_A_QUEUE_ID: u16 = 1;
+const NETDEV_A_QUEUE_IFINDEX: u16 = 2;
+const NETDEV_A_QUEUE_NAPI_ID: u16 = 4;
+const NETDEV_CMD_NAPI_GET: u8 = 11;
+const NETDEV_A_NAPI_IFINDEX: u16 = 1;
+const NETDEV_A_NAPI_ID: u16 = 2;
+const NETDEV_A_NAPI_IRQ: u16 = 3;
+const NETDEV_XDP_ACT_BASIC: u64 = 1 << 0;
+const NETDEV_XDP_ACT_REDIRECT: u64 = 1 << 1;
+const NETDEV_XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
+const NETDEV_XDP_ACT_RX_SG: u64 = 1 << 5;
 
-/// What a driver announces. `None` where the kernel cannot say.
+/// The XDP features that a driver announces. `None` means that the kernel cannot tell.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Features {
-    /// It runs XDP programs itself, and can redirect.
+    /// The driver runs XDP programs itself, and can redirect.
     pub native: Option<bool>,
     pub zero_copy: Option<bool>,
-    /// It shows the program frames that come in pieces.
+    /// The driver passes frames of several fragments to the program.
     pub multi_buffer: Option<bool>,
-    /// The most pieces that a packet may have in zero-copy mode. Zero if it does not say.
-    pub zero_copy_pieces: u32,
+    /// The most fragments of a packet in zero-copy mode, or zero if the driver does not report it.
+    pub zero_copy_fragments: u32,
 }
 
 impl Features {
@@ -52,39 +51,44 @@ impl Features {
         native: None,
         zero_copy: None,
         multi_buffer: None,
-        zero_copy_pieces: 0,
+        zero_copy_fragments: 0,
     };
 
-    /// `flags` is of `enum netdev_xdp_act`.
-    pub fn new(flags: Option<u64>, zero_copy_pieces: u32) -> Self {
+    /// `flags` has bits of `enum netdev_xdp_act`.
+    pub fn new(flags: Option<u64>, zero_copy_fragments: u32) -> Self {
         let has = |wanted| flags.map(|flags| flags & wanted == wanted);
         Self {
-            native: has(XDP_ACT_BASIC | XDP_ACT_REDIRECT),
-            zero_copy: has(XDP_ACT_XSK_ZEROCOPY),
-            multi_buffer: has(XDP_ACT_RX_SG),
-            zero_copy_pieces,
+            native: has(NETDEV_XDP_ACT_BASIC | NETDEV_XDP_ACT_REDIRECT),
+            zero_copy: has(NETDEV_XDP_ACT_XSK_ZEROCOPY),
+            multi_buffer: has(NETDEV_XDP_ACT_RX_SG),
+            zero_copy_fragments,
         }
     }
 }
 
-/// `struct genlmsghdr`: the command, the family's version, and padding.
-const HEADER_LEN: usize = 4;
+/// The size of `struct genlmsghdr`: the command, the family's version, and padding.
+const GENL_HDRLEN: usize = 4;
 
-/// Unlike [`Code::features`](tightwire_io::xdp::Code::features), it needs no program, and so no privileges.
+/// Unlike libbpf's query, this needs no loaded program, and so no privileges.
 pub fn xdp_features(device: u32) -> Features {
     let mut channel = Channel::new(NETLINK_GENERIC);
-    let answer = family_id(&mut channel).and_then(|family| {
-        let request = Message::new(family, GET_DEVICE, DEVICE_INDEX, &device.to_ne_bytes());
+    let reply = family_id(&mut channel).and_then(|family| {
+        let request = Message::new(
+            family,
+            NETDEV_CMD_DEV_GET,
+            NETDEV_A_DEV_IFINDEX,
+            &device.to_ne_bytes(),
+        );
         channel.get(request, |it| {
-            let flags = parse_u64(it.attribute(DEVICE_XDP_FEATURES)?).ok()?;
-            let pieces = it.number(DEVICE_ZERO_COPY_PIECES).unwrap_or(0);
-            Some(Features::new(Some(flags), pieces))
+            let flags = parse_u64(it.attribute(NETDEV_A_DEV_XDP_FEATURES)?).ok()?;
+            let fragments = it.number(NETDEV_A_DEV_XDP_ZC_MAX_SEGS).unwrap_or(0);
+            Some(Features::new(Some(flags), fragments))
         })
     });
-    answer.unwrap_or(Features::UNKNOWN)
+    reply.unwrap_or(Features::UNKNOWN)
 }
 
-/// Each receive queue's number and then each transmit queue's, with its IRQ.
+/// Returns pairs of queue number and IRQ: the receive queues first, then the transmit queues.
 pub fn queue_interrupts(device: u32) -> io::Result<Vec<(u32, u32)>> {
     let mut channel = Channel::new(NETLINK_GENERIC);
     let family = family_id(&mut channel)?;
@@ -92,9 +96,16 @@ pub fn queue_interrupts(device: u32) -> io::Result<Vec<(u32, u32)>> {
         let request = Message::new(family, command, filter, &device.to_ne_bytes());
         channel.dump(request, |it| it.number(first).zip(it.number(second)))
     };
-    let queues = pairs(GET_QUEUES, QUEUE_DEVICE, [QUEUE_NUMBER, QUEUE_NAPI])?;
-    let irqs: HashMap<_, _> =
-        HashMap::from_iter(pairs(GET_NAPIS, NAPI_DEVICE, [NAPI_ID, NAPI_IRQ])?);
+    let queues = pairs(
+        NETDEV_CMD_QUEUE_GET,
+        NETDEV_A_QUEUE_IFINDEX,
+        [NETDEV_A_QUEUE_ID, NETDEV_A_QUEUE_NAPI_ID],
+    )?;
+    let irqs: HashMap<_, _> = HashMap::from_iter(pairs(
+        NETDEV_CMD_NAPI_GET,
+        NETDEV_A_NAPI_IFINDEX,
+        [NETDEV_A_NAPI_ID, NETDEV_A_NAPI_IRQ],
+    )?);
     let with_irq = |(queue, napi)| Some((queue, *irqs.get(&napi)?));
     Ok(queues.into_iter().filter_map(with_irq).collect())
 }
@@ -106,12 +117,12 @@ fn family_id(channel: &mut Channel) -> io::Result<u16> {
         libc::CTRL_ATTR_FAMILY_NAME as u16,
         b"netdev\0",
     );
-    channel.get(request, |answer| {
-        parse_u16(answer.attribute(libc::CTRL_ATTR_FAMILY_ID as u16)?).ok()
+    channel.get(request, |reply| {
+        parse_u16(reply.attribute(libc::CTRL_ATTR_FAMILY_ID as u16)?).ok()
     })
 }
 
-/// Of any generic family.
+/// A message of any generic netlink family.
 struct Message {
     family: u16,
     /// The header, and then the attributes.
@@ -123,16 +134,13 @@ impl Message {
     fn new(family: u16, command: u8, kind: u16, value: &[u8]) -> Self {
         let attribute = DefaultNla::new(kind, value.to_vec());
         let mut payload = vec![command, 1];
-        payload.resize(HEADER_LEN + attribute.buffer_len(), 0);
-        attribute.emit(&mut payload[HEADER_LEN..]);
+        payload.resize(GENL_HDRLEN + attribute.buffer_len(), 0);
+        attribute.emit(&mut payload[GENL_HDRLEN..]);
         Self { family, payload }
     }
 
     fn attribute(&self, kind: u16) -> Option<&[u8]> {
-        let mut attributes = NlasIterator::new(self.payload.get(HEADER_LEN..)?).flatten();
-        let found = attributes.find(|it| it.kind() == kind)?;
-        let length = found.length().into();
-        found.into_inner().get(NLA_HEADER_SIZE..length)
+        find_nla(self.payload.get(GENL_HDRLEN..)?, kind)
     }
 
     fn number(&self, kind: u16) -> Option<u32> {

@@ -1,4 +1,4 @@
-//! Routes.
+//! Reads, adds and deletes routes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -14,13 +14,13 @@ use netlink_packet_route::route::{
     RouteNextHopFlags, RouteScope, RouteType, RouteVia,
 };
 
-use super::{Netlink, PROTOCOL, SPARED_PROTOCOL, family, family_of, unspecified};
+use super::{KERNEL_PROTOCOL, Netlink, PROTOCOL, family_of, unspecified};
 
 pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub(crate) const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
-pub(crate) const LEAST_GUARD_METRIC: u32 = 0xff00_0000;
-/// Linux refuses an IPv6 member without a gateway, or with one that is the device's own address.
-/// A TUN device never looks for it.
+pub(crate) const MIN_GUARD_METRIC: u32 = 0xff00_0000;
+/// The dummy gateway of a tunnel in an IPv6 multipath route. Linux refuses a next hop without a
+/// gateway, or with the device's own address. A TUN device never resolves its gateway.
 pub(crate) const MEMBER_GATEWAY: Ipv6Addr =
     Ipv6Addr::new(0xfe80, 0, 0, 0, 0x7469, 0x6768, 0x7477, 0x6972);
 
@@ -30,18 +30,18 @@ pub struct Route {
     pub destination: IpNet,
     pub metric: u32,
     pub via: Via,
-    /// It applies only to some sources, or to one TOS.
+    /// The route applies only to some sources, or to one TOS.
     pub is_selective: bool,
-    /// It encapsulates, or Linux may pass it over because it has expired or its link is down.
+    /// The route encapsulates, or Linux may skip it because it has expired or its link is down.
     pub is_conditional: bool,
-    /// The time that it has left, which is zero once it has expired.
+    /// The time until the route expires, which is zero afterwards.
     pub lifetime: Option<Duration>,
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
     pub hop_limit: Option<u8>,
-    /// The id of the nexthop object that it refers to.
+    /// The id of the nexthop object that the route refers to.
     pub object: Option<u32>,
-    /// A hash of whatever else tells it from another route with the same metric.
+    /// A hash of the other attributes that distinguish routes with the same metric.
     pub variant: u64,
     pub protocol: u8,
     pub is_ours: bool,
@@ -54,15 +54,15 @@ pub enum Via {
         index: u32,
         gateway: Option<IpAddr>,
     },
-    /// Sorted.
+    /// The next hops, sorted.
     Multipath(Vec<Member>),
-    /// To this host, by one of its addresses or by broadcast.
+    /// Delivered to this host, by one of its addresses or by broadcast.
     Local,
     Unreachable,
     Other,
 }
 
-/// One way of a multipath route.
+/// One next hop of a multipath route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Member {
     pub device: u32,
@@ -71,7 +71,7 @@ pub struct Member {
     pub is_live: bool,
 }
 
-/// The routes to list. The kernel picks them, which spares us reading a million others.
+/// The routes to dump. The kernel applies the filter, which can spare us a million messages.
 #[derive(Clone, Copy)]
 pub enum RouteFilter {
     All,
@@ -80,7 +80,7 @@ pub enum RouteFilter {
     Through(u32),
 }
 
-/// What decides the route of a UDP datagram that this host sends.
+/// The fields that decide the route of a UDP datagram that this host sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
     pub source: Option<IpAddr>,
@@ -90,7 +90,7 @@ pub struct Flow {
 }
 
 impl Route {
-    /// One of ours, in its simplest form.
+    /// Returns a route with our protocol and no optional attributes.
     pub fn new(table: u32, destination: IpNet, metric: u32, via: Via) -> Self {
         Self {
             table,
@@ -98,7 +98,7 @@ impl Route {
             metric,
             protocol: match via {
                 Via::Device { .. } => PROTOCOL,
-                _ => SPARED_PROTOCOL,
+                _ => KERNEL_PROTOCOL,
             },
             via,
             is_selective: false,
@@ -120,7 +120,7 @@ impl Route {
         }
     }
 
-    /// Those of all its ways.
+    /// The devices of all next hops.
     pub fn devices(&self) -> impl Iterator<Item = u32> {
         let members = match &self.via {
             Via::Multipath(members) => members.as_slice(),
@@ -156,7 +156,7 @@ impl Route {
                 RouteAttribute::PrefSource(address) => route.source = ip(address),
                 RouteAttribute::Metrics(metrics) => route.read_metrics(metrics),
                 RouteAttribute::CacheInfo(info) if info.expires != 0 => {
-                    // In hundredths of a second, and negative until Linux removes the route.
+                    // `expires` counts hundredths of a second, and is negative after the expiry.
                     let left = u64::try_from(info.expires.cast_signed()).unwrap_or(0);
                     route.lifetime = Some(Duration::from_millis(10 * left));
                     route.is_conditional |= left == 0;
@@ -168,7 +168,7 @@ impl Route {
                 }
                 _ => {}
             }
-            hash_detail(attribute, &mut variant);
+            hash_attribute(attribute, &mut variant);
         }
         route.is_conditional |= encapsulates(&message.attributes);
         route.variant = variant.finish();
@@ -183,14 +183,14 @@ impl Route {
             _ => Via::Other,
         };
         route.is_ours = route.protocol == PROTOCOL
-            || route.protocol == SPARED_PROTOCOL && route.is_guard_or_shared();
+            || route.protocol == KERNEL_PROTOCOL && route.is_guard_or_shared();
         Some(route)
     }
 
-    /// Linux itself makes no route of these forms.
+    /// Whether this looks like a leak guard or our multipath route. Linux itself creates neither.
     fn is_guard_or_shared(&self) -> bool {
         match self.via {
-            Via::Unreachable => self.metric >= LEAST_GUARD_METRIC,
+            Via::Unreachable => self.metric >= MIN_GUARD_METRIC,
             Via::Multipath(_) => true,
             // This is what remains of an IPv6 multipath route whose other devices were deleted.
             Via::Device { gateway, .. } => gateway == Some(MEMBER_GATEWAY.into()),
@@ -208,20 +208,17 @@ impl Route {
         }
     }
 
-    /// Covers what [`Self::new`] sets.
+    /// Encodes the fields that [`Self::new`] sets.
     fn message(&self) -> RouteMessage {
         let mut message = message_for(self.destination);
         message.header.protocol = self.protocol.into();
-        message.attributes.push(RouteAttribute::Table(self.table));
-        message
-            .attributes
-            .push(RouteAttribute::Priority(self.metric));
-        message
-            .attributes
-            .extend(self.device().map(RouteAttribute::Oif));
+        let attributes = &mut message.attributes;
+        attributes.push(RouteAttribute::Table(self.table));
+        attributes.push(RouteAttribute::Priority(self.metric));
+        attributes.extend(self.device().map(RouteAttribute::Oif));
         if let Via::Multipath(members) = &self.via {
             let hops = members.iter().map(Member::next_hop).collect();
-            message.attributes.push(RouteAttribute::MultiPath(hops));
+            attributes.push(RouteAttribute::MultiPath(hops));
         }
         (message.header.kind, message.header.scope) = match self.via {
             Via::Device { .. } | Via::Multipath(_) => (RouteType::Unicast, RouteScope::Link),
@@ -232,7 +229,7 @@ impl Route {
 }
 
 impl Member {
-    /// Its weight is 1.
+    /// Encodes the next hop with a weight of 1.
     fn next_hop(&self) -> RouteNextHop {
         let mut hop = RouteNextHop::default();
         hop.interface_index = self.device;
@@ -263,7 +260,7 @@ fn encapsulates(attributes: &[RouteAttribute]) -> bool {
     (attributes.iter()).any(|attribute| matches!(attribute, RouteAttribute::EncapType(_)))
 }
 
-fn hash_detail(attribute: &RouteAttribute, variant: &mut impl Hasher) {
+fn hash_attribute(attribute: &RouteAttribute, variant: &mut impl Hasher) {
     use RouteAttribute::{Encap, Metrics, Realm, Source};
     if matches!(attribute, Encap(_) | Metrics(_) | Realm(_) | Source(_)) {
         let mut bytes = vec![0; attribute.buffer_len()];
@@ -295,46 +292,41 @@ impl Netlink {
         Ok(routes)
     }
 
-    /// Those of IPv4 and IPv6 in all tables, without the exceptions that Linux has learnt.
+    /// Visits the IPv4 and IPv6 routes of all tables, but no cached exceptions such as a path MTU.
     pub(crate) fn for_each_route(
         &mut self,
         filter: RouteFilter,
         mut visit: impl FnMut(Route),
     ) -> io::Result<()> {
-        [true, false]
-            .map(family)
-            .into_iter()
-            .try_for_each(|family| {
-                let mut request = RouteMessage::default();
-                request.header.address_family = family;
-                match filter {
-                    RouteFilter::Ipv6 if family == AddressFamily::Inet => return Ok(()),
-                    RouteFilter::All | RouteFilter::Ipv6 => {}
-                    RouteFilter::Protocol(protocol) => request.header.protocol = protocol.into(),
-                    RouteFilter::Through(device) => {
-                        request.attributes = vec![RouteAttribute::Oif(device)]
-                    }
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            let mut request = RouteMessage::default();
+            request.header.address_family = family;
+            match filter {
+                RouteFilter::Ipv6 if family == AddressFamily::Inet => continue,
+                RouteFilter::All | RouteFilter::Ipv6 => {}
+                RouteFilter::Protocol(protocol) => request.header.protocol = protocol.into(),
+                RouteFilter::Through(index) => request.attributes.push(RouteAttribute::Oif(index)),
+            }
+            self.dump_filtered(GetRoute(request), |reply| {
+                // A kernel without IPv6 answers with the other families.
+                if let NewRoute(route) = reply
+                    && route.header.address_family == family
+                    && let Some(route) = Route::read(route)
+                {
+                    visit(route);
                 }
-                self.dump_filtered(GetRoute(request), |answer| {
-                    // A kernel without IPv6 answers with the other families.
-                    if let NewRoute(route) = answer
-                        && route.header.address_family == family
-                        && let Some(route) = Route::read(route)
-                    {
-                        visit(route);
-                    }
-                })
-            })
+            })?;
+        }
+        Ok(())
     }
 
-    /// What `ip route get` says, with the path MTU if one has been learnt. `None` without a route.
+    /// Like `ip route get` for UDP, with any learnt path MTU. `None` without a route.
     pub fn route_for(&mut self, flow: &Flow) -> Option<Route> {
-        let answer = self.route_of(flow, libc::IPPROTO_UDP as u8, None);
-        answer.ok()
+        self.route_of(flow, libc::IPPROTO_UDP as u8, None).ok()
     }
 
-    /// The same for any protocol, and for a packet that arrives on a device. The error is Linux's
-    /// reason for having no route.
+    /// Like `ip route get` for any protocol, optionally for a packet that arrives on a device. The
+    /// error is Linux's reason for having no route.
     pub fn route_of(
         &mut self,
         flow: &Flow,
@@ -358,7 +350,7 @@ impl Netlink {
             request.header.source_prefix_length = IpNet::from(source).prefix_len();
         }
         let route = match self.request(GetRoute(request), 0)? {
-            Some(NewRoute(answer)) => Route::read(answer),
+            Some(NewRoute(reply)) => Route::read(reply),
             _ => None,
         };
         let route = route.ok_or(io::ErrorKind::NetworkUnreachable)?;
@@ -367,14 +359,12 @@ impl Netlink {
     }
 
     pub(crate) fn add_route(&mut self, route: &Route) -> io::Result<()> {
-        self.request(NewRoute(route.message()), NLM_F_CREATE | NLM_F_EXCL)
-            .map(drop)
+        self.change(NewRoute(route.message()), NLM_F_CREATE | NLM_F_EXCL)
     }
 
-    /// Takes the place of the route with its table, destination and metric.
+    /// Replaces the route that has the same table, destination and metric.
     pub(crate) fn replace_route(&mut self, route: &Route) -> io::Result<()> {
-        self.request(NewRoute(route.message()), NLM_F_CREATE | NLM_F_REPLACE)
-            .map(drop)
+        self.change(NewRoute(route.message()), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     /// Deletes only a route with the same protocol.

@@ -1,4 +1,4 @@
-//! Policy routing rules.
+//! Reads, adds and deletes policy routing rules.
 
 use std::io;
 
@@ -10,25 +10,25 @@ use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessa
 
 use super::{Netlink, PROTOCOL, family, unspecified};
 
-/// Where a rule takes the host's own packets to come from.
+/// A rule with `iif lo` matches the packets that the host itself sends.
 const LOOPBACK: &str = "lo";
 
-/// Our rules have the protocol `kernel`, as an operator's may. They are told apart by a
-/// `suppress_ifgroup` with this group, which has no effect since no device is in it.
+/// Our rules have the protocol `kernel`, as an operator's rules may. They are recognised by a
+/// `suppress_ifgroup` with this group, which has no effect since no device is in the group.
 const OUR_IFGROUP: u32 = 116_116_116;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub ipv4: bool,
-    /// Without one, a new rule comes before all others but the one for the local table.
+    /// Without a priority, a new rule goes before all rules except the local table's.
     pub priority: Option<u32>,
     pub selector: Selector,
-    /// `None` if it does anything but look up a table.
+    /// `None` if the rule's action is not a table lookup.
     pub table: Option<u32>,
-    /// A route that is no longer than this does not count.
+    /// The rule ignores a route whose prefix is no longer than this.
     pub suppress_prefix_len: Option<u8>,
     pub protocol: u8,
-    /// It has [`OUR_IFGROUP`].
+    /// The rule has [`OUR_IFGROUP`].
     pub has_our_mark: bool,
 }
 
@@ -36,17 +36,17 @@ pub struct Rule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Selector {
     All,
-    /// All but those with this mark, which is not zero.
+    /// All packets except those with this mark, which is not zero.
     NotMark(u32),
-    /// None that a device outside a VRF forwards without a mark.
+    /// No unmarked packet that is forwarded outside a VRF.
     NotForwarded,
-    /// All for this prefix.
+    /// All packets to this prefix.
     To(IpNet),
-    /// Some or all of those for this prefix.
+    /// Some or all packets to this prefix.
     Within(IpNet),
-    /// Some or all of those from this prefix.
+    /// Some or all packets from this prefix.
     From(IpNet),
-    /// Some or all of those that arrive on the device of this name, and are for this prefix.
+    /// Some or all packets to this prefix that arrive on the named device.
     Arriving(ArrayString<{ libc::IFNAMSIZ }>, IpNet),
 }
 
@@ -60,7 +60,7 @@ impl Rule {
         let any = unspecified(header.family)?;
         let mut rule = Self {
             ipv4: any.is_ipv4(),
-            // Linux leaves out this one.
+            // Linux omits the attribute for priority 0.
             priority: Some(0),
             selector: Selector::All,
             table: Some(header.table.into()),
@@ -70,7 +70,7 @@ impl Rule {
         };
         let (mut source, mut destination, mut mark, mut mask) = (any, any, 0, u32::MAX);
         let mut device = None;
-        let (mut is_elsewhere, mut is_narrower) = (false, header.tos != 0);
+        let (mut is_not_forwarded, mut is_narrower) = (false, header.tos != 0);
         for attribute in message.attributes {
             match attribute {
                 RuleAttribute::Table(table) => rule.table = Some(table),
@@ -82,7 +82,7 @@ impl Rule {
                 RuleAttribute::Priority(priority) => rule.priority = Some(priority),
                 RuleAttribute::FwMark(value) => mark = value,
                 RuleAttribute::FwMask(value) => mask = value,
-                RuleAttribute::Oifname(_) | RuleAttribute::L3MDev(true) => is_elsewhere = true,
+                RuleAttribute::Oifname(_) | RuleAttribute::L3MDev(true) => is_not_forwarded = true,
                 RuleAttribute::Iifname(name) => device = Some(ArrayString::from(&name).ok()?),
                 RuleAttribute::Source(address) => source = address,
                 RuleAttribute::Destination(address) => destination = address,
@@ -96,7 +96,7 @@ impl Rule {
         rule.selector = match device {
             _ if is_inverted && needs_mark => Selector::NotMark(mark),
             _ if is_inverted => Selector::Within(IpNet::new(any, 0).ok()?),
-            _ if needs_mark || is_elsewhere => Selector::NotForwarded,
+            _ if needs_mark || is_not_forwarded => Selector::NotForwarded,
             Some(device) if &device == LOOPBACK => Selector::NotForwarded,
             _ if header.src_len > 0 => Selector::From(source),
             Some(device) => Selector::Arriving(device, destination),
@@ -108,7 +108,7 @@ impl Rule {
         Some(rule)
     }
 
-    /// Covers the two kinds of rule that a full tunnel has.
+    /// Encodes only the two kinds of rule that a full tunnel has.
     fn message(&self) -> RuleMessage {
         let mut message = RuleMessage::default();
         (message.header.family, message.header.action) = (family(self.ipv4), RuleAction::ToTable);
@@ -130,19 +130,18 @@ impl Rule {
 }
 
 impl Netlink {
-    /// Those of each family are in the order in which they apply.
+    /// Returns the rules of each family in the order in which they apply.
     pub fn rules(&mut self) -> io::Result<Vec<Rule>> {
-        self.dump(GetRule(RuleMessage::default()), |answer| match answer {
+        self.dump(GetRule(RuleMessage::default()), |reply| match reply {
             NewRule(rule) => Rule::read(rule),
             _ => None,
         })
     }
 
-    /// One with a priority is refused if it is there already.
+    /// Linux refuses a duplicate only if the rule has a priority.
     pub(crate) fn add_rule(&mut self, rule: &Rule) -> io::Result<()> {
         let once = rule.priority.map_or(0, |_| NLM_F_EXCL);
-        self.request(NewRule(rule.message()), NLM_F_CREATE | once)
-            .map(drop)
+        self.change(NewRule(rule.message()), NLM_F_CREATE | once)
     }
 
     pub(crate) fn delete_rule(&mut self, rule: &Rule) -> io::Result<()> {

@@ -1,16 +1,16 @@
-//! A tunnel's MTU.
+//! Chooses a tunnel's MTU.
 
 use tightwire_sys::{Context, Error};
 
 use super::Plan;
 use crate::netlink::{Flow, IPV6_MIN_MTU, MAIN_TABLE, Netlink, Route, RouteFilter};
 
-/// An IPv6 header, UDP, the data message's header and the tag: a peer may roam to IPv6.
+/// The IPv6 and UDP headers, the data message's header and its tag. Any peer may roam to IPv6.
 const OVERHEAD: u32 = 80;
 const ETHERNET_MTU: u32 = 1500;
 const IPV4_MIN_MTU: u32 = 576;
 
-/// The plan's, or from the narrowest route to an endpoint, or else the default route.
+/// Returns the plan's MTU, or derives it from the endpoints' routes or else the default route.
 pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16, Error> {
     if let Some(mtu) = plan.mtu {
         return Ok(mtu);
@@ -45,16 +45,13 @@ pub fn choose(netlink: &mut Netlink, plan: &Plan, own_device: u32) -> Result<u16
     }
 
     let outer = outer.unwrap_or(ETHERNET_MTU).min(u16::MAX.into());
-    // Outer fragments are a lesser evil than losing IPv6.
-    Ok(outer.saturating_sub(OVERHEAD).max(least(plan)) as u16)
+    // Fragmenting outer packets is better than losing IPv6.
+    Ok(outer.saturating_sub(OVERHEAD).max(minimum(plan)) as u16)
 }
 
 /// The smallest MTU that carries all of the plan's address families.
-pub fn least(plan: &Plan) -> u32 {
-    let mut prefixes = plan
-        .addresses
-        .iter()
-        .chain(plan.routes.iter().map(|(_, net)| net));
-    let has_ipv6 = prefixes.any(|net| net.addr().is_ipv6());
+pub fn minimum(plan: &Plan) -> u32 {
+    let routed = plan.routes.iter().map(|(_, net)| net);
+    let has_ipv6 = (plan.addresses.iter().chain(routed)).any(|net| net.addr().is_ipv6());
     if has_ipv6 { IPV6_MIN_MTU } else { IPV4_MIN_MTU }
 }

@@ -1,7 +1,7 @@
-//! Routes that several tunnels share.
+//! Maintains the multipath routes that several tunnels share.
 //!
-//! The route itself is the list of its members: each tunnel adds its own device, and takes it out
-//! again. Linux passes over a member without a carrier, and over the route if all lack one.
+//! The route itself is the list of members: each tunnel adds and removes its own device as a next
+//! hop. Linux skips a next hop without a carrier, and skips the route if no next hop has a carrier.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -16,12 +16,12 @@ use crate::sysctl;
 pub fn set_carrier(name: &str, device: u32, is_on: bool) -> Result<(), Error> {
     let (mut netlink, action) = (Netlink::open()?, format_args!("set the carrier of {name}"));
     netlink.set_carrier(device, is_on).to(action)?;
-    // Routes follow a carrier up to a second late, but on recent kernels at once if someone asks.
+    // Routes follow the carrier up to a second late, but a query makes recent kernels catch up.
     netlink.link_named(name).map(drop).to(action)
 }
 
-pub(crate) fn enrol(name: &str, is_member: bool) -> Result<(), Error> {
-    sysctl::heed_carrier(name, is_member).map_err(|os| {
+pub(crate) fn set_membership(name: &str, is_member: bool) -> Result<(), Error> {
+    sysctl::set_ignore_linkdown(name, is_member).map_err(|os| {
         let action = format_args!("set ignore_routes_with_linkdown on {name}");
         Error::system(action, &os).with_cure(
             "multipath needs it; in a container, set net.ipv4.conf.default.ignore_routes_with_linkdown \
@@ -30,9 +30,9 @@ pub(crate) fn enrol(name: &str, is_member: bool) -> Result<(), Error> {
     })
 }
 
-/// To be held from reading a list of members to writing it, since members may be processes that
-/// start together. Any user can hold this lock, so after two seconds we go on without it.
-pub(crate) fn take_turn() -> Option<File> {
+/// The lock to hold from reading a route's members until writing them, since members may be
+/// processes that start together. Any user can hold this lock, so we give up after two seconds.
+pub(crate) fn lock_routes() -> Option<File> {
     let namespace = File::open("/proc/thread-self/ns/net").ok()?;
     retry_while(ErrorKind::WouldBlock, || Ok(namespace.try_lock()?)).ok()?;
     Some(namespace)
@@ -42,10 +42,10 @@ pub(crate) fn is_shared(route: &Route) -> bool {
     route.is_ours && matches!(route.via, Via::Multipath(_))
 }
 
-/// The routes that a further member may join.
+/// Returns the routes that a further tunnel may join.
 pub(crate) fn joinable(netlink: &mut Netlink) -> Result<HashMap<Key, Route>, Error> {
     let members = devices(netlink, |link| {
-        super::is_ours(link) && sysctl::heeds_carrier(&link.name)
+        super::is_ours(link) && sysctl::ignores_linkdown(&link.name)
     })?;
     let mut ours = routes::ours(netlink)?;
     ours.retain(|it| it.via != Via::Unreachable && it.devices().all(|it| members.contains(&it)));
@@ -62,17 +62,17 @@ pub fn leave(netlink: &mut Netlink, shared: &[Route], device: u32) -> Result<(),
     })
 }
 
-/// Writes the route again, with the same members.
+/// Writes the route again with the same members.
 pub fn renew(netlink: &mut Netlink, shared: &Route) -> Result<(), Error> {
     change(netlink, std::slice::from_ref(shared), |_| {})
 }
 
-/// This must precede the device's deletion, with which IPv4 would delete the whole routes.
+/// Must run before the device is deleted, since IPv4 would delete the whole routes with the device.
 pub(crate) fn leave_all(netlink: &mut Netlink, name: &str, device: u32) -> Result<(), Error> {
-    if !sysctl::heeds_carrier(name) {
+    if !sysctl::ignores_linkdown(name) {
         return Ok(());
     }
-    let _turn = take_turn();
+    let _lock = lock_routes();
     let mut shared = routes::list(netlink, RouteFilter::Through(device))?;
     shared.retain(is_shared);
     leave(netlink, &shared, device)
@@ -91,7 +91,7 @@ fn change(
     if shared.is_empty() {
         return Ok(());
     }
-    // Linux refuses any other as a member. One that comes up joins again.
+    // Linux refuses a next hop whose device is down. That device joins again when it comes up.
     let up = devices(netlink, |link| link.is_up)?;
     shared.iter().try_for_each(|route| {
         let mut members = route.devices().filter(|it| up.contains(it)).collect();
@@ -108,7 +108,7 @@ fn rewrite(netlink: &mut Netlink, old: &Route, mut devices: Vec<u32>) -> Result<
         weight: 1,
         is_live: true,
     };
-    // So a member that joins again gets its flows back.
+    // A fixed order gives a member that joins again the same flows as before.
     devices.sort_unstable();
     let gateway = None;
     let via = match devices[..] {

@@ -1,27 +1,27 @@
-//! A tunnel's routes, and the `unreachable` twins that guard them.
+//! Maintains a tunnel's routes, and its leak guards: `unreachable` routes for the same prefixes.
 
 use std::collections::HashSet;
 
 use ipnet::IpNet;
 use tightwire_sys::{Context, Error};
 
-use super::{Plan, multipath, refusal};
+use super::{Plan, explain_failure, multipath};
 use crate::netlink::{
-    LEAST_GUARD_METRIC, MAIN_TABLE, Netlink, PROTOCOL, Route, RouteFilter, SPARED_PROTOCOL, Via,
+    KERNEL_PROTOCOL, MAIN_TABLE, MIN_GUARD_METRIC, Netlink, PROTOCOL, Route, RouteFilter, Via,
 };
 
-/// What `ip route add` gives an IPv6 route. IPv4's is zero.
+/// The metric that `ip route add` gives an IPv6 route. The IPv4 default is zero.
 const IPV6_METRIC: u32 = 1024;
 
-/// Table, destination and metric. Linux takes one route of ours for each.
+/// Table, destination and metric. Linux accepts only one route of ours for each key.
 pub type Key = (u32, IpNet, u32);
 
-/// The worst of metrics, with the tunnel's name hashed into its low 24 bits to say whose guard it
-/// is. A later release must find the guards of this one, so the function is fixed: FNV-1a.
+/// A very high metric whose low 24 bits are a hash of the tunnel's name, which identifies the
+/// guard's owner. Later releases must find these guards, so the hash must remain FNV-1a.
 pub(crate) fn guard_metric(name: &str) -> u32 {
     let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
     let hash = name.bytes().fold(0x811c_9dc5, step);
-    LEAST_GUARD_METRIC | (hash ^ hash >> 24)
+    MIN_GUARD_METRIC | (hash ^ hash >> 24)
 }
 
 fn is_guard(route: &Route, metric: u32) -> bool {
@@ -32,9 +32,9 @@ pub fn list(netlink: &mut Netlink, filter: RouteFilter) -> Result<Vec<Route>, Er
     netlink.routes(filter).to("list the host's routes")
 }
 
-/// The routes and guards of all tunnels.
+/// Returns the routes and guards of all tunnels.
 pub fn ours(netlink: &mut Netlink) -> Result<Vec<Route>, Error> {
-    let mut routes = list(netlink, RouteFilter::Protocol(SPARED_PROTOCOL))?;
+    let mut routes = list(netlink, RouteFilter::Protocol(KERNEL_PROTOCOL))?;
     routes.retain(|route| route.is_ours);
     routes.extend(list(netlink, RouteFilter::Protocol(PROTOCOL))?);
     Ok(routes)
@@ -58,7 +58,7 @@ pub fn guard(name: &str, table: u32, net: IpNet) -> Route {
 }
 
 pub(crate) fn wanted_guards(plan: &Plan) -> impl Iterator<Item = Route> {
-    // Linux passes over all routes of a member without a carrier, also those of its addresses.
+    // Linux skips all routes of a member without a carrier, including its connected subnets.
     let subnets = (plan.addresses.iter()).filter(|it| plan.multipath && has_routed_subnet(it));
     let further = plan.guard_prefixes.iter().copied();
     let further = (further.chain(subnets.map(IpNet::trunc))).map(|net| (MAIN_TABLE, net));
@@ -77,7 +77,7 @@ fn metric(net: IpNet) -> u32 {
     if net.addr().is_ipv4() { 0 } else { IPV6_METRIC }
 }
 
-/// Fails as a start would, if another route is in the way of one of these.
+/// Fails as a start would, if an existing route conflicts with one of these routes.
 pub fn check_routes(
     netlink: &mut Netlink,
     name: &str,
@@ -91,11 +91,7 @@ pub fn check_routes(
         let joinable = multipath::joinable(netlink)?;
         wanted.retain(|key| !joinable.contains_key(key));
     }
-    let own = netlink
-        .link_named(name)
-        .ok()
-        .flatten()
-        .map(|link| link.index);
+    let own = netlink.link_named(name).ok().flatten().map(|it| it.index);
     let mut taken = None;
     let note = |route: Route| {
         if wanted.contains(&key(&route)) && own.is_none_or(|own| route.device() != Some(own)) {
@@ -105,11 +101,15 @@ pub fn check_routes(
     (netlink.for_each_route(RouteFilter::All, note)).to("list the host's routes")?;
     let os = std::io::Error::from_raw_os_error(libc::EEXIST);
     taken.map_or(Ok(()), |net| {
-        Err(refusal(format_args!("route {net} into {name}"), net, &os))
+        Err(explain_failure(
+            format_args!("route {net} into {name}"),
+            net,
+            &os,
+        ))
     })
 }
 
-/// The plan's prefixes that have no route into the device. A hook may have changed a route's metric.
+/// Returns the plan's prefixes without a route into the device. Hooks may have changed the metrics.
 pub fn missing(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<Vec<IpNet>, Error> {
     if plan.routes.is_empty() {
         return Ok(Vec::new());
@@ -121,7 +121,7 @@ pub fn missing(netlink: &mut Netlink, plan: &Plan, device: u32) -> Result<Vec<Ip
     Ok(missing.map(|&(_, net)| net).collect())
 }
 
-/// Adds the missing guards, then the missing routes, and only then deletes those left over.
+/// Adds the missing guards, then the missing routes, and only then deletes the obsolete routes.
 pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error> {
     let routes = plan.routes.iter().map(|&(table, net)| {
         let gateway = None;
@@ -129,9 +129,9 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     });
     let wanted: Vec<_> = wanted_guards(plan).chain(routes).collect();
     let wanted_keys: HashSet<_> = wanted.iter().map(key).collect();
-    let _turn = plan.multipath.then(multipath::take_turn);
+    let _lock = plan.multipath.then(multipath::lock_routes);
 
-    // An address of the device brings a route too, which serves as well as ours.
+    // The connected route of an address serves as well as a route of ours.
     let mut present = list(netlink, RouteFilter::Through(index))?;
     let may_stay = |route: &Route| plan.multipath && wanted_keys.contains(&key(route));
     let left = present.extract_if(.., |it| multipath::is_shared(it) && !may_stay(it));
@@ -141,7 +141,7 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     // A hook may have replaced one of our routes, to give it another metric.
     let by_hooks = present
         .iter()
-        .filter(|it| !it.is_ours && it.protocol != SPARED_PROTOCOL);
+        .filter(|it| !it.is_ours && it.protocol != KERNEL_PROTOCOL);
     let by_hooks: HashSet<_> = by_hooks.map(|it| (it.table, it.destination)).collect();
     let is_missing = |route: &&Route| {
         let is_replaced =
@@ -165,9 +165,9 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     })
 }
 
-/// Replaces a guard or multipath route that has the protocol of version 0.1.0, in one step.
+/// Atomically replaces a guard or multipath route that has the protocol of version 0.1.0.
 fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
-    if old.protocol == SPARED_PROTOCOL || old.device().is_some() {
+    if old.protocol == KERNEL_PROTOCOL || old.device().is_some() {
         return Ok(());
     }
     if multipath::is_shared(old) {
@@ -178,16 +178,20 @@ fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
     netlink.replace_route(&new).to(action)
 }
 
-/// All or none, so that a refused restart leaves the earlier run's guards and no others.
+/// Adds all routes or none, so that a refused restart leaves exactly the earlier run's guards.
 fn add_all(netlink: &mut Netlink, name: &str, routes: &[&Route]) -> Result<(), Error> {
     for (added, route) in routes.iter().enumerate() {
         if let Err(os) = netlink.add_route(route) {
             for route in routes[..added].iter().rev() {
-                // The first error is the one to tell.
+                // Report the first error, not the rollback's.
                 let _ = netlink.delete_route(route);
             }
             let net = route.destination;
-            return Err(refusal(format_args!("route {net} into {name}"), net, &os));
+            return Err(explain_failure(
+                format_args!("route {net} into {name}"),
+                net,
+                &os,
+            ));
         }
     }
     Ok(())

@@ -1,11 +1,11 @@
-//! The two rules of a full tunnel, as wg-quick has them: the main table serves but for its default
-//! route, and what is left goes to the tunnel's table unless the tunnel itself has sent it.
+//! Maintains a full tunnel's two routing rules, as wg-quick has them. The first looks up the main
+//! table without its default route. The second sends unmarked packets to the tunnel's table.
 
 use tightwire_sys::{Context, Error};
 
-use super::defences::unless_there;
+use super::leak_protection::ignore_eexist;
 use super::{Plan, routes};
-use crate::netlink::{MAIN_TABLE, Netlink, Rule, SPARED_PROTOCOL, Selector};
+use crate::netlink::{KERNEL_PROTOCOL, MAIN_TABLE, Netlink, Rule, Selector};
 
 pub(crate) fn list_with_priorities(netlink: &mut Netlink) -> Result<Vec<Rule>, Error> {
     let mut rules = netlink.rules().to("list the routing rules")?;
@@ -13,27 +13,25 @@ pub(crate) fn list_with_priorities(netlink: &mut Netlink) -> Result<Vec<Rule>, E
     Ok(rules)
 }
 
-/// The rule as [`pair`] gives it, whichever release has added it.
-fn unranked(rule: &Rule) -> Rule {
+/// Returns the rule in the form that [`pair`] gives, whichever release has added it.
+fn without_priority(rule: &Rule) -> Rule {
     Rule {
         priority: None,
-        protocol: SPARED_PROTOCOL,
+        protocol: KERNEL_PROTOCOL,
         has_our_mark: true,
         ..*rule
     }
 }
 
-/// The plan's rules as Linux has them, in the order in which they apply.
+/// Returns the plan's rules as Linux has them, in the order in which they apply.
 pub fn installed(netlink: &mut Netlink, plan: &Plan) -> Result<Vec<Rule>, Error> {
     let wanted: Vec<_> = pairs(plan).flatten().collect();
     let mut rules = list_with_priorities(netlink)?;
-    rules.retain(|rule| wanted.contains(&unranked(rule)));
-    let is_there = |wanted: &Rule| rules.iter().any(|rule| unranked(rule) == *wanted);
+    rules.retain(|rule| wanted.contains(&without_priority(rule)));
+    let is_there = |wanted: &Rule| rules.iter().any(|rule| without_priority(rule) == *wanted);
     if !wanted.iter().all(is_there) {
-        let cause = format_args!(
-            "another program has deleted a routing rule of {}",
-            plan.name
-        );
+        let name = &plan.name;
+        let cause = format_args!("another program has deleted a routing rule of {name}");
         return Err(Error::new(cause, "start again once the network is set up"));
     }
     Ok(rules)
@@ -44,7 +42,7 @@ fn pairs(plan: &Plan) -> impl Iterator<Item = [Rule; 2]> {
     tables.map(|&(table, default)| pair(default.addr().is_ipv4(), table))
 }
 
-/// In the order of adding. Each new rule goes before the last.
+/// Returns the rules in the order of adding. Linux puts each new rule before the previous rule.
 fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
     let rule = |selector, table, suppress_prefix_len| Rule {
         ipv4,
@@ -52,7 +50,7 @@ fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
         selector,
         table: Some(table),
         suppress_prefix_len,
-        protocol: SPARED_PROTOCOL,
+        protocol: KERNEL_PROTOCOL,
         has_our_mark: true,
     };
     [
@@ -64,35 +62,37 @@ fn pair(ipv4: bool, table: u32) -> [Rule; 2] {
 pub fn apply(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
     let present = list_with_priorities(netlink)?;
     let wanted: Vec<_> = pairs(plan).flatten().collect();
-    for rule in present.iter().filter(|it| wanted.contains(&unranked(it))) {
+    for rule in present
+        .iter()
+        .filter(|it| wanted.contains(&without_priority(it)))
+    {
         update_protocol(netlink, rule)?;
     }
-    let present: Vec<_> = present.iter().map(unranked).collect();
+    let present: Vec<_> = present.iter().map(without_priority).collect();
     for pair in pairs(plan) {
         for rule in pair.iter().skip_while(|rule| present.contains(rule)) {
-            netlink
-                .add_rule(rule)
-                .to(format_args!("add a routing rule for {}", plan.name))?;
+            let added = netlink.add_rule(rule);
+            added.to(format_args!("add a routing rule for {}", plan.name))?;
         }
     }
     remove_unused(netlink)
 }
 
-/// Replaces a rule of version 0.1.0. The new rule is added first, so that one is always in place.
+/// Replaces a rule of version 0.1.0. The new rule is added first, so that there is no gap.
 fn update_protocol(netlink: &mut Netlink, old: &Rule) -> Result<(), Error> {
     if old.has_our_mark {
         return Ok(());
     }
     let priority = old.priority;
-    unless_there(netlink.add_rule(&Rule {
+    ignore_eexist(netlink.add_rule(&Rule {
         priority,
-        ..unranked(old)
+        ..without_priority(old)
     }))
     .and_then(|()| netlink.delete_rule(old))
     .to("replace a routing rule of version 0.1.0")
 }
 
-/// A rule has no room for its tunnel's name, so it goes when its table has lost our routes.
+/// Deletes our rules whose table has no default route of ours. A rule has no owner field.
 pub(crate) fn remove_unused(netlink: &mut Netlink) -> Result<(), Error> {
     let mut unused = list_with_priorities(netlink)?;
     if unused.is_empty() {
@@ -104,12 +104,10 @@ pub(crate) fn remove_unused(netlink: &mut Netlink) -> Result<(), Error> {
         .iter()
         .map(|route| pair(route.destination.addr().is_ipv4(), route.table));
     let in_use: Vec<_> = in_use
-        .filter(|[marked, _]| unused.iter().any(|rule| unranked(rule) == *marked))
+        .filter(|[marked, _]| unused.iter().any(|rule| without_priority(rule) == *marked))
         .collect();
-    unused.retain(|rule| !in_use.as_flattened().contains(&unranked(rule)));
-    // The last comes first, so that the main table keeps its say to the end.
-    unused
-        .iter()
-        .rev()
-        .try_for_each(|rule| netlink.delete_rule(rule).to("delete a routing rule"))
+    unused.retain(|rule| !in_use.as_flattened().contains(&without_priority(rule)));
+    // Delete in reverse order, so that the main table keeps its precedence until the end.
+    let mut reversed = unused.iter().rev();
+    reversed.try_for_each(|rule| netlink.delete_rule(rule).to("delete a routing rule"))
 }

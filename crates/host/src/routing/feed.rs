@@ -1,7 +1,7 @@
-//! Follows routes and rules on a thread of its own, so that a million of them hold up nothing.
+//! Follows routes and rules on a thread of its own, so that a million routes delay no handshake.
 //!
-//! The table never lags for long. What would take long to bring up to date is left out until it
-//! is, and its packets take the kernel path.
+//! The published table never lags for long. A part that would take long to update is left out until
+//! it is ready, and its packets take the kernel path meanwhile.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -19,33 +19,35 @@ use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::{Context, Error, PollSet};
 
 use super::expiry::Expiry;
-use super::fib::{Fib, Table, Unsure};
+use super::fib::{Fib, NeedsDump, Table};
 use super::policy::{Policy, all_addresses};
-use crate::netlink::{Address, Event, Link, Netlink, Route, RouteFilter, Via};
+use crate::netlink::{
+    Address, Event, Events, Link, MIN_GUARD_METRIC, Netlink, Route, RouteFilter, Via,
+};
 
 const GROUPS: [u32; 7] = [
     libc::RTNLGRP_IPV4_ROUTE,
     libc::RTNLGRP_IPV6_ROUTE,
     libc::RTNLGRP_IPV4_RULE,
     libc::RTNLGRP_IPV6_RULE,
-    // Changes to these delete or alter routes without a word.
+    // Changes in these groups delete or alter routes without a route event.
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_IPV4_IFADDR,
     libc::RTNLGRP_NEXTHOP,
 ];
-/// Routes to read or flatten before the table is published again. Reading them takes about 0.1 s.
+/// The routes to read or flatten before the table is published again. Reading takes about 0.1 s.
 const BUDGET: usize = 65_536;
-/// Lets the events of one change gather.
+/// The wait after an event, so that the events of one change are handled together.
 const PAUSE: Duration = Duration::from_millis(2);
 const RETRY: Duration = Duration::from_secs(1);
-/// Further dumps of IPv6's routes. A route stays unknown only if each of them skips it.
-const TOP_UPS: usize = 2;
-/// Beyond this many, the news is that everything has changed.
+/// The most repeats of the IPv6 dump. A route stays unknown only if every dump skips it.
+const EXTRA_IPV6_DUMPS: usize = 2;
+/// Beyond this many changed prefixes, an update reports that all addresses have changed.
 const MAX_CHANGES: usize = 4096;
 
-/// What has happened since it was last taken.
+/// The changes since the control thread last took an update.
 #[derive(Default)]
-pub struct News {
+pub struct RouteUpdate {
     pub table: Option<Table>,
     /// The destinations whose routes may differ.
     pub changed: Vec<IpNet>,
@@ -53,7 +55,7 @@ pub struct News {
     pub may_lack_ours: bool,
 }
 
-impl News {
+impl RouteUpdate {
     fn note(&mut self, prefix: IpNet) {
         match self.changed.len() {
             ..MAX_CHANGES => self.changed.push(prefix),
@@ -69,43 +71,42 @@ impl News {
 
 #[derive(Default)]
 struct Mailbox {
-    news: Mutex<Option<News>>,
+    update: Mutex<Option<RouteUpdate>>,
     posted: Condvar,
 }
 
 impl Mailbox {
-    fn lock(&self) -> MutexGuard<'_, Option<News>> {
-        self.news.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Option<RouteUpdate>> {
+        self.update.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// The control thread's end. The thread runs as long as the process.
+/// The control thread's handle to the routes thread, which runs as long as the process.
 pub struct Feed(Arc<Mailbox>);
 
 impl Feed {
-    /// `tunnels` has the names of their devices. Returns once there is news.
+    /// `tunnels` has the names of the tunnels' devices. Returns once the first table is ready.
     pub fn start(tunnels: Vec<String>, waker: Waker) -> Result<Self, Error> {
-        let events = Netlink::open()?;
-        events.subscribe(&GROUPS).to("follow routing changes")?;
+        let events = Events::of_routing(&GROUPS)?;
         let mailbox = Arc::new(Mailbox::default());
-        let follower = Follower {
+        let monitor = Monitor {
             events,
             requests: Netlink::open()?,
             tunnels,
             fib: Fib::new(Policy::default()),
             expiry: Expiry::default(),
             states: HashMap::new(),
-            is_sure: false,
+            is_in_sync: false,
             has_new_rules: false,
             is_replaying: false,
             has_lost_ipv6_routes: false,
-            outbox: Outbox {
-                draft: News::default(),
+            publisher: Publisher {
+                draft: RouteUpdate::default(),
                 mailbox: Arc::clone(&mailbox),
                 waker,
             },
         };
-        threads::spawn("routes", Role::PLAIN, || follower.run())?;
+        threads::spawn("routes", Role::PLAIN, || monitor.run())?;
         drop(mailbox.posted.wait_while(mailbox.lock(), |it| it.is_none()));
         Ok(Self(mailbox))
     }
@@ -114,72 +115,69 @@ impl Feed {
         self.0.lock().is_some()
     }
 
-    pub fn take_news(&self) -> News {
+    pub fn take_news(&self) -> RouteUpdate {
         self.0.lock().take().unwrap_or_default()
     }
 }
 
-struct Outbox {
-    draft: News,
+struct Publisher {
+    draft: RouteUpdate,
     mailbox: Arc<Mailbox>,
     waker: Waker,
 }
 
-impl Outbox {
+impl Publisher {
     fn post(&mut self, table: Table) {
         let draft = std::mem::take(&mut self.draft);
         let mut slot = self.mailbox.lock();
-        let news = slot.get_or_insert_default();
-        draft.changed.into_iter().for_each(|net| news.note(net));
-        news.may_lack_ours |= draft.may_lack_ours;
-        let _outdated = news.table.replace(table);
+        let update = slot.get_or_insert_default();
+        draft.changed.into_iter().for_each(|net| update.note(net));
+        update.may_lack_ours |= draft.may_lack_ours;
+        let _outdated = update.table.replace(table);
         drop(slot);
         self.mailbox.posted.notify_all();
         self.waker.wake_by_ref();
     }
 }
 
-struct Follower {
-    events: Netlink,
+struct Monitor {
+    events: Events,
     requests: Netlink,
     tunnels: Vec<String>,
     fib: Fib,
     expiry: Expiry,
-    /// By device: whether it is up, and whether it has a carrier.
+    /// For each device: whether it is up, and whether it has a carrier.
     states: HashMap<u32, (bool, bool)>,
-    /// Whether the events have told all since the last dump.
-    is_sure: bool,
+    /// The events have described every change since the last dump.
+    is_in_sync: bool,
     has_new_rules: bool,
-    /// The events that wait may be older than the last dump.
+    /// The waiting events may be older than the last dump.
     is_replaying: bool,
     has_lost_ipv6_routes: bool,
-    outbox: Outbox,
+    publisher: Publisher,
 }
 
-impl Follower {
+impl Monitor {
     fn run(mut self) {
         let mut poll = PollSet::default();
         poll.add(&self.events);
-        let (mut is_flat, mut failures) = (true, 0u64);
+        let mut is_flat = true;
         let pulse = Pulse::start(Patience::LongJobs, Waker::noop().clone());
         loop {
             pulse.beat();
             self.read_events();
             if let Err(error) = self.catch_up().to("read the host's routes") {
-                failures += 1;
-                if failures.is_power_of_two() {
-                    tracing::warn!("{}", error.to_line());
-                }
-                self.is_sure = false;
-                self.outbox.post(Table::default());
+                tracing::warn!("{}", error.to_line());
+                self.is_in_sync = false;
+                self.publisher.post(Table::default());
                 thread::sleep(RETRY);
                 continue;
             }
-            if !is_flat || !self.outbox.draft.changed.is_empty() {
+            if !is_flat || !self.publisher.draft.changed.is_empty() {
                 is_flat = self.fib.flatten(BUDGET);
-                self.outbox.post(self.fib.table());
+                self.publisher.post(self.fib.table());
             }
-            if is_flat && self.is_sure && !(self.is_replaying || self.has_new_rules) {
+            if is_flat && self.is_in_sync && !(self.is_replaying || self.has_new_rules) {
                 poll.wait(Some(UNASKED_BEAT.min(self.expiry.time_left())));
                 thread::sleep(PAUSE);
             }
@@ -188,22 +186,22 @@ impl Follower {
 
     fn read_events(&mut self) {
         for _ in 0..BUDGET {
-            let outcome = match self.events.event() {
+            let outcome = match self.events.read() {
                 Ok(event) => self.handle(event),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     return self.is_replaying = false;
                 }
-                Err(_) => Err(Unsure),
+                Err(_) => Err(NeedsDump),
             };
             if outcome.is_err() {
-                return self.is_sure = false;
+                return self.is_in_sync = false;
             }
         }
     }
 
-    fn handle(&mut self, event: Event) -> Result<(), Unsure> {
-        let has_way = |is_touched: &dyn Fn(&Route) -> bool| self.fib.has_way(is_touched);
-        let leads_through = |device| has_way(&|way| way.devices().any(|it| it == device));
+    fn handle(&mut self, event: Event) -> Result<(), NeedsDump> {
+        let any_info = |is_touched: &dyn Fn(&Route) -> bool| self.fib.any_info(is_touched);
+        let leads_through = |device| any_info(&|info| info.devices().any(|it| it == device));
         let has_touched_routes = match event {
             Event::Message(NewRoute(route), flags) => {
                 return Route::read(route).map_or(Ok(()), |route| self.add(route, flags));
@@ -224,62 +222,58 @@ impl Follower {
                 self.states.remove(&link.header.index);
                 leads_through(link.header.index)
             }
-            // A device's first address revives its members of multipath routes.
-            Event::Message(NewAddress(_), _) => has_way(&has_dead_member),
+            // A device's first address revives its dead next hops in multipath routes.
+            Event::Message(NewAddress(_), _) => any_info(&has_dead_member),
             Event::Message(DelAddress(message), _) => Address::read(message).is_none_or(|gone| {
                 let uses_it =
-                    |way: &Route| way.via != Via::Local && way.source == Some(gone.net.addr());
-                leads_through(gone.device) || has_way(&uses_it)
+                    |info: &Route| info.via != Via::Local && info.source == Some(gone.net.addr());
+                leads_through(gone.device) || any_info(&uses_it)
             }),
-            Event::NextHop(id) => has_way(&|way| way.object == Some(id)),
+            Event::NextHop(id) => any_info(&|info| info.object == Some(id)),
             Event::Message(..) => false,
             Event::Unreadable => true,
         };
-        if has_touched_routes {
-            Err(Unsure)
-        } else {
-            Ok(())
-        }
+        (!has_touched_routes).then_some(()).ok_or(NeedsDump)
     }
 
-    fn add(&mut self, route: Route, flags: u16) -> Result<(), Unsure> {
-        self.outbox.draft.note(route.destination);
-        // One that replaces a guard deletes it.
-        self.outbox.draft.may_lack_ours |= route.metric >= crate::provision::LEAST_GUARD_METRIC;
+    fn add(&mut self, route: Route, flags: u16) -> Result<(), NeedsDump> {
+        self.publisher.draft.note(route.destination);
+        // A route that replaces a guard deletes the guard without a further event.
+        self.publisher.draft.may_lack_ours |= route.metric >= MIN_GUARD_METRIC;
         self.expiry.note(&route);
         self.fib.add(route, flags)
     }
 
-    fn remove(&mut self, route: Route) -> Result<(), Unsure> {
-        self.outbox.draft.note(route.destination);
-        self.outbox.draft.may_lack_ours |= route.is_ours;
+    fn remove(&mut self, route: Route) -> Result<(), NeedsDump> {
+        self.publisher.draft.note(route.destination);
+        self.publisher.draft.may_lack_ours |= route.is_ours;
         self.has_lost_ipv6_routes |= route.destination.addr().is_ipv6();
         self.expiry.forget(&route);
         self.fib.remove(route, self.is_replaying)
     }
 
     fn catch_up(&mut self) -> io::Result<()> {
-        self.is_sure = self.is_sure && !self.expiry.has_changed(&mut self.requests)?;
-        if self.is_sure && !self.has_new_rules {
+        self.is_in_sync = self.is_in_sync && !self.expiry.has_changed(&mut self.requests)?;
+        if self.is_in_sync && !self.has_new_rules {
             return Ok(());
         }
-        if !self.is_sure {
-            self.events.discard_events();
+        if !self.is_in_sync {
+            self.events.discard();
         }
-        // Links come first: their dump waits for a change that is under way to finish.
+        // Dump the links first, because that dump waits for a change in progress to finish.
         let links = self.requests.links()?;
         let policy = Policy::new(&self.requests.rules()?, &self.tunnels);
-        self.outbox.draft.note_everything();
+        self.publisher.draft.note_everything();
         self.has_new_rules = false;
-        if self.is_sure {
+        if self.is_in_sync {
             self.fib.set_policy(policy);
             return Ok(());
         }
         self.states = links.iter().map(|it| (it.index, state(it))).collect();
         self.dump_routes(policy)?;
-        self.is_sure = true;
-        // An IPv6 dump finds its place again by counting, so a deletion can make it skip a route.
-        for _ in 0..TOP_UPS {
+        self.is_in_sync = true;
+        // An IPv6 dump resumes by counting entries, so a deletion can make it skip a route.
+        for _ in 0..EXTRA_IPV6_DUMPS {
             if !self.replay() {
                 return Ok(());
             }
@@ -290,7 +284,7 @@ impl Follower {
         Ok(())
     }
 
-    /// Follows the events that came during a dump. Returns whether IPv6 lost a route by them.
+    /// Applies the events that came during a dump, and returns whether they deleted an IPv6 route.
     fn replay(&mut self) -> bool {
         (self.is_replaying, self.has_lost_ipv6_routes) = (true, false);
         self.read_events();
@@ -310,8 +304,8 @@ impl Follower {
             self.fib.insert(route);
             count += 1;
             if let Some(table) = withdrawn.take_if(|_| count == BUDGET) {
-                self.outbox.post(table);
-                self.outbox.draft.note_everything();
+                self.publisher.post(table);
+                self.publisher.draft.note_everything();
             }
         })?;
         self.fib.compact();
@@ -323,6 +317,6 @@ fn state(link: &Link) -> (bool, bool) {
     (link.is_up, link.has_carrier)
 }
 
-fn has_dead_member(way: &Route) -> bool {
-    matches!(&way.via, Via::Multipath(members) if members.iter().any(|it| !it.is_live))
+fn has_dead_member(info: &Route) -> bool {
+    matches!(&info.via, Via::Multipath(members) if members.iter().any(|it| !it.is_live))
 }

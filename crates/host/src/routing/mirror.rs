@@ -10,7 +10,7 @@ use netlink_packet_route::RouteNetlinkMessage::{DelLink, DelNeighbour, NewLink, 
 use netlink_packet_route::link::LinkFlags;
 use tightwire_sys::{Context, Error};
 
-use crate::netlink::{Address, Event, Flow, Link, Neighbour, NeighbourId, Netlink, Route};
+use crate::netlink::{Address, Event, Events, Flow, Link, Neighbour, NeighbourId, Netlink, Route};
 
 const GROUPS: [u32; 4] = [
     libc::RTNLGRP_LINK,
@@ -18,12 +18,12 @@ const GROUPS: [u32; 4] = [
     libc::RTNLGRP_IPV4_IFADDR,
     libc::RTNLGRP_IPV6_IFADDR,
 ];
-/// Events to read in one go, so that a storm of them does not hold up handshakes.
+/// The most events to read in one call, so that a storm of events does not delay handshakes.
 const EVENT_BUDGET: usize = 1024;
 
 #[derive(Default)]
 pub struct View {
-    /// By index.
+    /// The devices, by interface index.
     pub links: BTreeMap<u32, Link>,
     pub addresses: Vec<Address>,
     pub neighbours: BTreeMap<NeighbourId, Neighbour>,
@@ -37,7 +37,7 @@ impl View {
         ids.take_while(move |id| id.device == device)
     }
 
-    /// Linux takes these for its own too.
+    /// Returns the IPv4 broadcast addresses, which Linux treats as local too.
     pub fn broadcast_addresses(&self) -> BTreeSet<IpAddr> {
         let nets = self.addresses.iter().map(|address| address.net);
         let wide = nets.filter(|net| net.addr().is_ipv4() && net.prefix_len() < 31);
@@ -45,26 +45,23 @@ impl View {
     }
 
     pub fn local_addresses(&self) -> BTreeSet<IpAddr> {
-        let usable = self
-            .addresses
-            .iter()
-            .filter(|address| !address.is_tentative);
+        let usable = self.addresses.iter().filter(|it| !it.is_tentative);
         usable.map(|address| address.net.addr()).collect()
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
-    /// Devices or their addresses.
+    /// A device or an address has changed.
     pub devices: bool,
-    /// A neighbour came, went or has another MAC.
+    /// A neighbour has been added or removed, or has a new MAC.
     pub neighbours: bool,
 }
 
-/// Neighbours are followed event by event. For the rest an event only calls for a fresh dump.
+/// Keeps a [`View`] up to date. Neighbour events are applied one by one. Others cause a new dump.
 pub struct Mirror {
     requests: Netlink,
-    events: Netlink,
+    events: Events,
     view: View,
     pending: Changes,
     lost_events: bool,
@@ -77,8 +74,7 @@ pub struct Mirror {
 impl Mirror {
     /// The view is empty until the first `catch_up`.
     pub fn open() -> Result<Self, Error> {
-        let events = Netlink::open()?;
-        events.subscribe(&GROUPS).to("follow routing changes")?;
+        let events = Events::of_routing(&GROUPS)?;
         let mut mirror = Self {
             requests: Netlink::open()?,
             events,
@@ -88,7 +84,7 @@ impl Mirror {
             went_down: BTreeSet::new(),
             left: BTreeSet::new(),
         };
-        mirror.start_over();
+        mirror.request_full_dump();
         Ok(mirror)
     }
 
@@ -96,13 +92,13 @@ impl Mirror {
         &self.view
     }
 
-    /// To be called when the descriptor is readable.
+    /// Reads the waiting events. The caller does this when the descriptor is readable.
     pub fn read_events(&mut self) {
         for _ in 0..EVENT_BUDGET {
-            match self.events.event() {
+            match self.events.read() {
                 Ok(event) => self.handle(event),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(_) => self.start_over(),
+                Err(_) => self.request_full_dump(),
             }
         }
     }
@@ -117,7 +113,7 @@ impl Mirror {
         Ok(std::mem::take(&mut self.pending))
     }
 
-    /// The devices that are up again after being down, which has cost them their routes.
+    /// Takes the devices that are up again after being down, and so have lost their routes.
     pub fn take_revived(&mut self) -> Vec<u32> {
         let view = &self.view;
         self.went_down
@@ -134,20 +130,17 @@ impl Mirror {
         self.requests.route_for(flow)
     }
 
-    /// Linux does not see the fast path's packets, so it must be told that a neighbour is in use.
+    /// Tells Linux that a neighbour is in use, since Linux does not see the fast path's packets.
     pub fn keep_fresh(&mut self, id: NeighbourId) {
         if (self.view.neighbours.get(&id)).is_none_or(|entry| entry.is_stale) {
-            // Fails only if the device has gone, and then an event is on its way.
+            // This fails only if the device has gone, and then an event follows.
             let _ = self.requests.use_neighbour(id);
         }
     }
 
-    fn start_over(&mut self) {
-        (
-            self.pending.devices,
-            self.pending.neighbours,
-            self.lost_events,
-        ) = (true, true, true);
+    fn request_full_dump(&mut self) {
+        (self.pending.devices, self.pending.neighbours) = (true, true);
+        self.lost_events = true;
     }
 
     fn handle(&mut self, event: Event) {
@@ -160,7 +153,7 @@ impl Mirror {
                 self.went_down.insert(link.header.index);
                 return self.pending.devices = true;
             }
-            // A bridge says the same of a device that only leaves the bridge.
+            // `RTM_DELLINK` with `AF_BRIDGE` means only that the device has left a bridge.
             Event::Message(DelLink(link), _)
                 if link.header.interface_family == AddressFamily::Unspec =>
             {
@@ -179,7 +172,7 @@ impl Mirror {
 
     fn dump(&mut self) -> io::Result<()> {
         if self.lost_events {
-            self.events.discard_events();
+            self.events.discard();
         }
         if self.pending.devices {
             let links = self.requests.links()?.into_iter();

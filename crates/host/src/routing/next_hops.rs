@@ -1,4 +1,4 @@
-//! Joins a table's ways with exits and neighbours, into what a lane does with opened packets.
+//! Resolves routes, egress devices and neighbours into the forwarding table for decrypted packets.
 //!
 //! Whatever this does not model exactly becomes [`Target::Kernel`].
 
@@ -15,21 +15,21 @@ use crate::sysctl;
 
 pub struct Resolver<'a> {
     view: &'a View,
-    exits: &'a Exits,
-    /// Each tunnel's device.
+    egress_devices: &'a Exits,
+    /// The interface index of each tunnel.
     tunnels: &'a [u32],
     usage: HashMap<NeighbourId, NeighbourUse>,
-    /// By device, whether the packets are IPv4, and the route's MTU.
+    /// Caches the targets of on-link routes, by device, whether they are IPv4, and the route's MTU.
     links: HashMap<(u32, bool, u16), Target>,
-    /// For IPv6 and for IPv4.
+    /// Whether multipath hashes the TCP and UDP ports: first for IPv6, then for IPv4.
     by_ports: [bool; 2],
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(view: &'a View, exits: &'a Exits, tunnels: &'a [u32]) -> Self {
+    pub fn new(view: &'a View, egress_devices: &'a Exits, tunnels: &'a [u32]) -> Self {
         Self {
             view,
-            exits,
+            egress_devices,
             tunnels,
             usage: HashMap::new(),
             links: HashMap::new(),
@@ -37,16 +37,16 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    /// The caller fills in what does not follow from routes. Also returns the neighbours that the
-    /// lane may use.
+    /// Returns the table and the neighbours in it. The caller sets the non-routing fields.
     pub fn resolve(
         mut self,
         table: &Table,
     ) -> (ForwardingTable, HashMap<NeighbourId, NeighbourUse>) {
-        let target =
-            |way: &Option<Arc<Route>>| way.as_ref().map_or(Target::Kernel, |it| self.way(it));
+        let target = |route: &Option<Arc<Route>>| {
+            route.as_ref().map_or(Target::Kernel, |it| self.target(it))
+        };
         let sources = &table.policy.sources;
-        let targets = table.ways.iter().map(target).collect();
+        let targets = table.infos.iter().map(target).collect();
         let mtus = self.tunnels.iter().map(|&device| table.least_mtu(device));
         let next_hops = ForwardingTable {
             narrowest_route: mtus.min().filter(|&mtu| mtu < u16::MAX),
@@ -59,23 +59,21 @@ impl<'a> Resolver<'a> {
         (next_hops, self.usage)
     }
 
-    fn way(&mut self, way: &Route) -> Target {
-        match &way.via {
-            &Via::Device { index, gateway } => self.through(way, index, gateway),
-            Via::Multipath(members) => self.multipath(way, members),
+    fn target(&mut self, route: &Route) -> Target {
+        match &route.via {
+            &Via::Device { index, gateway } => self.through(route, index, gateway),
+            Via::Multipath(members) => self.multipath(route, members),
             Via::Local => Target::Local,
             Via::Unreachable | Via::Other => Target::Kernel,
         }
     }
 
-    /// Dead members keep their shares and pass them on, so that the flows of the others stay put.
-    fn multipath(&mut self, way: &Route, members: &[Member]) -> Target {
-        let by_ports = self.by_ports[usize::from(is_ipv4(way))];
+    /// A dead next hop's share of the hash goes to the live next hops, so that no other flow moves.
+    fn multipath(&mut self, route: &Route, members: &[Member]) -> Target {
+        let by_ports = self.by_ports[usize::from(is_ipv4(route))];
         let live = |member: &Member| {
-            (
-                member.weight,
-                member.is_live.then(|| self.member(way, member)),
-            )
+            let target = member.is_live.then(|| self.member(route, member));
+            (member.weight, target)
         };
         let members: Vec<_> = members.iter().map(live).collect();
         let survivors = members
@@ -89,17 +87,12 @@ impl<'a> Resolver<'a> {
         )
     }
 
-    fn member(
-        &mut self,
-        way: &Route,
-        &Member {
-            device, gateway, ..
-        }: &Member,
-    ) -> Target {
-        match (self.through(way, device, gateway), gateway) {
-            (Target::Kernel, Some(address)) if self.exits.contains_key(&device) => {
+    fn member(&mut self, route: &Route, member: &Member) -> Target {
+        let (device, gateway) = (member.device, member.gateway);
+        match (self.through(route, device, gateway), gateway) {
+            (Target::Kernel, Some(address)) if self.egress_devices.contains_key(&device) => {
                 let usage = self.usage_of(NeighbourId { device, address });
-                // At once, so that no flow starts on the member that Linux would choose.
+                // Resolve at once, so that no flow starts on the next hop that Linux would choose.
                 usage.note();
                 Target::Unresolved(usage)
             }
@@ -107,49 +100,47 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn through(&mut self, way: &Route, device: u32, gateway: Option<IpAddr>) -> Target {
+    fn through(&mut self, route: &Route, device: u32, gateway: Option<IpAddr>) -> Target {
         let target = match (self.tunnels.iter().position(|&own| own == device), gateway) {
             (Some(tunnel), _) => self.view.links.get(&device).map(|link| Target::Tunnel {
                 id: TunnelId(tunnel as u16),
-                mtu: mtu_of(way).min(link.mtu.try_into().unwrap_or(u16::MAX)),
+                mtu: mtu_of(route).min(link.mtu.try_into().unwrap_or(u16::MAX)),
             }),
-            _ if !self.exits.contains_key(&device) => None,
-            (None, Some(address)) => self.neighbour(way, NeighbourId { device, address }),
-            (None, None) => Some(self.on_link(way, device)),
+            _ if !self.egress_devices.contains_key(&device) => None,
+            (None, Some(address)) => self.neighbour(route, NeighbourId { device, address }),
+            (None, None) => Some(self.on_link(route, device)),
         };
         target.unwrap_or(Target::Kernel)
     }
 
-    fn on_link(&mut self, way: &Route, device: u32) -> Target {
-        let key = (device, is_ipv4(way), mtu_of(way));
+    fn on_link(&mut self, route: &Route, device: u32) -> Target {
+        let key = (device, is_ipv4(route), mtu_of(route));
         if let Some(known) = self.links.get(&key) {
             return known.clone();
         }
         let neighbours = self.view.neighbours_on(device);
-        let of_family = neighbours.filter(|id| id.address.is_ipv4() == is_ipv4(way));
+        let of_family = neighbours.filter(|id| id.address.is_ipv4() == is_ipv4(route));
         let targets =
-            of_family.filter_map(|id| Some((id.address.into(), self.neighbour(way, id)?)));
+            of_family.filter_map(|id| Some((id.address.into(), self.neighbour(route, id)?)));
         let target = Target::OnLink(Arc::new(targets.collect()));
         self.links.insert(key, target.clone());
         target
     }
 
-    /// `None` unless the device is an exit and the neighbour is resolved.
-    fn neighbour(&mut self, way: &Route, id: NeighbourId) -> Option<Target> {
-        let exit = self.exits.get(&id.device)?;
+    /// Returns `None` unless a lane can send on the device and the neighbour is resolved.
+    fn neighbour(&mut self, route: &Route, id: NeighbourId) -> Option<Target> {
+        let egress = self.egress_devices.get(&id.device)?;
         let mac = self.view.neighbours.get(&id)?.mac;
         let usage = self.usage_of(id);
-        let hops = exit.ports.iter().map(|&port| NextHop {
+        let hops = egress.ports.iter().map(|&port| NextHop {
             port,
-            ethernet: ethernet::Header::new(exit.mac, mac, is_ipv4(way)).in_vlan(exit.vlan),
-            mtu: exit.limits(way).mtu,
-            is_filtered: exit.is_filtered,
+            ethernet: ethernet::Header::new(egress.mac, mac, is_ipv4(route)).in_vlan(egress.vlan),
+            mtu: egress.limits(route).mtu,
+            is_filtered: egress.is_filtered,
             usage: usage.clone(),
         });
-        Some(Multipath::over(
-            hops.map(|hop| (1, Target::NextHop(hop))),
-            exit.by_ports,
-        ))
+        let hops = hops.map(|hop| (1, Target::NextHop(hop)));
+        Some(Multipath::over(hops, egress.by_ports))
     }
 
     fn usage_of(&mut self, id: NeighbourId) -> NeighbourUse {
@@ -157,6 +148,6 @@ impl<'a> Resolver<'a> {
     }
 }
 
-fn is_ipv4(way: &Route) -> bool {
-    way.destination.addr().is_ipv4()
+fn is_ipv4(route: &Route) -> bool {
+    route.destination.addr().is_ipv4()
 }

@@ -1,4 +1,4 @@
-//! What the routing rules mean for a packet without a mark that comes out of a tunnel.
+//! Models the routing rules for an unmarked packet that comes out of a tunnel.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -7,16 +7,16 @@ use ipnet::IpNet;
 
 use crate::netlink::{Rule, Selector};
 
-/// Each rule has a rank: its place in the order in which they apply.
+/// A rule's rank is its position in the order in which the rules apply.
 #[derive(Default)]
 pub struct Policy {
-    /// By table.
+    /// The rules that look up each table.
     lookups: HashMap<u32, Vec<Lookup>>,
-    /// Destinations for which a rule does what we do not model.
-    pub doubts: Vec<(u32, IpNet)>,
-    /// Sources for which a rule does.
+    /// The ranks and destinations of the rules that we do not model.
+    pub unmodelled: Vec<(u32, IpNet)>,
+    /// The source prefixes of rules that select by source, which we do not model either.
     pub sources: Vec<IpNet>,
-    /// Some rule is for IPv4 packets from another device, as the reverse-path filter's are.
+    /// Some IPv4 rule selects another input device, and so can affect the reverse-path filter.
     pub depends_on_device: bool,
 }
 
@@ -27,12 +27,12 @@ struct Lookup {
 }
 
 impl Policy {
-    /// `tunnels` has the names of their devices.
+    /// `tunnels` has the names of the tunnels' devices.
     pub fn new(rules: &[Rule], tunnels: &[String]) -> Self {
         let mut policy = Self::default();
         for (rule, rank) in rules.iter().zip(0..) {
             let destinations = match rule.selector {
-                Selector::All | Selector::NotMark(_) => everything(rule.ipv4),
+                Selector::All | Selector::NotMark(_) => default_prefix(rule.ipv4),
                 Selector::To(prefix) => prefix.trunc(),
                 Selector::NotForwarded => continue,
                 Selector::From(prefix) => {
@@ -44,12 +44,12 @@ impl Policy {
                     continue;
                 }
                 Selector::Arriving(_, prefix) | Selector::Within(prefix) => {
-                    policy.doubts.push((rank, prefix));
+                    policy.unmodelled.push((rank, prefix));
                     continue;
                 }
             };
             let Some(table) = rule.table else {
-                policy.doubts.push((rank, destinations));
+                policy.unmodelled.push((rank, destinations));
                 continue;
             };
             policy.lookups.entry(table).or_default().push(Lookup {
@@ -61,8 +61,8 @@ impl Policy {
         policy
     }
 
-    /// For each rule that can find a route: its rank, and the part of `prefix` that it asks for.
-    /// A rule cannot suppress a route that is an error.
+    /// Returns the rank of each rule that can find this route, and the part of `prefix` that the
+    /// rule selects. `suppress_prefixlength` does not apply to a route such as `unreachable`.
     pub fn uses(
         &self,
         table: u32,
@@ -84,10 +84,10 @@ impl Policy {
 }
 
 pub fn all_addresses() -> Vec<IpNet> {
-    [true, false].map(everything).into()
+    [true, false].map(default_prefix).into()
 }
 
-pub fn everything(ipv4: bool) -> IpNet {
+pub fn default_prefix(ipv4: bool) -> IpNet {
     let any: IpAddr = if ipv4 {
         Ipv4Addr::UNSPECIFIED.into()
     } else {

@@ -1,36 +1,120 @@
-//! What the ports would get, as far as that shows without attaching or binding.
-//!
-//! [`FastPath::forecast`](crate::FastPath::forecast) makes it. None of this needs privileges.
+//! Predicts each port's path for `doctor`, without privileges and without attaching or binding.
 
 mod nic;
 
-pub use crate::xsk::MtuLimit;
-pub use nic::{Hindrance, NicForecast};
+use std::collections::BTreeMap;
+
+use tightwire_dataplane::Threads;
+use tightwire_host::driver::Driver;
 use tightwire_host::ethtool;
+use tightwire_host::netlink::{ForeignUppers, Link};
+
+use crate::binding::NicPlan;
+use crate::binding::groups::{self, GroupPlan, Member};
+use crate::ports::Port;
+use crate::ports::ambiguity::{self, Ambiguity};
+use crate::xsk::{UmemClass, UmemSettings, fill_level};
+use crate::{FastPath, Mode};
+pub use nic::{Hindrance, NicForecast};
 
 pub struct Forecast {
-    /// In the order of their names.
+    /// The ports, in the order of the given names.
     pub ports: Vec<PortForecast>,
-    /// For each group of queues.
+    /// One entry for each UMEM.
     pub frames: Vec<Frames>,
 }
 
 pub struct PortForecast {
     pub name: String,
-    /// Why a device that it stands for takes the kernel path, whatever its NICs can do.
+    /// Why one of the port's devices takes the kernel path, whatever its NICs can do.
     pub refusal: Option<String>,
-    /// Those that it stands for, and that routes may lead through.
+    /// The layer-3 devices that the port covers.
     pub devices: Vec<u32>,
     pub nics: Vec<NicForecast>,
 }
 
-/// The locked memory that a group of queues would take.
+/// The locked memory that a UMEM would take.
 pub struct Frames {
     pub node: Option<usize>,
     pub bytes: usize,
 }
 
-/// Empty if the device does not say.
+/// Returns an empty name if the device reports no driver.
 pub fn driver_name(device: &str) -> String {
-    ethtool::driver(device).unwrap_or_default().0
+    ethtool::driver(device).unwrap_or_default().name
+}
+
+impl FastPath {
+    /// Predicts what [`Self::open`] would find for the named ports, and changes nothing.
+    pub fn forecast(
+        links: &BTreeMap<u32, Link>,
+        names: &[String],
+        threads: Threads,
+        required_mode: Option<Mode>,
+    ) -> Forecast {
+        let foreign = ForeignUppers::find(links);
+        let ports = names.iter().map(|name| port(links, &foreign, name));
+        let mut ports: Vec<_> = ports.collect();
+        for nic in ports.iter_mut().flat_map(|port| &mut port.nics) {
+            nic.left_to_linux.take_if(|_| required_mode.is_some());
+        }
+        let best = required_mode.unwrap_or(Mode::ZeroCopy);
+        let nics = ports.iter().flat_map(|port| &port.nics);
+        let nics: BTreeMap<_, _> = nics.map(|nic| (nic.site.device, nic)).collect();
+        let frames = frames(&Vec::from_iter(nics.into_values()), threads, best);
+        Forecast { ports, frames }
+    }
+}
+
+fn port(links: &BTreeMap<u32, Link>, foreign: &ForeignUppers, name: &str) -> PortForecast {
+    let port = Port::find(links, name);
+    let nic = |link: &&Link| {
+        let mut nic = NicForecast::of(link, NicPlan::of(link).site());
+        let driver = Driver::of(&link.name);
+        let hidden = ambiguity::hidden_tags(links, foreign, &port.stacks[0], link, &driver);
+        let shared = (port.stacks.iter()).find_map(|it| ambiguity::shared_mac(foreign, it.device));
+        let shared = shared.map(|reason| Ambiguity { reason, cure: None });
+        for Ambiguity { reason, cure } in hidden.into_iter().chain(shared) {
+            (nic.hindrances).push(Hindrance::Ambiguity { reason, cure });
+        }
+        nic
+    };
+    PortForecast {
+        name: name.into(),
+        devices: port.stacks.iter().map(|it| it.device.index).collect(),
+        nics: port.nics.iter().map(nic).collect(),
+        refusal: port.refusal,
+    }
+}
+
+/// Predicts the UMEMs as they would be after every curable problem has been cured.
+fn frames(nics: &[&NicForecast], threads: Threads, best: Mode) -> Vec<Frames> {
+    let mtu = |nic: &NicForecast| match nic.hindrances.first() {
+        Some(Hindrance::Mtu(limit)) => limit.most,
+        _ => nic.mtu,
+    };
+    let mode = |nic: &NicForecast| nic.no_zero_copy.as_ref().map_or(best, |_| Mode::Copy);
+    let member = |nic: &&NicForecast| Member {
+        class: Some(UmemClass::of(mode(nic), mtu(nic)))
+            .filter(|_| !nic.hindrances.contains(&Hindrance::NoXdp) && nic.left_to_linux.is_none()),
+        node: nic.site.node,
+        queues: nic.site.queues,
+    };
+    let members: Vec<_> = nics.iter().map(member).collect();
+    let drivers: Vec<_> = nics.iter().map(|nic| Driver::named(&nic.driver)).collect();
+    let of_group = |group: GroupPlan| {
+        let (class, mode, node, queues) = (group.class, group.class.mode, group.node, group.queues);
+        let alike = (0..nics.len()).filter(|&it| members[it].class == Some(class));
+        let settings = UmemSettings::common(mode, alike.map(|it| (&drivers[it], mtu(nics[it]))));
+        let ring = |index: usize| nics[index].ring.filter(|_| mode == Mode::ZeroCopy);
+        let levels = queues
+            .iter()
+            .map(|it| fill_level(ring(it.1).map_or(0, |it| it.0 as usize)));
+        let senders = queues.iter().filter(|it| (it.0 as usize) < threads.lanes);
+        let bytes = settings
+            .layout(senders.count(), levels.sum(), threads)
+            .bytes();
+        Frames { node, bytes }
+    };
+    groups::plan(&members).into_iter().map(of_group).collect()
 }

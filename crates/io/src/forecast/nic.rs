@@ -1,10 +1,10 @@
-//! What one NIC would get.
+//! Predicts one NIC's mode, and lists what keeps the NIC from a better mode.
 
+use tightwire_host::driver::{Driver, OFFLOADS_BEAT_COPY_MODE, Requirements};
 use tightwire_host::ethtool::{self, Channels};
-use tightwire_host::machine::{NicSite, Topology};
 use tightwire_host::netlink::{Link, netdev};
+use tightwire_host::topology::{NicSite, Topology};
 
-use crate::driver::{Driver, Needs, OFFLOADS_BEAT_COPY_MODE};
 use crate::xdp::Features;
 use crate::xsk::{Mode, MtuLimit, MultiBuffer};
 
@@ -14,15 +14,15 @@ pub struct NicForecast {
     pub mtu: u32,
     pub features: Features,
     pub hindrances: Vec<Hindrance>,
-    /// Why it would take copy mode. Without a reason, only binding gives proof of zero-copy.
+    /// Why the NIC would take copy mode. Without a reason, only binding proves zero-copy.
     pub no_zero_copy: Option<String>,
-    /// Why it would take the kernel path in place of copy mode, unless that is insisted on.
+    /// Why the NIC would take the kernel path instead of copy mode, unless that mode is required.
     pub left_to_linux: Option<&'static str>,
-    /// The receive queues that it can have along with XDP.
+    /// The most receive queues that the NIC can have together with XDP.
     pub most_queues: u32,
-    /// What `ethtool -L` must be given to change their number.
+    /// The arguments of `ethtool -L` that change the number of queues.
     pub channel_kinds: &'static [&'static str],
-    /// The descriptors of each receive ring, now and at most.
+    /// The current and the maximum number of descriptors in each receive ring.
     pub ring: Option<(u32, u32)>,
 }
 
@@ -31,15 +31,15 @@ pub struct NicForecast {
 pub enum Hindrance {
     Down,
     NoCarrier,
-    /// It may be that of a running gateway.
+    /// The attached program may belong to a running gateway.
     XdpProgram,
     Mtu(MtuLimit),
-    /// Named as `ethtool -K` takes it.
+    /// An offload that must be off, named as `ethtool -K` takes it.
     Offload(&'static str),
     Queues {
         most: u32,
     },
-    /// A veth has fewer receive queues than its other end has for sending.
+    /// A veth has fewer receive queues than its peer has transmit queues.
     FewerQueuesThanPeer,
     NoXdp,
     /// The driver would do harm under AF_XDP. The text has cause and cure.
@@ -52,16 +52,16 @@ pub enum Hindrance {
     },
 }
 
-/// What the driver answers.
+/// The settings that the driver reports.
 #[derive(Default)]
 struct Settings {
     driver: String,
-    needs: Option<Needs>,
-    flaw: Option<String>,
+    requirements: Option<Requirements>,
+    bug: Option<String>,
     offloads: Vec<String>,
     channels: Channels,
     native_xdp: Option<bool>,
-    /// If its MTU is above it.
+    /// Present if the NIC's MTU exceeds the limit.
     mtu_limit: Option<MtuLimit>,
 }
 
@@ -73,32 +73,32 @@ impl NicForecast {
         let mtu_limit = |mode| MultiBuffer::of(&driver, features).limit_below(link.mtu, mode);
         let settings = Settings {
             driver: super::driver_name(name),
-            needs: driver.needs(),
-            flaw: driver.flaw(name),
+            requirements: driver.requirements(),
+            bug: driver.bug(name),
             offloads: ethtool::active_offloads(name).unwrap_or_default(),
             channels: ethtool::channels(name).unwrap_or_default(),
             native_xdp: (driver.lacks_xdp(features.native).then_some(false)).or(features.native),
             mtu_limit: mtu_limit(Mode::Copy),
         };
         // virtio_net adds a queue for each CPU if it has that many to spare.
-        let spare = settings.channels.most.saturating_sub(site.queues);
+        let spare = settings.channels.max_receive.saturating_sub(site.queues);
         let gains_queues = spare as usize >= Topology::of_host().cpus.len();
         let no_zero_copy = match features.zero_copy {
             Some(false) => Some(driver.no_zero_copy()),
-            _ => driver.zero_copy_flaw(name, ring.unwrap_or_default(), gains_queues),
+            _ => driver.zero_copy_bug(name, ring.unwrap_or_default(), gains_queues),
         };
-        // Curing the one limit meets the other.
+        // Lowering the MTU for copy mode's limit also meets zero-copy's limit.
         let own_limit = mtu_limit(Mode::ZeroCopy).filter(|_| settings.mtu_limit.is_none());
         let no_zero_copy = no_zero_copy.or(own_limit.map(|it| it.to_string()));
         let lacks_zero_copy = no_zero_copy.is_some() || driver.is_veth();
         Self {
-            left_to_linux: (lacks_zero_copy && driver.carries_super_packets(name))
+            left_to_linux: (lacks_zero_copy && driver.passes_gso_packets(name))
                 .then_some(OFFLOADS_BEAT_COPY_MODE),
             hindrances: settings.hindrances(link),
             most_queues: settings.most_queues(),
             channel_kinds: match (settings.channels.are_combined, &*settings.driver) {
                 (true, _) => &["combined"],
-                // More transmit queues would call for more receive queues at its other end.
+                // More transmit queues would require more receive queues on the peer.
                 (false, "veth") => &["rx"],
                 (false, _) => &["rx", "tx"],
             },
@@ -114,21 +114,24 @@ impl NicForecast {
 
 impl Settings {
     fn most_queues(&self) -> u32 {
-        let is_halved = self.needs.is_some_and(|it| it.half_of_channels);
-        self.channels.most / if is_halved { 2 } else { 1 }
+        let is_halved = self.requirements.is_some_and(|it| it.half_of_channels);
+        self.channels.max_receive / if is_halved { 2 } else { 1 }
     }
 
     fn hindrances(&self, link: &Link) -> Vec<Hindrance> {
-        let mut found = Vec::from_iter(self.flaw.clone().map(Hindrance::Flaw));
+        let mut found = Vec::from_iter(self.bug.clone().map(Hindrance::Flaw));
         found.extend(self.mtu_limit.clone().map(Hindrance::Mtu));
-        if let Some(needs) = self.needs {
-            found.extend(needs.offloads_among(&self.offloads).map(Hindrance::Offload));
-            let most = self.most_queues();
+        if let Some(requirements) = self.requirements {
             found.extend(
-                (self.channels.now > most && most > 0).then_some(Hindrance::Queues { most }),
+                requirements
+                    .offloads_among(&self.offloads)
+                    .map(Hindrance::Offload),
             );
+            let most = self.most_queues();
+            let has_too_many = self.channels.receive > most && most > 0;
+            found.extend(has_too_many.then_some(Hindrance::Queues { most }));
         }
-        // Some drivers announce XDP only once they have what they need.
+        // Some drivers announce XDP only once their requirements are met.
         if found.is_empty() && self.native_xdp == Some(false) {
             found.push(match &*self.driver {
                 "veth" => Hindrance::FewerQueuesThanPeer,
@@ -159,14 +162,14 @@ mod tests {
         let in_version = |driver: &str, version, mtu, native| {
             let settings = Settings {
                 driver: driver.into(),
-                needs: Driver::named(driver).in_version(version).needs(),
-                flaw: None,
+                requirements: Requirements::of(driver, version),
+                bug: None,
                 offloads: vec!["rx-gro".into(), "rx-lro".into()],
                 channels: Channels {
-                    now: 8,
-                    most: 8,
+                    receive: 8,
+                    max_receive: 8,
                     are_combined: true,
-                    sending: 8,
+                    transmit: 8,
                 },
                 native_xdp: Some(native),
                 mtu_limit: limit(driver, mtu, native),

@@ -1,4 +1,4 @@
-//! The descriptors through which the lanes reach Linux.
+//! The descriptors through which the lanes exchange packets with Linux.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -8,7 +8,7 @@ use tightwire_host::Tun;
 
 use crate::udp::Sockets;
 
-/// The lanes' descriptors for one tunnel. All write to them, and each is read by one.
+/// One tunnel's TUN device and UDP sockets. Every lane writes to them, and each has one reader.
 pub struct KernelPath {
     pub tun: Arc<Tun>,
     pub udp: Sockets,
@@ -18,28 +18,23 @@ pub struct KernelPath {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Descriptor {
     Socket(usize),
-    Strays,
+    Missteered,
     Tun(usize),
 }
 
 impl KernelPath {
-    /// Each with the number of its reader.
+    /// Returns each descriptor with the number of its reader.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = (usize, Descriptor, BorrowedFd<'_>)> {
-        let sockets = (self.udp.iter().enumerate()).map(|(place, it)| {
-            (
-                place % self.udp.readers(),
-                Descriptor::Socket(place),
-                it.as_fd(),
-            )
-        });
-        let strays = (0, Descriptor::Strays, self.udp.strays().as_fd());
-        let queues =
-            (self.tun.queues().enumerate()).map(|(queue, fd)| (queue, Descriptor::Tun(queue), fd));
-        sockets.chain([strays]).chain(queues)
+        let sockets = self.udp.iter().map(AsFd::as_fd).enumerate();
+        let sockets = sockets.map(|(n, fd)| (n % self.udp.readers(), Descriptor::Socket(n), fd));
+        let missteered = (0, Descriptor::Missteered, self.udp.strays().as_fd());
+        let queues = self.tun.queues.iter().map(AsFd::as_fd).enumerate();
+        let queues = queues.map(|(queue, fd)| (queue, Descriptor::Tun(queue), fd));
+        sockets.chain([missteered]).chain(queues)
     }
 }
 
-/// Where the lanes find each tunnel's. They read nothing for a tunnel before it is offered.
+/// The table in which the lanes find each tunnel's descriptors, once they have been offered.
 #[derive(Clone)]
 pub struct KernelPaths(Arc<[Mutex<Weak<KernelPath>>]>);
 
@@ -48,9 +43,9 @@ impl KernelPaths {
         Self((0..tunnels).map(|_| Mutex::default()).collect())
     }
 
-    /// How many lanes read a tunnel: so many that every lane reads one, and no more, since each
-    /// descriptor makes a lane's turn longer. A lone peer's packets would only be handed back to its
-    /// lane.
+    /// How many lanes read each tunnel: just enough that every lane reads one tunnel, since each
+    /// descriptor lengthens a lane's poll. A tunnel with a single peer gets one reader, because
+    /// other lanes would only hand the packets back to the peer's lane.
     pub fn readers(threads: Threads, tunnels: usize, peers: usize) -> usize {
         match peers == 1 && threads.ownership != Ownership::Shared {
             true => 1,
@@ -58,9 +53,9 @@ impl KernelPaths {
         }
     }
 
-    /// The caller keeps `path` until the lanes have it.
+    /// Publishes a tunnel's descriptors. The caller must keep `path` alive until the lanes have it.
     pub fn offer(&self, tunnel: TunnelId, path: &Arc<KernelPath>, lanes: &Lanes) {
-        *self.place(tunnel) = Arc::downgrade(path);
+        *self.slot(tunnel) = Arc::downgrade(path);
         lanes.send(Update::ReopenTunnel(tunnel));
     }
 
@@ -69,10 +64,10 @@ impl KernelPaths {
     }
 
     pub(crate) fn get(&self, tunnel: TunnelId) -> Option<Arc<KernelPath>> {
-        self.place(tunnel).upgrade()
+        self.slot(tunnel).upgrade()
     }
 
-    fn place(&self, tunnel: TunnelId) -> MutexGuard<'_, Weak<KernelPath>> {
+    fn slot(&self, tunnel: TunnelId) -> MutexGuard<'_, Weak<KernelPath>> {
         (self.0[usize::from(tunnel.0)].lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }

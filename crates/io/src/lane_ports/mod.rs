@@ -1,10 +1,10 @@
 //! A lane's ports on Linux: AF_XDP sockets, and each tunnel's TUN device and UDP sockets.
 
-mod intake;
+mod gso;
 mod kernel_path;
-mod output;
-mod supply;
-mod trains;
+mod kernel_rx;
+mod kernel_tx;
+mod nic_set;
 
 use std::io::ErrorKind;
 use std::mem;
@@ -19,32 +19,31 @@ use tightwire_dataplane::{
 };
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
+use tightwire_sys::{Error, EventFd, PollSet};
 
 use crate::Nic;
-use intake::{Inlet, Intake};
+pub(crate) use gso::{GsoSender, link_address};
 use kernel_path::Descriptor;
 pub use kernel_path::{KernelPath, KernelPaths};
-use output::Output;
-pub use supply::NicSupply;
-pub(crate) use supply::{Handover, NicSet};
-use tightwire_sys::{Error, EventFd, PollSet};
-pub(crate) use trains::{Trains, link_address};
+use kernel_rx::{KernelRx, TunnelFd};
+use kernel_tx::KernelTx;
+pub use nic_set::LaneNics;
+pub(crate) use nic_set::{Handover, NicSet};
 
-/// How often a lane that is busy with its rings looks at the kernel path. The call takes about
-/// 0.3 µs.
+/// How often a lane that is busy with its rings polls the kernel path. A poll takes about 0.3 µs.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
-/// Its place in the poll set.
-const BELL: usize = 0;
+/// The index of the lane's eventfd in the poll set.
+const EVENTFD: usize = 0;
 
 /// Something to receive from.
 #[derive(Clone, Copy)]
 enum Source {
     Nic(usize),
     Kernel {
-        inlet: Inlet,
-        /// In the poll set.
-        place: usize,
+        origin: TunnelFd,
+        /// The descriptor's index in the poll set.
+        poll_index: usize,
     },
 }
 
@@ -52,66 +51,63 @@ pub struct LanePorts {
     lane: usize,
     threads: Threads,
     busy_poll: bool,
-    /// By port.
+    /// Indexed by port, as are the next two fields.
     nics: Vec<Option<Nic>>,
     tx_queues: Vec<TxQueue>,
-    trains: Vec<Option<Trains>>,
+    gso: Vec<Option<GsoSender>>,
     handovers: Receiver<Handover>,
-    offers: KernelPaths,
-    /// By tunnel.
+    paths: KernelPaths,
+    /// Indexed by tunnel.
     tunnels: Vec<Option<Arc<KernelPath>>>,
-    intake: Intake,
-    output: Output,
+    kernel_rx: KernelRx,
+    kernel_tx: KernelTx,
     sources: Vec<Source>,
-    /// Takes turns, so that a flooded source starves no other.
+    /// The source to read first. It rotates, so that a flooded source starves no other.
     first_source: usize,
-    /// The bell, then the kernel path, then the NICs, which are only slept on.
+    /// The eventfd, then the kernel path, then the NICs, which are polled only in order to sleep.
     poll: PollSet,
-    /// `None` right after a `wait`, which has just done the same.
+    /// When to poll the kernel path again. `None` right after `wait`, which has just polled.
     next_poll: Option<Instant>,
-    bell: Arc<EventFd>,
-    last_kernel_place: usize,
+    eventfd: Arc<EventFd>,
+    last_kernel_index: usize,
 }
 
 impl LanePorts {
-    /// The ports and frames of each lane.
+    /// Returns the ports and frame pools of each lane.
     pub fn for_lanes(
         threads: Threads,
-        supplies: Vec<NicSupply>,
-        offers: &KernelPaths,
+        nics: Vec<LaneNics>,
+        paths: &KernelPaths,
     ) -> Result<Vec<(Self, Pools)>, Error> {
-        let equip = |(lane, supply)| Self::new(lane, threads, supply, offers.clone());
-        supplies.into_iter().enumerate().map(equip).collect()
+        let build = |(lane, nics)| Self::new(lane, threads, nics, paths.clone());
+        nics.into_iter().enumerate().map(build).collect()
     }
 
     fn new(
         lane: usize,
         threads: Threads,
-        NicSupply {
-            first,
-            handovers,
-            busy_poll,
-        }: NicSupply,
-        offers: KernelPaths,
+        nics: LaneNics,
+        paths: KernelPaths,
     ) -> Result<(Self, Pools), Error> {
+        let first = nics.first;
         let mut ports = Self {
             lane,
             threads,
-            busy_poll,
+            busy_poll: nics.busy_poll,
             nics: first.nics,
             tx_queues: first.tx_queues,
-            trains: first.trains,
-            handovers,
-            tunnels: vec![None; offers.tunnels()],
-            intake: Intake::new(),
-            output: Output::new(offers.tunnels()),
-            offers,
+            gso: first.gso,
+            handovers: nics.handovers,
+            tunnels: vec![None; paths.tunnels()],
+            kernel_rx: KernelRx::new(),
+            kernel_tx: KernelTx::new(paths.tunnels()),
+            paths,
             sources: Vec::new(),
             first_source: 0,
             poll: PollSet::default(),
             next_poll: None,
-            bell: EventFd::new()?,
-            last_kernel_place: BELL,
+            eventfd: EventFd::new()?,
+            last_kernel_index: EVENTFD,
         };
         ports.list_sources();
         Ok((ports, first.pools))
@@ -119,7 +115,7 @@ impl LanePorts {
 
     fn list_sources(&mut self) {
         self.poll = PollSet::default();
-        self.last_kernel_place = self.poll.add(&self.bell);
+        self.last_kernel_index = self.poll.add(&self.eventfd);
         let ours = (0..self.nics.len()).filter(|&port| self.nics[port].is_some());
         self.sources = ours.map(Source::Nic).collect();
         self.first_source = 0;
@@ -127,9 +123,10 @@ impl LanePorts {
             for (reader, descriptor, fd) in path.iter().flat_map(|path| path.descriptors()) {
                 let number = usize::from(tunnel.0) + reader * self.tunnels.len();
                 if self.threads.lane_of(number) == self.lane {
-                    let (inlet, place) = (Inlet { tunnel, descriptor }, self.poll.add(&fd));
-                    self.last_kernel_place = place;
-                    self.sources.push(Source::Kernel { inlet, place });
+                    let (origin, poll_index) =
+                        (TunnelFd { tunnel, descriptor }, self.poll.add(&fd));
+                    self.last_kernel_index = poll_index;
+                    self.sources.push(Source::Kernel { origin, poll_index });
                 }
             }
         }
@@ -145,8 +142,8 @@ impl LanePorts {
             Some(Source::Kernel { .. }) => Duration::ZERO,
         };
         if now >= *self.next_poll.get_or_insert(now + interval) {
-            if self.last_kernel_place != BELL {
-                (self.poll).wait_up_to(self.last_kernel_place, Some(Duration::ZERO));
+            if self.last_kernel_index != EVENTFD {
+                (self.poll).wait_up_to(self.last_kernel_index, Some(Duration::ZERO));
             }
             for nic in self.nics.iter().flatten() {
                 nic.wake_if_starved();
@@ -155,40 +152,41 @@ impl LanePorts {
         }
     }
 
-    /// The source that has filled the intake, until that is empty.
+    /// Returns the source whose last read still has packets that did not fit a batch.
     #[inline]
     fn unfinished_source(&self) -> Option<usize> {
-        let is_it = |source: &_| matches!(source, Source::Kernel { inlet, .. } if *inlet == self.intake.inlet);
-        (!self.intake.is_empty()).then(|| self.sources.iter().position(is_it))?
+        let last = self.kernel_rx.origin;
+        let is_last = |it: &_| matches!(it, Source::Kernel { origin, .. } if *origin == last);
+        (!self.kernel_rx.is_empty()).then(|| self.sources.iter().position(is_last))?
     }
 
-    /// A source that has emptied the intake reads no more in that visit, so that the next one can.
+    /// After draining its held packets, a source waits a round, so that others get a turn.
     fn receive_from_kernel(
         &mut self,
-        inlet: Inlet,
-        place: usize,
+        origin: TunnelFd,
+        poll_index: usize,
         pools: &mut Pools,
         slots: &mut Slots,
     ) {
-        let Some(path) = self.tunnels[usize::from(inlet.tunnel.0)].as_deref() else {
+        let Some(path) = self.tunnels[usize::from(origin.tunnel.0)].as_deref() else {
             return;
         };
-        if !self.intake.is_empty() {
-            if self.intake.inlet == inlet {
-                self.intake.drain(path, pools, slots);
+        if !self.kernel_rx.is_empty() {
+            if self.kernel_rx.origin == origin {
+                self.kernel_rx.drain(path, pools, slots);
             }
             return;
         }
-        match self.intake.read(inlet, path, pools, slots) {
+        match self.kernel_rx.read(origin, path, pools, slots) {
             Ok(true) => {}
-            // A device that someone has deleted would be ready for ever.
+            // A deleted device would be ready for ever.
             Err(error)
-                if matches!(inlet.descriptor, Descriptor::Tun(_))
+                if matches!(origin.descriptor, Descriptor::Tun(_))
                     && error.kind() != ErrorKind::WouldBlock =>
             {
-                self.poll.remove(place);
+                self.poll.remove(poll_index);
             }
-            Ok(false) | Err(_) => self.poll.mark_drained(place),
+            Ok(false) | Err(_) => self.poll.mark_drained(poll_index),
         }
     }
 }
@@ -202,7 +200,7 @@ impl Ports for LanePorts {
         self.poll_if_due(now);
         let (count, mut backlog) = (self.sources.len(), 0);
         let round_from = |first: usize| (first..count).chain(0..first);
-        // The others have had to wait for the intake, so they come first once it is empty.
+        // Other sources have waited while packets were held, so they get a second round afterwards.
         let again = self.unfinished_source().map(|last| round_from(last + 1));
         for index in round_from(self.first_source).chain(again.into_iter().flatten()) {
             match self.sources[index] {
@@ -211,10 +209,10 @@ impl Ports for LanePorts {
                         .as_mut()
                         .map_or(0, |nic| nic.receive(pools, slots));
                 }
-                Source::Kernel { inlet, place }
-                    if self.poll.is_ready(place) || !self.intake.is_empty() =>
+                Source::Kernel { origin, poll_index }
+                    if self.poll.is_ready(poll_index) || !self.kernel_rx.is_empty() =>
                 {
-                    self.receive_from_kernel(inlet, place, pools, slots);
+                    self.receive_from_kernel(origin, poll_index, pools, slots);
                 }
                 Source::Kernel { .. } => {}
             }
@@ -229,36 +227,36 @@ impl Ports for LanePorts {
     #[inline]
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let port = usize::from(port.0);
-        match (&mut self.nics[port], &mut self.trains[port]) {
+        match (&mut self.nics[port], &mut self.gso[port]) {
             (Some(nic), None) => nic.transmit(frame, pools),
-            (Some(nic), Some(trains)) => trains.transmit(frame, nic, pools),
+            (Some(nic), Some(gso)) => gso.transmit(frame, nic, pools),
             (None, _) => Err(frame),
         }
     }
 
     fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool {
-        self.output.write_tun(&self.tunnels, tunnel, packet)
+        self.kernel_tx.write_tun(&self.tunnels, tunnel, packet)
     }
 
     fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool {
-        self.output
+        self.kernel_tx
             .send_udp(&self.tunnels, tunnel, to, ecn as u8, message)
     }
 
     fn flush(&mut self, pools: &mut Pools) {
-        for (nic, trains) in self.nics.iter_mut().zip(&mut self.trains) {
+        for (nic, gso) in self.nics.iter_mut().zip(&mut self.gso) {
             let Some(nic) = nic else { continue };
-            if let Some(trains) = trains {
-                trains.send(nic, pools);
+            if let Some(gso) = gso {
+                gso.send(nic, pools);
             }
             nic.flush(pools);
         }
-        self.output.flush(&self.tunnels);
+        self.kernel_tx.flush(&self.tunnels);
     }
 
     #[inline]
     fn take_kernel_drops(&mut self) -> Option<KernelDrops> {
-        self.output.take_kernel_drops()
+        self.kernel_tx.take_kernel_drops()
     }
 
     fn mark_sending(&mut self, ports: PortSet) {
@@ -272,7 +270,7 @@ impl Ports for LanePorts {
     }
 
     fn wait(&mut self, for_packets: bool, timeout: Option<Duration>) {
-        if self.busy_poll || for_packets && !self.intake.is_empty() {
+        if self.busy_poll || for_packets && !self.kernel_rx.is_empty() {
             return;
         }
         let retries = self.nics.iter_mut().flatten().filter_map(Nic::before_sleep);
@@ -281,26 +279,26 @@ impl Ports for LanePorts {
             self.poll.wait(timeout);
             self.next_poll = None;
         } else {
-            self.poll.wait_up_to(BELL, timeout);
+            self.poll.wait_up_to(EVENTFD, timeout);
         }
-        if self.poll.is_ready(BELL) {
-            self.bell.silence();
+        if self.poll.is_ready(EVENTFD) {
+            self.eventfd.silence();
         }
     }
 
     fn waker(&self) -> Waker {
-        Arc::clone(&self.bell).into()
+        Arc::clone(&self.eventfd).into()
     }
 
     fn reopen_tunnel(&mut self, tunnel: TunnelId) {
-        self.tunnels[usize::from(tunnel.0)] = self.offers.get(tunnel);
+        self.tunnels[usize::from(tunnel.0)] = self.paths.get(tunnel);
         self.list_sources();
     }
 
     fn close_tunnel(&mut self, closed: TunnelId) {
         self.tunnels[usize::from(closed.0)] = None;
-        if self.intake.inlet.tunnel == closed {
-            self.intake = Intake::new();
+        if self.kernel_rx.origin.tunnel == closed {
+            self.kernel_rx = KernelRx::new();
         }
         self.list_sources();
     }
@@ -309,7 +307,7 @@ impl Ports for LanePorts {
         if let Ok((mut set, back)) = self.handovers.try_recv() {
             mem::swap(&mut self.nics, &mut set.nics);
             mem::swap(&mut self.tx_queues, &mut set.tx_queues);
-            mem::swap(&mut self.trains, &mut set.trains);
+            mem::swap(&mut self.gso, &mut set.gso);
             mem::swap(pools, &mut set.pools);
             self.list_sources();
             // Nobody waits for a set without NICs.
@@ -322,8 +320,8 @@ impl Ports for LanePorts {
         let ours = ports.filter_map(|(nic, port)| Some(nic.as_mut()?.counters(port)));
         let mut all: Vec<_> = ours.flatten().collect();
         for queue in &mut all {
-            let trains = &self.trains[usize::from(queue.port.0)];
-            queue.dropped += trains.as_ref().map_or(0, Trains::dropped);
+            let gso = &self.gso[usize::from(queue.port.0)];
+            queue.dropped += gso.as_ref().map_or(0, GsoSender::dropped);
         }
         all
     }

@@ -2,7 +2,7 @@
 
 use tightwire_fuzz::fuzz;
 
-use super::message::Details;
+use super::cmsg::Received;
 
 #[test]
 fn control_messages() {
@@ -13,20 +13,20 @@ fn control_messages() {
         bytes.resize(len.next_multiple_of(size_of::<usize>()), 0);
         bytes
     };
-    let train = (libc::SOL_UDP, libc::UDP_GRO, &[1, 0, 0, 0][..]);
+    let gro = (libc::SOL_UDP, libc::UDP_GRO, &[1, 0, 0, 0][..]);
     let ipv4 = [
         (libc::SOL_IP, libc::IP_PKTINFO, &[1; 12][..]),
         (libc::SOL_IP, libc::IP_TOS, &[2]),
-        train,
+        gro,
     ];
     let ipv6 = [
         (libc::SOL_IPV6, libc::IPV6_PKTINFO, &[1; 20][..]),
         (libc::SOL_IPV6, libc::IPV6_TCLASS, &[2; 4]),
-        train,
+        gro,
     ];
     let samples = [ipv4, ipv6].map(|messages| messages.map(message).concat());
     fuzz(20_000, &samples, |input| {
-        let details = Details::read(input);
+        let details = Received::read(input);
         assert_ne!(details.datagram_len, Some(0));
         details.local.is_some()
     });

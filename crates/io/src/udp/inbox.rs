@@ -1,4 +1,4 @@
-//! Receives many datagrams in one call, also those that Linux has merged into trains.
+//! Receives many datagrams with one `recvmmsg`, and splits the batches that GRO has merged.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -10,11 +10,11 @@ use socket2::{SockAddr, SockAddrStorage, Socket};
 use tightwire_protocol::Endpoint;
 use tightwire_sys::error::check;
 
-use super::message::{CONTROL_LEN, Details};
+use super::cmsg::{CONTROL_LEN, Received};
 
-/// Datagrams or trains in one call.
+/// The most datagrams or GRO batches in one call.
 const SLOTS: usize = 16;
-/// Neither is ever longer. Pages that none reaches take no memory.
+/// No datagram or GRO batch is longer. Pages that are never written take no memory.
 const SLOT_LEN: usize = 1 << 16;
 
 pub struct Datagram<'a> {
@@ -25,12 +25,12 @@ pub struct Datagram<'a> {
 
 pub struct Inbox {
     buffer: Box<[u8]>,
-    /// The next is last.
-    trains: ArrayVec<Train, SLOTS>,
+    /// In reverse order, so that the next batch is popped from the end.
+    batches: ArrayVec<GroBatch, SLOTS>,
 }
 
-struct Train {
-    /// What is left of it.
+struct GroBatch {
+    /// The part of the buffer that has not been returned yet.
     bytes: Range<usize>,
     datagram_len: usize,
     from: Endpoint,
@@ -41,17 +41,17 @@ impl Default for Inbox {
     fn default() -> Self {
         Self {
             buffer: vec![0; SLOTS * SLOT_LEN].into(),
-            trains: ArrayVec::new(),
+            batches: ArrayVec::new(),
         }
     }
 }
 
 impl Inbox {
     pub fn is_empty(&self) -> bool {
-        self.trains.is_empty()
+        self.batches.is_empty()
     }
 
-    /// Replaces what it has. Returns whether the socket may have more.
+    /// Replaces the contents with new datagrams, and returns whether the socket may have more.
     pub fn fill(&mut self, socket: &Socket) -> io::Result<bool> {
         let mut controls = [[0u8; CONTROL_LEN]; SLOTS];
         let mut addresses: [_; SLOTS] = array::from_fn(|_| SockAddrStorage::zeroed());
@@ -72,17 +72,17 @@ impl Inbox {
                 (control.as_mut_ptr().cast(), CONTROL_LEN as _);
         }
         let (fd, all) = (socket.as_raw_fd(), headers.as_mut_ptr());
-        self.trains.clear();
+        self.batches.clear();
         // SAFETY: each header points to live buffers of the lengths that it gives.
         let count = check(unsafe { libc::recvmmsg(fd, all, SLOTS as _, 0, ptr::null_mut()) })?;
 
         for (slot, address) in addresses.into_iter().enumerate().take(count as usize).rev() {
             let (header, len) = (&headers[slot].msg_hdr, headers[slot].msg_len as usize);
-            // SAFETY: the kernel has filled in that much of the address.
+            // SAFETY: the kernel has written `msg_namelen` bytes of the address.
             let remote = unsafe { SockAddr::new(address, header.msg_namelen) }.as_socket();
             let details =
-                Details::read(&controls[slot][..CONTROL_LEN.min(header.msg_controllen as _)]);
-            self.trains.extend(remote.map(|remote| Train {
+                Received::read(&controls[slot][..CONTROL_LEN.min(header.msg_controllen as _)]);
+            self.batches.extend(remote.map(|remote| GroBatch {
                 bytes: slot * SLOT_LEN..slot * SLOT_LEN + len,
                 datagram_len: details.datagram_len.unwrap_or(len),
                 from: Endpoint::new(remote, details.local).arriving_on(details.device),
@@ -93,12 +93,12 @@ impl Inbox {
     }
 
     pub fn pop(&mut self) -> Option<Datagram<'_>> {
-        let train = self.trains.last_mut()?;
-        let (start, from, tos) = (train.bytes.start, train.from, train.tos);
-        train.bytes.start = train.bytes.end.min(start + train.datagram_len);
-        let bytes = &self.buffer[start..train.bytes.start];
-        if train.bytes.is_empty() {
-            self.trains.pop();
+        let batch = self.batches.last_mut()?;
+        let (start, from, tos) = (batch.bytes.start, batch.from, batch.tos);
+        batch.bytes.start = batch.bytes.end.min(start + batch.datagram_len);
+        let bytes = &self.buffer[start..batch.bytes.start];
+        if batch.bytes.is_empty() {
+            self.batches.pop();
         }
         Some(Datagram { bytes, from, tos })
     }

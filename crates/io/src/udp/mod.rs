@@ -1,16 +1,16 @@
-//! A tunnel's UDP port.
+//! The UDP sockets on a tunnel's listen port.
 //!
 //! The control thread, and each lane that reads the tunnel, has a socket for each address family.
-//! The kernel steers data messages to the lanes' and all else to the control thread's, so a flood
-//! of handshakes costs the lanes nothing.
+//! The kernel steers data messages to the lanes' sockets and all else to the control thread's
+//! socket, so a flood of handshakes costs the lanes nothing.
 
+mod cmsg;
 #[cfg(test)]
 mod fuzz;
 mod inbox;
-mod message;
+mod missteered;
 mod outbox;
 mod steering;
-mod strays;
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -19,43 +19,43 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use socket2::{Domain, MsgHdr, Socket, Type};
 use tightwire_protocol::{Endpoint, data};
-
-pub use inbox::{Datagram, Inbox};
-use message::Control;
-pub(crate) use outbox::Outbox;
-pub use strays::Strays;
 use tightwire_sys::{Error, retry_while, sockopt};
+
+use cmsg::Control;
+pub use inbox::{Datagram, Inbox};
+pub use missteered::MissteeredQueue;
+pub(crate) use outbox::Outbox;
 
 /// Holds a few milliseconds of full-sized packets at 10 Gbit/s, or a full handshake queue.
 const BUFFER_BYTES: i32 = 4 << 20;
 
-/// The control thread's sockets, or the lanes'. None ever waits.
+/// The non-blocking sockets of either the control thread or the lanes.
 pub struct Sockets {
-    /// One for each reader.
+    /// One socket for each reader.
     ipv4: Vec<Socket>,
-    /// The same, or none if the kernel has no IPv6.
+    /// One socket for each reader, or none if the kernel has no IPv6.
     ipv6: Vec<Socket>,
     has_gso: bool,
     is_gso_allowed: AtomicBool,
-    /// Those for this thread, and those for the other.
-    strays: [Arc<Strays>; 2],
+    /// The missteered datagrams for this side, and those for the other side.
+    missteered: [Arc<MissteeredQueue>; 2],
 }
 
 impl Datagram<'_> {
-    /// Whether it is the lane's.
+    /// Whether the datagram is a data message, and so belongs to a lane.
     pub fn is_data(&self) -> bool {
         data::is_data(self.bytes)
     }
 }
 
 impl Sockets {
-    fn new(ipv4: Vec<Socket>, ipv6: Vec<Socket>, strays: [Arc<Strays>; 2]) -> Self {
+    fn new(ipv4: Vec<Socket>, ipv6: Vec<Socket>, missteered: [Arc<MissteeredQueue>; 2]) -> Self {
         Self {
             is_gso_allowed: AtomicBool::new(true),
             has_gso: sockopt::get::<1>(&ipv4[0], libc::SOL_UDP, libc::UDP_SEGMENT).is_ok(),
             ipv4,
             ipv6,
-            strays,
+            missteered,
         }
     }
 
@@ -66,24 +66,25 @@ impl Sockets {
         }
     }
 
-    fn sends_trains(&self) -> bool {
+    fn sends_gso(&self) -> bool {
         self.has_gso && self.is_gso_allowed.load(Ordering::Relaxed)
     }
 
-    /// What has come to the other thread's sockets, and is for this one.
-    pub fn strays(&self) -> &Strays {
-        &self.strays[0]
+    /// The datagrams for this side that arrived on the other side's sockets.
+    pub fn strays(&self) -> &MissteeredQueue {
+        &self.missteered[0]
     }
 
+    /// Hands a missteered datagram to the other side.
     pub fn pass_over(&self, datagram: &Datagram) {
-        self.strays[1].push(datagram);
+        self.missteered[1].push(datagram);
     }
 
     pub fn readers(&self) -> usize {
         self.ipv4.len()
     }
 
-    /// They belong to the readers in turn.
+    /// Socket `n` belongs to reader `n % readers`.
     pub fn iter(&self) -> impl Iterator<Item = &Socket> {
         self.ipv4.iter().chain(&self.ipv6)
     }
@@ -92,7 +93,7 @@ impl Sockets {
         (self.iter()).try_for_each(|socket| socket.set_mark(mark.unwrap_or(0)))
     }
 
-    /// The datagrams that Linux has dropped for want of room.
+    /// The number of datagrams that were dropped because a queue was full.
     pub fn overflows(&self) -> u64 {
         const WORDS: usize = libc::SK_MEMINFO_DROPS as usize + 1;
         let read = |socket| sockopt::get::<WORDS>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO).ok();
@@ -100,19 +101,15 @@ impl Sockets {
         drops.map(u64::from).sum::<u64>() + self.strays().lost()
     }
 
-    /// Sends from the endpoint's local address, or if that is gone, from the one that routing picks.
+    /// Sends from the endpoint's local address. If that address is gone, routing picks the source.
     pub fn send(&self, to: &Endpoint, tos: u8, message: &[u8]) -> io::Result<()> {
-        let (socket, address, buffers) = (
-            self.socket_for(to)?,
-            to.remote().into(),
-            [IoSlice::new(message)],
-        );
+        let socket = self.socket_for(to)?;
+        let (address, buffers) = (to.remote().into(), [IoSlice::new(message)]);
         let send_from = |source| {
             let control = Control::new(to.remote(), source, tos);
             let header = MsgHdr::new().with_addr(&address).with_buffers(&buffers);
-            socket
-                .sendmsg(&header.with_control(control.bytes()), 0)
-                .map(drop)
+            let header = header.with_control(control.bytes());
+            socket.sendmsg(&header, 0).map(drop)
         };
         match send_from(to.local()) {
             Err(error) if to.local().is_some() && error.kind() != ErrorKind::WouldBlock => {
@@ -137,13 +134,11 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Without a port, the kernel picks one. It waits for a port that is in use. `readers` lanes
-    /// are to read it.
+    /// Binds the sockets for `readers` lanes, and waits briefly if the port is in use. Without a
+    /// port, the kernel picks one.
     pub fn bind(port: Option<u16>, mark: Option<u32>, readers: usize) -> Result<Self, Error> {
-        Self::explain(
-            port,
-            retry_while(ErrorKind::AddrInUse, || Self::try_bind(port, mark, readers)),
-        )
+        let bind = || Self::try_bind(port, mark, readers);
+        Self::explain(port, retry_while(ErrorKind::AddrInUse, bind))
     }
 
     pub fn bind_at_once(
@@ -170,14 +165,11 @@ impl Listener {
 
     fn try_bind(port: Option<u16>, mark: Option<u32>, readers: usize) -> io::Result<Self> {
         let port = probe(port.unwrap_or(0))?;
-        let (control4, lane4) = steered_group((Ipv4Addr::UNSPECIFIED, port).into(), mark, readers)?;
-        let ipv6 = unless_missing(steered_group(
-            (Ipv6Addr::UNSPECIFIED, port).into(),
-            mark,
-            readers,
-        ))?;
+        let group = |address: SocketAddr| steered_group(address, mark, readers);
+        let (control4, lane4) = group((Ipv4Addr::UNSPECIFIED, port).into())?;
+        let ipv6 = unless_missing(group((Ipv6Addr::UNSPECIFIED, port).into()))?;
         let (control6, lane6) = ipv6.unwrap_or_default();
-        let (for_control, for_lane) = (Strays::new()?, Strays::new()?);
+        let (for_control, for_lane) = (MissteeredQueue::new()?, MissteeredQueue::new()?);
         Ok(Self {
             port,
             control: Sockets::new(control4, control6, [for_control.clone(), for_lane.clone()]),
@@ -186,7 +178,7 @@ impl Listener {
     }
 }
 
-/// Finds out that the port is free. With `SO_REUSEPORT` we would join its owner in silence.
+/// Checks that the port is free. With `SO_REUSEPORT` we would silently join its owner's group.
 fn probe(port: u16) -> io::Result<u16> {
     let bind = |address: SocketAddr| {
         let socket = open(address)?;
@@ -206,18 +198,15 @@ fn unless_missing<T>(ipv6: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::DGRAM.nonblocking(),
-        None,
-    )?;
+    let domain = Domain::for_address(address);
+    let socket = Socket::new(domain, Type::DGRAM.nonblocking(), None)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
     }
     Ok(socket)
 }
 
-/// The control thread's socket and the lanes'.
+/// Returns the control thread's socket and the lanes' sockets, in one `SO_REUSEPORT` group.
 fn steered_group(
     address: SocketAddr,
     mark: Option<u32>,
@@ -233,7 +222,7 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     let socket = open(address)?;
     socket.set_reuse_port(true)?;
     sockopt::set_buffers(&socket, BUFFER_BYTES)?;
-    // On all of a group, since Linux asks any whether to merge. An older one merges nothing.
+    // Linux asks any socket of the group whether to merge. A kernel without UDP GRO merges nothing.
     let _ = sockopt::set(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     if let Some(mark) = mark {
         socket.set_mark(mark)?;
@@ -241,17 +230,13 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     if address.is_ipv4() {
         sockopt::set(&socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
         socket.set_recv_tos_v4(true)?;
-        // As the kernel's WireGuard, let routers fragment.
-        sockopt::set(
-            &socket,
-            libc::SOL_IP,
-            libc::IP_MTU_DISCOVER,
-            libc::IP_PMTUDISC_DONT,
-        )?;
+        // Let routers fragment, as kernel WireGuard does.
+        let never = libc::IP_PMTUDISC_DONT;
+        sockopt::set(&socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, never)?;
     } else {
         sockopt::set(&socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
         socket.set_recv_tclass_v6(true)?;
-        // As on the fast path, so that a flow has one label.
+        // The fast path sets no flow label, and a flow must have the same label on both paths.
         sockopt::set(&socket, libc::SOL_IPV6, libc::IPV6_AUTOFLOWLABEL, 0)?;
     }
     socket.bind(&address.into())?;

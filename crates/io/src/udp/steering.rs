@@ -1,4 +1,4 @@
-//! Has Linux choose each datagram's socket: the first for the control thread, then the lanes'.
+//! The `SO_REUSEPORT` filter: data messages go to the lanes, and all else to the control thread.
 
 use std::io;
 
@@ -12,7 +12,7 @@ const DATA_MESSAGE: u32 = 0x0400_0000;
 /// 2³² over the golden ratio, which spreads neighbouring numbers.
 const MIXER: u32 = 0x9e37_79b1;
 
-/// A sender's address and port choose the lane, and not its session, so a rekey reorders nothing.
+/// The sender's address and port choose the lane, not its session, so a rekey reorders nothing.
 pub fn attach(first: &Socket, is_ipv4: bool, readers: usize) -> io::Result<()> {
     let (address_end, port) = if is_ipv4 { (12, 20) } else { (20, 40) };
     let in_ip_packet = |offset: i32| (libc::SKF_NET_OFF + offset) as u32;
@@ -22,8 +22,8 @@ pub fn attach(first: &Socket, is_ipv4: bool, readers: usize) -> io::Result<()> {
         jf: 0,
         k,
     };
-    // The result is a socket's place in the order of binding. A datagram too short to load from
-    // gives zero.
+    // The filter returns a socket's index in the order of binding. A datagram that is too short for
+    // a load gives zero.
     let mut filter = [
         step(BPF_LD | BPF_W | BPF_ABS, 0),
         libc::sock_filter {
@@ -45,10 +45,6 @@ pub fn attach(first: &Socket, is_ipv4: bool, readers: usize) -> io::Result<()> {
         len: filter.len() as u16,
         filter: filter.as_mut_ptr(),
     };
-    sockopt::set(
-        first,
-        libc::SOL_SOCKET,
-        libc::SO_ATTACH_REUSEPORT_CBPF,
-        program,
-    )
+    let option = libc::SO_ATTACH_REUSEPORT_CBPF;
+    sockopt::set(first, libc::SOL_SOCKET, option, program)
 }

@@ -5,7 +5,7 @@ use tightwire_sys::PollSet;
 
 use super::*;
 
-/// Each with its origin and TOS byte.
+/// Returns each datagram with its origin and TOS byte.
 fn receive(sockets: &Sockets, count: usize) -> Vec<(Vec<u8>, Endpoint, u8)> {
     let (mut set, mut inbox, mut all) = (PollSet::default(), Inbox::default(), Vec::new());
     sockets.iter().for_each(|socket| _ = set.add(socket));

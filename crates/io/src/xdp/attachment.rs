@@ -1,4 +1,4 @@
-//! The program's hold on a port.
+//! Attaches the XDP program to a NIC.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,24 +16,24 @@ pub(crate) const MULTI_BUFFER_SINCE: KernelVersion = KernelVersion::new(6, 6, 11
 /// The first kernel whose drivers announce their XDP features.
 const FEATURES_SINCE: KernelVersion = KernelVersion::new(6, 3, 0);
 
-/// The loaded program without its maps, for any thread to attach.
+/// The loaded program without its maps, which any thread can attach.
 #[derive(Clone)]
 pub struct Code(pub(super) Arc<ProgramFd>);
 
-/// Keeps the program on a port until it is dropped or the process ends, however it ends.
+/// Keeps the program on a NIC until this value is dropped or the process ends in any way.
 #[derive(Debug)]
 #[must_use = "dropping an attachment detaches the program"]
 pub struct Attachment {
     _link: OwnedFd,
 }
 
-/// Whether this kernel's AF_XDP sockets take a packet in pieces.
+/// Whether this kernel's AF_XDP sockets accept a packet of several fragments.
 pub(super) fn has_multi_buffer() -> bool {
     KernelVersion::current().is_ok_and(|now| now >= MULTI_BUFFER_SINCE)
 }
 
 impl Code {
-    /// Attaches in native mode. Never displaces another program, but waits briefly for it to go.
+    /// Attaches in native mode. Another program is never replaced, but gets a moment to detach.
     pub fn attach(&self, ifindex: u32) -> Result<Attachment, XdpError> {
         retry_while(io::ErrorKind::ResourceBusy, || {
             sys::create_native_link(self.0.as_fd(), ifindex)
@@ -42,17 +42,14 @@ impl Code {
         .map_err(XdpError::attaching)
     }
 
-    /// Asks the driver what it supports. Only attaching and binding give proof.
+    /// Asks the driver what it supports. Only attaching and binding prove a feature.
     pub fn features(&self, ifindex: u32) -> Result<Features, XdpError> {
-        let answer = libbpf_rs::Xdp::new(self.0.as_fd())
+        let reply = libbpf_rs::Xdp::new(self.0.as_fd())
             .query(ifindex.cast_signed(), XdpFlags::NONE)
             .map_err(|error| XdpError::system("ask the driver for its XDP features", &error))?;
-        let flags = answer.feature_flags;
-        // libbpf also reports no features when the kernel is too old for the question.
+        let flags = reply.feature_flags;
+        // libbpf also reports no features if the kernel is too old for the query.
         let known = flags != 0 || KernelVersion::current().is_ok_and(|now| now >= FEATURES_SINCE);
-        Ok(Features::new(
-            known.then_some(flags),
-            answer.xdp_zc_max_segs,
-        ))
+        Ok(Features::new(known.then_some(flags), reply.xdp_zc_max_segs))
     }
 }

@@ -20,7 +20,7 @@ pub enum XdpError {
     Unsupported(io::Error),
     #[error("the MTU is too large for XDP; lower it to 3000 or less: {0}")]
     MtuTooLarge(io::Error),
-    #[error("another XDP program is attached (see `ip link`); end that: {0}")]
+    #[error("another XDP program is attached (see `ip link`); detach it: {0}")]
     Occupied(io::Error),
     #[error("too few queues for XDP; adjust them with `ethtool -L`: {0}")]
     TooFewQueues(io::Error),
@@ -42,7 +42,7 @@ impl XdpError {
                 action: "load the XDP program",
                 os,
             },
-            // Without it, the verifier of Linux 6.1 takes narrow stores to the stack for a leak.
+            // Without CAP_PERFMON, Linux 6.1's verifier rejects narrow stack stores as a leak.
             Some(libc::EACCES) if !holds(CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN) => {
                 let missing = "CAP_PERFMON on this kernel".into();
                 Self::Capability { missing, os }
@@ -54,8 +54,8 @@ impl XdpError {
         }
     }
 
-    /// Explains a failure to attach. Drivers agree on few of these numbers: for a large MTU veth
-    /// gives ERANGE, and others EOPNOTSUPP or EINVAL.
+    /// Explains a failure to attach. Drivers agree on few error numbers: for a large MTU, veth
+    /// gives ERANGE and others give EOPNOTSUPP or EINVAL.
     pub(super) fn attaching(os: io::Error) -> Self {
         match os.raw_os_error() {
             Some(libc::EPERM) => Self::denied(os),
@@ -71,7 +71,7 @@ impl XdpError {
         }
     }
 
-    /// The system's error, if the driver would not take the program.
+    /// Returns the system's error if it was the driver that refused the program.
     pub(crate) fn driver_refusal(&self) -> Option<&io::Error> {
         match self {
             Self::Unsupported(os)
@@ -109,12 +109,12 @@ fn with_cure(os: &io::Error) -> String {
     cure_for_shortage(os).map_or_else(|| os.to_string(), |cure| format!("{os}; {cure}"))
 }
 
-/// Whether this thread has any of these. For BPF, CAP_SYS_ADMIN stands in for all others.
+/// Whether this thread has any of these capabilities. For BPF, CAP_SYS_ADMIN replaces all others.
 fn holds(any: CapabilitySet) -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.intersects(any))
 }
 
-/// The system's error behind a library's, or else the first line of the library's own.
+/// Returns the system error behind a library's error, or else the first line of its message.
 pub(crate) fn os_error(error: &(dyn Error + 'static)) -> io::Error {
     iter::successors(Some(error), |&error| error.source())
         .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())

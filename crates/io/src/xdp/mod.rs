@@ -1,9 +1,9 @@
-//! Loads the XDP program, attaches it to ports and keeps its maps.
+//! Loads the XDP program, attaches it to NICs and maintains its maps.
 //!
-//! One [`Program`] serves all ports and tunnels. It takes two kinds of frame, marks each with a
-//! [`Tag`], and passes all others to Linux unchanged. A taken frame has at most one VLAN tag, and an IP
-//! header that is sound and has no options, and it holds the whole IP packet, perhaps with padding
-//! behind. The program's source is in `ebpf/`; `cargo xtask ebpf` builds it into `program.o`.
+//! One [`Program`] serves all ports and tunnels. It takes plaintext for a tunnel and data messages,
+//! marks each such frame with a [`Tag`], and passes all other frames to Linux unchanged. A taken
+//! frame has at most one VLAN tag, a valid IP header without options, and the whole IP packet,
+//! perhaps with padding. The source is in `ebpf/`, and `cargo xtask ebpf` builds `program.o`.
 
 mod attachment;
 mod error;
@@ -15,6 +15,7 @@ pub(crate) use attachment::MULTI_BUFFER_SINCE;
 pub use attachment::{Attachment, Code};
 pub use error::XdpError;
 pub(crate) use error::os_error;
+pub(crate) use program::Interfaces;
 pub use program::{DeviceSettings, InterfaceSettings, Program};
 pub use tightwire_host::netlink::netdev::Features;
 pub use tightwire_xdp_abi::{

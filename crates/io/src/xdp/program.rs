@@ -19,12 +19,12 @@ use super::attachment::has_multi_buffer;
 use super::table::{ADDING, Table};
 use super::{Code, XdpError};
 
-/// Which frames the program takes on a port, of those with one VLAN tag or with none.
+/// Which frames the program takes on one VLAN of a NIC, or among the NIC's untagged frames.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct InterfaceSettings {
-    /// Names the port in [`Program::set_socket`]. Below [`MAX_PORTS`], and no other port's.
+    /// The port's number in [`Program::set_socket`]. It is unique, and below [`MAX_PORTS`].
     pub slot: u8,
-    /// Where Linux would have the frames arrive: the port itself, its bond, or a VLAN. Zero if
+    /// The device on which Linux would receive the frames: the NIC, its bond, or a VLAN. Zero if
     /// that is not known.
     pub device: u32,
     pub mac: [u8; 6],
@@ -38,15 +38,18 @@ pub struct InterfaceSettings {
     pub is_virtual: bool,
 }
 
-/// Which packets the program takes of those that are routed into a tunnel's device.
+/// The settings of each NIC and VLAN.
+pub(crate) type Interfaces = BTreeMap<(u32, Option<u16>), InterfaceSettings>;
+
+/// Which of the packets that are routed into a tunnel's device the program takes.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct DeviceSettings {
     pub tunnel: u16,
     pub mtu: u16,
-    /// Only those between two prefixes of [`Program::add_bypass_prefix`].
+    /// Take only packets between two prefixes of [`Program::add_bypass_prefix`].
     pub is_filtered: bool,
-    /// Only those whose IPv4 source has a unicast route. This is for hosts with local or broadcast
-    /// addresses that [`Program::set_local_addresses`] does not list.
+    /// Take only packets whose IPv4 source has a unicast route. This is for hosts with local or
+    /// broadcast addresses that [`Program::set_local_addresses`] does not list.
     pub checks_source: bool,
 }
 
@@ -62,12 +65,14 @@ pub struct Program {
     listen_ports: Table<u32>,
     local_v4: Table<u32>,
     local_v6: Table<u32>,
-    /// What the two maps above hold.
+    /// The contents of `local_v4` and `local_v6`.
     local_addresses: BTreeMap<IpAddr, bool>,
+    /// The last argument of [`Self::set_interfaces`], and any entry that could not be removed.
+    settings: Interfaces,
 }
 
 impl Program {
-    /// Loads the program with empty maps: it passes every frame until they are filled.
+    /// Loads the program with empty maps, so that it passes every frame until they are filled.
     ///
     /// Needs CAP_BPF and CAP_NET_ADMIN, and should have CAP_PERFMON: without that, old kernels
     /// refuse the program, and new ones slow it down with speculation barriers.
@@ -77,7 +82,8 @@ impl Program {
             .btf(None)
             .load(aya::include_bytes_aligned!("program.o"))
             .map_err(|error| XdpError::loading(&error))?;
-        // Some drivers refuse a larger MTU under the other, so this one serves small ones too.
+        // Some drivers refuse to raise the MTU under a single-buffer program, so the multi-buffer
+        // program is preferred even for a small MTU.
         let name = if has_multi_buffer() {
             "tightwire"
         } else {
@@ -99,7 +105,27 @@ impl Program {
             local_v4: take_table(&mut object, "LOCAL_V4"),
             local_v6: take_table(&mut object, "LOCAL_V6"),
             local_addresses: BTreeMap::new(),
+            settings: Interfaces::new(),
         })
+    }
+
+    /// Replaces all interfaces. An interface that does not fit into the map takes the kernel path.
+    pub(crate) fn set_interfaces(&mut self, wanted: Interfaces) {
+        let mut known = std::mem::take(&mut self.settings);
+        known.retain(|key, _| wanted.contains_key(key) || self.remove_interface(*key).is_err());
+        for (key, settings) in wanted {
+            if known.insert(key, settings) != Some(settings)
+                && let Err(error) = self.set_interface(key, settings)
+            {
+                tracing::warn!("{error}");
+                let _ = self.remove_interface(key);
+            }
+        }
+        self.settings = known;
+    }
+
+    pub(crate) fn settings_of(&self, device: u32) -> Option<&InterfaceSettings> {
+        self.settings.values().find(|it| it.device == device)
     }
 
     /// Adds an interface or changes its settings.
@@ -124,7 +150,7 @@ impl Program {
         self.interfaces.insert(key, interface)
     }
 
-    /// Leaves its frames to Linux. The port's sockets keep their places until they close.
+    /// Leaves the interface's frames to Linux. The sockets stay in their map until they close.
     pub fn remove_interface(&mut self, (port, vlan): (u32, Option<u16>)) -> Result<(), XdpError> {
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
         self.interfaces.remove(key)
@@ -154,7 +180,7 @@ impl Program {
             .map_err(|error| XdpError::system("hand a socket to the XDP program", &error))
     }
 
-    /// Takes what is routed into the device `ifindex`, and the data messages for `listen_port`.
+    /// Takes the packets routed into the device `ifindex`, and the data messages for `listen_port`.
     pub fn set_tunnel(
         &mut self,
         ifindex: u32,
@@ -172,15 +198,15 @@ impl Program {
         (self.listen_ports).insert([listen_port.into(), 0, 0, 0], settings.tunnel.into())
     }
 
-    /// Undoes [`Self::set_tunnel`], also one that failed. Frames with the tunnel's tag may still
+    /// Undoes [`Self::set_tunnel`], even if that failed. Frames with the tunnel's tag may still
     /// wait in the sockets.
     pub fn remove_tunnel(&mut self, ifindex: u32, listen_port: u16) -> Result<(), XdpError> {
         self.devices.remove([ifindex, 0, 0, 0])?;
         self.listen_ports.remove([listen_port.into(), 0, 0, 0])
     }
 
-    /// Sets the addresses that no packet may come from, each with whether its data messages are
-    /// taken.
+    /// Sets the host's addresses, which no plaintext may have as its source. Each has a flag for
+    /// whether the program takes the data messages to that address.
     ///
     /// Only the difference is applied, so traffic to an address that stays is not disturbed.
     pub fn set_local_addresses(

@@ -1,4 +1,4 @@
-//! The two things that aya does not offer safely.
+//! Creates the XDP link through libbpf, which aya cannot do safely.
 
 #![allow(unsafe_code)]
 
@@ -9,23 +9,17 @@ use libbpf_rs::libbpf_sys::{BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_li
 
 /// Attaches `program` in the driver, for as long as the returned descriptor is open.
 ///
-/// aya's own call answers EINVAL by attaching over netlink. That would outlive the process and
-/// replace another program.
+/// On EINVAL, aya falls back to attaching over netlink. Such an attachment would outlive the
+/// process, and would replace another program.
 pub(crate) fn create_native_link(program: BorrowedFd, ifindex: u32) -> io::Result<OwnedFd> {
     let options = bpf_link_create_opts {
         sz: size_of::<bpf_link_create_opts>() as _,
         flags: XDP_FLAGS_DRV_MODE,
         ..Default::default()
     };
+    let (program, ifindex) = (program.as_raw_fd(), ifindex.cast_signed());
     // SAFETY: `options` outlives the call and states its own size.
-    let result = unsafe {
-        bpf_link_create(
-            program.as_raw_fd(),
-            ifindex.cast_signed(),
-            BPF_XDP,
-            &options,
-        )
-    };
+    let result = unsafe { bpf_link_create(program, ifindex, BPF_XDP, &options) };
     if result < 0 {
         return Err(io::Error::from_raw_os_error(-result));
     }

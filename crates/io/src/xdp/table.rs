@@ -14,7 +14,7 @@ pub(super) const ADDING: &str = "add to a map of the XDP program";
 pub(super) struct Table<V: Pod> {
     map: maps::HashMap<MapData, Key, V>,
     shortcuts: Array<MapData, Shortcut<V>>,
-    /// What the map holds, by the place of its shortcut.
+    /// A copy of the map's entries, grouped by the index of their shortcut.
     entries: HashMap<u32, BTreeMap<Key, V>>,
 }
 
@@ -23,7 +23,7 @@ impl<V: Pod> Table<V> {
         map: maps::HashMap<MapData, Key, V>,
         shortcuts: Array<MapData, Shortcut<V>>,
     ) -> Self {
-        // It has no padding, on which its `Pod` rests.
+        // The `Pod` implementation of `Shortcut` is sound only without padding.
         const { assert!(size_of::<Shortcut<V>>() == size_of::<(u32, Key)>() + size_of::<V>()) };
         Self {
             map,
@@ -34,9 +34,9 @@ impl<V: Pod> Table<V> {
 
     pub fn insert(&mut self, key: Key, value: V) -> Result<(), XdpError> {
         (self.map.insert(key, value, 0)).map_err(|error| XdpError::system(ADDING, &error))?;
-        let place = abi::shortcut_place(key);
-        self.entries.entry(place).or_default().insert(key, value);
-        self.update_shortcut(place)
+        let index = abi::shortcut_place(key);
+        self.entries.entry(index).or_default().insert(key, value);
+        self.update_shortcut(index)
     }
 
     /// Removing what is not there succeeds, so that a clean-up may run twice.
@@ -44,29 +44,27 @@ impl<V: Pod> Table<V> {
         if let Err(error) = self.map.remove(&key)
             && os_error(&error).raw_os_error() != Some(libc::ENOENT)
         {
-            return Err(XdpError::system(
-                "remove from a map of the XDP program",
-                &error,
-            ));
+            let action = "remove from a map of the XDP program";
+            return Err(XdpError::system(action, &error));
         }
-        let place = abi::shortcut_place(key);
-        self.entries.entry(place).or_default().remove(&key);
-        self.update_shortcut(place)
+        let index = abi::shortcut_place(key);
+        self.entries.entry(index).or_default().remove(&key);
+        self.update_shortcut(index)
     }
 
-    /// The kernel copies an entry in no particular order, so each step changes either the state or
-    /// the rest, and the rest only while the program does not read it.
-    fn update_shortcut(&mut self, place: u32) -> Result<(), XdpError> {
+    /// The kernel copies an entry's bytes in no fixed order. So each write changes either the state
+    /// or the contents, and the contents only while the state keeps the program from using them.
+    fn update_shortcut(&mut self, index: u32) -> Result<(), XdpError> {
         let failed = |error| XdpError::system("update a map of the XDP program", &error);
-        let mut shortcut = self.shortcuts.get(&place, 0).map_err(failed)?;
+        let mut shortcut = self.shortcuts.get(&index, 0).map_err(failed)?;
         let generation = (shortcut.state & !abi::STATE).wrapping_add(abi::STATE + 1);
-        let mut write = |shortcut| self.shortcuts.set(place, shortcut, 0).map_err(failed);
+        let mut write = |shortcut| self.shortcuts.set(index, shortcut, 0).map_err(failed);
         shortcut.state |= abi::ASK_THE_MAP;
         write(shortcut)?;
-        let mut entries = self.entries[&place].iter();
+        let mut entries = self.entries[&index].iter();
         let state = match (entries.next(), entries.next()) {
             (None, _) => abi::EMPTY,
-            // Elsewhere the program's loads may pass each other, and it has no barrier.
+            // On other CPUs the program's loads may be reordered, and BPF has no barrier.
             (Some((&key, &value)), None) if cfg!(target_arch = "x86_64") => {
                 (shortcut.key, shortcut.value) = (key, value);
                 shortcut.state = generation | abi::ASK_THE_MAP;

@@ -1,7 +1,7 @@
-//! A ring descriptor for any address and length.
+//! Builds ring descriptors for any address and length.
 //!
-//! xsk-rs cannot move the start of a frame, which headers that grow into the headroom need. So we
-//! write its private fields, whose order the compiler chose and [`has_known_layout`] confirms.
+//! xsk-rs cannot move the start of a frame, which we need for headers that grow into the headroom.
+//! So we write the private fields of `FrameDesc`, and [`has_known_layout`] confirms their order.
 #![allow(unsafe_code)]
 
 use xsk_rs::FrameDesc;
@@ -12,16 +12,16 @@ pub fn descriptor(address: usize, len: usize) -> FrameDesc {
     unsafe { std::mem::transmute::<[usize; 4], FrameDesc>([0, len, address, 0]) }
 }
 
-/// The same for a piece of a packet that goes on in the next descriptor.
+/// Builds the descriptor of a fragment whose packet continues in the next descriptor.
 pub(crate) fn continued(address: usize, len: usize) -> FrameDesc {
-    let mut piece = descriptor(address, len);
-    piece.set_options(libc::XDP_PKT_CONTD);
-    piece
+    let mut fragment = descriptor(address, len);
+    fragment.set_options(libc::XDP_PKT_CONTD);
+    fragment
 }
 
 #[inline(always)]
-pub(crate) fn is_continued(piece: &FrameDesc) -> bool {
-    piece.options() & libc::XDP_PKT_CONTD != 0
+pub(crate) fn is_continued(fragment: &FrameDesc) -> bool {
+    fragment.options() & libc::XDP_PKT_CONTD != 0
 }
 
 pub(crate) fn has_known_layout() -> bool {

@@ -1,4 +1,4 @@
-//! Joins the pieces in which a multi-buffer socket receives a long packet.
+//! Copies the fragments of a multi-buffer packet into one jumbo frame.
 
 use tightwire_dataplane::geometry::{TAILROOM, XDP_HEADROOM};
 use tightwire_dataplane::{Frame, Pool};
@@ -6,7 +6,7 @@ use tightwire_dataplane::{Frame, Pool};
 #[derive(Default)]
 pub(super) struct Gatherer {
     state: State,
-    /// Packets that found no jumbo frame.
+    /// The packets that were dropped for lack of a jumbo frame.
     pub lost: u64,
 }
 
@@ -19,13 +19,13 @@ enum State {
 }
 
 impl Gatherer {
-    /// Returns the packet that `piece` ends, with room for padding and tag.
+    /// Adds a fragment. After the last one, returns the packet with room for padding and the tag.
     #[inline]
-    pub fn push(&mut self, pool: &mut Pool, piece: Frame, has_more: bool) -> Option<Frame> {
-        if !has_more && !self.is_within_packet() && piece.tailroom() >= TAILROOM {
-            return Some(piece);
+    pub fn push(&mut self, pool: &mut Pool, fragment: Frame, has_more: bool) -> Option<Frame> {
+        if !has_more && !self.is_within_packet() && fragment.tailroom() >= TAILROOM {
+            return Some(fragment);
         }
-        self.join(pool, piece, has_more)
+        self.join(pool, fragment, has_more)
     }
 
     #[inline]
@@ -33,34 +33,34 @@ impl Gatherer {
         !matches!(self.state, State::Between)
     }
 
-    /// The ring is empty. Linux shows a packet's pieces all at once, so this is only a guard: a
-    /// frame that stayed here could outlive its NIC.
-    pub(crate) fn give_up(&mut self, pool: &mut Pool) {
+    /// Drops a partial packet when the ring is empty. Linux publishes all fragments at once, so
+    /// this is only a precaution: a frame that stayed here could outlive its NIC.
+    pub(crate) fn abandon(&mut self, pool: &mut Pool) {
         if let State::Joining(whole) = std::mem::replace(&mut self.state, State::Skipping) {
             pool.put(whole);
         }
     }
 
     #[inline(never)]
-    fn join(&mut self, pool: &mut Pool, piece: Frame, has_more: bool) -> Option<Frame> {
+    fn join(&mut self, pool: &mut Pool, fragment: Frame, has_more: bool) -> Option<Frame> {
         let whole = match std::mem::take(&mut self.state) {
             State::Between => pool.take_jumbo(XDP_HEADROOM, 0),
             State::Joining(whole) => Some(whole),
             State::Skipping => None,
         };
         let whole = match whole {
-            Some(mut whole) if piece.len() + TAILROOM <= whole.tailroom() => {
+            Some(mut whole) if fragment.len() + TAILROOM <= whole.tailroom() => {
                 let len = whole.len();
-                whole.grow_back(piece.len());
-                whole[len..].copy_from_slice(&piece);
+                whole.grow_back(fragment.len());
+                whole[len..].copy_from_slice(&fragment);
                 Some(whole)
             }
-            spoilt => {
-                spoilt.into_iter().for_each(|frame| pool.put(frame));
+            dropped => {
+                dropped.into_iter().for_each(|frame| pool.put(frame));
                 None
             }
         };
-        pool.put(piece);
+        pool.put(fragment);
         if has_more {
             self.state = whole.map_or(State::Skipping, State::Joining);
             return None;
@@ -79,7 +79,7 @@ mod tests {
 
     const ROOM: usize = LARGE_FRAME_SIZE - XDP_HEADROOM;
 
-    /// It has one jumbo frame.
+    /// A socket whose pool has one jumbo frame.
     struct Socket(Gatherer, Pools, UmemId);
 
     impl Socket {
@@ -89,18 +89,20 @@ mod tests {
             Self(Gatherer::default(), pools, umem)
         }
 
-        fn piece(&mut self, bytes: &[u8], has_more: bool) -> Option<Frame> {
+        fn fragment(&mut self, bytes: &[u8], has_more: bool) -> Option<Frame> {
             let pool = &mut self.1[self.2];
-            let mut piece = pool.take(XDP_HEADROOM, bytes.len()).unwrap();
-            piece.copy_from_slice(bytes);
-            self.0.push(pool, piece, has_more)
+            let mut fragment = pool.take(XDP_HEADROOM, bytes.len()).unwrap();
+            fragment.copy_from_slice(bytes);
+            self.0.push(pool, fragment, has_more)
         }
 
         fn packet(&mut self, bytes: &[u8]) -> Option<Frame> {
-            let pieces = bytes
+            let fragments = bytes
                 .chunks(ROOM)
                 .zip((0..bytes.len().div_ceil(ROOM)).rev());
-            pieces.fold(None, |_, (piece, left)| self.piece(piece, left > 0))
+            fragments.fold(None, |_, (fragment, left)| {
+                self.fragment(fragment, left > 0)
+            })
         }
 
         fn assert_passes(&mut self, bytes: &[u8]) {
@@ -141,10 +143,10 @@ mod tests {
     #[test]
     fn the_rest_of_a_packet_that_was_given_up_is_no_packet() {
         let mut socket = Socket::new();
-        assert!(socket.piece(&packet(ROOM), true).is_none());
-        socket.0.give_up(&mut socket.1[socket.2]);
+        assert!(socket.fragment(&packet(ROOM), true).is_none());
+        socket.0.abandon(&mut socket.1[socket.2]);
         assert_eq!(socket.1.count().held(), 0);
-        assert!(socket.piece(&packet(100), false).is_none());
+        assert!(socket.fragment(&packet(100), false).is_none());
         socket.assert_passes(&packet(5000));
         assert_eq!(socket.0.lost, 1);
     }

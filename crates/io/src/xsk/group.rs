@@ -1,4 +1,4 @@
-//! Sockets that share one UMEM, so that a packet can leave in the frame that it came in.
+//! Binds a group of sockets to one UMEM, so that a packet can leave in the frame that it came in.
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind};
@@ -7,31 +7,31 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use rustix::io::FdFlags;
 use tightwire_dataplane::geometry::{RX_RING, TX_RING};
 use tightwire_dataplane::{BATCH, Pool, Pools, Threads};
-use tightwire_host::machine::memory::Preference;
+use tightwire_host::driver::Driver;
+use tightwire_host::topology::memory::Preference;
 use tightwire_sys::{Error, retry_while, sockopt};
 use xsk_rs::config::{BindFlags, LibxdpFlags, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, RxQueue, Socket, TxQueue, Umem};
 
-use super::frames::{FramePool, Frames, Home, ring_size};
-use super::{Mode, Queue, Shape};
-use crate::driver::Driver;
+use super::umem::{FramePool, Placement, UmemMemory, ring_size};
+use super::{Mode, Queue, UmemSettings};
 use crate::xdp::os_error;
 
-/// `XDP_MAX_TX_SKB_BUDGET`, since Linux 6.17: how many frames one system call sends in copy mode.
-const SEND_BUDGET_OPTION: i32 = 9;
+/// Sets how many frames one system call sends in copy mode. Linux has this option since 6.17.
+const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
 
 #[derive(Clone, Copy)]
 pub(crate) struct QueuePlan<'a> {
     pub device: &'a str,
     pub driver: &'a Driver,
     pub number: u32,
-    /// The frames to keep with it for receiving.
+    /// The number of frames to keep available for receiving on this queue.
     pub fill_level: usize,
     pub busy_poll: bool,
 }
 
 pub(crate) struct BindError {
-    /// The queue's place in the list.
+    /// The index of the failed queue among the plans.
     pub queue: usize,
     pub error: Error,
 }
@@ -50,39 +50,38 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    /// All or nothing: a UMEM keeps its first socket's mode and queue even after that has closed.
+    /// Binds all queues or none, since a UMEM keeps its first socket's mode and queue for ever.
     pub fn bind(
         plans: &[QueuePlan],
-        shape: Shape,
+        settings: UmemSettings,
         threads: Threads,
-        home: Home,
+        placement: Placement,
     ) -> Result<Self, BindError> {
-        // For the rings too.
-        let _near = home.node.and_then(Preference::for_node);
-        let senders = plans
-            .iter()
-            .filter(|plan| (plan.number as usize) < threads.lanes)
-            .count();
+        // The NUMA preference covers the rings too.
+        let _near = placement.node.and_then(Preference::for_node);
+        let sends = |plan: &&QueuePlan| (plan.number as usize) < threads.lanes;
+        let senders = plans.iter().filter(sends).count();
         let levels = plans.iter().map(|plan| plan.fill_level);
-        let layout = shape.layout(senders, levels.clone().sum(), threads);
+        let layout = settings.layout(senders, levels.clone().sum(), threads);
         let fill_ring = levels.max().unwrap_or(1).next_power_of_two();
-        let Frames {
+        let UmemMemory {
             umem,
             mut pool,
-            found,
-        } = Frames::new(layout, fill_ring, home).map_err(|error| BindError { queue: 0, error })?;
-        let queues = plans.iter().enumerate().map(|(place, &plan)| {
-            let rings = bind_queue(&umem, plan, shape).map_err(|os| BindError {
-                queue: place,
-                error: explain_bind(plan, shape.mode, &os),
+            info,
+        } = UmemMemory::new(layout, fill_ring, placement)
+            .map_err(|error| BindError { queue: 0, error })?;
+        let queues = plans.iter().enumerate().map(|(index, &plan)| {
+            let rings = bind_queue(&umem, plan, settings).map_err(|os| BindError {
+                queue: index,
+                error: explain_bind(plan, settings.mode, &os),
             })?;
-            Ok(Queue::new(rings, plan, shape, fill_ring, &mut pool))
+            Ok(Queue::new(rings, plan, settings, fill_ring, &mut pool))
         });
         let queues = queues.collect::<Result<_, _>>()?;
         Ok(Self {
             queues,
             pool,
-            frames: found,
+            frames: info,
         })
     }
 
@@ -94,14 +93,14 @@ impl Group {
     }
 }
 
-fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
+fn bind_queue(umem: &Umem, plan: QueuePlan, settings: UmemSettings) -> io::Result<Rings> {
     tightwire_sandbox::threads::watchdog::note_progress();
-    let is_zero_copy = shape.mode == Mode::ZeroCopy;
+    let is_zero_copy = settings.mode == Mode::ZeroCopy;
     let mut flags = BindFlags::empty();
     flags.set(BindFlags::XDP_ZEROCOPY, is_zero_copy);
     flags.set(BindFlags::XDP_COPY, !is_zero_copy);
-    flags.set(BindFlags::XDP_USE_NEED_WAKEUP, shape.need_wakeup);
-    flags.set(BindFlags::XDP_USE_SG, shape.is_multi_buffer);
+    flags.set(BindFlags::XDP_USE_NEED_WAKEUP, settings.need_wakeup);
+    flags.set(BindFlags::XDP_USE_SG, settings.is_multi_buffer);
     let config = SocketConfig::builder()
         .rx_queue_size(ring_size(RX_RING))
         .tx_queue_size(ring_size(TX_RING))
@@ -115,7 +114,7 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
     })?;
     let (fill, completions) = rings.ok_or(ErrorKind::ResourceBusy)?;
 
-    // libxdp leaves this unset. A hook's daemon would then hold the queue beyond our end.
+    // libxdp does not set `FD_CLOEXEC`, so a daemon that a hook starts would keep the queue bound.
     // SAFETY: `rx` keeps the descriptor open.
     let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
     rustix::io::fcntl_setfd(socket, FdFlags::CLOEXEC)?;
@@ -124,10 +123,15 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
     if (options & libc::XDP_OPTIONS_ZEROCOPY != 0) != is_zero_copy {
         return Err(io::Error::other("the kernel chose the other mode"));
     }
-    // In copy mode each frame on its way out is charged to the socket, at about twice its size.
-    sockopt::set_buffers(tx.fd(), (TX_RING * shape.frame_size) as i32)?;
-    // Older kernels send 32, and only need more calls.
-    let _ = sockopt::set(tx.fd(), libc::SOL_XDP, SEND_BUDGET_OPTION, TX_RING as u32);
+    // In copy mode Linux charges each outgoing frame to the socket, at about twice its size.
+    sockopt::set_buffers(tx.fd(), (TX_RING * settings.frame_size) as i32)?;
+    // Older kernels send 32 frames for each call, and so only need more calls.
+    let _ = sockopt::set(
+        tx.fd(),
+        libc::SOL_XDP,
+        XDP_MAX_TX_SKB_BUDGET,
+        TX_RING as u32,
+    );
     if plan.busy_poll
         && let Err(os) =
             allow_busy_polling(&rx, !is_zero_copy || plan.driver.sends_while_receiving())
@@ -146,7 +150,7 @@ fn bind_queue(umem: &Umem, plan: QueuePlan, shape: Shape) -> io::Result<Rings> {
     })
 }
 
-/// Preferred polling keeps the softirq away, but in zero-copy mode it also wakes no driver to send.
+/// `SO_PREFER_BUSY_POLL` keeps the softirq away, but a zero-copy send then wakes no driver.
 fn allow_busy_polling(rx: &RxQueue, is_preferred: bool) -> io::Result<()> {
     let options = [
         (libc::SO_PREFER_BUSY_POLL, is_preferred.into()),

@@ -1,28 +1,28 @@
 //! AF_XDP sockets: one on every receive queue of a port.
 
 mod descriptor;
-mod frames;
 mod gather;
 mod group;
 mod mtu_limit;
 mod nic;
 mod queue;
 mod reuse_guard;
-mod shape;
+mod settings;
 mod tx_progress;
+mod umem;
 
 use std::fmt;
 
-pub use frames::FramePool;
-pub(crate) use frames::Home;
 pub(crate) use group::{BindError, Group, QueuePlan};
 pub use mtu_limit::MtuLimit;
 pub(crate) use mtu_limit::MultiBuffer;
 pub use nic::Nic;
 pub(crate) use queue::Queue;
 pub(crate) use reuse_guard::ReuseGuard;
-pub(crate) use shape::{Class, Room, Shape, fill_level};
+pub(crate) use settings::{FrameClass, UmemClass, UmemSettings, fill_level};
 pub(crate) use tx_progress::StallWatch;
+pub use umem::FramePool;
+pub(crate) use umem::Placement;
 
 /// How frames pass between a driver and a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

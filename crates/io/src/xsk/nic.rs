@@ -1,4 +1,4 @@
-//! The rings that one lane has on one port.
+//! Receives and transmits on the AF_XDP rings that one lane has on one NIC.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -23,49 +23,49 @@ use super::tx_progress::TxProgress;
 use super::{Mode, Queue, ReuseGuard, StallWatch};
 use crate::xdp::{Kind, Tag};
 
-/// A driver that takes no frames is asked again after half as long as it has taken none, within
-/// these bounds. So a busy link is kept full, and one that is down costs nothing.
+/// The bounds of the retry delay for a driver that takes no frames. The delay is half the length of
+/// the stall so far, which keeps a busy link full and makes a dead link cost nothing.
 const FIRST_RETRY: Duration = Duration::from_micros(50);
 const SLOWEST_RETRY: Duration = Duration::from_millis(200);
-/// Linux 6.1 and 6.12 copy 32 frames a call, and show none as taken until they have sent all that
-/// they saw. That looks like a busy driver, so this many calls are made on trust: more than a batch.
-const BLIND_CALLS: usize = BATCH / 32 + 1;
+/// Linux 6.1 and 6.12 copy 32 frames for each call, but advance the ring only after sending all
+/// frames that they saw. That looks like a busy driver, so a batch's calls need show no progress.
+const MAX_CALLS_WITHOUT_PROGRESS: usize = BATCH / 32 + 1;
 
-/// A lane's queues on a port. Only the first transmits, which keeps the packets' order.
+/// A lane's queues on one NIC. Only the first queue transmits, which keeps the packets in order.
 pub struct Nic {
     queues: Vec<Queue>,
     mode: Mode,
-    /// Stands in for zero-copy sockets: `poll` on one of those has its NIC raise an interrupt.
-    /// Copy mode goes without, since each packet would cost a call into it.
+    /// Polled instead of zero-copy sockets, since `poll` on such a socket makes the NIC raise an
+    /// interrupt. Copy mode has no epoll, because each packet would cost a call into it.
     epoll: Option<OwnedFd>,
     virtual_nic: bool,
-    /// Takes turns, so that a flooded queue starves no other.
+    /// The queue to read first. It rotates, so that a flooded queue starves no other.
     first_queue: usize,
     scratch: Box<Descriptors>,
-    /// Lent to the transmit ring, and not in it yet.
+    /// Descriptors that wait to be written to the transmit ring.
     outgoing: ArrayVec<FrameDesc, BATCH>,
-    /// Descriptors that are lent to the transmit ring, and not yet completed.
+    /// The number of descriptors that wait or are in the transmit ring, and are not yet completed.
     in_flight: usize,
-    /// The oldest of those.
+    /// How many of the descriptors that were in flight at [`Self::mark_sending`] still are.
     marked: usize,
-    /// By how many they outnumber their frames.
-    further_pieces: usize,
+    /// The descriptors in flight beyond the first of each frame.
+    extra_fragments: usize,
     /// Whether the transmit ring may hold frames that the driver has yet to take.
     unsent: bool,
-    /// When the lane first went to sleep on such frames, if the driver has taken none since.
+    /// When the lane first slept on unsent frames, if the driver has completed none since.
     stalled_since: Option<Instant>,
-    /// Frames that the link took and dropped.
+    /// The number of frames that the link accepted and then dropped.
     dropped: u64,
     /// Descriptors in the transmit ring that the driver has yet to take.
     untaken: usize,
     progress: Arc<TxProgress>,
     reuse_guard: Option<Arc<ReuseGuard>>,
-    /// The guard forbids taking completed frames back.
+    /// The reuse guard forbids taking completed frames back.
     is_held: bool,
 }
 
 impl Nic {
-    /// `queues` are in the order of their numbers. There is at least one.
+    /// `queues` must be sorted by number, and must not be empty.
     pub(crate) fn new(
         queues: Vec<Queue>,
         mode: Mode,
@@ -83,7 +83,7 @@ impl Nic {
             outgoing: ArrayVec::new(),
             in_flight: 0,
             marked: 0,
-            further_pieces: 0,
+            extra_fragments: 0,
             unsent: false,
             stalled_since: None,
             dropped: 0,
@@ -98,14 +98,14 @@ impl Nic {
         StallWatch::new(self.queues[0].number, Arc::clone(&self.progress))
     }
 
-    /// Each with the number of its queue.
+    /// Returns each socket with the number of its queue.
     pub(crate) fn sockets(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>)> {
         self.queues
             .iter()
             .map(|queue| (queue.number, queue.as_fd()))
     }
 
-    /// One of them is readable while a packet waits.
+    /// Returns the descriptors to sleep on. One of them is readable while a packet waits.
     pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         match &self.epoll {
             Some(epoll) => vec![epoll.as_fd()],
@@ -113,7 +113,7 @@ impl Nic {
         }
     }
 
-    /// Returns how many it left in the last queue that it took some from.
+    /// Fills `slots`, and returns how many packets are left in the queue that filled the last slot.
     #[inline]
     pub(crate) fn receive(&mut self, pools: &mut Pools, slots: &mut Slots) -> usize {
         let (before, mut backlog) = (slots.len(), 0);
@@ -123,8 +123,8 @@ impl Nic {
             let mut frames = ArrayVec::new();
             backlog += queue.receive(&mut pools[queue.umem], room, &mut frames);
             for frame in frames {
-                match arrival(frame, self.virtual_nic) {
-                    Ok(arrival) => slots.push(arrival),
+                match rx_packet(frame, self.virtual_nic) {
+                    Ok(rx_packet) => slots.push(rx_packet),
                     Err(frame) => pools.put(frame),
                 }
             }
@@ -138,7 +138,7 @@ impl Nic {
     #[inline]
     pub(crate) fn transmit(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         if frame.is_jumbo() {
-            return self.transmit_pieces(frame, pools);
+            return self.transmit_fragments(frame, pools);
         }
         if !self.make_room(1, pools) {
             return Err(frame);
@@ -149,9 +149,9 @@ impl Nic {
         Ok(())
     }
 
-    /// All pieces or none, and into the ring at once: the driver must never see part of a packet.
+    /// Queues all fragments together or none, since the driver must never see part of a packet.
     #[inline(never)]
-    fn transmit_pieces(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
+    fn transmit_fragments(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let umem = self.queues[0].umem;
         let count = pools[umem].fragments(&frame);
         if !self.make_room(count, pools) {
@@ -166,11 +166,11 @@ impl Nic {
             self.outgoing.push(describe(address, len));
         }
         self.in_flight += count;
-        self.further_pieces += count - 1;
+        self.extra_fragments += count - 1;
         Ok(())
     }
 
-    /// Returns whether there is room for so many descriptors.
+    /// Sends if necessary, and returns whether there is room for `count` descriptors.
     #[inline(always)]
     fn make_room(&mut self, count: usize, pools: &mut Pools) -> bool {
         let has_room =
@@ -199,7 +199,7 @@ impl Nic {
         self.marked
     }
 
-    /// Wakes each queue that has run out of frames, and returns whether there was one.
+    /// Wakes the driver of each queue that has run out of frames, and returns whether any had.
     pub(crate) fn wake_if_starved(&self) -> bool {
         self.queues.iter().filter(|it| it.wake_if_starved()).count() > 0
     }
@@ -214,12 +214,12 @@ impl Nic {
         self.unsent || self.in_flight + JUMBO_CHUNKS > TX_RING
     }
 
-    /// Whether a queue waits for frames, and so cannot be read.
+    /// Whether a queue's fill ring waits for free frames, so that the queue cannot be read.
     pub(crate) fn is_short(&self) -> bool {
         self.queues.iter().any(|queue| queue.is_short)
     }
 
-    /// Returns how long the lane may sleep, if no packet comes before.
+    /// Returns the longest time that the lane may sleep, if there is a limit.
     pub(crate) fn before_sleep(&mut self) -> Option<Duration> {
         let is_starved = self.wake_if_starved();
         if self.is_short() {
@@ -235,17 +235,15 @@ impl Nic {
     pub(crate) fn counters(&mut self, port: PortId) -> Vec<QueueCounters> {
         let mut all: Vec<_> = self.queues.iter_mut().map(|it| it.counters(port)).collect();
         all[0].dropped += self.dropped;
-        all[0].sending = self.in_flight - self.further_pieces;
+        all[0].sending = self.in_flight - self.extra_fragments;
         all
     }
 
-    /// Submits what is queued, has the driver take it, and frees the frames that have left.
+    /// Submits the queued frames, wakes the driver, and frees the frames that have been sent.
     fn send(&mut self, pools: &mut Pools) {
         let (has_called, taken) = self.submit();
-        if let Some(guard) = self
-            .reuse_guard
-            .as_ref()
-            .filter(|_| has_called || self.is_held)
+        if let Some(guard) = &self.reuse_guard
+            && (has_called || self.is_held)
         {
             self.is_held = guard.holds_frames();
         }
@@ -253,7 +251,7 @@ impl Nic {
         (self.progress).publish(taken + completed, self.untaken, self.is_blocked());
     }
 
-    /// Returns whether it has called into Linux, and how many descriptors the driver has taken.
+    /// Returns whether a system call was made, and how many descriptors the driver has taken.
     fn submit(&mut self) -> (bool, usize) {
         let queue = &mut self.queues[0];
         let offered = self.untaken + self.outgoing.len();
@@ -263,17 +261,18 @@ impl Nic {
             self.unsent = true;
         }
         let mut free = queue.rings.tx.nb_free_exact();
-        let (mut has_called, mut blind_calls) = (false, 0);
-        // In copy mode a call sends only so many frames, and stops at one that the link drops.
+        let (mut has_called, mut calls_without_progress) = (false, 0);
+        // In copy mode a call sends a limited number of frames, and stops at a dropped frame.
         while self.unsent && queue.rings.tx.needs_wakeup() {
-            // What a port that is gone refuses stays in the ring, like what a busy one does.
+            // If the NIC is gone, the frames stay in the ring, as they do if the NIC is busy.
             let outcome = rustix::net::send(&queue, &[], SendFlags::DONTWAIT);
             has_called = true;
             let before = std::mem::replace(&mut free, queue.rings.tx.nb_free_exact());
             let has_dropped = self.mode == Mode::Copy && outcome == Err(Errno::BUSY);
             self.dropped += u64::from(has_dropped);
-            blind_calls += usize::from(free == before && !has_dropped);
-            let may_have_sent = outcome == Err(Errno::AGAIN) && blind_calls < BLIND_CALLS;
+            calls_without_progress += usize::from(free == before && !has_dropped);
+            let may_have_sent =
+                outcome == Err(Errno::AGAIN) && calls_without_progress < MAX_CALLS_WITHOUT_PROGRESS;
             if free as usize == TX_RING || !(free > before || has_dropped || may_have_sent) {
                 break;
             }
@@ -284,16 +283,16 @@ impl Nic {
         (has_called, offered.saturating_sub(left))
     }
 
-    /// Frees the frames that have left, and returns the number of their descriptors.
+    /// Frees the frames in the completion ring, and returns the number of their descriptors.
     fn reclaim(&mut self, pools: &mut Pools) -> usize {
         let (queue, before) = (&mut self.queues[0], self.in_flight);
         loop {
             // SAFETY: the descriptors are only written to.
             let count = unsafe { queue.rings.completions.consume(&mut self.scratch[..]) };
             for frame in &self.scratch[..count] {
-                // SAFETY: the ring returns each frame or piece that `transmit` lent it, once.
+                // SAFETY: the ring returns each frame or fragment that `transmit` lent it, once.
                 if !unsafe { pools[queue.umem].completed(frame.addr()) } {
-                    self.further_pieces -= 1;
+                    self.extra_fragments -= 1;
                 }
             }
             self.in_flight -= count;
@@ -317,9 +316,9 @@ fn watch_all(queues: &[Queue]) -> io::Result<OwnedFd> {
     Ok(all)
 }
 
-/// Reads the XDP program's finding. A frame without one is not from our program.
+/// Reads the XDP program's tag. A frame without a tag is not from our program, and is returned.
 #[inline(always)]
-fn arrival(mut frame: Frame, virtual_nic: bool) -> Result<RxPacket, Frame> {
+fn rx_packet(mut frame: Frame, virtual_nic: bool) -> Result<RxPacket, Frame> {
     let Some(tag) = Tag::read(&frame) else {
         return Err(frame);
     };

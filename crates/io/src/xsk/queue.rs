@@ -1,4 +1,4 @@
-//! One socket, and the frames that it has for receiving.
+//! One AF_XDP socket: its receive ring and its fill ring.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -8,7 +8,7 @@ use rustix::net::RecvFlags;
 use tightwire_dataplane::{BATCH, Frame, Pool, PortId, QueueCounters, UmemId};
 use xsk_rs::FrameDesc;
 
-use super::Shape;
+use super::UmemSettings;
 use super::descriptor::{descriptor, is_continued};
 use super::gather::Gatherer;
 use super::group::{QueuePlan, Rings};
@@ -18,9 +18,9 @@ pub(super) type Descriptors = [FrameDesc; BATCH];
 pub(crate) struct Queue {
     pub(super) rings: Rings,
     pub(crate) number: u32,
-    /// Known once the group's pool is among the lane's.
+    /// Set when the group's pool is added to the lanes' pools.
     pub(crate) umem: UmemId,
-    /// Frames in the fill ring, with the driver, or in the receive ring.
+    /// The number of frames in the fill ring, with the driver, or in the receive ring.
     filled: usize,
     fill_level: usize,
     fill_ring: usize,
@@ -28,16 +28,16 @@ pub(crate) struct Queue {
     pub(super) is_short: bool,
     busy_poll: bool,
     received: u64,
-    /// Only on a multi-buffer socket.
+    /// Present only on a multi-buffer socket.
     gatherer: Option<Gatherer>,
 }
 
 impl Queue {
-    /// Fills it at once: in zero-copy mode the host hears nothing on a queue without frames.
+    /// Fills the fill ring at once. In zero-copy mode, even Linux gets nothing from an empty queue.
     pub(super) fn new(
         rings: Rings,
         plan: QueuePlan,
-        shape: Shape,
+        settings: UmemSettings,
         fill_ring: usize,
         pool: &mut Pool,
     ) -> Self {
@@ -51,14 +51,14 @@ impl Queue {
             is_short: false,
             busy_poll: plan.busy_poll,
             received: 0,
-            gatherer: shape.is_multi_buffer.then(Gatherer::default),
+            gatherer: settings.is_multi_buffer.then(Gatherer::default),
         };
         queue.refill(pool, &mut [FrameDesc::default(); BATCH]);
         queue.wake_if_starved();
         queue
     }
 
-    /// Takes as many packets as `scratch` is long, at most. Returns how many it left, if it took any.
+    /// Takes at most `scratch.len()` packets. If it takes that many, it returns how many are left.
     #[inline]
     pub(super) fn receive(
         &mut self,
@@ -66,16 +66,16 @@ impl Queue {
         scratch: &mut [FrameDesc],
         frames: &mut ArrayVec<Frame, BATCH>,
     ) -> usize {
-        // A full receive ring gives the driver its frames back, so it never runs out.
+        // Leave the ring to fill up: the driver then gets its frames back, and never runs out.
         if self.is_short {
             return 0;
         }
-        // Only once the ring is empty, so that the driver works no faster than the lane.
+        // Poll the driver only when the ring is empty, so that it works no faster than the lane.
         if self.busy_poll && !scratch.is_empty() && self.rings.rx.nb_avail_exact() == 0 {
             self.call_driver();
         }
         if self.gatherer.is_some() {
-            return self.receive_pieces(pool, scratch, frames);
+            return self.receive_fragments(pool, scratch, frames);
         }
         // SAFETY: the descriptors are only written to.
         let count = unsafe { self.rings.rx.consume(scratch) };
@@ -84,7 +84,7 @@ impl Queue {
         for packet in &scratch[..count] {
             // SAFETY: the ring returns each frame that `refill` lent it, once.
             let frame = unsafe { pool.received(packet.addr(), packet.lengths().data()) };
-            // Another core wrote these frames, so let the misses overlap.
+            // Another core wrote these frames, so prefetch to overlap the cache misses.
             frame.prefetch_headers();
             frames.push(frame);
         }
@@ -94,10 +94,10 @@ impl Queue {
         self.rings.rx.nb_avail_exact() as usize
     }
 
-    /// The same on a multi-buffer socket. What is left is counted in pieces, and as if each packet
-    /// had taken only one: so a full ring looks as full as it does with short packets.
+    /// Like `receive`, on a multi-buffer socket. The backlog counts fragments, and includes the
+    /// extra fragments just taken, so that a full ring looks as full as it does with short packets.
     #[inline(never)]
-    fn receive_pieces(
+    fn receive_fragments(
         &mut self,
         pool: &mut Pool,
         scratch: &mut [FrameDesc],
@@ -106,27 +106,28 @@ impl Queue {
         let Some(gatherer) = &mut self.gatherer else {
             return 0;
         };
-        // Packets that are lost count too, so that a flood of them cannot keep the lane here. No
-        // more pieces are read than packets may end, so the last piece read ends one.
+        // Dropped packets use up room too, so that a flood of them cannot keep the lane here. No
+        // more fragments are read than there is room for packets, so the last fragment ends a
+        // packet.
         let (mut room, before) = (scratch.len(), self.filled);
         while room > 0 {
             // SAFETY: the descriptors are only written to.
             let count = unsafe { self.rings.rx.consume(&mut scratch[..room]) };
             self.filled -= count;
-            let mut pieces = ArrayVec::<_, BATCH>::new();
-            for piece in &scratch[..count] {
+            let mut fragments = ArrayVec::<_, BATCH>::new();
+            for fragment in &scratch[..count] {
                 // SAFETY: the ring returns each frame that `refill` lent it, once.
-                let frame = unsafe { pool.received(piece.addr(), piece.lengths().data()) };
+                let frame = unsafe { pool.received(fragment.addr(), fragment.lengths().data()) };
                 frame.prefetch_headers();
-                pieces.push((frame, is_continued(piece)));
+                fragments.push((frame, is_continued(fragment)));
             }
             let is_drained = count < room;
-            for (piece, has_more) in pieces {
-                frames.extend(gatherer.push(pool, piece, has_more));
+            for (fragment, has_more) in fragments {
+                frames.extend(gatherer.push(pool, fragment, has_more));
                 room -= usize::from(!has_more);
             }
             if count == 0 && gatherer.is_within_packet() {
-                gatherer.give_up(pool);
+                gatherer.abandon(pool);
             }
             if count == 0 || is_drained && !gatherer.is_within_packet() {
                 break;
@@ -136,11 +137,11 @@ impl Queue {
         if frames.is_empty() || room > 0 {
             return 0;
         }
-        let further_pieces = before - self.filled - scratch.len();
-        self.rings.rx.nb_avail_exact() as usize + further_pieces
+        let extra_fragments = before - self.filled - scratch.len();
+        self.rings.rx.nb_avail_exact() as usize + extra_fragments
     }
 
-    /// In whole batches: each refill takes the ring's cache lines from the core that receives.
+    /// Refills in whole batches, since each refill takes cache lines from the driver's core.
     #[inline]
     pub(super) fn refill(&mut self, pool: &mut Pool, scratch: &mut Descriptors) {
         self.is_short = false;
@@ -156,7 +157,7 @@ impl Queue {
             // SAFETY: the frames are this UMEM's, and the pool has lent them.
             let produced = unsafe { self.rings.fill.produce(&scratch[..count]) };
             self.filled += produced;
-            // The kernel reports late what it has taken, so the ring can seem full.
+            // The kernel publishes its progress late, so the ring can seem full.
             for frame in &scratch[produced..count] {
                 // SAFETY: the frame was lent above, and no ring has it.
                 unsafe { pool.completed(frame.addr()) };
@@ -167,8 +168,7 @@ impl Queue {
         }
     }
 
-    /// A driver that has found the fill ring empty does not look again by itself. Returns whether
-    /// it had.
+    /// Wakes a driver that has found the fill ring empty, and returns whether the driver had.
     pub(super) fn wake_if_starved(&self) -> bool {
         let is_starved = self.rings.fill.needs_wakeup();
         if is_starved {
@@ -177,16 +177,16 @@ impl Queue {
         is_starved
     }
 
-    /// Under busy polling this runs the driver, and otherwise wakes it.
+    /// Runs the driver under busy polling, and otherwise wakes it.
     fn call_driver(&self) {
-        // A port that is down refuses, and is asked again.
+        // A NIC that is down returns an error, and a later call tries again.
         let _ = rustix::net::recv(self, &mut [0u8; 0], RecvFlags::DONTWAIT);
     }
 
-    /// Without what only a queue that transmits has.
+    /// Returns the counters, except those that [`Nic`](super::Nic) keeps for transmitting.
     pub(super) fn counters(&mut self, port: PortId) -> QueueCounters {
         let Rings { fill, rx, .. } = &mut self.rings;
-        // In this order, a frame that moves on meanwhile is not counted twice.
+        // Read in this order, so that a frame that moves between the rings is not counted twice.
         let unread = rx.nb_avail_exact() as usize;
         let in_rings = unread + self.fill_ring - fill.nb_free_exact() as usize;
         let with_driver = self.filled.saturating_sub(in_rings);
@@ -197,7 +197,7 @@ impl Queue {
         QueueCounters {
             received: self.received,
             overflowed: overflowed + self.gatherer.as_ref().map_or(0, |it| it.lost),
-            // Linux skips such a descriptor, or completes it as if it had been sent.
+            // Linux skips an invalid descriptor, or completes it as if it had been sent.
             dropped: invalid,
             receiving: self.filled - with_driver,
             with_driver,

@@ -1,12 +1,12 @@
 //! Keeps lanes from reusing frames that virtio-net may have completed before they were read.
 //!
-//! In copy mode virtio-net sends straight from our frames. Without transmit NAPI it orphans the
-//! skb at once, which completes the frame while the hypervisor has yet to read it. Whatever came
-//! into that frame next would be sent instead, plaintext too.
+//! In copy mode virtio-net sends straight from our frames. Without transmit NAPI it orphans the skb
+//! at once, which completes the frame before the hypervisor has read it. The frame's next contents
+//! would be sent instead, and they may be plaintext.
 //!
-//! Transmit NAPI can be turned off only while the link is down. A netlink event would tell of that
+//! Transmit NAPI can be turned off only while the link is down. A netlink event would report that
 //! too late, but Linux flags an error on a bound packet socket within the call that sets the link
-//! down. So a lane looks at such a socket between sending frames and taking them back.
+//! down. So a lane polls such a socket between sending frames and reclaiming them.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -16,7 +16,7 @@ use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::lane_ports::link_address;
 
-/// Linux flags the error only on a socket with a protocol. This one is reserved for experiments.
+/// Linux flags the error only on a socket with a protocol. This EtherType is for experiments.
 const UNUSED_ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
 
 pub(crate) struct ReuseGuard {
@@ -41,12 +41,12 @@ impl ReuseGuard {
     /// Whether the link has been down since the NIC was last found safe.
     pub fn holds_frames(&self) -> bool {
         let mut errors = [PollFd::new(&self.socket, PollFlags::empty())];
-        // In this order: `confirm` sets the flag before it clears the error.
+        // The order matters, because `confirm` sets the flag before it clears the error.
         poll(&mut errors, Some(&Timespec::default())) != Ok(0) || self.is_unconfirmed.load(SeqCst)
     }
 
-    /// Lets the lanes reuse their frames again if `is_safe`, which must find first that the link is
-    /// up, and then that transmit NAPI is on. Any later change flags the socket anew.
+    /// Lets the lanes reuse their frames if `is_safe`, which must check first that the link is up,
+    /// and then that transmit NAPI is on. Any later change flags the socket again.
     pub fn confirm(&self, is_safe: impl FnOnce() -> bool) {
         if self.holds_frames() {
             self.is_unconfirmed.store(true, SeqCst);

@@ -1,4 +1,4 @@
-//! Finds a transmit ring that has stopped draining.
+//! Detects a transmit ring that has stopped draining.
 //!
 //! The lane publishes counts and reads no clock. The control thread compares them once a second.
 
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 /// A lane retries a blocked ring at least five times in this interval.
 const INTERVAL: Duration = Duration::from_millis(900);
-/// The intervals in a row without progress that make a stall. One could be a NIC's reset.
+/// A stall is this many intervals in a row without progress. A single one could be a NIC's reset.
 const STALL_INTERVALS: u32 = 2;
 
 /// The counts of one transmit ring. Only its lane writes them.
@@ -25,7 +25,7 @@ pub(crate) struct TxProgress {
 }
 
 impl TxProgress {
-    /// To be called after each attempt to send.
+    /// Records the result of an attempt to send.
     #[inline]
     pub(super) fn publish(&self, moved: usize, untaken: usize, is_blocked: bool) {
         // There is one writer, so a load and a store replace the slower atomic addition.
@@ -59,7 +59,7 @@ impl StallWatch {
         }
     }
 
-    /// A NIC without a carrier is not expected to send.
+    /// Updates the verdict. A NIC without a carrier is not expected to send.
     pub fn check(&mut self, now: Instant, has_carrier: bool) {
         let moved = self.progress.moved.load(Relaxed);
         let blocked = self.progress.blocked.load(Relaxed);
@@ -77,7 +77,7 @@ impl StallWatch {
         self.stalled_intervals >= STALL_INTERVALS
     }
 
-    /// The frames that are lost if the socket closes now. Each piece of a jumbo frame counts.
+    /// The frames that are lost if the socket closes now. Each fragment of a jumbo frame counts.
     pub fn untaken(&self) -> u64 {
         self.progress.untaken.load(Relaxed) as u64
     }
@@ -87,7 +87,7 @@ impl StallWatch {
 mod tests {
     use super::*;
 
-    /// Whether the ring counts as stalled after each second, in which the lane does as given.
+    /// Whether the ring counts as stalled after each second. `None` is a second without sending.
     fn verdicts<const N: usize>(seconds: [Option<usize>; N], has_carrier: bool) -> [bool; N] {
         let progress = Arc::<TxProgress>::default();
         let mut watch = StallWatch::new(0, Arc::clone(&progress));

@@ -18,14 +18,14 @@ fn iptables_rules() {
     fuzz(10_000, &[sample(&IPV4), sample(&IPV6)], |mut rules| {
         let offset = u32::from_ne_bytes(take(&mut rules)) as usize;
         let accepts = [IPV4, IPV6].map(|it| it.verdict(rules, offset) == Some(ACCEPT));
-        // What cannot be read must never pass for a policy that accepts.
+        // An unreadable rule must never count as a policy that accepts.
         let says_so = rules.windows(4).any(|it| it == ACCEPT.to_ne_bytes());
         assert!(says_so || accepts == [false; 2]);
         for family in [IPV4, IPV6] {
-            // An empty table cannot do without the entry that ends it.
+            // Even an empty table has the entry that ends it.
             let has_end = rules
-                .windows(ERROR_TARGET.len())
-                .any(|it| it == ERROR_TARGET);
+                .windows(XT_ERROR_TARGET.len())
+                .any(|it| it == XT_ERROR_TARGET);
             assert!(has_end || family.has_rule_in_user_chain(rules, 0));
         }
         accepts.contains(&true)

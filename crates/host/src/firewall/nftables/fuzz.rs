@@ -5,10 +5,10 @@ use netlink_packet_netfilter::nftables::DevHookNumber;
 use tightwire_fuzz::fuzz;
 
 use super::*;
+use crate::netlink::connection::serialize;
 use crate::netlink::fuzz::deserialize;
-use crate::netlink::wire::serialize;
 
-/// The kinds of message that are decoded. The crate panics on damaged rules and sets.
+/// The message types that we decode. netlink-packet-netfilter panics on damaged rules and sets.
 const DECODED: [i32; 3] = [
     libc::NFT_MSG_NEWTABLE,
     libc::NFT_MSG_NEWCHAIN,
@@ -38,7 +38,7 @@ fn nftables_messages() {
     ];
     let chain = NfTablesMessage::NewChain(ChainMessage { attributes });
     let samples = [table, chain].map(|it| serialize(request(Family::NetDev, it), 0, 0));
-    let devices = Names::from([(2, "lan0".into()), (3, "wan0".into())]);
+    let devices = DeviceNames::from([(2, "lan0".into()), (3, "wan0".into())]);
     fuzz(10_000, &samples, |input| {
         let message = is_decoded(input).then(|| deserialize::<NetfilterMessage>(input));
         let Some(message) = message.flatten() else {
@@ -51,7 +51,7 @@ fn nftables_messages() {
             if let Place::Ingress(index) | Place::Egress(index) = place {
                 assert!(devices.contains_key(&index));
             }
-            chain.obstacle(place);
+            chain.to_hook(place);
         }
         true
     });

@@ -1,6 +1,6 @@
-//! Looks at rules, sets and objects only as far as their comments and their expressions' names.
+//! Reads the comments and expression names of nftables rules, sets and objects.
 //!
-//! The attributes are read in place, since the crate's decoder panics on some rules and sets.
+//! The attributes are read in place, since netlink-packet-netfilter panics on some rules and sets.
 
 use std::io;
 
@@ -10,12 +10,12 @@ use netlink_packet_netfilter::nftables::{NfTablesMessage, RuleAttribute, RuleMes
 
 use super::{BaseChain, family_name, request};
 use crate::firewall::FilterHook;
-use crate::netlink::Channel;
+use crate::netlink::{Channel, find_nla};
 use crate::provision::RULE_COMMENT;
 
 /// The size of `struct nfgenmsg`, which begins with the family.
 const NFGENMSG: usize = 4;
-/// Rules, sets and objects all have their table's name in this attribute.
+/// `NFTA_RULE_TABLE`, `NFTA_SET_TABLE` and `NFTA_OBJ_TABLE` all have this number.
 const NFTA_TABLE: u16 = 1;
 const NFTA_RULE_EXPRESSIONS: u16 = 4;
 const NFTA_RULE_USERDATA: u16 = 7;
@@ -24,7 +24,7 @@ const NFTA_SET_EXPR: u16 = 17;
 const NFTA_SET_EXPRESSIONS: u16 = 18;
 const NFTA_OBJ_TYPE: u16 = 3;
 
-/// Expressions that do not turn on connection tracking. Any other may.
+/// Expressions that do not turn on connection tracking. Any other expression may.
 const STATELESS_EXPRESSIONS: [&str; 15] = [
     "bitwise",
     "byteorder",
@@ -42,11 +42,11 @@ const STATELESS_EXPRESSIONS: [&str; 15] = [
     "range",
     "reject",
 ];
-/// The same for objects: `NFT_OBJECT_COUNTER`, `NFT_OBJECT_QUOTA` and `NFT_OBJECT_LIMIT`.
+/// Objects that do not: `NFT_OBJECT_COUNTER`, `NFT_OBJECT_QUOTA` and `NFT_OBJECT_LIMIT`.
 const STATELESS_OBJECTS: [u32; 3] = [1, 2, 4];
 
-/// Whether the chain has a rule that is not ours. The chain's own count of its uses would not do,
-/// since it includes what is not yet committed.
+/// Whether the chain has a rule that is not ours. `NFTA_CHAIN_USE` cannot tell, since it also
+/// counts rules that are not yet committed.
 pub(super) fn has_foreign_rule(channel: &mut Channel, chain: &BaseChain) -> io::Result<bool> {
     let attributes = vec![
         RuleAttribute::Table(chain.table.clone()),
@@ -54,9 +54,8 @@ pub(super) fn has_foreign_rule(channel: &mut Channel, chain: &BaseChain) -> io::
     ];
     let rules = NfTablesMessage::GetRule(RuleMessage { attributes });
     let foreign = |rule: &[u8]| (!is_ours(rule)).then_some(());
-    Ok(channel
-        .find(request(chain.family, rules), foreign)?
-        .is_some())
+    let found = channel.find(request(chain.family, rules), foreign)?;
+    Ok(found.is_some())
 }
 
 /// A rule, set or object turns on connection tracking as soon as it exists, even in a chain that
@@ -67,14 +66,14 @@ pub(super) fn find_conntrack_user(channel: &mut Channel) -> io::Result<Option<Fi
     let objects = NfTablesMessage::GetObject(Vec::new());
     for (all, may_track) in [rules, sets, objects].into_iter().zip(MAY_TRACK) {
         let read = |entry: &[u8]| may_track(entry).then(|| name_table(entry))?;
-        if let Some(obstacle) = channel.find(request(Family::Unspec, all), read)? {
-            return Ok(Some(obstacle));
+        if let Some(hook) = channel.find(request(Family::Unspec, all), read)? {
+            return Ok(Some(hook));
         }
     }
     Ok(None)
 }
 
-/// For a rule, a set and an object.
+/// Whether a rule, a set and an object may turn on connection tracking, in that order.
 pub(super) const MAY_TRACK: [fn(&[u8]) -> bool; 3] = [
     |rule| attribute(rule, NFTA_RULE_EXPRESSIONS).is_some_and(any_may_track),
     |set| {
@@ -92,11 +91,11 @@ fn any_may_track(expressions: &[u8]) -> bool {
 }
 
 fn may_track(expression: &[u8]) -> bool {
-    let name = text(nested(expression, NFTA_EXPR_NAME).unwrap_or_default());
+    let name = text(find_nla(expression, NFTA_EXPR_NAME).unwrap_or_default());
     !STATELESS_EXPRESSIONS.contains(&name.as_str())
 }
 
-/// `None` for the families that cannot track connections.
+/// Blames the entry's table for connection tracking, unless its family cannot track connections.
 pub(super) fn name_table(entry: &[u8]) -> Option<FilterHook> {
     let family = Family::from(*entry.first()?);
     let family = family_name(family).filter(|_| family != Family::NetDev)?;
@@ -112,20 +111,13 @@ pub(super) fn is_ours(rule: &[u8]) -> bool {
     comment.is_some_and(|comment| text(comment) == RULE_COMMENT)
 }
 
-/// A string in an nfnetlink message, or an empty one if the message lacks it.
+/// Returns a string attribute of an nfnetlink message, which is empty if the message lacks it.
 pub(in crate::firewall) fn text_attribute(message: &[u8], kind: u16) -> String {
     text(attribute(message, kind).unwrap_or_default())
 }
 
 fn attribute(message: &[u8], kind: u16) -> Option<&[u8]> {
-    nested(message.get(NFGENMSG..)?, kind)
-}
-
-fn nested(attributes: &[u8], kind: u16) -> Option<&[u8]> {
-    let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
-    let found = attributes.find(|it| it.kind() == kind)?;
-    let length = usize::from(found.length());
-    found.into_inner().get(4..length)
+    find_nla(message.get(NFGENMSG..)?, kind)
 }
 
 pub(super) fn text(bytes: &[u8]) -> String {

@@ -4,8 +4,8 @@ use netlink_packet_core::{DefaultNla, Emitable};
 use tightwire_fuzz::fuzz;
 
 use super::*;
+use crate::netlink::connection::serialize;
 use crate::netlink::fuzz::deserialize;
-use crate::netlink::wire::serialize;
 
 #[test]
 fn qdisc_messages() {

@@ -6,11 +6,15 @@ use super::*;
 
 #[test]
 fn generic_messages() {
-    let one = |kind| Message::new(0, GET_NAPIS, kind, &[7; 4]).payload;
-    let sample = [&one(NAPI_ID), &one(NAPI_IRQ)[HEADER_LEN..]].concat();
+    let one = |kind| Message::new(0, NETDEV_CMD_NAPI_GET, kind, &[7; 4]).payload;
+    let sample = [
+        &one(NETDEV_A_NAPI_ID),
+        &one(NETDEV_A_NAPI_IRQ)[GENL_HDRLEN..],
+    ]
+    .concat();
     fuzz(10_000, &[sample], |input| {
         let message = Message::deserialize(&NetlinkHeader::default(), input).unwrap();
         let is_there = |irq: u32| assert!(input.windows(4).any(|it| it == irq.to_ne_bytes()));
-        message.number(NAPI_IRQ).map(is_there).is_some()
+        message.number(NETDEV_A_NAPI_IRQ).map(is_there).is_some()
     });
 }

@@ -1,17 +1,17 @@
-//! The routes in order. The families are kept apart, so that an IPv4 route takes 20 bytes, not 32.
+//! The sorted set of routes. Each family has its own, so that an IPv4 route takes 20 bytes, not 32.
 
 use std::collections::BTreeSet;
 use std::mem;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-/// In this order, the routes within a prefix follow that prefix.
+/// The field order sorts the routes within a prefix directly after that prefix.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry<P = IpNet> {
     pub prefix: P,
     pub table: u32,
     pub metric: u32,
-    pub way: u32,
+    pub info: u32,
 }
 
 impl<P> Entry<P> {
@@ -20,7 +20,7 @@ impl<P> Entry<P> {
             prefix,
             table: self.table,
             metric: self.metric,
-            way: self.way,
+            info: self.info,
         }
     }
 }
@@ -32,7 +32,7 @@ pub struct Entries {
 }
 
 impl Entries {
-    /// Returns whether it is new.
+    /// Returns whether the entry is new.
     pub fn insert(&mut self, entry: Entry) -> bool {
         match entry.prefix {
             IpNet::V4(net) => self.v4.insert(entry.with(net)),
@@ -47,7 +47,7 @@ impl Entries {
         };
     }
 
-    /// With both ends, which are of one family.
+    /// Returns the entries from `first` to `last` inclusive. Both must be of one family.
     pub fn between(&self, first: IpNet, last: IpNet) -> impl Iterator<Item = Entry> {
         let (v4, v6) = match (first, last) {
             (IpNet::V4(first), IpNet::V4(last)) => (Some(range(&self.v4, first, last)), None),
@@ -57,7 +57,7 @@ impl Entries {
         v4.into_iter().flatten().chain(v6.into_iter().flatten())
     }
 
-    /// A dump comes in order, which leaves the trees' nodes half empty.
+    /// Rebuilds the trees, whose nodes are half empty after the sorted inserts of a dump.
     pub fn compact(&mut self) {
         self.v4 = mem::take(&mut self.v4).into_iter().collect();
         self.v6 = mem::take(&mut self.v6).into_iter().collect();
@@ -73,7 +73,7 @@ fn range<P: Copy + Ord + Into<IpNet>>(
         prefix,
         table: rest,
         metric: rest,
-        way: rest,
+        info: rest,
     };
     let found = all.range(bound(first, 0)..=bound(last, u32::MAX));
     found.map(|entry| entry.with(entry.prefix.into()))

@@ -1,10 +1,10 @@
-//! A copy of the kernel's routes, flattened with its rules into one way for each destination.
+//! A copy of the kernel's routes, flattened with its rules into one result for each destination.
 //!
-//! The address space is cut into shards of a few thousand routes, and a change has only its own
-//! shards flattened anew.
+//! The address space is divided into shards of a few thousand routes, and a change flattens only
+//! the shards that it touches.
 
 mod entries;
-mod ways;
+mod infos;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,62 +14,62 @@ use netlink_packet_core::{NLM_F_EXCL, NLM_F_REPLACE};
 use tightwire_dataplane::{Routes, Shard};
 use tightwire_packet::PrefixTable;
 
-use super::policy::{Policy, everything};
+use super::policy::{Policy, default_prefix};
 use super::{View, mtu_of};
 use crate::netlink::{Route, Via};
 use entries::{Entries, Entry};
-use ways::{Ways, way_of};
+use infos::{FibInfos, info_of};
 
-/// Flattening this many takes about a millisecond.
+/// Flattening this many routes takes about a millisecond.
 const SHARD_ROUTES: usize = if cfg!(test) { 4 } else { 4096 };
-/// Names no way, and so leaves a packet to Linux.
-const IN_DOUBT: u32 = u32::MAX;
+/// A number that no FIB info has, so that the packet takes the kernel path.
+const UNDECIDED: u32 = u32::MAX;
 
-/// The routes at one moment.
+/// A snapshot of the routes.
 #[derive(Clone, Default)]
 pub struct Table {
     pub(super) routes: Arc<Routes>,
-    /// By the numbers in `routes`.
-    pub(super) ways: Vec<Option<Arc<Route>>>,
+    /// Indexed by the numbers in `routes`.
+    pub(super) infos: Vec<Option<Arc<Route>>>,
     pub(super) policy: Arc<Policy>,
     /// The IPv4 `local` and `broadcast` routes, except those for a device's own address.
     pub(super) local_routes: Arc<BTreeSet<Entry>>,
 }
 
 impl Table {
-    /// The MTU of the narrowest route through a device.
+    /// The lowest MTU among the routes through a device.
     pub fn least_mtu(&self, device: u32) -> u16 {
-        let ways = self.ways.iter().flatten();
-        let through = ways.filter(|way| way.devices().any(|it| it == device));
-        through.map(|way| mtu_of(way)).min().unwrap_or(u16::MAX)
+        let infos = self.infos.iter().flatten();
+        let through = infos.filter(|info| info.devices().any(|it| it == device));
+        through.map(|info| mtu_of(info)).min().unwrap_or(u16::MAX)
     }
 
-    /// Whether Linux takes further IPv4 addresses for its own than the view lists, as by a `local`
-    /// route or a broadcast address that was set by hand.
+    /// Whether the host has local IPv4 addresses that the view does not list, such as those of a
+    /// `local` route or a broadcast address that was set by hand.
     pub fn has_unlisted_local_addresses(&self, view: &View) -> bool {
         let listed = view.broadcast_addresses();
         let is_listed = |net: IpNet| net.prefix_len() == 32 && listed.contains(&net.addr());
         !self.local_routes.iter().all(|it| is_listed(it.prefix))
     }
 
-    /// Whether the lane cannot tell what the reverse-path filter would say.
+    /// Whether a rule depends on the input device, so that a lane cannot do the reverse-path check.
     pub fn hides_reverse_paths(&self) -> bool {
         self.policy.depends_on_device
     }
 }
 
-/// An event does not say enough about what the kernel has done, so only a dump can tell.
+/// An event does not describe the kernel's change fully, so the routes must be dumped again.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Unsure;
+pub struct NeedsDump;
 
 pub struct Fib {
     entries: Entries,
-    ways: Ways,
+    infos: FibInfos,
     policy: Arc<Policy>,
     local_routes: Arc<BTreeSet<Entry>>,
-    /// They cover all addresses, each once. Those that are out of date have no table.
+    /// The shards cover each address exactly once. An outdated shard has `None`.
     shards: BTreeMap<IpNet, Option<Shard>>,
-    /// Flattening goes on below this one, so that changes elsewhere cannot starve a shard.
+    /// Flattening resumes below this shard, so that frequent changes cannot starve another shard.
     last_flattened: IpNet,
 }
 
@@ -77,11 +77,13 @@ impl Fib {
     pub fn new(policy: Policy) -> Self {
         Self {
             entries: Entries::default(),
-            ways: Ways::default(),
+            infos: FibInfos::default(),
             policy: Arc::new(policy),
             local_routes: Arc::default(),
-            shards: [true, false].map(|ipv4| (everything(ipv4), None)).into(),
-            last_flattened: everything(true),
+            shards: [true, false]
+                .map(|ipv4| (default_prefix(ipv4), None))
+                .into(),
+            last_flattened: default_prefix(true),
         }
     }
 
@@ -90,23 +92,27 @@ impl Fib {
         self.shards.values_mut().for_each(|shard| *shard = None);
     }
 
-    pub(crate) fn has_way(&self, is_wanted: impl Fn(&Route) -> bool) -> bool {
-        self.ways.all().iter().flatten().any(|way| is_wanted(way))
+    pub(crate) fn any_info(&self, is_wanted: impl Fn(&Route) -> bool) -> bool {
+        self.infos
+            .all()
+            .iter()
+            .flatten()
+            .any(|info| is_wanted(info))
     }
 
-    /// Adds a route beside any that it ties with.
+    /// Adds a route, and keeps any route with the same table, destination and metric.
     pub fn insert(&mut self, route: Route) {
         if is_never_forwarded(route.destination) {
             return;
         }
         let (prefix, table, metric) = (route.destination, route.table, route.metric);
         let adds_local_addresses = adds_local_addresses(&route);
-        let way = self.ways.acquire(way_of(route));
+        let info = self.infos.acquire(info_of(route));
         let entry = Entry {
             prefix,
             table,
             metric,
-            way,
+            info,
         };
         if self.entries.insert(entry) {
             if adds_local_addresses {
@@ -114,11 +120,11 @@ impl Fib {
             }
             self.outdate(prefix);
         } else {
-            self.ways.release(way);
+            self.infos.release(info);
         }
     }
 
-    /// To be called after a dump.
+    /// Frees the slack that a dump leaves.
     pub(crate) fn compact(&mut self) {
         self.entries.compact();
     }
@@ -129,12 +135,12 @@ impl Fib {
         }
     }
 
-    /// Follows an event about a new route, which has these `NLM_F_*` flags.
-    pub fn add(&mut self, route: Route, flags: u16) -> Result<(), Unsure> {
+    /// Applies an event about a new route. `flags` has the event's `NLM_F_*` flags.
+    pub fn add(&mut self, route: Route, flags: u16) -> Result<(), NeedsDump> {
         let ties = self.ties(&route);
-        let is_selective = |tie: &Entry| self.ways.get(tie.way).is_selective;
+        let is_selective = |tie: &Entry| self.infos.get(tie.info).is_selective;
         let is_plain = !route.is_selective && !ties.iter().any(is_selective);
-        // IPv6 announces a new member by the whole route.
+        // IPv6 announces a new next hop by sending the whole route.
         let has_grown = route.destination.addr().is_ipv6() && is_multipath(&route);
         if flags & NLM_F_EXCL != 0 && is_plain {
             ties.into_iter().for_each(|tie| self.forget(tie));
@@ -142,32 +148,34 @@ impl Fib {
             match ties[..] {
                 [] => {}
                 [tie] if is_plain && flags & NLM_F_REPLACE != 0 => self.forget(tie),
-                [tie] if is_plain && is_part_of(self.ways.get(tie.way), &route) => self.forget(tie),
-                _ => return Err(Unsure),
+                [tie] if is_plain && is_part_of(self.infos.get(tie.info), &route) => {
+                    self.forget(tie)
+                }
+                _ => return Err(NeedsDump),
             }
         }
         self.insert(route);
         Ok(())
     }
 
-    /// Follows an event about a deleted route. If that `may_be_old`, a dump has overtaken it.
-    pub fn remove(&mut self, route: Route, may_be_old: bool) -> Result<(), Unsure> {
+    /// Applies an event about a deleted route. If the event `may_be_old`, a later dump has run.
+    pub fn remove(&mut self, route: Route, may_be_old: bool) -> Result<(), NeedsDump> {
         let ties = self.ties(&route);
-        let number = self.ways.number_of(&way_of(route));
-        // IPv6 announces the loss of a member by that member.
+        let number = self.infos.number_of(&info_of(route));
+        // IPv6 announces the loss of a next hop by sending only that next hop.
         let may_have_shrunk =
-            |tie: &Entry| tie.prefix.addr().is_ipv6() && is_multipath(self.ways.get(tie.way));
-        match ties.iter().find(|tie| Some(tie.way) == number) {
+            |tie: &Entry| tie.prefix.addr().is_ipv6() && is_multipath(self.infos.get(tie.info));
+        match ties.iter().find(|tie| Some(tie.info) == number) {
             Some(&entry) => self.forget(entry),
             None if ties.iter().any(|tie| !may_be_old || may_have_shrunk(tie)) => {
-                return Err(Unsure);
+                return Err(NeedsDump);
             }
             None => {}
         }
         Ok(())
     }
 
-    /// Brings shards up to date until about `budget` routes are done. Returns whether all are.
+    /// Flattens outdated shards of about `budget` routes. Returns whether none is left.
     pub fn flatten(&mut self, mut budget: usize) -> bool {
         let outdated = self.shards.iter().filter(|(_, table)| table.is_none());
         let mut outdated: Vec<_> = outdated.map(|(&shard, _)| shard).collect();
@@ -192,13 +200,13 @@ impl Fib {
         outdated.is_empty()
     }
 
-    /// It lacks the shards that are out of date.
+    /// Returns a snapshot, which lacks the outdated shards.
     pub fn table(&self) -> Table {
         let shards = self.shards.iter();
         let current = shards.filter_map(|(&shard, table)| Some((shard, table.clone()?)));
         Table {
             routes: Arc::new(current.collect()),
-            ways: self.ways.all().to_vec(),
+            infos: self.infos.all().to_vec(),
             policy: Arc::clone(&self.policy),
             local_routes: Arc::clone(&self.local_routes),
         }
@@ -210,36 +218,44 @@ impl Fib {
         let mut entries: Vec<_> = around.chain(self.within(shard)).collect();
         entries.sort();
         let by_prefix = entries.chunk_by(|a, b| (a.prefix, a.table) == (b.prefix, b.table));
-        // A rule may cut several prefixes down to the same one. The longest must then come first.
-        let ranked = by_prefix.rev().flat_map(|rivals| {
-            let (Entry { prefix, table, .. }, way) = (rivals[0], self.winner(rivals));
-            let is_suppressible = way != IN_DOUBT && self.ways.get(way).devices().next().is_some();
+        // A rule may narrow several prefixes to the same prefix. The longest must then come first.
+        let ranked = by_prefix.rev().flat_map(|candidates| {
+            let (Entry { prefix, table, .. }, info) = (candidates[0], self.winner(candidates));
+            let is_suppressible =
+                info != UNDECIDED && self.infos.get(info).devices().next().is_some();
             let uses = self.policy.uses(table, prefix, is_suppressible);
-            uses.map(move |(rank, part)| (rank, part, way))
+            uses.map(move |(rank, part)| (rank, part, info))
         });
-        let doubts = self.policy.doubts.iter();
-        PrefixTable::from_ranked(ranked.chain(doubts.map(|&(rank, net)| (rank, net, IN_DOUBT))))
+        let unmodelled = self.policy.unmodelled.iter();
+        PrefixTable::from_ranked(
+            ranked.chain(unmodelled.map(|&(rank, net)| (rank, net, UNDECIDED))),
+        )
     }
 
-    /// The way that always wins among the routes for one prefix, which are in the order of metrics.
-    fn winner(&self, rivals: &[Entry]) -> u32 {
-        let (first, way) = (rivals[0], self.ways.get(rivals[0].way));
-        let is_tied = rivals.get(1).is_some_and(|it| it.metric == first.metric);
-        let is_selective = rivals.iter().any(|it| self.ways.get(it.way).is_selective);
+    /// Returns the FIB info that always wins among one prefix's routes, which are sorted by metric.
+    fn winner(&self, candidates: &[Entry]) -> u32 {
+        let (first, info) = (candidates[0], self.infos.get(candidates[0].info));
+        let is_tied = candidates
+            .get(1)
+            .is_some_and(|it| it.metric == first.metric);
+        let is_selective = candidates
+            .iter()
+            .any(|it| self.infos.get(it.info).is_selective);
         // An address on two devices has two local routes, which agree.
-        let is_sure = way.via == Via::Local || !(is_tied || is_selective || way.is_conditional);
-        if is_sure { first.way } else { IN_DOUBT }
+        let is_certain =
+            info.via == Via::Local || !(is_tied || is_selective || info.is_conditional);
+        if is_certain { first.info } else { UNDECIDED }
     }
 
     fn within(&self, prefix: IpNet) -> impl Iterator<Item = Entry> {
         self.entries.between(prefix, prefix.broadcast().into())
     }
 
-    /// The routes with the same table, destination and metric.
+    /// Returns the routes with the same table, destination and metric.
     fn ties(&self, route: &Route) -> Vec<Entry> {
-        let rivals = self.entries.between(route.destination, route.destination);
+        let candidates = self.entries.between(route.destination, route.destination);
         let is_tie = |entry: &Entry| (entry.table, entry.metric) == (route.table, route.metric);
-        rivals.filter(is_tie).collect()
+        candidates.filter(is_tie).collect()
     }
 
     fn forget(&mut self, entry: Entry) {
@@ -247,7 +263,7 @@ impl Fib {
         if self.local_routes.contains(&entry) {
             Arc::make_mut(&mut self.local_routes).remove(&entry);
         }
-        self.ways.release(entry.way);
+        self.infos.release(entry.info);
         self.outdate(entry.prefix);
     }
 
@@ -259,10 +275,12 @@ impl Fib {
     }
 }
 
-/// Link-local and multicast. Every device has such routes, which would tie it to the table.
+/// Whether a prefix is link-local or multicast. Every device has such routes, so keeping them would
+/// make each link change outdate the table.
 fn is_never_forwarded(prefix: IpNet) -> bool {
-    matches!(prefix, IpNet::V6(net) if net.prefix_len() >= 8
-        && (net.addr().is_multicast() || net.prefix_len() >= 10 && net.addr().is_unicast_link_local()))
+    let IpNet::V6(net) = prefix else { return false };
+    net.prefix_len() >= 8 && net.addr().is_multicast()
+        || net.prefix_len() >= 10 && net.addr().is_unicast_link_local()
 }
 
 /// The XDP program knows the devices' addresses and 127.0.0.0/8 without their routes.

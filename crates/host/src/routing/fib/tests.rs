@@ -56,14 +56,14 @@ fn host(rules: &[Rule]) -> Fib {
     fib
 }
 
-/// None where Linux must decide.
+/// Returns no device where Linux must decide.
 fn devices_in(table: &Table, address: IpAddr) -> Vec<u32> {
     let number = table
         .routes
         .shard(&mut tightwire_packet::Probe::new(address))
         .and_then(|it| it.lookup(address));
-    let way = number.and_then(|&it| table.ways.get(it as usize)?.as_ref());
-    way.map_or(Vec::new(), |way| way.devices().collect())
+    let info = number.and_then(|&it| table.infos.get(it as usize)?.as_ref());
+    info.map_or(Vec::new(), |info| info.devices().collect())
 }
 
 fn devices(fib: &mut Fib, address: &str) -> Vec<u32> {
@@ -72,24 +72,24 @@ fn devices(fib: &mut Fib, address: &str) -> Vec<u32> {
 }
 
 #[test]
-fn the_lowest_metric_wins_unless_it_is_in_doubt() {
-    let rival = |metric, is_selective, is_conditional| Route {
+fn the_lowest_metric_wins_unless_linux_must_decide() {
+    let other = |metric, is_selective, is_conditional| Route {
         metric,
         is_selective,
         is_conditional,
         ..route(MAIN_TABLE, "0.0.0.0/0", 4)
     };
     let cases: [(_, &[u32]); 4] = [
-        (rival(5, false, false), &[3]),
-        (rival(5, false, true), &[3]),
-        (rival(0, false, false), &[]),
-        (rival(5, true, false), &[]),
+        (other(5, false, false), &[3]),
+        (other(5, false, true), &[3]),
+        (other(0, false, false), &[]),
+        (other(5, true, false), &[]),
     ];
-    for (rival, expected) in cases {
+    for (other, expected) in cases {
         let mut fib = host(&[]);
-        fib.add(rival.clone(), NLM_F_CREATE).unwrap();
+        fib.add(other.clone(), NLM_F_CREATE).unwrap();
         assert_eq!(devices(&mut fib, "203.0.113.1"), expected);
-        fib.remove(rival, false).unwrap();
+        fib.remove(other, false).unwrap();
         assert_eq!(devices(&mut fib, "203.0.113.1"), [3]);
     }
 }
@@ -147,14 +147,17 @@ fn ipv6_members_come_by_the_whole_route_and_go_by_a_dump() {
         fib.add(through(members), NLM_F_CREATE).unwrap();
         assert_eq!(devices(&mut fib, "2001:db8::1"), members);
     }
-    assert_eq!(fib.remove(route(MAIN_TABLE, "::/0", 3), true), Err(Unsure));
+    assert_eq!(
+        fib.remove(route(MAIN_TABLE, "::/0", 3), true),
+        Err(NeedsDump)
+    );
 }
 
 #[test]
 fn events_that_a_dump_has_overtaken_end_where_it_did() {
     let mut fib = host(&[]);
     let through = |device| route(MAIN_TABLE, "192.0.2.0/24", device);
-    assert_eq!(fib.remove(through(5), false), Err(Unsure));
+    assert_eq!(fib.remove(through(5), false), Err(NeedsDump));
     fib.remove(through(5), true).unwrap();
     fib.add(through(6), NEW).unwrap();
     fib.add(through(2), NLM_F_REPLACE).unwrap();

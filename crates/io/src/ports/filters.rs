@@ -1,0 +1,133 @@
+//! Decides which packets the firewall must see. Any hook on a packet's path counts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tightwire_host::firewall::{FilterHook, Place};
+use tightwire_host::netlink::Link;
+use tightwire_packet::PrefixTable;
+
+use super::stack::{Port, Stack};
+
+/// The most hooks that a reason names.
+const NAMED: usize = 3;
+
+pub struct Filters {
+    /// The hooks that the fast path must not skip.
+    pub obstacles: Vec<FilterHook>,
+    /// If this is false, the hooks are ignored and their list stays empty.
+    are_respected: bool,
+    prefixes: Vec<IpNet>,
+    bypass: Arc<PrefixTable<()>>,
+}
+
+impl Filters {
+    /// A packet between two of `prefixes` may skip every hook.
+    pub fn new(are_respected: bool, prefixes: Vec<IpNet>) -> Self {
+        Self {
+            obstacles: Vec::new(),
+            are_respected,
+            bypass: Arc::new(prefixes.iter().map(|&net| (net, ())).collect()),
+            prefixes,
+        }
+    }
+
+    pub fn bypass(&self) -> Arc<PrefixTable<()>> {
+        Arc::clone(&self.bypass)
+    }
+
+    /// Whether a hook sees the packets that are forwarded into or out of this tunnel's device.
+    pub fn watch_tunnel(&self, device: u32) -> bool {
+        self.any(|place| is_on_tunnel(place, device))
+    }
+
+    pub(crate) fn are_never_skipped(&self) -> bool {
+        self.are_respected && self.prefixes.is_empty()
+    }
+
+    pub(crate) fn prefixes(&self) -> &[IpNet] {
+        &self.prefixes
+    }
+
+    pub(super) fn sees_ingress(&self, stack: &Stack) -> bool {
+        self.any(|place| is_on_ingress(place, stack))
+    }
+
+    pub(super) fn sees_ingress_on<'a>(&self, mut links: impl Iterator<Item = &'a Link>) -> bool {
+        links.any(|link| self.any(|place| place == Place::Ingress(link.index)))
+    }
+
+    pub(super) fn sees_egress(&self, stack: &Stack) -> bool {
+        self.any(|place| is_on_egress(place, stack))
+    }
+
+    /// Whether the hooks leave the fast path no packet in either direction on this device.
+    pub(super) fn block(&self, stack: &Stack) -> bool {
+        self.prefixes.is_empty() && self.sees_ingress(stack) && self.sees_egress(stack)
+    }
+
+    /// Returns the hooks that the named ports' packets pass. `tunnels` has the tunnels' devices.
+    pub fn met_by(
+        &self,
+        links: &BTreeMap<u32, Link>,
+        ports: &[String],
+        tunnels: &[u32],
+    ) -> Vec<&FilterHook> {
+        let stacks = ports.iter().flat_map(|name| Port::find(links, name).stacks);
+        self.met(&Vec::from_iter(stacks), tunnels)
+    }
+
+    fn met(&self, stacks: &[Stack], tunnels: &[u32]) -> Vec<&FilterHook> {
+        let is_met = |it: &&FilterHook| {
+            is_on_port(it.place, stacks) || tunnels.iter().any(|&at| is_on_tunnel(it.place, at))
+        };
+        self.obstacles.iter().filter(is_met).collect()
+    }
+
+    /// Names the hooks that force some of a port's packets onto the kernel path.
+    pub(super) fn reason(&self, stacks: &[Stack], tunnels: &[u32]) -> Option<String> {
+        let met = self.met(stacks, tunnels).into_iter();
+        let mut met: Vec<_> = met.map(|it| &*it.what).collect();
+        met.sort_unstable();
+        met.dedup();
+        let mut names = met.get(..NAMED).unwrap_or(&met).join(", ");
+        match met.len() {
+            0 => return None,
+            1..=NAMED => {}
+            count => names += &format!(" and {} more", count - NAMED),
+        }
+        let on_port = self.any(|place| is_on_port(place, stacks));
+        let packets = if on_port { "packets" } else { "inner packets" };
+        let which = match self.prefixes.is_empty() {
+            true => "",
+            false => " outside `bypass_prefixes`",
+        };
+        Some(format!(
+            "{packets}{which} take the kernel path because of {names}"
+        ))
+    }
+
+    fn any(&self, is_met: impl Fn(Place) -> bool) -> bool {
+        self.obstacles.iter().any(|hook| is_met(hook.place))
+    }
+}
+
+fn is_on_tunnel(place: Place, tunnel: u32) -> bool {
+    match place {
+        Place::Everywhere => true,
+        Place::Ingress(device) | Place::Egress(device) => device == tunnel,
+    }
+}
+
+fn is_on_port(place: Place, stacks: &[Stack]) -> bool {
+    (stacks.iter()).any(|stack| is_on_ingress(place, stack) || is_on_egress(place, stack))
+}
+
+fn is_on_ingress(place: Place, stack: &Stack) -> bool {
+    place == Place::Everywhere || stack.layers().any(|it| place == Place::Ingress(it))
+}
+
+fn is_on_egress(place: Place, stack: &Stack) -> bool {
+    place == Place::Everywhere || stack.layers().any(|it| place == Place::Egress(it))
+}
