@@ -1,17 +1,24 @@
-//! Finds an address's place among many sorted bounds, in about two cache misses.
+//! Finds the range that contains an address among many, in about two cache misses.
 //!
-//! A node cuts the span of its bounds into about as many equal buckets as it has bounds. Real
-//! prefixes lie in clusters, so a bucket with more than a few gets a node of its own.
+//! A bound is the first address of a range. A node divides the span of its bounds into about as
+//! many equal buckets as it has bounds. Real prefixes lie in clusters, so a bucket with more than a
+//! few bounds gets a node of its own.
+
+use std::ops::Range;
 
 /// The most bounds in a bucket without a node.
 pub(super) const BUCKET: usize = 4;
-/// Marks a bucket that names a node instead of a bound.
+/// Marks a bucket that holds the number of a node, instead of the position of its first bound.
 const HAS_NODE: u32 = 1 << 31;
+/// An index is rebuilt once one in so many bounds has changed. Patching keeps each node's bucket
+/// size, so new clusters would otherwise make lookups deeper than in a fresh index.
+const REBUILD_RATIO: usize = 64;
 
 pub(super) trait Address: Copy + Ord + Into<u128> + TryFrom<u128> {
     const MAX: Self;
     fn previous(self) -> Option<Self>;
-    /// The distance from `first`, or else zero, without its lowest `shift` bits.
+    fn saturating_next(self) -> Self;
+    /// The distance from `first` without its lowest `shift` bits. It is zero below `first`.
     fn offset(self, first: Self, shift: u32) -> usize;
     fn distance_bits(self, first: Self) -> u32;
 }
@@ -23,6 +30,10 @@ macro_rules! address {
 
             fn previous(self) -> Option<Self> {
                 self.checked_sub(1)
+            }
+
+            fn saturating_next(self) -> Self {
+                self.saturating_add(1)
             }
 
             #[inline(always)]
@@ -38,76 +49,174 @@ macro_rules! address {
 }
 address!(u32, u128);
 
+#[derive(Clone, Copy)]
 struct Node<A> {
     first: A,
     shift: u32,
-    /// Its first bucket, and how many follow that.
+    /// The position of its first bucket, and how many more follow.
     start: u32,
     further: u32,
 }
 
+impl<A: Address> Node<A> {
+    /// The outermost buckets also take the addresses beyond the node's span.
+    #[inline(always)]
+    fn offset(&self, address: A) -> usize {
+        (address.offset(self.first, self.shift)).min(self.further as usize)
+    }
+
+    fn buckets(&self) -> Range<usize> {
+        self.start as usize..(self.start + self.further + 1) as usize
+    }
+
+    /// Splits off the entries whose bounds are in the bucket at `offset`.
+    fn take_bucket<'a, V>(&self, entries: &mut &'a [(A, V)], offset: usize) -> &'a [(A, V)] {
+        let is_inside = |entry: &&(A, V)| self.offset(bound(entry)) == offset;
+        let inside;
+        (inside, *entries) = entries.split_at(entries.iter().take_while(is_inside).count());
+        inside
+    }
+}
+
+#[derive(Clone)]
 pub(super) struct Index<A> {
     /// The root is first.
     nodes: Vec<Node<A>>,
     buckets: Vec<u32>,
+    /// About how many bounds have changed since it was built.
+    drift: usize,
 }
 
 impl<A: Address> Index<A> {
-    /// `bounds` rise, and there are at least two.
-    pub fn new(bounds: &[A]) -> Self {
-        let (nodes, buckets) = Default::default();
-        let mut index = Self { nodes, buckets };
-        index.add_node(bounds, 0);
+    /// `entries` has the last address of each range but the final one. There are at least two.
+    pub fn new<V>(entries: &[(A, V)]) -> Self {
+        let (nodes, buckets, drift) = Default::default();
+        let mut index = Self {
+            nodes,
+            buckets,
+            drift,
+        };
+        index.add_node(entries, 0);
         index
     }
 
-    /// A place before which no bound is above the address, and [`BUCKET`] after which all are.
+    /// The index for `entries`, whose bounds differ from this one's only at the edges of the
+    /// sorted `spans` and within them. `count` is about how many differ.
+    pub fn patched<V>(&self, entries: &[(A, V)], spans: &[(A, A)], count: usize) -> Self {
+        if (self.drift + count) * REBUILD_RATIO > entries.len() {
+            return Self::new(entries);
+        }
+        let mut index = self.clone();
+        index.drift += count;
+        index.patch_node(0, entries, 0, spans);
+        index
+    }
+
+    /// A position such that the address is in that range, or in one of the next [`BUCKET`].
     #[inline(always)]
     pub fn near(&self, address: A) -> usize {
         let mut bucket = HAS_NODE;
         while bucket >= HAS_NODE {
             let node = &self.nodes[(bucket - HAS_NODE) as usize];
-            let offset = address.offset(node.first, node.shift);
-            bucket = self.buckets[node.start as usize + offset.min(node.further as usize)];
+            bucket = self.buckets[node.start as usize + node.offset(address)];
         }
         bucket as usize
     }
 
-    /// Where [`Self::near`] starts to read.
+    /// The bucket that [`Self::near`] reads first.
     #[inline(always)]
     pub(crate) fn first_bucket(&self, address: A) -> Option<&u32> {
-        let root = self.nodes.first()?;
-        (self.buckets).get(
-            address
-                .offset(root.first, root.shift)
-                .min(root.further as usize),
-        )
+        self.buckets.get(self.nodes.first()?.offset(address))
     }
 
-    /// `place` is that of the first of `bounds` among all. Returns the bucket that names the node.
-    fn add_node(&mut self, mut bounds: &[A], mut place: usize) -> u32 {
-        let (first, last) = (bounds[0], bounds[bounds.len() - 1]);
-        let shift = last
-            .distance_bits(first)
-            .saturating_sub(bounds.len().ilog2() + 1);
-        let (start, further) = (self.buckets.len(), last.offset(first, shift));
-        let name = HAS_NODE + self.nodes.len() as u32;
-        self.nodes.push(Node {
+    /// `position` is that of the first of `entries` in the table. Returns the bucket's value.
+    fn add_bucket<V>(&mut self, entries: &[(A, V)], position: usize) -> u32 {
+        match entries.len() {
+            ..=BUCKET => position as u32,
+            _ => self.add_node(entries, position),
+        }
+    }
+
+    fn add_node<V>(&mut self, mut entries: &[(A, V)], mut position: usize) -> u32 {
+        let (first, last) = (bound(&entries[0]), bound(&entries[entries.len() - 1]));
+        let shift = (last.distance_bits(first)).saturating_sub(entries.len().ilog2() + 1);
+        let node = Node {
             first,
             shift,
-            start: start as u32,
-            further: further as u32,
-        });
-        self.buckets.resize(start + further + 1, 0);
-        for offset in 0..=further {
-            let is_inside = |bound: &&A| bound.offset(first, shift) == offset;
-            let (inside, rest) = bounds.split_at(bounds.iter().take_while(is_inside).count());
-            self.buckets[start + offset] = match inside.len() {
-                ..=BUCKET => place as u32,
-                _ => self.add_node(inside, place),
-            };
-            (bounds, place) = (rest, place + inside.len());
+            start: self.buckets.len() as u32,
+            further: last.offset(first, shift) as u32,
+        };
+        let number = self.nodes.len() as u32;
+        self.nodes.push(node);
+        self.buckets.resize(node.buckets().end, 0);
+        for (offset, bucket) in node.buckets().enumerate() {
+            let inside = node.take_bucket(&mut entries, offset);
+            self.buckets[bucket] = self.add_bucket(inside, position);
+            position += inside.len();
         }
-        name
+        HAS_NODE + number
     }
+
+    /// Fills the buckets that `spans` touch again, and moves the others to their new positions.
+    fn patch_node<V>(
+        &mut self,
+        number: u32,
+        mut entries: &[(A, V)],
+        mut position: usize,
+        spans: &[(A, A)],
+    ) {
+        let node = self.nodes[number as usize];
+        let (buckets, mut offset) = (node.buckets(), 0);
+        while offset < buckets.len() {
+            let passed = spans.partition_point(|it| node.offset(it.1.saturating_next()) < offset);
+            let touched = spans
+                .get(passed)
+                .map_or(buckets.len(), |it| node.offset(it.0));
+            let bucket = buckets.start + offset;
+            if offset < touched {
+                let distance = (position as u32).wrapping_sub(self.position_of(bucket));
+                self.move_buckets(bucket..buckets.start + touched, distance);
+                let count = entries.partition_point(|it| node.offset(bound(it)) < touched);
+                (entries, position, offset) = (&entries[count..], position + count, touched);
+                continue;
+            }
+            let inside = node.take_bucket(&mut entries, offset);
+            match self.buckets[bucket].checked_sub(HAS_NODE) {
+                Some(child) if inside.len() > BUCKET => {
+                    self.patch_node(child, inside, position, spans);
+                }
+                _ => self.buckets[bucket] = self.add_bucket(inside, position),
+            }
+            (position, offset) = (position + inside.len(), offset + 1);
+        }
+    }
+
+    fn position_of(&self, bucket: usize) -> u32 {
+        match self.buckets[bucket].checked_sub(HAS_NODE) {
+            Some(child) => self.position_of(self.nodes[child as usize].start as usize),
+            None => self.buckets[bucket],
+        }
+    }
+
+    fn move_buckets(&mut self, buckets: Range<usize>, distance: u32) {
+        if distance == 0 {
+            return;
+        }
+        // This loop has no branch, so that it is vectorised.
+        let mut has_nodes = false;
+        for bucket in &mut self.buckets[buckets.clone()] {
+            has_nodes |= *bucket >= HAS_NODE;
+            *bucket = bucket.wrapping_add(if *bucket < HAS_NODE { distance } else { 0 });
+        }
+        for bucket in buckets.take_while(|_| has_nodes) {
+            if let Some(child) = self.buckets[bucket].checked_sub(HAS_NODE) {
+                self.move_buckets(self.nodes[child as usize].buckets(), distance);
+            }
+        }
+    }
+}
+
+/// The first address after the entry's range.
+fn bound<A: Address, V>((last, _): &(A, V)) -> A {
+    last.saturating_next()
 }

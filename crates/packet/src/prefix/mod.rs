@@ -4,6 +4,7 @@
 //! in one array, whatever the prefix lengths. A table of n prefixes has at most 2n + 1 ranges.
 
 mod index;
+mod patch;
 mod probe;
 
 use std::net::IpAddr;
@@ -17,11 +18,11 @@ pub use probe::Probe;
 /// The slot of a range that no prefix covers.
 const UNCOVERED: u32 = u32::MAX;
 
-/// Up to this many bounds are scanned. The CPU guesses where that ends and runs ahead, while it
-/// must wait for each step through an index.
+/// Up to this many bounds are scanned without an index. The CPU predicts where a scan ends and
+/// runs ahead, but it must wait for each step through an index.
 const SCANNED: usize = 16;
 
-/// About 100 KiB of ranges.
+/// A table with up to this many ranges, about 100 KiB, is likely to stay in the cache.
 const CACHED: usize = 8192;
 
 pub struct PrefixTable<T> {
@@ -31,7 +32,7 @@ pub struct PrefixTable<T> {
 
 impl<T: Clone> PrefixTable<T> {
     /// A match of lower rank wins over any of higher rank, as one routing table does over the next.
-    /// Within a rank the longest prefix wins, and of equal prefixes the first.
+    /// Within a rank the longest prefix wins. Among equal prefixes, the first wins.
     pub fn from_ranked(entries: impl IntoIterator<Item = (u32, IpNet, T)>) -> Self {
         let (mut v4, mut v6, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for (rank, prefix, value) in entries {
@@ -70,8 +71,8 @@ impl<T> PrefixTable<T> {
         self.v4.entries.len() + self.v6.entries.len() > CACHED
     }
 
-    /// What a lookup reads first, or with `is_second` after that. A caller with many addresses can
-    /// fetch it for all of them at once.
+    /// The memory that a lookup reads first, or with `is_second` after that. A caller with a batch
+    /// of addresses can prefetch it for all of them at once.
     #[inline(always)]
     pub fn whereabouts(&self, address: IpAddr, is_second: bool) -> Option<Range<*const u8>> {
         match address {
@@ -102,9 +103,25 @@ impl<T: Clone> Default for PrefixTable<T> {
 }
 
 struct Ranges<A, T> {
-    /// Each with its last address. The final one comes several times, so that any bucket is whole.
+    /// Each range's last address and value. With an index, the final range is repeated, so that
+    /// a lookup can always read a whole bucket.
     entries: Vec<(A, Option<T>)>,
     index: Option<Index<A>>,
+}
+
+impl<A: Address, T: Clone> Ranges<A, T> {
+    /// `make_index` gets all ranges but the final one, if there are enough to need an index.
+    fn new(
+        mut entries: Vec<(A, Option<T>)>,
+        make_index: impl FnOnce(&[(A, Option<T>)]) -> Index<A>,
+    ) -> Self {
+        let bounds = entries.len() - 1;
+        let index = (bounds > SCANNED).then(|| make_index(&entries[..bounds]));
+        if index.is_some() {
+            entries.resize(entries.len() + BUCKET, entries[bounds].clone());
+        }
+        Self { entries, index }
+    }
 }
 
 impl<A: Address, T> Ranges<A, T> {
@@ -121,18 +138,18 @@ impl<A: Address, T> Ranges<A, T> {
 
     #[inline(always)]
     fn lookup(&self, address: A, probe: &mut Probe) -> Option<&T> {
-        let place = match &self.index {
+        let position = match &self.index {
             None => self.entries.iter().position(|(last, _)| address <= *last)?,
             Some(index) => {
                 let start = index.near(address);
                 let near: &[_; BUCKET] = self.entries.get(start..)?.first_chunk()?;
-                // A branch would be guessed wrong, and the next packets' lookups begun in vain.
+                // A branch would be mispredicted, which discards the next packets' lookups.
                 let passed = near.iter().map(|(last, _)| usize::from(*last < address));
                 start + passed.sum::<usize>()
             }
         };
-        let (last, value) = self.entries.get(place)?;
-        let before = self.entries.get(place.wrapping_sub(1));
+        let (last, value) = self.entries.get(position)?;
+        let before = self.entries.get(position.wrapping_sub(1));
         probe.narrow(
             before.map_or(0, |&(last, _)| last.into() + 1),
             (*last).into(),
@@ -150,7 +167,7 @@ struct Span {
     slot: u32,
 }
 
-/// `slots[i]` holds from `bounds[i - 1]` up to just below `bounds[i]`.
+/// Disjoint ranges: `slots[i]` applies from `bounds[i - 1]` up to just below `bounds[i]`.
 struct Flat<A> {
     bounds: Vec<A>,
     slots: Vec<u32>,
@@ -204,21 +221,18 @@ impl<A: Address> Flat<A> {
 
     fn with_values<T: Clone>(self, values: &[T]) -> Ranges<A, T> {
         let (mut bounds, mut slots) = (&self.bounds[..], &self.slots[..]);
-        // A range from the first address on leaves none before it.
+        // If a prefix starts at address zero, the uncovered range before it is empty.
         if bounds
             .first()
             .is_some_and(|first| first.previous().is_none())
         {
             (bounds, slots) = (&bounds[1..], &slots[1..]);
         }
-        let index = (bounds.len() > SCANNED).then(|| Index::new(bounds));
-        let repeats = if index.is_some() { BUCKET + 1 } else { 1 };
         let lasts = bounds.iter().filter_map(|bound| bound.previous());
-        let lasts = lasts.chain(std::iter::repeat_n(A::MAX, repeats));
-        let value = |place: usize| values.get(slots[place.min(bounds.len())] as usize).cloned();
-        let mut entries = Vec::with_capacity(bounds.len() + repeats);
-        entries.extend(lasts.zip((0..).map(value)));
-        Ranges { entries, index }
+        let values = slots.iter().map(|&it| values.get(it as usize).cloned());
+        let mut entries = Vec::with_capacity(slots.len() + BUCKET);
+        entries.extend(lasts.chain([A::MAX]).zip(values));
+        Ranges::new(entries, Index::new)
     }
 }
 
