@@ -1,4 +1,4 @@
-//! The long form of the simulation in `crates/dataplane/tests/network`.
+//! The long form of the simulation in `crates/device/tests/network`.
 
 use anyhow::Result;
 

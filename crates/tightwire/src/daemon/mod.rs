@@ -1,32 +1,33 @@
-//! `up`: the gateway itself.
+//! `tightwire up`: the running gateway.
 //!
-//! The main thread starts the lanes and their workers, and then becomes the control thread. The
-//! keeper runs hooks and reads files. All other threads only wait for something slow (a signal, a
-//! client, a name server, a disk), and hand those two their work.
+//! The main thread starts the lanes and crypto workers ([`start`]), and then becomes the control
+//! thread, whose event loop is in [`control`]. The [`supervisor`] thread does what may take long:
+//! it runs hooks, reads files, and stops tunnels. All other threads wait for something slow (a
+//! signal, a client, a name server, a disk), and pass their results to one of these two.
 
 mod advice;
-pub mod change;
 mod control;
 mod explain;
-mod firewall;
 pub mod hooks;
-mod lane_threads;
 mod layout;
-mod loops;
-mod mailbox;
-mod peer_routes;
+mod missing;
 pub mod placement;
-mod repairs;
-mod report;
-mod requests;
-mod resolver;
-mod router;
 mod safeguards;
 pub mod saved;
+mod server;
 mod start;
 mod supervisor;
 mod systemd;
-mod tunnel;
+
+pub mod change {
+    pub use tightwire_device::{Change, PeerChange, PrefixChange};
+}
+mod mailbox {
+    pub use super::control::ControlHandle as Mailbox;
+}
+mod tunnel {
+    pub use tightwire_device::has_file;
+}
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -34,16 +35,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
-use control::Control;
+use control::{Channels, Control, ControlHandle};
 use crossbeam::channel;
 pub use layout::Layout;
-use mailbox::Mailbox;
-use requests::Desk;
 pub use safeguards::{end_for_want_of_memory, hide_memory};
+use server::ControlServer;
 pub use start::insisted_mode;
-use supervisor::{End, Keeper, Kept, Sources};
+use supervisor::{ManagedTunnel, Sources, StopReason, Supervisor};
 use tightwire_config::{self as config, Config, Overrides};
 use tightwire_dataplane::TunnelId;
+use tightwire_device::blank_tunnel;
 use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::{Role, spawn};
 use tightwire_sys::EventFd;
@@ -67,7 +68,7 @@ pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
     serve(config, sources, || {})
 }
 
-/// Runs a device for wg-quick to set up. `files` have the process's settings.
+/// Runs a tunnel without settings, for wg-quick to set up. `files` have the process's settings.
 pub fn run_blank(
     name: &str,
     files: &[PathBuf],
@@ -85,30 +86,6 @@ pub fn run_blank(
     serve(config, sources, on_ready)
 }
 
-pub fn blank_tunnel(name: &str) -> config::Tunnel {
-    config::Tunnel {
-        name: name.into(),
-        file: PathBuf::new(),
-        format: config::Format::WgQuick,
-        private_key: None,
-        listen_port: None,
-        addresses: Vec::new(),
-        mtu: None,
-        table: config::Table::Off,
-        fwmark: None,
-        // The device then outlasts a crash with wg-quick's routes, and drops their packets.
-        leak_guard: true,
-        guard_prefixes: Vec::new(),
-        clamp_mss: false,
-        multipath: false,
-        source_addresses: Vec::new(),
-        hooks: config::Hooks::default(),
-        dns: config::Dns::default(),
-        save_config: false,
-        peers: Vec::new(),
-    }
-}
-
 fn serve(
     config: Config,
     sources: Sources,
@@ -116,47 +93,50 @@ fn serve(
 ) -> Result<(), Failure> {
     log::start();
     safeguards::end_with_any_thread()?;
-    let (control, keeper) = secrets::without_traces(|| launch(config, sources, on_ready))?;
+    let (control, supervisor) = secrets::without_traces(|| launch(config, sources, on_ready))?;
     control.run();
     // A panic would have ended the process.
-    keeper.join().unwrap_or(Ok(()))
+    supervisor.join().unwrap_or(Ok(()))
 }
 
-/// Returns once the gateway forwards, and this thread has only what the control thread needs.
+/// Returns once the gateway forwards, and this thread has only the control thread's privileges.
 fn launch(
     config: Config,
     sources: Sources,
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<(Control, JoinHandle<Result<(), Failure>>), Failure> {
     config.warnings.iter().for_each(|it| tracing::warn!("{it}"));
-    let bell = EventFd::new()?;
-    let (mailbox, jobs) = Mailbox::new(Arc::clone(&bell));
-    let (wish, wishes) = channel::bounded(supervisor::CAPACITY);
-    let desk = Desk::new(mailbox, wish);
-    supervisor::forward_signals(Arc::clone(&desk))?;
-    let mut tunnels = Vec::new();
-    // Moving a tunnel leaves its key on the stack, from where a struct's unused bytes could carry it on.
+    let waker = EventFd::new()?;
+    let (handle, jobs) = ControlHandle::new(Arc::clone(&waker));
+    let (supervisor, requests) = channel::bounded(supervisor::CAPACITY);
+    supervisor::forward_signals(supervisor.clone())?;
+    let server = ControlServer::new(handle, supervisor.clone());
+    let channels = Channels {
+        waker,
+        jobs,
+        supervisor,
+    };
+    // Moving a tunnel leaves its key on the stack, where a struct's padding could pick it up.
     let files: Vec<_> =
         secrets::without_traces(|| config.tunnels.into_iter().map(Arc::new).collect());
+    let mut tunnels = Vec::new();
     for (file, id) in files.into_iter().zip((0..).map(TunnelId)) {
-        let claim = desk.serve_commands(id, &file.name)?;
-        tunnels.push(Kept::new(id, file, claim));
+        let claim = server.serve_commands(id, &file.name)?;
+        tunnels.push(ManagedTunnel::new(id, file, claim));
     }
-    // Beforehand, since nothing may fail once the start has succeeded.
-    let (handover, handed) = channel::bounded::<Keeper>(1);
-    let keep = move || handed.recv().map_or(Ok(()), |keeper| keeper.run(on_ready));
-    let keeper = spawn("keeper", Keeper::role(&tunnels), keep)?;
+    // The thread is started now, because nothing may fail once the start has succeeded.
+    let (sender, receiver) = channel::bounded::<Supervisor>(1);
+    let supervise = move || receiver.recv().map_or(Ok(()), |it| it.run(on_ready));
+    let thread = spawn("keeper", Supervisor::role(&tunnels), supervise)?;
 
     let process = (config.dataplane, config.metrics);
-    let control = match start::start(&mut tunnels, process.clone(), &desk, (bell, jobs)) {
+    let control = match start::start(&mut tunnels, process.clone(), &server, channels) {
         Ok(control) => control,
         Err(failure) => {
-            let undone = tunnels
-                .into_iter()
-                .map(|it| it.finish_stop(End::FailedStart));
-            undone
-                .filter_map(Result::err)
-                .for_each(|it| tracing::warn!("{it}"));
+            for tunnel in tunnels {
+                let undone = tunnel.finish_stop(StopReason::FailedStart);
+                undone.unwrap_or_else(|it| tracing::warn!("{it}"));
+            }
             return Err(failure);
         }
     };
@@ -164,13 +144,13 @@ fn launch(
     let role = Role::of_control(has_ports).with_access_to(control_socket::DIRECTORY);
     role.assume();
     safeguards::missing().for_each(|it| tracing::warn!("{it}"));
-    desk.is_running.store(true, Ordering::Release);
-    let _ = handover.send(Keeper {
-        desk,
-        wishes,
+    server.is_running.store(true, Ordering::Release);
+    let _ = sender.send(Supervisor {
+        server,
+        requests,
         tunnels,
         sources,
         process,
     });
-    Ok((control, keeper))
+    Ok((control, thread))
 }

@@ -1,9 +1,9 @@
-//! Start-up. After the first hooks, whatever can fail without touching the host's routes comes first.
+//! Start-up. After the PreUp hooks, the steps that do not touch the host's routes come first, so
+//! that most failures leave the routes alone.
 
 use std::sync::Arc;
 use std::task::Waker;
 
-use crossbeam::channel::Receiver;
 use tightwire_config::{self as config, Dataplane, Metrics, XdpMode};
 use tightwire_dataplane::{Engine, TunnelSetup};
 use tightwire_host::netlink::Netlink;
@@ -11,36 +11,30 @@ use tightwire_host::routed_nics;
 use tightwire_io::udp::Listener;
 use tightwire_io::{FastPath, Filters, KernelPaths, LanePorts, Mode};
 use tightwire_sandbox::Reserve;
-use tightwire_sys::EventFd;
 
-use super::control::{Common, Control, Inputs};
-use super::firewall::Firewall;
-use super::lane_threads::LaneThreads;
+use super::control::{Channels, Control, Firewall, LaneThreads, Resolver, Router, Shared, Tunnel};
 use super::layout::Layout;
-use super::mailbox::Job;
-use super::requests::Desk;
-use super::resolver::Resolver;
-use super::router::Router;
-use super::supervisor::Kept;
-use super::tunnel::Tunnel;
+use super::server::ControlServer;
+use super::supervisor::ManagedTunnel;
 use super::{advice, systemd};
 use crate::Failure;
 use crate::api::metrics;
 
 const _: () = assert!(config::limits::LANES <= tightwire_dataplane::MAX_LANES);
 
-/// Returns once the gateway forwards. After a failure there is enough memory, and there are enough
-/// descriptors, to undo what it has done.
+/// Returns once the gateway forwards. A reserve of memory and descriptors is held meanwhile, so
+/// that the caller can undo a start that failed for lack of those.
 pub fn start(
-    kept: &mut [Kept],
+    managed: &mut [ManagedTunnel],
     (mut dataplane, metrics): (Dataplane, Option<Metrics>),
-    desk: &Desk,
-    (bell, jobs): (Arc<EventFd>, Receiver<Job>),
+    server: &ControlServer,
+    channels: Channels,
 ) -> Result<Control, Failure> {
     let reserve = Reserve::take()?;
-    for tunnel in &mut *kept {
+    let mut states = Vec::new();
+    for tunnel in &mut *managed {
         advice::on_guard(&tunnel.file);
-        tunnel.begin_start()?;
+        states.push(tunnel.begin_start()?);
     }
     if dataplane.auto_ports {
         dataplane.ports = routed_nics(&mut Netlink::open()?)?;
@@ -51,15 +45,15 @@ pub fn start(
     let metrics = metrics
         .map(|it| metrics::Listener::bind(it.listen))
         .transpose()?;
-    let mut resolver = Resolver::new(Arc::clone(&bell));
-    let answers = resolver.resolve_all(kept.iter().map(|it| &*it.file));
-    let bind = |Kept { file, .. }: &Kept| {
-        let readers = KernelPaths::readers(layout.threads, kept.len(), file.peers.len());
+    let mut resolver = Resolver::new(Arc::clone(&channels.waker));
+    let answers = resolver.resolve_all(managed.iter().map(|it| &*it.file));
+    let bind = |ManagedTunnel { file, .. }: &ManagedTunnel| {
+        let readers = KernelPaths::readers(layout.threads, managed.len(), file.peers.len());
         Listener::bind(file.listen_port, file.mark(), readers)
     };
-    let listeners: Vec<_> = kept.iter().map(bind).collect::<Result<_, _>>()?;
+    let listeners: Vec<_> = managed.iter().map(bind).collect::<Result<_, _>>()?;
 
-    let waker = Waker::from(Arc::clone(&bell));
+    let waker = Waker::from(Arc::clone(&channels.waker));
     let firewall = Firewall::watch(&dataplane, waker.clone())?;
     reserve.check()?;
     let (fast_path, supplies) = FastPath::open(
@@ -74,52 +68,51 @@ pub fn start(
     )?;
 
     reserve.check()?;
-
-    let provide = |(kept, listener): (&Kept, _)| Tunnel::provide(kept, listener, &answers);
-    let tunnels: Vec<_> = kept
+    let create = |(tunnel, listener)| Tunnel::create(tunnel, listener, &answers);
+    let tunnels: Vec<_> = managed
         .iter()
         .zip(listeners)
-        .map(provide)
+        .map(create)
         .collect::<Result<_, _>>()?;
-    let router = Router::new(fast_path, firewall, &tunnels, waker.clone())?;
-    let paths = KernelPaths::new(tunnels.len());
-    let equipment = LanePorts::for_lanes(layout.threads, supplies, &paths)?;
+    let interfaces = (tunnels.iter()).map(|it| (it.device.name().to_owned(), it.interface.index));
+    let router = Router::new(fast_path, firewall, interfaces, waker.clone())?;
+    let kernel_paths = KernelPaths::new(tunnels.len());
+    let lane_ports = LanePorts::for_lanes(layout.threads, supplies, &kernel_paths)?;
     let setups = tunnels.iter().map(|tunnel| TunnelSetup {
-        mtu: tunnel.mtu,
+        mtu: tunnel.interface.mtu,
         ..TunnelSetup::default()
     });
-    let engine = Engine::new(layout.threads, equipment, setups.collect(), waker);
+    let engine = Engine::new(layout.threads, lane_ports, setups.collect(), waker);
     let (lanes, lane_threads) = LaneThreads::launch(engine, &layout)?;
-    let common = Common {
+    let shared = Shared {
         router,
         lanes,
-        paths,
+        kernel_paths,
         resolver,
     };
-    let wishes = desk.wishes.clone();
-    let inputs = Inputs { bell, jobs, wishes };
-    let mut control = Control::new(tunnels, common, lane_threads, layout, inputs);
+    let mut control = Control::new(tunnels, shared, lane_threads, layout, channels);
     reserve.check()?;
-    control.begin(answers)?;
+    control.start(answers, states)?;
 
     advice::on_dataplane(&dataplane);
     advice::on_busy_polling(&dataplane, &nics);
-    for tunnel in kept {
-        let served = desk.serve_uapi(tunnel);
+    for tunnel in managed {
+        let served = server.serve_uapi(tunnel);
         tunnel.uapi = served
             .inspect_err(|it| tracing::warn!("`wg` will not work: {it}"))
             .ok();
     }
     if let Some(metrics) = metrics {
-        let mailbox = desk.mailbox.clone();
-        let statuses = move || mailbox.call(|control| control.statuses(None));
+        let handle = server.control.clone();
+        let statuses = move || handle.call(|control| control.statuses(None));
         metrics.serve(move || statuses().unwrap_or(Ok(Vec::new())))?;
     }
-    systemd::feed_watchdog(desk.mailbox.clone())?;
+    systemd::feed_watchdog(server.control.clone())?;
     reserve.check()?;
     Ok(control)
 }
 
+/// The XDP mode that the configuration requires, if it names one.
 pub fn insisted_mode(xdp: XdpMode) -> Option<Mode> {
     match xdp {
         XdpMode::Auto => None,

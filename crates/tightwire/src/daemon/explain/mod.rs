@@ -1,4 +1,4 @@
-//! Follows an imagined packet, by asking Linux and looking at what the lanes have been told.
+//! `tightwire explain`: traces a hypothetical packet through Linux's routing and the lanes' tables.
 
 mod path;
 
@@ -14,31 +14,33 @@ use tightwire_protocol::PeerId;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_sys::clock;
 
-use super::control::Control;
-use super::router::Router;
-use super::tunnel::Tunnel;
+use super::control::{Control, Router, Tunnel};
 use crate::Failure;
 use crate::api::explanation::{Explanation, Question};
 
-/// `None` if the tunnel has stopped.
-pub fn follow(
+/// Returns `None` if the tunnel has stopped.
+pub fn explain(
     control: &Control,
     id: TunnelId,
     question: Question,
 ) -> Option<Result<Explanation, Failure>> {
     let tunnels = control.tunnels();
-    let tunnel = tunnels.iter().find(|it| it.identity.id == id)?;
-    let walk = Netlink::open().map(|netlink| Walk {
+    let tunnel = tunnels.iter().find(|it| it.id() == id)?;
+    let trace = Netlink::open().map(|netlink| Trace {
         tunnels,
         router: control.router(),
         netlink,
         question,
         steps: Vec::new(),
     });
-    Some(walk.map(|walk| walk.finish(tunnel)).map_err(Failure::from))
+    Some(
+        trace
+            .map(|trace| trace.finish(tunnel))
+            .map_err(Failure::from),
+    )
 }
 
-struct Walk<'a> {
+struct Trace<'a> {
     tunnels: &'a [Tunnel],
     router: &'a Router,
     netlink: Netlink,
@@ -47,57 +49,57 @@ struct Walk<'a> {
 }
 
 /// Why the packet gets no further.
-type Stop = String;
+type DeadEnd = String;
 
-/// `Err` has why the packet takes the kernel path.
-type Fast = Result<(), String>;
+/// `Ok` stands for the fast path. The error says why the packet takes the kernel path.
+type FastOrWhyNot = Result<(), String>;
 
-impl<'a> Walk<'a> {
+impl<'a> Trace<'a> {
     fn finish(mut self, tunnel: &'a Tunnel) -> Explanation {
-        match self.go(tunnel) {
-            Ok(Ok(())) => self.say("path", "fast"),
-            Ok(Err(reason)) => self.say("path", format_args!("kernel, because {reason}")),
-            Err(stop) => self.say("result", stop),
+        match self.run(tunnel) {
+            Ok(Ok(())) => self.note("path", "fast"),
+            Ok(Err(reason)) => self.note("path", format_args!("kernel, because {reason}")),
+            Err(dead_end) => self.note("result", dead_end),
         }
         self.steps
     }
 
-    fn go(&mut self, tunnel: &'a Tunnel) -> Result<Fast, Stop> {
+    fn run(&mut self, tunnel: &'a Tunnel) -> Result<FastOrWhyNot, DeadEnd> {
         let Question {
             source,
             destination,
             ..
         } = self.question;
-        let back = self
-            .ask(None, source, None)
+        let reverse = self
+            .look_up(None, source, None)
             .map(|route| (route.via == Via::Local, route.device()));
-        let onward = self
-            .ask(None, destination, None)
+        let forward = self
+            .look_up(None, destination, None)
             .ok()
             .and_then(|it| it.device());
-        let own = Some(tunnel.identity.device);
+        let own = Some(tunnel.interface.index);
         // Under `table = "off"`, a peer's source need have no route.
-        let is_from_peer = match back {
+        let is_from_peer = match reverse {
             Ok((true, _)) => false,
             Ok((_, device)) if device == own => true,
-            _ => onward != own && tunnel.peers.find(source).is_some(),
+            _ => forward != own && tunnel.device.peers().find(source).is_some(),
         };
-        let (arrival, mut fast) = match back {
-            _ if is_from_peer => (own, self.open(tunnel)?),
+        let (arrival, mut fast) = match reverse {
+            _ if is_from_peer => (own, self.decrypt(tunnel)?),
             Ok((true, _)) => {
-                self.say("from", "this host");
+                self.note("from", "this host");
                 (
                     None,
                     Err("the host's own packets come through Linux".into()),
                 )
             }
             Ok((_, Some(device))) => {
-                self.say(
+                self.note(
                     "from",
                     format_args!("{}, by the route back to {source}", self.name(device)),
                 );
                 self.check_carrier(device)?;
-                (Some(device), self.intake(device, tunnel))
+                (Some(device), self.takes_plaintext(device, tunnel))
             }
             _ => {
                 return Err(format!(
@@ -109,79 +111,86 @@ impl<'a> Walk<'a> {
 
         let route = self.route(arrival)?;
         if route.via == Via::Local {
-            self.say("route", "to this host");
+            self.note("route", "to this host");
             return Ok(fast.and(Err("the packet is for this host".into())));
         }
         let device = route
             .device()
             .ok_or("dropped, since its route leads nowhere")?;
-        self.say(
+        self.note(
             "route",
             format_args!("to {}, in table {}", self.name(device), route.table),
         );
-        let next = self.tunnels.iter().find(|it| it.identity.device == device);
-        let shares_the_link = tunnel.is_multipath() && next.is_some_and(|it| it.is_multipath());
-        if !is_from_peer && Some(device) != own && !shares_the_link {
+        let next = self.tunnels.iter().find(|it| it.interface.index == device);
+        let is_multipath = |it: &Tunnel| it.device.file().settings.multipath;
+        let shares_multipath_route = is_multipath(tunnel) && next.is_some_and(is_multipath);
+        if !is_from_peer && Some(device) != own && !shares_multipath_route {
             return Err(self.not_tunnelled(tunnel));
         }
         self.check_size(&route, device)?;
         if is_from_peer {
-            fast = fast.and(self.forwards_opened(tunnel, &route));
+            fast = fast.and(self.forwards_decrypted(tunnel, &route));
         }
         match next {
-            Some(next) => Ok(fast.and(self.seal(next)?)),
+            Some(next) => Ok(fast.and(self.encrypt(next)?)),
             None => {
                 let address = match route.via {
                     Via::Device { gateway, .. } => gateway.unwrap_or(destination),
                     _ => destination,
                 };
-                self.say_hop(NeighbourId { device, address });
+                self.note_next_hop(NeighbourId { device, address });
                 self.check_carrier(device)?;
                 Ok(fast)
             }
         }
     }
 
-    fn open(&mut self, tunnel: &Tunnel) -> Result<Fast, Stop> {
+    fn decrypt(&mut self, tunnel: &Tunnel) -> Result<FastOrWhyNot, DeadEnd> {
         let source = self.question.source;
-        let (prefix, id) = tunnel.peers.find(source).ok_or_else(|| {
+        let (prefix, id) = tunnel.device.peers().find(source).ok_or_else(|| {
             format!(
                 "dropped as source_not_allowed: {source} is among no peer's allowed IPs; add it to \
                  those of the peer that sends it"
             )
         })?;
-        self.say(
+        self.note(
             "from",
             format_args!(
                 "peer {}, whose allowed IPs have {prefix}",
                 label(tunnel, id)
             ),
         );
-        let endpoint = tunnel.protocol.peer_status(id).and_then(|it| it.endpoint);
+        let endpoint = tunnel
+            .device
+            .protocol()
+            .peer_status(id)
+            .and_then(|it| it.endpoint);
         let device = endpoint.and_then(|it| it.device());
         device.map_or(Ok(()), |it| self.check_carrier(it))?;
-        Ok(self.takes_sealed(device))
+        Ok(self.takes_encrypted(device))
     }
 
-    fn seal(&mut self, tunnel: &Tunnel) -> Result<Fast, Stop> {
+    fn encrypt(&mut self, tunnel: &Tunnel) -> Result<FastOrWhyNot, DeadEnd> {
         let destination = self.question.destination;
-        let (prefix, id) = tunnel.peers.find(destination).ok_or_else(|| {
+        let (prefix, id) = tunnel.device.peers().find(destination).ok_or_else(|| {
             format!(
                 "dropped as no_peer: {destination} is among no peer's allowed IPs; add it to those \
                  of the peer that it is behind"
             )
         })?;
-        self.say(
+        self.note(
             "peer",
             format_args!("{}, whose allowed IPs have {prefix}", label(tunnel, id)),
         );
-        let (route, path) = tunnel.routes.way(id).ok_or(
+        let known = tunnel.route_cache.get(&id).zip(tunnel.device.path(id));
+        let (route, path) = known.ok_or(
             "dropped as no_endpoint: the peer has not called yet; give it an endpoint, or give its \
              side a persistent keepalive",
         )?;
         let endpoint = route.flow().destination;
         let latest = tunnel
-            .protocol
+            .device
+            .protocol()
             .peer_status(id)
             .and_then(|it| it.latest_handshake);
         let age = latest.map(|at| clock::wall().saturating_sub(at));
@@ -189,8 +198,8 @@ impl<'a> Walk<'a> {
         let session = age.map_or("no session".into(), |age| {
             format!("a session from {} s ago", age.as_secs())
         });
-        self.say("endpoint", format_args!("{endpoint}, with {session}"));
-        if tunnel.protocol.public_key().is_none() {
+        self.note("endpoint", format_args!("{endpoint}, with {session}"));
+        if tunnel.device.protocol().public_key().is_none() {
             return Err("not sent, since there is no private key to call the peer with".into());
         }
         if *path == Path::Loop {
@@ -200,22 +209,22 @@ impl<'a> Walk<'a> {
             ));
         }
         let Some(next) = route.neighbour() else {
-            self.say(
+            self.note(
                 "next hop",
                 format_args!("none: {endpoint} is this host's, or has no route"),
             );
             return Ok(Err("no port leads to the endpoint".into()));
         };
-        self.say_hop(next);
+        self.note_next_hop(next);
         self.check_carrier(next.device)?;
         if age.is_none() {
             return Ok(Err("the packet waits for a handshake".into()));
         }
-        Ok(self.sends_sealed(tunnel, path, next))
+        Ok(self.sends_encrypted(tunnel, path, next))
     }
 
     /// Linux keeps the routes of a device that has lost its carrier.
-    fn check_carrier(&self, device: u32) -> Result<(), Stop> {
+    fn check_carrier(&self, device: u32) -> Result<(), DeadEnd> {
         match self.router.view().links.get(&device) {
             Some(link) if !link.has_carrier => {
                 Err(format!("lost, since {} has no carrier", link.name))
@@ -224,14 +233,14 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Linux's own verdict, with its rules and its reverse-path filter.
-    fn route(&mut self, arrival: Option<u32>) -> Result<Route, Stop> {
+    /// Asks Linux, so that its policy rules and its reverse-path filter apply.
+    fn route(&mut self, arrival: Option<u32>) -> Result<Route, DeadEnd> {
         let Question {
             source,
             destination,
             ..
         } = self.question;
-        let error = match self.ask(Some(source), destination, arrival) {
+        let error = match self.look_up(Some(source), destination, arrival) {
             Ok(route) if route.via == Via::Local => return Ok(route),
             Ok(route) => return self.check_forwarding(arrival).map(|()| route),
             Err(error) => error,
@@ -244,7 +253,7 @@ impl<'a> Walk<'a> {
         })
     }
 
-    fn check_forwarding(&self, arrival: Option<u32>) -> Result<(), Stop> {
+    fn check_forwarding(&self, arrival: Option<u32>) -> Result<(), DeadEnd> {
         let Some(forwarding) = arrival.map(|device| sysctl::forwarding(self.name(device))) else {
             return Ok(());
         };
@@ -252,13 +261,13 @@ impl<'a> Walk<'a> {
             IpAddr::V4(_) => (forwarding.ipv4, "net.ipv4.ip_forward"),
             IpAddr::V6(_) => (forwarding.ipv6, "net.ipv6.conf.all.forwarding"),
         };
-        let stop = || format!("dropped, since {setting} is off; see `tightwire doctor`");
-        is_on.then_some(()).ok_or_else(stop)
+        let dead_end = || format!("dropped, since {setting} is off; see `tightwire doctor`");
+        is_on.then_some(()).ok_or_else(dead_end)
     }
 
-    fn not_tunnelled(&self, tunnel: &Tunnel) -> Stop {
-        let (destination, name) = (self.question.destination, &tunnel.name);
-        match tunnel.peers.find(destination) {
+    fn not_tunnelled(&self, tunnel: &Tunnel) -> DeadEnd {
+        let (destination, name) = (self.question.destination, tunnel.device.name());
+        match tunnel.device.peers().find(destination) {
             Some((prefix, _)) => format!(
                 "not sent into {name}, although a peer has {prefix}; `ip route add {destination} \
                  dev {name}` would send it there"
@@ -267,7 +276,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn check_size(&self, route: &Route, device: u32) -> Result<(), Stop> {
+    fn check_size(&self, route: &Route, device: u32) -> Result<(), DeadEnd> {
         let link = self.router.view().links.get(&device).map(|link| link.mtu);
         match route
             .mtu
@@ -282,17 +291,17 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn say_hop(&mut self, next: NeighbourId) {
+    fn note_next_hop(&mut self, next: NeighbourId) {
         let mac = self.router.view().neighbours.get(&next).map(|it| it.mac);
         let mac = mac.map(|mac| format!(", at {}", mac.map(|it| format!("{it:02x}")).join(":")));
         let (address, device) = (next.address, self.name(next.device));
-        self.say(
+        self.note(
             "next hop",
             format_args!("{address} on {device}{}", mac.unwrap_or_default()),
         );
     }
 
-    fn ask(
+    fn look_up(
         &mut self,
         source: Option<IpAddr>,
         to: IpAddr,
@@ -312,16 +321,16 @@ impl<'a> Walk<'a> {
         link.map_or("a device that has gone", |link| &link.name)
     }
 
-    fn say(&mut self, heading: &str, text: impl Display) {
+    fn note(&mut self, heading: &str, text: impl Display) {
         self.steps.push((heading.into(), text.to_string()));
     }
 }
 
 fn label(tunnel: &Tunnel, id: PeerId) -> String {
-    let Some(key) = tunnel.peers.get(id).map(|peer| peer.public_key) else {
+    let Some(key) = tunnel.device.peers().get(id).map(|peer| peer.public_key) else {
         return String::new();
     };
-    match tunnel.file.entry(&key).and_then(|it| it.name.as_ref()) {
+    match tunnel.device.file().peer_name(&key) {
         Some(name) => format!("{key} ({name})"),
         None => key.to_base64(),
     }

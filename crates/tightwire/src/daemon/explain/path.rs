@@ -1,4 +1,4 @@
-//! Whether each leg of a packet's way is on the fast path, and if not, why.
+//! Whether each step of a traced packet is on the fast path, and if not, why.
 
 use std::net::IpAddr;
 
@@ -10,20 +10,20 @@ use tightwire_packet::checksum::Sum;
 use tightwire_packet::ethernet::HEADER_LEN;
 use tightwire_protocol::data;
 
-use super::{Fast, Tunnel, Walk};
+use super::{FastOrWhyNot, Trace, Tunnel};
 use crate::api::explanation::Question;
 
 const FIREWALL: &str = "the firewall must see it; `tightwire doctor` names the rules";
 
-impl Walk<'_> {
-    /// Whether the XDP program takes the plain packet on this device.
-    pub(super) fn intake(&mut self, device: u32, tunnel: &Tunnel) -> Fast {
+impl Trace<'_> {
+    /// Whether the XDP program takes the plaintext packet on this interface.
+    pub(super) fn takes_plaintext(&mut self, device: u32, tunnel: &Tunnel) -> FastOrWhyNot {
         let fast_path = self.router.fast_path();
         let intake = fast_path
             .intake(device)
             .ok_or_else(|| self.not_accelerated(device))?;
-        let is_filtered = fast_path.filters.watch_tunnel(tunnel.identity.device);
-        // A firewall on the way in also keeps the program from taking tunnel messages.
+        let is_filtered = fast_path.filters.watch_tunnel(tunnel.interface.index);
+        // An ingress hook also keeps the program from taking encrypted packets.
         self.may_pass(is_filtered || !intake.takes_sealed || intake.plain == Plain::Bypassing)?;
         if intake.plain == Plain::None {
             return Err(self.not_accelerated(device));
@@ -32,7 +32,7 @@ impl Walk<'_> {
         if usize::from(size) + HEADER_LEN > intake.max_frame.into() {
             return Err("it is too long for a frame".into());
         }
-        if size > self.router.least_mtu(tunnel.identity.device) {
+        if size > self.router.least_mtu(tunnel.interface.index) {
             return Err("it exceeds the MTU of one of the tunnel's routes".into());
         }
         if self.question.source.is_ipv6() && self.default_route_misleads() {
@@ -43,20 +43,20 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// `device` is the one on which the peer's packets have arrived.
-    pub(super) fn takes_sealed(&self, device: Option<u32>) -> Fast {
+    /// `device` is the interface on which the peer's packets have arrived.
+    pub(super) fn takes_encrypted(&self, device: Option<u32>) -> FastOrWhyNot {
         let device = device.ok_or("nothing has come from the peer, so its port is unknown")?;
         let intake = self.router.fast_path().intake(device);
         let intake = intake.ok_or_else(|| self.not_accelerated(device))?;
         intake.takes_sealed.then_some(()).ok_or(FIREWALL.into())
     }
 
-    /// The lanes' own tables decide. The rest only looks for the reason.
-    pub(super) fn forwards_opened(&self, tunnel: &Tunnel, route: &Route) -> Fast {
-        let mut bytes = sample(&self.question);
-        let next_hops = self.router.next_hops();
+    /// The lanes' forwarding table decides. The checks after it only find the reason.
+    pub(super) fn forwards_decrypted(&self, tunnel: &Tunnel, route: &Route) -> FastOrWhyNot {
+        let mut bytes = sample_packet(&self.question);
+        let table = self.router.forwarding_table();
         let packet = IpPacket::parse(&mut *bytes);
-        if packet.is_some_and(|it| next_hops.foresee(tunnel.identity.id, &it).is_some()) {
+        if packet.is_some_and(|it| table.foresee(tunnel.id(), &it).is_some()) {
             return Ok(());
         }
         let Via::Device {
@@ -68,22 +68,27 @@ impl Walk<'_> {
         };
         let filters = &self.router.fast_path().filters;
         self.may_pass(
-            filters.watch_tunnel(tunnel.identity.device) || filters.watch_tunnel(device),
+            filters.watch_tunnel(tunnel.interface.index) || filters.watch_tunnel(device),
         )?;
-        if self.tunnels.iter().all(|it| it.identity.device != device) {
+        if self.tunnels.iter().all(|it| it.interface.index != device) {
             let address = gateway.unwrap_or(self.question.destination);
             self.reaches(NeighbourId { device, address })?;
         }
         Err("the fast path does not model a routing rule or filter on its way".into())
     }
 
-    pub(super) fn sends_sealed(&self, tunnel: &Tunnel, path: &Path, next: NeighbourId) -> Fast {
+    pub(super) fn sends_encrypted(
+        &self,
+        tunnel: &Tunnel,
+        path: &Path,
+        next: NeighbourId,
+    ) -> FastOrWhyNot {
         let Path::Port(route) = path else {
             self.reaches(next)?;
             return Err("the fast path does not model the route or the NAT to the endpoint".into());
         };
         self.may_pass(route.is_filtered)?;
-        let padded = data::padded_len(self.question.size.into(), tunnel.mtu.into());
+        let padded = data::padded_len(self.question.size.into(), tunnel.interface.mtu.into());
         if route.template.ip_and_udp_len() + data::OVERHEAD + padded > route.mtu.into() {
             let mtu = route.mtu;
             return Err(format!(
@@ -93,7 +98,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn reaches(&self, next: NeighbourId) -> Fast {
+    fn reaches(&self, next: NeighbourId) -> FastOrWhyNot {
         if !self.router.has_exit(next.device) {
             return Err(self.not_accelerated(next.device));
         }
@@ -103,7 +108,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn may_pass(&self, is_filtered: bool) -> Fast {
+    fn may_pass(&self, is_filtered: bool) -> FastOrWhyNot {
         let bypass = self.router.fast_path().filters.bypass();
         let ends = [self.question.source, self.question.destination];
         let bypasses = ends.into_iter().all(|it| bypass.lookup(it).is_some());
@@ -124,7 +129,7 @@ impl Walk<'_> {
         }
     }
 
-    /// For IPv6 the program's lookup ignores `suppress_prefixlength`.
+    /// For IPv6 the XDP program's route lookup ignores `suppress_prefixlength`.
     fn default_route_misleads(&mut self) -> bool {
         let rules = self.netlink.rules().unwrap_or_default();
         if !rules
@@ -141,8 +146,8 @@ impl Walk<'_> {
     }
 }
 
-/// A packet as asked about, with a TTL of 64.
-fn sample(question: &Question) -> Vec<u8> {
+/// Builds the packet that the question describes, with a TTL of 64.
+fn sample_packet(question: &Question) -> Vec<u8> {
     let (size, protocol) = (
         question.size,
         question.protocol.number(question.source.is_ipv4()),

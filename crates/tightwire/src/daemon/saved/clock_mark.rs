@@ -1,5 +1,5 @@
-//! How far a tunnel's handshake timestamps have come. Peers refuse earlier ones, so a gateway whose
-//! clock was set back must go on from there.
+//! Stores a tunnel's latest handshake timestamp. Peers refuse earlier timestamps, so a gateway
+//! whose clock was set back must continue from the stored one.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -16,11 +16,11 @@ use tightwire_sys::clock;
 use super::Record;
 use crate::Failure;
 
-/// A clock is most often wrong after a boot, which /run does not outlast.
+/// The clock is most often wrong after a boot, when /run is empty.
 const DIRECTORY: &str = "/var/lib/tightwire";
 const EXTENSION: &str = "clock";
-/// How far timestamps may be ahead of the file. So a clock that is set back by less than this costs
-/// one repeated initiation.
+/// How far timestamps may be ahead of the stored one. A clock that is set back by less than this
+/// costs one repeated initiation.
 const SLACK: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -30,7 +30,7 @@ struct Mark {
 
 pub struct ClockMark {
     saved: Duration,
-    /// To the thread that waits for the disk.
+    /// A thread writes the file, so that the control thread never waits for the disk.
     writer: Option<(Sender<Mark>, JoinHandle<()>)>,
 }
 
@@ -82,8 +82,8 @@ impl Drop for ClockMark {
     }
 }
 
-/// None while the clock is right: timestamps from the future would lock out the next WireGuard that
-/// takes this key.
+/// Zero while the clock is right, because timestamps from the future would lock out the next
+/// WireGuard implementation that uses this key.
 fn floor(saved: Duration, wall: Duration) -> Duration {
     if wall < saved {
         saved.saturating_add(SLACK)

@@ -1,4 +1,4 @@
-//! What outlives the process. Each file is for its owner alone, and begins with its version.
+//! Reads and writes the files that outlive the process. Only their owner can read them.
 
 pub mod clock_mark;
 pub mod state;
@@ -8,29 +8,21 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use tightwire_device::state::json;
+pub use tightwire_device::state::json::parse;
 use tightwire_sys::{Error, cure_for_shortage};
 use zeroize::Zeroizing;
 
 use crate::Failure;
 use crate::api::control_socket;
 
-/// Of every format here. Fields may be added with defaults; any other change needs a new one.
-const VERSION: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    version: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
 /// One of a tunnel's JSON files.
 pub struct Record(PathBuf);
 
 impl Record {
-    /// It lasts until the machine stops.
+    /// A file under /run, which lasts until the next boot.
     pub fn in_run(tunnel: &str, extension: &str) -> Self {
         Self::within(Path::new(control_socket::DIRECTORY), tunnel, extension)
     }
@@ -39,8 +31,8 @@ impl Record {
         Self(directory.join(format!("{tunnel}.{extension}")))
     }
 
-    /// A tunnel must start without it too. So one that cannot be read is set aside, with a warning.
-    /// It fails only for want of memory or descriptors, where the file is not at fault.
+    /// A damaged file must not keep a tunnel from starting, so it is set aside with a warning. This
+    /// fails only for lack of memory or descriptors, where the file is not at fault.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>, Failure> {
         let cause = match fs::read(&self.0).map(Zeroizing::new) {
             Err(os) if os.kind() == ErrorKind::NotFound => return Ok(None),
@@ -61,23 +53,22 @@ impl Record {
         Ok(None)
     }
 
-    /// Whole or not at all.
+    /// Replaces the file atomically.
     pub fn write(&self, content: &impl Serialize) -> Result<(), Failure> {
         let new = self.sibling("new");
-        self.write_through(&new, content).map_err(|os| {
+        self.write_and_rename(&new, content).map_err(|os| {
             let _ = fs::remove_file(new);
             self.explain("write", &os)
         })
     }
 
-    fn write_through(&self, new: &Path, content: &impl Serialize) -> io::Result<()> {
-        let version = VERSION;
+    fn write_and_rename(&self, new: &Path, content: &impl Serialize) -> io::Result<()> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
         let mut out = BufWriter::new(options.open(new)?);
-        serde_json::to_writer(&mut out, &Versioned { version, content })?;
+        json::write(&mut out, content)?;
         out.flush()?;
-        // Free under /run. Elsewhere the file must outlast a power cut.
+        // This costs nothing under /run. Elsewhere the file must survive a power cut.
         out.get_ref().sync_all()?;
         fs::rename(new, &self.0)?;
         File::open(self.directory())?.sync_all()
@@ -110,28 +101,21 @@ impl Record {
     }
 }
 
-/// For a tunnel that is taken down.
-pub fn remove_copies(tunnel: &str) {
-    state::State::record(tunnel).remove_copies();
-    crate::daemon::hooks::record(tunnel).remove_copies();
+pub fn state_record(tunnel: &str) -> Record {
+    Record::in_run(tunnel, "state")
 }
 
-/// The parser's own message might quote a key.
-pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    #[derive(Deserialize)]
-    struct Head {
-        version: u32,
-    }
-    let damaged = |error: serde_json::Error| format!("it is damaged at byte {}", error.column());
-    match serde_json::from_slice(bytes).map_err(damaged)? {
-        Head { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
-        Head { version } => Err(format!("it has version {version}, of a later release")),
-    }
+/// To be called when a tunnel is taken down.
+pub fn remove_copies(tunnel: &str) {
+    state_record(tunnel).remove_copies();
+    crate::daemon::hooks::record(tunnel).remove_copies();
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;
+
+    use serde::Deserialize;
 
     use super::*;
 

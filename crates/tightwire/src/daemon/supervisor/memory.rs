@@ -1,4 +1,4 @@
-//! Refuses a reload whose peers and prefixes the process has no memory for.
+//! Refuses a reload if the process lacks the memory for its peers and prefixes.
 
 use std::sync::Arc;
 
@@ -10,9 +10,9 @@ use crate::Failure;
 
 /// An idle peer takes 4 KiB, and hash tables take more while they double.
 const PER_NEW_PEER: usize = 6 << 10;
-/// For its owner, its place in the lanes' table, and its route and guard in the routes' mirror.
+/// A prefix has an owner, an entry in the lanes' table, and a mirrored route and leak guard.
 const PER_NEW_PREFIX: usize = 512;
-/// For comparing a peer or prefix with the running one, whether it has changed or not.
+/// Every peer and prefix is compared with the running one, even if it has not changed.
 const PER_COMPARISON: usize = 256;
 
 pub(super) fn free() -> usize {

@@ -1,8 +1,8 @@
-//! The tunnels' lives, in order: hooks, readiness, reloads and the end.
+//! The supervisor: runs the tunnels' hooks, signals readiness, reloads files and stops tunnels.
 //!
-//! These may take long, and a hook may use its tunnel or `wg`. So they have a thread of their own.
+//! These steps may take long, and a hook may use its tunnel or `wg`, so they have their own thread.
 
-mod kept;
+mod managed_tunnel;
 mod memory;
 mod pre_up;
 mod reload;
@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::Receiver;
-pub use kept::{End, Kept};
+use crossbeam::channel::{Receiver, Sender};
+pub use managed_tunnel::{ManagedTunnel, StopReason};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -26,21 +26,21 @@ use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::{Context, PollSet};
 pub use wg_quick_down::WgQuickDown;
 
-use super::requests::Desk;
+use super::server::ControlServer;
 use super::{advice, systemd};
 use crate::Failure;
 use crate::api::control_socket::Caller;
 use crate::daemon::hooks;
 
-/// Wishes that can wait. The threads behind further ones block.
+/// Requests that can be queued. Further senders block.
 pub const CAPACITY: usize = 256;
-/// A hook may stay in the foreground, and then wg-quick never ends.
-const WG_QUICK_LIMIT: Duration = Duration::from_secs(60);
+/// How long to wait for wg-quick to exit. It never does if a hook stays in the foreground.
+const WG_QUICK_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub enum Wish {
+pub enum Request {
     Stop,
     Down(TunnelId, Caller),
-    Deleted(TunnelId),
+    InterfaceDeleted(TunnelId),
     Reload(TunnelId, Caller),
     ReloadAll,
 }
@@ -54,20 +54,20 @@ pub struct Sources {
     pub wg_quick: Option<OwnedFd>,
 }
 
-pub struct Keeper {
-    pub desk: Arc<Desk>,
-    pub wishes: Receiver<Wish>,
-    /// Those that run, in the order of their files.
-    pub tunnels: Vec<Kept>,
+pub struct Supervisor {
+    pub server: Arc<ControlServer>,
+    pub requests: Receiver<Request>,
+    /// The running tunnels, in the order of their files.
+    pub tunnels: Vec<ManagedTunnel>,
     pub sources: Sources,
-    /// As at the start.
+    /// The process's settings, which a reload cannot change.
     pub process: (Dataplane, Option<Metrics>),
 }
 
-impl Keeper {
-    /// Hooks change only with a restart, so without any, none will ever run.
-    pub fn role(tunnels: &[Kept]) -> Role {
-        let runs_programs = |Kept { file, .. }: &Kept| {
+impl Supervisor {
+    /// Hooks change only with a restart, so a gateway without any never needs to run a program.
+    pub fn role(tunnels: &[ManagedTunnel]) -> Role {
+        let runs_programs = |ManagedTunnel { file, .. }: &ManagedTunnel| {
             file.hooks != Hooks::default() || !file.dns.servers.is_empty()
         };
         match tunnels.iter().any(runs_programs) {
@@ -76,38 +76,37 @@ impl Keeper {
         }
     }
 
-    /// Returns once the last tunnel and the control thread have ended.
+    /// Returns once the last tunnel and the control thread have stopped.
     pub fn run(mut self, on_ready: impl FnOnce()) -> Result<(), Failure> {
-        let started = (self.tunnels.iter_mut()).try_for_each(Kept::finish_start);
+        let started = (self.tunnels.iter_mut()).try_for_each(ManagedTunnel::finish_start);
         if let Err(failure) = started {
-            self.stop_all(End::FailedStart)
+            self.stop_all(StopReason::FailedStart)
                 .unwrap_or_else(|it| tracing::warn!("{it}"));
             return Err(failure);
         }
         self.open_ports();
         (self.tunnels.iter()).for_each(|it| advice::on_forwarding(&it.file, &self.process.0));
-        self.desk.is_ready.store(true, Ordering::Release);
+        self.server.is_ready.store(true, Ordering::Release);
         systemd::tell(NotifyState::Ready);
         on_ready();
         loop {
-            // The start and each reload leave a parsed file behind.
+            // The start and each reload have freed the memory of a parsed file.
             secrets::return_free_memory().unwrap_or_else(|it| tracing::warn!("{}", it.to_line()));
-            let (id, caller) = match self.wishes.recv().unwrap_or(Wish::Stop) {
-                Wish::Stop => return self.stop_all(End::Stop),
-                Wish::Down(id, caller) => (id, Some(caller)),
-                Wish::Deleted(id) => (id, None),
-                Wish::Reload(id, caller) => {
+            let (id, caller) = match self.requests.recv().unwrap_or(Request::Stop) {
+                Request::Stop => return self.stop_all(StopReason::Signal),
+                Request::Down(id, caller) => (id, Some(caller)),
+                Request::InterfaceDeleted(id) => (id, None),
+                Request::Reload(id, caller) => {
                     caller.answer(self.reload(Some(id)));
                     continue;
                 }
-                Wish::ReloadAll => {
-                    // The log has the outcome.
+                Request::ReloadAll => {
+                    // The outcome has been logged.
                     let _ = self.reload(None);
                     continue;
                 }
             };
-            let end = caller.as_ref().map_or(End::Deleted, |_| End::Down);
-            let outcome = secrets::without_traces(|| self.stop_one(id, end));
+            let outcome = secrets::without_traces(|| self.stop_one(id, caller.is_some()));
             caller.iter().for_each(|it| it.answer(outcome.clone()));
             match outcome {
                 outcome if self.tunnels.is_empty() => return outcome,
@@ -119,71 +118,77 @@ impl Keeper {
 
     /// Opens the fast path once all up hooks have run, since they may add rules.
     fn open_ports(&mut self) {
-        let mailbox = self.desk.mailbox.clone();
-        let open = move || _ = mailbox.call(|control| control.open_ports());
+        let control = self.server.control.clone();
+        let open = move || _ = control.call(|it| it.open_ports());
         let Some(wg_quick) = self.sources.wg_quick.take() else {
             return open();
         };
-        let open_after_its_end = move || {
+        let open_after_exit = move || {
             let mut poll = PollSet::default();
             let (entry, start) = (poll.add(&wg_quick), Instant::now());
-            while !poll.is_ready(entry) && start.elapsed() < WG_QUICK_LIMIT {
-                poll.wait(Some(WG_QUICK_LIMIT.saturating_sub(start.elapsed())));
+            while !poll.is_ready(entry) && start.elapsed() < WG_QUICK_TIMEOUT {
+                poll.wait(Some(WG_QUICK_TIMEOUT.saturating_sub(start.elapsed())));
             }
             open();
         };
-        if let Err(error) = threads::spawn("wg-quick", Role::PLAIN, open_after_its_end) {
+        if let Err(error) = threads::spawn("wg-quick", Role::PLAIN, open_after_exit) {
             tracing::warn!("all traffic takes the kernel path: {}", error.to_line());
         }
     }
 
-    fn stop_one(&mut self, id: TunnelId, end: End) -> Result<(), Failure> {
-        let Some(place) = self.tunnels.iter().position(|it| it.id == id) else {
+    /// The stop was either requested with `tightwire down`, or follows the deletion of the interface.
+    fn stop_one(&mut self, id: TunnelId, is_requested: bool) -> Result<(), Failure> {
+        let Some(index) = self.tunnels.iter().position(|it| it.id == id) else {
             return Ok(());
         };
-        let end = match end {
-            End::Deleted => self.tunnels[place].end_by_deletion(),
-            end => end,
+        let reason = match is_requested {
+            true => StopReason::Down,
+            false => self.tunnels[index].reason_for_deletion(),
         };
         if self.tunnels.len() == 1 {
-            return self.stop_all(end);
+            return self.stop_all(reason);
         }
-        let mut tunnel = self.tunnels.remove(place);
+        let mut tunnel = self.tunnels.remove(index);
+        // A reload reads all files, and must not fail on a stopped tunnel's file that is gone.
         self.sources
             .files
             .retain(|file| *file != tunnel.file.file || file.exists());
-        let begun = tunnel.begin_stop(end, &self.desk.mailbox);
-        let detached = self.desk.mailbox.call(move |control| control.detach(id));
+        let begun = tunnel.begin_stop(reason, &self.server.control);
+        let detached = self.server.control.call(move |it| it.detach(id));
         begun
             .and(detached.unwrap_or(Ok(())))
-            .and(tunnel.finish_stop(end))
+            .and(tunnel.finish_stop(reason))
     }
 
-    fn stop_all(&mut self, end: End) -> Result<(), Failure> {
+    fn stop_all(&mut self, reason: StopReason) -> Result<(), Failure> {
         systemd::tell(NotifyState::Stopping);
-        let (mailbox, mut outcome) = (&self.desk.mailbox, Ok(()));
+        let (control, mut outcome) = (&self.server.control, Ok(()));
         for tunnel in self.tunnels.iter_mut().rev() {
-            outcome = outcome.and(tunnel.begin_stop(end, mailbox));
+            outcome = outcome.and(tunnel.begin_stop(reason, control));
         }
-        if let Some(ended) = mailbox.call(|control| control.end()) {
-            let _ = ended.recv();
+        if let Some(stopped) = control.call(|it| it.stop()) {
+            let _ = stopped.recv();
         }
-        let finished = self.tunnels.drain(..).rev().map(|it| it.finish_stop(end));
+        let finished = self
+            .tunnels
+            .drain(..)
+            .rev()
+            .map(|it| it.finish_stop(reason));
         finished.fold(outcome, Result::and)
     }
 }
 
-pub fn forward_signals(desk: Arc<Desk>) -> Result<(), Failure> {
+pub fn forward_signals(supervisor: Sender<Request>) -> Result<(), Failure> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).to("catch signals")?;
     let forward = move || {
         for signal in &mut signals {
-            let wish = if signal == SIGHUP {
-                Wish::ReloadAll
+            let request = if signal == SIGHUP {
+                Request::ReloadAll
             } else {
                 hooks::note_stop_signal();
-                Wish::Stop
+                Request::Stop
             };
-            let _ = desk.wishes.send(wish);
+            let _ = supervisor.send(request);
         }
     };
     threads::spawn("signals", Role::PLAIN, forward)?;

@@ -7,20 +7,20 @@ use ipnet::IpNet;
 use sd_notify::NotifyState;
 use tightwire_config as config;
 use tightwire_dataplane::TunnelId;
+use tightwire_device::File;
 use tightwire_host::provision;
 use tightwire_packet::PrefixTable;
 use tightwire_sandbox::secrets;
 
-use super::{Keeper, Kept, memory};
+use super::{ManagedTunnel, Supervisor, memory};
 use crate::Failure;
 use crate::cli::terminal::escape;
-use crate::daemon::mailbox::Mailbox;
+use crate::daemon::control::ControlHandle;
 use crate::daemon::systemd;
-use crate::daemon::tunnel::File;
 use crate::failure::in_any_order;
 
-impl Keeper {
-    /// One tunnel, or all. Returns the warnings.
+impl Supervisor {
+    /// Reloads one tunnel, or all. Returns the warnings.
     pub(super) fn reload(&mut self, only: Option<TunnelId>) -> Result<Vec<String>, Failure> {
         systemd::tell(NotifyState::Reloading);
         let outcome = secrets::without_traces(|| self.try_to_reload(only));
@@ -44,33 +44,34 @@ impl Keeper {
             config::load_within(&self.sources.files, &self.sources.overrides, memory::free())?;
         let files: Vec<_> = config.tunnels.into_iter().map(Arc::new).collect();
         let mut steps = Vec::new();
-        for (place, kept) in self.tunnels.iter().enumerate() {
-            if only.is_none_or(|id| id == kept.id) {
-                let file = successor(&files, &kept.file)?;
-                steps.push((place, kept.pre_up_settings.complete(&file)));
+        for (index, tunnel) in self.tunnels.iter().enumerate() {
+            if only.is_none_or(|id| id == tunnel.id) {
+                let file = successor(&files, &tunnel.file)?;
+                steps.push((index, tunnel.pre_up_settings.complete(&file)));
             }
         }
         memory::check_room(
             steps
                 .iter()
-                .map(|(place, new)| (&self.tunnels[*place].file, new)),
+                .map(|(index, new)| (&self.tunnels[*index].file, new)),
         )?;
-        for (place, new) in &steps {
-            self.guard_moving(&self.tunnels[*place].file, new, &files)?;
+        for (index, new) in &steps {
+            self.guard_moving_prefixes(&self.tunnels[*index].file, new, &files)?;
         }
 
         let mut warnings = config.warnings;
         if (config.dataplane, config.metrics) != self.process {
             warnings.push("[dataplane] and [metrics] change only with a restart".into());
         }
-        let outcome = in_any_order(steps, |(place, file)| {
-            self.tunnels[*place].reload(file, &self.desk.mailbox, &mut warnings)
+        let outcome = in_any_order(steps, |(index, file)| {
+            self.tunnels[*index].reload(file, &self.server.control, &mut warnings)
         });
         outcome.map(|_| warnings)
     }
 
-    /// What a tunnel gives up to another must not be without a route and a guard in between.
-    fn guard_moving(
+    /// A prefix that moves to another tunnel gets that tunnel's leak guard first, so that its
+    /// packets cannot leak between the two reloads.
+    fn guard_moving_prefixes(
         &self,
         old: &config::Tunnel,
         new: &config::Tunnel,
@@ -80,13 +81,13 @@ impl Keeper {
         let others = files
             .iter()
             .filter(|it| it.leak_guard && it.name != old.name && runs(&it.name));
-        let kept: HashSet<_> = new.routes().collect();
-        let given_up = old.routes().filter(|route| !kept.contains(route));
-        let given_up: Vec<_> = given_up.map(|(_, net)| net).collect();
-        let starts: BTreeSet<_> = given_up.iter().map(IpNet::addr).collect();
-        let given_up: PrefixTable<()> = given_up.into_iter().map(|net| (net, ())).collect();
+        let remaining: HashSet<_> = new.routes().collect();
+        let removed = old.routes().filter(|route| !remaining.contains(route));
+        let removed: Vec<_> = removed.map(|(_, net)| net).collect();
+        let starts: BTreeSet<_> = removed.iter().map(IpNet::addr).collect();
+        let removed: PrefixTable<()> = removed.into_iter().map(|net| (net, ())).collect();
         let overlaps = |net: &IpNet| {
-            given_up.lookup(net.addr()).is_some()
+            removed.lookup(net.addr()).is_some()
                 || starts.range(net.addr()..=net.broadcast()).next().is_some()
         };
         for other in others {
@@ -97,6 +98,7 @@ impl Keeper {
     }
 }
 
+/// The tunnel's new settings.
 fn successor(
     files: &[Arc<config::Tunnel>],
     old: &config::Tunnel,
@@ -113,15 +115,15 @@ fn successor(
     })
 }
 
-impl Kept {
+impl ManagedTunnel {
     fn reload(
         &mut self,
         file: &Arc<config::Tunnel>,
-        mailbox: &Mailbox,
+        control: &ControlHandle,
         warnings: &mut Vec<String>,
     ) -> Result<(), Failure> {
         let indexed = File::new(Arc::clone(file));
-        let applied = mailbox.call_on(self.id, |tunnel, common| tunnel.reload(indexed, common));
+        let applied = control.call_on(self.id, |tunnel, shared| tunnel.reload(indexed, shared));
         applied.unwrap_or(Ok(()))?;
         let old = std::mem::replace(&mut self.file, Arc::clone(file));
         if let Some(hooks) = &mut self.hooks {

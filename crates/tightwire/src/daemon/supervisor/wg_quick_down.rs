@@ -1,7 +1,7 @@
-//! Tells `wg-quick down` from any other deletion of a tunnel's device.
+//! Distinguishes `wg-quick down` from any other deletion of a tunnel's interface.
 //!
-//! wg-quick runs the down hooks itself, and then deletes the device as `ip link del` would. Linux
-//! does not say who deleted a device. But wg-quick begins with `wg show interfaces`, which connects
+//! wg-quick runs the down hooks itself, and then deletes the interface as `ip link del` would.
+//! Linux does not say who deleted it. But wg-quick begins with `wg show interfaces`, which connects
 //! to the tunnel's socket without a request, so that is the moment to look for its process.
 
 use std::ffi::OsStr;
@@ -12,8 +12,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// wg-quick may end before the gateway has noticed the deletion, which can take about a second.
-const MEMORY: Duration = Duration::from_secs(5);
+/// How long a finished `wg-quick down` is remembered. It may exit before the gateway notices the
+/// deletion, which can take about a second.
+const RECENT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct WgQuickDown {
@@ -61,7 +62,7 @@ impl WgQuickDown {
 
     /// The file of a `wg-quick down` that is running, or has just ended.
     pub fn recent_file(&self) -> Option<PathBuf> {
-        let is_recent = |run: &&Run| run.ended.is_none_or(|at| at.elapsed() < MEMORY);
+        let is_recent = |run: &&Run| run.ended.is_none_or(|at| at.elapsed() < RECENT);
         let seen = self
             .latest()
             .as_ref()
@@ -74,7 +75,7 @@ impl WgQuickDown {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The process's directory, and wg-quick's file.
+    /// Returns the process's directory in /proc, and the file that wg-quick reads.
     fn find(&self) -> Option<(PathBuf, PathBuf)> {
         let entries = fs::read_dir("/proc").ok()?.flatten();
         let mut processes = entries.filter(|it| it.file_name().as_bytes()[0].is_ascii_digit());
@@ -92,7 +93,7 @@ impl WgQuickDown {
     }
 }
 
-/// The file, if this command line is that of `wg-quick down` for the tunnel.
+/// Returns wg-quick's file, if this command line is a `wg-quick down` of the tunnel.
 fn file_to_take_down(command_line: &[u8], tunnel: &str) -> Option<PathBuf> {
     let mut words = command_line.strip_suffix(b"\0")?.rsplit(|&byte| byte == 0);
     let (target, verb, program) = (words.next()?, words.next()?, words.next()?);

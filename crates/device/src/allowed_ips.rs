@@ -1,0 +1,141 @@
+//! Which peer owns which prefix, and the lookup table that the lanes get from that.
+
+use std::collections::BTreeMap;
+use std::iter::successors;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tightwire_packet::PrefixTable;
+use tightwire_protocol::PeerId;
+
+/// With more changed prefixes the table is rebuilt, since each costs a search for its supernet.
+const MAX_PATCHED: usize = 1024;
+
+/// Packed, since there is one for each prefix.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(2))]
+pub struct Owner {
+    pub peer: PeerId,
+    /// The prefix's key in the peer's own list.
+    pub serial: u64,
+}
+
+#[derive(Default)]
+pub struct AllowedIps {
+    /// Sorted by address and then by length, so the prefixes within a prefix directly follow it.
+    owners: BTreeMap<IpNet, Owner>,
+    /// The table that the lanes have.
+    table: Arc<PrefixTable<PeerId>>,
+    /// The prefixes that have changed since `table` was made. It stops growing past `MAX_PATCHED`.
+    changed: Vec<IpNet>,
+}
+
+impl AllowedIps {
+    pub fn len(&self) -> usize {
+        self.owners.len()
+    }
+
+    pub fn owner(&self, prefix: IpNet) -> Option<PeerId> {
+        self.owners.get(&prefix).map(|owner| owner.peer)
+    }
+
+    /// Returns the previous owner.
+    pub fn set_owner(&mut self, prefix: IpNet, owner: Option<Owner>) -> Option<Owner> {
+        if self.changed.len() <= MAX_PATCHED {
+            self.changed.push(prefix);
+        }
+        match owner {
+            Some(owner) => self.owners.insert(prefix, owner),
+            None => self.owners.remove(&prefix),
+        }
+    }
+
+    /// The longest prefix that contains `prefix`, and its owner.
+    pub fn longest_match(&self, prefix: IpNet) -> Option<(IpNet, PeerId)> {
+        successors(Some(prefix), IpNet::supernet).find_map(|net| Some((net, self.owner(net)?)))
+    }
+
+    /// A new table for the lanes, if any prefix has changed since the last call.
+    pub fn take_new_table(&mut self) -> Option<Arc<PrefixTable<PeerId>>> {
+        let changed = std::mem::take(&mut self.changed);
+        self.table = Arc::new(match changed.len() {
+            0 => return None,
+            1..=MAX_PATCHED => {
+                // Merging nested prefixes keeps any entry from being visited twice.
+                let changed = IpNet::aggregate(&changed);
+                let patch = changed.iter().flat_map(|&prefix| self.entries_for(prefix));
+                self.table.patched(&changed, &patch.collect())
+            }
+            _ => self.entries(..).collect(),
+        });
+        Some(Arc::clone(&self.table))
+    }
+
+    /// The entries that decide the lookups within `prefix`.
+    fn entries_for(&self, prefix: IpNet) -> impl Iterator<Item = (IpNet, PeerId)> {
+        (self.entries(prefix..=prefix.broadcast().into())).chain(self.longest_match(prefix))
+    }
+
+    fn entries(&self, range: impl RangeBounds<IpNet>) -> impl Iterator<Item = (IpNet, PeerId)> {
+        (self.owners.range(range)).map(|(&prefix, owner)| (prefix, owner.peer))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    /// Only the top and bottom bits vary, so that prefixes nest, touch and reach the last address.
+    fn prefix(rng: &mut StdRng) -> IpNet {
+        let ends = 7 << 125 | 15;
+        let bits = rng.random::<u128>() & ends | if rng.random() { !ends } else { 0 };
+        let host = IpNet::from(match rng.random() {
+            true => IpAddr::from(Ipv4Addr::from_bits(
+                (bits >> 96) as u32 & !15 | bits as u32 & 15,
+            )),
+            false => Ipv6Addr::from_bits(bits).into(),
+        });
+        let cut = rng.random_range(0..5);
+        let is_short = rng.random_ratio(1, 4);
+        let len = if is_short {
+            cut
+        } else {
+            host.prefix_len() - cut
+        };
+        IpNet::new_assert(host.addr(), len).trunc()
+    }
+
+    #[test]
+    fn a_patched_table_answers_as_a_rebuilt_one() {
+        let (mut rng, mut allowed) = (StdRng::seed_from_u64(1), AllowedIps::default());
+        for round in 0..1000 {
+            let changes = if round % 200 == 100 {
+                2 * MAX_PATCHED
+            } else {
+                1 + round % 4
+            };
+            // The table grows and shrinks in turn.
+            let share_added = [0.1, 0.7][round / 150 % 2];
+            for _ in 0..changes {
+                let peer = PeerId(rng.random_range(0..3));
+                let owner = rng
+                    .random_bool(share_added)
+                    .then_some(Owner { peer, serial: 0 });
+                allowed.set_owner(prefix(&mut rng), owner);
+            }
+            let table = allowed.take_new_table().unwrap();
+            let rebuilt: PrefixTable<_> = allowed.entries(..).collect();
+            for net in (0..200).map(|_| prefix(&mut rng)) {
+                for address in [net.network(), net.broadcast()] {
+                    assert_eq!(table.lookup(address), rebuilt.lookup(address), "{address}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! Mirrors the host's routing and firewall into the XDP program and the lanes' forwarding table,
+//! and answers route lookups.
+
+use std::collections::HashMap;
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::task::Waker;
+
+use tightwire_dataplane::{Forwarding, ForwardingTable, Lanes, NeighbourUse, Update};
+use tightwire_device::{Identity, Nat, Route, RouteQuery};
+use tightwire_host::firewall::{Conntrack, OuterNat};
+use tightwire_host::netlink::{Flow, NeighbourId};
+use tightwire_host::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
+use tightwire_host::{provision, sysctl};
+use tightwire_io::FastPath;
+use tightwire_io::xdp::DeviceSettings;
+use tightwire_packet::PrefixTable;
+use tightwire_sys::Error;
+
+use super::firewall::Firewall;
+
+/// What has changed on the host, as far as it concerns the tunnels.
+pub struct HostChanges {
+    /// The interface of a Tightwire tunnel is gone. It may be another process's.
+    pub is_tunnel_deleted: bool,
+    /// A leak guard or routing rule may have been deleted.
+    pub may_lack_defences: bool,
+    /// Present if interfaces or addresses have changed. It lists those that went down and up.
+    pub interfaces: Option<Vec<u32>>,
+    /// The destinations whose routes may differ.
+    pub destinations: PrefixTable<()>,
+}
+
+pub struct Router {
+    mirror: Mirror,
+    feed: Feed,
+    firewall: Firewall,
+    conntrack: Conntrack,
+    fast_path: FastPath,
+    /// Each tunnel's interface by its ID, including tunnels that have stopped.
+    tunnel_ifindices: Vec<u32>,
+    table: Table,
+    exits: Exits,
+    /// The firewall, a NIC or an interface has changed since the ports were last updated.
+    are_ports_stale: bool,
+    forwarding_table: Arc<ForwardingTable>,
+    /// Earlier tables that a lane still has. Freeing one would take a lane too long.
+    retired: Vec<Arc<ForwardingTable>>,
+    neighbours: HashMap<NeighbourId, NeighbourUse>,
+}
+
+impl Router {
+    /// `tunnels` has each tunnel's name and interface. `waker` is woken when routes change. The
+    /// ports take no frames before [`open_ports`](Self::open_ports).
+    pub fn new(
+        fast_path: FastPath,
+        firewall: Firewall,
+        tunnels: impl Iterator<Item = (String, u32)>,
+        waker: Waker,
+    ) -> Result<Self, Error> {
+        let (names, tunnel_ifindices) = tunnels.unzip();
+        Ok(Self {
+            mirror: Mirror::open()?,
+            feed: Feed::start(names, waker)?,
+            firewall,
+            conntrack: Conntrack::default(),
+            fast_path,
+            tunnel_ifindices,
+            table: Table::default(),
+            exits: Exits::new(),
+            are_ports_stale: false,
+            forwarding_table: Arc::default(),
+            retired: Vec::new(),
+            neighbours: HashMap::new(),
+        })
+    }
+
+    pub fn view(&self) -> &View {
+        self.mirror.view()
+    }
+
+    pub fn fast_path(&self) -> &FastPath {
+        &self.fast_path
+    }
+
+    pub fn forwarding_table(&self) -> &ForwardingTable {
+        &self.forwarding_table
+    }
+
+    /// Whether the lanes can send on this interface.
+    pub fn has_exit(&self, ifindex: u32) -> bool {
+        self.exits.contains_key(&ifindex)
+    }
+
+    /// The smallest MTU among the routes into this interface.
+    pub fn least_mtu(&self, ifindex: u32) -> u16 {
+        self.table.least_mtu(ifindex)
+    }
+
+    pub fn look_up(&mut self, tunnel: Identity, query: RouteQuery) -> EndpointRoute {
+        let flow = Flow {
+            source: query.source,
+            source_port: tunnel.listen_port,
+            destination: query.destination,
+            mark: tunnel.mark,
+        };
+        EndpointRoute::ask(&mut self.mirror, flow)
+    }
+
+    /// Combines a route with the current ports and neighbours. It makes no system call.
+    pub fn evaluate(&self, route: &EndpointRoute) -> Route {
+        let ifindex = route.neighbour().map(|next| next.device);
+        let is_tunnel = |ifindex| {
+            self.tunnel_ifindices.contains(&ifindex)
+                || (self.view().links.get(&ifindex)).is_some_and(provision::is_ours)
+        };
+        Route {
+            ifindex,
+            enters_tunnel: ifindex.is_some_and(is_tunnel),
+            path: route.path(self.view(), &self.exits),
+        }
+    }
+
+    /// Asks conntrack whether it translates the route's flow.
+    pub fn nat(&mut self, route: &EndpointRoute) -> Nat {
+        let flow = route.flow();
+        let Some(source) = flow.source else {
+            return Nat::None;
+        };
+        let link = (route.neighbour()).and_then(|next| self.mirror.view().links.get(&next.device));
+        match (self.conntrack).outer_nat((source, flow.source_port).into(), flow.destination, link)
+        {
+            OuterNat::None => Nat::None,
+            OuterNat::Translated => Nat::Translated,
+            OuterNat::TranslatedWithoutGso => Nat::TranslatedWithoutGso,
+        }
+    }
+
+    pub fn refresh_neighbour(&mut self, neighbour: NeighbourId) {
+        self.mirror.keep_fresh(neighbour);
+    }
+
+    /// Tells the XDP program which packets to take for a tunnel.
+    pub fn set_tunnel(&mut self, tunnel: Identity) {
+        let settings = DeviceSettings {
+            tunnel: tunnel.id.0,
+            mtu: self.table.least_mtu(tunnel.ifindex),
+            checks_source: self.table.has_unlisted_local_addresses(self.view()),
+            is_filtered: self.fast_path.filters.watch_tunnel(tunnel.ifindex),
+        };
+        (self
+            .fast_path
+            .set_tunnel(tunnel.ifindex, tunnel.listen_port, settings))
+        .unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
+    pub fn remove_tunnel(&mut self, ifindex: u32, listen_port: u16) -> Result<(), Error> {
+        Ok(self.fast_path.remove_tunnel(ifindex, listen_port)?)
+    }
+
+    /// To be called when the router's descriptor is readable.
+    pub fn read_events(&mut self) {
+        self.mirror.read_events();
+    }
+
+    /// Makes all changes that the host has had so far visible to [`Self::take_changes`].
+    pub fn catch_up(&mut self) {
+        self.firewall.catch_up();
+        self.read_events();
+    }
+
+    /// Returns whether the firewall has changed.
+    pub fn poll_firewall(&mut self) -> bool {
+        let has_changed = self.firewall.poll(&mut self.fast_path);
+        self.are_ports_stale |= has_changed;
+        has_changed
+    }
+
+    pub fn poll_nics(&mut self, lanes: &Lanes) {
+        self.are_ports_stale |= self.fast_path.take_new_nics(lanes);
+    }
+
+    /// The next [`publish`](Self::publish) lets the ports take frames.
+    pub fn open_ports(&mut self) {
+        (self.fast_path.is_open, self.are_ports_stale) = (true, true);
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.are_ports_stale || self.mirror.has_changes() || self.feed.has_news()
+    }
+
+    /// Updates the mirror of the host. [`publish`](Self::publish) must follow.
+    pub fn take_changes(&mut self, lanes: &Lanes) -> Result<HostChanges, Error> {
+        self.poll_firewall();
+        self.poll_nics(lanes);
+        let links = self.view().links.values();
+        let tunnels = Vec::from_iter(links.filter(|it| provision::is_ours(it)).map(|it| it.index));
+        let have_interfaces_changed = self.mirror.catch_up()?.devices;
+        let mut routes = self.feed.take_news();
+        if let Some(table) = routes.table {
+            self.table = table;
+        }
+        if have_interfaces_changed {
+            self.fast_path.note_left(self.mirror.take_left());
+            (self
+                .fast_path
+                .follow_addresses(self.mirror.view(), &self.tunnel_ifindices))
+            .unwrap_or_else(|error| tracing::warn!("{error}"));
+            self.are_ports_stale = true;
+            routes.changed = routing::all_addresses();
+        }
+        Ok(HostChanges {
+            is_tunnel_deleted: tunnels.iter().any(|it| !self.view().links.contains_key(it)),
+            may_lack_defences: routes.may_lack_ours,
+            interfaces: have_interfaces_changed.then(|| self.mirror.take_revived()),
+            destinations: routes.changed.into_iter().map(|net| (net, ())).collect(),
+        })
+    }
+
+    /// Updates the ports in the XDP program, and sends the lanes a new forwarding table.
+    pub fn publish(&mut self, lanes: &Lanes) {
+        if mem::take(&mut self.are_ports_stale) {
+            self.update_ports(lanes);
+        }
+        // The old table's record of the neighbours in use is about to be dropped.
+        self.refresh_used_neighbours();
+        let resolver = Resolver::new(self.view(), &self.exits, &self.tunnel_ifindices);
+        let (mut table, neighbours) = resolver.resolve(&self.table);
+        table.forwarding = self.forwarding();
+        table.bypass = self.fast_path.filters.bypass();
+        self.neighbours = neighbours;
+        (self.retired).push(mem::replace(&mut self.forwarding_table, Arc::new(table)));
+        self.retired.retain(|old| Arc::strong_count(old) > 1);
+        lanes.send(Update::ForwardingTable(Arc::clone(&self.forwarding_table)));
+        self.refresh_used_neighbours();
+    }
+
+    /// Checks what causes no netlink event. Returns whether [`publish`](Self::publish) must follow.
+    pub fn tick(&mut self, lanes: &Lanes) -> bool {
+        self.conntrack.forget_offloads();
+        self.retired.retain(|old| Arc::strong_count(old) > 1);
+        self.refresh_used_neighbours();
+        self.update_ports(lanes) || self.forwarding() != self.forwarding_table.forwarding
+    }
+
+    /// Returns whether the exits have changed.
+    fn update_ports(&mut self, lanes: &Lanes) -> bool {
+        let tunnels = &self.tunnel_ifindices;
+        let exits = (self.fast_path).follow_ports(self.mirror.view(), tunnels, lanes);
+        let is_on_fast_path = |it| tunnels.contains(&it) || self.fast_path.passes(it);
+        self.firewall.warn_of_skipped(is_on_fast_path);
+        mem::replace(&mut self.exits, exits) != self.exits
+    }
+
+    fn refresh_used_neighbours(&mut self) {
+        for (&neighbour, _) in self.neighbours.iter().filter(|(_, usage)| usage.take()) {
+            self.mirror.keep_fresh(neighbour);
+        }
+    }
+
+    /// Each tunnel's forwarding settings.
+    fn forwarding(&self) -> Vec<Forwarding> {
+        let of_tunnel = |ifindex| {
+            // An interface that is down takes no packets, and one in a VRF has routes of its own.
+            let link = self.view().links.get(&ifindex);
+            let link = link.filter(|link| link.is_up && link.master.is_none());
+            let sysctls = link
+                .map(|it| sysctl::forwarding(&it.name))
+                .unwrap_or_default();
+            Forwarding {
+                ipv4: sysctls.ipv4 && !(sysctls.rp_filter && self.table.hides_reverse_paths()),
+                is_filtered: self.fast_path.filters.watch_tunnel(ifindex),
+                ..sysctls
+            }
+        };
+        self.tunnel_ifindices
+            .iter()
+            .copied()
+            .map(of_tunnel)
+            .collect()
+    }
+}
+
+impl AsFd for Router {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.mirror.as_fd()
+    }
+}

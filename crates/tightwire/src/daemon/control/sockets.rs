@@ -1,0 +1,158 @@
+//! A tunnel's TUN device and UDP sockets, and the packets that Linux drops at them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use tightwire_dataplane::TunnelId;
+use tightwire_host::Tun;
+use tightwire_host::netlink::Netlink;
+use tightwire_io::KernelPath;
+use tightwire_io::udp::{Inbox, Listener, Sockets};
+use tightwire_protocol::Endpoint;
+use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
+use tightwire_sys::{Context, Error};
+
+use super::Shared;
+
+/// Datagrams to read from a socket in one round. That is far more than a round processes, so that
+/// a flood queues up in the protocol, which answers with cookies, and not in the kernel.
+const READ_BUDGET: usize = HANDSHAKE_QUEUE_LEN;
+
+pub struct TunnelSockets {
+    port: u16,
+    /// The sockets for handshake messages, which the control thread reads.
+    control: Sockets,
+    /// The TUN device and the sockets for data messages, which the lanes read.
+    lanes: Arc<KernelPath>,
+    is_with_lanes: bool,
+    is_transparent: bool,
+    /// The TUN device may be older than this process, and so may its drops.
+    tun_drops_at_start: u64,
+    drops_of_closed_sockets: u64,
+    failed_sends: u64,
+}
+
+impl TunnelSockets {
+    pub fn new(name: &str, tun: Tun, listener: Listener) -> Result<Self, Error> {
+        let (tun, udp) = (Arc::new(tun), listener.lane);
+        Ok(Self {
+            port: listener.port,
+            control: listener.control,
+            lanes: Arc::new(KernelPath { tun, udp }),
+            is_with_lanes: false,
+            is_transparent: false,
+            tun_drops_at_start: tun_drops(name)?,
+            drops_of_closed_sockets: 0,
+            failed_sends: 0,
+        })
+    }
+
+    pub fn tun(&self) -> &Tun {
+        &self.lanes.tun
+    }
+
+    /// The descriptors that the control thread polls.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        (self.control.iter().map(AsFd::as_fd)).chain([self.control.strays().as_fd()])
+    }
+
+    /// Returns once the lanes read these descriptors, and have released any earlier ones.
+    pub fn hand_to_lanes(&mut self, id: TunnelId, shared: &Shared) {
+        self.is_with_lanes = true;
+        shared.kernel_paths.offer(id, &self.lanes, &shared.lanes);
+        shared.wait_for_lanes();
+    }
+
+    pub fn is_with_lanes(&self) -> bool {
+        self.is_with_lanes
+    }
+
+    /// Binds sockets to [`replace`](Self::replace) these with. Port zero is a random port.
+    pub fn bind(&self, port: u16, mark: Option<u32>) -> Result<Listener, Error> {
+        let port = Some(port).filter(|&port| port != 0);
+        Listener::bind_at_once(port, mark, self.lanes.udp.readers())
+    }
+
+    /// Returns the old port.
+    pub fn replace(&mut self, listener: Listener) -> u16 {
+        self.drops_of_closed_sockets = self.socket_drops();
+        let (tun, udp) = (Arc::clone(&self.lanes.tun), listener.lane);
+        (self.control, self.lanes) = (listener.control, Arc::new(KernelPath { tun, udp }));
+        let is_transparent = std::mem::take(&mut self.is_transparent);
+        self.set_transparent(is_transparent);
+        std::mem::replace(&mut self.port, listener.port)
+    }
+
+    /// `IP_TRANSPARENT` lets the sockets send from a floating address that has just been removed.
+    /// Any other source would make the peer roam to a machine that is about to become the standby.
+    pub fn set_transparent(&mut self, is_on: bool) {
+        if std::mem::replace(&mut self.is_transparent, is_on) != is_on {
+            let mut sockets = self.control.iter().chain(self.lanes.udp.iter());
+            // Linux has one flag for both families.
+            if let Err(error) = sockets.try_for_each(|it| it.set_ip_transparent_v4(is_on)) {
+                tracing::warn!("cannot tie the sockets to the source address: {error}");
+            }
+        }
+    }
+
+    pub fn set_mark(&self, mark: Option<u32>) -> Result<(), Error> {
+        let marked = (self.control.set_mark(mark)).and(self.lanes.udp.set_mark(mark));
+        marked.to("set the fwmark")
+    }
+
+    pub fn allow_gso(&self, is_allowed: bool) {
+        self.lanes.udp.allow_gso(is_allowed);
+    }
+
+    /// Calls `handle` for each handshake message. A data message that Linux delivered to a control
+    /// socket is passed to the lanes, and they pass handshake messages here in the same way.
+    pub fn receive(&self, inbox: &mut Inbox, mut handle: impl FnMut(Endpoint, &[u8])) {
+        for socket in self.control.iter() {
+            let (mut read, mut has_more) = (0, true);
+            while has_more && read < READ_BUDGET {
+                has_more = inbox.fill(socket).unwrap_or(false);
+                while let Some(datagram) = inbox.pop() {
+                    read += 1;
+                    match datagram.is_data() {
+                        true => self.control.pass_over(&datagram),
+                        false => handle(datagram.from, datagram.bytes),
+                    }
+                }
+            }
+        }
+        for passed in std::iter::from_fn(|| self.control.strays().pop()).take(READ_BUDGET) {
+            let datagram = passed.datagram();
+            handle(datagram.from, datagram.bytes);
+        }
+    }
+
+    pub fn send(&mut self, name: &str, to: &Endpoint, tos: u8, message: &[u8]) {
+        if let Err(error) = self.control.send(to, tos, message) {
+            self.failed_sends += 1;
+            tracing::warn!(
+                "{name}: cannot send a handshake to {}: {error}",
+                to.remote()
+            );
+        }
+    }
+
+    /// Each count with the name of its counter.
+    pub fn drops(&self, name: &str) -> Result<[(&'static str, u64); 3], Error> {
+        let in_tun = tun_drops(name)?.saturating_sub(self.tun_drops_at_start);
+        Ok([
+            ("tun_queue_full", in_tun),
+            ("udp_queue_full", self.socket_drops()),
+            ("handshake_send_failed", self.failed_sends),
+        ])
+    }
+
+    fn socket_drops(&self) -> u64 {
+        self.drops_of_closed_sockets + self.lanes.udp.overflows() + self.control.overflows()
+    }
+}
+
+fn tun_drops(name: &str) -> Result<u64, Error> {
+    let link = Netlink::open()?.link_named(name);
+    let link = link.to(format_args!("read the counters of {name}"))?;
+    Ok(link.map_or(0, |link| link.tx_dropped))
+}

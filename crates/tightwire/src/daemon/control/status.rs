@@ -1,0 +1,152 @@
+//! Gathers a tunnel's status from the lanes, the ports and its device.
+
+use tightwire_crypto::Backend;
+use tightwire_dataplane::{self as dataplane, DropReason, Lanes, Ownership, PeerRef};
+use tightwire_device::Device;
+use tightwire_io::FastPath;
+
+use super::lane_threads::thread_name;
+use super::{Shared, Tunnel};
+use crate::Failure;
+use crate::api::status::{
+    Directions, FramePool, Frames, Interrupt, Liveness, Packets, Peer, Port, Status, Thread,
+};
+use crate::daemon::layout::Layout;
+use crate::daemon::safeguards;
+
+pub fn status(
+    tunnel: &Tunnel,
+    counts: &dataplane::Status,
+    Shared { lanes, router, .. }: &Shared,
+    layout: &Layout,
+) -> Result<Status, Failure> {
+    let (device, identity) = (&tunnel.device, tunnel.device.identity());
+    let counters = &counts.tunnels[usize::from(identity.id.0)];
+    let handshakes = device.protocol().counters();
+    let drops = (DropReason::ALL.iter())
+        .map(|&cause| (cause.name(), counters.drops(cause)))
+        .chain(tunnel.sockets.drops(device.name())?)
+        .chain(handshakes.drops());
+    let owned = |(name, count): (&str, u64)| (name.to_owned(), count);
+    let directions = |counts: dataplane::Directions| Directions {
+        encrypted: counts.encrypted,
+        decrypted: counts.decrypted,
+    };
+    Ok(Status {
+        name: device.name().into(),
+        public_key: device.protocol().public_key().map(|key| key.to_base64()),
+        listen_port: identity.listen_port,
+        fwmark: identity.mark,
+        mtu: tunnel.interface.mtu,
+        multipath: device.is_alive().map(|is_alive| match is_alive {
+            true => Liveness::Alive,
+            false => Liveness::Dead,
+        }),
+        standby: device.is_standby(),
+        warnings: safeguards::missing()
+            .chain(crate::log::output::loss())
+            .chain(device.saving_failure().map(String::from))
+            .collect(),
+        missing_routes: Vec::new(),
+        missing_addresses: Vec::new(),
+        threading: layout.threading().to_string(),
+        lanes: lanes.threads().lanes,
+        workers: lanes.threads().workers,
+        threads: threads(lanes, layout).collect(),
+        peer_moves: lanes.moves(),
+        busy_poll: layout.busy_poll,
+        interrupts: interrupts(router.fast_path()).collect(),
+        frame_pools: frame_pools(router.fast_path()).collect(),
+        crypto: Backend::best().name().into(),
+        ports: ports(router.fast_path(), counts).collect(),
+        frames: Some(frames(counts)),
+        packets: Packets {
+            fast: directions(counters.fast),
+            kernel: directions(counters.kernel),
+        },
+        handshakes: handshakes.totals().map(owned).collect(),
+        drops: drops.map(owned).collect(),
+        peers: peers(device, counts, lanes).collect(),
+    })
+}
+
+fn ports(fast_path: &FastPath, lanes: &dataplane::Status) -> impl Iterator<Item = Port> {
+    fast_path.ports().iter().map(|status| {
+        let queues = fast_path.counters(status, &lanes.queues);
+        Port {
+            name: status.name.clone(),
+            path: status.mode.map_or("kernel".into(), |mode| mode.to_string()),
+            reason: status.reason.clone(),
+            kernel_path_chosen: status.is_left_to_linux,
+            queues: status.queues,
+            rx_packets: queues.iter().map(|queue| queue.received).collect(),
+            rx_overflows: queues.iter().map(|queue| queue.overflowed).collect(),
+            tx_drops: queues.iter().map(|queue| queue.dropped).sum(),
+        }
+    })
+}
+
+fn frames(lanes: &dataplane::Status) -> Frames {
+    let queues = || lanes.queues.iter();
+    Frames {
+        total: lanes.frames.total,
+        free: lanes.frames.free(),
+        receiving: queues().map(|queue| queue.receiving).sum(),
+        with_drivers: queues().map(|queue| queue.with_driver).sum(),
+        processing: lanes.frames.held(),
+        sending: queues().map(|queue| queue.sending).sum(),
+    }
+}
+
+fn interrupts(fast_path: &FastPath) -> impl Iterator<Item = Interrupt> {
+    fast_path.interrupts().map(|it| Interrupt {
+        nic: it.nic.clone(),
+        queue: it.queue,
+        irq: it.irq,
+        cpu: it.cpu,
+    })
+}
+
+fn frame_pools(fast_path: &FastPath) -> impl Iterator<Item = FramePool> {
+    fast_path.frame_pools().map(|pool| FramePool {
+        bytes: pool.bytes,
+        huge_pages: pool.huge_pages,
+        node: pool.node,
+    })
+}
+
+fn threads(lanes: &Lanes, layout: &Layout) -> impl Iterator<Item = Thread> {
+    (lanes.work().into_iter().enumerate()).map(|(index, work)| Thread {
+        name: thread_name(lanes.threads(), index),
+        cpus: layout.placement.cpus_of(index).clone(),
+        busy_seconds: (work.own_time + work.helping_time).as_secs_f64(),
+        packets: work.packets,
+        handed_over: work.handed_over,
+        batches_helped: work.batches_helped,
+    })
+}
+
+fn peers(device: &Device, counts: &dataplane::Status, lanes: &Lanes) -> impl Iterator<Item = Peer> {
+    let tunnel = device.identity().id;
+    let violations = &counts.source_violations[usize::from(tunnel.0)];
+    let owner = move |peer| {
+        (lanes.owner(PeerRef { tunnel, peer }))
+            .filter(|_| lanes.threads().ownership != Ownership::Shared)
+    };
+    device.peers().iter().filter_map(move |(id, peer)| {
+        let state = device.protocol().peer_status(id)?;
+        Some(Peer {
+            name: device.file().peer_name(&peer.public_key),
+            public_key: peer.public_key.to_base64(),
+            endpoint: state.endpoint.map(|endpoint| endpoint.remote()),
+            allowed_ips: peer.prefixes().collect(),
+            latest_handshake: state.latest_handshake.map_or(0, |at| at.as_secs()),
+            rx_bytes: state.rx_bytes,
+            tx_bytes: state.tx_bytes,
+            persistent_keepalive: peer.keepalive,
+            lane: owner(id),
+            source_not_allowed: violations.get(&id).map_or(0, |it| it.packets),
+            last_refused_source: violations.get(&id).map(|it| it.last_source),
+        })
+    })
+}

@@ -1,0 +1,269 @@
+//! Connects a [`Device`] to Linux and to the lanes: gives it input, and carries out its actions.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use rand::TryRng;
+use rand::rngs::SysRng;
+use rustix::io::Errno;
+use tightwire_config as config;
+use tightwire_dataplane::TunnelId;
+use tightwire_device::state::State;
+use tightwire_device::{Action, Change, Device, File, Identity, NameAnswer, RouteQuery, has_file};
+use tightwire_host::provision;
+use tightwire_host::routing::EndpointRoute;
+use tightwire_io::udp::{Inbox, Listener};
+use tightwire_packet::PrefixTable;
+use tightwire_protocol::{Instant, PeerId};
+use tightwire_sandbox::threads::watchdog;
+use tightwire_sys::{Context, Error, clock};
+
+use super::Shared;
+use super::interface::Interface;
+use super::sockets::TunnelSockets;
+use crate::Failure;
+use crate::daemon::saved::clock_mark::ClockMark;
+use crate::daemon::saved::state_record;
+use crate::daemon::supervisor::ManagedTunnel;
+
+pub struct Tunnel {
+    pub device: Device,
+    pub interface: Interface,
+    pub sockets: TunnelSockets,
+    /// Linux's answer to each peer's last [`Action::LookUpRoute`].
+    pub route_cache: HashMap<PeerId, Box<EndpointRoute>>,
+    clock_mark: ClockMark,
+    lifetime: Arc<()>,
+}
+
+impl Tunnel {
+    /// Sets up the host. The tunnel has no key or peers until its first [`reload`](Self::reload).
+    pub fn create(
+        managed: &ManagedTunnel,
+        listener: Listener,
+        answers: &[(TunnelId, NameAnswer)],
+    ) -> Result<Self, Failure> {
+        let file = &managed.file;
+        let (interface, tun) = Interface::create(managed, &listener, answers)?;
+        let identity = Identity {
+            id: managed.id,
+            ifindex: interface.index,
+            listen_port: listener.port,
+            mark: file.mark(),
+        };
+        let (clock_mark, min_timestamp) = ClockMark::open(&file.name)?;
+        let mut device = Device::new(identity, Arc::clone(file), seed()?, min_timestamp);
+        device.set_wall_clock(clock::now(), clock::wall());
+        Ok(Self {
+            device,
+            interface,
+            sockets: TunnelSockets::new(&file.name, tun, listener)?,
+            route_cache: HashMap::new(),
+            clock_mark,
+            lifetime: Arc::default(),
+        })
+    }
+
+    /// To be called after the first reload. The lanes get the TUN device last, since packets for
+    /// the restored peers may already wait in it.
+    pub fn start(&mut self, state: Option<State>, shared: &mut Shared) {
+        // A tunnel without a file is set up anew by whoever made it.
+        if has_file(&self.device.file().settings) {
+            state.into_iter().for_each(|it| self.restore(it, shared));
+            self.device.enable_saving();
+        }
+        self.handle_timeout(clock::now(), shared);
+        self.sockets.hand_to_lanes(self.id(), shared);
+    }
+
+    pub fn id(&self) -> TunnelId {
+        self.device.identity().id
+    }
+
+    /// The reference expires when the tunnel stops.
+    pub fn lifetime(&self) -> Weak<()> {
+        Arc::downgrade(&self.lifetime)
+    }
+
+    /// Applies a `wg set`, or fails and changes nothing. `wg` gets only an error number, so the
+    /// cause goes to the log.
+    pub fn set(&mut self, change: Change, shared: &mut Shared) -> Result<(), Errno> {
+        self.device.check_limits(&change).map_err(|message| {
+            tracing::warn!("{message}");
+            Errno::NOSPC
+        })?;
+        let listener = self.bind(&change).map_err(|error| {
+            tracing::warn!("{}: {}", self.device.name(), error.to_line());
+            error.errno().map_or(Errno::IO, Errno::from_raw_os_error)
+        })?;
+        let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
+        (self.device).apply(clock::now(), change, port, || shared.new_peer_id(id));
+        self.finish_change(listener, shared);
+        Ok(())
+    }
+
+    /// Applies a file, or fails and changes nothing.
+    pub fn reload(&mut self, file: File, shared: &mut Shared) -> Result<(), Failure> {
+        let change = self.device.diff(&file);
+        let listener = self.bind(&change)?;
+        let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
+        // During the start, the interface has just been set up for this file.
+        if self.sockets.is_with_lanes()
+            && let Err(error) =
+                (self.interface).change(&self.device, self.sockets.tun(), &file.settings, port)
+        {
+            let _ = self.sockets.set_mark(self.device.identity().mark);
+            return Err(error.into());
+        }
+        (self.sockets).set_transparent(!file.settings.source_addresses.is_empty());
+        (self.device).reload(clock::now(), (file, change), port, || {
+            shared.new_peer_id(id)
+        });
+        self.finish_change(listener, shared);
+        Ok(())
+    }
+
+    fn restore(&mut self, state: State, shared: &mut Shared) {
+        let name = self.device.name();
+        let Some(mut recovery) = state.recover(&self.device.file().settings) else {
+            return tracing::warn!("{name} has a new key, so its state from before is dropped");
+        };
+        // The peers are restored even if another program has taken the port meanwhile.
+        let listener = self.bind(&recovery.change).unwrap_or_else(|error| {
+            tracing::warn!("{name}: {}", error.to_line());
+            recovery.change.mark = None;
+            None
+        });
+        let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
+        (self.device).restore(clock::now(), recovery, port, || shared.new_peer_id(id));
+        self.finish_change(listener, shared);
+    }
+
+    /// Binds new sockets if the change needs them, and then sets its fwmark on the present ones.
+    fn bind(&self, change: &Change) -> Result<Option<Listener>, Error> {
+        let (port, mark) = (
+            self.device.port_to_bind(change),
+            self.device.mark_after(change),
+        );
+        let listener = port.map(|port| self.sockets.bind(port, mark)).transpose()?;
+        if mark != self.device.identity().mark {
+            self.sockets.set_mark(mark)?;
+        }
+        Ok(listener)
+    }
+
+    /// Switches to the new sockets, if there are any, and carries out the change's actions.
+    fn finish_change(&mut self, listener: Option<Listener>, shared: &mut Shared) {
+        if let Some(listener) = listener {
+            provision::follow_listen_port(&self.interface.plan(&self.device))
+                .unwrap_or_else(|error| tracing::warn!("{}", error.to_line()));
+            let (identity, old_port) = (self.device.identity(), self.sockets.replace(listener));
+            if self.sockets.is_with_lanes() {
+                self.sockets.hand_to_lanes(identity.id, shared);
+            }
+            (shared.router.remove_tunnel(identity.ifindex, old_port))
+                .unwrap_or_else(|error| tracing::warn!("{error}"));
+            shared.router.set_tunnel(identity);
+        }
+        self.run_actions(shared);
+    }
+
+    pub fn receive(&mut self, now: Instant, inbox: &mut Inbox) {
+        (self.sockets).receive(inbox, |from, bytes| {
+            self.device.handle_datagram(now, from, bytes)
+        });
+    }
+
+    /// Runs handshakes, timers and DNS lookups. Returns when to call it again.
+    pub fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) -> Option<Instant> {
+        self.device.handle_timeout(now);
+        self.run_actions(shared);
+        while shared.resolver.has_room()
+            && let Some(query) = self.device.poll_name_query(now)
+        {
+            shared.resolver.resolve(self.id(), query);
+        }
+        self.device.poll_timeout(now)
+    }
+
+    /// Updates the peers' paths and the XDP program. `changed` has the destinations whose routes
+    /// may differ.
+    pub fn handle_routing_change(&mut self, changed: &PrefixTable<()>, shared: &mut Shared) {
+        let cached = |peer| Some(shared.router.evaluate(self.route_cache.get(&peer)?));
+        self.device.handle_routing_change(changed, cached);
+        self.run_actions(shared);
+        shared.router.set_tunnel(self.device.identity());
+    }
+
+    pub fn run_actions(&mut self, shared: &mut Shared) {
+        (self.clock_mark).note(self.device.protocol().latest_timestamp());
+        while let Some(action) = self.device.poll_action() {
+            match action {
+                Action::Send { to, message, tos } => {
+                    self.sockets.send(self.device.name(), &to, tos, &message);
+                }
+                Action::Update(update) => shared.lanes.send(update),
+                Action::Command(peer, command) => shared.lanes.command(peer, command),
+                Action::SetPath(peer, path) => shared.lanes.set_path(peer, path),
+                Action::RemovePeer(id, indices) => {
+                    watchdog::note_progress();
+                    self.route_cache.remove(&id.peer);
+                    self.sockets.allow_gso(self.device.allows_gso());
+                    shared.lanes.remove_peer(id, indices);
+                }
+                Action::LookUpRoute(query) => self.look_up_route(query, shared),
+                Action::RefreshNeighbour(peer) => {
+                    let next_hop = self.route_cache.get(&peer).and_then(|it| it.neighbour());
+                    next_hop
+                        .into_iter()
+                        .for_each(|it| shared.router.refresh_neighbour(it));
+                }
+                Action::SetCarrier(is_on) => {
+                    match provision::set_carrier(self.device.name(), self.interface.index, is_on) {
+                        Ok(()) => self.device.handle_carrier(is_on),
+                        Err(error) => tracing::warn!("{}", error.to_line()),
+                    }
+                }
+                Action::SaveState => self.save_state(),
+            }
+        }
+    }
+
+    fn look_up_route(&mut self, query: RouteQuery, Shared { router, .. }: &mut Shared) {
+        watchdog::note_progress();
+        let route = router.look_up(self.device.identity(), query);
+        let nat = query.checks_nat.then(|| router.nat(&route));
+        self.device
+            .handle_route(query, router.evaluate(&route), nat);
+        self.route_cache.insert(query.peer, Box::new(route));
+        // The next actions may bring the keys with which the lanes start to send.
+        self.sockets.allow_gso(self.device.allows_gso());
+    }
+
+    pub fn save_state(&mut self) {
+        let start = clock::now();
+        let state = self.device.state(start, clock::wall());
+        let written = state_record(self.device.name()).write(&state);
+        let outcome = written.map_err(|failure| failure.to_string());
+        (self.device).handle_saved(&state, start..clock::now(), outcome);
+    }
+
+    /// The file that `SaveConfig` is to write.
+    pub fn live_file(&self, shared: &Shared) -> config::Tunnel {
+        let addresses = shared.router.view().addresses.iter();
+        let own = addresses.filter(|it| it.device == self.interface.index);
+        let own = own.map(|it| it.net).collect();
+        (self.device.file()).updated(self.device.snapshot(), own, self.interface.mtu)
+    }
+}
+
+/// The seed comes straight from Linux. A generator in our memory could be run backwards to the
+/// seed, from which every ephemeral key follows.
+fn seed() -> Result<[u8; 32], Error> {
+    let mut seed = [0; 32];
+    let filled = SysRng.try_fill_bytes(&mut seed);
+    filled
+        .map_err(std::io::Error::other)
+        .to("get random bytes")?;
+    Ok(seed)
+}
