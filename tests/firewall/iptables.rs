@@ -1,3 +1,5 @@
+//! Legacy iptables tables.
+
 use tightwire_host::firewall::FilterHook;
 use tightwire_host::firewall::Place::*;
 use tightwire_tests::firewall::survey::*;
@@ -24,7 +26,7 @@ fn a_rule_in_any_built_in_chain_counts_everywhere() {
         ] {
             let expected = FilterHook {
                 is_nat: table == "nat",
-                ..obstacle(Everywhere, &format!("the {program} table `{table}`"))
+                ..filter_hook(Everywhere, &format!("the {program} table `{table}`"))
             };
             let script = format!("{program} -w -t {table} -A {chain} -j ACCEPT");
             assert_eq!(host.survey_after(&script), [expected], "{script}");
@@ -44,15 +46,15 @@ fn a_policy_is_followed_although_no_event_tells_of_it() {
         expect(expected);
     };
     let both = [
-        obstacle(Everywhere, "the ip6tables-legacy table `filter`"),
-        obstacle(Everywhere, "the iptables-legacy table `filter`"),
+        filter_hook(Everywhere, "the ip6tables-legacy table `filter`"),
+        filter_hook(Everywhere, "the iptables-legacy table `filter`"),
     ];
     expect_after("DROP", &both);
     expect_after("ACCEPT", &[]);
 }
 
 #[test]
-fn looking_creates_no_table() {
+fn the_survey_creates_no_table() {
     let host = Host::new();
     assert_eq!(host.survey_after("iptables-legacy -w -t raw -L"), []);
     assert_eq!(host.run(TABLE_NAMES), "raw\n");
@@ -66,7 +68,7 @@ fn a_users_chain_counts_once_it_has_a_rule() {
         assert_eq!(host.survey_after(&add_chains), []);
         assert_eq!(
             host.survey_after(&format!("{program} -w -A two -m conntrack --ctstate NEW")),
-            [obstacle(
+            [filter_hook(
                 Everywhere,
                 &format!("the {program} table `filter`")
             )]
@@ -87,6 +89,6 @@ fn a_table_too_large_to_copy_counts_whatever_its_policies() {
     assert_eq!(with_empty_chains(500), []);
     assert_eq!(
         with_empty_chains(1000),
-        [obstacle(Everywhere, "the iptables-legacy table `filter`")]
+        [filter_hook(Everywhere, "the iptables-legacy table `filter`")]
     );
 }

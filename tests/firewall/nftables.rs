@@ -1,3 +1,5 @@
+//! nftables chains, and the objects that turn on connection tracking.
+
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::task::Waker;
@@ -7,7 +9,7 @@ use tightwire_host::firewall::Place::{self, *};
 use tightwire_tests::firewall::survey::*;
 
 fn chain(place: Place, name: &str) -> FilterHook {
-    obstacle(place, &format!("the nftables chain `{name}`"))
+    filter_hook(place, &format!("the nftables chain `{name}`"))
 }
 
 /// A script that leaves only the chain `FAMILY t c`.
@@ -87,7 +89,7 @@ fn whatever_turns_on_connection_tracking_counts_although_no_packet_meets_it() {
     ] {
         let found = Host::new().survey_after(&format!("nft 'table {family} t {{ {contents}; }}'"));
         let what = format!("connection tracking for the nftables table `{family} t`");
-        assert_eq!(found, [obstacle(Everywhere, &what)], "{contents}");
+        assert_eq!(found, [filter_hook(Everywhere, &what)], "{contents}");
     }
 }
 
@@ -133,7 +135,7 @@ fn iptables_nft_is_seen_as_nftables() {
 }
 
 #[test]
-fn names_cannot_steer_a_terminal() {
+fn control_characters_in_names_are_escaped() {
     let found = Host::new().survey_after(
         r#"nft -j '{"nftables": [{"table": {"family": "ip", "name": "a\u001b[2J\n"}},
             {"chain": {"family": "ip", "table": "a\u001b[2J\n", "name": "c", "type": "filter",
@@ -143,7 +145,7 @@ fn names_cannot_steer_a_terminal() {
 }
 
 #[test]
-fn a_crowded_place_reports_sixteen_obstacles_and_nat_first() {
+fn at_most_sixteen_hooks_are_reported_with_nat_first() {
     let host = Host::new();
     let filters = (0..40)
         .map(|n| format!("chain c{n} {{ type filter hook prerouting priority 0; policy drop; }};"));
@@ -167,7 +169,7 @@ fn rules_are_followed_as_they_come_and_go() {
 }
 
 #[test]
-fn a_table_that_ends_with_its_owner_is_lifted() {
+fn a_table_stops_counting_when_its_owner_exits() {
     let host = Host::new();
     let expect = host.follow();
     let mut nft = Command::new("nft");

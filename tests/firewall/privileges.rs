@@ -1,3 +1,5 @@
+//! The survey without the privileges to read everything.
+
 use rustix::thread::CapabilitySet;
 use tightwire_host::firewall::{FilterHook, Place};
 use tightwire_tests::firewall::survey::*;

@@ -1,3 +1,5 @@
+//! BPF programs on tcx, XDP and netfilter hooks.
+
 use libbpf_rs::libbpf_sys::XDP_PASS;
 use tightwire_host::firewall::Place::*;
 use tightwire_tests::firewall::bpf::{Hook, attach};
@@ -15,8 +17,8 @@ fn programs_are_followed_where_the_kernel_has_tcx() {
         return assert_eq!(host.survey(), []);
     }
     let both = [
-        obstacle(Ingress(lan), "a tcx program on lan0"),
-        obstacle(Egress(wan), "a tcx program on wan0"),
+        filter_hook(Ingress(lan), "a tcx program on lan0"),
+        filter_hook(Egress(wan), "a tcx program on wan0"),
     ];
     expect(&both);
     drop(ingress);
@@ -29,7 +31,7 @@ fn an_xdp_program_on_a_tun_device_is_followed_although_no_event_tells_of_it() {
     host.run("ip tuntap add tun0 mode tun");
     let (expect, tun) = (host.follow(), host.index("tun0"));
     let link = attach(&host.namespace, Hook::GenericXdp(tun), XDP_PASS).unwrap();
-    expect(&[obstacle(Ingress(tun), "an XDP program on tun0")]);
+    expect(&[filter_hook(Ingress(tun), "an XDP program on tun0")]);
     drop(link);
     expect(&[]);
 }
@@ -43,7 +45,7 @@ fn a_program_on_a_netfilter_hook_counts_in_its_own_namespace_only() {
     if !kernel_is_at_least(6, 4, 0) {
         return assert!(link.is_none());
     }
-    let program = [obstacle(Everywhere, "a BPF program on a netfilter hook")];
+    let program = [filter_hook(Everywhere, "a BPF program on a netfilter hook")];
     expect(&program);
     assert_eq!(host.survey_as(ROOT, ROOT, GATEWAY), program);
     drop(link);

@@ -1,3 +1,5 @@
+//! Qdiscs and tc filters.
+
 use tightwire_host::firewall::Place::*;
 use tightwire_tests::firewall::survey::*;
 
@@ -16,7 +18,7 @@ fn shapers_count_and_plain_queues_do_not() {
         ("mq", None),
     ] {
         let found = host.survey_after(&format!("tc qdisc add dev wan0 root {qdisc}"));
-        let expected = what.map(|what| obstacle(Egress(host.index("wan0")), what));
+        let expected = what.map(|what| filter_hook(Egress(host.index("wan0")), what));
         assert_eq!(found, Vec::from_iter(expected), "{qdisc}");
         host.run("tc qdisc del dev wan0 root");
     }
@@ -31,7 +33,7 @@ fn a_shaper_on_one_queue_counts() {
     ));
     assert_eq!(
         found,
-        [obstacle(
+        [filter_hook(
             Egress(host.index("wan0")),
             "the tbf qdisc on wan0"
         )]
@@ -55,7 +57,7 @@ fn filters_count_in_their_direction_and_empty_hooks_do_not() {
         let found = host.survey_after(&format!("tc filter add {hook} {FILTER}"));
         assert_eq!(
             found,
-            [obstacle(place, "a tc filter on lan0")],
+            [filter_hook(place, "a tc filter on lan0")],
             "{qdisc}, {hook}"
         );
         host.run("tc qdisc del dev lan0 parent ffff:fff1");
@@ -67,9 +69,9 @@ fn a_shaper_is_followed_through_a_rename_to_its_devices_end() {
     let host = Host::new();
     let (expect, wan) = (host.follow(), Egress(host.index("wan0")));
     host.run(&format!("tc qdisc add dev wan0 root {TBF}"));
-    expect(&[obstacle(wan, "the tbf qdisc on wan0")]);
+    expect(&[filter_hook(wan, "the tbf qdisc on wan0")]);
     host.run("ip link set wan0 down; ip link set wan0 name uplink");
-    expect(&[obstacle(wan, "the tbf qdisc on uplink")]);
+    expect(&[filter_hook(wan, "the tbf qdisc on uplink")]);
     host.run("ip link del uplink");
     expect(&[]);
 }
@@ -82,7 +84,7 @@ fn a_change_behind_more_events_than_the_socket_holds_is_found() {
         "{{ seq -f 'qdisc replace dev lan0 root handle 1: pfifo limit %g' 3000
             echo qdisc add dev wan0 root {TBF}; }} | tc -batch -"
     ));
-    expect(&[obstacle(
+    expect(&[filter_hook(
         Egress(host.index("wan0")),
         "the tbf qdisc on wan0",
     )]);

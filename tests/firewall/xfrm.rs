@@ -1,3 +1,5 @@
+//! IPsec policies.
+
 #![allow(unsafe_code)]
 
 use std::net::UdpSocket;
@@ -9,7 +11,7 @@ use tightwire_host::firewall::{FilterHook, Place};
 use tightwire_tests::firewall::survey::*;
 
 fn policy() -> [FilterHook; 1] {
-    [obstacle(Place::Everywhere, "an IPsec (xfrm) policy")]
+    [filter_hook(Place::Everywhere, "an IPsec (xfrm) policy")]
 }
 
 #[test]
@@ -35,7 +37,7 @@ fn blocking_by_default_counts_and_is_followed() {
 #[test]
 fn one_sockets_policy_does_not_count() {
     let host = Host::new();
-    // On a modular kernel, this loads what reads the option.
+    // On a modular kernel, this loads `xfrm_user`, which parses the socket option.
     assert_eq!(host.run("ip xfrm policy"), "");
     let socket = host
         .namespace

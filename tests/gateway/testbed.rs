@@ -71,7 +71,7 @@ fn captured_frame_is_accepted_again_from_a_tap_and_from_a_flood() {
     while offered < 1000 {
         offered += flood.run(Duration::from_millis(5)).unwrap();
     }
-    // More than the flood has frames, so those were sent again with their contents intact.
+    // This is more than the flood's 128 frames, so frames were reused with their contents intact.
     for _ in 0..200 {
         assert_eq!(
             pipe.receive(TIMEOUT).unwrap().as_ref(),

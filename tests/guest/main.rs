@@ -1,4 +1,4 @@
-//! What only the guest of `cargo xtask vm` has: NICs that differ, a slow wire, netem, many CPUs.
+//! Tests that need the guest of `cargo xtask vm`: its NICs, its slow link, netem or its CPUs.
 //!
 //! `cargo test` leaves these tests out. They fail on any other machine.
 

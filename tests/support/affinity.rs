@@ -1,4 +1,4 @@
-//! What the tests of placement share: settings made at run time, and the kernel's view of threads.
+//! Starts a gateway with computed settings, and reads the kernel's view of its threads.
 
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -30,7 +30,7 @@ pub fn affinities(gateway: &Gateway, kind: &str) -> Vec<Vec<usize>> {
         .collect()
 }
 
-/// How often those threads have gone to sleep.
+/// The voluntary context switches of the threads whose names start with `kind`.
 pub fn sleeps(gateway: &Gateway, kind: &str) -> u64 {
     numbers(gateway, kind, "voluntary_ctxt_switches")
         .iter()

@@ -1,4 +1,4 @@
-//! Traffic that must arrive whole, and the counters that it must move.
+//! Checks that traffic arrives whole, and that the counters show it on the expected path.
 
 use std::thread;
 use std::time::Duration;
@@ -39,7 +39,7 @@ pub fn ping(from: &Host, to: &Host, options: &[&str]) -> Finished {
 
 pub fn assert_ping(from: &Host, to: &Host, options: &[&str]) {
     let output = ping(from, to, options).success().unwrap();
-    // Ping reports these, but still succeeds.
+    // Ping reports these faults, but still exits with success.
     for fault in ["wrong data", "truncated", "BAD CHECKSUM", "DUP!"] {
         assert!(!output.contains(fault), "{output}");
     }
@@ -130,7 +130,7 @@ pub fn assert_streams_on_path(network: &Network, gateway: &Gateway, inner: Famil
 /// A [`STREAM`] each way, in each family, takes the kernel path.
 #[track_caller]
 pub fn assert_kernel_streams(network: &Network, gateway: &Gateway) {
-    network.greet();
+    network.establish();
     for (near, far) in Family::BOTH.map(|family| network.hosts(family)) {
         let status = || gateway.status().unwrap();
         assert_kernel(counted(status, || assert_streams(&near, &far)));

@@ -10,7 +10,7 @@ use serde::Deserialize;
 pub struct Guest {
     /// Whether the kernel's driver for the usual NICs has zero-copy.
     pub zero_copy: bool,
-    /// The best back end that its CPU can run.
+    /// The best cipher back end that the guest's CPU can run.
     pub cipher: String,
     pub cpus: usize,
     /// CPU `n` is on NUMA node `n % nodes`.
@@ -22,9 +22,9 @@ pub struct Guest {
 #[derive(Debug, Deserialize)]
 pub(crate) struct Cable {
     pub kind: CableKind,
-    /// Those of the port.
+    /// The number of queues at the gateway's end.
     pub queues: u32,
-    /// The MAC of the end for a gateway.
+    /// The MAC of the gateway's end.
     pub port: [u8; 6],
     pub far: [u8; 6],
 }
@@ -45,7 +45,7 @@ pub fn kernel_is_at_least(major: u8, minor: u8, patch: u16) -> bool {
 }
 
 impl Guest {
-    /// `None` on any other machine.
+    /// Returns `None` outside the guest.
     pub fn current() -> Option<&'static Self> {
         static GUEST: LazyLock<Option<Guest>> = LazyLock::new(|| {
             let description = env::var("TIGHTWIRE_GUEST").ok()?;

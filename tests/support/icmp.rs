@@ -23,7 +23,7 @@ pub struct IcmpError {
 }
 
 impl IcmpError {
-    /// The next one that `tap` sees.
+    /// Waits for the next ICMP error that `tap` captures.
     pub fn next(tap: &Tap) -> Self {
         tap.gather(1, Self::parse).unwrap().swap_remove(0)
     }

@@ -10,15 +10,15 @@ use crate::network::Namespace;
 /// One end of the tunnel.
 #[derive(Clone, Copy)]
 pub struct IpsecEnd {
-    /// Its outer address.
+    /// The outer address.
     pub address: IpAddr,
-    /// What is behind it.
+    /// The network behind this end.
     pub prefix: IpNet,
-    /// For what it sends: 16 bytes for AES, and 4 of salt.
+    /// The key for sending: 16 bytes for AES, and 4 of salt.
     pub key: [u8; 20],
 }
 
-/// Dropping it clears the namespace's associations and policies.
+/// The namespace's security associations and policies are flushed on drop.
 pub struct Ipsec {
     namespace: Namespace,
 }
@@ -53,7 +53,7 @@ impl Ipsec {
 
 impl Drop for Ipsec {
     fn drop(&mut self) {
-        // Whatever stays goes with the namespace.
+        // If a flush fails, the state still goes with the namespace.
         let _ = self.namespace.ip("xfrm policy flush");
         let _ = self.namespace.ip("xfrm state flush");
     }

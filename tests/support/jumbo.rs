@@ -7,7 +7,7 @@ use crate::traffic::{Stream, Tally, pattern};
 use crate::{Gateway, TIMEOUT, kernel_is_at_least, wait_for};
 
 pub const JUMBO: u32 = 9000;
-/// What a tunnel gets on such links.
+/// A tunnel's MTU on jumbo links.
 pub const JUMBO_TUNNEL: usize = 8920;
 
 pub fn has_multi_buffer() -> bool {
@@ -28,8 +28,8 @@ pub fn set_mtus(network: &Network, site: &Site, [lan, wan]: [u32; 2]) {
         .for_each(|(end, _)| end.wait_until_usable().unwrap());
 }
 
-/// For a site with stock WireGuard, whose tunnel is the device that leads to the near site.
-pub fn widen_site(network: &Network, site: &Site) {
+/// Gives jumbo MTUs to the links and the tunnel device of a site with stock WireGuard.
+pub fn enable_jumbo_at(network: &Network, site: &Site) {
     set_mtus(network, site, [JUMBO; 2]);
     let near = network.near.host(Family::V4).address;
     let route = ip(&site.gateway, &format!("route get {near}"));
@@ -38,18 +38,18 @@ pub fn widen_site(network: &Network, site: &Site) {
     tunnel.set_mtu(JUMBO_TUNNEL as u32).unwrap();
 }
 
-pub fn widen(network: &Network) {
+pub fn enable_jumbo(network: &Network) {
     set_mtus(network, &network.near, [JUMBO; 2]);
-    widen_site(network, &network.far);
+    enable_jumbo_at(network, &network.far);
 }
 
-/// After a change of MTU: until a packet of `size` bytes takes the fast path each way.
+/// Waits, after a change of MTU, until a packet of `size` bytes takes the fast path each way.
 pub fn wait_for_fast_packets(network: &Network, gateway: &Gateway, size: usize) {
     let pipes = [network.outbound(Family::V4), network.inbound(Family::V4)];
     let payload = pattern(0, payload_for(size, Family::V4));
     wait_for("long packets to be on the fast path", || {
         let (before, mut have_arrived) = (gateway.status()?.packets, true);
-        // Some are lost while the sockets close.
+        // Some packets are lost while the sockets are rebound.
         for pipe in &pipes {
             pipe.send(payload)?;
             have_arrived &= pipe.receive(TIMEOUT / 100)?.as_deref() == Some(payload);
@@ -61,7 +61,7 @@ pub fn wait_for_fast_packets(network: &Network, gateway: &Gateway, size: usize) 
     network.warm_up(gateway);
 }
 
-/// Datagrams of all lengths go each way on `path`, and more than once round the rings.
+/// Sends datagrams of all lengths each way on `path`, enough to wrap around the rings.
 #[track_caller]
 pub fn assert_long_streams(path: Setup, gateway: &Gateway, first: &Host, second: &Host) {
     const DATAGRAMS: u64 = 700;

@@ -52,7 +52,7 @@ impl LeakDetector {
 
     /// The frames with the secret that have crossed the WAN since the last call.
     pub fn leaked(&self, network: &Network) -> Vec<Vec<u8>> {
-        // Each of these follows the secrets through one link, so none is still on its way.
+        // These markers follow the secrets through each link, so no secret is still in flight.
         for (family, marker) in Family::BOTH.into_iter().zip(&self.markers) {
             let (host, gateway) = (network.near.host(family), network.near.outside(family));
             Pipe::open(&host, &gateway)
@@ -67,7 +67,7 @@ impl LeakDetector {
     }
 }
 
-/// The kernel marks a device's routes up to a second after its process has gone.
+/// The kernel marks a TUN device's routes `linkdown` up to a second after its process has exited.
 pub fn wait_for_no_carrier(network: &Network) {
     wait_until("the tunnel's routes to be marked", || {
         ip(&network.near.gateway, "route").contains("linkdown")

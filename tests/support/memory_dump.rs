@@ -16,22 +16,22 @@ const PAGE: usize = 4096;
 pub type Secret = [u8; 32];
 
 /// Each mapping, without its pages of zeros.
-pub struct Image(Vec<Region>);
+pub struct MemoryDump(Vec<Region>);
 
 struct Region {
-    /// Its line in `maps`.
+    /// The mapping's line in `/proc/PID/maps`.
     name: String,
     bytes: Vec<u8>,
 }
 
-impl Image {
+impl MemoryDump {
     pub fn of(process: u32) -> Self {
         let memory = File::open(format!("/proc/{process}/mem")).unwrap();
         let region = |line: &str| {
             let (start, end) = line.split_once(' ')?.0.split_once('-')?;
             let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).unwrap());
             let mut all = vec![0; (end - start) as usize];
-            // It has gone, or is a socket's ring.
+            // The read fails if the mapping has gone, or is a socket's ring.
             memory.read_exact_at(&mut all, start).ok()?;
             let pages = all.chunks(PAGE).filter(|page| **page != [0; PAGE]);
             Some(Region {
@@ -44,7 +44,7 @@ impl Image {
         Self(writable.filter_map(region).collect())
     }
 
-    /// Tries all that looks random, and is aligned as a key on the heap is.
+    /// Tries every 32 bytes that look random and are aligned like a key on the heap.
     pub fn find(&self, mut is_it: impl FnMut(&Secret) -> bool) -> Option<Secret> {
         let looks_random = |bytes: &Secret| {
             let mut is_seen = [false; 256];
@@ -67,9 +67,9 @@ impl Image {
         })
     }
 
-    /// The mappings that have at least three of its eight words, anywhere and in any order: SIMD
-    /// code spreads a key over its registers.
-    pub fn places_of(&self, secret: &Secret) -> Vec<&str> {
+    /// The mappings that hold at least three of the secret's eight words, in any place and order,
+    /// because SIMD code spreads a key over its registers.
+    pub fn mappings_with(&self, secret: &Secret) -> Vec<&str> {
         let words = secret.as_chunks::<4>().0;
         let mut begins_word = [false; 256];
         (words.iter()).for_each(|word| begins_word[usize::from(word[0])] = true);
@@ -83,7 +83,7 @@ impl Image {
     }
 
     /// The mappings that have the end of this text. The allocator overwrites a freed block's start.
-    pub fn places_of_text(&self, text: &str) -> Vec<&str> {
+    pub fn mappings_with_text(&self, text: &str) -> Vec<&str> {
         let end = &text.as_bytes()[text.len() - 20..];
         self.places(|bytes| (bytes.windows(end.len())).any(|it| it[0] == end[0] && it == end))
     }
@@ -94,7 +94,7 @@ impl Image {
     }
 }
 
-/// The keys with which the gateway sends to a site and receives from it, from its memory.
+/// Finds the gateway's send key and receive key for a site in its memory.
 pub fn session_keys(network: &Network, gateway: &Gateway, site: &Site) -> [Secret; 2] {
     let (near, far) = (network.near.host(Family::V4), site.host(Family::V4));
     let messages = [(&near, &far), (&far, &near)].map(|(from, to)| {
@@ -103,6 +103,6 @@ pub fn session_keys(network: &Network, gateway: &Gateway, site: &Site) -> [Secre
         let found = tap.find(|it| message_type(it) == Some(DATA) && it.payload.len() == 160);
         found.unwrap().payload
     });
-    let image = Image::of(gateway.id());
-    messages.map(|message| image.key_of(&message).expect("a key in use is in memory"))
+    let dump = MemoryDump::of(gateway.id());
+    messages.map(|message| dump.key_of(&message).expect("a key in use is in memory"))
 }

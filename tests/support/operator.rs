@@ -15,8 +15,8 @@ pub fn new_key() -> PrivateKey {
     PrivateKey::generate(&mut rand::rng())
 }
 
-/// A peer that never calls.
-pub fn stranger(prefix: &str) -> Peer {
+/// A peer with a fresh key that never connects.
+pub fn idle_peer(prefix: &str) -> Peer {
     Peer {
         public_key: new_key().public_key(),
         preshared_key: None,
@@ -26,7 +26,7 @@ pub fn stranger(prefix: &str) -> Peer {
 }
 
 /// Writes a shell script into `folder`. Returns a `PATH` in which it comes first.
-pub fn shadow_program(folder: &Path, name: &str, script: &str) -> String {
+pub fn mock_program(folder: &Path, name: &str, script: &str) -> String {
     fs::write(folder.join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
     fs::set_permissions(folder.join(name), PermissionsExt::from_mode(0o755)).unwrap();
     format!("{}:{}", folder.display(), std::env::var("PATH").unwrap())
@@ -62,7 +62,7 @@ impl Network {
         self.ours.name.write_file("conf", text).unwrap()
     }
 
-    /// `words` are a command that becomes the gateway.
+    /// Starts `words`, a command that becomes the gateway.
     pub fn launch(&self, words: Vec<OsString>) -> Gateway {
         let up = move || {
             let mut command = Command::new(&words[0]);
@@ -84,7 +84,7 @@ impl Network {
         tunnel.name.write_config(&text).unwrap();
     }
 
-    /// `tightwire VERB NAME ARGUMENTS`.
+    /// Runs `tightwire VERB NAME ARGUMENTS`.
     pub fn command(&self, verb: &str, arguments: &str) -> Finished {
         let words = [verb, self.ours.name.as_str()].into_iter();
         (self.near.gateway)
@@ -105,7 +105,7 @@ impl Network {
         )
     }
 
-    /// The same on the far side.
+    /// The output of `wg VERB NAME ARGUMENTS` on the far side.
     pub fn far_wg(&self, verb: &str, arguments: &str) -> String {
         run(
             &self.far.gateway,
@@ -118,7 +118,7 @@ impl Network {
     }
 }
 
-/// `words` after `env SETTINGS`.
+/// Prefixes the command `words` with `env SETTINGS`.
 pub fn with_environment(settings: &[&str], words: Vec<OsString>) -> Vec<OsString> {
     ["env"]
         .iter()
@@ -128,8 +128,9 @@ pub fn with_environment(settings: &[&str], words: Vec<OsString>) -> Vec<OsString
         .collect()
 }
 
-/// Hooks that note their name and whether the device is there. `read` empties the notes.
-pub fn noting_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
+/// Returns hooks that record their name and whether the device exists, and a function that takes
+/// the records.
+pub fn recording_hooks(network: &Network) -> (String, impl Fn() -> String + use<>) {
     let notes = network.ours.name.write_file("notes", "").unwrap();
     let hook = |key| {
         let device = "$(ip link show %i >/dev/null 2>&1 && echo + || echo -)";

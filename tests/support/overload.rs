@@ -1,4 +1,4 @@
-//! Ways to overwhelm a gateway, and the check that it has recovered.
+//! Overloads a gateway, and checks that it recovers.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -16,11 +16,11 @@ use crate::{Frames, Gateway, wait_for, wait_until};
 
 /// More than the TUN device or a receive ring holds.
 pub const BURST: u64 = 3000;
-/// What each queue has for receiving at least, less the batch that a refill waits for.
+/// The frames that each queue has for receiving at least, less the batch that a refill waits for.
 const FEWEST_RECEIVING: usize = 2048 - 64;
 
-/// Runs `traffic` while the gateway takes no packets.
-pub fn while_frozen(gateway: &mut Gateway, traffic: impl FnOnce(&Gateway)) {
+/// Runs `traffic` while the gateway is stopped by SIGSTOP.
+pub fn while_stopped(gateway: &mut Gateway, traffic: impl FnOnce(&Gateway)) {
     gateway.process().signal(Signal::STOP).unwrap();
     wait_until("every thread to stop", || {
         let all = threads(gateway.id());
@@ -30,8 +30,8 @@ pub fn while_frozen(gateway: &mut Gateway, traffic: impl FnOnce(&Gateway)) {
     gateway.process().signal(Signal::CONT).unwrap();
 }
 
-/// Sends [`BURST`] packets into the tunnel, no faster than the gateway's host takes others from
-/// the same port. So it fails if that host falls deaf.
+/// Sends [`BURST`] packets into the tunnel, paced by markers to the gateway's host on the same
+/// port. It therefore fails if that host stops receiving.
 pub fn burst(network: &Network, payload: &[u8]) -> Pipe {
     let pipe = network.outbound(Family::V4);
     let near = &network.near;
@@ -74,7 +74,7 @@ pub fn repeat_during(mut repeated: impl FnMut(&AtomicBool) + Send, work: impl Fn
     });
 }
 
-/// From the LAN a packet for the far host, and from the WAN a data message of no session.
+/// On the LAN, a packet for the far host. On the WAN, a data message of an unknown session.
 pub fn flood_frame(network: &Network, port: &str) -> (Link, UdpFrame) {
     let (near, family) = (&network.near, Family::V4);
     let (link, from, to) = match port {
@@ -110,7 +110,7 @@ pub fn socket_counter(gateway: &Gateway, pick: impl Fn(XdpStatistics) -> Option<
     sockets.into_iter().map(read).sum()
 }
 
-/// Sends until a packet gets through. The queues on its way have then given up what they held.
+/// Sends until a packet gets through. The queues on its path have then drained.
 pub fn get_through(pipe: &Pipe) {
     get_through_with(pipe, b"anyone there?");
 }
@@ -131,7 +131,7 @@ pub fn assert_recovers(network: &Network, gateway: &Gateway) {
     // Each stream goes round the rings more than once.
     assert_streams_on_path(network, gateway, Family::V4);
 
-    let status = wait_for_status(gateway, "the frames to come home", |status| {
+    let status = wait_for_status(gateway, "the frames to return to the pool", |status| {
         (status.frames.processing, status.frames.sending) == (0, 0)
     });
     let Frames {
@@ -149,7 +149,7 @@ pub fn assert_recovers(network: &Network, gateway: &Gateway) {
             .filter(|port| paths.contains(&&*port.path));
         ports.map(|port| port.queues as usize).sum()
     };
-    // A frame that a driver has lost would count as one that it has.
+    // A frame that a driver has leaked would still count in `with_drivers`.
     assert!(
         with_drivers <= queues(&["zero-copy"]) * Nic::RING as usize,
         "{status:?}"

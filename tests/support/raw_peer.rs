@@ -1,4 +1,4 @@
-//! A peer that seals whatever it is given, and shows all that it opens.
+//! A peer that encrypts any bytes, valid or not, and returns all that it decrypts.
 
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
@@ -28,7 +28,7 @@ pub struct RawPeer {
 }
 
 impl RawPeer {
-    /// Returns its initiation too.
+    /// Returns the peer and its handshake initiation.
     pub fn initiate(key: &PrivateKey, gateway: PublicKey, path: UdpPath) -> (Self, Vec<u8>) {
         let mut tunnel = Tunnel::new(key.clone(), rand::random());
         let unix: Duration = SystemTime::UNIX_EPOCH.elapsed().unwrap();
@@ -88,7 +88,7 @@ impl RawPeer {
         Endpoint::new(self.path.to, None)
     }
 
-    /// Lets the protocol's halves talk, and returns what they want sent.
+    /// Passes events between tunnel and transport, and returns the message to send.
     fn exchange(&mut self) -> Option<Vec<u8>> {
         while let Some(event) = self.transport.poll_event() {
             self.tunnel.handle_event(NOW, GATEWAY, event);

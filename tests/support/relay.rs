@@ -21,7 +21,7 @@ impl Relay {
     /// From now on the router forwards nothing that comes from the far side.
     pub fn new(network: &Network) -> Self {
         let (router, near) = (&network.router, &network.near);
-        network.silence_far_side();
+        network.drop_from_far_side();
         Self {
             from_far: Tap::open(&router.link(&network.far).unwrap()).unwrap(),
             to_near: network.wan_tap(),
@@ -31,7 +31,7 @@ impl Relay {
         }
     }
 
-    /// The `count` packets that are on their way to Tightwire, without keepalives.
+    /// Takes the next `count` packets for Tightwire, and skips keepalives.
     pub fn take(&self, count: usize) -> Vec<IpPacket> {
         let is_wanted = |packet: &IpPacket| {
             let has_data = packet.is_fragment() || packet.length() > LONGEST_KEEPALIVE;

@@ -24,10 +24,10 @@ pub const RESPONSE: u32 = 2;
 pub const COOKIE: u32 = 3;
 pub const DATA: u32 = 4;
 
-/// Held by each test that keeps every core busy for long, so that those take turns.
-pub fn heavy() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+/// Tests that keep every core busy for long hold this lock, so that they run one at a time.
+pub fn exclusive_cpus() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The only side that knows the other's endpoint.
@@ -39,7 +39,7 @@ pub enum Initiator {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// Without one, the gateway's only NIC is both LAN and WAN.
+    /// Without a LAN NIC, the gateway's only NIC is both LAN and WAN.
     pub lan: Option<Nic>,
     pub wan: Nic,
     pub outer: Family,
@@ -79,7 +79,7 @@ impl Setup {
         }
     }
 
-    /// On veth as it comes. Its ports, if it has any, are in copy mode all the same.
+    /// Uses veths with their default offloads, and forces any ports into copy mode.
     pub const fn with_offloads(mut self) -> Self {
         if !self.dataplane.ports.is_empty() {
             self.dataplane.xdp = "copy";
@@ -129,7 +129,7 @@ impl Setup {
         self.around(router, near)
     }
 
-    /// The same with other links than the setup's NICs.
+    /// Like [`Self::network`], but over these links instead of the setup's NICs.
     pub fn network_over(self, lan: &dyn Cabling, wan: &dyn Cabling) -> Network {
         let (router, near) = (Router::new().unwrap(), Site::new(0, lan).unwrap());
         router.connect(&near, wan).unwrap();
@@ -223,7 +223,7 @@ impl Network {
         Gateway::start(binary(), &self.near.gateway, tunnels, self.setup.dataplane).unwrap()
     }
 
-    /// The message of a start that must fail, and change nothing.
+    /// Runs a start that must fail and change nothing, and returns its error message.
     pub fn refusal(&self) -> String {
         let (namespace, name) = (&self.near.gateway, &self.ours.name);
         let text = self.ours.to_toml() + &self.setup.dataplane.to_toml();
@@ -304,7 +304,7 @@ impl Network {
     }
 
     /// Has the router drop all that comes from the far side.
-    pub fn silence_far_side(&self) {
+    pub fn drop_from_far_side(&self) {
         for flag in ["-4", "-6"] {
             let rule = format!("{flag} rule add iif site1 blackhole");
             ip(self.router.namespace(), &rule);
@@ -332,7 +332,7 @@ impl Network {
     }
 
     /// Completes a handshake, and resolves the neighbours of both families.
-    pub fn greet(&self) {
+    pub fn establish(&self) {
         for family in Family::BOTH {
             let mut pipes = [self.outbound(family), self.inbound(family)];
             if self.setup.initiator == Initiator::Stock {
@@ -345,7 +345,7 @@ impl Network {
     }
 
     pub fn warm_up(&self, gateway: &Gateway) {
-        self.greet();
+        self.establish();
         if !self.setup.dataplane.ports.is_empty() {
             wait_for_fast_path(&self.near, &self.far, || gateway.status().unwrap());
         }
@@ -395,8 +395,8 @@ impl Network {
     }
 }
 
-/// Sends until all four kinds of packet take the fast path. Order is promised only within one path,
-/// and the first packets take the kernel's while the gateway learns its next hops.
+/// Sends until both directions of both families take the fast path. Order is kept only within one
+/// path, and the first packets take the kernel path while the gateway learns its next hops.
 pub fn wait_for_fast_path(near: &Site, far: &Site, status: impl Fn() -> Status) {
     wait_for("the fast path", || {
         let before = status().packets;

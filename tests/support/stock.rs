@@ -19,7 +19,6 @@ pub enum Implementation {
 }
 
 impl Implementation {
-    /// The name of its executable.
     pub fn program(self) -> &'static str {
         match self {
             Self::WireguardGo => "wireguard-go",
@@ -28,7 +27,8 @@ impl Implementation {
         }
     }
 
-    /// A command that runs it in the foreground, from `folder`; from `PATH` if that is empty.
+    /// A command that runs the program in the foreground, from `folder` or, if that is empty,
+    /// `PATH`.
     pub fn command(self, folder: &Path) -> Command {
         let mut command = Command::new(folder.join(self.program()));
         command.arg("--foreground");
@@ -42,18 +42,19 @@ impl Implementation {
     }
 }
 
-/// A running tunnel of another implementation. Dropping it kills its process; during a panic, it
-/// first prints the end of its log. The kernel's device goes with its namespace.
+/// A running tunnel of another implementation. Its process is killed on drop, and during a panic
+/// the end of its log is printed. A kernel device goes with its namespace.
 pub struct Stock {
-    // Dropped first, so that the name removes a socket that nothing will make again.
+    // The process is dropped before the name, so it cannot recreate the socket that the name
+    // removes.
     process: Option<Process>,
     name: TunnelName,
     namespace: Namespace,
 }
 
 impl Stock {
-    /// The kernel's WireGuard in a guest. Elsewhere that may be missing, so it is the
-    /// `wireguard-go` in `PATH`.
+    /// Starts the kernel's WireGuard in a guest. Other kernels may lack it, so they get
+    /// wireguard-go.
     pub fn usual(namespace: &Namespace, tunnel: &Tunnel) -> Result<Self> {
         if Guest::current().is_none() {
             let command = Implementation::WireguardGo.command(Path::new(""));
@@ -62,7 +63,7 @@ impl Stock {
         Self::kernel(namespace, tunnel, Tunnel::MTU)
     }
 
-    /// The kernel's WireGuard, if it has one.
+    /// Fails if the kernel has no WireGuard.
     pub fn kernel(namespace: &Namespace, tunnel: &Tunnel, mtu: usize) -> Result<Self> {
         namespace.add_device(tunnel.name.as_str(), InfoKind::Wireguard)?;
         Self::set_up(None, namespace, tunnel, mtu)
@@ -110,7 +111,7 @@ impl Stock {
         Ok(stock)
     }
 
-    /// Of its process. The kernel's has none.
+    /// The process ID, or `None` for the kernel's WireGuard.
     pub fn id(&self) -> Option<u32> {
         self.process.as_ref().map(Process::id)
     }
@@ -140,8 +141,8 @@ impl Drop for Stock {
         if let Some(process) = self.process.as_ref().filter(|_| thread::panicking()) {
             let log = process.log();
             // wireguard-go begins with an advertisement in a box.
-            let is_news = |line: &&str| !line.starts_with(['┌', '│', '└']);
-            let lines: Vec<_> = log.lines().filter(is_news).collect();
+            let is_log_line = |line: &&str| !line.starts_with(['┌', '│', '└']);
+            let lines: Vec<_> = log.lines().filter(is_log_line).collect();
             let end = lines[lines.len().saturating_sub(LINES)..].join("\n");
             eprintln!("--- end of the log of the peer {}\n{end}", self.name);
         }
@@ -154,6 +155,6 @@ fn wait_until_listening(namespace: &Namespace, port: u16) -> Result<()> {
         let sockets = std::fs::read_to_string(format!("/proc/thread-self/net/{table}"));
         sockets.is_ok_and(|sockets| sockets.contains(&local_end))
     };
-    // Each binds IPv6 last, or has one socket for both families.
+    // Each implementation binds IPv6 last, or has one socket for both families.
     namespace.enter(|| wait_for("the listen port", || Ok(listens("udp6").then_some(()))))
 }

@@ -1,4 +1,4 @@
-//! Checksums that a sender behind a virtual NIC has left unfinished.
+//! Partial checksums, as a sender behind a virtual NIC leaves them.
 
 use tightwire_io::xdp::InterfaceSettings;
 use tightwire_tests::xdp::frames::{Family, Frame, ICMP, IP, SCTP, TCP, V4, V6};
@@ -22,16 +22,16 @@ fn sum(bytes: &[u8]) -> u16 {
     ((bytes.chunks(2).map(word).sum::<u32>() - 1) % 0xffff + 1) as u16
 }
 
-/// A datagram with its checksum absent, unfinished and finished.
+/// A datagram whose checksum is absent, partial and complete.
 fn datagrams(family: &Family, payload: &[u8]) -> [Frame; 3] {
     let udp = family.transport();
     let frame = family.plain().data_len(payload.len()).frame();
     let absent = frame.write(udp + 8, payload).set(udp + 6, 0);
     let addresses = &absent.0[IP + if family.header_len == 20 { 12 } else { 8 }..udp];
     let pseudo_header = sum(&[addresses, &[0, 17], &absent.0[udp + 4..udp + 6]].concat());
-    let unfinished = absent.clone().set(udp + 6, pseudo_header);
-    let finished = unfinished.clone().set(udp + 6, !sum(&unfinished.0[udp..]));
-    [absent, unfinished, finished]
+    let partial = absent.clone().set(udp + 6, pseudo_header);
+    let complete = partial.clone().set(udp + 6, !sum(&partial.0[udp..]));
+    [absent, partial, complete]
 }
 
 #[test]
@@ -44,8 +44,8 @@ fn ordinary_datagrams_of_every_length_are_taken_from_a_virtual_nic() {
                 gateway.expect(PLAIN, &format!("{len} bytes"), frame);
             }
         }
-        let [.., finished] = datagrams(&family, &payload[..700]);
-        let padded = finished.resize(1100).set(1098, 0x1234).set(800, 0x1234);
+        let [.., complete] = datagrams(&family, &payload[..700]);
+        let padded = complete.resize(1100).set(1098, 0x1234).set(800, 0x1234);
         gateway.expect(PLAIN, "with bytes behind the packet", padded);
     }
 }
@@ -59,13 +59,13 @@ fn udp_tunnels_from_a_virtual_nic_go_to_linux_unless_their_checksum_is_right() {
             for len in [0, 1, 333, 1000] {
                 let packet = inner.plain().data_len(len).frame();
                 let payload = [&vec![0; headers], &packet.0[IP..]].concat();
-                let [absent, unfinished, finished] = datagrams(&outer, &payload);
+                let [absent, partial, complete] = datagrams(&outer, &payload);
                 let case = format!("{len} bytes behind {headers}");
                 gateway.expect(PASSED, &case, absent);
-                gateway.expect(PASSED, &case, unfinished);
-                gateway.expect(PLAIN, &case, finished.clone());
+                gateway.expect(PASSED, &case, partial);
+                gateway.expect(PLAIN, &case, complete.clone());
                 let inner_checksum = outer.transport() + 8 + headers + inner.header_len + 6;
-                gateway.expect(PASSED, &case, finished.set(inner_checksum, 0x1234));
+                gateway.expect(PASSED, &case, complete.set(inner_checksum, 0x1234));
             }
         }
     }
@@ -89,7 +89,7 @@ fn sctp_and_ip_tunnels_from_a_virtual_nic_go_to_linux() {
 }
 
 #[test]
-fn a_physical_nic_has_no_checksum_looked_at() {
+fn checksums_from_a_physical_nic_are_not_inspected() {
     let gateway = Gateway::new();
     for family in [V4, V6] {
         for protocol in [SCTP, IPIP, IPV6, GRE, MPLS] {

@@ -21,11 +21,11 @@ fn the_program_takes_only_what_the_lanes_can_read() {
         }
     }
     fuzz(50_000, &samples, |mut input| {
-        let [mends] = take(&mut input);
+        let [fixes] = take(&mut input);
         // Linux refuses to run the program on less than an Ethernet header.
         let mut frame = Frame(input.to_vec()).resize(input.len().max(IP));
-        if mends != 0 && input.len() >= IP + 20 && input[IP] != 0 {
-            frame = frame.mend_checksum();
+        if fixes != 0 && input.len() >= IP + 20 && input[IP] != 0 {
+            frame = frame.fix_checksum();
         }
         let Some(tag) = gateway.receive(gateway.lan, 0, &frame) else {
             return false;

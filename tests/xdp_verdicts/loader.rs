@@ -39,7 +39,7 @@ fn dropping_the_attachment_frees_the_port() {
     assert!(attached_program(gateway.lan).is_some_and(|second| second != first));
 }
 
-/// Linux refuses a program at a million, and a loop can get there without a word.
+/// The verifier refuses a program at a million instructions, and a new loop can silently get close.
 #[test]
 fn the_program_stays_far_below_the_verifiers_limit() {
     let gateway = Gateway::new();

@@ -1,6 +1,6 @@
 //! The checked-in XDP program and its loader, on the running kernel. These tests need root.
 //!
-//! Each test has a network namespace of its own, which `gateway` describes.
+//! Each test has a network namespace of its own, which `tightwire_tests::xdp::gateway` describes.
 
 mod checksums;
 mod fuzz;

@@ -113,7 +113,7 @@ fn damaged_headers_go_to_linux() {
             V6.plain().fragment(0, true).claim_payload(7),
         ),
     ] {
-        gateway.expect(PASSED, case, frame.mend_checksum());
+        gateway.expect(PASSED, case, frame.fix_checksum());
     }
     for family in [V4, V6] {
         let frame = family.plain().frame();
@@ -129,7 +129,7 @@ fn damaged_headers_go_to_linux() {
 }
 
 #[test]
-fn every_sound_ipv4_checksum_is_accepted() {
+fn every_valid_ipv4_checksum_is_accepted() {
     let gateway = Gateway::new();
     // Large words make the sum carry, and the ID takes the checksum through all its values.
     let frame = V4.plain().from("223.255.255.255").ttl(255).frame();
@@ -137,7 +137,7 @@ fn every_sound_ipv4_checksum_is_accepted() {
         gateway.expect(
             PLAIN,
             "any ID",
-            frame.clone().set(IP + 4, id).mend_checksum(),
+            frame.clone().set(IP + 4, id).fix_checksum(),
         );
     }
 }
@@ -255,7 +255,7 @@ fn the_reverse_path_is_that_of_an_answer_from_the_tunnel() {
     gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
     ip("route add default dev lan mtu lock 600 table 7
         rule add iif tun0 sport 53 table 7");
-    let stranger = || V4.plain().from(V4.nowhere).total_len(1000);
-    gateway.expect(PLAIN, "the answer matches the rule", stranger().port(53));
-    gateway.expect(PASSED, "it does not", stranger());
+    let unrouted = || V4.plain().from(V4.nowhere).total_len(1000);
+    gateway.expect(PLAIN, "the answer matches the rule", unrouted().port(53));
+    gateway.expect(PASSED, "it does not", unrouted());
 }

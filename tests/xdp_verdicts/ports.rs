@@ -6,7 +6,7 @@ use tightwire_io::xdp::{
 use tightwire_tests::xdp::frames::{Frame, V4, V6};
 use tightwire_tests::xdp::gateway::*;
 
-/// A frame for each way through the program, with its verdict on a working port.
+/// A frame for each branch of the program, with its verdict on a working port.
 fn fast_frames() -> [(Verdict, Frame); 4] {
     [
         (PLAIN, V4.plain().frame()),
@@ -49,7 +49,7 @@ fn a_vlan_has_its_own_device_and_settings() {
         gateway.expect(PASSED, "cut short", tagged().resize(len - 1));
     }
 
-    // The way back to the sender leads through `lan`.
+    // The reverse path to the sender is `lan`.
     for (device, verdict) in [(dmz, PASSED), (gateway.lan, PLAIN)] {
         let rp_filter = RpFilter::Strict;
         let settings = InterfaceSettings {
@@ -130,7 +130,7 @@ fn frames_above_the_ports_limit_go_to_linux() {
 
 /// A test run puts what exceeds a page into further buffers, as a driver does.
 #[test]
-fn the_length_of_a_frame_in_pieces_is_that_of_them_all() {
+fn a_multi_buffer_frame_has_the_length_of_all_its_buffers() {
     let mut gateway = Gateway::new();
     ip("link set tun0 mtu 8920");
     let max_frame = 9014;
@@ -180,7 +180,7 @@ fn a_queue_without_a_socket_is_left_to_linux() {
         .unwrap();
     gateway.open_socket(slot, 1);
     gateway.open_socket(slot, MAX_QUEUES - 1);
-    // The queue after the last must not spill into this one.
+    // The queue after a port's last must not reach the next port's first socket.
     gateway.open_socket(slot + 1, 0);
     for (verdict, frame) in fast_frames() {
         let verdicts =

@@ -1,4 +1,4 @@
-//! What a busy CPU remembers of a flow's route.
+//! The XDP program's per-CPU cache of a flow's route.
 
 use std::thread;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use tightwire_tests::xdp::frames::{Packet, TCP, V4, V6};
 use tightwire_tests::xdp::gateway::*;
 
 const SECOND: Verdict = taken(Kind::Plain, SECOND_TUNNEL);
-/// A tick may end in any one attempt.
+/// The cache may expire during any single attempt.
 const ATTEMPTS: usize = 20;
 
 fn on_one_cpu() -> Gateway {
@@ -16,13 +16,13 @@ fn on_one_cpu() -> Gateway {
     Gateway::new()
 }
 
-/// One run at a time, since the kernel sleeps after a repeated one.
+/// Makes single test runs, since the kernel sleeps after a run with a repeat count.
 fn flood(gateway: &Gateway, packet: &Packet) {
     (0..50).for_each(|_| _ = gateway.receive(gateway.lan, 0, &packet.frame()));
 }
 
 #[test]
-fn a_flow_is_never_taken_for_its_neighbour_nor_a_long_packet_for_a_short_one() {
+fn the_cache_never_confuses_similar_flows_or_lengths() {
     let gateway = on_one_cpu();
     for selector in ["ipproto 6", "dport 53", "iif lan tos 0x10"] {
         crate::plain::divert(selector);
@@ -49,7 +49,7 @@ fn a_flow_is_never_taken_for_its_neighbour_nor_a_long_packet_for_a_short_one() {
 }
 
 #[test]
-fn a_route_is_remembered_but_not_beyond_a_tick() {
+fn a_route_is_cached_but_not_beyond_a_tick() {
     let (gateway, packet) = (on_one_cpu(), V4.plain());
     let set_forwarding =
         |value| std::fs::write("/proc/sys/net/ipv4/conf/lan/forwarding", value).unwrap();

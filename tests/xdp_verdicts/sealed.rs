@@ -134,7 +134,7 @@ fn martians_go_to_linux() {
 #[test]
 fn without_a_reverse_path_filter_routes_do_not_matter() {
     let gateway = Gateway::new();
-    gateway.expect(SEALED, "no way back", V4.sealed().from(V4.nowhere));
+    gateway.expect(SEALED, "no reverse path", V4.sealed().from(V4.nowhere));
     set_forwarding(false);
     for family in [V4, V6] {
         gateway.expect(SEALED, "no forwarding", family.sealed());
@@ -146,10 +146,10 @@ fn a_message_that_fails_the_reverse_path_filter_goes_to_linux() {
     let mut gateway = Gateway::new();
     for (rp_filter, from_elsewhere) in [(RpFilter::Strict, PASSED), (RpFilter::Loose, SEALED)] {
         gateway.set_port(InterfaceSettings { rp_filter, ..PORT });
-        // Often enough for the program to remember the flows.
+        // This is often enough for the program to cache the flows' routes.
         for _ in 0..100 {
-            gateway.expect(SEALED, "the way back", V4.sealed());
-            gateway.expect(PASSED, "no way back", V4.sealed().from(V4.nowhere));
+            gateway.expect(SEALED, "a reverse path", V4.sealed());
+            gateway.expect(PASSED, "no reverse path", V4.sealed().from(V4.nowhere));
             gateway.expect(from_elsewhere, "another port", V4.sealed().from("10.5.0.9"));
             gateway.expect(from_elsewhere, "the tunnel", V4.sealed().from(V4.remote));
             gateway.expect(SEALED, "IPv6", V6.sealed().from(V6.nowhere));

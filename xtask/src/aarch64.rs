@@ -11,13 +11,13 @@ const PACKAGES: &[&str] = &[
     "libc6-dev-arm64-cross",
     "qemu-user",
 ];
-/// Where those put the C library.
+/// The cross packages put the C library here.
 const SYSROOT: &str = "/usr/aarch64-linux-gnu";
-/// What libbpf needs. They are Debian 12's, whose C library is the oldest that we build on.
+/// The libraries that libbpf needs, from Debian 12, whose C library is the oldest that we build on.
 const LIBRARIES: [&str; 4] = ["libelf-dev", "libelf1", "zlib1g", "zlib1g-dev"];
 const TOOLS: [(&str, &str); 3] = [("AR", "ar"), ("LD", "ld"), ("OBJCOPY", "objcopy")];
-/// The other test targets need BPF or start programs. Those skipped need a socket filter, seccomp or
-/// ethtool, none of which qemu-user has, or more speed than it has to meet a scrape's deadline.
+/// The other test targets need BPF or start programs. The skipped tests need a socket filter,
+/// seccomp or ethtool, which qemu-user lacks, or are too slow under it for a scrape's deadline.
 const TESTS: &str = "--workspace --exclude tightwire-tests --lib \
                      --test engine --test load --test simulation -- \
                      --skip udp::tests:: --skip filter::kernel_tests:: \

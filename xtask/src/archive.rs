@@ -20,8 +20,8 @@ pub fn install(name: &str, architecture: &str, suite: &str, packages: &[&str]) -
     })
 }
 
-/// Returns the cache's directory `name`. If that is missing, `fill` makes its contents, and it
-/// appears once they are whole.
+/// Returns the cache's directory `name`. If it is missing, `fill` makes its contents in a temporary
+/// directory, which is then renamed.
 pub fn install_with(
     name: &str,
     architecture: &str,
@@ -29,8 +29,8 @@ pub fn install_with(
     fill: impl FnOnce(&Archive, &Path) -> Result<()>,
 ) -> Result<PathBuf> {
     // Checkouts share the cache.
-    let turn = File::create(cache::root()?.join("apt.lock"))?;
-    turn.lock()?;
+    let lock = File::create(cache::root()?.join("apt.lock"))?;
+    lock.lock()?;
     let directory = cache::root()?.join(name);
     if !directory.exists() {
         let archive = Archive::open(architecture, suites)?;
@@ -112,7 +112,7 @@ impl Archive {
     }
 }
 
-/// The one that the system uses.
+/// The Debian mirror that the system uses.
 pub fn mirror() -> Result<String> {
     let find = || -> Result<Option<String>> {
         let mut targets = command("apt-get", "indextargets --format $(REPO_URI)");

@@ -43,8 +43,8 @@ error: action=ignore
 panic: action=fatal
 ";
 
-/// The kernel is kept to the plainest way of saving registers, since it turns AVX off if the sizes
-/// that the CPU reports for the others do not add up.
+/// The kernel must use plain XSAVE. It turns AVX off if the sizes that the CPU reports for XSAVES
+/// and XSAVEC do not add up.
 const BOOT: &str = "default linux initrd=initrd console=ttyS0,115200 quiet panic=-1 reboot=triple \
                     mitigations=off cryptomgr.notests noxsaves clearcpuid=fsrm,xsavec,pku";
 
@@ -60,7 +60,7 @@ echo "exit status $?"
 /busybox reboot -f
 "#;
 
-/// Whether this is an x86-64 CPU that cannot run the `avx512` back end. IFMA came last.
+/// Whether this is an x86-64 CPU that cannot run the `avx512` back end. IFMA implies the rest.
 pub fn needs_emulation() -> bool {
     cfg_select! {
         target_arch = "x86_64" => !is_x86_feature_detected!("avx512ifma"),
@@ -118,7 +118,7 @@ fn emulate(run: &Path) -> Result<String> {
     fs::write(run.join("bochsrc"), MACHINE)?;
     // Debian's build starts in its debugger.
     fs::write(run.join("debugger"), "continue\nquit\n")?;
-    // Its exit status says nothing: the guest's reboot counts as a failure.
+    // Bochs's exit status is useless, because the guest's reboot counts as a failure.
     let bochs = command("nice", "timeout --foreground --signal=KILL 20m")
         .args("bochs -q -f bochsrc -rc debugger".split(' '))
         .env("TERM", "dumb")

@@ -13,7 +13,7 @@ use crate::command::{Run, command, is_installed};
 use crate::{cache, conda, packages};
 
 const RUST: &str = "1.95.0";
-/// The official build. A distribution's says more here, and links another LLVM.
+/// The official build's version line. A distribution's build adds to it, and links another LLVM.
 const RUSTC_VERSION: &str = "rustc 1.95.0 (59807616e 2026-04-14)";
 const LLVM: &str = "22";
 const BPF_LINKER: &str = "0.13.0";

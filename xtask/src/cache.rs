@@ -1,4 +1,4 @@
-//! Where the tools go that xtask builds. Checkouts share it, and it is safe to delete.
+//! The cache of the tools that xtask builds. Checkouts share it, and it is safe to delete.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -17,7 +17,7 @@ pub fn root() -> Result<PathBuf> {
     Ok(root)
 }
 
-/// Makes `directory`, without whatever it held.
+/// Creates `directory`, or empties it.
 pub fn fresh_directory(directory: PathBuf) -> Result<PathBuf> {
     if directory.exists() {
         fs::remove_dir_all(&directory)?;

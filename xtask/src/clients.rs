@@ -1,4 +1,4 @@
-//! Other people's programs that the tests point at a gateway, and that Debian cannot just install.
+//! Third-party programs that the tests run against a gateway, and that apt cannot simply install.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use crate::command::{Run, command, is_installed, workspace};
 use crate::{archive, cache, packages};
 
-/// Leaves `promtool`, `keepalived`, `bird`, `ipvsadm`, `wgctrl-probe` and the folders `debian-bookworm` and
-/// `debian-testing` in [`cache::bin`].
+/// Puts `promtool`, `keepalived`, `bird`, `ipvsadm`, `wgctrl-probe` and the folders
+/// `debian-bookworm` and `debian-testing` into [`cache::bin`].
 pub fn install() -> Result<()> {
     let bin = cache::bin()?;
     install_promtool(&bin.join("promtool"))?;
@@ -60,7 +60,7 @@ fn install_host_tools(suite: &str) -> Result<()> {
     archive::install_with(&name, &packages::architecture()?, &[suite], fill).map(drop)
 }
 
-/// Installing its package would start a server.
+/// Unpacks promtool, because installing its package would start a Prometheus server.
 fn install_promtool(program: &Path) -> Result<()> {
     if program.is_file() || is_installed("promtool") {
         return Ok(());
@@ -76,7 +76,8 @@ fn install_promtool(program: &Path) -> Result<()> {
     moved.context("Debian's prometheus package has no promtool")
 }
 
-/// Their packages would start them too, so only the libraries are installed.
+/// Installing these packages would start the daemons, so they are unpacked. Only their libraries
+/// are installed.
 fn install_routing_daemons(bin: &Path) -> Result<()> {
     const PROGRAMS: [&str; 3] = ["keepalived", "bird", "ipvsadm"];
     const PACKAGES: [&str; 3] = ["keepalived", "bird2", "ipvsadm"];

@@ -33,8 +33,8 @@ pub fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
     let mut command = Command::new(program);
     command.args(words.split_whitespace());
     command.current_dir(workspace());
-    // These describe xtask itself. Build scripts that watch them would run again whenever cargo
-    // is called directly, and once more when it is called from here.
+    // These variables describe xtask itself. Build scripts that watch them would run again whenever
+    // calls of cargo alternate between xtask and the user.
     remove_variables(&mut command, "CARGO_PKG_");
     remove_variables(&mut command, "CARGO_MANIFEST_");
     command
@@ -57,7 +57,7 @@ pub fn cargo(words: &str) -> Command {
 pub fn cargo_as_root(words: &str) -> Result<Command> {
     let sudo = needs_sudo()?.then_some(["sudo", "--preserve-env"]);
     let bin = cache::bin()?.display().to_string();
-    // Only after sudo, which sets a PATH of its own.
+    // The shell extends PATH after sudo, which sets a PATH of its own.
     let shell = ["sh", "-c", r#"PATH="$PATH:$0" exec "$@""#, &bin];
     let runner = Vec::from_iter(sudo.into_iter().flatten().chain(shell));
     let runner = serde_json::to_string(&runner)?;

@@ -10,7 +10,7 @@ pub fn is_available() -> bool {
     is_installed("micromamba")
 }
 
-/// Without its dependencies.
+/// Installs a package without its dependencies.
 pub fn install(package: &str, version: &str, prefix: &Path) -> Result<()> {
     let create = "create --yes --quiet --no-deps --channel conda-forge --prefix";
     command("micromamba", create)

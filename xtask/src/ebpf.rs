@@ -17,9 +17,9 @@ const RUSTFLAGS: &[&str] = &[
     // 32-bit arithmetic and jumps, in Linux since 5.1.
     "-Ctarget-cpu=v3",
     "-Clink-arg=--btf",
-    // Or each header field would be put together from single bytes.
+    // Without this, each header field would be assembled from single bytes.
     "-Clink-arg=--cpu-features=+allows-misaligned-mem-access",
-    // Or short copies would go byte by byte, and zeroing would call memset.
+    // Without this, short copies would go byte by byte, and zeroing would call memset.
     "-Clink-arg=--disable-expand-memcpy-in-order",
 ];
 

@@ -16,9 +16,9 @@ const LIMITS: &str = "-max_len=4096\n-rss_limit_mb=2048\n-timeout=0";
 
 #[derive(Args)]
 pub struct Options {
-    /// By default all, in turn
+    /// The targets to run [default: all]
     targets: Vec<String>,
-    /// For each target
+    /// How long to fuzz each target
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
     /// Only run the target on this input, such as one that has failed
@@ -43,9 +43,9 @@ pub fn run(options: Options) -> Result<()> {
     }
     let is_wanted = |name: &str| options.targets.iter().any(|it| it == name);
     targets.retain(|it| options.targets.is_empty() || is_wanted(it.name()));
-    let (home, mut failed) = (target_directory()?.join("fuzz"), Vec::new());
+    let (root, mut failed) = (target_directory()?.join("fuzz"), Vec::new());
     for target in &targets {
-        let directory = home.join(target.name());
+        let directory = root.join(target.name());
         fs::create_dir_all(&directory)?;
         if let Some(input) = &options.replay {
             let input = path::absolute(input)?.display().to_string();
@@ -64,7 +64,7 @@ pub fn run(options: Options) -> Result<()> {
         failed.is_empty(),
         "failed: {}; the logs and inputs are below {}, and --replay runs one again",
         failed.join(", "),
-        home.display()
+        root.display()
     );
     Ok(())
 }
@@ -86,7 +86,7 @@ impl Target {
         self.test.rsplit("::").next().unwrap_or(&self.test)
     }
 
-    /// `arguments` has one of libFuzzer's on each line.
+    /// `arguments` holds libFuzzer's arguments, one on each line.
     fn command(&self, directory: &Path, arguments: &str) -> Command {
         let mut test = command(&self.program, "--nocapture --exact");
         test.env("TIGHTWIRE_LIBFUZZER", format!("{LIMITS}\n{arguments}"));

@@ -35,7 +35,7 @@ RUSTC_BOOTSTRAP=1 exec "$@" -Zsanitizer=address -Cpasses=sancov-module \
 /// Cargo's options, before the targets.
 pub const TEST: &str = "test --workspace --locked --features tightwire-fuzz/guided";
 
-/// `cargo` has the options of [`TEST`].
+/// Makes `cargo`, which must have the options of [`TEST`], instrument the workspace.
 pub fn apply(cargo: &mut Command) -> Result<&mut Command> {
     packages::install(&[packages::BUILD, PACKAGES])?;
     let name = format!("libclang_rt.fuzzer_no_main-{}.a", env::consts::ARCH);

@@ -64,7 +64,7 @@ enum Task {
     Simulate(simulate::Options),
     /// Put a gateway through traffic, rekeys, reloads and link flaps, and check that nothing grows
     Soak {
-        /// From 10 on, it also checks that expired keys have left its memory
+        /// With 10 or more, the test also checks that expired keys have left the gateway's memory
         #[arg(long, default_value_t = 20)]
         minutes: u32,
     },

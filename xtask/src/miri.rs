@@ -11,7 +11,7 @@ use crate::test_binary::run_matching;
 /// Miri comes only with nightly Rust.
 const TOOLCHAIN: &str = "nightly-2026-11-11";
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-/// Miri's CPU has what the compiler is told, whatever the host has.
+/// Miri emulates the CPU features that the compiler is given, whatever the host has.
 const CPU: &str = "-Ctarget-feature=+avx2,+avx512f,+avx512bw,+avx512vl,+avx512ifma";
 /// A UMEM is leaked on purpose if one of its frames is lost.
 const FLAGS: &str = "-Zmiri-strict-provenance -Zmiri-symbolic-alignment-check -Zmiri-ignore-leaks";
@@ -45,11 +45,11 @@ pub fn run(filter: &[String]) -> Result<()> {
     }
 }
 
-/// It has a home in the cache, so the user's toolchains stay as they are.
+/// rustup gets its own home in the cache, so the user's toolchains stay as they are.
 fn rustup(words: &str) -> Result<Command> {
     let mut rustup = command("rustup", words);
     rustup.env("RUSTUP_HOME", cache::root()?.join("rustup"));
-    // It names the cargo that has started xtask.
+    // This variable names the stable cargo that has started xtask.
     rustup.env_remove("CARGO");
     Ok(rustup)
 }

@@ -25,7 +25,7 @@ enum Check {
     Memcheck,
 }
 
-/// The daemon's ways to Linux: XDP, AF_XDP, TUN and UDP.
+/// Together these cover the daemon's packet I/O: XDP, AF_XDP, TUN and UDP.
 const SCENARIOS: &[&str] = &[
     "protocol::interop::",
     "forwarding::offloads::",

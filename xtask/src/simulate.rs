@@ -18,7 +18,7 @@ pub struct Options {
     seed: Option<u64>,
 }
 
-/// In the tests' profile, for its debug assertions and overflow checks.
+/// Runs in the test profile, for its debug assertions and overflow checks.
 pub fn run(options: Options) -> Result<()> {
     packages::install(&[packages::BUILD])?;
     let mut test =

@@ -20,7 +20,7 @@ pub fn run(filter: &[String]) -> Result<()> {
     }
     check_format()?;
     cargo("test --workspace --locked --no-run").run()?;
-    // The tests spend much of their time waiting, which the other checks use.
+    // The tests spend much of their time waiting, so the other checks run beside them.
     thread::scope(|scope| {
         let others = scope.spawn(check_when_idle);
         let outcome = tests.run().and_then(|()| test_in_guest());
@@ -56,7 +56,7 @@ fn test_in_guest() -> Result<()> {
     Suite::Quick.run(GUEST_MINUTES)
 }
 
-/// What the tests are built with, and what they run.
+/// Installs the tools that build the tests, and the programs that they run.
 pub fn install_tools() -> Result<()> {
     packages::install(&[packages::BUILD, packages::TESTBED, packages::TESTS])?;
     clients::install()
@@ -81,7 +81,7 @@ fn check_format() -> Result<()> {
 pub fn lint() -> Result<()> {
     packages::install(&[packages::BUILD])?;
     check_format()?;
-    // First, since these leave the workspace's build directory free for the tests to start.
+    // These checks come first, since they leave the build directory unlocked for the tests.
     ebpf::clippy()?;
     ebpf::check()?;
     deny::run()?;

@@ -57,7 +57,7 @@ impl TestBinary {
         Ok(!self.matches(filter)?.is_empty())
     }
 
-    /// The tests' names.
+    /// The names of the tests that match.
     pub fn matches(&self, filter: &[String]) -> Result<Vec<String>> {
         let listing = command(&self.path, "--list").args(filter).read()?;
         let names = listing.lines().filter_map(|it| it.strip_suffix(": test"));

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, process, ptr, slice, thread};
 
-/// Below the working directory.
+/// The corpus directory, relative to the working directory.
 const CORPUS: &str = "corpus";
-/// An input that takes longer hangs.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// An input that takes longer than this counts as a hang.
+const HANG_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Check<'a> = &'a mut dyn FnMut(&[u8]) -> bool;
 
@@ -28,7 +28,7 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// `arguments` has one of libFuzzer's on each line.
+/// `arguments` holds libFuzzer's arguments, one on each line.
 #[inline]
 pub fn run(arguments: &str, samples: &[&[u8]], mut check: Check) -> ! {
     fs::create_dir_all(CORPUS).unwrap();
@@ -56,9 +56,9 @@ unsafe extern "C" fn call(bytes: *const u8, len: usize) -> c_int {
 /// libFuzzer's own alarm works only on the main thread, where no test runs.
 fn watch() {
     loop {
-        thread::sleep(PATIENCE);
+        thread::sleep(HANG_TIMEOUT);
         if !HAS_PROGRESSED.swap(false, Relaxed) {
-            eprintln!("One input has taken more than {PATIENCE:?}");
+            eprintln!("One input has taken more than {HANG_TIMEOUT:?}");
             process::abort();
         }
     }

@@ -3,7 +3,7 @@
 //! A fuzz target is a unit test that calls [`fuzz`], in a module named `fuzz` beside its parser.
 //! `cargo test` gives it a fixed series of inputs, and `cargo xtask fuzz` hands it to libFuzzer.
 
-mod damage;
+mod mutate;
 mod guided;
 
 use std::{env, thread};
@@ -26,7 +26,7 @@ pub fn fuzz(rounds: u32, samples: &[impl AsRef<[u8]>], mut check: impl FnMut(&[u
     }
     let (mut rng, mut accepted) = (StdRng::seed_from_u64(1), 0);
     for _ in 0..rounds {
-        let input = damage::one_of(&samples, &mut rng);
+        let input = mutate::one_of(&samples, &mut rng);
         let _shown = ShownOnPanic(&input);
         accepted += u32::from(check(&input));
     }
@@ -36,7 +36,7 @@ pub fn fuzz(rounds: u32, samples: &[impl AsRef<[u8]>], mut check: impl FnMut(&[u
     );
 }
 
-/// Takes bytes from the start of an input, to steer the test. Missing ones are zero.
+/// Takes bytes from the start of an input, to steer the test. Missing bytes read as zero.
 pub fn take<const N: usize>(input: &mut &[u8]) -> [u8; N] {
     std::array::from_fn(|_| input.split_off_first().copied().unwrap_or(0))
 }

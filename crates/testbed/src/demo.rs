@@ -11,12 +11,12 @@ use crate::network::{Family, Host, Site, Veth};
 use crate::traffic::{Pipe, Stream, pattern, transfer};
 use crate::{Dataplane, Gateway, Tunnel, machine};
 
-/// For each of the three measurements of rate.
+/// The duration of each of the three throughput measurements.
 const RUN: Duration = Duration::from_millis(2500);
 const LATENCY_RUN: Duration = Duration::from_secs(1);
-/// What a 64-byte frame has room for after its Ethernet, IPv4 and UDP headers.
+/// The UDP payload of a 64-byte frame.
 const SMALL_PAYLOAD: usize = 22;
-/// Half of a veth's ring.
+/// Half of a veth's ring, so that the ring cannot overflow.
 const WINDOW: usize = 128;
 
 /// Runs `binary up` as the gateway of two sites, sends traffic between their hosts, and prints what
@@ -42,7 +42,7 @@ pub fn demo(binary: &Path) -> Result<()> {
     measure(out, &left.host(Family::V4), &right.host(Family::V4))
         .and_then(|()| describe(out, [("left", &near), ("right", &far)]))
         .map_err(|error| match error.downcast_ref::<io::Error>() {
-            // The reader of the report has left, which no log explains.
+            // Standard output was closed, so the gateways' logs would explain nothing.
             Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => error,
             _ => anyhow!("{error:#}\n{}{}", near.report(), far.report()),
         })?;
@@ -78,7 +78,7 @@ fn latency(left: &Host, right: &Host) -> Result<String> {
         there.carry(payload)?;
         back.carry(payload)?;
         trips.push(sent.elapsed());
-        // Spaced out as by ping, so that the figure includes waking the gateways.
+        // The packets are spaced out like pings, so that the latency includes waking the gateways.
         thread::sleep(Duration::from_millis(1));
     }
     trips.sort();

@@ -20,7 +20,7 @@ pub struct Dataplane {
     pub ports: &'static [&'static str],
     pub threading: &'static str,
     pub xdp: &'static str,
-    /// Further lines.
+    /// Further lines of the table.
     pub options: &'static [&'static str],
 }
 
@@ -32,7 +32,7 @@ impl Dataplane {
         xdp: "auto",
         options: &[],
     };
-    /// A site's two ports in copy mode, or else no start.
+    /// A site's two ports in copy mode. The start fails if they cannot have it.
     pub const COPY: Self = Self {
         xdp: "copy",
         ..Self::AUTO
@@ -57,11 +57,9 @@ impl Dataplane {
     }
 }
 
-/// A Tightwire process. Dropping it kills it; during a panic, it first prints its [`report`].
-///
-/// [`report`]: Self::report
+/// A Tightwire process, which is killed on drop. During a panic it first prints [`Self::report`].
 pub struct Gateway {
-    // Dropped first, so that the names remove files that nothing will make again.
+    // The process is dropped before the names, so it cannot recreate the files that they remove.
     process: Process,
     names: Vec<TunnelName>,
     up: Box<dyn Fn() -> Command + Send + Sync>,
@@ -93,7 +91,7 @@ impl Gateway {
         })
     }
 
-    /// The same with any command that becomes a gateway for these tunnels.
+    /// Runs any command that becomes a gateway for these tunnels, and waits until they are ready.
     pub fn launch(
         binary: &Path,
         namespace: &Namespace,
@@ -111,18 +109,18 @@ impl Gateway {
         Ok(gateway)
     }
 
-    /// Starts a gateway that has ended once more, from the same files.
+    /// Starts the gateway again from the same files.
     pub fn restart(&mut self) -> Result<()> {
         self.process = self.namespace.spawn((self.up)())?;
         self.wait_until_ready()
     }
 
-    /// Sends SIGTERM, and waits for the end.
+    /// Sends SIGTERM, and waits for the process to exit.
     pub fn terminate(&mut self) -> Result<Finished> {
         self.process.stop(Signal::TERM)
     }
 
-    /// Sends SIGKILL, and waits for the end.
+    /// Sends SIGKILL, and waits for the process to exit.
     pub fn kill(&mut self) -> Result<()> {
         self.process.stop(Signal::KILL).map(drop)
     }
@@ -139,7 +137,7 @@ impl Gateway {
         &mut self.process
     }
 
-    /// Copies of its AF_XDP sockets, so that the kernel can be asked about them directly.
+    /// Duplicates the gateway's AF_XDP sockets, so that the kernel can be asked about them.
     pub fn xdp_sockets(&self) -> Result<Vec<OwnedFd>> {
         let mut descriptors = self.process.descriptors()?;
         descriptors.retain(|socket| socket_domain(socket) == Ok(AddressFamily::XDP));

@@ -11,7 +11,7 @@
 mod demo;
 mod gateway;
 pub mod machine;
-mod name;
+mod tunnel_name;
 pub mod network;
 mod process;
 mod status;
@@ -21,7 +21,7 @@ mod wait;
 
 pub use demo::demo;
 pub use gateway::{Dataplane, Gateway};
-pub use name::TunnelName;
+pub use tunnel_name::TunnelName;
 pub use process::{Finished, Process};
 pub use status::{
     Counts, FramePool, Frames, Handshakes, Interrupt, Packets, PeerStatus, PortStatus, Status,

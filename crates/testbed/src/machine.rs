@@ -1,4 +1,4 @@
-//! What a figure was measured on.
+//! Describes the machine that a figure was measured on.
 
 use std::fs;
 
@@ -13,7 +13,7 @@ pub fn cpus() -> Result<Vec<usize>> {
         .collect())
 }
 
-/// The bytes that a process has resident, without the pages of files.
+/// A process's resident bytes, without file-backed pages.
 pub fn own_memory(process: u32) -> Result<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status"))?;
     let kib = |name| -> Option<u64> {
@@ -45,17 +45,17 @@ pub fn describe() -> Result<String> {
     ))
 }
 
-/// What the kernel says of each flaw that this CPU has, in one line.
+/// The kernel's mitigation for each vulnerability of this CPU, in one line.
 pub fn mitigations() -> String {
-    let Ok(flaws) = fs::read_dir("/sys/devices/system/cpu/vulnerabilities") else {
+    let Ok(vulnerabilities) = fs::read_dir("/sys/devices/system/cpu/vulnerabilities") else {
         return "unknown".into();
     };
-    let describe = |flaw: fs::DirEntry| {
-        let state = fs::read_to_string(flaw.path()).ok()?;
+    let describe = |entry: fs::DirEntry| {
+        let state = fs::read_to_string(entry.path()).ok()?;
         let state = state.trim().trim_start_matches("Mitigation: ");
-        (state != "Not affected").then(|| format!("{} ({state})", flaw.file_name().display()))
+        (state != "Not affected").then(|| format!("{} ({state})", entry.file_name().display()))
     };
-    let mut lines: Vec<_> = flaws.flatten().filter_map(describe).collect();
+    let mut lines: Vec<_> = vulnerabilities.flatten().filter_map(describe).collect();
     lines.sort();
     match lines.is_empty() {
         true => "none needed".into(),

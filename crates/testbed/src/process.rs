@@ -25,7 +25,7 @@ pub struct Process {
     stderr: File,
 }
 
-/// What a program left when it ended.
+/// The exit status and output of a program.
 #[derive(Debug)]
 pub struct Finished {
     pub status: ExitStatus,
@@ -55,7 +55,7 @@ impl Process {
         self.child.id()
     }
 
-    /// Copies of those that it has open.
+    /// Duplicates every descriptor that the process has open.
     pub(crate) fn descriptors(&self) -> Result<Vec<OwnedFd>> {
         let handle = process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
         let copy = |entry: io::Result<DirEntry>| {
@@ -80,18 +80,18 @@ impl Process {
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        // This also keeps the signal from an ID that has passed to another process.
+        // This check also keeps us from signalling a process that has reused the ID.
         self.ensure_running()?;
         Ok(process::kill_process(Pid::from_child(&self.child), signal)?)
     }
 
-    /// Sends `signal`, and waits for the end.
+    /// Sends `signal`, and waits for the process to exit.
     pub fn stop(&mut self, signal: Signal) -> Result<Finished> {
         self.signal(signal)?;
         self.finish()
     }
 
-    /// Waits for the end.
+    /// Waits for the process to exit.
     pub fn finish(&mut self) -> Result<Finished> {
         let what = format!("{} to end", self.program);
         let status = wait_for(&what, || Ok(self.child.try_wait()?))
@@ -106,7 +106,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // If either fails, the parent-death signal is still to come.
+        // If either call fails, the parent-death signal still kills the child later.
         let _ = self.child.kill();
         let _ = wait_for("a killed child to end", || Ok(self.child.try_wait()?));
     }

@@ -59,7 +59,7 @@ pub struct PortStatus {
     pub reason: Option<String>,
     pub kernel_path_chosen: bool,
     pub queues: u32,
-    /// For each receive queue.
+    /// This and `rx_overflows` have an entry for each receive queue.
     pub rx_packets: Vec<u64>,
     pub rx_overflows: Vec<u64>,
     pub tx_drops: u64,
@@ -129,7 +129,7 @@ impl Status {
 }
 
 impl PortStatus {
-    /// Empty if there is none.
+    /// Returns an empty string if the port gives no reason.
     pub fn reason(&self) -> &str {
         self.reason.as_deref().unwrap_or_default()
     }
@@ -143,7 +143,7 @@ impl Packets {
         }
     }
 
-    /// The part of all packets that took the fast path, from 0 to 1.
+    /// The fraction of all packets that took the fast path.
     pub(crate) fn fast_share(self) -> f64 {
         let all = self.fast.total() + self.kernel.total();
         self.fast.total() as f64 / all.max(1) as f64

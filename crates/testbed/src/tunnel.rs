@@ -23,13 +23,13 @@ pub struct Tunnel {
 pub struct Peer {
     pub public_key: PublicKey,
     pub preshared_key: Option<PresharedKey>,
-    /// Without one, the tunnel cannot initiate.
+    /// Without an endpoint, the tunnel cannot initiate a handshake.
     pub endpoint: Option<SocketAddr>,
     pub allowed_ips: Vec<IpNet>,
 }
 
 impl Tunnel {
-    /// What a tunnel gets on links of 1500 bytes.
+    /// A tunnel's MTU on links of 1500 bytes.
     pub const MTU: usize = 1420;
 
     /// A tunnel for `site`'s gateway, with a fresh name and key and no peers.
@@ -54,7 +54,7 @@ impl Tunnel {
         (near, far)
     }
 
-    /// How others list this tunnel on `site`, with an endpoint if `outer` gives its family.
+    /// This tunnel on `site` as a peer of other tunnels. It has an endpoint if `outer` is given.
     pub fn as_peer(&self, site: &Site, outer: Option<Family>) -> Peer {
         Peer {
             public_key: self.private_key.public_key(),
@@ -116,7 +116,7 @@ impl Tunnel {
     }
 }
 
-/// For items that need no escapes.
+/// Formats a TOML array of strings that need no escapes.
 pub(crate) fn toml_list(items: &[impl ToString]) -> String {
     format!(
         "{:?}",

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-/// The limit for anything that should happen at once. It outlasts a repeated handshake, and the
+/// The limit for anything that should happen at once. It allows for a handshake retry, and for the
 /// stalls of a busy or emulated machine.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -31,7 +31,7 @@ pub fn wait_up_to<T>(
         }
         ensure!(
             start.elapsed() < limit,
-            "waited {limit:?} in vain for {what}"
+            "timed out after {limit:?} waiting for {what}"
         );
         thread::sleep(pause);
         pause = (pause * 2).min(LONGEST_PAUSE);

@@ -25,7 +25,7 @@ fn start(network: &Network, file: &Path, more: &str) -> Process {
     process
 }
 
-/// A line for each packet.
+/// Returns tshark's output: a line of `fields` for each packet.
 fn dissect(network: &Network, file: &Path, fields: &str) -> String {
     let fields = fields.split(' ').flat_map(|field| ["-e", field]);
     let words = ["-n", "-T", "fields", "-r", file.to_str().unwrap()]
@@ -76,7 +76,7 @@ fn tshark_reads_both_sides_of_the_fast_path_and_a_filter_picks_among_them() {
         "NAME plain\t0x00000002\t49\t\t7468657265",
     ];
     assert_eq!(lines, expected);
-    // From its input, since it gives up its privileges before it opens a file.
+    // tcpdump reads standard input, since it drops its privileges before it opens a file.
     let script = ["-c", "tcpdump -nr - < \"$0\"", all.to_str().unwrap()];
     let dump = network
         .near

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use tightwire_tests::network::Namespace;
-use tightwire_tests::rig::{heavy, snapshot};
+use tightwire_tests::rig::{exclusive_cpus, snapshot};
 use tightwire_tests::{Process, binary, machine, relative_binary, wait_for, wait_until};
 
 /// Starts the demo without a `PATH`: it needs no other program.
@@ -41,7 +41,7 @@ fn gateways_of(parent: u32) -> Vec<String> {
 
 #[test]
 fn demo_reports_real_traffic_and_leaves_its_surroundings_alone() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let namespace = Namespace::new().unwrap();
     let before = snapshot(&namespace);
     let report = start(&namespace).finish().unwrap().success().unwrap();
@@ -69,8 +69,8 @@ fn demo_reports_real_traffic_and_leaves_its_surroundings_alone() {
 }
 
 #[test]
-fn killed_demo_takes_its_gateways_along() {
-    let _turn = heavy();
+fn killing_the_demo_kills_its_gateways() {
+    let _exclusive = exclusive_cpus();
     let mut demo = start(&Namespace::new().unwrap());
     let gateways = wait_for("the first measurement", || {
         demo.ensure_running()?;
@@ -83,14 +83,13 @@ fn killed_demo_takes_its_gateways_along() {
     assert_eq!(gateways.len(), 2);
 
     demo.stop(Signal::KILL).unwrap();
-    // A process that has ended has no namespace, even if nobody has collected it.
+    // A process that has exited has no namespace, even while it is a zombie.
     let has_ended = |process| !Path::new(&format!("{process}/ns/net")).exists();
     wait_until("the gateways to end", || gateways.iter().all(has_ended));
 }
 
 #[test]
 fn demo_without_root_says_so() {
-    // By a relative path, because the user may have no right to the folders above the binary.
     let mut command = Command::new("setpriv");
     command.current_dir(binary().parent().unwrap());
     command.args([

@@ -1,9 +1,9 @@
-//! `explain`, held against what real packets get.
+//! `explain`, compared with the path that real packets take.
 
 use std::net::IpAddr;
 
 use tightwire_tests::network::{Family, LAN, WAN};
-use tightwire_tests::operator::stranger;
+use tightwire_tests::operator::idle_peer;
 use tightwire_tests::rig::{Network, Setup, ip, run, wait_for_status};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{Gateway, wait_for};
@@ -15,7 +15,7 @@ fn explain(network: &Network, from: IpAddr, to: IpAddr, more: &str) -> String {
         .unwrap()
 }
 
-/// In both directions and families, it tells `path`, and a real packet takes that.
+/// In both directions and families, `explain` names `path`, and a real packet takes that path.
 #[track_caller]
 fn assert_agree(network: &Network, gateway: &Gateway, path: &str) {
     for (near, far) in Family::BOTH.map(|family| network.hosts(family)) {
@@ -45,7 +45,7 @@ fn assert_agree(network: &Network, gateway: &Gateway, path: &str) {
 }
 
 #[test]
-fn it_tells_the_path_that_packets_take() {
+fn explain_names_the_path_that_packets_take() {
     let setup = Setup::FAST;
     let (network, gateway) = setup.connect();
     assert_agree(&network, &gateway, "fast");
@@ -76,9 +76,9 @@ fn it_tells_the_path_that_packets_take() {
 }
 
 #[test]
-fn it_tells_why_a_packet_gets_no_further() {
+fn explain_names_the_cause_of_a_drop() {
     let mut network = Setup::FAST.network();
-    network.ours.peers.push(stranger("10.1.0.0/16"));
+    network.ours.peers.push(idle_peer("10.1.0.0/16"));
     let _gateway = network.start();
     let (namespace, name) = (&network.near.gateway, &network.ours.name);
     let (near, far) = (

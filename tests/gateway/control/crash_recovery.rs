@@ -1,11 +1,11 @@
-//! What comes back after a crash.
+//! The state that a gateway restores after a crash.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::stranger;
+use tightwire_tests::operator::idle_peer;
 use tightwire_tests::rig::{Initiator, Network, Setup, wait_for_status};
 use tightwire_tests::{wait_for, wait_until};
 
@@ -14,10 +14,10 @@ fn state_file(network: &Network) -> PathBuf {
 }
 
 #[test]
-fn peers_from_wg_and_endpoints_come_back_and_active_peers_are_called() {
+fn peers_and_endpoints_are_restored_and_active_peers_get_a_handshake() {
     let setup = Setup::FAST.initiated_by(Initiator::Stock);
     let mut network = setup.network();
-    let (revoked, added) = (stranger("10.1.0.0/16"), stranger("10.2.0.0/16").public_key);
+    let (revoked, added) = (idle_peer("10.1.0.0/16"), idle_peer("10.2.0.0/16").public_key);
     network.ours.peers.push(revoked.clone());
     let mut gateway = network.start();
     network.warm_up(&gateway);
@@ -46,7 +46,8 @@ fn peers_from_wg_and_endpoints_come_back_and_active_peers_are_called() {
     gateway.kill().unwrap();
     gateway.restart().unwrap();
     assert_eq!(network.wg("showconf", ""), before);
-    // No packet has asked for it, and the far side believes in its old session.
+    // The gateway initiates by itself: no packet is waiting, and the far side keeps its old
+    // session.
     let status = wait_for_status(&gateway, "a handshake", |it| it.handshakes.completed == 1);
     assert_eq!(status.handshakes.initiations_sent, 1);
     network.outbound(Family::V4).carry(b"back again").unwrap();
@@ -67,7 +68,7 @@ fn a_damaged_state_does_not_keep_the_tunnel_down_and_down_removes_the_state() {
     gateway.kill().unwrap();
     fs::write(state_file(&network), "{\"version\":1,").unwrap();
     gateway.restart().unwrap();
-    network.greet();
+    network.establish();
     assert!(gateway.log().contains("state-unread"));
 
     wait_until("a new state", || state_file(&network).exists());

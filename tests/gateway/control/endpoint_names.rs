@@ -59,7 +59,7 @@ fn a_peer_that_has_moved_is_found_by_its_name_and_one_that_answers_is_left_alone
     let hosts = etc.path().join("hosts");
     network.warm_up(&gateway);
 
-    // Without its session the far side is passive.
+    // Without its session, the far side sends nothing.
     network.far_wg(
         "set",
         &format!("peer {} remove", network.ours.private_key.public_key()),
@@ -93,10 +93,10 @@ fn after_a_stop_the_peer_is_found_although_its_name_no_longer_resolves() {
     let network = Setup::KERNEL.network();
     let address = network.far.outside(Family::V4).address;
     let (mut gateway, etc) = start(&network, &format!("{address} far.test\n"));
-    network.greet();
+    network.establish();
     gateway.terminate().unwrap().success().unwrap();
-    // So it is when the leak guard covers the name server.
+    // Resolving fails like this when the leak guard covers the name server.
     fs::write(etc.path().join("hosts"), "").unwrap();
     gateway.restart().unwrap();
-    network.greet();
+    network.establish();
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use tightwire_tests::checks::assert_kernel_streams;
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::{noting_hooks, shadow_program, stranger, with_environment};
+use tightwire_tests::operator::{recording_hooks, mock_program, idle_peer, with_environment};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_snapshot};
 use tightwire_tests::{Gateway, LeakDetector, binary, wait_until};
 
@@ -22,7 +22,7 @@ fn rules(network: &Network) -> usize {
 #[test]
 fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     let network = Setup::FAST.network();
-    let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
+    let (before, (hooks, notes)) = (snapshot(&network.near.gateway), recording_hooks(&network));
     let mut gateway = network.launch(network.write_conf(&(hooks.clone() + RULES)));
     assert_eq!((&*notes(), rules(&network)), ("PreUp+ PostUp+ ", 1));
     assert_kernel_streams(&network, &gateway);
@@ -32,7 +32,7 @@ fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     gateway.restart().unwrap();
     assert_eq!((&*notes(), rules(&network)), ("", 1));
 
-    // With other hooks, the old ones are undone first.
+    // If the hooks have changed, the old down hooks run first.
     gateway.kill().unwrap();
     network.write_conf(&(hooks + RULES + "PostUp = true"));
     gateway.restart().unwrap();
@@ -115,7 +115,7 @@ fn a_hook_can_set_the_key_and_use_the_tunnel_and_inherits_no_descriptor() {
 #[test]
 fn a_failing_up_hook_fails_the_start_and_is_not_quoted() {
     let network = Setup::FAST.network();
-    let (before, (hooks, notes)) = (snapshot(&network.near.gateway), noting_hooks(&network));
+    let (before, (hooks, notes)) = (snapshot(&network.near.gateway), recording_hooks(&network));
     for (key, noted) in [("PreUp", "PreUp+ "), ("PostUp", "PreUp+ PostUp+ ")] {
         let words = network.write_conf(&format!("{hooks}{key} = false hunter2 | true; true"));
         let end = network.run_command(&words);
@@ -134,7 +134,7 @@ fn no_hook_runs_beside_another_programs_device_and_sigterm_ends_one_that_hangs()
     let (namespace, name, (hooks, notes)) = (
         &network.near.gateway,
         &network.ours.name,
-        noting_hooks(&network),
+        recording_hooks(&network),
     );
     let words = network.write_conf(&(hooks + "PostUp = exec sleep 100"));
     ip(namespace, &format!("link add {name} type bridge"));
@@ -160,7 +160,7 @@ fn no_hook_runs_beside_another_programs_device_and_sigterm_ends_one_that_hangs()
 fn resolvconf_is_told_what_wg_quick_tells_it() {
     let (network, folder) = (Setup::KERNEL.network(), tempfile::tempdir().unwrap());
     let calls = folder.path().join("calls");
-    let path = shadow_program(
+    let path = mock_program(
         folder.path(),
         "resolvconf",
         &format!("{{ echo \"$*\"; cat; }} >> {}", calls.display()),
@@ -170,7 +170,7 @@ fn resolvconf_is_told_what_wg_quick_tells_it() {
     network.write_conf("DNS = 192.0.2.54");
     network.command("reload", "").success().unwrap();
     gateway.terminate().unwrap().success().unwrap();
-    // Debian's own resolvconf has the name begin with a prefix.
+    // Debian's resolvconf wants a prefix before the interface name.
     let calls = fs::read_to_string(calls).unwrap().replace("tun.", "");
     let expected = "-a NAME -m 0 -x\nnameserver 192.0.2.53\nnameserver 2001:db8::53\nsearch corp.example\n\
                     -a NAME -m 0 -x\nnameserver 192.0.2.54\n-d NAME -f\n";
@@ -186,7 +186,7 @@ fn save_config_keeps_what_wg_and_ip_have_changed() {
         "set",
         &format!(
             "peer {} allowed-ips 10.2.0.0/16",
-            stranger("::/0").public_key
+            idle_peer("::/0").public_key
         ),
     );
     ip(
@@ -219,7 +219,7 @@ fn hooks_are_undone_and_run_again_where_their_work_may_be_incomplete() {
     );
     let mut gateway = network.launch(network.write_conf(&more));
 
-    // Killed while it stops.
+    // The gateway is killed during a down hook.
     fs::write(&slow, "").unwrap();
     gateway.process().signal(Signal::TERM).unwrap();
     wait_until("the slow hook", || !slow.exists());
@@ -227,7 +227,7 @@ fn hooks_are_undone_and_run_again_where_their_work_may_be_incomplete() {
     gateway.restart().unwrap();
     assert_eq!(rules(&network), 1);
 
-    // The entry of a peer that a hook has changed is edited after a crash.
+    // After a crash, the operator edits a peer that a hook has changed.
     gateway.kill().unwrap();
     network.ours.peers[0].allowed_ips.pop();
     network.write_conf(&more);
@@ -256,7 +256,7 @@ fn starts_that_keep_failing_pile_up_no_rules() {
 fn what_save_config_has_not_saved_outlasts_down_and_a_failed_start() {
     let network = Setup::KERNEL.network();
     let words = network.write_conf("SaveConfig = true");
-    let (added, mut gateway) = (stranger("::/0").public_key, network.launch(words.clone()));
+    let (added, mut gateway) = (idle_peer("::/0").public_key, network.launch(words.clone()));
     network.wg("set", &format!("peer {added}"));
     gateway.kill().unwrap();
     assert!(
@@ -293,12 +293,12 @@ fn a_hooks_rule_holds_on_the_fast_path_once_the_tunnel_is_ready() {
 #[test]
 fn what_pre_up_sets_through_wg_outlasts_a_reload_and_a_crash() {
     let network = Setup::KERNEL.network();
-    let (secret, (hooks, notes)) = (network.ours.private_key.to_base64(), noting_hooks(&network));
+    let (secret, (hooks, notes)) = (network.ours.private_key.to_base64(), recording_hooks(&network));
     let key = network.ours.name.write_file("key", &secret).unwrap();
     let more = format!(
         "{hooks}PreUp = wg set %i private-key {} fwmark 7 peer {} allowed-ips 10.2.0.0/16 endpoint 192.0.2.9:9",
         key.display(),
-        stranger("::/0").public_key
+        idle_peer("::/0").public_key
     );
     let words = network.write_conf(&more);
     let keyless = network
@@ -307,7 +307,7 @@ fn what_pre_up_sets_through_wg_outlasts_a_reload_and_a_crash() {
         .replace(&format!("PrivateKey = {}", *secret), "");
     network.conf(&keyless);
     let mut gateway = network.launch(words);
-    network.greet();
+    network.establish();
     let state =
         || network.wg("showconf", "") + &ip(&network.near.gateway, "route show 10.2.0.0/16");
     let before = state();
@@ -330,15 +330,15 @@ fn what_pre_up_sets_through_wg_outlasts_a_reload_and_a_crash() {
 #[test]
 fn deleting_the_device_of_a_conf_lifts_neither_its_guard_nor_its_kill_switch() {
     let network = Setup::KERNEL.network();
-    let (namespace, (hooks, notes)) = (&network.near.gateway, noting_hooks(&network));
+    let (namespace, (hooks, notes)) = (&network.near.gateway, recording_hooks(&network));
     let before = snapshot(namespace);
     let mut gateway = network.launch(network.write_conf(&(hooks + RULES)));
-    let watch = LeakDetector::new(&network);
+    let detector = LeakDetector::new(&network);
     let delete = |gateway: &mut Gateway| {
         notes();
         ip(namespace, &format!("link delete {}", network.ours.name));
         gateway.process().finish().unwrap().success().unwrap();
-        watch.assert_no_leak(&network, "after the device is deleted");
+        detector.assert_no_leak(&network, "after the device is deleted");
         assert_eq!((&*notes(), rules(&network)), ("", 1));
     };
     delete(&mut gateway);

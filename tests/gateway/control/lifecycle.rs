@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use tightwire_tests::checks::during;
 use tightwire_tests::network::{Family, LAN, WAN};
-use tightwire_tests::rig::{Network, Setup, heavy, ip, snapshot, wait_for_fast_path};
+use tightwire_tests::rig::{Network, Setup, exclusive_cpus, ip, snapshot, wait_for_fast_path};
 use tightwire_tests::{Dataplane, Gateway, binary, wait_until};
 
 fn has_xdp(network: &Network) -> [bool; 2] {
@@ -77,7 +77,7 @@ fn sigterm_removes_everything_without_the_leak_guard() {
 
 #[test]
 fn start_after_sigkill_works_at_once_every_time() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let (network, mut gateway, before) = connect_after_snapshot(Setup::FAST);
     let background = network.outbound(Family::V6);
     for round in 0..50 {
@@ -96,7 +96,7 @@ fn start_after_sigkill_works_at_once_every_time() {
         network.warm_up(&gateway);
     }
 
-    // Nothing has piled up that one `down` would miss.
+    // The restarts have accumulated nothing that a single `down` would miss.
     network.down(&network.ours);
     gateway.process().finish().unwrap().success().unwrap();
     assert_nothing_is_left(&network, &before);
@@ -129,7 +129,7 @@ fn down_removes_what_a_killed_gateway_left() {
     let (network, mut gateway, before) = connect_after_snapshot(Setup::FAST);
     gateway.kill().unwrap();
     network.down(&network.ours);
-    // The kernel may let go of the dead process's programs a moment later.
+    // The kernel may detach the dead process's XDP programs a moment later.
     wait_until("XDP to go", || has_xdp(&network) == [false; 2]);
     assert_nothing_is_left(&network, &before);
 }
@@ -193,7 +193,7 @@ fn bad_file_changes_nothing() {
         ("persistent_keepalive = \"often\"", "persistent_keepalive"),
     ];
     for (fault, explanation) in faults {
-        // The fault is in the last line of the last file: all before it could have been applied.
+        // The fault is in the last line of the last file, so all earlier lines could be applied.
         let last = second
             .name
             .write_config(&format!("{good}{fault}\n"))
@@ -236,7 +236,7 @@ fn a_service_that_starts_straight_after_sigkill_gets_its_ports() {
         network.setup.dataplane.to_toml(),
     )
     .unwrap();
-    // With a /run of its own, it meets no other test's service.
+    // A private /run keeps this service apart from other tests' services.
     let script = r#"set -e; mount --bind "$0" /etc; mount -t tmpfs none /run
         for round in 1 2 3 4 5; do
             $1 service $2 & new=$!

@@ -6,14 +6,14 @@ use std::time::Duration;
 use rustix::process::Signal;
 use tightwire_tests::checks::{STREAM, assert_all_on_path, assert_fast, assert_streams_on_path};
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::stranger;
-use tightwire_tests::rig::{Setup, heavy, ip, snapshot, wait_for_fast_path, wait_for_status};
+use tightwire_tests::operator::idle_peer;
+use tightwire_tests::rig::{Setup, exclusive_cpus, ip, snapshot, wait_for_fast_path, wait_for_status};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{Stock, wait_for, wait_until};
 
 #[test]
 fn a_hundred_reloads_under_traffic_lose_no_packet_session_or_roamed_endpoint() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let (network, gateway) = Setup::FAST.connect();
     // The far side moves to a port that the file does not know.
     network.far_wg("set", "listen-port 51999");
@@ -26,7 +26,7 @@ fn a_hundred_reloads_under_traffic_lose_no_packet_session_or_roamed_endpoint() {
         for round in 0..100 {
             let mut next = network.ours.clone();
             if round % 2 == 0 {
-                next.peers.insert(0, stranger("10.77.0.0/16"));
+                next.peers.insert(0, idle_peer("10.77.0.0/16"));
                 next.peers[1]
                     .allowed_ips
                     .push("2001:db8:77::/48".parse().unwrap());
@@ -117,7 +117,7 @@ fn a_reload_that_linux_refuses_changes_nothing() {
     next.addresses.push("100.99.0.1/32".parse().unwrap());
     next.options
         .extend(["mtu = 1300".into(), "fwmark = 5".into()]);
-    next.peers.push(stranger("10.77.0.0/16"));
+    next.peers.push(idle_peer("10.77.0.0/16"));
     let (mut in_use, mut routed) = (next.clone(), next);
     in_use.listen_port = 7777;
     routed.listen_port = 7778;
@@ -203,7 +203,7 @@ fn a_removed_peer_is_shut_out_and_its_successor_works_in_every_design() {
 }
 
 #[test]
-fn what_needs_a_restart_is_said() {
+fn a_reload_names_the_settings_that_need_a_restart() {
     let network = Setup::KERNEL.network();
     let _gateway = network.start();
     let mut next = network.ours.clone();
@@ -221,7 +221,7 @@ fn what_needs_a_restart_is_said() {
 }
 
 #[test]
-fn a_new_address_costs_no_route_that_another_has_added() {
+fn a_new_address_keeps_the_routes_that_others_have_added() {
     let mut network = Setup::KERNEL.network();
     network.ours.addresses = vec!["100.99.0.1/24".parse().unwrap()];
     let _gateway = network.start();
@@ -244,7 +244,7 @@ fn a_prefix_that_moves_between_tunnels_is_never_without_a_guard() {
     let network = Setup::KERNEL.network();
     let (mut first, (mut second, _site, _stock)) =
         (network.ours.clone(), network.add_second_tunnel());
-    second.peers.push(stranger("10.3.0.0/16"));
+    second.peers.push(idle_peer("10.3.0.0/16"));
     let mut gateway = network.start_with(&[first.clone(), second.clone()]);
     let routes = || ip(&network.near.gateway, "route show 10.3.0.0/16");
     let mut move_prefix = |back: bool| {
@@ -282,7 +282,7 @@ fn a_prefix_that_moves_between_tunnels_is_never_without_a_guard() {
     assert!(routes().contains(&format!("dev {to} ")) && routes().lines().count() == 2);
 
     second.peers.pop();
-    first.peers.push(stranger("10.0.0.0/8"));
+    first.peers.push(idle_peer("10.0.0.0/8"));
     for tunnel in [&first, &second] {
         tunnel.name.write_config(&tunnel.to_toml()).unwrap();
     }

@@ -16,24 +16,24 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
         let mut network = Setup::FAST.over(outer).network();
         network.allow_everything();
         let namespace = &network.near.gateway;
-        // The way back to the peer's endpoint seems to be the tunnel, unless the mark counts.
+        // The reverse path to the peer's endpoint is the tunnel, unless the lookup uses the mark.
         namespace.sysctl("ipv4/conf/all/rp_filter", "1").unwrap();
         let before = snapshot(namespace);
         let mut gateway = network.start();
-        network.greet();
+        network.establish();
         let moved = |inner| {
             let (near, far) = network.hosts(inner);
             counted(|| gateway.status().unwrap(), || exchange(&near, &far))
         };
         assert_fast(moved(Family::V4));
-        // For IPv6 the XDP program sees the main table's default route, and leaves the packet to
-        // Linux. The way back is fast.
+        // For IPv6 the XDP program sees the main table's default route, and leaves outbound packets
+        // to Linux. Inbound packets take the fast path.
         let Packets { fast, kernel } = moved(Family::V6);
         assert!(fast.decrypted > 99 * kernel.decrypted);
 
         gateway.kill().unwrap();
         gateway.restart().unwrap();
-        network.greet();
+        network.establish();
         let tables = || run(namespace, "nft list tables");
         assert_eq!(tables().matches(" tightwire-").count(), 1, "{}", tables());
         network.down(&network.ours);
@@ -102,7 +102,7 @@ fn the_mtu_follows_the_route_unless_it_is_set() {
     }
 }
 
-/// The namespace has loopback alone, so no question for a name server can leave it.
+/// The namespace has only loopback, so no DNS query can leave it.
 #[test]
 fn a_host_name_is_resolved_and_one_that_fails_stops_nothing() {
     let network = Setup::KERNEL.network();

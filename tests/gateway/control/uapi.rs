@@ -11,7 +11,7 @@ use serde_json::Value;
 use tightwire_tests::TIMEOUT;
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::{new_key, stranger};
+use tightwire_tests::operator::{new_key, idle_peer};
 use tightwire_tests::rig::{Network, Setup, ip, run};
 
 fn connect(network: &Network) -> UnixStream {
@@ -62,7 +62,7 @@ fn wg_shows_what_the_gateway_shows() {
 fn syncconf_keeps_the_session_and_setconf_starts_anew() {
     let (network, gateway) = Setup::FAST.connect();
     let mut next = network.ours.clone();
-    next.peers.push(stranger("10.77.0.0/16"));
+    next.peers.push(idle_peer("10.77.0.0/16"));
     let file = network.conf(&next.to_wg_conf());
     network.wg("syncconf", file.to_str().unwrap());
     assert_streams_on_path(&network, &gateway, Family::V4);
@@ -116,7 +116,7 @@ fn wg_set_changes_key_port_mark_and_prefixes() {
     network.outbound(Family::V4).carry(b"marked").unwrap();
 
     let (thief, prefix) = (
-        stranger("::/0").public_key,
+        idle_peer("::/0").public_key,
         network.far.lan_address(Family::V4, 0),
     );
     network.wg(
@@ -137,7 +137,7 @@ fn wg_set_changes_key_port_mark_and_prefixes() {
 #[test]
 fn wgctrl_reads_and_changes_the_device() {
     let (network, gateway) = Setup::KERNEL.connect();
-    let (name, key) = (&network.ours.name, stranger("::/0").public_key);
+    let (name, key) = (&network.ours.name, idle_peer("::/0").public_key);
     let probe = |words: String| run(&network.near.gateway, &format!("wgctrl-probe {words}"));
     probe(format!("add {name} {key} 10.77.0.0/16"));
     let device: Value = serde_json::from_str(&probe(format!("get {name}"))).unwrap();
@@ -189,7 +189,7 @@ fn a_bad_request_changes_nothing() {
 #[test]
 fn stalled_clients_block_no_one() {
     let (network, gateway) = Setup::FAST.connect();
-    // An answer then overflows a socket's buffer.
+    // With this many peers, the answer to `get` overflows the socket's buffer.
     let peers = (0..5000).map(|it| {
         format!(
             "public_key={:064x}\nallowed_ip=10.0.{}.{}/32\n",
@@ -207,8 +207,8 @@ fn stalled_clients_block_no_one() {
         stream.write_all(text).unwrap();
         stream
     };
-    let _deaf: Vec<_> = (0..4).map(|_| stall(b"get=1\n\n")).collect();
-    let _mute: Vec<_> = (0..100)
+    let _not_reading: Vec<_> = (0..4).map(|_| stall(b"get=1\n\n")).collect();
+    let _not_finishing: Vec<_> = (0..100)
         .map(|_| stall(b"set=1\nreplace_peers=true\n"))
         .collect();
     let silent = || UnixStream::connect(network.ours.name.control_socket()).unwrap();
@@ -222,7 +222,7 @@ fn stalled_clients_block_no_one() {
 }
 
 #[test]
-fn wg_is_told_why_a_port_cannot_be_had() {
+fn wg_gets_the_errno_of_a_port_that_cannot_be_bound() {
     let network = Setup::KERNEL.network();
     let limited = ["setpriv", "--bounding-set", "-net_bind_service"].map(Into::into);
     let _gateway = network.launch([&limited[..], &network.write_conf("")].concat());

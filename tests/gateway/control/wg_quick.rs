@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_tests::operator::{from_debian, noting_hooks, shadow_program, stranger};
+use tightwire_tests::operator::{from_debian, recording_hooks, mock_program, idle_peer};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_fast_path};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{
@@ -19,12 +19,12 @@ use tightwire_tests::{
 /// A stand-in for `ip` on a kernel that lacks WireGuard.
 const IP_WITHOUT_WIREGUARD: &str = r#"case "$*" in *"type wireguard") exit 2;; esac; PATH=/usr/sbin:/usr/bin:/sbin:/bin exec ip "$@""#;
 
-/// Starts `wg-quick up`, with Tightwire as its userspace implementation, on the setup's ports.
-/// Those go into /etc/tightwire/SETTINGS.toml. Only one process can use `dataplane.toml`.
+/// Starts `wg-quick up` with Tightwire as its userspace implementation. The setup's ports go into
+/// /etc/tightwire/SETTINGS.toml, because only one process can use `dataplane.toml`.
 fn spawn_wg_quick(network: &Network, folder: &Path, conf: &Path, settings: &str) -> Process {
-    let path = shadow_program(folder, "ip", IP_WITHOUT_WIREGUARD);
-    // wg-quick looks for programs beside itself first. Its own /etc has the ports. `cat` ends only if
-    // the gateway has let go of the pipe, and all processes end with this one.
+    let path = mock_program(folder, "ip", IP_WITHOUT_WIREGUARD);
+    // wg-quick looks for programs in its own directory first. A private /etc holds the ports. `cat`
+    // exits only if the gateway has closed the pipe. Killing `unshare` kills all the processes.
     let script = r#"set -e; mount -t tmpfs none /sys/module; cp "$(command -v wg-quick)" "$3"
         mkdir "$3/tightwire"; echo "$2" > "$3/tightwire/$4.toml"; mount --bind "$3" /etc
         "$3/wg-quick" up "$1" 2>&1 | cat; echo finished; exec sleep 600"#;
@@ -72,7 +72,7 @@ fn no_packet_skips_the_nat_that_an_up_hook_adds() {
         ));
         let while_the_hook_waits = || {
             wait_until("the hook", || waiting.exists());
-            (0..20).for_each(|_| network.greet());
+            (0..20).for_each(|_| network.establish());
             fs::write(&go, "").unwrap();
         };
         let _running = thread::scope(|scope| {
@@ -126,7 +126,7 @@ fn wg_quick_runs_tightwire_where_the_kernel_lacks_wireguard() {
     wait_until("a port to name wg-quick's rules", || {
         status().ports[0].reason().contains("wg-quick-")
     });
-    network.greet();
+    network.establish();
     run(namespace, "nft flush ruleset");
     wait_for_fast_path(&network.near, &network.far, status);
     assert!(network.command("reload", "").stderr.contains("wg syncconf"));
@@ -142,7 +142,7 @@ fn wg_quick_runs_tightwire_where_the_kernel_lacks_wireguard() {
 fn a_full_tunnel_from_a_conf_is_fast_on_automatic_ports_and_shields_its_addresses() {
     let mut network = Setup::FAST.network();
     network.allow_everything();
-    // XDP cannot follow the rules past it.
+    // XDP cannot evaluate the rule that suppresses this default route.
     ip(&network.near.gateway, "-6 route del default");
     let mut words = network.write_conf("");
     words.splice(3.., ["--ports".into(), "auto".into()]);
@@ -169,7 +169,7 @@ fn a_full_tunnel_from_a_conf_is_fast_on_automatic_ports_and_shields_its_addresse
 fn an_equal_prefix_is_reported_with_both_peers_and_the_longest_of_nested_ones_wins() {
     let mut network = Setup::FAST.network();
     let lan = network.far.lan_address(Family::V4, 0);
-    let (loser, wide) = (stranger(&lan.to_string()), stranger("198.51.0.0/16"));
+    let (loser, wide) = (idle_peer(&lan.to_string()), idle_peer("198.51.0.0/16"));
     network.ours.peers.splice(0..0, [loser.clone(), wide]);
     let gateway = network.launch(network.write_conf(""));
     network.warm_up(&gateway);
@@ -184,7 +184,7 @@ fn an_equal_prefix_is_reported_with_both_peers_and_the_longest_of_nested_ones_wi
 #[test]
 fn doctor_finds_the_sites_own_network_among_the_allowed_ips() {
     let mut network = Setup::KERNEL.network();
-    network.ours.peers.push(stranger(
+    network.ours.peers.push(idle_peer(
         &network.near.lan_address(Family::V4, 0).to_string(),
     ));
     let conf = network.conf(&network.ours.to_wg_quick(""));
@@ -199,17 +199,18 @@ fn doctor_finds_the_sites_own_network_among_the_allowed_ips() {
     );
 }
 
-/// Runs a script with `$conf` set, where the newest `wg` and `wg-quick` come first, /etc has only
-/// Debian's order for resolvconf, and `resolvconf` is a link that notes its arguments in `$notes`.
-/// wg-quick falls back to `implementation`. What the script starts ends with the returned process.
+/// Runs a script with the newest `wg` and `wg-quick` first in `PATH`, and `$conf` set. wg-quick
+/// falls back to `implementation`. /etc holds only Debian's interface order for resolvconf, and a
+/// mock `resolvconf` records its calls in `$notes`. Dropping the result kills what the script
+/// started.
 fn with_newest_tools(
     network: &Network,
     folder: &Path,
     implementation: &Path,
     script: &str,
 ) -> Process {
-    shadow_program(folder, "ip", IP_WITHOUT_WIREGUARD);
-    let path = shadow_program(
+    mock_program(folder, "ip", IP_WITHOUT_WIREGUARD);
+    let path = mock_program(
         folder,
         "resolvectl",
         r#"{ echo "resolvconf $*"; cat; } >> "$notes""#,
@@ -247,8 +248,9 @@ fn with_newest_tools(
     process
 }
 
-/// Each line tries one of wg-quick's changes since Debian 12, or notes what the tunnel is like.
-/// No prefix has a `-`, because Debian's wireguard-go refuses that. Its link-local route is left out.
+/// Each line exercises a change in wg-quick since Debian 12, or records the tunnel's state. No
+/// prefix has a `-`, which Debian's wireguard-go refuses. wireguard-go's link-local route is
+/// ignored.
 const NEWEST_CONF: &str = r#"[Interface]
 Address = 100.99.0.1/24, fd99::1/64
 ListenPort = 4000
@@ -288,7 +290,7 @@ fn a_conf_has_the_same_effects_as_under_the_newest_wg_quick() {
     network.set_lan_mtu(1400);
     let mut text = NEWEST_CONF.replace("OWN_KEY", &network.ours.private_key.to_base64());
     for key in ["FIRST_KEY", "SECOND_KEY", "THIRD_KEY"] {
-        text = text.replace(key, &stranger("::/0").public_key.to_base64());
+        text = text.replace(key, &idle_peer("::/0").public_key.to_base64());
     }
     network.conf(
         &text
@@ -318,7 +320,7 @@ fn a_conf_has_the_same_effects_as_under_the_newest_wg_quick() {
 fn wg_quick_down_runs_the_hooks_once_and_the_tunnel_stays_down() {
     let mut network = Setup::KERNEL.network();
     network.allow_everything();
-    let (namespace, (hooks, notes)) = (&network.near.gateway, noting_hooks(&network));
+    let (namespace, (hooks, notes)) = (&network.near.gateway, recording_hooks(&network));
     let before = snapshot(namespace);
     // This hook fails if it runs twice.
     let hooks = hooks + "PostUp = ip rule add lookup 99\nPostDown = ip rule delete lookup 99\n";
@@ -343,11 +345,11 @@ fn nothing_leaks_when_the_gateway_crashes_under_wg_quick() {
     );
     network.conf(&network.ours.to_wg_quick(""));
     let process = with_newest_tools(&network, folder.path(), binary(), "wg-quick up $conf");
-    network.greet();
-    let watch = LeakDetector::new(&network);
+    network.establish();
+    let detector = LeakDetector::new(&network);
     drop(process);
     wait_for_no_carrier(&network);
-    watch.assert_no_leak(&network, "after the crash");
+    detector.assert_no_leak(&network, "after the crash");
     network.down(&network.ours);
     assert_eq!(snapshot(&network.near.gateway), before);
 }

@@ -31,7 +31,7 @@ fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
     let gateway = network.start();
     network.warm_up(&gateway);
     for (family, server) in Family::BOTH.into_iter().zip(&servers) {
-        // Of these two hosts, only one is in the prefixes. The hub's packet opens the session.
+        // Only the near host is in the bypass prefixes. Its packet makes the hub open the session.
         let to_client = Pipe::open(&network.near.host(family), &client.host(family)).unwrap();
         let to_server = Pipe::open(&client.host(family), server).unwrap();
         assert_kernel(moved_by(&gateway, 40, || {
@@ -45,7 +45,7 @@ fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
     }
 }
 
-/// Linux drops the first packets, and so has no cause to resolve their neighbour.
+/// Linux drops the first packets, so it has no reason to resolve their next hop.
 #[test]
 fn listed_traffic_gets_past_a_firewall_that_drops_it() {
     for options in [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]] {
@@ -73,7 +73,7 @@ fn has_nat_warning(log: &str) -> bool {
 }
 
 #[test]
-fn a_whole_bypass_says_at_start_what_it_skips_and_warns_of_nat() {
+fn a_full_bypass_logs_what_it_skips_at_start_and_warns_of_nat() {
     let network = Setup::FAST
         .with_dataplane_options(&[r#"firewall = "bypass""#])
         .network();
@@ -107,7 +107,7 @@ fn a_whole_bypass_says_at_start_what_it_skips_and_warns_of_nat() {
 }
 
 #[test]
-fn a_whole_bypass_tells_of_later_rules_and_skips_them() {
+fn a_full_bypass_logs_later_rules_and_skips_them() {
     let (network, gateway) = Setup::FAST
         .with_dataplane_options(&[r#"firewall = "bypass""#])
         .connect();

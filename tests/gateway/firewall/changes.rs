@@ -11,8 +11,8 @@ use tightwire_tests::rig::{Network, Setup, wait_for_status};
 use tightwire_tests::traffic::transfer;
 use tightwire_tests::{Gateway, TIMEOUT, wait_until};
 
-/// Far more than a TCP window, so that conntrack cannot have missed this much and still follow.
-const STRETCH: u64 = 12 << 20;
+/// Far more than a TCP window, so conntrack loses the connection if it misses this many bytes.
+const STEP: u64 = 12 << 20;
 
 fn drop_invalid() -> String {
     chain(
@@ -23,8 +23,8 @@ fn drop_invalid() -> String {
     )
 }
 
-/// Runs `changes` under one TCP connection, which must then end with all its bytes delivered.
-/// `changes` gets a function that returns once a [`STRETCH`] more has been sent.
+/// Runs `changes` during one TCP connection, which must then deliver all its bytes. `changes` gets
+/// a function that returns once another [`STEP`] of bytes has been sent.
 fn under_a_connection(network: &Network, changes: impl FnOnce(&dyn Fn())) {
     let (near, far) = network.hosts(Family::V4);
     let (progress, is_done) = (AtomicU64::new(0), AtomicBool::new(false));
@@ -35,15 +35,15 @@ fn under_a_connection(network: &Network, changes: impl FnOnce(&dyn Fn())) {
         thread::sleep(Duration::from_millis(1));
         !is_done.load(Relaxed) && Instant::now() < deadline
     };
-    let goes_on = || {
-        let goal = progress.load(Relaxed) + STRETCH;
+    let wait_for_progress = || {
+        let goal = progress.load(Relaxed) + STEP;
         wait_until("the connection to go on", || progress.load(Relaxed) >= goal);
     };
     thread::scope(|scope| {
         let connection = scope.spawn(|| transfer(&near, &far, more));
-        goes_on();
-        changes(&goes_on);
-        goes_on();
+        wait_for_progress();
+        changes(&wait_for_progress);
+        wait_for_progress();
         is_done.store(true, Relaxed);
         connection.join().unwrap().unwrap();
     });
@@ -64,11 +64,11 @@ fn a_connection_survives_a_flush_that_leaves_connection_tracking_on() {
         let network = Setup::ON_VETH.network();
         load(&network, &(rules + &drop_invalid()));
         let gateway = network.start();
-        under_a_connection(&network, |goes_on| {
+        under_a_connection(&network, |wait_for_progress| {
             run(&network, "nft flush chain inet test routed");
-            // Beyond the time for which the fast path stays closed in any case.
+            // This outlasts the delay before the fast path may reopen.
             thread::sleep(Duration::from_secs(3));
-            goes_on();
+            wait_for_progress();
             run(
                 &network,
                 "nft add rule inet test routed ct state invalid drop",
@@ -83,19 +83,19 @@ fn a_connection_survives_a_reload_of_the_whole_rule_set_however_long_that_takes(
     let network = Setup::ON_VETH.network();
     load(&network, &drop_invalid());
     let gateway = network.start();
-    under_a_connection(&network, |goes_on| {
+    under_a_connection(&network, |wait_for_progress| {
         for pause in [0, 1000].map(Duration::from_millis) {
             load(&network, "");
             thread::sleep(pause);
             load(&network, &drop_invalid());
-            goes_on();
+            wait_for_progress();
         }
         load(&network, "");
         let before = fast_packets(&gateway);
         wait_for_status(&gateway, "the fast path to take over", |status| {
             status.packets.fast.total() > before + 1000
         });
-        goes_on();
+        wait_for_progress();
         load(&network, &drop_invalid());
     });
 }
@@ -111,7 +111,7 @@ fn a_connection_from_before_there_were_rules_goes_on_under_them() {
     });
 }
 
-/// For how long after `add` has returned a datagram can still be sent that arrives.
+/// Measures for how long datagrams still get through after the command `add` has returned.
 fn delay_of(network: &Network, add: &str) -> Duration {
     let (pipe, start) = (network.outbound(Family::V4), Instant::now());
     let send_time = || _ = pipe.send(&start.elapsed().as_nanos().to_be_bytes());
@@ -126,7 +126,7 @@ fn delay_of(network: &Network, add: &str) -> Duration {
     Duration::from_nanos_u128(u128::from_be_bytes(last.try_into().unwrap())).saturating_sub(added)
 }
 
-/// The median, since a busy machine may keep the gateway from its CPU at any one time.
+/// Checks the median delay, since a busy machine may deschedule the gateway in any one run.
 fn assert_holds_within(limit: Duration, add: &str, remove: &str) {
     let (network, gateway) = Setup::ON_VETH.connect();
     let mut delays = [(); 5].map(|()| {

@@ -1,4 +1,5 @@
-//! NAT, drops and shapers do their work. Each stands alone, so that no other brings Linux in.
+//! NAT, drops and shapers take effect. Each is tested alone, so no other rule forces the kernel
+//! path.
 
 use std::net::SocketAddr;
 
@@ -71,7 +72,7 @@ fn masquerading_hides_each_side_from_the_other() {
     }
 }
 
-/// `script` lets only the admitted port through. It runs before one start, and after another.
+/// `script` lets only the admitted port through. It is tried before and after the gateway starts.
 fn assert_blocks(script: &str, what: &str) {
     for is_there_at_start in [true, false] {
         let network = Setup::FAST.network();
@@ -103,7 +104,7 @@ fn a_forward_chain_drops() {
 }
 
 #[test]
-fn a_hubs_forward_chain_stands_between_its_spokes() {
+fn a_hubs_forward_chain_filters_between_its_spokes() {
     let mut network = Setup::FAST.network();
     let (gateway, other, _stock) = network.start_hub();
     wait_for_fast_path(&network.far, &other, || gateway.status().unwrap());
@@ -130,7 +131,6 @@ fn a_legacy_iptables_table_drops() {
 
 #[test]
 fn an_ipsec_policy_drops() {
-    // UDP goes by its number, since the guest has no /etc/protocols.
     let script = format!(
         "for all in 0.0.0.0/0 ::/0; do
              ip xfrm policy add src $all dst $all proto 17 sport {ADMITTED_PORT} dir fwd priority 1

@@ -18,13 +18,14 @@ enum Form {
 use Form::*;
 
 const FORMS: [Form; 4] = [PlainOut, SealedOut, SealedIn, PlainIn];
-/// Over either family, the lengths of UDP with 300 and 600 bytes, and of the messages around them.
+/// The UDP lengths of 300 and 600 bytes of payload, and of their data messages in both families.
 const COUNT_EACH_FORM: &str = "udp length 308 counter
     udp length { 376, 392 } counter
     udp length { 680, 696 } counter
     udp length 608 counter";
 
-/// Gives the forms that the rules saw, which must be all packets of each, and the gateway's counts.
+/// Returns the forms that the rules counted, and the gateway's counters. A rule must see all
+/// packets of a form, or none.
 fn observe(network: &Network, gateway: &Gateway, family: Family) -> (Vec<Form>, Packets) {
     let before = counters(network);
     let (outbound, inbound) = (network.outbound(family), network.inbound(family));
@@ -44,8 +45,8 @@ fn observe(network: &Network, gateway: &Gateway, family: Family) -> (Vec<Form>, 
     (seen, moved)
 }
 
-/// Puts a chain on each hook in turn, while the gateway runs. Each case has the forms that Linux
-/// shows to that hook, and whether packets stay fast on their way out and in.
+/// Puts a chain on each hook in turn, while the gateway runs. Each case lists the forms that Linux
+/// shows to that hook, and whether outbound and inbound packets stay on the fast path.
 fn assert_hooks(
     network: &Network,
     gateway: &Gateway,
@@ -168,7 +169,7 @@ fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
         assert_eq!(status.port(port).unwrap().path, "kernel");
     }
     assert!(gateway.log().contains(what));
-    network.greet();
+    network.establish();
 
     load(&network, "");
     let status = wait_for_no_reason(&gateway, "nftables");

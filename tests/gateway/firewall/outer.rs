@@ -32,7 +32,7 @@ fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {
     }
 }
 
-/// On links without checksum offload, where NAT would damage a GSO packet.
+/// The links have no checksum offload, because NAT would damage a GSO packet on such links.
 fn every_setting() -> [Setup; 4] {
     let [prefixes, bypass] = [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]]
         .map(|it| Setup::FAST.with_dataplane_options(it));
@@ -43,7 +43,7 @@ fn every_setting() -> [Setup; 4] {
 fn assert_translated(network: &Network, port: u16) {
     let gateway = network.start();
     let tap = network.wan_tap();
-    network.greet();
+    network.establish();
     let (near, far) = network.hosts(Family::V4);
     let ours = network.near.outside(network.setup.outer).address;
     for _ in 0..2 {
@@ -69,7 +69,7 @@ fn replies_through_a_redirected_listen_port_are_translated_under_every_setting()
 }
 
 #[test]
-fn a_source_port_that_nat_gives_our_calls_is_kept_under_every_setting() {
+fn the_source_port_that_nat_gives_our_initiation_is_kept_under_every_setting() {
     for setup in every_setting() {
         let network = setup.network();
         let rule = "udp sport 51820 masquerade to :4500";
@@ -92,14 +92,14 @@ fn a_peers_conntrack_entry_lives_while_the_tunnel_is_used() {
         network.near.gateway.sysctl(&name, &seconds).unwrap();
     }
     let gateway = network.start();
-    network.greet();
+    network.establish();
     let (start, outbound) = (Instant::now(), network.outbound(Family::V4));
     while start.elapsed() < TIMEOUT + Duration::from_secs(1) {
         outbound.carry(b"in use").unwrap();
         thread::sleep(Duration::from_millis(50));
     }
 
-    // The far side forgets its session, and calls.
+    // The far side forgets its session, and initiates a handshake.
     network.theirs.peers[0] = network.ours.as_peer(&network.near, Some(Family::V4));
     network.far_wg(
         "set",

@@ -1,4 +1,4 @@
-//! Other BPF programs on a packet's way.
+//! Other BPF programs on a packet's path.
 
 use libbpf_rs::libbpf_sys::XDP_DROP;
 use tightwire_host::netlink::Netlink;

@@ -1,4 +1,4 @@
-//! From one spoke to another.
+//! Traffic between two spokes of a hub.
 
 use tightwire_tests::checks::{assert_path, counted, exchange};
 use tightwire_tests::network::Family;

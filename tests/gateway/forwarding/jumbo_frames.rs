@@ -1,4 +1,4 @@
-//! Jumbo frames, which sockets receive and send in pieces.
+//! Jumbo frames, which AF_XDP receives and sends in several buffers.
 //!
 //! Before Linux 6.6.11 the same traffic must take the kernel path.
 
@@ -6,10 +6,10 @@ use tightwire_tests::checks::{assert_all_on_path, assert_ping, payload_for, ping
 use tightwire_tests::icmp::assert_too_big;
 use tightwire_tests::jumbo::{
     JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, set_mtus, wait_for_fast_packets,
-    widen, widen_site,
+    enable_jumbo, enable_jumbo_at,
 };
 use tightwire_tests::network::{Family, LAN, Nic, WAN};
-use tightwire_tests::overload::{BURST, assert_recovers, burst, while_frozen};
+use tightwire_tests::overload::{BURST, assert_recovers, burst, while_stopped};
 use tightwire_tests::rig::{Network, Setup, ip, wait_for_port, wait_for_status};
 use tightwire_tests::traffic::{Pipe, pattern, transfer};
 use tightwire_tests::{Dataplane, Gateway, TIMEOUT, wait_for, wait_until};
@@ -23,7 +23,7 @@ fn path() -> Setup {
     }
 }
 
-/// Wires, in copy mode where the kernel allows it.
+/// Veths without offloads, in copy mode where the kernel allows it.
 fn wires() -> Setup {
     let dataplane = match has_multi_buffer() {
         true => Dataplane::COPY,
@@ -36,19 +36,19 @@ fn wires() -> Setup {
 fn settle(network: &Network, gateway: &Gateway) {
     match has_multi_buffer() {
         true => network.warm_up(gateway),
-        false => network.greet(),
+        false => network.establish(),
     }
 }
 
 fn connect(setup: Setup) -> (Network, Gateway) {
     let network = setup.network();
-    widen(&network);
+    enable_jumbo(&network);
     let gateway = network.start();
     settle(&network, &gateway);
     (network, gateway)
 }
 
-fn assert_frames_come_home(network: &Network, gateway: &Gateway) {
+fn assert_frames_return(network: &Network, gateway: &Gateway) {
     if has_multi_buffer() {
         assert_recovers(network, gateway);
     }
@@ -60,10 +60,10 @@ fn frame_bytes(gateway: &Gateway) -> usize {
 }
 
 #[test]
-fn sizes_around_the_end_of_each_piece_arrive() {
+fn sizes_around_each_buffer_boundary_arrive() {
     for outer in Family::BOTH {
         let (network, gateway) = connect(wires().over(outer));
-        // Pieces end after 3840 and 7680 bytes as they arrive, and near 3900 and 8000 as they leave.
+        // Buffers end after 3840 and 7680 bytes on receive, and near 3900 and 8000 on transmit.
         let sizes = (3700..3930).chain(7560..7700).chain(7860..8020);
         let sizes = Vec::from_iter(sizes.chain(JUMBO_TUNNEL - 20..=JUMBO_TUNNEL));
         for inner in Family::BOTH {
@@ -79,13 +79,13 @@ fn sizes_around_the_end_of_each_piece_arrive() {
             let (ours, far) = (network.near.inside(inner), network.far.host(inner));
             assert_ping(&ours, &far, &["-M", "do", "-s", &length, "-p", "c0ffee"]);
         }
-        assert_frames_come_home(&network, &gateway);
+        assert_frames_return(&network, &gateway);
     }
 }
 
 /// Eighteen queues make two groups, so that packets also change UMEMs.
 #[test]
-fn every_threading_design_carries_them() {
+fn every_threading_design_carries_jumbo_frames() {
     let designs = [
         ("single", 1),
         ("pipeline", 2),
@@ -103,11 +103,11 @@ fn every_threading_design_carries_them() {
         for (from, to) in [(&near, &far), (&far, &near)] {
             transfer(from, to, |sent| sent < 2 << 20).unwrap();
         }
-        assert_frames_come_home(&network, &gateway);
+        assert_frames_return(&network, &gateway);
     }
 }
 
-/// Under `xdp = "auto"`, runs of them leave a veth as super-packets.
+/// Under `xdp = "auto"`, runs of jumbo frames leave a veth as GSO packets.
 #[test]
 fn tcp_crosses_on_the_path_that_is_chosen() {
     let (network, gateway) = connect(Setup::ON_VETH);
@@ -126,15 +126,15 @@ fn tcp_crosses_on_the_path_that_is_chosen() {
         assert!(taken.encrypted.min(taken.decrypted) >= fewest, "{moved:?}");
         assert_eq!(other.total(), 0);
     }
-    assert_frames_come_home(&network, &gateway);
+    assert_frames_return(&network, &gateway);
 }
 
 #[test]
-fn a_hub_relays_them() {
+fn a_hub_relays_jumbo_frames() {
     let mut network = wires().with_options(&["mtu = 8920"]).network();
-    widen(&network);
+    enable_jumbo(&network);
     let (gateway, other, _stock) = network.start_hub();
-    widen_site(&network, &other);
+    enable_jumbo_at(&network, &other);
     for family in Family::BOTH {
         let (from, to) = (network.far.host(family), other.host(family));
         let pipes = [Pipe::open(&from, &to), Pipe::open(&to, &from)].map(Result::unwrap);
@@ -152,13 +152,13 @@ fn a_hub_relays_them() {
     }
 }
 
-/// A burst has packets that straddle a batch, and those of an overflow are lost only whole.
+/// Some packets of a burst span two batches, and an overflow must drop only whole packets.
 #[test]
 fn a_burst_arrives_in_order_and_an_overflow_is_counted() {
     let (network, mut gateway) = connect(wires());
     let payload = |number: u64| pattern(number, [8000, 100, 5000, 8800][number as usize % 4]);
     let (inbound, wan) = (network.inbound(Family::V4), network.wan_tap());
-    while_frozen(&mut gateway, |_| {
+    while_stopped(&mut gateway, |_| {
         for number in 0..200 {
             inbound.send(payload(number)).unwrap();
             let is_it = |frame: Vec<u8>| frame.len() > payload(number).len().min(2000);
@@ -171,8 +171,8 @@ fn a_burst_arrives_in_order_and_an_overflow_is_counted() {
     }
     if has_multi_buffer() {
         assert!(gateway.status().unwrap().packets.fast.decrypted >= 200);
-        while_frozen(&mut gateway, |_| drop(burst(&network, payload(0))));
-        // The ring has room for so many packets of three pieces.
+        while_stopped(&mut gateway, |_| drop(burst(&network, payload(0))));
+        // The receive ring has 1024 entries, and each packet takes three.
         let lost = BURST - 1024 / 3;
         wait_for_port(&gateway, LAN, |port| port.rx_overflows[0] >= lost);
         assert_recovers(&network, &gateway);
@@ -189,14 +189,14 @@ fn an_mtu_that_grows_and_shrinks_is_followed() {
         wait_for_port(&gateway, LAN, |port| port.reason().contains("before 6.6"));
         lan.set_mtu(1500).unwrap();
     } else {
-        widen(&network);
+        enable_jumbo(&network);
         wait_for_fast_packets(&network, &gateway, JUMBO_TUNNEL);
         let (near, far) = network.hosts(Family::V6);
         assert_long_streams(path(), &gateway, &near, &far);
         assert!(frame_bytes(&gateway) > usual);
         set_mtus(&network, &network.near, [1500, 1500]);
     }
-    // Huge pages round it up.
+    // Huge pages round the pool's size up.
     wait_until("the jumbo frames to go", || {
         frame_bytes(&gateway).abs_diff(usual) < 2 << 20
     });
@@ -231,13 +231,13 @@ fn a_jumbo_lan_before_a_narrow_wan_brings_too_big_and_is_never_half_attached() {
     for family in Family::BOTH {
         assert_too_big(&network, family, 8000);
     }
-    assert_frames_come_home(&network, &gateway);
+    assert_frames_return(&network, &gateway);
 }
 
 #[test]
 fn long_packets_leave_a_narrow_wan_in_fragments_if_the_tunnel_takes_them() {
     let network = wires().with_options(&["mtu = 8920"]).network();
-    widen(&network);
+    enable_jumbo(&network);
     set_mtus(&network, &network.near, [JUMBO, 1500]);
     let gateway = network.start();
     settle(&network, &gateway);
@@ -249,13 +249,13 @@ fn long_packets_leave_a_narrow_wan_in_fragments_if_the_tunnel_takes_them() {
     wait_for_status(&gateway, "both to have taken the socket", |status| {
         status.packets.since(before).kernel.encrypted == 2
     });
-    assert_frames_come_home(&network, &gateway);
+    assert_frames_return(&network, &gateway);
 }
 
 #[test]
 fn a_long_packet_for_a_narrow_lan_brings_too_big() {
     let network = wires().network();
-    widen(&network);
+    enable_jumbo(&network);
     network.set_lan_mtu(1500);
     let gateway = network.start();
     settle(&network, &gateway);
@@ -266,7 +266,7 @@ fn a_long_packet_for_a_narrow_lan_brings_too_big() {
         let answer = ping(&far, &near, &["-M", "do", "-s", "8000"]).stdout;
         assert!(answer.replace(' ', "").contains("mtu=1500"), "{answer}");
     }
-    assert_frames_come_home(&network, &gateway);
+    assert_frames_return(&network, &gateway);
 }
 
 /// A tap device has no multi-buffer XDP, and takes any MTU while it has a program.
@@ -277,7 +277,7 @@ fn a_driver_without_multi_buffer_is_left_to_linux_while_its_mtu_is_too_large() {
     let namespace = &network.near.gateway;
     ip(namespace, "tuntap add tap0 mode tap");
     ip(namespace, "link set tap0 mtu 9000 up");
-    // Linux may take a second to notice that it has no carrier.
+    // Linux may take a second to notice that the tap has no carrier.
     wait_until("the tap to settle", || {
         ip(namespace, "link show tap0").contains("state DOWN")
     });

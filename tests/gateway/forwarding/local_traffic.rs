@@ -30,7 +30,7 @@ fn link_local(address: &str) -> IpNet {
 }
 
 /// Hellos cross the tunnel in both directions, and the routers reach each other's link-local address.
-fn assert_routers_meet(mut network: Network) {
+fn assert_ospf_works(mut network: Network) {
     network.ours.addresses.push(link_local(LINK_LOCAL[0]));
     network.let_far_side_accept_everything();
     let _gateway = network.start();
@@ -61,7 +61,7 @@ fn routing_protocols_work_over_a_tunnel_that_leaves_the_routes_to_them() {
     for setup in Setup::BOTH_PATHS {
         let mut network = setup.with_options(&["table = \"off\""]).network();
         network.allow_everything();
-        assert_routers_meet(network);
+        assert_ospf_works(network);
     }
 }
 
@@ -71,5 +71,5 @@ fn routing_protocols_work_with_their_groups_among_the_allowed_ips() {
     let prefixes = ["224.0.0.5/32", "ff02::5/128", "fe80::/64"];
     let prefixes = prefixes.map(|prefix| prefix.parse::<IpNet>().unwrap());
     network.ours.peers[0].allowed_ips.extend(prefixes);
-    assert_routers_meet(network);
+    assert_ospf_works(network);
 }

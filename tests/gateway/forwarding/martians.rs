@@ -19,16 +19,16 @@ enum Direction {
 use Direction::{Inbound, Outbound};
 
 /// A tunnel whose ends both allow all addresses, so that only the routing can refuse a packet.
-struct Scene {
+struct Fixture {
     gateway: Gateway,
     network: Network,
     lan: Tap,
-    /// On the far side's tunnel device, and so without Ethernet headers.
+    /// A capture on the far side's tunnel device, whose packets have no Ethernet header.
     far_end: Tap,
     serial: Cell<u32>,
 }
 
-impl Scene {
+impl Fixture {
     fn new(setup: Setup) -> Self {
         let mut network = setup.with_options(&["table = \"off\""]).network();
         network.allow_everything();
@@ -100,14 +100,15 @@ impl Scene {
             .any(|frame| frame.ends_with(payload.as_bytes()))
     }
 
-    /// Follows a packet link by link with traffic of the gateway's own, which needs no forwarding.
+    /// Sends markers behind a packet, link by link. They start or end on the gateway, so they need
+    /// no forwarding.
     fn flush(&self, direction: Direction) {
         let (near, far) = self.network.hosts(Family::V4);
-        let mut way: [Host; 3] = [near, self.network.near.inside(Family::V4), far];
+        let mut hops: [Host; 3] = [near, self.network.near.inside(Family::V4), far];
         if let Inbound = direction {
-            way.reverse();
+            hops.reverse();
         }
-        for link in way.windows(2) {
+        for link in hops.windows(2) {
             Pipe::open(&link[0], &link[1])
                 .unwrap()
                 .carry(b"marker")
@@ -115,7 +116,7 @@ impl Scene {
         }
     }
 
-    /// A setting takes hold within a moment, and then for good.
+    /// Waits until a changed setting has taken effect for three packets in a row.
     fn assert_becomes(&self, direction: Direction, ends: [IpAddr; 2], is_forwarded: bool) {
         let what = format!("{direction:?} {ends:?} to be forwarded: {is_forwarded}");
         let has_settled = || (0..3).all(|_| self.forwards(direction, ends) == is_forwarded);
@@ -125,17 +126,17 @@ impl Scene {
     fn assert_genuine_packets_keep_their_path(&self) {
         self.network.warm_up(&self.gateway);
         assert_all_on_path(self.network.setup, &self.gateway, 4, || {
-            self.network.greet()
+            self.network.establish()
         });
     }
 }
 
-/// Without ports Linux itself decides, which shows that the expectations are its own.
+/// The kernel path is tested too, which shows that Linux itself meets these expectations.
 #[test]
 fn martians_are_not_forwarded() {
     for setup in Setup::BOTH_PATHS {
-        let scene = Scene::new(setup);
-        let near = &scene.network.near;
+        let fixture = Fixture::new(setup);
+        let near = &fixture.network.near;
         let own = [
             near.lan_address(Family::V4, 1).addr(),
             near.outside(Family::V4).address,
@@ -148,34 +149,34 @@ fn martians_are_not_forwarded() {
                 (Family::V4, [&ipv4[..], &own].concat()),
                 (Family::V6, ipv6.into()),
             ] {
-                let [sender, receiver] = scene.ends(direction, family);
-                scene.assert_becomes(direction, [sender, receiver], true);
+                let [sender, receiver] = fixture.ends(direction, family);
+                fixture.assert_becomes(direction, [sender, receiver], true);
                 for source in martians {
-                    let is_forwarded = scene.forwards(direction, [source, receiver]);
+                    let is_forwarded = fixture.forwards(direction, [source, receiver]);
                     assert!(!is_forwarded, "{direction:?} from {source}");
                 }
             }
-            let genuine = scene.ends(direction, Family::V4);
+            let genuine = fixture.ends(direction, Family::V4);
             let spoil_header_checksum = |packet: &mut IpPacket| packet.0[10] ^= 1;
             assert!(
-                !scene.forwards_changed(direction, genuine, spoil_header_checksum),
+                !fixture.forwards_changed(direction, genuine, spoil_header_checksum),
                 "{direction:?}"
             );
         }
-        let [sender, _] = scene.ends(Inbound, Family::V4);
-        assert!(!scene.forwards(
+        let [sender, _] = fixture.ends(Inbound, Family::V4);
+        assert!(!fixture.forwards(
             Inbound,
             [sender, near.lan_address(Family::V4, 0).broadcast()]
         ));
-        scene.assert_genuine_packets_keep_their_path();
+        fixture.assert_genuine_packets_keep_their_path();
     }
 }
 
 #[test]
 fn a_source_that_is_local_only_by_a_route_is_not_forwarded() {
     for setup in Setup::BOTH_PATHS {
-        let scene = Scene::new(setup);
-        let namespace = &scene.network.near.gateway;
+        let fixture = Fixture::new(setup);
+        let namespace = &fixture.network.near.gateway;
         // Without any rule or `local` route, Linux looks only at the devices' own addresses.
         ip(namespace, "rule add fwmark 7 lookup 7");
         for (change, source) in [
@@ -190,10 +191,10 @@ fn a_source_that_is_local_only_by_a_route_is_not_forwarded() {
             for (verb, is_forwarded) in [("add", false), ("del", true)] {
                 ip(namespace, &change.replace("VERB", verb));
                 for direction in [Outbound, Inbound] {
-                    let [_, receiver] = scene.ends(direction, Family::V4);
-                    scene.assert_becomes(direction, [source.into(), receiver], is_forwarded);
+                    let [_, receiver] = fixture.ends(direction, Family::V4);
+                    fixture.assert_becomes(direction, [source.into(), receiver], is_forwarded);
                 }
-                scene.assert_genuine_packets_keep_their_path();
+                fixture.assert_genuine_packets_keep_their_path();
             }
         }
     }
@@ -202,26 +203,26 @@ fn a_source_that_is_local_only_by_a_route_is_not_forwarded() {
 #[test]
 fn reverse_path_filter_applies_to_the_lan_and_to_the_tunnel() {
     for setup in Setup::BOTH_PATHS {
-        let scene = Scene::new(setup);
-        // The way back to the first is the WAN. To the second there is none.
+        let fixture = Fixture::new(setup);
+        // The reverse path to `elsewhere` is the WAN, and `nowhere` has none.
         let [elsewhere, nowhere] = [200, 201].map(|host| IpAddr::from([192, 0, 2, host]));
         ip(
-            &scene.network.near.gateway,
+            &fixture.network.near.gateway,
             &format!("route add unreachable {nowhere}"),
         );
         for direction in [Outbound, Inbound] {
-            let [_, receiver] = scene.ends(direction, Family::V4);
-            let setting = format!("ipv4/conf/{}/rp_filter", scene.entry(direction));
+            let [_, receiver] = fixture.ends(direction, Family::V4);
+            let setting = format!("ipv4/conf/{}/rp_filter", fixture.entry(direction));
             for (mode, passing) in [
                 ("1", [false, false]),
                 ("2", [true, false]),
                 ("0", [true, true]),
             ] {
-                scene.sysctl(&setting, mode);
+                fixture.sysctl(&setting, mode);
                 for (source, passes) in [elsewhere, nowhere].into_iter().zip(passing) {
-                    scene.assert_becomes(direction, [source, receiver], passes);
+                    fixture.assert_becomes(direction, [source, receiver], passes);
                 }
-                scene.assert_genuine_packets_keep_their_path();
+                fixture.assert_genuine_packets_keep_their_path();
             }
         }
     }
@@ -229,8 +230,8 @@ fn reverse_path_filter_applies_to_the_lan_and_to_the_tunnel() {
 
 #[test]
 fn nothing_is_forwarded_while_forwarding_is_off() {
-    let scene = Scene::new(Setup::FAST);
-    let of_device = |direction| format!("ipv4/conf/{}/forwarding", scene.entry(direction));
+    let fixture = Fixture::new(Setup::FAST);
+    let of_device = |direction| format!("ipv4/conf/{}/forwarding", fixture.entry(direction));
     let switches = [
         ("ipv4/ip_forward".into(), Family::V4, [false, false]),
         (
@@ -243,11 +244,11 @@ fn nothing_is_forwarded_while_forwarding_is_off() {
     ];
     for (setting, family, passing) in switches {
         for (value, passing) in [("0", passing), ("1", [true; 2])] {
-            scene.sysctl(&setting, value);
+            fixture.sysctl(&setting, value);
             for (direction, passes) in [Outbound, Inbound].into_iter().zip(passing) {
-                scene.assert_becomes(direction, scene.ends(direction, family), passes);
+                fixture.assert_becomes(direction, fixture.ends(direction, family), passes);
             }
         }
     }
-    scene.assert_genuine_packets_keep_their_path();
+    fixture.assert_genuine_packets_keep_their_path();
 }

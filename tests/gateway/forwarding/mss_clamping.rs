@@ -11,7 +11,7 @@ use tightwire_tests::traffic::{IpPacket, Tap, transfer};
 
 const BYTES: u64 = 10 << 20;
 const SYN: u8 = 0x02;
-/// The kind and the length. Linux puts this option first.
+/// The option's kind and length. Linux puts this option first.
 const MSS_OPTION: [u8; 2] = [2, 4];
 
 fn drop_icmp_errors(site: &Site) {
@@ -58,7 +58,7 @@ fn announced_sizes(from: &Site, to: &Site, family: Family, offer: Option<u32>) -
 
 #[test]
 fn clamping_lets_tcp_work_without_path_mtu_discovery() {
-    // The last has unfinished checksums, which must be finished before the MSS changes.
+    // The last setup has partial checksums, which must be completed before the MSS changes.
     for setup in [Setup::FAST, Setup::KERNEL, Setup::FAST.with_offloads()] {
         let (network, gateway) = setup.with_options(&["clamp_mss = true"]).connect();
         let (near, far) = (&network.near, &network.far);

@@ -33,12 +33,12 @@ fn connect_with_short_timers(setup: Setup) -> (Network, Gateway) {
     (network, gateway)
 }
 
-/// One of the gateway's next hops, and traffic that only goes towards it.
+/// One of the gateway's next hops, and one-way traffic towards it.
 struct Neighbour {
     namespace: Namespace,
     device: &'static str,
     address: IpAddr,
-    /// The gateway's port towards it, and that port's address.
+    /// The gateway's port towards the neighbour, and that port's address.
     port: (&'static str, IpAddr),
     pipe: Pipe,
 }
@@ -64,8 +64,8 @@ impl Neighbour {
         [host(Family::V4), host(Family::V6), router]
     }
 
-    /// It never asks for the gateway's MAC, which would tell the gateway its own.
-    fn keep_quiet(&self, network: &Network) {
+    /// Stops the neighbour from soliciting the gateway, which would reveal the neighbour's MAC.
+    fn pin_gateway_mac(&self, network: &Network) {
         let ((port, address), device) = (self.port, self.device);
         let mac = mac_text(&network.near.gateway.link(port).unwrap());
         let entry = format!("{address} dev {device} lladdr {mac} nud permanent");
@@ -81,7 +81,7 @@ fn entry(network: &Network, address: IpAddr) -> String {
 fn first_packet_to_an_unresolved_neighbour_arrives() {
     let (network, gateway) = Setup::FAST.connect();
     for family in Family::BOTH {
-        // A host that has never spoken.
+        // This host has never sent a packet.
         let address = network.near.lan_address(family, 20);
         network.near.host_link.add_address(address).unwrap();
         let silent = Host {
@@ -93,7 +93,7 @@ fn first_packet_to_an_unresolved_neighbour_arrives() {
             .carry(b"first")
             .unwrap();
 
-        // Neighbours that were known: the host, and the router.
+        // The host and the router were resolved before, and are flushed.
         for pipe in [network.inbound(family), network.outbound(family)] {
             ip(&network.near.gateway, "neighbour flush all");
             pipe.carry(b"first again").unwrap();
@@ -107,7 +107,7 @@ fn unused_address_stalls_nothing_and_brings_host_unreachable() {
     let (network, gateway) = Setup::FAST.connect();
     tune(&network, "retrans_time_ms", "100");
     for family in Family::BOTH {
-        // Linux goes on asking for as long as the other traffic takes.
+        // Linux keeps soliciting for as long as the other traffic takes.
         tune(&network, "mcast_solicit", "100000");
         let unused = network.near.lan_address(family, 21).addr();
         let socket = network.far.host(family).udp_socket().unwrap();
@@ -133,11 +133,11 @@ fn host_that_dies_under_traffic_brings_host_unreachable() {
     let pipes = Family::BOTH.map(|family| {
         let address = network.near.lan_address(family, 20);
         network.near.host_link.add_address(address).unwrap();
-        let doomed = Host {
+        let removed = Host {
             address: address.addr(),
             ..network.near.host(family)
         };
-        let pipe = Pipe::open(&network.far.host(family), &doomed).unwrap();
+        let pipe = Pipe::open(&network.far.host(family), &removed).unwrap();
         pipe.carry(b"alive").unwrap();
         network.near.host_link.remove_address(address).unwrap();
         pipe
@@ -164,7 +164,7 @@ fn host_that_dies_under_traffic_brings_host_unreachable() {
 fn neighbours_in_use_are_confirmed_again_and_again_without_leaving_the_fast_path() {
     let (network, gateway) = connect_with_short_timers(Setup::FAST);
     let neighbours = Neighbour::all(&network);
-    neighbours.iter().for_each(|it| it.keep_quiet(&network));
+    neighbours.iter().for_each(|it| it.pin_gateway_mac(&network));
     // The first confirmation may stem from the packets that took the kernel path.
     let mut to_come = [(); 3].map(|()| vec![true, false, true, false]);
     assert_all_on_path(network.setup, &gateway, 3, || {
@@ -181,7 +181,7 @@ fn neighbours_in_use_are_confirmed_again_and_again_without_leaving_the_fast_path
 }
 
 #[test]
-fn changed_mac_is_noticed_although_its_owner_says_nothing() {
+fn a_changed_mac_is_noticed_without_an_announcement() {
     for outer in Family::BOTH {
         let (network, gateway) = connect_with_short_timers(Setup::ON_VETH.over(outer));
         let neighbours = Neighbour::all(&network);
@@ -194,7 +194,7 @@ fn changed_mac_is_noticed_although_its_owner_says_nothing() {
                 &format!("link set {device} address 02:00:00:00:00:77"),
             );
         }
-        neighbours.iter().for_each(|it| it.keep_quiet(&network));
+        neighbours.iter().for_each(|it| it.pin_gateway_mac(&network));
         thread::scope(|scope| {
             for neighbour in &neighbours {
                 scope.spawn(|| get_through(&neighbour.pipe));

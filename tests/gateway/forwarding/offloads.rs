@@ -1,4 +1,4 @@
-//! Links that leave checksums unfinished, or merge packets.
+//! Links with checksum offload, GSO and GRO.
 
 use rustix::process::Signal;
 use tightwire_tests::checks::{
@@ -9,7 +9,7 @@ use tightwire_tests::rig::{Network, Setup, ip, link_counts, wait_for_status};
 use tightwire_tests::traffic::{IpPacket, Pipe, Tap, pattern, send_gso, transfer};
 use tightwire_tests::{Dataplane, Gateway, Guest, Relay, TIMEOUT, TunnelName, binary};
 
-/// Senders behind such a veth leave their checksums unfinished, and hand over super-packets.
+/// Senders behind such a veth leave partial checksums, and hand over GSO packets.
 #[test]
 fn tcp_and_udp_work_with_the_default_offloads_of_veth() {
     for setup in Setup::PATHS_AND_FAMILIES {
@@ -49,9 +49,9 @@ fn join_by_vxlan(network: &Network, outer: Family, id: u8, options: &str) -> [[H
     [[near_v4, far_v4], [near_v6, far_v6]]
 }
 
-/// The receiver does not check what a veth calls unfinished, so only the near host's link offloads.
+/// A receiver does not verify a veth's partial checksums, so only the near host's link offloads.
 #[test]
-fn vxlan_with_unfinished_inner_checksums_arrives_whole() {
+fn vxlan_with_partial_inner_checksums_arrives_whole() {
     let (network, gateway) = Setup::ON_VETH.connect();
     let offload = [("tx-checksum-ip-generic", true)];
     network.near.host_link.set_features(&offload).unwrap();
@@ -83,7 +83,7 @@ fn vxlan_with_unfinished_inner_checksums_arrives_whole() {
 }
 
 #[test]
-fn finishing_checksums_does_not_make_a_corrupt_packet_valid() {
+fn completing_checksums_does_not_make_a_corrupt_packet_valid() {
     let (network, gateway) = Setup::FAST.with_offloads().connect();
     for (from, to) in [(&network.near, &network.far), (&network.far, &network.near)] {
         let [entry, exit] = [from, to].map(|site| Tap::open(&site.host_link).unwrap());
@@ -91,7 +91,7 @@ fn finishing_checksums_does_not_make_a_corrupt_packet_valid() {
         for family in Family::BOTH {
             let destination = to.host(family).address;
             let whole = IpPacket::udp(from.host(family).address, destination, b"data");
-            // A bit of the checksum, and one of the data.
+            // Flips a bit of the checksum, and then a bit of the data.
             for from_the_end in [5, 1] {
                 let mut corrupt = whole.clone();
                 corrupt.0[whole.length() - from_the_end] ^= 0x10;
@@ -108,7 +108,7 @@ fn finishing_checksums_does_not_make_a_corrupt_packet_valid() {
     }
 }
 
-/// Lets datagrams cross the gateway's WAN link merged, and lets its port merge more.
+/// Turns on UDP GSO at the router, and UDP GRO on the gateway's WAN port.
 fn allow_merging(network: &Network, mtu: u32) {
     let port = network.near.gateway.link(WAN).unwrap();
     let router = network.router.link(&network.near).unwrap();
@@ -122,10 +122,10 @@ fn allow_merging(network: &Network, mtu: u32) {
     }
 }
 
-/// Whether GRO itself merges a burst depends on timing, and on the machine's other UDP tunnels. So
-/// the router sends the far side's messages on as one super-packet.
+/// Whether GRO merges a burst depends on timing and on the machine's other UDP tunnels, so the
+/// router relays the far side's messages as one GSO packet.
 #[test]
-fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
+fn bursts_that_gro_merges_on_the_wan_are_all_decrypted() {
     const BURST: u64 = 32;
     const LENGTH: usize = 300;
     const UDP_HEADER: usize = 8;
@@ -141,7 +141,7 @@ fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
             let gateway = network.start();
             match mtu {
                 1500 => network.warm_up(&gateway),
-                _ => network.greet(),
+                _ => network.establish(),
             }
 
             let (near, relay) = (&network.near, Relay::new(&network));
@@ -169,7 +169,7 @@ fn bursts_of_equal_packets_are_all_opened_although_the_wan_merges_them() {
 
 /// Both ends are Tightwire, since stock WireGuard may send its messages one by one.
 #[test]
-fn tcp_crosses_the_kernel_path_in_super_packets() {
+fn tcp_crosses_the_kernel_path_in_gso_packets() {
     for outer in Family::BOTH {
         let network = Setup::KERNEL.with_offloads().over(outer).network();
         let (mut theirs, namespace) = (network.theirs.clone(), &network.far.gateway);
@@ -200,14 +200,14 @@ fn tcp_crosses_the_kernel_path_in_super_packets() {
             mean(&network.near.gateway, WAN, "tx"),
             mean(namespace, theirs.name.as_str(), "rx"),
         ];
-        // An emulated sender is so slow that its TCP makes them of two segments.
+        // An emulated sender is so slow that its GSO packets have only two segments.
         let least = if Guest::current().is_some() {
             2000
         } else {
             4000
         };
         assert!(means.iter().all(|&mean| mean > least), "{means:?}");
-        // The counters are of packets all the same.
+        // The gateway's counters still count segments.
         let least = (16 << 20) / 1420;
         assert!(near.status().unwrap().packets.kernel.encrypted > least);
         assert!(far.status().unwrap().packets.kernel.decrypted > least);
@@ -215,7 +215,7 @@ fn tcp_crosses_the_kernel_path_in_super_packets() {
 }
 
 #[test]
-fn a_train_of_the_hosts_own_datagrams_arrives_one_by_one() {
+fn a_gso_packet_of_the_hosts_own_datagrams_arrives_segmented() {
     let (network, _gateway) = Setup::KERNEL.connect();
     for family in Family::BOTH {
         let pipe = Pipe::open(&network.near.inside(family), &network.far.host(family)).unwrap();
@@ -228,7 +228,7 @@ fn a_train_of_the_hosts_own_datagrams_arrives_one_by_one() {
 }
 
 #[test]
-fn handshakes_and_data_in_one_train_each_reach_their_thread() {
+fn handshakes_and_data_in_one_gso_packet_each_reach_their_thread() {
     let (network, gateway) = Setup::KERNEL.on(Nic::Veth(Veth::WIRE)).connect();
     allow_merging(&network, 1500);
     let (relay, pipe) = (Relay::new(&network), network.inbound(Family::V4));
@@ -247,10 +247,10 @@ fn handshakes_and_data_in_one_train_each_reach_their_thread() {
     for (length, refused) in [(300, 1), (10, 2)] {
         pipe.send(pattern(0, length)).unwrap();
         let sealed = relay.take(1);
-        let mut train = [&sealed[0].payload()[8..], &initiation];
-        // Only the last may be shorter.
-        train.sort_by_key(|it| std::cmp::Reverse(it.len()));
-        send_gso(&router, ours, &train).unwrap();
+        let mut segments = [&sealed[0].payload()[8..], &initiation];
+        // Only the last segment of a GSO packet may be shorter.
+        segments.sort_by_key(|it| std::cmp::Reverse(it.len()));
+        send_gso(&router, ours, &segments).unwrap();
         assert_eq!(
             pipe.receive(TIMEOUT).unwrap().as_deref(),
             Some(pattern(0, length))
@@ -262,8 +262,8 @@ fn handshakes_and_data_in_one_train_each_reach_their_thread() {
 }
 
 #[test]
-fn a_backlog_of_trains_does_not_keep_the_lane_from_the_device() {
-    const TRAINS: u64 = 48;
+fn a_backlog_of_gso_packets_does_not_starve_the_tun_device() {
+    const GSO_PACKETS: u64 = 48;
     let setup = Setup::KERNEL
         .on(Nic::Veth(Veth::WIRE))
         .with_threading("single");
@@ -287,9 +287,9 @@ fn a_backlog_of_trains_does_not_keep_the_lane_from_the_device() {
 
     let before = gateway.status().unwrap().packets;
     gateway.process().signal(Signal::STOP).unwrap();
-    (0..TRAINS).for_each(|_| send_gso(&router, ours, &[&forged[..]; 64]).unwrap());
+    (0..GSO_PACKETS).for_each(|_| send_gso(&router, ours, &[&forged[..]; 64]).unwrap());
     send_gso(&router, ours, &[&last[0].payload()[8..]]).unwrap();
-    // The answer to this one shows when the device was read.
+    // The ICMP error for this address shows when the lane has read the TUN device.
     let nowhere = "10.99.0.1:9";
     ip(
         &network.near.gateway,
@@ -311,6 +311,6 @@ fn a_backlog_of_trains_does_not_keep_the_lane_from_the_device() {
     assert_eq!(first.protocol(), IpPacket::ICMP);
     assert!(pipe.receive(TIMEOUT).unwrap().is_some());
     wait_for_status(&gateway, "every count", |it| {
-        it.drops["unknown_index"] == 64 * TRAINS && it.packets != before
+        it.drops["unknown_index"] == 64 * GSO_PACKETS && it.packets != before
     });
 }

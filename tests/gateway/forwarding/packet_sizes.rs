@@ -84,7 +84,7 @@ fn packets_without_padding_are_accepted() {
             network.wan_tap(),
             Tap::open(&network.near.host_link).unwrap(),
         );
-        // Below 1280 the far side loses IPv6 for good.
+        // With an MTU below 1280, the far side's device loses IPv6 permanently.
         for (inner, sizes) in [(Family::V6, 1281..1296), (Family::V4, 81..96)] {
             let pipe = network.inbound(inner);
             assert_all_on_path(setup, &gateway, sizes.len() as u64, || {
@@ -144,7 +144,7 @@ fn fragmented_pings_are_answered() {
 }
 
 #[test]
-fn outer_fragments_reach_linux_and_are_opened_in_either_order() {
+fn outer_fragments_reach_linux_and_are_decrypted_in_either_order() {
     for outer in Family::BOTH {
         let (network, gateway) = Setup::FAST.over(outer).connect();
         set_far_tunnel_mtu(&network, 1500);
@@ -185,7 +185,7 @@ fn full_sized(family: Family) -> Stream {
     let length = payload_for(Tunnel::MTU, family);
     Stream {
         lengths: length..=length,
-        // Each is two fragments.
+        // Each datagram becomes two fragments.
         window: STREAM.window / 2,
         ..STREAM
     }
@@ -225,7 +225,7 @@ fn outer_ipv6_is_fragmented_while_the_path_is_narrow() {
         let (near, far) = network.hosts(Family::V4);
         let full = pattern(0, payload_for(Tunnel::MTU, Family::V4));
         let forget_path_mtu = || ip(&network.near.gateway, "-6 route flush cache");
-        // The second time is as when the learnt MTU expires.
+        // The second round simulates the expiry of the learnt path MTU.
         for _ in 0..2 {
             forget_path_mtu();
             let pipe = network.outbound(Family::V4);

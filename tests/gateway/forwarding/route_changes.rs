@@ -1,6 +1,6 @@
-//! The way of opened packets, as routes and rules change.
+//! Decrypted packets follow routes and rules as these change.
 //!
-//! The near host has two cables to the gateway, and an address behind both.
+//! The near host has two cables to the gateway, and an address that is reachable over both.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -10,8 +10,8 @@ use std::{fs, thread};
 
 use tightwire_tests::checks::STREAM;
 use tightwire_tests::network::{Cabling, Family, Host, LAN, Link, Veth, WAN};
-use tightwire_tests::overload::while_frozen;
-use tightwire_tests::rig::{Network, Setup, heavy, ip, set_link};
+use tightwire_tests::overload::while_stopped;
+use tightwire_tests::rig::{Network, Setup, exclusive_cpus, ip, set_link};
 use tightwire_tests::traffic::{Tally, Tap, UdpFrame};
 use tightwire_tests::{Dataplane, Gateway, Guest, wait_for, wait_up_to};
 
@@ -23,7 +23,7 @@ type Cables = BTreeMap<u16, usize>;
 
 struct TwoCables {
     gateway: Gateway,
-    /// The host's ends.
+    /// The near host's end of each cable.
     cables: [Link; 2],
     family: Family,
     sources: Vec<UdpSocket>,
@@ -73,8 +73,8 @@ impl TwoCables {
         }
     }
 
-    /// In `line`, HOST is the address behind the cables, FAR the far host, and FIRST and SECOND
-    /// are the ways through the cables.
+    /// Runs `ip`. In `line`, HOST is the address behind the cables, FAR is the far host, and FIRST
+    /// and SECOND are the next hops on the two cables.
     fn ip(&self, line: &str) {
         let Network { near, far, .. } = &self.network;
         let second = self.family.pick("198.18.0.10", "2001:db8:2::10");
@@ -92,7 +92,8 @@ impl TwoCables {
         );
     }
 
-    /// Sends a packet of each flow. `None` unless all arrive, and on the path that `is_fast` names.
+    /// Sends a packet of each flow. Returns `None` unless all arrive on the path that `is_fast`
+    /// names.
     fn cables(&self, is_fast: bool) -> Option<Cables> {
         let taps = self.cables.each_ref().map(|end| Tap::open(end).unwrap());
         let (before, to) = (
@@ -109,7 +110,7 @@ impl TwoCables {
         let moved = self.gateway.status().unwrap().packets.since(before);
         let other = if is_fast { moved.kernel } else { moved.fast };
         let seen = taps.iter().enumerate().flat_map(|(cable, tap)| {
-            // A tap on a link that is down has only an error to give.
+            // A capture on a link that is down returns an error.
             let frames = tap.drain().unwrap_or_default().into_iter();
             let ours = frames
                 .filter_map(|it| UdpFrame::parse(&it))
@@ -124,8 +125,8 @@ impl TwoCables {
     fn settle(&self, is_fast: bool, wanted: &[usize]) -> Cables {
         let is_wanted = |all: &Cables| BTreeSet::from_iter(all.values()).into_iter().eq(wanted);
         let what = format!("the flows to take the cables {wanted:?}; fast: {is_fast}");
-        let (patience, start) = (Duration::from_secs(60), Instant::now());
-        let cables = wait_up_to(patience, &what, || {
+        let (timeout, start) = (Duration::from_secs(60), Instant::now());
+        let cables = wait_up_to(timeout, &what, || {
             Ok(self.cables(is_fast).filter(is_wanted))
         });
         println!("waited {:.1?} for {what}", start.elapsed());
@@ -138,7 +139,7 @@ impl TwoCables {
 }
 
 #[test]
-fn opened_packets_follow_routes_and_rules_as_they_change() {
+fn decrypted_packets_follow_routes_and_rules_as_they_change() {
     const FAST: bool = true;
     let steps = [
         ("route add HOST FIRST metric 20", FAST, 0),
@@ -153,7 +154,7 @@ fn opened_packets_follow_routes_and_rules_as_they_change() {
         ("rule delete priority 8", FAST, 1),
         ("route replace HOST FIRST metric 10", FAST, 0),
         ("route replace HOST SECOND metric 10", FAST, 1),
-        // For IPv4, Linux deletes the route without a word.
+        // For IPv4, Linux deletes the route without an event.
         ("address flush dev lan1", FAST, 0),
     ];
     for family in Family::BOTH {
@@ -181,7 +182,7 @@ fn an_ipv6_route_is_used_only_until_it_expires() {
     net.ip("route add HOST FIRST metric 20");
     net.ip("route add HOST SECOND metric 10 expires 3600");
     net.settle(true, &[1]);
-    // As by a router advertisement, the lifetime changes without an event.
+    // The lifetime changes without an event, as it does after a router advertisement.
     let host = net.sink.local_addr().unwrap().ip();
     let line = format!("-6 route append {host} via 2001:db8:2::10 metric 10 expires 2");
     net.network.near.gateway.ip(&line).unwrap_err();
@@ -212,7 +213,7 @@ fn on_a_multipath_route_each_flow_keeps_one_live_member() {
 
         net.set_second_cable("down");
         net.settle(true, &[0]);
-        // Linux deletes a nexthop object for good when its carrier goes.
+        // Linux deletes a nexthop object permanently when its device loses the carrier.
         if lines == plain {
             net.set_second_cable("up");
             let is_as_before = || Ok(net.cables(true).filter(|now| *now == spread));
@@ -223,7 +224,7 @@ fn on_a_multipath_route_each_flow_keeps_one_live_member() {
 
 #[test]
 fn a_million_routes_stall_nothing_and_lost_events_lead_to_a_fresh_dump() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     // An emulated CPU would take too long. This many still overflow the event socket.
     let count = Guest::current().map_or(1_000_000, |_| 100_000);
     let mut net = TwoCables::new(Family::V4);
@@ -236,7 +237,7 @@ fn a_million_routes_stall_nothing_and_lost_events_lead_to_a_fresh_dump() {
     );
     let batch = tempfile::NamedTempFile::new().unwrap();
     let host = net.sink.local_addr().unwrap().ip();
-    while_frozen(&mut net.gateway, |_| {
+    while_stopped(&mut net.gateway, |_| {
         for first in (0..count).step_by(20_000) {
             let mut lines = String::new();
             for number in first..first + 20_000 {
@@ -261,15 +262,15 @@ fn a_million_routes_stall_nothing_and_lost_events_lead_to_a_fresh_dump() {
     let start = Instant::now();
     net.gateway.restart().unwrap();
     println!("started in {:.1?}", start.elapsed());
-    net.network.greet();
+    net.network.establish();
     net.settle(true, &[1]);
 
-    for (way, cable) in [("FIRST", 0), ("SECOND", 1)] {
-        net.ip(&format!("route replace HOST {way}"));
+    for (next_hop, cable) in [("FIRST", 0), ("SECOND", 1)] {
+        net.ip(&format!("route replace HOST {next_hop}"));
         net.settle(true, &[cable]);
     }
 
-    // The second change makes it read all routes again.
+    // The second change makes the gateway dump all routes again.
     let (near, far) = net.network.hosts(Family::V4);
     let tally = thread::scope(|scope| {
         let changes = scope.spawn(|| {

@@ -113,7 +113,7 @@ fn a_peer_whose_endpoint_is_another_peers_allowed_ip_is_reached() {
     }
 }
 
-/// Packets for the far LAN come to be dropped as a loop, and then do not circle.
+/// Waits until packets for the far LAN are dropped as a loop, before they are encrypted.
 fn assert_loop_is_dropped(network: &Network, gateway: &Gateway) {
     let pipe = network.outbound(Family::V4);
     wait_for("a packet to be dropped before it is encrypted", || {
@@ -142,8 +142,8 @@ fn a_loop_of_two_peers_is_dropped_until_it_is_broken() {
             &format!("wg set {name} peer {key} endpoint {endpoint}"),
         )
     };
-    // Or the far side's next packet would set the endpoint back.
-    network.silence_far_side();
+    // The far side's next packet would otherwise restore the endpoint.
+    network.drop_from_far_side();
     set_endpoint(format!("{}:1", behind.address));
     assert_loop_is_dropped(&network, &gateway);
 
@@ -156,8 +156,8 @@ fn a_loop_through_two_tunnels_is_dropped() {
     let network = Setup::FAST.network();
     let (second, site, _stock) = network.add_second_tunnel();
     let gateway = network.start_with(&[network.ours.clone(), second.clone()]);
-    network.greet();
-    network.silence_far_side();
+    network.establish();
+    network.drop_from_far_side();
     for (tunnel, other_site) in [(&network.ours, &site), (&second, &network.far)] {
         let (name, key) = (&tunnel.name, tunnel.peers[0].public_key);
         let address = other_site.host(Family::V4).address;

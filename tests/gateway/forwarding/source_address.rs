@@ -16,14 +16,14 @@ const SECOND_WAN: &str = "wan1";
 const BEFORE_ANY_TIMER: Duration = Duration::from_secs(8);
 
 struct Uplink {
-    /// The router's end.
+    /// The router's end of the uplink.
     link: Link,
     router: IpAddr,
     source: IpAddr,
 }
 
 impl Uplink {
-    /// The one that the network has, and a new one.
+    /// Returns the network's existing uplink, and adds a second.
     fn both(network: &Network) -> [Self; 2] {
         let (router, near, outer) = (&network.router, &network.near, network.setup.outer);
         let first = Self {
@@ -56,8 +56,8 @@ impl Uplink {
         self.wait_until_used(&tap, traffic);
     }
 
-    /// Has the far side send to this uplink's address, until it hears from another.
-    fn dial(&self, network: &Network) {
+    /// Sets the far side's endpoint to this uplink's address, until it roams again.
+    fn become_endpoint(&self, network: &Network) {
         let mut theirs = network.theirs.clone();
         theirs.peers[0].endpoint = Some((self.source, network.ours.listen_port).into());
         network.stock.apply(&theirs).unwrap();
@@ -96,8 +96,8 @@ fn sealed_packets_follow_the_default_route_to_another_uplink_and_back() {
         };
         for (uplink, former) in [(&second, &first), (&first, &second)] {
             uplink.take_over(&network, there_and_back);
-            // As a packet that was under way during the change.
-            former.dial(&network);
+            // This simulates a packet that was in flight during the change.
+            former.become_endpoint(&network);
             inbound.carry(b"straggler").unwrap();
             uplink.wait_until_used(&Tap::open(&uplink.link).unwrap(), there_and_back);
             network.warm_up(&gateway);
@@ -108,7 +108,7 @@ fn sealed_packets_follow_the_default_route_to_another_uplink_and_back() {
         }
         // Only the far side sends, and each of its packets would confirm the old address.
         second.take_over(&network, || inbound.carry(b"still here").unwrap());
-        network.greet();
+        network.establish();
     }
 }
 
@@ -116,7 +116,7 @@ fn sealed_packets_follow_the_default_route_to_another_uplink_and_back() {
 /// Returns that router's address and MAC.
 fn add_second_router(network: &Network, selector: &str) -> (IpAddr, [u8; 6]) {
     let (router, outer) = (network.router.namespace(), network.setup.outer);
-    // Otherwise the first one would answer for its address too.
+    // The first router would otherwise answer ARP for the second router's address.
     router.sysctl("ipv4/conf/all/arp_ignore", "1").unwrap();
     ip(router, "link add second link site0 up type macvlan");
     let link = router.link("second").unwrap();
@@ -150,23 +150,23 @@ fn admit_only_replies(network: &Network) {
 fn assert_answers_from_second_address(setup: Setup, mark: Option<u32>) {
     let (initiator, outer) = (Initiator::Stock, setup.outer);
     let mut network = setup.initiated_by(initiator).network();
-    let dialled = network.near.wan_address(outer, 9);
+    let contacted = network.near.wan_address(outer, 9);
     let wan = network.near.gateway.link(WAN).unwrap();
-    wan.add_address(dialled).unwrap();
-    let (dialled, peer) = (dialled.addr(), network.far.outside(outer).address);
+    wan.add_address(contacted).unwrap();
+    let (contacted, peer) = (contacted.addr(), network.far.outside(outer).address);
     if outer == Family::V6 {
-        // Linux would prefer the newest address, so that any reply would come from it.
-        let deprecation = format!("address change {dialled}/64 dev {WAN} preferred_lft 0");
+        // Linux prefers the newest address, so replies would come from it whatever the gateway did.
+        let deprecation = format!("address change {contacted}/64 dev {WAN} preferred_lft 0");
         ip(&network.near.gateway, &deprecation);
     }
-    let selector = mark.map_or(format!("from {dialled}"), |mark| format!("fwmark {mark}"));
+    let selector = mark.map_or(format!("from {contacted}"), |mark| format!("fwmark {mark}"));
     let (next_hop, next_mac) = add_second_router(&network, &selector);
-    let question = format!("route get {peer} from {dialled} mark {}", mark.unwrap_or(0));
+    let question = format!("route get {peer} from {contacted} mark {}", mark.unwrap_or(0));
     let answer = ip(&network.near.gateway, &question);
     assert!(answer.contains(&format!("via {next_hop} ")), "{answer}");
 
     admit_only_replies(&network);
-    network.theirs.peers[0].endpoint = Some((dialled, network.ours.listen_port).into());
+    network.theirs.peers[0].endpoint = Some((contacted, network.ours.listen_port).into());
     network.stock.apply(&network.theirs).unwrap();
     network
         .ours
@@ -192,20 +192,20 @@ fn assert_answers_from_second_address(setup: Setup, mark: Option<u32>) {
     assert_eq!(
         sent,
         [RESPONSE, DATA]
-            .map(|kind| (Some(kind), dialled, next_mac))
+            .map(|kind| (Some(kind), contacted, next_mac))
             .into()
     );
 }
 
 #[test]
-fn replies_come_from_the_dialled_address_and_obey_a_rule_for_its_source() {
+fn replies_come_from_the_contacted_address_and_obey_a_rule_for_its_source() {
     for setup in Setup::PATHS_AND_FAMILIES {
         assert_answers_from_second_address(setup, None);
     }
 }
 
 #[test]
-fn replies_come_from_the_dialled_address_and_obey_a_rule_for_the_mark() {
+fn replies_come_from_the_contacted_address_and_obey_a_rule_for_the_mark() {
     for setup in Setup::PATHS_AND_FAMILIES {
         assert_answers_from_second_address(setup, Some(81));
     }

@@ -83,7 +83,7 @@ fn several_peers_each_get_their_own_traffic() {
         wait_for_fast_path(&network.near, far, status);
     }
 
-    // All at once, so that batches mix the peers. TCP would crowd the others' datagrams out.
+    // The peers send at once, so that batches mix them. TCP would crowd out the datagrams.
     let stream_with = |far: &Site| {
         for family in Family::BOTH {
             let (near, far) = (network.near.host(family), far.host(family));

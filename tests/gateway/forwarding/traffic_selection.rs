@@ -12,7 +12,7 @@ use tightwire_tests::{Gateway, wait_for};
 
 const VRRP: u8 = 112;
 const BROADCAST: [u8; 6] = [0xff; 6];
-const STRANGER: [u8; 6] = [2, 0, 0, 0, 0, 0x77];
+const OTHER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x77];
 
 /// Nothing of `traffic` is taken from the LAN port, enters the tunnel, or is dropped by it.
 #[track_caller]
@@ -87,13 +87,13 @@ fn local_traffic_stays_with_linux_under_a_full_tunnel() {
     network.allow_everything();
     let neighbours = add_second_subnet(&network);
     let near = &network.near;
-    // With one, XDP would leave all IPv6 to Linux.
+    // With an IPv6 default route, XDP would leave all IPv6 to Linux.
     ip(&near.gateway, "-6 route delete default");
     let gateway = network.start();
     network.warm_up(&gateway);
 
     assert_left_to_linux(&gateway, || {
-        // So that ARP and neighbour discovery are part of it.
+        // The flush makes ARP and neighbour discovery part of the traffic.
         ip(&near.host, "neighbour flush all");
         ip(&near.gateway, "neighbour flush all");
         assert_dhcp_is_heard(&network);
@@ -160,8 +160,8 @@ fn assert_pass_untouched(network: &Network, link: &Link, port: &str, frames: &[V
 }
 
 #[test]
-fn frames_that_are_none_of_our_business_pass_untouched() {
-    // A NIC would filter out those for other MACs.
+fn unrelated_frames_pass_untouched() {
+    // This needs veth, because a NIC would filter out frames for other MACs.
     let (network, gateway) = Setup::ON_VETH.connect();
     let (host, plain) = flood_frame(&network, LAN);
     let (router, sealed) = flood_frame(&network, WAN);
@@ -178,9 +178,9 @@ fn frames_that_are_none_of_our_business_pass_untouched() {
     let (near, far) = network.hosts(Family::V6);
     let ipv6 = IpPacket::udp(near.address, far.address, b"for another router");
     let on_the_lan = [
-        changed(&plain, &|frame| frame.destination_mac = STRANGER),
+        changed(&plain, &|frame| frame.destination_mac = OTHER_MAC),
         changed(&plain, &|frame| frame.destination_mac = BROADCAST),
-        ipv6.to_frame(plain.source_mac, STRANGER),
+        ipv6.to_frame(plain.source_mac, OTHER_MAC),
         // LLDP, MPLS, and IPv4 that claims to be IPv6.
         with_ethertype(0x88cc),
         with_ethertype(0x8847),
@@ -189,7 +189,7 @@ fn frames_that_are_none_of_our_business_pass_untouched() {
     ];
     let elsewhere = network.near.host(Family::V4).address;
     let on_the_wan = [
-        changed(&sealed, &|frame| frame.destination_mac = STRANGER),
+        changed(&sealed, &|frame| frame.destination_mac = OTHER_MAC),
         changed(&sealed, &|frame| frame.destination.set_port(51821)),
         // Another WireGuard behind the gateway, on the same port.
         changed(&sealed, &|frame| frame.destination.set_ip(elsewhere)),

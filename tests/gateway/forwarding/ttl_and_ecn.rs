@@ -1,4 +1,4 @@
-//! What a router owes each packet's header: its TTL, and its ECN and DSCP.
+//! The TTL, ECN and DSCP of forwarded packets.
 
 use std::net::IpAddr;
 
@@ -101,7 +101,7 @@ fn outer_header_has_the_inner_ecn_and_no_dscp() {
         );
         for inner in Family::BOTH {
             let pipe = network.outbound(inner);
-            // As in Linux, congestion before the tunnel is not repeated on its outside.
+            // As in Linux, an inner CE mark is not copied to the outer header.
             for (ecn, outer) in [
                 (ECT_0, ECT_0),
                 (ECT_1, ECT_1),

@@ -1,4 +1,4 @@
-//! The log's levels and forms.
+//! The log's levels and formats.
 
 use std::process::Command;
 
@@ -6,8 +6,7 @@ use rustix::process::Signal;
 use tightwire_tests::rig::Setup;
 use tightwire_tests::{binary, wait_for};
 
-/// What a gateway logs from start to stop, with these variables. Its host does not forward, which
-/// is worth a warning.
+/// Returns a gateway's whole log under these variables. Forwarding is off, to provoke a warning.
 fn log_with(variables: &str) -> String {
     let network = Setup::FAST.network();
     let (namespace, name) = (&network.near.gateway, &network.ours.name);
@@ -24,7 +23,7 @@ fn log_with(variables: &str) -> String {
 }
 
 #[test]
-fn the_level_is_chosen_and_a_wrong_one_is_said() {
+fn the_level_is_configurable_and_an_invalid_one_is_reported() {
     let log = log_with("TIGHTWIRE_LOG=Warn");
     assert!(log.contains(" WARN ") && !log.contains(" INFO "), "{log}");
     assert_eq!(log_with("TIGHTWIRE_LOG=error"), "");

@@ -8,14 +8,14 @@ use tightwire_tests::network::Family;
 use tightwire_tests::rig::{Network, Setup};
 use tightwire_tests::{TIMEOUT, wait_for};
 
-use super::AWKWARD_PEER;
+use super::UNESCAPED_PEER;
 use super::promtool::{promtool, read};
 
 const ADDRESS: &str = "127.0.0.1:9586";
 
 fn setup() -> Setup {
     let mut setup = Setup::FAST;
-    setup.dataplane.options = &["[metrics]", "listen = \"127.0.0.1:9586\"", AWKWARD_PEER];
+    setup.dataplane.options = &["[metrics]", "listen = \"127.0.0.1:9586\"", UNESCAPED_PEER];
     setup
 }
 
@@ -24,7 +24,7 @@ fn connect(network: &Network) -> TcpStream {
     network.near.gateway.enter(connect).unwrap()
 }
 
-/// The first page that satisfies `is_ready`. One may be a second old.
+/// Scrapes until a page satisfies `is_ready`. A page may be cached for a second.
 fn scrape(network: &Network, is_ready: impl Fn(&str) -> bool) -> String {
     let page = wait_for("the metrics", || {
         let (mut stream, mut answer) = (connect(network), String::new());

@@ -22,7 +22,7 @@ pub fn promtool(arguments: &[&str], input: &str) -> String {
     said
 }
 
-/// Where `cargo xtask setup` puts it, or else in PATH.
+/// promtool's path in xtask's cache, or else its name for a search of `PATH`.
 fn program() -> PathBuf {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));

@@ -5,14 +5,14 @@ use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::Signal;
 use tightwire_tests::network::{Family, Namespace};
-use tightwire_tests::overload::while_frozen;
+use tightwire_tests::overload::while_stopped;
 use tightwire_tests::rig::{Network, Setup, run};
 use tightwire_tests::terminal::Terminal;
 use tightwire_tests::{Gateway, TunnelName, binary, wait_for, wait_until};
 
-use super::AWKWARD_PEER;
+use super::UNESCAPED_PEER;
 
-const AWKWARD_NAME: &str = r#"a"} 1\nb\ \u{1b}[2J"#;
+const ESCAPED_NAME: &str = r#"a"} 1\nb\ \u{1b}[2J"#;
 
 fn watch(network: &Network) -> Terminal {
     let name = network.ours.name.as_str();
@@ -22,7 +22,7 @@ fn watch(network: &Network) -> Terminal {
 }
 
 fn connect(mut setup: Setup) -> (Network, Gateway) {
-    setup.dataplane.options = &[AWKWARD_PEER];
+    setup.dataplane.options = &[UNESCAPED_PEER];
     setup.connect()
 }
 
@@ -37,7 +37,7 @@ fn shows_fast_traffic(text: &str) -> bool {
 fn the_screen_follows_traffic_keys_its_size_and_the_gateway() {
     let (network, mut gateway) = connect(Setup::FAST);
     let (mut terminal, pipe) = (watch(&network), network.outbound(Family::V4));
-    terminal.wait_for(AWKWARD_NAME);
+    terminal.wait_for(ESCAPED_NAME);
     let sees_traffic = |screen: &str| {
         pipe.send(b"traffic").unwrap();
         shows_fast_traffic(screen)
@@ -53,7 +53,7 @@ fn the_screen_follows_traffic_keys_its_size_and_the_gateway() {
     terminal.resize((100, 30));
     terminal.wait_for("Threads");
 
-    while_frozen(&mut gateway, |_| {
+    while_stopped(&mut gateway, |_| {
         terminal.press("r");
         terminal.wait_for("reversed");
         terminal.wait_for("no news for");
@@ -110,8 +110,8 @@ fn without_a_terminal_or_with_once_there_is_one_plain_report() {
     for text in [piped, terminal.output()] {
         assert!(text.starts_with(name) && !text.contains('\x1b'), "{text}");
         let key = network.theirs.private_key.public_key().to_string();
-        assert!(text.contains(&key) && text.contains(AWKWARD_NAME), "{text}");
-        // A load needs two samples.
+        assert!(text.contains(&key) && text.contains(ESCAPED_NAME), "{text}");
+        // The percentage of load shows that `top` has taken two samples.
         assert!(text.contains('%'), "{text}");
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use tightwire_tests::network::{Family, Nic};
-use tightwire_tests::rig::{Setup, heavy, ip};
+use tightwire_tests::rig::{Setup, exclusive_cpus, ip};
 use tightwire_tests::terminal::{Pen, Screen, Terminal};
 use tightwire_tests::traffic::{Pipe, transfer};
 use tightwire_tests::{Stock, binary, in_repository, wait_for};
@@ -15,7 +15,7 @@ const PEERS: [&str; 3] = ["lisbon", "oslo", "zürich"];
 const SIZE: (usize, usize) = (110, 21);
 const TRAFFIC: Duration = Duration::from_secs(8);
 
-/// In pixels.
+/// The size of a character cell, in pixels.
 const CELL: (usize, usize) = (9, 18);
 const MARGIN: usize = 14;
 /// The first colours of a terminal's palette.
@@ -25,7 +25,7 @@ const PALETTE: [&str; 7] = [
 
 #[test]
 fn top_shows_a_hub_under_traffic() {
-    let (_turn, draws) = (heavy(), std::env::var_os("TIGHTWIRE_DRAW").is_some());
+    let (_exclusive, draws) = (exclusive_cpus(), std::env::var_os("TIGHTWIRE_DRAW").is_some());
     let mut setup = Setup::FAST.on(Nic::Usual { queues: 2 });
     setup.dataplane.options = &["lanes = 2"];
     let network = setup.network();
@@ -52,7 +52,7 @@ fn top_shows_a_hub_under_traffic() {
     for host in &far {
         Pipe::open(&near, host).unwrap().carry(b"hello").unwrap();
     }
-    // Something for the table of drops: a route into the tunnel that no peer answers for.
+    // A route into the tunnel that no peer covers fills the table of drops.
     ip(namespace, &format!("route add 10.99.0.0/24 dev {name}"));
     let astray = near.udp_socket().unwrap();
     (0..12).for_each(|_| _ = astray.send_to(b"astray", "10.99.0.1:9").unwrap());
@@ -102,7 +102,7 @@ fn svg(screen: &Screen) -> String {
     svg + "</svg>\n"
 }
 
-/// Lines and bars are shapes, and each word has its place, so that no font breaks the grid.
+/// Draws lines and bars as shapes, and positions each word, so that no font breaks the grid.
 fn element(text: &str, pen: Pen, x: usize, y: usize, width: usize) -> String {
     let plain = if pen.is_dim { "#7d8590" } else { "#e6edf3" };
     let colour = pen.colour.map_or(plain, |colour| PALETTE[colour]);

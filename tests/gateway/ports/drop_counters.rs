@@ -1,8 +1,8 @@
-//! Packets that are lost outside the lane still have their counter.
+//! Packets that are lost outside a lane are counted too.
 
 use tightwire_tests::Status;
 use tightwire_tests::network::{Family, LAN, WAN};
-use tightwire_tests::overload::{BURST, burst, while_frozen};
+use tightwire_tests::overload::{BURST, burst, while_stopped};
 use tightwire_tests::rig::{DATA, Setup, wait_for_status};
 
 #[test]
@@ -10,7 +10,7 @@ fn every_packet_of_a_burst_from_the_lan_is_sent_or_counted() {
     for setup in Setup::BOTH_PATHS {
         let (network, mut gateway) = setup.connect();
         let before = gateway.status().unwrap();
-        while_frozen(&mut gateway, |_| drop(burst(&network, b"one of many")));
+        while_stopped(&mut gateway, |_| drop(burst(&network, b"one of many")));
         let lost = |status: &Status| match status.port(LAN) {
             Ok(port) => port.rx_overflows.iter().sum(),
             Err(_) => status.drops["tun_queue_full"],
@@ -32,7 +32,7 @@ fn datagrams_that_overflow_the_socket_are_counted() {
     let mut message = [0; 1400];
     message[..4].copy_from_slice(&DATA.to_le_bytes());
     let count = 10_000;
-    while_frozen(&mut gateway, |_| {
+    while_stopped(&mut gateway, |_| {
         for _ in 0..count {
             let to = (ours, network.ours.listen_port);
             socket.send_to(&message, to).unwrap();
@@ -50,8 +50,8 @@ fn frames_that_the_link_drops_are_counted_and_hold_up_no_others() {
     let far_end = network.router.link(&network.near).unwrap();
     far_end.set_mtu(1280).unwrap();
     let pipe = network.outbound(Family::V4);
-    // So that they reach the transmit ring together.
-    while_frozen(&mut gateway, |_| {
+    // The gateway is stopped so that the packets reach the transmit ring together.
+    while_stopped(&mut gateway, |_| {
         (0..5).for_each(|_| pipe.send(&[0; 1350]).unwrap());
     });
     pipe.carry(b"short enough").unwrap();

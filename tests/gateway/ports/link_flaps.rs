@@ -16,7 +16,7 @@ const OUTAGE: Duration = Duration::from_millis(2500);
 /// The router's end of the link.
 const FAR_END: &str = "site0";
 
-/// The time that the whole process has run, and that its lanes have.
+/// The CPU time of the whole process, and of its lanes.
 fn processor_times(gateway: &Gateway) -> [Duration; 2] {
     let process = PathBuf::from(format!("/proc/{}", gateway.id()));
     let stat = |folder: PathBuf| fs::read_to_string(folder.join("stat")).unwrap_or_default();
@@ -32,10 +32,11 @@ fn processor_times(gateway: &Gateway) -> [Duration; 2] {
     [time(stat(process)), lanes.reduce(|a, b| a + b).unwrap()]
 }
 
-/// Under a trickle of packets, any large share of a core is spinning. A busy machine only lowers it.
-fn assert_rests(gateway: &Gateway, pipe: &Pipe) {
+/// Under a trickle of packets, a high CPU load means that a thread spins. A busy machine can only
+/// lower the load.
+fn assert_idle(gateway: &Gateway, pipe: &Pipe) {
     // On an emulated CPU, binding the remaining port anew can take the control thread seconds.
-    wait_for("the gateway to rest", || {
+    wait_for("the gateway to idle", || {
         let (start, before) = (Instant::now(), processor_times(gateway));
         while start.elapsed() < OUTAGE {
             pipe.send(b"in vain")?;
@@ -49,18 +50,18 @@ fn assert_rests(gateway: &Gateway, pipe: &Pipe) {
     .unwrap();
 }
 
-fn assert_survives(outer: Family, cut: impl Fn(&Network) + Sync, mend: impl Fn(&Network) + Sync) {
+fn assert_survives(outer: Family, cut: impl Fn(&Network) + Sync, restore: impl Fn(&Network) + Sync) {
     let (network, gateway) = Setup::ON_VETH.over(outer).connect();
     let pipe = network.outbound(Family::V4);
     during(|| pipe.send(b"under way").unwrap(), || cut(&network));
-    assert_rests(&gateway, &pipe);
-    during(|| pipe.send(b"under way").unwrap(), || mend(&network));
+    assert_idle(&gateway, &pipe);
+    during(|| pipe.send(b"under way").unwrap(), || restore(&network));
     get_through(&network.outbound(Family::V4));
     assert_recovers(&network, &gateway);
     network.setup.assert_paths(&gateway);
 }
 
-/// Gives the router another MAC and another address, so that nothing from before leads to it.
+/// Gives the router another MAC and another address, so that no cached next hop still works.
 fn replace_router(network: &Network) {
     let (router, near) = (&network.router, &network.near);
     let link = router.link(near).unwrap();
@@ -81,29 +82,29 @@ fn replace_router(network: &Network) {
 #[test]
 fn traffic_resumes_after_the_carrier_was_lost() {
     let set = |network: &Network, state| set_link(network.router.namespace(), FAR_END, state);
-    let mend = |network: &Network| {
+    let restore = |network: &Network| {
         set(network, "up");
         replace_router(network);
     };
-    assert_survives(Family::V4, |network| set(network, "down"), mend);
+    assert_survives(Family::V4, |network| set(network, "down"), restore);
 }
 
 #[test]
 fn traffic_resumes_after_the_port_was_down() {
     let set = |network: &Network, state| set_link(&network.near.gateway, WAN, state);
-    let mend = |network: &Network| {
+    let restore = |network: &Network| {
         set(network, "up");
         replace_router(network);
     };
-    assert_survives(Family::V6, |network| set(network, "down"), mend);
+    assert_survives(Family::V6, |network| set(network, "down"), restore);
 }
 
 #[test]
 fn traffic_resumes_after_the_port_was_deleted_and_made_again() {
     let cut = |network: &Network| _ = ip(&network.near.gateway, &format!("link delete {WAN}"));
-    let mend = |network: &Network| {
+    let restore = |network: &Network| {
         network.router.connect(&network.near, &Veth::WIRE).unwrap();
         replace_router(network);
     };
-    assert_survives(Family::V4, cut, mend);
+    assert_survives(Family::V4, cut, restore);
 }

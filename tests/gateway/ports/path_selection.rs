@@ -103,7 +103,7 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
     assert_eq!(lan.path, "kernel");
     assert!(lan.reason().contains("another XDP program"), "{lan:?}");
     assert_eq!(status.port(WAN).unwrap().path, Nic::USUAL.best_path());
-    network.greet();
+    network.establish();
     for family in Family::BOTH {
         let (near, far) = network.hosts(family);
         assert_kernel(counted(
@@ -120,7 +120,7 @@ fn port_that_cannot_have_xdp_takes_the_kernel_path_and_says_why() {
 fn queue_that_another_program_holds_is_named_with_the_cure() {
     let mut network = Setup::ON_VETH.network();
     let lan = network.near.gateway.link(LAN).unwrap();
-    // It only binds the queue, and never sends.
+    // The flood only binds the queue, and never sends.
     let _holder = Flood::new(&lan, &flood_frame(&network, LAN).1).unwrap();
     let is_clear = |text: &str| ["queue 0", "busy", "ss --xdp"].map(|part| text.contains(part));
 
@@ -137,5 +137,5 @@ fn queue_that_another_program_holds_is_named_with_the_cure() {
     assert_eq!(is_clear(port.reason()), [true; 3], "{port:?}");
     assert_eq!(status.port(WAN).unwrap().path, "copy");
     assert!(!lan.has_xdp_program().unwrap());
-    network.greet();
+    network.establish();
 }

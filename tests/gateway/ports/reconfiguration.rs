@@ -1,9 +1,9 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
 use tightwire_tests::checks::{assert_kernel_streams, assert_streams_on_path};
-use tightwire_tests::jumbo::{set_mtus, wait_for_fast_packets, widen_site};
+use tightwire_tests::jumbo::{set_mtus, wait_for_fast_packets, enable_jumbo_at};
 use tightwire_tests::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
-use tightwire_tests::overload::{assert_recovers, get_through, while_frozen};
+use tightwire_tests::overload::{assert_recovers, get_through, while_stopped};
 use tightwire_tests::rig::{Setup, ip, run, wait_for_port, wait_for_status};
 use tightwire_tests::{Dataplane, PortStatus};
 
@@ -12,7 +12,7 @@ fn queues_can_be_added_at_any_time_and_taken_while_the_port_is_down() {
     let four = Nic::veth(4);
     let network = Setup::FAST.on(four).network();
     let set_queues = |count| {
-        // A veth under XDP needs a receive queue for each that the other end sends on.
+        // A veth under XDP needs a receive queue for each transmit queue of its peer.
         let steps = [
             (&network.near.host, "eth0 tx"),
             (&network.near.gateway, "lan0 rx"),
@@ -43,30 +43,30 @@ fn queues_can_be_added_at_any_time_and_taken_while_the_port_is_down() {
     assert_recovers(&network, &gateway);
 }
 
-/// They fit one large frame, so this needs no multi-buffer sockets.
+/// Such a packet fits one large frame, so this needs no multi-buffer sockets.
 #[test]
 fn packets_take_the_fast_path_soon_after_the_mtu_has_grown_to_3500() {
     let (network, gateway) = Setup::ON_VETH.with_options(&["mtu = 3420"]).connect();
-    widen_site(&network, &network.far);
+    enable_jumbo_at(&network, &network.far);
     set_mtus(&network, &network.near, [3500; 2]);
     wait_for_fast_packets(&network, &gateway, 3420);
     assert_recovers(&network, &gateway);
 }
 
-/// As in a driver's reset, or a hot-plug: it keeps its index, but its sockets are dead.
+/// As after a driver reset or a hot-plug, the NIC keeps its index, but its sockets are dead.
 #[test]
 fn a_nic_that_leaves_and_comes_back_is_accelerated_again() {
     let (network, mut gateway) = Setup::FAST.connect();
-    let (home, away) = (&network.near.gateway, Namespace::new().unwrap());
+    let (original, away) = (&network.near.gateway, Namespace::new().unwrap());
     let leave_and_return = || {
-        home.link(WAN)
+        original.link(WAN)
             .unwrap()
             .move_to(&away)
             .unwrap()
-            .move_to(home)
+            .move_to(original)
             .unwrap();
-        ip(home, &format!("link set {WAN} up"));
-        home.link(WAN).unwrap().wait_until_usable().unwrap();
+        ip(original, &format!("link set {WAN} up"));
+        original.link(WAN).unwrap().wait_until_usable().unwrap();
         for family in Family::BOTH {
             network.near.address_wan(family, 2).unwrap();
         }
@@ -79,7 +79,7 @@ fn a_nic_that_leaves_and_comes_back_is_accelerated_again() {
     network.warm_up(&gateway);
     assert!(received() > before);
     // The gateway then never sees the NIC missing.
-    while_frozen(&mut gateway, |_| leave_and_return());
+    while_stopped(&mut gateway, |_| leave_and_return());
     assert_recovers(&network, &gateway);
     network.setup.assert_paths(&gateway);
 }
@@ -161,7 +161,7 @@ fn a_veth_that_is_bridged_to_a_possible_trunk_leaves_untagged_plaintext_to_linux
     ip(switch, &format!("link set trunk0 master {}", bridge.name()));
     wait_for_port(&gateway, WAN, |port| port.reason().contains("VLAN tags"));
     let before = gateway.status().unwrap().packets;
-    network.greet();
+    network.establish();
     let after = wait_for_status(&gateway, "both packets to be counted", |status| {
         status.packets.since(before).kernel.encrypted >= 2
     });

@@ -4,8 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tightwire_tests::network::{Family, LAN, WAN};
-use tightwire_tests::overload::{assert_recovers, during_flood, socket_counter, while_frozen};
-use tightwire_tests::rig::{Network, Setup, heavy, threads, wait_for_status};
+use tightwire_tests::overload::{assert_recovers, during_flood, socket_counter, while_stopped};
+use tightwire_tests::rig::{Network, Setup, exclusive_cpus, threads, wait_for_status};
 use tightwire_tests::{Gateway, wait_until};
 
 /// The flood may crowd out a request on the wire, so this asks until three are answered.
@@ -30,7 +30,7 @@ fn wait_until_asleep(gateway: &Gateway) {
 #[test]
 fn a_lone_packet_after_idling_waits_for_nothing() {
     const ROUNDS: u64 = 9;
-    /// A missed wake-up is made up for by the next timer, and those are a second apart.
+    /// The next timer would hide a missed wake-up, and timers are a second apart.
     const BEFORE_ANY_TIMER: Duration = Duration::from_millis(100);
 
     for threading in ["single", "pipeline"] {
@@ -44,7 +44,7 @@ fn a_lone_packet_after_idling_waits_for_nothing() {
                 pipe.carry(b"all alone").unwrap();
                 sent.elapsed() < BEFORE_ANY_TIMER
             };
-            // A busy machine may hold up a few.
+            // A busy machine may delay a few rounds.
             assert!((0..ROUNDS).filter(is_prompt).count() as u64 > ROUNDS / 2);
         }
         wait_for_status(&gateway, "all to have taken the fast path", |status| {
@@ -56,12 +56,12 @@ fn a_lone_packet_after_idling_waits_for_nothing() {
 
 #[test]
 fn the_host_answers_on_a_flooded_port_and_the_gateway_recovers() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     for (port, threading) in [(LAN, "single"), (WAN, "pipeline")] {
         let (network, mut gateway) = Setup::FAST.with_threading(threading).connect();
         during_flood(&network, port, || {
-            // No flood could fill the ring for certain while the lane runs.
-            while_frozen(&mut gateway, |gateway| {
+            // A flood is sure to fill the ring only while the lane is stopped.
+            while_stopped(&mut gateway, |gateway| {
                 wait_until("the receive ring to overflow", || {
                     socket_counter(gateway, |it| it.rx_ring_full) > 1000
                 });
@@ -77,7 +77,7 @@ fn the_host_answers_on_a_flooded_port_and_the_gateway_recovers() {
 
 #[test]
 fn the_gateway_stops_and_restarts_under_a_flood() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let (network, mut gateway) = Setup::FAST.connect();
     during_flood(&network, LAN, || {
         for is_clean in [true, false, true, false] {
@@ -99,7 +99,7 @@ fn the_gateway_stops_and_restarts_under_a_flood() {
 
 #[test]
 fn a_port_that_goes_down_under_traffic_loses_no_frames() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let (network, gateway) = Setup::FAST.connect();
     let (outbound, inbound) = (network.outbound(Family::V4), network.inbound(Family::V4));
     for _ in 0..3 {

@@ -1,4 +1,4 @@
-//! Ports that cannot send on every queue, or cannot send at all. No packet is lost in silence.
+//! Ports that cannot send on every queue, or cannot send at all. Every lost packet is counted.
 
 use tightwire_tests::network::{Cabling, Family, Link, Namespace, Nic, Veth, WAN};
 use tightwire_tests::overload::{assert_recovers, burst, get_through};
@@ -41,7 +41,7 @@ fn the_peers_of_every_lane_are_served_by_a_port_with_fewer_transmit_queues() {
     }
     let status = gateway.status().unwrap();
     assert_ne!(status.peers[0].lane, status.peers[1].lane);
-    // No ring had to stall first.
+    // The ports are still in copy mode, so no ring has stalled.
     assert!(status.ports.iter().all(|port| port.path == "copy"));
 }
 
@@ -57,7 +57,7 @@ impl Cabling for HoldingSwitch {
         let bridge = switch.add_bridge("br0")?;
         let [far, to_far] = Veth::WIRE.connect([far, (switch, "far")])?;
         let [to_port, port] = Veth::WIRE.connect([(switch, "port"), port])?;
-        // So would GRO.
+        // GRO would release the frames too.
         to_port.set_features(&[("rx-gro", false)])?;
         let [hold, _] = Veth::WIRE.connect([(switch, "hold"), (switch, "nowhere")])?;
         for member in [to_far, to_port, hold] {

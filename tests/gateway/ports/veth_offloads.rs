@@ -2,7 +2,7 @@
 
 use tightwire_tests::checks::{ONE_AT_A_TIME, assert_fast_exchange, exchange_with};
 use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_tests::overload::{assert_recovers, while_frozen};
+use tightwire_tests::overload::{assert_recovers, while_stopped};
 use tightwire_tests::rig::{Network, Setup, run, wait_for_port, wait_for_status};
 use tightwire_tests::traffic::{IpPacket, Tap, pattern};
 use tightwire_tests::{Dataplane, Gateway, TIMEOUT, kernel_is_at_least};
@@ -21,7 +21,7 @@ fn a_veth_is_left_to_linux_for_as_long_as_it_has_offloads() {
             assert!(port.reason().contains("xdp = \"copy\""), "{port:?}");
             assert!(!link.has_xdp_program().unwrap());
         }
-        network.greet();
+        network.establish();
         let (near, far) = network.hosts(Family::V4);
         exchange_with(&ONE_AT_A_TIME, &near, &far);
     };
@@ -45,7 +45,7 @@ fn a_veth_is_left_to_linux_for_as_long_as_it_has_offloads() {
 }
 
 /// Sends runs of equal datagrams in one burst, and checks that all take the fast path and arrive in
-/// order. Returns how many Linux has sent: a tap on the port sees nothing of AF_XDP.
+/// order. Returns how many were sent through Linux, since a capture on the port misses AF_XDP.
 fn sent_by_linux(network: &Network, gateway: &mut Gateway) -> usize {
     const RUNS: [(usize, usize); 5] = [(900, 2), (1000, 20), (1100, 1), (1200, 20), (1300, 3)];
     let linux = Tap::open(&network.near.gateway.link(WAN).unwrap()).unwrap();
@@ -55,7 +55,7 @@ fn sent_by_linux(network: &Network, gateway: &mut Gateway) -> usize {
         .flat_map(|&(length, count)| [length].repeat(count));
     let payloads = Vec::from_iter((0..).zip(lengths).map(|(at, it)| pattern(at, it)));
     let before = gateway.status().unwrap().packets;
-    while_frozen(gateway, |_| {
+    while_stopped(gateway, |_| {
         payloads.iter().for_each(|it| pipe.send(it).unwrap());
     });
     for &payload in &payloads {
@@ -69,14 +69,14 @@ fn sent_by_linux(network: &Network, gateway: &mut Gateway) -> usize {
 }
 
 #[test]
-fn on_wires_runs_leave_as_trains_in_order_with_the_frames_between() {
-    let has_udp_trains = kernel_is_at_least(6, 2, 0);
+fn runs_leave_a_veth_without_offloads_by_gso_in_order_with_single_frames() {
+    let has_udp_gso = kernel_is_at_least(6, 2, 0);
     for outer in Family::BOTH {
         let (network, mut gateway) = Setup::ON_VETH.over(outer).connect();
         let port = gateway.status().unwrap().port(WAN).unwrap().clone();
         assert!(port.reason().contains(BY_GSO), "{port:?}");
-        let in_trains = if has_udp_trains { 40 } else { 0 };
-        assert_eq!(sent_by_linux(&network, &mut gateway), in_trains);
+        let by_gso = if has_udp_gso { 40 } else { 0 };
+        assert_eq!(sent_by_linux(&network, &mut gateway), by_gso);
 
         let linux = Tap::open(&network.near.gateway.link(LAN).unwrap()).unwrap();
         assert_fast_exchange(&network, &gateway, outer);

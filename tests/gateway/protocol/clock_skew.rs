@@ -30,7 +30,7 @@ fn a_gateway_whose_clock_was_set_back_is_still_accepted() {
 
     for _ in 0..2 {
         let mut gateway = start_yesterday(&network);
-        network.greet();
+        network.establish();
         let status = gateway.status().unwrap();
         assert!(
             status.peers[0].latest_handshake < today - 80_000,
@@ -56,10 +56,10 @@ fn an_initiator_whose_clock_was_set_back_is_refused_and_counted() {
     theirs.name = TunnelName::unique();
     let responder = Gateway::start(binary(), &network.far.gateway, &[theirs], Dataplane::KERNEL);
     let (responder, mut first) = (responder.unwrap(), network.launch(network.write_conf("")));
-    network.greet();
+    network.establish();
     first.terminate().unwrap();
 
-    // Under another name it knows nothing of its earlier timestamps.
+    // Under another name, the gateway has no record of its earlier timestamps.
     network.ours.name = TunnelName::unique();
     let _second = start_yesterday(&network);
     network.outbound(Family::V4).send(b"hello").unwrap();

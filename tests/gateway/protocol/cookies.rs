@@ -11,23 +11,23 @@ use blake2::digest::{KeyInit, Mac};
 use blake2::{Blake2s256, Blake2sMac, Digest};
 use rand::Rng;
 use tightwire_tests::network::{Family, Site};
-use tightwire_tests::rig::{COOKIE, INITIATION, Initiator, Network, Setup, heavy, message_type};
+use tightwire_tests::rig::{COOKIE, INITIATION, Initiator, Network, Setup, exclusive_cpus, message_type};
 use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
 use tightwire_tests::{Tunnel, wait_until};
 
 const INITIATION_LENGTH: usize = 148;
 const MAC1: usize = 116;
 const MAC2: usize = 132;
-/// Twice what puts Linux under load, and far faster than X25519. Load lingers for a second, so the
-/// pauses leave time for honest messages without ending it.
+/// Twice the queue length that puts Linux under load. The load state lasts a second, so the pauses
+/// leave time for genuine messages without ending it.
 const BURST: usize = 1024;
 const PAUSE: Duration = Duration::from_millis(100);
 /// Each retry takes five seconds, and a burst may crowd out a few.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
-/// Load lapses for a moment now and then, and a handshake may slip through without a cookie.
+/// The load state sometimes lapses, and a handshake may then succeed without a cookie.
 const ATTEMPTS: usize = 5;
 
-/// Initiations from the router that have a valid mac1 and nothing else.
+/// A flood of initiations from the router, in which only mac1 is valid.
 struct Load {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
@@ -67,7 +67,7 @@ impl Load {
 impl Drop for Load {
     fn drop(&mut self) {
         self.shared.stop.store(true, Relaxed);
-        // A sender that failed has printed why, and the test has missed its cookies.
+        // If the thread has panicked, it has printed why, and the test fails for lack of cookies.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -118,7 +118,7 @@ fn connects_with_a_cookie(pipe: &Pipe, tap: &Tap) -> bool {
 
 #[test]
 fn gateway_under_load_gives_cookies_and_admits_the_peer_that_returns_one() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     for outer in Family::BOTH {
         let attempt = |_| {
             let network = Setup::FAST
@@ -144,7 +144,7 @@ fn gateway_under_load_gives_cookies_and_admits_the_peer_that_returns_one() {
 
 #[test]
 fn gateway_returns_the_cookie_of_a_peer_under_load() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let attempt = |_| {
         let network = Setup::FAST.network();
         let gateway = network.start();

@@ -1,4 +1,4 @@
-//! While junk arrives, memory stays bounded, tunnels keep forwarding, and a new peer connects.
+//! Under a flood of invalid messages, memory stays bounded, tunnels forward and new peers connect.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -6,29 +6,29 @@ use std::time::{Duration, Instant};
 
 use tightwire_tests::network::Family;
 use tightwire_tests::overload::{get_through, repeat_during};
-use tightwire_tests::rig::{Setup, heavy};
+use tightwire_tests::rig::{Setup, exclusive_cpus};
 use tightwire_tests::traffic::Flood;
 use tightwire_tests::{Crowd, Guest, Junk, Status, machine, wait_up_to};
 
-/// Each retry takes five seconds, and a cookie costs one.
+/// A handshake retry takes five seconds, and a cookie costs one retry.
 const LIMIT: Duration = Duration::from_secs(90);
-/// More than one source may have waiting, and than the receive ring holds.
+/// More than the handshake queue takes from one source, and more than a receive ring holds.
 const BURST: u64 = 3000;
-/// The pause after a burst, in multiples of its time. So an unoptimised gateway keeps up on any
-/// machine. The study floods without a pause.
+/// The pause after a burst, as a multiple of the burst's duration. The pause lets an unoptimised
+/// gateway keep up on any machine.
 const PAUSE: u32 = 6;
-/// Keeping these would take 15 MB or more.
+/// A gateway that kept this many messages would grow by 15 MB or more.
 const MESSAGES: u64 = 100_000;
-/// The queue, and what serving `show` takes.
+/// This allows for the handshake queue, and for serving `show`.
 const MOST_GROWTH: u64 = 5 << 20;
 const VICTIM: usize = 0;
 
-/// After a burst that took so long.
+/// The pause after a burst that took the time `burst`.
 fn pause(junk: Junk, burst: Duration) -> Duration {
     match (junk, Guest::current()) {
         // An emulated gateway needs seconds for a burst's cookies, and is under load meanwhile.
         (Junk::ForgedSources, Some(_)) => Duration::from_secs(4),
-        // Load lingers for a second.
+        // The load state lasts a second.
         _ => (burst * PAUSE).min(Duration::from_millis(500)),
     }
 }
@@ -45,7 +45,7 @@ fn during(junk: Junk, mut flood: Flood, work: impl FnOnce()) {
 }
 
 fn assert_withstands(setup: Setup, kinds: &[Junk]) {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let mut network = setup.network();
     let (router, near) = (&network.router, &network.near);
     let mut crowd = Crowd::new(1 + kinds.len(), router, near, &network.ours).unwrap();
@@ -54,10 +54,10 @@ fn assert_withstands(setup: Setup, kinds: &[Junk]) {
     setup.assert_paths(&gateway);
     network.warm_up(&gateway);
     assert_eq!(crowd.call(VICTIM..1, 1, LIMIT).unwrap().arrived, 1);
-    // An emulated gateway would take minutes for them all.
+    // An emulated gateway would take minutes for the full number.
     let messages = MESSAGES / Guest::current().map_or(1, |_| 10);
 
-    for (&junk, newcomer) in kinds.iter().zip(1..) {
+    for (&junk, new_peer) in kinds.iter().zip(1..) {
         println!("{junk}");
         let before = gateway.status().unwrap();
         let memory = machine::own_memory(gateway.id()).unwrap();
@@ -73,10 +73,10 @@ fn assert_withstands(setup: Setup, kinds: &[Junk]) {
             let has_begun =
                 |status: &Status| status.drops[junk.cause()] > before.drops[junk.cause()];
             wait_long("the flood to begin", &has_begun);
-            let attendance = crowd.call(newcomer..newcomer + 1, 1, LIMIT).unwrap();
+            let attendance = crowd.call(new_peer..new_peer + 1, 1, LIMIT).unwrap();
             assert_eq!(attendance.arrived, 1, "{attendance:?}");
             if let Junk::ForgedSources = junk {
-                // Otherwise the newcomer has come while the gateway was not under load.
+                // Without a cookie, the new peer would have connected while there was no load.
                 assert!(attendance.cookies > 0, "{attendance:?}");
             }
             let during = wait_long("the flood to be counted", &|status| {
@@ -98,7 +98,7 @@ fn assert_withstands(setup: Setup, kinds: &[Junk]) {
 
         let after = gateway.status().unwrap();
         assert_eq!(after.handshakes.completed, before.handshakes.completed + 1);
-        // The victim is the second peer, and has not roamed to the stranger.
+        // The victim is the second peer, and has not roamed to the flood's source.
         assert_eq!(after.peers[1].endpoint, before.peers[1].endpoint);
     }
 }

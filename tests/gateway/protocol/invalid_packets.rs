@@ -14,13 +14,13 @@ const RECEIVER: Range<usize> = 4..8;
 const COUNTER: Range<usize> = 8..16;
 
 /// A working tunnel, and a tap on its WAN.
-struct Scene {
+struct Fixture {
     gateway: Gateway,
     network: Network,
     wan: Tap,
 }
 
-impl Scene {
+impl Fixture {
     fn all() -> impl Iterator<Item = Self> {
         Setup::PATHS_AND_FAMILIES.into_iter().map(|setup| {
             let (network, gateway) = setup.connect();
@@ -85,7 +85,7 @@ fn changed(original: &UdpFrame, change: impl FnOnce(&mut Vec<u8>)) -> UdpFrame {
     frame
 }
 
-/// With a counter so far ahead that the window, if it moved there, would refuse the real peer.
+/// Sets a counter so far ahead that the replay window, if it moved, would refuse the real peer.
 fn with_unused_counter(frame: &UdpFrame) -> UdpFrame {
     changed(frame, |message| {
         message[COUNTER].copy_from_slice(&1_000_000u64.to_le_bytes())
@@ -94,69 +94,69 @@ fn with_unused_counter(frame: &UdpFrame) -> UdpFrame {
 
 #[test]
 fn replayed_packets_are_dropped() {
-    for scene in Scene::all() {
-        let (older, newest) = (scene.capture(), scene.capture());
-        scene.assert_injected_are_dropped("replay", vec![newest.clone(), older, newest]);
+    for fixture in Fixture::all() {
+        let (older, newest) = (fixture.capture(), fixture.capture());
+        fixture.assert_injected_are_dropped("replay", vec![newest.clone(), older, newest]);
     }
 }
 
 #[test]
 fn forged_packets_are_dropped() {
-    for scene in Scene::all() {
-        let moved = with_unused_counter(&scene.capture());
+    for fixture in Fixture::all() {
+        let moved = with_unused_counter(&fixture.capture());
         let last = moved.payload.len() - 1;
         let forgeries = vec![
             changed(&moved, |message| message[COUNTER.end] ^= 1),
             changed(&moved, |message| message[last] ^= 0x80),
             changed(&moved, |message| message.truncate(last)),
-            // As long as a keepalive.
+            // This forgery has the length of a keepalive.
             changed(&moved, |message| message.truncate(32)),
             moved,
         ];
-        scene.assert_injected_are_dropped("bad_tag", forgeries);
+        fixture.assert_injected_are_dropped("bad_tag", forgeries);
     }
 }
 
 #[test]
 fn truncated_packets_are_dropped() {
-    for scene in Scene::all() {
-        let whole = with_unused_counter(&scene.capture());
-        let stumps = (4..32).map(|length| changed(&whole, |message| message.truncate(length)));
-        scene.assert_injected_are_dropped("truncated", stumps.collect());
+    for fixture in Fixture::all() {
+        let whole = with_unused_counter(&fixture.capture());
+        let truncated = (4..32).map(|length| changed(&whole, |message| message.truncate(length)));
+        fixture.assert_injected_are_dropped("truncated", truncated.collect());
     }
 }
 
 #[test]
 fn packets_for_an_unknown_session_are_dropped() {
-    for scene in Scene::all() {
-        let known = scene.capture();
-        let strays = RECEIVER.map(|byte| changed(&known, |message| message[byte] ^= 0x40));
-        scene.assert_injected_are_dropped("unknown_index", strays.collect());
+    for fixture in Fixture::all() {
+        let known = fixture.capture();
+        let unknown = RECEIVER.map(|byte| changed(&known, |message| message[byte] ^= 0x40));
+        fixture.assert_injected_are_dropped("unknown_index", unknown.collect());
     }
 }
 
-/// Sends from `source`, an address that the far host takes for the purpose.
-fn assert_source_is_refused(scene: &Scene, family: Family, source: IpAddr) {
-    let network = &scene.network;
+/// Adds the address `source` to the far host, and sends from it.
+fn assert_source_is_refused(fixture: &Fixture, family: Family, source: IpAddr) {
+    let network = &fixture.network;
     network.far.host_link.add_address(source.into()).unwrap();
-    let liar = Host {
+    let spoofer = Host {
         namespace: network.far.host.clone(),
         address: source,
     };
-    let pipe = Pipe::open(&liar, &network.near.host(family)).unwrap();
-    let before = scene.gateway.status().unwrap().peers[0].source_not_allowed;
-    scene.assert_dropped("source_not_allowed", 2, || {
+    let pipe = Pipe::open(&spoofer, &network.near.host(family)).unwrap();
+    let before = fixture.gateway.status().unwrap().peers[0].source_not_allowed;
+    fixture.assert_dropped("source_not_allowed", 2, || {
         pipe.send(b"spoofed").unwrap();
         pipe.send(b"spoofed again").unwrap();
     });
 
     // The sender is blamed, and not a peer that may own the address.
-    let status = scene.gateway.status().unwrap();
+    let status = fixture.gateway.status().unwrap();
     let refusals = |peer: &PeerStatus| (peer.source_not_allowed, peer.last_refused_source);
     let (sender, others) = status.peers.split_first().unwrap();
     assert_eq!(refusals(sender), (before + 2, Some(source)));
     assert!(others.iter().all(|peer| refusals(peer) == (0, None)));
-    let shown = scene
+    let shown = fixture
         .gateway
         .command(&["show", &status.name])
         .unwrap()
@@ -172,10 +172,10 @@ fn assert_source_is_refused(scene: &Scene, family: Family, source: IpAddr) {
 
 #[test]
 fn packets_from_a_source_of_no_peer_are_dropped() {
-    for scene in Scene::all() {
+    for fixture in Fixture::all() {
         for family in Family::BOTH {
-            let source = scene.network.far.wan_address(family, 30).addr();
-            assert_source_is_refused(&scene, family, source);
+            let source = fixture.network.far.wan_address(family, 30).addr();
+            assert_source_is_refused(&fixture, family, source);
         }
     }
 }
@@ -193,13 +193,13 @@ fn packets_from_a_source_of_another_peer_are_dropped() {
 
         let gateway = network.start();
         network.warm_up(&gateway);
-        let scene = Scene {
+        let fixture = Fixture {
             wan: network.wan_tap(),
             gateway,
             network,
         };
         for (family, source) in Family::BOTH.into_iter().zip(nested) {
-            assert_source_is_refused(&scene, family, source);
+            assert_source_is_refused(&fixture, family, source);
         }
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tightwire_config::limits;
 use tightwire_tests::network::{Family, WAN};
-use tightwire_tests::overload::while_frozen;
-use tightwire_tests::rig::{Network, Setup, heavy, link_counts, wait_for_status};
+use tightwire_tests::overload::while_stopped;
+use tightwire_tests::rig::{Network, Setup, exclusive_cpus, link_counts, wait_for_status};
 use tightwire_tests::{Crowd, binary, wait_up_to};
 
 /// Well above the 512 that put a tunnel under load.
@@ -25,18 +25,18 @@ fn with_crowd(with_endpoints: bool) -> (Network, Crowd) {
 }
 
 #[test]
-fn peers_that_all_call_at_once_all_get_through() {
-    let _turn = heavy();
+fn peers_that_all_initiate_at_once_all_get_through() {
+    let _exclusive = exclusive_cpus();
     let (network, mut crowd) = with_crowd(false);
     let mut gateway = network.start();
     let wan = || link_counts(&network.near.gateway, WAN, "rx").1;
     let (before, mut attendance) = (wan(), None);
     thread::scope(|scope| {
-        // So that they are at once for a fast gateway too.
-        while_frozen(&mut gateway, |_| {
+        // The gateway is stopped so that the initiations queue up, however fast it is.
+        while_stopped(&mut gateway, |_| {
             scope.spawn(|| attendance = Some(crowd.call(0..PEERS, PEERS, LIMIT).unwrap()));
             let have_called = || Ok((wan() >= before + PEERS as u64).then_some(()));
-            wait_up_to(LIMIT, "all to call", have_called).unwrap();
+            wait_up_to(LIMIT, "all to initiate", have_called).unwrap();
         });
     });
     let attendance = attendance.unwrap();
@@ -49,8 +49,8 @@ fn peers_that_all_call_at_once_all_get_through() {
 }
 
 #[test]
-fn a_gateway_that_calls_all_its_peers_at_once_reaches_them_all() {
-    let _turn = heavy();
+fn a_gateway_that_initiates_to_all_its_peers_at_once_reaches_them_all() {
+    let _exclusive = exclusive_cpus();
     let (network, mut crowd) = with_crowd(true);
     let text = network.ours.to_toml();
     let text = text.replace("[[peer]]", "[[peer]]\npersistent_keepalive = 25");
@@ -64,13 +64,13 @@ fn a_gateway_that_calls_all_its_peers_at_once_reaches_them_all() {
 
 #[test]
 fn one_peer_too_many_is_refused_before_any_is_added() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let (network, mut gateway) = Setup::FAST.connect();
     let mut stream = UnixStream::connect(network.ours.name.uapi_socket()).unwrap();
     stream.set_read_timeout(Some(LIMIT)).unwrap();
     let mut request = BufWriter::new(&stream);
     writeln!(request, "set=1").unwrap();
-    // With the one that it has.
+    // With the existing peer, these are one too many.
     (0..limits::PEERS).for_each(|number| writeln!(request, "public_key={number:064x}").unwrap());
     writeln!(request).unwrap();
     drop(request);

@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 use tightwire_protocol::PresharedKey;
 use tightwire_tests::checks::{STREAM, assert_fast, assert_fast_exchange};
 use tightwire_tests::network::{Family, WAN};
-use tightwire_tests::rig::{Initiator, Setup, heavy, wait_for_status};
+use tightwire_tests::rig::{Initiator, Setup, exclusive_cpus, wait_for_status};
 use tightwire_tests::{Gateway, wait_up_to};
 
 const REKEY_AFTER_TIME: Duration = Duration::from_secs(120);
-/// Before this the streams only tick over, to spare the machine. From here they run flat out.
+/// Before this time the streams send slowly, to spare the machine. After it they run at full rate.
 const FULL_LOAD_FROM: Duration = Duration::from_secs(112);
 const LOAD_AFTER_REKEY: Duration = Duration::from_secs(2);
 
-/// Waits for the real timer, so all cases share one wait.
+/// The test waits for the real rekey timer, so all cases run at once.
 #[test]
 fn rekey_under_load_loses_nothing() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     thread::scope(|scope| {
         for initiator in [Initiator::Tightwire, Initiator::Stock] {
             for threading in ["auto", "pipeline", "rss"] {
@@ -62,7 +62,7 @@ fn rekey(setup: Setup) {
     });
     rekeyed.unwrap();
     assert_eq!((outbound.lost, inbound.lost), (0, 0), "{setup:?}");
-    // Not inbound: just after a handshake, wireguard-go sends its queue from two threads at once.
+    // Inbound order is not checked: after a handshake, wireguard-go sends from two threads at once.
     assert_eq!(outbound.reordered, 0, "{setup:?}");
 
     let after = gateway.status().unwrap();

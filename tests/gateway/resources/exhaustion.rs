@@ -1,4 +1,4 @@
-//! Too few descriptors, too little memory, a full disk, and a log that takes no more.
+//! Too few descriptors, too little memory, a full disk, and a log that cannot be written.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
 use tightwire_protocol::PublicKey;
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::stranger;
+use tightwire_tests::operator::idle_peer;
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_status};
 use tightwire_tests::{Finished, Gateway, Peer, Process, Status, binary, wait_for};
 
@@ -25,16 +25,16 @@ fn spawn(network: &Network, first: &[&str], rest: &[OsString]) -> Process {
     network.near.gateway.spawn(command).unwrap()
 }
 
-/// Raises a limit until all works. Before that, each start fails with the cure and leaves nothing,
-/// or works without the fast path and gives the cure as its reason.
-fn sweep(resource: &str, limits: impl Iterator<Item = usize>, cure: &str) {
+/// Raises a limit until everything works. Below that limit, each start either fails with the cure
+/// and leaves nothing, or runs without the fast path and gives the cure as its reason.
+fn raise_limit(resource: &str, limits: impl Iterator<Item = usize>, cure: &str) {
     let network = Setup::ON_VETH.network();
     let (namespace, name) = (&network.near.gateway, &network.ours.name);
     let (before, words) = (snapshot(namespace), network.write_conf(""));
     for (refusals, limit) in limits.enumerate() {
         let limit = format!("--{resource}={limit}");
         let mut gateway = spawn(&network, &["prlimit", &limit], &words);
-        // A client would compete for what is short.
+        // The test reads the log, because a `show` client would compete for the scarce resource.
         let has_started = wait_for("the start to succeed or fail", || {
             let has_ended = gateway.ensure_running().is_err();
             Ok((has_ended || gateway.log().contains(" is up")).then_some(!has_ended))
@@ -54,7 +54,7 @@ fn sweep(resource: &str, limits: impl Iterator<Item = usize>, cure: &str) {
             is_whole = slow.is_empty();
             network.command("reload", "").success().unwrap();
             if is_whole {
-                network.greet();
+                network.establish();
             }
             gateway.stop(Signal::TERM).unwrap().success().unwrap();
         } else {
@@ -82,13 +82,13 @@ fn sweep(resource: &str, limits: impl Iterator<Item = usize>, cure: &str) {
 
 #[test]
 fn with_any_number_of_descriptors_a_start_works_or_says_why_and_leaves_nothing() {
-    // The loader needs a fourth.
-    sweep("nofile", 4..1024, FOR_DESCRIPTORS);
+    // The dynamic loader needs a fourth descriptor.
+    raise_limit("nofile", 4..1024, FOR_DESCRIPTORS);
 }
 
 #[test]
 fn with_any_amount_of_memory_a_start_works_or_says_why_and_leaves_nothing() {
-    sweep("data", (1..512).map(|step| step * (2560 << 10)), FOR_MEMORY);
+    raise_limit("data", (1..512).map(|step| step * (2560 << 10)), FOR_MEMORY);
 }
 
 /// Sets the soft limit.
@@ -101,13 +101,13 @@ fn limit(network: &Network, gateway: &Gateway, setting: &str) {
 fn a_gateway_that_runs_out_of_descriptors_forwards_and_refuses_a_reload_whole() {
     let (network, gateway) = Setup::ON_VETH.with_threading("single").connect();
     let (before, mut more) = (snapshot(&network.near.gateway), network.ours.clone());
-    more.peers.push(stranger("10.1.0.0/16"));
+    more.peers.push(idle_peer("10.1.0.0/16"));
     network.rewrite(&more);
     limit(&network, &gateway, "nofile=7");
     let refusal = network.command("reload", "");
     assert!(refusal.stderr.contains(FOR_DESCRIPTORS), "{refusal:?}");
     assert_eq!(snapshot(&network.near.gateway), before);
-    network.greet();
+    network.establish();
 
     limit(&network, &gateway, "nofile=1024");
     assert_eq!(gateway.status().unwrap().peers.len(), 1);
@@ -116,7 +116,7 @@ fn a_gateway_that_runs_out_of_descriptors_forwards_and_refuses_a_reload_whole() 
     network.warm_up(&gateway);
 }
 
-/// Lets the gateway's data grow by so many MiB.
+/// Limits the gateway's data segment to its current size plus `mebibytes`.
 fn leave_memory(network: &Network, gateway: &Gateway, mebibytes: usize) {
     let status = fs::read_to_string(format!("/proc/{}/status", gateway.id())).unwrap();
     let mut words = status.split_whitespace().skip_while(|&it| it != "VmData:");
@@ -133,7 +133,7 @@ fn a_long_file_is_reloaded_or_refused_but_never_ends_the_gateway() {
     let (network, gateway) = Setup::KERNEL.connect();
     let (mut blank, mut crowded) = (network.ours.clone(), network.ours.clone());
     blank.options.push("\n".repeat(4 << 20));
-    let newcomer = |number: u32| {
+    let new_peer = |number: u32| {
         let mut key = [7; 32];
         key[..4].copy_from_slice(&number.to_le_bytes());
         Peer {
@@ -143,9 +143,9 @@ fn a_long_file_is_reloaded_or_refused_but_never_ends_the_gateway() {
             allowed_ips: Vec::new(),
         }
     };
-    crowded.peers.extend((0..10_000).map(newcomer));
+    crowded.peers.extend((0..10_000).map(new_peer));
     let mut swapped = network.ours.clone();
-    swapped.peers.extend((10_000..20_000).map(newcomer));
+    swapped.peers.extend((10_000..20_000).map(new_peer));
     for (file, too_little, enough) in [(&blank, 4, 24), (&crowded, 24, 80), (&swapped, 24, 80)] {
         let running = gateway.status().unwrap().peers;
         network.rewrite(file);
@@ -161,7 +161,7 @@ fn a_long_file_is_reloaded_or_refused_but_never_ends_the_gateway() {
             (peers.iter().map(|it| &it.public_key)).eq(running.iter().map(|it| &it.public_key))
         );
         network.command("reload", "").success().unwrap();
-        network.greet();
+        network.establish();
     }
 }
 
@@ -214,7 +214,7 @@ impl<'a> SmallDisk<'a> {
         Self { network, holder }
     }
 
-    /// As we see it.
+    /// The path of a file on the tmpfs, as seen from outside the mount namespace.
     fn path(&self, name: &str) -> PathBuf {
         format!("/proc/{}/root{}/{name}", self.holder.id(), Self::DIRECTORY).into()
     }
@@ -262,7 +262,7 @@ fn assert_asks_for_room(end: &Finished) {
 }
 
 #[test]
-fn hooks_that_cannot_be_noted_on_a_full_disk_do_not_run() {
+fn hooks_that_cannot_be_recorded_on_a_full_disk_do_not_run() {
     let network = Setup::KERNEL.network();
     let (before, disk) = (snapshot(&network.near.gateway), SmallDisk::new(&network));
     let conf = network.conf(&network.ours.to_wg_quick("PreUp = ip rule add priority 7"));
@@ -288,7 +288,7 @@ fn a_full_disk_leaves_the_old_files_whole_and_the_state_is_saved_once_there_is_r
     let conf = read("conf").unwrap();
 
     disk.fill();
-    let added = stranger("::/0").public_key.to_base64();
+    let added = idle_peer("::/0").public_key.to_base64();
     network.wg("set", &format!("peer {added}"));
     disk.wait_for_warnings(|text| text.contains("make room on the file system of /run/tightwire"));
     assert_eq!(read("state").unwrap(), state);
@@ -298,7 +298,7 @@ fn a_full_disk_leaves_the_old_files_whole_and_the_state_is_saved_once_there_is_r
     assert!(read("state").unwrap().contains(&added));
 
     disk.fill();
-    network.greet();
+    network.establish();
     assert_asks_for_room(&gateway.stop(Signal::TERM).unwrap());
     assert_eq!(snapshot(&network.near.gateway), before);
     assert_eq!(read("conf").unwrap(), conf);
@@ -306,7 +306,7 @@ fn a_full_disk_leaves_the_old_files_whole_and_the_state_is_saved_once_there_is_r
     assert_eq!(disk.files(), ["*.conf", "*.state", "filler"]);
 }
 
-/// Its down hook speaks before it does its work.
+/// The down hook prints a line before it removes its rule.
 fn launch_with_log(network: &Network, log: &Path) -> Gateway {
     let hooks = "PostUp = ip rule add priority 7\nPostDown = echo bye; ip rule del priority 7";
     let shell = ["sh", "-c", r#"exec "$@" 2>"$0""#].map(OsString::from);
@@ -314,7 +314,7 @@ fn launch_with_log(network: &Network, log: &Path) -> Gateway {
     network.launch(words.chain(network.write_conf(hooks)).collect())
 }
 
-/// Both of its ends, neither of which blocks.
+/// Makes a FIFO, and opens it for non-blocking reads and writes.
 fn fifo(network: &Network) -> (PathBuf, File) {
     let path = network.conf("").with_extension("fifo");
     mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).unwrap();
@@ -327,8 +327,8 @@ fn fifo(network: &Network) -> (PathBuf, File) {
     (path, file)
 }
 
-/// A reload is worth a line.
-fn assert_works_and_tells(network: &Network, gateway: &Gateway, cause: &str) {
+/// Reloads, which logs a line, until `show` warns of `cause`. Traffic must still flow.
+fn assert_works_and_warns(network: &Network, gateway: &Gateway, cause: &str) {
     wait_for("`show` to warn", || {
         network.command("reload", "").success()?;
         Ok(gateway
@@ -348,7 +348,7 @@ fn a_closed_log_is_shown_and_holds_up_neither_the_gateway_nor_its_hooks() {
     let (before, (path, reader)) = (snapshot(&network.near.gateway), fifo(&network));
     let mut gateway = launch_with_log(&network, &path);
     drop(reader);
-    assert_works_and_tells(&network, &gateway, "its reader has gone; restart");
+    assert_works_and_warns(&network, &gateway, "its reader has gone; restart");
     gateway.terminate().unwrap().success().unwrap();
     assert_eq!(snapshot(&network.near.gateway), before);
 }
@@ -358,7 +358,7 @@ fn a_log_on_a_full_disk_is_shown_and_holds_up_neither_the_gateway_nor_its_hooks(
     let network = Setup::KERNEL.network();
     let before = snapshot(&network.near.gateway);
     let mut gateway = launch_with_log(&network, Path::new("/dev/full"));
-    assert_works_and_tells(&network, &gateway, "No space left");
+    assert_works_and_warns(&network, &gateway, "No space left");
     gateway.terminate().unwrap().success().unwrap();
     assert_eq!(snapshot(&network.near.gateway), before);
 }
@@ -369,7 +369,7 @@ fn a_stalled_log_holds_up_nothing_and_later_says_what_it_has_lost() {
     let (path, mut pipe) = fifo(&network);
     let gateway = launch_with_log(&network, &path);
     while pipe.write(b".").is_ok() {}
-    assert_works_and_tells(&network, &gateway, "its reader does not keep up");
+    assert_works_and_warns(&network, &gateway, "its reader does not keep up");
 
     let mut text = String::new();
     pipe.read_to_string(&mut text).unwrap_err();

@@ -1,14 +1,14 @@
 //! Rounds of traffic, rekeys, reloads and link flaps, after which nothing has grown and every frame
-//! is accounted for. `cargo xtask soak` runs them for long.
+//! is accounted for. `cargo xtask soak` runs the long form.
 
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use tightwire_protocol::limits::{ERASE_AFTER_TIME, REKEY_AFTER_TIME};
 use tightwire_tests::checks::STREAM;
-use tightwire_tests::memory_dump::{Image, session_keys};
+use tightwire_tests::memory_dump::{MemoryDump, session_keys};
 use tightwire_tests::network::{Family, LAN, Site, WAN};
-use tightwire_tests::operator::stranger;
+use tightwire_tests::operator::idle_peer;
 use tightwire_tests::overload::{assert_recovers, get_through};
 use tightwire_tests::rig::{
     Network, Setup, run, set_link, threads, wait_for_fast_path, wait_for_port, wait_for_status,
@@ -17,13 +17,13 @@ use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{Frames, Gateway, Peer, Stock, Tunnel, wait_for};
 
 const FEWEST_ROUNDS: usize = 4;
-/// The least time from one round to the next, in the long form. So it needs little of a core.
+/// The shortest round in the long form, which keeps its CPU load low.
 const PACE: Duration = Duration::from_secs(8);
-/// In each round, to and from each of two sites.
+/// The datagrams of each round, in each direction and for each of two sites.
 const DATAGRAMS: u64 = 500;
 /// Peers that each round adds and removes.
-const STRANGERS: u8 = 100;
-/// What a heap may gain by the order of its blocks, and frames by their first use.
+const IDLE_PEERS: u8 = 100;
+/// The growth allowed for heap fragmentation, and for frames that are touched for the first time.
 const SLACK_KIB: u64 = 1024;
 
 /// A further site, whose gateway is stock WireGuard.
@@ -34,16 +34,16 @@ struct Spoke {
 }
 
 struct Soak {
-    /// Its far site rekeys only by the protocol's timers.
+    /// The far site of this network rekeys only by the protocol's timers.
     network: Network,
-    /// It forgets its session in each round.
-    forgetful: Spoke,
+    /// This spoke forgets its session in each round.
+    rekeying: Spoke,
     gateway: Gateway,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Usage {
-    /// Without the frames, which are shared, and the program's own pages.
+    /// Anonymous memory, which excludes the frames and the executable's pages.
     private_kib: u64,
     frames_kib: u64,
     descriptors: u64,
@@ -80,7 +80,7 @@ impl Soak {
     }
 
     fn rekey(&self) {
-        let (spoke, near) = (&self.forgetful, &self.network.near);
+        let (spoke, near) = (&self.rekeying, &self.network.near);
         let before = self.gateway.status().unwrap().handshakes.completed;
         spoke.forget_peer();
         spoke.stock.apply(&spoke.tunnel).unwrap();
@@ -90,17 +90,17 @@ impl Soak {
         });
     }
 
-    /// With new keys each time, so that whatever is kept for a peer that has gone adds up.
+    /// Uses new keys each time, so that any memory kept for a removed peer accumulates.
     fn reload(&self) {
         let (network, mut more) = (&self.network, self.network.ours.clone());
-        let strangers = (0..STRANGERS).map(|number| Peer {
+        let idle_peers = (0..IDLE_PEERS).map(|number| Peer {
             endpoint: network.ours.peers[0].endpoint,
-            ..stranger(&format!("10.1.{number}.0/24"))
+            ..idle_peer(&format!("10.1.{number}.0/24"))
         });
-        more.peers.extend(strangers);
+        more.peers.extend(idle_peers);
         network.reload(&more);
         assert_eq!(self.gateway.status().unwrap().peers.len(), more.peers.len());
-        let added = stranger("::/0").public_key;
+        let added = idle_peer("::/0").public_key;
         network.wg("set", &format!("peer {added} allowed-ips 10.2.0.0/16"));
         network.reload(&network.ours);
     }
@@ -113,8 +113,8 @@ impl Soak {
         (0..100).for_each(|_| pipe.send(b"in vain").unwrap());
         network.set_lan("down");
         let lan = network.near.gateway.link(LAN).unwrap();
-        wait_for("the LAN to be let go", || {
-            // It takes seconds, and looking costs more than all else.
+        wait_for("the LAN to be released", || {
+            // The release takes seconds, and frequent polling would dominate the CPU load.
             thread::sleep(Duration::from_millis(200));
             Ok((!lan.has_xdp_program()?).then_some(()))
         })
@@ -133,7 +133,7 @@ impl Soak {
 
     fn carry_traffic(&self) {
         let (near, status) = (&self.network.near, || self.gateway.status().unwrap());
-        for site in [&self.network.far, &self.forgetful.site] {
+        for site in [&self.network.far, &self.rekeying.site] {
             for family in Family::BOTH {
                 get_through(&Pipe::open(&near.host(family), &site.host(family)).unwrap());
             }
@@ -150,7 +150,7 @@ impl Soak {
         }
     }
 
-    /// Returns their number.
+    /// Waits until no frame is in use, and returns the total number of frames.
     fn frames_at_rest(&self) -> usize {
         let Frames {
             total,
@@ -165,7 +165,7 @@ impl Soak {
         total
     }
 
-    /// The least of a few looks, since the gateway opens files for a moment.
+    /// Takes the minimum of a few samples, since the gateway opens files briefly.
     fn usage(&self) -> Usage {
         let process = self.gateway.id();
         let least = |look: &dyn Fn() -> u64| {
@@ -177,7 +177,7 @@ impl Soak {
             let rest = status.split_once(field).unwrap().1;
             rest.split_whitespace().next().unwrap().parse().unwrap()
         };
-        // The log has a thread for a while when it leaves lines out.
+        // The log starts a temporary thread when it suppresses lines.
         let is_lasting = |status: &&String| !status.starts_with("Name:\tlog\n");
         Usage {
             private_kib: least(&|| kib("RssAnon:")),
@@ -190,7 +190,7 @@ impl Soak {
     }
 }
 
-/// The last quarter against the second: the first fills caches and tables.
+/// Compares the last quarter with the second, because the first fills caches and tables.
 fn assert_no_growth(usages: &[Usage]) {
     let quarter = usages.len() / 4;
     let (early, late) = (
@@ -213,7 +213,7 @@ fn nothing_grows_and_no_frame_is_lost() {
     let minutes = env::var("TIGHTWIRE_SOAK_MINUTES").map_or(0, |it| it.parse().unwrap());
     let (start, length) = (Instant::now(), Duration::from_mins(minutes));
     let mut network = Setup::ON_VETH.network();
-    let [forgetful, silent] = [2, 3].map(|number| Spoke::new(&mut network, number));
+    let [rekeying, silent] = [2, 3].map(|number| Spoke::new(&mut network, number));
     let gateway = network.start();
     network.warm_up(&gateway);
     let expiring = session_keys(&network, &gateway, &silent.site);
@@ -221,7 +221,7 @@ fn nothing_grows_and_no_frame_is_lost() {
     let silent_since = Instant::now();
     let soak = Soak {
         network,
-        forgetful,
+        rekeying,
         gateway,
     };
 
@@ -251,8 +251,8 @@ fn nothing_grows_and_no_frame_is_lost() {
     assert_no_growth(&usages);
 
     if silent_since.elapsed() > ERASE_AFTER_TIME + PACE {
-        let image = Image::of(soak.gateway.id());
-        (expiring.iter()).for_each(|key| assert_eq!(image.places_of(key), [""; 0]));
+        let dump = MemoryDump::of(soak.gateway.id());
+        (expiring.iter()).for_each(|key| assert_eq!(dump.mappings_with(key), [""; 0]));
         println!("the keys of the peer that fell silent are gone from memory");
     }
 }

@@ -81,8 +81,8 @@ impl Sites {
         Flows::start(&pairs, &links)
     }
 
-    /// `verb` is `add` or `del`.
-    fn blockade(&self, verb: &str, member: u16) {
+    /// Adds or deletes a rule that drops one member's packets. `verb` is `add` or `del`.
+    fn drop_member(&self, verb: &str, member: u16) {
         let rule = format!(
             "rule {verb} ipproto udp dport {} blackhole",
             FIRST_PORT + member
@@ -148,7 +148,7 @@ fn flows_to_stock_wireguard_keep_to_one_tunnel_leave_a_dead_one_and_return() {
         let mut ports_by_flow = BTreeMap::<_, BTreeSet<_>>::new();
         for frame in flows.captured(0) {
             let is_outbound = frame.source.ip() == near.outside(Family::V4).address;
-            // The shortest are keepalives.
+            // Messages of 32 bytes are keepalives.
             if is_outbound && message_type(&frame) == Some(DATA) && frame.payload.len() > 32 {
                 let ports = ports_by_flow.entry(frame.payload.len()).or_default();
                 ports.insert(frame.source.port());
@@ -164,7 +164,7 @@ fn flows_to_stock_wireguard_keep_to_one_tunnel_leave_a_dead_one_and_return() {
     inbound.wait_for_all();
     assert_all_are_fast(&gateway, &sites.ours);
 
-    sites.blockade("add", 1);
+    sites.drop_member("add", 1);
     outbound.wait_for_all();
     sites.wait_for_members(&[0, 2]);
     let [alive, dead] = [0, 1].map(|it| sites.ours[it].name.as_str());
@@ -174,7 +174,7 @@ fn flows_to_stock_wireguard_keep_to_one_tunnel_leave_a_dead_one_and_return() {
     let ends = [near, far].map(|site| site.host(Family::V4).address.to_string());
     assert!(output(&gateway, &["explain", dead, &ends[0], &ends[1]]).contains("fast"));
 
-    sites.blockade("del", 1);
+    sites.drop_member("del", 1);
     sites.wait_for_members(&[0, 1, 2]);
     inbound.wait_for_all();
     assert_all_are_fast(&gateway, &sites.ours);
@@ -291,7 +291,7 @@ fn members_come_and_go_and_the_last_leaves_nothing() {
     sites.ours[1].peers[0].allowed_ips = prefixes;
     reload(&sites.ours[1]).success().unwrap();
     sites.wait_for_members(&[0, 1, 2]);
-    // With its last address, Linux marks a member dead.
+    // Linux marks a next hop dead when its device loses its last address.
     sites.ours[1].addresses.clear();
     reload(&sites.ours[1]).success().unwrap();
     assert!(!ip(&sites.near.gateway, "route").contains("dead"));

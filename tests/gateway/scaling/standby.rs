@@ -20,7 +20,7 @@ fn start(
     floating: IpAddr,
 ) -> Gateway {
     let namespace = &cluster.gateways[number];
-    // Only the macvlan speaks for the address.
+    // Only the macvlan answers ARP for the floating address.
     namespace.sysctl("ipv4/conf/all/arp_ignore", "1").unwrap();
     namespace.sysctl("ipv4/conf/all/arp_announce", "2").unwrap();
     ip(
@@ -63,7 +63,7 @@ fn sent_by(namespace: &Namespace, mut frames: Vec<UdpFrame>) -> Vec<UdpFrame> {
 fn move_the_address(outer: Family) {
     let floating: IpAddr = outer.pick("203.0.113.9", "2001:db8:f::9").parse().unwrap();
     let (cluster, key) = (Cluster::new("192.0.2"), new_key());
-    // As hubs, they show the standby every frame for the active gateway.
+    // Without ageing the bridges flood, so the standby sees every frame for the active gateway.
     for switch in ["lan", "wan"] {
         ip(
             &cluster.switches,
@@ -101,7 +101,7 @@ fn move_the_address(outer: Family) {
     let shown = second.command(&["show", &second.status().unwrap().name]);
     assert!(shown.unwrap().stdout.contains("\n  standby: "));
 
-    // The old gateway is still sent traffic, of which none may leave from its own address.
+    // The old gateway still receives traffic, and must send none of it from its own address.
     ip(old, "link del vrrp");
     let moved = Instant::now();
     give(new, floating);
@@ -117,7 +117,7 @@ fn move_the_address(outer: Family) {
         wait_for_status(&first, "more traffic", |it| taken(it) > goal);
     };
     wait_for_traffic();
-    let last_words = sent_by(old, flows.captured(1)).len();
+    let sent_before = sent_by(old, flows.captured(1)).len();
     wait_for_traffic();
 
     ip(&host.namespace, "route replace default via 192.0.2.3");
@@ -125,7 +125,7 @@ fn move_the_address(outer: Family) {
     wait_for_status(&second, "the fast path", |it| {
         it.packets.fast.encrypted > FLOWS as u64
     });
-    assert_eq!(sent_by(old, flows.captured(1)).len(), last_words);
+    assert_eq!(sent_by(old, flows.captured(1)).len(), sent_before);
     for frame in flows.captured(REMOTE_LINK) {
         assert!(
             [frame.source.ip(), frame.destination.ip()].contains(&floating),

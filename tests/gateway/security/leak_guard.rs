@@ -20,47 +20,47 @@ fn no_plaintext_leaks_after_a_crash_or_stop_until_down() {
                 .sysctl(&name, ignore_dead_links)
                 .unwrap();
         }
-        let watch = LeakDetector::new(&network);
-        let assert_tight = |when: &str| watch.assert_no_leak(&network, when);
+        let detector = LeakDetector::new(&network);
+        let assert_no_leak = |when: &str| detector.assert_no_leak(&network, when);
 
-        // Nothing can hold the packets before the first start, but the flow is under way by then.
-        let mut gateway = during(|| watch.send(), || network.start());
-        watch.leaked(&network);
-        during(|| watch.send(), || network.greet());
-        assert_tight("during the first handshake");
+        // No guard exists before the first start, so the leaks until then are discarded.
+        let mut gateway = during(|| detector.send(), || network.start());
+        detector.leaked(&network);
+        during(|| detector.send(), || network.establish());
+        assert_no_leak("during the first handshake");
         network.warm_up(&gateway);
-        assert_tight("while running");
+        assert_no_leak("while running");
 
         for signal in [Signal::KILL, Signal::TERM] {
             let stop = || {
                 gateway.process().stop(signal).unwrap();
                 wait_for_no_carrier(&network);
             };
-            during(|| watch.send(), stop);
-            assert_tight(&format!("during and after {signal:?}"));
+            during(|| detector.send(), stop);
+            assert_no_leak(&format!("during and after {signal:?}"));
             let restart = || {
                 gateway.restart().unwrap();
-                network.greet();
+                network.establish();
             };
-            during(|| watch.send(), restart);
-            assert_tight(&format!("during the start after {signal:?}"));
+            during(|| detector.send(), restart);
+            assert_no_leak(&format!("during the start after {signal:?}"));
         }
         gateway.terminate().unwrap();
-        assert_tight("after the last stop");
+        assert_no_leak("after the last stop");
 
-        // Without the guard all of them leak, so the watch is not blind.
+        // Without the guard every flow leaks, which proves that the detector works.
         network.down(&network.ours);
-        watch.send();
+        detector.send();
         // The router's ICMP errors quote the secret too.
-        let leaked = watch.leaked(&network);
+        let leaked = detector.leaked(&network);
         let datagrams = leaked.iter().filter_map(|frame| UdpFrame::parse(frame));
-        assert_eq!(datagrams.count(), watch.flows());
+        assert_eq!(datagrams.count(), detector.flows());
     }
 }
 
 #[test]
 fn guards_and_rules_that_another_program_deletes_return_to_their_places() {
-    // Ours go just before this rule of the host's, so the second puts one at priority 0.
+    // Our rules go just before the host's first rule, so the second case puts one at priority 0.
     [30_000, 2]
         .into_iter()
         .for_each(assert_guards_and_rules_return);
@@ -94,7 +94,7 @@ fn assert_guards_and_rules_return(first_priority: u32) {
         }
     }
     assert!(gateway.log().contains("was deleted, and is back"));
-    network.greet();
+    network.establish();
 
     network.down(&network.ours);
     ip(namespace, &format!("rule delete {exception}"));
@@ -104,11 +104,11 @@ fn assert_guards_and_rules_return(first_priority: u32) {
 #[test]
 fn a_route_that_is_deleted_stays_so_and_its_guard_holds() {
     let (network, gateway) = Setup::FAST.connect();
-    let watch = LeakDetector::new(&network);
+    let detector = LeakDetector::new(&network);
     network.change_tunnel_routes("delete");
-    // Its answer comes after it has seen the change.
+    // The gateway answers `show` only after it has processed the route's deletion.
     let before = gateway.status().unwrap();
-    watch.assert_no_leak(&network, "after the route is deleted");
+    detector.assert_no_leak(&network, "after the route is deleted");
     assert_eq!(gateway.status().unwrap().packets, before.packets);
 }
 
@@ -125,17 +125,17 @@ fn guard_prefixes_hold_what_others_route_into_the_tunnel() {
     network.ours.options.push(guards);
     let mut gateway = network.start();
     assert!(!gateway.log().contains("`guard_prefixes`"));
-    let watch = LeakDetector::new(&network);
-    let assert_tight = |when: &str| watch.assert_no_leak(&network, when);
+    let detector = LeakDetector::new(&network);
+    let assert_no_leak = |when: &str| detector.assert_no_leak(&network, when);
 
-    assert_tight("before there is a route");
+    assert_no_leak("before there is a route");
     network.change_tunnel_routes("add");
     network.warm_up(&gateway);
     network.change_tunnel_routes("delete");
-    assert_tight("after the route is withdrawn");
+    assert_no_leak("after the route is withdrawn");
     gateway.kill().unwrap();
-    assert_tight("after SIGKILL");
+    assert_no_leak("after SIGKILL");
     network.down(&network.ours);
-    watch.send();
-    assert_ne!(watch.leaked(&network).len(), 0);
+    detector.send();
+    assert_ne!(detector.leaked(&network).len(), 0);
 }

@@ -10,8 +10,8 @@ use tightwire_tests::operator::from_debian;
 use tightwire_tests::rig::{Network, Setup, ip, snapshot};
 use tightwire_tests::{LeakDetector, Process, Tunnel, wait_for};
 
-/// networkd gets its own /etc, /run and /sys, so it sees nothing of the machine's. With a read-only
-/// /sys it does not wait for udev. It ends with the shell, which is the first of its PID namespace.
+/// networkd gets a private /etc, /run and /sys, so it sees nothing of the machine's. A read-only
+/// /sys keeps it from waiting for udev. It dies with the shell, which is PID 1 of its namespace.
 const SCRIPT: &str = r#"set -e
     mount -t tmpfs none /etc; mount -t tmpfs none /run; mount -t sysfs -o ro none /sys
     echo systemd-network:x:998:998::/:/bin/false > /etc/passwd; echo systemd-network:x:998: > /etc/group
@@ -19,7 +19,7 @@ const SCRIPT: &str = r#"set -e
     mkdir -p /etc/systemd/network /run/systemd; echo "$2" > /etc/systemd/network/10-test.network
     SYSTEMD_LOG_TARGET=console "$1" & wait"#;
 
-/// Starts networkd for a link of its own, and waits until it has deleted what it takes for foreign.
+/// Starts networkd for a link of its own, and waits until it has deleted foreign routes and rules.
 fn start_networkd(suite: &str, namespace: &Namespace) -> Process {
     const FOREIGN: &str = "192.0.2.77";
     const MANAGED: &str = "192.0.2.78";
@@ -51,8 +51,8 @@ fn start_networkd(suite: &str, namespace: &Namespace) -> Process {
     networkd
 }
 
-/// The guards, the rules and the routes of several devices.
-fn defences(namespace: &Namespace) -> Vec<String> {
+/// The namespace's guard routes, policy rules and multipath routes.
+fn guards_and_rules(namespace: &Namespace) -> Vec<String> {
     let is_defence = |line: &&str| {
         ["unreachable", "lookup", "nexthop"]
             .iter()
@@ -75,21 +75,21 @@ fn nothing_leaks_when_networkd_starts_beside_a_running_or_stopped_tunnel() {
     for suite in ["bookworm", "testing"] {
         for network in [Setup::ON_VETH.network(), full_tunnel()] {
             let (namespace, mut gateway) = (&network.near.gateway, network.start());
-            network.greet();
-            let (watch, before) = (LeakDetector::new(&network), defences(namespace));
-            let assert_tight = |when: &str| {
-                drop(during(|| watch.send(), || start_networkd(suite, namespace)));
-                watch.send();
-                assert_eq!(watch.leaked(&network).len(), 0, "{suite}, {when}");
-                assert_eq!(defences(namespace), before, "{suite}, {when}");
+            network.establish();
+            let (detector, before) = (LeakDetector::new(&network), guards_and_rules(namespace));
+            let assert_no_leak = |when: &str| {
+                drop(during(|| detector.send(), || start_networkd(suite, namespace)));
+                detector.send();
+                assert_eq!(detector.leaked(&network).len(), 0, "{suite}, {when}");
+                assert_eq!(guards_and_rules(namespace), before, "{suite}, {when}");
             };
-            assert_tight("running");
-            network.greet();
+            assert_no_leak("running");
+            network.establish();
             let log = gateway.terminate().unwrap().stderr;
             assert!(!log.contains("was deleted"), "{suite}: {log}");
             // Without the device, only the guards hold packets back.
             ip(namespace, &format!("link delete {}", network.ours.name));
-            assert_tight("stopped");
+            assert_no_leak("stopped");
         }
     }
 }
@@ -114,17 +114,16 @@ fn networkd_spares_a_multipath_route() {
     let network = Setup::ON_VETH.network();
     let namespace = &network.near.gateway;
     let _gateway = network.start_with(&multipath_link(&network));
-    let before = defences(namespace);
+    let before = guards_and_rules(namespace);
     assert_eq!(before.iter().filter(|it| it.contains("nexthop")).count(), 8);
     for suite in ["bookworm", "testing"] {
         drop(start_networkd(suite, namespace));
-        assert_eq!(defences(namespace), before, "{suite}");
+        assert_eq!(guards_and_rules(namespace), before, "{suite}");
     }
 }
 
-/// Gives the guards, rules and multipath routes of stopped tunnels the protocol 116, which the first
-/// release gave them.
-fn make_like_first_release(namespace: &Namespace) {
+/// Gives the guards, rules and multipath routes of stopped tunnels protocol 116, as 0.1.0 did.
+fn make_like_0_1_0(namespace: &Namespace) {
     for family in Family::BOTH.map(|it| it.pick("-4", "-6")) {
         let routes = ip(
             namespace,
@@ -156,7 +155,7 @@ fn make_like_first_release(namespace: &Namespace) {
 }
 
 #[test]
-fn up_takes_over_and_down_removes_what_the_first_release_left() {
+fn up_takes_over_and_down_removes_what_0_1_0_left() {
     let (full, split) = (full_tunnel(), Setup::ON_VETH.network());
     let cases = [
         (&full, vec![full.ours.clone()]),
@@ -166,15 +165,15 @@ fn up_takes_over_and_down_removes_what_the_first_release_left() {
         let namespace = &network.near.gateway;
         let untouched = snapshot(namespace);
         let mut gateway = network.start_with(&tunnels);
-        let current = defences(namespace);
+        let current = guards_and_rules(namespace);
         gateway.terminate().unwrap();
-        make_like_first_release(namespace);
-        assert_ne!(defences(namespace), current);
+        make_like_0_1_0(namespace);
+        assert_ne!(guards_and_rules(namespace), current);
 
-        let watch = LeakDetector::new(network);
-        during(|| watch.send(), || gateway.restart().unwrap());
-        assert_eq!(watch.leaked(network).len(), 0);
-        assert_eq!(defences(namespace), current);
+        let detector = LeakDetector::new(network);
+        during(|| detector.send(), || gateway.restart().unwrap());
+        assert_eq!(detector.leaked(network).len(), 0);
+        assert_eq!(guards_and_rules(namespace), current);
         assert!(
             !snapshot(namespace)
                 .lines()
@@ -182,7 +181,7 @@ fn up_takes_over_and_down_removes_what_the_first_release_left() {
         );
 
         gateway.terminate().unwrap();
-        make_like_first_release(namespace);
+        make_like_0_1_0(namespace);
         tunnels.iter().for_each(|it| network.down(it));
         assert_eq!(snapshot(namespace), untouched);
     }

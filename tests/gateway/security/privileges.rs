@@ -1,5 +1,4 @@
-//! The gateway with no more than the documented capabilities, with each of them missing, and what
-//! it keeps of them.
+//! The gateway with only the documented capabilities, with each one missing, and those it keeps.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -36,21 +35,21 @@ struct Account<'a> {
     user: u32,
     group: u32,
     capabilities: String,
-    /// What it sees as `/run`.
-    home: TempDir,
+    /// The directory that the user sees as `/run`.
+    run_directory: TempDir,
 }
 
 impl<'a> Account<'a> {
     fn new(network: &'a Network, (user, group): Identity, missing: Option<&str>) -> Self {
         let held = DOCUMENTED.iter().filter(|name| Some(**name) != missing);
-        let home = TempDir::new().unwrap();
-        chown(&home, Some(user), None).unwrap();
+        let run_directory = TempDir::new().unwrap();
+        chown(&run_directory, Some(user), None).unwrap();
         Self {
             network,
             user,
             group,
             capabilities: held.fold("-all".into(), |list, name| format!("{list},+{name}")),
-            home,
+            run_directory,
         }
     }
 
@@ -73,15 +72,14 @@ impl<'a> Account<'a> {
         );
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", PRIVATE_MOUNTS]);
-        command.arg(self.home.path()).args(restrictions.split(' '));
-        // By a relative path, because the user may have no right to the folders above the binary.
+        command.arg(self.run_directory.path()).args(restrictions.split(' '));
         command.current_dir(binary().parent().unwrap());
         command.arg(relative_binary()).args(arguments);
         self.network.near.gateway.spawn(command).unwrap()
     }
 
     fn up(&self, dataplane: Dataplane) -> Process {
-        let file = self.home.path().join("tunnel.toml");
+        let file = self.run_directory.path().join("tunnel.toml");
         fs::write(&file, self.network.ours.to_toml() + &dataplane.to_toml()).unwrap();
         chown(&file, Some(self.user), None).unwrap();
         self.spawn(&["up", "/run/tunnel.toml"])
@@ -158,7 +156,7 @@ fn user_who_cannot_see_the_legacy_firewall_gets_the_kernel_path_and_the_cure() {
             assert!(port.reason().contains(cure), "{port:?}");
         }
     }
-    network.greet();
+    network.establish();
 }
 
 #[test]
@@ -196,12 +194,12 @@ fn capability_that_only_the_fast_path_needs_is_named_when_it_is_missing() {
                 assert!(!link.has_xdp_program().unwrap());
             }
             assert!(gateway.log().contains(explanation), "{}", gateway.log());
-            network.greet();
+            network.establish();
         }
     }
 }
 
-/// Whether the verifier needs it depends on the kernel.
+/// Whether the BPF verifier needs CAP_PERFMON depends on the kernel.
 #[test]
 fn without_perfmon_the_fast_path_works_or_names_it() {
     let network = Setup::ON_VETH.network();
@@ -211,15 +209,15 @@ fn without_perfmon_the_fast_path_works_or_names_it() {
     let port = status.port(LAN).unwrap();
     if port.path == "kernel" {
         assert!(port.reason().contains("CAP_PERFMON"), "{port:?}");
-        network.greet();
+        network.establish();
     } else {
         wait_for_fast_path(&network.near, &network.far, || account.show().unwrap());
     }
 }
 
-/// As in a container with its usual veth.
+/// This is the situation in a container with a default veth.
 #[test]
-fn net_admin_alone_carries_super_packets_on_the_kernel_path() {
+fn net_admin_alone_carries_gso_packets_on_the_kernel_path() {
     for dataplane in [Dataplane::KERNEL, Dataplane::AUTO] {
         let network = Setup::KERNEL.with_offloads().network();
         let account = Account::new(&network, NOBODY, None).with_only("net_admin");
@@ -233,7 +231,7 @@ fn net_admin_alone_carries_super_packets_on_the_kernel_path() {
         assert!(warning.contains("swap") && warning.contains("CAP_IPC_LOCK"));
         assert!(gateway.log().contains(warning));
         assert!(ports.iter().all(|it| it.kernel_path_chosen), "{ports:?}");
-        network.greet();
+        network.establish();
         let (near, far) = network.hosts(Family::V4);
         exchange_with(&ONE_AT_A_TIME, &near, &far);
         let device = network.ours.name.as_str();
@@ -258,7 +256,7 @@ fn own_status() -> String {
 }
 
 #[test]
-fn each_thread_keeps_only_what_it_needs_and_all_but_the_keeper_are_filtered() {
+fn each_thread_keeps_only_what_it_needs_and_all_but_the_supervisor_have_seccomp() {
     let for_ports = Set::NET_RAW | Set::BPF;
     let for_files = Set::DAC_OVERRIDE | Set::DAC_READ_SEARCH | Set::CHOWN | Set::FOWNER;
     let filters = |status: &str| field(status, "Seccomp_filters").parse::<u32>().unwrap();
@@ -299,7 +297,7 @@ fn hooks_get_all_that_the_gateway_was_started_with_and_no_filter() {
     let hooks = ["PreUp", "PostUp", "PreDown", "PostDown"]
         .map(note)
         .concat();
-    // As under the units, where no program gets back what its parent has given up.
+    // The systemd units set this flag too, so no program regains what its parent has dropped.
     let mut words = vec!["setpriv".into(), "--no-new-privs".into()];
     words.extend(network.write_conf(&hooks));
     network
@@ -323,12 +321,12 @@ fn hooks_get_all_that_the_gateway_was_started_with_and_no_filter() {
 fn root_saves_its_state_in_a_directory_of_another_user() {
     let network = Setup::KERNEL.network();
     let account = Account::new(&network, ROOT, None).with_only("net_admin,+dac_override");
-    let directory = account.home.path().join("tightwire");
+    let directory = account.run_directory.path().join("tightwire");
     fs::create_dir(&directory).unwrap();
     chown(&directory, Some(NOBODY.0), None).unwrap();
     let mut gateway = account.up(Dataplane::KERNEL);
     account.status(&mut gateway);
-    network.greet();
+    network.establish();
     let state = directory.join(format!("{}.state", network.ours.name));
     let is_saved = |text: &String| text.contains("is_active");
     wait_for("a state", || {
@@ -341,7 +339,7 @@ fn root_saves_its_state_in_a_directory_of_another_user() {
 fn only_the_owner_reaches_the_sockets_even_in_directories_that_are_open_to_all() {
     let network = Setup::KERNEL.network();
     let mut account = Account::new(&network, ROOT, None);
-    let directories = ["", "tightwire", "wireguard"].map(|it| account.home.path().join(it));
+    let directories = ["", "tightwire", "wireguard"].map(|it| account.run_directory.path().join(it));
     for directory in &directories {
         fs::create_dir_all(directory).unwrap();
         fs::set_permissions(directory, PermissionsExt::from_mode(0o777)).unwrap();

@@ -1,6 +1,6 @@
-//! Keys leave the process's memory with their use, and reach neither a core dump nor swap.
+//! Keys leave the process's memory once they are unused, and reach neither a core dump nor swap.
 //!
-//! Each test first finds the key that it then must not find.
+//! Each test first finds the key, to prove that the search works.
 
 use std::ffi::OsString;
 use std::fs;
@@ -11,20 +11,20 @@ use blake2::{Blake2s256, Digest};
 use rustix::process::Signal;
 use tightwire_protocol::{PresharedKey, PrivateKey};
 use tightwire_tests::checks::assert_streams;
-use tightwire_tests::memory_dump::{Image, Secret, session_keys};
+use tightwire_tests::memory_dump::{MemoryDump, Secret, session_keys};
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::{new_key, stranger, with_environment};
+use tightwire_tests::operator::{new_key, idle_peer, with_environment};
 use tightwire_tests::rig::{INITIATION, Network, Setup, message_type};
 use tightwire_tests::{Gateway, wait_for};
 
-/// `places` names the mappings that still have something.
+/// `places` returns the mappings that still hold the secret.
 #[track_caller]
-fn wait_until_gone(gateway: &Gateway, places: impl Fn(&Image) -> Vec<&str>) {
+fn wait_until_gone(gateway: &Gateway, places: impl Fn(&MemoryDump) -> Vec<&str>) {
     let mut last = Vec::new();
     let outcome = wait_for("the secret to go", || {
-        let image = Image::of(gateway.id());
-        last = places(&image).into_iter().map(str::to_owned).collect();
-        // Looking takes a core.
+        let dump = MemoryDump::of(gateway.id());
+        last = places(&dump).into_iter().map(str::to_owned).collect();
+        // The search keeps a core busy, so it pauses.
         std::thread::sleep(std::time::Duration::from_millis(200) * u32::from(!last.is_empty()));
         Ok(last.is_empty().then_some(()))
     });
@@ -58,14 +58,14 @@ fn session_keys_go_with_their_peer_from_lanes_workers_and_batches() {
         // Neither the last chaining key nor what is extracted from it outlasts the handshake.
         let yields_key = |extracted: &Secret| keys.contains(&hmac(extracted, &[1]));
         let source =
-            Image::of(gateway.id()).find(|it| yields_key(it) || yields_key(&hmac(it, &[])));
+            MemoryDump::of(gateway.id()).find(|it| yields_key(it) || yields_key(&hmac(it, &[])));
         assert_eq!(source, None);
 
         let (near, far) = network.hosts(Family::V4);
         assert_streams(&near, &far);
         network.wg("set", &format!("peer {} remove", network.far_key()));
-        wait_until_gone(&gateway, |image| {
-            keys.iter().flat_map(|it| image.places_of(it)).collect()
+        wait_until_gone(&gateway, |dump| {
+            keys.iter().flat_map(|it| dump.mappings_with(it)).collect()
         });
     }
 }
@@ -73,7 +73,7 @@ fn session_keys_go_with_their_peer_from_lanes_workers_and_batches() {
 #[test]
 fn the_ephemeral_key_goes_when_its_initiation_is_given_up() {
     let network = Setup::KERNEL.network();
-    network.silence_far_side();
+    network.drop_from_far_side();
     let (gateway, tap) = (launch(&network), network.wan_tap());
     // A slow search may be overtaken by the next initiation.
     let ephemeral = wait_for("an ephemeral key in memory", || {
@@ -84,19 +84,19 @@ fn the_ephemeral_key_goes_when_its_initiation_is_given_up() {
         let public = |key: &Secret| PrivateKey::from_bytes(*key).public_key();
         let is_it =
             |key: &Secret| is_clamped(key) && *public(key).as_bytes() == initiation.payload[8..40];
-        Ok(Image::of(gateway.id()).find(is_it))
+        Ok(MemoryDump::of(gateway.id()).find(is_it))
     });
     let ephemeral = ephemeral.unwrap();
     network.wg("set", &format!("peer {} remove", network.far_key()));
-    wait_until_gone(&gateway, |image| image.places_of(&ephemeral));
+    wait_until_gone(&gateway, |dump| dump.mappings_with(&ephemeral));
 }
 
-/// As bytes, as in a file, and as `wg` sends it.
-fn places_in_any_form<'a>(image: &'a Image, key: &Secret) -> Vec<&'a str> {
+/// Searches for the key as raw bytes, as base64 from a file, and as hex from `wg`.
+fn places_in_any_form<'a>(dump: &'a MemoryDump, key: &Secret) -> Vec<&'a str> {
     let base64 = PresharedKey::from_bytes(*key).to_base64();
     let hex: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
-    let texts = [image.places_of_text(&base64), image.places_of_text(&hex)];
-    [image.places_of(key), texts.concat()].concat()
+    let texts = [dump.mappings_with_text(&base64), dump.mappings_with_text(&hex)];
+    [dump.mappings_with(key), texts.concat()].concat()
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn private_and_preshared_keys_go_in_every_form_when_they_are_replaced() {
     let preshared = tunnel.peers[0].preshared_key.clone().unwrap();
     let through_wg = PresharedKey::generate(&mut rand::rng());
     let file = tunnel.name.write_file("psk", &through_wg.to_base64());
-    let peer = stranger("::/0").public_key;
+    let peer = idle_peer("::/0").public_key;
     network.wg(
         "set",
         &format!("peer {peer} preshared-key {}", file.unwrap().display()),
@@ -118,8 +118,8 @@ fn private_and_preshared_keys_go_in_every_form_when_they_are_replaced() {
         *preshared.as_bytes(),
         *through_wg.as_bytes(),
     ];
-    let image = Image::of(gateway.id());
-    assert!(keys.iter().all(|key| !image.places_of(key).is_empty()));
+    let dump = MemoryDump::of(gateway.id());
+    assert!(keys.iter().all(|key| !dump.mappings_with(key).is_empty()));
 
     network.reload(&tunnel);
     tunnel.private_key = new_key();
@@ -127,7 +127,7 @@ fn private_and_preshared_keys_go_in_every_form_when_they_are_replaced() {
     network.reload(&tunnel);
     for (number, key) in keys.iter().enumerate() {
         println!("key {number}");
-        wait_until_gone(&gateway, |image| places_in_any_form(image, key));
+        wait_until_gone(&gateway, |dump| places_in_any_form(dump, key));
     }
 }
 
@@ -146,7 +146,7 @@ fn a_crash_leaves_no_core_dump_even_where_one_is_wanted() {
         (Some(libc::SIGABRT), false)
     );
 
-    // Any other program leaves one. Elsewhere that would go to the machine's own collection.
+    // Any other program dumps core. This check is skipped where dumps go to a system collector.
     let pattern = fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
     if !pattern.contains(['|', '/', '@']) {
         let words = wanting(["sh", "-c", "kill -ABRT $$"].map(OsString::from).into());
@@ -164,7 +164,7 @@ fn all_private_memory_is_locked_and_most_of_it_is_not_resident() {
     let private = Vec::from_iter(flags.filter(|it| it.contains(" wr") && !it.contains(" sh")));
     assert!(private.len() > 10, "{smaps}");
     for flags in private {
-        // Locked, and only on a fault. Huge pages of the pool never swap.
+        // The mapping is locked on fault. The pool's huge pages never swap.
         let is_locked = flags.contains(" lo") && (flags.contains(" lf") || flags.contains(" ??"));
         assert!(is_locked || flags.contains(" ht"), "{flags}");
     }

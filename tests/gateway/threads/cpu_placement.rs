@@ -1,4 +1,4 @@
-//! Where the threads run, and that the gateway forwards there.
+//! The CPUs that threads are pinned to, and forwarding from those CPUs.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -9,7 +9,7 @@ use tightwire_tests::checks::{assert_fast_exchange, assert_ping};
 use tightwire_tests::machine;
 use tightwire_tests::network::{Family, LAN, Nic};
 use tightwire_tests::overload::{assert_recovers, during_flood, get_through};
-use tightwire_tests::rig::{Setup, heavy, wait_for_status};
+use tightwire_tests::rig::{Setup, exclusive_cpus, wait_for_status};
 
 const TWO_QUEUES: Setup = Setup::FAST.on(Nic::veth(2));
 
@@ -92,7 +92,7 @@ fn a_nic_without_interrupts_brings_a_warning_and_forwards() {
 
 #[test]
 fn a_busy_polling_lane_never_sleeps_and_serves_both_paths() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let network = Setup::FAST.with_threading("single").network();
     let mut gateway = start_with(&network, "busy_poll = true");
     assert!(gateway.status().unwrap().busy_poll);
@@ -106,7 +106,7 @@ fn a_busy_polling_lane_never_sleeps_and_serves_both_paths() {
             .carry(b"after a pause")
             .unwrap();
     }
-    // It may still wait for a lock in the kernel.
+    // The lane may still sleep on a lock in the kernel.
     assert!(sleeps(&gateway, "lane") < before + 20);
 
     assert_fast_exchange(&network, &gateway, Family::V4);
@@ -125,7 +125,7 @@ fn a_lane_that_shares_a_flooded_core_with_the_softirq_keeps_forwarding() {
     /// Several times what the receive ring holds.
     const PACKETS: u64 = 10_000;
 
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let cpu = two_cpus()[1];
     for busy_poll in [false, true] {
         let mut network = Setup::ON_VETH.network();

@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use tightwire_tests::checks::{DATAGRAMS, STREAM, assert_all_on_path, assert_stream};
 use tightwire_tests::network::{Family, Nic, WAN};
-use tightwire_tests::overload::{assert_recovers, while_frozen};
-use tightwire_tests::rig::{Network, Setup, heavy, wait_for_status};
+use tightwire_tests::overload::{assert_recovers, while_stopped};
+use tightwire_tests::rig::{Network, Setup, exclusive_cpus, wait_for_status};
 use tightwire_tests::traffic::{IpPacket, Stream};
 use tightwire_tests::{Gateway, Relay, Status, TIMEOUT, ThreadStatus, machine, wait_for};
 
-/// On four queues. Where there are eight CPUs, four more lanes have none.
+/// Connects on four queues. With eight CPUs, four further lanes run without a queue.
 fn connect(threading: &'static str) -> (Network, Gateway) {
     let has_eight = machine::cpus().unwrap().len() >= 8;
     let mut setup = Setup::FAST.on(Nic::Usual { queues: 4 });
@@ -24,7 +24,7 @@ fn connect(threading: &'static str) -> (Network, Gateway) {
     setup.with_threading(threading).connect()
 }
 
-/// How a count has risen, for each thread.
+/// The increase of a counter, for each thread.
 fn rise(after: &Status, before: &Status, count: fn(&ThreadStatus) -> u64) -> Vec<u64> {
     let pairs = after.threads.iter().zip(&before.threads);
     pairs.map(|(now, then)| count(now) - count(then)).collect()
@@ -32,8 +32,8 @@ fn rise(after: &Status, before: &Status, count: fn(&ThreadStatus) -> u64) -> Vec
 
 /// Many flows go each way without loss or overtaking. Returns the counters on the wire, and the
 /// packets of each thread.
-fn carry_many_flows(threading: &'static str) -> (Vec<u64>, Vec<u64>) {
-    /// In the UDP header and the data message.
+fn send_many_flows(threading: &'static str) -> (Vec<u64>, Vec<u64>) {
+    /// The position of a data message's counter, from the start of the UDP header.
     const COUNTER: std::ops::Range<usize> = 16..24;
     let (network, gateway) = connect(threading);
     let (wan, ours) = (network.wan_tap(), network.near.outside(Family::V4).address);
@@ -63,7 +63,7 @@ fn carry_many_flows(threading: &'static str) -> (Vec<u64>, Vec<u64>) {
 }
 
 fn assert_in_order_from_one_lane(threading: &'static str) {
-    let (counters, packets) = carry_many_flows(threading);
+    let (counters, packets) = send_many_flows(threading);
     assert_eq!(counters.windows(2).find(|pair| pair[0] >= pair[1]), None);
     if threading != "auto" {
         assert!(packets[0] >= 2 * DATAGRAMS && packets[1..].iter().all(|&it| it == 0));
@@ -92,7 +92,7 @@ fn auto_keeps_the_order_of_flows_and_counters() {
 
 #[test]
 fn rss_seals_on_every_lane_and_keeps_the_order_of_flows_and_within_the_window() {
-    let (mut counters, packets) = carry_many_flows("rss");
+    let (mut counters, packets) = send_many_flows("rss");
     assert!(packets.iter().all(|&it| it >= 20), "{packets:?}");
     let mut highest = 0;
     for &counter in &counters {
@@ -104,7 +104,7 @@ fn rss_seals_on_every_lane_and_keeps_the_order_of_flows_and_within_the_window() 
 }
 
 #[test]
-fn auto_moves_a_peer_to_its_packets_without_loss_or_overtaking() {
+fn auto_migrates_a_peer_to_its_queue_without_loss_or_reordering() {
     let (network, gateway) = connect("auto");
     let (near, far) = network.hosts(Family::V4);
     let before = gateway.status().unwrap();
@@ -121,8 +121,8 @@ fn auto_moves_a_peer_to_its_packets_without_loss_or_overtaking() {
 }
 
 #[test]
-fn a_tunnel_on_one_queue_is_opened_by_several_threads() {
-    /// It fits a receive ring.
+fn a_tunnel_on_one_queue_is_decrypted_by_several_threads() {
+    /// The burst fits into a receive ring.
     const BURST: usize = 30 * STREAM.window;
     for threading in ["auto", "pipeline"] {
         let (network, mut gateway) = connect(threading);
@@ -136,7 +136,7 @@ fn a_tunnel_on_one_queue_is_opened_by_several_threads() {
             };
             let sealed: Vec<_> = (0..BURST / STREAM.window).flat_map(window).collect();
             let opened = gateway.status().unwrap().packets.fast.decrypted + BURST as u64;
-            while_frozen(&mut gateway, |_| {
+            while_stopped(&mut gateway, |_| {
                 sealed.iter().for_each(|it| relay.pass(it))
             });
             let after = wait_for_status(&gateway, "the burst to be opened", |status| {
@@ -162,7 +162,7 @@ fn a_tunnel_on_one_queue_is_opened_by_several_threads() {
 
 #[test]
 fn auto_moves_a_peer_off_a_core_that_another_process_has_taken() {
-    let _turn = heavy();
+    let _exclusive = exclusive_cpus();
     let cpus = machine::cpus().unwrap();
     let pinned: &str = format!("cpus = {:?}", &cpus[..2]).leak();
     let mut setup = Setup::FAST;

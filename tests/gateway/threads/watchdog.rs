@@ -1,6 +1,6 @@
-//! A thread that panics or hangs ends the process, and one that is merely held up does not.
+//! A thread that panics or hangs ends the process, but a thread that is only delayed does not.
 //!
-//! The faults are rehearsals, which only debug builds know.
+//! The faults are injected by a mechanism that only debug builds have.
 #![cfg(debug_assertions)]
 
 use std::os::unix::process::ExitStatusExt;
@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use tightwire_tests::network::{Family, LAN};
 use tightwire_tests::operator::with_environment;
-use tightwire_tests::overload::{get_through, while_frozen};
+use tightwire_tests::overload::{get_through, while_stopped};
 use tightwire_tests::rig::{Network, Setup, run, threads};
 use tightwire_tests::{Gateway, Guest, wait_for};
 
-/// Of lanes and workers. The other threads have four times as long.
+/// The hang limit of lanes and workers. The other threads get four times as long.
 const LIMIT: Duration = Duration::from_secs(1);
 
 fn start() -> (Network, Gateway) {
@@ -30,7 +30,7 @@ fn start() -> (Network, Gateway) {
     (network, gateway)
 }
 
-fn rehearse(network: &Network, script: &str) {
+fn inject_fault(network: &Network, script: &str) {
     network.ours.name.write_file("script", script).unwrap();
 }
 
@@ -44,19 +44,19 @@ fn assert_ends_closed(network: &Network, gateway: &mut Gateway, message: &str) {
 
     let (tap, secret) = (network.wan_tap(), b"not in the clear");
     network.outbound(Family::V4).send(secret).unwrap();
-    rehearse(network, "");
+    inject_fault(network, "");
     gateway.restart().unwrap();
     get_through(&network.outbound(Family::V4));
     let frames = tap.drain().unwrap();
     assert!(!frames.is_empty() && !frames.iter().any(|it| it.ends_with(secret)));
 }
 
-/// Side by side, since each only waits. A guest is too slow to start them all at once.
+/// Runs the cases in parallel, since each mostly waits. A guest is too slow for that.
 fn assert_each_ends(fault: &str, names: &[&str], verdict: &str) {
     let at_once = Guest::current().map_or(names.len(), |_| 1);
     let assert_ends = &|name| {
         let (network, mut gateway) = start();
-        rehearse(&network, &format!("{fault} {name}"));
+        inject_fault(&network, &format!("{fault} {name}"));
         let message = format!("the thread {name} {verdict}");
         assert_ends_closed(&network, &mut gateway, &message);
     };
@@ -94,7 +94,7 @@ fn a_lane_that_spins_is_spared_only_while_it_gets_no_cpu() {
     let hog = namespace.confined_to(cpu).spawn(hog).unwrap();
     run(namespace, &format!("taskset -pc {cpu} {lane}"));
     run(namespace, &format!("chrt --idle -p 0 {lane}"));
-    rehearse(&network, "spin lane");
+    inject_fault(&network, "spin lane");
     thread::sleep(3 * LIMIT);
     gateway.process().ensure_running().unwrap();
 
@@ -103,11 +103,11 @@ fn a_lane_that_spins_is_spared_only_while_it_gets_no_cpu() {
     assert_ends_closed(&network, &mut gateway, "the thread lane has hung for 1 s");
 }
 
-/// To the process, a suspend is the same.
+/// A system suspend looks the same to the process.
 #[test]
-fn a_stop_longer_than_every_limit_raises_no_alarm() {
+fn sigstop_for_longer_than_every_limit_is_no_hang() {
     let (network, mut gateway) = start();
-    while_frozen(&mut gateway, |_| thread::sleep(5 * LIMIT));
+    while_stopped(&mut gateway, |_| thread::sleep(5 * LIMIT));
     thread::sleep(2 * LIMIT);
     network.warm_up(&gateway);
     gateway.terminate().unwrap().success().unwrap();

@@ -1,11 +1,11 @@
-//! The deliberate differences. `docs/differences.md` gives the reason for each.
+//! The deliberate differences. `docs/reference/differences.md` gives the reason for each.
 
 use tightwire_tests::Tunnel;
 use tightwire_tests::network::Family;
 
-use super::envelope::{Envelope, Quirk};
+use super::outer_packet::{OuterPacket, OuterAnomaly};
 use super::output::{Outer, Output, clear_random_fields};
-use super::plan::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
+use super::addresses::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
 use super::stream::Arrival;
 use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
 
@@ -13,7 +13,7 @@ use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
 pub enum Exception {
     OuterUdpChecksum,
     OuterUdpLength,
-    UnfinishedChecksum,
+    PartialChecksum,
     UnreachableSource,
     QuotedChecksum,
     InnerChecksum,
@@ -21,20 +21,21 @@ pub enum Exception {
     MultipathMember,
 }
 
-/// An input that Tightwire may take this one for. It must then do what Linux does with that.
-pub fn stand_in(arrival: &Arrival) -> Option<(Exception, Arrival)> {
-    let mut stand_in = arrival.clone();
-    let exception = match &mut stand_in {
-        Arrival::Sealed { envelope, .. } => remove_unchecked_quirk(envelope)?,
+/// Returns an input that Tightwire may treat as equal to this one. Tightwire's output must then
+/// match Linux's output for the returned input.
+pub fn equivalent(arrival: &Arrival) -> Option<(Exception, Arrival)> {
+    let mut equivalent = arrival.clone();
+    let exception = match &mut equivalent {
+        Arrival::Sealed { outer, .. } => remove_unchecked_anomaly(outer)?,
         Arrival::Plain { frame, .. } => finish_checksum(&mut frame[ETHERNET_LEN..])?,
     };
-    Some((exception, stand_in))
+    Some((exception, equivalent))
 }
 
-fn remove_unchecked_quirk(envelope: &mut Envelope) -> Option<Exception> {
-    match envelope.quirk.take()? {
-        Quirk::BadUdpChecksum => Some(Exception::OuterUdpChecksum),
-        Quirk::UdpLength(0) if envelope.path.from.is_ipv6() => Some(Exception::OuterUdpLength),
+fn remove_unchecked_anomaly(outer: &mut OuterPacket) -> Option<Exception> {
+    match outer.anomaly.take()? {
+        OuterAnomaly::BadUdpChecksum => Some(Exception::OuterUdpChecksum),
+        OuterAnomaly::UdpLength(0) if outer.path.from.is_ipv6() => Some(Exception::OuterUdpLength),
         _ => None,
     }
 }
@@ -48,7 +49,7 @@ fn finish_checksum(packet: &mut [u8]) -> Option<Exception> {
         && segment.len() >= field + 2
         && word(segment, field) == header.pseudo_header_sum(segment.len());
     header.set_checksum(segment);
-    is_unfinished.then_some(Exception::UnfinishedChecksum)
+    is_unfinished.then_some(Exception::PartialChecksum)
 }
 
 /// The exceptions that make Tightwire's outputs equal to Linux's, or `None` if none do.
@@ -87,8 +88,8 @@ fn is_corrupt_and_for_gateway(arrival: &Arrival) -> Option<bool> {
     Some(is_corrupt && (is_gateway(to) || is_anycast || to.is_multicast()))
 }
 
-/// In the unreachable for a packet without a peer, Tightwire quotes a masqueraded packet as it was sent. Linux restores only
-/// the quoted source address, and leaves the checksum as NAT made it.
+/// In the ICMP unreachable for a packet without a peer, Tightwire quotes a masqueraded packet as it
+/// was sent. Linux restores only the quoted source address, and keeps NAT's checksum.
 fn adopt_quoted_checksum(
     arrival: &Arrival,
     output: &mut Output,
@@ -116,7 +117,7 @@ fn adopt_quoted_checksum(
     Some(Exception::QuotedChecksum)
 }
 
-/// The unreachable for a packet without a peer comes from that packet's destination.
+/// Tightwire's ICMP unreachable for a packet without a peer comes from that packet's destination.
 fn adopt_source(output: &mut Output, model: &Output) -> Option<Exception> {
     let source = wire::parse(&model.packet)?.header.source;
     let ip = wire::parse(&output.packet)?;

@@ -1,8 +1,8 @@
-//! How a packet lies on the wire.
+//! Variations of a packet's Ethernet framing.
 
 use tightwire_tests::network::Family;
 
-use super::plan::{GATEWAY, Port, ROUTERS};
+use super::addresses::{GATEWAY, Port, ROUTERS};
 use super::wire::{self, ethertype, set_word, word};
 
 #[derive(Clone, Copy)]
@@ -10,7 +10,7 @@ pub struct Framing(fn(&mut Vec<u8>));
 
 impl Framing {
     pub const USUAL: Self = Self(|_| ());
-    pub const ODD: &[(&str, Self)] = &[
+    pub const ANOMALOUS: &[(&str, Self)] = &[
         (
             "Ethernet padding",
             Self(|frame| frame.resize(frame.len().max(60), 0)),
@@ -41,7 +41,7 @@ impl Framing {
         ),
     ];
 
-    /// From the port's first router to the gateway.
+    /// Builds a frame from the port's first router to the gateway.
     pub fn frame(self, port: Port, family: Family, packet: &[u8]) -> Vec<u8> {
         let (to, from) = (port.mac(GATEWAY), port.mac(ROUTERS[0]));
         let mut frame = wire::frame(to, from, ethertype(family), packet);

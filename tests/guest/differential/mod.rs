@@ -8,19 +8,19 @@
 //!
 //! The test plays everything but the two gateways, frame by frame.
 
-mod dice;
-mod envelope;
+mod random;
+mod outer_packet;
 mod exceptions;
 mod framing;
 mod output;
 mod packets;
-mod plan;
+mod addresses;
 mod probe;
 mod report;
 mod rules;
 mod setups;
 mod stream;
-mod twins;
+mod gateways;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -31,31 +31,31 @@ use output::Output;
 use probe::Probe;
 use setups::Setup;
 use stream::{Arrival, Stream};
-use twins::Twins;
+use gateways::Gateways;
 
 const INPUTS: usize = 2000;
-/// A marker may overtake an output that takes another path, so a difference must outlast these.
+/// A marker may overtake an output on another path, so a difference must persist for these rounds.
 const FURTHER_MARKER_ROUNDS: usize = 4;
-/// Well before a gateway would want a new session.
+/// Sessions are renewed well before a gateway would rekey.
 const SESSION_TIME: Duration = Duration::from_secs(60);
 const SHOWN_DIFFERENCES: usize = 20;
 
-fn assert_twins_agree(setup: &Setup) {
-    let mut twins = Twins::start(setup);
-    twins.shake_hands();
+fn assert_gateways_agree(setup: &Setup) {
+    let mut pair = Gateways::start(setup);
+    pair.handshake();
     let mut session_start = Instant::now();
     let mut differences = Vec::new();
     let mut excepted = BTreeMap::<Exception, usize>::new();
     for (number, input) in Stream::new(setup).take(INPUTS).enumerate() {
-        let turn = INPUTS / setup.rule_sets.len();
-        if number % turn == 0 && setup.has_rules() {
-            twins.load_rules(setup.rule_sets[number / turn]);
+        let share = INPUTS / setup.rule_sets.len();
+        if number % share == 0 && setup.has_rules() {
+            pair.load_rules(setup.rule_sets[number / share]);
         }
         if session_start.elapsed() > SESSION_TIME {
-            twins.shake_hands();
+            pair.handshake();
             session_start = Instant::now();
         }
-        match compare(&mut twins, &input.arrival) {
+        match compare(&mut pair, &input.arrival) {
             Ok(exceptions) => {
                 for exception in exceptions {
                     *excepted.entry(exception).or_default() += 1;
@@ -65,7 +65,7 @@ fn assert_twins_agree(setup: &Setup) {
         }
     }
 
-    let fast = twins.gateway.status().unwrap().packets.fast;
+    let fast = pair.gateway.status().unwrap().packets.fast;
     println!("{INPUTS} inputs; fast path: {fast:?}; exceptions: {excepted:?}");
     let count = differences.len();
     differences.truncate(SHOWN_DIFFERENCES);
@@ -86,15 +86,15 @@ fn assert_twins_agree(setup: &Setup) {
     );
 }
 
-/// The exceptions that it takes to make the outputs equal, or else Linux's and Tightwire's outputs.
-fn compare(twins: &mut Twins, arrival: &Arrival) -> Result<Vec<Exception>, [Vec<Output>; 2]> {
-    let mut probes = [&mut twins.linux, &mut twins.tightwire];
+/// Returns the exceptions that make the outputs equal, or else Linux's and Tightwire's outputs.
+fn compare(pair: &mut Gateways, arrival: &Arrival) -> Result<Vec<Exception>, [Vec<Output>; 2]> {
+    let mut probes = [&mut pair.linux, &mut pair.tightwire];
     for probe in &mut probes {
         probe.send(arrival);
     }
     exchange_markers(&mut probes);
-    // An odd outer packet may move the peer's endpoint, and a later marker must move it back.
-    if matches!(arrival, Arrival::Sealed { envelope, .. } if envelope.quirk.is_some()) {
+    // An anomalous outer packet may move the peer's endpoint, and a later marker moves it back.
+    if matches!(arrival, Arrival::Sealed { outer, .. } if outer.anomaly.is_some()) {
         exchange_markers(&mut probes);
     }
     for _ in 0..FURTHER_MARKER_ROUNDS {
@@ -104,12 +104,12 @@ fn compare(twins: &mut Twins, arrival: &Arrival) -> Result<Vec<Exception>, [Vec<
     }
     let [linux, tightwire] = probes.map(Probe::take_outputs);
     let exceptions = exceptions::reconcile(arrival, &linux, &tightwire).or_else(|| {
-        let (exception, stand_in) = exceptions::stand_in(arrival)?;
-        twins.linux.send(&stand_in);
+        let (exception, equivalent) = exceptions::equivalent(arrival)?;
+        pair.linux.send(&equivalent);
         for _ in 0..=FURTHER_MARKER_ROUNDS {
-            exchange_markers(&mut [&mut twins.linux]);
+            exchange_markers(&mut [&mut pair.linux]);
         }
-        let others = exceptions::reconcile(&stand_in, &twins.linux.take_outputs(), &tightwire)?;
+        let others = exceptions::reconcile(&equivalent, &pair.linux.take_outputs(), &tightwire)?;
         Some([vec![exception], others].concat())
     });
     exceptions.ok_or([linux, tightwire])

@@ -1,9 +1,9 @@
-//! What leaves a gateway, less the fields that are random by nature.
+//! A gateway's output, without the fields that are random.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::plan::{Net, Port, Spoke, is_gateway};
+use super::addresses::{Net, Port, Spoke, is_gateway};
 use super::rules;
 use super::wire::{self, ETHERNET_LEN, Header, UDP, UDP_LEN, word};
 
@@ -18,7 +18,7 @@ pub struct Output {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Outer {
-    /// One for each fragment.
+    /// The IP header of each fragment.
     pub ip_headers: Vec<Vec<u8>>,
     /// The ports and the length.
     pub udp: [u16; 3],
@@ -37,18 +37,18 @@ pub enum Checksum {
 /// Turns frames into outputs, and joins the fragments of a message.
 #[derive(Default)]
 pub struct Reader {
-    /// By the packet's ID, since two peers' messages may leave at once.
-    unfinished: HashMap<Vec<u8>, Pieces>,
+    /// Partial datagrams by IP ID, since two peers' messages may leave at once.
+    unfinished: HashMap<Vec<u8>, Fragments>,
 }
 
 #[derive(Default)]
-struct Pieces {
+struct Fragments {
     ip_headers: Vec<Vec<u8>>,
     datagram: Vec<u8>,
 }
 
 impl Reader {
-    /// A message is left sealed.
+    /// Returns `None` until the last fragment. Data messages stay encrypted.
     pub fn read(&mut self, port: Port, frame: &[u8]) -> Option<Output> {
         let (ethernet, packet) = frame.split_at(ETHERNET_LEN);
         let mut output = Output {
@@ -62,20 +62,20 @@ impl Reader {
         };
         let mut ip_header = packet[..outer.header_len].to_vec();
         let id = packet[id_field(&outer.header)].to_vec();
-        let mut pieces = (outer.header.fragment)
+        let mut fragments = (outer.header.fragment)
             .and_then(|_| self.unfinished.remove(&id))
             .unwrap_or_default();
         clear_id(&mut ip_header, &outer.header);
-        pieces.ip_headers.push(ip_header);
-        pieces.datagram.extend(outer.payload);
+        fragments.ip_headers.push(ip_header);
+        fragments.datagram.extend(outer.payload);
         if outer.header.fragment.is_some_and(|fragment| fragment.more) {
-            self.unfinished.insert(id, pieces);
+            self.unfinished.insert(id, fragments);
             return None;
         }
-        let Pieces {
+        let Fragments {
             ip_headers,
             datagram,
-        } = pieces;
+        } = fragments;
         let checksum = match (word(&datagram, 6), outer.header.checksum(&datagram)) {
             (0, _) => Checksum::Absent,
             (_, 0) => Checksum::Right,
@@ -96,7 +96,7 @@ fn is_for_peer(header: &Header) -> bool {
     header.protocol == UDP && Net::Endpoints.contains(header.destination)
 }
 
-/// Linux draws the ID and the flow label of the packets that it makes itself.
+/// Linux picks a random ID and flow label for the packets that it originates.
 pub fn clear_random_fields(packet: &mut [u8]) {
     let ip = wire::parse(packet);
     let own = ip.filter(|ip| is_gateway(ip.header.source) || is_from_port_forward(ip).is_some());
@@ -109,7 +109,7 @@ pub fn clear_random_fields(packet: &mut [u8]) {
     }
 }
 
-/// NAT gives the gateway's ICMP error about a forwarded packet the address that the packet had.
+/// NAT rewrites the source of an ICMP error about a forwarded packet to the packet's destination.
 fn is_from_port_forward(ip: &wire::Parsed) -> Option<()> {
     let quoted = wire::parse(ip.payload.get(8..)?)?;
     let port = word(quoted.payload.get(..4)?, 2);

@@ -1,11 +1,11 @@
-//! Varied IP packets. Each trait is odd by a chance of its own, so that oddities also meet.
+//! Random IP packets. Each field has its own chance of an anomaly, so anomalies also combine.
 
 use std::net::IpAddr;
 
 use tightwire_tests::network::Family;
 
-use super::dice::Dice;
-use super::plan::{BROADCAST, GATEWAY, HOSTS, LEARNT_MTU, LISTEN_PORT, Net, SECOND_ADDRESS};
+use super::random::Random;
+use super::addresses::{BROADCAST, GATEWAY, HOSTS, LEARNT_MTU, LISTEN_PORT, Net, SECOND_ADDRESS};
 use super::wire::{
     self, DESTINATION_OPTIONS, Fragment, HOP_BY_HOP, Header, ROUTING, TCP, UDP, change_length,
     set_word, word,
@@ -13,7 +13,7 @@ use super::wire::{
 
 /// The ports that rules may select.
 pub const PORTS: [u16; 4] = [53, 443, 5001, 40001];
-/// The MTUs of the tunnel, the links and the set-ups' routes, and where padding meets the first.
+/// The MTUs of the tunnel, the links and the routes, and the size whose padding reaches the first.
 const EDGES: [usize; 8] = [1280, 1300, 1350, 1400, 1408, 1420, 1420, 1500];
 
 #[derive(Clone, Copy)]
@@ -24,8 +24,8 @@ enum Address {
 }
 use Address::{At, Fixed, In};
 
-/// Each serves as a source and as a destination.
-const ODD_ADDRESSES: &[(&str, Address)] = &[
+/// Each of these addresses is tried as a source and as a destination.
+const ANOMALOUS_ADDRESSES: &[(&str, Address)] = &[
     ("LAN", In(Net::Lan)),
     ("WAN", In(Net::Wan)),
     ("behind the LAN", In(Net::BehindLan)),
@@ -63,7 +63,7 @@ const ODD_ADDRESSES: &[(&str, Address)] = &[
 const IPV4_OPTIONS: &[(&str, &[u8])] = &[
     ("no-op options", &[1, 1, 1, 0]),
     ("record route", &[7, 11, 4, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
-    // With room left, it would take the time of day.
+    // An option with room left would record the time of day.
     ("full timestamp option", &[68, 8, 9, 0, 0, 0, 0, 1]),
     ("router alert", &[148, 4, 0, 0]),
     ("source route", &[131, 7, 4, 198, 18, 1, 10, 0]),
@@ -133,102 +133,102 @@ const DAMAGE: &[(&str, Damage)] = &[
     ("cut to nothing", Vec::clear),
 ];
 
-/// The networks between which a packet goes unless it is odd.
+/// The networks between which a packet goes unless its addresses are anomalous.
 pub struct Usual<'a> {
     pub sources: &'a [Net],
     pub destinations: &'a [Net],
 }
 
-pub fn varied(dice: &mut Dice, family: Family, usual: &Usual) -> Vec<u8> {
-    let source = address(dice, family, 10, usual.sources);
-    let destination = address(dice, family, 22, usual.destinations);
+pub fn varied(random: &mut Random, family: Family, usual: &Usual) -> Vec<u8> {
+    let source = address(random, family, 10, usual.sources);
+    let destination = address(random, family, 22, usual.destinations);
     let icmp = wire::icmp_of(family);
-    let mut protocol = dice.pick(&[UDP, UDP, TCP, TCP, icmp]);
-    if dice.percent(10) {
-        let any = dice.word() as u8;
-        protocol = dice.pick(&[0, 1, 2, 4, 41, 47, 50, 51, 58, 59, 89, 132, 136, 255, any]);
+    let mut protocol = random.pick(&[UDP, UDP, TCP, TCP, icmp]);
+    if random.percent(10) {
+        let any = random.word() as u8;
+        protocol = random.pick(&[0, 1, 2, 4, 41, 47, 50, 51, 58, 59, 89, 132, 136, 255, any]);
     }
     let mut header = Header::new(source, destination, protocol);
-    header.id = dice.word();
-    header.dont_fragment = dice.percent(50);
-    if dice.percent(50) {
-        let any = dice.word() as u8;
-        header.tos = dice.pick(&[0, 0x10, 0xb8, any]) | dice.below(4) as u8;
+    header.id = random.word();
+    header.dont_fragment = random.percent(50);
+    if random.percent(50) {
+        let any = random.word() as u8;
+        header.tos = random.pick(&[0, 0x10, 0xb8, any]) | random.below(4) as u8;
     }
     let ttls = [("TTL 0", 0), ("TTL 1", 1), ("TTL 2", 2), ("TTL 255", 255)];
-    header.ttl = dice.odd(12, &ttls).unwrap_or(64);
+    header.ttl = random.anomaly(12, &ttls).unwrap_or(64);
     let options = match family {
         Family::V4 => IPV4_OPTIONS,
         Family::V6 => EXTENSION_HEADERS,
     };
-    header.options = dice.odd(8, options).unwrap_or_default();
-    let fragment = dice.odd(8, FRAGMENTS);
+    header.options = random.anomaly(8, options).unwrap_or_default();
+    let fragment = random.anomaly(8, FRAGMENTS);
     header.fragment = fragment.map(|(offset, more)| Fragment { offset, more });
 
-    let length = match dice.below(20) {
-        0 => header.len() + dice.below(21),
-        1..=6 => dice.pick(&EDGES) + dice.below(3) - 1,
-        7..=9 => dice.below(1500),
-        _ => header.len() + 20 + dice.below(200),
+    let length = match random.below(20) {
+        0 => header.len() + random.below(21),
+        1..=6 => random.pick(&EDGES) + random.below(3) - 1,
+        7..=9 => random.below(1500),
+        _ => header.len() + 20 + random.below(200),
     };
-    let segment = segment(dice, &header, length.saturating_sub(header.len()));
+    let segment = segment(random, &header, length.saturating_sub(header.len()));
     let mut packet = header.packet(&segment);
-    if let Some(damage) = dice.odd(7, DAMAGE) {
+    if let Some(damage) = random.anomaly(7, DAMAGE) {
         damage(&mut packet);
     }
     packet
 }
 
-/// A datagram with nothing odd about it.
-pub fn plain(dice: &mut Dice, family: Family, from: Net, to: Net) -> Vec<u8> {
+/// A datagram without anomalies.
+pub fn plain(random: &mut Random, family: Family, from: Net, to: Net) -> Vec<u8> {
     let mut header = Header::new(from.host(family, HOSTS[0]), to.host(family, HOSTS[0]), UDP);
-    header.tos = dice.below(4) as u8;
-    let length = 32 + dice.below(200);
-    header.packet(&header.udp(PORTS[3], PORTS[3], &dice.bytes(length)))
+    header.tos = random.below(4) as u8;
+    let length = 32 + random.below(200);
+    header.packet(&header.udp(PORTS[3], PORTS[3], &random.bytes(length)))
 }
 
-fn address(dice: &mut Dice, family: Family, odd_chance: u32, usual: &[Net]) -> IpAddr {
-    let usual = In(dice.pick(usual));
-    match (dice.odd(odd_chance, ODD_ADDRESSES).unwrap_or(usual), family) {
-        (In(net), _) => net.host(family, dice.pick(&HOSTS)),
+fn address(random: &mut Random, family: Family, anomaly_chance: u32, usual: &[Net]) -> IpAddr {
+    let usual = In(random.pick(usual));
+    match (random.anomaly(anomaly_chance, ANOMALOUS_ADDRESSES).unwrap_or(usual), family) {
+        (In(net), _) => net.host(family, random.pick(&HOSTS)),
         (At(net, host), _) => net.host(family, host),
         (Fixed(text, _), Family::V4) | (Fixed(_, text), Family::V6) => text.parse().unwrap(),
     }
 }
 
-fn segment(dice: &mut Dice, header: &Header, length: usize) -> Vec<u8> {
-    let (from, mut to) = (dice.pick(&PORTS), dice.pick(&PORTS));
-    if dice.percent(3) {
+fn segment(random: &mut Random, header: &Header, length: usize) -> Vec<u8> {
+    let (from, mut to) = (random.pick(&PORTS), random.pick(&PORTS));
+    if random.percent(3) {
         to = LISTEN_PORT;
     }
     let start = match header.protocol {
         UDP => wire::words(&[from, to, length as u16]),
         TCP => {
             let (syn, ack, reset) = (0x02, 0x10, 0x04);
-            let flags = 0x6000 | dice.pick(&[syn, syn | ack, ack, ack, reset]);
+            let flags = 0x6000 | random.pick(&[syn, syn | ack, ack, ack, reset]);
             wire::words(&[from, to, 0, 1, 0, 2, flags, 1000, 0, 0, 0x0204, 1460])
         }
-        protocol if protocol == wire::icmp_of(header.family()) => icmp_start(dice, header),
+        protocol if protocol == wire::icmp_of(header.family()) => icmp_start(random, header),
         _ => Vec::new(),
     };
-    let mut segment = [start, dice.bytes(length)].concat();
+    let mut segment = [start, random.bytes(length)].concat();
     segment.truncate(length);
     header.set_checksum(&mut segment);
     if let Some(at) = header.checksum_field().filter(|at| at + 2 <= length) {
         let checksums = [
             ("bad checksum", word(&segment, at) ^ 0x0100),
             ("no checksum", 0),
-            ("unfinished checksum", header.pseudo_header_sum(length)),
+            ("partial checksum", header.pseudo_header_sum(length)),
         ];
-        if let Some(checksum) = dice.odd(6, &checksums) {
+        if let Some(checksum) = random.anomaly(6, &checksums) {
             set_word(&mut segment, at, checksum);
         }
     }
     segment
 }
 
-/// An echo, or an error about a packet that went the other way.
-fn icmp_start(dice: &mut Dice, header: &Header) -> Vec<u8> {
+/// Starts an echo message, or an error about a packet in the opposite direction.
+fn icmp_start(random: &mut Random, header: &Header) -> Vec<u8> {
     let (echoes, errors) = match header.family() {
         Family::V4 => (
             [0x0800, 0],
@@ -239,8 +239,8 @@ fn icmp_start(dice: &mut Dice, header: &Header) -> Vec<u8> {
             [0x0103, 0x0104, 0x0200, 0x0300, 0x0400, 0x6400],
         ),
     };
-    let Some(kind) = dice.odd(40, &errors.map(|kind| ("ICMP error", kind))) else {
-        return wire::words(&[dice.pick(&echoes), 0]);
+    let Some(kind) = random.anomaly(40, &errors.map(|kind| ("ICMP error", kind))) else {
+        return wire::words(&[random.pick(&echoes), 0]);
     };
     let quoted = Header::new(header.destination, header.source, UDP);
     let quoted = quoted.packet(&quoted.udp(PORTS[0], PORTS[1], &[]));

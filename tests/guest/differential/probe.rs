@@ -1,21 +1,21 @@
-//! All that surrounds one gateway: the far ends of its cables, and its peers.
+//! Sends and captures all of one gateway's traffic, and simulates its peers.
 
 use tightwire_protocol::{PrivateKey, PublicKey};
 use tightwire_tests::RawPeer;
 use tightwire_tests::network::Family;
 use tightwire_tests::traffic::Tap;
 
-use super::envelope::Envelope;
+use super::outer_packet::OuterPacket;
 use super::framing::Framing;
 use super::output::{Output, Reader, clear_random_fields};
-use super::plan::{GATEWAY, MARKER, Mac, Net, Port, Spoke};
+use super::addresses::{GATEWAY, MARKER, Mac, Net, Port, Spoke};
 use super::stream::Arrival;
 use super::wire::{self, Header, ICMP};
 
 pub struct Probe {
-    /// For each port, with the real MAC of the gateway's NIC.
+    /// A capture for each port, and the real MAC of the gateway's NIC.
     taps: [(Tap, Mac); 2],
-    dialled_port: u16,
+    endpoint_port: u16,
     peers: Vec<RawPeer>,
     reader: Reader,
     awaited_markers: Vec<Net>,
@@ -23,10 +23,10 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn new(taps: [(Tap, Mac); 2], dialled_port: u16) -> Self {
+    pub fn new(taps: [(Tap, Mac); 2], endpoint_port: u16) -> Self {
         Self {
             taps,
-            dialled_port,
+            endpoint_port,
             peers: Vec::new(),
             reader: Reader::default(),
             awaited_markers: Vec::new(),
@@ -35,13 +35,13 @@ impl Probe {
     }
 
     /// Gives each peer a new session, and forgets all that has come out so far.
-    pub fn shake_hands(&mut self, keys: &[PrivateKey; 2], gateway: PublicKey) {
+    pub fn handshake(&mut self, keys: &[PrivateKey; 2], gateway: PublicKey) {
         let old = std::mem::take(&mut self.peers);
         for (place, spoke) in Spoke::BOTH.into_iter().enumerate() {
-            let first_path = spoke.first_path(self.dialled_port);
+            let first_path = spoke.first_path(self.endpoint_port);
             let path = old.get(place).map_or(first_path, |peer| peer.path);
             let (mut peer, initiation) = RawPeer::initiate(&keys[place], gateway, path);
-            self.inject_all(Envelope::usual(path).wrap(initiation));
+            self.inject_all(OuterPacket::usual(path).wrap(initiation));
             while !self
                 .outputs
                 .pop()
@@ -62,12 +62,12 @@ impl Probe {
             Arrival::Sealed {
                 spoke,
                 plaintext,
-                envelope,
+                outer,
             } => {
                 let peer = &mut self.peers[*spoke as usize];
-                peer.path = envelope.path;
+                peer.path = outer.path;
                 let message = peer.seal(plaintext);
-                self.inject_all(envelope.wrap(message));
+                self.inject_all(outer.wrap(message));
             }
         }
     }
@@ -82,7 +82,7 @@ impl Probe {
             self.send(&Arrival::Sealed {
                 spoke,
                 plaintext: marker(spoke.site()),
-                envelope: Envelope::usual(self.peers[spoke as usize].path),
+                outer: OuterPacket::usual(self.peers[spoke as usize].path),
             });
             self.awaited_markers.push(spoke.site());
         }
@@ -128,7 +128,7 @@ impl Probe {
 
     fn receive(&mut self, port: Port, what: &str) {
         let frame = self.taps[port as usize].0.read().unwrap();
-        let frame = frame.unwrap_or_else(|| panic!("waited in vain on the {port:?} for {what}"));
+        let frame = frame.unwrap_or_else(|| panic!("timed out on the {port:?} waiting for {what}"));
         self.record(port, frame);
     }
 

@@ -1,4 +1,4 @@
-//! Inputs and outputs as text.
+//! Formats inputs and outputs for a failure's message.
 
 use std::fmt::Write;
 
@@ -10,7 +10,7 @@ use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
 const SHOWN_BYTES: usize = 96;
 
 pub fn difference(number: usize, input: &Input, [linux, tightwire]: &[Vec<Output>; 2]) -> String {
-    let mut text = format!("input {number} {:?}\n", input.oddities);
+    let mut text = format!("input {number} {:?}\n", input.anomalies);
     text += &match &input.arrival {
         Arrival::Plain { port, frame } => {
             let (ethernet, rest) = frame.split_at(ETHERNET_LEN);
@@ -19,9 +19,9 @@ pub fn difference(number: usize, input: &Input, [linux, tightwire]: &[Vec<Output
         Arrival::Sealed {
             spoke,
             plaintext,
-            envelope,
+            outer,
         } => {
-            let (from, to, tos) = (envelope.path.from, envelope.path.to, envelope.tos);
+            let (from, to, tos) = (outer.path.from, outer.path.to, outer.tos);
             let outer = format!("{from} > {to} tos {tos:#04x}");
             format!("    sealed by {spoke:?}, {outer}\n{}", packet(plaintext))
         }

@@ -7,9 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 use tightwire_tests::network::{Family, LAN, WAN};
 
 use super::packets::PORTS;
-use super::plan::{HOSTS, LISTEN_PORT, Net, family_of};
+use super::addresses::{HOSTS, LISTEN_PORT, Net, family_of};
 
-/// What the peers dial under [`redirect`].
+/// The peers' endpoint port under [`redirect`].
 pub const REDIRECTED_PORT: u16 = 4500;
 
 /// One port forward leads from the tunnel to the LAN, and one into the tunnel.

@@ -2,9 +2,9 @@
 
 use tightwire_tests::network::{Family, LAN};
 
-use super::assert_twins_agree;
+use super::assert_gateways_agree;
 use super::packets::PORTS;
-use super::plan::{HOSTS, LISTEN_PORT, Net, ROUTERS};
+use super::addresses::{HOSTS, LISTEN_PORT, Net, ROUTERS};
 use super::rules::{self, Rules, bans, masquerade, port_forwards, redirect, stateful_firewall};
 use super::wire::{TCP, UDP};
 
@@ -14,18 +14,18 @@ pub struct Setup {
     pub is_full_tunnel: bool,
     /// The gateway's addresses are on a VLAN of each port.
     pub has_vlans: bool,
-    /// Under `/proc/sys/net`, set before the tunnel's device exists.
+    /// Sysctls below `/proc/sys/net`, which are set before the tunnel's device exists.
     pub settings: &'static [(&'static str, &'static str)],
     /// Lines for `ip`, given the tunnel's device.
     pub routing: fn(Family, &str) -> Vec<String>,
-    /// Each holds for an equal share of the inputs, in this order.
+    /// Each rule set is loaded for an equal share of the inputs, in this order.
     pub rule_sets: &'static [&'static [Rules]],
-    /// Where the peers send their messages.
-    pub dialled_port: u16,
-    /// Where packets go unless their destination is odd.
+    /// The port to which the peers send their messages.
+    pub endpoint_port: u16,
+    /// The destinations of packets whose addresses are not anomalous.
     pub from_ports_to: &'static [Net],
     pub from_peers_to: &'static [Net],
-    /// Of all inputs, the least that the fast path must seal, and the least that it must open.
+    /// The minimum percentages of all inputs that the fast path must encrypt and decrypt.
     pub fast_percent: [u64; 2],
 }
 
@@ -42,7 +42,7 @@ const USUAL: Setup = Setup {
     settings: &[],
     routing: |_, _| Vec::new(),
     rule_sets: &[&[]],
-    dialled_port: LISTEN_PORT,
+    endpoint_port: LISTEN_PORT,
     from_ports_to: &[Net::SiteA, Net::SiteB],
     from_peers_to: &[Net::Lan, Net::Lan, Net::BehindLan],
     fast_percent: [15, 15],
@@ -50,12 +50,12 @@ const USUAL: Setup = Setup {
 
 #[test]
 fn site_to_site() {
-    assert_twins_agree(&USUAL);
+    assert_gateways_agree(&USUAL);
 }
 
 #[test]
 fn hub_between_spokes() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 1,
         from_peers_to: &[Net::SiteA, Net::SiteB],
         ..USUAL
@@ -64,7 +64,7 @@ fn hub_between_spokes() {
 
 #[test]
 fn destinations_without_a_peer() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 11,
         from_ports_to: &[Net::SiteA, Net::NoPeer, Net::NoEndpoint],
         from_peers_to: &[Net::BehindBoth, Net::NoPeer, Net::NoEndpoint],
@@ -75,7 +75,7 @@ fn destinations_without_a_peer() {
 
 #[test]
 fn full_tunnel() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 2,
         is_full_tunnel: true,
         from_ports_to: &[Net::Internet, Net::Internet, Net::SiteB],
@@ -84,7 +84,7 @@ fn full_tunnel() {
     });
 }
 
-/// Table 100 turns the usual destinations elsewhere, and table 101 passes some of them on.
+/// Table 100 reroutes the usual destinations, and table 101 throws some of them to the next rule.
 fn further_tables(family: Family, device: &str) -> Vec<String> {
     let net = |net: Net| net.prefix(family);
     let [lan, wan] = [Net::Lan, Net::Wan].map(|net| net.host(family, ROUTERS[1]));
@@ -99,11 +99,10 @@ fn further_tables(family: Family, device: &str) -> Vec<String> {
     ]
 }
 
-/// No rule tells Linux's unreachable from Tightwire's, which has another source and comes from the
-/// tunnel's device.
+/// No rule may match ICMP unreachables, because Tightwire's have another source and input device.
 #[test]
 fn rules_by_source_and_device() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 3,
         routing: |family, device| {
             let host = |net: Net, place: usize| net.host(family, HOSTS[place]);
@@ -125,7 +124,7 @@ fn rules_by_source_and_device() {
 
 #[test]
 fn rules_by_tos_and_port() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 4,
         routing: |family, device| {
             let rules = [
@@ -144,16 +143,16 @@ fn rules_by_tos_and_port() {
 
 #[test]
 fn routes_with_their_own_mtu() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 5,
         routing: |family, device| {
             let router = Net::Lan.host(family, ROUTERS[0]);
-            let ways = [
+            let paths = [
                 (Net::SiteA, format!("dev {device}")),
                 (Net::Lan, format!("dev {LAN}")),
                 (Net::BehindLan, format!("via {router}")),
             ];
-            let routes = ways.iter().flat_map(|(net, path)| {
+            let routes = paths.iter().flat_map(|(net, path)| {
                 let route =
                     |host, mtu| format!("route add {} {path} mtu {mtu}", net.host(family, host));
                 [route(HOSTS[1], "1300"), route(HOSTS[2], "lock 1350")]
@@ -166,7 +165,7 @@ fn routes_with_their_own_mtu() {
 
 #[test]
 fn narrow_path_to_the_peers() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 6,
         routing: |family, _| {
             let (endpoints, router) = (
@@ -182,7 +181,7 @@ fn narrow_path_to_the_peers() {
 
 #[test]
 fn vlans() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 12,
         has_vlans: true,
         ..USUAL
@@ -191,7 +190,7 @@ fn vlans() {
 
 #[test]
 fn strict_reverse_path_filter() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 7,
         settings: &[("ipv4/conf/all/rp_filter", "1")],
         ..USUAL
@@ -200,7 +199,7 @@ fn strict_reverse_path_filter() {
 
 #[test]
 fn loose_reverse_path_filter() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 8,
         settings: &[("ipv4/conf/all/rp_filter", "2")],
         ..USUAL
@@ -209,7 +208,7 @@ fn loose_reverse_path_filter() {
 
 #[test]
 fn ipv4_forwarding_off() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 9,
         settings: &[("ipv4/ip_forward", "0")],
         fast_percent: [7, 7],
@@ -219,7 +218,7 @@ fn ipv4_forwarding_off() {
 
 #[test]
 fn ipv6_forwarding_off() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 10,
         settings: &[("ipv6/conf/all/forwarding", "0")],
         fast_percent: [7, 7],
@@ -229,7 +228,7 @@ fn ipv6_forwarding_off() {
 
 #[test]
 fn firewall_and_nat_that_come_and_go() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 13,
         rule_sets: &[
             &[],
@@ -248,7 +247,7 @@ fn firewall_and_nat_that_come_and_go() {
 
 #[test]
 fn redirected_listen_port() {
-    assert_twins_agree(&Setup {
+    assert_gateways_agree(&Setup {
         seed: 14,
         rule_sets: &[
             &[redirect],
@@ -256,7 +255,7 @@ fn redirected_listen_port() {
             &[redirect, stateful_firewall, masquerade, bans],
             &[redirect, port_forwards],
         ],
-        dialled_port: rules::REDIRECTED_PORT,
+        endpoint_port: rules::REDIRECTED_PORT,
         fast_percent: [0, 0],
         ..USUAL
     });

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tightwire_tests::network::Family;
 
-use super::plan::{Mac, family_of};
+use super::addresses::{Mac, family_of};
 
 pub const ETHERNET_LEN: usize = 14;
 pub const UDP_LEN: usize = 8;
@@ -44,17 +44,17 @@ pub struct Header {
     pub protocol: u8,
     pub ttl: u8,
     pub tos: u8,
-    /// Also the flow label.
+    /// The IPv4 ID, or the IPv6 flow label.
     pub id: u16,
     pub dont_fragment: bool,
     pub fragment: Option<Fragment>,
-    /// IPv4 options, or one extension header with its own type in place of the next one's.
+    /// IPv4 options, or one extension header whose first byte holds its own type.
     pub options: &'static [u8],
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fragment {
-    /// In bytes.
+    /// The offset in bytes.
     pub offset: u16,
     pub more: bool,
 }
@@ -126,14 +126,14 @@ impl Header {
 
     /// Packets that each carry up to `step` bytes, a multiple of 8.
     pub fn fragments(&self, payload: &[u8], step: usize) -> Vec<Vec<u8>> {
-        let piece = |(place, bytes): (usize, &[u8])| {
+        let fragment_at = |(place, bytes): (usize, &[u8])| {
             let fragment = Some(Fragment {
                 offset: (place * step) as u16,
                 more: (place + 1) * step < payload.len(),
             });
             Self { fragment, ..*self }.packet(bytes)
         };
-        payload.chunks(step).enumerate().map(piece).collect()
+        payload.chunks(step).enumerate().map(fragment_at).collect()
     }
 
     pub fn udp(&self, from: u16, to: u16, payload: &[u8]) -> Vec<u8> {
@@ -143,7 +143,7 @@ impl Header {
         segment
     }
 
-    /// Where the protocol has its checksum.
+    /// The offset of the checksum in the transport header.
     pub fn checksum_field(&self) -> Option<usize> {
         match self.protocol {
             ICMP | ICMP_V6 => Some(2),
@@ -178,12 +178,12 @@ impl Header {
     }
 }
 
-/// What can be read of a packet. Of the extension headers, only a leading fragment header is.
+/// A parsed packet. Of the IPv6 extension headers, only a leading fragment header is parsed.
 pub struct Parsed<'a> {
-    /// Without the options.
+    /// The header, without its options.
     pub header: Header,
     pub header_len: usize,
-    /// What the header claims.
+    /// The total length that the header states.
     pub len: usize,
     pub payload: &'a [u8],
 }

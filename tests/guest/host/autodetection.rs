@@ -1,4 +1,4 @@
-//! The gateway makes the most of the guest's kernel and CPUs, and says what that is.
+//! The gateway picks the best path and cipher for the guest's kernel and CPUs, and reports them.
 
 use std::thread;
 
@@ -38,7 +38,7 @@ fn a_pipeline_on_every_spare_cpu_keeps_order_and_loses_nothing() {
     assert_eq!(gateway.status().unwrap().workers, workers);
 
     let before = gateway.status().unwrap();
-    // One flow each way shows any overtaking, and the window keeps several batches under way.
+    // One flow each way reveals any reordering, and the window keeps several batches in flight.
     let stream = Stream {
         flows: 1,
         window: 100,

@@ -26,7 +26,7 @@ fn qdiscs_count_if_they_shape_delay_or_classify() {
         ("prio", "", true),
     ] {
         let found = host.survey_after(&format!("tc qdisc add dev wan0 root {kind} {options}"));
-        let expected = counts.then(|| obstacle(wan, &format!("the {kind} qdisc on wan0")));
+        let expected = counts.then(|| filter_hook(wan, &format!("the {kind} qdisc on wan0")));
         assert_eq!(found, Vec::from_iter(expected), "{kind} {options}");
         host.run("tc qdisc del dev wan0 root");
     }
@@ -48,7 +48,7 @@ fn the_default_qdisc_counts_only_with_a_filter() {
     let found = host.survey_after("tc filter add dev tap0 matchall action drop");
     assert_eq!(
         found,
-        [obstacle(Egress(host.index("tap0")), "a tc filter on tap0")]
+        [filter_hook(Egress(host.index("tap0")), "a tc filter on tap0")]
     );
 }
 
@@ -86,7 +86,7 @@ fn hooks_count_only_if_they_can_act_without_rules() {
     let link = bpf::attach(&host.namespace, hook, libc::NF_ACCEPT as u32);
     // Linux 6.1 has no such programs.
     let expected =
-        (link.as_ref()).map(|_| obstacle(Everywhere, "a BPF program on a netfilter hook"));
+        (link.as_ref()).map(|_| filter_hook(Everywhere, "a BPF program on a netfilter hook"));
     assert_eq!(host.survey(), Vec::from_iter(expected));
 }
 

@@ -13,7 +13,7 @@ use crate::guest;
 
 const FOUR_QUEUES: Setup = Setup::FAST.on(Nic::Usual { queues: 4 });
 
-/// One of the guest's settings, which outlives the test.
+/// A changed setting of the guest, which is restored on drop.
 struct Changed {
     file: String,
     before: String,
@@ -30,7 +30,7 @@ impl Changed {
 
 impl Drop for Changed {
     fn drop(&mut self) {
-        // No PCI device can be given "no node" again.
+        // A PCI device's NUMA node cannot be set back to -1.
         let _ = fs::write(&self.file, self.before.replace("-1", "0"));
     }
 }
@@ -45,7 +45,7 @@ fn pci_folder(network: &Network, port: &str) -> String {
     format!("/sys/bus/pci/devices/{}", address.unwrap())
 }
 
-/// By name, the CPUs of each interrupt that the port has for a queue.
+/// The CPUs of each of the port's queue interrupts, by the interrupt's name.
 fn queue_interrupts(network: &Network, port: &str) -> BTreeMap<String, String> {
     let irqs = fs::read_dir(pci_folder(network, port) + "/msi_irqs").unwrap();
     let describe = |entry: fs::DirEntry| {
@@ -72,7 +72,7 @@ fn assert_interrupts(network: &Network, cpu_of_queue: [&str; 4]) {
 }
 
 #[test]
-fn interrupts_go_where_they_are_told_and_come_back() {
+fn interrupts_are_placed_as_configured_and_restored() {
     guest();
     let network = FOUR_QUEUES.network();
     let all = || [LAN, WAN].map(|port| queue_interrupts(&network, port));
@@ -94,7 +94,7 @@ fn interrupts_go_where_they_are_told_and_come_back() {
     }
 }
 
-/// The gateway lets go of a NIC that stays down.
+/// Takes the LAN down until the gateway releases it, and waits until it is bound again.
 fn rebind(network: &Network, gateway: &Gateway) {
     network.set_lan("down");
     wait_for_port(gateway, LAN, |port| port.reason() == "it is down");
@@ -108,7 +108,7 @@ fn interrupts_are_placed_again_after_a_rebinding() {
     let network = FOUR_QUEUES.network();
     let mut gateway = start_with(&network, "interrupts = [1]");
     assert!(!affinities(&gateway, "lane").contains(&vec![1]));
-    // As a driver would that resets its NIC.
+    // A driver that resets its NIC moves the interrupts like this.
     for interrupt in gateway.status().unwrap().interrupts {
         fs::write(
             format!("/proc/irq/{}/smp_affinity_list", interrupt.irq),
@@ -123,7 +123,7 @@ fn interrupts_are_placed_again_after_a_rebinding() {
     gateway.terminate().unwrap().success().unwrap();
 }
 
-/// By node, the huge and the ordinary pages of the process's frames, as the kernel counts them.
+/// The kernel's count of the frames' pages, by node and by whether they are huge.
 fn frame_pages(gateway: &Gateway) -> BTreeMap<(usize, bool), usize> {
     let mut pages = BTreeMap::new();
     for line in read(&format!("/proc/{}/numa_maps", gateway.id())).lines() {
@@ -171,7 +171,7 @@ fn frames_take_huge_pages_where_there_are_enough() {
     let _many = Changed::to(32, huge_pages_file(0, "nr"));
     let mut gateway = network.start();
     assert_frames(&gateway, &[(0, true)]);
-    // With none to spare, new frames must wait for the old ones' pages.
+    // Without spare huge pages, the new frames must wait for the old frames' pages.
     let used = frame_pages(&gateway)[&(0, true)];
     let _just_enough = Changed::to(used, huge_pages_file(0, "nr"));
     rebind(&network, &gateway);
@@ -185,7 +185,7 @@ fn frames_take_huge_pages_where_there_are_enough() {
     });
 }
 
-/// It tells most with `--nodes 2 --cpus 4`.
+/// This test needs `--nodes 2 --cpus 4` to show much.
 #[test]
 fn frames_and_lanes_are_on_the_nics_node() {
     let (nodes, last) = (guest().nodes, guest().nodes - 1);

@@ -6,11 +6,11 @@ use std::time::Duration;
 use tightwire_tests::checks::{assert_fast_exchange, assert_ping, exchange};
 use tightwire_tests::icmp::assert_too_big;
 use tightwire_tests::jumbo::{
-    JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, wait_for_fast_packets, widen,
+    JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, wait_for_fast_packets, enable_jumbo,
 };
 use tightwire_tests::network::{Family, LAN, Nic, WAN};
 use tightwire_tests::overload::{
-    assert_recovers, burst, get_through, socket_counter, while_frozen,
+    assert_recovers, burst, get_through, socket_counter, while_stopped,
 };
 use tightwire_tests::rig::{Network, Setup, run, set_link, wait_for_port, wait_for_status};
 use tightwire_tests::traffic::{Pipe, pattern};
@@ -41,7 +41,7 @@ fn assert_path(gateway: &Gateway, name: &str, path: &str, reason: &str) {
 #[test]
 fn every_mtu_that_xdp_allows_keeps_the_best_path() {
     guest();
-    // Either side of what a small frame holds, and igb's limit.
+    // The first two are on either side of a small frame's capacity. The last is igb's limit.
     for mtu in [1743, 1744, 3046] {
         let network = Setup::FAST.network();
         network.set_lan_mtu(mtu);
@@ -55,8 +55,8 @@ fn every_mtu_that_xdp_allows_keeps_the_best_path() {
     }
 }
 
-/// virtio-net has multi-buffer XDP, but not in zero-copy mode, and with `rx-gro-hw` on the kernel
-/// path is preferred to copy mode. igb has no multi-buffer XDP.
+/// virtio-net has multi-buffer XDP only in copy mode, and while `rx-gro-hw` is on, the kernel path
+/// is preferred to copy mode. igb has no multi-buffer XDP.
 #[test]
 fn a_jumbo_mtu_steps_down_and_names_the_limit() {
     guest();
@@ -78,7 +78,7 @@ fn a_jumbo_mtu_steps_down_and_names_the_limit() {
     };
     assert_path(&gateway, LAN, path, reason);
     assert_path(&gateway, WAN, Nic::USUAL.best_path(), "");
-    network.greet();
+    network.establish();
     assert_host_takes_full_frames(&network, JUMBO);
     for family in Family::BOTH {
         assert_too_big(&network, family, 8000);
@@ -96,7 +96,7 @@ fn virtio_carries_jumbo_frames_and_a_full_transmit_ring_refuses_them_whole() {
         ..Setup::FAST
     };
     let network = setup.network();
-    widen(&network);
+    enable_jumbo(&network);
     let gateway = network.start();
     if !has_multi_buffer() {
         return assert_path(&gateway, WAN, "kernel", "Linux before 6.6");
@@ -109,12 +109,12 @@ fn virtio_carries_jumbo_frames_and_a_full_transmit_ring_refuses_them_whole() {
         let status = gateway.status()?;
         Ok((status.drops.get("tx_ring_full") > Some(&0)).then_some(status))
     });
-    // Frames are counted, and not their pieces.
+    // The counter counts packets, and each packet takes three descriptors.
     assert!(full.unwrap().frames.sending <= 1024 / 3 + 2);
     while let Some(arrived) = pipe.receive(Duration::from_secs(1)).unwrap() {
         assert!(arrived == pattern(0, 8800));
     }
-    let idle = wait_for_status(&gateway, "the frames to come home", |status| {
+    let idle = wait_for_status(&gateway, "the frames to return to the pool", |status| {
         (status.frames.processing, status.frames.sending) == (0, 0)
     });
     let frames = idle.frames;
@@ -133,8 +133,9 @@ fn virtio_leaves_zero_copy_when_its_mtu_grows_to_a_jumbo_one() {
         ..Setup::FAST.with_options(&["mtu = 8920"])
     };
     let (network, gateway) = setup.connect();
-    // An older virtio-net takes the MTU, although the program is not for it.
-    widen(&network);
+    // An older virtio-net accepts the MTU, although the attached program lacks multi-buffer
+    // support.
+    enable_jumbo(&network);
     if !has_multi_buffer() {
         wait_for_port(&gateway, LAN, |port| {
             port.reason().contains("Linux before 6.6")
@@ -188,7 +189,7 @@ fn queues_that_come_with_the_program_are_served() {
     assert!(received.iter().all(|&packets| packets > 0), "{received:?}");
 }
 
-/// As another guest of the same hypervisor would, it sends super-packets and unfinished checksums.
+/// The neighbour sends GSO packets and partial checksums, as another guest on the hypervisor would.
 #[test]
 fn virtio_takes_traffic_from_a_neighbour_with_offloads() {
     let setup = Setup {
@@ -276,7 +277,7 @@ fn virtio_is_left_to_linux_if_any_queue_lacks_transmit_napi() {
         let off = NapiOff::on_wan(&network, switch);
         let mut gateway = network.start();
         assert_path(&gateway, WAN, "kernel", switch[1]);
-        network.greet();
+        network.establish();
         drop(off);
         wait_for_port(&gateway, WAN, |port| port.path == "copy");
         gateway.terminate().unwrap();
@@ -302,8 +303,8 @@ fn no_frame_is_reused_early_when_transmit_napi_is_turned_off_under_the_gateway()
     .unwrap();
     let send_many = || (0..300).for_each(|_| own.send(&payload).unwrap());
     let mut off = None;
-    // So the lane has packets to send before the control thread has heard of the change.
-    while_frozen(&mut gateway, |_| {
+    // The lane then has packets to send before the control thread has seen the change.
+    while_stopped(&mut gateway, |_| {
         off = Some(NapiOff::on_wan(&network, ALL_QUEUES));
         send_many();
     });
@@ -378,7 +379,7 @@ fn vmxnet3_keeps_its_lro_and_is_accelerated_without_it_also_after_a_reset() {
     // The guest's kernels that lack multi-buffer AF_XDP also lack XDP on vmxnet3.
     if !has_multi_buffer() {
         assert_path(&gateway, LAN, "kernel", "has no XDP");
-        return network.greet();
+        return network.establish();
     }
     assert_path(&gateway, LAN, "kernel", "`ethtool -K lan0 lro off`");
     assert!(ethtool("-k lan0").contains("large-receive-offload: on"));
@@ -386,7 +387,7 @@ fn vmxnet3_keeps_its_lro_and_is_accelerated_without_it_also_after_a_reset() {
     ethtool("-K lan0 lro off");
     wait_for_port(&gateway, LAN, |port| port.path == "copy");
     assert_recovers(&network, &gateway);
-    // The driver drops the program for a new MTU, and says nothing.
+    // When the MTU changes, the driver detaches the program without an event.
     network.set_lan_mtu(1600);
     assert_recovers(&network, &gateway);
 }

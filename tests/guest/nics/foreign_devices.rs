@@ -49,7 +49,7 @@ fn an_ipvlan_in_another_namespace_keeps_its_packets() {
     wait_for_reason(&gateway, "in another namespace");
     let pipe = Pipe::open(&network.near.host(Family::V4), &container).unwrap();
     pipe.carry(b"not for the tunnel").unwrap();
-    network.greet();
+    network.establish();
 
     ip(&container.namespace, "link delete inner");
     network.warm_up(&gateway);

@@ -1,4 +1,4 @@
-//! Ports that differ in mode or queues, so that packets must change frames.
+//! Ports that differ in mode or queues, so that packets must move between frames.
 
 use tightwire_tests::Dataplane;
 use tightwire_tests::checks::assert_fast_exchange;
@@ -18,7 +18,7 @@ fn between(lan: Nic, wan: Nic) -> Setup {
     }
 }
 
-/// Connecting asserts each port's mode and queues.
+/// `connect` asserts each port's mode and queues.
 fn assert_works(setup: Setup) {
     let (network, gateway) = setup.connect();
     assert_fast_exchange(&network, &gateway, Family::V6);
@@ -48,14 +48,14 @@ fn copy_mode_can_be_chosen_on_any_nic() {
 }
 
 #[test]
-fn virtio_without_zero_copy_is_left_to_linux_if_its_host_merges_packets() {
+fn virtio_without_zero_copy_is_left_to_linux_if_it_has_hardware_gro() {
     let network = between(Nic::USUAL, Nic::CopyOnly).network();
     let wan = network.near.gateway.link(WAN).unwrap();
     wan.set_features(&[("rx-gro-hw", true)]).unwrap();
     let gateway = network.start();
     let port = wait_for_port(&gateway, WAN, |port| port.kernel_path_chosen);
     assert_eq!(port.path, "kernel");
-    network.greet();
+    network.establish();
 
     wan.set_features(&[("rx-gro-hw", false)]).unwrap();
     wait_for_port(&gateway, WAN, |port| port.path == "copy");
@@ -78,7 +78,7 @@ fn insisting_on_zero_copy_fails_with_the_port_and_the_reason() {
         "{refusal}"
     );
 
-    // The same reason stands beside the mode that the port gets instead.
+    // Under `auto`, the port falls back to another mode and gives the same reason.
     network.setup.dataplane = Dataplane::AUTO;
     let gateway = network.start();
     assert!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tightwire_tests::network::{Family, LAN, Nic};
 use tightwire_tests::overload::{
-    BURST, assert_recovers, burst, get_through, socket_counter, while_frozen,
+    BURST, assert_recovers, burst, get_through, socket_counter, while_stopped,
 };
 use tightwire_tests::rig::{Network, Setup, wait_for_status};
 use tightwire_tests::{Dataplane, Gateway, Status};
@@ -22,7 +22,7 @@ fn set_lan_ring(network: &Network, descriptors: u32) {
     lan.wait_until_usable().unwrap();
 }
 
-/// Frames that are lost could hide in a large ring, so they are counted with the usual one.
+/// Lost frames could hide in a large NIC ring, so frames are counted with the usual ring size.
 fn assert_recovers_from_largest_ring(network: &Network, gateway: &Gateway) {
     get_through(&network.outbound(Family::V4));
     set_lan_ring(network, Nic::RING);
@@ -40,12 +40,12 @@ fn the_largest_nic_ring_never_empties_the_fill_ring() {
     network.warm_up(&gateway);
 
     let before = times_found_empty(&gateway);
-    while_frozen(&mut gateway, |_| drop(burst(&network, b"one of many")));
+    while_stopped(&mut gateway, |_| drop(burst(&network, b"one of many")));
     assert_eq!(times_found_empty(&gateway), before);
     assert_recovers_from_largest_ring(&network, &gateway);
 }
 
-/// The frames were counted for the ring that the NIC had at the start.
+/// The frame pool was sized for the ring that the NIC had at the start.
 #[test]
 fn the_gateway_recovers_from_an_empty_fill_ring() {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
@@ -60,7 +60,7 @@ fn the_gateway_recovers_from_an_empty_fill_ring() {
     set_lan_ring(&network, u32::MAX);
 
     let before = times_found_empty(&gateway);
-    while_frozen(&mut gateway, |_| drop(burst(&network, b"one of many")));
+    while_stopped(&mut gateway, |_| drop(burst(&network, b"one of many")));
     // In copy mode the NIC has buffers of its own.
     assert_eq!(times_found_empty(&gateway) > before, guest().zero_copy);
     assert_recovers_from_largest_ring(&network, &gateway);
@@ -83,7 +83,7 @@ fn a_full_transmit_ring_drops_and_counts_and_then_drains_unaided() {
             pipes.push(burst(&network, &[7; 700]));
         }
 
-        // Nothing wakes the lane now: it must come back by itself for what the driver has not taken.
+        // Nothing wakes the lane now, so it must retry by itself what the driver has not taken.
         let mut arrived = 0;
         for pipe in &pipes {
             while let Some(payload) = pipe.receive(Duration::from_secs(2)).unwrap() {

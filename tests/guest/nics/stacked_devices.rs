@@ -75,7 +75,7 @@ impl<C: Cabling> Cabling for Trunk<C> {
     }
 }
 
-/// Two cables, with a bond of these options on either end.
+/// Two cables, with a bond on either end. The string holds the bonds' mode and options.
 struct Bond(Nic, &'static str);
 
 impl Cabling for Bond {
@@ -132,13 +132,13 @@ fn vlan_offloads_cost_speed_but_never_confuse_vlans() {
     let gateway = start_fast(&network);
 
     // A third VLAN, from which Linux forwards nothing. The untagged side would forward.
-    let (namespace, stranger) = (&network.near.gateway, Namespace::new().unwrap());
+    let (namespace, other_host) = (&network.near.gateway, Namespace::new().unwrap());
     let [far, own] = trunk
-        .add_vlan(30, [(&stranger, "eth0"), (namespace, "other")])
+        .add_vlan(30, [(&other_host, "eth0"), (namespace, "other")])
         .unwrap();
     namespace.sysctl("ipv4/conf/other/forwarding", "0").unwrap();
     let [guest, host] =
-        [(far.clone(), &stranger, 10), (own, namespace, 1)].map(|(link, namespace, last)| {
+        [(far.clone(), &other_host, 10), (own, namespace, 1)].map(|(link, namespace, last)| {
             link.add_address(format!("198.18.0.{last}/24").parse().unwrap())
                 .unwrap();
             Host {
@@ -247,7 +247,7 @@ fn a_round_robin_bond_takes_the_kernel_path_and_says_why() {
     wait_for_port(&gateway, WAN, |port| {
         port.path == "kernel" && port.reason().contains("bond mode")
     });
-    network.greet();
+    network.establish();
     assert_eq!(gateway.status().unwrap().packets.fast.total(), 0);
 }
 

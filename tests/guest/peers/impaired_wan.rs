@@ -32,7 +32,7 @@ fn tcp_survives_loss_delay_duplication_and_reordering() {
         assert_fast(after.packets.since(before.packets));
         let drops = after.drops_since(&before);
         assert_eq!(Vec::from_iter(drops.keys()), [&"replay"], "{drops:?}");
-        // Only the duplicates, which are 2%. Late packets are 10%, and must not count as replays.
+        // Only the 2% of duplicates may count as replays, and not the 10% of late packets.
         let received = after.packets.since(before.packets).fast.decrypted;
         assert!(drops["replay"] < received / 20, "{drops:?} of {received}");
         assert!(!tc("-s qdisc show dev site0").contains("dropped 0,"));

@@ -46,7 +46,7 @@ fn ipsec_joins_two_sites_and_encrypts() {
     });
     assert_carries(&sites);
 
-    // The routes alone would carry all this too.
+    // The routes alone would carry this traffic too, so ESP's counters are checked.
     let states = sites[0].gateway.ip("-s xfrm state").unwrap();
     assert_eq!(states.matches("proto esp").count(), 2, "{states}");
     assert!(!states.contains(" 0(packets)"), "{states}");

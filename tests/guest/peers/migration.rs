@@ -15,7 +15,7 @@ fn from_wg_quick_and_back_on_the_same_file() {
     let (namespace, name) = (&network.near.gateway, &network.ours.name);
     let words = network.write_conf("PostUp = ip route add 10.9.0.0/16 dev %i");
     let wg_quick = |verb: &str| {
-        // It has a WireGuard of its own here, and so must ignore this.
+        // The guest's kernel has WireGuard, so wg-quick must ignore this variable.
         let userspace = format!("WG_QUICK_USERSPACE_IMPLEMENTATION={}", binary().display());
         run(
             namespace,
@@ -24,7 +24,7 @@ fn from_wg_quick_and_back_on_the_same_file() {
     };
     let assert_kernel_carries = || {
         assert!(ip(namespace, &format!("-details link show {name}")).contains("wireguard"));
-        network.greet();
+        network.establish();
         let (near, far) = network.hosts(Family::V4);
         assert_streams(&near, &far);
     };

@@ -1,23 +1,23 @@
-//! The protocol's timers against the kernel's, in real time. The protocol's own tests have their
-//! exact bounds; these show that the timers learn of what the fast path carries.
+//! The protocol's timers against the kernel's, in real time. The protocol crate tests the exact
+//! bounds. These tests show that the timers see the fast path's traffic.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tightwire_tests::checks::assert_all_on_path;
 use tightwire_tests::network::Family;
-use tightwire_tests::rig::{INITIATION, Network, Setup, heavy, message_type};
+use tightwire_tests::rig::{INITIATION, Network, Setup, exclusive_cpus, message_type};
 use tightwire_tests::traffic::{Pipe, UdpFrame};
 use tightwire_tests::{Gateway, TIMEOUT, wait_up_to};
 
 use crate::guest;
 
 const MINUTE: Duration = Duration::from_secs(60);
-/// From the first unanswered packet to a new handshake.
+/// The time from the first unanswered packet to a new handshake.
 const SILENCE: Duration = Duration::from_secs(15);
 const PAUSE: Duration = Duration::from_millis(250);
 
-/// The cases have a tunnel each, since one after the other they would reach the rekey at 120 s.
+/// Each case has its own tunnel, since in sequence they would reach the rekey at 120 s.
 #[test]
 fn handshakes_start_only_when_the_peer_falls_silent() {
     guest();
@@ -26,9 +26,9 @@ fn handshakes_start_only_when_the_peer_falls_silent() {
         for case in cases {
             scope.spawn(move || {
                 // Three starts at once would take an emulated machine too long.
-                let turn = heavy();
+                let exclusive = exclusive_cpus();
                 let (network, gateway) = Setup::FAST.connect();
-                drop(turn);
+                drop(exclusive);
                 case(&network, &gateway);
             });
         }
@@ -78,9 +78,9 @@ fn sending_until_silence(network: &Network, gateway: &Gateway) {
     let pipe = network.outbound(Family::V4);
     assert_minute_without_handshake(network, gateway, &pipe);
 
-    // This answers all so far, so the next packet is the first unanswered one.
+    // This packet answers all earlier packets, so the next is the first unanswered one.
     network.inbound(Family::V4).carry(b"last words").unwrap();
-    network.silence_far_side();
+    network.drop_from_far_side();
     let (wan, start) = (network.wan_tap(), Instant::now());
     wait_up_to(SILENCE + TIMEOUT, "an initiation", || {
         pipe.carry(b"unanswered")?;
@@ -89,7 +89,7 @@ fn sending_until_silence(network: &Network, gateway: &Gateway) {
         Ok(frames.find(|frame| message_type(frame) == Some(INITIATION)))
     })
     .unwrap();
-    // A slow machine can only make it later. The lane's clock may lag a little.
+    // A slow machine can only delay the handshake. The lane's clock may lag a little.
     let waited = start.elapsed();
     println!("the handshake began after {waited:?}");
     assert!(waited > SILENCE - Duration::from_secs(1));

@@ -10,7 +10,8 @@ use crate::rig::{DATA, INITIATION, message_type};
 use crate::traffic::{Pipe, Tap, UdpFrame};
 use crate::{Guest, wait_until};
 
-/// For each pair of hosts. They miss one of three ways less than once in 100,000 runs.
+/// The flows for each pair of hosts. They miss one of three next hops less than once in 100,000
+/// runs.
 pub const FLOWS: usize = 32;
 const MARKER: &[u8] = b"PLAINTXT";
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -20,13 +21,13 @@ pub struct Flows(Arc<Mutex<State>>);
 
 struct State {
     start: Instant,
-    /// Each with when the latest datagram that has arrived was sent.
+    /// Each flow, and the send time of its latest datagram that has arrived.
     pipes: Vec<(Pipe, Option<Instant>)>,
     taps: Vec<(Tap, Vec<Vec<u8>>)>,
 }
 
 impl Flows {
-    /// Each of a pair's flows has a length of its own, also when sealed.
+    /// Each flow of a pair has a distinct length, which identifies it even when encrypted.
     pub fn start(pairs: &[(Host, Host)], watched: &[Link]) -> Self {
         let open = |(from, to): &(Host, Host)| {
             let pipe = Pipe::open(from, to).unwrap();
@@ -53,7 +54,7 @@ impl Flows {
         wait_until("all flows", || have_arrived());
     }
 
-    /// Every flow is back within five seconds. An emulated machine has no such limit.
+    /// Every flow must resume within five seconds of `failure`, except on an emulated machine.
     #[track_caller]
     pub fn assert_survive(&self, what: &str, failure: impl FnOnce()) {
         let start = Instant::now();
@@ -82,8 +83,8 @@ impl Flows {
         }
     }
 
-    /// On a link that each message crosses once. A key is known by the index that its receiver
-    /// gave it, and two keys differ if their ephemeral keys do.
+    /// `link` must carry each message once. The receiver index identifies a session key, and
+    /// session keys differ if their ephemeral keys do.
     pub fn assert_no_nonce_reused(&self, link: usize) {
         let (mut nonces, mut ephemerals) = (HashSet::new(), HashSet::new());
         for frame in self.captured(link) {
@@ -100,13 +101,13 @@ impl Flows {
 
 fn keep_sending(state: Weak<Mutex<State>>) {
     while let Some(state) = state.upgrade() {
-        state.lock().unwrap().turn();
+        state.lock().unwrap().send_round();
         thread::sleep(INTERVAL);
     }
 }
 
 impl State {
-    fn turn(&mut self) {
+    fn send_round(&mut self) {
         self.collect();
         let now = (self.start.elapsed().as_nanos() as u64).to_le_bytes();
         for (number, (pipe, _)) in self.pipes.iter().enumerate() {

@@ -16,7 +16,7 @@ use crate::{Process, binary, in_repository, wait_for, wait_until};
 const PRIVATE_FILES: &str = r#"mkdir -p run/bird lib /var/lib/tightwire && mount -n --bind run /run &&
                                mount -n --bind lib /var/lib/tightwire && exec "$@""#;
 
-/// Dropping it kills its programs; during a panic, it first prints their logs.
+/// Its programs are killed on drop. During a panic it first prints their logs.
 pub struct Machine {
     pub namespace: Namespace,
     gateway: Option<Process>,
@@ -34,7 +34,7 @@ impl Machine {
         }
     }
 
-    /// Copies an example beside its key file. It gets the peer's key, and insists on AF_XDP.
+    /// Copies an example and writes its key file. The copy has the peer's key, and `xdp = "copy"`.
     pub fn configure(&self, example: &str, own: &PrivateKey, peer: PublicKey) {
         let mut text = String::new();
         for line in fs::read_to_string(in_repository("examples").join(example))
@@ -64,7 +64,7 @@ impl Machine {
         self.gateway = Some(gateway);
     }
 
-    /// `options` end in the one that names the file.
+    /// The last of the `options` must be the flag that takes the configuration file.
     pub fn start_daemon(&mut self, program: &str, options: &str, example: &str) {
         let is_there = Command::new(program).arg("--version").output().is_ok();
         assert!(
@@ -81,7 +81,7 @@ impl Machine {
         self.daemons.push(daemon);
     }
 
-    /// With SIGKILL.
+    /// Sends SIGKILL.
     pub fn kill_gateway(&mut self) {
         self.gateway.take().unwrap();
     }
@@ -94,7 +94,7 @@ impl Machine {
         serde_json::from_str(&finished.unwrap().success().ok()?).unwrap()
     }
 
-    /// Waits until the fast path has sealed and opened so many packets more.
+    /// Waits until the fast path has encrypted and decrypted `packets` more packets.
     #[track_caller]
     pub fn wait_for_fast_path(&self, packets: u64) {
         let counts = || {

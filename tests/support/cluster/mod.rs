@@ -22,7 +22,7 @@ pub const REMOTE_LINK: usize = 0;
 
 pub struct Cluster {
     pub gateways: [Namespace; 2],
-    /// It has the bridges `lan` and `wan`.
+    /// The namespace with the bridges `lan` and `wan`.
     pub switches: Namespace,
     pub internet: Router,
     pub remote: Site,
@@ -44,10 +44,10 @@ impl Cluster {
                 &format!("link add {switch} up type bridge mcast_snooping 0"),
             );
         }
-        let on_wan = |socket: &str, namespace, name, end: usize| {
+        let on_wan = |port: &str, namespace, name, end: usize| {
             let link = cluster.plug(
                 "wan",
-                socket,
+                port,
                 namespace,
                 name,
                 &format!("203.0.113.{end}/27"),
@@ -61,25 +61,25 @@ impl Cluster {
             let address = format!("{lan}.{}/24", number + 2);
             cluster.plug("lan", &format!("lan{number}"), gateway, LAN, &address);
             on_wan(&format!("wan{number}"), gateway, WAN, number + 2);
-            // What a tunnel fails to take leaves by these.
+            // Traffic that a tunnel fails to take leaks through these default routes.
             ip(gateway, "route add default via 203.0.113.1");
             ip(gateway, "route add default via 2001:db8:f::1");
         }
         cluster
     }
 
-    /// Gives `namespace` the device `name`, with a cable to `socket` on `switch`.
+    /// Gives `namespace` the device `name`, and connects it to the port `port` of `switch`.
     pub fn plug(
         &self,
         switch: &str,
-        socket: &str,
+        port: &str,
         namespace: &Namespace,
         name: &str,
         address: &str,
     ) -> Link {
-        let ends = [(&self.switches, socket), (namespace, name)];
-        let [socket, link] = Veth::WIRE.connect(ends).unwrap();
-        socket
+        let ends = [(&self.switches, port), (namespace, name)];
+        let [port, link] = Veth::WIRE.connect(ends).unwrap();
+        port
             .join_bridge(&self.switches.link(switch).unwrap())
             .unwrap();
         link.add_address(address.parse().unwrap()).unwrap();
@@ -108,7 +108,8 @@ impl Cluster {
         (theirs, stock)
     }
 
-    /// In both directions, with a capture of the remote site's WAN link and of both gateways'.
+    /// Starts flows in both directions, and captures the remote site's and both gateways' WAN
+    /// links.
     pub fn flows(&self, near: &Host) -> Flows {
         let far = self.remote.host(Family::V4);
         let [first, second] = ["wan0", "wan1"].map(|it| self.switches.link(it).unwrap());
@@ -119,7 +120,7 @@ impl Cluster {
         )
     }
 
-    /// As after a power cut, the others hear no last word from this gateway.
+    /// Disconnects a gateway without notice to the others, as a power cut would.
     pub fn cut_off(&self, gateway: usize) {
         for switch in ["lan", "wan"] {
             ip(

@@ -1,4 +1,5 @@
-//! What a gateway must withstand from strangers who know its public key and see its traffic.
+//! Floods of invalid messages, from a sender who knows the gateway's public key and sees its
+//! traffic.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -10,7 +11,7 @@ use super::member::Member;
 use crate::Tunnel;
 use crate::traffic::{Flood, pattern};
 
-const FIRST_STRANGER: u32 = Ipv4Addr::new(100, 64, 0, 0).to_bits();
+const FIRST_SOURCE: u32 = Ipv4Addr::new(100, 64, 0, 0).to_bits();
 const FORGED_SOURCES: u32 = 1 << 16;
 const INDICES: u32 = 1024;
 const IP_AND_UDP: usize = 28;
@@ -20,14 +21,14 @@ const DISCARD_PORT: u16 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Junk {
-    /// This and the next two are full-sized data messages.
+    /// `BadTags`, `UnknownIndices` and `Replays` are full-sized data messages.
     BadTags,
     UnknownIndices,
     Replays,
     BadMac1,
-    /// With a valid mac1, from one address.
+    /// Initiations with a valid mac1, from one address.
     Initiations,
-    /// With a valid mac1 and a wrong mac2, from 65,536 addresses.
+    /// Initiations with a valid mac1 and a wrong mac2, from 65,536 addresses.
     ForgedSources,
 }
 
@@ -41,7 +42,7 @@ impl Junk {
         Self::ForgedSources,
     ];
 
-    /// The counter that it moves.
+    /// The drop counter that this flood increments.
     pub fn cause(self) -> &'static str {
         match self {
             Self::BadTags => "bad_tag",
@@ -54,7 +55,7 @@ impl Junk {
 }
 
 impl Crowd {
-    /// For the gateway's WAN port. Data messages are those of `victim`, who has arrived.
+    /// A flood for the gateway's WAN port. Data messages imitate `victim`, a peer that has arrived.
     pub fn flood(&mut self, junk: Junk, victim: usize) -> Result<Flood> {
         (self.link.namespace()).ip("route replace blackhole 100.64.0.0/16")?;
         let to = (self.sink_address.ip(), DISCARD_PORT).into();
@@ -75,7 +76,7 @@ impl Crowd {
             Junk::ForgedSources => (message[MAC2], variants) = (1, FORGED_SOURCES),
         }
         let frame = |variant: u32| {
-            let (mut message, mut source) = (message.clone(), FIRST_STRANGER);
+            let (mut message, mut source) = (message.clone(), FIRST_SOURCE);
             if junk == Junk::UnknownIndices {
                 let index = message[4..8].iter_mut().zip((variant + 1).to_le_bytes());
                 index.for_each(|(byte, change)| *byte ^= change);

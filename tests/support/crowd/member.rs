@@ -1,4 +1,4 @@
-//! One peer of a crowd: both halves of the protocol, on a clock of its own.
+//! One peer of a crowd: the handshake and transport state, on a clock of its own.
 
 use std::time::{self, Duration, SystemTime};
 
@@ -17,12 +17,12 @@ pub(super) struct Member {
     pub public_key: PublicKey,
     tunnel: Tunnel,
     transport: Transport,
-    /// Until then its clock stands still, so an initiation can be made long before it is sent.
+    /// The clock stands still until this time, so an initiation can be made long before it is sent.
     woke: Option<time::Instant>,
 }
 
 impl Member {
-    /// It does not know where the gateway is.
+    /// The new peer has no endpoint for the gateway.
     pub fn new(gateway: PublicKey) -> Self {
         let key = new_key();
         let mut tunnel = Tunnel::new(key, rand::random());
@@ -79,7 +79,8 @@ impl Member {
         Some(message)
     }
 
-    /// Runs the timers, lets the halves talk, and returns the handshake messages to send.
+    /// Runs the timers, passes events between tunnel and transport, and returns the messages to
+    /// send.
     pub fn exchange(&mut self) -> Vec<Vec<u8>> {
         let (now, mut unsent) = (self.now(), Vec::new());
         while let Some(event) = self.transport.poll_event() {
@@ -98,7 +99,7 @@ impl Member {
         unsent
     }
 
-    /// Until its next timer.
+    /// The time until the peer's next timer.
     pub fn timeout(&self) -> Option<Duration> {
         let deadline = self.tunnel.poll_timeout()?;
         Some(deadline.saturating_duration_since(self.now()))

@@ -32,18 +32,18 @@ const ETHERNET_HEADER: usize = 14;
 const COOKIE_REPLY: u8 = 3;
 /// A peer sends a packet this often until one arrives.
 const REPEAT: Duration = Duration::from_secs(1);
-/// Of each kind of work in one turn, so that the sockets do not overflow meanwhile.
-const TURN: usize = 64;
+/// The most work of each kind in one iteration, so that the sockets do not overflow meanwhile.
+const BUDGET: usize = 64;
 
 pub struct Crowd {
     members: Vec<Member>,
-    /// By member.
+    /// Each member's progress, at the member's index.
     progress: Vec<Progress>,
     gateway: Endpoint,
     gateway_key: PublicKey,
-    /// The router's, towards the gateway.
+    /// The router's link towards the gateway.
     link: Link,
-    /// The gateway's and the router's.
+    /// The gateway's MAC and the router's MAC.
     macs: [[u8; 6]; 2],
     listener: Listener,
     sink: UdpSocket,
@@ -51,33 +51,33 @@ pub struct Crowd {
     cipher: Cipher,
 }
 
-/// How it went for those that were to connect.
+/// The outcome of connecting peers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attendance {
     pub arrived: usize,
-    /// From the first handshake message to the last arrival.
+    /// The time from the first handshake message to the last arrival.
     pub took: Duration,
-    /// Cookie replies that they got.
+    /// The cookie replies that the peers received.
     pub cookies: usize,
-    /// Handshake messages and packets that they sent. Two for each peer, if nothing is lost.
+    /// The handshake messages and packets that the peers sent: two each, if nothing is lost.
     pub sent: usize,
 }
 
-struct Gathering {
+struct Run {
     attendance: Attendance,
     began: Option<Instant>,
-    alarms: BinaryHeap<Reverse<(Instant, usize)>>,
+    timers: BinaryHeap<Reverse<(Instant, usize)>>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Progress {
     has_arrived: bool,
     packet_sent: Option<Instant>,
-    alarm: Option<Instant>,
+    deadline: Option<Instant>,
 }
 
 impl Crowd {
-    /// For `tunnel`, which is to run on `site`'s gateway.
+    /// Makes `size` peers for `tunnel`, which is to run on `site`'s gateway.
     pub fn new(size: usize, router: &Router, site: &Site, tunnel: &Tunnel) -> Result<Self> {
         ensure!(size <= MOST_PEERS, "a crowd has {MOST_PEERS} peers at most");
         let (namespace, link) = (router.namespace(), router.link(site)?);
@@ -104,14 +104,14 @@ impl Crowd {
         })
     }
 
-    /// Up to 16 for each peer, within 10.0.0.0/8. No two are adjacent, so none can be merged.
+    /// A peer's 16 prefixes, within 10.0.0.0/8. No two are adjacent, so none can be merged.
     pub fn prefixes(number: usize) -> impl Iterator<Item = IpNet> {
         let slots = number * MOST_PREFIXES..(number + 1) * MOST_PREFIXES;
         let first = |slot| Ipv4Addr::from_bits((10 << 24) + 8 * slot as u32);
         slots.map(move |slot| IpNet::new_assert(first(slot).into(), 30))
     }
 
-    /// As the gateway lists them, each with one prefix.
+    /// The peers for the gateway's configuration, each with one prefix.
     pub fn peers(&self, with_endpoints: bool) -> Vec<Peer> {
         let peer = |(number, member): (usize, &Member)| Peer {
             public_key: member.public_key,
@@ -122,8 +122,8 @@ impl Crowd {
         self.members.iter().enumerate().map(peer).collect()
     }
 
-    /// These call for the first time, `at_once` at a time. Their first initiations are made
-    /// beforehand, off the clock.
+    /// The `callers` initiate their first handshakes, `at_once` at a time. The initiations are
+    /// computed beforehand, so they do not count towards the measured time.
     pub fn call(
         &mut self,
         callers: Range<usize>,
@@ -135,7 +135,7 @@ impl Crowd {
         self.gather(calls.len(), &calls, at_once, limit)
     }
 
-    /// All wait for the gateway to call.
+    /// All peers wait for the gateway to initiate.
     pub fn answer(&mut self, limit: Duration) -> Result<Attendance> {
         self.gather(self.members.len(), &[], 0, limit)
     }
@@ -163,10 +163,10 @@ impl Crowd {
         at_once: usize,
         limit: Duration,
     ) -> Result<Attendance> {
-        let mut gathering = Gathering {
+        let mut run = Run {
             attendance: Attendance::default(),
             began: None,
-            alarms: BinaryHeap::new(),
+            timers: BinaryHeap::new(),
         };
         let (mut poll, mut inbox) = (PollSet::default(), Inbox::default());
         poll.add(&self.sink);
@@ -174,80 +174,80 @@ impl Crowd {
             sockets.iter().for_each(|socket| _ = poll.add(socket));
         }
         let (end, mut called) = (Instant::now() + limit, 0);
-        while gathering.attendance.arrived < expected && Instant::now() < end {
-            let allowed = calls.len().min(gathering.attendance.arrived + at_once);
-            for (number, initiation) in calls[called..allowed].iter().take(TURN) {
+        while run.attendance.arrived < expected && Instant::now() < end {
+            let allowed = calls.len().min(run.attendance.arrived + at_once);
+            for (number, initiation) in calls[called..allowed].iter().take(BUDGET) {
                 self.send(*number, initiation)?;
-                gathering.attendance.sent += 1;
-                self.serve(*number, &mut gathering)?;
+                run.attendance.sent += 1;
+                self.serve(*number, &mut run)?;
                 called += 1;
             }
-            self.ring_alarms(&mut gathering)?;
-            let alarm = gathering.alarms.peek().map_or(end, |Reverse(it)| it.0);
-            let pause = alarm.min(end).saturating_duration_since(Instant::now());
+            self.run_timers(&mut run)?;
+            let deadline = run.timers.peek().map_or(end, |Reverse(it)| it.0);
+            let pause = deadline.min(end).saturating_duration_since(Instant::now());
             poll.wait(Some(pause * u32::from(called == allowed)));
-            self.receive(&mut inbox, &mut gathering)?;
-            self.count_arrivals(&mut gathering);
+            self.receive(&mut inbox, &mut run)?;
+            self.count_arrivals(&mut run);
         }
-        Ok(gathering.attendance)
+        Ok(run.attendance)
     }
 
-    fn ring_alarms(&mut self, gathering: &mut Gathering) -> Result<()> {
-        for _ in 0..TURN {
+    fn run_timers(&mut self, run: &mut Run) -> Result<()> {
+        for _ in 0..BUDGET {
             let is_due = |Reverse((at, _)): &Reverse<(Instant, _)>| *at <= Instant::now();
-            let Some(Reverse((at, number))) = gathering.alarms.peek().copied().filter(is_due)
+            let Some(Reverse((at, number))) = run.timers.peek().copied().filter(is_due)
             else {
                 break;
             };
-            gathering.alarms.pop();
+            run.timers.pop();
             if self.progress[number]
-                .alarm
+                .deadline
                 .take_if(|it| *it == at)
                 .is_some()
             {
-                self.serve(number, gathering)?;
+                self.serve(number, run)?;
             }
         }
         Ok(())
     }
 
-    fn receive(&mut self, inbox: &mut Inbox, gathering: &mut Gathering) -> Result<()> {
+    fn receive(&mut self, inbox: &mut Inbox, run: &mut Run) -> Result<()> {
         for is_for_data in [false, true] {
             let (mut read, mut has_more) = (0, true);
-            while has_more && read < 2 * TURN {
+            while has_more && read < 2 * BUDGET {
                 let sockets = [&self.listener.control, &self.listener.lane];
                 let ipv4 = sockets[usize::from(is_for_data)].iter().next();
                 has_more = inbox.fill(ipv4.context("no socket")?).unwrap_or(false);
                 while let Some(datagram) = inbox.pop() {
                     read += 1;
                     let number = datagram.from.local().and_then(|it| self.number_at(it));
-                    let number = number.context("a datagram has come for nobody")?;
+                    let number = number.context("a datagram has arrived for no peer")?;
                     let is_cookie = datagram.bytes.first() == Some(&COOKIE_REPLY);
-                    gathering.attendance.cookies += usize::from(is_cookie);
+                    run.attendance.cookies += usize::from(is_cookie);
                     self.members[number].receive(self.gateway, datagram.bytes, &mut self.cipher);
-                    self.serve(number, gathering)?;
+                    self.serve(number, run)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn count_arrivals(&mut self, gathering: &mut Gathering) {
+    fn count_arrivals(&mut self, run: &mut Run) {
         let mut payload = [0; size_of::<usize>()];
         while self.sink.recv(&mut payload).is_ok() {
             let progress = &mut self.progress[usize::from_le_bytes(payload)];
             if !std::mem::replace(&mut progress.has_arrived, true) {
-                gathering.attendance.arrived += 1;
-                gathering.attendance.took =
-                    gathering.began.map_or(Duration::ZERO, |it| it.elapsed());
+                run.attendance.arrived += 1;
+                run.attendance.took =
+                    run.began.map_or(Duration::ZERO, |it| it.elapsed());
             }
         }
     }
 
-    /// Sends what a member has to send, and sets its alarm.
-    fn serve(&mut self, number: usize, gathering: &mut Gathering) -> Result<()> {
+    /// Sends a member's pending messages, and schedules its next timer.
+    fn serve(&mut self, number: usize, run: &mut Run) -> Result<()> {
         let (now, progress) = (Instant::now(), self.progress[number]);
-        gathering.began.get_or_insert(now);
+        run.began.get_or_insert(now);
         if progress.has_arrived {
             return Ok(());
         }
@@ -259,13 +259,13 @@ impl Crowd {
             unsent.push(message);
             self.progress[number].packet_sent = Some(now);
         }
-        gathering.attendance.sent += unsent.len();
+        run.attendance.sent += unsent.len();
         unsent.iter().try_for_each(|it| self.send(number, it))?;
 
-        let alarm = now + self.members[number].timeout().unwrap_or(REPEAT).min(REPEAT);
-        if progress.alarm.is_none_or(|earlier| alarm < earlier) {
-            self.progress[number].alarm = Some(alarm);
-            gathering.alarms.push(Reverse((alarm, number)));
+        let deadline = now + self.members[number].timeout().unwrap_or(REPEAT).min(REPEAT);
+        if progress.deadline.is_none_or(|earlier| deadline < earlier) {
+            self.progress[number].deadline = Some(deadline);
+            run.timers.push(Reverse((deadline, number)));
         }
         Ok(())
     }

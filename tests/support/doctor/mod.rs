@@ -1,4 +1,4 @@
-//! Running doctor on the near gateway, and reading what it prints.
+//! Runs `tightwire doctor` on the near gateway, and parses its report.
 
 pub mod cures;
 
@@ -12,19 +12,19 @@ use tempfile::TempDir;
 use crate::rig::{Network, Setup};
 use crate::{Dataplane, Gateway, binary, relative_binary};
 
-/// A network whose near gateway has yet to start, and a file that must be quoted.
-pub struct Patient {
+/// A network whose near gateway has not started, and a folder for its configuration.
+pub struct Doctor {
     pub network: Network,
     pub folder: TempDir,
 }
 
-/// What doctor has printed.
-pub struct Visit {
+/// Doctor's output and exit code.
+pub struct Report {
     pub text: String,
     pub code: i32,
 }
 
-impl Patient {
+impl Doctor {
     pub fn new(setup: Setup) -> Self {
         let folder = TempDir::new().unwrap();
         fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
@@ -43,14 +43,13 @@ impl Patient {
         file
     }
 
-    pub fn visit(&self) -> Visit {
-        self.visit_under("", &[self.file()])
+    pub fn report(&self) -> Report {
+        self.report_under("", &[self.file()])
     }
 
-    /// `wrapper` has the words of the programs that start it.
-    pub fn visit_under(&self, wrapper: &str, files: &[PathBuf]) -> Visit {
+    /// `wrapper` is a command prefix, such as `setpriv` with its options.
+    pub fn report_under(&self, wrapper: &str, files: &[PathBuf]) -> Report {
         let mut command = Command::new("env");
-        // By a relative path, because a user may have no right to the folders above the binary.
         command.current_dir(binary().parent().unwrap());
         command.args(wrapper.split_whitespace());
         command.arg(relative_binary()).arg("doctor").args(files);
@@ -60,7 +59,7 @@ impl Patient {
         let (text, code) = (finished.stdout, finished.status.code().unwrap());
         let has_problem = text.lines().any(|line| line.starts_with("problem"));
         assert_eq!(code, i32::from(has_problem));
-        Visit { text, code }
+        Report { text, code }
     }
 
     pub fn shell(&self, script: &str) -> String {
@@ -68,25 +67,25 @@ impl Patient {
         finished.unwrap().success().unwrap()
     }
 
-    /// Runs the commands of the finding that has `words`, and sees it go.
+    /// Runs the commands of the finding that contains `words`, and checks that the finding goes.
     #[track_caller]
     pub fn cure_by_command(&self, level: &str, words: &str) {
-        let commands = self.visit().cures(level, words, "run");
+        let commands = self.report().cures(level, words, "run");
         commands.iter().for_each(|it| drop(self.shell(it)));
-        self.visit().assert_lacks(words);
+        self.report().assert_lacks(words);
     }
 
-    /// Also that its ports are accelerated, and that traffic flows.
+    /// Checks that doctor finds no problem, and that the gateway then forwards on its best path.
     pub fn assert_starts(&self) -> Gateway {
-        assert_eq!(self.visit().code, 0);
+        assert_eq!(self.report().code, 0);
         let gateway = self.network.start();
         self.network.warm_up(&gateway);
         gateway
     }
 }
 
-impl Visit {
-    /// Those of one kind, of the one finding that has `words`.
+impl Report {
+    /// The `run`, `set` or `help` lines of the finding that contains `words`.
     #[track_caller]
     pub fn cures(&self, level: &str, words: &str, kind: &str) -> Vec<String> {
         let is_other = |line: &&str| !(line.starts_with(level) && line.contains(words));

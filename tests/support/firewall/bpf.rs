@@ -9,7 +9,7 @@ use libbpf_rs::libbpf_sys as sys;
 
 use crate::network::Namespace;
 
-/// Where a program goes. The numbers are interface indexes, or an `NF_INET_*` hook of IPv4.
+/// An attachment point. The numbers are interface indexes, or an `NF_INET_*` hook of IPv4.
 #[derive(Clone, Copy)]
 pub enum Hook {
     TcxIngress(u32),
@@ -18,7 +18,8 @@ pub enum Hook {
     Netfilter(i32),
 }
 
-/// The link, which detaches the program when it is dropped. `None` if the kernel lacks the hook.
+/// Returns the BPF link, which detaches the program on drop, or `None` if the kernel lacks the
+/// hook.
 pub fn attach(namespace: &Namespace, hook: Hook, verdict: u32) -> Option<OwnedFd> {
     let mut link_options = sys::bpf_link_create_opts {
         sz: size_of::<sys::bpf_link_create_opts>() as _,

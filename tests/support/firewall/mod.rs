@@ -1,4 +1,4 @@
-//! Setting rules on the near gateway, and seeing what they do to traffic.
+//! Sets rules on the near gateway, and observes their effect on traffic.
 
 pub mod bpf;
 pub mod survey;
@@ -83,7 +83,7 @@ pub fn moved_by(gateway: &Gateway, each_way: u64, traffic: impl FnOnce()) -> Pac
     after.packets.since(before)
 }
 
-/// Datagrams from [`ADMITTED_PORT`] arrive, and those from another port that go ahead of them don't.
+/// Datagrams from [`ADMITTED_PORT`] arrive, and datagrams from another port do not.
 pub fn assert_filtered(from: &Host, to: &Host) {
     let refused = Pipe::open(from, to).unwrap();
     let bind = || Ok(UdpSocket::bind((from.address, ADMITTED_PORT))?);
@@ -97,8 +97,8 @@ pub fn assert_filtered(from: &Host, to: &Host) {
     }
 }
 
-/// Asks `destination`, which must lead to the pipe's sink and answer under its own address. Gives
-/// the address that the sink saw.
+/// Sends requests to `destination`, which must lead to the pipe's sink. The replies must come from
+/// `destination`. Returns the source address that the sink saw.
 pub fn ask(pipe: &Pipe, destination: SocketAddr) -> SocketAddr {
     let mut buffer = [0; 16];
     let mut ask_once = || {

@@ -1,4 +1,4 @@
-//! A throw-away host with two devices, `lan0` and `wan0`.
+//! Runs the firewall survey on a throw-away host with two devices, `lan0` and `wan0`.
 
 use std::task::Waker;
 
@@ -56,7 +56,7 @@ impl Host {
         self.watch(Waker::noop().clone()).take_news().unwrap()
     }
 
-    /// What is found after `script` has run.
+    /// Runs `script`, and then surveys the host.
     pub fn survey_after(&self, script: &str) -> Vec<FilterHook> {
         self.run(script);
         self.survey()
@@ -80,20 +80,20 @@ impl Host {
         self.namespace.enter(survey).unwrap().unwrap()
     }
 
-    /// Starts a watch. Each call of the result sleeps until it reports what is expected.
+    /// Starts a watch. The returned function blocks until the watch reports the expected hooks.
     pub fn follow(&self) -> impl Fn(&[FilterHook]) + use<> {
-        let bell = EventFd::new().unwrap();
-        let watch = self.watch(bell.clone().into());
+        let event = EventFd::new().unwrap();
+        let watch = self.watch(event.clone().into());
         watch.take_news().unwrap();
         move |expected| {
             let mut poll = PollSet::default();
-            let entry = poll.add(&bell);
-            let mut news = None;
-            while news.as_deref() != Some(expected) {
+            let entry = poll.add(&event);
+            let mut changes = None;
+            while changes.as_deref() != Some(expected) {
                 poll.wait(Some(TIMEOUT));
-                assert!(poll.is_ready(entry), "got {news:?}, and not {expected:?}");
-                bell.silence();
-                news = watch.take_news();
+                assert!(poll.is_ready(entry), "got {changes:?}, and not {expected:?}");
+                event.silence();
+                changes = watch.take_news();
             }
         }
     }
@@ -103,7 +103,7 @@ impl Host {
     }
 }
 
-pub fn obstacle(place: Place, what: &str) -> FilterHook {
+pub fn filter_hook(place: Place, what: &str) -> FilterHook {
     FilterHook {
         place,
         is_nat: false,
@@ -114,6 +114,6 @@ pub fn obstacle(place: Place, what: &str) -> FilterHook {
 pub fn nat(place: Place, what: &str) -> FilterHook {
     FilterHook {
         is_nat: true,
-        ..obstacle(place, what)
+        ..filter_hook(place, what)
     }
 }

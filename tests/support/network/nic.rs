@@ -13,23 +13,23 @@ use super::{Cabling, Link, Namespace, Veth, link_message};
 use crate::guest::{Cable, CableKind};
 use crate::{Guest, wait_for};
 
-/// The second end of a cable.
+/// The gateway's end of a cable.
 #[derive(Clone, Copy, Debug)]
 pub enum Nic {
-    /// The best that the machine has: its emulated model in a guest, and else veth.
+    /// The guest's emulated model, or a veth outside the guest.
     Usual {
         queues: u32,
     },
     Veth(Veth),
-    /// This and the next three are virtio-net, and only in a guest. Its far end has the usual offloads.
+    /// A virtio-net whose far end has the default offloads. It and the NICs below need a guest.
     Virtio,
-    /// It cannot have zero-copy, and has two queues.
+    /// A virtio-net with two queues and without zero-copy.
     CopyOnly,
-    /// It lacks indirect descriptors.
+    /// A virtio-net without indirect descriptors.
     NoIndirect,
-    /// Its wire carries 4 Mbit/s away from it.
+    /// A virtio-net whose link transmits only 4 Mbit/s.
     Slow,
-    /// VMware's NIC, only in a guest. Its driver decides on the number of queues.
+    /// VMware's NIC. Its driver decides on the number of queues.
     Vmxnet3,
 }
 
@@ -54,7 +54,7 @@ impl Nic {
         }
     }
 
-    /// The path that `show` should give for it.
+    /// The path that `show` should report for this NIC.
     pub fn best_path(self) -> &'static str {
         let is_able = matches!(self, Self::Usual { .. } | Self::Virtio | Self::Slow);
         match is_able && Guest::current().is_some_and(|guest| guest.zero_copy) {
@@ -105,7 +105,7 @@ impl Cabling for Nic {
     }
 }
 
-/// igb would look at the addresses alone. virtio-net refuses, but its tap looks at ports anyway.
+/// igb hashes only the addresses by default. virtio-net refuses this, but its tap hashes ports.
 fn spread_udp_by_port(link: &Link) -> Result<()> {
     ["udp4", "udp6"].into_iter().try_for_each(|flow| {
         let arguments = ["-N", &link.name, "rx-flow-hash", flow, "sdfn"];
@@ -113,11 +113,11 @@ fn spread_udp_by_port(link: &Link) -> Result<()> {
     })
 }
 
-/// Moves the ends of a free cable into their namespaces. When those go, Linux brings the NICs back
-/// to the guest's first namespace, which makes them free again.
+/// Moves the ends of a free cable into their namespaces. When a namespace ends, Linux returns its
+/// NICs to the guest's initial namespace, which frees the cable.
 fn take(cables: &[&Cable], ends: [(&Namespace, &str); 2]) -> Result<Option<()>> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    static LOCK: Mutex<()> = Mutex::new(());
+    let _guard = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
     let mut netlink = Netlink::open()?;
     let links = netlink.links()?;
     let index = |mac| Some(links.iter().find(|link| link.mac == Some(mac))?.index);
@@ -129,7 +129,7 @@ fn take(cables: &[&Cable], ends: [(&Namespace, &str); 2]) -> Result<Option<()>> 
         let mut change = link_message([
             LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd()),
             LinkAttribute::IfName(name.into()),
-            // An earlier test may have changed it.
+            // An earlier test may have changed the MTU.
             LinkAttribute::Mtu(1500),
         ]);
         change.header.index = index;
@@ -139,8 +139,8 @@ fn take(cables: &[&Cable], ends: [(&Namespace, &str); 2]) -> Result<Option<()>> 
     Ok(Some(()))
 }
 
-/// Moves a NIC into `namespace` from the caller's namespace. Linux gives it back when `namespace` ends,
-/// if it is physical. Only an unused NIC is taken, so that a typing error cuts nobody off.
+/// Moves a NIC from the caller's namespace into `namespace`. Linux returns a physical NIC when that
+/// namespace ends. Only an unused NIC is taken, so that a typing error cuts nobody off.
 pub fn borrow_nic(namespace: &Namespace, name: &str) -> Result<Link> {
     let mut netlink = Netlink::open()?;
     let nic = netlink.link_named(name)?;
@@ -158,7 +158,7 @@ pub fn borrow_nic(namespace: &Namespace, name: &str) -> Result<Link> {
     namespace.link(&nic.name)
 }
 
-/// Makes a busy receive queue wait this long between polls, or not at all if that is zero.
+/// Makes a busy receive queue wait for `pause` between NAPI polls. Zero turns this off.
 pub fn defer_receiving(link: &Link, pause: Duration) -> Result<()> {
     // Only a sysfs that is mounted from within the namespace shows its devices.
     let script = r#"mount -t sysfs sysfs /sys && cd "/sys/class/net/$0" &&

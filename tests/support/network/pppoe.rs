@@ -14,10 +14,10 @@ use crate::network::{Cabling, Link, Namespace, Veth};
 use crate::rig::ip;
 
 // From `linux/ppp-ioctl.h`.
-const GET_CHANNEL: u32 = 0x8004_7437;
-const ATTACH_CHANNEL: u32 = 0x4004_7438;
-const CONNECT: u32 = 0x4004_743a;
-const NEW_UNIT: u32 = 0xc004_743e;
+const PPPIOCGCHAN: u32 = 0x8004_7437;
+const PPPIOCATTCHAN: u32 = 0x4004_7438;
+const PPPIOCCONNECT: u32 = 0x4004_743a;
+const PPPIOCNEWUNIT: u32 = 0xc004_743e;
 
 /// The session lasts as long as these descriptors.
 #[derive(Default)]
@@ -67,8 +67,8 @@ fn open_session(other_end: [u8; 6]) -> Result<[OwnedFd; 3]> {
 
     let open = || File::options().read(true).write(true).open("/dev/ppp");
     let (channel, unit) = (open()?, open()?);
-    control(&channel, ATTACH_CHANNEL, control(&socket, GET_CHANNEL, 0)?)?;
-    control(&channel, CONNECT, control(&unit, NEW_UNIT, -1)?)?;
+    control(&channel, PPPIOCATTCHAN, control(&socket, PPPIOCGCHAN, 0)?)?;
+    control(&channel, PPPIOCCONNECT, control(&unit, PPPIOCNEWUNIT, -1)?)?;
     Ok([socket.into(), channel.into(), unit.into()])
 }
 

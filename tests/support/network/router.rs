@@ -35,10 +35,10 @@ impl Router {
     pub fn add_one_armed_site(&self, number: u8, cabling: &dyn Cabling) -> Result<Site> {
         let switch = self.namespace.add_bridge(&link_name(number))?;
         let plug_in = |name: &str, cabling: &dyn Cabling| -> Result<Link> {
-            let socket = format!("{}-{name}", switch.name);
-            let [socket, link] =
-                cabling.connect([(&self.namespace, &socket), (&Namespace::new()?, name)])?;
-            socket.join_bridge(&switch)?;
+            let port = format!("{}-{name}", switch.name);
+            let [port, link] =
+                cabling.connect([(&self.namespace, &port), (&Namespace::new()?, name)])?;
+            port.join_bridge(&switch)?;
             Ok(link)
         };
         let host_link = plug_in("eth0", &Veth::WIRE)?;

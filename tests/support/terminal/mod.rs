@@ -25,7 +25,7 @@ pub struct Terminal {
     size: (usize, usize),
 }
 
-/// The program's end.
+/// The slave side of the pseudo-terminal.
 struct Device {
     path: String,
     namespace: Namespace,
@@ -81,7 +81,7 @@ impl Terminal {
     }
 
     pub fn output(&mut self) -> String {
-        // It ends with an error as soon as it would block.
+        // The read ends with an error as soon as it would block.
         let _ = self.master.read_to_end(&mut self.output);
         String::from_utf8_lossy(&self.output).into_owned()
     }
@@ -109,7 +109,7 @@ impl Terminal {
         !screen.is_alternate && !screen.hides_cursor && self.device.stty("-g") == self.first_modes
     }
 
-    /// As when a window is closed, or SSH loses its connection.
+    /// Closes the terminal, as when a window is closed or SSH loses its connection.
     pub fn hang_up(mut self) -> Finished {
         drop(self.master);
         self.top.finish().unwrap()

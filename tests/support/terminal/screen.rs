@@ -1,5 +1,4 @@
-//! What a terminal shows after some output. It knows only what `top` should send, and panics at
-//! anything else.
+//! A terminal emulator for the escape sequences that `top` should send. It panics at any other.
 
 pub struct Screen {
     pub rows: Vec<Vec<(char, Pen)>>,
@@ -11,7 +10,7 @@ pub struct Screen {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Pen {
-    /// In the terminal's palette.
+    /// An index into the terminal's palette.
     pub colour: Option<usize>,
     pub is_bold: bool,
     pub is_dim: bool,
@@ -27,12 +26,12 @@ impl Screen {
             pen: Pen::default(),
         };
         // The output may end within a sequence.
-        let mut pieces = output.trim_end_matches('\x1b').split("\x1b[");
-        screen.print(pieces.next().unwrap());
-        for piece in pieces {
-            if let Some(end) = piece.find(|c: char| c.is_ascii_alphabetic()) {
-                screen.obey(&piece[..end], &piece[end..=end]);
-                screen.print(&piece[end + 1..]);
+        let mut parts = output.trim_end_matches('\x1b').split("\x1b[");
+        screen.print(parts.next().unwrap());
+        for part in parts {
+            if let Some(end) = part.find(|c: char| c.is_ascii_alphabetic()) {
+                screen.execute(&part[..end], &part[end..=end]);
+                screen.print(&part[end + 1..]);
             }
         }
         screen
@@ -54,7 +53,7 @@ impl Screen {
         }
     }
 
-    fn obey(&mut self, parameters: &str, command: &str) {
+    fn execute(&mut self, parameters: &str, command: &str) {
         let numbers = Vec::from_iter(parameters.split(';').flat_map(str::parse::<usize>));
         match (parameters, command) {
             ("?1049", _) => self.is_alternate = command == "h",

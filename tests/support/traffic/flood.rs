@@ -26,7 +26,7 @@ impl Flood {
         Self::cycling(link, std::slice::from_ref(frame))
     }
 
-    /// Of these frames in turn.
+    /// A flood that sends these frames in turn.
     pub(crate) fn cycling(link: &Link, frames: &[UdpFrame]) -> Result<Self> {
         Ok(Self {
             namespace: link.namespace.clone(),

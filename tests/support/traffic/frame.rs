@@ -1,4 +1,4 @@
-//! UDP in Ethernet frames. This shares no code with the gateway, whose frames it is used to judge.
+//! UDP in Ethernet frames. This shares no code with the gateway, whose frames it checks.
 
 use std::net::{IpAddr, SocketAddr};
 

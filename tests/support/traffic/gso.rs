@@ -1,4 +1,4 @@
-//! Datagrams that travel as one super-packet, as they do after GRO.
+//! Sends datagrams as one GSO packet, as they would arrive after GRO.
 
 #![allow(unsafe_code)]
 
@@ -8,9 +8,9 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 
-/// Sends up to 64 datagrams of one length. The first device that cannot carry them whole parts them.
+/// Sends up to 64 datagrams of one length. The first device without UDP GSO segments them.
 pub fn send_gso(socket: &UdpSocket, to: SocketAddr, datagrams: &[&[u8]]) -> Result<()> {
-    let length = datagrams.first().context("the train is empty")?.len() as libc::c_int;
+    let length = datagrams.first().context("there are no datagrams")?.len() as libc::c_int;
     // SAFETY: the option's value is an integer of this size, which outlives the call.
     let outcome = unsafe {
         libc::setsockopt(

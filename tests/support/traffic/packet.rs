@@ -13,7 +13,7 @@ use crate::wait_for;
 const ETHERNET_HEADER: usize = 14;
 const FRAGMENT_HEADER: u8 = 44;
 
-/// All that followed the Ethernet header, which is at least an IP header.
+/// The bytes after the Ethernet header, which hold at least an IP header.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IpPacket(pub Vec<u8>);
 
@@ -59,7 +59,7 @@ impl IpPacket {
         self.address(self.by_family(16, 24))
     }
 
-    /// For IPv6 the first next header.
+    /// For IPv6, this is the first next header.
     pub fn protocol(&self) -> u8 {
         self.0[self.by_family(9, 6)]
     }
@@ -91,17 +91,17 @@ impl IpPacket {
         )
     }
 
-    /// As the header states it.
+    /// The total length that the header states.
     pub fn length(&self) -> usize {
         self.by_family(self.word(2).into(), 40 + usize::from(self.word(4)))
     }
 
-    /// As much as was captured.
+    /// The payload, as far as it was captured.
     pub fn payload(&self) -> &[u8] {
         &self.0[self.header().len()..self.length().min(self.0.len())]
     }
 
-    /// That of an IPv4 header, and that of TCP or UDP.
+    /// Verifies the IPv4 header checksum, and the TCP or UDP checksum.
     pub fn has_valid_checksums(&self) -> bool {
         let addresses = [self.source(), self.destination()].map(octets).concat();
         let length = (self.payload().len() as u16).to_be_bytes();
@@ -141,7 +141,7 @@ impl IpPacket {
 }
 
 impl Tap {
-    /// What `pick` makes of the packets seen so far. Waits until that is at least `count` items.
+    /// Collects what `pick` returns for the captured packets, and waits for at least `count` items.
     pub fn gather<T>(
         &self,
         count: usize,
@@ -157,7 +157,7 @@ impl Tap {
         Ok(picked)
     }
 
-    /// The first packet that is `wanted`. Others that have been seen by then are lost.
+    /// Waits for the first packet that is `wanted`, and discards the others captured so far.
     pub fn first(&self, mut wanted: impl FnMut(&IpPacket) -> bool) -> Result<IpPacket> {
         let mut packets = self.gather(1, |packet| wanted(&packet).then_some(packet))?;
         Ok(packets.swap_remove(0))

@@ -19,7 +19,7 @@ const FRAMES: u32 = 1024;
 const FRAMES_FOR_RECEIVING: u32 = 2048;
 const SEND_BUFFER: usize = 8 << 20;
 
-/// A sender on queue 0 of a device. On veth, the receiving kernel's softirq runs where it does.
+/// A sender on queue 0 of a device. On veth, the receiver's softirq runs on the sender's CPU.
 pub struct Sender {
     umem: Umem,
     tx: TxQueue,
@@ -27,13 +27,13 @@ pub struct Sender {
     /// The frames that neither `queued` nor the kernel holds.
     idle: Vec<FrameDesc>,
     queued: Vec<FrameDesc>,
-    /// As long as there are frames.
+    /// Scratch space for the completion ring, with room for every frame.
     completed: Vec<FrameDesc>,
     _receiving: (RxQueue, FillQueue),
 }
 
 impl Sender {
-    /// In zero-copy mode if the driver has it. Most then need an XDP program on the device.
+    /// Uses zero-copy if the driver has it. Most drivers then need an XDP program on the device.
     pub fn fastest(link: &Link) -> Result<Self> {
         let sender = Self::open(link, BindFlags::empty(), FRAMES, FRAMES_FOR_RECEIVING)?;
         // SAFETY: the queue keeps its socket open.

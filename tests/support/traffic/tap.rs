@@ -12,13 +12,13 @@ use super::UdpFrame;
 use crate::TIMEOUT;
 use crate::network::Link;
 
-/// Holds some 10,000 frames; later ones are missed until those are read.
+/// The buffer holds some 10,000 frames. Frames that arrive while it is full are missed.
 const RECEIVE_BUFFER: usize = 16 << 20;
-/// Longer frames are cut to this.
+/// Longer frames are truncated.
 const SNAP_LENGTH: usize = 2048;
 
-/// Sees a device's frames in both directions, from the moment it is opened, except those that it
-/// sends itself. AF_XDP bypasses it, so it belongs at the far end of a gateway's link.
+/// A packet capture on a device, in both directions. It misses the frames that it injects, and
+/// those of AF_XDP, so it belongs at the far end of a gateway's link.
 pub struct Tap {
     socket: Socket,
 }
@@ -70,7 +70,7 @@ impl Tap {
         frames
     }
 
-    /// The next frame, or `None` after waiting for it in vain.
+    /// The next frame, or `None` after a timeout.
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
         let mut buffer = [0; SNAP_LENGTH];
         loop {

@@ -1,4 +1,4 @@
-//! Builds frames, sound unless a test says otherwise. Shares no code with the product.
+//! Builds frames, which are valid unless a test changes them. This shares no code with the gateway.
 
 use std::net::IpAddr;
 
@@ -15,17 +15,17 @@ pub const IP: usize = 14;
 /// The addresses of one IP version around the gateway.
 pub struct Family {
     pub header_len: usize,
-    /// The gateway's own.
+    /// The gateway's own address.
     pub local: &'static str,
-    /// On the port's link.
+    /// A host on the port's link.
     pub neighbour: &'static str,
-    /// Behind the neighbour.
+    /// A host behind the neighbour.
     pub peer: &'static str,
-    /// Behind the first tunnel.
+    /// A host behind the first tunnel.
     pub remote: &'static str,
-    /// Behind the second tunnel.
+    /// A host behind the second tunnel.
     pub second_remote: &'static str,
-    /// Has no route.
+    /// An address without a route.
     pub nowhere: &'static str,
 }
 
@@ -151,7 +151,7 @@ impl Packet {
             return self
                 .frame()
                 .set(IP + 6, more << 13 | offset)
-                .mend_checksum();
+                .fix_checksum();
         }
         self.extension(44).frame().set(IP + 42, offset << 3 | more)
     }
@@ -182,7 +182,7 @@ impl Packet {
             bytes.extend(word.to_be_bytes());
         }
         bytes.extend(&self.data);
-        Frame(bytes).mend_checksum()
+        Frame(bytes).fix_checksum()
     }
 }
 
@@ -206,10 +206,10 @@ impl Frame {
         self
     }
 
-    /// Changes what the IP header claims to follow it, and nothing else.
+    /// Changes the payload length in the IP header, but not the frame's size.
     pub fn claim_payload(self, len: u16) -> Self {
         if self.is_ipv4() {
-            return self.set(IP + 2, 20 + len).mend_checksum();
+            return self.set(IP + 2, 20 + len).fix_checksum();
         }
         self.set(IP + 4, len)
     }
@@ -220,7 +220,7 @@ impl Frame {
     }
 
     /// Makes an IPv4 header's checksum right again.
-    pub fn mend_checksum(self) -> Self {
+    pub fn fix_checksum(self) -> Self {
         if !self.is_ipv4() {
             return self;
         }

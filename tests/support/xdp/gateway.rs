@@ -23,7 +23,7 @@ const OBJECT: &[u8] = include_bytes!("../../../crates/io/src/xdp/program.o");
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 
-/// The index that [`LAYOUT`] asks for.
+/// The interface index that [`LAYOUT`] gives `lan`.
 const LAN: u32 = 100;
 pub const PORT_MAC: [u8; 6] = [2, 0x11, 0x22, 0x33, 0x44, 0x55];
 pub const PORT: InterfaceSettings = InterfaceSettings {
@@ -63,7 +63,7 @@ pub const fn taken(kind: Kind, tunnel: u16) -> Verdict {
     })
 }
 
-/// A TUN without a reader has no carrier, which keeps no route from being used.
+/// The TUN devices have no reader and so no carrier, but their routes are still used.
 const LAYOUT: &str = "
     link set lo up
     link add lan index 100 type veth peer lan-peer
@@ -89,7 +89,7 @@ const LAYOUT: &str = "
 pub struct Gateway {
     pub program: Program,
     pub lan: u32,
-    twin: Object,
+    copy: Object,
     sockets: Vec<Socket>,
 }
 
@@ -116,11 +116,11 @@ impl Gateway {
                 },
             )
             .unwrap();
-        let twin = load_twin(&mut program, lan);
+        let copy = load_copy(&mut program, lan);
         let mut gateway = Self {
             program,
             lan,
-            twin,
+            copy,
             sockets: Vec::new(),
         };
         gateway.set_local_addresses(&[V4.local, V6.local]);
@@ -188,7 +188,7 @@ impl Gateway {
         }
     }
 
-    /// The mean time of so many runs, for a frame that the program leaves as it is.
+    /// The mean time of `repeat` runs, for a frame that the program passes.
     pub fn time(&self, Frame(frame): &Frame, repeat: u32) -> Duration {
         let mut context = context(frame, self.lan, 0);
         let input = ProgramInput {
@@ -203,7 +203,7 @@ impl Gateway {
     }
 
     fn run<'a>(&self, input: ProgramInput<'a>) -> ProgramOutput<'a> {
-        let program = self.twin.progs_mut().find(|it| it.autoload());
+        let program = self.copy.progs_mut().find(|it| it.autoload());
         program.unwrap().test_run(input).unwrap()
     }
 }
@@ -214,7 +214,7 @@ fn context(frame: &[u8], ifindex: u32, queue: u32) -> Vec<u8> {
     words.map(u32::to_ne_bytes).concat()
 }
 
-fn load_twin(program: &mut Program, ifindex: u32) -> Object {
+fn load_copy(program: &mut Program, ifindex: u32) -> Object {
     let _attachment = program.code.attach(ifindex).unwrap();
     let id = attached_program(ifindex).unwrap();
     let original = aya::programs::loaded_programs()
@@ -226,15 +226,15 @@ fn load_twin(program: &mut Program, ifindex: u32) -> Object {
         .into_iter()
         .map(|id| MapHandle::from_map_id(id).unwrap())
         .collect();
-    let mut twin = ObjectBuilder::default().open_memory(OBJECT).unwrap();
-    for mut map in twin.maps_mut() {
+    let mut copy = ObjectBuilder::default().open_memory(OBJECT).unwrap();
+    for mut map in copy.maps_mut() {
         let original = maps.iter().find(|other| other.name() == map.name());
         map.reuse_fd(original.unwrap().as_fd()).unwrap();
     }
-    for mut program in twin.progs_mut() {
+    for mut program in copy.progs_mut() {
         program.set_autoload(program.name().to_str() == original.name_as_str());
     }
-    twin.load().unwrap()
+    copy.load().unwrap()
 }
 
 /// The ID of the program in a device's driver.
@@ -246,7 +246,7 @@ pub fn attached_program(ifindex: u32) -> Option<u32> {
     (id != 0).then_some(id)
 }
 
-/// A test run ends at the verdict, so the socket is never bound. The map wants a receive ring.
+/// A test run ends at the verdict, so the socket is never bound. An XSKMAP requires its RX ring.
 #[allow(unsafe_code)]
 pub fn xdp_socket() -> Socket {
     let socket = Socket::new(Domain::from(libc::AF_XDP), Type::RAW, None).unwrap();

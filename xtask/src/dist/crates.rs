@@ -1,4 +1,4 @@
-//! The ways of installing with cargo.
+//! Checks `cargo package` and `cargo install`.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, process};
@@ -16,13 +16,13 @@ pub fn check_packages() -> Result<()> {
     package.arg(target).run()
 }
 
-/// Cargo offers the archives to each other through a registry of its own, and takes a version that
-/// it has once unpacked or built for final. So a second run would use the first one's code.
+/// Cargo serves the archives through a temporary registry, and never unpacks or builds a version
+/// twice. A second run would therefore use the first run's code.
 fn forget_earlier_archives(target: &Path) -> Result<()> {
     let home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let home = home.or_else(|| Some(env::home_dir()?.join(".cargo")));
     let home = home.context("cannot find cargo's home; set CARGO_HOME")?;
-    // That registry has no host name to go before the dash.
+    // The temporary registry's directory has no host name before the dash.
     let mut directories = entries(&home.join("registry/src"), "-");
     directories.push(target.join("debug/.fingerprint"));
     for directory in directories {
@@ -39,7 +39,7 @@ fn entries(directory: &Path, prefix: &str) -> Vec<PathBuf> {
     entries.map(|entry| entry.path()).collect()
 }
 
-/// As a user would, and so without `--locked` and the checkout's settings.
+/// Installs as a user would: without `--locked`, and outside the checkout.
 pub fn check_install(profile: &str) -> Result<()> {
     packages::install(&[packages::TESTBED, &["git"]])?;
     let outside = env::temp_dir().join(format!("tightwire-install-{}", process::id()));

@@ -14,9 +14,9 @@ const PROGRAM: &str = "usr/bin/tightwire";
 const CONFFILE: &str = "etc/tightwire/dataplane.toml";
 const MAN_PAGE: &str = "usr/share/man/man8/tightwire.8";
 const DOC: &str = "usr/share/doc/tightwire";
-/// Debian 12's place, which later releases reach through a link.
+/// Debian 12's unit directory, which later releases reach through a link.
 const UNITS: &str = "lib/systemd/system";
-/// They keep their places below [`DOC`], so that their links hold.
+/// These files keep their paths below [`DOC`], so that their links still work.
 const DOCUMENTS: &str =
     "README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs examples monitoring";
 const SCRIPTS: [&str; 2] = ["DEBIAN/postinst", "DEBIAN/postrm"];
@@ -28,7 +28,7 @@ const MANUALS: [(&str, &str); 4] = [
     ("fish", "usr/share/fish/vendor_completions.d/tightwire.fish"),
 ];
 
-/// Returns its file.
+/// Returns the package's path.
 pub fn build(profile: &str) -> Result<PathBuf> {
     packages::install(&[&["binutils", "dpkg-dev", "git"]])?;
     let mut build = cargo("build --locked --package tightwire --profile");
@@ -47,7 +47,7 @@ pub fn build(profile: &str) -> Result<PathBuf> {
     let architecture = packages::architecture()?;
     add_metadata(&tree, &architecture)?;
 
-    // Whatever the builder's umask is.
+    // The modes must not depend on the builder's umask.
     tree.run("chmod", "--recursive u=rwX,go=rX .")?;
     // Keys go here, as into /etc/wireguard.
     tree.run("chmod", "700 etc/tightwire")?;
@@ -121,7 +121,7 @@ impl Tree {
         copy(workspace().join(from_workspace), &self.0.join(to))
     }
 
-    /// Ends the last line.
+    /// Writes `text` with a final newline.
     fn write(&self, name: &str, text: &str) -> Result<()> {
         let path = self.0.join(name);
         path.parent().map_or(Ok(()), fs::create_dir_all)?;

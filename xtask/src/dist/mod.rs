@@ -15,15 +15,15 @@ use crate::{cache, packages};
 #[derive(Args)]
 pub struct Options {
     /// Check these ways of installing instead [default: all]
-    #[arg(long, value_enum, num_args = 0.., value_name = "WAY")]
-    test: Option<Vec<Way>>,
+    #[arg(long, value_enum, num_args = 0.., value_name = "METHOD")]
+    test: Option<Vec<Method>>,
     /// The cargo profile; `dev` builds sooner
     #[arg(long, default_value = "release")]
     profile: String,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Way {
+enum Method {
     /// The package and its units, under systemd in a QEMU guest
     Deb,
     /// `cargo package`, for the whole workspace
@@ -35,21 +35,21 @@ enum Way {
 pub fn run(options: Options) -> Result<()> {
     packages::install(&[packages::BUILD])?;
     let profile = &options.profile;
-    let Some(mut ways) = options.test else {
+    let Some(mut methods) = options.test else {
         println!("{}", deb::build(profile)?.display());
         return Ok(());
     };
-    if ways.is_empty() {
-        ways = Way::value_variants().into();
+    if methods.is_empty() {
+        methods = Method::value_variants().into();
     }
-    ways.into_iter().try_for_each(|way| match way {
-        Way::Deb => systemd::check(&deb::build(profile)?),
-        Way::Crates => crates::check_packages(),
-        Way::Git => crates::check_install(profile),
+    methods.into_iter().try_for_each(|method| match method {
+        Method::Deb => systemd::check(&deb::build(profile)?),
+        Method::Crates => crates::check_packages(),
+        Method::Git => crates::check_install(profile),
     })
 }
 
-/// Where the package goes, and all that is made on the way.
+/// The directory for the package and all intermediate files.
 fn directory() -> Result<PathBuf> {
     let directory = target_directory()?.join("dist");
     std::fs::create_dir_all(&directory)?;

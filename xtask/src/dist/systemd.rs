@@ -1,4 +1,4 @@
-//! Installs the package on a minimal Debian in the guest, and works its units.
+//! Installs the package on a minimal Debian in the guest, and tests its systemd units.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -33,7 +33,7 @@ fn image() -> Result<PathBuf> {
     let [root, partial] = ["root", "partial"].map(|ending| image.with_extension(ending));
     let remove_root = || as_root("rm -rf --one-file-system")?.arg(&root).read();
     remove_root()?;
-    // What it mounts, starts or renames ends with these namespaces.
+    // Whatever debootstrap mounts, starts or renames ends with these namespaces.
     as_root("unshare --mount --uts --pid --fork --kill-child debootstrap --variant=minbase")?
         .args([&format!("--include={INCLUDED}"), SUITE])
         .arg(&root)

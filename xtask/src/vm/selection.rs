@@ -16,7 +16,7 @@ const GATEWAY_MODULES: &str = "control::lifecycle:: firewall::outer:: forwarding
     ports::rings:: protocol::clock_skew:: protocol::cookies:: protocol::floods:: \
     protocol::interop:: protocol::sessions:: threads::designs::";
 
-/// The crates whose tests use the kernel's networking. The tests of the others only compute.
+/// The packages whose tests use the kernel's networking. The other packages' tests only compute.
 const KERNEL_CRATES: [&str; 7] = [
     "host",
     "io",
@@ -65,7 +65,7 @@ impl Selection<'_> {
     }
 }
 
-/// As the end of a command line.
+/// Formats the selection as arguments of `cargo xtask vm`.
 impl fmt::Display for Selection<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -47,13 +47,13 @@ const FULL: &[(&str, Selection)] = &[
     ("--kernel 6.1", KernelDependent("--skip rekey_under")),
 ];
 
-/// All that depends on the driver.
+/// The tests whose outcome depends on the NIC's driver.
 const ON_ANOTHER_DRIVER: &str = "protocol::interop:: ports::rings:: drop_counters::every_packet \
     one_nic_is_both every_size_up_to host::autodetection:: host::tuning:: nics::drivers:: \
     nics::mixed_modes:: nics::ring_exhaustion::";
 
 impl Suite {
-    /// Goes on after a machine that fails.
+    /// Runs every machine of the suite, even after a failure.
     pub fn run(self, minutes: u32) -> Result<()> {
         let runs = match self {
             Self::Quick => QUICK,

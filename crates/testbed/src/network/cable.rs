@@ -1,4 +1,4 @@
-//! How two namespaces are joined.
+//! Links between two namespaces.
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -8,10 +8,10 @@ use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkAttribute, Li
 use super::link::link_message;
 use super::{Link, Namespace};
 
-/// A source of links. Sites and scenarios know nothing else about their NICs.
+/// Makes links, so that sites and scenarios need not know which kind of NIC they have.
 pub trait Cabling {
-    /// Gives each namespace a device of the given name, the two joined, up and usable. The
-    /// second is the one for a gateway.
+    /// Gives each namespace a device of the given name, and returns once both are connected and up.
+    /// The second device is the gateway's.
     fn connect(&self, ends: [(&Namespace, &str); 2]) -> Result<[Link; 2]>;
 }
 
@@ -24,10 +24,11 @@ pub struct Veth {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Offloads {
-    /// What a new veth has: it carries super-packets and unfinished checksums.
+    /// A new veth's features: it carries GSO packets and partial checksums.
     Default,
-    /// The link carries what a cable would. It also keeps order, since each queue is one ring;
-    /// by default a packet waits on the sender's CPU, and a sender that moves can overtake itself.
+    /// No offloads, so the link carries what a cable would. GRO gives each queue a NAPI ring, which
+    /// keeps order. Without it a packet waits in the sending CPU's backlog, and a sender that
+    /// migrates can overtake itself.
     Wire,
 }
 

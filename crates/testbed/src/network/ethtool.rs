@@ -1,4 +1,4 @@
-//! What `ethtool` does. The structures are those of `linux/ethtool.h`, as arrays of words.
+//! The `SIOCETHTOOL` ioctl. The structures of `linux/ethtool.h` are written as arrays of words.
 
 #![allow(unsafe_code)]
 
@@ -25,7 +25,7 @@ impl Link {
     pub fn set_features(&self, features: &[(&str, bool)]) -> Result<()> {
         let socket = self.socket()?;
         let names = self.feature_names(&socket)?;
-        // After the header, each 32 features have a word of those to change and one of their values.
+        // After the header, each block of 32 features has a `valid` and a `requested` word.
         let blocks = names.len().div_ceil(32);
         let mut request = vec![ETHTOOL_SFEATURES, blocks as u32];
         request.resize(2 + 2 * blocks, 0);
@@ -41,25 +41,25 @@ impl Link {
 
     /// The number of queue pairs.
     pub fn channels(&self) -> Result<u32> {
-        let [.., combined] = self.nine_words([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        let [.., combined] = self.ring_or_channel_command([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
         Ok(combined)
     }
 
     pub fn set_channels(&self, combined: u32) -> Result<()> {
-        let mut channels = self.nine_words([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        let mut channels = self.ring_or_channel_command([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
         (channels[0], channels[8]) = (ETHTOOL_SCHANNELS, combined);
-        self.nine_words(channels).map(drop)
+        self.ring_or_channel_command(channels).map(drop)
     }
 
-    /// Gives each receive queue that many descriptors, or the most that it can have.
+    /// Sets the size of each receive ring, up to the NIC's maximum.
     pub fn set_receive_ring(&self, descriptors: u32) -> Result<()> {
-        let mut rings = self.nine_words([ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        let mut rings = self.ring_or_channel_command([ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0])?;
         (rings[0], rings[5]) = (ETHTOOL_SRINGPARAM, descriptors.min(rings[1]));
-        self.nine_words(rings).map(drop)
+        self.ring_or_channel_command(rings).map(drop)
     }
 
-    /// For the commands on channels and rings.
-    fn nine_words(&self, mut command: [u32; 9]) -> Result<[u32; 9]> {
+    /// Runs a command on `struct ethtool_channels` or `struct ethtool_ringparam`.
+    fn ring_or_channel_command(&self, mut command: [u32; 9]) -> Result<[u32; 9]> {
         // SAFETY: the structures of these commands have that length.
         unsafe { self.ethtool(&self.socket()?, &mut command) }?;
         Ok(command)
@@ -70,7 +70,7 @@ impl Link {
     }
 
     fn feature_names(&self, socket: &UdpSocket) -> Result<Vec<String>> {
-        // The mask has 64 bits; the size of each set that it names follows it.
+        // `sset_mask` has 64 bits. The kernel writes the size of each requested set after it.
         let [a, b, c, d, e, f, g, h] = (1u64 << ETH_SS_FEATURES).to_ne_bytes();
         let mask = [[a, b, c, d], [e, f, g, h]].map(u32::from_ne_bytes);
         let mut sizes = [ETHTOOL_GSSET_INFO, 0, mask[0], mask[1], 0];

@@ -29,7 +29,6 @@ pub struct Link {
 }
 
 impl Namespace {
-    /// The device called `name`.
     pub fn link(&self, name: &str) -> Result<Link> {
         let found = self
             .describe(link_message([LinkAttribute::IfName(name.into())]))
@@ -110,7 +109,7 @@ impl Link {
         self.change(self.message([LinkAttribute::Mtu(mtu)]))
     }
 
-    /// Returns it as the other namespace has it: down, and without addresses.
+    /// Returns the device in its new namespace, where it is down and has no addresses.
     pub fn move_to(&self, namespace: &Namespace) -> Result<Link> {
         self.change(self.message([LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd())]))?;
         namespace.link(&self.name)

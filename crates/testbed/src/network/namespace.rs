@@ -18,8 +18,8 @@ use rustix::thread::{
 
 use crate::{Finished, Process};
 
-/// A new namespace copies these from the machine's, whose settings must not matter. Duplicate
-/// address detection would hold up each IPv6 address for a second.
+/// A new namespace inherits these from the machine, whose settings must not affect a test.
+/// Duplicate address detection would delay each IPv6 address by a second.
 const SETTINGS: [(&str, &str); 7] = [
     ("ipv4/ip_forward", "0"),
     ("ipv4/conf/all/rp_filter", "0"),
@@ -101,7 +101,7 @@ impl Namespace {
         Process::spawn(command)
     }
 
-    /// Runs a program inside the namespace, to its end.
+    /// Runs a program inside the namespace, and waits for it to exit.
     pub fn run(
         &self,
         program: impl AsRef<OsStr>,

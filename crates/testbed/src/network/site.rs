@@ -24,7 +24,7 @@ pub const LAN: &str = "lan0";
 /// The name of a gateway's port towards the other sites.
 pub const WAN: &str = "wan0";
 
-/// As many as have room in a /24.
+/// Each site takes a /27 out of a /24.
 const MAX_SITES: u8 = 8;
 /// The host part of a router's address, on a LAN and on a WAN link.
 pub const ROUTER: u8 = 1;
@@ -41,7 +41,7 @@ pub enum Family {
 impl Family {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    /// The one of the two that belongs to this family.
+    /// Returns the argument that belongs to this family.
     pub fn pick<T>(self, ipv4: T, ipv6: T) -> T {
         match self {
             Self::V4 => ipv4,
@@ -58,7 +58,7 @@ impl Family {
     }
 }
 
-/// One end of a conversation: an address, and the namespace that has it.
+/// An address, and the namespace that has it.
 #[derive(Clone)]
 pub struct Host {
     pub namespace: Namespace,

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-/// A prime, so that no mix-up of buffers or segments lands on equal bytes.
+/// The period is a prime, so that swapped buffers or segments never hold equal bytes.
 const PERIOD: usize = 262_139;
 pub(super) const MAX_LENGTH: usize = 128 * 1024;
 

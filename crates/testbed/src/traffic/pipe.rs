@@ -10,7 +10,7 @@ use socket2::SockRef;
 use crate::TIMEOUT;
 use crate::network::Host;
 
-/// Room for any window of a stream, whatever the machine's default is.
+/// The buffer holds any stream's window, whatever the machine's default size is.
 const RECEIVE_BUFFER: usize = 4 << 20;
 pub(super) const MAX_DATAGRAM: usize = 65_535;
 

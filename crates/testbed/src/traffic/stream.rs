@@ -12,28 +12,28 @@ use crate::network::Host;
 /// Each payload starts with its number.
 const NUMBER_LENGTH: usize = 8;
 
-/// UDP traffic with at most `window` datagrams under way. No queue that holds a window can
+/// UDP traffic with at most `window` datagrams in flight. A queue that holds a window cannot
 /// overflow, so a slow or busy machine makes the stream slower, but never lossy.
 #[derive(Clone, Debug)]
 pub struct Stream {
     /// Datagrams take this many source ports in turn.
     pub flows: usize,
     pub window: usize,
-    /// The payloads' lengths, from 8 bytes.
+    /// The range of payload lengths. The minimum is 8 bytes.
     pub lengths: RangeInclusive<usize>,
 }
 
-/// What became of a stream's datagrams. One that is damaged or duplicated is an error instead.
+/// What became of a stream's datagrams. A damaged or duplicated datagram is an error instead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub delivered: u64,
     pub lost: u64,
-    /// Delivered after a later datagram of the same flow.
+    /// Datagrams that arrived after a later datagram of the same flow.
     pub reordered: u64,
 }
 
 impl Stream {
-    /// Sends for as long as `more` says so, given the number sent, and then waits for the rest.
+    /// Sends until `more`, given the count so far, returns false. Then waits for the last arrivals.
     pub fn run(&self, from: &Host, to: &Host, mut more: impl FnMut(u64) -> bool) -> Result<Tally> {
         ensure!(
             *self.lengths.start() >= NUMBER_LENGTH,
@@ -44,33 +44,33 @@ impl Stream {
             .collect::<Result<Vec<_>>>()?;
         let sink = to.udp_socket()?;
         let destination = sink.local_addr()?;
-        let mut ledger = Ledger::new(self);
+        let mut tracker = Tracker::new(self);
         let mut buffer = vec![0; MAX_DATAGRAM];
         let mut sending = true;
         loop {
-            while sending && ledger.under_way.len() < self.window {
-                sending = more(ledger.sent);
+            while sending && tracker.in_flight.len() < self.window {
+                sending = more(tracker.sent);
                 if sending {
-                    let (flow, payload) = ledger.issue(&mut buffer);
+                    let (flow, payload) = tracker.issue(&mut buffer);
                     sources[flow].send_to(payload, destination)?;
                 }
             }
-            if ledger.under_way.is_empty() {
+            if tracker.in_flight.is_empty() {
                 break;
             }
             match receive(&sink, &mut buffer)? {
-                Some(payload) => ledger.accept(payload)?,
+                Some(payload) => tracker.accept(payload)?,
                 None => break,
             }
         }
-        Ok(ledger.close())
+        Ok(tracker.close())
     }
 
     fn flow(&self, number: u64) -> usize {
         (number % self.flows as u64) as usize
     }
 
-    /// What follows the number. The stride is a prime, so that neighbours differ in length.
+    /// The payload after the number. The stride is a prime, so consecutive lengths differ.
     fn body(&self, number: u64) -> &'static [u8] {
         let (shortest, longest) = (*self.lengths.start(), *self.lengths.end());
         let extra = number * 7919 % (longest - shortest + 1) as u64;
@@ -78,23 +78,23 @@ impl Stream {
     }
 }
 
-/// The account of what was sent and what has arrived.
-struct Ledger<'a> {
+/// Tracks which datagrams were sent and which have arrived.
+struct Tracker<'a> {
     stream: &'a Stream,
     sent: u64,
-    under_way: BTreeSet<u64>,
+    in_flight: BTreeSet<u64>,
     /// The highest number that each flow has delivered.
     latest: Vec<u64>,
     reordered: u64,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Tracker<'a> {
     fn new(stream: &'a Stream) -> Self {
         let latest = vec![0; stream.flows];
         Self {
             stream,
             sent: 0,
-            under_way: BTreeSet::new(),
+            in_flight: BTreeSet::new(),
             latest,
             reordered: 0,
         }
@@ -104,7 +104,7 @@ impl<'a> Ledger<'a> {
     fn issue<'b>(&mut self, buffer: &'b mut [u8]) -> (usize, &'b [u8]) {
         let number = self.sent;
         self.sent += 1;
-        self.under_way.insert(number);
+        self.in_flight.insert(number);
         let body = self.stream.body(number);
         let payload = &mut buffer[..NUMBER_LENGTH + body.len()];
         payload[..NUMBER_LENGTH].copy_from_slice(&number.to_be_bytes());
@@ -118,7 +118,7 @@ impl<'a> Ledger<'a> {
             .context("a datagram was cut short")?;
         let number = u64::from_be_bytes(*number);
         ensure!(
-            self.under_way.remove(&number),
+            self.in_flight.remove(&number),
             "datagram {number} came twice, or was never sent"
         );
         ensure!(
@@ -132,7 +132,7 @@ impl<'a> Ledger<'a> {
     }
 
     fn close(self) -> Tally {
-        let lost = self.under_way.len() as u64;
+        let lost = self.in_flight.len() as u64;
         Tally {
             delivered: self.sent - lost,
             lost,
@@ -154,19 +154,19 @@ mod tests {
     /// Sends four datagrams, lets `network` change them, and delivers the result.
     fn through(network: impl FnOnce(&mut Vec<Vec<u8>>)) -> Result<Tally> {
         let stream = STREAM;
-        let mut ledger = Ledger::new(&stream);
+        let mut tracker = Tracker::new(&stream);
         let mut payloads = (0..4)
-            .map(|_| ledger.issue(&mut [0; 40]).1.to_vec())
+            .map(|_| tracker.issue(&mut [0; 40]).1.to_vec())
             .collect();
         network(&mut payloads);
         payloads
             .iter()
-            .try_for_each(|payload| ledger.accept(payload))?;
-        Ok(ledger.close())
+            .try_for_each(|payload| tracker.accept(payload))?;
+        Ok(tracker.close())
     }
 
     #[test]
-    fn only_overtaking_within_a_flow_is_reordering() {
+    fn reordering_counts_only_within_a_flow() {
         let tally = |reordered| Tally {
             delivered: 4,
             lost: 0,

@@ -11,8 +11,8 @@ use super::pattern::{MAX_LENGTH, pattern};
 use crate::TIMEOUT;
 use crate::network::Host;
 
-/// Sends over one connection for as long as `more` says so, given the bytes sent. Returns their
-/// number once all have arrived and been compared.
+/// Sends over one connection until `more`, given the bytes sent, returns false. Returns the byte
+/// count once all bytes have arrived and been compared.
 pub fn transfer(from: &Host, to: &Host, more: impl FnMut(u64) -> bool) -> Result<u64> {
     let (sender, receiver) = connect(from, to)
         .with_context(|| format!("cannot connect from {} to {}", from.address, to.address))?;

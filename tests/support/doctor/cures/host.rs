@@ -10,13 +10,13 @@ use clap::ValueEnum;
 
 use super::{Cure, needs_guest, verdicts};
 use crate::checks::assert_streams;
-use crate::doctor::Patient;
+use crate::doctor::Doctor;
 use crate::network::Family;
-use crate::operator::shadow_program;
+use crate::operator::mock_program;
 use crate::rig::{Network, Setup, wait_for_fast_path};
 use crate::{Gateway, binary};
 
-/// Stand-ins for the programs that would change the machine's packages and services. A package
+/// Mocks for the programs that would change the machine's packages and services. The mock package
 /// manager links the real program into its own folder.
 const PACKAGE_MANAGER: &str = r#"program=${2%ables}; ln -s "$(command -v $program)" "${0%/*}""#;
 const SYSTEMCTL: &str = r#"
@@ -32,12 +32,12 @@ const IN_NAMESPACE: &str = r#"mount -t sysfs sysfs /sys && exec "$@""#;
 
 pub struct Host {
     pub gateway: Option<Gateway>,
-    /// Whatever a scenario needs to stay until the end.
-    pub props: Vec<Box<dyn Any>>,
-    pub patient: Patient,
+    /// Resources that a scenario needs until the end of the test.
+    pub resources: Vec<Box<dyn Any>>,
+    pub doctor: Doctor,
     /// The arguments of `doctor` and `up`. A `set:` line goes into the first.
     pub files: Vec<PathBuf>,
-    /// The words of the programs that start `doctor` and `up`.
+    /// The command prefix with which `doctor` and `up` are started.
     pub wrapper: String,
     /// Whether traffic is accelerated in the end, once the firewall is gone.
     pub becomes_fast: bool,
@@ -48,40 +48,41 @@ impl Host {
         Self::with(setup, |_| {})
     }
 
-    /// `change` comes before the file is written.
+    /// Calls `change` before the configuration file is written.
     pub fn with(setup: Setup, change: impl FnOnce(&mut Network)) -> Self {
-        let mut patient = Patient::new(setup);
-        change(&mut patient.network);
-        verdicts::install(&patient.network);
-        let folder = patient.folder.path();
+        let mut doctor = Doctor::new(setup);
+        change(&mut doctor.network);
+        verdicts::install(&doctor.network);
+        let folder = doctor.folder.path();
         for name in ["apt-get", "dnf", "zypper", "pacman", "apk"] {
-            shadow_program(folder, name, PACKAGE_MANAGER);
+            mock_program(folder, name, PACKAGE_MANAGER);
         }
-        shadow_program(folder, "systemctl", SYSTEMCTL);
-        shadow_program(folder, "sudo", r#"exec "$@""#);
-        // The guest's own knows where its modules are.
-        shadow_program(folder, "modprobe", r#"exec /modprobe "$@""#);
-        shadow_program(folder, "in-namespace", IN_NAMESPACE);
+        mock_program(folder, "systemctl", SYSTEMCTL);
+        mock_program(folder, "sudo", r#"exec "$@""#);
+        // The guest's `/modprobe` knows where the modules are.
+        mock_program(folder, "modprobe", r#"exec /modprobe "$@""#);
+        mock_program(folder, "in-namespace", IN_NAMESPACE);
         symlink(binary(), folder.join("tightwire")).unwrap();
         Self {
             gateway: None,
-            props: Vec::new(),
-            files: vec![patient.file()],
+            resources: Vec::new(),
+            files: vec![doctor.file()],
             wrapper: String::new(),
             becomes_fast: true,
-            patient,
+            doctor,
         }
     }
 
     pub fn network(&self) -> &Network {
-        &self.patient.network
+        &self.doctor.network
     }
 
     pub fn folder(&self) -> String {
-        self.patient.folder.path().display().to_string()
+        self.doctor.folder.path().display().to_string()
     }
 
-    /// The words that run a program as on the host itself, with the stand-ins first in `PATH`.
+    /// The command prefix that gives a program the namespace's sysfs, and the mocks first in
+    /// `PATH`.
     fn prefix(&self) -> String {
         let (folder, path) = (self.folder(), env::var("PATH").unwrap());
         format!("env PATH={folder}:{path} unshare --mount in-namespace")
@@ -103,23 +104,23 @@ impl Host {
         self.gateway = Some(self.network().launch(words.chain(files).collect()));
     }
 
-    /// Follows one finding's lines and asks again, until there is no new line. Of the cures that
-    /// need the guest it follows only `wanted`. Returns the kinds that it has followed.
+    /// Applies one finding's cures and runs doctor again, until it prints no new cure. Of the cures
+    /// that need the guest, only `wanted` is applied. Returns the kinds that were applied.
     pub fn follow_doctor(&mut self, wanted: Cure) -> Vec<Cure> {
         let mut followed = Vec::new();
         loop {
             let wrapper = format!("{} env {}", self.prefix(), self.wrapper);
-            let visit = self.patient.visit_under(&wrapper, &self.files);
-            let mut findings = cures_by_finding(&visit.text);
+            let report = self.doctor.report_under(&wrapper, &self.files);
+            let mut findings = cures_by_finding(&report.text);
             for cures in &mut findings {
                 cures.retain(|(cure, _)| *cure == wanted || !needs_guest(*cure));
-                // These show more of a finding, and do not end it.
+                // These commands only show details, so their finding stays.
                 cures.retain(|it| {
                     !(matches!(it.0, Cure::Show | Cure::Top) && followed.contains(it))
                 });
             }
             let Some(cures) = findings.into_iter().find(|cures| !cures.is_empty()) else {
-                assert_eq!(visit.code, 0, "a problem is left");
+                assert_eq!(report.code, 0, "a problem is left");
                 return followed.into_iter().map(|(cure, _)| cure).collect();
             };
             let leaked = verdicts::would_leak(self.network());
@@ -128,7 +129,7 @@ impl Host {
                 assert!(is_new, "`{line}` has not helped");
                 self.follow(*cure, line);
             }
-            // The stand-in for systemctl starts nothing.
+            // The mock systemctl starts nothing.
             if wanted == Cure::SwitchUnits && self.gateway.is_none() {
                 self.start();
             }
@@ -146,7 +147,7 @@ impl Host {
                 let words = words.split(' ').map(OsString::from);
                 let words = words.chain([format!("exec {line}").into()]);
                 self.gateway = Some(self.network().launch(words.collect()));
-                self.network().greet();
+                self.network().establish();
             }
             (Cure::Capability, Some((setting, _))) => {
                 let name = setting.split_once("CAP_").unwrap().1.to_lowercase();
@@ -175,7 +176,7 @@ impl Host {
         if let Some(mut gateway) = self.gateway.take() {
             gateway.terminate().unwrap();
             self.start();
-            self.network().greet();
+            self.network().establish();
         }
     }
 
@@ -192,7 +193,7 @@ impl Host {
             let (near, far) = network.hosts(Family::V4);
             assert_streams(&near, &far);
         }
-        // Only then does it give the guest's interrupts their earlier CPUs back.
+        // Only a clean stop restores the affinity of the guest's interrupts.
         let stopped = self.gateway.take().unwrap().terminate();
         stopped.unwrap().success().unwrap();
     }

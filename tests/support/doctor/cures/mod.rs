@@ -10,8 +10,8 @@ use std::panic::catch_unwind;
 use clap::ValueEnum;
 use tightwire::Cure;
 
-/// Whether provoking or following it changes more than a network namespace, or takes a NIC or a
-/// kernel feature that only the guest is sure to have.
+/// Whether the cure's scenario changes more than a network namespace, or needs a NIC or a kernel
+/// feature that only the guest is sure to have.
 fn needs_guest(cure: Cure) -> bool {
     use Cure::*;
     matches!(

@@ -11,8 +11,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 use super::host::Host;
 use super::{Cure, verdicts};
 use crate::network::{Family, LAN, Nic, WAN};
-use crate::operator::{shadow_program, stranger};
-use crate::overload::{burst, while_frozen};
+use crate::operator::{mock_program, idle_peer};
+use crate::overload::{burst, while_stopped};
 use crate::rig::{Network, Setup, ip, wait_for_status};
 use crate::{Dataplane, Guest, Stock, wait_for, wait_until};
 
@@ -115,7 +115,7 @@ fn changing_guest(setup: Setup, change: &str, undo: &str) -> Host {
     }
     assert!(Guest::current().is_some());
     let mut host = Host::new(setup);
-    host.props.push(Box::new(Undo(undo.into())));
+    host.resources.push(Box::new(Undo(undo.into())));
     host.shell(change);
     host
 }
@@ -127,7 +127,7 @@ fn other_wireguard() -> Host {
 fn add_other_wireguard(mut host: Host) -> Host {
     let Network { near, ours, .. } = host.network();
     let stock = Stock::usual(&near.gateway, ours).unwrap();
-    host.props.push(Box::new(stock));
+    host.resources.push(Box::new(stock));
     host
 }
 
@@ -152,11 +152,12 @@ fn taken_port() -> Host {
     let Network { near, ours, .. } = host.network();
     let listen = || Ok(UdpSocket::bind(("0.0.0.0", ours.listen_port))?);
     let socket = near.gateway.enter(listen).unwrap();
-    host.props.push(Box::new(socket));
+    host.resources.push(Box::new(socket));
     host
 }
 
-/// It needs bash for its hook, and nft to get past the uplink's strict reverse-path filter.
+/// The gateway needs bash for its hook, and nft to get past the uplink's strict reverse-path
+/// filter.
 fn full_tunnel_without_programs() -> Host {
     let mut host = Host::with(
         USUAL.with_options(&[r#"post_up = ["true"]"#]),
@@ -203,7 +204,7 @@ fn jumbo_port_without_multi_buffer() -> Host {
     host
 }
 
-/// The other ends send on one queue too, and so never on a new one.
+/// The veth peers send on one queue too, so they never use a queue that the cure adds.
 fn fewer_queues_than_lanes() -> Host {
     let two_queues = Nic::veth(2);
     let host = Host::new(USUAL.with_dataplane_options(&["lanes = 2"]).on(two_queues));
@@ -221,7 +222,7 @@ fn fewer_queues_than_lanes() -> Host {
 /// Linux deletes a device's IPv6 routes when its MTU goes below 1280.
 fn lost_routes() -> Host {
     let host = running(Host::new(USUAL));
-    host.network().greet();
+    host.network().establish();
     host.shell(&format!(
         "ip link set {} mtu 1200",
         host.network().ours.name
@@ -231,10 +232,10 @@ fn lost_routes() -> Host {
 
 fn silent_peers() -> Host {
     let host = running(Host::with(USUAL, |network| {
-        let peers = (1..=4).map(|number| stranger(&format!("10.9.0.{number}/32")));
+        let peers = (1..=4).map(|number| idle_peer(&format!("10.9.0.{number}/32")));
         network.ours.peers.extend(peers);
     }));
-    host.network().greet();
+    host.network().establish();
     host
 }
 
@@ -242,9 +243,9 @@ fn overflowed_ring() -> Host {
     let mut host = Host::new(USUAL);
     verdicts::remove(host.network());
     host.start();
-    let (network, gateway) = (&host.patient.network, host.gateway.as_mut().unwrap());
+    let (network, gateway) = (&host.doctor.network, host.gateway.as_mut().unwrap());
     network.warm_up(gateway);
-    while_frozen(gateway, |_| drop(burst(network, b"one of many")));
+    while_stopped(gateway, |_| drop(burst(network, b"one of many")));
     verdicts::install(network);
     wait_for_status(gateway, "the rules to be noticed", |status| {
         status
@@ -261,10 +262,10 @@ fn placing_interrupts() -> Setup {
         .on(Nic::Usual { queues: 4 })
 }
 
-/// As after a driver's reset.
+/// Moves the interrupts away, as a driver reset does.
 fn displaced_interrupts() -> Host {
     let host = running(Host::new(placing_interrupts()));
-    host.network().greet();
+    host.network().establish();
     for interrupt in host.gateway.as_ref().unwrap().status().unwrap().interrupts {
         let file = format!("/proc/irq/{}/smp_affinity_list", interrupt.irq);
         fs::write(file, "0").unwrap();
@@ -274,14 +275,14 @@ fn displaced_interrupts() -> Host {
 
 fn irqbalance() -> Host {
     let mut host = Host::new(placing_interrupts());
-    let folder = host.patient.folder.path();
+    let folder = host.doctor.folder.path();
     symlink("/bin/sleep", folder.join("irqbalance")).unwrap();
-    // A shell reaps it, or its name would stay in /proc.
+    // A shell reaps the process, whose name would otherwise stay in /proc.
     let script = r#"cd "${0%/*}"; ./irqbalance 120 & echo $! >irqbalance.pid; wait"#;
-    shadow_program(folder, "service", script);
+    mock_program(folder, "service", script);
     let gateway = &host.network().near.gateway;
     let service = gateway.spawn(Command::new(folder.join("service"))).unwrap();
     wait_until("irqbalance", || folder.join("irqbalance.pid").exists());
-    host.props.push(Box::new(service));
+    host.resources.push(Box::new(service));
     host
 }

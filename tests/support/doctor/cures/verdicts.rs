@@ -7,11 +7,11 @@ use crate::overload::get_through;
 use crate::rig::{Network, ip, run, shell};
 use crate::traffic::Pipe;
 
-/// Source ports.
+/// The source ports that the rules drop and masquerade.
 const REFUSED: u16 = 4001;
 const MASQUERADED: u16 = 4002;
 
-/// The rules, and a strict reverse-path filter on the uplink.
+/// Installs the rules, and a strict reverse-path filter on the uplink.
 pub fn install(network: &Network) {
     let script = format!(
         "nft 'add table inet test
@@ -69,7 +69,7 @@ fn assert_forged_source_is_dropped(network: &Network) {
     assert_dropped(&bind(&forger, 0), &honest);
 }
 
-/// What `source` sends to the pipe's sink would arrive ahead of what the pipe carries.
+/// A datagram from `source` that got through would arrive ahead of the pipe's own.
 fn assert_dropped(source: &UdpSocket, allowed: &Pipe) {
     let sink = allowed.sink.local_addr().unwrap();
     for _ in 0..5 {

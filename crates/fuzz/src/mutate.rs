@@ -1,4 +1,4 @@
-//! Changes to samples, for the seeded form. Some suit binary formats, and some suit text.
+//! Mutates samples for the seeded fuzzer. Some mutations suit binary formats, and some suit text.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
-/// The edges of integers and prefixes, and what ends a token or a line.
+/// Boundary values of integers and prefix lengths, and delimiters of tokens and lines.
 const WORDS: &str = "|0|1|-1|32|33|128|129|255|256|65535|65536|4294967296|18446744073709551615|\
     0x|off|true|\"|'|\\|#|=|,|:|/|[|]|{|}| |\n|\r|\0|\x1b|é|\u{feff}|\u{202e}";
 
@@ -14,12 +14,12 @@ pub fn one_of(samples: &[&[u8]], rng: &mut StdRng) -> Vec<u8> {
     let mut bytes = samples.choose(rng).expect("a target has samples").to_vec();
     for _ in 0..rng.random_range(1..=3) {
         let donor = samples[rng.random_range(0..samples.len())];
-        damage(&mut bytes, donor, rng);
+        mutate(&mut bytes, donor, rng);
     }
     bytes
 }
 
-fn damage(bytes: &mut Vec<u8>, donor: &[u8], rng: &mut StdRng) {
+fn mutate(bytes: &mut Vec<u8>, donor: &[u8], rng: &mut StdRng) {
     let unit = *Unit::ALL.choose(rng).unwrap();
     let place = unit.within(bytes, rng);
     let borrowed = &donor[unit.within(donor, rng)];

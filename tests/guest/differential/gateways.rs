@@ -1,4 +1,4 @@
-//! Two gateways that differ only in who runs the tunnel.
+//! Two gateways that differ only in their WireGuard implementation.
 
 use std::fs;
 use std::io::Write;
@@ -11,14 +11,14 @@ use tightwire_tests::rig::{ip, wait_for_status};
 use tightwire_tests::traffic::Tap;
 use tightwire_tests::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName, binary};
 
-use super::plan::{
+use super::addresses::{
     BROADCAST, GATEWAY, HOSTS, LISTEN_PORT, MARKER, Net, Port, ROUTERS, SECOND_ADDRESS, Spoke,
 };
 use super::probe::Probe;
 use super::rules::{self, Rules};
 use super::setups::Setup;
 
-/// Nothing that comes out may depend on the time.
+/// These sysctls keep the output independent of time.
 const SETTINGS: [(&str, &str); 8] = [
     ("ipv4/icmp_ratemask", "0"),
     ("ipv6/icmp/ratemask", "\n"),
@@ -29,7 +29,7 @@ const SETTINGS: [(&str, &str); 8] = [
     ("ipv6/conf/default/mldv2_unsolicited_report_interval", "1"),
     ("ipv6/conf/default/accept_ra", "0"),
 ];
-/// Under `netfilter/nf_conntrack_`. No entry may expire in one gateway before it does in the other.
+/// Sysctls after `netfilter/nf_conntrack_`. No entry may expire in one gateway before the other.
 const CONNTRACK_TIMEOUTS: &str = "frag6_timeout generic_timeout gre_timeout icmp_timeout \
     icmpv6_timeout udp_timeout udp_timeout_stream tcp_timeout_close tcp_timeout_max_retrans \
     tcp_timeout_syn_recv tcp_timeout_syn_sent tcp_timeout_unacknowledged";
@@ -38,19 +38,19 @@ const ERROR_COST: &str = "/proc/sys/net/ipv4/route/error_cost";
 /// wg-quick's mark and table.
 const FULL_TUNNEL: &str = "51820";
 
-pub struct Twins {
+pub struct Gateways {
     pub linux: Probe,
     pub tightwire: Probe,
     pub gateway: Gateway,
     keys: [PrivateKey; 2],
     tunnel: Tunnel,
     _stock: Stock,
-    /// Those with NICs: each gateway's, and then that of its cables' far ends.
+    /// Each gateway's namespace, followed by the namespace with the far ends of its cables.
     namespaces: Vec<Namespace>,
     error_cost: String,
 }
 
-impl Twins {
+impl Gateways {
     pub fn start(setup: &Setup) -> Self {
         crate::guest();
         let keys = Spoke::BOTH.map(|_| new_key());
@@ -64,8 +64,8 @@ impl Twins {
         }
         route(&namespace, setup, &tunnel.name);
 
-        // Routes need the device, which outlives a first run. The second then starts with all of
-        // them, so that the test need not guess when it has caught up.
+        // Routes need the device, which outlives a first run. The second run starts with all routes
+        // in place, so the test need not guess when the gateway has caught up.
         let (namespace, outside, tightwire) = host(setup);
         namespaces.extend([namespace.clone(), outside]);
         let tunnels = std::slice::from_ref(&tunnel);
@@ -82,7 +82,7 @@ impl Twins {
 
         let error_cost = fs::read_to_string(ERROR_COST).unwrap();
         fs::write(ERROR_COST, "0").unwrap();
-        let twins = Self {
+        let pair = Self {
             linux,
             tightwire,
             gateway,
@@ -94,11 +94,11 @@ impl Twins {
         };
         if setup.has_rules() {
             // The settings appear with the module, which the first rule loads.
-            twins.load_rules(&[rules::stateful_firewall]);
-            twins.gateways().for_each(steady_conntrack);
-            twins.load_rules(setup.rule_sets[0]);
+            pair.load_rules(&[rules::stateful_firewall]);
+            pair.gateways().for_each(steady_conntrack);
+            pair.load_rules(setup.rule_sets[0]);
         }
-        twins
+        pair
     }
 
     fn gateways(&self) -> impl Iterator<Item = &Namespace> {
@@ -117,15 +117,15 @@ impl Twins {
         });
     }
 
-    pub fn shake_hands(&mut self) {
+    pub fn handshake(&mut self) {
         let gateway = self.tunnel.private_key.public_key();
         for probe in [&mut self.linux, &mut self.tightwire] {
-            probe.shake_hands(&self.keys, gateway);
+            probe.handshake(&self.keys, gateway);
         }
     }
 }
 
-impl Drop for Twins {
+impl Drop for Gateways {
     fn drop(&mut self) {
         // A panic here would hide the test's own.
         let _ = fs::write(ERROR_COST, &self.error_cost);
@@ -168,12 +168,12 @@ fn tunnel(setup: &Setup, [a, b]: &[PrivateKey; 2]) -> Tunnel {
         addresses: Family::BOTH.map(address).into(),
         peers,
         options: vec![format!("mtu = {}", Tunnel::MTU)],
-        // For a fresh name and key.
+        // The site is only there to get a fresh name and key.
         ..Tunnel::new(&Site::new(0, &Veth::WIRE).unwrap())
     }
 }
 
-/// A router without a tunnel, the namespace of its cables' far ends, and a probe on those.
+/// Returns a router without a tunnel, the namespace of its cables' far ends, and a probe on them.
 fn host(setup: &Setup) -> (Namespace, Namespace, Probe) {
     let (gateway, outside) = (Namespace::new().unwrap(), Namespace::new().unwrap());
     outside
@@ -205,7 +205,7 @@ fn host(setup: &Setup) -> (Namespace, Namespace, Probe) {
         gateway.sysctl(name, value).unwrap();
     }
     ip_for_both(&gateway, |family| addresses(setup, family));
-    (gateway, outside, Probe::new(taps, setup.dialled_port))
+    (gateway, outside, Probe::new(taps, setup.endpoint_port))
 }
 
 /// The device that has the port's addresses.
@@ -220,13 +220,13 @@ fn vlan(port: Port) -> u16 {
     [10, 20][port as usize]
 }
 
-/// Redirects have rate limits that no setting lifts, so the ports send none. For IPv6 that takes
-/// the lack of a link-local address.
+/// ICMP redirects have rate limits that no sysctl lifts, so the ports must send none. For IPv6,
+/// removing the link-local address achieves that.
 fn links(setup: &Setup) -> Vec<String> {
     let mut lines = Vec::new();
     for port in Port::BOTH {
         let (name, device, id) = (port.name(), device(setup, port), vlan(port));
-        // Or the NICs would drop an odd frame before anyone saw it.
+        // The NICs would otherwise drop frames for other MACs.
         lines.push(format!("link set {name} promisc on"));
         lines.push(format!("address flush dev {name} scope link"));
         if setup.has_vlans {
@@ -317,7 +317,7 @@ fn ip_for_both(namespace: &Namespace, lines: impl Fn(Family) -> Vec<String>) {
     ip_batch(namespace, "-6 ", &lines(Family::V6));
 }
 
-/// The guest is slow to start a process.
+/// Runs all lines in one `ip`, because the guest is slow to start a process.
 fn ip_batch(namespace: &Namespace, options: &str, lines: &[String]) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     writeln!(file, "{}", lines.join("\n")).unwrap();

@@ -4,22 +4,22 @@ use tightwire_tests::UdpPath;
 use tightwire_tests::network::Family;
 
 use super::framing::Framing;
-use super::plan::{BROADCAST, HOSTS, Net, Port};
+use super::addresses::{BROADCAST, HOSTS, Net, Port};
 use super::wire::{self, DESTINATION_OPTIONS, HOP_BY_HOP, Header, UDP, set_word, word};
 
 const LINK_MTU: usize = 1500;
 
 #[derive(Clone, Copy)]
-pub struct Envelope {
+pub struct OuterPacket {
     pub path: UdpPath,
     pub tos: u8,
     pub id: u16,
     pub framing: Framing,
-    pub quirk: Option<Quirk>,
+    pub anomaly: Option<OuterAnomaly>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quirk {
+pub enum OuterAnomaly {
     Ttl(u8),
     Options,
     HopByHop,
@@ -33,18 +33,18 @@ pub enum Quirk {
     BadUdpChecksum,
     LoopbackSource,
     MulticastSource,
-    /// From an address that is routed to the other port.
+    /// The source is an address that is routed to the other port.
     LanSource,
     ToBroadcast,
     ToOtherPort,
     ToOtherHost,
     Twice,
-    /// One bit of the message's byte at this place.
+    /// One bit is flipped in the message's byte at this offset.
     Flipped(usize),
     MessageLength(usize),
 }
 
-impl Quirk {
+impl OuterAnomaly {
     pub const ALL: &[(&str, Self)] = &[
         ("outer TTL 0", Self::Ttl(0)),
         ("outer TTL 1", Self::Ttl(1)),
@@ -77,14 +77,14 @@ impl Quirk {
     ];
 }
 
-impl Envelope {
+impl OuterPacket {
     pub fn usual(path: UdpPath) -> Self {
         Self {
             path,
             tos: 0,
             id: 0,
             framing: Framing::USUAL,
-            quirk: None,
+            anomaly: None,
         }
     }
 
@@ -93,8 +93,8 @@ impl Envelope {
         let header = self.header();
         let datagram = self.datagram(&header, message);
         let is_split = matches!(
-            self.quirk,
-            Some(Quirk::Fragments | Quirk::ReversedFragments)
+            self.anomaly,
+            Some(OuterAnomaly::Fragments | OuterAnomaly::ReversedFragments)
         );
         let mut packets = if is_split {
             header.fragments(&datagram, 48)
@@ -103,11 +103,11 @@ impl Envelope {
         } else {
             vec![header.packet(&datagram)]
         };
-        match self.quirk {
-            Some(Quirk::ReversedFragments) => packets.reverse(),
-            Some(Quirk::BadHeaderChecksum) if header.family() == Family::V4 => packets[0][10] ^= 1,
-            Some(Quirk::CutShort) => drop(packets[0].pop()),
-            Some(Quirk::Twice) => packets.extend_from_within(..),
+        match self.anomaly {
+            Some(OuterAnomaly::ReversedFragments) => packets.reverse(),
+            Some(OuterAnomaly::BadHeaderChecksum) if header.family() == Family::V4 => packets[0][10] ^= 1,
+            Some(OuterAnomaly::CutShort) => drop(packets[0].pop()),
+            Some(OuterAnomaly::Twice) => packets.extend_from_within(..),
             _ => {}
         }
         let frame = |packet: &Vec<u8>| self.framing.frame(Port::Wan, header.family(), packet);
@@ -119,45 +119,46 @@ impl Envelope {
         (header.tos, header.id) = (self.tos, self.id);
         let family = header.family();
         let of_family = |texts: [&str; 2]| texts[family as usize].parse().unwrap();
-        match (self.quirk, family) {
-            (Some(Quirk::Ttl(ttl)), _) => header.ttl = ttl,
-            (Some(Quirk::Options | Quirk::HopByHop), Family::V4) => header.options = &[1, 1, 1, 0],
-            (Some(Quirk::Options), _) => {
+        match (self.anomaly, family) {
+            (Some(OuterAnomaly::Ttl(ttl)), _) => header.ttl = ttl,
+            (Some(OuterAnomaly::Options | OuterAnomaly::HopByHop), Family::V4) => header.options = &[1, 1, 1, 0],
+            (Some(OuterAnomaly::Options), _) => {
                 header.options = &[DESTINATION_OPTIONS, 0, 1, 4, 0, 0, 0, 0]
             }
-            (Some(Quirk::HopByHop), _) => header.options = &[HOP_BY_HOP, 0, 1, 4, 0, 0, 0, 0],
-            (Some(Quirk::LoopbackSource), _) => header.source = of_family(["127.0.0.1", "::1"]),
-            (Some(Quirk::MulticastSource), _) => {
+            (Some(OuterAnomaly::HopByHop), _) => header.options = &[HOP_BY_HOP, 0, 1, 4, 0, 0, 0, 0],
+            (Some(OuterAnomaly::LoopbackSource), _) => header.source = of_family(["127.0.0.1", "::1"]),
+            (Some(OuterAnomaly::MulticastSource), _) => {
                 header.source = of_family(["224.0.0.1", "ff02::1"])
             }
-            (Some(Quirk::LanSource), _) => header.source = Net::Lan.host(family, HOSTS[0]),
-            (Some(Quirk::ToBroadcast), Family::V4) => {
+            (Some(OuterAnomaly::LanSource), _) => header.source = Net::Lan.host(family, HOSTS[0]),
+            (Some(OuterAnomaly::ToBroadcast), Family::V4) => {
                 header.destination = Net::Wan.host(family, BROADCAST);
             }
-            (Some(Quirk::ToOtherHost), _) => header.destination = Net::Lan.host(family, HOSTS[0]),
+            (Some(OuterAnomaly::ToOtherHost), _) => header.destination = Net::Lan.host(family, HOSTS[0]),
             _ => {}
         }
         header
     }
 
     fn datagram(&self, header: &Header, mut message: Vec<u8>) -> Vec<u8> {
-        match self.quirk {
-            Some(Quirk::Flipped(at)) => message[at] ^= 1,
-            Some(Quirk::MessageLength(length)) => message.truncate(length),
-            // These come out again, whole or quoted, and the two gateways' keys differ.
-            Some(Quirk::ToOtherPort | Quirk::ToOtherHost) => message[4..].fill(0xcc),
+        match self.anomaly {
+            Some(OuterAnomaly::Flipped(at)) => message[at] ^= 1,
+            Some(OuterAnomaly::MessageLength(length)) => message.truncate(length),
+            // These messages come out again, whole or quoted, and the two gateways' session keys
+            // differ.
+            Some(OuterAnomaly::ToOtherPort | OuterAnomaly::ToOtherHost) => message[4..].fill(0xcc),
             _ => {}
         }
-        let port = self.path.to.port() + u16::from(self.quirk == Some(Quirk::ToOtherPort));
+        let port = self.path.to.port() + u16::from(self.anomaly == Some(OuterAnomaly::ToOtherPort));
         let mut datagram = header.udp(self.path.from.port(), port, &message);
-        match self.quirk {
-            Some(Quirk::BytesAfterDatagram) => datagram.extend(wire::words(&[0xeeee; 3])),
-            Some(Quirk::UdpLength(length)) => {
+        match self.anomaly {
+            Some(OuterAnomaly::BytesAfterDatagram) => datagram.extend(wire::words(&[0xeeee; 3])),
+            Some(OuterAnomaly::UdpLength(length)) => {
                 set_word(&mut datagram, 4, length);
                 header.set_checksum(&mut datagram);
             }
-            Some(Quirk::NoUdpChecksum) => set_word(&mut datagram, 6, 0),
-            Some(Quirk::BadUdpChecksum) => {
+            Some(OuterAnomaly::NoUdpChecksum) => set_word(&mut datagram, 6, 0),
+            Some(OuterAnomaly::BadUdpChecksum) => {
                 let wrong = if word(&datagram, 6) == 1 { 2 } else { 1 };
                 set_word(&mut datagram, 6, wrong);
             }

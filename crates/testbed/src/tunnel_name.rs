@@ -1,7 +1,7 @@
-//! Tunnel names that are unique on the machine, and the files that go by them.
+//! Tunnel names that are unique on the machine, and the files that are named after them.
 //!
-//! Control sockets are files, which no network namespace confines, and a killed program leaves its
-//! own behind. So a name holds the process ID, and its files go with it.
+//! Control sockets are files, so no network namespace isolates them, and a killed program leaves
+//! them behind. Each name therefore holds our process ID, by which a later run can clean up.
 
 use std::fmt;
 use std::fs::{self, DirBuilder};
@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 const PREFIX: &str = "twt";
 const CONFIG_FOLDER: &str = "/run/tightwire-testbed";
 const CONTROL_FOLDER: &str = "/run/tightwire";
-const LASTING_FOLDER: &str = "/var/lib/tightwire";
+const STATE_FOLDER: &str = "/var/lib/tightwire";
 const UAPI_FOLDER: &str = "/var/run/wireguard";
 
 /// The name of a tunnel and of its device. Dropping the last clone removes its files.
@@ -27,9 +27,9 @@ struct Owned(String);
 
 impl TunnelName {
     pub fn unique() -> Self {
-        static SWEEP: Once = Once::new();
+        static CLEAN_UP: Once = Once::new();
         static SERIAL: AtomicU16 = AtomicU16::new(0);
-        SWEEP.call_once(|| remove_files(is_orphan));
+        CLEAN_UP.call_once(|| remove_files(is_orphan));
         // At most 14 characters, since a process ID has 22 bits. A device's name may have 15.
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         let name = format!("{PREFIX}{:06x}-{serial:x}", std::process::id());
@@ -40,12 +40,10 @@ impl TunnelName {
         &self.0.0
     }
 
-    /// Where Tightwire answers its commands.
     pub fn control_socket(&self) -> PathBuf {
         Path::new(CONTROL_FOLDER).join(format!("{self}.sock"))
     }
 
-    /// Where a userspace WireGuard answers `wg`.
     pub fn uapi_socket(&self) -> PathBuf {
         Path::new(UAPI_FOLDER).join(format!("{self}.sock"))
     }
@@ -81,7 +79,7 @@ impl Drop for Owned {
     }
 }
 
-/// The ID of the process that made `name`, if it has the form of ours.
+/// The ID of the process that made `name`, if the name has the testbed's format.
 fn owner(name: &str) -> Option<u32> {
     let (process, serial) = name.strip_prefix(PREFIX)?.split_once('-')?;
     u16::from_str_radix(serial, 16).ok()?;
@@ -100,12 +98,12 @@ fn is_orphan(name: &str) -> bool {
 }
 
 fn remove_files(is_unwanted: impl Fn(&str) -> bool) {
-    let folders = [CONFIG_FOLDER, CONTROL_FOLDER, UAPI_FOLDER, LASTING_FOLDER];
+    let folders = [CONFIG_FOLDER, CONTROL_FOLDER, UAPI_FOLDER, STATE_FOLDER];
     for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
         let path = entry.path();
         let stem = path.file_stem().and_then(|stem| stem.to_str());
         if stem.is_some_and(&is_unwanted) {
-            // Another run may be sweeping too, and a file that stays does no harm.
+            // Another run may be cleaning up too, and a file that stays does no harm.
             let _ = fs::remove_file(path);
         }
     }

@@ -1,18 +1,18 @@
-//! Seeded choices, which remember the odd ones for the report.
+//! Seeded random choices, which record each anomaly for the report.
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-pub struct Dice {
+pub struct Random {
     rng: Xoshiro256PlusPlus,
-    oddities: Vec<&'static str>,
+    anomalies: Vec<&'static str>,
 }
 
-impl Dice {
+impl Random {
     pub fn new(seed: u64) -> Self {
         Self {
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
-            oddities: Vec::new(),
+            anomalies: Vec::new(),
         }
     }
 
@@ -38,14 +38,14 @@ impl Dice {
         choices[self.below(choices.len())]
     }
 
-    /// With a `chance` in percent, one of the named `choices`.
-    pub fn odd<T: Copy>(&mut self, chance: u32, choices: &[(&'static str, T)]) -> Option<T> {
+    /// Picks one of the named `choices` with a `chance` in percent, and records its name.
+    pub fn anomaly<T: Copy>(&mut self, chance: u32, choices: &[(&'static str, T)]) -> Option<T> {
         let (name, choice) = self.percent(chance).then(|| self.pick(choices))?;
-        self.oddities.push(name);
+        self.anomalies.push(name);
         Some(choice)
     }
 
-    pub fn take_oddities(&mut self) -> Vec<&'static str> {
-        std::mem::take(&mut self.oddities)
+    pub fn take_anomalies(&mut self) -> Vec<&'static str> {
+        std::mem::take(&mut self.anomalies)
     }
 }

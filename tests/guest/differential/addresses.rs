@@ -1,4 +1,4 @@
-//! The addresses that both gateways have, and those around them.
+//! The address plan of both gateways and their surroundings.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -9,16 +9,16 @@ use tightwire_tests::network::{Family, LAN, WAN};
 pub type Mac = [u8; 6];
 
 pub const LISTEN_PORT: u16 = 51820;
-/// What ICMP errors report. No route into the tunnel has this MTU.
+/// The MTU that the ICMP errors report. No route into the tunnel has this MTU.
 pub const LEARNT_MTU: usize = 1400;
 
-// The hosts of a network.
+// The host parts of the addresses in each network.
 pub const GATEWAY: u8 = 1;
 pub const ROUTERS: [u8; 2] = [2, 3];
-/// The gateway has this one on the WAN only.
+/// The gateway has a second address on the WAN only.
 pub const SECOND_ADDRESS: u8 = 9;
 pub const HOSTS: [u8; 3] = [10, 11, 12];
-/// Sends the markers, and nothing else.
+/// This host sends only markers.
 pub const MARKER: u8 = 250;
 pub const BROADCAST: u8 = 255;
 
@@ -27,12 +27,12 @@ pub const BROADCAST: u8 = 255;
 pub enum Net {
     Lan = 1,
     Wan,
-    /// On the tunnel's device.
+    /// The subnet of the tunnel's device.
     Tunnel,
     BehindLan,
     /// Behind both of the LAN's routers, by a multipath route.
     BehindBoth,
-    /// Only the default route covers this and the next.
+    /// Only the default route covers `Internet` and `Endpoints`.
     Internet,
     Endpoints,
     SiteA,
@@ -106,13 +106,13 @@ impl Port {
         [Net::Lan, Net::Wan][self as usize]
     }
 
-    /// For [`GATEWAY`] this stands in for the NIC's own, by which the guest knows its cables.
+    /// The MAC for [`GATEWAY`] is a placeholder: the NIC keeps its own, which identifies its cable.
     pub fn mac(self, host: u8) -> Mac {
         [2, 0, 0, 0, self.net() as u8, host]
     }
 }
 
-/// The peers that the test plays.
+/// The peers that the test simulates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Spoke {
     A,
@@ -126,11 +126,11 @@ impl Spoke {
         [Net::SiteA, Net::SiteB][self as usize]
     }
 
-    pub fn first_path(self, dialled_port: u16) -> UdpPath {
+    pub fn first_path(self, endpoint_port: u16) -> UdpPath {
         let family = Family::BOTH[self as usize];
         UdpPath {
             from: (Net::Endpoints.host(family, HOSTS[0]), 40000).into(),
-            to: (Net::Wan.host(family, GATEWAY), dialled_port).into(),
+            to: (Net::Wan.host(family, GATEWAY), endpoint_port).into(),
         }
     }
 }
