@@ -89,6 +89,9 @@ fn a_table_too_large_to_copy_counts_whatever_its_policies() {
     assert_eq!(with_empty_chains(500), []);
     assert_eq!(
         with_empty_chains(1000),
-        [filter_hook(Everywhere, "the iptables-legacy table `filter`")]
+        [filter_hook(
+            Everywhere,
+            "the iptables-legacy table `filter`"
+        )]
     );
 }

@@ -14,6 +14,7 @@ pub mod icmp;
 mod ipsec;
 pub mod jumbo;
 mod leak_detector;
+pub mod machine;
 pub mod memory_dump;
 pub mod network;
 pub mod operator;

@@ -34,7 +34,7 @@ echo "$root is damaged; delete ${0%/*}" >&2
 exit 127
 "#;
 
-/// Unpacks `systemd-networkd`, `wg` and `wg-quick` of a Debian suite. Nothing is installed or started.
+/// Unpacks `systemd-networkd`, `wg` and `wg-quick` of a Debian suite. Nothing is installed.
 fn install_host_tools(suite: &str) -> Result<()> {
     const PACKAGES: [&str; 2] = ["systemd", "wireguard-tools"];
     if !packages::is_debian() {

@@ -3,8 +3,8 @@
 //! A fuzz target is a unit test that calls [`fuzz`], in a module named `fuzz` beside its parser.
 //! `cargo test` gives it a fixed series of inputs, and `cargo xtask fuzz` hands it to libFuzzer.
 
-mod mutate;
 mod guided;
+mod mutate;
 
 use std::{env, thread};
 

@@ -11,21 +11,21 @@
 mod demo;
 mod gateway;
 pub mod machine;
-mod tunnel_name;
 pub mod network;
 mod process;
 mod status;
 pub mod traffic;
 mod tunnel;
+mod tunnel_name;
 mod wait;
 
 pub use demo::demo;
 pub use gateway::{Dataplane, Gateway};
-pub use tunnel_name::TunnelName;
 pub use process::{Finished, Process};
 pub use status::{
     Counts, FramePool, Frames, Handshakes, Interrupt, Packets, PeerStatus, PortStatus, Status,
     ThreadStatus,
 };
 pub use tunnel::{Peer, Tunnel};
+pub use tunnel_name::TunnelName;
 pub use wait::{TIMEOUT as PATIENCE, TIMEOUT, wait_for, wait_up_to};

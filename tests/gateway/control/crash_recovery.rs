@@ -17,7 +17,10 @@ fn state_file(network: &Network) -> PathBuf {
 fn peers_and_endpoints_are_restored_and_active_peers_get_a_handshake() {
     let setup = Setup::FAST.initiated_by(Initiator::Stock);
     let mut network = setup.network();
-    let (revoked, added) = (idle_peer("10.1.0.0/16"), idle_peer("10.2.0.0/16").public_key);
+    let (revoked, added) = (
+        idle_peer("10.1.0.0/16"),
+        idle_peer("10.2.0.0/16").public_key,
+    );
     network.ours.peers.push(revoked.clone());
     let mut gateway = network.start();
     network.warm_up(&gateway);

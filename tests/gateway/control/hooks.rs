@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use tightwire_tests::checks::assert_kernel_streams;
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::{recording_hooks, mock_program, idle_peer, with_environment};
+use tightwire_tests::operator::{idle_peer, mock_program, recording_hooks, with_environment};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_snapshot};
 use tightwire_tests::{Gateway, LeakDetector, binary, wait_until};
 
@@ -293,7 +293,10 @@ fn a_hooks_rule_holds_on_the_fast_path_once_the_tunnel_is_ready() {
 #[test]
 fn what_pre_up_sets_through_wg_outlasts_a_reload_and_a_crash() {
     let network = Setup::KERNEL.network();
-    let (secret, (hooks, notes)) = (network.ours.private_key.to_base64(), recording_hooks(&network));
+    let (secret, (hooks, notes)) = (
+        network.ours.private_key.to_base64(),
+        recording_hooks(&network),
+    );
     let key = network.ours.name.write_file("key", &secret).unwrap();
     let more = format!(
         "{hooks}PreUp = wg set %i private-key {} fwmark 7 peer {} allowed-ips 10.2.0.0/16 endpoint 192.0.2.9:9",

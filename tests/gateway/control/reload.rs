@@ -7,7 +7,9 @@ use rustix::process::Signal;
 use tightwire_tests::checks::{STREAM, assert_all_on_path, assert_fast, assert_streams_on_path};
 use tightwire_tests::network::Family;
 use tightwire_tests::operator::idle_peer;
-use tightwire_tests::rig::{Setup, exclusive_cpus, ip, snapshot, wait_for_fast_path, wait_for_status};
+use tightwire_tests::rig::{
+    Setup, exclusive_cpus, ip, snapshot, wait_for_fast_path, wait_for_status,
+};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{Stock, wait_for, wait_until};
 

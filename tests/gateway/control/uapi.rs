@@ -11,7 +11,7 @@ use serde_json::Value;
 use tightwire_tests::TIMEOUT;
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::{new_key, idle_peer};
+use tightwire_tests::operator::{idle_peer, new_key};
 use tightwire_tests::rig::{Network, Setup, ip, run};
 
 fn connect(network: &Network) -> UnixStream {

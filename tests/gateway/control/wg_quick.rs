@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
-use tightwire_tests::operator::{from_debian, recording_hooks, mock_program, idle_peer};
+use tightwire_tests::operator::{from_debian, idle_peer, mock_program, recording_hooks};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_fast_path};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{

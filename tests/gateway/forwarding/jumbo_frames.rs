@@ -5,8 +5,8 @@
 use tightwire_tests::checks::{assert_all_on_path, assert_ping, payload_for, ping};
 use tightwire_tests::icmp::assert_too_big;
 use tightwire_tests::jumbo::{
-    JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, set_mtus, wait_for_fast_packets,
-    enable_jumbo, enable_jumbo_at,
+    JUMBO, JUMBO_TUNNEL, assert_long_streams, enable_jumbo, enable_jumbo_at, has_multi_buffer,
+    set_mtus, wait_for_fast_packets,
 };
 use tightwire_tests::network::{Family, LAN, Nic, WAN};
 use tightwire_tests::overload::{BURST, assert_recovers, burst, while_stopped};

@@ -29,7 +29,7 @@ fn link_local(address: &str) -> IpNet {
     format!("{address}/64").parse().unwrap()
 }
 
-/// Hellos cross the tunnel in both directions, and the routers reach each other's link-local address.
+/// OSPF hellos cross the tunnel each way, and the routers reach each other's link-local address.
 fn assert_ospf_works(mut network: Network) {
     network.ours.addresses.push(link_local(LINK_LOCAL[0]));
     network.let_far_side_accept_everything();

@@ -120,7 +120,7 @@ impl Fixture {
     fn assert_becomes(&self, direction: Direction, ends: [IpAddr; 2], is_forwarded: bool) {
         let what = format!("{direction:?} {ends:?} to be forwarded: {is_forwarded}");
         let has_settled = || (0..3).all(|_| self.forwards(direction, ends) == is_forwarded);
-        wait_until(&what, || has_settled());
+        wait_until(&what, has_settled);
     }
 
     fn assert_genuine_packets_keep_their_path(&self) {

@@ -164,7 +164,9 @@ fn host_that_dies_under_traffic_brings_host_unreachable() {
 fn neighbours_in_use_are_confirmed_again_and_again_without_leaving_the_fast_path() {
     let (network, gateway) = connect_with_short_timers(Setup::FAST);
     let neighbours = Neighbour::all(&network);
-    neighbours.iter().for_each(|it| it.pin_gateway_mac(&network));
+    neighbours
+        .iter()
+        .for_each(|it| it.pin_gateway_mac(&network));
     // The first confirmation may stem from the packets that took the kernel path.
     let mut to_come = [(); 3].map(|()| vec![true, false, true, false]);
     assert_all_on_path(network.setup, &gateway, 3, || {
@@ -194,7 +196,9 @@ fn a_changed_mac_is_noticed_without_an_announcement() {
                 &format!("link set {device} address 02:00:00:00:00:77"),
             );
         }
-        neighbours.iter().for_each(|it| it.pin_gateway_mac(&network));
+        neighbours
+            .iter()
+            .for_each(|it| it.pin_gateway_mac(&network));
         thread::scope(|scope| {
             for neighbour in &neighbours {
                 scope.spawn(|| get_through(&neighbour.pipe));

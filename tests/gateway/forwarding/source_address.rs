@@ -161,7 +161,10 @@ fn assert_answers_from_second_address(setup: Setup, mark: Option<u32>) {
     }
     let selector = mark.map_or(format!("from {contacted}"), |mark| format!("fwmark {mark}"));
     let (next_hop, next_mac) = add_second_router(&network, &selector);
-    let question = format!("route get {peer} from {contacted} mark {}", mark.unwrap_or(0));
+    let question = format!(
+        "route get {peer} from {contacted} mark {}",
+        mark.unwrap_or(0)
+    );
     let answer = ip(&network.near.gateway, &question);
     assert!(answer.contains(&format!("via {next_hop} ")), "{answer}");
 

@@ -87,7 +87,7 @@ fn the_dashboard_the_alerts_and_the_manual_use_what_is_exported() {
     let _gateway = network.start();
     let page = scrape(&network, |_| true);
     let exported = metric_names(&page);
-    assert_eq!(metric_names(&read("docs/monitoring.md")), exported);
+    assert_eq!(metric_names(&read("docs/reference/metrics.md")), exported);
     for file in ["monitoring/grafana.json", "monitoring/alerts.yml"] {
         let text = read(file).replace("\\\"", "\"");
         assert!(metric_names(&text).is_subset(&exported), "{file}");

@@ -39,7 +39,7 @@ fn each_alert_is_valid_and_fires_when_it_should() {
     const CASES: &str = "tests/gateway/monitoring/alerts.test.yml";
     promtool(&["check", "rules", "monitoring/alerts.yml"], "");
     promtool(&["test", "rules", CASES], "");
-    let (cases, manual) = (read(CASES), read("docs/monitoring.md"));
+    let (cases, manual) = (read(CASES), read("docs/reference/metrics.md"));
     for rule in read("monitoring/alerts.yml").split("- alert: ").skip(1) {
         let name = rule.lines().next().unwrap();
         assert!(cases.contains(name) && manual.contains(name), "{name}");

@@ -1,4 +1,4 @@
-//! Makes docs/top.svg from the screen of a real `top`, on a hub with TCP to three sites.
+//! Makes docs/images/top.svg from the screen of a real `top`, on a hub with TCP to three sites.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -25,7 +25,10 @@ const PALETTE: [&str; 7] = [
 
 #[test]
 fn top_shows_a_hub_under_traffic() {
-    let (_exclusive, draws) = (exclusive_cpus(), std::env::var_os("TIGHTWIRE_DRAW").is_some());
+    let (_exclusive, draws) = (
+        exclusive_cpus(),
+        std::env::var_os("TIGHTWIRE_DRAW").is_some(),
+    );
     let mut setup = Setup::FAST.on(Nic::Usual { queues: 2 });
     setup.dataplane.options = &["lanes = 2"];
     let network = setup.network();
@@ -74,7 +77,7 @@ fn top_shows_a_hub_under_traffic() {
         "{picture}"
     );
     if draws {
-        fs::write(in_repository("docs/top.svg"), picture).unwrap();
+        fs::write(in_repository("docs/images/top.svg"), picture).unwrap();
     }
 }
 

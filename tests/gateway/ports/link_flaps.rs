@@ -50,7 +50,11 @@ fn assert_idle(gateway: &Gateway, pipe: &Pipe) {
     .unwrap();
 }
 
-fn assert_survives(outer: Family, cut: impl Fn(&Network) + Sync, restore: impl Fn(&Network) + Sync) {
+fn assert_survives(
+    outer: Family,
+    cut: impl Fn(&Network) + Sync,
+    restore: impl Fn(&Network) + Sync,
+) {
     let (network, gateway) = Setup::ON_VETH.over(outer).connect();
     let pipe = network.outbound(Family::V4);
     during(|| pipe.send(b"under way").unwrap(), || cut(&network));

@@ -1,7 +1,7 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
 use tightwire_tests::checks::{assert_kernel_streams, assert_streams_on_path};
-use tightwire_tests::jumbo::{set_mtus, wait_for_fast_packets, enable_jumbo_at};
+use tightwire_tests::jumbo::{enable_jumbo_at, set_mtus, wait_for_fast_packets};
 use tightwire_tests::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
 use tightwire_tests::overload::{assert_recovers, get_through, while_stopped};
 use tightwire_tests::rig::{Setup, ip, run, wait_for_port, wait_for_status};
@@ -59,7 +59,8 @@ fn a_nic_that_leaves_and_comes_back_is_accelerated_again() {
     let (network, mut gateway) = Setup::FAST.connect();
     let (original, away) = (&network.near.gateway, Namespace::new().unwrap());
     let leave_and_return = || {
-        original.link(WAN)
+        original
+            .link(WAN)
             .unwrap()
             .move_to(&away)
             .unwrap()

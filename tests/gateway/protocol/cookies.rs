@@ -11,7 +11,9 @@ use blake2::digest::{KeyInit, Mac};
 use blake2::{Blake2s256, Blake2sMac, Digest};
 use rand::Rng;
 use tightwire_tests::network::{Family, Site};
-use tightwire_tests::rig::{COOKIE, INITIATION, Initiator, Network, Setup, exclusive_cpus, message_type};
+use tightwire_tests::rig::{
+    COOKIE, INITIATION, Initiator, Network, Setup, exclusive_cpus, message_type,
+};
 use tightwire_tests::traffic::{Pipe, Tap, UdpFrame};
 use tightwire_tests::{Tunnel, wait_until};
 

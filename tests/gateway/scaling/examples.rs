@@ -88,7 +88,10 @@ fn bird_spreads_traffic_and_moves_it_off_a_killed_gateway_and_off_a_dead_machine
         gateway.up(&format!("gateway-{n}.toml"), "tw0");
         for host in ["192.0.2.10", "198.51.100.10"] {
             let route = gateway.namespace.ip(&format!("route get {host}"));
-            assert!(route.is_err(), "without BIRD, {host} is not guarded: {route:?}");
+            assert!(
+                route.is_err(),
+                "without BIRD, {host} is not guarded: {route:?}"
+            );
         }
     }
     remote.up("remote-1.toml remote-2.toml", "tw2");
@@ -104,7 +107,8 @@ fn bird_spreads_traffic_and_moves_it_off_a_killed_gateway_and_off_a_dead_machine
         start_bird(machine, name);
     }
     let wait_until_spread = |gateways: [&Machine; 2]| {
-        let next_hops = |machine: &Machine| ip(&machine.namespace, "route").matches("nexthop").count();
+        let next_hops =
+            |machine: &Machine| ip(&machine.namespace, "route").matches("nexthop").count();
         wait_until("two next hops in each direction", || {
             [&router, &remote].map(next_hops) == [2, 2]
         });

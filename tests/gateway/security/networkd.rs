@@ -78,7 +78,10 @@ fn nothing_leaks_when_networkd_starts_beside_a_running_or_stopped_tunnel() {
             network.establish();
             let (detector, before) = (LeakDetector::new(&network), guards_and_rules(namespace));
             let assert_no_leak = |when: &str| {
-                drop(during(|| detector.send(), || start_networkd(suite, namespace)));
+                drop(during(
+                    || detector.send(),
+                    || start_networkd(suite, namespace),
+                ));
                 detector.send();
                 assert_eq!(detector.leaked(&network).len(), 0, "{suite}, {when}");
                 assert_eq!(guards_and_rules(namespace), before, "{suite}, {when}");

@@ -72,7 +72,9 @@ impl<'a> Account<'a> {
         );
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", PRIVATE_MOUNTS]);
-        command.arg(self.run_directory.path()).args(restrictions.split(' '));
+        command
+            .arg(self.run_directory.path())
+            .args(restrictions.split(' '));
         command.current_dir(binary().parent().unwrap());
         command.arg(relative_binary()).args(arguments);
         self.network.near.gateway.spawn(command).unwrap()
@@ -339,7 +341,8 @@ fn root_saves_its_state_in_a_directory_of_another_user() {
 fn only_the_owner_reaches_the_sockets_even_in_directories_that_are_open_to_all() {
     let network = Setup::KERNEL.network();
     let mut account = Account::new(&network, ROOT, None);
-    let directories = ["", "tightwire", "wireguard"].map(|it| account.run_directory.path().join(it));
+    let directories =
+        ["", "tightwire", "wireguard"].map(|it| account.run_directory.path().join(it));
     for directory in &directories {
         fs::create_dir_all(directory).unwrap();
         fs::set_permissions(directory, PermissionsExt::from_mode(0o777)).unwrap();

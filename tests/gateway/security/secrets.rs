@@ -13,7 +13,7 @@ use tightwire_protocol::{PresharedKey, PrivateKey};
 use tightwire_tests::checks::assert_streams;
 use tightwire_tests::memory_dump::{MemoryDump, Secret, session_keys};
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::{new_key, idle_peer, with_environment};
+use tightwire_tests::operator::{idle_peer, new_key, with_environment};
 use tightwire_tests::rig::{INITIATION, Network, Setup, message_type};
 use tightwire_tests::{Gateway, wait_for};
 
@@ -95,7 +95,10 @@ fn the_ephemeral_key_goes_when_its_initiation_is_given_up() {
 fn places_in_any_form<'a>(dump: &'a MemoryDump, key: &Secret) -> Vec<&'a str> {
     let base64 = PresharedKey::from_bytes(*key).to_base64();
     let hex: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
-    let texts = [dump.mappings_with_text(&base64), dump.mappings_with_text(&hex)];
+    let texts = [
+        dump.mappings_with_text(&base64),
+        dump.mappings_with_text(&hex),
+    ];
     [dump.mappings_with(key), texts.concat()].concat()
 }
 

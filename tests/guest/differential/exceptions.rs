@@ -3,9 +3,9 @@
 use tightwire_tests::Tunnel;
 use tightwire_tests::network::Family;
 
-use super::outer_packet::{OuterPacket, OuterAnomaly};
-use super::output::{Outer, Output, clear_random_fields};
 use super::addresses::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
+use super::outer_packet::{OuterAnomaly, OuterPacket};
+use super::output::{Outer, Output, clear_random_fields};
 use super::stream::Arrival;
 use super::wire::{self, ETHERNET_LEN, ICMP, ICMP_V6, TCP, UDP, word};
 

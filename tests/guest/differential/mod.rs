@@ -8,30 +8,30 @@
 //!
 //! The test plays everything but the two gateways, frame by frame.
 
-mod random;
-mod outer_packet;
+mod addresses;
 mod exceptions;
 mod framing;
+mod gateways;
+mod outer_packet;
 mod output;
 mod packets;
-mod addresses;
 mod probe;
+mod random;
 mod report;
 mod rules;
 mod setups;
 mod stream;
-mod gateways;
 mod wire;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use exceptions::Exception;
+use gateways::Gateways;
 use output::Output;
 use probe::Probe;
 use setups::Setup;
 use stream::{Arrival, Stream};
-use gateways::Gateways;
 
 const INPUTS: usize = 2000;
 /// A marker may overtake an output on another path, so a difference must persist for these rounds.

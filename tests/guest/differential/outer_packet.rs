@@ -3,8 +3,8 @@
 use tightwire_tests::UdpPath;
 use tightwire_tests::network::Family;
 
-use super::framing::Framing;
 use super::addresses::{BROADCAST, HOSTS, Net, Port};
+use super::framing::Framing;
 use super::wire::{self, DESTINATION_OPTIONS, HOP_BY_HOP, Header, UDP, set_word, word};
 
 const LINK_MTU: usize = 1500;
@@ -105,7 +105,9 @@ impl OuterPacket {
         };
         match self.anomaly {
             Some(OuterAnomaly::ReversedFragments) => packets.reverse(),
-            Some(OuterAnomaly::BadHeaderChecksum) if header.family() == Family::V4 => packets[0][10] ^= 1,
+            Some(OuterAnomaly::BadHeaderChecksum) if header.family() == Family::V4 => {
+                packets[0][10] ^= 1
+            }
             Some(OuterAnomaly::CutShort) => drop(packets[0].pop()),
             Some(OuterAnomaly::Twice) => packets.extend_from_within(..),
             _ => {}
@@ -121,12 +123,18 @@ impl OuterPacket {
         let of_family = |texts: [&str; 2]| texts[family as usize].parse().unwrap();
         match (self.anomaly, family) {
             (Some(OuterAnomaly::Ttl(ttl)), _) => header.ttl = ttl,
-            (Some(OuterAnomaly::Options | OuterAnomaly::HopByHop), Family::V4) => header.options = &[1, 1, 1, 0],
+            (Some(OuterAnomaly::Options | OuterAnomaly::HopByHop), Family::V4) => {
+                header.options = &[1, 1, 1, 0]
+            }
             (Some(OuterAnomaly::Options), _) => {
                 header.options = &[DESTINATION_OPTIONS, 0, 1, 4, 0, 0, 0, 0]
             }
-            (Some(OuterAnomaly::HopByHop), _) => header.options = &[HOP_BY_HOP, 0, 1, 4, 0, 0, 0, 0],
-            (Some(OuterAnomaly::LoopbackSource), _) => header.source = of_family(["127.0.0.1", "::1"]),
+            (Some(OuterAnomaly::HopByHop), _) => {
+                header.options = &[HOP_BY_HOP, 0, 1, 4, 0, 0, 0, 0]
+            }
+            (Some(OuterAnomaly::LoopbackSource), _) => {
+                header.source = of_family(["127.0.0.1", "::1"])
+            }
             (Some(OuterAnomaly::MulticastSource), _) => {
                 header.source = of_family(["224.0.0.1", "ff02::1"])
             }
@@ -134,7 +142,9 @@ impl OuterPacket {
             (Some(OuterAnomaly::ToBroadcast), Family::V4) => {
                 header.destination = Net::Wan.host(family, BROADCAST);
             }
-            (Some(OuterAnomaly::ToOtherHost), _) => header.destination = Net::Lan.host(family, HOSTS[0]),
+            (Some(OuterAnomaly::ToOtherHost), _) => {
+                header.destination = Net::Lan.host(family, HOSTS[0])
+            }
             _ => {}
         }
         header

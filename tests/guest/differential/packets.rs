@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use tightwire_tests::network::Family;
 
-use super::random::Random;
 use super::addresses::{BROADCAST, GATEWAY, HOSTS, LEARNT_MTU, LISTEN_PORT, Net, SECOND_ADDRESS};
+use super::random::Random;
 use super::wire::{
     self, DESTINATION_OPTIONS, Fragment, HOP_BY_HOP, Header, ROUTING, TCP, UDP, change_length,
     set_word, word,
@@ -189,7 +189,12 @@ pub fn plain(random: &mut Random, family: Family, from: Net, to: Net) -> Vec<u8>
 
 fn address(random: &mut Random, family: Family, anomaly_chance: u32, usual: &[Net]) -> IpAddr {
     let usual = In(random.pick(usual));
-    match (random.anomaly(anomaly_chance, ANOMALOUS_ADDRESSES).unwrap_or(usual), family) {
+    match (
+        random
+            .anomaly(anomaly_chance, ANOMALOUS_ADDRESSES)
+            .unwrap_or(usual),
+        family,
+    ) {
         (In(net), _) => net.host(family, random.pick(&HOSTS)),
         (At(net, host), _) => net.host(family, host),
         (Fixed(text, _), Family::V4) | (Fixed(_, text), Family::V6) => text.parse().unwrap(),

@@ -5,10 +5,10 @@ use tightwire_tests::RawPeer;
 use tightwire_tests::network::Family;
 use tightwire_tests::traffic::Tap;
 
-use super::outer_packet::OuterPacket;
-use super::framing::Framing;
-use super::output::{Output, Reader, clear_random_fields};
 use super::addresses::{GATEWAY, MARKER, Mac, Net, Port, Spoke};
+use super::framing::Framing;
+use super::outer_packet::OuterPacket;
+use super::output::{Output, Reader, clear_random_fields};
 use super::stream::Arrival;
 use super::wire::{self, Header, ICMP};
 

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use tightwire_tests::network::{Family, LAN, WAN};
 
-use super::packets::PORTS;
 use super::addresses::{HOSTS, LISTEN_PORT, Net, family_of};
+use super::packets::PORTS;
 
 /// The peers' endpoint port under [`redirect`].
 pub const REDIRECTED_PORT: u16 = 4500;

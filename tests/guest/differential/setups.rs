@@ -2,9 +2,9 @@
 
 use tightwire_tests::network::{Family, LAN};
 
+use super::addresses::{HOSTS, LISTEN_PORT, Net, ROUTERS};
 use super::assert_gateways_agree;
 use super::packets::PORTS;
-use super::addresses::{HOSTS, LISTEN_PORT, Net, ROUTERS};
 use super::rules::{self, Rules, bans, masquerade, port_forwards, redirect, stateful_firewall};
 use super::wire::{TCP, UDP};
 

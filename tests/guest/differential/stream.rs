@@ -4,11 +4,11 @@ use tightwire_protocol::data;
 use tightwire_tests::network::Family;
 use tightwire_tests::{Tunnel, UdpPath};
 
-use super::random::Random;
-use super::outer_packet::{OuterPacket, OuterAnomaly};
-use super::framing::Framing;
-use super::packets::{self, Usual};
 use super::addresses::{GATEWAY, HOSTS, Net, Port, SECOND_ADDRESS, Spoke};
+use super::framing::Framing;
+use super::outer_packet::{OuterAnomaly, OuterPacket};
+use super::packets::{self, Usual};
+use super::random::Random;
 use super::setups::Setup;
 
 pub struct Input {
@@ -50,7 +50,10 @@ impl<'a> Stream<'a> {
             destinations: self.setup.from_ports_to,
         };
         let packet = packets::varied(&mut self.random, family, &usual);
-        let framing = self.random.anomaly(10, Framing::ANOMALOUS).unwrap_or(Framing::USUAL);
+        let framing = self
+            .random
+            .anomaly(10, Framing::ANOMALOUS)
+            .unwrap_or(Framing::USUAL);
         let frame = framing.frame(port, family, &packet);
         Arrival::Plain { port, frame }
     }
@@ -115,7 +118,10 @@ impl Iterator for Stream<'_> {
     type Item = Input;
 
     fn next(&mut self) -> Option<Input> {
-        let (family, spoke) = (self.random.pick(&Family::BOTH), self.random.pick(&Spoke::BOTH));
+        let (family, spoke) = (
+            self.random.pick(&Family::BOTH),
+            self.random.pick(&Spoke::BOTH),
+        );
         let arrival = match self.random.below(100) {
             0..42 => self.plain(Port::Lan, family, &[Net::Lan, Net::Lan, Net::BehindLan]),
             42..47 => self.plain(Port::Wan, family, &[Net::Wan, Net::Internet]),

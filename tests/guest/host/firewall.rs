@@ -48,7 +48,10 @@ fn the_default_qdisc_counts_only_with_a_filter() {
     let found = host.survey_after("tc filter add dev tap0 matchall action drop");
     assert_eq!(
         found,
-        [filter_hook(Egress(host.index("tap0")), "a tc filter on tap0")]
+        [filter_hook(
+            Egress(host.index("tap0")),
+            "a tc filter on tap0"
+        )]
     );
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tightwire_tests::checks::{assert_fast_exchange, assert_ping, exchange};
 use tightwire_tests::icmp::assert_too_big;
 use tightwire_tests::jumbo::{
-    JUMBO, JUMBO_TUNNEL, assert_long_streams, has_multi_buffer, wait_for_fast_packets, enable_jumbo,
+    JUMBO, JUMBO_TUNNEL, assert_long_streams, enable_jumbo, has_multi_buffer, wait_for_fast_packets,
 };
 use tightwire_tests::network::{Family, LAN, Nic, WAN};
 use tightwire_tests::overload::{

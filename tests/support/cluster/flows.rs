@@ -51,7 +51,7 @@ impl Flows {
     pub fn wait_for_all(&self) {
         let start = Some(Instant::now());
         let have_arrived = || (self.0.lock().unwrap().pipes.iter()).all(|(_, sent)| *sent > start);
-        wait_until("all flows", || have_arrived());
+        wait_until("all flows", have_arrived);
     }
 
     /// Every flow must resume within five seconds of `failure`, except on an emulated machine.

@@ -108,7 +108,7 @@ impl Machine {
                 .zip(goals)
                 .all(|(count, goal)| count >= goal)
         };
-        wait_until("the fast path", || is_reached());
+        wait_until("the fast path", is_reached);
     }
 
     fn write(&self, name: &str, text: &str) {

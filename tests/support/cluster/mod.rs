@@ -45,13 +45,7 @@ impl Cluster {
             );
         }
         let on_wan = |port: &str, namespace, name, end: usize| {
-            let link = cluster.plug(
-                "wan",
-                port,
-                namespace,
-                name,
-                &format!("203.0.113.{end}/27"),
-            );
+            let link = cluster.plug("wan", port, namespace, name, &format!("203.0.113.{end}/27"));
             link.add_address(format!("2001:db8:f::{end}/64").parse().unwrap())
                 .unwrap();
         };
@@ -79,8 +73,7 @@ impl Cluster {
     ) -> Link {
         let ends = [(&self.switches, port), (namespace, name)];
         let [port, link] = Veth::WIRE.connect(ends).unwrap();
-        port
-            .join_bridge(&self.switches.link(switch).unwrap())
+        port.join_bridge(&self.switches.link(switch).unwrap())
             .unwrap();
         link.add_address(address.parse().unwrap()).unwrap();
         link

@@ -195,8 +195,7 @@ impl Crowd {
     fn run_timers(&mut self, run: &mut Run) -> Result<()> {
         for _ in 0..BUDGET {
             let is_due = |Reverse((at, _)): &Reverse<(Instant, _)>| *at <= Instant::now();
-            let Some(Reverse((at, number))) = run.timers.peek().copied().filter(is_due)
-            else {
+            let Some(Reverse((at, number))) = run.timers.peek().copied().filter(is_due) else {
                 break;
             };
             run.timers.pop();
@@ -238,8 +237,7 @@ impl Crowd {
             let progress = &mut self.progress[usize::from_le_bytes(payload)];
             if !std::mem::replace(&mut progress.has_arrived, true) {
                 run.attendance.arrived += 1;
-                run.attendance.took =
-                    run.began.map_or(Duration::ZERO, |it| it.elapsed());
+                run.attendance.took = run.began.map_or(Duration::ZERO, |it| it.elapsed());
             }
         }
     }

@@ -91,7 +91,10 @@ impl Host {
             let mut changes = None;
             while changes.as_deref() != Some(expected) {
                 poll.wait(Some(TIMEOUT));
-                assert!(poll.is_ready(entry), "got {changes:?}, and not {expected:?}");
+                assert!(
+                    poll.is_ready(entry),
+                    "got {changes:?}, and not {expected:?}"
+                );
                 event.silence();
                 changes = watch.take_news();
             }

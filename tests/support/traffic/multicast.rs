@@ -40,6 +40,12 @@ pub fn multicast(from: &Link, to: &Link, group: IpAddr, protocol: u8) -> Result<
     let mut buffer = [0; 128];
     let length = member.read(&mut buffer)?;
     // For IPv4 the header comes first.
-    ensure!(buffer[..length].ends_with(MESSAGE), "the multicast packet arrived damaged");
-    Ok(source.as_socket().context("the multicast packet has no IP source")?.ip())
+    ensure!(
+        buffer[..length].ends_with(MESSAGE),
+        "the multicast packet arrived damaged"
+    );
+    Ok(source
+        .as_socket()
+        .context("the multicast packet has no IP source")?
+        .ip())
 }

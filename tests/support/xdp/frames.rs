@@ -148,10 +148,7 @@ impl Packet {
     pub fn fragment(self, offset: u16, more: bool) -> Frame {
         let more = u16::from(more);
         if self.source.is_ipv4() {
-            return self
-                .frame()
-                .set(IP + 6, more << 13 | offset)
-                .fix_checksum();
+            return self.frame().set(IP + 6, more << 13 | offset).fix_checksum();
         }
         self.extension(44).frame().set(IP + 42, offset << 3 | more)
     }

@@ -1,4 +1,4 @@
-//! A gateway in a throw-away network namespace, with a way to show frames to its XDP program.
+//! A gateway in a throw-away network namespace, whose XDP program runs on single frames.
 //!
 //! ```text
 //! 192.0.2.0/24  via 10.0.0.2   lan  10.0.0.1   tun0  10.1.0.0/16  fd01::/16

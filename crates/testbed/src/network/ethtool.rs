@@ -41,19 +41,22 @@ impl Link {
 
     /// The number of queue pairs.
     pub fn channels(&self) -> Result<u32> {
-        let [.., combined] = self.ring_or_channel_command([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        let [.., combined] =
+            self.ring_or_channel_command([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
         Ok(combined)
     }
 
     pub fn set_channels(&self, combined: u32) -> Result<()> {
-        let mut channels = self.ring_or_channel_command([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        let mut channels =
+            self.ring_or_channel_command([ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0])?;
         (channels[0], channels[8]) = (ETHTOOL_SCHANNELS, combined);
         self.ring_or_channel_command(channels).map(drop)
     }
 
     /// Sets the size of each receive ring, up to the NIC's maximum.
     pub fn set_receive_ring(&self, descriptors: u32) -> Result<()> {
-        let mut rings = self.ring_or_channel_command([ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0])?;
+        let mut rings =
+            self.ring_or_channel_command([ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0])?;
         (rings[0], rings[5]) = (ETHTOOL_SRINGPARAM, descriptors.min(rings[1]));
         self.ring_or_channel_command(rings).map(drop)
     }

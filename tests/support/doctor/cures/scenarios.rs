@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use super::host::Host;
 use super::{Cure, verdicts};
 use crate::network::{Family, LAN, Nic, WAN};
-use crate::operator::{mock_program, idle_peer};
+use crate::operator::{idle_peer, mock_program};
 use crate::overload::{burst, while_stopped};
 use crate::rig::{Network, Setup, ip, wait_for_status};
 use crate::{Dataplane, Guest, Stock, wait_for, wait_until};
