@@ -50,16 +50,22 @@ impl Cipher {
     /// If a job's destination is not exactly one tag longer than its text.
     pub fn seal<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) {
         let mut jobs = jobs.into_iter();
-        let Some(simd) = self.simd_for(&jobs) else {
-            return jobs.for_each(|mut job| aws_lc::seal(&mut job));
-        };
         loop {
             let mut batch = ArrayVec::<_, MAX_BATCH>::new();
             batch.extend(jobs.by_ref().take(MAX_BATCH));
-            simd.seal(&mut batch);
+            self.seal_batch(&mut batch);
             if !batch.is_full() {
                 return;
             }
+        }
+    }
+
+    /// As [`Self::seal`], for jobs that the caller has collected.
+    #[inline]
+    pub fn seal_batch(&mut self, jobs: &mut ArrayVec<Job, MAX_BATCH>) {
+        match self.simd_for(jobs.len()) {
+            Some(simd) => simd.seal(jobs),
+            None => jobs.iter_mut().for_each(aws_lc::seal),
         }
     }
 
@@ -70,15 +76,21 @@ impl Cipher {
     /// its destination's text is left as it was, or zeroed.
     #[must_use]
     pub fn open<'a>(&mut self, jobs: impl IntoIterator<Item = Job<'a>>) -> u64 {
-        let jobs = jobs.into_iter().take(MAX_BATCH);
-        let Some(simd) = self.simd_for(&jobs) else {
-            return jobs.enumerate().fold(0, |authentic, (i, mut job)| {
-                authentic | u64::from(aws_lc::open(&mut job)) << i
-            });
-        };
-        let mut batch = ArrayVec::<_, MAX_BATCH>::new();
-        batch.extend(jobs);
-        simd.open(&mut batch)
+        let mut batch = ArrayVec::new();
+        batch.extend(jobs.into_iter().take(MAX_BATCH));
+        self.open_batch(&mut batch)
+    }
+
+    /// As [`Self::open`], for jobs that the caller has collected.
+    #[inline]
+    #[must_use]
+    pub fn open_batch(&mut self, jobs: &mut ArrayVec<Job, MAX_BATCH>) -> u64 {
+        match self.simd_for(jobs.len()) {
+            Some(simd) => simd.open(jobs),
+            None => (jobs.iter_mut().enumerate()).fold(0, |authentic, (i, job)| {
+                authentic | u64::from(aws_lc::open(job)) << i
+            }),
+        }
     }
 
     pub fn forget_keys(&mut self) {
@@ -89,9 +101,8 @@ impl Cipher {
 
     /// Returns `None` also for too few jobs, so that a single packet skips the set-up of a batch.
     #[inline]
-    fn simd_for(&mut self, jobs: &impl Iterator) -> Option<&mut Simd> {
-        let at_most = jobs.size_hint().1.unwrap_or(MAX_BATCH);
-        self.simd.as_mut().filter(|simd| simd.takes(at_most))
+    fn simd_for(&mut self, jobs: usize) -> Option<&mut Simd> {
+        self.simd.as_mut().filter(|simd| simd.takes(jobs))
     }
 }
 

@@ -1,6 +1,6 @@
-//! Puts lanes, workers and the control thread's handle together.
+//! Builds the lanes, the workers and the control thread's handle.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Waker;
 
 use crossbeam::channel;
@@ -8,38 +8,23 @@ use crossbeam::sync::Parker;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::PeerId;
 
-use crate::boards::Boards;
-use crate::crew::Crew;
-use crate::doorbell::Doorbell;
-use crate::lane::{Links, Reporter, Seat, Tunnels};
-use crate::messages::QUEUE_LEN;
-use crate::policy::{Policy, Rules};
-use crate::roster::Roster;
-use crate::team::Team;
-use crate::worker::waker_of;
-use crate::{Lane, Lanes, MAX_LANES, Pools, Ports, Threads, TunnelId, Worker, handoff};
+use crate::control::{ControlReceiver, QUEUE_LEN};
+use crate::forward::{Tables, TunnelSettings};
+use crate::pipeline::{Io, PeerSlot, Peers, Pipeline, Reporter, Steering, Tx};
+use crate::sched::{Assignment, CryptoScheduler, LoadMeter, Shared, mesh, waker_of};
+use crate::{Lane, Lanes, MAX_LANES, Pools, Ports, Threads, TunnelId, Worker};
 
-/// What a lane knows of a tunnel from the start.
+/// What the lanes know of a tunnel from the start.
 #[derive(Default)]
 pub struct TunnelSetup {
     pub mtu: u16,
     pub clamp_mss: bool,
-    /// They are numbered from zero. [`Lanes::add_peer`] adds more.
+    /// The peers are numbered from zero. [`Lanes::add_peer`] adds more.
     pub peers: usize,
     pub allowed_ips: PrefixTable<PeerId>,
 }
 
-impl TunnelSetup {
-    fn into_rules(self) -> Rules {
-        Rules {
-            mtu: self.mtu,
-            clamp_mss: self.clamp_mss,
-            allowed_ips: Arc::new(self.allowed_ips),
-        }
-    }
-}
-
-/// Each lane and each worker wants a thread; the handle stays with the control thread.
+/// Each lane and each worker needs a thread. The handle stays with the control thread.
 pub struct Engine<P> {
     pub lanes: Vec<Lane<P>>,
     pub workers: Vec<Worker>,
@@ -47,69 +32,70 @@ pub struct Engine<P> {
 }
 
 impl<P: Ports> Engine<P> {
-    /// `equipment` has an entry for each lane. `control` is woken when the handle has reports.
+    /// `io` has an entry for each lane. `control` is woken when the handle has to be polled.
     pub fn new(
         threads: Threads,
-        equipment: Vec<(P, Pools)>,
+        io: Vec<(P, Pools)>,
         tunnels: Vec<TunnelSetup>,
         control: Waker,
     ) -> Self {
-        assert!((1..=MAX_LANES).contains(&threads.lanes) && equipment.len() == threads.lanes);
+        assert!((1..=MAX_LANES).contains(&threads.lanes) && io.len() == threads.lanes);
         let parkers: Vec<_> = (0..threads.workers).map(|_| Parker::new()).collect();
-        let wakers = equipment.iter().map(|(ports, _)| ports.waker());
-        let team = Arc::new(team(threads, wakers.chain(parkers.iter().map(waker_of))));
+        let wakers = (io.iter().map(|it| it.0.waker())).chain(parkers.iter().map(waker_of));
+        let shared = Arc::new(Shared::new(threads, wakers));
 
-        let has_queue = |(lane, (ports, _)): &(usize, &(P, Pools))| {
-            ports.tx_queues().iter().any(|outlet| outlet.lane == *lane)
-        };
-        let receivers = equipment.iter().enumerate().filter(has_queue).count();
-        let mut roster = Roster::new(threads, receivers, tunnels.len());
+        let has_queue = |&lane: &usize| io[lane].0.tx_queues().iter().any(|it| it.lane == lane);
+        let receivers = (0..threads.lanes).filter(has_queue).count();
+        let mut assignment = Assignment::new(threads, receivers, tunnels.len());
         let peers: Vec<_> = tunnels.iter().map(|tunnel| tunnel.peers).collect();
-        let mut policy = Policy {
-            tunnels: tunnels.into_iter().map(TunnelSetup::into_rules).collect(),
-            ..Policy::default()
-        };
-        policy.weigh_tables();
+        let settings = tunnels.into_iter().map(|it| TunnelSettings {
+            mtu: it.mtu,
+            clamp_mss: it.clamp_mss,
+            allowed_ips: Arc::new(it.allowed_ips),
+        });
+        let tables = Tables::new(settings.collect());
 
-        // A lane that has seen room among the first `QUEUE_LEN` is sure to find some.
-        let (send_report, reports) = channel::bounded(QUEUE_LEN + threads.lanes);
-        let rings = (handoff::mesh(threads.lanes).into_iter()).zip(handoff::mesh(threads.lanes));
-        let (mut lanes, mut queues) = (Vec::new(), Vec::new());
-        for ((ports, pools), (parcels, departures)) in equipment.into_iter().zip(rings) {
-            let (queue, orders) = channel::bounded(QUEUE_LEN);
-            let links = Links {
-                team: Arc::clone(&team),
-                number: lanes.len(),
-                orders,
-                reporter: Reporter::new(send_report.clone(), control.clone()),
-                parcels,
-                departures,
-            };
-            let tunnels = Tunnels::new(peers.len());
-            lanes.push(Lane::new(ports, pools, tunnels, policy.clone(), links));
-            queues.push(queue);
+        // With one extra place for each lane, a lane that has seen room is sure to find some.
+        let (report, reports) = channel::bounded(QUEUE_LEN + threads.lanes);
+        let rings = mesh(threads.lanes).into_iter().zip(mesh(threads.lanes));
+        let mut pipelines = Vec::new();
+        for (lane, ((ports, pools), (to_owner, to_queue))) in io.into_iter().zip(rings).enumerate()
+        {
+            let reporter = Reporter::new(report.clone(), control.clone());
+            pipelines.push(Pipeline {
+                io: Io::new(ports, pools),
+                overload: Default::default(),
+                steering: Steering::new(shared.clone(), lane, peers.len(), to_owner),
+                peers: Peers::new(shared.clone(), lane, peers.len(), reporter),
+                crypto: CryptoScheduler::new(shared.clone(), lane),
+                tables: tables.clone(),
+                tx: Tx::new(shared.clone(), lane, peers.len(), to_queue),
+                taps: Default::default(),
+                is_draining: false,
+            });
         }
         for (&peers, tunnel) in peers.iter().zip((0..).map(TunnelId)) {
             for _ in 0..peers {
-                let seats = Seat::for_lanes(threads, roster.extend(tunnel).1);
-                (lanes.iter_mut().zip(seats)).for_each(|(lane, seat)| lane.add_seat(tunnel, seat));
+                let slots = PeerSlot::for_lanes(threads, assignment.extend(tunnel).1);
+                for (lane, (owner, slot)) in pipelines.iter_mut().zip(slots) {
+                    lane.add_peer(tunnel, owner, slot);
+                }
             }
         }
-        let worker = |(parker, thread)| Worker::new(Arc::clone(&team), thread, parker);
+
+        let (retire, retired) = channel::unbounded();
+        let lane = |(number, pipeline)| {
+            let (queue, messages) = channel::bounded(QUEUE_LEN);
+            let receiver = ControlReceiver::new(messages, retire.clone(), control.clone());
+            let load = LoadMeter::new(shared.clone(), number);
+            (Lane::new(pipeline, receiver, load), queue)
+        };
+        let (lanes, queues) = pipelines.into_iter().enumerate().map(lane).unzip();
+        let worker = |(parker, thread)| Worker::new(shared.clone(), thread, parker);
         Self {
             lanes,
             workers: (parkers.into_iter().zip(threads.lanes..).map(worker)).collect(),
-            handle: Lanes::new(team, queues, reports, roster),
+            handle: Lanes::new(shared, queues, (reports, retired), assignment),
         }
-    }
-}
-
-fn team(threads: Threads, wakers: impl Iterator<Item = Waker>) -> Team {
-    let doorbells: Vec<_> = wakers.map(Doorbell::new).collect();
-    Team {
-        threads,
-        gauges: doorbells.iter().map(|_| Default::default()).collect(),
-        boards: Boards::new(threads.lanes, Crew::batches(threads), doorbells),
-        staging: Mutex::default(),
     }
 }

@@ -1,64 +1,56 @@
-//! Frames, lanes and crypto workers. Internal to Tightwire: no stable API.
+//! The packet path, without system calls. Internal to Tightwire: no stable API.
 //!
-//! A [`Lane`] takes packets from its [`Ports`], finds their peers, has a batch sealed or opened,
-//! and sends each packet on in the frame that it came in. A packet whose peer belongs to another
-//! lane is handed to that one. The control thread reaches lanes only by messages, through
-//! [`Lanes`].
+//! A [`Lane`] is a run-to-completion thread. It receives a batch from its [`Ports`], encrypts or
+//! decrypts each packet in its frame, and transmits it. Start reading at [`Lane::poll`].
+//!
+//! | Module | Answers |
+//! |---|---|
+//! | `pipeline` | What does each stage do to a batch? |
+//! | `forward` | Where does a packet go, and may it stay on the fast path? |
+//! | `buffer` | Who owns a frame? |
+//! | `sched` | Which thread handles a peer, and which runs the cipher? |
+//! | `control` | How do the control thread and the lanes talk? |
 
-mod balance;
-mod batch;
-mod boards;
-mod cache;
+mod buffer;
+mod control;
 mod counters;
-mod crew;
-mod doorbell;
 mod engine;
-mod frame;
-mod gauges;
-pub mod geometry;
-mod handoff;
+mod forward;
 mod lane;
-mod lanes;
 pub mod memory;
-mod messages;
-mod next_hop;
-mod origin;
-mod parcel;
-mod policy;
-mod pool;
+mod pipeline;
 mod ports;
-mod roster;
-mod rounds;
-mod routes;
-mod status;
-mod sync;
+mod sched;
 mod tap;
-mod team;
-mod threads;
-mod umem;
-mod worker;
 
-pub use counters::{Counters, Directions, DropReason};
+pub use buffer::{Frame, FrameCounts, Pool, Pools, UmemId, geometry};
+pub use control::{Lanes, PendingStatus, Report, Status, Update};
+pub use counters::{Counters, Directions, DropReason, SourceViolations};
 pub use engine::{Engine, TunnelSetup};
-pub use frame::{Frame, UmemId};
-pub use gauges::Work;
+pub use forward::{
+    Fallback, Forwarder, Forwarding, ForwardingTable, Multipath, NeighbourUse, NextHop, Path,
+    PeerPath, PortRoute, Routes, Shard, Target, Verdict,
+};
 pub use lane::{Lane, Sleep};
-pub use lanes::Lanes;
-pub use messages::{Report, Update};
-pub use next_hop::{
-    Forwarding, ForwardingTable, Multipath, NeighbourUse, NextHop, Onward, Path, PeerPath,
-    PortRoute, Target,
-};
-pub use parcel::PeerRef;
-pub use pool::{FrameCounts, Pool, Pools};
+pub use pipeline::Slots;
 pub use ports::{
-    Ingress, KernelDrops, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId, TxQueue,
+    Ingress, KernelDrops, PortId, PortSet, Ports, QueueCounters, RxPacket, TunnelId, TxQueue,
 };
-pub use routes::{Routes, Shard};
-pub use status::{PendingStatus, SourceViolations, Status};
+pub use sched::{MAX_LANES, Ownership, Threads, Work, Worker};
 pub use tap::{CapturedPacket, Tap};
-pub use threads::{MAX_LANES, Ownership, Threads};
-pub use worker::Worker;
 
 /// The most packets in a batch.
 pub const BATCH: usize = tightwire_crypto::MAX_BATCH;
+
+/// Identifies a peer among those of all tunnels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerRef {
+    pub tunnel: TunnelId,
+    pub peer: tightwire_protocol::PeerId,
+}
+
+impl PeerRef {
+    pub fn new(tunnel: TunnelId, peer: tightwire_protocol::PeerId) -> Self {
+        Self { tunnel, peer }
+    }
+}

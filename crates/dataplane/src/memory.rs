@@ -9,17 +9,17 @@ use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
 
 use crate::geometry::{FILL_RING, RX_RING, TX_RING, XDP_HEADROOM};
-use crate::worker::waker_of;
+use crate::sched::waker_of;
 use crate::{
     Frame, Ingress, Pools, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId,
     TxQueue, UmemId,
 };
 
-/// A lane's queue on a zero-copy NIC. It is unused if the outlet is on another lane.
+/// A lane's queue on a zero-copy NIC. It is unused if another lane owns the queue.
 struct Nic {
-    outlet: TxQueue,
+    queue: TxQueue,
     is_ours: bool,
-    /// Frames at the head of `tx`.
+    /// How many frames at the head of `tx` are marked.
     marked: usize,
     fill: VecDeque<Frame>,
     rx: VecDeque<RxPacket>,
@@ -32,10 +32,10 @@ impl Nic {
     fn receive(&mut self, slots: &mut Slots) -> usize {
         let count = self.rx.len().min(slots.remaining_capacity());
         self.counters.received += count as u64;
-        for mut arrival in self.rx.drain(..count) {
-            arrival.frame.prefetch_headers();
-            arrival.frame.skip(ethernet::HEADER_LEN);
-            slots.push(arrival);
+        for mut packet in self.rx.drain(..count) {
+            packet.frame.prefetch_headers();
+            packet.frame.skip(ethernet::HEADER_LEN);
+            slots.push(packet);
         }
         self.rx.len() * usize::from(count > 0)
     }
@@ -45,7 +45,7 @@ impl Nic {
     }
 }
 
-/// A packet, or with its origin a datagram.
+/// A packet from the TUN device, or with its sender a datagram from the socket.
 type FromKernel = (TunnelId, Option<(Endpoint, Ecn)>, Vec<u8>);
 
 pub struct MemoryPorts {
@@ -64,11 +64,11 @@ pub struct MemoryPorts {
 }
 
 impl MemoryPorts {
-    /// Those of one lane, with a port for each outlet. Ports may share a UMEM.
+    /// Makes one lane's ports, one for each queue. Ports may share a UMEM.
     pub fn new(lane: usize, tx_queues: &[TxQueue]) -> Self {
-        let nics = tx_queues.iter().zip(0..).map(|(&outlet, port)| Nic {
-            outlet,
-            is_ours: outlet.lane == lane,
+        let nics = tx_queues.iter().zip(0..).map(|(&queue, port)| Nic {
+            queue,
+            is_ours: queue.lane == lane,
             marked: 0,
             fill: VecDeque::with_capacity(FILL_RING),
             rx: VecDeque::with_capacity(RX_RING),
@@ -88,7 +88,7 @@ impl MemoryPorts {
         }
     }
 
-    /// An Ethernet frame arrives, and the XDP program takes it. It is lost if a ring says so.
+    /// An Ethernet frame arrives, and the XDP program takes it. It is lost if there is no room.
     pub fn arrive(&mut self, port: PortId, tunnel: TunnelId, ingress: Ingress, bytes: &[u8]) {
         let nic = &mut self.nics[usize::from(port.0)];
         let room = nic.rx.len() < RX_RING;
@@ -114,8 +114,8 @@ impl MemoryPorts {
     }
 
     /// A packet arrives from the kernel in a frame that the caller has laid out.
-    pub fn arrive_in_frame(&mut self, arrival: RxPacket) {
-        self.in_frames.push_back(arrival);
+    pub fn arrive_in_frame(&mut self, packet: RxPacket) {
+        self.in_frames.push_back(packet);
     }
 
     /// The NIC sends what is in its transmit ring.
@@ -144,13 +144,13 @@ impl MemoryPorts {
     fn receive_from_kernel(&mut self, pools: &mut Pools, slots: &mut Slots) {
         let count = self.in_frames.len().min(slots.remaining_capacity());
         slots.extend(self.in_frames.drain(..count));
-        while let Some(&(tunnel, origin, ref bytes)) = self.from_kernel.front()
+        while let Some(&(tunnel, sender, ref bytes)) = self.from_kernel.front()
             && !slots.is_full()
             && let Some(mut frame) = pools[UmemId::KERNEL].take(Self::TUN_HEADROOM, bytes.len())
         {
             frame.copy_from_slice(bytes);
             let ingress = Ingress::Tun;
-            slots.push(match origin {
+            slots.push(match sender {
                 Some((from, ecn)) => RxPacket::from_socket(frame, tunnel, from, ecn),
                 None => RxPacket {
                     frame,
@@ -165,7 +165,7 @@ impl MemoryPorts {
 
 impl Ports for MemoryPorts {
     fn tx_queues(&self) -> Vec<TxQueue> {
-        self.nics.iter().map(|nic| nic.outlet).collect()
+        self.nics.iter().map(|nic| nic.queue).collect()
     }
 
     fn receive(&mut self, _: Instant, pools: &mut Pools, slots: &mut Slots) -> usize {
@@ -184,7 +184,7 @@ impl Ports for MemoryPorts {
     #[inline]
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let nic = &mut self.nics[usize::from(port.0)];
-        assert!(nic.is_ours && frame.umem() == nic.outlet.umem);
+        assert!(nic.is_ours && frame.umem() == nic.queue.umem);
         if nic.tx.len() + nic.completed.len() == TX_RING {
             if nic.completed.is_empty() {
                 return Err(frame);
@@ -213,7 +213,7 @@ impl Ports for MemoryPorts {
         for nic in self.nics.iter_mut().filter(|nic| nic.is_ours) {
             nic.take_back_completed(pools);
             while nic.fill.len() + nic.rx.len() < FILL_RING
-                && let Some(frame) = pools[nic.outlet.umem].take(XDP_HEADROOM, 0)
+                && let Some(frame) = pools[nic.queue.umem].take(XDP_HEADROOM, 0)
             {
                 nic.fill.push_back(frame);
             }
@@ -247,10 +247,10 @@ impl Ports for MemoryPorts {
         self.from_kernel.retain(|(other, ..)| *other != tunnel);
     }
 
-    /// These stay, but what they have yet to receive is lost.
+    /// The NICs stay, but the packets in their receive rings are lost.
     fn exchange_nics(&mut self, pools: &mut Pools) {
-        for arrival in self.nics.iter_mut().flat_map(|nic| nic.rx.drain(..)) {
-            pools.put(arrival.frame);
+        for packet in self.nics.iter_mut().flat_map(|nic| nic.rx.drain(..)) {
+            pools.put(packet.frame);
         }
     }
 

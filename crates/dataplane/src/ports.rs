@@ -1,15 +1,14 @@
-//! What a lane needs of the world: NIC queues, and each tunnel's TUN device and UDP socket.
+//! A lane's packet I/O: NIC queues, and each tunnel's TUN device and UDP socket.
 
 use std::task::Waker;
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
 use tightwire_packet::Ecn;
 use tightwire_protocol::{Endpoint, Instant};
 
-use crate::{BATCH, Frame, Pools, UmemId, origin};
+use crate::{Frame, Pools, Slots, UmemId};
 
-/// A tunnel's place in the list that the engine was built with.
+/// A tunnel's index in the list that the engine was built with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TunnelId(pub u16);
 
@@ -17,7 +16,7 @@ pub struct TunnelId(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortId(pub u8);
 
-/// It may hold more ports than were put in, if there are above 64.
+/// A set of ports. With more than 64 ports, it may also contain some that were not inserted.
 #[derive(Clone, Copy, Default)]
 pub struct PortSet(pub(crate) u64);
 
@@ -32,33 +31,40 @@ impl PortSet {
     }
 }
 
-/// A packet that a lane has yet to look at.
+/// A packet as a port receives it.
 pub struct RxPacket {
     pub frame: Frame,
     pub tunnel: TunnelId,
     pub ingress: Ingress,
 }
 
-pub type Slots = ArrayVec<RxPacket, BATCH>;
-
-/// How a packet came, which tells what its frame starts with.
+/// How a packet arrived, which tells what its frame starts with.
 #[derive(Clone, Copy)]
+#[repr(u32)]
 pub enum Ingress {
-    /// An IP packet from a NIC or a tunnel, which Linux would have forwarded into the tunnel. A sender behind
-    /// a virtual NIC may have left its TCP or UDP checksum unfinished.
+    /// An IP packet from a NIC or a tunnel, which Linux would have forwarded into the tunnel. A
+    /// sender behind a virtual NIC may have left its TCP or UDP checksum to be offloaded.
     PortPlain { virtual_nic: bool },
     /// An IP packet from a NIC, with a data message in UDP, and the index of its device.
     PortSealed { device: u32 },
     /// An IP packet that Linux has routed. It has [`Ports::TUN_HEADROOM`].
     Tun,
-    /// A data message, from [`RxPacket::from_socket`].
+    /// A data message behind its sender's address, from [`RxPacket::from_socket`].
     Socket { ecn: Ecn },
 }
 
+impl Ingress {
+    pub(crate) fn is_encrypted(self) -> bool {
+        matches!(self, Self::PortSealed { .. } | Self::Socket { .. })
+    }
+}
+
 impl RxPacket {
-    /// Panics unless `frame` has [`Ports::SOCKET_HEADROOM`].
+    /// Puts the sender's address in front of the message, where one from a NIC has its IP and UDP
+    /// headers. Panics unless `frame` has [`Ports::SOCKET_HEADROOM`].
     pub fn from_socket(mut frame: Frame, tunnel: TunnelId, from: Endpoint, ecn: Ecn) -> Self {
-        origin::write(&mut frame, from).expect("room for the origin");
+        frame.grow_front(Endpoint::LEN);
+        frame[..Endpoint::LEN].copy_from_slice(&from.to_bytes());
         let ingress = Ingress::Socket { ecn };
         Self {
             frame,
@@ -68,10 +74,10 @@ impl RxPacket {
     }
 }
 
-/// How a lane's packets leave a port.
+/// The queue on which a lane's packets leave a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TxQueue {
-    /// The lane itself, if it has a queue there.
+    /// The lane that owns the queue. It is another lane if this one has no queue on the port.
     pub lane: usize,
     pub umem: UmemId,
 }
@@ -115,7 +121,7 @@ impl QueueCounters {
     }
 }
 
-/// Packets that were taken for Linux, which has refused them since.
+/// Packets that [`Ports`] accepted for the TUN device or the socket, and that Linux then refused.
 pub struct KernelDrops {
     pub tunnel: TunnelId,
     pub sealed: usize,
@@ -126,8 +132,8 @@ pub struct KernelDrops {
 pub trait Ports {
     /// Room for the data message's header, and more so that the text starts on a cache line.
     const TUN_HEADROOM: usize = 64;
-    /// Room for a data message's origin. The message of the largest MTU fits the rest.
-    const SOCKET_HEADROOM: usize = origin::ROOM;
+    /// Room for the sender's address. The message of the largest MTU fits the rest of the frame.
+    const SOCKET_HEADROOM: usize = Endpoint::LEN;
 
     /// By port.
     fn tx_queues(&self) -> Vec<TxQueue>;
@@ -136,20 +142,20 @@ pub trait Ports {
     /// Returns how many it left in the NIC queue that filled the batch.
     fn receive(&mut self, now: Instant, pools: &mut Pools, slots: &mut Slots) -> usize;
 
-    /// Queues an Ethernet frame from the outlet's UMEM, which may be a jumbo frame, or returns it
+    /// Queues an Ethernet frame from the queue's UMEM, which may be a jumbo frame, or returns it
     /// if the ring has no room for all of it.
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame>;
 
-    /// Hands an IP packet to Linux, by the next flush. Returns whether it was taken.
+    /// Hands an IP packet to Linux, by the next flush. Returns whether it was accepted.
     fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool;
 
-    /// Has Linux send a message, by the next flush. Returns whether it was taken.
+    /// Has Linux send a message, by the next flush. Returns whether it was accepted.
     fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool;
 
     /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
     fn flush(&mut self, pools: &mut Pools);
 
-    /// To be called after a flush, until it gives none.
+    /// Call this after a flush, until it returns `None`.
     #[inline]
     fn take_kernel_drops(&mut self) -> Option<KernelDrops> {
         None
@@ -158,7 +164,7 @@ pub trait Ports {
     /// Marks the frames that have yet to leave these ports, and no others.
     fn mark_sending(&mut self, ports: PortSet);
 
-    /// How many of those still have.
+    /// How many marked frames have yet to leave.
     fn marked_sending(&self) -> usize;
 
     /// Sleeps until the waker is called, the time is up, or if `for_packets`, a packet waits.
@@ -172,7 +178,7 @@ pub trait Ports {
 
     fn close_tunnel(&mut self, tunnel: TunnelId);
 
-    /// Takes other NICs, and the pools that they use. No lane holds a frame of the old ones.
+    /// Switches to the new NICs and their pools. No lane holds a frame of the old ones any more.
     fn exchange_nics(&mut self, pools: &mut Pools);
 
     /// One entry for each of the lane's queues.

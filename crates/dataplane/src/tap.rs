@@ -1,4 +1,4 @@
-//! Copies of packets, for someone who watches a tunnel.
+//! Copies of a tunnel's packets, for `tightwire capture`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,16 +15,16 @@ const CAPACITY: usize = 8192;
 pub struct CapturedPacket<B> {
     pub at: Instant,
     pub is_sealed: bool,
-    /// It comes from a peer, and is not on its way to one.
+    /// True for a packet from a peer, and false for one to a peer.
     pub is_inbound: bool,
-    /// It is dropped, because its source is not among its peer's allowed IPs.
+    /// The packet is dropped, because its source is not among its peer's allowed IPs.
     pub is_source_refused: bool,
     pub bytes: B,
 }
 
 type Filter = Box<dyn Fn(&CapturedPacket<&[u8]>) -> bool + Send + Sync>;
 
-/// The lanes hold it weakly, so dropping it ends the copying.
+/// The lanes hold a tap weakly, so dropping it ends the copying.
 pub struct Tap {
     tunnel: TunnelId,
     filter: Filter,
@@ -46,7 +46,7 @@ impl Tap {
         })
     }
 
-    /// No lane wakes the reader, which would take a system call.
+    /// The reader has to poll, since waking it would cost the lane a system call.
     pub fn poll(&self) -> Option<CapturedPacket<Box<[u8]>>> {
         self.copies.pop()
     }

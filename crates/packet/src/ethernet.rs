@@ -55,13 +55,15 @@ impl Header {
         if self.is_tagged { MAX_LEN } else { HEADER_LEN }
     }
 
-    /// Writes it into the start of `frame`, and returns the rest. Panics if it does not fit.
+    /// Writes the header into the start of `frame`, and returns the rest. Panics if it does not fit.
     #[inline(always)]
     pub fn write<'a>(&self, frame: &'a mut [u8]) -> &'a mut [u8] {
-        // Two copies of constant length, which may overlap, need no call.
-        let last = self.size() - TAG_LEN..self.size();
-        frame[..HEADER_LEN].copy_from_slice(&self.bytes[..HEADER_LEN]);
-        frame[last.clone()].copy_from_slice(&self.bytes[last]);
+        // A copy of constant length needs no call.
+        let mut copy = |len: usize| frame[..len].copy_from_slice(&self.bytes[..len]);
+        match self.is_tagged {
+            true => copy(MAX_LEN),
+            false => copy(HEADER_LEN),
+        }
         &mut frame[self.size()..]
     }
 }

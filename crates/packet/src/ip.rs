@@ -23,6 +23,12 @@ pub(crate) mod protocol {
     pub const OPTIONS: u8 = 60;
 }
 
+/// Whether the version field is 4. Nothing else is checked.
+#[inline(always)]
+pub fn claims_ipv4(bytes: &[u8]) -> bool {
+    bytes.first().is_some_and(|byte| byte >> 4 == 4)
+}
+
 /// Bytes that begin with a whole IP packet. Padding may follow it.
 pub struct IpPacket<B> {
     bytes: B,
@@ -34,24 +40,39 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
     /// Checks the version, and that the bytes hold the length which the header claims.
     #[inline(always)]
     pub fn parse(bytes: B) -> Option<Self> {
+        let ipv4 = claims_ipv4(bytes.as_ref());
+        Self::parse_as(bytes, ipv4)
+    }
+
+    /// As [`Self::parse`], for one version. A hot loop calls its body once with each constant, so
+    /// that the compiler removes every further test of the version.
+    #[inline(always)]
+    pub fn parse_as(bytes: B, ipv4: bool) -> Option<Self> {
         let slice = bytes.as_ref();
         let start = slice.first_chunk::<V4_HEADER_LEN>()?;
-        let (ipv4, len) = match start[0] >> 4 {
-            4 => (true, usize::from(u16::from_be_bytes([start[2], start[3]]))),
-            6 => {
-                let payload = u16::from_be_bytes([start[4], start[5]]);
-                (false, V6_HEADER_LEN + usize::from(payload))
-            }
-            _ => return None,
+        let length_at = |at: usize| usize::from(u16::from_be_bytes([start[at], start[at + 1]]));
+        let (version, len) = match ipv4 {
+            true => (4, length_at(2)),
+            false => (6, V6_HEADER_LEN + length_at(4)),
         };
-        let whole = (V4_HEADER_LEN..=slice.len()).contains(&len);
-        whole.then_some(Self { bytes, len, ipv4 })
+        let is_whole = start[0] >> 4 == version && (V4_HEADER_LEN..=slice.len()).contains(&len);
+        is_whole.then_some(Self { bytes, len, ipv4 })
     }
 
     /// The packet without any padding.
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes.as_ref()[..self.len]
+    }
+
+    /// A read-only view, which is cheaper to pass to a function than a reference to this one.
+    #[inline(always)]
+    pub fn view(&self) -> IpPacket<&[u8]> {
+        IpPacket {
+            bytes: self.bytes(),
+            len: self.len,
+            ipv4: self.ipv4,
+        }
     }
 
     #[inline(always)]
@@ -95,7 +116,7 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
         Ecn::from_tos(if self.ipv4 { byte } else { byte >> 4 })
     }
 
-    /// The protocol and its segment. A fragment of IPv4 has none; one of IPv6 has its own protocol.
+    /// The protocol and its segment. An IPv4 fragment has none, and IPv6's is protocol 44.
     #[inline(always)]
     pub(crate) fn segment(&self) -> Option<(u8, &[u8])> {
         let start = if self.ipv4 {
@@ -108,7 +129,7 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
         Some((self.protocol(), self.bytes().get(start..)?))
     }
 
-    /// The source's and the destination's, for TCP and UDP.
+    /// The source and destination ports, for TCP and UDP.
     pub fn ports(&self) -> Option<[u16; 2]> {
         let (protocol::TCP | protocol::UDP, &[a, b, c, d, ..]) = self.segment()? else {
             return None;
@@ -116,7 +137,7 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
         Some([[a, b], [c, d]].map(u16::from_be_bytes))
     }
 
-    /// The same for all packets between two addresses, or with `by_ports`, of one TCP or UDP flow.
+    /// The hash is equal for all packets between two addresses, or with `by_ports`, of one TCP or UDP flow.
     pub fn flow_hash(&self, by_ports: bool, salt: u32) -> u32 {
         let addresses = if self.ipv4 { 12..20 } else { 8..40 };
         let ports = match self.segment() {
@@ -137,7 +158,7 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
     pub fn is_plainly_forwardable(&self) -> bool {
         let plain = if self.ipv4 {
             let header = self.field::<V4_HEADER_LEN>(0);
-            header[0] == 0x45 && Sum::of(&header).checksum() == [0, 0]
+            header[0] == 0x45 && Sum::of_array(&header).folded() == [0xff; 2]
         } else {
             self.protocol() != protocol::HOP_BY_HOP
         };
@@ -153,9 +174,18 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
 }
 
 impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
+    /// Updates the checksum as Linux's `ip_decrease_ttl` does.
     #[inline(always)]
     pub fn decrement_ttl(&mut self) {
-        self.set_ttl(self.ttl().saturating_sub(1));
+        let Some(ttl) = self.ttl().checked_sub(1) else {
+            return;
+        };
+        if self.ipv4 {
+            let sum = u32::from(u16::from_ne_bytes(self.field(10))) + u32::from(0x0100_u16.to_be());
+            let checksum = (sum + u32::from(sum >= 0xffff)) as u16;
+            self.bytes.as_mut()[10..12].copy_from_slice(&checksum.to_ne_bytes());
+        }
+        self.bytes.as_mut()[if self.ipv4 { 8 } else { 7 }] = ttl;
     }
 
     #[inline(always)]
@@ -170,6 +200,10 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
     /// Carries a congestion mark of the outer header into this packet.
     #[inline(always)]
     pub fn merge_ecn(&mut self, outer: Ecn) {
+        // Nearly all packets have one of the codepoints that never change the inner field.
+        if matches!(outer, Ecn::NotCapable | Ecn::Capable0) {
+            return;
+        }
         let merged = self.ecn().decapsulated(outer);
         if merged == self.ecn() {
             return;
@@ -201,6 +235,7 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
     }
 
     /// Lowers the MSS that a SYN announces, so that the answers fit `mtu`.
+    #[inline(always)]
     pub fn clamp_mss(&mut self, mtu: u16) {
         let Some((protocol::TCP, segment)) = self.segment() else {
             return;
@@ -231,10 +266,10 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
 fn is_routable(address: IpAddr) -> bool {
     match address {
         // Linux forwards 240.0.0.0/4, and clusters use it.
-        IpAddr::V4(address) => !matches!(
-            address.octets(),
-            [0 | 127 | 224..240, ..] | [255, 255, 255, 255]
-        ),
+        IpAddr::V4(address) => match address.octets()[0] {
+            first @ 1..224 => first != 127,
+            first => first >= 240 && !address.is_broadcast(),
+        },
         // ::/32 holds the unspecified, loopback and IPv4-mapped addresses.
         IpAddr::V6(address) => !matches!(
             address.segments(),

@@ -15,6 +15,6 @@ mod tcp;
 mod udp;
 
 pub use ecn::Ecn;
-pub use ip::IpPacket;
+pub use ip::{IpPacket, claims_ipv4};
 pub use prefix::{PrefixTable, Probe};
 pub use udp::{Datagram, UdpTemplate};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::checksum::Sum;
 use crate::ethernet::{self, Mac};
 use crate::ip::{V4_HEADER_LEN, V6_HEADER_LEN, protocol};
-use crate::{Ecn, IpPacket};
+use crate::{Ecn, IpPacket, claims_ipv4};
 
 const HEADER_LEN: usize = 8;
 const CHECKSUM_FIELD: usize = 6;
@@ -29,14 +29,24 @@ impl Datagram {
     /// Reads bytes that start with the IP header.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let ip = IpPacket::parse(bytes)?;
+        match claims_ipv4(bytes) {
+            true => Self::of(IpPacket::parse_as(bytes, true)?),
+            false => Self::of(IpPacket::parse_as(bytes, false)?),
+        }
+    }
+
+    #[inline(always)]
+    fn of(ip: IpPacket<&[u8]>) -> Option<Self> {
         let (protocol::UDP, segment) = ip.segment()? else {
             return None;
         };
         let header = segment.first_chunk::<HEADER_LEN>()?;
         let field = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
         let (start, len) = (ip.bytes().len() - segment.len(), usize::from(field(4)));
-        (HEADER_LEN..=segment.len()).contains(&len).then(|| Self {
+        if !(HEADER_LEN..=segment.len()).contains(&len) {
+            return None;
+        }
+        Some(Self {
             source: SocketAddr::new(ip.source(), field(0)),
             destination: SocketAddr::new(ip.destination(), field(2)),
             ecn: ip.ecn(),
@@ -51,9 +61,9 @@ pub struct UdpTemplate {
     ethernet: ethernet::Header,
     bytes: [u8; V6_HEADERS_LEN],
     ipv4: bool,
-    /// The constant parts of the IPv4 header's and the UDP checksum's sums, as field values.
-    ip_sum: u16,
-    udp_sum: u16,
+    /// The constant parts of the IPv4 header's and the UDP checksum's sums, folded.
+    ip_sum: [u8; 2],
+    udp_sum: [u8; 2],
 }
 
 impl UdpTemplate {
@@ -72,8 +82,8 @@ impl UdpTemplate {
             ethernet: ethernet::Header::new(source.0, destination.0, to.is_ipv4()),
             bytes,
             ipv4: to.is_ipv4(),
-            ip_sum: u16::from_be_bytes(Sum::of(&bytes[..udp]).folded()),
-            udp_sum: u16::from_be_bytes((pseudo + Sum::of(&bytes[udp..])).folded()),
+            ip_sum: Sum::of(&bytes[..udp]).folded(),
+            udp_sum: (pseudo + Sum::of(&bytes[udp..])).folded(),
         })
     }
 
@@ -103,33 +113,45 @@ impl UdpTemplate {
     /// The checksum reads none of what is written here, since that would stall the core.
     #[inline(always)]
     pub fn write<const N: usize>(&self, frame: &mut [u8], prefix: &[u8; N], ecn: Ecn, id: u16) {
-        const { assert!(N.is_multiple_of(2)) };
-        let (frame, payload) = frame.split_at_mut(self.headers_len());
-        let udp_len = (payload.len() + HEADER_LEN) as u16;
-        let lengths = Sum::word(udp_len) + Sum::word(udp_len);
-        let sum = Sum::word(self.udp_sum) + lengths + Sum::of(prefix) + Sum::of(&payload[N..]);
-        payload[..N].copy_from_slice(prefix);
-        let frame = self.ethernet.write(frame);
-        let udp = if self.ipv4 {
-            let headers = &mut frame[..V4_HEADERS_LEN];
-            headers.copy_from_slice(&self.bytes[..V4_HEADERS_LEN]);
-            let ip_len = udp_len.wrapping_add(V4_HEADER_LEN as u16);
-            let varying = Sum::word(ecn as u16) + Sum::word(ip_len) + Sum::word(id);
-            let checksum = (Sum::word(self.ip_sum) + varying).checksum();
+        let packet = self.ethernet.write(frame);
+        if self.ipv4 {
+            let (headers, udp_len) = self.write_udp::<V4_HEADERS_LEN, N>(packet, prefix);
+            let (ip_len, id) = (
+                udp_len.wrapping_add(V4_HEADER_LEN as u16).to_be_bytes(),
+                id.to_be_bytes(),
+            );
+            let varying = [[0, ecn as u8], ip_len, id].map(Sum::field);
+            let sum = Sum::field(self.ip_sum) + varying[0] + varying[1] + varying[2];
             headers[1] = ecn as u8;
-            headers[2..4].copy_from_slice(&ip_len.to_be_bytes());
-            headers[4..6].copy_from_slice(&id.to_be_bytes());
-            headers[10..12].copy_from_slice(&checksum);
-            &mut headers[V4_HEADER_LEN..]
+            headers[2..4].copy_from_slice(&ip_len);
+            headers[4..6].copy_from_slice(&id);
+            headers[10..12].copy_from_slice(&sum.checksum());
         } else {
-            let headers = &mut frame[..V6_HEADERS_LEN];
-            headers.copy_from_slice(&self.bytes);
+            let (headers, udp_len) = self.write_udp::<V6_HEADERS_LEN, N>(packet, prefix);
             headers[1] = (ecn as u8) << 4;
             headers[4..6].copy_from_slice(&udp_len.to_be_bytes());
-            &mut headers[V6_HEADER_LEN..]
-        };
+        }
+    }
+
+    /// Copies the `LEN` bytes of the IP and UDP headers, and finishes UDP's. Returns the headers and
+    /// the UDP length.
+    #[inline(always)]
+    fn write_udp<'a, const LEN: usize, const N: usize>(
+        &self,
+        packet: &'a mut [u8],
+        prefix: &[u8; N],
+    ) -> (&'a mut [u8], u16) {
+        let (start, rest) = packet.split_at_mut(LEN + N);
+        let udp_len = (HEADER_LEN + N + rest.len()) as u16;
+        // The length is in both the pseudo-header and the UDP header.
+        let lengths = Sum::word(udp_len) + Sum::word(udp_len);
+        let sum = Sum::field(self.udp_sum) + lengths + Sum::of_array(prefix) + Sum::of(rest);
+        start[..LEN].copy_from_slice(&self.bytes[..LEN]);
+        start[LEN..].copy_from_slice(prefix);
+        let udp = &mut start[LEN - HEADER_LEN..LEN];
         udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
-        udp[CHECKSUM_FIELD..HEADER_LEN].copy_from_slice(&sum.nonzero_checksum());
+        udp[CHECKSUM_FIELD..].copy_from_slice(&sum.nonzero_checksum());
+        (start, udp_len)
     }
 
     /// A finished frame around `payload`, for callers that may allocate.

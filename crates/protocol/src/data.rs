@@ -49,7 +49,9 @@ pub fn is_data(message: &[u8]) -> bool {
 /// it beyond `mtu`.
 #[inline]
 pub fn padded_len(len: usize, mtu: usize) -> usize {
-    len.next_multiple_of(PADDING_MULTIPLE).min(mtu).max(len)
+    ((len + PADDING_MULTIPLE - 1) & !(PADDING_MULTIPLE - 1))
+        .min(mtu)
+        .max(len)
 }
 
 #[cfg(test)]

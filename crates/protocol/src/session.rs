@@ -96,7 +96,13 @@ impl Session {
         self.local_index
     }
 
-    /// Where the keys for sending and receiving are, and the replay window's next word.
+    #[inline]
+    pub fn send_key(&self) -> &Key {
+        &self.send_key
+    }
+
+    /// The addresses of the send key, the receive key and the replay window's newest word, for
+    /// prefetching.
     #[inline]
     pub fn addresses(&self) -> [*const u8; 3] {
         let [send, receive] = [&self.send_key, &self.receive_key].map(Arc::as_ptr);

@@ -190,3 +190,28 @@ fn a_command_in_every_turn_does_not_hold_up_packets() {
     site.ports().drain(WAN, |_| frames += 1);
     assert_eq!(frames, 100 + 3);
 }
+
+#[test]
+fn a_replaced_table_is_freed_by_the_control_thread_and_not_by_a_lane() {
+    let removals = [
+        Update::AllowedIps(TUNNEL, Arc::default()),
+        Update::RemoveTunnel(TUNNEL),
+    ];
+    for removal in removals {
+        let wakes = Arc::new(WakeCount::default());
+        let mut engine = bare_engine(1, Arc::clone(&wakes).into());
+        let (prefixes, routes) = (Arc::default(), Arc::default());
+        let (old_prefixes, old_routes) = (Arc::downgrade(&prefixes), Arc::downgrade(&routes));
+        let alive = || [old_prefixes.strong_count(), old_routes.strong_count()].map(|it| it > 0);
+        engine.handle.send(Update::AllowedIps(TUNNEL, prefixes));
+        engine.handle.send(Update::ForwardingTable(routes));
+        engine.handle.send(removal);
+        engine.handle.send(Update::ForwardingTable(Arc::default()));
+
+        while engine.lanes[0].poll(Instant::default()) {}
+        assert_eq!(alive(), [true, true]);
+        assert!(wakes.0.load(Ordering::Relaxed) > 0);
+        assert!(engine.handle.poll_report().is_none());
+        assert_eq!(alive(), [false, false]);
+    }
+}

@@ -1,16 +1,16 @@
-//! The hand-overs between threads, in every interleaving with up to two or three preemptions.
+//! The hand-offs between threads, in every interleaving with up to two or three preemptions.
 //!
 //! These are the engine's own source files, on loom's atomics. A lost wake-up shows as a deadlock,
 //! and a missing acquire or release as a stale value.
 
-#[path = "../../src/boards.rs"]
-#[expect(dead_code, reason = "the engine uses the rest")]
-mod boards;
-#[path = "../../src/doorbell.rs"]
-mod doorbell;
-#[path = "../../src/rounds.rs"]
-mod rounds;
+#[path = "../../src/sched/epoch.rs"]
+mod epoch;
 mod sync;
+#[path = "../../src/sched/waker.rs"]
+mod waker;
+#[path = "../../src/sched/work_queues.rs"]
+#[expect(dead_code, reason = "the engine uses the rest")]
+mod work_queues;
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -18,10 +18,10 @@ use std::task::{Wake, Waker};
 use loom::sync::Notify;
 use loom::thread;
 
-use boards::Boards;
-use doorbell::Doorbell;
-use rounds::Rounds;
+use epoch::EpochBarrier;
 use sync::{AtomicUsize, Ordering::Relaxed, Queue};
+use waker::IdleWaker;
+use work_queues::WorkQueues;
 
 fn model(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -30,69 +30,69 @@ fn model(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
 }
 
 #[derive(Default)]
-struct Bed(Notify);
+struct Parker(Notify);
 
-impl Wake for Bed {
+impl Wake for Parker {
     fn wake(self: Arc<Self>) {
         self.0.notify();
     }
 }
 
-/// Its frames are plain memory, which only the hand-over orders.
+/// Its frames are plain memory, which only the hand-off orders.
 type Batch = Arc<AtomicUsize>;
 
-struct Team {
-    boards: Boards<Batch>,
-    beds: Vec<Arc<Bed>>,
+struct Threads {
+    queues: WorkQueues<Batch>,
+    parkers: Vec<Arc<Parker>>,
 }
 
-impl Team {
+impl Threads {
     fn new(lanes: usize, workers: usize) -> Arc<Self> {
-        let beds: Vec<Arc<Bed>> = (0..lanes + workers).map(|_| Arc::default()).collect();
-        let doorbells = beds
+        let parkers: Vec<Arc<Parker>> = (0..lanes + workers).map(|_| Arc::default()).collect();
+        let wakers = parkers
             .iter()
-            .map(|bed| Doorbell::new(Waker::from(bed.clone())));
-        let boards = Boards::new(lanes, 2, doorbells.collect());
-        Arc::new(Self { boards, beds })
+            .map(|parker| IdleWaker::new(Waker::from(parker.clone())));
+        let queues = WorkQueues::new(lanes, 2, wakers.collect());
+        Arc::new(Self { queues, parkers })
     }
 
     /// As a lane does.
     fn sleep_until(&self, lane: usize, has_work: impl Fn() -> bool) {
         while !has_work() {
-            if self.boards.doorbell(lane).arm_unless(&has_work) {
+            if self.queues.waker(lane).arm_unless(&has_work) {
                 self.sleep(lane);
             }
         }
     }
 
     fn sleep(&self, thread: usize) {
-        self.beds[thread].0.wait();
-        self.boards.doorbell(thread).disarm();
+        self.parkers[thread].0.wait();
+        self.queues.waker(thread).disarm();
     }
 
-    fn offer(&self, lane: usize) {
+    fn submit(&self, lane: usize) {
         let batch = Batch::default();
         batch.store(1, Relaxed);
-        self.boards.offer(lane, batch);
+        self.queues.push(lane, batch);
     }
 
     fn serve(&self) -> bool {
-        self.boards.serve(&mut 0, |batch| seal(batch))
+        self.queues.serve(&mut 0, |batch| seal(batch))
     }
 
     fn collect(&self, lane: usize) {
-        self.sleep_until(lane, || self.boards.has_done(lane));
-        assert_eq!(self.boards.collect(lane).unwrap().load(Relaxed), 2);
+        self.sleep_until(lane, || self.queues.has_finished(lane));
+        assert_eq!(self.queues.pop_finished(lane).unwrap().load(Relaxed), 2);
     }
 
     fn spawn(self: &Arc<Self>, work: impl FnOnce(&Self) + 'static) -> thread::JoinHandle<()> {
-        let team = Arc::clone(self);
-        thread::spawn(move || work(&team))
+        let threads = Arc::clone(self);
+        thread::spawn(move || work(&threads))
     }
 
     fn work(&self, thread: usize) {
-        while !self.boards.have_lanes_ended() {
-            if !self.serve() && self.boards.arm_worker(thread) {
+        while !self.queues.have_lanes_ended() {
+            if !self.serve() && self.queues.arm_worker(thread) {
                 self.sleep(thread);
             }
         }
@@ -107,18 +107,18 @@ fn seal(batch: &Batch) {
 #[test]
 fn a_lane_wakes_for_the_packets_of_each_other_lane() {
     model(2, || {
-        let team = Team::new(3, 0);
+        let threads = Threads::new(3, 0);
         let rings = Arc::new([Queue::new(1), Queue::new(1)]);
         let senders = [0, 1].map(|number| {
             let rings = Arc::clone(&rings);
-            team.spawn(move |team| {
+            threads.spawn(move |threads| {
                 rings[number].push(number).unwrap();
-                team.boards.doorbell(0).ring();
+                threads.queues.waker(0).wake();
             })
         });
         let mut received = Vec::new();
         while received.len() < 2 {
-            team.sleep_until(0, || !rings.iter().all(Queue::is_empty));
+            threads.sleep_until(0, || !rings.iter().all(Queue::is_empty));
             received.extend(rings.iter().filter_map(Queue::pop));
         }
         senders.into_iter().for_each(|it| it.join().unwrap());
@@ -129,11 +129,11 @@ fn a_lane_wakes_for_the_packets_of_each_other_lane() {
 #[test]
 fn a_worker_wakes_for_each_batch_and_for_the_end() {
     model(3, || {
-        let team = Team::new(1, 1);
-        let worker = team.spawn(|team| team.work(1));
-        (0..2).for_each(|_| team.offer(0));
-        (0..2).for_each(|_| team.collect(0));
-        team.boards.note_lane_ended();
+        let threads = Threads::new(1, 1);
+        let worker = threads.spawn(|threads| threads.work(1));
+        (0..2).for_each(|_| threads.submit(0));
+        (0..2).for_each(|_| threads.collect(0));
+        threads.queues.note_lane_ended();
         worker.join().unwrap();
     });
 }
@@ -141,11 +141,11 @@ fn a_worker_wakes_for_each_batch_and_for_the_end() {
 #[test]
 fn of_two_workers_one_takes_the_batch() {
     model(2, || {
-        let team = Team::new(1, 2);
-        let workers = [1, 2].map(|thread| team.spawn(move |team| team.work(thread)));
-        team.offer(0);
-        team.collect(0);
-        team.boards.note_lane_ended();
+        let threads = Threads::new(1, 2);
+        let workers = [1, 2].map(|thread| threads.spawn(move |threads| threads.work(thread)));
+        threads.submit(0);
+        threads.collect(0);
+        threads.queues.note_lane_ended();
         workers.into_iter().for_each(|it| it.join().unwrap());
     });
 }
@@ -153,45 +153,49 @@ fn of_two_workers_one_takes_the_batch() {
 #[test]
 fn a_lent_batch_is_sealed_once_by_its_lender_or_by_a_helper() {
     model(3, || {
-        let team = Team::new(2, 0);
-        team.boards.set_pressed(0, true);
-        let helper = team.spawn(|team| (0..2).for_each(|_| _ = team.serve()));
-        (0..2).for_each(|_| team.offer(0));
+        let threads = Threads::new(2, 0);
+        threads.queues.set_busy(0, true);
+        let helper = threads.spawn(|threads| (0..2).for_each(|_| _ = threads.serve()));
+        (0..2).for_each(|_| threads.submit(0));
         for _ in 0..2 {
-            match team.boards.take(0) {
+            match threads.queues.pop(0) {
                 Some(batch) => assert_eq!(batch.load(Relaxed), 1),
-                None => team.collect(0),
+                None => threads.collect(0),
             }
         }
         helper.join().unwrap();
-        assert!(team.boards.take(0).is_none() && !team.boards.has_done(0));
+        assert!(threads.queues.pop(0).is_none() && !threads.queues.has_finished(0));
     });
 }
 
-/// A sweep in small: lane 1 hands a packet to lane 0 in the first round, and lane 0 lets go of the
+/// A small grace period: lane 1 hands a packet to lane 0 in the first epoch, and lane 0 releases the
 /// peer in the second.
 #[test]
 fn a_peer_changes_lanes_only_after_its_last_packet() {
     model(3, || {
-        let team = Team::new(2, 0);
-        let shared = Arc::new((Rounds::new(2), AtomicUsize::new(0), AtomicUsize::new(0)));
-        let finish = |team: &Team, rounds: &Rounds, lane, round| {
-            if rounds.finish_one() {
-                team.boards.ring_lanes();
+        let threads = Threads::new(2, 0);
+        let shared = Arc::new((
+            EpochBarrier::new(2),
+            AtomicUsize::new(0),
+            AtomicUsize::new(0),
+        ));
+        let finish = |threads: &Threads, barrier: &EpochBarrier, lane, epoch| {
+            if barrier.arrive() {
+                threads.queues.wake_lanes();
             }
-            team.sleep_until(lane, || rounds.finished() == round);
+            threads.sleep_until(lane, || barrier.finished() == epoch);
         };
         let theirs = Arc::clone(&shared);
-        let new_lane = team.spawn(move |team| {
-            let (rounds, handed, counter) = &*theirs;
+        let new_lane = threads.spawn(move |threads| {
+            let (barrier, handed, counter) = &*theirs;
             handed.store(1, Relaxed);
-            (1..=2).for_each(|round| finish(team, rounds, 1, round));
+            (1..=2).for_each(|epoch| finish(threads, barrier, 1, epoch));
             assert_eq!(counter.load(Relaxed), 1, "a counter would be used twice");
         });
-        let (rounds, handed, counter) = &*shared;
-        finish(&team, rounds, 0, 1);
+        let (barrier, handed, counter) = &*shared;
+        finish(&threads, barrier, 0, 1);
         counter.store(handed.load(Relaxed), Relaxed);
-        finish(&team, rounds, 0, 2);
+        finish(&threads, barrier, 0, 2);
         new_lane.join().unwrap();
     });
 }

@@ -8,19 +8,44 @@ mod simd;
 use std::net::IpAddr;
 use std::ops::Add;
 
+/// For fewer bytes, the call and the final reduction cost more than vectors save.
+const MIN_VECTOR_LEN: usize = 256;
+
 /// A sum that has not been folded yet. It has room for 2³¹ words of 32 bits.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sum(u64);
 
 impl Sum {
     /// Sums bytes that start at an even offset of their packet.
-    #[inline]
+    #[inline(always)]
     pub fn of(bytes: &[u8]) -> Self {
+        match bytes.len() {
+            ..MIN_VECTOR_LEN => Self(sum_short(bytes)),
+            _ => Self::of_long(bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn of_long(bytes: &[u8]) -> Self {
         #[cfg(target_arch = "x86_64")]
         if let Some(sum) = simd::sum(bytes) {
             return Self(sum);
         }
         Self(sum_words(bytes))
+    }
+
+    /// Sums a header or an address, whose length is even.
+    #[inline(always)]
+    pub(crate) fn of_array<const N: usize>(bytes: &[u8; N]) -> Self {
+        const { assert!(N.is_multiple_of(2)) };
+        let (words, tail) = bytes.as_chunks();
+        let sum = Self(
+            words
+                .iter()
+                .map(|&it| u64::from(u32::from_ne_bytes(it)))
+                .sum(),
+        );
+        tail.first_chunk().map_or(sum, |&it| sum + Self::field(it))
     }
 
     /// The sum of one 16-bit field.
@@ -29,12 +54,18 @@ impl Sum {
         Self(u64::from(value.to_be()))
     }
 
+    /// The sum of one 16-bit field as it lies in a packet.
+    #[inline(always)]
+    pub(crate) fn field(bytes: [u8; 2]) -> Self {
+        Self(u16::from_ne_bytes(bytes).into())
+    }
+
     /// The pseudo-header of TCP, UDP and ICMPv6.
     #[inline]
     pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16) -> Self {
         let address = |address| match address {
-            IpAddr::V4(address) => Self(sum_words(&address.octets())),
-            IpAddr::V6(address) => Self(sum_words(&address.octets())),
+            IpAddr::V4(address) => Self::of_array(&address.octets()),
+            IpAddr::V6(address) => Self::of_array(&address.octets()),
         };
         address(source) + address(destination) + Self::word(protocol.into()) + Self::word(len)
     }
@@ -49,16 +80,17 @@ impl Sum {
     /// The value of the checksum field. It is zero for bytes that hold a correct checksum.
     #[inline]
     pub fn checksum(self) -> [u8; 2] {
-        self.folded().map(|byte| !byte)
+        (!u16::from_ne_bytes(self.folded())).to_ne_bytes()
     }
 
     /// Returns 0xffff in place of zero, which UDP reads as "no checksum". TCP accepts both.
     #[inline]
     pub(crate) fn nonzero_checksum(self) -> [u8; 2] {
-        match self.checksum() {
-            [0, 0] => [0xff, 0xff],
+        match u16::from_ne_bytes(self.checksum()) {
+            0 => u16::MAX,
             checksum => checksum,
         }
+        .to_ne_bytes()
     }
 }
 
@@ -79,6 +111,24 @@ pub fn complete(segment: &mut [u8], field: usize) {
     if let Some(field) = segment.get_mut(field..field + 2) {
         field.copy_from_slice(&checksum);
     }
+}
+
+/// Adds with carry, 16 bytes at a time, which is what WireGuard pads to.
+#[inline(always)]
+fn sum_short(bytes: &[u8]) -> u64 {
+    let (blocks, tail) = bytes.as_chunks::<16>();
+    let mut sum = if tail.is_empty() {
+        0
+    } else {
+        u128::from(sum_words(tail))
+    };
+    for &block in blocks {
+        let block = u128::from_ne_bytes(block);
+        sum += (block >> 64) + u128::from(block as u64);
+    }
+    // 2³² and 2⁶⁴ count as 1 in one's-complement arithmetic.
+    let (carries, low) = ((sum >> 64) as u64, sum as u64);
+    carries + (low >> 32) + u64::from(low as u32)
 }
 
 /// Written so that the compiler vectorises it, at three operations for each vector: the sum of

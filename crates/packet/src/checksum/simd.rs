@@ -3,14 +3,9 @@
 
 use super::sum_words;
 
-/// For fewer bytes, the call and the final reduction cost more than wide vectors save.
-const MIN_SIMD_LEN: usize = 256;
-
 #[inline]
 pub(super) fn sum(bytes: &[u8]) -> Option<u64> {
-    if bytes.len() < MIN_SIMD_LEN {
-        None
-    } else if is_x86_feature_detected!("avx512f") {
+    if is_x86_feature_detected!("avx512f") {
         // SAFETY: the CPU has AVX-512F.
         Some(unsafe { sum_avx512(bytes) })
     } else if is_x86_feature_detected!("avx2") {

@@ -1,8 +1,8 @@
-//! An address, with those around it that have the same answers.
+//! An address to look up, with the range around it that gets the same answers.
 
 use std::net::IpAddr;
 
-/// It starts out with all addresses of its family, and each lookup narrows that.
+/// The range starts out as all addresses of the family, and each lookup narrows it.
 #[derive(Clone, Copy)]
 pub struct Probe {
     pub(super) address: IpAddr,
@@ -16,7 +16,10 @@ impl Probe {
         Self {
             address,
             first: 0,
-            last: u128::MAX,
+            last: match address {
+                IpAddr::V4(_) => u32::MAX.into(),
+                IpAddr::V6(_) => u128::MAX,
+            },
         }
     }
 

@@ -1,0 +1,277 @@
+//! The forwarding decisions: [`Forwarder::verdict`] for a packet from a peer, and
+//! [`ForwardingTable::verdict_to_peer`] for a packet to a peer.
+
+use std::net::IpAddr;
+
+use tightwire_packet::{IpPacket, PrefixTable, Probe};
+use tightwire_protocol::{PeerId, data};
+
+use super::{Forwarding, ForwardingTable, NextHop, PortRoute, Target};
+use crate::{DropReason, PeerRef, TunnelId};
+
+/// Where a decrypted packet goes.
+#[derive(Clone, Copy)]
+pub enum Verdict<'a> {
+    Port(&'a NextHop),
+    /// The packet is encrypted again, for a peer of this tunnel.
+    Tunnel(TunnelId),
+    Kernel(Fallback),
+    Drop(DropReason),
+}
+
+/// Why a packet takes the kernel path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// A packet that has come through Linux goes on through Linux.
+    CameThroughKernel,
+    /// Forwarding is off, or a routing rule or the reverse-path filter may apply to the source.
+    Source,
+    /// The route does not lead to a tunnel or to a resolved neighbour on a port.
+    Route,
+    Firewall,
+    /// Linux has to report an error, process an option, or drop a martian.
+    Header,
+    /// The packet exceeds the MTU of its route.
+    TooBig,
+}
+
+/// A packet's source and destination. Each lookup narrows the ranges of addresses around them
+/// that would get the same answers.
+#[derive(Clone, Copy)]
+struct Addresses {
+    source: Probe,
+    destination: Probe,
+}
+
+impl Addresses {
+    #[inline(always)]
+    fn new(source: IpAddr, destination: IpAddr) -> Self {
+        Self {
+            source: Probe::new(source),
+            destination: Probe::new(destination),
+        }
+    }
+}
+
+/// The part of a verdict that depends only on a packet's addresses.
+#[derive(Clone, Copy)]
+struct Route<'a> {
+    verdict: Verdict<'a>,
+    mtu: u16,
+    /// Other flows between the same addresses may take another next hop.
+    is_multipath: bool,
+}
+
+/// Gives the verdicts for consecutive packets from one peer.
+pub struct Forwarder<'a> {
+    table: &'a ForwardingTable,
+    allowed_ips: &'a PrefixTable<PeerId>,
+    from: PeerRef,
+    /// The last packet's route.
+    route: Route<'a>,
+    /// The address ranges that `route` holds for. They spare most packets all lookups.
+    cached_for: Option<Addresses>,
+}
+
+impl<'a> Forwarder<'a> {
+    #[inline(always)]
+    pub fn new(
+        table: &'a ForwardingTable,
+        allowed_ips: &'a PrefixTable<PeerId>,
+        from: PeerRef,
+    ) -> Self {
+        Self {
+            table,
+            allowed_ips,
+            from,
+            route: Route {
+                verdict: Verdict::Kernel(Fallback::Route),
+                mtu: 0,
+                is_multipath: false,
+            },
+            cached_for: None,
+        }
+    }
+
+    /// `is_from_port` tells that the packet's data message arrived through AF_XDP.
+    #[inline(always)]
+    pub fn verdict(
+        &mut self,
+        packet: &IpPacket<impl AsRef<[u8]>>,
+        is_from_port: bool,
+    ) -> Verdict<'a> {
+        match &self.cached_for {
+            Some(cached)
+                if is_from_port
+                    && cached.source.covers(packet.source())
+                    && cached.destination.covers(packet.destination()) => {}
+            _ => self.look_up(packet.view(), is_from_port),
+        }
+        match self.route.verdict {
+            Verdict::Port(_) | Verdict::Tunnel(_) if !packet.is_plainly_forwardable() => {
+                Verdict::Kernel(Fallback::Header)
+            }
+            Verdict::Port(_) | Verdict::Tunnel(_)
+                if packet.bytes().len() > self.route.mtu.into() =>
+            {
+                Verdict::Kernel(Fallback::TooBig)
+            }
+            verdict => verdict,
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, packet: IpPacket<&[u8]>, is_from_port: bool) {
+        let mut addresses = Addresses::new(packet.source(), packet.destination());
+        self.cached_for = None;
+        if self.allowed_ips.probe(&mut addresses.source) != Some(&self.from.peer) {
+            self.route.verdict = Verdict::Drop(DropReason::SourceNotAllowed);
+        } else if !is_from_port {
+            self.route.verdict = Verdict::Kernel(Fallback::CameThroughKernel);
+        } else {
+            match self.table.route(self.from.tunnel, &packet, &mut addresses) {
+                Ok(route) => {
+                    self.route = route;
+                    self.cached_for = (!route.is_multipath).then_some(addresses);
+                }
+                Err(fallback) => self.route.verdict = Verdict::Kernel(fallback),
+            }
+        }
+    }
+}
+
+impl ForwardingTable {
+    /// Whether the data message for this padded plaintext may leave by its peer's port.
+    #[inline(always)]
+    pub fn verdict_to_peer(&self, route: &PortRoute, text: &[u8]) -> Result<(), Fallback> {
+        if route.is_filtered {
+            // A keepalive has no addresses, so it never bypasses the firewall.
+            let packet = IpPacket::parse(text).ok_or(Fallback::Firewall)?;
+            self.check_firewall(packet.source(), packet.destination())?;
+        }
+        let len = route.template.ip_and_udp_len() + data::OVERHEAD + text.len();
+        (len <= route.mtu.into())
+            .then_some(())
+            .ok_or(Fallback::TooBig)
+    }
+
+    /// Whether a packet may skip the firewall hooks on its path, by `bypass_prefixes`.
+    #[inline]
+    pub fn check_firewall(&self, source: IpAddr, destination: IpAddr) -> Result<(), Fallback> {
+        self.check_bypass(&mut Addresses::new(source, destination))
+    }
+
+    #[inline(always)]
+    fn check_bypass(&self, addresses: &mut Addresses) -> Result<(), Fallback> {
+        let covers = |address| self.bypass.probe(address).is_some();
+        let may_skip = covers(&mut addresses.source) && covers(&mut addresses.destination);
+        may_skip.then_some(()).ok_or(Fallback::Firewall)
+    }
+
+    /// The length to which the first `len` bytes of `packet` are padded. Padding ends at the MTU of
+    /// the packet's route, if that has its own, because that MTU is meant to make the outer packet fit.
+    #[inline(always)]
+    pub fn padded_len(&self, packet: &[u8], len: usize, tunnel_mtu: u16) -> usize {
+        let padded = data::padded_len(len, tunnel_mtu.into());
+        if self.narrowest_route.is_some_and(|mtu| padded > mtu.into())
+            && let Some(packet) = IpPacket::parse(packet)
+            && let Some(&Target::Tunnel { mtu, .. }) =
+                self.target(&mut Probe::new(packet.destination()))
+        {
+            return data::padded_len(len, mtu.into());
+        }
+        padded
+    }
+
+    /// Finds where Linux would forward a packet that comes out of the tunnel `from`.
+    #[inline(always)]
+    fn route(
+        &self,
+        from: TunnelId,
+        packet: &IpPacket<impl AsRef<[u8]>>,
+        addresses: &mut Addresses,
+    ) -> Result<Route<'_>, Fallback> {
+        let settings_of = |tunnel: TunnelId| self.forwarding.get(usize::from(tunnel.0));
+        let settings = settings_of(from).ok_or(Fallback::Source)?;
+        if !self.accepts_source(from, settings, addresses) {
+            return Err(Fallback::Source);
+        }
+        let mut target = self.target(&mut addresses.destination);
+        if let Some(Target::OnLink(neighbours)) = target {
+            target = neighbours.probe(&mut addresses.destination);
+        }
+        let is_multipath = matches!(target, Some(Target::Multipath(_)));
+        if let Some(Target::Multipath(multipath)) = target {
+            target = multipath.select(packet);
+        }
+        let (verdict, mtu, is_filtered) = match target {
+            Some(Target::NextHop(hop)) => {
+                hop.usage.note();
+                (Verdict::Port(hop), hop.mtu, hop.is_filtered)
+            }
+            Some(&Target::Tunnel { id, mtu }) => {
+                let is_filtered = settings_of(id).ok_or(Fallback::Route)?.is_filtered;
+                (Verdict::Tunnel(id), mtu, is_filtered)
+            }
+            _ => return Err(Fallback::Route),
+        };
+        if is_filtered || settings.is_filtered {
+            self.check_bypass(addresses)?;
+        }
+        Ok(Route {
+            verdict,
+            mtu,
+            is_multipath,
+        })
+    }
+
+    /// Whether Linux is sure to accept the packet's source, and to route by the destination alone.
+    #[inline(always)]
+    fn accepts_source(
+        &self,
+        from: TunnelId,
+        settings: &Forwarding,
+        addresses: &mut Addresses,
+    ) -> bool {
+        let has_rule = |address: &mut Probe| {
+            (self.policy_sources.as_ref()).is_some_and(|sources| sources.probe(address).is_some())
+        };
+        if has_rule(&mut addresses.source) {
+            return false;
+        }
+        if !addresses.source.is_ipv4() {
+            return settings.ipv6;
+        }
+        settings.ipv4
+            && match self.target(&mut addresses.source) {
+                Some(&Target::Tunnel { id, .. }) if id == from && self.policy_sources.is_none() => {
+                    true
+                }
+                None | Some(Target::Local) => false,
+                Some(_) if !settings.rp_filter => true,
+                // The reverse-path filter routes a reply, whose source is this packet's destination.
+                Some(back) => back.leads_into(from) && !has_rule(&mut addresses.destination),
+            }
+    }
+
+    /// Returns `None` while the routes for the address are unknown.
+    #[inline(always)]
+    fn target(&self, address: &mut Probe) -> Option<&Target> {
+        let index = self.routes.shard(address)?.probe(address);
+        let target = index.and_then(|&index| self.targets.get(index as usize));
+        Some(target.unwrap_or(&Target::Kernel))
+    }
+}
+
+impl ForwardingTable {
+    pub fn foresee(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<()> {
+        let route = self
+            .route(
+                from,
+                packet,
+                &mut Addresses::new(packet.source(), packet.destination()),
+            )
+            .ok()?;
+        (packet.is_plainly_forwardable() && packet.bytes().len() <= route.mtu.into()).then_some(())
+    }
+}

@@ -1,0 +1,103 @@
+//! Routes decrypted packets that are authentic and new, and rewrites their headers.
+
+use arrayvec::ArrayVec;
+use tightwire_packet::{Ecn, IpPacket, claims_ipv4};
+
+use super::batch::{CipherWork, split_runs};
+use super::{Action, Batch, Packet, Peers};
+use crate::buffer::prefetch_lookups;
+use crate::counters::SentCounter;
+use crate::forward::{Tables, TunnelSettings};
+use crate::{BATCH, DropReason, Forwarder, UmemId, Verdict};
+
+#[inline(never)]
+pub(crate) fn forward(batch: &mut Batch, tables: &Tables, peers: &mut Peers) {
+    if batch.to_decrypt == 0 {
+        return;
+    }
+    if batch.has_many_peers() && tables.has_large_allowed_ips() {
+        prefetch_sources(&batch.packets.0, tables);
+    }
+    let runs = split_runs(&batch.runs, &mut batch.packets);
+    for (run, packets) in runs.filter(|it| it.0.work == CipherWork::Decrypt) {
+        let tunnel = tables.tunnel(run.peer.tunnel);
+        let mut forwarder = Forwarder::new(tables.forwarding(), &tunnel.allowed_ips, run.peer);
+        let mut last_port = run.expected_port;
+        for packet in packets.iter_mut().filter(|it| it.action == Action::Decrypt) {
+            let len = packet.text_len();
+            packet.frame.skip(packet.text_offset.into());
+            packet.frame.truncate(len);
+            packet.counts_as = SentCounter::FastDecrypted;
+            packet.action = match claims_ipv4(&packet.frame) {
+                true => forward_one(packet, true, &mut forwarder, tunnel),
+                false => forward_one(packet, false, &mut forwarder, tunnel),
+            };
+            if let Action::Transmit(port) = packet.action
+                && last_port != Some(port)
+            {
+                peers.note_egress(run.peer, *last_port.insert(port));
+            }
+        }
+    }
+}
+
+/// The frame holds the padded plaintext.
+#[inline(always)]
+fn forward_one(
+    Packet { frame, ecn, .. }: &mut Packet,
+    is_ipv4: bool,
+    forwarder: &mut Forwarder,
+    tunnel: &TunnelSettings,
+) -> Action {
+    let is_from_port = frame.umem() != UmemId::KERNEL;
+    let Some(mut ip) = IpPacket::parse_as(&mut **frame, is_ipv4) else {
+        return match frame.is_empty() {
+            true => Action::Consume,
+            false => Action::Drop(DropReason::MalformedInner),
+        };
+    };
+    let len = ip.bytes().len();
+
+    // A flow lookup belongs in the verdict, and address translation in `rewrite`.
+    let action = match forwarder.verdict(&ip, is_from_port) {
+        Verdict::Port(hop) => {
+            rewrite(&mut ip, *ecn, tunnel);
+            ip.decrement_ttl();
+            frame.truncate(len);
+            // The outer headers have left room for the Ethernet header.
+            frame.grow_front(hop.ethernet.size());
+            hop.ethernet.write(frame);
+            return Action::Transmit(hop.port);
+        }
+        // `classify` lowers the TTL on the way into the next tunnel, or Linux lowers it.
+        Verdict::Tunnel(next) => Action::Relay(next),
+        Verdict::Kernel(_) => Action::WriteTun,
+        Verdict::Drop(reason) => return Action::Drop(reason),
+    };
+    rewrite(&mut ip, *ecn, tunnel);
+    frame.truncate(len);
+    action
+}
+
+#[inline(always)]
+fn rewrite(ip: &mut IpPacket<&mut [u8]>, outer_ecn: Ecn, tunnel: &TunnelSettings) {
+    ip.merge_ecn(outer_ecn);
+    if tunnel.clamp_mss {
+        ip.clamp_mss(tunnel.mtu);
+    }
+}
+
+/// Starts to fetch what the verdicts will read for the packets' source addresses.
+#[inline(never)]
+fn prefetch_sources(packets: &[Packet], tables: &Tables) {
+    let decrypted = packets.iter().filter(|it| it.action == Action::Decrypt);
+    let mut sources = ArrayVec::<_, BATCH>::new();
+    sources.extend(decrypted.filter_map(|packet| {
+        let ip = IpPacket::parse(packet.frame.get(packet.text_offset.into()..)?)?;
+        Some((&*tables.tunnel(packet.tunnel).allowed_ips, ip.source()))
+    }));
+    prefetch_lookups(sources.iter().copied());
+    // Only an IPv4 source is also looked up among the routes.
+    let ipv4 = sources.iter().map(|it| it.1).filter(|it| it.is_ipv4());
+    prefetch_lookups(ipv4.filter_map(|it| Some((tables.forwarding().routes.shard_of(it)?, it))));
+}
