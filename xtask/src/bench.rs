@@ -1,24 +1,33 @@
-//! Runs the study, and the benchmarks of the cipher, the engine and the XDP program.
+//! Runs the study and the benchmarks.
 
-use anyhow::Result;
+use std::path::PathBuf;
 
-use crate::command::{Run, cargo, cargo_as_root, target_directory};
-use crate::{cache, packages, peers};
+use anyhow::{Context, Result, ensure};
 
-const CIPHER: &str = "bench --locked -p tightwire-crypto --bench cipher --";
+use crate::command::{Run, cargo, cargo_as_root, command, target_directory};
+use crate::test_binary::TestBinary;
+use crate::{cache, packages, peers, vm};
+
+const CIPHER: &str = "bench --locked -p tightwire-benches --bench cipher --";
 const ENGINE: &str = "bench --locked -p tightwire-dataplane --bench engine --";
 const XDP: &str = "bench --locked -p tightwire-benches --bench xdp";
 const STUDY: &str = "bench --locked -p tightwire-benches --bench study --";
+/// This program runs outside the guest that it measures, so it needs no optimised build.
+const INSTRUCTIONS: &str = "test --locked --workspace --bench instructions";
+/// Enough to profile every case.
+const INSTRUCTIONS_MINUTES: u32 = 120;
 /// The parts of the study that need neither root nor other gateways.
 const IN_MEMORY: [&str; 2] = ["memory", "sharing"];
+const HELP: &[&str] = &["-h", "--help"];
 
 pub fn run(arguments: &[String]) -> Result<()> {
-    let first = arguments.first().map(String::as_str);
+    packages::install(&[packages::BUILD])?;
     let rest = arguments.get(1..).unwrap_or_default();
-    match first {
+    match arguments.first().map(String::as_str) {
         Some("cipher") => cargo(CIPHER).args(rest).run(),
         Some("engine") => cargo(ENGINE).args(rest).run(),
         Some("xdp") => xdp(),
+        Some("instructions") => instructions(rest),
         Some("all") => {
             cargo(CIPHER).run()?;
             cargo(ENGINE).run()?;
@@ -30,33 +39,54 @@ pub fn run(arguments: &[String]) -> Result<()> {
 }
 
 fn xdp() -> Result<()> {
-    packages::install(&[packages::BUILD, packages::TESTBED])?;
+    packages::install(&[packages::TESTBED])?;
     cargo_as_root(XDP)?.run()
 }
 
+fn instructions(arguments: &[String]) -> Result<()> {
+    ensure!(vm::is_supported(), "this command needs Debian on x86-64");
+    let benchmark = TestBinary::build(&mut cargo(INSTRUCTIONS))?.pop();
+    let benchmark = benchmark.context("cargo built no benchmark")?.path;
+    if has_option(arguments, HELP) {
+        return command(benchmark, "--help").run();
+    }
+    packages::install(&[packages::TESTBED, packages::INSTRUCTIONS])?;
+    let mut words = vec![benchmark.into_os_string()];
+    words.extend(arguments.iter().map(Into::into));
+    if !has_option(arguments, &["--binary"]) {
+        words.extend(["--binary".into(), build_release()?.into()]);
+    }
+    vm::count_instructions(words, INSTRUCTIONS_MINUTES)
+}
+
 fn study(arguments: &[String]) -> Result<()> {
-    packages::install(&[packages::BUILD])?;
     if !needs_network(arguments) {
         return cargo(STUDY).args(arguments).run();
     }
     packages::install(&[packages::TESTBED])?;
     peers::install()?;
-    cargo("build --release --locked -p tightwire").run()?;
     let mut study = cargo_as_root(STUDY)?;
-    study.env(
-        "TIGHTWIRE_BINARY",
-        target_directory()?.join("release/tightwire"),
-    );
+    study.env("TIGHTWIRE_BINARY", build_release()?);
     study.env("TIGHTWIRE_PEERS_DIR", cache::bin()?);
     study.args(arguments).run()
 }
 
-/// Parts come before options, and none means all.
+fn build_release() -> Result<PathBuf> {
+    cargo("build --release --locked -p tightwire").run()?;
+    Ok(target_directory()?.join("release/tightwire"))
+}
+
+/// The study's parts come before its options. If no part is named, all of them run.
 fn needs_network(arguments: &[String]) -> bool {
-    let words = || arguments.iter().map(String::as_str);
-    let parts: Vec<_> = words().take_while(|word| !word.starts_with('-')).collect();
-    let wants_help = words().any(|word| matches!(word, "-h" | "--help"));
-    !wants_help && (parts.is_empty() || parts.iter().any(|part| !IN_MEMORY.contains(part)))
+    let words = arguments.iter().map(String::as_str);
+    let parts: Vec<_> = words.take_while(|word| !word.starts_with('-')).collect();
+    !has_option(arguments, HELP)
+        && (parts.is_empty() || parts.iter().any(|part| !IN_MEMORY.contains(part)))
+}
+
+fn has_option(arguments: &[String], names: &[&str]) -> bool {
+    let mut options = arguments.iter().filter_map(|word| word.split('=').next());
+    options.any(|option| names.contains(&option))
 }
 
 #[cfg(test)]

@@ -111,10 +111,11 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Run the performance study or parts of it, or the `cipher` or `engine` benchmark, or `all`
+    /// Run the performance study or parts of it, a benchmark (`cipher`, `engine`, `xdp`), `all` of
+    /// those, or count a guest's `instructions` for each packet
     #[command(disable_help_flag = true)]
     Bench {
-        /// What to run, and its options; `--help` lists those of the study
+        /// What to run, and its options; `--help` lists the study's, or those of a benchmark before it
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },

@@ -33,6 +33,8 @@ pub const TESTS: &[&str] = &[
     "wireguard-go",
     "wireguard-tools",
 ];
+/// What the guest of `bench instructions` runs.
+pub const INSTRUCTIONS: &[&str] = &["iptables", "linux-perf", "nftables", "wireguard-tools"];
 pub const VALGRIND: &[&str] = &["valgrind"];
 /// To set up the peers in the study.
 pub const PEERS: &[&str] = &["openssl", "openvpn", "wireguard-tools"];

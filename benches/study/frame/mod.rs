@@ -1,9 +1,7 @@
 //! What all parts share: tables, plots, the progress bar and the report.
 
 mod plot;
-mod progress;
 mod report;
-mod spread;
 mod table;
 
 use std::path::{Path, PathBuf};
@@ -11,11 +9,11 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-pub use progress::Progress;
 use report::Report;
 pub use report::{Goal, Target};
-pub use spread::Spread;
 pub use table::{Axis, Basis, Table, X};
+use tightwire_benches::markdown;
+pub use tightwire_benches::{Progress, Quartiles};
 
 /// One run's results.
 pub struct Study {
@@ -31,8 +29,8 @@ pub struct VethRate {
     /// Of the plain Ethernet frame, without its check sequence.
     pub frame_length: usize,
     /// Encrypting.
-    pub tightwire: Spread,
-    pub floor: Spread,
+    pub tightwire: Quartiles,
+    pub floor: Quartiles,
 }
 
 impl Study {
@@ -97,20 +95,6 @@ fn give_to_user(path: &Path) {
     let id = |name| env::var(name).ok()?.parse().ok();
     // A file system without owners refuses, and needs none.
     let _ = std::os::unix::fs::lchown(path, id("SUDO_UID"), id("SUDO_GID"));
-}
-
-/// Rows of cells as a Markdown table whose columns line up. The first row is the head.
-fn markdown(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: Vec<_> = (0..rows[0].len()).filter_map(width).collect();
-    let rule = widths.iter().map(|&width| "-".repeat(width)).collect();
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths);
-        let cells = cells.map(|(cell, &width)| format!("| {cell:width$} "));
-        cells.collect::<String>() + "|\n"
-    };
-    let all = [&rows[0], &rule].into_iter().chain(&rows[1..]);
-    all.map(line).collect()
 }
 
 /// To three significant digits, and whole numbers in full.

@@ -6,13 +6,13 @@ use anyhow::Result;
 use tightwire_crypto::Backend;
 use tightwire_tests::machine;
 
-use super::{Basis, Spread, Table, markdown};
+use super::{Basis, Quartiles, Table, markdown};
 
 /// A ratio within this run, and what it should be.
 pub struct Target {
     pub measure: String,
     pub goal: Goal,
-    pub ratio: Spread,
+    pub ratio: Quartiles,
     pub basis: Basis,
 }
 

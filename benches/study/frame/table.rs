@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Spread, figure, markdown};
+use super::{Quartiles, figure, markdown};
 
 /// Where a figure comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub enum X {
 pub struct Point {
     pub series: String,
     pub x: X,
-    pub value: Spread,
+    pub value: Quartiles,
     pub basis: Basis,
 }
 
@@ -70,7 +70,7 @@ impl Table {
         &mut self,
         series: impl ToString,
         x: impl Into<X>,
-        value: impl Into<Spread>,
+        value: impl Into<Quartiles>,
         basis: Basis,
     ) {
         self.points.push(Point {

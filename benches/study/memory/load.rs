@@ -6,7 +6,7 @@ use tightwire_meter::{BURST, Direction, Outcome, Rig, Workload, median};
 
 use super::targets::judge;
 use super::{FEW_ROUNDS, ROUNDS, designs, most_cores};
-use crate::frame::{Axis, Basis, Goal, Spread, Study, Table};
+use crate::frame::{Axis, Basis, Goal, Quartiles, Study, Table};
 
 /// Of each design's own peak.
 const LOADS: [f64; 6] = [0.1, 0.5, 0.8, 1.0, 1.5, 2.0];
@@ -21,7 +21,7 @@ pub fn target(study: &mut Study, direction: Direction) -> Result<()> {
         };
         let shares: Vec<_> = (0..ROUNDS).map(share).collect::<Result<_>>()?;
         let measure = format!("{direction} {len} B: at twice the saturating load over the peak");
-        judge(study, measure, Goal::AtLeast(0.95), Spread::of(shares));
+        judge(study, measure, Goal::AtLeast(0.95), Quartiles::of(shares));
     }
     Ok(())
 }
@@ -63,7 +63,7 @@ pub fn curves(study: &mut Study, direction: Direction) -> Result<()> {
                 table.add(
                     design,
                     load,
-                    Spread::of(bursts.iter().map(figure)),
+                    Quartiles::of(bursts.iter().map(figure)),
                     Basis::InMemory,
                 );
             }

@@ -9,7 +9,7 @@ use tightwire_packet::ethernet;
 
 use super::targets::judge;
 use super::{FEW_ROUNDS, most_cores};
-use crate::frame::{Axis, Basis, Goal, Spread, Study, Table, Target};
+use crate::frame::{Axis, Basis, Goal, Quartiles, Study, Table, Target};
 
 const GOAL: Goal = Goal::Within(0.15);
 
@@ -56,7 +56,7 @@ pub fn compare(study: &mut Study, direction: Direction) -> Result<()> {
         let (threading, traffic) = design.names();
         let measure =
             format!("{direction} {len} B: model over measurement, {threading}, {traffic}");
-        judge(study, measure, GOAL, Spread::of(ratios));
+        judge(study, measure, GOAL, Quartiles::of(ratios));
     }
     let cost = |terms: &Terms| terms.lane.at(576) + terms.batch.at(576);
     all_terms.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
@@ -77,7 +77,7 @@ fn compare_on_veth(study: &mut Study, terms: &Terms) {
         let Some(predicted) = terms.predict(Design::Single, len, 1, driver_ns) else {
             continue;
         };
-        let Spread {
+        let Quartiles {
             lower,
             median,
             upper,
@@ -88,7 +88,7 @@ fn compare_on_veth(study: &mut Study, terms: &Terms) {
                 rate.frame_length
             ),
             goal: GOAL,
-            ratio: Spread::of(
+            ratio: Quartiles::of(
                 [lower, lower, median, upper, upper].map(|it| predicted.mpps * 1e6 / it),
             ),
             basis: Basis::OnVeth,

@@ -6,7 +6,7 @@ use tightwire_meter::{Direction, IMIX, Payloads, Rig, Workload, clock_rate};
 use tightwire_packet::ethernet;
 
 use super::{FEW_ROUNDS, ROUNDS, designs, most_cores, race, rates};
-use crate::frame::{Axis, Basis, Spread, Study, Table, X};
+use crate::frame::{Axis, Basis, Quartiles, Study, Table, X};
 
 fn sweep(
     study: &mut Study,
@@ -25,7 +25,7 @@ fn sweep(
             table.add(
                 design,
                 x.clone(),
-                Spread::of(rates(&outcomes)),
+                Quartiles::of(rates(&outcomes)),
                 Basis::InMemory,
             );
         }
@@ -94,14 +94,14 @@ pub fn cores(study: &mut Study, direction: Direction) -> Result<()> {
         let cases = designs.iter().map(|&(_, it)| (it, workload.clone()));
         for ((design, _), bursts) in designs.iter().zip(race(cases, FEW_ROUNDS)?) {
             let x = cores.to_string();
-            rate.add(design, &*x, Spread::of(rates(&bursts)), Basis::InMemory);
+            rate.add(design, &*x, Quartiles::of(rates(&bursts)), Basis::InMemory);
             let busy = bursts
                 .iter()
                 .map(|it| (0..cores).map(|thread| it.busy_ns(thread)).sum());
             yields.add(
                 design,
                 &*x,
-                Spread::of(busy.map(|ns: f64| 1e3 / ns)),
+                Quartiles::of(busy.map(|ns: f64| 1e3 / ns)),
                 Basis::InMemory,
             );
             for thread in (0..cores).filter(|_| cores == most) {
@@ -111,7 +111,7 @@ pub fn cores(study: &mut Study, direction: Direction) -> Result<()> {
                 loads.add(
                     design,
                     thread.to_string(),
-                    Spread::of(load),
+                    Quartiles::of(load),
                     Basis::InMemory,
                 );
             }
@@ -144,7 +144,7 @@ pub fn stages(study: &mut Study, direction: Direction) -> Result<()> {
             "check, transmit",
         ];
         for (stage, name) in names.into_iter().enumerate() {
-            let cycles = Spread::of(samples.iter().map(|it| it[stage].max(0.1))).times(ghz);
+            let cycles = Quartiles::of(samples.iter().map(|it| it[stage].max(0.1))).times(ghz);
             table.add(name, format!("{len} B"), cycles, Basis::InMemory);
         }
     }

@@ -5,9 +5,9 @@ use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, Outcome, Payloads, Rig, Workload};
 
 use super::{FEW_ROUNDS, ROUNDS, most_cores, race, rates};
-use crate::frame::{Axis, Basis, Goal, Spread, Study, Table, Target};
+use crate::frame::{Axis, Basis, Goal, Quartiles, Study, Table, Target};
 
-pub fn judge(study: &mut Study, measure: String, goal: Goal, ratio: Spread) {
+pub fn judge(study: &mut Study, measure: String, goal: Goal, ratio: Quartiles) {
     study.judge(Target {
         measure,
         goal,
@@ -17,9 +17,9 @@ pub fn judge(study: &mut Study, measure: String, goal: Goal, ratio: Spread) {
 }
 
 /// The first's rate over the second's.
-fn ratio(cases: [(Threads, Workload); 2]) -> Result<Spread> {
+fn ratio(cases: [(Threads, Workload); 2]) -> Result<Quartiles> {
     let outcomes = race(cases, ROUNDS)?;
-    Ok(Spread::of_ratios(
+    Ok(Quartiles::of_ratios(
         &rates(&outcomes[0]),
         &rates(&outcomes[1]),
     ))
@@ -30,11 +30,11 @@ fn against_bare_seal(
     threads: Threads,
     workload: Workload,
     compare: fn(Outcome, f64) -> f64,
-) -> Result<Spread> {
+) -> Result<Quartiles> {
     let mut payloads = Payloads::new(&workload.lengths);
     let mut rig = Rig::new(threads, workload)?;
     let ratios = (0..ROUNDS).map(|_| Ok(compare(rig.burst()?, payloads.bare_seal())));
-    Ok(Spread::of(ratios.collect::<Result<Vec<_>>>()?))
+    Ok(Quartiles::of(ratios.collect::<Result<Vec<_>>>()?))
 }
 
 pub fn one_core(study: &mut Study, direction: Direction) -> Result<()> {
@@ -112,10 +112,10 @@ pub fn designs(study: &mut Study, direction: Direction) -> Result<()> {
                 .map(|it| rates(it))
                 .collect();
             for ((design, _), rates) in designs.iter().zip(&all) {
-                table.add(design, name, Spread::of(rates.clone()), Basis::InMemory);
+                table.add(design, name, Quartiles::of(rates.clone()), Basis::InMemory);
             }
             let (auto, fixed) = all.split_last().expect("there is a design");
-            let ratios = fixed.iter().map(|it| Spread::of_ratios(auto, it));
+            let ratios = fixed.iter().map(|it| Quartiles::of_ratios(auto, it));
             if let Some(least) = ratios.min_by(|a, b| a.median.total_cmp(&b.median)) {
                 let measure = format!("{direction} {len} B: auto over the best design, {name}");
                 judge(study, measure, Goal::AtLeast(0.9), least);

@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
+use tightwire_benches::selected;
 use tightwire_tests::machine;
 use tightwire_tests::network::{Link, Namespace, Veth, borrow_nic};
 
@@ -105,7 +106,7 @@ pub fn run_as_load(options: &Options) -> Result<()> {
     Surroundings::new(links, Veth::WIRE)?.serve()
 }
 
-/// Records the versions of the chosen contenders, and returns those that this machine has.
+/// Records the versions of the selected contenders, and returns those that this machine has.
 fn survey(study: &mut Study, options: &Options) -> Result<Vec<Contender>> {
     ensure_root()?;
     ensure!(
@@ -113,7 +114,7 @@ fn survey(study: &mut Study, options: &Options) -> Result<Vec<Contender>> {
         "this needs two CPUs: one for the sender and one for the gateway"
     );
     let mut present = Vec::new();
-    for contender in chosen(&options.only) {
+    for contender in selected(&options.only) {
         let version = contender.version()?;
         let text = version.as_deref().unwrap_or("absent from this kernel");
         if !text.is_empty() {
@@ -134,13 +135,6 @@ fn borrow_nics(options: &Options, into: [&Namespace; 2]) -> Result<[Link; 2]> {
     };
     ensure!(lan != wan, "--lan and --wan must be two NICs");
     Ok([borrow_nic(into[0], lan)?, borrow_nic(into[1], wan)?])
-}
-
-/// In their usual order. None means all.
-fn chosen<T: ValueEnum + PartialEq>(wanted: &[T]) -> Vec<T> {
-    let all = T::value_variants().iter().cloned();
-    all.filter(|it| wanted.is_empty() || wanted.contains(it))
-        .collect()
 }
 
 fn ensure_root() -> Result<()> {

@@ -15,7 +15,7 @@ use tightwire_host::machine::confine;
 use tightwire_tests::machine;
 
 use super::{BLANK, ROUNDS, TURN};
-use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
+use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Guard {
@@ -75,7 +75,7 @@ pub fn run(study: &mut Study) -> Result<()> {
                 }
             }
             for (rates, (_, name)) in rates.into_iter().zip(guards) {
-                table.add(name, threads, Spread::of(rates), Basis::InMemory);
+                table.add(name, threads, Quartiles::of(rates), Basis::InMemory);
             }
         }
         drop(progress);

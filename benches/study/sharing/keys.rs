@@ -9,7 +9,7 @@ use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
 use zeroize::Zeroizing;
 
 use super::{BLANK, ROUNDS, TURN};
-use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
+use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
 
 const WAYS: [&str; 4] = [
     "Referred to",
@@ -54,7 +54,7 @@ pub fn run(study: &mut Study) -> Result<()> {
         };
         let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
         for (place, way) in WAYS.into_iter().enumerate() {
-            let times = Spread::of(rounds.iter().map(|round| round[place]));
+            let times = Quartiles::of(rounds.iter().map(|round| round[place]));
             table.add(way, format!("peers: {label}"), times, Basis::InMemory);
         }
     }

@@ -77,7 +77,7 @@ fn cables(nic: Nic) -> impl Iterator<Item = Cable> {
     })
 }
 
-pub fn qemu_arguments(nic: Nic) -> String {
+pub fn qemu_options(nic: Nic) -> String {
     let ends = cables(nic).flat_map(|cable| [(cable, End::Port), (cable, End::Far)]);
     ends.map(|(cable, end)| {
         format!(

@@ -1,8 +1,9 @@
-//! Boots a machine, has it run a script, and judges the outcome.
+//! Boots a guest, has it run a job, and checks the outcome.
 //!
-//! The guest starts from busybox, and gets its programs from this system's `/usr`. It can write
-//! only to its directory of results.
+//! The guest starts from busybox, and gets its programs from the host's `/usr`. It can write only
+//! to `/results`.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
@@ -18,16 +19,17 @@ use crate::initramfs::Initramfs;
 use crate::kernel::Kernel;
 use crate::{cache, packages};
 
-/// A panic or an oops reboots, which ends QEMU. Without the clock's settings, a busy host makes
-/// the guest misjudge time.
+/// A panic or an oops reboots the guest, which ends QEMU. Without the clock's settings, a busy host
+/// makes the guest distrust its TSC.
 const BOOT: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off net.ifnames=0 \
                     cryptomgr.notests tsc=reliable no_timer_check";
-/// These halve the tests' time. With random addresses QEMU translates each program anew at every
-/// start, and namespaces and devices wait for many RCU grace periods. The rest is hardening.
+/// These parameters halve the tests' time. With random addresses QEMU translates each program anew
+/// at every start, and namespaces and devices wait for many RCU grace periods. The other parameters
+/// turn off hardening.
 const SPEED: &str = "norandmaps rcupdate.rcu_expedited=1 init_on_alloc=0 hardened_usercopy=off \
                      randomize_kstack_offset=off audit=0 lsm=bpf";
-/// Becomes QEMU, and leaves a child that ends it if process `$0` goes first. That is xtask, which
-/// may not signal root's processes.
+/// Executes its arguments, and leaves a child that kills them if process `$0` ends first. That
+/// process is xtask, which may not signal root's processes itself.
 const LAUNCH: &str = r#"
 setpriv --pdeathsig KILL sh -c "while [ -d /proc/$0 ]; do sleep 1; done; kill $$" >/dev/null 2>&1 &
 exec "$@"
@@ -36,8 +38,8 @@ const MODPROBE: &str = "#!/busybox sh\nexec /sbin/modprobe --dirname /kernel \"$
 /// tcpdump changes to a user of its own, even to read a file.
 const USERS: &str = "root::0:0::/root:/bin/bash\ntcpdump:*:100:100::/nonexistent:/bin/false\n";
 const GROUPS: &str = "root:*:0:\ntcpdump:*:100:\n";
-/// The flag in `kernel.tainted` for a warning.
-const HAS_WARNED: u32 = 1 << 9;
+/// The bit in `kernel.tainted` for a warning.
+const TAINT_WARN: u32 = 1 << 9;
 /// What `timeout` exits with when it has ended its command.
 const TIMED_OUT: [i32; 2] = [124, 137];
 
@@ -45,6 +47,9 @@ pub enum Job {
     /// A script, and the minutes that it may take.
     Batch(String, u32),
     Shell,
+    /// The command of benches/instructions, and the minutes that it may take. That program starts
+    /// QEMU with NICs and a terminal of its own, and writes the guest's script to `/results/job`.
+    CountInstructions(Vec<OsString>, u32),
 }
 
 pub fn run(machine: &Machine, job: &Job) -> Result<()> {
@@ -62,64 +67,82 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     add_system(&files, &kernel, &shares)?;
     files.pack(&initrd)?;
 
-    // No limit is written as zero.
+    // For `timeout`, zero means no limit.
     let (minutes, input, signals) = match job {
-        Job::Batch(_, minutes) => (*minutes, Stdio::null(), "on"),
+        Job::Batch(_, minutes) | Job::CountInstructions(_, minutes) => {
+            (*minutes, Stdio::null(), "on")
+        }
         Job::Shell => (0, Stdio::inherit(), "off"),
     };
+    let mut command = as_root("timeout --foreground --kill-after=10")?;
+    command.arg(format!("{minutes}m"));
+    command.args(["unshare", "--net", "sh", "-ec"]);
+    let xtask = std::process::id().to_string();
+    let (hardware, tsc_khz) = if let Job::CountInstructions(benchmark, _) = job {
+        // The user's paths are relative to the shell's directory.
+        command.current_dir(std::env::current_dir()?);
+        command.args([LAUNCH, &xtask]).args(benchmark);
+        command.arg("--shared").arg(&results).arg("--");
+        // QEMU counts each round of a `rep` instruction, and with ERMS a round copies one byte.
+        // The TSC advances by one for each instruction, which stands for a nanosecond.
+        (
+            machine.qemu_options(",-erms") + " -icount shift=0",
+            1_000_000,
+        )
+    } else {
+        command.args([cables::wiring(machine.nic) + LAUNCH, xtask]);
+        let nics = cables::qemu_options(machine.nic);
+        let terminal = format!("-chardev stdio,id=tty,signal={signals} -serial chardev:tty");
+        let hardware = format!("{}{nics} {terminal}", machine.qemu_options(""));
+        (hardware, tsc_khz()?)
+    };
     eprintln!("Booting Linux {}", kernel.release);
-    let status = as_root("timeout --foreground --kill-after=10")?
-        .arg(format!("{minutes}m"))
-        .args(["unshare", "--net", "sh", "-ec"])
-        .args([
-            cables::wiring(machine.nic) + LAUNCH,
-            std::process::id().to_string(),
-        ])
+    let status = command
         .args(qemu)
-        .args(machine.qemu_arguments())
-        .args(shares.iter().flat_map(Share::qemu_arguments))
         .args(["-nodefaults", "-display", "none", "-no-reboot", "-chardev"])
         .arg(option("file,id=console,path=", &console))
-        .args(["-chardev", &format!("stdio,id=terminal,signal={signals}")])
-        .args(["-serial", "chardev:console", "-serial", "chardev:terminal"])
+        .args(["-serial", "chardev:console"])
+        .args(hardware.split(' '))
+        .args(shares.iter().flat_map(Share::qemu_arguments))
         .args([Path::new("-kernel"), &kernel.image()])
         .args([Path::new("-initrd"), &initrd])
         .args([
             "-append",
-            &format!("{BOOT} {SPEED} tsc_early_khz={}", tsc_khz()?),
+            &format!("{BOOT} {SPEED} tsc_early_khz={tsc_khz}"),
         ])
         .stdin(input)
         .status()?;
 
-    let outcome = judge(status, minutes, &results, &console);
+    let outcome = check_outcome(job, status, &results, &console);
     fs::remove_dir_all(&directory)?;
     outcome
 }
 
-/// Shows the console if the trouble is the guest's and not the job's.
-fn judge(status: ExitStatus, minutes: u32, results: &Path, console: &Path) -> Result<()> {
+/// Shows the console if the guest has failed, and not merely its job.
+fn check_outcome(job: &Job, status: ExitStatus, results: &Path, console: &Path) -> Result<()> {
     let number = |name| -> Option<u32> {
         let text = fs::read_to_string(results.join(name)).ok()?;
         text.trim().parse().ok()
     };
-    let trouble = match (number("status"), number("tainted")) {
+    let failure = match (number("status"), number("tainted")) {
         _ if status.code().is_some_and(|code| TIMED_OUT.contains(&code)) => {
-            format!("the guest was ended after {minutes} min; --minutes sets the limit")
+            "the guest has exceeded its time limit, which `cargo xtask vm --minutes` sets".into()
         }
-        (_, Some(flags)) if flags & HAS_WARNED != 0 => "the guest's kernel has warned".into(),
+        (_, Some(flags)) if flags & TAINT_WARN != 0 => "the guest's kernel has warned".into(),
         (Some(code), _) => {
             ensure!(code == 0, Failed(code as u8));
             return Ok(());
         }
         _ if status.success() => "the guest has crashed".into(),
+        _ if matches!(job, Job::CountInstructions(..)) => "the benchmark has failed".into(),
         _ => format!("QEMU failed ({status})"),
     };
     let console = String::from_utf8_lossy(&fs::read(console)?).replace('\r', "");
     eprintln!("\n--- the guest's console\n{console}");
-    bail!(trouble)
+    bail!(failure)
 }
 
-/// The job's exit status, which becomes ours.
+/// The job's exit status, with which xtask exits too.
 #[derive(Debug)]
 pub struct Failed(pub u8);
 
@@ -146,9 +169,9 @@ fn add_system(files: &Initramfs, kernel: &Kernel, shares: &[Share]) -> Result<()
         files.link(name, &format!("usr/{name}"))?;
     }
     let modules = kernel.modules("virtio_pci 9pnet_virtio 9p")?;
-    for (module, place) in modules.iter().zip(10..) {
+    for (module, order) in modules.iter().zip(10..) {
         let name = module.file_name().context("a module without a name")?;
-        files.copy(module, &format!("modules/{place}-{}", name.display()))?;
+        files.copy(module, &format!("modules/{order}-{}", name.display()))?;
     }
     Ok(())
 }
@@ -156,14 +179,15 @@ fn add_system(files: &Initramfs, kernel: &Kernel, shares: &[Share]) -> Result<()
 fn script(machine: &Machine, kernel: &Kernel, job: &Job) -> String {
     let description = quote(machine.description(kernel).to_string());
     let commands = match job {
-        // The output may go to a file, which wants no carriage returns.
+        // The output may go to a file, so the terminal must not add carriage returns.
         Job::Batch(commands, _) => format!("stty -opost\n{commands}"),
+        Job::CountInstructions(..) => ". /results/job".into(),
         Job::Shell => format!("cd {} && exec bash", quote(workspace().to_string_lossy())),
     };
     format!("export TIGHTWIRE_GUEST={description}\n{commands}\n")
 }
 
-/// One word for the shell, whatever it holds.
+/// Quotes any text as one word for the shell.
 pub fn quote(text: impl AsRef<str>) -> String {
     format!("'{}'", text.as_ref().replace('\'', r"'\''"))
 }

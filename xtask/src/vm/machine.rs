@@ -56,20 +56,18 @@ impl Machine {
         Ok(Line::try_parse_from(options.split_whitespace())?.machine)
     }
 
-    pub fn qemu_arguments(&self) -> Vec<String> {
-        // Without the features that TCG lacks, and would warn of.
+    /// QEMU's options for the CPUs and the memory. `cpu_flags` is appended to the CPU's model.
+    pub fn qemu_options(&self, cpu_flags: &str) -> String {
+        // TCG lacks the features that are removed here, and would warn about each.
         let cpu = match self.cpu {
             Cpu::Avx2 => "Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl",
             Cpu::NoAvx => "Nehalem",
         };
-        let (cpus, nics) = (self.cpus, cables::qemu_arguments(self.nic));
-        let nodes = self.numa_arguments();
-        let line =
-            format!("-accel tcg -machine q35 -m {MEMORY_MIB} -cpu {cpu} -smp {cpus}{nodes}{nics}");
-        line.split(' ').map(String::from).collect()
+        let (cpus, nodes) = (self.cpus, self.numa_options());
+        format!("-accel tcg -machine q35 -m {MEMORY_MIB} -cpu {cpu}{cpu_flags} -smp {cpus}{nodes}")
     }
 
-    fn numa_arguments(&self) -> String {
+    fn numa_options(&self) -> String {
         if self.nodes == 1 {
             return String::new();
         }

@@ -9,6 +9,7 @@ mod selection;
 mod shares;
 mod suites;
 
+use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -85,6 +86,12 @@ pub fn run_program(words: &[&Path], minutes: u32) -> Result<()> {
     packages::install(&[packages::TESTBED, &["procps"]])?;
     let words = Vec::from_iter(words.iter().map(|word| quote(word.to_string_lossy())));
     guest::run(&Machine::of("")?, &Job::Batch(words.join(" "), minutes))
+}
+
+/// Runs benches/instructions, whose path and options are `benchmark`, on a guest with one CPU.
+pub fn count_instructions(benchmark: Vec<OsString>, minutes: u32) -> Result<()> {
+    let job = Job::CountInstructions(benchmark, minutes);
+    guest::run(&Machine::of("--cpus 1")?, &job)
 }
 
 /// The pattern also takes in the tests that run only in a guest.

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Rounds;
 use super::rates::{Floods, LARGE, SMALL, mpps};
-use crate::frame::{Axis, Goal, Spread, Study, Target, X};
+use crate::frame::{Axis, Goal, Quartiles, Study, Target, X};
 use crate::network::contender::{Contender, Entrant, Setting};
 use crate::network::rig::{Rig, USUAL_MTU};
 
@@ -30,7 +30,7 @@ pub fn run(study: &mut Study, duration: Duration, rounds: usize) -> Result<()> {
         study.judge(Target {
             measure: format!("one core at {} on wires, xdp auto over copy", job.size),
             goal: Goal::AtLeast(1.0),
-            ratio: Spread::of_ratios(&auto, &copy),
+            ratio: Quartiles::of_ratios(&auto, &copy),
             basis: rounds.basis,
         });
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::frame::{Axis, Basis, Goal, Progress, Spread, Study, Table, Target};
+use crate::frame::{Axis, Basis, Goal, Progress, Quartiles, Study, Table, Target};
 use crate::network::contender::{Contender, Entrant, HUB_PEERS, Setting};
 use crate::network::rig::{Rig, USUAL_MTU};
 
@@ -112,7 +112,7 @@ pub fn run(
     let axis = Axis::Names("Gateways");
     let mut table = Table::new("veth-bulk", "Bulk TCP, by links and path", axis, "Gbit/s");
     for ((links, entrant), rates) in cases.iter().zip(&rates) {
-        let spread = Spread::of(rates.clone());
+        let spread = Quartiles::of(rates.clone());
         table.add(links.name(), entrant.to_string(), spread, Basis::OnVeth);
     }
     table.note(format!(
@@ -127,7 +127,7 @@ pub fn run(
             study.judge(Target {
                 measure: format!("TCP {measure}"),
                 goal: Goal::AtLeast(least),
-                ratio: Spread::of_ratios(ours, other),
+                ratio: Quartiles::of_ratios(ours, other),
                 basis: Basis::OnVeth,
             });
         }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Rounds, contenders, designs};
-use crate::frame::{Axis, Goal, Spread, Study, Table, Target};
+use crate::frame::{Axis, Goal, Quartiles, Study, Table, Target};
 use crate::network::contender::{Contender, Design, Entrant, Setting};
 use crate::network::load::EndToEnd;
 use crate::network::rig::Rig;
@@ -62,12 +62,12 @@ fn publish_round_trips(study: &mut Study, rounds: &Rounds<EndToEnd>) -> Result<(
         ("90th percentile", 0.9),
         ("99th percentile", 0.99),
     ] {
-        let time = |it: &EndToEnd| Spread::quantile(&it.round_trips, share);
+        let time = |it: &EndToEnd| Quartiles::quantile(&it.round_trips, share);
         fill(&mut table, rounds, &entrants, series, time);
     }
     study.publish(&table)?;
 
-    let median = |it: &EndToEnd| Spread::quantile(&it.round_trips, 0.5);
+    let median = |it: &EndToEnd| Quartiles::quantile(&it.round_trips, 0.5);
     if let Some(peer) = rounds.best_peer(|it| Some(-median(it)))
         && let Some(ratio) = rounds.ratio(peer, |it| Some(median(it)))
     {
@@ -93,7 +93,7 @@ fn fill(
         table.add(
             series,
             entrant.to_string(),
-            Spread::of(values),
+            Quartiles::of(values),
             rounds.basis,
         );
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tightwire_tests::network::{Family, Site, Veth};
 use tightwire_tests::{Dataplane, Gateway, Tunnel};
 
-use crate::frame::{Axis, Basis, Spread, Study, Table};
+use crate::frame::{Axis, Basis, Quartiles, Study, Table};
 
 /// Each queue of both ports has its lane.
 const SHAPES: [(u32, &[&str]); 3] = [
@@ -30,7 +30,7 @@ pub fn run(study: &mut Study) -> Result<()> {
         let rounds = (0..ROUNDS).map(|_| weigh(queues, options));
         let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
         for (place, series) in ["process", "kernel"].into_iter().enumerate() {
-            let spread = Spread::of(rounds.iter().map(|it| it[place]));
+            let spread = Quartiles::of(rounds.iter().map(|it| it[place]));
             table.add(series, queues.to_string(), spread, Basis::OnVeth);
         }
     }

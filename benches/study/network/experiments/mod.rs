@@ -17,8 +17,8 @@ use clap::ValueEnum;
 
 use super::contender::{Contender, Design, Entrant, Setting};
 use super::rig::{Rig, Turn};
-use super::{Options, chosen};
-use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
+use super::{Options, selected};
+use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Experiment {
@@ -52,7 +52,7 @@ pub enum Experiment {
 pub fn with_floods(study: &mut Study, rig: &mut Rig, options: &Options) -> Result<()> {
     let rounds = usize::from(options.rounds);
     let has_tightwire = rig.contenders.contains(&Contender::Tightwire);
-    chosen(&options.experiments)
+    selected(&options.experiments)
         .into_iter()
         .try_for_each(|experiment| match experiment {
             Experiment::Targets => targets::run(study, rig, 3 * rounds),
@@ -65,7 +65,7 @@ pub fn with_floods(study: &mut Study, rig: &mut Rig, options: &Options) -> Resul
 pub fn end_to_end(study: &mut Study, rig: &mut Rig, options: &Options) -> Result<()> {
     let watches_idle = rig.contenders.contains(&Contender::Tightwire) && options.idle_seconds > 0;
     let watched = Duration::from_secs(options.idle_seconds);
-    chosen(&options.experiments)
+    selected(&options.experiments)
         .into_iter()
         .try_for_each(|experiment| match experiment {
             Experiment::EndToEnd => end_to_end::run(study, rig, options.rounds.into()),
@@ -80,7 +80,7 @@ pub fn on_own_rigs(study: &mut Study, contenders: &[Contender], options: &Option
     }
     let (rounds, seconds) = (usize::from(options.rounds), options.seconds);
     let peers = Vec::from_iter(options.peers.iter().map(|&peers| peers as usize));
-    chosen(&options.experiments)
+    selected(&options.experiments)
         .into_iter()
         .try_for_each(|experiment| match experiment {
             Experiment::Bulk => bulk::run(study, contenders, seconds, rounds),
@@ -132,19 +132,20 @@ impl<T> Rounds<T> {
     }
 
     /// `None` unless most rounds have a value.
-    fn spread(&self, entrant: Entrant, value: impl Fn(&T) -> Option<f64>) -> Option<Spread> {
+    fn spread(&self, entrant: Entrant, value: impl Fn(&T) -> Option<f64>) -> Option<Quartiles> {
         let (values, rounds) = (
             self.values(entrant, value),
             self.turns.len() / self.entrants.len(),
         );
-        (2 * values.len() > rounds).then(|| Spread::of(values))
+        (2 * values.len() > rounds).then(|| Quartiles::of(values))
     }
 
     /// Tightwire's value over another's, round by round, if both took part.
-    fn ratio(&self, other: Contender, value: impl Fn(&T) -> Option<f64>) -> Option<Spread> {
+    fn ratio(&self, other: Contender, value: impl Fn(&T) -> Option<f64>) -> Option<Quartiles> {
         let [ours, theirs] =
             [Contender::Tightwire, other].map(|it| self.values(Entrant::Usual(it), &value));
-        (!ours.is_empty() && ours.len() == theirs.len()).then(|| Spread::of_ratios(&ours, &theirs))
+        (!ours.is_empty() && ours.len() == theirs.len())
+            .then(|| Quartiles::of_ratios(&ours, &theirs))
     }
 
     /// The peer whose median is highest.

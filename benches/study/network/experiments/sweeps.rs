@@ -5,7 +5,7 @@ use tightwire_tests::machine;
 
 use super::rates::{Floods, KEEPING_UP, LARGE, SMALL, decrypting, mpps, of_size, with_flows};
 use super::{Rounds, contenders, designs};
-use crate::frame::{Axis, Basis, Spread, Study, X};
+use crate::frame::{Axis, Basis, Quartiles, Study, X};
 use crate::network::contender::Setting;
 use crate::network::load::{Job, Outcome, Size};
 use crate::network::rig::{COALESCING_FROM, Rig};
@@ -95,7 +95,7 @@ fn publish_loads(study: &mut Study, rounds: &Rounds<Floods>, loads: &[(X, Job)])
         let mut table = rounds.table(&name, &title, axis, "µs").logarithmic();
         rounds.fill(&mut table, loads, |job, it| {
             let counts = is_on_pace(job, it) && it.lost < KEEPING_UP && !it.latencies.is_empty();
-            counts.then(|| Spread::quantile(&it.latencies, f64::from(percentile) / 100.0))
+            counts.then(|| Quartiles::quantile(&it.latencies, f64::from(percentile) / 100.0))
         });
         table.note(format!(
             "One way, for a probe each millisecond among 64 B frames, while under {}% is lost.",

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::rates::{Floods, LARGE, SMALL, mpps, with_flows};
 use super::{Rounds, contenders};
-use crate::frame::{Axis, Basis, Goal, Spread, Study, Target, VethRate, X};
+use crate::frame::{Axis, Basis, Goal, Quartiles, Study, Target, VethRate, X};
 use crate::network::contender::{Contender, Entrant, SCRAPES_A_SECOND, Setting};
 use crate::network::load::Job;
 use crate::network::rig::Rig;
@@ -66,7 +66,11 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
         if !alone.is_empty() {
             let measure =
                 format!("one core at {size}, scraped {SCRAPES_A_SECOND} times a second over not");
-            judge(measure, SCRAPED_GOAL, Spread::of_ratios(&scraped, &alone));
+            judge(
+                measure,
+                SCRAPED_GOAL,
+                Quartiles::of_ratios(&scraped, &alone),
+            );
         }
         if let Some(ratio) = rounds.ratio(Contender::Floor, rate) {
             judge(
@@ -112,7 +116,8 @@ pub fn run(study: &mut Study, rig: &mut Rig, rounds: usize) -> Result<()> {
 }
 
 fn keep(rounds: &Rounds<Floods>, job: Job) -> Option<VethRate> {
-    let delivered = |entrant| -> Option<Spread> { rounds.spread(entrant, |it| it.delivered(job)) };
+    let delivered =
+        |entrant| -> Option<Quartiles> { rounds.spread(entrant, |it| it.delivered(job)) };
     Some(VethRate {
         frame_length: job.size.mean_frame_length() as usize,
         tightwire: delivered(TIGHTWIRE)?,

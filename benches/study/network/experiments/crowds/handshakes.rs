@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::{Scene, entrants};
-use crate::frame::{Axis, Basis, Goal, Progress, Spread, Study, Table, Target};
+use crate::frame::{Axis, Basis, Goal, Progress, Quartiles, Study, Table, Target};
 use crate::network::contender::Contender;
 
 const PEERS: usize = 2000;
@@ -28,7 +28,7 @@ pub fn run(study: &mut Study, contenders: &[Contender], rounds: usize) -> Result
     let (title, axis) = ("Handshakes on one core", Axis::Names("Role"));
     let mut table = Table::new("veth-handshakes", title, axis, "a second");
     for (entrant, rates) in entrants.iter().zip(&rates) {
-        let spread = Spread::of(rates.iter().copied());
+        let spread = Quartiles::of(rates.iter().copied());
         table.add(entrant, "responder", spread, Basis::OnVeth);
     }
     table.note(format!(
@@ -39,7 +39,7 @@ pub fn run(study: &mut Study, contenders: &[Contender], rounds: usize) -> Result
         study.judge(Target {
             measure: "handshakes on one core, over wireguard-go".into(),
             goal: Goal::AtLeast(1.5),
-            ratio: Spread::of_ratios(ours, theirs),
+            ratio: Quartiles::of_ratios(ours, theirs),
             basis: Basis::OnVeth,
         });
     }

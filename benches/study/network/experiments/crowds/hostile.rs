@@ -10,7 +10,7 @@ use tightwire_tests::traffic::{Flood, pattern};
 use tightwire_tests::{Junk, TIMEOUT};
 
 use super::{Running, Scene, entrants};
-use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
+use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
 use crate::network::contender::Contender;
 use crate::network::rig::COALESCING;
 
@@ -89,7 +89,7 @@ pub fn run(study: &mut Study, contenders: &[Contender], rounds: usize) -> Result
         for (table, (.., read)) in tables.iter_mut().zip(READINGS) {
             for entrant in &entrants {
                 let own = outcomes.iter().filter(|it| it.0 == *entrant);
-                let spread = Spread::of(own.map(|it| read(&it.1)));
+                let spread = Quartiles::of(own.map(|it| read(&it.1)));
                 table.add(entrant, junk.to_string(), spread, Basis::OnVeth);
             }
         }

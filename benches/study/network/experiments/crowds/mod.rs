@@ -110,10 +110,12 @@ impl Running {
     }
 }
 
-/// Tightwire, and its yardstick if that was chosen.
-fn entrants(chosen: &[Contender]) -> Vec<Contender> {
+/// Tightwire, and its yardstick if that was selected.
+fn entrants(selected: &[Contender]) -> Vec<Contender> {
     let both = [Contender::Tightwire, Contender::WireguardGo];
-    both.into_iter().filter(|it| chosen.contains(it)).collect()
+    both.into_iter()
+        .filter(|it| selected.contains(it))
+        .collect()
 }
 
 fn rounds_for(peers: usize, rounds: usize) -> usize {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::{Scene, rounds_for};
-use crate::frame::{Axis, Basis, Progress, Spread, Study, Table};
+use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
 use crate::network::contender::Contender;
 
 const LIMIT: Duration = Duration::from_secs(300);
@@ -28,7 +28,7 @@ pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
         ] {
             progress.step(format_args!("{peers} peers, {series}"));
             let times = (0..rounds_for(peers, rounds)).map(|_| measure(peers, caller));
-            let spread = Spread::of(times.collect::<Result<Vec<_>>>()?);
+            let spread = Quartiles::of(times.collect::<Result<Vec<_>>>()?);
             table.add(series, peers.to_string(), spread, Basis::OnVeth);
         }
     }

@@ -9,7 +9,7 @@ use tightwire_tests::{Crowd, Peer, machine};
 
 use super::super::idle::cpu_time;
 use super::{Scene, USUAL_PEERS, rounds_for};
-use crate::frame::{Axis, Basis, Goal, Progress, Spread, Study, Table, Target};
+use crate::frame::{Axis, Basis, Goal, Progress, Quartiles, Study, Table, Target};
 
 const PREFIXES: usize = 10;
 const START_SECONDS: f64 = 5.0;
@@ -19,8 +19,8 @@ const CALM: Duration = Duration::from_millis(1200);
 
 struct Size {
     peers: usize,
-    seconds: Spread,
-    kib_each: Spread,
+    seconds: Quartiles,
+    kib_each: Quartiles,
 }
 
 pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
@@ -37,8 +37,8 @@ pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
         let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
         measured.push(Size {
             peers,
-            seconds: Spread::of(rounds.iter().map(|it| it.0)),
-            kib_each: Spread::of(rounds.iter().map(|it| (it.1 - bare) / peers as f64)),
+            seconds: Quartiles::of(rounds.iter().map(|it| it.0)),
+            kib_each: Quartiles::of(rounds.iter().map(|it| (it.1 - bare) / peers as f64)),
         });
     }
     drop(progress);
@@ -67,7 +67,7 @@ fn judge(study: &mut Study, sizes: &[Size]) {
     let Some(usual) = sizes.iter().find(|it| it.peers == USUAL_PEERS) else {
         return;
     };
-    let mut at_most = |measure: String, ratio: Spread, yardstick: f64| {
+    let mut at_most = |measure: String, ratio: Quartiles, yardstick: f64| {
         study.judge(Target {
             measure,
             goal: Goal::AtMost(1.0),

@@ -1,13 +1,13 @@
 //! A median with its quartiles.
 
 #[derive(Clone, Copy, Debug)]
-pub struct Spread {
+pub struct Quartiles {
     pub lower: f64,
     pub median: f64,
     pub upper: f64,
 }
 
-impl Spread {
+impl Quartiles {
     /// # Panics
     /// If there are no values.
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
@@ -44,7 +44,7 @@ impl Spread {
 }
 
 /// A single value, such as a prediction.
-impl From<f64> for Spread {
+impl From<f64> for Quartiles {
     fn from(value: f64) -> Self {
         Self::of([value])
     }
