@@ -1,7 +1,7 @@
-//! Batch seal and open on each back end, against aws-lc-rs packet by packet.
+//! Compares batch seal and open on each back end with aws-lc-rs, which works packet by packet.
 //!
-//! Packets lie in frames as they do in the engine, and stay in the cache. Both sides work in place.
-//! In a row's name, `x16` means batches of 16 packets.
+//! Packets lie in frames as they do in the data plane, and stay in the cache. Both sides work in
+//! place. In a row's name, `x16` means batches of 16 packets.
 
 mod support;
 
@@ -16,16 +16,17 @@ use tightwire_crypto::{Backend, Cipher, Job, Key, MAX_BATCH, TAG_LEN};
 
 use crate::support::{RatioTable, Sample};
 
-/// A jumbo packet gets several in a row.
+/// A jumbo packet takes several consecutive frames.
 const FRAME_LEN: usize = 2048;
 
-/// The driver's headroom and an Ethernet header.
+/// The packet follows the driver's headroom and an Ethernet header.
 const TEXT_START: usize = 256 + 14;
 
-/// Seven, four and one of the IP packets of 40, 576 and 1420 bytes, padded to 16.
+/// IP packets of 40, 576 and 1420 bytes in the ratio 7:4:1, padded to multiples of 16.
 const IMIX: &[usize] = &[48, 48, 48, 48, 48, 48, 48, 576, 576, 576, 576, 1424];
 
-/// Different batches in turn, so that the branch predictor cannot learn one order of lengths.
+/// This many different batches alternate, so that the branch predictor cannot learn one order of
+/// lengths.
 const LAYOUTS: usize = 64;
 
 const LENGTHS: [(&str, &[usize]); 6] = [
@@ -37,10 +38,10 @@ const LENGTHS: [(&str, &[usize]); 6] = [
     ("8928 B", &[8928]),
 ];
 
-/// Five and nine leave the most Poly1305 lanes idle.
+/// Batches of five and nine packets leave the most SIMD lanes of Poly1305 idle.
 const BATCH_SIZES: [usize; 6] = [MAX_BATCH, 16, 9, 5, 3, 1];
 
-/// Acknowledgements, and now and then a jumbo packet that has no equal in its batch.
+/// Mostly ACKs, and now and then a jumbo packet that is the only long one in its batch.
 const RARE_JUMBO: [usize; 16] = {
     let mut lengths = [48; 16];
     lengths[0] = 8928;
@@ -84,14 +85,14 @@ enum Operation {
 /// One case on one implementation: a back end, or else the bare library.
 struct Workload {
     cipher: Option<Cipher>,
-    /// For each frame, which of `keys` it has.
+    /// Each frame's index in `keys`.
     key_indices: Vec<usize>,
     keys: Vec<(Key, LessSafeKey)>,
     memory: Vec<u8>,
     frame_len: usize,
     layouts: Vec<Vec<usize>>,
     packets: usize,
-    turn: usize,
+    iteration: usize,
 }
 
 impl Workload {
@@ -106,7 +107,7 @@ impl Workload {
         let keys = keys.collect();
         let longest = case.lengths.iter().max().unwrap();
         let frame_len = (TEXT_START + longest + TAG_LEN).next_multiple_of(FRAME_LEN);
-        // Whole batches only.
+        // The frames make up a whole number of batches.
         let frame_count = MAX_BATCH / case.packets * case.packets;
         let mut length = || *case.lengths.choose(&mut rng).unwrap();
         let layouts = (0..LAYOUTS)
@@ -120,7 +121,7 @@ impl Workload {
             frame_len,
             layouts,
             packets: case.packets,
-            turn: 0,
+            iteration: 0,
         };
         rng.fill_bytes(aligned(&mut workload.memory));
         workload
@@ -130,9 +131,9 @@ impl Workload {
         self.key_indices.len()
     }
 
-    /// Times one operation on all frames. Opening needs sealed packets, and makes them off the clock.
+    /// Times one operation on all frames. To open packets, it first seals them, which is not timed.
     fn sample(&mut self, operation: Operation) -> Sample {
-        self.turn += 1;
+        self.iteration += 1;
         if operation == Operation::Open {
             self.run(Operation::Seal);
         }
@@ -140,8 +141,8 @@ impl Workload {
     }
 
     fn run(&mut self, operation: Operation) {
-        let lengths = &self.layouts[self.turn % LAYOUTS];
-        let first_counter = (self.turn * MAX_BATCH) as u64;
+        let lengths = &self.layouts[self.iteration % LAYOUTS];
+        let first_counter = (self.iteration * MAX_BATCH) as u64;
         let frames = aligned(&mut self.memory).chunks_exact_mut(self.frame_len);
         let mut packets = (frames.zip(lengths).zip(&self.key_indices))
             .zip(first_counter..)
@@ -150,8 +151,9 @@ impl Workload {
                 (&self.keys[key], counter, message)
             });
         let Some(cipher) = &mut self.cipher else {
-            return packets
-                .for_each(|(key, counter, message)| bare(operation, &key.1, counter, message));
+            return packets.for_each(|(key, counter, message)| {
+                run_library(operation, &key.1, counter, message)
+            });
         };
         for _ in 0..MAX_BATCH / self.packets {
             let batch = packets.by_ref().take(self.packets);
@@ -166,22 +168,22 @@ impl Workload {
     }
 }
 
-/// The frames in `memory`, which has one to spare.
+/// The aligned frames in `memory`, which is one frame longer than they are.
 fn aligned(memory: &mut [u8]) -> &mut [u8] {
     let (start, len) = (memory.as_ptr().align_offset(FRAME_LEN), memory.len());
     &mut memory[start..][..len - FRAME_LEN]
 }
 
-fn bare(operation: Operation, key: &LessSafeKey, counter: u64, message: &mut [u8]) {
+fn run_library(operation: Operation, key: &LessSafeKey, counter: u64, message: &mut [u8]) {
     let mut nonce = [0; 12];
     nonce[4..].copy_from_slice(&counter.to_le_bytes());
     let nonce = Nonce::assume_unique_for_key(nonce);
     if operation == Operation::Open {
         key.open_in_place(nonce, Aad::empty(), message).unwrap();
     } else {
-        let (text, room) = message.split_last_chunk_mut::<TAG_LEN>().unwrap();
+        let (text, tag_space) = message.split_last_chunk_mut::<TAG_LEN>().unwrap();
         let tag = key.seal_in_place_separate_tag(nonce, Aad::empty(), text);
-        room.copy_from_slice(tag.unwrap().as_ref());
+        tag_space.copy_from_slice(tag.unwrap().as_ref());
     }
 }
 
@@ -221,8 +223,10 @@ fn main() {
             let mut is_selected = false;
             group.bench_function(format!("{name}/{}", case.name), |bencher| {
                 is_selected = true;
-                bencher.iter_custom(|turns| {
-                    (0..turns).map(|_| workload.sample(operation).elapsed).sum()
+                bencher.iter_custom(|iterations| {
+                    (0..iterations)
+                        .map(|_| workload.sample(operation).elapsed)
+                        .sum()
                 });
             });
             if let Some(backend) = backend.filter(|_| is_selected) {

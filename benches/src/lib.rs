@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use clap::ValueEnum;
 
-pub use progress::Progress;
+pub use progress::{Progress, interleave};
 pub use quartiles::Quartiles;
 
 /// The bytes of an IPv4 header without options and of a UDP header.
@@ -29,8 +29,9 @@ pub fn markdown(rows: &[Vec<String>]) -> String {
 
 /// The values that an option selects, in the order of their declaration. An empty list selects all.
 pub fn selected<T: ValueEnum + PartialEq>(wanted: &[T]) -> Vec<T> {
-    let is_wanted = |value: &T| wanted.is_empty() || wanted.contains(value);
-    Vec::from_iter(T::value_variants().iter().cloned().filter(is_wanted))
+    let mut values = T::value_variants().to_vec();
+    values.retain(|value| wanted.is_empty() || wanted.contains(value));
+    values
 }
 
 /// The name by which the command line knows a value.

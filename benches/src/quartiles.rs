@@ -21,19 +21,19 @@ impl Quartiles {
         }
     }
 
-    /// Of the ratios of values that were measured in the same round.
-    pub fn of_ratios(above: &[f64], below: &[f64]) -> Self {
-        Self::of(above.iter().zip(below).map(|(above, below)| above / below))
+    /// The quartiles of the ratios between values that were measured in the same round.
+    pub fn of_ratios(numerators: &[f64], denominators: &[f64]) -> Self {
+        Self::of(numerators.iter().zip(denominators).map(|(a, b)| a / b))
     }
 
     /// The value below which `share` of the sorted values lie.
     pub fn quantile(sorted: &[f64], share: f64) -> f64 {
-        let place = share * (sorted.len() - 1) as f64;
-        let (below, above) = (sorted[place as usize], sorted[place.ceil() as usize]);
-        below + (above - below) * place.fract()
+        let position = share * (sorted.len() - 1) as f64;
+        let (below, above) = (sorted[position as usize], sorted[position.ceil() as usize]);
+        below + (above - below) * position.fract()
     }
 
-    /// In another unit. `factor` is positive.
+    /// Converts to another unit. `factor` must be positive.
     pub fn times(self, factor: f64) -> Self {
         Self {
             lower: self.lower * factor,

@@ -1,8 +1,9 @@
-//! The performance study. Each part fills tables and judges targets; [`frame`] writes them out.
+//! The performance study. Each part fills tables and checks targets, and [`report`] writes them
+//! out.
 
-mod frame;
 mod memory;
 mod network;
+mod report;
 mod sharing;
 
 use std::path::PathBuf;
@@ -10,27 +11,31 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use tightwire_benches::exit_code;
 
-use frame::Study;
+use report::Study;
 
-/// In the order in which they run.
+/// The parts, in the order in which they run.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
     /// Tightwire beside other gateways on veth, as root
     Veth,
-    /// The engine in memory, and the cost model
+    /// The data plane in memory, and the cost model
     Memory,
     /// What a shared send counter and copied keys would cost
     Sharing,
-    /// Instead of `veth`, over the NICs of two machines: the one that is measured
+    /// Like `veth`, but over the NICs of two machines; run this on the machine under test
     Gateway,
-    /// The other machine, which sends and counts
+    /// Run this on the other machine, which sends and counts the traffic
     Load,
 }
 
 /// Measures Tightwire, and writes tables, plots and a report.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
+#[command(
+    after_help = "Instead of parts, name `instructions`, `cipher`, `engine`, `xdp` or `all`."
+)]
 struct Options {
     /// The parts to run [default: all that need one machine]
     parts: Vec<Part>,
@@ -47,13 +52,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Result<()> {

@@ -1,17 +1,17 @@
-//! Speed as ratios within one run, for the table that ends each benchmark.
+//! Measures speed as ratios within one run, for the table that ends a Criterion benchmark.
 //!
-//! Criterion times one function after another, so a machine that slows down in between bends
-//! their ratio. Here the yardstick and the contender take short turns, and each pair of turns
-//! gives one ratio.
+//! Criterion times one function after another, so a machine that slows down in between distorts
+//! their ratio. Here the baseline and the contender alternate in short trials, and each pair of
+//! trials gives one ratio.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
-/// Pairs of turns in a row. It is odd, so that the median is a measured value.
+/// The pairs of trials for each row. The number is odd, so that the median is a measured value.
 const ROUNDS: usize = 101;
 
-/// Long enough to warm the caches, and short enough that most turns meet no interrupt.
-const TURN: Duration = Duration::from_millis(1);
+/// A trial is long enough to warm the caches, and short enough that it seldom meets an interrupt.
+const TRIAL_TIME: Duration = Duration::from_millis(1);
 
 /// The time that some packets took, without any set-up or checking around them.
 pub struct Sample {
@@ -31,24 +31,24 @@ impl Sample {
     }
 }
 
-/// Contenders against one yardstick. Print it with `{}`.
+/// Compares contenders with one baseline. Print it with `{}`.
 pub struct RatioTable {
-    yardstick: String,
+    baseline: String,
     rows: Vec<Row>,
 }
 
 struct Row {
     label: String,
-    yardstick_ns: Quartiles,
+    baseline_ns: Quartiles,
     contender_ns: Quartiles,
     ratio: Quartiles,
 }
 
 impl RatioTable {
-    /// `yardstick` is its name in the heading.
-    pub fn new(yardstick: &str) -> RatioTable {
+    /// `baseline` is the baseline's name in the heading.
+    pub fn new(baseline: &str) -> RatioTable {
         RatioTable {
-            yardstick: yardstick.to_owned(),
+            baseline: baseline.to_owned(),
             rows: Vec::new(),
         }
     }
@@ -57,15 +57,15 @@ impl RatioTable {
     pub fn compare(
         &mut self,
         label: impl Into<String>,
-        mut yardstick: impl FnMut() -> Sample,
+        mut baseline: impl FnMut() -> Sample,
         mut contender: impl FnMut() -> Sample,
     ) {
         let rounds: Vec<(f64, f64)> = (0..ROUNDS)
-            .map(|_| (ns_per_packet(&mut yardstick), ns_per_packet(&mut contender)))
+            .map(|_| (ns_per_packet(&mut baseline), ns_per_packet(&mut contender)))
             .collect();
         self.rows.push(Row {
             label: label.into(),
-            yardstick_ns: Quartiles::of(rounds.iter().map(|round| round.0)),
+            baseline_ns: Quartiles::of(rounds.iter().map(|round| round.0)),
             contender_ns: Quartiles::of(rounds.iter().map(|round| round.1)),
             ratio: Quartiles::of(rounds.iter().map(|round| round.0 / round.1)),
         });
@@ -76,12 +76,12 @@ impl fmt::Display for RatioTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let labels = self.rows.iter().map(|row| row.label.len());
         let width = labels.max().unwrap_or(0);
-        let yardstick = &self.yardstick;
+        let baseline = &self.baseline;
         writeln!(f, "Measured in memory on one core of {}.", cpu_name())?;
         writeln!(f, "Medians of {ROUNDS} interleaved rounds, in ns a packet.")?;
         writeln!(
             f,
-            "{:width$}  {yardstick:>12}  {:>9}  {:>6}  quartiles",
+            "{:width$}  {baseline:>12}  {:>9}  {:>6}  quartiles",
             "", "tightwire", "ratio"
         )?;
         self.rows.iter().try_for_each(|row| {
@@ -89,7 +89,7 @@ impl fmt::Display for RatioTable {
                 f,
                 "{:width$}  {:12.1}  {:9.1}  {:5.2}x  {:.2} to {:.2}",
                 row.label,
-                row.yardstick_ns.median,
+                row.baseline_ns.median,
                 row.contender_ns.median,
                 row.ratio.median,
                 row.ratio.lower,
@@ -99,10 +99,10 @@ impl fmt::Display for RatioTable {
     }
 }
 
-/// One turn.
+/// Runs one trial.
 fn ns_per_packet(sample: &mut impl FnMut() -> Sample) -> f64 {
     let (mut elapsed, mut packets) = (Duration::ZERO, 0);
-    while elapsed < TURN {
+    while elapsed < TRIAL_TIME {
         let sample = sample();
         elapsed += sample.elapsed;
         packets += sample.packets;
@@ -129,7 +129,7 @@ impl Quartiles {
     }
 }
 
-/// With family and model, because a hypervisor often gives a name as vague as "AMD EPYC".
+/// Includes the family and model, because a hypervisor often gives a name as vague as "AMD EPYC".
 fn cpu_name() -> String {
     let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let field = |name: &str| {

@@ -1,4 +1,4 @@
-//! The files that an emulated machine starts from.
+//! Builds the initramfs from which an emulated machine boots.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::command::{Run, command};
 use crate::{archive, cache, packages};
 
-/// Has `/busybox`, and the mount points `/dev`, `/proc` and `/sys`.
+/// A new initramfs holds `/busybox`, and the mount points `/dev`, `/proc` and `/sys`.
 pub struct Initramfs {
     root: PathBuf,
 }
@@ -18,7 +18,8 @@ impl Initramfs {
     /// The files are gathered in `directory`.
     pub fn new(directory: PathBuf) -> Result<Self> {
         packages::install(&[&["cpio"]])?;
-        // Installing it would replace the system's busybox, and rebuild the files that it boots from.
+        // Installing the package would replace the host's busybox, and rebuild the host's
+        // initramfs.
         let busybox = archive::install("busybox", "amd64", "bookworm", &["busybox-static"])?;
         let root = cache::fresh_directory(directory)?;
         for mount_point in ["dev", "proc", "sys"] {
@@ -36,7 +37,7 @@ impl Initramfs {
         Ok(symlink(target, self.root.join(name))?)
     }
 
-    /// The file may be run.
+    /// Writes an executable file.
     pub fn write(&self, name: &str, text: &str) -> Result<()> {
         let path = self.root.join(name);
         path.parent().map_or(Ok(()), fs::create_dir_all)?;

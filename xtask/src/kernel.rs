@@ -1,4 +1,4 @@
-//! Debian's kernels for x86-64, unpacked and not installed.
+//! Fetches Debian's kernels for x86-64, and unpacks them into the cache without installing them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,21 +9,21 @@ use crate::archive::{self, Archive};
 use crate::command::{Run, command};
 use crate::packages;
 
-/// The latest that Debian offers when it is first asked for.
+/// Stands for the latest kernel that Debian offers at the time of the first download.
 pub const NEWEST: &str = "newest";
 const SUITES: [&str; 3] = ["bookworm", "trixie", "trixie-backports"];
-/// From Linux 6.19 on, the image package only names the others.
+/// From Linux 6.19 on, the image package only depends on the other three.
 const PARTS: [&str; 4] = ["image", "binary", "modules", "base"];
 
 pub struct Kernel {
-    /// As `uname -r` gives it.
+    /// The release, as `uname -r` prints it.
     pub release: String,
-    /// Has `lib/modules`, as `modprobe --dirname` expects.
+    /// The directory that holds `lib/modules`, as `modprobe --dirname` expects.
     pub root: PathBuf,
 }
 
 impl Kernel {
-    /// `series` is one such as `6.1`, or [`NEWEST`].
+    /// `series` is a version such as `6.1`, or [`NEWEST`].
     pub fn install(series: &str) -> Result<Self> {
         packages::install(&[&["kmod"]])?;
         let fill = |archive: &Archive, root: &Path| unpack(series, archive, root);
@@ -42,7 +42,7 @@ impl Kernel {
         numbers(&self.release)[..2] > series[..]
     }
 
-    /// The files of these modules and of those that they need, in the order of loading.
+    /// The files of these modules and of their dependencies, in load order.
     pub fn modules(&self, names: &str) -> Result<Vec<PathBuf>> {
         let plan = command("/sbin/modprobe", &format!("--show-depends --all {names}"))
             .args(["--config", "/dev/null", "--set-version", &self.release])
@@ -99,7 +99,7 @@ fn choose<'a>(series: &str, packages: &'a [String]) -> Option<&'a str> {
         .max_by_key(|release| numbers(release))
 }
 
-/// For comparing versions.
+/// The numbers in a version string, for comparing versions.
 pub fn numbers(release: &str) -> Vec<u32> {
     let words = release.split(|character: char| !character.is_ascii_digit());
     words.filter_map(|word| word.parse().ok()).collect()

@@ -1,4 +1,4 @@
-//! Debian packages, grouped by what needs them.
+//! Installs Debian packages, which are grouped by what needs them.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::cache;
 use crate::command::{Run, as_root, command, is_installed};
 
-/// To compile libbpf and libxdp, which xsk-rs and libbpf-rs bring along.
+/// These compile libbpf and libxdp, which xsk-rs and libbpf-rs bundle.
 pub const BUILD: &[&str] = &[
     "clang",
     "libclang-dev",
@@ -19,9 +19,9 @@ pub const BUILD: &[&str] = &[
     "pkg-config",
     "zlib1g-dev",
 ];
-/// For llvm-objcopy.
+/// The XDP object needs llvm-objcopy.
 pub const EBPF: &[&str] = &["llvm"];
-/// To lay out namespaces.
+/// These configure the links in test namespaces.
 pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
 pub const TESTS: &[&str] = &[
     "iptables",
@@ -33,10 +33,10 @@ pub const TESTS: &[&str] = &[
     "wireguard-go",
     "wireguard-tools",
 ];
-/// What the guest of `bench instructions` runs.
+/// The guest of `bench instructions` runs these.
 pub const INSTRUCTIONS: &[&str] = &["iptables", "linux-perf", "nftables", "wireguard-tools"];
 pub const VALGRIND: &[&str] = &["valgrind"];
-/// To set up the peers in the study.
+/// These set up the other gateways in the study.
 pub const PEERS: &[&str] = &["openssl", "openvpn", "wireguard-tools"];
 
 pub fn is_debian() -> bool {
@@ -44,12 +44,12 @@ pub fn is_debian() -> bool {
     release.lines().any(|line| line == "ID=debian")
 }
 
-/// This machine's, by Debian's name.
+/// Debian's name for this machine's architecture.
 pub fn architecture() -> Result<String> {
     command("dpkg", "--print-architecture").read()
 }
 
-/// Installs those of the packages that are missing.
+/// Installs the packages that are missing.
 pub fn install(groups: &[&[&str]]) -> Result<()> {
     let wanted = BTreeSet::from_iter(groups.concat());
     if !is_installed("apt-get") {
@@ -64,18 +64,18 @@ pub fn install(groups: &[&[&str]]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    // Another of these commands may be installing, and apt would fail.
-    let turn = File::create(cache::root()?.join("packages.lock"))?;
-    turn.lock()?;
+    // Another xtask may be installing too, which would make apt fail.
+    let lock = File::create(cache::root()?.join("packages.lock"))?;
+    lock.lock()?;
     eprintln!("Installing Debian packages: {}", missing.join(" "));
     as_root("apt-get update")?.run()?;
-    // Without recommendations, or wireguard-tools would bring a kernel image.
+    // With recommended packages, wireguard-tools would install a kernel image.
     as_root("DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends")?
         .args(missing)
         .run()
 }
 
-/// The installed packages in dpkg's listing, and the names that they stand in for.
+/// The installed packages in dpkg's listing, and the virtual packages that they provide.
 fn installed(listing: &str) -> BTreeSet<&str> {
     listing
         .lines()

@@ -1,4 +1,4 @@
-//! The other gateways that the study compares against.
+//! Installs the other gateways that the study compares Tightwire with.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::command::{Run, cargo, command};
 use crate::{cache, packages};
 
-/// Crate and version.
+/// The crates and their versions.
 const RUST_PEERS: [(&str, &str); 2] = [("boringtun-cli", "0.7.1"), ("gotatun-cli", "0.10.2")];
 /// From this release on, Go fetches a newer toolchain by itself if a module asks for one.
 const OLDEST_GO: (u32, u32) = (1, 21);
@@ -28,7 +28,7 @@ pub fn install() -> Result<()> {
     Ok(())
 }
 
-/// Debian 12's package dates from before wireguard-go's offloads, and would be an unfair rival.
+/// Debian 12's package predates wireguard-go's offloads, so a comparison with it would be unfair.
 fn install_wireguard_go() -> Result<()> {
     let bin = cache::bin()?;
     if bin.join("wireguard-go").is_file() {
@@ -51,7 +51,7 @@ fn install_wireguard_go() -> Result<()> {
         .with_context(|| format!("Go left no wireguard in {}", bin.display()))
 }
 
-/// Major and minor number in the output of `go version`.
+/// The major and minor version in the output of `go version`.
 fn go_release(version: &str) -> Option<(u32, u32)> {
     let mut numbers = version
         .strip_prefix("go version go")?

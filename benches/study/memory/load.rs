@@ -1,15 +1,17 @@
-//! Packets that arrive at a given rate, in receive rings of the real size.
+//! Rate, loss and latency at a given offered load, with receive rings of the real size.
 
 use anyhow::Result;
+use tightwire_benches::Quartiles;
 use tightwire_dataplane::Threads;
 use tightwire_meter::{BURST, Direction, Outcome, Rig, Workload, median};
 
-use super::targets::judge;
-use super::{FEW_ROUNDS, ROUNDS, designs, most_cores};
-use crate::frame::{Axis, Basis, Goal, Quartiles, Study, Table};
+use super::{CURVE_ROUNDS, TARGET_ROUNDS, designs, max_cores};
+use crate::report::{Axis, Basis, Goal, Study};
 
-/// Of each design's own peak.
+/// The offered loads, as multiples of each design's own peak rate.
 const LOADS: [f64; 6] = [0.1, 0.5, 0.8, 1.0, 1.5, 2.0];
+
+type Metric = fn(&Outcome) -> f64;
 
 pub fn target(study: &mut Study, direction: Direction) -> Result<()> {
     for len in [48, 1420] {
@@ -19,24 +21,19 @@ pub fn target(study: &mut Study, direction: Direction) -> Result<()> {
             let overloaded = rig.paced_burst(2.0 * peak)?;
             Ok(overloaded.steady_mpps.unwrap_or(overloaded.mpps()) / peak)
         };
-        let shares: Vec<_> = (0..ROUNDS).map(share).collect::<Result<_>>()?;
+        let shares: Vec<_> = (0..TARGET_ROUNDS).map(share).collect::<Result<_>>()?;
         let measure = format!("{direction} {len} B: at twice the saturating load over the peak");
-        judge(study, measure, Goal::AtLeast(0.95), Quartiles::of(shares));
+        let ratio = Quartiles::of(shares);
+        study.add_target(Basis::InMemory, measure, Goal::AtLeast(0.95), ratio);
     }
     Ok(())
 }
 
 pub fn curves(study: &mut Study, direction: Direction) -> Result<()> {
-    type Figure = (
-        &'static str,
-        &'static str,
-        &'static str,
-        fn(&Outcome) -> f64,
-    );
-    let figures: [Figure; 5] = [
+    let metrics: [(_, _, _, Metric); 5] = [
         ("load", "Rate", "Mpps", Outcome::mpps),
         ("loss", "Loss", "%", |it| percent(BURST - it.delivered)),
-        ("reordering", "Overtaken within a flow", "%", |it| {
+        ("reordering", "Reordered within a flow", "%", |it| {
             percent(it.reordered)
         }),
         ("latency-50", "Median latency", "µs", |it| latency(it, 50)),
@@ -44,28 +41,23 @@ pub fn curves(study: &mut Study, direction: Direction) -> Result<()> {
             latency(it, 99)
         }),
     ];
-    let mut tables = figures.map(|(name, title, unit, _)| {
+    let mut tables = metrics.map(|(name, title, unit, _)| {
         let title = format!("{title}, to {direction} 576 B in 64 flows of one tunnel");
         let axis = Axis::Linear("offered load, over the design's peak");
-        Table::new(&format!("memory-{name}-{direction}"), &title, axis, unit)
+        Basis::InMemory.table(&format!("memory-{name}-{direction}"), &title, axis, unit)
     });
     tables[1].note(format!(
-        "Of bursts of {BURST} packets, of which a ring holds a quarter. A longer overload loses more."
+        "A burst has {BURST} packets, and a ring holds a quarter of them. A longer overload loses more."
     ));
-    for (design, threads) in designs(most_cores()) {
+    for (design, threads) in designs(max_cores()) {
         let mut rig = Rig::new(threads, Workload::new(direction, &[576]).with_flows(64))?;
-        let peaks = (0..FEW_ROUNDS).map(|_| Ok(rig.burst()?.mpps()));
+        let peaks = (0..CURVE_ROUNDS).map(|_| Ok(rig.burst()?.mpps()));
         let peak = median(peaks.collect::<Result<_>>()?);
         for load in LOADS {
-            let bursts = (0..FEW_ROUNDS).map(|_| rig.paced_burst(load * peak));
+            let bursts = (0..CURVE_ROUNDS).map(|_| rig.paced_burst(load * peak));
             let bursts: Vec<_> = bursts.collect::<Result<_>>()?;
-            for (table, (.., figure)) in tables.iter_mut().zip(figures) {
-                table.add(
-                    design,
-                    load,
-                    Quartiles::of(bursts.iter().map(figure)),
-                    Basis::InMemory,
-                );
+            for (table, (.., metric)) in tables.iter_mut().zip(metrics) {
+                table.add(design, load, Quartiles::of(bursts.iter().map(metric)));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The engine in memory, on real threads.
+//! Measures the data plane in memory, on real threads.
 
 mod load;
 mod model;
@@ -6,22 +6,23 @@ mod sweeps;
 mod targets;
 
 use anyhow::Result;
+use tightwire_benches::Progress;
 use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, Outcome, Rig, Workload, cpus, on_first_cpu};
 
-use crate::frame::{Progress, Study};
+use crate::report::Study;
 
 #[derive(clap::Args)]
 #[group(id = "memory")]
 pub struct Options {
-    /// In memory, judge the targets and draw no curves
+    /// In memory, check the targets and draw no curves
     #[arg(long)]
     targets_only: bool,
 }
 
-/// Bursts of each rig, for a target and for a point of a curve.
-const ROUNDS: usize = 41;
-const FEW_ROUNDS: usize = 9;
+/// The bursts of each case for a target, and for a point of a curve.
+const TARGET_ROUNDS: usize = 41;
+const CURVE_ROUNDS: usize = 9;
 
 type Step = (&'static str, fn(&mut Study, Direction) -> Result<()>);
 
@@ -53,7 +54,7 @@ pub fn run(study: &mut Study, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Those that use so many cores, after `single`.
+/// The threading designs on `cores` cores. `single` always comes first.
 fn designs(cores: usize) -> Vec<(&'static str, Threads)> {
     let mut all = vec![("single", Threads::SINGLE)];
     if cores > 1 {
@@ -67,13 +68,13 @@ fn designs(cores: usize) -> Vec<(&'static str, Threads)> {
     all
 }
 
-/// As many as a gateway takes by default.
-fn most_cores() -> usize {
+/// The number of cores that a gateway uses by default.
+fn max_cores() -> usize {
     cpus().len().min(16)
 }
 
-/// The rigs take turns. Returns each one's bursts.
-fn race(
+/// Measures the cases in turn. Returns the bursts by case.
+fn compare_bursts(
     cases: impl IntoIterator<Item = (Threads, Workload)>,
     rounds: usize,
 ) -> Result<Vec<Vec<Outcome>>> {
@@ -82,7 +83,7 @@ fn race(
     let mut outcomes: Vec<_> = rigs.iter().map(|_| Vec::new()).collect();
     for _ in 0..rounds {
         for (rig, outcomes) in rigs.iter_mut().zip(&mut outcomes) {
-            // The first gets back the caches that the other rigs have had.
+            // The first burst only warms the caches, which the other cases have evicted.
             rig.burst()?;
             outcomes.push(rig.burst()?);
         }

@@ -1,15 +1,16 @@
-//! The cost model against measurements that it was not fitted to, and beyond this machine.
+//! Checks the cost model against measurements that it was not fitted to, and predicts the rates on
+//! more cores.
 
 use anyhow::Result;
+use tightwire_benches::Quartiles;
 use tightwire_dataplane::Threads;
 use tightwire_meter::{
     Design, Direction, Rig, Terms, Workload, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS, median,
 };
 use tightwire_packet::ethernet;
 
-use super::targets::judge;
-use super::{FEW_ROUNDS, most_cores};
-use crate::frame::{Axis, Basis, Goal, Quartiles, Study, Table, Target};
+use super::{CURVE_ROUNDS, max_cores};
+use crate::report::{Axis, Basis, Goal, Study};
 
 const GOAL: Goal = Goal::Within(0.15);
 
@@ -25,27 +26,22 @@ pub fn compare(study: &mut Study, direction: Direction) -> Result<()> {
     let mut cases = Vec::new();
     for (design, threads, tunnels) in designs
         .into_iter()
-        .filter(|it| it.1.lanes + it.1.workers <= most_cores())
+        .filter(|it| it.1.lanes + it.1.workers <= max_cores())
     {
         for len in [48, 1420] {
             let flows = if design == Design::Rss { 1024 } else { 1 };
             let workload = Workload::new(direction, &[len]).with_tunnels(tunnels);
             let rig = Rig::new(threads, workload.with_flows(flows))?;
-            cases.push((
-                design,
-                threads.lanes + threads.workers,
-                len,
-                rig,
-                Vec::new(),
-            ));
+            let cores = threads.lanes + threads.workers;
+            cases.push((design, cores, len, rig, Vec::new()));
         }
     }
-    // Terms and measurements take turns, since the machine's speed varies.
+    // The model's terms are measured again in each round, because the machine's speed varies.
     let mut all_terms = Vec::new();
-    for _ in 0..FEW_ROUNDS {
+    for _ in 0..CURVE_ROUNDS {
         let terms = Terms::measure(direction)?;
         for (design, cores, len, rig, ratios) in &mut cases {
-            let rates = (0..FEW_ROUNDS).map(|_| Ok(rig.burst()?.mpps()));
+            let rates = (0..CURVE_ROUNDS).map(|_| Ok(rig.burst()?.mpps()));
             let measured = median(rates.collect::<Result<_>>()?);
             let predicted = terms.predict(*design, *len, *cores, 0.0);
             ratios.extend(predicted.map(|it| it.mpps / measured));
@@ -56,43 +52,34 @@ pub fn compare(study: &mut Study, direction: Direction) -> Result<()> {
         let (threading, traffic) = design.names();
         let measure =
             format!("{direction} {len} B: model over measurement, {threading}, {traffic}");
-        judge(study, measure, GOAL, Quartiles::of(ratios));
+        study.add_target(Basis::InMemory, measure, GOAL, Quartiles::of(ratios));
     }
     let cost = |terms: &Terms| terms.lane.at(576) + terms.batch.at(576);
     all_terms.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
-    let terms = all_terms[FEW_ROUNDS / 2];
+    let terms = all_terms[CURVE_ROUNDS / 2];
     if direction == Direction::Encrypt {
         compare_on_veth(study, &terms);
     }
     draw(study, &terms)
 }
 
-/// The floor's time for a packet stands for the driver's. The XDP program runs on the sender's core.
+/// The floor's time per packet stands for the driver's cost. The XDP program is left out, because
+/// on veth it runs on the sender's core.
 fn compare_on_veth(study: &mut Study, terms: &Terms) {
     for rate in study.veth_rates.clone() {
-        let (len, driver_ns) = (
-            rate.frame_length - ethernet::HEADER_LEN,
-            1e9 / rate.floor.median,
-        );
+        let (frame, driver_ns) = (rate.frame_length, 1e9 / rate.floor.median);
+        let len = frame - ethernet::HEADER_LEN;
         let Some(predicted) = terms.predict(Design::Single, len, 1, driver_ns) else {
             continue;
         };
-        let Quartiles {
-            lower,
-            median,
-            upper,
-        } = rate.tightwire;
-        study.judge(Target {
-            measure: format!(
-                "encrypt {} B frames: model over measurement",
-                rate.frame_length
-            ),
-            goal: GOAL,
-            ratio: Quartiles::of(
-                [lower, lower, median, upper, upper].map(|it| predicted.mpps * 1e6 / it),
-            ),
-            basis: Basis::OnVeth,
-        });
+        let ratio = Quartiles {
+            lower: 1.0 / rate.tightwire.upper,
+            median: 1.0 / rate.tightwire.median,
+            upper: 1.0 / rate.tightwire.lower,
+        };
+        let (ratio, basis) = (ratio.times(predicted.mpps * 1e6), Basis::OnVeth);
+        let measure = format!("encrypt {frame} B frames: model over measurement");
+        study.add_target(basis, measure, GOAL, ratio);
     }
 }
 
@@ -102,19 +89,16 @@ fn draw(study: &mut Study, terms: &Terms) -> Result<()> {
     for len in [48, 1420] {
         let title = format!("Rate to {direction} {len} B behind a zero-copy NIC");
         let name = format!("predicted-{direction}-{len}");
-        let mut table = Table::new(&name, &title, Axis::Log("cores"), "Mpps").logarithmic();
+        let mut table = Basis::Predicted
+            .table(&name, &title, Axis::Log("cores"), "Mpps")
+            .logarithmic();
         for (design, cores) in Design::ALL
             .into_iter()
             .flat_map(|it| [1, 2, 4, 8, 16].map(|n| (it, n)))
         {
             if let Some(predicted) = terms.predict(design, len, cores, driver_ns) {
                 let (threading, traffic) = design.names();
-                table.add(
-                    format!("{threading}, {traffic}"),
-                    cores,
-                    predicted.mpps,
-                    Basis::Predicted,
-                );
+                table.add(format!("{threading}, {traffic}"), cores, predicted.mpps);
             }
         }
         table.note(format!(

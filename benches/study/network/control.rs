@@ -1,6 +1,7 @@
-//! How the gateway's machine directs the load's: lines of JSON, over TCP on the LAN's cable.
+//! The protocol by which the gateway's machine directs the load: lines of JSON, over TCP on the
+//! LAN.
 //!
-//! So it needs no address from the user, and only what is on that cable can reach it.
+//! Using the LAN's cable needs no address from the user, and nothing else can reach the port.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -12,32 +13,32 @@ use serde::{Deserialize, Serialize};
 use tightwire_tests::network::Namespace;
 use tightwire_tests::wait_up_to;
 
-use super::contender::{Contender, Entrant, Secrets, Setting};
+use super::contender::{Contender, Scenario, Secrets, Variant};
 use super::load::Flood;
 use super::side::{Mac, Side};
 
 const PORT: u16 = 5100;
-const LONGEST_LINE: u64 = 1 << 20;
-/// For the user to start the other machine, and for the longest step.
+const MAX_LINE_LEN: u64 = 1 << 20;
+/// Long enough for the user to start the other machine, and for the longest request.
 const TIMEOUT: Duration = Duration::from_secs(1200);
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// The first. It is answered with a [`Welcome`].
+    /// The first request, which is answered with a [`Welcome`].
     Hello {
-        /// Of the gateway's LAN and WAN ports.
+        /// The MAC addresses of the gateway's LAN and WAN ports.
         macs: [Mac; 2],
         contenders: Vec<Contender>,
         secrets: Secrets,
     },
     /// Starts the far gateway.
-    Start(Entrant, Setting),
+    Start(Variant, Scenario),
     /// Waits until packets cross in both directions.
     Connect,
     Flood(Flood),
-    /// Measures through both gateways, for about this long each.
+    /// Measures round trips, TCP and reordering through both gateways, each for about this long.
     EndToEnd(Duration),
-    /// Answered with bits a second.
+    /// Measures one TCP connection. The answer is in bits a second.
     Tcp(Duration),
     /// Stops the far gateway.
     Stop,
@@ -46,9 +47,9 @@ pub enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub struct Welcome {
-    /// Of what the gateway's LAN and WAN ports lead to.
+    /// The MAC addresses of the gateway's neighbours on the LAN and the WAN.
     pub macs: [Mac; 2],
-    /// Those of the contenders that its kernel has too.
+    /// The requested contenders that the load's kernel supports too.
     pub contenders: Vec<Contender>,
     pub machine: String,
     pub mtu: usize,
@@ -57,17 +58,18 @@ pub struct Welcome {
 pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
-    /// Waits for the gateway's machine to call.
+    /// Waits for the gateway's machine to connect.
     pub fn accept(host: &Namespace) -> Result<Self> {
         let listener = host.enter(|| Ok(TcpListener::bind(address())?))?;
         socket2::SockRef::from(&listener).set_read_timeout(Some(TIMEOUT))?;
-        let (stream, _) = (listener.accept())
-            .context("the gateway's machine has not called; check that --lan is cabled to --lan")?;
+        let (stream, _) = (listener.accept()).context(
+            "the gateway's machine has not connected; check that --lan is cabled to --lan",
+        )?;
         Self::over(stream)
     }
 
-    /// Calls until the load's machine answers.
-    pub fn call(gateway: &Namespace) -> Result<Self> {
+    /// Tries to connect until the load's machine answers.
+    pub fn connect(gateway: &Namespace) -> Result<Self> {
         let attempt = || Ok(TcpStream::connect_timeout(&address(), Duration::from_secs(1)).ok());
         let what = "the load's machine; check that --lan is cabled to --lan";
         Self::over(gateway.enter(|| wait_up_to(TIMEOUT, what, attempt))?)
@@ -79,13 +81,13 @@ impl Connection {
         Ok(Self(BufReader::new(stream)))
     }
 
-    pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+    pub fn request<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
         self.send(request)?;
         let answer: Result<T, String> = self.receive()?;
         answer.map_err(|error| anyhow!("on the load's side: {error}"))
     }
 
-    /// Sends the outcome of a request, and returns its error too.
+    /// Sends the result of a request. An error is also returned to the caller.
     pub fn answer<T: Serialize>(&mut self, outcome: Result<T>) -> Result<()> {
         self.send(&outcome.as_ref().map_err(|error| format!("{error:#}")))?;
         outcome.map(drop)
@@ -93,7 +95,7 @@ impl Connection {
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         let mut line = String::new();
-        let read = self.0.by_ref().take(LONGEST_LINE).read_line(&mut line);
+        let read = self.0.by_ref().take(MAX_LINE_LEN).read_line(&mut line);
         ensure!(
             read.context("the other side does not answer")? > 0,
             "the other side has ended"

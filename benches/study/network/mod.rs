@@ -1,4 +1,4 @@
-//! Tightwire beside other gateways: on veth, or over the NICs of two machines.
+//! Compares Tightwire with other gateways, on veth or over the NICs of two machines.
 //!
 //! ```text
 //!            near host ---------- gateway ---------- far gateway ---------- far host
@@ -6,9 +6,9 @@
 //!            first CPU            second CPU         a sink counts and drops
 //! ```
 //!
-//! All but the gateway is the *load*, which [`control`] directs in the same way whether it is a
-//! thread of this process or another machine. Contenders start afresh and take turns within each
-//! round, so that a noisy spell hits all alike.
+//! Everything but the measured gateway is the *load*. [`control`] directs the load in the same way
+//! whether it is a thread of this process or another machine. Each *trial* starts one contender
+//! afresh. Every round has a trial of each contender, so that a noisy spell affects all alike.
 
 mod contender;
 mod control;
@@ -21,15 +21,15 @@ mod side;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, value_parser};
 use tightwire_benches::selected;
 use tightwire_tests::machine;
 use tightwire_tests::network::{Link, Namespace, Veth, borrow_nic};
 
-use crate::frame::Study;
+use crate::report::Study;
 use contender::Contender;
 use experiments::Experiment;
-use load::Surroundings;
+use load::LoadNetwork;
 use rig::Rig;
 
 #[derive(Args)]
@@ -50,7 +50,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_values_t = [10_000, 100_000],
           value_parser = value_parser!(u32).range(1..=131_072))]
     peers: Vec<u32>,
-    /// Turns of each contender; the targets get three times as many
+    /// Trials of each contender; the targets get three times as many
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..))]
     rounds: u16,
     /// Length of each measurement, from 0.05 to 100
@@ -62,7 +62,7 @@ pub struct Options {
     /// For `gateway` and `load`: an unused NIC that is cabled to the other machine's --lan
     #[arg(long, value_name = "NIC", requires = "wan")]
     lan: Option<String>,
-    /// Likewise, cabled to the other machine's --wan
+    /// A second unused NIC, cabled to the other machine's --wan
     #[arg(long, value_name = "NIC", requires = "lan")]
     wan: Option<String>,
 }
@@ -72,19 +72,19 @@ pub fn run_on_veth(study: &mut Study, options: &Options) -> Result<()> {
         options.lan.is_none(),
         "--lan and --wan are for the parts `gateway` and `load`"
     );
-    let contenders = survey(study, options)?;
+    let contenders = find_contenders(study, options)?;
     let mut rig = Rig::for_floods(&contenders, options.seconds)?;
     experiments::with_floods(study, &mut rig, options)?;
     rig.finish()?;
-    let mut rig = Rig::on_wires(&contenders, options.seconds, rig::USUAL_MTU)?;
+    let mut rig = Rig::on_wires(&contenders, options.seconds, rig::ETHERNET_MTU)?;
     experiments::end_to_end(study, &mut rig, options)?;
     rig.finish()?;
     experiments::on_own_rigs(study, &contenders, options)
 }
 
-/// The measured one of two machines.
+/// Runs on the machine under test.
 pub fn run_as_gateway(study: &mut Study, options: &Options) -> Result<()> {
-    let contenders = survey(study, options)?;
+    let contenders = find_contenders(study, options)?;
     let gateway = Namespace::new()?;
     let ports = borrow_nics(options, [&gateway, &gateway])?;
     eprintln!("Waiting for `cargo xtask bench load` on the other machine");
@@ -98,16 +98,16 @@ pub fn run_as_gateway(study: &mut Study, options: &Options) -> Result<()> {
     rig.finish()
 }
 
-/// The other one.
+/// Runs on the machine that sends and counts the traffic.
 pub fn run_as_load(options: &Options) -> Result<()> {
     ensure_root()?;
     let links = borrow_nics(options, [&Namespace::new()?, &Namespace::new()?])?;
     eprintln!("Serving `cargo xtask bench gateway` on the other machine, which gets the results");
-    Surroundings::new(links, Veth::WIRE)?.serve()
+    LoadNetwork::new(links, Veth::WIRE)?.serve()
 }
 
 /// Records the versions of the selected contenders, and returns those that this machine has.
-fn survey(study: &mut Study, options: &Options) -> Result<Vec<Contender>> {
+fn find_contenders(study: &mut Study, options: &Options) -> Result<Vec<Contender>> {
     ensure_root()?;
     ensure!(
         machine::cpus()?.len() >= 2,
@@ -151,7 +151,7 @@ fn seconds(text: &str) -> Result<Duration> {
 
 /// The release build of `tightwire`, which `cargo xtask bench` has just made.
 fn binary() -> Result<&'static std::path::Path> {
-    anyhow::ensure!(
+    ensure!(
         std::env::var_os(tightwire_tests::BINARY_VARIABLE).is_some(),
         "no executable to measure; run the study with `cargo xtask bench`"
     );

@@ -11,14 +11,15 @@ use aya::programs::{Program, SchedClassifier, TcAttachType, Xdp, XdpMode, tc};
 use aya::util::KernelVersion;
 use tightwire_tests::network::Link;
 
-/// Before this, a tc program needs a qdisc.
+/// On older kernels, a tc program needs a clsact qdisc.
 const TCX_SINCE: KernelVersion = KernelVersion::new(6, 6, 0);
 
-/// One program with maps of its own. It stays on its device until this is dropped.
+/// A BPF program with its own maps. Dropping this detaches the program.
 pub struct Attached(Ebpf);
 
 impl Attached {
-    /// To the ingress of `link`, by the hook that the program is for.
+    /// Attaches the program `name` to the ingress of `link`, at XDP or tc according to the
+    /// program's type.
     pub fn new(name: &str, link: &Link) -> Result<Self> {
         let (mut object, device) = (Ebpf::load(object()?)?, link.name());
         let attach = || match object.program_mut(name).context("it does not exist")? {

@@ -10,7 +10,7 @@ pub type Mac = [u8; 6];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
-    /// Its gateway is the one that is measured.
+    /// The side whose gateway is measured.
     Near,
     Far,
 }
@@ -40,7 +40,7 @@ impl Side {
     pub fn set_up_host(self, link: &Link) -> Result<Host> {
         bring_up(link, self.on_lan(10))?;
         link.add_route(Family::V4.everything(), Some(self.on_lan(1).addr()))?;
-        // Or one contender's connection would teach the next how much reordering to expect.
+        // Otherwise TCP would remember the reordering that it saw with the previous contender.
         link.namespace().sysctl("ipv4/tcp_no_metrics_save", "1")?;
         Ok(Host {
             namespace: link.namespace().clone(),

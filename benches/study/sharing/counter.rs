@@ -1,4 +1,4 @@
-//! The send counter under a mutex, a spinlock, an atomic and one owner.
+//! Compares ways to share a send counter: a mutex, a spinlock, an atomic, and one owner.
 
 use std::hint::{black_box, spin_loop};
 use std::ops::Range;
@@ -10,30 +10,31 @@ use std::{panic, thread};
 
 use anyhow::{Result, ensure};
 use crossbeam::utils::CachePadded;
+use tightwire_benches::{Quartiles, interleave};
 use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
 use tightwire_host::machine::confine;
 use tightwire_tests::machine;
 
-use super::{BLANK, ROUNDS, TURN};
-use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
+use super::{ROUNDS, TRIAL_TIME, ZEROED_MESSAGES};
+use crate::report::{Axis, Basis, Study};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Guard {
+enum Method {
     /// Each thread has a tunnel to itself.
     Owner,
     Atomic,
     Spinlock,
     Mutex,
-    /// As `rss` does.
+    /// This is what `threading = "rss"` does.
     AtomicOnceABatch,
 }
 
-const GUARDS: [(Guard, &str); 5] = [
-    (Guard::Owner, "One owner"),
-    (Guard::Atomic, "Atomic"),
-    (Guard::Spinlock, "Spinlock"),
-    (Guard::Mutex, "Mutex"),
-    (Guard::AtomicOnceABatch, "Atomic, once a batch"),
+const METHODS: [(Method, &str); 5] = [
+    (Method::Owner, "One owner"),
+    (Method::Atomic, "Atomic"),
+    (Method::Spinlock, "Spinlock"),
+    (Method::Mutex, "Mutex"),
+    (Method::AtomicOnceABatch, "Atomic, once a batch"),
 ];
 
 /// Each counter shares a cache line with its lock, and with nothing else.
@@ -53,53 +54,53 @@ pub fn run(study: &mut Study) -> Result<()> {
             "sharing-counter",
             "one seal after each reservation",
             1,
-            &GUARDS[..4],
+            &METHODS[..4],
         ),
         (
             "sharing-counter-batch",
             "sealed in batches of 64",
             MAX_BATCH,
-            &GUARDS[..],
+            &METHODS[..],
         ),
     ];
-    for (name, how, batch, guards) in tables {
+    for (name, how, batch, methods) in tables {
         let title = format!("The send counter at 48 B, {how}");
-        let mut table = Table::new(name, &title, Axis::Log("Threads"), "Mpps");
-        let mut progress = Progress::new("The send counter", counts.len() * ROUNDS);
+        let mut table = Basis::InMemory.table(name, &title, Axis::Log("Threads"), "Mpps");
         for &threads in &counts {
-            let mut rates = vec![Vec::new(); guards.len()];
-            for _ in 0..ROUNDS {
-                progress.step(format_args!("{how}, threads: {threads}"));
-                for (rates, &(guard, _)) in rates.iter_mut().zip(guards) {
-                    rates.push(measure(guard, &cpus[..threads], batch)? / 1e6);
-                }
-            }
-            for (rates, (_, name)) in rates.into_iter().zip(guards) {
-                table.add(name, threads, Quartiles::of(rates), Basis::InMemory);
+            let run = |(method, _)| Ok(measure(method, &cpus[..threads], batch)? / 1e6);
+            let rates = interleave("The send counter", methods, ROUNDS, run)?;
+            for (rates, (_, name)) in rates.into_iter().zip(methods) {
+                table.add(name, threads, Quartiles::of(rates));
             }
         }
-        drop(progress);
         table.note("Threads that own their counter have a tunnel each; the others share one.");
         if batch > 1 {
-            table.note("A batch's reservations follow one another, so the counter seldom moves.");
+            table
+                .note("A batch's reservations follow one another, so the cache line seldom moves.");
         }
         study.publish(&table)?;
     }
     Ok(())
 }
 
-/// Packets a second, of a thread on each CPU.
-fn measure(guard: Guard, cpus: &[usize], batch: usize) -> Result<f64> {
+/// The packets a second that a thread on each of these CPUs seals, in total.
+fn measure(method: Method, cpus: &[usize], batch: usize) -> Result<f64> {
     let (shared, barrier) = (Shared::default(), Barrier::new(cpus.len()));
     let work = |cpu| {
         let pinned = confine(&[cpu]);
-        let key = Key::new(&[if guard == Guard::Owner { cpu as u8 } else { 0 }; 32]);
+        let key = Key::new(
+            &[if method == Method::Owner {
+                cpu as u8
+            } else {
+                0
+            }; 32],
+        );
         barrier.wait();
         let start = Instant::now();
-        let sealed = seal_for_a_turn(&shared, guard, &key, batch);
+        let sealed = seal_for_a_trial(&shared, method, &key, batch);
         pinned.map(|()| (sealed, start..Instant::now()))
     };
-    let turns = thread::scope(|scope| {
+    let trials = thread::scope(|scope| {
         let threads: Vec<_> = (cpus.iter())
             .map(|&cpu| scope.spawn(move || work(cpu)))
             .collect();
@@ -107,30 +108,30 @@ fn measure(guard: Guard, cpus: &[usize], batch: usize) -> Result<f64> {
         ends.map(|end| end.unwrap_or_else(|cause| panic::resume_unwind(cause)))
             .collect::<Result<Vec<(u64, Range<Instant>)>, _>>()
     })?;
-    let (mut sealed, mut span) = (0, turns[0].1.clone());
-    for (count, turn) in turns {
+    let (mut sealed, mut span) = (0, trials[0].1.clone());
+    for (count, trial) in trials {
         sealed += count;
-        span = span.start.min(turn.start)..span.end.max(turn.end);
+        span = span.start.min(trial.start)..span.end.max(trial.end);
     }
     ensure!(
-        guard == Guard::Owner || shared.reserve(guard, &mut 0, 0) == sealed,
+        method == Method::Owner || shared.reserve(method, &mut 0, 0) == sealed,
         "two threads got the same counter"
     );
     Ok(sealed as f64 / (span.end - span.start).as_secs_f64())
 }
 
-fn seal_for_a_turn(shared: &Shared, guard: Guard, key: &Key, batch: usize) -> u64 {
-    let (mut cipher, mut messages, mut counters) = (Cipher::new(), BLANK, [0; MAX_BATCH]);
-    let at_once = if guard == Guard::AtomicOnceABatch {
+fn seal_for_a_trial(shared: &Shared, method: Method, key: &Key, batch: usize) -> u64 {
+    let (mut cipher, mut messages, mut counters) = (Cipher::new(), ZEROED_MESSAGES, [0; MAX_BATCH]);
+    let at_once = if method == Method::AtomicOnceABatch {
         batch
     } else {
         1
     };
     let (start, mut own, mut sealed) = (Instant::now(), 0, 0);
-    while start.elapsed() < TURN {
+    while start.elapsed() < TRIAL_TIME {
         for messages in messages.chunks_mut(batch) {
             for counters in counters[..batch].chunks_mut(at_once) {
-                let first = shared.reserve(guard, &mut own, at_once as u64);
+                let first = shared.reserve(method, &mut own, at_once as u64);
                 (counters.iter_mut().zip(first..)).for_each(|(slot, counter)| *slot = counter);
             }
             let jobs = messages.iter_mut().zip(counters);
@@ -143,15 +144,17 @@ fn seal_for_a_turn(shared: &Shared, guard: Guard, key: &Key, batch: usize) -> u6
 }
 
 impl Shared {
-    /// Returns the first of `count` counters.
+    /// Reserves `count` consecutive counters, and returns the first.
     #[inline]
-    fn reserve(&self, guard: Guard, own: &mut u64, count: u64) -> u64 {
+    fn reserve(&self, method: Method, own: &mut u64, count: u64) -> u64 {
         let advance = |next: &mut u64| std::mem::replace(next, *next + count);
-        match guard {
-            Guard::Owner => advance(own),
-            Guard::Atomic | Guard::AtomicOnceABatch => self.atomic.fetch_add(count, Relaxed),
-            Guard::Mutex => advance(&mut self.mutex.lock().unwrap_or_else(PoisonError::into_inner)),
-            Guard::Spinlock => {
+        match method {
+            Method::Owner => advance(own),
+            Method::Atomic | Method::AtomicOnceABatch => self.atomic.fetch_add(count, Relaxed),
+            Method::Mutex => {
+                advance(&mut self.mutex.lock().unwrap_or_else(PoisonError::into_inner))
+            }
+            Method::Spinlock => {
                 let (is_held, next) = &*self.spinlock;
                 while is_held.swap(true, Acquire) {
                     while is_held.load(Relaxed) {

@@ -1,25 +1,26 @@
-//! A batch that refers to its keys, against one that takes a key along for each packet.
+//! Compares a batch that borrows its keys with one that clones or copies a key for each packet.
 
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use tightwire_benches::{Progress, Quartiles};
 use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
 use zeroize::Zeroizing;
 
-use super::{BLANK, ROUNDS, TURN};
-use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
+use super::{ROUNDS, TRIAL_TIME, ZEROED_MESSAGES};
+use crate::report::{Axis, Basis, Study};
 
-const WAYS: [&str; 4] = [
+const METHODS: [&str; 4] = [
     "Referred to",
     "Reference counted",
     "Bytes copied",
     "Key copied",
 ];
 const PEERS: [(usize, &str); 2] = [(1, "1"), (10_000, "10,000")];
-/// A multiple of a batch.
-const PICKS: usize = 1 << 16;
+/// The length of the random sequence of peers, which is a whole number of batches.
+const PACKETS: usize = 1 << 16;
 
 struct Peer {
     bytes: [u8; 32],
@@ -28,7 +29,8 @@ struct Peer {
 
 pub fn run(study: &mut Study) -> Result<()> {
     let title = "Keys in a batch of 64, at 48 B";
-    let mut table = Table::new("sharing-keys", title, Axis::Names("Peers"), "ns a packet");
+    let mut table =
+        Basis::InMemory.table("sharing-keys", title, Axis::Names("Peers"), "ns a packet");
     let mut progress = Progress::new("Keys", PEERS.len() * ROUNDS);
     for (count, label) in PEERS {
         let peer = |bytes| Peer {
@@ -36,26 +38,26 @@ pub fn run(study: &mut Study) -> Result<()> {
             key: Arc::new(Key::new(&bytes)),
         };
         let peers: Vec<_> = (0..count).map(|_| peer(rand::random())).collect();
-        let picks: Vec<_> = (0..PICKS)
+        let packets: Vec<_> = (0..PACKETS)
             .map(|_| &peers[rand::random_range(..count)])
             .collect();
         let round = |_| {
             progress.step(format_args!("peers: {label}"));
             [
-                measure(&picks, |peer| &*peer.key, |key| key),
-                measure(&picks, |peer| Arc::clone(&peer.key), |key| key),
+                measure(&packets, |peer| &*peer.key, |key| key),
+                measure(&packets, |peer| Arc::clone(&peer.key), |key| key),
                 measure(
-                    &picks,
+                    &packets,
                     |peer| (Zeroizing::new(peer.bytes), &*peer.key),
                     |it| it.1,
                 ),
-                measure(&picks, |peer| Key::new(&peer.bytes), |key| key),
+                measure(&packets, |peer| Key::new(&peer.bytes), |key| key),
             ]
         };
         let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
-        for (place, way) in WAYS.into_iter().enumerate() {
-            let times = Quartiles::of(rounds.iter().map(|round| round[place]));
-            table.add(way, format!("peers: {label}"), times, Basis::InMemory);
+        for (index, method) in METHODS.into_iter().enumerate() {
+            let times = Quartiles::of(rounds.iter().map(|round| round[index]));
+            table.add(method, format!("peers: {label}"), times);
         }
     }
     drop(progress);
@@ -66,18 +68,18 @@ pub fn run(study: &mut Study) -> Result<()> {
     study.publish(&table)
 }
 
-/// Nanoseconds a packet, when the batch holds what `take` gives it.
+/// The nanoseconds per packet when a batch holds the result of `take` for each packet.
 fn measure<'a, T>(
-    picks: &[&'a Peer],
+    packets: &[&'a Peer],
     take: impl Fn(&'a Peer) -> T,
     key: impl Fn(&T) -> &Key,
 ) -> f64 {
-    let (mut cipher, mut messages) = (Cipher::new(), BLANK);
+    let (mut cipher, mut messages) = (Cipher::new(), ZEROED_MESSAGES);
     let (mut held, mut sealed, start) = (Vec::with_capacity(MAX_BATCH), 0, Instant::now());
-    for batch in picks
+    for batch in packets
         .chunks(MAX_BATCH)
         .cycle()
-        .take_while(|_| start.elapsed() < TURN)
+        .take_while(|_| start.elapsed() < TRIAL_TIME)
     {
         held.extend(batch.iter().map(|peer| take(peer)));
         let jobs = black_box(&held).iter().zip(&mut messages).zip(sealed..);

@@ -1,29 +1,31 @@
-//! The guest's NICs, which are joined in pairs.
+//! The NICs of the test guest, which are joined in pairs.
 //!
-//! Each NIC is a tap in a namespace that holds nothing else, and a bridge joins two to a cable. The
-//! tests move a cable's ends into their own namespaces, as they would a veth's.
+//! Each NIC is a tap in an otherwise empty namespace on the host. A bridge joins two taps, and
+//! stands for a cable. The tests move a cable's ends into their own namespaces, as they would a
+//! veth's.
 
 use serde_json::{Value, json};
 
 use super::machine::Nic;
 
-/// What the gateway's end of a cable is. The other is always a plain virtio-net.
+/// The NIC at the gateway's end of a cable. The far end is always a plain virtio-net.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    /// The machine's model.
+    /// The model that `--nic` selects.
     Usual,
-    /// virtio-net whatever the machine's model is, as are the next three. Its far end has offloads.
+    /// virtio-net, whatever `--nic` selects. Only this kind has offloads at its far end.
     Virtio,
-    /// As most hypervisors offer it, which rules out zero-copy.
+    /// virtio-net as most hypervisors offer it, which rules out zero-copy.
     CopyOnly,
+    /// virtio-net without indirect descriptors.
     NoIndirect,
-    /// On a wire of [`SLOW_RATE`], so that its transmit ring fills.
+    /// virtio-net on a link of [`SLOW_RATE`], so that its transmit ring fills.
     Slow,
     /// VMware's NIC.
     Vmxnet3,
 }
 
-/// With their queues. The rekey test runs six gateways at once.
+/// Each kind, with its number of queues and of cables. The rekey test runs six gateways at once.
 const CABLES: [(Kind, u32, usize); 8] = [
     (Kind::Usual, 1, 12),
     (Kind::Usual, 2, 2),
@@ -35,17 +37,17 @@ const CABLES: [(Kind, u32, usize); 8] = [
     (Kind::Vmxnet3, 1, 1),
 ];
 /// Each igb has a bus of its own, and the firmware has I/O address space for ten.
-const MOST_IGB_OF_A_KIND: usize = 6;
-/// The namespace must say nothing on the cables. Netfilter would judge their frames, and release
-/// them from the sender's buffer.
-const SILENCE: &str = "
+const MAX_IGB_PER_KIND: usize = 6;
+/// The host's namespace must send nothing on the cables. Bridge netfilter is off too, because it
+/// would filter the frames and release them from the sender's socket buffer.
+const QUIET_NAMESPACE: &str = "
 echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6
 for setting in /proc/sys/net/bridge/bridge-nf-call-*; do
     if [ -e $setting ]; then echo 0 >$setting; fi
 done
 ";
 const SLOW_RATE: &str = "4mbit";
-const LARGEST_MTU: u32 = 9000;
+const MAX_MTU: u32 = 9000;
 /// PCI slots below this are left to the chipset and the shared directories, and so is slot 31.
 const FIRST_SLOT: usize = 10;
 
@@ -66,7 +68,7 @@ fn cables(nic: Nic) -> impl Iterator<Item = Cable> {
     let each = CABLES
         .into_iter()
         .map(move |(kind, queues, count)| match nic {
-            Nic::Igb => (kind, queues, count.min(MOST_IGB_OF_A_KIND)),
+            Nic::Igb => (kind, queues, count.min(MAX_IGB_PER_KIND)),
             Nic::Virtio => (kind, queues, count),
         });
     let each = each.flat_map(|(kind, queues, count)| std::iter::repeat_n((kind, queues), count));
@@ -89,9 +91,9 @@ pub fn qemu_options(nic: Nic) -> String {
     .collect()
 }
 
-/// Shell commands that lay the cables, in a new network namespace.
-pub fn wiring(nic: Nic) -> String {
-    let mut script = SILENCE.to_owned();
+/// Shell commands that create the taps and bridges, for a new network namespace.
+pub fn setup_script(nic: Nic) -> String {
+    let mut script = QUIET_NAMESPACE.to_owned();
     for cable in cables(nic) {
         let bridge = format!("cable{}", cable.number);
         script += &format!("ip link add {bridge} up type bridge mcast_snooping 0\n");
@@ -103,7 +105,7 @@ pub fn wiring(nic: Nic) -> String {
                 ""
             };
             script += &format!("ip tuntap add {name} mode tap vnet_hdr {queues}\n");
-            script += &format!("ip link set {name} mtu {LARGEST_MTU} master {bridge} up\n");
+            script += &format!("ip link set {name} mtu {MAX_MTU} master {bridge} up\n");
         }
         if cable.kind == Kind::Slow {
             let far = cable.name(End::Far);
@@ -149,7 +151,8 @@ impl Cable {
     fn tap(self, end: End) -> String {
         let (name, queues) = (self.name(end), self.queues(end));
         let tap = format!("tap,id={name},ifname={name},queues={queues}");
-        // With a small buffer the shaper holds QEMU back, and QEMU the guest's driver.
+        // With a small send buffer, the shaper's backpressure reaches QEMU and then the guest's
+        // driver.
         let buffer = match (self.kind, end) {
             (Kind::Slow, End::Port) => ",sndbuf=32768",
             _ => "",
@@ -170,12 +173,12 @@ impl Cable {
         );
         let model = match (end, self.kind) {
             (End::Far, Kind::Virtio) => virtio,
-            // Without offloads, the wire carries what a real one would.
+            // Without offloads, the link carries the frames that a real cable would.
             (End::Far, _) => format!(
                 "{virtio},csum=off,guest_csum=off,\
                  host_tso4=off,host_tso6=off,guest_tso4=off,guest_tso6=off"
             ),
-            // Its virtual functions need a bus of their own.
+            // igb's virtual functions need a bus of their own.
             (End::Port, Kind::Usual) if nic == Nic::Igb => format!(
                 "pcie-root-port,id=bus-{name},{slot},chassis={},io-reserve=0 \
                  -device igb,bus=bus-{name}",

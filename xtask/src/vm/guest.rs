@@ -21,13 +21,13 @@ use crate::{cache, packages};
 
 /// A panic or an oops reboots the guest, which ends QEMU. Without the clock's settings, a busy host
 /// makes the guest distrust its TSC.
-const BOOT: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off net.ifnames=0 \
-                    cryptomgr.notests tsc=reliable no_timer_check";
+const BOOT_PARAMETERS: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off \
+    net.ifnames=0 cryptomgr.notests tsc=reliable no_timer_check";
 /// These parameters halve the tests' time. With random addresses QEMU translates each program anew
 /// at every start, and namespaces and devices wait for many RCU grace periods. The other parameters
 /// turn off hardening.
-const SPEED: &str = "norandmaps rcupdate.rcu_expedited=1 init_on_alloc=0 hardened_usercopy=off \
-                     randomize_kstack_offset=off audit=0 lsm=bpf";
+const SPEED_PARAMETERS: &str = "norandmaps rcupdate.rcu_expedited=1 init_on_alloc=0 \
+    hardened_usercopy=off randomize_kstack_offset=off audit=0 lsm=bpf";
 /// Executes its arguments, and leaves a child that kills them if process `$0` ends first. That
 /// process is xtask, which may not signal root's processes itself.
 const LAUNCH: &str = r#"
@@ -90,7 +90,7 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
             1_000_000,
         )
     } else {
-        command.args([cables::wiring(machine.nic) + LAUNCH, xtask]);
+        command.args([cables::setup_script(machine.nic) + LAUNCH, xtask]);
         let nics = cables::qemu_options(machine.nic);
         let terminal = format!("-chardev stdio,id=tty,signal={signals} -serial chardev:tty");
         let hardware = format!("{}{nics} {terminal}", machine.qemu_options(""));
@@ -108,7 +108,7 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
         .args([Path::new("-initrd"), &initrd])
         .args([
             "-append",
-            &format!("{BOOT} {SPEED} tsc_early_khz={tsc_khz}"),
+            &format!("{BOOT_PARAMETERS} {SPEED_PARAMETERS} tsc_early_khz={tsc_khz}"),
         ])
         .stdin(input)
         .status()?;
@@ -192,7 +192,8 @@ pub fn quote(text: impl AsRef<str>) -> String {
     format!("'{}'", text.as_ref().replace('\'', r"'\''"))
 }
 
-/// The guest reads the host's time-stamp counter, but would measure its rate badly.
+/// The rate of the host's time-stamp counter. The guest reads that counter, but would calibrate it
+/// badly.
 #[allow(unsafe_code)]
 fn tsc_khz() -> Result<u128> {
     cfg_select! {

@@ -28,6 +28,6 @@ ip link set lo up
 setsid -c /bin/sh /job <>/dev/ttyS1 >&0 2>&0
 echo $? >/results/status
 cat /proc/sys/kernel/tainted >/results/tainted
-# This waits until the port has sent everything.
+# stty waits until the port has sent all its output.
 stty -F /dev/ttyS1 115200
 reboot -f

@@ -1,4 +1,4 @@
-//! The emulated machine.
+//! The emulated machine's kernel, CPUs and memory.
 
 use clap::{Args, Parser, ValueEnum};
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::cables;
 use crate::kernel::{Kernel, NEWEST};
 
-/// Of Debian's kernels, this is the last whose virtio-net and igb have no zero-copy.
+/// The last of Debian's kernels whose virtio-net and igb have no zero-copy.
 const LAST_WITHOUT_ZERO_COPY: [u32; 2] = [6, 12];
 const MEMORY_MIB: u32 = 2048;
 
@@ -24,7 +24,7 @@ pub struct Machine {
     /// The number of CPUs
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
     pub cpus: u8,
-    /// The number of NUMA nodes, which take the CPUs in turn
+    /// The number of NUMA nodes; the CPUs are assigned to them round-robin
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
     pub nodes: u8,
 }
@@ -45,15 +45,15 @@ pub enum Cpu {
 
 #[derive(Parser)]
 #[command(no_binary_name = true)]
-struct Line {
+struct CommandLine {
     #[command(flatten)]
     machine: Machine,
 }
 
 impl Machine {
-    /// The one that these options of `cargo xtask vm` describe.
+    /// The machine that these options of `cargo xtask vm` describe.
     pub fn of(options: &str) -> Result<Self, clap::Error> {
-        Ok(Line::try_parse_from(options.split_whitespace())?.machine)
+        Ok(CommandLine::try_parse_from(options.split_whitespace())?.machine)
     }
 
     /// QEMU's options for the CPUs and the memory. `cpu_flags` is appended to the CPU's model.

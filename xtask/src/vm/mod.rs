@@ -1,5 +1,5 @@
 //! Runs tests in a QEMU guest, which has what a build machine lacks: NICs with zero-copy, kernel
-//! WireGuard, netem, and any kernel or CPU. It needs no KVM, and says nothing about speed.
+//! WireGuard, netem, and any kernel or CPU. The guest needs no KVM, and its timings mean nothing.
 
 mod cables;
 mod guest;
@@ -80,7 +80,8 @@ pub fn run(options: Options) -> Result<()> {
     run_tests(machine, &binaries, selection, *minutes)
 }
 
-/// Runs a program of the workspace on the default machine. `words` has its arguments too.
+/// Runs a program of the workspace on the default machine. `words` is the program and its
+/// arguments.
 pub fn run_program(words: &[&Path], minutes: u32) -> Result<()> {
     ensure!(is_supported(), "this command needs Debian on x86-64");
     packages::install(&[packages::TESTBED, &["procps"]])?;
@@ -94,7 +95,7 @@ pub fn count_instructions(benchmark: Vec<OsString>, minutes: u32) -> Result<()> 
     guest::run(&Machine::of("--cpus 1")?, &job)
 }
 
-/// The pattern also takes in the tests that run only in a guest.
+/// `--test *` also builds the targets with `test = false`, which run only in a guest.
 fn build() -> Result<Vec<TestBinary>> {
     test::install_tools()?;
     TestBinary::build(&mut cargo("test --workspace --locked --lib --test *"))

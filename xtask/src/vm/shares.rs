@@ -1,4 +1,4 @@
-//! The directories that the guest gets from this machine.
+//! The host's directories that the guest mounts over 9p.
 
 use std::path::{Path, PathBuf};
 
@@ -15,10 +15,11 @@ pub struct Share {
     guest: PathBuf,
 }
 
-/// The only one that the guest can write to.
+/// The only share that the guest can write to.
 const RESULTS: &str = "results";
 
-/// Test binaries know the paths of the gateway's binary and of their sample files.
+/// The workspace and the target directory keep their paths, because test binaries have those paths
+/// built in.
 pub fn all(kernel: &Kernel, results: &Path) -> Result<Vec<Share>> {
     let in_place = |tag, path: PathBuf| Share {
         tag,
@@ -51,7 +52,7 @@ impl Share {
         ["-virtfs".into(), option(&settings, host)]
     }
 
-    /// Its line of `/mounts`.
+    /// The share's line in `/mounts`, which init.sh reads.
     pub fn mount(&self) -> String {
         let options = match self.tag {
             RESULTS => "rw",

@@ -1,9 +1,9 @@
 //! The gateways that are compared.
 
 mod floor;
+mod node;
 mod openvpn;
 mod scraper;
-mod station;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -12,16 +12,17 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use tightwire_benches::name_of;
 use tightwire_tests::Implementation;
 use tightwire_tests::network::Namespace;
 
+pub use node::{HUB_PEERS, Node, Running, Scenario, Secrets, wireguard_go_on_one_core};
 pub use scraper::SCRAPES_A_SECOND;
-pub use station::{HUB_PEERS, Running, Secrets, Setting, Station, wireguard_go_on_one_core};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Contender {
     Tightwire,
-    /// An AF_XDP forwarder without cryptography
+    /// An AF_XDP forwarder without cryptography or lookups: the least that AF_XDP costs
     Floor,
     /// Linux, without a tunnel
     Router,
@@ -43,24 +44,24 @@ pub enum Design {
     Rss,
 }
 
-/// A contender, or a variant of one.
+/// What runs in a trial: a contender with its standard settings, or a variation of one.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Entrant {
-    Usual(Contender),
+pub enum Variant {
+    Standard(Contender),
     Tightwire(Design),
-    /// Tightwire without ports.
+    /// Tightwire without ports, so that all traffic takes the kernel path.
     KernelPath,
-    /// Tightwire with `xdp = "auto"`. On veth it otherwise has `"copy"`.
+    /// Tightwire with `xdp = "auto"`. On veth, the other variants have `"copy"`.
     BestPath,
     /// Tightwire, while its metrics are scraped.
     Scraped,
-    /// The floor, without kept order.
-    Overtaking,
+    /// The floor, but reordering packets on purpose.
+    ReorderingFloor,
 }
 
 impl Contender {
-    /// The tunnels that can be held to one core, as Tightwire is.
-    pub const PEERS: [Self; 4] = [
+    /// The competitors that run in user space, and so can be confined to one core as Tightwire is.
+    pub const COMPETITORS: [Self; 4] = [
         Self::WireguardGo,
         Self::Boringtun,
         Self::Gotatun,
@@ -75,13 +76,14 @@ impl Contender {
         self.is_tunnel() && !matches!(self, Self::Openvpn | Self::Ipsec)
     }
 
-    /// Its version, or `None` if the kernel lacks it. A missing program is an error.
+    /// The contender's version, or `None` if the kernel lacks support. A missing program is an
+    /// error.
     pub fn version(self) -> Result<Option<String>> {
         let program = match (self, self.implementation()) {
             (_, Some(implementation)) => peers_folder()?.join(implementation.program()),
             (Self::Openvpn, _) => openvpn::PROGRAM.into(),
             (Self::KernelWireguard | Self::Ipsec, _) => {
-                let works = station::try_in_kernel(self, &Namespace::new()?).is_ok();
+                let works = node::try_in_kernel(self, &Namespace::new()?).is_ok();
                 return Ok(works.then(|| "the kernel's".into()));
             }
             _ => return Ok(Some(String::new())),
@@ -107,26 +109,14 @@ impl Contender {
     }
 }
 
-impl Design {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Single => "single",
-            Self::Pipeline => "pipeline",
-            Self::Inline => "inline",
-            Self::Rss => "rss",
-        }
-    }
-}
-
-impl Entrant {
+impl Variant {
     pub fn contender(self) -> Contender {
         match self {
-            Self::Usual(contender) => contender,
+            Self::Standard(contender) => contender,
             Self::Tightwire(_) | Self::Scraped | Self::KernelPath | Self::BestPath => {
                 Contender::Tightwire
             }
-            Self::Overtaking => Contender::Floor,
+            Self::ReorderingFloor => Contender::Floor,
         }
     }
 }
@@ -155,15 +145,15 @@ impl fmt::Display for Contender {
     }
 }
 
-impl fmt::Display for Entrant {
+impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Usual(contender) => contender.fmt(f),
-            Self::Tightwire(design) => write!(f, "Tightwire {}", design.name()),
+            Self::Standard(contender) => contender.fmt(f),
+            Self::Tightwire(design) => write!(f, "Tightwire {}", name_of(*design)),
             Self::KernelPath => f.pad("Tightwire, kernel path"),
             Self::BestPath => f.pad("Tightwire, xdp auto"),
             Self::Scraped => f.pad("Tightwire, scraped"),
-            Self::Overtaking => f.pad("Floor, overtaking"),
+            Self::ReorderingFloor => f.pad("Floor, reordering"),
         }
     }
 }

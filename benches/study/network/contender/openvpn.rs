@@ -10,7 +10,8 @@ use crate::network::side::Side;
 
 pub const PROGRAM: &str = "/usr/sbin/openvpn";
 
-/// Its fastest. With a kernel module it would be another contender.
+/// OpenVPN's fastest settings in user space. With its kernel module, it would be a different
+/// contender.
 const TUNING: &str = "
 data-ciphers AES-128-GCM
 fast-io
@@ -29,7 +30,7 @@ pub fn new_identity() -> Result<String> {
     made.success().context("cannot make OpenVPN's certificate")
 }
 
-/// Its device and its files have this `name`.
+/// Starts OpenVPN. Its device and its files are called `name`.
 pub fn start(
     namespace: &Namespace,
     side: Side,

@@ -14,7 +14,7 @@ pub const SETTINGS: &[&str] = &["[metrics]", "listen = \"127.0.0.1:9586\""];
 const ADDRESS: &str = "127.0.0.1:9586";
 pub const SCRAPES_A_SECOND: u32 = 10;
 
-/// It runs on the namespace's CPUs, so the gateway pays for both ends.
+/// The scraper runs on the gateway's CPUs, so the gateway pays for both the client and the server.
 pub struct Scraper {
     stop: Sender<()>,
     thread: JoinHandle<Result<()>>,
@@ -24,17 +24,17 @@ impl Scraper {
     pub fn start(namespace: Namespace) -> Self {
         let (stop, stopped) = mpsc::channel();
         let pause = Duration::from_secs(1) / SCRAPES_A_SECOND;
-        let scrape_on = move || loop {
+        let scrape_until_stopped = move || loop {
             scrape()?;
             if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                 return Ok(());
             }
         };
-        let thread = thread::spawn(move || namespace.enter(scrape_on));
+        let thread = thread::spawn(move || namespace.enter(scrape_until_stopped));
         Self { stop, thread }
     }
 
-    /// Fails if any scrape has.
+    /// Stops the scraper, and fails if any scrape has failed.
     pub fn finish(self) -> Result<()> {
         drop(self.stop);
         self.thread

@@ -1,70 +1,43 @@
-//! One TCP connection through two gateways, on each kind of veth and each path.
+//! Measures one TCP connection through two gateways, on each kind of veth and each path.
 
 use std::time::Duration;
 
 use anyhow::Result;
+use tightwire_benches::{Quartiles, interleave};
 
-use crate::frame::{Axis, Basis, Goal, Progress, Quartiles, Study, Table, Target};
-use crate::network::contender::{Contender, Entrant, HUB_PEERS, Setting};
-use crate::network::rig::{Rig, USUAL_MTU};
+use crate::network::contender::{Contender, HUB_PEERS, Scenario, Variant};
+use crate::network::rig::{ETHERNET_MTU, Rig};
+use crate::report::{Axis, Basis, Goal, Study};
+use Links::{Hub, Jumbo, Offloads, Wires};
 
 const JUMBO_MTU: u32 = 9000;
-const COPY: Entrant = Entrant::Usual(Contender::Tightwire);
-const GO: Entrant = Entrant::Usual(Contender::WireguardGo);
+const AUTO: Variant = Variant::BestPath;
+const KERNEL: Variant = Variant::KernelPath;
+const COPY: Variant = Variant::Standard(Contender::Tightwire);
+const GO: Variant = Variant::Standard(Contender::WireguardGo);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Links {
     Offloads,
+    /// Like `Offloads`, with a hub as the far gateway.
     Hub,
+    /// veth without offloads, which carries the frames that a cable would.
     Wires,
     Jumbo,
 }
 
-type Case = (Links, Entrant);
+type Case = (Links, Variant);
 
-/// Each with the least ratio of the first case to the second.
-const TARGETS: [(&str, f64, Case, Case); 6] = {
-    use Entrant::{BestPath, KernelPath};
-    use Links::*;
-    [
-        (
-            "with offloads, the kernel path over wireguard-go",
-            2.0,
-            (Offloads, KernelPath),
-            (Offloads, GO),
-        ),
-        (
-            "to a hub, the kernel path over wireguard-go",
-            2.0,
-            (Hub, KernelPath),
-            (Hub, GO),
-        ),
-        (
-            "with offloads, xdp auto over the kernel path",
-            0.9,
-            (Offloads, BestPath),
-            (Offloads, KernelPath),
-        ),
-        (
-            "on wires, xdp auto over wireguard-go",
-            1.2,
-            (Wires, BestPath),
-            (Wires, GO),
-        ),
-        (
-            "on wires, MTU 9000 over 1500, xdp auto",
-            2.5,
-            (Jumbo, BestPath),
-            (Wires, BestPath),
-        ),
-        (
-            "on wires, MTU 9000 over 1500, xdp copy",
-            2.5,
-            (Jumbo, COPY),
-            (Wires, COPY),
-        ),
-    ]
-};
+/// Each target has the minimum ratio of its first case to its second.
+#[rustfmt::skip]
+const TARGETS: [(&str, f64, Case, Case); 6] = [
+    ("with offloads, the kernel path over wireguard-go", 2.0, (Offloads, KERNEL), (Offloads, GO)),
+    ("to a hub, the kernel path over wireguard-go", 2.0, (Hub, KERNEL), (Hub, GO)),
+    ("with offloads, xdp auto over the kernel path", 0.9, (Offloads, AUTO), (Offloads, KERNEL)),
+    ("on wires, xdp auto over wireguard-go", 1.2, (Wires, AUTO), (Wires, GO)),
+    ("on wires, MTU 9000 over 1500, xdp auto", 2.5, (Jumbo, AUTO), (Wires, AUTO)),
+    ("on wires, MTU 9000 over 1500, xdp copy", 2.5, (Jumbo, COPY), (Wires, COPY)),
+];
 
 impl Links {
     const ALL: [Self; 4] = [Self::Offloads, Self::Hub, Self::Wires, Self::Jumbo];
@@ -76,24 +49,23 @@ impl Links {
     fn rig(self, contenders: &[Contender], duration: Duration) -> Result<Rig> {
         match self {
             Self::Offloads | Self::Hub => Rig::with_offloads(contenders, duration),
-            Self::Wires => Rig::on_wires(contenders, duration, USUAL_MTU),
+            Self::Wires => Rig::on_wires(contenders, duration, ETHERNET_MTU),
             Self::Jumbo => Rig::on_wires(contenders, duration, JUMBO_MTU),
         }
     }
 
-    fn entrants(self) -> &'static [Entrant] {
-        use Entrant::{BestPath, KernelPath};
-        const ROUTER: Entrant = Entrant::Usual(Contender::Router);
+    fn variants(self) -> &'static [Variant] {
+        const ROUTER: Variant = Variant::Standard(Contender::Router);
         match self {
-            Self::Hub => &[KernelPath, GO],
-            _ => &[BestPath, COPY, KernelPath, GO, ROUTER],
+            Self::Hub => &[KERNEL, GO],
+            _ => &[AUTO, COPY, KERNEL, GO, ROUTER],
         }
     }
 
-    fn setting(self) -> Setting {
+    fn scenario(self) -> Scenario {
         match self {
-            Self::Hub => Setting::Hub,
-            _ => Setting::EndToEnd,
+            Self::Hub => Scenario::Hub,
+            _ => Scenario::EndToEnd,
         }
     }
 }
@@ -104,16 +76,22 @@ pub fn run(
     duration: Duration,
     rounds: usize,
 ) -> Result<()> {
-    let cases = Links::ALL.map(|links| links.entrants().iter().map(move |&it| (links, it)));
+    let cases = Links::ALL.map(|links| links.variants().iter().map(move |&it| (links, it)));
     let mut cases: Vec<Case> = cases.into_iter().flatten().collect();
-    cases.retain(|(_, entrant)| contenders.contains(&entrant.contender()));
-    let rates = measure(&cases, contenders, duration, rounds)?;
+    cases.retain(|(_, variant)| contenders.contains(&variant.contender()));
+    let rigs = Links::ALL.iter().map(|it| it.rig(contenders, duration));
+    let mut rigs: Vec<_> = rigs.collect::<Result<_>>()?;
+    let rates = interleave("Bulk TCP", &cases, rounds, |(links, variant)| {
+        let rig = &mut rigs[links as usize];
+        Ok(rig.trial(variant, links.scenario(), |trial| trial.tcp_rate())? / 1e9)
+    })?;
+    rigs.into_iter().try_for_each(Rig::finish)?;
 
     let axis = Axis::Names("Gateways");
-    let mut table = Table::new("veth-bulk", "Bulk TCP, by links and path", axis, "Gbit/s");
-    for ((links, entrant), rates) in cases.iter().zip(&rates) {
-        let spread = Quartiles::of(rates.clone());
-        table.add(links.name(), entrant.to_string(), spread, Basis::OnVeth);
+    let mut table = Basis::OnVeth.table("veth-bulk", "Bulk TCP, by links and path", axis, "Gbit/s");
+    for ((links, variant), rates) in cases.iter().zip(&rates) {
+        let quartiles = Quartiles::of(rates.clone());
+        table.add(links.name(), variant.to_string(), quartiles);
     }
     table.note(format!(
         "Plain \"Tightwire\" has xdp = \"copy\". The hub is the far gateway: it has {HUB_PEERS} \
@@ -122,43 +100,12 @@ pub fn run(
     study.publish(&table)?;
 
     let of = |case| Some(&rates[cases.iter().position(|&it| it == case)?]);
-    for (measure, least, ours, other) in TARGETS {
+    for (measure, min, ours, other) in TARGETS {
         if let Some((ours, other)) = of(ours).zip(of(other)) {
-            study.judge(Target {
-                measure: format!("TCP {measure}"),
-                goal: Goal::AtLeast(least),
-                ratio: Quartiles::of_ratios(ours, other),
-                basis: Basis::OnVeth,
-            });
+            let measure = format!("TCP {measure}");
+            let ratio = Quartiles::of_ratios(ours, other);
+            study.add_target(Basis::OnVeth, measure, Goal::AtLeast(min), ratio);
         }
     }
     Ok(())
-}
-
-/// In Gbit/s, by case and round. Every round has all cases, so that a noisy spell hits all alike.
-fn measure(
-    cases: &[Case],
-    contenders: &[Contender],
-    duration: Duration,
-    rounds: usize,
-) -> Result<Vec<Vec<f64>>> {
-    let rigs = Links::ALL.iter().map(|it| it.rig(contenders, duration));
-    let mut rigs: Vec<_> = rigs.collect::<Result<_>>()?;
-    let mut progress = Progress::new("Bulk TCP", rounds * cases.len());
-    let mut rates = vec![Vec::new(); cases.len()];
-    for round in 1..=rounds {
-        let mut turns = Vec::from_iter(cases.iter().zip(&mut rates));
-        // A turn may feel how Linux cleans up after the one before.
-        if round % 2 == 0 {
-            turns.reverse();
-        }
-        for (&(links, entrant), rates) in turns {
-            let name = links.name();
-            progress.step(format_args!("round {round} of {rounds}, {name}, {entrant}"));
-            let rig = &mut rigs[links as usize];
-            rates.push(rig.turn(entrant, links.setting(), |turn| turn.tcp_rate())? / 1e9);
-        }
-    }
-    rigs.into_iter().try_for_each(Rig::finish)?;
-    Ok(rates)
 }

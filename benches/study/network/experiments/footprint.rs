@@ -1,45 +1,44 @@
-//! The memory of a gateway with many queues, in its process and in the kernel.
+//! Measures the memory of a gateway with many queues, in its process and in the kernel.
 
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use tightwire_benches::Quartiles;
 use tightwire_tests::network::{Family, Site, Veth};
-use tightwire_tests::{Dataplane, Gateway, Tunnel};
+use tightwire_tests::{Dataplane, Gateway, Tunnel, machine};
 
-use crate::frame::{Axis, Basis, Quartiles, Study, Table};
+use crate::report::{Axis, Basis, Study};
 
-/// Each queue of both ports has its lane.
-const SHAPES: [(u32, &[&str]); 3] = [
+/// The number of queues on each port, with a lane for each queue.
+const CASES: [(u32, &[&str]); 3] = [
     (1, &["lanes = 1"]),
     (16, &["lanes = 16"]),
     (32, &["lanes = 32"]),
 ];
 /// Linux frees sockets and their frames in the background.
-const SETTLING: Duration = Duration::from_millis(1500);
+const SETTLING_TIME: Duration = Duration::from_millis(1500);
 const ROUNDS: usize = 3;
 
 pub fn run(study: &mut Study) -> Result<()> {
-    eprintln!("Weighing gateways with many queues");
-    let (title, axis) = (
-        "Memory in copy mode",
-        Axis::Names("Queues of each of two ports"),
-    );
-    let mut table = Table::new("veth-footprint", title, axis, "MiB");
-    for (queues, options) in SHAPES {
-        let rounds = (0..ROUNDS).map(|_| weigh(queues, options));
+    eprintln!("Measuring the memory of gateways with many queues");
+    let title = "Memory in copy mode";
+    let axis = Axis::Names("Queues of each of two ports");
+    let mut table = Basis::OnVeth.table("veth-footprint", title, axis, "MiB");
+    for (queues, options) in CASES {
+        let rounds = (0..ROUNDS).map(|_| measure(queues, options));
         let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
-        for (place, series) in ["process", "kernel"].into_iter().enumerate() {
-            let spread = Quartiles::of(rounds.iter().map(|it| it[place]));
-            table.add(series, queues.to_string(), spread, Basis::OnVeth);
+        for (index, series) in ["process", "kernel"].into_iter().enumerate() {
+            let quartiles = Quartiles::of(rounds.iter().map(|it| it[index]));
+            table.add(series, queues.to_string(), quartiles);
         }
     }
-    table.note("The kernel's share is the rest of what the machine has lost in free memory.");
+    table.note("The kernel's share is the drop in free memory, less the memory of the process.");
     study.publish(&table)
 }
 
-/// In MiB: the process's own, and the kernel's.
-fn weigh(queues: u32, options: &'static [&'static str]) -> Result<[f64; 2]> {
+/// Returns the process's memory and the kernel's, in MiB.
+fn measure(queues: u32, options: &'static [&'static str]) -> Result<[f64; 2]> {
     let veth = Veth {
         queues,
         ..Veth::WIRE
@@ -53,23 +52,22 @@ fn weigh(queues: u32, options: &'static [&'static str]) -> Result<[f64; 2]> {
     };
     let binary = crate::network::binary()?;
 
-    let before = spare_mib()?;
+    let before = available_mib()?;
     let gateway = Gateway::start(binary, &near.gateway, &[tunnel], dataplane)?;
-    let taken = before - spare_mib()?;
+    let taken = before - available_mib()?;
     ensure!(
         gateway.xdp_sockets()?.len() == 2 * queues as usize,
         "a queue has no socket"
     );
-    let status = fs::read_to_string(format!("/proc/{}/status", gateway.id()))?;
-    let own = mib(&status, &["RssAnon:", "HugetlbPages:"])?;
+    let own = machine::own_memory(gateway.id())? as f64 / f64::from(1 << 20);
     Ok([own, taken - own])
 }
 
-/// Free, or only a cache of files.
-fn spare_mib() -> Result<f64> {
-    thread::sleep(SETTLING);
+/// The machine's memory that is free or in the page cache.
+fn available_mib() -> Result<f64> {
+    thread::sleep(SETTLING_TIME);
     let page_mib = rustix::param::page_size() as f64 / f64::from(1 << 20);
-    // Pages that wait on a CPU's own list do not count as free.
+    // MemFree leaves out the pages on the per-CPU lists.
     let zones = fs::read_to_string("/proc/zoneinfo")?;
     let counts = zones
         .lines()
@@ -79,8 +77,8 @@ fn spare_mib() -> Result<f64> {
     Ok(mib(&memory, &["MemFree:", "Buffers:", "Cached:"])? + listed * page_mib)
 }
 
-/// The sum of these lines, which are in KiB.
-fn mib(text: &str, names: &[&str]) -> Result<f64> {
+/// The sum in MiB of the named lines, which are in KiB.
+pub fn mib(text: &str, names: &[&str]) -> Result<f64> {
     let kib = |name: &&str| -> Option<f64> {
         let line = text.lines().find_map(|line| line.strip_prefix(name))?;
         line.split_whitespace().next()?.parse().ok()

@@ -1,11 +1,11 @@
-//! What is measured, and the tables and targets that it makes.
+//! The experiments on veth and NICs, and what they share.
 
 mod best_path;
 mod bulk;
-mod crowds;
 mod end_to_end;
 mod footprint;
 mod idle;
+mod many_peers;
 mod rates;
 mod sweeps;
 mod targets;
@@ -14,11 +14,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use tightwire_benches::{Quartiles, interleave};
 
-use super::contender::{Contender, Design, Entrant, Setting};
-use super::rig::{Rig, Turn};
+use super::contender::{Contender, Scenario, Variant};
+use super::rig::{Rig, Trial};
 use super::{Options, selected};
-use crate::frame::{Axis, Basis, Progress, Quartiles, Study, Table};
+use crate::report::{Axis, Basis, Study, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Experiment {
@@ -31,7 +32,6 @@ pub enum Experiment {
     /// Through two gateways: idle round trip, TCP and reordering
     EndToEnd,
     /// TCP through two gateways: with offloads, to a hub, on wires and with jumbo frames
-    #[value(alias = "offloads")]
     Bulk,
     /// One core on wires, `xdp = "auto"` beside `"copy"`
     BestPath,
@@ -39,11 +39,11 @@ pub enum Experiment {
     Idle,
     /// Memory with many queues, the kernel's share too
     Footprint,
-    /// What honest peers still get under floods of junk, and memory
+    /// What legitimate peers still get under floods of junk, and memory
     Hostile,
     /// Handshakes a second on one core
     Handshakes,
-    /// The start and the memory with many peers and prefixes
+    /// Start-up time and memory with many peers and prefixes
     Scale,
     /// Many peers that all need a session at once
     Reconnect,
@@ -86,19 +86,20 @@ pub fn on_own_rigs(study: &mut Study, contenders: &[Contender], options: &Option
             Experiment::Bulk => bulk::run(study, contenders, seconds, rounds),
             Experiment::BestPath => best_path::run(study, seconds, 3 * rounds),
             Experiment::Footprint => footprint::run(study),
-            // Each of these rounds takes many seconds.
-            Experiment::Hostile => crowds::hostile::run(study, contenders, rounds.div_ceil(5)),
-            Experiment::Reconnect => crowds::reconnect::run(study, &peers, rounds.div_ceil(2)),
-            Experiment::Scale => crowds::scale::run(study, &peers, rounds),
-            Experiment::Handshakes => crowds::handshakes::run(study, contenders, rounds),
+            // A round of these experiments takes many seconds, so they get fewer.
+            Experiment::Hostile => many_peers::hostile::run(study, contenders, rounds.div_ceil(5)),
+            Experiment::Reconnect => many_peers::reconnect::run(study, &peers, rounds.div_ceil(2)),
+            Experiment::Scale => many_peers::scale::run(study, &peers, rounds),
+            Experiment::Handshakes => many_peers::handshakes::run(study, contenders, rounds),
             _ => Ok(()),
         })
 }
 
-/// What each turn gave, in the order of the turns.
+/// The results of an experiment's trials.
 struct Rounds<T> {
-    entrants: Vec<Entrant>,
-    turns: Vec<(Entrant, T)>,
+    variants: Vec<Variant>,
+    /// Indexed by variant, and then by round.
+    results: Vec<Vec<T>>,
     basis: Basis,
 }
 
@@ -106,72 +107,63 @@ impl<T> Rounds<T> {
     fn run(
         title: &str,
         rig: &mut Rig,
-        (entrants, setting): (Vec<Entrant>, Setting),
+        (variants, scenario): (Vec<Variant>, Scenario),
         rounds: usize,
-        mut measure: impl FnMut(&mut Turn) -> Result<T>,
+        mut measure: impl FnMut(&mut Trial) -> Result<T>,
     ) -> Result<Self> {
-        let mut progress = Progress::new(title, rounds * entrants.len());
-        let mut turns = Vec::new();
-        for round in 1..=rounds {
-            for &entrant in &entrants {
-                progress.step(format_args!("round {round} of {rounds}, {entrant}"));
-                turns.push((entrant, rig.turn(entrant, setting, &mut measure)?));
-            }
-        }
+        let run = |variant| rig.trial(variant, scenario, &mut measure);
         Ok(Self {
-            entrants,
-            turns,
+            results: interleave(title, &variants, rounds, run)?,
+            variants,
             basis: rig.basis,
         })
     }
 
-    /// For each round that has one.
-    fn values(&self, entrant: Entrant, value: impl Fn(&T) -> Option<f64>) -> Vec<f64> {
-        let turns = self.turns.iter().filter(|turn| turn.0 == entrant);
-        turns.filter_map(|turn| value(&turn.1)).collect()
+    /// The variant's value in each round that has one.
+    fn values(&self, variant: Variant, value: impl Fn(&T) -> Option<f64>) -> Vec<f64> {
+        let index = self.variants.iter().position(|&it| it == variant);
+        let results = index.into_iter().flat_map(|index| &self.results[index]);
+        results.filter_map(value).collect()
     }
 
-    /// `None` unless most rounds have a value.
-    fn spread(&self, entrant: Entrant, value: impl Fn(&T) -> Option<f64>) -> Option<Quartiles> {
-        let (values, rounds) = (
-            self.values(entrant, value),
-            self.turns.len() / self.entrants.len(),
-        );
-        (2 * values.len() > rounds).then(|| Quartiles::of(values))
+    /// Returns `None` unless most rounds have a value.
+    fn quartiles(&self, variant: Variant, value: impl Fn(&T) -> Option<f64>) -> Option<Quartiles> {
+        let values = self.values(variant, value);
+        (2 * values.len() > self.results.first()?.len()).then(|| Quartiles::of(values))
     }
 
-    /// Tightwire's value over another's, round by round, if both took part.
+    /// Tightwire's value over another contender's, round by round, if both took part.
     fn ratio(&self, other: Contender, value: impl Fn(&T) -> Option<f64>) -> Option<Quartiles> {
         let [ours, theirs] =
-            [Contender::Tightwire, other].map(|it| self.values(Entrant::Usual(it), &value));
+            [Contender::Tightwire, other].map(|it| self.values(Variant::Standard(it), &value));
         (!ours.is_empty() && ours.len() == theirs.len())
             .then(|| Quartiles::of_ratios(&ours, &theirs))
     }
 
-    /// The peer whose median is highest.
-    fn best_peer(&self, merit: impl Fn(&T) -> Option<f64>) -> Option<Contender> {
-        let median = |peer| Some((peer, self.spread(Entrant::Usual(peer), &merit)?.median));
-        let medians = Contender::PEERS.into_iter().filter_map(median);
+    /// The competitor with the highest median.
+    fn best_competitor(&self, score: impl Fn(&T) -> Option<f64>) -> Option<Contender> {
+        let quartiles = |other| self.quartiles(Variant::Standard(other), &score);
+        let median = |other| Some((other, quartiles(other)?.median));
+        let medians = Contender::COMPETITORS.into_iter().filter_map(median);
         Some(medians.max_by(|a, b| a.1.total_cmp(&b.1))?.0)
     }
 
-    /// Its files are named after the basis too, so that one folder can hold both kinds of run.
+    /// The table's name starts with its basis, so that one folder can hold runs on veth and on
+    /// NICs.
     fn table(&self, name: &str, title: &str, axis: Axis, unit: &'static str) -> Table {
-        let place = match self.basis {
+        let prefix = match self.basis {
             Basis::OnNics => "nics",
             _ => "veth",
         };
-        Table::new(&format!("{place}-{name}"), title, axis, unit)
+        self.basis
+            .table(&format!("{prefix}-{name}"), title, axis, unit)
     }
 }
 
-fn contenders(rig: &Rig) -> Vec<Entrant> {
-    rig.contenders.iter().copied().map(Entrant::Usual).collect()
+fn contenders(rig: &Rig) -> Vec<Variant> {
+    Vec::from_iter(rig.contenders.iter().copied().map(Variant::Standard))
 }
 
-fn designs() -> impl Iterator<Item = Entrant> {
-    Design::value_variants()
-        .iter()
-        .copied()
-        .map(Entrant::Tightwire)
+fn designs() -> impl Iterator<Item = Variant> {
+    selected(&[]).into_iter().map(Variant::Tightwire)
 }

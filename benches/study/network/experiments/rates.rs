@@ -1,109 +1,114 @@
-//! The floods of one turn, and how they become tables.
+//! Runs the floods of one trial, and turns their results into tables.
 
 use anyhow::Result;
 
 use super::Rounds;
-use crate::frame::{Basis, Table, X};
-use crate::network::contender::{Contender, Entrant};
-use crate::network::load::{Direction, Job, Outcome, Size};
-use crate::network::rig::Turn;
+use crate::network::contender::{Contender, Variant};
+use crate::network::load::{Direction, FloodResult, FloodSpec, Size};
+use crate::network::rig::Trial;
+use crate::report::{Basis, Table, X};
 
-pub const SMALL: Job = Job {
+pub const SMALL: FloodSpec = FloodSpec {
     direction: Direction::Encrypt,
     size: Size::Frame(64),
     flows: 1,
     pace: None,
 };
-pub const LARGE: Job = of_size(Size::Frame(1434));
+pub const LARGE: FloodSpec = of_size(Size::Frame(1434));
 /// A gateway that loses less than this share is keeping up.
-pub const KEEPING_UP: f64 = 0.05;
+pub const MAX_LOSS: f64 = 0.05;
 
 #[derive(Default)]
-pub struct Floods(Vec<(Job, Outcome)>);
+pub struct Floods(Vec<(FloodSpec, FloodResult)>);
 
-pub const fn of_size(size: Size) -> Job {
-    Job { size, ..SMALL }
+pub const fn of_size(size: Size) -> FloodSpec {
+    FloodSpec { size, ..SMALL }
 }
 
-pub fn with_flows(flows: u16) -> Job {
-    Job { flows, ..SMALL }
+pub fn with_flows(flows: u16) -> FloodSpec {
+    FloodSpec { flows, ..SMALL }
 }
 
-pub fn decrypting(job: Job) -> Job {
+pub fn decrypting(spec: FloodSpec) -> FloodSpec {
     let direction = Direction::Decrypt;
-    Job { direction, ..job }
+    FloodSpec { direction, ..spec }
 }
 
 impl Floods {
-    /// Runs those of the jobs that have not run yet, and that the entrant can do.
-    pub fn run(&mut self, turn: &mut Turn, jobs: impl IntoIterator<Item = Job>) -> Result<()> {
-        let can_decrypt = turn.entrant.contender().is_wireguard();
-        for job in jobs {
-            if self.get(job).is_none() && (can_decrypt || job.direction == Direction::Encrypt) {
-                self.0.push((job, turn.flood(job)?));
+    /// Runs each flood that has not run yet and that the variant supports.
+    pub fn run(
+        &mut self,
+        trial: &mut Trial,
+        specs: impl IntoIterator<Item = FloodSpec>,
+    ) -> Result<()> {
+        let can_decrypt = trial.variant.contender().is_wireguard();
+        for spec in specs {
+            if self.get(spec).is_none() && (can_decrypt || spec.direction == Direction::Encrypt) {
+                self.0.push((spec, trial.flood(spec)?));
             }
         }
         Ok(())
     }
 
-    pub fn of(turn: &mut Turn, jobs: &[Job]) -> Result<Self> {
+    pub fn of(trial: &mut Trial, specs: &[FloodSpec]) -> Result<Self> {
         let mut floods = Self::default();
-        floods.run(turn, jobs.iter().copied())?;
+        floods.run(trial, specs.iter().copied())?;
         Ok(floods)
     }
 
-    pub fn get(&self, job: Job) -> Option<&Outcome> {
-        self.0.iter().find(|it| it.0 == job).map(|it| &it.1)
+    pub fn get(&self, spec: FloodSpec) -> Option<&FloodResult> {
+        self.0.iter().find(|it| it.0 == spec).map(|it| &it.1)
     }
 
-    pub fn delivered(&self, job: Job) -> Option<f64> {
-        self.get(job).map(|outcome| outcome.delivered)
+    pub fn delivered(&self, spec: FloodSpec) -> Option<f64> {
+        self.get(spec).map(|result| result.delivered)
     }
 }
 
-pub fn mpps(_: Job, outcome: &Outcome) -> Option<f64> {
-    Some(outcome.delivered / 1e6)
+pub fn mpps(_: FloodSpec, result: &FloodResult) -> Option<f64> {
+    Some(result.delivered / 1e6)
 }
 
 impl Rounds<Floods> {
-    /// Adds a series for each entrant, with a point for each job.
+    /// Adds a series for each variant, with a point for each spec.
     pub fn fill(
         &self,
         table: &mut Table,
-        points: &[(X, Job)],
-        value: impl Fn(Job, &Outcome) -> Option<f64>,
+        points: &[(X, FloodSpec)],
+        value: impl Fn(FloodSpec, &FloodResult) -> Option<f64>,
     ) {
-        for &entrant in &self.entrants {
-            for (x, job) in points {
-                let spread = self.spread(entrant, |floods| value(*job, floods.get(*job)?));
-                if let Some(spread) = spread {
-                    table.add(entrant, x.clone(), spread, self.basis);
+        for &variant in &self.variants {
+            for (x, spec) in points {
+                let quartiles = self.quartiles(variant, |floods| value(*spec, floods.get(*spec)?));
+                if let Some(quartiles) = quartiles {
+                    table.add(variant, x.clone(), quartiles);
                 }
             }
         }
     }
 
-    pub fn keeps_up(&self, entrant: Entrant, job: Job) -> bool {
-        let lost = self.spread(entrant, |floods| Some(floods.get(job)?.lost));
-        lost.is_some_and(|lost| lost.median < KEEPING_UP)
+    pub fn keeps_up(&self, variant: Variant, spec: FloodSpec) -> bool {
+        let lost = self.quartiles(variant, |floods| Some(floods.get(spec)?.lost));
+        lost.is_some_and(|lost| lost.median < MAX_LOSS)
     }
 
-    /// Says where the gateway kept up with a sender that ran flat out.
-    pub fn note_limits(&self, table: &mut Table, points: &[(X, Job)]) {
-        let describe = |&entrant: &Entrant| {
-            let places = points
+    /// Notes the points at which the gateway kept up with an unpaced sender, which was then the
+    /// limit.
+    pub fn note_limits(&self, table: &mut Table, points: &[(X, FloodSpec)]) {
+        let describe = |&variant: &Variant| {
+            let names = points
                 .iter()
-                .filter(|point| self.keeps_up(entrant, point.1));
-            let places: Vec<_> = places.map(|(x, _)| x.to_string()).collect();
-            match places.len() {
+                .filter(|point| self.keeps_up(variant, point.1));
+            let names: Vec<_> = names.map(|(x, _)| x.to_string()).collect();
+            match names.len() {
                 0 => None,
-                count if count == points.len() => Some(format!("{entrant} (everywhere)")),
-                _ => Some(format!("{entrant} ({})", places.join("; "))),
+                count if count == points.len() => Some(format!("{variant} (everywhere)")),
+                _ => Some(format!("{variant} ({})", names.join("; "))),
             }
         };
-        let limited: Vec<_> = self.entrants.iter().filter_map(describe).collect();
+        let limited: Vec<_> = self.variants.iter().filter_map(describe).collect();
         if !limited.is_empty() {
-            let (share, list) = (KEEPING_UP * 100.0, limited.join(", "));
+            let (share, list) = (MAX_LOSS * 100.0, limited.join(", "));
             table.note(format!(
                 "The sender's core is the limit, since under {share}% is lost, for: {list}."
             ));
@@ -117,16 +122,18 @@ impl Rounds<Floods> {
             Contender::Ipsec,
         ];
         if self
-            .entrants
+            .variants
             .iter()
             .any(|it| in_kernel.contains(&it.contender()))
         {
             table.note(match self.basis {
                 Basis::OnNics => {
                     "Softirqs and the kernel's threads run where Linux puts them, so its router \
-                     and tunnels are not held to one core."
+                     and tunnels are not confined to one core."
                 }
-                _ => "The kernel routes on the sender's core, and is not held to the gateway's.",
+                _ => {
+                    "The kernel routes on the sender's core, and is not confined to the gateway's."
+                }
             });
         }
     }

@@ -1,4 +1,4 @@
-//! What two hosts see through both gateways, with ordinary sockets.
+//! Measures round trips, TCP and reordering through both gateways, with ordinary sockets.
 
 use std::io::ErrorKind;
 use std::thread::{self, sleep};
@@ -10,21 +10,21 @@ use serde::{Deserialize, Serialize};
 use tightwire_tests::network::Host;
 use tightwire_tests::traffic::{Pipe, transfer};
 
-/// Between round trips: long enough for every gateway to fall asleep.
+/// The pause between round trips is long enough for every gateway to go to sleep.
 const PAUSE: Duration = Duration::from_millis(1);
 /// A stream that is silent for this long has ended.
-const SILENCE: Duration = Duration::from_millis(50);
-/// TCP needs longer than a flood to find its rate.
+const IDLE_TIME: Duration = Duration::from_millis(50);
+/// TCP runs this many times as long as a flood, because it must first find its rate.
 const TCP_FACTOR: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub struct EndToEnd {
-    /// While idle. In µs, sorted.
+    /// The round-trip times of idle gateways in µs, sorted.
     pub round_trips: Vec<f64>,
     pub tcp_bits_per_second: f64,
-    /// The share of TCP's segments.
+    /// The share of TCP's segments that were retransmitted.
     pub retransmitted: f64,
-    /// The share of a UDP flow's packets, flat out, that arrived after a later one.
+    /// The share of an unpaced UDP flow's packets that arrived after a later packet.
     pub reordered: f64,
 }
 
@@ -42,24 +42,24 @@ pub fn measure(hosts @ [near, far]: &[Host; 2], duration: Duration) -> Result<En
     })
 }
 
-/// In bits a second, of one connection.
+/// The rate of one connection, in bits a second.
 pub fn tcp_rate([near, far]: &[Host; 2], duration: Duration) -> Result<f64> {
     let start = Instant::now();
     let bytes = transfer(near, far, |_| start.elapsed() < duration)?;
     Ok(8.0 * bytes as f64 / start.elapsed().as_secs_f64())
 }
 
-/// One thread plays both hosts.
+/// One thread acts as both hosts.
 fn round_trips(Pipe { source, sink }: &Pipe, duration: Duration) -> Result<Vec<f64>> {
-    let ways = [
+    let directions = [
         (source, sink, sink.local_addr()?),
         (sink, source, source.local_addr()?),
     ];
-    let (mut times, mut payload, begun) = (Vec::new(), [0; 56], Instant::now());
-    while times.is_empty() || begun.elapsed() < duration {
+    let (mut times, mut payload, first) = (Vec::new(), [0; 56], Instant::now());
+    while times.is_empty() || first.elapsed() < duration {
         sleep(PAUSE);
         let start = Instant::now();
-        for (from, to, address) in ways {
+        for (from, to, address) in directions {
             from.send_to(&payload, address)?;
             (to.recv(&mut payload)).context("an idle gateway lost a packet")?;
         }
@@ -69,7 +69,7 @@ fn round_trips(Pipe { source, sink }: &Pipe, duration: Duration) -> Result<Vec<f
     Ok(times)
 }
 
-/// Those that were sent, and those that were sent again.
+/// The numbers of sent and of retransmitted segments.
 fn tcp_segments(host: &Host) -> Result<[f64; 2]> {
     let read = || Ok(fs::read_to_string("/proc/thread-self/net/snmp")?);
     let text = host.namespace.enter(read)?;
@@ -84,7 +84,7 @@ fn tcp_segments(host: &Host) -> Result<[f64; 2]> {
 
 fn reordered(pipe: &Pipe, duration: Duration) -> Result<f64> {
     pipe.source.connect(pipe.sink.local_addr()?)?;
-    pipe.sink.set_read_timeout(Some(SILENCE))?;
+    pipe.sink.set_read_timeout(Some(IDLE_TIME))?;
     let send = || {
         let start = Instant::now();
         let mut numbers = (0u64..).take_while(|_| start.elapsed() < duration);

@@ -1,4 +1,4 @@
-//! One measurement of a rate: an open-loop flood, paced or flat out.
+//! Measures one rate with an open-loop flood, either paced or as fast as the sender can.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -6,24 +6,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tightwire_packet::ethernet;
 use tightwire_tests::TIMEOUT;
 use tightwire_tests::traffic::Sender;
 
-use super::frames::{ETHERNET_HEADER, Script};
+use super::frames::Frames;
 use super::probes::Probes;
-use super::sink::{CLASS_WIDTH, Mode, Sink, Tally};
+use super::sink::{BUCKET_WIDTH, Counters, Mode, Sink};
 
-/// Fills the gateway's queues and caches before the clock starts.
+/// The flood runs this long before the clock starts, to fill the gateway's queues and caches.
 const WARM_UP: Duration = Duration::from_millis(40);
-const LONGEST: Duration = Duration::from_secs(100);
-/// What one system call sends in copy mode.
+const MAX_DURATION: Duration = Duration::from_secs(100);
+/// The frames that one system call sends in copy mode.
 const BURST: usize = 32;
-/// What each of the tunnels adds to an IPv4 packet, padding aside.
+/// The bytes that the tunnels add to an IPv4 packet, without padding.
 const TUNNEL_OVERHEAD: RangeInclusive<usize> = 48..=63;
-/// The handshakes and keepalives that may fall into one flood.
-const STRAYS: u64 = 10;
+/// At most this many handshakes and keepalives may occur during one flood.
+const MAX_CONTROL_PACKETS: u64 = 10;
 
-/// In the order of the ports at which the flood arrives.
+/// As a number, this is the gateway's port at which the flood arrives: the LAN, then the WAN.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Direction {
     Encrypt,
@@ -32,64 +33,62 @@ pub enum Direction {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Size {
-    /// Of the plain Ethernet frame, without its check sequence.
+    /// The length of the plaintext Ethernet frame, without its check sequence.
     Frame(u16),
-    /// Seven, four and one of 64, 590 and 1434 bytes.
+    /// Frames of 64, 590 and 1434 bytes, in the ratio 7:4:1.
     Imix,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Job {
+pub struct FloodSpec {
     pub direction: Direction,
     pub size: Size,
     pub flows: u16,
-    /// Packets a second, or else flat out. A paced flood also measures latency.
+    /// The packets a second, or `None` for as many as possible. A paced flood also measures
+    /// latency.
     pub pace: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Flood {
-    pub job: Job,
+    pub spec: FloodSpec,
     pub duration: Duration,
     pub is_tunnel: bool,
-    /// How many to prepare, for decryption.
+    /// The number of messages to prepare for a flood to decrypt.
     pub sealed_messages: usize,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Outcome {
-    /// This and the next are in packets a second, between two readings during the flood.
+pub struct FloodResult {
+    /// `offered` and `delivered` are in packets a second, between two snapshots during the flood.
     pub offered: f64,
     pub delivered: f64,
-    /// The share of all that was sent that never arrived.
+    /// The share of the sent packets that never arrived.
     pub lost: f64,
-    /// In µs, sorted.
+    /// The latencies of the probes in µs, sorted.
     pub latencies: Vec<f64>,
 }
 
-struct Reading {
+struct Snapshot {
     time: Duration,
     sent: usize,
-    tally: Tally,
+    counters: Counters,
 }
 
 impl Size {
-    /// Of the IP packets, in the order in which they repeat.
+    /// The lengths of the IP packets, in the order in which they repeat.
     pub fn packet_lengths(self) -> Vec<usize> {
         let frames = match self {
             Self::Frame(length) => vec![length.into()],
             Self::Imix => vec![64, 590, 64, 64, 590, 64, 1434, 64, 590, 64, 64, 590],
         };
-        Vec::from_iter(
-            frames
-                .into_iter()
-                .map(|frame: usize| frame.saturating_sub(ETHERNET_HEADER)),
-        )
+        let packet = |frame: usize| frame.saturating_sub(ethernet::HEADER_LEN);
+        frames.into_iter().map(packet).collect()
     }
 
     pub fn mean_frame_length(self) -> f64 {
         let lengths = self.packet_lengths();
-        lengths.iter().sum::<usize>() as f64 / lengths.len() as f64 + ETHERNET_HEADER as f64
+        lengths.iter().sum::<usize>() as f64 / lengths.len() as f64 + ethernet::HEADER_LEN as f64
     }
 
     pub fn fits(self, mtu: usize) -> bool {
@@ -103,64 +102,73 @@ impl Flood {
     }
 
     pub fn check(&self, mtu: usize) -> Result<()> {
-        let Job { size, flows, .. } = self.job;
+        let FloodSpec { size, flows, .. } = self.spec;
         ensure!(size.fits(mtu), "{size} does not fit an MTU of {mtu}");
         ensure!(
             (1..=1024).contains(&flows),
             "{flows} flows are not 1 to 1024"
         );
         ensure!(
-            self.duration <= LONGEST,
-            "a flood lasts {LONGEST:?} at most"
+            self.duration <= MAX_DURATION,
+            "a flood lasts {MAX_DURATION:?} at most"
         );
         Ok(())
     }
 
-    pub fn run(&self, script: &Script, sender: &mut Sender, sink: &mut Sink) -> Result<Outcome> {
-        let probe = |length| script.probe(length);
-        let mut probes = (self.job.pace).map(|_| Probes::new(probe, *self.overhead().start()));
+    pub fn run(
+        &self,
+        frames: &Frames,
+        sender: &mut Sender,
+        sink: &mut Sink,
+    ) -> Result<FloodResult> {
+        let probe = |length| frames.probe(length);
+        let mut probes = (self.spec.pace).map(|_| Probes::new(probe, *self.overhead().start()));
         sink.set(probes.as_ref().map_or(Mode::Count, |_| Mode::CountAndStamp))?;
         let before = sink.read()?;
-        let [first, last] = self.send(script, sender, sink, probes.as_mut())?;
+        let [first, last] = self.send(frames, sender, sink, probes.as_mut())?;
         let after = sink.settled()?;
         sink.set(Mode::Pass)?;
 
         let arrived = self.arrived(&before, &after);
         let all = after.packets.iter().sum::<u64>() - before.packets.iter().sum::<u64>();
-        let (sent, strays) = (last.sent as u64, all - arrived);
+        let (sent, unexpected) = (last.sent as u64, all - arrived);
         ensure!(
-            probes.is_some() || strays <= STRAYS,
-            "{strays} packets had a wrong length"
+            probes.is_some() || unexpected <= MAX_CONTROL_PACKETS,
+            "{unexpected} packets had a wrong length"
         );
         ensure!(arrived > 0 || sent == 0, "none of {sent} packets arrived");
         ensure!(
-            arrived <= sent + STRAYS,
+            arrived <= sent + MAX_CONTROL_PACKETS,
             "{arrived} packets arrived, of {sent}"
         );
         let seconds = (last.time - first.time).as_secs_f64();
-        Ok(Outcome {
+        Ok(FloodResult {
             offered: (last.sent - first.sent) as f64 / seconds,
-            delivered: self.arrived(&first.tally, &last.tally) as f64 / seconds,
+            delivered: self.arrived(&first.counters, &last.counters) as f64 / seconds,
             lost: sent.saturating_sub(arrived) as f64 / sent.max(1) as f64,
             latencies: probes.map_or(Vec::new(), |probes| probes.finish(&after)),
         })
     }
 
-    /// Returns readings from the end of the warm-up and from the end.
+    /// Returns snapshots from the end of the warm-up and from the end of the flood.
     fn send(
         &self,
-        script: &Script,
+        frames: &Frames,
         sender: &mut Sender,
         sink: &Sink,
         mut probes: Option<&mut Probes>,
-    ) -> Result<[Reading; 2]> {
+    ) -> Result<[Snapshot; 2]> {
         let start = Instant::now();
-        let read = |sent| -> Result<Reading> {
-            let (tally, time) = (sink.read()?, start.elapsed());
-            Ok(Reading { time, sent, tally })
+        let read = |sent| -> Result<Snapshot> {
+            let (counters, time) = (sink.read()?, start.elapsed());
+            Ok(Snapshot {
+                time,
+                sent,
+                counters,
+            })
         };
-        let (mut sent, mut first) = (0, None::<Reading>);
-        while script.frame(sent).is_some() {
+        let (mut sent, mut first) = (0, None::<Snapshot>);
+        while frames.frame(sent).is_some() {
             let time = start.elapsed();
             match (&first, &mut probes) {
                 (None, _) if time >= WARM_UP => first = Some(read(sent)?),
@@ -169,9 +177,9 @@ impl Flood {
                 _ => {}
             }
             let paced = |pace| (time.as_secs_f64() * f64::from(pace)) as usize;
-            let due = self.job.pace.map_or(usize::MAX, paced).min(sent + BURST);
+            let due = self.spec.pace.map_or(usize::MAX, paced).min(sent + BURST);
             while sent < due
-                && let Some(frame) = script.frame(sent)
+                && let Some(frame) = frames.frame(sent)
                 && sender.push(frame)?
             {
                 sent += 1;
@@ -190,25 +198,28 @@ impl Flood {
     }
 
     fn overhead(&self) -> RangeInclusive<usize> {
-        match self.is_tunnel && self.job.direction == Direction::Encrypt {
+        match self.is_tunnel && self.spec.direction == Direction::Encrypt {
             true => TUNNEL_OVERHEAD,
             false => 0..=0,
         }
     }
 
-    /// Counts the packets of the right lengths. Padding is not required: boringtun adds none.
-    fn arrived(&self, before: &Tally, after: &Tally) -> u64 {
-        let (lengths, (least, most)) =
-            (self.job.size.packet_lengths(), self.overhead().into_inner());
-        let is_right = |class: &usize| {
+    /// Counts the arrived packets that have an expected length. Padding is optional, because
+    /// boringtun adds none.
+    fn arrived(&self, before: &Counters, after: &Counters) -> u64 {
+        let (lengths, (min, max)) = (
+            self.spec.size.packet_lengths(),
+            self.overhead().into_inner(),
+        );
+        let is_right = |bucket: &usize| {
             lengths.iter().any(|length| {
-                let longest = length.next_multiple_of(CLASS_WIDTH) + most;
-                ((length + least) / CLASS_WIDTH..=longest / CLASS_WIDTH).contains(class)
+                let longest = length.next_multiple_of(BUCKET_WIDTH) + max;
+                ((length + min) / BUCKET_WIDTH..=longest / BUCKET_WIDTH).contains(bucket)
             })
         };
-        let classes = (0..after.packets.len()).filter(is_right);
-        classes
-            .map(|class| after.packets[class] - before.packets[class])
+        let buckets = (0..after.packets.len()).filter(is_right);
+        buckets
+            .map(|bucket| after.packets[bucket] - before.packets[bucket])
             .sum()
     }
 }

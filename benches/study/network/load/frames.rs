@@ -1,38 +1,39 @@
-//! The frames of a flood, made before it starts.
+//! Builds the frames of a flood before it starts.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tightwire_benches::IP_AND_UDP;
+use tightwire_packet::ethernet;
 use tightwire_protocol::data::{self, padded_len};
 use tightwire_tests::TIMEOUT;
 use tightwire_tests::traffic::{UdpFrame, pattern};
 use tightwire_tests::{RawPeer, UdpPath};
 
-use super::{Flood, Job};
-use crate::network::contender::Station;
+use super::{Flood, FloodSpec};
+use crate::network::contender::Node;
 use crate::network::side::{Mac, Side};
 
-pub const ETHERNET_HEADER: usize = 14;
-const IP_AND_UDP: usize = 28;
 const FIRST_PORT: u16 = 10_000;
 const DISCARD_PORT: u16 = 9;
 /// A flood of sealed messages ends early when it has used this much.
-const MOST_SEALED_BYTES: usize = 1 << 30;
+const MAX_SEALED_BYTES: usize = 1 << 30;
 
-pub struct Script {
-    /// The destination's and the source's.
+pub struct Frames {
+    /// The destination and source MAC address.
     macs: [Mac; 2],
     frames: Vec<Vec<u8>>,
-    /// A sealed message is accepted only once.
+    /// Plaintext frames repeat. Sealed messages cannot, because of the replay check.
     repeats: bool,
 }
 
-impl Script {
-    /// From the near host to the far one. Flows differ in their source port, and take turns.
-    pub fn plain(macs: [Mac; 2], job: &Job) -> Self {
-        let (lengths, flows) = (job.size.packet_lengths(), usize::from(job.flows));
+impl Frames {
+    /// Plaintext from the near host to the far host. The flows differ in their source port, and
+    /// alternate.
+    pub fn plain(macs: [Mac; 2], spec: &FloodSpec) -> Self {
+        let (lengths, flows) = (spec.size.packet_lengths(), usize::from(spec.flows));
         let frame = |n: usize| {
             let flow = (n % flows) as u16;
             plain_frame(macs, Side::Near, flow, lengths[n % lengths.len()])
@@ -44,24 +45,25 @@ impl Script {
         }
     }
 
-    /// From the far gateway to the near one, under the keys of a real handshake.
-    pub fn sealed(macs: [Mac; 2], flood: &Flood, far: &Station) -> Result<Self> {
-        let (mut peer, mtu) = (shake_hands(far)?, far.mtu()?);
-        let lengths = flood.job.size.packet_lengths();
+    /// Data messages from the far gateway to the near one, under the keys of a real handshake.
+    pub fn sealed(macs: [Mac; 2], flood: &Flood, far: &Node) -> Result<Self> {
+        let (mut peer, mtu) = (handshake(far)?, far.mtu()?);
+        let lengths = flood.spec.size.packet_lengths();
         let packet_and_headers = |&length: &usize| {
-            let mut packet = plain_frame(macs, Side::Far, 0, length).split_off(ETHERNET_HEADER);
+            let mut packet =
+                plain_frame(macs, Side::Far, 0, length).split_off(ethernet::HEADER_LEN);
             packet.resize(padded_len(length, mtu), 0);
             let ends = [Side::Far, Side::Near].map(Side::endpoint);
             let mut headers = udp_frame(macs, ends, packet.len() + data::OVERHEAD);
             // Without a UDP checksum, the same headers suit every message.
-            headers.truncate(ETHERNET_HEADER + IP_AND_UDP - 2);
+            headers.truncate(ethernet::HEADER_LEN + IP_AND_UDP - 2);
             headers.extend([0, 0]);
             (packet, headers)
         };
-        let kinds: Vec<_> = lengths.iter().map(packet_and_headers).collect();
+        let templates: Vec<_> = lengths.iter().map(packet_and_headers).collect();
         let (mut frames, mut bytes) = (Vec::new(), 0);
-        while frames.len() < flood.sealed_messages && bytes < MOST_SEALED_BYTES {
-            let (packet, headers) = &kinds[frames.len() % kinds.len()];
+        while frames.len() < flood.sealed_messages && bytes < MAX_SEALED_BYTES {
+            let (packet, headers) = &templates[frames.len() % templates.len()];
             let frame = [&headers[..], &peer.seal(packet)].concat();
             bytes += frame.len();
             frames.push(frame);
@@ -74,11 +76,11 @@ impl Script {
     }
 
     pub fn frame(&self, number: usize) -> Option<&[u8]> {
-        let place = match self.repeats {
+        let index = match self.repeats {
             true => number % self.frames.len(),
             false => number,
         };
-        self.frames.get(place).map(Vec::as_slice)
+        self.frames.get(index).map(Vec::as_slice)
     }
 
     /// A frame of the first plain flow, with an IP packet of this length.
@@ -87,7 +89,7 @@ impl Script {
     }
 }
 
-fn shake_hands(far: &Station) -> Result<RawPeer> {
+fn handshake(far: &Node) -> Result<RawPeer> {
     // A gateway ignores an initiation that follows another within 20 ms.
     sleep(Duration::from_millis(25));
     let (from, to) = (Side::Far.endpoint(), Side::Near.endpoint());

@@ -1,4 +1,4 @@
-//! All that surrounds the measured gateway: the near host, the far gateway and the far host.
+//! The load, which surrounds the measured gateway: the near host, the far gateway and the far host.
 
 mod end_to_end;
 mod flood;
@@ -9,39 +9,41 @@ mod sink;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use tightwire_benches::IP_AND_UDP;
 use tightwire_tests::network::{Cabling, Host, Link, Namespace, Veth};
 use tightwire_tests::traffic::{Pipe, Sender, pattern};
 use tightwire_tests::{machine, wait_for};
 
-use super::contender::{Contender, Entrant, Running, Secrets, Setting, Station};
+use super::contender::{Contender, Node, Running, Scenario, Secrets, Variant};
 use super::control::{Connection, Request, Welcome};
 use super::side::{Mac, Side};
 pub use end_to_end::EndToEnd;
-pub use flood::{Direction, Flood, Job, Outcome, Size};
-use frames::Script;
+pub use flood::{Direction, Flood, FloodResult, FloodSpec, Size};
+use frames::Frames;
 use sink::Sink;
 
-/// The namespaces, before the gateway's side has called.
-pub struct Surroundings {
-    /// Cabled to the gateway's LAN and WAN ports.
+/// The load's namespaces and links.
+pub struct LoadNetwork {
+    /// The links that lead to the gateway's LAN and WAN ports.
     links: [Link; 2],
     far_lan: Link,
     far_host_mac: Mac,
-    /// By [`Side`].
+    /// Indexed by [`Side`].
     hosts: [Host; 2],
 }
 
 struct Load {
-    around: Surroundings,
+    network: LoadNetwork,
     gateway_macs: [Mac; 2],
-    far: Station,
+    far: Node,
     running: Option<Running>,
-    /// For each link. They stay from one contender to the next, since a NIC is slow to change.
-    meters: Vec<(Sender, Sink)>,
+    /// A sender and a sink for each link. They are kept between trials, because attaching to a NIC
+    /// is slow.
+    generators: Vec<(Sender, Sink)>,
 }
 
-impl Surroundings {
-    /// Each link has a namespace to itself.
+impl LoadNetwork {
+    /// Each of `links` must be in a namespace of its own.
     pub fn new(links: [Link; 2], far_lan: Veth) -> Result<Self> {
         let ends = [
             (&Namespace::new()?, "host0"),
@@ -50,7 +52,7 @@ impl Surroundings {
         let [far_host, far_lan] = far_lan.connect(ends)?;
         for link in &links {
             if link.is_veth()? {
-                // The floor would forward checksums that are unfinished.
+                // The floor would forward partial checksums without completing them.
                 link.set_features(&[("tx-checksum-ip-generic", false)])?;
             }
         }
@@ -85,14 +87,16 @@ impl Surroundings {
         connection.answer(load.welcome(contenders))?;
         loop {
             match connection.receive()? {
-                Request::Start(entrant, setting) => connection.answer(load.start(entrant, setting)),
+                Request::Start(variant, scenario) => {
+                    connection.answer(load.start(variant, scenario))
+                }
                 Request::Connect => connection.answer(load.connect()),
                 Request::Flood(flood) => connection.answer(load.flood(&flood)),
                 Request::EndToEnd(duration) => {
-                    connection.answer(end_to_end::measure(&load.around.hosts, duration))
+                    connection.answer(end_to_end::measure(&load.network.hosts, duration))
                 }
                 Request::Tcp(duration) => {
-                    connection.answer(end_to_end::tcp_rate(&load.around.hosts, duration))
+                    connection.answer(end_to_end::tcp_rate(&load.network.hosts, duration))
                 }
                 Request::Stop => connection.answer(load.stop()),
                 Request::Goodbye => return connection.answer(Ok(())),
@@ -103,18 +107,18 @@ impl Surroundings {
 }
 
 impl Load {
-    fn new(around: Surroundings, gateway_macs: [Mac; 2], secrets: Secrets) -> Self {
+    fn new(network: LoadNetwork, gateway_macs: [Mac; 2], secrets: Secrets) -> Self {
         Self {
-            far: Station {
+            far: Node {
                 side: Side::Far,
-                ports: [around.far_lan.clone(), around.links[1].clone()],
-                neighbours: [around.far_host_mac, gateway_macs[1]],
+                ports: [network.far_lan.clone(), network.links[1].clone()],
+                neighbours: [network.far_host_mac, gateway_macs[1]],
                 secrets,
             },
-            around,
+            network,
             gateway_macs,
             running: None,
-            meters: Vec::new(),
+            generators: Vec::new(),
         }
     }
 
@@ -123,7 +127,7 @@ impl Load {
         for contender in wanted {
             contenders.extend(contender.version()?.map(|_| contender));
         }
-        let [lan, wan] = &self.around.links;
+        let [lan, wan] = &self.network.links;
         Ok(Welcome {
             macs: [lan.mac()?, wan.mac()?],
             contenders,
@@ -132,17 +136,17 @@ impl Load {
         })
     }
 
-    fn start(&mut self, entrant: Entrant, setting: Setting) -> Result<()> {
-        if setting.is_end_to_end() {
-            // The far gateway needs the queue and the hook for itself.
-            self.meters.clear();
-        } else if self.meters.is_empty() {
-            for link in &self.around.links {
+    fn start(&mut self, variant: Variant, scenario: Scenario) -> Result<()> {
+        if scenario.is_end_to_end() {
+            // The far gateway needs the link's queue and XDP hook for itself.
+            self.generators.clear();
+        } else if self.generators.is_empty() {
+            for link in &self.network.links {
                 let sink = Sink::attach(link)?;
-                self.meters.push((Sender::fastest(link)?, sink));
+                self.generators.push((Sender::fastest(link)?, sink));
             }
         }
-        self.running = Some(self.far.start(entrant, setting)?);
+        self.running = Some(self.far.start(variant, scenario)?);
         Ok(())
     }
 
@@ -150,11 +154,11 @@ impl Load {
         self.running.take().map_or(Ok(()), Running::stop)
     }
 
-    /// Also proves that the far gateway can open the longest packet.
+    /// Waits until packets cross in both directions. They have the full MTU, to show that both
+    /// gateways accept it.
     fn connect(&self) -> Result<()> {
-        const IP_AND_UDP: usize = 28;
         let payload = pattern(0, self.far.mtu()? - IP_AND_UDP);
-        let [near, far] = &self.around.hosts;
+        let [near, far] = &self.network.hosts;
         for pipe in [Pipe::open(near, far)?, Pipe::open(far, near)?] {
             wait_for("a packet to cross the gateways", || {
                 pipe.send(payload)?;
@@ -165,22 +169,22 @@ impl Load {
         Ok(())
     }
 
-    fn flood(&mut self, flood: &Flood) -> Result<Outcome> {
+    fn flood(&mut self, flood: &Flood) -> Result<FloodResult> {
         flood.check(self.far.mtu()?)?;
-        let from = flood.job.direction as usize;
-        let macs = [self.gateway_macs[from], self.around.links[from].mac()?];
-        let script = match flood.job.direction {
-            Direction::Encrypt => Script::plain(macs, &flood.job),
+        let from = flood.spec.direction as usize;
+        let macs = [self.gateway_macs[from], self.network.links[from].mac()?];
+        let frames = match flood.spec.direction {
+            Direction::Encrypt => Frames::plain(macs, &flood.spec),
             Direction::Decrypt => {
-                // The script takes its place, key and port.
+                // The flood takes over the far gateway's key and port.
                 self.stop()?;
-                Script::sealed(macs, flood, &self.far)?
+                Frames::sealed(macs, flood, &self.far)?
             }
         };
-        let namespace = self.around.links[from].namespace();
-        let meters = self.meters.get_disjoint_mut([from, 1 - from]).ok();
-        let [(sender, _), (_, sink)] = meters.context("no contender has been started")?;
+        let namespace = self.network.links[from].namespace();
+        let generators = self.generators.get_disjoint_mut([from, 1 - from]).ok();
+        let [(sender, _), (_, sink)] = generators.context("no contender has been started")?;
         let first_cpu = namespace.confined_to(machine::cpus()?[0]);
-        first_cpu.enter(|| flood.run(&script, sender, sink))
+        first_cpu.enter(|| flood.run(&frames, sender, sink))
     }
 }

@@ -1,4 +1,4 @@
-//! The time from the sender to the sink, for packets that travel within a flood.
+//! Measures the latency from the sender to the sink, with probe packets inside a flood.
 //!
 //! The sink cannot read a sealed packet, so each probe in flight has a length of its own.
 
@@ -8,11 +8,11 @@ use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 use tightwire_tests::traffic::Sender;
 
-use super::sink::{CLASS_WIDTH, Sink, Tally};
+use super::sink::{BUCKET_WIDTH, Counters, Sink};
 
-/// Clear of 64-byte frames and of handshakes, and within the usual MTU.
+/// The probes are longer than 64-byte frames and handshakes, and fit the default MTU.
 const LENGTHS: RangeInclusive<usize> = 144..=1408;
-/// A length comes round again after 80 ms. A probe that takes longer is mistaken for the next.
+/// Each length is reused after 80 ms. A probe that takes longer is mistaken for its successor.
 const INTERVAL_NS: u64 = 1_000_000;
 
 pub struct Probes {
@@ -24,21 +24,22 @@ pub struct Probes {
 
 struct Probe {
     frame: Vec<u8>,
-    /// In which it arrives.
-    class: usize,
+    /// The sink's length bucket in which the probe arrives.
+    bucket: usize,
     sent_ns: Option<u64>,
 }
 
 impl Probes {
-    /// `frame` makes one whose IP packet has the given length, which grows by `overhead`.
+    /// `frame` builds a frame whose IP packet has the given length. The gateway adds `overhead`
+    /// bytes to it.
     pub fn new(frame: impl Fn(usize) -> Vec<u8>, overhead: usize) -> Self {
         let probe = |length| Probe {
             frame: frame(length),
-            class: (length + overhead) / CLASS_WIDTH,
+            bucket: (length + overhead) / BUCKET_WIDTH,
             sent_ns: None,
         };
         Self {
-            probes: LENGTHS.step_by(CLASS_WIDTH).map(probe).collect(),
+            probes: LENGTHS.step_by(BUCKET_WIDTH).map(probe).collect(),
             sent: 0,
             next_ns: 0,
             latencies_us: Vec::new(),
@@ -49,8 +50,8 @@ impl Probes {
         if now_ns() < self.next_ns {
             return Ok(());
         }
-        let place = self.sent % self.probes.len();
-        let probe = &mut self.probes[place];
+        let index = self.sent % self.probes.len();
+        let probe = &mut self.probes[index];
         self.latencies_us.extend(probe.take_latency(&sink.read()?));
         let now = now_ns();
         probe.sent_ns = sender.push(&probe.frame)?.then_some(now);
@@ -58,9 +59,9 @@ impl Probes {
         Ok(())
     }
 
-    /// The latencies of those that arrived, in µs and sorted.
-    pub fn finish(mut self, tally: &Tally) -> Vec<f64> {
-        let last = (self.probes.iter_mut()).filter_map(|probe| probe.take_latency(tally));
+    /// The latencies of the probes that arrived, in µs and sorted.
+    pub fn finish(mut self, counters: &Counters) -> Vec<f64> {
+        let last = (self.probes.iter_mut()).filter_map(|probe| probe.take_latency(counters));
         self.latencies_us.extend(last);
         self.latencies_us.sort_by(f64::total_cmp);
         self.latencies_us
@@ -68,13 +69,13 @@ impl Probes {
 }
 
 impl Probe {
-    fn take_latency(&mut self, tally: &Tally) -> Option<f64> {
-        let nanoseconds = tally.latest_ns[self.class].checked_sub(self.sent_ns.take()?)?;
+    fn take_latency(&mut self, counters: &Counters) -> Option<f64> {
+        let nanoseconds = counters.latest_ns[self.bucket].checked_sub(self.sent_ns.take()?)?;
         Some(nanoseconds as f64 / 1e3)
     }
 }
 
-/// The sink's clock.
+/// Reads the clock that the sink uses too.
 fn now_ns() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64

@@ -1,4 +1,5 @@
-//! Counts and drops what leaves the gateway, by length, which every tunnel gives away.
+//! Counts and drops the packets that leave the gateway. They are told apart by length, which no
+//! tunnel hides.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,11 +11,11 @@ use tightwire_tests::wait_for;
 
 use crate::network::programs::Attached;
 
-const CLASSES: usize = 128;
-/// Bytes of IP length in a class. It is what WireGuard pads to.
-pub const CLASS_WIDTH: usize = 16;
+const BUCKETS: usize = 128;
+/// Each bucket covers this range of IP lengths. WireGuard pads to the same multiple.
+pub const BUCKET_WIDTH: usize = 16;
 /// A gateway that sends nothing for this long has emptied its queues.
-const SILENCE: Duration = Duration::from_millis(10);
+const IDLE_TIME: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub enum Mode {
@@ -26,15 +27,15 @@ pub enum Mode {
 pub struct Sink {
     _program: Attached,
     mode: Array<MapData, u32>,
-    tally: PerCpuArray<MapData, [u64; 2 * CLASSES]>,
+    counters: PerCpuArray<MapData, [u64; 2 * BUCKETS]>,
 }
 
-/// By class.
+/// The sink's counters for each length bucket.
 #[derive(PartialEq)]
-pub struct Tally {
-    pub packets: [u64; CLASSES],
-    /// On the monotonic clock.
-    pub latest_ns: [u64; CLASSES],
+pub struct Counters {
+    pub packets: [u64; BUCKETS],
+    /// The time of the last arrival, on the monotonic clock.
+    pub latest_ns: [u64; BUCKETS],
 }
 
 impl Sink {
@@ -48,7 +49,7 @@ impl Sink {
         let mut program = Attached::new(name, link)?;
         Ok(Self {
             mode: program.take_map("MODE")?,
-            tally: program.take_map("TALLY")?,
+            counters: program.take_map("COUNTERS")?,
             _program: program,
         })
     }
@@ -57,26 +58,26 @@ impl Sink {
         Ok(self.mode.set(0, mode as u32, 0)?)
     }
 
-    /// One system call, so it can be made during a flood.
-    pub fn read(&self) -> Result<Tally> {
-        let mut sum = Tally {
-            packets: [0; CLASSES],
-            latest_ns: [0; CLASSES],
+    /// This takes one system call, so it can be used during a flood.
+    pub fn read(&self) -> Result<Counters> {
+        let mut sum = Counters {
+            packets: [0; BUCKETS],
+            latest_ns: [0; BUCKETS],
         };
-        for of_cpu in self.tally.get(&0, 0)?.iter() {
-            for class in 0..CLASSES {
-                sum.packets[class] += of_cpu[class];
-                sum.latest_ns[class] = sum.latest_ns[class].max(of_cpu[CLASSES + class]);
+        for of_cpu in self.counters.get(&0, 0)?.iter() {
+            for bucket in 0..BUCKETS {
+                sum.packets[bucket] += of_cpu[bucket];
+                sum.latest_ns[bucket] = sum.latest_ns[bucket].max(of_cpu[BUCKETS + bucket]);
             }
         }
         Ok(sum)
     }
 
-    /// Once the gateway has emptied its queues.
-    pub fn settled(&self) -> Result<Tally> {
+    /// Reads the counters once the gateway has emptied its queues.
+    pub fn settled(&self) -> Result<Counters> {
         wait_for("the packets to stop", || {
             let before = self.read()?;
-            sleep(SILENCE);
+            sleep(IDLE_TIME);
             Ok(Some(self.read()?).filter(|after| *after == before))
         })
     }

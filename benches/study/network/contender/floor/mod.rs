@@ -1,6 +1,7 @@
 //! The AF_XDP floor: one thread that forwards between two ports, and changes only the MACs.
 //!
-//! Its rings, batches, send budget and spinning are Tightwire's, and its XDP program is trivial.
+//! The floor has Tightwire's ring sizes, batch size, send budget and spin time, and a trivial XDP
+//! program.
 
 mod port;
 
@@ -18,16 +19,16 @@ use tightwire_tests::network::Namespace;
 use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 use xsk_rs::{FrameDesc, Umem};
 
-use super::Station;
+use super::Node;
 use port::Port;
 
 const SPIN: Duration = Duration::from_micros(20);
-/// How late it notices that it is to stop.
-const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// The thread checks this often whether it should stop.
+const MAX_SLEEP: Duration = Duration::from_millis(20);
 
-/// Forwards until it is dropped.
+/// The floor forwards until this is dropped.
 pub struct Floor {
-    is_over: Arc<AtomicBool>,
+    should_stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<Result<()>>>,
 }
 
@@ -35,21 +36,21 @@ struct Forwarder {
     umem: Umem,
     ports: [Port; 2],
     free: Vec<FrameDesc>,
-    overtakes: bool,
-    /// The batches that each port has given.
+    reorders: bool,
+    /// The number of batches received on each port.
     batches: [usize; 2],
 }
 
 impl Floor {
-    /// If it `overtakes`, it acts as two independent workers would that each take half of a batch,
-    /// and of which either may be done first.
-    pub fn start(namespace: &Namespace, station: &Station, overtakes: bool) -> Result<Self> {
-        let forwarder = namespace.enter(|| Forwarder::new(station, overtakes))?;
-        let is_over = Arc::new(AtomicBool::new(false));
-        let (namespace, flag) = (namespace.clone(), Arc::clone(&is_over));
+    /// With `reorders`, the halves of every second batch are swapped. That imitates two independent
+    /// workers, of which either may finish first.
+    pub fn start(namespace: &Namespace, node: &Node, reorders: bool) -> Result<Self> {
+        let forwarder = namespace.enter(|| Forwarder::new(node, reorders))?;
+        let should_stop = Arc::new(AtomicBool::new(false));
+        let (namespace, flag) = (namespace.clone(), Arc::clone(&should_stop));
         let thread = thread::spawn(move || namespace.enter(|| forwarder.run(&flag)));
         Ok(Self {
-            is_over,
+            should_stop,
             thread: Some(thread),
         })
     }
@@ -57,7 +58,7 @@ impl Floor {
 
 impl Drop for Floor {
     fn drop(&mut self) {
-        self.is_over.store(true, Relaxed);
+        self.should_stop.store(true, Relaxed);
         if let Some(Ok(Err(error))) = self.thread.take().map(JoinHandle::join) {
             eprintln!("warning: the floor has failed: {error:#}");
         }
@@ -65,8 +66,8 @@ impl Drop for Floor {
 }
 
 impl Forwarder {
-    fn new(station: &Station, overtakes: bool) -> Result<Self> {
-        let queues = (station.ports.each_ref()).map(|link| link.channels().unwrap_or(1).max(1));
+    fn new(node: &Node, reorders: bool) -> Result<Self> {
+        let queues = (node.ports.each_ref()).map(|link| link.channels().unwrap_or(1).max(1));
         let frames = (queues[0] + queues[1]) * FILL_RING as u32 + 2 * (TX_RING + BATCH) as u32;
         let config = UmemConfig::builder()
             .frame_size(FrameSize::new(FRAME_SIZE as u32)?)
@@ -75,23 +76,23 @@ impl Forwarder {
             .build()?;
         let (umem, free) = Umem::new(config, NonZeroU32::new(frames).context("no frames")?, false)?;
         // Sockets that share a UMEM share a mode.
-        let must_copy = station.ports[0].is_veth()? || station.ports[1].is_veth()?;
+        let must_copy = node.ports[0].is_veth()? || node.ports[1].is_veth()?;
         let open = |port: usize| {
-            let (link, neighbour) = (&station.ports[port], station.neighbours[port]);
+            let (link, neighbour) = (&node.ports[port], node.neighbours[port]);
             Port::open(&umem, link, queues[port], neighbour, must_copy)
         };
         Ok(Self {
             ports: [open(0)?, open(1)?],
             umem,
             free,
-            overtakes,
+            reorders,
             batches: [0; 2],
         })
     }
 
-    fn run(mut self, is_over: &AtomicBool) -> Result<()> {
+    fn run(mut self, should_stop: &AtomicBool) -> Result<()> {
         let (mut batch, mut last_work) = (Vec::with_capacity(BATCH), Instant::now());
-        while !is_over.load(Relaxed) {
+        while !should_stop.load(Relaxed) {
             let now = Instant::now();
             for from in 0..2 {
                 self.ports[from].receive(&mut batch);
@@ -113,15 +114,15 @@ impl Forwarder {
         Ok(())
     }
 
-    /// Empties `batch`.
+    /// Transmits `batch` on the other port, and leaves it empty.
     fn forward(&mut self, from: usize, batch: &mut Vec<FrameDesc>) {
         self.batches[from] += 1;
-        if self.overtakes && self.batches[from].is_multiple_of(2) {
+        if self.reorders && self.batches[from].is_multiple_of(2) {
             let half = batch.len() / 2;
             batch.rotate_left(half);
         }
         self.ports[1 - from].transmit(&self.umem, batch);
-        // The ring had no room for these.
+        // Frames that are still in the batch found the transmit ring full.
         self.free.append(batch);
     }
 
@@ -129,7 +130,7 @@ impl Forwarder {
         let sockets = self.ports.iter().flat_map(Port::sockets);
         let watch = |socket| PollFd::from_borrowed_fd(socket, PollFlags::IN);
         let mut sockets: Vec<_> = sockets.map(watch).collect();
-        match poll(&mut sockets, Some(&Timespec::try_from(LONGEST_SLEEP)?)) {
+        match poll(&mut sockets, Some(&Timespec::try_from(MAX_SLEEP)?)) {
             Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
             Err(error) => Err(error.into()),
         }

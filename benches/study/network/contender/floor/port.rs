@@ -1,4 +1,4 @@
-//! The rings of one of the floor's ports.
+//! The AF_XDP rings of one of the floor's ports.
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind};
@@ -6,10 +6,12 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, XskMap};
+use libc::SOL_XDP;
+use rustix::net::RecvFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size_force;
 use tightwire_dataplane::BATCH;
 use tightwire_dataplane::geometry::{FILL_RING, FRAME_SIZE, RX_RING, TX_RING};
-use tightwire_sys::retry_while;
+use tightwire_sys::{retry_while, sockopt};
 use tightwire_tests::network::Link;
 use xsk_rs::config::{BindFlags, LibxdpFlags, QueueSize, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
@@ -17,16 +19,16 @@ use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 use crate::network::programs::Attached;
 use crate::network::side::Mac;
 
-/// `XDP_MAX_TX_SKB_BUDGET`, since Linux 6.17.
-const SEND_BUDGET_OPTION: i32 = 9;
+/// This socket option exists since Linux 6.17.
+const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
 
-/// Every frame that it is given or gives out belongs to the UMEM that it was opened with, and is
-/// in no ring.
+/// Every frame that is passed to a port or returned by it belongs to the UMEM that the port was
+/// opened with, and is in no ring.
 pub struct Port {
-    /// The first transmits.
+    /// Only the first queue transmits.
     queues: Vec<Queue>,
     _steering: Attached,
-    /// The start of each frame that leaves.
+    /// The destination and source MAC address of each transmitted frame.
     macs: [u8; 12],
     in_flight: usize,
     scratch: [FrameDesc; BATCH],
@@ -37,12 +39,12 @@ struct Queue {
     tx: TxQueue,
     fill: FillQueue,
     completions: CompQueue,
-    /// Frames that it has for receiving.
+    /// The number of frames in the fill and receive rings.
     filled: usize,
 }
 
 impl Port {
-    /// To be called in the link's namespace.
+    /// The calling thread must be in the link's namespace.
     pub fn open(umem: &Umem, link: &Link, queues: u32, to: Mac, must_copy: bool) -> Result<Self> {
         let mut steering = Attached::new("steer", link)?;
         let mut sockets: XskMap<MapData> = steering.take_map("SOCKETS")?;
@@ -75,7 +77,7 @@ impl Port {
         }
     }
 
-    /// Takes all of `frames`, or none if there is no room for all.
+    /// Queues all of `frames` for transmission, or none if the ring has no room for all.
     pub fn transmit(&mut self, umem: &Umem, frames: &mut Vec<FrameDesc>) {
         if self.in_flight + frames.len() > TX_RING {
             return;
@@ -85,13 +87,14 @@ impl Port {
             let mut data = unsafe { umem.data_mut(frame) };
             data.contents_mut()[..12].copy_from_slice(&self.macs);
         }
-        // SAFETY: as above.
+        // SAFETY: the frames are this UMEM's, and in no ring.
         let taken = unsafe { self.queues[0].tx.produce(frames) };
         self.in_flight += taken;
         frames.drain(..taken);
     }
 
-    /// Sends, frees what has left, and refills. Returns whether the driver has more to take.
+    /// Wakes the driver, reclaims completed frames, and refills the fill rings. Returns whether
+    /// frames still wait in the transmit ring.
     pub fn flush(&mut self, free: &mut Vec<FrameDesc>) -> Result<bool> {
         let (first, mut has_unsent) = (&mut self.queues[0], false);
         if self.in_flight > 0 {
@@ -121,7 +124,7 @@ impl Queue {
             .bind_flags(flags)
             .build();
         let device = device.parse()?;
-        // The kernel frees the last contender's queues in the background.
+        // The kernel releases the previous contender's queues in the background.
         let (tx, rx, rings) = retry_while(ErrorKind::ResourceBusy, || {
             // SAFETY: libxdp loads no program, so it has none to detach twice.
             let opened = unsafe { Socket::new(config, umem, &device, number) };
@@ -136,10 +139,9 @@ impl Queue {
             filled: 0,
         };
         set_socket_send_buffer_size_force(queue.socket(), TX_RING * FRAME_SIZE)?;
-        let (socket, budget) = (queue.socket().as_raw_fd(), TX_RING as u32);
-        let budget = (&raw const budget).cast();
-        // SAFETY: the kernel reads the four bytes of `budget`. An older one refuses, and sends 32.
-        unsafe { libc::setsockopt(socket, libc::SOL_XDP, SEND_BUDGET_OPTION, budget, 4) };
+        // An older kernel refuses the option, and sends 32 frames for each system call.
+        let budget = TX_RING as u32;
+        let _ = sockopt::set(&queue.socket(), SOL_XDP, XDP_MAX_TX_SKB_BUDGET, budget);
         Ok(queue)
     }
 
@@ -158,12 +160,8 @@ impl Queue {
             self.filled += BATCH;
         }
         if self.fill.needs_wakeup() {
-            // A port that is down refuses, and is asked again.
-            let _ = rustix::net::recv(
-                self.socket(),
-                &mut [0u8; 0],
-                rustix::net::RecvFlags::DONTWAIT,
-            );
+            // This fails while the port is down, and the next call tries again.
+            let _ = rustix::net::recv(self.socket(), &mut [0u8; 0], RecvFlags::DONTWAIT);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A table as SVG: lines over numbers and bars over names, with whiskers for the quartiles.
+//! Draws a table as SVG: lines over numbers and bars over names, with whiskers for the quartiles.
 
 use std::ops::Range;
 
@@ -10,13 +10,13 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::table::Point;
-use super::{Axis, Basis, Table, X, figure};
+use super::{Axis, Basis, Table, X, format_value};
 
 const PLOT_WIDTH: u32 = 560;
 const HEIGHT: u32 = 330;
 const TITLE_HEIGHT: u32 = 30;
 const FONT: (&str, u32) = ("sans-serif", 15);
-/// About that of a character in [`FONT`].
+/// The approximate width of a character in [`FONT`].
 const CHARACTER_WIDTH: u32 = 7;
 /// Okabe and Ito's colours, which the colour-blind can tell apart, and then three of Paul Tol's.
 const COLOURS: [u32; 10] = [
@@ -52,15 +52,15 @@ pub fn draw(table: &Table) -> Result<String> {
             true => draw_bars(&plot, table)?,
             false => draw_lines(&plot, table)?,
         }
-        for (place, name) in series.into_iter().enumerate() {
-            let y = 14 + 20 * place as i32;
+        for (index, name) in series.into_iter().enumerate() {
+            let y = 14 + 20 * index as i32;
             let swatch = [(4, y - 3), (22, y + 3)];
-            legend.draw(&Rectangle::new(swatch, colour(place).filled()))?;
-            legend.draw(&Text::new(name, (28, y), beside()))?;
+            legend.draw(&Rectangle::new(swatch, colour(index).filled()))?;
+            legend.draw(&Text::new(name, (28, y), label_style()))?;
         }
         page.present()?;
     }
-    // These are SVG's defaults, and a third of the text.
+    // These attributes repeat SVG's defaults, and make up a third of the file.
     let svg = svg.replace(" opacity=\"1\"", "");
     Ok(svg.replace(" stroke-width=\"1\"", ""))
 }
@@ -72,43 +72,43 @@ fn draw_lines(area: &Area, table: &Table) -> Result<()> {
         X::Name(_) => None,
     };
     let xs: Vec<_> = table.xs().into_iter().filter_map(number).collect();
-    let x_scale = Scale::over(&xs, matches!(table.axis, Axis::Log(_))).marking(&xs);
+    let x_scale = Scale::over(&xs, matches!(table.axis, Axis::Log(_))).prefer_ticks(&xs);
     let y_scale = Scale::of_values(table);
     let labels = [table.axis.label(), table.unit];
     let mut chart = chart(area, [x_scale.clone(), y_scale.clone()], labels)?;
-    for (place, series) in table.series().into_iter().enumerate() {
-        let colour = colour(place);
+    for (index, series) in table.series().into_iter().enumerate() {
+        let colour = colour(index);
         let points = table.points.iter().filter(|point| point.series == series);
-        let points = points.filter_map(|point| Some((x_scale.place(number(&point.x)?), point)));
-        let (predicted, measured): (Vec<_>, Vec<_>) =
-            points.partition(|(_, point)| point.basis == Basis::Predicted);
-        let median = |&(x, point): &(f64, &Point)| (x, y_scale.place(point.value.median));
-        let stroke = colour.stroke_width(2);
-        chart.draw_series(LineSeries::new(measured.iter().map(median), stroke))?;
-        let dashed: Vec<_> = predicted.iter().map(median).collect();
-        chart.draw_series(DashedLineSeries::new(dashed, 6, 5, stroke))?;
-        for (points, style) in [(&measured, colour.filled()), (&predicted, colour.into())] {
-            chart.draw_series(points.iter().map(|it| Circle::new(median(it), 3, style)))?;
-        }
-        chart.draw_series(measured.iter().map(|&(x, Point { value, .. })| {
-            let ends = [value.lower, value.upper].map(|value| (x, y_scale.place(value)));
+        let points = points.filter_map(|point| Some((x_scale.position(number(&point.x)?), point)));
+        let points = Vec::from_iter(points);
+        let median = |&(x, point): &(f64, &Point)| (x, y_scale.position(point.value.median));
+        let (medians, stroke) = (points.iter().map(median), colour.stroke_width(2));
+        let dot = if table.basis == Basis::Predicted {
+            chart.draw_series(DashedLineSeries::new(medians.clone(), 6, 5, stroke))?;
+            colour.into()
+        } else {
+            chart.draw_series(LineSeries::new(medians.clone(), stroke))?;
+            colour.filled()
+        };
+        chart.draw_series(medians.map(|median| Circle::new(median, 3, dot)))?;
+        chart.draw_series(points.iter().map(|&(x, Point { value, .. })| {
+            let ends = [value.lower, value.upper].map(|value| (x, y_scale.position(value)));
             PathElement::new(ends, colour)
         }))?;
     }
     Ok(())
 }
 
-/// Predictions are pale.
 fn draw_bars(area: &Area, table: &Table) -> Result<()> {
     let (names, series) = (table.xs(), table.series());
     let mut scale = Scale::of_values(table);
-    // Room for the figure beside the longest bar.
+    // Leave room for the number beside the longest bar.
     scale.range.end += (scale.range.end - scale.range.start) * 0.08;
-    let marks = names.iter().enumerate();
+    let ticks = names.iter().enumerate();
     let rows = Scale {
         range: 0.5 - names.len() as f64..0.5,
         is_logarithmic: false,
-        marks: marks
+        ticks: ticks
             .map(|(row, x)| (-(row as f64), x.to_string()))
             .collect(),
     };
@@ -116,20 +116,18 @@ fn draw_bars(area: &Area, table: &Table) -> Result<()> {
     let thickness = 0.8 / series.len() as f64;
     for point in &table.points {
         let row = names.iter().position(|&x| *x == point.x).unwrap_or(0);
-        let place = series.iter().position(|&name| name == point.series);
-        let place = place.unwrap_or(0);
-        let top = 0.4 - row as f64 - thickness * place as f64;
+        let index = series.iter().position(|&name| name == point.series);
+        let index = index.unwrap_or(0);
+        let top = 0.4 - row as f64 - thickness * index as f64;
         let (value, middle) = (point.value, top - thickness / 2.0);
         let corners = [
             (scale.range.start, top),
-            (scale.place(value.median), top - thickness),
+            (scale.position(value.median), top - thickness),
         ];
-        let is_predicted = point.basis == Basis::Predicted;
-        let fill = colour(place).mix(if is_predicted { 0.4 } else { 1.0 });
-        chart.draw_series([Rectangle::new(corners, fill.filled())])?;
-        let ends = [value.lower, value.upper].map(|value| (scale.place(value), middle));
+        chart.draw_series([Rectangle::new(corners, colour(index).filled())])?;
+        let ends = [value.lower, value.upper].map(|value| (scale.position(value), middle));
         chart.draw_series([PathElement::new(ends, BLACK)])?;
-        let label = Text::new(figure(value.median), (4, 0), beside());
+        let label = Text::new(format_value(value.median), (4, 0), label_style());
         chart.draw_series([EmptyElement::at(ends[1]) + label])?;
     }
     Ok(())
@@ -140,7 +138,7 @@ fn chart<'a, 'b>(
     [x, y]: [Scale; 2],
     [x_label, y_label]: [&str; 2],
 ) -> Result<Chart<'a, 'b>> {
-    let longest = y.marks.iter().map(|mark| mark.1.chars().count()).max();
+    let longest = y.ticks.iter().map(|tick| tick.1.chars().count()).max();
     let label_width = if y_label.is_empty() { 12 } else { 32 };
     let mut chart = ChartBuilder::on(area)
         .margin(8)
@@ -158,22 +156,22 @@ fn chart<'a, 'b>(
     Ok(chart)
 }
 
-fn colour(place: usize) -> RGBColor {
-    let [_, red, green, blue] = COLOURS[place % COLOURS.len()].to_be_bytes();
+fn colour(index: usize) -> RGBColor {
+    let [_, red, green, blue] = COLOURS[index % COLOURS.len()].to_be_bytes();
     RGBColor(red, green, blue)
 }
 
-fn beside() -> TextStyle<'static> {
+fn label_style() -> TextStyle<'static> {
     TextStyle::from(FONT).pos(Pos::new(HPos::Left, VPos::Center))
 }
 
-/// An axis of either kind as one type, with marks of our choice.
+/// A linear or logarithmic axis with ticks at chosen values.
 #[derive(Clone)]
 struct Scale {
-    /// This and the marks are places, which on a logarithmic scale are logarithms.
+    /// The range and the ticks are positions, which on a logarithmic axis are logarithms.
     range: Range<f64>,
     is_logarithmic: bool,
-    marks: Vec<(f64, String)>,
+    ticks: Vec<(f64, String)>,
 }
 
 impl Scale {
@@ -183,53 +181,53 @@ impl Scale {
         Self::over(&values, table.is_logarithmic)
     }
 
-    /// A linear one starts at zero.
+    /// An axis that covers `values`. A linear axis starts at zero.
     fn over(values: &[f64], is_logarithmic: bool) -> Self {
         let positive = || values.iter().copied().filter(|&v| v > 0.0 && v.is_finite());
-        let least = positive().reduce(f64::min).unwrap_or(1.0);
-        let most = positive().reduce(f64::max).unwrap_or(1.0);
-        let (range, marks) = if is_logarithmic {
-            let steps: &[f64] = match most / least > 1e3 {
+        let min = positive().reduce(f64::min).unwrap_or(1.0);
+        let max = positive().reduce(f64::max).unwrap_or(1.0);
+        let (range, ticks) = if is_logarithmic {
+            let steps: &[f64] = match max / min > 1e3 {
                 true => &[1.0],
                 false => &[1.0, 2.0, 5.0],
             };
             let decade = |power| steps.iter().map(move |step| step * 10f64.powi(power));
-            let marks = (-6..12).flat_map(decade).collect();
-            (least.log10() - 0.1..most.log10() + 0.1, marks)
+            let ticks = (-6..12).flat_map(decade).collect();
+            (min.log10() - 0.1..max.log10() + 0.1, ticks)
         } else {
-            let range = 0.0..most * 1.04;
+            let range = 0.0..max * 1.04;
             (range.clone(), RangedCoordf64::from(range).key_points(8))
         };
         let scale = Self {
             range,
             is_logarithmic,
-            marks: Vec::new(),
+            ticks: Vec::new(),
         };
-        scale.with_marks(&marks)
+        scale.with_ticks(&ticks)
     }
 
-    /// Marks these values instead, if they are few and their labels have room.
-    fn marking(self, values: &[f64]) -> Self {
-        let marked = self.clone().with_marks(values);
+    /// Puts the ticks at these values instead, if their labels have room.
+    fn prefer_ticks(self, values: &[f64]) -> Self {
+        let candidate = self.clone().with_ticks(values);
         let room = (self.range.end - self.range.start) / 14.0;
         let has_room = |pair: &[(f64, String)]| (pair[1].0 - pair[0].0).abs() > room;
-        match marked.marks.windows(2).all(has_room) {
-            true => marked,
+        match candidate.ticks.windows(2).all(has_room) {
+            true => candidate,
             false => self,
         }
     }
 
-    fn with_marks(mut self, values: &[f64]) -> Self {
-        let mark = |&value: &f64| (self.place(value), format!("{}", value as f32));
-        let marks = values.iter().map(mark);
-        let is_inside = |place: f64| place > self.range.start || !self.is_logarithmic;
-        let marks = marks.filter(|mark| is_inside(mark.0) && mark.0 <= self.range.end);
-        self.marks = marks.collect();
-        self.marks.sort_by(|a, b| a.0.total_cmp(&b.0));
+    fn with_ticks(mut self, values: &[f64]) -> Self {
+        let tick = |&value: &f64| (self.position(value), format!("{}", value as f32));
+        let ticks = values.iter().map(tick);
+        let is_inside = |position: f64| position > self.range.start || !self.is_logarithmic;
+        let ticks = ticks.filter(|tick| is_inside(tick.0) && tick.0 <= self.range.end);
+        self.ticks = ticks.collect();
+        self.ticks.sort_by(|a, b| a.0.total_cmp(&b.0));
         self
     }
 
-    fn place(&self, value: f64) -> f64 {
+    fn position(&self, value: f64) -> f64 {
         match self.is_logarithmic {
             true => value.log10().max(self.range.start),
             false => value,
@@ -241,13 +239,13 @@ impl Ranged for Scale {
     type FormatOption = NoDefaultFormatting;
     type ValueType = f64;
 
-    fn map(&self, place: &f64, pixels: (i32, i32)) -> i32 {
-        RangedCoordf64::from(self.range()).map(place, pixels)
+    fn map(&self, position: &f64, pixels: (i32, i32)) -> i32 {
+        RangedCoordf64::from(self.range()).map(position, pixels)
     }
 
     fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
-        let marks = self.marks.iter().filter(|_| hint.max_num_points() > 0);
-        marks.map(|mark| mark.0).collect()
+        let ticks = self.ticks.iter().filter(|_| hint.max_num_points() > 0);
+        ticks.map(|tick| tick.0).collect()
     }
 
     fn range(&self) -> Range<f64> {
@@ -256,8 +254,8 @@ impl Ranged for Scale {
 }
 
 impl ValueFormatter<f64> for Scale {
-    fn format_ext(&self, place: &f64) -> String {
-        let mark = self.marks.iter().find(|mark| mark.0 == *place);
-        mark.map(|mark| mark.1.clone()).unwrap_or_default()
+    fn format_ext(&self, position: &f64) -> String {
+        let tick = self.ticks.iter().find(|tick| tick.0 == *position);
+        tick.map(|tick| tick.1.clone()).unwrap_or_default()
     }
 }

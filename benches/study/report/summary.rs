@@ -1,36 +1,31 @@
-//! `report.md`: the machine, the targets, and every table.
+//! The text of `report.md`: the machine, the targets, and every table.
 
 use std::fmt;
 
 use anyhow::Result;
+use tightwire_benches::{Quartiles, markdown};
 use tightwire_crypto::Backend;
 use tightwire_tests::machine;
 
-use super::{Basis, Quartiles, Table, markdown};
+use super::{Basis, Table};
 
-/// A ratio within this run, and what it should be.
-pub struct Target {
-    pub measure: String,
-    pub goal: Goal,
-    pub ratio: Quartiles,
-    pub basis: Basis,
-}
-
+/// What a ratio should be.
 #[derive(Clone, Copy)]
 pub enum Goal {
     AtLeast(f64),
     AtMost(f64),
-    /// No further than this from one.
+    /// The ratio differs from 1 by at most this much.
     Within(f64),
 }
 
-pub(super) struct Report {
+pub(super) struct Summary {
     pub facts: Vec<(String, String)>,
-    pub targets: Vec<Target>,
+    /// The rows of the table of targets.
+    targets: Vec<Vec<String>>,
     tables: String,
 }
 
-impl Report {
+impl Summary {
     pub fn new() -> Result<Self> {
         let facts = [
             ("Machine", machine::describe()?),
@@ -73,32 +68,25 @@ impl Report {
         if self.targets.is_empty() {
             return String::new();
         }
-        let head = ["Measure", "Basis", "Target", "Ratio", "Verdict"];
-        let mut rows = vec![head.map(String::from).into()];
-        rows.extend(self.targets.iter().map(Target::to_row));
+        let header = ["Measure", "Basis", "Target", "Ratio", "Verdict"];
+        let mut rows = vec![header.map(String::from).into()];
+        rows.extend(self.targets.iter().cloned());
         markdown(&rows)
     }
-}
 
-impl Target {
-    fn to_row(&self) -> Vec<String> {
-        let Self { goal, ratio, .. } = self;
+    pub fn add_target(&mut self, basis: Basis, measure: String, goal: Goal, ratio: Quartiles) {
         let mut measured = format!("{:.2}", ratio.median);
         if ratio.lower < ratio.upper {
             measured += &format!(" ({:.2}–{:.2})", ratio.lower, ratio.upper);
         }
-        let is_met = match *goal {
+        let is_met = match goal {
             Goal::AtLeast(least) => ratio.median >= least,
             Goal::AtMost(most) => ratio.median <= most,
             Goal::Within(error) => (ratio.median - 1.0).abs() <= error,
         };
-        vec![
-            self.measure.clone(),
-            self.basis.to_string(),
-            goal.to_string(),
-            measured,
-            if is_met { "met" } else { "**not met**" }.into(),
-        ]
+        let verdict = if is_met { "met" } else { "**not met**" }.into();
+        let (basis, goal) = (basis.to_string(), goal.to_string());
+        (self.targets).push(vec![measure, basis, goal, measured, verdict]);
     }
 }
 

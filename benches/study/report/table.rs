@@ -1,10 +1,12 @@
-//! The figures of one plot.
+//! The values of one plot, and their output as CSV and Markdown.
 
 use std::fmt;
 
-use super::{Quartiles, figure, markdown};
+use tightwire_benches::{Quartiles, markdown};
 
-/// Where a figure comes from.
+use super::format_value;
+
+/// How a table's values were obtained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
     InMemory,
@@ -21,7 +23,8 @@ pub enum Axis {
     Names(&'static str),
 }
 
-/// A name on an axis of numbers, such as IMIX among sizes, is listed but not drawn.
+/// A position on the x axis. A name on an axis of numbers, such as IMIX among sizes, is listed but
+/// not drawn.
 #[derive(Clone, Debug, PartialEq)]
 pub enum X {
     Number(f64),
@@ -32,11 +35,11 @@ pub struct Point {
     pub series: String,
     pub x: X,
     pub value: Quartiles,
-    pub basis: Basis,
 }
 
 pub struct Table {
-    /// Of its files.
+    pub(super) basis: Basis,
+    /// The stem of the CSV and SVG files.
     pub(super) name: String,
     pub(super) title: String,
     pub(super) axis: Axis,
@@ -46,9 +49,11 @@ pub struct Table {
     pub(super) notes: Vec<String>,
 }
 
-impl Table {
-    pub fn new(name: &str, title: &str, axis: Axis, unit: &'static str) -> Self {
-        Self {
+impl Basis {
+    /// Starts a table whose values have this basis.
+    pub fn table(self, name: &str, title: &str, axis: Axis, unit: &'static str) -> Table {
+        Table {
+            basis: self,
             name: name.into(),
             title: title.into(),
             axis,
@@ -58,7 +63,9 @@ impl Table {
             notes: Vec::new(),
         }
     }
+}
 
+impl Table {
     /// Draws the values on a logarithmic scale.
     pub fn logarithmic(mut self) -> Self {
         self.is_logarithmic = true;
@@ -66,30 +73,22 @@ impl Table {
     }
 
     /// Series and names keep the order in which they first appear.
-    pub fn add(
-        &mut self,
-        series: impl ToString,
-        x: impl Into<X>,
-        value: impl Into<Quartiles>,
-        basis: Basis,
-    ) {
+    pub fn add(&mut self, series: impl ToString, x: impl Into<X>, value: impl Into<Quartiles>) {
         self.points.push(Point {
             series: series.to_string(),
             x: x.into(),
             value: value.into(),
-            basis,
         });
     }
 
-    /// A sentence for the report, under the table.
+    /// Adds a sentence under the table.
     pub fn note(&mut self, text: impl Into<String>) {
         self.notes.push(text.into());
     }
 
-    /// The title, with what the figures are.
+    /// The title, with the unit and the basis.
     pub(super) fn heading(&self) -> String {
-        let bases = distinct(self.points.iter().map(|point| point.basis.to_string()));
-        format!("{} ({}, {})", self.title, self.unit, bases.join(" and "))
+        format!("{} ({}, {})", self.title, self.unit, self.basis)
     }
 
     pub(super) fn series(&self) -> Vec<&str> {
@@ -109,25 +108,20 @@ impl Table {
         let mut csv = format!("series,{label},median,lower quartile,upper quartile,unit,basis\n");
         for point in &self.points {
             let value = point.value;
-            let values = [value.median, value.lower, value.upper].map(figure);
+            let values = [value.median, value.lower, value.upper].map(format_value);
             let [series, x, unit] = [&point.series, &point.x.to_string(), self.unit].map(quote);
-            csv += &format!("{series},{x},{},{unit},{}\n", values.join(","), point.basis);
+            csv += &format!("{series},{x},{},{unit},{}\n", values.join(","), self.basis);
         }
         csv
     }
 
-    /// The medians, with a row for each series or else for each of many names, and then the notes.
+    /// The medians, followed by the notes. Each series is a row, unless the x axis has more names
+    /// than there are series.
     pub(super) fn to_markdown(&self) -> String {
         let xs = self.xs();
-        let is_mixed = distinct(self.points.iter().map(|point| point.basis)).len() > 1;
         let cell = |series: &str, x: &X| {
-            let points = self.points.iter();
-            let points = points.filter(|point| point.series == series && point.x == *x);
-            let texts = points.map(|point| match point.basis {
-                Basis::Predicted if is_mixed => figure(point.value.median) + " predicted",
-                _ => figure(point.value.median),
-            });
-            texts.collect::<Vec<_>>().join(", ")
+            let point = (self.points.iter()).find(|it| it.series == series && it.x == *x);
+            point.map_or(String::new(), |point| format_value(point.value.median))
         };
         let mut rows = vec![vec![self.axis.label().to_owned()]];
         rows[0].extend(xs.iter().map(ToString::to_string));
@@ -136,7 +130,7 @@ impl Table {
             rows.push([series.to_owned()].into_iter().chain(cells).collect());
         }
         if matches!(self.axis, Axis::Names(_)) && xs.len() >= rows.len() {
-            let column = |place: usize| rows.iter().map(|row| row[place].clone()).collect();
+            let column = |index: usize| rows.iter().map(|row| row[index].clone()).collect();
             rows = (0..=xs.len()).map(column).collect();
         }
         let notes = self.notes.iter().map(|note| format!("\n{note}\n"));

@@ -1,53 +1,52 @@
-//! What all parts share: tables, plots, the progress bar and the report.
+//! Collects the results of a run, and writes them as tables, plots and `report.md`.
 
 mod plot;
-mod report;
+mod summary;
 mod table;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use tightwire_benches::Quartiles;
 
-use report::Report;
-pub use report::{Goal, Target};
+pub use summary::Goal;
+use summary::Summary;
 pub use table::{Axis, Basis, Table, X};
-use tightwire_benches::markdown;
-pub use tightwire_benches::{Progress, Quartiles};
 
 /// One run's results.
 pub struct Study {
     folder: PathBuf,
-    report: Report,
-    /// Left by the veth part, for a later one that checks the cost model against them.
+    summary: Summary,
+    /// The veth part stores these rates, and the memory part checks the cost model against them.
     pub veth_rates: Vec<VethRate>,
 }
 
-/// What one core forwarded on veth at one size, in packets a second.
+/// The rates at which one core encrypted, and the floor forwarded, one frame size on veth, in
+/// packets a second.
 #[derive(Clone, Copy)]
 pub struct VethRate {
-    /// Of the plain Ethernet frame, without its check sequence.
+    /// The length of the plaintext Ethernet frame, without its check sequence.
     pub frame_length: usize,
-    /// Encrypting.
     pub tightwire: Quartiles,
     pub floor: Quartiles,
 }
 
 impl Study {
     pub fn new(folder: Option<&Path>) -> Result<Self> {
-        // Cargo starts a benchmark in its package's folder, and the user means the shell's.
+        // Cargo starts a benchmark in its package's folder, but `--out` is relative to the shell's.
         let here = PathBuf::from(env::var_os("PWD").unwrap_or_default());
-        let usual = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("study");
-        let folder = folder.map_or(usual, |folder| here.join(folder));
+        let default = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("study");
+        let folder = folder.map_or(default, |folder| here.join(folder));
         if !folder.is_dir() {
             fs::create_dir_all(&folder).with_context(|| {
                 format!("cannot make {}; choose another --out", folder.display())
             })?;
-            give_to_user(&folder);
+            chown_to_sudo_user(&folder);
         }
         Ok(Self {
             folder,
-            report: Report::new()?,
+            summary: Summary::new()?,
             veth_rates: Vec::new(),
         })
     }
@@ -60,24 +59,24 @@ impl Study {
         println!("\n{}\n{}", table.heading(), table.to_markdown());
         self.write(&format!("{}.csv", table.name), &table.to_csv())?;
         self.write(&format!("{}.svg", table.name), &plot::draw(table)?)?;
-        self.report.add_table(table);
+        self.summary.add_table(table);
         Ok(())
     }
 
-    /// Adds a row to the report's targets.
-    pub fn judge(&mut self, target: Target) {
-        self.report.targets.push(target);
+    /// Reports whether a ratio that was measured in this run meets its goal.
+    pub fn add_target(&mut self, basis: Basis, measure: String, goal: Goal, ratio: Quartiles) {
+        self.summary.add_target(basis, measure, goal, ratio);
     }
 
-    /// Adds a row to what the report says of the machine and the programs.
+    /// Adds a line to the report's description of the machine and the programs.
     pub fn record(&mut self, name: &str, value: impl ToString) {
-        self.report.facts.push((name.into(), value.to_string()));
+        self.summary.facts.push((name.into(), value.to_string()));
     }
 
     /// Writes `report.md`, and prints the targets.
     pub fn finish(self, failure: Option<&anyhow::Error>) -> Result<()> {
-        self.write("report.md", &self.report.to_markdown(failure))?;
-        println!("\n{}", self.report.targets_to_markdown());
+        self.write("report.md", &self.summary.to_markdown(failure))?;
+        println!("\n{}", self.summary.targets_to_markdown());
         println!("The report is {}", self.folder.join("report.md").display());
         Ok(())
     }
@@ -85,20 +84,20 @@ impl Study {
     fn write(&self, name: &str, text: &str) -> Result<()> {
         let path = self.folder.join(name);
         fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
-        give_to_user(&path);
+        chown_to_sudo_user(&path);
         Ok(())
     }
 }
 
-/// Under sudo, so that a later run without it can write there too.
-fn give_to_user(path: &Path) {
+/// After a run under sudo, a later run without sudo must be able to write the same files.
+fn chown_to_sudo_user(path: &Path) {
     let id = |name| env::var(name).ok()?.parse().ok();
-    // A file system without owners refuses, and needs none.
+    // This fails on a file system without owners, where it is not needed.
     let _ = std::os::unix::fs::lchown(path, id("SUDO_UID"), id("SUDO_GID"));
 }
 
-/// To three significant digits, and whole numbers in full.
-pub fn figure(value: f64) -> String {
+/// Formats a value with three significant digits, or in full if it is a whole number.
+pub fn format_value(value: f64) -> String {
     let decimals = match value.fract() == 0.0 {
         true => 0.0,
         false => (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0),

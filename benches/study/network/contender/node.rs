@@ -1,10 +1,11 @@
-//! A gateway's place in the network, where the contenders take turns.
+//! Starts and stops the contenders in a gateway's namespace.
 
 use std::any::Any;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tightwire_benches::name_of;
 use tightwire_protocol::PrivateKey;
 use tightwire_tests::network::{Link, Namespace};
 use tightwire_tests::{
@@ -14,36 +15,36 @@ use tightwire_tests::{
 
 use super::floor::Floor;
 use super::scraper::{self, Scraper};
-use super::{Contender, Design, Entrant, openvpn, peers_folder};
+use super::{Contender, Design, Variant, openvpn, peers_folder};
+use crate::network::rig::ETHERNET_MTU;
 use crate::network::side::{Mac, Side};
 
-/// What WireGuard leaves room for in the WAN's MTU.
+/// The bytes that WireGuard reserves in the WAN's MTU for its headers.
 const OVERHEAD: usize = 80;
-/// Those that take the kernel path until the neighbours are known.
+/// This many packets may take the kernel path before the neighbours are resolved.
 const FIRST_PACKETS: u64 = 20;
-const ETHERNET_MTU: usize = 1500;
 pub const HUB_PEERS: u32 = 1000;
 
-/// The CPUs that a gateway gets.
+/// The CPUs that the measured gateway gets, and the far gateway's role.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Setting {
-    /// The second. The far gateway only answers handshakes.
+pub enum Scenario {
+    /// The gateway gets the second CPU. The far gateway only answers handshakes.
     OneCore,
-    /// Likewise, but with all except the first, which is the sender's.
+    /// Like `OneCore`, but the gateway gets every CPU except the first, which is the sender's.
     SpareCores,
-    /// Nothing is pinned or tuned for one core, and the far gateway is the near one's twin.
+    /// Nothing is pinned or tuned for one core, and both gateways run the same contender.
     EndToEnd,
-    /// Likewise, but the far gateway has many peers, and masquerades them on its LAN.
+    /// Like `EndToEnd`, but the far gateway has many peers, and masquerades them on its LAN.
     Hub,
 }
 
-impl Setting {
+impl Scenario {
     pub fn is_end_to_end(self) -> bool {
         matches!(self, Self::EndToEnd | Self::Hub)
     }
 }
 
-/// Both sides' keys, made for one run. Arrays are by [`Side`].
+/// Both sides' keys, made for one run. The arrays are indexed by [`Side`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Secrets {
     wireguard: [String; 2],
@@ -51,23 +52,24 @@ pub struct Secrets {
     openvpn: String,
 }
 
-pub struct Station {
+/// The namespace and ports of one gateway, in which the contenders run one after another.
+pub struct Node {
     pub side: Side,
-    /// The LAN's and the WAN's.
+    /// The LAN port and the WAN port.
     pub ports: [Link; 2],
-    /// What each port leads to.
+    /// The MAC address of the neighbour on each port.
     pub neighbours: [Mac; 2],
     pub secrets: Secrets,
 }
 
-/// A contender that runs until it is stopped. Dropping it ends it too, but may leave its routes.
+/// A running contender. Dropping it kills the contender, but only `stop` removes its routes.
 pub struct Running {
     pub tightwire: Option<Gateway>,
     scraper: Option<Scraper>,
     other: Option<Box<dyn Any>>,
     namespace: Namespace,
     name: TunnelName,
-    /// Arguments for `ip`.
+    /// The arguments with which `ip` removes a route or device that would outlast the contender.
     undo: Option<String>,
 }
 
@@ -118,30 +120,30 @@ impl Secrets {
     }
 }
 
-impl Station {
+impl Node {
     /// The longest inner packet.
     pub fn mtu(&self) -> Result<usize> {
         let wan = self.ports[1].mtu()? as usize;
-        // Behind NICs, the far LAN is a veth of the usual MTU.
+        // With real NICs, the far LAN is a veth with the default MTU.
         let lan = match self.ports[0].is_veth()? {
             true => self.ports[0].mtu()? as usize,
-            false => ETHERNET_MTU,
+            false => ETHERNET_MTU as usize,
         };
         Ok(wan.saturating_sub(OVERHEAD).min(lan))
     }
 
-    pub fn start(&self, entrant: Entrant, setting: Setting) -> Result<Running> {
+    pub fn start(&self, variant: Variant, scenario: Scenario) -> Result<Running> {
         let (side, mtu, cpus) = (self.side, self.mtu()?, machine::cpus()?);
-        let only_answers = side == Side::Far && !setting.is_end_to_end();
-        let cpus = match setting {
-            Setting::EndToEnd | Setting::Hub => &cpus[..],
+        let only_answers = side == Side::Far && !scenario.is_end_to_end();
+        let cpus = match scenario {
+            Scenario::EndToEnd | Scenario::Hub => &cpus[..],
             _ if only_answers => &cpus[..1],
-            Setting::OneCore => &cpus[1..2],
-            Setting::SpareCores => &cpus[1..],
+            Scenario::OneCore => &cpus[1..2],
+            Scenario::SpareCores => &cpus[1..],
         };
         let namespace = self.ports[0].namespace().confined_to_any(cpus);
         let mut tunnel = self.secrets.tunnel(side)?;
-        if side == Side::Far && setting == Setting::Hub {
+        if side == Side::Far && scenario == Scenario::Hub {
             tunnel.peers.extend((1..HUB_PEERS).map(idle_spoke));
             self.masquerade()?;
         }
@@ -152,18 +154,18 @@ impl Station {
             undo = Some(format!("route delete {prefix}"));
             self.ports[1].add_route(prefix, Some(router))
         };
-        let other: Box<dyn Any> = match entrant.contender() {
+        let other: Box<dyn Any> = match variant.contender() {
             Contender::Tightwire => {
                 tunnel.options.push(format!("mtu = {mtu}"));
                 let binary = crate::network::binary()?;
-                let dataplane = self.dataplane(entrant, only_answers)?;
+                let dataplane = self.dataplane(variant, only_answers)?;
                 tightwire = Some(Gateway::start(binary, &namespace, &[tunnel], dataplane)?);
                 Box::new(())
             }
             Contender::Floor if !only_answers => Box::new(Floor::start(
                 &namespace,
                 self,
-                entrant == Entrant::Overtaking,
+                variant == Variant::ReorderingFloor,
             )?),
             Contender::Floor | Contender::Router => Box::new(route()?),
             Contender::Ipsec => {
@@ -184,7 +186,7 @@ impl Station {
                 Box::new(Stock::start_with_mtu(command, &namespace, &tunnel, mtu)?)
             }
         };
-        let is_scraped = entrant == Entrant::Scraped && !only_answers;
+        let is_scraped = variant == Variant::Scraped && !only_answers;
         Ok(Running {
             tightwire,
             scraper: is_scraped.then(|| Scraper::start(namespace.clone())),
@@ -195,7 +197,7 @@ impl Station {
         })
     }
 
-    /// For as long as the station stands.
+    /// Adds a masquerade rule, which lasts as long as the namespace.
     fn masquerade(&self) -> Result<()> {
         let (lan, hook) = (&self.ports[0], "type nat hook postrouting priority srcnat");
         let rules = format!(
@@ -206,28 +208,28 @@ impl Station {
         lan.namespace().run("nft", [rules])?.success().map(drop)
     }
 
-    fn dataplane(&self, entrant: Entrant, only_answers: bool) -> Result<Dataplane> {
-        if only_answers || entrant == Entrant::KernelPath {
+    fn dataplane(&self, variant: Variant, only_answers: bool) -> Result<Dataplane> {
+        if only_answers || variant == Variant::KernelPath {
             return Ok(Dataplane::KERNEL);
         }
-        let design = match entrant {
-            Entrant::Tightwire(design) => design,
+        let design = match variant {
+            Variant::Tightwire(design) => design,
             _ => Design::Auto,
         };
-        // A few bytes for each start, since the testbed's tables are constants.
+        // `Dataplane` holds static strings, so each start leaks a few bytes.
         let names = self
             .ports
             .iter()
             .map(|port| &*port.name().to_owned().leak());
         Ok(Dataplane {
             ports: names.collect::<Vec<_>>().leak(),
-            threading: design.name(),
-            options: if entrant == Entrant::Scraped {
+            threading: name_of(design).leak(),
+            options: if variant == Variant::Scraped {
                 scraper::SETTINGS
             } else {
                 &[]
             },
-            ..match self.ports[1].is_veth()? && entrant != Entrant::BestPath {
+            ..match self.ports[1].is_veth()? && variant != Variant::BestPath {
                 true => Dataplane::COPY,
                 false => Dataplane::AUTO,
             }
@@ -236,7 +238,7 @@ impl Station {
 }
 
 impl Running {
-    /// Leaves the station as it was. Fails if Tightwire's packets did not take the fast path.
+    /// Restores the namespace. Fails if Tightwire's packets did not take the fast path.
     pub fn stop(mut self) -> Result<()> {
         self.scraper.take().map_or(Ok(()), Scraper::finish)?;
         if let Some(mut gateway) = self.tightwire.take() {
@@ -257,7 +259,7 @@ impl Running {
     }
 }
 
-/// With one address of those reserved for benchmarks.
+/// A peer that never sends. Its address is in the range that RFC 2544 reserves for benchmarks.
 fn idle_spoke(number: u32) -> Peer {
     let address = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + number);
     Peer {
@@ -268,7 +270,7 @@ fn idle_spoke(number: u32) -> Peer {
     }
 }
 
-/// Sets up a tunnel of the kernel's in an empty namespace, to see whether it has such.
+/// Sets up a kernel tunnel in an empty namespace, to find out whether the kernel supports it.
 pub fn try_in_kernel(contender: Contender, namespace: &Namespace) -> Result<()> {
     let (secrets, side) = (Secrets::new(&[])?, Side::Far);
     match contender {
@@ -281,7 +283,7 @@ pub fn wireguard_go_on_one_core() -> Result<std::process::Command> {
     command(Implementation::WireguardGo, 1)
 }
 
-/// With a thread for each CPU.
+/// The command that runs `implementation` with a thread for each CPU.
 fn command(implementation: Implementation, cpus: usize) -> Result<std::process::Command> {
     let (mut command, cpus) = (implementation.command(&peers_folder()?), cpus.to_string());
     match implementation {

@@ -1,4 +1,4 @@
-//! One gateway, against floods of junk and against thousands of peers.
+//! Experiments with thousands of peers, and with floods of junk.
 //!
 //! ```text
 //! host ---------- gateway ---------- router, with the peers and the flood
@@ -21,10 +21,10 @@ use tightwire_tests::{Crowd, Dataplane, Process, Stock, Tunnel, machine};
 use crate::network::contender::{self, Contender};
 
 const START_LIMIT: Duration = Duration::from_secs(600);
-/// The size that the targets are for. Larger ones get fewer rounds.
-const USUAL_PEERS: usize = 10_000;
+/// The targets are for this many peers. Larger numbers get fewer rounds.
+const TARGET_PEERS: usize = 10_000;
 
-struct Scene {
+struct Topology {
     router: Router,
     site: Site,
     tunnel: Tunnel,
@@ -35,7 +35,7 @@ enum Running {
     WireguardGo(Stock),
 }
 
-impl Scene {
+impl Topology {
     fn new() -> Result<Self> {
         let router = Router::new()?;
         let site = router.add_site(0, &Veth::WIRE)?;
@@ -46,19 +46,19 @@ impl Scene {
         })
     }
 
-    /// They become the tunnel's peers.
+    /// Makes `size` simulated peers, and lists them in the tunnel.
     fn crowd(&mut self, size: usize, with_endpoints: bool) -> Result<Crowd> {
         let crowd = Crowd::new(size, &self.router, &self.site, &self.tunnel)?;
         self.tunnel.peers = crowd.peers(with_endpoints);
         Ok(crowd)
     }
 
-    /// Its threads and processes run on the first CPU.
+    /// The router's namespace, confined to the first CPU.
     fn load(&self) -> Result<Namespace> {
         Ok(self.router.namespace().confined_to(machine::cpus()?[0]))
     }
 
-    /// Its threads and processes run on the second.
+    /// The gateway's namespace, confined to the second CPU.
     fn one_core(&self) -> Result<Namespace> {
         Ok(self.site.gateway.confined_to(machine::cpus()?[1]))
     }
@@ -66,7 +66,7 @@ impl Scene {
     fn start(&self, contender: Contender) -> Result<Running> {
         let namespace = self.one_core()?;
         Ok(match contender {
-            Contender::Tightwire => Running::Tightwire(self.up(&namespace, &self.file(""))?.0),
+            Contender::Tightwire => Running::Tightwire(self.up(&namespace, &self.config(""))?.0),
             _ => {
                 let command = contender::wireguard_go_on_one_core()?;
                 Running::WireguardGo(Stock::start(command, &namespace, &self.tunnel)?)
@@ -74,25 +74,28 @@ impl Scene {
         })
     }
 
-    /// With a further line for each peer.
-    fn file(&self, line: &str) -> String {
+    /// Tightwire's configuration, with `line` added to each peer.
+    fn config(&self, line: &str) -> String {
         let head = format!("[[peer]]\n{line}");
         self.tunnel.to_toml().replace("[[peer]]", head.trim_end()) + &Dataplane::COPY.to_toml()
     }
 
-    /// Also returns how long Tightwire took to say that it is ready, as it would to systemd.
-    fn up(&self, namespace: &Namespace, file: &str) -> Result<(Process, Duration)> {
+    /// Starts Tightwire, and also returns how long it took to notify systemd's socket that it is
+    /// ready.
+    fn up(&self, namespace: &Namespace, config: &str) -> Result<(Process, Duration)> {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("notify");
-        let notices = UnixDatagram::bind(&path)?;
-        notices.set_read_timeout(Some(Duration::from_secs(1)))?;
+        let notify_socket = UnixDatagram::bind(&path)?;
+        notify_socket.set_read_timeout(Some(Duration::from_secs(1)))?;
         let mut command = Command::new(crate::network::binary()?);
-        command.arg("up").arg(self.tunnel.name.write_config(file)?);
+        command
+            .arg("up")
+            .arg(self.tunnel.name.write_config(config)?);
         command.env("NOTIFY_SOCKET", path);
 
-        let (start, mut notice) = (Instant::now(), [0; 256]);
+        let (start, mut message) = (Instant::now(), [0; 256]);
         let mut process = namespace.spawn(command)?;
-        while notices.recv(&mut notice).is_err() || !notice.starts_with(b"READY=1") {
+        while notify_socket.recv(&mut message).is_err() || !message.starts_with(b"READY=1") {
             process.ensure_running()?;
             ensure!(start.elapsed() < START_LIMIT, "Tightwire does not start");
         }
@@ -101,7 +104,7 @@ impl Scene {
 }
 
 impl Running {
-    /// In bytes.
+    /// The gateway's resident memory in bytes, without the pages of files.
     fn memory(&self) -> Result<u64> {
         machine::own_memory(match self {
             Self::Tightwire(process) => process.id(),
@@ -110,8 +113,8 @@ impl Running {
     }
 }
 
-/// Tightwire, and its yardstick if that was selected.
-fn entrants(selected: &[Contender]) -> Vec<Contender> {
+/// These experiments compare Tightwire with wireguard-go, as far as those are selected.
+fn compared(selected: &[Contender]) -> Vec<Contender> {
     let both = [Contender::Tightwire, Contender::WireguardGo];
     both.into_iter()
         .filter(|it| selected.contains(it))
@@ -119,5 +122,5 @@ fn entrants(selected: &[Contender]) -> Vec<Contender> {
 }
 
 fn rounds_for(peers: usize, rounds: usize) -> usize {
-    (rounds * USUAL_PEERS / peers).clamp(1, rounds)
+    (rounds * TARGET_PEERS / peers).clamp(1, rounds)
 }

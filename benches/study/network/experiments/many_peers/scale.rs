@@ -1,0 +1,121 @@
+//! Measures the start-up time and memory of a gateway with many idle peers, each with ten routed
+//! prefixes.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use tightwire_benches::{Progress, Quartiles};
+use tightwire_protocol::PublicKey;
+use tightwire_tests::{Crowd, Peer, machine};
+
+use super::super::idle::cpu_time;
+use super::{TARGET_PEERS, Topology, rounds_for};
+use crate::report::{Axis, Basis, Goal, Study};
+
+const PREFIXES: usize = 10;
+const START_SECONDS: f64 = 5.0;
+const PEER_KIB: f64 = 4.0;
+/// A gateway has settled once it uses almost no CPU for this long.
+const IDLE_TIME: Duration = Duration::from_millis(1200);
+
+struct Measurement {
+    peers: usize,
+    seconds: Quartiles,
+    kib_each: Quartiles,
+}
+
+pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
+    let steps = sizes.iter().map(|&peers| rounds_for(peers, rounds));
+    let mut progress = Progress::new("Scale", steps.sum());
+    let (_, baseline) = measure(0)?;
+    let mut measured = Vec::new();
+    for &peers in sizes {
+        let round = |_| {
+            progress.step(format_args!("{peers} peers"));
+            measure(peers)
+        };
+        let rounds = (0..rounds_for(peers, rounds)).map(round);
+        let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
+        measured.push(Measurement {
+            peers,
+            seconds: Quartiles::of(rounds.iter().map(|it| it.0)),
+            kib_each: Quartiles::of(rounds.iter().map(|it| (it.1 - baseline) / peers as f64)),
+        });
+    }
+    drop(progress);
+
+    let axis = Axis::Names("Peers");
+    let mut starts = Basis::OnVeth.table("veth-scale-start", "Start, until ready", axis, "s");
+    let mut memory =
+        Basis::OnVeth.table("veth-scale-memory", "Memory of an idle peer", axis, "KiB");
+    for case in &measured {
+        let peers = case.peers.to_string();
+        starts.add("Tightwire", &*peers, case.seconds);
+        memory.add("Tightwire", peers, case.kib_each);
+    }
+    starts.note(format!(
+        "Each peer has {PREFIXES} IPv4 prefixes, and each prefix a route and a leak guard."
+    ));
+    memory.note(format!(
+        "With its {PREFIXES} prefixes, and without a session: what the process has beyond the \
+         {:.0} MiB of a gateway without peers. The routes in Linux are not counted.",
+        baseline / 1024.0
+    ));
+    add_targets(study, &measured);
+    study.publish(&starts).and(study.publish(&memory))
+}
+
+fn add_targets(study: &mut Study, sizes: &[Measurement]) {
+    let Some(reference) = sizes.iter().find(|it| it.peers == TARGET_PEERS) else {
+        return;
+    };
+    let mut at_most = |measure: String, ratio: Quartiles, limit: f64| {
+        let ratio = ratio.times(limit.recip());
+        study.add_target(Basis::OnVeth, measure, Goal::AtMost(1.0), ratio);
+    };
+    let measure = format!("start with {TARGET_PEERS} peers, over {START_SECONDS} s");
+    at_most(measure, reference.seconds, START_SECONDS);
+    let measure = format!("memory of an idle peer among {TARGET_PEERS}, over {PEER_KIB} KiB");
+    at_most(measure, reference.kib_each, PEER_KIB);
+    for case in sizes.iter().filter(|it| it.peers > TARGET_PEERS) {
+        let against = format!(
+            "for each of {} peers, over each of {TARGET_PEERS}",
+            case.peers
+        );
+        let in_proportion = reference.seconds.median * case.peers as f64 / TARGET_PEERS as f64;
+        at_most(format!("start {against}"), case.seconds, in_proportion);
+        at_most(
+            format!("memory {against}"),
+            case.kib_each,
+            reference.kib_each.median,
+        );
+    }
+}
+
+/// Returns the seconds until the gateway is ready, and its memory in KiB once it has settled.
+fn measure(peers: usize) -> Result<(f64, f64)> {
+    let mut topology = Topology::new()?;
+    let peer = |number| Peer {
+        public_key: PublicKey::from_bytes(rand::random()),
+        preshared_key: None,
+        endpoint: None,
+        allowed_ips: Crowd::prefixes(number).take(PREFIXES).collect(),
+    };
+    topology.tunnel.peers = (0..peers).map(peer).collect();
+    let (mut process, took) = topology.up(&topology.site.gateway, &topology.config(""))?;
+    let mut used = Duration::ZERO;
+    loop {
+        thread::sleep(IDLE_TIME);
+        process.ensure_running()?;
+        let before = std::mem::replace(&mut used, cpu_time(process.id())?);
+        if used.saturating_sub(before) < IDLE_TIME / 20 {
+            break;
+        }
+    }
+    let memory = machine::own_memory(process.id())?;
+    drop((process, topology));
+    // Linux frees the routes in the background, which would slow the next start.
+    thread::sleep(took / 4);
+    Ok((took.as_secs_f64(), memory as f64 / 1024.0))
+}
