@@ -23,7 +23,7 @@ use crate::setup::Setup;
 
 /// The packets of a burst. They fit into a tap's queue and into the NIC's receive ring.
 pub const BURST: usize = 512;
-const BURSTS: usize = 41;
+const BURSTS: usize = 25;
 /// The TCP header has the timestamp option.
 const IP_AND_TCP: usize = 20 + 32;
 /// Time for the guest to go idle after its last packet, and for the far gateway to forward the ACKs.

@@ -138,7 +138,9 @@ fn check_outcome(job: &Job, status: ExitStatus, results: &Path, console: &Path) 
         _ => format!("QEMU failed ({status})"),
     };
     let console = String::from_utf8_lossy(&fs::read(console)?).replace('\r', "");
-    eprintln!("\n--- the guest's console\n{console}");
+    if !console.is_empty() {
+        eprintln!("\n--- the guest's console\n{console}");
+    }
     bail!(failure)
 }
 
