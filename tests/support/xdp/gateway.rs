@@ -18,8 +18,9 @@ use socket2::{Domain, Socket, Type};
 use tightwire_io::xdp::{DeviceSettings, InterfaceSettings, Kind, Plain, Program, RpFilter, Tag};
 
 use super::frames::{Frame, V4, V6};
+use crate::in_repository;
 
-const OBJECT: &[u8] = include_bytes!("../../../crates/io/src/xdp/program.o");
+const OBJECT: &str = "crates/io/src/xdp/program.o";
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 
@@ -226,7 +227,9 @@ fn load_copy(program: &mut Program, ifindex: u32) -> Object {
         .into_iter()
         .map(|id| MapHandle::from_map_id(id).unwrap())
         .collect();
-    let mut copy = ObjectBuilder::default().open_memory(OBJECT).unwrap();
+    let mut copy = ObjectBuilder::default()
+        .open_file(in_repository(OBJECT))
+        .unwrap();
     for mut map in copy.maps_mut() {
         let original = maps.iter().find(|other| other.name() == map.name());
         map.reuse_fd(original.unwrap().as_fd()).unwrap();

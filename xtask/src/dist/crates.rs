@@ -12,8 +12,9 @@ use crate::{cache, packages};
 pub fn check_packages() -> Result<()> {
     let target = super::directory()?.join("crates");
     forget_earlier_archives(&target)?;
-    let mut package = cargo("package --workspace --locked --allow-dirty --target-dir");
-    package.arg(target).run()
+    let mut package = cargo("package --workspace --locked --allow-dirty");
+    package.args(["--exclude=tightwire-benches", "--exclude=tightwire-tests"]);
+    package.arg("--target-dir").arg(target).run()
 }
 
 /// Cargo serves the archives through a temporary registry, and never unpacks or builds a version
