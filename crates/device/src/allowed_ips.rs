@@ -9,8 +9,8 @@ use ipnet::IpNet;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::PeerId;
 
-/// With more changed prefixes the table is rebuilt, since each costs a search for its supernet.
-const MAX_PATCHED: usize = 1024;
+/// With more changed prefixes the table is rebuilt, since each patch moves half of it on average.
+const MAX_PATCHED: usize = 32;
 
 /// Packed, since there is one for each prefix.
 #[derive(Clone, Copy)]
@@ -29,6 +29,9 @@ pub struct AllowedIps {
     table: Arc<PrefixTable<PeerId>>,
     /// The prefixes that have changed since `table` was made. It stops growing past `MAX_PATCHED`.
     changed: Vec<IpNet>,
+    /// The previous table, and the prefixes in which `table` differs from it. Patching it is far
+    /// cheaper than copying `table` into fresh pages, so two tables take turns.
+    spare: Option<(Arc<PrefixTable<PeerId>>, Vec<IpNet>)>,
 }
 
 impl AllowedIps {
@@ -59,17 +62,30 @@ impl AllowedIps {
     /// A new table for the lanes, if any prefix has changed since the last call.
     pub fn take_new_table(&mut self) -> Option<Arc<PrefixTable<PeerId>>> {
         let changed = std::mem::take(&mut self.changed);
-        self.table = Arc::new(match changed.len() {
+        match changed.len() {
             0 => return None,
             1..=MAX_PATCHED => {
-                // Merging nested prefixes keeps any entry from being visited twice.
-                let changed = IpNet::aggregate(&changed);
-                let patch = changed.iter().flat_map(|&prefix| self.entries_for(prefix));
-                self.table.patched(&changed, &patch.collect())
+                let table = Arc::new(self.patched_table(&changed));
+                self.spare = Some((std::mem::replace(&mut self.table, table), changed));
             }
-            _ => self.entries(..).collect(),
-        });
+            _ => {
+                self.spare = None;
+                self.table = Arc::new(self.entries(..).collect());
+            }
+        }
         Some(Arc::clone(&self.table))
+    }
+
+    fn patched_table(&mut self, changed: &[IpNet]) -> PrefixTable<PeerId> {
+        // The spare is not available while a lane still uses it.
+        let spare = (self.spare.take()).and_then(|(it, stale)| Some((Arc::into_inner(it)?, stale)));
+        let (mut table, mut stale) = spare.unwrap_or_else(|| ((*self.table).clone(), Vec::new()));
+        stale.extend(changed);
+        // Merging nested prefixes keeps any entry from being visited twice.
+        for prefix in IpNet::aggregate(&stale) {
+            table.patch(prefix, &self.entries_for(prefix).collect());
+        }
+        table
     }
 
     /// The entries that decide the lookups within `prefix`.
@@ -114,6 +130,7 @@ mod tests {
     #[test]
     fn a_patched_table_answers_as_a_rebuilt_one() {
         let (mut rng, mut allowed) = (StdRng::seed_from_u64(1), AllowedIps::default());
+        let mut held_by_lanes = Vec::new();
         for round in 0..1000 {
             let changes = if round % 200 == 100 {
                 2 * MAX_PATCHED
@@ -136,6 +153,7 @@ mod tests {
                     assert_eq!(table.lookup(address), rebuilt.lookup(address), "{address}");
                 }
             }
+            held_by_lanes.extend((round % 7 == 0).then_some(table));
         }
     }
 }

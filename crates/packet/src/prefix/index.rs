@@ -100,16 +100,15 @@ impl<A: Address> Index<A> {
         index
     }
 
-    /// The index for `entries`, whose bounds differ from this one's only at the edges of the
-    /// sorted `spans` and within them. `count` is about how many differ.
-    pub fn patched<V>(&self, entries: &[(A, V)], spans: &[(A, A)], count: usize) -> Self {
-        if (self.drift + count) * REBUILD_RATIO > entries.len() {
-            return Self::new(entries);
+    /// Follows a change of the bounds from `span.0` to `span.1`, after which the table has
+    /// `entries`. `counts` are how many bounds were there before, and how many are there now.
+    pub fn patch<V>(&mut self, entries: &[(A, V)], span: (A, A), (old, new): (usize, usize)) {
+        self.drift += old.max(new);
+        if self.drift * REBUILD_RATIO > entries.len() {
+            *self = Self::new(entries);
+        } else {
+            self.patch_node(0, entries, 0, span, new.wrapping_sub(old) as u32);
         }
-        let mut index = self.clone();
-        index.drift += count;
-        index.patch_node(0, entries, 0, spans);
-        index
     }
 
     /// A position such that the address is in that range, or in one of the next [`BUCKET`].
@@ -157,45 +156,34 @@ impl<A: Address> Index<A> {
         HAS_NODE + number
     }
 
-    /// Fills the buckets that `spans` touch again, and moves the others to their new positions.
+    /// Fills the buckets that `span` touches again, and moves the later ones by `distance`.
     fn patch_node<V>(
         &mut self,
         number: u32,
-        mut entries: &[(A, V)],
+        entries: &[(A, V)],
         mut position: usize,
-        spans: &[(A, A)],
+        span: (A, A),
+        distance: u32,
     ) {
         let node = self.nodes[number as usize];
-        let (buckets, mut offset) = (node.buckets(), 0);
-        while offset < buckets.len() {
-            let passed = spans.partition_point(|it| node.offset(it.1.saturating_next()) < offset);
-            let touched = spans
-                .get(passed)
-                .map_or(buckets.len(), |it| node.offset(it.0));
-            let bucket = buckets.start + offset;
-            if offset < touched {
-                let distance = (position as u32).wrapping_sub(self.position_of(bucket));
-                self.move_buckets(bucket..buckets.start + touched, distance);
-                let count = entries.partition_point(|it| node.offset(bound(it)) < touched);
-                (entries, position, offset) = (&entries[count..], position + count, touched);
-                continue;
-            }
-            let inside = node.take_bucket(&mut entries, offset);
+        let (buckets, first, last) = (node.buckets(), node.offset(span.0), node.offset(span.1));
+        let unchanged = entries.partition_point(|it| node.offset(bound(it)) < first);
+        let mut entries = &entries[unchanged..];
+        position += unchanged;
+        for offset in first..=last {
+            let (bucket, inside) = (
+                buckets.start + offset,
+                node.take_bucket(&mut entries, offset),
+            );
             match self.buckets[bucket].checked_sub(HAS_NODE) {
                 Some(child) if inside.len() > BUCKET => {
-                    self.patch_node(child, inside, position, spans);
+                    self.patch_node(child, inside, position, span, distance);
                 }
                 _ => self.buckets[bucket] = self.add_bucket(inside, position),
             }
-            (position, offset) = (position + inside.len(), offset + 1);
+            position += inside.len();
         }
-    }
-
-    fn position_of(&self, bucket: usize) -> u32 {
-        match self.buckets[bucket].checked_sub(HAS_NODE) {
-            Some(child) => self.position_of(self.nodes[child as usize].start as usize),
-            None => self.buckets[bucket],
-        }
+        self.move_buckets(buckets.start + last + 1..buckets.end, distance);
     }
 
     fn move_buckets(&mut self, buckets: Range<usize>, distance: u32) {

@@ -1,4 +1,4 @@
-//! Longest-prefix match on an immutable table.
+//! Longest-prefix match on a table that is rarely changed.
 //!
 //! Nested prefixes are flattened into disjoint ranges, so a lookup is a search
 //! in one array, whatever the prefix lengths. A table of n prefixes has at most 2n + 1 ranges.
@@ -25,6 +25,7 @@ const SCANNED: usize = 16;
 /// A table with up to this many ranges, about 100 KiB, is likely to stay in the cache.
 const CACHED: usize = 8192;
 
+#[derive(Clone)]
 pub struct PrefixTable<T> {
     v4: Ranges<u32, T>,
     v6: Ranges<u128, T>,
@@ -102,6 +103,7 @@ impl<T: Clone> Default for PrefixTable<T> {
     }
 }
 
+#[derive(Clone)]
 struct Ranges<A, T> {
     /// Each range's last address and value. With an index, the final range is repeated, so that
     /// a lookup can always read a whole bucket.

@@ -1,4 +1,4 @@
-//! Derives a table from another in which a few prefixes differ, at about the cost of a copy.
+//! Changes one prefix's addresses in a table. The later ranges move, but are not flattened again.
 
 use ipnet::IpNet;
 
@@ -6,54 +6,50 @@ use super::index::{Address, BUCKET, Index};
 use super::{PrefixTable, Ranges};
 
 impl<T: Clone + PartialEq> PrefixTable<T> {
-    /// A table that answers as `patch` does within the `changed` prefixes, and elsewhere as this
-    /// one does. `changed` must be sorted and disjoint, as [`IpNet::aggregate`] returns it.
-    pub fn patched(&self, changed: &[IpNet], patch: &Self) -> Self {
-        let (mut v4, mut v6) = (Vec::new(), Vec::new());
-        for prefix in changed {
-            match prefix {
-                IpNet::V4(net) => v4.push((net.network().to_bits(), net.broadcast().to_bits())),
-                IpNet::V6(net) => v6.push((net.network().to_bits(), net.broadcast().to_bits())),
+    /// Makes the addresses within `prefix` have the values that they have in `source`.
+    pub fn patch(&mut self, prefix: IpNet, source: &Self) {
+        match prefix {
+            IpNet::V4(it) => {
+                (self.v4).patch(it.network().into(), it.broadcast().into(), &source.v4)
             }
-        }
-        Self {
-            v4: self.v4.patched(&v4, &patch.v4),
-            v6: self.v6.patched(&v6, &patch.v6),
+            IpNet::V6(it) => {
+                (self.v6).patch(it.network().into(), it.broadcast().into(), &source.v6)
+            }
         }
     }
 }
 
 impl<A: Address, T: Clone + PartialEq> Ranges<A, T> {
-    /// Each of `spans` is a first and a last address.
-    fn patched(&self, spans: &[(A, A)], patch: &Self) -> Self {
-        let max_added = patch.entries.len() + 2 * spans.len();
-        let mut entries = Vec::with_capacity(self.entries.len() + max_added + BUCKET);
-        for &(first, last) in spans {
-            if let Some(before) = first.previous() {
-                self.append_to(&mut entries, before);
-            }
-            patch.append_to(&mut entries, last);
+    fn patch(&mut self, first: A, last: A, source: &Self) {
+        // The ranges on both sides are replaced too, since they may be cut or merged.
+        let (before, after) = (first.previous(), last.saturating_next());
+        let (from, to) = (self.position(before.unwrap_or(first)), self.position(after));
+        let mut new = Vec::from_iter(before.map(|before| (before, self.entries[from].1.clone())));
+        let inside = &source.entries[source.position(first)..=source.position(last)];
+        let inside = inside
+            .iter()
+            .map(|(end, value)| (last.min(*end), value.clone()));
+        for range in inside.chain((after != last).then(|| self.entries[to].clone())) {
+            // Equal neighbours merge, so that a removed prefix leaves no bounds behind.
+            new.pop_if(|(_, value)| *value == range.1);
+            new.push(range);
         }
-        self.append_to(&mut entries, A::MAX);
-        let removed = self.entries.len().saturating_sub(entries.len() + BUCKET);
-        Self::new(entries, |entries| match &self.index {
-            Some(index) => index.patched(entries, spans, max_added - 1 + removed),
+
+        let (mut entries, index) = (std::mem::take(&mut self.entries), self.index.take());
+        entries.truncate(entries.len() - index.as_ref().map_or(0, |_| BUCKET));
+        let bounds = (to - from, new.len() - 1);
+        entries.splice(from..=to, new);
+        *self = Self::new(entries, |entries| match index {
+            Some(mut index) => {
+                index.patch(entries, (first, after), bounds);
+                index
+            }
             None => Index::new(entries),
-        })
+        });
     }
 
-    /// Extends `entries` up to the address `last` with this table's ranges.
-    fn append_to(&self, entries: &mut Vec<(A, Option<T>)>, last: A) {
-        let end = entries.last().map(|&(end, _)| end);
-        if end >= Some(last) {
-            return;
-        }
-        let from = self.entries.partition_point(|it| Some(it.0) <= end);
-        let to = self.entries.partition_point(|it| it.0 < last);
-        // Equal neighbours merge, so that a removed prefix leaves no bounds behind.
-        entries.pop_if(|(_, value)| *value == self.entries[from].1);
-        entries.extend_from_slice(&self.entries[from..to]);
-        entries.push((last, self.entries[to].1.clone()));
+    fn position(&self, address: A) -> usize {
+        self.entries.partition_point(|&(last, _)| last < address)
     }
 }
 
@@ -99,11 +95,11 @@ mod tests {
                 entries.remove(&removed);
                 entries.insert(added, rng.random_range(0..3));
 
-                let changed = IpNet::aggregate(&vec![removed, added]);
-                let overlaps = |net: &IpNet, it: &IpNet| it.contains(net) || net.contains(it);
-                let mut patch = entries.clone();
-                patch.retain(|net, _| changed.iter().any(|it| overlaps(net, it)));
-                table = table.patched(&changed, &patch.into_iter().collect());
+                for changed in [removed, added] {
+                    let mut source = entries.clone();
+                    source.retain(|net, _| changed.contains(net) || net.contains(&changed));
+                    table.patch(changed, &source.into_iter().collect());
+                }
 
                 let rebuilt: PrefixTable<_> = entries.clone().into_iter().collect();
                 assert_agree(&table.v4, &rebuilt.v4);

@@ -75,7 +75,7 @@ impl ControlServer {
             let _ = uapi::converse(caller.stream(), get, set);
             // A connection without a request may come from `wg-quick down`.
             if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get()) {
-                wg_quick_down.watch();
+                wg_quick_down.watch(caller.stream());
             }
         };
         control_socket::serve(&claim, serve)?;

@@ -45,8 +45,6 @@ pub struct Router {
     /// The firewall, a NIC or an interface has changed since the ports were last updated.
     are_ports_stale: bool,
     forwarding_table: Arc<ForwardingTable>,
-    /// Earlier tables that a lane still has. Freeing one would take a lane too long.
-    retired: Vec<Arc<ForwardingTable>>,
     neighbours: HashMap<NeighbourId, NeighbourUse>,
 }
 
@@ -71,7 +69,6 @@ impl Router {
             exits: Exits::new(),
             are_ports_stale: false,
             forwarding_table: Arc::default(),
-            retired: Vec::new(),
             neighbours: HashMap::new(),
         })
     }
@@ -230,8 +227,7 @@ impl Router {
         table.forwarding = self.forwarding();
         table.bypass = self.fast_path.filters.bypass();
         self.neighbours = neighbours;
-        (self.retired).push(mem::replace(&mut self.forwarding_table, Arc::new(table)));
-        self.retired.retain(|old| Arc::strong_count(old) > 1);
+        self.forwarding_table = Arc::new(table);
         lanes.send(Update::ForwardingTable(Arc::clone(&self.forwarding_table)));
         self.refresh_used_neighbours();
     }
@@ -239,7 +235,6 @@ impl Router {
     /// Checks what causes no netlink event. Returns whether [`publish`](Self::publish) must follow.
     pub fn tick(&mut self, lanes: &Lanes) -> bool {
         self.conntrack.forget_offloads();
-        self.retired.retain(|old| Arc::strong_count(old) > 1);
         self.refresh_used_neighbours();
         self.update_ports(lanes) || self.forwarding() != self.forwarding_table.forwarding
     }

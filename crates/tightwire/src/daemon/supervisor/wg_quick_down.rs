@@ -7,15 +7,20 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use tightwire_sys::sockopt;
+
 /// How long a finished `wg-quick down` is remembered. It may exit before the gateway notices the
 /// deletion, which can take about a second.
 const RECENT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const SOL_SOCKET: i32 = 1;
+const SO_PEERCRED: i32 = 17;
 
 pub struct WgQuickDown {
     tunnel: String,
@@ -36,8 +41,9 @@ impl WgQuickDown {
     }
 
     /// Looks for a `wg-quick down` of this tunnel. If there is one, this returns when it has ended.
-    pub fn watch(&self) {
-        if self.is_running() {
+    /// `client` is the connection that has just closed without a request.
+    pub fn watch(&self, client: &UnixStream) {
+        if self.is_running() || is_wg_set(client) {
             return;
         }
         let Some((process, file)) = self.find() else {
@@ -91,6 +97,14 @@ impl WgQuickDown {
         }
         file_to_take_down(&fs::read(process.join("cmdline")).ok()?, &self.tunnel)
     }
+}
+
+/// `wg set` also connects once without a request. Scanning /proc for it would double its time.
+fn is_wg_set(client: &UnixStream) -> bool {
+    // The process ID is zero for a client in another PID namespace, which rustix cannot represent.
+    let credentials = sockopt::get(client, SOL_SOCKET, SO_PEERCRED);
+    let command_line = credentials.and_then(|[pid, _, _]| fs::read(format!("/proc/{pid}/cmdline")));
+    command_line.is_ok_and(|it| it.split(|&byte| byte == 0).nth(1) == Some(b"set"))
 }
 
 /// Returns wg-quick's file, if this command line is a `wg-quick down` of the tunnel.
