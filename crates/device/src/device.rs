@@ -246,7 +246,7 @@ impl Device {
         self.protocol.set_wall_clock(now, unix);
     }
 
-    /// Queues any datagram that is not a data message, for [`handle_timeout`](Self::handle_timeout).
+    /// Takes any datagram that is not a data message. [`Self::handle_timeout`] processes it.
     pub fn handle_datagram(&mut self, now: Instant, from: Endpoint, message: &[u8]) {
         self.protocol.handle_datagram(now, from, message);
     }

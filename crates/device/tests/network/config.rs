@@ -1,4 +1,4 @@
-//! The address plan, and the operators' settings. A gateway sees a change when it reloads or starts.
+//! The address plan and the settings. A gateway sees a change when it reloads or starts.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

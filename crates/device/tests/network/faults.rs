@@ -1,4 +1,4 @@
-//! What can go wrong. Each fault ends by itself, and strikes at one site, or between it and another.
+//! What can go wrong. Each fault ends by itself, and affects one site or one link.
 
 use std::time::Duration;
 

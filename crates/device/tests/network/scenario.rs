@@ -1,4 +1,5 @@
-//! What happens to a network: a storm of faults, the proof that traffic resumes, a calm, a pause, and again.
+//! The cycle that a network goes through: a storm of faults, the proof that traffic resumes, a
+//! calm without faults, and a pause without traffic.
 
 use std::time::Duration;
 

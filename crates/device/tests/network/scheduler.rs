@@ -18,8 +18,8 @@ use crate::random::{Random, micros, millis, seconds};
 use crate::tally::Tally;
 
 const NEVER: Duration = Duration::MAX;
-/// Each timeout that finds nothing makes the next one later, up to this. A lane would otherwise wake
-/// 80,000 times while another is stalled.
+/// Each timeout that finds nothing makes the next one later, up to this. A lane would otherwise
+/// wake 80,000 times while another is stalled.
 const MAX_OVERSLEEP: Duration = millis(40);
 /// Far more than the longest burst takes.
 const MAX_STEPS_WITHOUT_INPUT: usize = 100_000;

@@ -76,8 +76,8 @@ impl Wan {
         }
         if self.corruption.hits(now, random) {
             tally.count("datagrams corrupted");
-            let place = random.below(datagram.payload.len());
-            datagram.payload[place] ^= 1 << random.below(8);
+            let index = random.below(datagram.payload.len());
+            datagram.payload[index] ^= 1 << random.below(8);
         }
         if self.reordering.hits(now, random) {
             tally.count("datagrams held back");

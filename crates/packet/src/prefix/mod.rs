@@ -264,7 +264,7 @@ mod tests {
         }
     }
 
-    /// Few free bits, at both ends, so that prefixes nest, touch, repeat and reach the last address.
+    /// Only the outer bits vary, so that prefixes nest, touch, repeat and reach the last address.
     fn address(random: &mut StdRng) -> IpAddr {
         let middle = if random.random() { u128::MAX } else { 0 };
         let (top, bottom) = (random.random_range(0..8u128), random.random_range(0..8u128));

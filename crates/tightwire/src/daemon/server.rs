@@ -23,7 +23,7 @@ use crate::api::uapi;
 
 /// The limit for the process. Each capture makes the lanes copy every packet that it matches.
 const MAX_CAPTURES: usize = 4;
-/// A tap's queue holds the packets of this long at 4 million packets a second.
+/// How long an idle capture sleeps. At 4 million packets a second, its queue fills in this time.
 const CAPTURE_PAUSE: Duration = Duration::from_millis(2);
 /// An empty record is sent this often, which shows when the client has gone.
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -82,7 +82,7 @@ impl ControlServer {
         Ok(claim)
     }
 
-    /// If the tunnel has stopped, the client gets no answer, and takes that to mean so.
+    /// If the tunnel has stopped, the connection is closed without an answer.
     fn serve(&self, id: TunnelId, name: &str, caller: Caller) {
         let verb = match caller.read_verb() {
             Ok(verb) => verb,

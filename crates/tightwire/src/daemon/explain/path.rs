@@ -74,7 +74,7 @@ impl Trace<'_> {
             let address = gateway.unwrap_or(self.question.destination);
             self.reaches(NeighbourId { device, address })?;
         }
-        Err("the fast path does not model a routing rule or filter on its way".into())
+        Err("the fast path does not model a routing rule or filter that applies to it".into())
     }
 
     pub(super) fn sends_encrypted(
@@ -92,7 +92,7 @@ impl Trace<'_> {
         if route.template.ip_and_udp_len() + data::OVERHEAD + padded > route.mtu.into() {
             let mtu = route.mtu;
             return Err(format!(
-                "once sealed it exceeds the path's MTU of {mtu}; lower the tunnel's"
+                "once encrypted it exceeds the path's MTU of {mtu}; lower the tunnel's"
             ));
         }
         Ok(())

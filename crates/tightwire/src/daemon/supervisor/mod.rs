@@ -136,7 +136,7 @@ impl Supervisor {
         }
     }
 
-    /// The stop was either requested with `tightwire down`, or follows the deletion of the interface.
+    /// Either `tightwire down` has requested the stop, or the interface has been deleted.
     fn stop_one(&mut self, id: TunnelId, is_requested: bool) -> Result<(), Failure> {
         let Some(index) = self.tunnels.iter().position(|it| it.id == id) else {
             return Ok(());

@@ -1,7 +1,8 @@
 //! Serves `wg` while the PreUp hooks run, and combines what they set with the tunnel's file.
 //!
-//! wg-quick makes the interface, runs these hooks, and then adds the file with `wg addconf`. The hooks
-//! may also set up the ports, so they run before the gateway does, and their changes are collected.
+//! wg-quick makes the interface, runs these hooks, and then adds the file with `wg addconf`. The
+//! hooks may also set up the ports, so they run before the gateway does, and what they set is
+//! recorded.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
