@@ -38,20 +38,19 @@ pub enum Action {
     SaveState,
 }
 
-/// A queue that gives its memory back after a burst, such as one action for every peer.
+/// A queue that frees its memory when it is empty. It may have held an action for every peer, and
+/// an action's unused bytes may hold remains of a key from the stack.
 #[derive(Default)]
 pub(crate) struct ActionQueue(VecDeque<Action>);
 
 impl ActionQueue {
-    const IDLE_CAPACITY: usize = 16;
-
     pub fn push(&mut self, action: Action) {
         self.0.push_back(action);
     }
 
     pub fn pop(&mut self) -> Option<Action> {
         if self.0.is_empty() {
-            self.0.shrink_to(Self::IDLE_CAPACITY);
+            self.0.shrink_to_fit();
         }
         self.0.pop_front()
     }

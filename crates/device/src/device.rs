@@ -133,15 +133,8 @@ impl Device {
         for peer in change.peers {
             self.change_peer(now, peer, &mut new_peer_id);
         }
-        // This follows the peers' endpoints, so that no packet for a new peer lacks one.
-        if let Some(table) = self.peers.take_new_table() {
-            self.routes.note_new_allowed_ips();
-            (self.actions).push(Action::Update(Update::AllowedIps(self.identity.id, table)));
-        }
-        self.saving.note_change();
-        if (self.saving).is_quick(self.peers.count().max(self.peers.prefix_count())) {
-            self.actions.push(Action::SaveState);
-        }
+        let size = self.peers.count().max(self.peers.prefix_count());
+        self.saving.note_new_settings(size);
     }
 
     /// The change to pass to [`reload`](Self::reload) with this file.
@@ -271,10 +264,7 @@ impl Device {
         if is_alive != self.failover.has_carrier() {
             self.actions.push(Action::SetCarrier(is_alive));
         }
-        (self.saving).note_handshakes(self.protocol.counters().completed());
-        if self.saving.due().is_some_and(|due| due <= now) {
-            self.actions.push(Action::SaveState);
-        }
+        (self.saving).handle_timeout(now, self.protocol.counters().completed());
     }
 
     /// To be called about once a second. It rechecks the routes of the peers in use.
@@ -349,9 +339,18 @@ impl Device {
                         self.dns.handle_lost(id, peer);
                     }
                 }
-                None => return self.actions.pop(),
+                None => break,
             }
         }
+        let action = self.actions.pop().or_else(|| self.poll_allowed_ips());
+        action.or_else(|| self.saving.take_request().then_some(Action::SaveState))
+    }
+
+    /// The table follows the peers' endpoints, so that no packet for a new peer lacks one.
+    fn poll_allowed_ips(&mut self) -> Option<Action> {
+        let table = self.peers.take_new_table()?;
+        self.routes.note_new_allowed_ips();
+        Some(Action::Update(Update::AllowedIps(self.identity.id, table)))
     }
 
     /// The next host name to resolve. A caller that has no room for it may poll in a later round.

@@ -20,6 +20,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct SaveSchedule {
     is_enabled: bool,
+    is_requested: bool,
     due: Option<Instant>,
     not_before: Instant,
     last_duration: Duration,
@@ -38,16 +39,23 @@ impl SaveSchedule {
         self.due = self.is_enabled.then_some(self.not_before);
     }
 
-    /// A completed handshake may have made a peer active, which the state records.
-    pub fn note_handshakes(&mut self, completed: u64) {
+    /// Requests a save at once if that is quick. `size` is the number of peers or prefixes.
+    pub fn note_new_settings(&mut self, size: usize) {
+        self.note_change();
+        let is_quick = size <= SMALL_DEVICE || self.last_duration <= QUICK_SAVE;
+        self.is_requested |= self.is_enabled && is_quick;
+    }
+
+    /// `completed` counts the handshakes. A new one may have made a peer active.
+    pub fn handle_timeout(&mut self, now: Instant, completed: u64) {
         if std::mem::replace(&mut self.completed_handshakes, completed) != completed {
             self.note_change();
         }
+        self.is_requested |= self.due.is_some_and(|due| due <= now);
     }
 
-    /// Whether to save a change at once. `size` is the number of peers or prefixes.
-    pub fn is_quick(&self, size: usize) -> bool {
-        self.is_enabled && (size <= SMALL_DEVICE || self.last_duration <= QUICK_SAVE)
+    pub fn take_request(&mut self) -> bool {
+        std::mem::take(&mut self.is_requested)
     }
 
     pub fn due(&self) -> Option<Instant> {

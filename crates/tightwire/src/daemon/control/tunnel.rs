@@ -15,6 +15,7 @@ use tightwire_host::routing::EndpointRoute;
 use tightwire_io::udp::{Inbox, Listener};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Instant, PeerId};
+use tightwire_sandbox::secrets::without_traces;
 use tightwire_sandbox::threads::watchdog;
 use tightwire_sys::{Context, Error, clock};
 
@@ -97,7 +98,9 @@ impl Tunnel {
             error.errno().map_or(Errno::IO, Errno::from_raw_os_error)
         })?;
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
-        (self.device).apply(clock::now(), change, port, || shared.new_peer_id(id));
+        without_traces(|| {
+            (self.device).apply(clock::now(), change, port, || shared.new_peer_id(id))
+        });
         self.finish_change(listener, shared);
         Ok(())
     }
@@ -116,8 +119,10 @@ impl Tunnel {
             return Err(error.into());
         }
         (self.sockets).set_transparent(!file.settings.source_addresses.is_empty());
-        (self.device).reload(clock::now(), (file, change), port, || {
-            shared.new_peer_id(id)
+        without_traces(|| {
+            (self.device).reload(clock::now(), (file, change), port, || {
+                shared.new_peer_id(id)
+            })
         });
         self.finish_change(listener, shared);
         Ok(())
@@ -135,7 +140,9 @@ impl Tunnel {
             None
         });
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
-        (self.device).restore(clock::now(), recovery, port, || shared.new_peer_id(id));
+        without_traces(|| {
+            (self.device).restore(clock::now(), recovery, port, || shared.new_peer_id(id))
+        });
         self.finish_change(listener, shared);
     }
 
@@ -152,7 +159,9 @@ impl Tunnel {
         Ok(listener)
     }
 
-    /// Switches to the new sockets, if there are any, and carries out the change's actions.
+    /// Switches to the new sockets, if there are any, and carries out the change's actions. The
+    /// change's keys must have been wiped from the stack, or the padding of a new table or route
+    /// could preserve them.
     fn finish_change(&mut self, listener: Option<Listener>, shared: &mut Shared) {
         if let Some(listener) = listener {
             provision::follow_listen_port(&self.interface.plan(&self.device))
