@@ -1,15 +1,12 @@
 //! The whole engine path in memory on one core, ring to ring, against bare seal.
 //!
 //! Two gateways have shaken hands. A full receive ring of packets goes through the one and then the
-//! other, and each packet that comes out is compared with the one that went in. Only the turns of
+//! other, and each packet that comes out is compared with the one that went in. Only the polls of
 //! the lane in question are timed, not the copying that stands for a NIC's DMA.
 //!
 //! The frames cycle through a UMEM of the real size, so the lane finds none of them in its
 //! first-level cache. The yardsticks work on payloads that lie close together.
 
-#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
-#[path = "../crates/dataplane/tests/engine/rig/mod.rs"]
-mod rig;
 mod support;
 
 use std::hint::black_box;
@@ -24,12 +21,12 @@ use rand::{RngExt, SeedableRng};
 use tightwire_crypto::Backend;
 use tightwire_dataplane::geometry::RX_RING;
 use tightwire_dataplane::{Ingress, TunnelId};
+use tightwire_engine_rig::wire::ethernet;
+use tightwire_engine_rig::*;
 use tightwire_meter::{Direction, Payloads};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::data::Header;
 
-use crate::rig::wire::ethernet;
-use crate::rig::*;
 use crate::support::{RatioTable, Sample};
 
 /// The packets in one sample.
@@ -40,7 +37,7 @@ const IMIX: &[usize] = &[40, 40, 40, 40, 40, 40, 40, 576, 576, 576, 576, 1420];
 
 struct Case {
     name: &'static str,
-    /// Of inner packets, in random order. Their family is that of the outer ones.
+    /// The lengths of the inner packets, used in random order. Inner and outer family are the same.
     lengths: &'static [usize],
     setup: Setup,
 }
@@ -61,7 +58,7 @@ fn cases() -> [Case; 6] {
         case("1420 B", &[1420], |_| {}),
         case("48 B, IPv6", &[48], |setup| setup.outer = Family::V6),
         case("48 B, 64 tunnels", &[48], |setup| setup.tunnels = 64),
-        case("1420 B, two umems", &[1420], |setup| {
+        case("1420 B, two UMEMs", &[1420], |setup| {
             setup.split_umems = true
         }),
     ]
@@ -88,7 +85,7 @@ struct Gateways {
 impl Gateways {
     fn new(case: &Case) -> Gateways {
         let (mut rig, packets) = (Rig::connected(case.setup), case.packets());
-        // Once by the book, which also checks the outer headers and their checksums.
+        // Once independently, which also checks the outer headers and their checksums.
         for (tunnel, packet) in &packets {
             rig.sites[A].arrive_on_lan(*tunnel, &packet.bytes());
         }
@@ -105,13 +102,13 @@ impl Gateways {
 
     fn sample(&mut self, direction: Direction) -> Sample {
         let (now, [a, b]) = (self.rig.now, &mut self.rig.sites);
-        let turn = |site: &mut Gateway| Sample::of(BURST, || while site.poll(now) {});
+        let poll = |site: &mut Gateway| Sample::of(BURST, || while site.poll(now) {});
 
         for (tunnel, frame, _) in &self.burst {
             let ingress = Ingress::PortPlain { virtual_nic: false };
             a.ports().arrive(LAN, *tunnel, ingress, frame);
         }
-        let encrypting = turn(a);
+        let encrypting = poll(a);
 
         let mut tunnels = self.burst.iter().map(|&(tunnel, ..)| tunnel);
         a.ports().drain(WAN, |frame| {
@@ -122,7 +119,7 @@ impl Gateways {
                 frame,
             );
         });
-        let decrypting = turn(b);
+        let decrypting = poll(b);
 
         let mut expected = self.burst.iter().map(|(.., frame)| &frame[..]);
         (b.ports()).drain(LAN, |frame| assert_eq!(Some(frame), expected.next()));
@@ -166,13 +163,13 @@ fn lookups(family: Family, prefixes: usize) -> impl FnMut() -> Sample {
     }
 }
 
-/// All that a transport does for an authentic message: finding its pair, the replay window, the
+/// All that a transport does for an authentic message: finding its keypair, the replay window, the
 /// check for roaming and the timers' notes. `scramble` reorders counters within a burst.
 fn replay_checks(scramble: u64) -> impl FnMut() -> Sample {
-    let mut rig = Rig::with_stand_in(Setup::default());
+    let mut rig = Rig::with_bare_peer(Setup::default());
     let message = rig.seal(A, &packets(A, 1)).remove(0).payload;
     let receiver = Header::parse(&message).unwrap().receiver;
-    let mut transport = std::mem::take(&mut rig.stand_in().transport);
+    let mut transport = std::mem::take(&mut rig.bare_peer().transport);
     let (now, from) = (rig.now, *transport.endpoint().unwrap());
     let mut counters = (BURST as u64..).map(move |counter| counter ^ scramble);
     move || {

@@ -9,7 +9,7 @@ use crate::test_binary::TestBinary;
 use crate::{cache, packages, peers, vm};
 
 const CIPHER: &str = "bench --locked -p tightwire-benches --bench cipher --";
-const ENGINE: &str = "bench --locked -p tightwire-dataplane --bench engine --";
+const ENGINE: &str = "bench --locked -p tightwire-benches --bench engine --";
 const XDP: &str = "bench --locked -p tightwire-benches --bench xdp";
 const STUDY: &str = "bench --locked -p tightwire-benches --bench study --";
 /// This program runs outside the guest that it measures, so it needs no optimised build.

@@ -7,15 +7,15 @@ use tightwire_dataplane::{BATCH, Frame};
 use tightwire_packet::ethernet;
 use tightwire_protocol::data::{HEADER_LEN, Header};
 
-use crate::network::{FarEnd, HEADERS, TTL};
-use crate::workload::Draw;
+use crate::network::{HEADERS, RemotePeer, TTL};
+use crate::workload::PacketSpec;
 use crate::{Direction, Workload};
 
-/// For one burst.
+/// Checks the packets of one burst.
 pub(crate) struct Checker<'a> {
     workload: &'a Workload,
-    draws: &'a [Draw],
-    far_ends: &'a [FarEnd],
+    specs: &'a [PacketSpec],
+    remote_peers: &'a [RemotePeer],
     nonces: FxHashSet<(u32, u64)>,
     /// By prefix and flow.
     latest: FxHashMap<(usize, usize), usize>,
@@ -24,11 +24,15 @@ pub(crate) struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    pub fn new(workload: &'a Workload, draws: &'a [Draw], far_ends: &'a [FarEnd]) -> Self {
+    pub fn new(
+        workload: &'a Workload,
+        specs: &'a [PacketSpec],
+        remote_peers: &'a [RemotePeer],
+    ) -> Self {
         Self {
             workload,
-            draws,
-            far_ends,
+            specs,
+            remote_peers,
             nonces: FxHashSet::default(),
             latest: FxHashMap::default(),
             expected: Vec::new(),
@@ -52,7 +56,7 @@ impl<'a> Checker<'a> {
             let header = Header::parse(&frame[HEADERS..]).context("no data message came out")?;
             let is_new = self.nonces.insert((header.receiver, header.counter));
             ensure!(is_new, "a counter was used twice");
-            let key = &self.far_ends[header.receiver as usize].opening;
+            let key = &self.remote_peers[header.receiver as usize].opening;
             let message = &mut frame[HEADERS + HEADER_LEN..];
             ensure!(message.len() > TAG_LEN, "a keepalive came out");
             jobs.push(Job::in_place(key, header.counter, message));
@@ -65,12 +69,12 @@ impl<'a> Checker<'a> {
     fn compare(&mut self, packet: &[u8]) -> Result<usize> {
         let number = packet[HEADERS - ethernet::HEADER_LEN..].first_chunk();
         let number = u32::from_le_bytes(*number.context("a packet is cut short")?) as usize;
-        let draw = *self.draws.get(number).context("a packet is damaged")?;
-        self.expected.resize(ethernet::HEADER_LEN + draw.len, 0);
-        (self.workload).write_plain(draw, number, TTL - 1, &mut self.expected);
+        let spec = *self.specs.get(number).context("a packet is damaged")?;
+        self.expected.resize(ethernet::HEADER_LEN + spec.len, 0);
+        (self.workload).write_plain(spec, number, TTL - 1, &mut self.expected);
         let is_intact = packet.starts_with(&self.expected[ethernet::HEADER_LEN..]);
         ensure!(is_intact, "a packet is damaged");
-        let latest = self.latest.insert((draw.prefix, draw.flow), number);
+        let latest = self.latest.insert((spec.prefix, spec.flow), number);
         self.reordered += usize::from(latest >= Some(number));
         Ok(number)
     }

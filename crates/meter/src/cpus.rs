@@ -7,7 +7,7 @@ use tightwire_host::machine::{Topology, confine};
 
 /// One CPU of each core that the process may use, node by node, as many as its quota allows.
 pub fn cpus() -> &'static [usize] {
-    // Once, since a pinned thread would find only its own.
+    // This is read once, since a pinned thread would find only its own CPU.
     static CPUS: OnceLock<Vec<usize>> = OnceLock::new();
     CPUS.get_or_init(|| {
         let Topology { mut cpus, quota } = Topology::of_host();
@@ -18,13 +18,13 @@ pub fn cpus() -> &'static [usize] {
     })
 }
 
-/// To the CPU for the thread in this place.
-pub(crate) fn pin(place: usize) {
+/// Pins the calling thread to the CPU for the thread with this index.
+pub(crate) fn pin(index: usize) {
     // Unpinned, the figures are only noisier.
-    let _ = confine(&[cpus()[place % cpus().len()]]);
+    let _ = confine(&[cpus()[index % cpus().len()]]);
 }
 
-/// So that yardsticks are timed on the first lane's core. Others may be of another kind.
+/// Runs `work` on the first lane's core, because other cores may be of another kind.
 pub fn on_first_cpu<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let pinned = || {
         pin(0);

@@ -1,7 +1,7 @@
 //! The engine measured in memory, and its cost model. Internal to Tightwire: no stable API.
 //!
 //! A [`Rig`] runs the real lanes and workers on pinned threads, a burst of packets at a time. What
-//! stands for a NIC's DMA happens between bursts, off the clock, and so does the check of every
+//! stands for a NIC's DMA happens between bursts, untimed, and so does the check of every
 //! packet that comes out. The driver, the XDP program and the control thread are left out.
 
 mod check;

@@ -5,11 +5,11 @@ use serde::Serialize;
 
 use crate::{Direction, Terms};
 
-/// For receiving and sending one packet through AF_XDP. It is assumed, since no physical NIC has
+/// The driver's time to receive and send one packet through AF_XDP. It is assumed, since no physical NIC has
 /// been measured: Karlsson and Töpel (2018) forward 22 Mpps on one core with i40e.
 pub const ZERO_COPY_DRIVER_NS: f64 = 45.0;
-/// To encrypt and to decrypt IPv4, as `cargo xtask bench xdp` has measured them on the CPU below.
-/// That needs root. The first is for a flow whose route the program remembers.
+/// The XDP program's time for an IPv4 packet to be encrypted, with its route cached, and for one to
+/// be decrypted. Measuring needs root, so these are from `cargo xtask bench xdp` on the CPU below.
 pub const XDP_PROGRAM_NS: [f64; 2] = [131.0, 110.0];
 pub const XDP_PROGRAM_CPU: &str = "AMD EPYC, Zen 3";
 
@@ -54,7 +54,7 @@ impl Design {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Limit {
-    /// With the XDP program.
+    /// The driver and the XDP program.
     Driver,
     Lane,
     Cipher,

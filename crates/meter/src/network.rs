@@ -14,14 +14,14 @@ use tightwire_dataplane::{
 use tightwire_packet::{Ecn, PrefixTable, UdpTemplate, ethernet};
 use tightwire_protocol::{Command, Endpoint, Instant, PeerId, Session};
 
-use crate::workload::Draw;
+use crate::workload::PacketSpec;
 use crate::{Direction, Workload};
 
 pub(crate) const MTU: usize = 1500;
 pub(crate) const TTL: u8 = 64;
 /// Ethernet, IPv4 and UDP.
 pub(crate) const HEADERS: usize = ethernet::HEADER_LEN + 28;
-/// Both LAN and WAN, which saves nothing but frames.
+/// One port serves as both LAN and WAN, which saves frames but no work.
 const PORT: PortId = PortId(0);
 const MAC: ethernet::Mac = [2; 6];
 const NEAR_HOSTS: u32 = 0x0a00_0000;
@@ -30,8 +30,8 @@ const ENDPOINTS: u32 = 0x6440_0000;
 const LISTEN_PORT: u16 = 51820;
 
 /// A peer's end of its session.
-pub(crate) struct FarEnd {
-    /// For what it receives.
+pub(crate) struct RemotePeer {
+    /// The key for the messages that the peer receives.
     pub opening: Key,
     pub sealing: Key,
     pub next_counter: u64,
@@ -56,7 +56,7 @@ fn key(peer: usize, direction: Direction) -> [u8; 32] {
     key
 }
 
-/// Ours and the peer's.
+/// Our socket address and the peer's.
 fn sockets(peer: usize) -> [SocketAddr; 2] {
     [0, peer as u32 + 1].map(|host| SocketAddr::new(ip(ENDPOINTS + host), LISTEN_PORT))
 }
@@ -65,7 +65,7 @@ fn template(from: SocketAddr, to: SocketAddr, ttl: u8) -> UdpTemplate {
     UdpTemplate::new((MAC, from), (MAC, to), ttl).expect("both are IPv4")
 }
 
-/// The index in the messages that the peer sends. Those that it gets have its own number.
+/// The index in the messages that the peer sends. The messages to it have the peer's number.
 pub(crate) fn local_index(peer: usize) -> u32 {
     scatter(peer)
 }
@@ -76,7 +76,7 @@ pub(crate) fn write_outer(peer: usize, header: &[u8; 16], frame: &mut [u8]) {
     template(theirs, ours, TTL).write(frame, header, Ecn::NotCapable, 0);
 }
 
-impl FarEnd {
+impl RemotePeer {
     pub fn new(peer: usize) -> Self {
         Self {
             opening: Key::new(&key(peer, Direction::Encrypt)),
@@ -95,7 +95,7 @@ impl Workload {
         PeerId((peer / self.tunnels) as u32)
     }
 
-    /// Each with its peer.
+    /// Each prefix with its peer.
     fn networks(&self) -> impl Iterator<Item = (IpNet, usize)> {
         let network = |prefix| IpNet::new_assert(ip(far_network(prefix)), 24);
         (0..self.prefixes).map(move |prefix| (network(prefix), prefix % self.peers))
@@ -116,7 +116,7 @@ impl Workload {
         (0..self.tunnels).map(setup).collect()
     }
 
-    pub(crate) fn next_hops(&self) -> ForwardingTable {
+    pub(crate) fn forwarding_table(&self) -> ForwardingTable {
         let mtu = MTU as u16;
         let tunnels = (0..self.tunnels).map(|it| Target::Tunnel {
             id: self.tunnel_of(it),
@@ -145,7 +145,7 @@ impl Workload {
         }
     }
 
-    /// All that the control thread would send for a peer.
+    /// Sends the lanes all that the control thread would for a peer.
     pub(crate) fn connect(&self, lanes: &Lanes, now: Instant, peer: usize) {
         let (tunnel, id, [ours, theirs]) =
             (self.tunnel_of(peer), self.peer_id(peer), sockets(peer));
@@ -174,10 +174,10 @@ impl Workload {
     }
 
     /// Fills an Ethernet frame with a plain packet, whose payload starts with its number.
-    pub(crate) fn write_plain(&self, draw: Draw, number: usize, ttl: u8, frame: &mut [u8]) {
-        let flow = draw.flow as u32;
+    pub(crate) fn write_plain(&self, spec: PacketSpec, number: usize, ttl: u8, frame: &mut [u8]) {
+        let flow = spec.flow as u32;
         let near = SocketAddr::new(ip(NEAR_HOSTS + 1 + flow), 1024 + flow as u16);
-        let far = SocketAddr::new(ip(far_network(draw.prefix) + 1 + flow % 250), 443);
+        let far = SocketAddr::new(ip(far_network(spec.prefix) + 1 + flow % 250), 443);
         let template = match self.direction {
             Direction::Encrypt => template(near, far, ttl),
             Direction::Decrypt => template(far, near, ttl),

@@ -17,26 +17,27 @@ use tightwire_protocol::Instant;
 use tightwire_protocol::data::{HEADER_LEN, Header, padded_len};
 
 use crate::check::Checker;
-use crate::network::{FarEnd, HEADERS, MTU, TTL, local_index, write_outer};
-use crate::threads::{Race, Timeline};
+use crate::network::{HEADERS, MTU, RemotePeer, TTL, local_index, write_outer};
+use crate::threads::{Burst, Timeline};
 use crate::wire::Wire;
-use crate::workload::Draw;
+use crate::workload::PacketSpec;
 use crate::{Direction, Workload};
 
-/// Four receive rings: enough that start and end, when some threads idle, weigh little.
+/// Four receive rings. That is long enough for its start and end, when some threads idle, to
+/// weigh little.
 pub const BURST: usize = 4 * RX_RING;
-/// On the engine's clock, which runs only during bursts: three plans for moving peers.
+/// Time for three of the balancer's plans, on the engine's clock, which runs only during bursts.
 const BALANCING: Duration = Duration::from_millis(320);
 
 /// What became of one burst.
 pub struct Outcome {
     pub delivered: usize,
     pub reordered: usize,
-    /// Until the last packet had left.
+    /// The time until the last packet had left.
     pub elapsed: Duration,
     /// By thread.
     pub busy: Vec<Duration>,
-    /// From each packet's arrival until it left, shortest first. Empty unless it was paced.
+    /// From each packet's packet until it left, shortest first. Empty unless the burst was paced.
     pub latencies: Vec<Duration>,
     /// The first lane's rate during the second half of a paced burst's slots. At twice what the
     /// lane can take, its ring is full all that time.
@@ -57,11 +58,11 @@ impl Outcome {
 /// Nanoseconds for each packet, all on one core.
 #[derive(Clone, Copy)]
 pub struct Stages {
-    /// Receive ring, peer, counter or key.
+    /// The lane's stages before the cipher: receiving, classifying and assigning keys.
     pub before: f64,
-    /// The cipher, with the outer headers or the next hop.
+    /// The cipher, with the outer headers.
     pub batch: f64,
-    /// Replay window, transmit ring.
+    /// The lane's stages after the cipher: the replay check, forwarding and sending.
     pub after: f64,
 }
 
@@ -69,36 +70,36 @@ pub struct Rig {
     workload: Workload,
     engine: Engine<Wire>,
     queues: usize,
-    far_ends: Vec<FarEnd>,
-    /// Those of the current burst.
-    draws: Vec<Draw>,
+    remote_peers: Vec<RemotePeer>,
+    /// The packets of the current burst.
+    specs: Vec<PacketSpec>,
     now: Instant,
     random: StdRng,
     cipher: Cipher,
 }
 
 impl Rig {
-    /// Its caches are warm, and its peers on the lanes where they will stay.
+    /// Returns a rig whose caches are warm, and whose peers are on the lanes where they will stay.
     pub fn new(threads: Threads, workload: Workload) -> Result<Self> {
         let queues = workload.queues.unwrap_or(threads.lanes);
         let mut pools = Pools::for_lanes(threads.lanes);
         let umem = pools.add_on_heap(FRAME_SIZE, umem_frames(0, (queues + 1) * BURST, threads));
-        let equip = |(number, pools)| {
+        let io_of = |(number, pools)| {
             let lane = Threads::sending_queue(number, queues);
             let fill_level = BURST * usize::from(lane == number);
             (Wire::new(TxQueue { lane, umem }, fill_level, BURST), pools)
         };
-        let equipment = pools
+        let io = pools
             .split(threads.lanes)
             .into_iter()
             .enumerate()
-            .map(equip);
+            .map(io_of);
         let (tunnels, control) = (workload.tunnel_setups(), Waker::noop().clone());
         let mut rig = Self {
-            engine: Engine::new(threads, equipment.collect(), tunnels, control),
+            engine: Engine::new(threads, io.collect(), tunnels, control),
             queues,
-            far_ends: (0..workload.peers).map(FarEnd::new).collect(),
-            draws: Vec::new(),
+            remote_peers: (0..workload.peers).map(RemotePeer::new).collect(),
+            specs: Vec::new(),
             now: Instant::default(),
             random: StdRng::seed_from_u64(1),
             cipher: Cipher::new(),
@@ -118,7 +119,7 @@ impl Rig {
 
     /// All packets wait from the start. Fails unless each arrives, intact and in order.
     pub fn burst(&mut self) -> Result<Outcome> {
-        let outcome = self.race(None)?;
+        let outcome = self.run_burst(None)?;
         let is_whole = (outcome.delivered, outcome.reordered) == (BURST, 0);
         ensure!(
             is_whole,
@@ -129,10 +130,10 @@ impl Rig {
 
     /// The packets arrive evenly at this rate, in rings of the real size.
     pub fn paced_burst(&mut self, mpps: f64) -> Result<Outcome> {
-        self.race(Some(1e-6 / mpps))
+        self.run_burst(Some(1e-6 / mpps))
     }
 
-    /// For a pipeline of one lane, whose stages then take turns on the calling thread.
+    /// Times the stages of a pipeline with one lane, by running them in turn on the calling thread.
     pub fn stages(&mut self) -> Result<Stages> {
         self.offer(None);
         let (lane, worker) = (&mut self.engine.lanes[0], &mut self.engine.workers[0]);
@@ -147,7 +148,10 @@ impl Rig {
             times[stage] += start.elapsed();
         }
         lane.ports_and_pools().0.is_halted = false;
-        ensure!(self.gather()?.0[0].len() == BURST, "packets are missing");
+        ensure!(
+            self.collect_output()?.0[0].len() == BURST,
+            "packets are missing"
+        );
         let [before, batch, after] = times.map(|time| time.as_nanos() as f64 / BURST as f64);
         Ok(Stages {
             before,
@@ -157,15 +161,17 @@ impl Rig {
     }
 
     fn connect(&mut self) {
-        let next_hops = Arc::new(self.workload.next_hops());
-        self.engine.handle.send(Update::ForwardingTable(next_hops));
+        let forwarding_table = Arc::new(self.workload.forwarding_table());
+        self.engine
+            .handle
+            .send(Update::ForwardingTable(forwarding_table));
         for peer in 0..self.workload.peers {
             self.workload.connect(&self.engine.handle, self.now, peer);
             self.settle();
         }
     }
 
-    /// Plays the control thread, and turns everything until it rests. Keepalives go nowhere.
+    /// Plays the control thread, and polls all threads until they are idle. Keepalives go nowhere.
     fn settle(&mut self) {
         let Engine {
             lanes,
@@ -181,24 +187,24 @@ impl Rig {
                 is_busy |= lane.poll(self.now);
                 let wire = lane.ports_and_pools().0;
                 wire.completed.append(&mut wire.sent);
-                is_busy |= !wire.is_stocked();
+                is_busy |= !wire.is_filled();
             }
         }
     }
 
     /// `gap` is in seconds.
-    fn race(&mut self, gap: Option<f64>) -> Result<Outcome> {
+    fn run_burst(&mut self, gap: Option<f64>) -> Result<Outcome> {
         self.offer(gap);
-        let race = Race {
+        let burst = Burst {
             start: self.now,
             packets: BURST,
         };
         let before = self.engine.handle.work();
-        let timelines = race.run(&mut self.engine.lanes, &mut self.engine.workers);
+        let timelines = burst.run(&mut self.engine.lanes, &mut self.engine.workers);
         let ends = timelines.iter().filter_map(|it| Some(it.last()?.1));
         let elapsed = ends.max().unwrap_or_default();
         self.now += elapsed;
-        let (numbers, reordered) = self.gather()?;
+        let (numbers, reordered) = self.collect_output()?;
         let work = self.engine.handle.work().into_iter().zip(before);
         let busy = work.map(|(a, b)| (a.own_time - b.own_time) + (a.helping_time - b.helping_time));
         Ok(Outcome {
@@ -214,18 +220,19 @@ impl Rig {
     /// Draws a burst, and puts it into the queues.
     fn offer(&mut self, gap: Option<f64>) {
         let workload = &self.workload;
-        self.draws = (0..BURST)
-            .map(|_| workload.draw(&mut self.random))
+        self.specs = (0..BURST)
+            .map(|_| workload.random_packet(&mut self.random))
             .collect();
         let mut frames = Vec::new();
-        for (number, &draw) in self.draws.iter().enumerate() {
-            let lane = &mut self.engine.lanes[workload.queue(draw, self.queues)];
-            let mut frame = (lane.ports_and_pools().0.fill.pop_front()).expect("it is stocked");
-            // The outer headers of a data message take the place of this one's Ethernet header.
+        for (number, &spec) in self.specs.iter().enumerate() {
+            let lane = &mut self.engine.lanes[workload.queue(spec, self.queues)];
+            let mut frame =
+                (lane.ports_and_pools().0.fill.pop_front()).expect("the fill ring is full");
+            // The outer headers of a data message take the place of the inner packet's Ethernet header.
             let is_sealed = workload.direction == Direction::Decrypt;
             let start = usize::from(is_sealed) * (HEADERS + HEADER_LEN - ethernet::HEADER_LEN);
-            frame.grow_back(start + ethernet::HEADER_LEN + draw.len);
-            workload.write_plain(draw, number, TTL, &mut frame[start..]);
+            frame.grow_back(start + ethernet::HEADER_LEN + spec.len);
+            workload.write_plain(spec, number, TTL, &mut frame[start..]);
             frames.push(frame);
         }
         let ingress = match workload.direction {
@@ -235,44 +242,44 @@ impl Rig {
                 Ingress::PortSealed { device: 0 }
             }
         };
-        for (number, (frame, &draw)) in frames.into_iter().zip(&self.draws).enumerate() {
-            let lane = &mut self.engine.lanes[self.workload.queue(draw, self.queues)];
-            let (wire, tunnel) = (lane.ports_and_pools().0, self.workload.tunnel_of(draw.peer));
-            let arrival = RxPacket {
+        for (number, (frame, &spec)) in frames.into_iter().zip(&self.specs).enumerate() {
+            let lane = &mut self.engine.lanes[self.workload.queue(spec, self.queues)];
+            let (wire, tunnel) = (lane.ports_and_pools().0, self.workload.tunnel_of(spec.peer));
+            let packet = RxPacket {
                 frame,
                 tunnel,
                 ingress,
             };
             match gap {
-                Some(gap) => (wire.scheduled).push_back((self.now + due(gap, number), arrival)),
-                None => wire.ring.push_back(arrival),
+                Some(gap) => (wire.scheduled).push_back((self.now + due(gap, number), packet)),
+                None => wire.ring.push_back(packet),
             }
         }
     }
 
     fn seal(&mut self, frames: &mut [Frame]) {
         let mut counters = Vec::new();
-        for (frame, draw) in frames.iter_mut().zip(&self.draws) {
+        for (frame, spec) in frames.iter_mut().zip(&self.specs) {
             let end = frame.len();
-            frame.grow_back(padded_len(draw.len, MTU) - draw.len + TAG_LEN);
+            frame.grow_back(padded_len(spec.len, MTU) - spec.len + TAG_LEN);
             frame[end..].fill(0);
-            counters.push(self.far_ends[draw.peer].next_counter);
-            self.far_ends[draw.peer].next_counter += 1;
+            counters.push(self.remote_peers[spec.peer].next_counter);
+            self.remote_peers[spec.peer].next_counter += 1;
         }
-        let packets = frames.iter_mut().zip(&self.draws).zip(&counters);
-        self.cipher.seal(packets.map(|((frame, draw), &counter)| {
-            let key = &self.far_ends[draw.peer].sealing;
+        let packets = frames.iter_mut().zip(&self.specs).zip(&counters);
+        self.cipher.seal(packets.map(|((frame, spec), &counter)| {
+            let key = &self.remote_peers[spec.peer].sealing;
             Job::in_place(key, counter, &mut frame[HEADERS + HEADER_LEN..])
         }));
-        for ((frame, draw), counter) in frames.iter_mut().zip(&self.draws).zip(counters) {
-            let receiver = local_index(draw.peer);
-            write_outer(draw.peer, &Header { receiver, counter }.to_bytes(), frame);
+        for ((frame, spec), counter) in frames.iter_mut().zip(&self.specs).zip(counters) {
+            let receiver = local_index(spec.peer);
+            write_outer(spec.peer, &Header { receiver, counter }.to_bytes(), frame);
         }
     }
 
     /// Returns the numbers of the packets that each lane has sent, and how many were overtaken.
-    fn gather(&mut self) -> Result<(Vec<Vec<usize>>, usize)> {
-        let mut checker = Checker::new(&self.workload, &self.draws, &self.far_ends);
+    fn collect_output(&mut self) -> Result<(Vec<Vec<usize>>, usize)> {
+        let mut checker = Checker::new(&self.workload, &self.specs, &self.remote_peers);
         let mut numbers = Vec::new();
         for lane in &mut self.engine.lanes {
             let wire = lane.ports_and_pools().0;

@@ -6,7 +6,7 @@ use tightwire_dataplane::Threads;
 
 use crate::{Direction, Outcome, Rig, Workload, cpus, median, on_first_cpu};
 
-/// Not those that the model is judged at.
+/// These differ from the lengths at which the model is tested.
 const LENGTHS: [usize; 2] = [96, 1200];
 const TUNNELS: usize = 24;
 const ROUNDS: usize = 21;
@@ -34,20 +34,20 @@ impl Line {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Terms {
     pub direction: Direction,
-    /// Rings, lookups, counter or replay window.
+    /// Rings, lookups, counter or replay window, and next hop.
     pub lane: Line,
-    /// The cipher, with the outer headers or the next hop.
+    /// The cipher, with the outer headers.
     pub batch: Line,
-    /// What it adds that the next packet is another peer's.
+    /// The extra cost if consecutive packets belong to different peers.
     pub mixing: Line,
-    /// Whether the terms below are measured. Without that, nothing is predicted for several.
+    /// Whether the terms below are measured. If not, nothing is predicted for several cores.
     pub has_two_cores: bool,
     /// `lane` and `batch`, when another core runs the batch.
     pub lending_lane: Line,
     pub lent_batch: Line,
-    /// What it adds, to both lanes together, that a packet arrives on another lane than its peer's.
+    /// The extra cost, to both lanes together, if a packet arrives on another lane than its peer's.
     pub hand_over: Line,
-    /// What a busy core does beside another, over what it does alone.
+    /// A core's rate beside another busy core, over its rate alone.
     pub core_share: f64,
 }
 
@@ -59,7 +59,7 @@ struct Sample {
     mixed: f64,
     lending_lane: f64,
     lent_batch: f64,
-    /// Of two lanes together, for mixed packets: each keeps its own, or hands over half of them.
+    /// The cost to two lanes together, if each keeps its packets and if each hands over half.
     apart: f64,
     handing: f64,
 }
@@ -94,7 +94,7 @@ impl Terms {
     }
 }
 
-/// The rigs take turns, so that a slow spell of the machine bends no difference.
+/// The rigs take turns, so that a slow spell of the machine affects all of them alike.
 fn samples(workload: Workload, has_two_cores: bool) -> Result<Vec<Sample>> {
     let mixed = workload.clone().with_tunnels(TUNNELS);
     let mut staged = Rig::new(Threads::pipeline(1, 1), workload.clone())?;

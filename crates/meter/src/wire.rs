@@ -12,25 +12,25 @@ use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
 
 pub(crate) struct Wire {
-    pub outlet: TxQueue,
+    pub tx_queue: TxQueue,
     /// The frames to keep for receiving. None on a lane without a queue.
     pub fill_level: usize,
     pub fill: VecDeque<Frame>,
     /// Packets that reach a ring of the real size at their times.
     pub scheduled: VecDeque<(Instant, RxPacket)>,
     pub ring: VecDeque<RxPacket>,
-    /// While it is, the lane finds no packet.
+    /// While this is true, the lane receives no packet.
     pub is_halted: bool,
     pub sent: Vec<Frame>,
     pub lost: Vec<Frame>,
-    /// Those of earlier bursts, which the lane frees as it goes.
+    /// The frames of earlier bursts, which the lane frees as it goes.
     pub completed: Vec<Frame>,
 }
 
 impl Wire {
-    pub fn new(outlet: TxQueue, fill_level: usize, burst: usize) -> Self {
+    pub fn new(tx_queue: TxQueue, fill_level: usize, burst: usize) -> Self {
         Self {
-            outlet,
+            tx_queue,
             fill_level,
             fill: VecDeque::with_capacity(burst),
             scheduled: VecDeque::with_capacity(burst),
@@ -42,31 +42,31 @@ impl Wire {
         }
     }
 
-    pub(crate) fn is_stocked(&self) -> bool {
+    pub(crate) fn is_filled(&self) -> bool {
         self.fill.len() == self.fill_level
     }
 }
 
 impl Ports for Wire {
     fn tx_queues(&self) -> Vec<TxQueue> {
-        vec![self.outlet]
+        vec![self.tx_queue]
     }
 
     fn receive(&mut self, now: Instant, _: &mut Pools, slots: &mut Slots) -> usize {
         let is_paced = !self.scheduled.is_empty();
-        while let Some((_, arrival)) = self.scheduled.pop_front_if(|(due, _)| *due <= now) {
+        while let Some((_, packet)) = self.scheduled.pop_front_if(|(due, _)| *due <= now) {
             match self.ring.len() {
-                ..RX_RING => self.ring.push_back(arrival),
-                _ => self.lost.push(arrival.frame),
+                ..RX_RING => self.ring.push_back(packet),
+                _ => self.lost.push(packet.frame),
             }
         }
         let count = self.ring.len().min(slots.remaining_capacity());
-        for mut arrival in self.ring.drain(..count * usize::from(!self.is_halted)) {
-            arrival.frame.prefetch_headers();
-            arrival.frame.skip(ethernet::HEADER_LEN);
-            slots.push(arrival);
+        for mut packet in self.ring.drain(..count * usize::from(!self.is_halted)) {
+            packet.frame.prefetch_headers();
+            packet.frame.skip(ethernet::HEADER_LEN);
+            slots.push(packet);
         }
-        // A burst that is there from the start is no overload.
+        // A burst that waits in the ring from the start must not count as overload.
         self.ring.len() * usize::from(is_paced)
     }
 
@@ -81,7 +81,7 @@ impl Ports for Wire {
         let waiting = self.fill.len() + self.scheduled.len() + self.ring.len();
         let freed = self.completed.len().saturating_sub(BATCH);
         self.completed.drain(freed..).for_each(|it| pools.put(it));
-        let fresh = std::iter::from_fn(|| pools[self.outlet.umem].take(XDP_HEADROOM, 0));
+        let fresh = std::iter::from_fn(|| pools[self.tx_queue.umem].take(XDP_HEADROOM, 0));
         (self.fill).extend(fresh.take(self.fill_level.saturating_sub(waiting)));
     }
 
@@ -95,7 +95,7 @@ impl Ports for Wire {
         false
     }
 
-    // The rig turns the lanes, and moves peers between bursts. So none of the rest has work.
+    // The rig polls the lanes, and migrates peers between bursts. So none of the rest has work.
 
     fn mark_sending(&mut self, _: PortSet) {}
 

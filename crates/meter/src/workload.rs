@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde::Serialize;
 
-/// Seven, four and one of short, middling and full IP packets.
+/// Short, medium and full IP packets, in the ratio 7:4:1.
 pub const IMIX: [usize; 12] = [48, 48, 48, 48, 48, 48, 48, 576, 576, 576, 576, 1420];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -34,24 +34,24 @@ impl fmt::Display for Direction {
 #[derive(Clone, Debug)]
 pub struct Workload {
     pub direction: Direction,
-    /// Of IPv4 packets, from 32 to 1500.
+    /// The lengths of the IPv4 packets, from 32 to 1500.
     pub lengths: Vec<usize>,
-    /// For each prefix. They differ in both addresses and a port.
+    /// The flows for each prefix. They differ in both addresses and a port.
     pub flows: usize,
     pub tunnels: usize,
-    /// Of all tunnels together, dealt to them in turn.
+    /// The peers of all tunnels together, assigned to the tunnels round-robin.
     pub peers: usize,
-    /// Scattered /24s, dealt to the peers in turn. Each is an allowed IP and a route.
+    /// Scattered /24s, assigned to the peers round-robin. Each is an allowed IP and a route.
     pub prefixes: usize,
     /// The share of all packets that the first prefix gets beyond its own.
     pub heavy_share: f64,
-    /// Of each port. By default, one for each lane.
+    /// The queues of each port. By default there is one for each lane.
     pub queues: Option<usize>,
 }
 
 /// One packet of a workload.
 #[derive(Clone, Copy)]
-pub(crate) struct Draw {
+pub(crate) struct PacketSpec {
     pub len: usize,
     pub prefix: usize,
     pub peer: usize,
@@ -77,7 +77,7 @@ impl Workload {
         Self { flows, ..self }
     }
 
-    /// Each has one peer and one prefix.
+    /// Each tunnel has one peer and one prefix.
     pub fn with_tunnels(self, tunnels: usize) -> Self {
         Self {
             tunnels,
@@ -93,12 +93,12 @@ impl Workload {
         }
     }
 
-    pub(crate) fn draw(&self, random: &mut StdRng) -> Draw {
+    pub(crate) fn random_packet(&self, random: &mut StdRng) -> PacketSpec {
         let prefix = match random.random_bool(self.heavy_share) {
             true => 0,
             false => random.random_range(0..self.prefixes),
         };
-        Draw {
+        PacketSpec {
             len: *self.lengths.choose(random).expect("there is a length"),
             prefix,
             peer: prefix % self.peers,
@@ -106,11 +106,11 @@ impl Workload {
         }
     }
 
-    /// As a NIC hashes it. All of a peer's data messages have the same addresses and ports.
-    pub(crate) fn queue(&self, draw: Draw, queues: usize) -> usize {
+    /// The queue that a NIC's RSS would choose. All of a peer's data messages have the same addresses and ports.
+    pub(crate) fn queue(&self, spec: PacketSpec, queues: usize) -> usize {
         let flow = match self.direction {
-            Direction::Encrypt => draw.prefix * self.flows + draw.flow,
-            Direction::Decrypt => draw.peer,
+            Direction::Encrypt => spec.prefix * self.flows + spec.flow,
+            Direction::Decrypt => spec.peer,
         };
         let hash = (flow as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         ((hash * queues as u64) >> 32) as usize

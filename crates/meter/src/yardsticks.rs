@@ -1,4 +1,4 @@
-//! What the engine's times are compared with.
+//! The baselines that the engine's times are compared with.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -48,7 +48,7 @@ impl Payloads {
         time(pass)
     }
 
-    /// The same for our cipher, in full batches. What it opens is sealed off the clock.
+    /// Nanoseconds a packet for our cipher, in full batches. Preparing the ciphertext is not timed.
     pub fn batch_cipher(&mut self, direction: Direction) -> f64 {
         let mut pass = |direction| {
             for batch in self.messages.chunks_mut(BATCH) {
@@ -71,7 +71,7 @@ fn time(pass: impl FnOnce()) -> f64 {
     start.elapsed().as_nanos() as f64 / RX_RING as f64
 }
 
-/// In GHz, from a chain of steps that take one cycle each. A guest has no other way to know.
+/// The CPU's clock rate in GHz, from a chain of steps that take one cycle each. A guest has no other way to know.
 pub fn clock_rate() -> f64 {
     const PAIRS: u32 = 1 << 20;
     let rate = |_| {

@@ -12,7 +12,7 @@ const PADDING_MULTIPLE: usize = 16;
 /// What precedes the ciphertext.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// The index that the receiver chose for the pair.
+    /// The index that the receiver chose for the keypair.
     pub receiver: u32,
     pub counter: u64,
 }

@@ -73,7 +73,7 @@ impl Session {
         })
     }
 
-    /// A pair with these keys for sending and receiving, for measurements that skip the handshake.
+    /// A keypair with these keys for sending and receiving, for measurements that skip the handshake.
     pub fn agreed(
         now: Instant,
         [send, receive]: [[u8; 32]; 2],
@@ -90,7 +90,7 @@ impl Session {
         )
     }
 
-    /// The receiver index in the data messages that the peer sends with this pair.
+    /// The receiver index in the data messages that the peer sends with this keypair.
     #[inline]
     pub fn local_index(&self) -> u32 {
         self.local_index
@@ -113,7 +113,7 @@ impl Session {
         ]
     }
 
-    /// Whether it can send, and needs no successor yet.
+    /// Whether the keypair can send, and needs no successor yet.
     #[inline]
     pub(crate) fn is_fresh(&self, now: Instant) -> bool {
         now < self.rekey_sending_at && self.send_counter < REKEY_AFTER_MESSAGES

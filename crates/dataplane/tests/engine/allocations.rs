@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tightwire_dataplane::DropReason;
-
-use crate::rig::*;
+use tightwire_engine_rig::*;
 
 /// Allocations by watched threads. Other tests run meanwhile, so only one may watch.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -68,7 +67,7 @@ fn allocations_for_burst(rig: &mut Rig, side: usize) -> usize {
             rig.sites[near].arrive_on_lan(TUNNEL, b"not a packet");
         }
     }
-    let sealing = allocations_in(|| _ = rig.sites[near].turn_until_idle(now));
+    let sealing = allocations_in(|| _ = rig.sites[near].poll_until_idle(now));
 
     let mut datagrams = rig.sites[near].work(now);
     let (replayed, mut forged) = (datagrams[0].clone(), datagrams[0].clone());
@@ -77,10 +76,10 @@ fn allocations_for_burst(rig: &mut Rig, side: usize) -> usize {
     datagrams
         .iter()
         .for_each(|datagram| rig.sites[far].arrive_on_wan(now, datagram));
-    // The second turn is late enough to report the activity.
+    // The second poll is late enough to report the activity.
     let opening = allocations_in(|| {
-        rig.sites[far].turn_until_idle(now);
-        rig.sites[far].turn_until_idle(now + Duration::from_millis(100));
+        rig.sites[far].poll_until_idle(now);
+        rig.sites[far].poll_until_idle(now + Duration::from_millis(100));
     });
 
     rig.wait(Duration::from_millis(100));

@@ -10,10 +10,9 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, RecvTimeoutError};
 use tightwire_dataplane::memory::MemoryPorts;
 use tightwire_dataplane::{Engine, Lane, PeerRef, Pools, Report, Threads, TunnelSetup, Update};
+use tightwire_engine_rig::*;
 use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;
 use tightwire_protocol::{Command, Event, Instant, PeerId};
-
-use crate::rig::*;
 
 /// Runs a lane on a thread of its own. The channel closes when it has stopped.
 fn run(lane: Lane<MemoryPorts>, clock: impl Fn() -> Instant + Send + 'static) -> Receiver<()> {
@@ -25,12 +24,12 @@ fn run(lane: Lane<MemoryPorts>, clock: impl Fn() -> Instant + Send + 'static) ->
     stopped
 }
 
-/// A clock on which a lane spins for one turn only. It tells `on_reading` the turn's number.
-fn hurried(on_reading: impl Fn(u64)) -> impl Fn() -> Instant {
-    let turns = Cell::new(0);
+/// A clock on which a lane spins for one poll only. The clock tells `on_reading` the poll's number.
+fn fast_clock(on_reading: impl Fn(u64)) -> impl Fn() -> Instant {
+    let polls = Cell::new(0);
     move || {
-        on_reading(turns.get());
-        Instant::default() + Duration::from_millis(turns.replace(turns.get() + 1))
+        on_reading(polls.get());
+        Instant::default() + Duration::from_millis(polls.replace(polls.get() + 1))
     }
 }
 
@@ -42,7 +41,7 @@ fn real_time_from(start: Instant) -> impl Fn() -> Instant {
 #[track_caller]
 fn assert_stops(stopped: &Receiver<()>) {
     assert_eq!(
-        stopped.recv_timeout(PATIENCE),
+        stopped.recv_timeout(TIMEOUT),
         Err(RecvTimeoutError::Disconnected)
     );
 }
@@ -64,8 +63,8 @@ fn bare_engine(peers: usize, control: Waker) -> Engine<MemoryPorts> {
         peers,
         allowed_ips: Default::default(),
     };
-    let equipment = vec![(MemoryPorts::new(0, &[]), Pools::default())];
-    Engine::new(Threads::SINGLE, equipment, vec![tunnel], control)
+    let io = vec![(MemoryPorts::new(0, &[]), Pools::default())];
+    Engine::new(Threads::SINGLE, io, vec![tunnel], control)
 }
 
 fn keepalive() -> Command {
@@ -78,11 +77,11 @@ fn a_sleeping_lane_wakes_for_each_update_and_stops_when_told() {
     let Engine {
         mut lanes, handle, ..
     } = bare_engine(1, Waker::noop().clone());
-    let stopped = run(lanes.remove(0), hurried(|_| {}));
-    (0..2000).for_each(|_| assert!(handle.status(PATIENCE).is_some()));
+    let stopped = run(lanes.remove(0), fast_clock(|_| {}));
+    (0..2000).for_each(|_| assert!(handle.status(TIMEOUT).is_some()));
     handle.send(Update::Stop);
     assert_stops(&stopped);
-    assert!(handle.status(PATIENCE).is_none());
+    assert!(handle.status(TIMEOUT).is_none());
 }
 
 #[test]
@@ -90,9 +89,9 @@ fn a_lane_told_to_stop_does_not_go_to_sleep_first() {
     let Engine {
         mut lanes, handle, ..
     } = bare_engine(1, Waker::noop().clone());
-    // The order comes just before a turn that would otherwise end in sleep.
-    let clock = hurried(move |turn| {
-        if turn == 1 {
+    // The update comes just before a poll that would otherwise end in sleep.
+    let clock = fast_clock(move |poll| {
+        if poll == 1 {
             handle.send(Update::Stop);
         }
     });
@@ -123,7 +122,7 @@ fn workers_and_lanes_wake_a_lane_that_sleeps_with_packets_pending() {
                 Some(Report::Activity(_, _, activity)) => sealed_bytes += activity.tx_bytes(),
                 _ => thread::sleep(Duration::from_millis(1)),
             }
-            assert!(start.elapsed() < PATIENCE);
+            assert!(start.elapsed() < TIMEOUT);
         }
         handle.send(Update::Stop);
         stopped.iter().for_each(assert_stops);
@@ -137,10 +136,10 @@ fn activity_is_reported_in_one_summary_with_time_to_spare() {
     let site = &mut rig.sites[A];
     for millis in 0..10 {
         site.arrive_on_lan(TUNNEL, &packet(A, TUNNEL, Family::V4, 48, 0).bytes());
-        site.turn_until_idle(rig.now + Duration::from_millis(millis));
+        site.poll_until_idle(rig.now + Duration::from_millis(millis));
     }
     assert!(site.handle.poll_report().is_none());
-    site.turn_until_idle(rig.now + MAX_ACTIVITY_DELAY / 2);
+    site.poll_until_idle(rig.now + MAX_ACTIVITY_DELAY / 2);
     let Some(Report::Activity(TUNNEL, PEER, activity)) = site.handle.poll_report() else {
         panic!("no summary");
     };

@@ -1,16 +1,15 @@
-//! Each cause has its own counter. Those of staged packets are with the tests of staging.
+//! Each reason has its own counter. The drops of staged packets are tested in `staging.rs`.
 
 use std::time::Duration;
 
 use tightwire_dataplane::geometry::{FRAME_SIZE, TX_RING, XDP_HEADROOM};
 use tightwire_dataplane::{DropReason, Ingress, Path, PeerRef};
+use tightwire_engine_rig::*;
 use tightwire_protocol::limits::REPLAY_WINDOW;
-
-use crate::rig::*;
 
 /// Of three messages in one batch, only the damaged one in the middle is lost.
 #[track_caller]
-fn assert_damage_counts_as(cause: DropReason, damage: impl Fn(&mut Vec<u8>)) {
+fn assert_damage_counts_as(reason: DropReason, damage: impl Fn(&mut Vec<u8>)) {
     for split_umems in [false, true] {
         let mut rig = Rig::connected(Setup {
             split_umems,
@@ -21,11 +20,11 @@ fn assert_damage_counts_as(cause: DropReason, damage: impl Fn(&mut Vec<u8>)) {
         let intact = datagrams[1].clone();
         damage(&mut datagrams[1].payload);
         rig.deliver(B, &datagrams);
-        // The damaged one has not used up its counter.
+        // The damaged message has not used up its counter.
         rig.deliver(B, &[intact]);
         sent.swap(1, 2);
         rig.assert_arrived(B, &sent, 2);
-        assert_eq!(rig.drops(B), [(cause, 1)]);
+        assert_eq!(rig.drops(B), [(reason, 1)]);
         assert!(rig.sites[B].take_tun().is_empty());
     }
 }
@@ -64,7 +63,7 @@ fn expired_key() {
 
 #[test]
 fn replay_in_one_batch_in_the_next_and_behind_the_window() {
-    for setup in Setup::default().all_crews() {
+    for setup in Setup::default().all_worker_counts() {
         let mut rig = Rig::connected(setup);
         let sent = packets(A, 2);
         let datagrams = rig.seal(A, &sent);
@@ -79,14 +78,14 @@ fn replay_in_one_batch_in_the_next_and_behind_the_window() {
 }
 
 #[track_caller]
-fn assert_plaintexts_count_as(cause: DropReason, texts: &[Vec<u8>]) {
-    let mut rig = Rig::with_stand_in(Setup::default());
+fn assert_plaintexts_count_as(reason: DropReason, texts: &[Vec<u8>]) {
+    let mut rig = Rig::with_bare_peer(Setup::default());
     let datagrams: Vec<_> = texts
         .iter()
-        .map(|text| rig.sealed_by_stand_in(text))
+        .map(|text| rig.sealed_by_bare_peer(text))
         .collect();
     rig.deliver(A, &datagrams);
-    assert_eq!(rig.drops(A), [(cause, texts.len() as u64)]);
+    assert_eq!(rig.drops(A), [(reason, texts.len() as u64)]);
     assert!(rig.sites[A].take_lan().is_empty() && rig.sites[A].take_tun().is_empty());
 }
 
@@ -117,7 +116,7 @@ fn source_not_allowed_for_a_stranger_and_for_another_peers_nested_prefix() {
 #[test]
 fn no_peer_and_no_endpoint_are_answered_with_a_limited_number_of_errors() {
     for family in Family::BOTH {
-        for (cause, site, number) in [(DropReason::NoPeer, 7, 1), (DropReason::NoEndpoint, B, 200)]
+        for (reason, site, number) in [(DropReason::NoPeer, 7, 1), (DropReason::NoEndpoint, B, 200)]
         {
             let mut rig = Rig::connected(Setup::default());
             let mut sent = small(A, family);
@@ -132,7 +131,7 @@ fn no_peer_and_no_endpoint_are_answered_with_a_limited_number_of_errors() {
                 assert_eq!(icmp[..2], [[3, 1], [1, 3]][family as usize]);
                 assert_eq!(icmp[8..], sent.after_hops(1).bytes());
             }
-            assert_eq!(rig.drops(A), [(cause, 300)]);
+            assert_eq!(rig.drops(A), [(reason, 300)]);
         }
     }
 }
@@ -174,7 +173,7 @@ fn a_full_transmit_ring_in_both_directions() {
             );
             site.arrive_on_lan(TUNNEL, &plain);
         }
-        site.turn_until_idle(rig.now);
+        site.poll_until_idle(rig.now);
     }
     assert_eq!(rig.drops(B), [(DropReason::TransmitRingFull, 20)]);
     assert_eq!(rig.counters(B).fast.encrypted, TX_RING as u64);

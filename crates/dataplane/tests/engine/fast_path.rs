@@ -2,8 +2,7 @@
 
 use tightwire_dataplane::geometry::{FILL_RING, MAX_FRAME_LEN, RX_RING};
 use tightwire_dataplane::{Ingress, Threads, Update};
-
-use crate::rig::*;
+use tightwire_engine_rig::*;
 
 #[test]
 fn every_length_crosses_both_ways_in_every_mix_of_families() {
@@ -86,7 +85,7 @@ fn outer_headers_name_the_endpoints_and_counters_run_in_order() {
 #[test]
 fn padding_is_zero_and_stops_at_the_mtu() {
     for split_umems in [false, true] {
-        let mut rig = Rig::with_stand_in(Setup {
+        let mut rig = Rig::with_bare_peer(Setup {
             split_umems,
             ..Setup::default()
         });
@@ -98,7 +97,7 @@ fn padding_is_zero_and_stops_at_the_mtu() {
             rig.settle();
             let mut expected = sent.after_hops(1).bytes();
             expected.resize(padded, 0);
-            assert_eq!(std::mem::take(&mut rig.stand_in().opened), [expected]);
+            assert_eq!(std::mem::take(&mut rig.bare_peer().opened), [expected]);
         };
         for (len, padded) in [(28, 32), (48, 48), (49, 64), (1409, 1420), (1420, 1420)] {
             check(1420, len, padded);
@@ -110,11 +109,11 @@ fn padding_is_zero_and_stops_at_the_mtu() {
 
 #[test]
 fn any_padding_is_accepted_and_trimmed() {
-    let mut rig = Rig::with_stand_in(Setup::default());
+    let mut rig = Rig::with_bare_peer(Setup::default());
     for family in Family::BOTH {
         for padding in [0, 1, 12, 300] {
             let sent = small(B, family);
-            let datagram = rig.sealed_by_stand_in(&[sent.bytes(), vec![0; padding]].concat());
+            let datagram = rig.sealed_by_bare_peer(&[sent.bytes(), vec![0; padding]].concat());
             rig.deliver(A, &[datagram]);
             rig.assert_arrived(A, &[sent], 1);
         }
@@ -123,7 +122,7 @@ fn any_padding_is_accepted_and_trimmed() {
 
 #[test]
 fn the_longest_frame_has_room_for_its_headers_and_tag() {
-    let mut rig = Rig::with_stand_in(Setup {
+    let mut rig = Rig::with_bare_peer(Setup {
         outer: Family::V6,
         wan_mtu: Some(9000),
         ..Setup::default()
@@ -135,7 +134,7 @@ fn the_longest_frame_has_room_for_its_headers_and_tag() {
         .map(|len| packet(A, TUNNEL, Family::V4, len, 0))
         .collect();
     rig.send(A, &sent);
-    assert_eq!(rig.stand_in().opened.len(), 16);
+    assert_eq!(rig.bare_peer().opened.len(), 16);
     assert_eq!(rig.counters(A).fast.encrypted, 16);
 }
 
@@ -185,7 +184,7 @@ fn ecn_goes_out_and_congestion_comes_in_but_dscp_stays_inside() {
 
 #[test]
 fn an_unfinished_checksum_is_completed_only_behind_a_virtual_nic() {
-    let mut rig = Rig::with_stand_in(Setup::default());
+    let mut rig = Rig::with_bare_peer(Setup::default());
     for family in Family::BOTH {
         let sent = packet(A, TUNNEL, family, 96, 0);
         for virtual_nic in [true, false] {
@@ -195,7 +194,7 @@ fn an_unfinished_checksum_is_completed_only_behind_a_virtual_nic() {
         rig.settle();
         let sent = sent.after_hops(1);
         let expected = [sent.bytes(), sent.bytes_with_unfinished_checksum()];
-        assert_eq!(std::mem::take(&mut rig.stand_in().opened), expected);
+        assert_eq!(std::mem::take(&mut rig.bare_peer().opened), expected);
     }
 }
 

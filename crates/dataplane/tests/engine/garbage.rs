@@ -1,11 +1,10 @@
-//! Damaged packets on every way in. None may panic, and each is counted exactly once.
+//! Damaged packets on every ingress. None may panic, and each is counted exactly once.
 
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 use tightwire_dataplane::{Counters, DropReason, Ingress, Target};
+use tightwire_engine_rig::*;
 use tightwire_packet::Ecn;
-
-use crate::rig::*;
 
 const ROUNDS: u64 = 60;
 const BURST: u64 = 200;
@@ -27,7 +26,7 @@ fn damage(random: &mut StdRng, mut bytes: Vec<u8>) -> Vec<u8> {
 
 fn total(counters: &Counters) -> u64 {
     let passed = [counters.fast, counters.kernel].map(|path| path.encrypted + path.decrypted);
-    let dropped = DropReason::ALL.iter().map(|&cause| counters.drops(cause));
+    let dropped = DropReason::ALL.iter().map(|&reason| counters.drops(reason));
     dropped.chain(passed).sum()
 }
 
@@ -37,8 +36,8 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
         random.random_range(48..400),
     );
     let [plain, answer] = [A, B].map(|side| packet(side, TUNNEL, family, len, 0).bytes());
-    let authentic = rig.sealed_by_stand_in(&answer);
-    let authentic_garbage = rig.sealed_by_stand_in(&damage(random, answer));
+    let authentic = rig.sealed_by_bare_peer(&answer);
+    let authentic_garbage = rig.sealed_by_bare_peer(&damage(random, answer));
     let site = &mut rig.sites[A];
     let (from, ecn) = (site.endpoint(), Ecn::from_tos(random.random()));
     match random.random_range(0..6) {
@@ -68,7 +67,7 @@ fn feed(rig: &mut Rig, random: &mut StdRng) {
 fn garbage_is_counted_and_leaves_the_tunnel_working() {
     for (setup, seed) in Setup::default().all_designs().into_iter().zip(1..) {
         let mut random = StdRng::seed_from_u64(seed);
-        let mut rig = Rig::with_stand_in(Setup {
+        let mut rig = Rig::with_bare_peer(Setup {
             outer: Family::BOTH[seed as usize % 2],
             split_umems: seed > 1,
             ..setup
@@ -82,8 +81,8 @@ fn garbage_is_counted_and_leaves_the_tunnel_working() {
         for _ in 0..ROUNDS {
             (0..BURST).for_each(|_| feed(&mut rig, &mut random));
             let site = &mut rig.sites[A];
-            site.turn_until_idle(rig.now);
-            // A damaged payload is still forwarded, so what leaves cannot be checked by the book.
+            site.poll_until_idle(rig.now);
+            // A damaged payload is still forwarded, so what leaves cannot be checked independently.
             (0..site.lanes.len()).for_each(|lane| site.queue(lane).drain(LAN, |_| {}));
             site.work(rig.now);
         }
@@ -92,10 +91,10 @@ fn garbage_is_counted_and_leaves_the_tunnel_working() {
 
         // A damaged outer header may have moved the endpoint, and this brings it back.
         let answer = small(B, Family::V4);
-        let datagram = rig.sealed_by_stand_in(&answer.bytes());
+        let datagram = rig.sealed_by_bare_peer(&answer.bytes());
         rig.deliver(A, &[datagram]);
         rig.assert_arrived(A, &[answer], 1);
         rig.send(A, &packets(A, 3));
-        assert_eq!(rig.stand_in().opened.len(), 3);
+        assert_eq!(rig.bare_peer().opened.len(), 3);
     }
 }

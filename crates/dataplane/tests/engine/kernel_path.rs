@@ -2,8 +2,7 @@
 
 use tightwire_dataplane::geometry::RX_RING;
 use tightwire_dataplane::{Directions, Target};
-
-use crate::rig::*;
+use tightwire_engine_rig::*;
 
 fn route_host(rig: &Rig, address: std::net::IpAddr, target: Target) {
     rig.sites[B].route(1500, |routing| {
@@ -19,7 +18,7 @@ fn without_ports_packets_go_from_tun_to_tun_unchanged_and_in_order() {
             wan_mtu: None,
             ..Setup::default()
         };
-        for setup in setup.all_crews() {
+        for setup in setup.all_worker_counts() {
             let mut rig = Rig::connected(setup);
             for side in [A, B] {
                 // More than the kernel path has frames.
@@ -46,7 +45,7 @@ fn a_packet_from_the_tun_leaves_through_the_port_with_its_ttl() {
     let sent = packets(B, 100);
     sent.iter()
         .for_each(|packet| rig.sites[B].arrive_on_tun(&packet.bytes()));
-    rig.sites[B].turn_until_idle(rig.now);
+    rig.sites[B].poll_until_idle(rig.now);
     assert!(rig.sites[B].ports().udp.is_empty());
     rig.settle();
     rig.assert_arrived(A, &sent, 1);
@@ -149,10 +148,10 @@ fn the_reverse_path_filter_and_local_sources_are_left_to_linux() {
 
 #[test]
 fn a_corrupt_inner_header_is_left_to_linux() {
-    let mut rig = Rig::with_stand_in(Setup::default());
+    let mut rig = Rig::with_bare_peer(Setup::default());
     let mut corrupt = small(B, Family::V4).bytes();
     corrupt[10] ^= 1;
-    let datagram = rig.sealed_by_stand_in(&corrupt);
+    let datagram = rig.sealed_by_bare_peer(&corrupt);
     rig.deliver(A, &[datagram]);
     assert_eq!(rig.sites[A].take_tun(), [corrupt]);
 }

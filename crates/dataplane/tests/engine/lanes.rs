@@ -2,8 +2,7 @@
 
 use tightwire_dataplane::geometry::RX_RING;
 use tightwire_dataplane::{BATCH, DropReason, Ingress, Threads};
-
-use crate::rig::*;
+use tightwire_engine_rig::*;
 
 const PLAIN: Ingress = Ingress::PortPlain { virtual_nic: false };
 
@@ -43,7 +42,7 @@ fn a_lane_stops_receiving_before_it_would_drop_for_a_stalled_one() {
         flood(site, 0, burst);
         while site.lanes[0].poll(rig.now) {}
     }
-    assert!((800..RX_RING).contains(&site.frames_under_way()));
+    assert!((800..RX_RING).contains(&site.frames_in_flight()));
     let mut datagrams = Vec::new();
     while site.poll(rig.now) {
         site.drain_queue(1);
@@ -81,7 +80,7 @@ fn a_lender_takes_back_what_no_helper_begins() {
     let site = &mut rig.sites[A];
     flood(site, 0, &packets(A, RX_RING));
     while site.lanes[0].poll(rig.now) {}
-    assert_eq!(site.frames_under_way(), 0);
+    assert_eq!(site.frames_in_flight(), 0);
     assert!(
         counters(&site.work(rig.now))
             .into_iter()
@@ -138,7 +137,7 @@ fn any_lane_knows_a_session_before_its_first_packet() {
         let mut rig = Rig::new(Setup::default().with(threads, 2));
         let initiation = rig.seal(A, &packets(A, 1));
         rig.sites[B].arrive_on_wan(rig.now, &initiation[0]);
-        // B answers, and none of its lanes turns until the data is there.
+        // B answers, and none of its lanes polls until the data is there.
         rig.sites[B].control(rig.now);
         let response = rig.sites[B].take_wan();
         rig.sites[A].arrive_on_wan(rig.now, &response[0]);

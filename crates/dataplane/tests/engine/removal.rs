@@ -1,9 +1,8 @@
 //! Peers that come and go while the lanes run.
 
 use tightwire_dataplane::{DropReason, PeerRef, Threads, Update};
+use tightwire_engine_rig::*;
 use tightwire_packet::PrefixTable;
-
-use crate::rig::*;
 
 fn remove_peer(site: &mut Gateway) {
     let (tunnel, peer) = (TUNNEL, PEER);
@@ -39,7 +38,7 @@ fn a_number_is_not_reused_while_a_stalled_lane_has_a_packet_for_it() {
     let (now, site) = (rig.now, &mut rig.sites[A]);
     site.arrive_on_lan(TUNNEL, &small(A, Family::V4).bytes());
     site.lanes[0].poll(now);
-    assert_eq!(site.frames_under_way(), 1);
+    assert_eq!(site.frames_in_flight(), 1);
 
     remove_peer(site);
     for _ in 0..20 {

@@ -4,9 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tightwire_dataplane::{BATCH, Directions, DropReason, PeerRef, TunnelId, Update};
+use tightwire_engine_rig::*;
 use tightwire_protocol::Endpoint;
-
-use crate::rig::*;
 
 const SECOND: TunnelId = TunnelId(1);
 
@@ -17,7 +16,7 @@ fn handshakes(rig: &Rig, side: usize) -> u64 {
 
 #[test]
 fn rekeying_loses_nothing_even_of_what_is_on_the_wire() {
-    for setup in Setup::default().all_crews() {
+    for setup in Setup::default().all_worker_counts() {
         let mut rig = Rig::connected(setup);
         let bursts = [A, B].map(|side| packets(side, 70));
         for _ in 0..100 {
@@ -83,13 +82,13 @@ fn replies_follow_a_roaming_peer_first_by_socket_and_then_by_port() {
         let (site, now) = (&mut rig.sites[B], rig.now);
         let home = site.endpoint();
         site.arrive_on_wan(now, &moved);
-        site.turn_until_idle(now);
+        site.poll_until_idle(now);
 
         // A path to the old endpoint may be on its way, and the control thread has yet to run.
         let outdated = site.path(TUNNEL, home);
         site.handle.set_path(PeerRef::new(TUNNEL, PEER), *outdated);
         site.arrive_on_lan(TUNNEL, &small(B, Family::V4).bytes());
-        site.turn_until_idle(now);
+        site.poll_until_idle(now);
         let roamed = Endpoint::new(elsewhere, Some(site.address));
         assert_eq!(site.ports().udp[0].1, roamed);
         assert_eq!(site.work(now).len(), 1);
@@ -136,7 +135,7 @@ fn interleave(rig: &mut Rig, count: usize) -> Vec<Packet> {
 
 #[test]
 fn two_tunnels_share_ports_but_neither_keys_nor_counters() {
-    let mut rig = two_tunnels(Setup::default().all_crews()[1]);
+    let mut rig = two_tunnels(Setup::default().all_worker_counts()[1]);
     let sent = interleave(&mut rig, 301);
     rig.settle();
     rig.assert_arrived(B, &sent, 2);

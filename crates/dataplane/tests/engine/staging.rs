@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use tightwire_dataplane::{DropReason, Ingress, RxPacket, UmemId};
+use tightwire_engine_rig::*;
 use tightwire_protocol::limits::MAX_STAGED_PACKETS;
-
-use crate::rig::*;
 
 /// The handshake completes, but A's lane has yet to hear of the session.
 fn about_to_release(rig: &mut Rig, initiation: &[Packet]) {
@@ -17,7 +16,7 @@ fn about_to_release(rig: &mut Rig, initiation: &[Packet]) {
 
 #[test]
 fn staged_packets_leave_in_order_and_before_later_ones() {
-    for setup in Setup::default().all_crews() {
+    for setup in Setup::default().all_worker_counts() {
         for staged in [1, 64, 100, MAX_STAGED_PACKETS] {
             let mut rig = Rig::new(setup);
             let sent = packets(A, staged + 200);
@@ -91,7 +90,7 @@ fn a_staged_packet_that_fits_no_frame_is_dropped_alone() {
 
 #[test]
 fn a_lane_without_kernel_frames_neither_spins_nor_neglects_its_ports() {
-    for setup in Setup::default().all_crews() {
+    for setup in Setup::default().all_worker_counts() {
         let mut rig = Rig::new(setup);
         let staged = packets(A, 3);
         let initiation = rig.seal(A, &staged);

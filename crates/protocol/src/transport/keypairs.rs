@@ -13,16 +13,16 @@ const SLOTS: usize = 4;
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Keypairs {
-    /// Indices of discarded pairs that the tunnel has yet to hear of.
+    /// Indices of discarded keypairs that the tunnel has yet to hear of.
     pub(super) retired: Vec<u32>,
-    /// A pair that the rotation rules discard while the peer still sends with it. That happens
-    /// when both sides initiate at once, after which each sends with a pair of its own.
+    /// A keypair that the rotation rules discard while the peer still sends with it. That happens
+    /// when both sides initiate at once, after which each sends with a keypair of its own.
     lingering: Slot,
     previous: Slot,
     /// From our response, and not yet confirmed by data from the initiator.
     next: Slot,
     pub(super) current: Slot,
-    /// The local index of the pair that the peer last sent with.
+    /// The local index of the keypair that the peer last sent with.
     pub(super) last_heard: Option<u32>,
 }
 
@@ -61,7 +61,7 @@ impl Keypairs {
             Role::Initiator => {
                 let current = self.current.replace(pair);
                 let previous = self.previous.take();
-                // The peer may be about to use an unconfirmed pair, so that one has precedence.
+                // The peer may be about to use an unconfirmed keypair, so that one has precedence.
                 if self.next.is_some() {
                     self.previous = self.next.take();
                     self.discard([previous, current]);
@@ -91,7 +91,7 @@ impl Keypairs {
         self.discard(outgoing);
     }
 
-    /// Retires `outgoing` and the lingering pair, except the one that the peer is using.
+    /// Retires `outgoing` and the lingering keypair, except the one that the peer is using.
     fn discard(&mut self, outgoing: impl IntoIterator<Item = Slot>) {
         for pair in [self.lingering.take()]
             .into_iter()

@@ -1,4 +1,4 @@
-//! The data half of the protocol.
+//! A peer's state for data messages. A lane owns it, while the control thread has the handshakes.
 
 mod keypairs;
 mod staging;
@@ -23,26 +23,26 @@ use crate::{Activity, Command, Endpoint, Event, Instant, Session, Volume};
 /// Why a data message is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// No pair of this peer has the receiver index.
+    /// No keypair of this peer has the receiver index.
     UnknownIndex,
-    /// The pair is too old, or the counter is beyond its limit.
+    /// The keypair is too old, or the counter is beyond its limit.
     Expired,
     /// The counter was seen before, or lies behind the replay window.
     Replay,
 }
 
-/// The right to seal some messages. The header is that of the first, and the counter rises by one.
+/// Reserved send counters. The header is that of the first message, and the counters are consecutive.
 #[derive(Debug)]
 pub struct Ticket<'a> {
     pub key: &'a Arc<Key>,
     pub header: Header,
 }
 
-/// A pair's record of the counters that it has received.
+/// A keypair's record of the counters that it has received.
 pub struct Window<'a>(&'a mut ReplayWindow);
 
 impl Window<'_> {
-    /// Call it only once the tag has verified: a forged message must not move the window.
+    /// Call this only once the tag has verified: a forged message must not move the window.
     #[inline]
     pub fn accept(&mut self, counter: u64) -> Result<(), Refusal> {
         if counter >= REJECT_AFTER_MESSAGES {
@@ -159,8 +159,8 @@ impl Transport {
         })
     }
 
-    /// How many counters of this header's pair have been taken, from its own on. It is 0 once
-    /// another pair sends.
+    /// How many counters of this header's keypair have been taken, from its own on. It is 0 once
+    /// another keypair sends.
     pub fn reserved_since(&self, header: Header) -> u64 {
         let pair = self.keypairs.current.as_ref();
         let pair = pair.filter(|pair| pair.remote_index == header.receiver);
@@ -194,7 +194,7 @@ impl Transport {
         Ok(&pair.receive_key)
     }
 
-    /// Records a message whose padded plaintext has `len` bytes. Call it only once the tag has
+    /// Records a message whose padded plaintext has `len` bytes. Call this only once the tag has
     /// verified: a forged message must neither move the window nor the endpoint.
     #[inline]
     pub fn accept(
@@ -219,7 +219,7 @@ impl Transport {
         Ok(Window(&mut pair.window))
     }
 
-    /// The second half, if the window has accepted any. `from` is where the last of those came from.
+    /// The second half of `accept`, if the window has accepted any message. `from` sent the last one.
     #[inline]
     pub fn note_accepted(&mut self, now: Instant, index: u32, volume: Volume, from: &Endpoint) {
         self.keypairs.last_heard = Some(index);
@@ -233,14 +233,14 @@ impl Transport {
         if let Some(current) = &mut self.keypairs.current
             && now >= current.rekey_receiving_at
         {
-            // Once only: the peer may need no answer, and retransmission is the tunnel's job.
+            // It asks only once: the peer may need no answer, and retransmission is the tunnel's job.
             current.rekey_receiving_at = Instant::MAX;
             self.want_handshake(now);
         }
         self.activity.note_received(now, volume);
     }
 
-    /// The pair that most packets use, for a caller that fetches memory ahead of its use.
+    /// The keypair that most packets use, which is also the one that sends.
     #[inline]
     pub fn current(&self) -> Option<&Session> {
         self.keypairs.current.as_deref()
@@ -251,7 +251,7 @@ impl Transport {
         self.events != 0
     }
 
-    /// Events keep until they are polled. Hand over any [`Activity`] before them.
+    /// Events are kept until they are polled. Hand over any [`Activity`] before them.
     pub fn poll_event(&mut self) -> Option<Event> {
         if self.take_event(ROAMED)
             && let Some(endpoint) = self.endpoint.endpoint
@@ -259,7 +259,7 @@ impl Transport {
             let learnt = self.endpoint.learnt;
             return Some(Event::Roamed { endpoint, learnt });
         }
-        // This comes before the wish for a handshake, which it would otherwise cancel.
+        // This comes before the request for a handshake, which it would otherwise cancel.
         if self.take_event(CONFIRMED) {
             let at = self.confirmed_at;
             return Some(Event::Confirmed { at });
@@ -294,7 +294,7 @@ impl Transport {
 
     fn install(&mut self, session: Box<Session>) {
         if session.role == Role::Initiator {
-            // The responder cannot use the pair until we have.
+            // The responder cannot use the keypair until we have.
             self.keepalive_due = true;
             self.stop_wanting_handshake();
         }

@@ -51,8 +51,8 @@ impl Staged {
         self.packets.is_empty()
     }
 
-    /// Returns how many packets were dropped. A peer makes room only among its own, and if that
-    /// cannot suffice it drops the new one.
+    /// Returns how many packets were dropped. A peer makes room only among its own packets. If
+    /// that cannot suffice, the new packet is dropped.
     pub(super) fn push(&mut self, packet: &[u8], budget: &mut StagingBudget) -> usize {
         let cost = cost(packet);
         if cost > budget.free + self.cost {

@@ -1,11 +1,11 @@
 //! Two gateways in memory, with real handshakes, on simulated time.
 //!
-//! Whatever leaves a port is checked by the book, and each time a lane falls idle all its frames
+//! Whatever leaves a port is checked independently, and each time a lane falls idle all its frames
 //! must be accounted for.
 
+mod addresses;
+mod bare_peer;
 mod gateway;
-mod plan;
-mod stand_in;
 pub mod wire;
 
 use std::time::Duration;
@@ -13,25 +13,25 @@ use std::time::Duration;
 use tightwire_dataplane::{Counters, DropReason, Threads, TunnelId};
 use tightwire_protocol::Instant;
 
+pub use addresses::*;
+pub use bare_peer::BarePeer;
 pub use gateway::{Gateway, Routing};
-pub use plan::*;
-pub use stand_in::StandIn;
 pub use wire::{Family, Packet};
 
 /// Real time after which a lane or worker counts as stuck.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy)]
 pub struct Setup {
     pub outer: Family,
     pub threads: Threads,
-    /// Of each port. The first lanes have one each.
+    /// The number of queues on each port. The first lanes have one each.
     pub queues: usize,
-    /// Without it the workers get no threads, and are turned with the lanes.
+    /// Without this hook the workers get no threads, and are polled with the lanes.
     pub on_worker_start: Option<fn()>,
     /// Whether each port has a UMEM of its own.
     pub split_umems: bool,
-    /// Without one, the WAN is on the kernel path.
+    /// Without an MTU, the WAN is on the kernel path.
     pub wan_mtu: Option<u16>,
     pub wan_is_filtered: bool,
     pub tunnels: u16,
@@ -53,8 +53,8 @@ impl Default for Setup {
 }
 
 impl Setup {
-    /// One lane: without workers, with one and with several.
-    pub fn all_crews(self) -> [Setup; 3] {
+    /// One lane without workers, with one and with several.
+    pub fn all_worker_counts(self) -> [Setup; 3] {
         [0, 1, 3].map(|workers| self.with(Threads::pipeline(1, workers), 1))
     }
 
@@ -70,7 +70,7 @@ impl Setup {
             (Threads::auto(3), 2),
         ];
         let several = several.map(|(threads, queues)| self.with(threads, queues));
-        [&self.all_crews()[..], &several].concat()
+        [&self.all_worker_counts()[..], &several].concat()
     }
 
     pub fn with(self, threads: Threads, queues: usize) -> Setup {
@@ -114,24 +114,24 @@ impl Rig {
         rig
     }
 
-    /// A is connected to a stand-in for B.
-    pub fn with_stand_in(setup: Setup) -> Rig {
+    /// A is connected to a bare peer for B.
+    pub fn with_bare_peer(setup: Setup) -> Rig {
         let mut rig = Rig::new(setup);
-        rig.sites[B].stand_in = Some(StandIn::default());
+        rig.sites[B].bare_peer = Some(BarePeer::default());
         rig.send(A, &[small(A, Family::V4)]);
-        assert_eq!(rig.stand_in().opened.drain(..).count(), 1);
+        assert_eq!(rig.bare_peer().opened.drain(..).count(), 1);
         rig
     }
 
-    pub fn stand_in(&mut self) -> &mut StandIn {
-        self.sites[B].stand_in.as_mut().unwrap()
+    pub fn bare_peer(&mut self) -> &mut BarePeer {
+        self.sites[B].bare_peer.as_mut().unwrap()
     }
 
-    /// A datagram for A in which the stand-in has sealed `text`.
-    pub fn sealed_by_stand_in(&mut self, text: &[u8]) -> Packet {
+    /// A datagram for A in which the bare peer has sealed `text`.
+    pub fn sealed_by_bare_peer(&mut self, text: &[u8]) -> Packet {
         let now = self.now;
         let [to, from] = [A, B].map(|side| self.sites[side].socket(TUNNEL));
-        Packet::new(from, to, self.stand_in().seal(now, text))
+        Packet::new(from, to, self.bare_peer().seal(now, text))
     }
 
     /// Packets arrive on a site's LAN port, and go as far as they can.

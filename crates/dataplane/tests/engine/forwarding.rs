@@ -1,29 +1,28 @@
-//! Where an opened packet goes: another peer, one of several hops, or past the firewall.
+//! Where a decrypted packet goes: another peer, one of several next hops, or past the firewall.
 
 use std::collections::BTreeSet;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tightwire_dataplane::geometry::RX_RING;
 use tightwire_dataplane::{Directions, Multipath, NextHop, SourceViolations, Target};
-
-use crate::rig::*;
+use tightwire_engine_rig::*;
 
 #[test]
 fn a_packet_for_a_tunnel_is_sealed_again_in_order() {
-    for setup in Setup::default().all_crews() {
-        let mut rig = Rig::with_stand_in(setup);
+    for setup in Setup::default().all_worker_counts() {
+        let mut rig = Rig::with_bare_peer(setup);
         let before = rig.counters(A);
         // The peer's hosts talk to each other through us.
         let mut sent = packets(B, RX_RING);
         for packet in &mut sent {
             packet.to.set_ip(host(B, TUNNEL, packet.family(), 11));
         }
-        let seal = |packet: &Packet| rig.sealed_by_stand_in(&packet.bytes());
+        let seal = |packet: &Packet| rig.sealed_by_bare_peer(&packet.bytes());
         let datagrams: Vec<_> = sent.iter().map(seal).collect();
         rig.deliver(A, &datagrams);
 
-        assert_eq!(rig.stand_in().opened.len(), sent.len());
-        for (text, sent) in rig.stand_in().opened.iter().zip(&sent) {
+        assert_eq!(rig.bare_peer().opened.len(), sent.len());
+        for (text, sent) in rig.bare_peer().opened.iter().zip(&sent) {
             assert!(text.starts_with(&sent.after_hops(1).bytes()));
         }
         let after = rig.counters(A);
@@ -101,7 +100,7 @@ fn only_packets_between_bypass_prefixes_skip_the_firewall() {
 }
 
 #[test]
-fn a_filtered_way_to_the_peer_serves_only_packets_between_bypass_prefixes() {
+fn a_filtered_path_to_the_peer_serves_only_packets_between_bypass_prefixes() {
     let mut rig = Rig::connected(Setup {
         wan_is_filtered: true,
         ..Setup::default()
@@ -124,21 +123,21 @@ fn an_exchange_of_nics_finishes_the_lanes_packets_and_leaves_later_ones_to_linux
             rig.sites[A].arrive_on_lan(TUNNEL, &packet.bytes());
         }
         rig.sites[A].handle.exchange_nics();
-        rig.sites[A].turn_until_idle(rig.now);
+        rig.sites[A].poll_until_idle(rig.now);
         rig.settle();
         rig.assert_arrived(B, &sent, 2);
 
         rig.sites[A].arrive_on_tun(&sent[0].bytes());
-        rig.sites[A].turn_until_idle(rig.now);
+        rig.sites[A].poll_until_idle(rig.now);
         let by_socket = (0..setup.threads.lanes).map(|lane| rig.sites[A].queue(lane).udp.len());
         assert_eq!(by_socket.sum::<usize>(), 1);
     }
 }
 
 #[test]
-fn a_packet_fares_in_a_batch_as_it_does_alone() {
+fn a_packet_gets_the_same_verdict_in_a_batch_as_alone() {
     let mut random = StdRng::seed_from_u64(1);
-    let mut rig = Rig::with_stand_in(Setup::default());
+    let mut rig = Rig::with_bare_peer(Setup::default());
     let narrow = Target::NextHop(rig.sites[A].hop(Family::V4, 100));
     let [here, there] = [A, B].map(|side| move |number| host(side, TUNNEL, Family::V4, number));
     rig.sites[A].route(1500, |routing| {
@@ -161,7 +160,7 @@ fn a_packet_fares_in_a_batch_as_it_does_alone() {
     }
     let [alone, together] = [1, texts.len()].map(|batch| {
         for texts in texts.chunks(batch) {
-            let seal = |text: &Packet| rig.sealed_by_stand_in(&text.bytes());
+            let seal = |text: &Packet| rig.sealed_by_bare_peer(&text.bytes());
             let datagrams: Vec<_> = texts.iter().map(seal).collect();
             rig.deliver(A, &datagrams);
         }
@@ -174,11 +173,11 @@ fn a_packet_fares_in_a_batch_as_it_does_alone() {
 
 #[test]
 fn a_peers_foreign_sources_are_counted_and_the_last_is_kept() {
-    let mut rig = Rig::with_stand_in(Setup::default());
+    let mut rig = Rig::with_bare_peer(Setup::default());
     for (family, packets) in Family::BOTH.into_iter().zip(1..) {
         let mut stray = small(B, family);
         stray.from.set_ip(host(B, TUNNEL, family, 200));
-        let datagram = rig.sealed_by_stand_in(&stray.bytes());
+        let datagram = rig.sealed_by_bare_peer(&stray.bytes());
         rig.deliver(A, &[datagram]);
         let expected = SourceViolations {
             packets,

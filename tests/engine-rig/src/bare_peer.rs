@@ -1,18 +1,18 @@
-//! A peer's data half without an engine: it shows plaintext as it is, and seals anything.
+//! A peer without an engine, which keeps plaintext as it arrives and encrypts any bytes.
 
 use tightwire_crypto::{Cipher, Job};
 use tightwire_protocol::data::{HEADER_LEN, Header, OVERHEAD};
 use tightwire_protocol::{Command, Endpoint, Instant, StagingBudget, Transport};
 
 #[derive(Default)]
-pub struct StandIn {
+pub struct BarePeer {
     pub transport: Transport,
-    /// With padding, and without keepalives.
+    /// The decrypted packets with their padding. Keepalives are left out.
     pub opened: Vec<Vec<u8>>,
 }
 
-impl StandIn {
-    pub fn obey(&mut self, now: Instant, command: Command) {
+impl BarePeer {
+    pub fn handle_command(&mut self, now: Instant, command: Command) {
         (self.transport).handle_command(now, command, &mut StagingBudget::default());
     }
 

@@ -1,6 +1,6 @@
 //! The names and addresses of the two sites.
 //!
-//! Each tunnel joins one subnet of either site. Its upper half belongs to a second peer, which has
+//! Each tunnel joins one subnet of either site. The subnet's upper half belongs to a second peer, which has
 //! no endpoint and never speaks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use tightwire_dataplane::{PortId, TunnelId};
 use tightwire_protocol::{PeerId, PrivateKey};
 
-use super::wire::{Family, Packet};
+use crate::wire::{Family, Packet};
 
 pub const A: usize = 0;
 pub const B: usize = 1;
@@ -18,7 +18,7 @@ pub const WAN: PortId = PortId(1);
 pub const TUNNEL: TunnelId = TunnelId(0);
 pub const SILENT_PEER: PeerId = PeerId(0);
 pub const PEER: PeerId = PeerId(1);
-/// The peer of every tunnel has it, at both sites.
+/// This address is among the peer's allowed IPs in every tunnel, at both sites.
 pub const ANYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(172, 31, 0, 1));
 pub const MTU: usize = 1420;
 pub const FIRST_PORT: u16 = 51820;

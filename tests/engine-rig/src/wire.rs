@@ -1,4 +1,4 @@
-//! Builds and checks packets by the book, with none of the product's code.
+//! Builds and checks packets with none of the product's code.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -44,7 +44,7 @@ impl Packet {
         }
     }
 
-    /// That of the data message in it.
+    /// The counter of the data message in the payload.
     pub fn counter(&self) -> u64 {
         u64::from_le_bytes(self.payload[8..16].try_into().unwrap())
     }

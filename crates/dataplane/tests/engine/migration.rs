@@ -1,13 +1,12 @@
-//! Peers move while packets flow, and the lanes turn in any order.
+//! Peers migrate while packets flow, and the lanes poll in any order.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tightwire_dataplane::{DropReason, Ingress, Lanes, PeerRef, Target, Threads, TunnelId, Update};
+use tightwire_engine_rig::*;
 use tightwire_protocol::{Command, Instant};
-
-use crate::rig::*;
 
 const LANES: usize = 4;
 const TUNNELS: u16 = 3;
@@ -27,7 +26,7 @@ fn rig(queues: usize, split_umems: bool) -> Rig {
     Rig::connected(setup.with(Threads::auto(LANES), queues))
 }
 
-/// One thing that a thread or a NIC does.
+/// Lets one thread or NIC take a step.
 fn step(site: &mut Gateway, now: Instant, random: &mut StdRng) {
     let lane = random.random_range(0..LANES);
     match random.random_range(0..10) {
@@ -107,12 +106,12 @@ fn storm(
         }
     }
     for site in &mut rig.sites {
-        assert!(site.handle.moves() > 50 && site.frames_under_way() == 0);
+        assert!(site.handle.moves() > 50 && site.frames_in_flight() == 0);
         for counters in site.status(now).tunnels {
             assert!(
                 DropReason::ALL
                     .iter()
-                    .all(|&cause| counters.drops(cause) == 0),
+                    .all(|&reason| counters.drops(reason) == 0),
                 "{counters:?}"
             );
         }
@@ -134,7 +133,7 @@ fn no_packet_is_lost_or_overtaken() {
 }
 
 #[test]
-fn nor_is_one_that_a_hub_seals_again_for_a_peer_on_another_lane() {
+fn no_packet_that_a_hub_relays_to_a_peer_on_another_lane_is_lost_or_overtaken() {
     for seed in 0..6 {
         let queues = [1, 2, LANES][seed as usize % 3];
         let mut rig = rig(queues, false);
@@ -165,7 +164,7 @@ fn a_peer_takes_along_its_waiting_packets_and_gets_its_commands() {
     let response = rig.sites[B].work(rig.now);
     assert!(rig.sites[A].handle.move_peers(&[(peer(0), 1)]));
     assert!(!rig.sites[A].handle.move_peers(&[(peer(0), 0)]));
-    // The session is sent to the new lane before the old one has let go.
+    // The session is sent to the new lane before the old one has released the peer.
     rig.deliver(A, &response);
     rig.assert_arrived(B, &staged, 2);
     assert_eq!(rig.sites[A].handle.work()[1].packets, 0);
@@ -178,12 +177,12 @@ fn a_stalled_link_delays_a_move_only_briefly() {
     let mut rig = rig(LANES, false);
     let (site, sent) = (&mut rig.sites[A], packets(A, 2));
     site.arrive_on_lan(TUNNEL, &sent[0].bytes());
-    site.turn_until_idle(rig.now);
+    site.poll_until_idle(rig.now);
     site.handle.move_peers(&[(peer(0), 3)]);
     site.arrive_on_lan(TUNNEL, &sent[1].bytes());
     for (millis, held) in [(0, 1), (9, 1), (10, 0)] {
         while site.poll(rig.now + Duration::from_millis(millis)) {}
-        assert_eq!(site.frames_under_way(), held);
+        assert_eq!(site.frames_in_flight(), held);
     }
 }
 
@@ -204,7 +203,7 @@ fn removing_a_tunnel_or_exchanging_nics_waits_for_a_move() {
 }
 
 /// B's first lane has the queue, and the second one the peer. The third lane is slow, so that every
-/// sweep that `disturb` begins is still under way when A's first packets arrive.
+/// grace period that `disturb` begins is still under way when A's first packets arrive.
 fn assert_new_session_loses_nothing(disturb: impl Fn(&mut Gateway, Instant)) {
     let setup = Setup {
         tunnels: TUNNELS,

@@ -18,20 +18,20 @@ use tightwire_packet::ethernet::Header;
 use tightwire_packet::{Ecn, PrefixTable, UdpTemplate};
 use tightwire_protocol::{Action, Endpoint, Instant, PeerConfig, Tunnel, data};
 
-use super::plan::*;
-use super::stand_in::StandIn;
-use super::wire::{ETHERNET_LEN, Family, Packet, ethernet};
-use super::{PATIENCE, Setup};
+use crate::addresses::*;
+use crate::bare_peer::BarePeer;
+use crate::wire::{ETHERNET_LEN, Family, Packet, ethernet};
+use crate::{Setup, TIMEOUT};
 
 pub struct Gateway {
     pub lanes: Vec<Lane<MemoryPorts>>,
-    /// Those without threads.
+    /// The workers that have no thread.
     pub workers: Vec<Worker>,
     pub handle: Lanes,
     pub tunnels: Vec<Tunnel>,
     pub address: IpAddr,
-    /// Takes the place of the lane.
-    pub stand_in: Option<StandIn>,
+    /// If present, it handles the data messages instead of the lanes.
+    pub bare_peer: Option<BarePeer>,
     side: usize,
     setup: Setup,
     /// By port.
@@ -58,17 +58,17 @@ impl Gateway {
         };
         let ids = || (0..setup.tunnels).map(TunnelId);
         let tunnels = ids().map(|id| tunnel_setup(side, id)).collect();
-        let equip = |(number, pools)| {
+        let io_of = |(number, pools)| {
             let lane = Threads::sending_queue(number, queues);
             let tx_queues = umems.map(|umem| TxQueue { lane, umem });
             (MemoryPorts::new(number, &tx_queues), pools)
         };
-        let equipment = pools
+        let io = pools
             .split(threads.lanes)
             .into_iter()
             .enumerate()
-            .map(equip);
-        let engine = Engine::new(threads, equipment.collect(), tunnels, Waker::noop().clone());
+            .map(io_of);
+        let engine = Engine::new(threads, io.collect(), tunnels, Waker::noop().clone());
         let mut workers = engine.workers;
         if let Some(on_start) = setup.on_worker_start {
             for worker in workers.drain(..) {
@@ -84,7 +84,7 @@ impl Gateway {
             handle: engine.handle,
             tunnels: ids().map(|id| tunnel(side, id, setup.outer)).collect(),
             address: wan_address(side, setup.outer),
-            stand_in: None,
+            bare_peer: None,
             side,
             setup,
             umems,
@@ -163,14 +163,14 @@ impl Gateway {
         self.lanes[lane].ports_and_pools().0
     }
 
-    /// Turns each worker and lane once. Returns whether any found work.
+    /// Polls each worker and lane once. Returns whether any found work.
     pub fn poll(&mut self, now: Instant) -> bool {
         let worked = (self.workers.iter_mut()).fold(false, |worked, it| it.poll() | worked);
         (self.lanes.iter_mut()).fold(worked, |worked, lane| lane.poll(now) | worked)
     }
 
     /// Frames that are neither free nor in a port's ring.
-    pub fn frames_under_way(&mut self) -> usize {
+    pub fn frames_in_flight(&mut self) -> usize {
         let (mut counts, mut in_rings) = (FrameCounts::default(), self.borrowed);
         for (ports, pools) in self.lanes.iter_mut().map(Lane::ports_and_pools) {
             counts = counts.merge(pools.count());
@@ -181,7 +181,7 @@ impl Gateway {
 
     /// Takes all free frames out of a UMEM.
     pub fn exhaust(&mut self, now: Instant, umem: UmemId) -> Vec<Frame> {
-        self.turn_until_idle(now);
+        self.poll_until_idle(now);
         let pool = &mut self.lanes[0].ports_and_pools().1[umem];
         let frames: Vec<_> = std::iter::from_fn(|| pool.take(0, 0)).collect();
         self.borrowed += frames.len();
@@ -230,8 +230,8 @@ impl Gateway {
         let (message, ip) = (&datagram.payload, datagram.bytes());
         if !data::is_data(message) {
             self.tunnels[usize::from(tunnel.0)].handle_datagram(now, from, message);
-        } else if let Some(stand_in) = &mut self.stand_in {
-            stand_in.open(now, &from, message);
+        } else if let Some(bare_peer) = &mut self.bare_peer {
+            bare_peer.open(now, &from, message);
         } else if self.setup.wan_mtu.is_some_and(|mtu| ip.len() <= mtu.into()) {
             self.arrive(WAN, tunnel, Ingress::PortSealed { device: 0 }, &ip);
         } else {
@@ -240,21 +240,21 @@ impl Gateway {
         }
     }
 
-    /// Turns the lanes until they have no work, and every frame is free or in a ring. Returns
-    /// whether they had any. It allocates nothing.
+    /// Polls the lanes until they have no work, and every frame is free or in a ring. Returns
+    /// whether they had any. This allocates nothing.
     #[track_caller]
-    pub fn turn_until_idle(&mut self, now: Instant) -> bool {
+    pub fn poll_until_idle(&mut self, now: Instant) -> bool {
         let (start, mut worked) = (std::time::Instant::now(), false);
         loop {
             if self.poll(now) {
                 worked = true;
-            } else if self.frames_under_way() == 0 {
+            } else if self.frames_in_flight() == 0 {
                 return worked;
             } else {
                 thread::yield_now();
             }
             assert!(
-                start.elapsed() < PATIENCE,
+                start.elapsed() < TIMEOUT,
                 "a frame is lost, or the lane spins"
             );
         }
@@ -263,7 +263,7 @@ impl Gateway {
     /// Runs lane and control thread until both are idle. Returns what they sent to the WAN.
     #[track_caller]
     pub fn work(&mut self, now: Instant) -> Vec<Packet> {
-        while self.control(now) | self.turn_until_idle(now) | self.pass_reports(now) | self.drain()
+        while self.control(now) | self.poll_until_idle(now) | self.pass_reports(now) | self.drain()
         {
         }
         self.take_wan()
@@ -289,7 +289,7 @@ impl Gateway {
 
     pub fn status(&mut self, now: Instant) -> Status {
         let status = self.handle.ask_status();
-        self.turn_until_idle(now);
+        self.poll_until_idle(now);
         status.wait(Duration::ZERO).unwrap()
     }
 
@@ -302,7 +302,7 @@ impl Gateway {
         let counters = self.counters(now);
         let all = DropReason::ALL
             .iter()
-            .map(|&cause| (cause, counters.drops(cause)));
+            .map(|&reason| (reason, counters.drops(reason)));
         all.filter(|&(_, count)| count > 0).collect()
     }
 
@@ -341,8 +341,8 @@ impl Gateway {
     fn act(&mut self, now: Instant, id: TunnelId, action: Action) {
         match action {
             Action::Send { to, message, tos } => self.send(id, &to, tos, message.to_vec()),
-            Action::Command { peer, command } => match &mut self.stand_in {
-                Some(stand_in) => stand_in.obey(now, command),
+            Action::Command { peer, command } => match &mut self.bare_peer {
+                Some(bare_peer) => bare_peer.handle_command(now, command),
                 None => self.handle.command(PeerRef::new(id, peer), command),
             },
             Action::Lost { .. } => {}
