@@ -224,7 +224,7 @@ impl Ports for LanePorts {
         backlog
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         let port = usize::from(port.0);
         match (&mut self.nics[port], &mut self.gso[port]) {

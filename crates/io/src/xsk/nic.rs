@@ -122,11 +122,8 @@ impl Nic {
             let room = &mut self.scratch[..slots.remaining_capacity()];
             let mut frames = ArrayVec::new();
             backlog += queue.receive(&mut pools[queue.umem], room, &mut frames);
-            for frame in frames {
-                match rx_packet(frame, self.virtual_nic) {
-                    Ok(rx_packet) => slots.push(rx_packet),
-                    Err(frame) => pools.put(frame),
-                }
+            if !frames.is_empty() {
+                read_tags(&mut frames, self.virtual_nic, pools, slots);
             }
         }
         if slots.len() > before {
@@ -135,7 +132,7 @@ impl Nic {
         backlog
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn transmit(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
         if frame.is_jumbo() {
             return self.transmit_fragments(frame, pools);
@@ -316,21 +313,31 @@ fn watch_all(queues: &[Queue]) -> io::Result<OwnedFd> {
     Ok(all)
 }
 
-/// Reads the XDP program's tag. A frame without a tag is not from our program, and is returned.
-#[inline(always)]
-fn rx_packet(mut frame: Frame, virtual_nic: bool) -> Result<RxPacket, Frame> {
-    let Some(tag) = Tag::read(&frame) else {
-        return Err(frame);
-    };
-    frame.skip(ethernet::header_len(&frame));
-    let ingress = match tag.kind {
-        Kind::Plain => Ingress::PortPlain { virtual_nic },
-        Kind::Sealed => Ingress::PortSealed { device: tag.device },
-    };
-    let tunnel = TunnelId(tag.tunnel);
-    Ok(RxPacket {
-        frame,
-        tunnel,
-        ingress,
-    })
+/// Moves the frames into the slots, with what the XDP program's tags say. A frame without a tag is
+/// not from our program, and is freed.
+#[inline(never)]
+fn read_tags(
+    frames: &mut ArrayVec<Frame, BATCH>,
+    virtual_nic: bool,
+    pools: &mut Pools,
+    slots: &mut Slots,
+) {
+    for mut frame in frames.drain(..) {
+        let Some(tag) = Tag::read(&frame) else {
+            std::hint::cold_path();
+            pools.put(frame);
+            continue;
+        };
+        frame.skip(ethernet::header_len(&frame));
+        let ingress = match tag.kind {
+            Kind::Plain => Ingress::PortPlain { virtual_nic },
+            Kind::Sealed => Ingress::PortSealed { device: tag.device },
+        };
+        let tunnel = TunnelId(tag.tunnel);
+        slots.push(RxPacket {
+            frame,
+            tunnel,
+            ingress,
+        });
+    }
 }

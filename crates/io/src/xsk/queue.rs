@@ -59,7 +59,7 @@ impl Queue {
     }
 
     /// Takes at most `scratch.len()` packets. If it takes that many, it returns how many are left.
-    #[inline]
+    #[inline(never)]
     pub(super) fn receive(
         &mut self,
         pool: &mut Pool,
@@ -81,13 +81,13 @@ impl Queue {
         let count = unsafe { self.rings.rx.consume(scratch) };
         self.filled -= count;
         self.received += count as u64;
-        for packet in &scratch[..count] {
+        frames.extend(scratch[..count].iter().map(|packet| {
             // SAFETY: the ring returns each frame that `refill` lent it, once.
             let frame = unsafe { pool.received(packet.addr(), packet.lengths().data()) };
             // Another core wrote these frames, so prefetch to overlap the cache misses.
             frame.prefetch_headers();
-            frames.push(frame);
-        }
+            frame
+        }));
         if count == 0 || count < scratch.len() {
             return 0;
         }
