@@ -27,6 +27,9 @@ fn drop_invalid() -> String {
 /// a function that returns once another [`STEP`] of bytes has been sent.
 fn under_a_connection(network: &Network, changes: impl FnOnce(&dyn Fn())) {
     let (near, far) = network.hosts(Family::V4);
+    // Conntrack refuses the retransmission of a segment from before it took the connection up, with
+    // any WireGuard. A window that no queue overflows with keeps a busy machine from losing one.
+    (near.namespace.sysctl("ipv4/tcp_wmem", "4096 131072 131072")).unwrap();
     let (progress, is_done) = (AtomicU64::new(0), AtomicBool::new(false));
     let deadline = Instant::now() + 4 * TIMEOUT;
     let more = |sent| {

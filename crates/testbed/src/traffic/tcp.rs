@@ -40,9 +40,11 @@ pub fn connect(from: &Host, to: &Host) -> Result<(TcpStream, TcpStream)> {
     sender.bind(&SocketAddr::new(from.address, 0).into())?;
     sender.connect_timeout(&destination.into(), TIMEOUT)?;
     sender.set_write_timeout(Some(TIMEOUT))?;
-    // This bounds `accept`, and the accepted socket inherits it.
+    // This bounds `accept`.
     SockRef::from(&listener).set_read_timeout(Some(TIMEOUT))?;
-    Ok((sender.into(), listener.accept()?.0))
+    let (receiver, _) = listener.accept()?;
+    receiver.set_read_timeout(Some(TIMEOUT))?;
+    Ok((sender.into(), receiver))
 }
 
 fn send(mut stream: TcpStream, mut more: impl FnMut(u64) -> bool) -> Result<u64> {
