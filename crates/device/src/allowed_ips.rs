@@ -39,6 +39,10 @@ impl AllowedIps {
         self.owners.len()
     }
 
+    pub fn table(&self) -> &PrefixTable<PeerId> {
+        &self.table
+    }
+
     pub fn owner(&self, prefix: IpNet) -> Option<PeerId> {
         self.owners.get(&prefix).map(|owner| owner.peer)
     }

@@ -64,6 +64,11 @@ pub struct Peers {
 }
 
 impl Peers {
+    /// The table that the lanes have.
+    pub fn allowed_ips(&self) -> &PrefixTable<PeerId> {
+        self.allowed_ips.table()
+    }
+
     pub fn count(&self) -> usize {
         self.ids.len()
     }

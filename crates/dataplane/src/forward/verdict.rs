@@ -262,16 +262,3 @@ impl ForwardingTable {
         Some(target.unwrap_or(&Target::Kernel))
     }
 }
-
-impl ForwardingTable {
-    pub fn foresee(&self, from: TunnelId, packet: &IpPacket<&mut [u8]>) -> Option<()> {
-        let route = self
-            .route(
-                from,
-                packet,
-                &mut Addresses::new(packet.source(), packet.destination()),
-            )
-            .ok()?;
-        (packet.is_plainly_forwardable() && packet.bytes().len() <= route.mtu.into()).then_some(())
-    }
-}

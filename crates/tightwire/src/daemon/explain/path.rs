@@ -2,13 +2,12 @@
 
 use std::net::IpAddr;
 
-use tightwire_dataplane::Path;
+use tightwire_dataplane::{Fallback, Forwarder, Path, PeerRef, Verdict};
 use tightwire_host::netlink::{MAIN_TABLE, NeighbourId, Route, RouteFilter, Via};
 use tightwire_io::xdp::Plain;
 use tightwire_packet::IpPacket;
 use tightwire_packet::checksum::Sum;
 use tightwire_packet::ethernet::HEADER_LEN;
-use tightwire_protocol::data;
 
 use super::{FastOrWhyNot, Trace, Tunnel};
 use crate::api::explanation::Question;
@@ -51,13 +50,19 @@ impl Trace<'_> {
         intake.takes_sealed.then_some(()).ok_or(FIREWALL.into())
     }
 
-    /// The lanes' forwarding table decides. The checks after it only find the reason.
+    /// The lanes' own verdict decides. The checks after it only put the reason into words.
     pub(super) fn forwards_decrypted(&self, tunnel: &Tunnel, route: &Route) -> FastOrWhyNot {
-        let mut bytes = sample_packet(&self.question);
-        let table = self.router.forwarding_table();
-        let packet = IpPacket::parse(&mut *bytes);
-        if packet.is_some_and(|it| table.foresee(tunnel.id(), &it).is_some()) {
-            return Ok(());
+        let (bytes, peers) = (sample_packet(&self.question), tunnel.device.peers());
+        let packet = IpPacket::parse(&bytes).ok_or("it is too short for an IP packet")?;
+        let (_, peer) = (peers.find(self.question.source)).ok_or("no peer may send it")?;
+        let (table, from) = (
+            self.router.forwarding_table(),
+            PeerRef::new(tunnel.id(), peer),
+        );
+        match Forwarder::new(table, peers.allowed_ips(), from).verdict(&packet, true) {
+            Verdict::Port(_) | Verdict::Tunnel(_) => return Ok(()),
+            Verdict::Kernel(Fallback::Firewall) => return Err(FIREWALL.into()),
+            Verdict::Kernel(_) | Verdict::Drop(_) => {}
         }
         let Via::Device {
             index: device,
@@ -87,15 +92,20 @@ impl Trace<'_> {
             self.reaches(next)?;
             return Err("the fast path does not model the route or the NAT to the endpoint".into());
         };
-        self.may_pass(route.is_filtered)?;
-        let padded = data::padded_len(self.question.size.into(), tunnel.interface.mtu.into());
-        if route.template.ip_and_udp_len() + data::OVERHEAD + padded > route.mtu.into() {
-            let mtu = route.mtu;
-            return Err(format!(
-                "once encrypted it exceeds the path's MTU of {mtu}; lower the tunnel's"
-            ));
-        }
-        Ok(())
+        let (table, mut text) = (
+            self.router.forwarding_table(),
+            sample_packet(&self.question),
+        );
+        text.resize(table.padded_len(&text, text.len(), tunnel.interface.mtu), 0);
+        table
+            .verdict_to_peer(route, &text)
+            .map_err(|fallback| match fallback {
+                Fallback::Firewall => FIREWALL.into(),
+                _ => format!(
+                    "once sealed it exceeds the path's MTU of {}; lower the tunnel's",
+                    route.mtu
+                ),
+            })
     }
 
     fn reaches(&self, next: NeighbourId) -> FastOrWhyNot {
@@ -109,12 +119,19 @@ impl Trace<'_> {
     }
 
     fn may_pass(&self, is_filtered: bool) -> FastOrWhyNot {
-        let bypass = self.router.fast_path().filters.bypass();
-        let ends = [self.question.source, self.question.destination];
-        let bypasses = ends.into_iter().all(|it| bypass.lookup(it).is_some());
-        (!is_filtered || bypasses)
-            .then_some(())
-            .ok_or(FIREWALL.into())
+        let Question {
+            source,
+            destination,
+            ..
+        } = self.question;
+        match self
+            .router
+            .forwarding_table()
+            .check_firewall(source, destination)
+        {
+            Err(_) if is_filtered => Err(FIREWALL.into()),
+            _ => Ok(()),
+        }
     }
 
     fn not_accelerated(&self, device: u32) -> String {
