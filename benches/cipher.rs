@@ -3,8 +3,6 @@
 //! Packets lie in frames as they do in the data plane, and stay in the cache. Both sides work in
 //! place. In a row's name, `x16` means batches of 16 packets.
 
-mod support;
-
 use std::time::Duration;
 
 use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
@@ -12,9 +10,8 @@ use criterion::{Criterion, Throughput};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
+use tightwire_benches::{RatioTable, Sample};
 use tightwire_crypto::{Backend, Cipher, Job, Key, MAX_BATCH, TAG_LEN};
-
-use crate::support::{RatioTable, Sample};
 
 /// A jumbo packet takes several consecutive frames.
 const FRAME_LEN: usize = 2048;

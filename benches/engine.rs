@@ -7,8 +7,6 @@
 //! The frames cycle through a UMEM of the real size, so the lane finds none of them in its
 //! first-level cache. The yardsticks work on payloads that lie close together.
 
-mod support;
-
 use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
@@ -18,6 +16,7 @@ use ipnet::IpNet;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
+use tightwire_benches::{RatioTable, Sample};
 use tightwire_crypto::Backend;
 use tightwire_dataplane::geometry::RX_RING;
 use tightwire_dataplane::{Ingress, TunnelId};
@@ -26,8 +25,6 @@ use tightwire_engine_rig::*;
 use tightwire_meter::{Direction, Payloads};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::data::Header;
-
-use crate::support::{RatioTable, Sample};
 
 /// The packets in one sample.
 const BURST: usize = RX_RING;

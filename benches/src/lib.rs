@@ -2,6 +2,7 @@
 
 mod progress;
 mod quartiles;
+mod ratios;
 
 use std::process::ExitCode;
 
@@ -9,6 +10,7 @@ use clap::ValueEnum;
 
 pub use progress::{Progress, interleave};
 pub use quartiles::Quartiles;
+pub use ratios::{RatioTable, Sample};
 
 /// The bytes of an IPv4 header without options and of a UDP header.
 pub const IP_AND_UDP: usize = 20 + 8;

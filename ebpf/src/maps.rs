@@ -11,8 +11,8 @@ use aya_ebpf::macros::btf_map;
 use crate::ip::Address;
 use crate::volatile::store;
 use tightwire_xdp_abi::{
-    self as abi, BypassKey, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
-    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Shortcut,
+    self as abi, BypassKey, CacheEntry, Device, Interface, Key, MAX_BYPASS_PREFIXES,
+    MAX_INTERFACES, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
 };
 
 /// Most hosts need only a few entries, so they are allocated on demand.
@@ -21,7 +21,7 @@ const SPARSE: usize = BPF_F_NO_PREALLOC as usize;
 /// The host's addresses. The value is 1 if data messages to the address take the fast path.
 type AddressSet = HashMap<Key, u32, { MAX_LOCAL_ADDRESSES as usize }, SPARSE>;
 /// A direct-mapped cache in front of a hash map. The verifier inlines an array's lookups.
-type Shortcuts<V> = Array<Shortcut<V>, { abi::SHORTCUTS as usize }>;
+type Shortcuts<V> = Array<CacheEntry<V>, { abi::CACHE_ENTRIES as usize }>;
 
 /// Interfaces by [`abi::interface_key`].
 #[btf_map]
@@ -106,17 +106,17 @@ fn get<V: Copy, const N: usize, const F: usize>(
     map: &HashMap<Key, V, N, F>,
     key: Key,
 ) -> Option<V> {
-    let shortcut = shortcuts.get_ptr(abi::shortcut_place(key))?;
+    let shortcut = shortcuts.get_ptr(abi::cache_index(key))?;
     // SAFETY: an entry's memory lives as long as its map, and our values are plain integers.
     unsafe {
         let state = (&raw const (*shortcut).state).read_volatile();
-        if state & abi::STATE == abi::EMPTY {
+        if state & abi::STATE_MASK == abi::EMPTY {
             return None;
         }
         let differs = |word: usize| (&raw const (*shortcut).key[word]).read_volatile() ^ key[word];
         let matches = differs(0) | differs(1) | differs(2) | differs(3) == 0;
         let value = (&raw const (*shortcut).value).read_volatile();
-        if state & abi::STATE == abi::HOLDS_ONE
+        if state & abi::STATE_MASK == abi::VALID
             && (&raw const (*shortcut).state).read_volatile() == state
         {
             return matches.then_some(value);

@@ -199,6 +199,6 @@ fn a_rule_set_of_many_reads_is_surveyed_to_its_end() {
         chain(Everywhere, "ip t first"),
         chain(Everywhere, "ip t last"),
     ];
-    assert_eq!(watch.take_news(), Some(expected));
-    assert_eq!(watch.take_news(), None);
+    assert_eq!(watch.take_update(), Some(expected));
+    assert_eq!(watch.take_update(), None);
 }

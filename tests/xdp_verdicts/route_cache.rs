@@ -12,7 +12,7 @@ const SECOND: Verdict = taken(Kind::Plain, SECOND_TUNNEL);
 const ATTEMPTS: usize = 20;
 
 fn on_one_cpu() -> Gateway {
-    tightwire_host::machine::confine(&[rustix::thread::sched_getcpu()]).unwrap();
+    tightwire_host::topology::set_affinity(&[rustix::thread::sched_getcpu()]).unwrap();
     Gateway::new()
 }
 

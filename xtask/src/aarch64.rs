@@ -18,7 +18,7 @@ const LIBRARIES: [&str; 4] = ["libelf-dev", "libelf1", "zlib1g", "zlib1g-dev"];
 const TOOLS: [(&str, &str); 3] = [("AR", "ar"), ("LD", "ld"), ("OBJCOPY", "objcopy")];
 /// The other test targets need BPF or start programs. The skipped tests need a socket filter,
 /// seccomp or ethtool, which qemu-user lacks, or are too slow under it for a scrape's deadline.
-const TESTS: &str = "--workspace --exclude tightwire-tests --lib \
+const TESTS: &str = "--workspace --exclude tightwire-tests --exclude tightwire-benches --lib \
                      --test engine --test load --test simulation -- \
                      --skip udp::tests:: --skip filter::kernel_tests:: \
                      --skip ethtool::tests:: --skip a_hundred_thousand_peers";

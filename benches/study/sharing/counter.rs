@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use crossbeam::utils::CachePadded;
 use tightwire_benches::{Quartiles, interleave};
 use tightwire_crypto::{Cipher, Job, Key, MAX_BATCH};
-use tightwire_host::machine::confine;
+use tightwire_host::topology::set_affinity;
 use tightwire_tests::machine;
 
 use super::{ROUNDS, TRIAL_TIME, ZEROED_MESSAGES};
@@ -87,7 +87,7 @@ pub fn run(study: &mut Study) -> Result<()> {
 fn measure(method: Method, cpus: &[usize], batch: usize) -> Result<f64> {
     let (shared, barrier) = (Shared::default(), Barrier::new(cpus.len()));
     let work = |cpu| {
-        let pinned = confine(&[cpu]);
+        let pinned = set_affinity(&[cpu]);
         let key = Key::new(
             &[if method == Method::Owner {
                 cpu as u8

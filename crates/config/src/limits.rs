@@ -1,4 +1,4 @@
-//! Every limit on a configuration. docs/configuration.md lists them too.
+//! Every limit on a configuration. docs/reference/configuration.md lists them too.
 
 use std::ops::RangeInclusive;
 

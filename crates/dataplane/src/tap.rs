@@ -14,11 +14,11 @@ const CAPACITY: usize = 8192;
 /// An IP packet that a lane has seen.
 pub struct CapturedPacket<B> {
     pub at: Instant,
-    pub is_sealed: bool,
+    pub is_encrypted: bool,
     /// True for a packet from a peer, and false for one to a peer.
     pub is_inbound: bool,
     /// The packet is dropped, because its source is not among its peer's allowed IPs.
-    pub is_source_refused: bool,
+    pub is_source_not_allowed: bool,
     pub bytes: B,
 }
 
@@ -61,9 +61,9 @@ impl Tap {
         }
         let copy = || CapturedPacket {
             at: seen.at,
-            is_sealed: seen.is_sealed,
+            is_encrypted: seen.is_encrypted,
             is_inbound: seen.is_inbound,
-            is_source_refused: seen.is_source_refused,
+            is_source_not_allowed: seen.is_source_not_allowed,
             bytes: seen.bytes.into(),
         };
         if self.copies.is_full() || self.copies.push(copy()).is_err() {

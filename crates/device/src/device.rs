@@ -11,7 +11,7 @@ use tightwire_dataplane::{Path, PeerRef, Report, TunnelId, Update};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_protocol::{
-    self as protocol, Endpoint, Instant, PeerConfig, PeerId, PrivateKey, PublicKey, Sources,
+    self as protocol, Endpoint, Instant, PeerConfig, PeerId, PrivateKey, PublicKey, SourceAddresses,
 };
 
 use crate::action::ActionQueue;
@@ -154,11 +154,11 @@ impl Device {
         let settings = &self.file.settings;
         let clamp_mss = Update::ClampMss(self.identity.id, settings.clamp_mss);
         self.actions.push(Action::Update(clamp_mss));
-        self.routes.pinned = Sources::new(&settings.source_addresses);
+        self.routes.pinned = SourceAddresses::new(&settings.source_addresses);
         self.protocol.set_sources(self.routes.pinned);
         // This precedes the peers, so that a standby never initiates a handshake with them.
         (self.protocol).set_standby(now, self.failover.update_role(settings));
-        self.protocol.watch_peers(now, settings.multipath);
+        self.protocol.probe_peers(now, settings.multipath);
         self.apply(now, change, bound_port, new_peer_id);
     }
 
@@ -458,7 +458,7 @@ impl Device {
 
     /// Starts a handshake, although no packet waits for one.
     pub fn initiate(&mut self, now: Instant, peer: PeerId) {
-        self.protocol.call(now, peer);
+        self.protocol.initiate(now, peer);
     }
 }
 

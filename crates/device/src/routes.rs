@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use tightwire_dataplane::{Path, PeerPath, PeerRef};
 use tightwire_packet::PrefixTable;
-use tightwire_protocol::{Endpoint, PeerId, Sources};
+use tightwire_protocol::{Endpoint, PeerId, SourceAddresses};
 
 use crate::action::ActionQueue;
 use crate::{Action, Peers};
@@ -108,7 +108,7 @@ impl PeerRoute {
     /// If replies would leave by another interface than the peer's packets arrive on, routing
     /// chooses the IPv4 source, as in kernel WireGuard. An IPv6 source stays, unless it was
     /// abandoned and a late packet has brought it back.
-    fn must_drop_source(&self, ifindex: u32, pinned: Sources) -> bool {
+    fn must_drop_source(&self, ifindex: u32, pinned: SourceAddresses) -> bool {
         let may_drop = |source: IpAddr| source.is_ipv4() || Some(source) == self.abandoned_source;
         self.endpoint.device().is_some_and(|it| it != ifindex)
             && self.endpoint.local().is_some_and(may_drop)
@@ -121,7 +121,7 @@ impl PeerRoute {
 pub(crate) struct Routes {
     actions: ActionQueue,
     /// The configured source addresses, which are used whichever interface the route has.
-    pub pinned: Sources,
+    pub pinned: SourceAddresses,
     /// Each peer is here at most once, unless its ID has been reused.
     in_use: VecDeque<PeerId>,
     /// The endpoints whose local address must not be the source of a handshake message.
@@ -300,7 +300,7 @@ impl Routes {
             return;
         }
         if entry.is_loop {
-            tracing::warn!(
+            tracing::warn!(target: "recurring",
                 "the route to the endpoint {} leads into its own tunnel, so that peer gets \
                  nothing; take the address out of `allowed_ips`, or give it a route of its own",
                 endpoint.remote()

@@ -151,7 +151,7 @@ fn feature_names(device: &str) -> io::Result<Vec<String>> {
 pub struct Channels {
     pub receive: u32,
     pub max_receive: u32,
-    pub are_combined: bool,
+    pub combined: u32,
     pub transmit: u32,
 }
 
@@ -160,7 +160,7 @@ pub fn channels(device: &str) -> io::Result<Channels> {
     Ok(Channels {
         receive: rx + combined,
         max_receive: max_rx.max(max_combined),
-        are_combined: combined > 0,
+        combined,
         transmit: tx + combined,
     })
 }

@@ -16,4 +16,3 @@ pub mod topology;
 
 pub use provision::tun::Tun;
 pub use routing::routed_nics::routed_nics;
-pub use topology as machine;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use tightwire_dataplane::{Lanes, Pools, QueueCounters, Threads};
 use tightwire_host::netlink::{ForeignUppers, Link, Netlink};
-use tightwire_host::routing::{Exits, View};
-use tightwire_host::topology::{InterruptCpus, Interrupts, NicSite, QueueInterrupt, Root};
+use tightwire_host::routing::{EgressDevices, View};
+use tightwire_host::topology::{InterruptCpus, Interrupts, NicLocation, QueueInterrupt, SysRoot};
 use tightwire_sandbox::secrets::Mapping;
 use tightwire_sys::{Context, Error};
 
@@ -50,10 +50,10 @@ pub struct Tuning {
 
 impl FastPath {
     /// Locates the NICs beneath the named ports, and skips a port that does not exist.
-    pub fn sites(names: &[String]) -> Result<Vec<NicSite>, Error> {
+    pub fn locations(names: &[String]) -> Result<Vec<NicLocation>, Error> {
         let links = links()?;
         let nics = nics_beneath(&links, names).into_values();
-        Ok(nics.map(|nic| NicPlan::of(nic).site()).collect())
+        Ok(nics.map(|nic| NicPlan::of(nic).location()).collect())
     }
 
     /// Attaches to the named ports' NICs and binds their queues. Fails if a port is missing or
@@ -92,7 +92,7 @@ impl FastPath {
             skips_no_filter: filters.are_never_skipped(),
         };
         let mut program = program.ok();
-        let pin = |cpus| Interrupts::new(Root::host(), cpus);
+        let pin = |cpus| Interrupts::new(SysRoot::host(), cpus);
         let mut nics = Nics::new(binder, tuning.interrupts.map(pin), waker);
         let plans = nics.plans(&view.links, &names);
         let lane_nics = nics.bind(plans, program.as_mut());
@@ -129,7 +129,7 @@ impl FastPath {
     }
 
     /// Which frames the XDP program takes, of those that would arrive on this device.
-    pub fn intake(&self, device: u32) -> Option<&InterfaceSettings> {
+    pub fn interface_settings(&self, device: u32) -> Option<&InterfaceSettings> {
         self.program.as_ref()?.settings_of(device)
     }
 
@@ -180,11 +180,11 @@ impl FastPath {
     }
 
     /// Records that these devices have left the namespace, even if they are back by now.
-    pub fn note_left(&mut self, devices: BTreeSet<u32>) {
+    pub fn note_removed(&mut self, devices: BTreeSet<u32>) {
         if !devices.is_empty() {
             self.foreign_due = Instant::now();
         }
-        self.nics.note_left(devices);
+        self.nics.note_removed(devices);
     }
 
     /// Gives the lanes newly bound NICs. If this returns true, [`Self::follow_ports`] must follow.
@@ -194,7 +194,7 @@ impl FastPath {
 
     /// Applies changes of the ports to the sockets and the XDP program, and returns the devices
     /// that a lane can send on. The program takes no frame before the first call.
-    pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lanes: &Lanes) -> Exits {
+    pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lanes: &Lanes) -> EgressDevices {
         self.nics.check(&view.links);
         let plans = self.nics.plans(&view.links, &self.names);
         if self.nics.need_binding(&plans) {

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::thread;
 
-use tightwire_host::machine::{Topology, confine};
+use tightwire_host::topology::{Topology, set_affinity};
 
 /// One CPU of each core that the process may use, node by node, as many as its quota allows.
 pub fn cpus() -> &'static [usize] {
@@ -21,7 +21,7 @@ pub fn cpus() -> &'static [usize] {
 /// Pins the calling thread to the CPU for the thread with this index.
 pub(crate) fn pin(index: usize) {
     // Unpinned, the figures are only noisier.
-    let _ = confine(&[cpus()[index % cpus().len()]]);
+    let _ = set_affinity(&[cpus()[index % cpus().len()]]);
 }
 
 /// Runs `work` on the first lane's core, because other cores may be of another kind.

@@ -73,7 +73,7 @@ pub(crate) fn local_index(peer: usize) -> u32 {
 /// Writes the outer headers of a message from the peer.
 pub(crate) fn write_outer(peer: usize, header: &[u8; 16], frame: &mut [u8]) {
     let [ours, theirs] = sockets(peer);
-    template(theirs, ours, TTL).write(frame, header, Ecn::NotCapable, 0);
+    template(theirs, ours, TTL).write(frame, header, Ecn::NotEct, 0);
 }
 
 impl RemotePeer {
@@ -183,6 +183,6 @@ impl Workload {
             Direction::Decrypt => template(far, near, ttl),
         };
         frame[HEADERS..].fill(number as u8);
-        template.write(frame, &(number as u32).to_le_bytes(), Ecn::NotCapable, 0);
+        template.write(frame, &(number as u32).to_le_bytes(), Ecn::NotEct, 0);
     }
 }

@@ -4,10 +4,10 @@
 #[repr(u8)]
 pub enum Ecn {
     #[default]
-    NotCapable = 0,
-    Capable1 = 1,
-    Capable0 = 2,
-    Congested = 3,
+    NotEct = 0,
+    Ect1 = 1,
+    Ect0 = 2,
+    Ce = 3,
 }
 
 impl Ecn {
@@ -15,10 +15,10 @@ impl Ecn {
     #[inline]
     pub fn from_tos(tos: u8) -> Self {
         match tos & 3 {
-            0 => Self::NotCapable,
-            1 => Self::Capable1,
-            2 => Self::Capable0,
-            _ => Self::Congested,
+            0 => Self::NotEct,
+            1 => Self::Ect1,
+            2 => Self::Ect0,
+            _ => Self::Ce,
         }
     }
 
@@ -26,7 +26,7 @@ impl Ecn {
     #[inline]
     pub fn encapsulated(self) -> Self {
         match self {
-            Self::Congested => Self::Capable0,
+            Self::Ce => Self::Ect0,
             other => other,
         }
     }
@@ -35,8 +35,8 @@ impl Ecn {
     #[inline]
     pub(crate) fn decapsulated(self, outer: Self) -> Self {
         match (self, outer) {
-            (Self::NotCapable, _) => Self::NotCapable,
-            (_, Self::Congested) | (Self::Capable0, Self::Capable1) => outer,
+            (Self::NotEct, _) => Self::NotEct,
+            (_, Self::Ce) | (Self::Ect0, Self::Ect1) => outer,
             _ => self,
         }
     }
@@ -48,16 +48,16 @@ mod tests {
 
     #[test]
     fn follows_the_tables_of_rfc_6040_without_dropping() {
-        let all = [NotCapable, Capable0, Capable1, Congested];
-        let outward = [NotCapable, Capable0, Capable1, Capable0];
+        let all = [NotEct, Ect0, Ect1, Ce];
+        let outward = [NotEct, Ect0, Ect1, Ect0];
         assert_eq!(all.map(Ecn::encapsulated), outward);
         assert_eq!(
             all.map(|inner| all.map(|outer| inner.decapsulated(outer))),
             [
-                [NotCapable; 4],
-                [Capable0, Capable0, Capable1, Congested],
-                [Capable1, Capable1, Capable1, Congested],
-                [Congested; 4],
+                [NotEct; 4],
+                [Ect0, Ect0, Ect1, Ce],
+                [Ect1, Ect1, Ect1, Ce],
+                [Ce; 4],
             ]
         );
     }

@@ -4,7 +4,7 @@ use tightwire_fuzz::{fuzz, take};
 
 use crate::checksum::Sum;
 use crate::ip::protocol::{TCP, UDP};
-use crate::offload::Offload;
+use crate::offload::VirtioNetHdr;
 use crate::offload::tests::{merge, merge_prefix, packet, split, stream, tcp, udp};
 use crate::{Datagram, Ecn, IpPacket, ethernet, icmp};
 
@@ -47,7 +47,7 @@ fn check_forwarding(before: &IpPacket<&[u8]>, padded: &[u8]) {
     let mut bytes = padded.to_vec();
     let mut after = IpPacket::parse(&mut bytes[..]).unwrap();
     after.clamp_mss(576);
-    after.merge_ecn(Ecn::Congested);
+    after.merge_ecn(Ecn::Ce);
     assert_eq!(
         after.is_plainly_forwardable(),
         before.is_plainly_forwardable()
@@ -76,7 +76,7 @@ fn gso_packets() {
         }
     }
     fuzz(50_000, &samples, |mut whole| {
-        let segments = split(Offload::from_bytes(take(&mut whole)), whole);
+        let segments = split(VirtioNetHdr::from_bytes(take(&mut whole)), whole);
         let total: usize = segments.iter().map(Vec::len).sum();
         if segments.len() < 2 {
             assert_eq!(total, whole.len());

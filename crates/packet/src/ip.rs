@@ -201,7 +201,7 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
     #[inline(always)]
     pub fn merge_ecn(&mut self, outer: Ecn) {
         // Nearly all packets have one of the codepoints that never change the inner field.
-        if matches!(outer, Ecn::NotCapable | Ecn::Capable0) {
+        if matches!(outer, Ecn::NotEct | Ecn::Ect0) {
             return;
         }
         let merged = self.ecn().decapsulated(outer);
@@ -340,13 +340,13 @@ mod tests {
     fn a_congestion_mark_keeps_dscp_and_the_header_checksum() {
         let mut v4 = IpPacket::parse(packet(V4.0, V4.1, b"")).unwrap();
         v4.replace_v4_word(0, [0x45, 0xb8 | 2]);
-        v4.merge_ecn(Ecn::Congested);
+        v4.merge_ecn(Ecn::Ce);
         assert_eq!(v4.bytes()[1], 0xb8 | 3);
         assert!(v4.is_plainly_forwardable());
 
         let mut v6 = packet(V6.0, V6.1, b"");
         v6[..2].copy_from_slice(&[0x6b, 0xa5]);
-        IpPacket::parse(&mut v6).unwrap().merge_ecn(Ecn::Congested);
+        IpPacket::parse(&mut v6).unwrap().merge_ecn(Ecn::Ce);
         assert_eq!(v6[..2], [0x6b, 0xb5]);
     }
 
@@ -404,7 +404,7 @@ mod tests {
             ip.flow_hash(true, 0);
             ip.complete_offloaded_checksum();
             ip.clamp_mss(576);
-            ip.merge_ecn(Ecn::Congested);
+            ip.merge_ecn(Ecn::Ce);
             ip.decrement_ttl();
             crate::Datagram::parse(ip.bytes());
             crate::icmp::unreachable(&ip, &mut [0; crate::icmp::MAX_LEN]);

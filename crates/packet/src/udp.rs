@@ -158,7 +158,7 @@ impl UdpTemplate {
     pub fn frame(&self, payload: &[u8]) -> Vec<u8> {
         let mut frame = vec![0; self.headers_len()];
         frame.extend_from_slice(payload);
-        self.write(&mut frame, &[], Ecn::NotCapable, 0);
+        self.write(&mut frame, &[], Ecn::NotEct, 0);
         frame
     }
 }
@@ -214,8 +214,8 @@ pub(crate) mod tests {
             for len in [0, 1, 32, 1453] {
                 let mut frame = vec![0xa5; template.headers_len() + len];
                 match len {
-                    ..2 => template.write(&mut frame, &[], Ecn::Capable1, 0xfedc),
-                    _ => template.write(&mut frame, &[1, 2], Ecn::Capable1, 0xfedc),
+                    ..2 => template.write(&mut frame, &[], Ecn::Ect1, 0xfedc),
+                    _ => template.write(&mut frame, &[1, 2], Ecn::Ect1, 0xfedc),
                 }
 
                 assert_eq!(frame[..IP], [&[4; 6][..], &[2; 6], &ether_type].concat());
@@ -223,7 +223,7 @@ pub(crate) mod tests {
                 let expected = Datagram {
                     source: source.parse().unwrap(),
                     destination: destination.parse().unwrap(),
-                    ecn: Ecn::Capable1,
+                    ecn: Ecn::Ect1,
                     payload: packet.len() - len..packet.len(),
                 };
                 assert_eq!(Datagram::parse(packet), Some(expected));

@@ -148,13 +148,13 @@ impl fmt::Debug for Endpoint {
 
 /// The configured source address for each family, which overrides the routing table's choice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sources([Option<IpAddr>; 2]);
+pub struct SourceAddresses([Option<IpAddr>; 2]);
 
-impl Sources {
+impl SourceAddresses {
     /// Uses the first address of each family.
-    pub fn new(addresses: &[IpAddr]) -> Sources {
+    pub fn new(addresses: &[IpAddr]) -> SourceAddresses {
         let first = |ipv4| addresses.iter().copied().find(|it| it.is_ipv4() == ipv4);
-        Sources([false, true].map(first))
+        SourceAddresses([false, true].map(first))
     }
 
     pub fn towards(self, remote: SocketAddr) -> Option<IpAddr> {

@@ -31,7 +31,7 @@ fn initiator(side: u8, other: PublicKey) -> (Tunnel, Vec<u8>) {
         persistent_keepalive: None,
     };
     tunnel.add_peer(now, PeerId(0), peer).unwrap();
-    tunnel.call(now, PeerId(0));
+    tunnel.initiate(now, PeerId(0));
     let initiation = sent(&mut tunnel).unwrap();
     (tunnel, initiation)
 }

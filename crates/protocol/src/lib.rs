@@ -44,7 +44,7 @@ mod timestamp;
 mod transport;
 mod tunnel;
 
-pub use endpoint::{Endpoint, Sources};
+pub use endpoint::{Endpoint, SourceAddresses};
 pub use events::{Activity, Command, Event, Volume};
 pub use keys::{KeyError, PresharedKey, PrivateKey, PublicKey};
 pub use message::Message;

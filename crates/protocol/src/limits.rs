@@ -93,7 +93,7 @@ pub(crate) const COOKIE_LIFETIME: Duration = Duration::from_secs(115);
 pub(crate) const SOURCE_INTERVAL: Duration = Duration::from_millis(50);
 /// Handshakes that an idle source may send at once (Linux's `PACKETS_BURSTABLE`).
 pub(crate) const SOURCE_BURST: u32 = 5;
-/// Sources that the rate limiter tracks. Further sources are refused until entries expire.
+/// SourceAddresses that the rate limiter tracks. Further sources are refused until entries expire.
 pub(crate) const MAX_SOURCES: usize = 65_536;
 
 /// Packets that may wait for one peer's handshake. A further packet replaces the oldest.

@@ -18,12 +18,12 @@ impl EventFd {
         Ok(Arc::new(Self(fd)))
     }
 
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         // Fails only if the counter is at its maximum, and then the eventfd is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         // Fails only if the counter is zero already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
@@ -31,11 +31,11 @@ impl EventFd {
 
 impl Wake for EventFd {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }
 

@@ -28,7 +28,7 @@ macro_rules! executable {
 }
 
 pub const ALLOCATOR: WipingAllocator = WipingAllocator {
-    on_exhaustion: daemon::end_for_want_of_memory,
+    on_exhaustion: daemon::exit_out_of_memory,
 };
 
 pub fn main() -> ExitCode {

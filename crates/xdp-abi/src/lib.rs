@@ -142,27 +142,27 @@ pub struct Device {
 pub type Key = [u32; 4];
 
 /// An entry of the direct-mapped cache in front of a hash map, whose own lookup takes 15 to 25 ns.
-/// The entry covers all keys with its [index](shortcut_place). `V` is a whole number of words.
+/// The entry covers all keys with its [index](cache_index). `V` is a whole number of words.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Shortcut<V> {
-    /// The [`STATE`] bits, and above them a sequence number by which a reader detects a change.
+pub struct CacheEntry<V> {
+    /// The [`STATE_MASK`] bits, and above them a sequence number by which a reader detects a change.
     pub state: u32,
     pub key: Key,
     pub value: V,
 }
 
-pub const SHORTCUTS: u32 = 1024;
+pub const CACHE_ENTRIES: u32 = 1024;
 /// The mask for the three states below.
-pub const STATE: u32 = 3;
+pub const STATE_MASK: u32 = 3;
 pub const EMPTY: u32 = 0;
-pub const HOLDS_ONE: u32 = 1;
+pub const VALID: u32 = 1;
 /// Several keys share this entry, or it is being changed, so the reader must use the hash map.
-pub const ASK_THE_MAP: u32 = STATE;
+pub const USE_HASH_MAP: u32 = STATE_MASK;
 
 #[inline]
-pub fn shortcut_place([a, b, c, d]: Key) -> u32 {
-    (a ^ b ^ c ^ d).wrapping_mul(0x9e37_79b1) >> (u32::BITS - SHORTCUTS.ilog2())
+pub fn cache_index([a, b, c, d]: Key) -> u32 {
+    (a ^ b ^ c ^ d).wrapping_mul(0x9e37_79b1) >> (u32::BITS - CACHE_ENTRIES.ilog2())
 }
 
 /// A key of the `BYPASS` trie: `AF_INET` or `AF_INET6`, and then the address.

@@ -35,7 +35,7 @@ fn queues_can_be_added_at_any_time_and_taken_while_the_port_is_down() {
     assert!(after[0] > before[0] && !after.contains(&0), "{after:?}");
 
     network.set_lan("down");
-    wait_for_port(&gateway, LAN, |port| port.reason() == "it is down");
+    wait_for_port(&gateway, LAN, |port| port.reason() == "the link is down");
     wait_for_port(&gateway, WAN, is_bound(4));
     set_queues(2);
     network.set_lan("up");

@@ -21,7 +21,7 @@ fn start() -> (Network, Gateway) {
     let network = Setup::ON_VETH.with_threading("pipeline").network();
     let script = network.ours.name.write_file("script", "").unwrap();
     let settings = [
-        format!("TIGHTWIRE_REHEARSAL={}", script.display()),
+        format!("TIGHTWIRE_INJECT_FAULT={}", script.display()),
         format!("TIGHTWIRE_HANG_SECONDS={}", LIMIT.as_secs()),
     ];
     let settings = settings.each_ref().map(String::as_str);

@@ -97,7 +97,7 @@ fn interrupts_are_placed_as_configured_and_restored() {
 /// Takes the LAN down until the gateway releases it, and waits until it is bound again.
 fn rebind(network: &Network, gateway: &Gateway) {
     network.set_lan("down");
-    wait_for_port(gateway, LAN, |port| port.reason() == "it is down");
+    wait_for_port(gateway, LAN, |port| port.reason() == "the link is down");
     network.set_lan("up");
     wait_for_port(gateway, LAN, |port| port.path == Nic::USUAL.best_path());
 }

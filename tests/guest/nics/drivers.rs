@@ -68,11 +68,11 @@ fn a_jumbo_mtu_steps_down_and_names_the_limit() {
         (false, ..) => ("kernel", "Linux before 6.6"),
         (_, true, _) => (
             "kernel",
-            "no multi-buffer XDP, so it needs an MTU up to 3046",
+            "no multi-buffer XDP, so XDP needs an MTU up to 3046",
         ),
         (.., true) => (
             "kernel",
-            "no multi-buffer zero-copy, so that needs an MTU up to 3506",
+            "no multi-buffer zero-copy, so zero-copy needs an MTU up to 3506",
         ),
         _ => ("copy", "zero-copy"),
     };

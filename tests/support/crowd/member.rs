@@ -46,7 +46,7 @@ impl Member {
     pub fn call(&mut self, gateway: Endpoint) -> Vec<u8> {
         self.tunnel
             .set_endpoint(self.now(), GATEWAY, gateway.remote());
-        self.tunnel.call(self.now(), GATEWAY);
+        self.tunnel.initiate(self.now(), GATEWAY);
         self.exchange().concat()
     }
 

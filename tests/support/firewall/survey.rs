@@ -53,7 +53,7 @@ impl Host {
     }
 
     pub fn survey(&self) -> Vec<FilterHook> {
-        self.watch(Waker::noop().clone()).take_news().unwrap()
+        self.watch(Waker::noop().clone()).take_update().unwrap()
     }
 
     /// Runs `script`, and then surveys the host.
@@ -75,7 +75,7 @@ impl Host {
                 inheritable: CapabilitySet::empty(),
             };
             set_capabilities(None, sets)?;
-            Ok(Watch::start(Waker::noop().clone())?.take_news())
+            Ok(Watch::start(Waker::noop().clone())?.take_update())
         };
         self.namespace.enter(survey).unwrap().unwrap()
     }
@@ -84,7 +84,7 @@ impl Host {
     pub fn follow(&self) -> impl Fn(&[FilterHook]) + use<> {
         let event = EventFd::new().unwrap();
         let watch = self.watch(event.clone().into());
-        watch.take_news().unwrap();
+        watch.take_update().unwrap();
         move |expected| {
             let mut poll = PollSet::default();
             let entry = poll.add(&event);
@@ -95,8 +95,8 @@ impl Host {
                     poll.is_ready(entry),
                     "got {changes:?}, and not {expected:?}"
                 );
-                event.silence();
-                changes = watch.take_news();
+                event.clear();
+                changes = watch.take_update();
             }
         }
     }

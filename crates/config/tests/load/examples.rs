@@ -54,7 +54,7 @@ fn every_example_loads_without_warnings() {
 
 #[test]
 fn the_reference_opens_with_a_file_that_loads() {
-    let page = fs::read_to_string(in_repository("docs/configuration.md")).unwrap();
+    let page = fs::read_to_string(in_repository("docs/reference/configuration.md")).unwrap();
     let (_, rest) = page.split_once("```toml\n").unwrap();
     assert_loads_cleanly("tw0.toml", rest.split_once("```").unwrap().0);
 }

@@ -76,7 +76,7 @@ impl From<RxPacket> for Packet {
             receiver: 0,
             counter: 0,
             text_offset: 0,
-            ecn: Ecn::NotCapable,
+            ecn: Ecn::NotEct,
             rx_lane: 0,
             source: None,
             counts_as: SentCounter::KernelEncrypted,

@@ -325,7 +325,7 @@ impl Peers {
             packets.push(Packet {
                 action,
                 peer: id.peer,
-                ecn: IpPacket::parse(&text).map_or(Ecn::NotCapable, |it| it.ecn().encapsulated()),
+                ecn: IpPacket::parse(&text).map_or(Ecn::NotEct, |it| it.ecn().encapsulated()),
                 rx_lane: self.lane as u8,
                 counts_as: match text.is_empty() {
                     true => SentCounter::Keepalive,

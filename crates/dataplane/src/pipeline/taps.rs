@@ -57,14 +57,14 @@ impl Taps {
                 return false;
             };
             for packet in &batch.packets.0 {
-                if let Some((start, is_sealed)) = select(packet)
+                if let Some((start, is_encrypted)) = select(packet)
                     && let Some(ip) = IpPacket::parse(&packet.frame[start..])
                 {
                     let captured = CapturedPacket {
                         at,
-                        is_sealed,
+                        is_encrypted,
                         is_inbound: packet.ingress.is_encrypted(),
-                        is_source_refused: packet.action == SOURCE_REFUSED,
+                        is_source_not_allowed: packet.action == SOURCE_REFUSED,
                         bytes: ip.bytes(),
                     };
                     tap.offer(packet.tunnel, captured);

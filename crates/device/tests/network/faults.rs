@@ -31,7 +31,7 @@ pub const FAULTS: [(&str, usize, Fault); 25] = [
     ("fault: NICs exchanged", 30, exchange_nics),
     ("fault: peers forced to move", 60, move_peers),
     ("fault: standby and takeover", 20, stand_by),
-    ("fault: peers watched", 10, watch_peers),
+    ("fault: peers watched", 10, probe_peers),
     ("fault: forged source", 20, forge_source),
     ("fault: handshake flood", 4, flood),
     ("fault: torrent", 1, torrent),
@@ -202,7 +202,7 @@ fn stand_by(world: &mut World, site: usize, _: usize) {
 }
 
 /// Probing is no fault in itself, but it makes handshakes far more frequent than other timers do.
-fn watch_peers(world: &mut World, site: usize, _: usize) {
+fn probe_peers(world: &mut World, site: usize, _: usize) {
     world.ask(site, Job::WatchPeers(true));
     let time = world.random.time(seconds(1), seconds(60));
     world.after(time, move |world| world.ask(site, Job::WatchPeers(false)));

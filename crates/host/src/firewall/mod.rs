@@ -17,7 +17,6 @@ mod tcx;
 mod watch;
 mod xfrm;
 
-pub use crate::conntrack::{Conntrack, OuterNat};
 pub use hook::{FilterHook, Place};
-pub use scan::survey_once;
+pub use scan::scan_once;
 pub use watch::Watch;

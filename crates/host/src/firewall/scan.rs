@@ -15,7 +15,7 @@ use super::{iptables, ipvs, tcx};
 use crate::netlink::Netlink;
 
 /// Returns the hooks that a [`Watch`](super::Watch) would find now.
-pub fn survey_once() -> Result<Vec<FilterHook>, Error> {
+pub fn scan_once() -> Result<Vec<FilterHook>, Error> {
     let mut scanner = Scanner::new(&LinkEvents::subscribe().to("subscribe to link events")?)?;
     let mut found = [scanner.devices(), scanner.netfilter()].concat();
     hook::normalize(&mut found);

@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_XFRM};
-use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
+use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat};
 use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::{Context, Error, EventFd, PollSet};
 
@@ -47,14 +47,14 @@ impl Watch {
         let latest = Arc::new(Mutex::new(Some(known.clone())));
         let published = Arc::clone(&latest);
         let follow = move || {
-            let pulse = Pulse::start(Patience::LongJobs, Waker::noop().clone());
+            let heartbeat = Heartbeat::start(HangLimit::LongJobs, Waker::noop().clone());
             loop {
                 monitor.wait();
                 let request = match requested.try_recv() {
                     Err(TryRecvError::Disconnected) => return,
                     request => request.ok(),
                 };
-                pulse.beat();
+                heartbeat.beat();
                 let found = monitor.scan(request.is_some());
                 if found != known {
                     known.clone_from(&found);
@@ -75,12 +75,12 @@ impl Watch {
     pub fn catch_up(&self) {
         let (request, done) = mpsc::channel();
         let _ = self.requests.send(request);
-        self.eventfd.ring();
+        self.eventfd.notify();
         let _ = done.recv();
     }
 
     /// Takes the newest result, sorted by place. The first call always returns a result.
-    pub fn take_news(&self) -> Option<Vec<FilterHook>> {
+    pub fn take_update(&self) -> Option<Vec<FilterHook>> {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         latest.take()
     }
@@ -133,7 +133,7 @@ impl Monitor {
             timeout = timeout.min(self.devices_due.saturating_duration_since(Instant::now()));
         }
         poll.wait(Some(timeout));
-        self.eventfd.silence();
+        self.eventfd.clear();
     }
 
     /// Always scans netfilter. Scans the devices only when their pause is over, or if `is_urgent`.

@@ -12,18 +12,18 @@ use crate::netlink::{Netlink, Route, Rule};
 /// The guards and rules that keep a tunnel's packets from leaving in the clear. The tunnel's routes
 /// are not restored: a deleted route stays deleted, and its guard takes over.
 #[derive(Default)]
-pub struct Defences {
+pub struct LeakProtection {
     /// The rules keep their priorities, so that they return to their positions among other rules.
     rules: Vec<Rule>,
 }
 
 /// The guards and rules of all tunnels that the host has now. Listing them walks all its routes.
-pub struct Present {
+pub struct Installed {
     guards: HashSet<(u32, IpNet, u32)>,
     rules: Vec<Rule>,
 }
 
-impl Present {
+impl Installed {
     pub fn list(netlink: &mut Netlink) -> Result<Self, Error> {
         let ours = routes::ours(netlink)?;
         Ok(Self {
@@ -33,7 +33,7 @@ impl Present {
     }
 }
 
-impl Defences {
+impl LeakProtection {
     /// Records the rules of a plan that has been applied.
     pub fn of(netlink: &mut Netlink, plan: &Plan) -> Result<Self, Error> {
         Ok(Self {
@@ -46,7 +46,7 @@ impl Defences {
         &self,
         netlink: &mut Netlink,
         plan: &Plan,
-        present: &Present,
+        present: &Installed,
     ) -> Result<bool, Error> {
         let is_missing = |guard: &Route| !present.guards.contains(&routes::key(guard));
         let guards: Vec<_> = routes::wanted_guards(plan).filter(is_missing).collect();

@@ -20,7 +20,7 @@ use tightwire_sys::{Context, Error, retry_while, sockopt};
 
 use crate::netlink::{Address, Link, Netlink};
 use crate::{Tun, sysctl};
-pub use leak_protection::{Defences, Present};
+pub use leak_protection::{Installed, LeakProtection};
 pub use multipath::set_carrier;
 pub(crate) use nft_rules::RULE_COMMENT;
 pub use routes::check_routes;

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use tightwire_dataplane::{Path, PortRoute};
 use tightwire_packet::UdpTemplate;
 
-use super::{Exits, Mirror, View};
+use super::{EgressDevices, Mirror, View};
 use crate::netlink::{Flow, NeighbourId, Route, Via};
 
 /// Linux's route for a flow. It is valid until the routes change or Linux learns a path MTU.
@@ -35,12 +35,12 @@ impl EndpointRoute {
         })
     }
 
-    pub fn path(&self, view: &View, egress_devices: &Exits) -> Path {
+    pub fn path(&self, view: &View, egress_devices: &EgressDevices) -> Path {
         self.port_route(view, egress_devices)
             .map_or(Path::Socket, Path::Port)
     }
 
-    fn port_route(&self, view: &View, egress_devices: &Exits) -> Option<PortRoute> {
+    fn port_route(&self, view: &View, egress_devices: &EgressDevices) -> Option<PortRoute> {
         let route = self.route.as_ref().filter(|route| !route.is_conditional)?;
         let next = self.neighbour()?;
         let egress = egress_devices.get(&next.device)?;

@@ -14,7 +14,7 @@ use ipnet::IpNet;
 use netlink_packet_route::RouteNetlinkMessage::{
     DelAddress, DelLink, DelRoute, DelRule, NewAddress, NewLink, NewRoute, NewRule,
 };
-use tightwire_sandbox::threads::watchdog::{Patience, Pulse, UNASKED_BEAT};
+use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat, MAX_BEAT_INTERVAL};
 use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::{Context, Error, PollSet};
 
@@ -111,11 +111,11 @@ impl Feed {
         Ok(Self(mailbox))
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_update(&self) -> bool {
         self.0.lock().is_some()
     }
 
-    pub fn take_news(&self) -> RouteUpdate {
+    pub fn take_update(&self) -> RouteUpdate {
         self.0.lock().take().unwrap_or_default()
     }
 }
@@ -162,12 +162,12 @@ impl Monitor {
         let mut poll = PollSet::default();
         poll.add(&self.events);
         let mut is_flat = true;
-        let pulse = Pulse::start(Patience::LongJobs, Waker::noop().clone());
+        let heartbeat = Heartbeat::start(HangLimit::LongJobs, Waker::noop().clone());
         loop {
-            pulse.beat();
+            heartbeat.beat();
             self.read_events();
             if let Err(error) = self.catch_up().to("read the host's routes") {
-                tracing::warn!("{}", error.to_line());
+                tracing::warn!(target: "recurring", "{}", error.to_line());
                 self.is_in_sync = false;
                 self.publisher.post(Table::default());
                 thread::sleep(RETRY);
@@ -178,7 +178,7 @@ impl Monitor {
                 self.publisher.post(self.fib.table());
             }
             if is_flat && self.is_in_sync && !(self.is_replaying || self.has_new_rules) {
-                poll.wait(Some(UNASKED_BEAT.min(self.expiry.time_left())));
+                poll.wait(Some(MAX_BEAT_INTERVAL.min(self.expiry.time_left())));
                 thread::sleep(PAUSE);
             }
         }

@@ -114,7 +114,7 @@ impl Mirror {
     }
 
     /// Takes the devices that are up again after being down, and so have lost their routes.
-    pub fn take_revived(&mut self) -> Vec<u32> {
+    pub fn take_up_again(&mut self) -> Vec<u32> {
         let view = &self.view;
         self.went_down
             .retain(|&device| view.links.contains_key(&device));
@@ -122,7 +122,7 @@ impl Mirror {
         self.went_down.extract_if(.., is_up).collect()
     }
 
-    pub fn take_left(&mut self) -> BTreeSet<u32> {
+    pub fn take_removed(&mut self) -> BTreeSet<u32> {
         std::mem::take(&mut self.left)
     }
 

@@ -39,7 +39,7 @@ pub struct EgressDevice {
 }
 
 /// The egress devices, by interface index.
-pub type Exits = std::collections::BTreeMap<u32, EgressDevice>;
+pub type EgressDevices = std::collections::BTreeMap<u32, EgressDevice>;
 
 /// A device's defaults, which a route's own MTU or hop limit overrides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

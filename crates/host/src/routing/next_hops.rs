@@ -9,13 +9,13 @@ use std::sync::Arc;
 use tightwire_dataplane::{ForwardingTable, Multipath, NeighbourUse, NextHop, Target, TunnelId};
 use tightwire_packet::ethernet;
 
-use super::{Exits, Table, View, mtu_of};
+use super::{EgressDevices, Table, View, mtu_of};
 use crate::netlink::{Member, NeighbourId, Route, Via};
 use crate::sysctl;
 
 pub struct Resolver<'a> {
     view: &'a View,
-    egress_devices: &'a Exits,
+    egress_devices: &'a EgressDevices,
     /// The interface index of each tunnel.
     tunnels: &'a [u32],
     usage: HashMap<NeighbourId, NeighbourUse>,
@@ -26,7 +26,7 @@ pub struct Resolver<'a> {
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(view: &'a View, egress_devices: &'a Exits, tunnels: &'a [u32]) -> Self {
+    pub fn new(view: &'a View, egress_devices: &'a EgressDevices, tunnels: &'a [u32]) -> Self {
         Self {
             view,
             egress_devices,

@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::Root;
+use super::SysRoot;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpu {
@@ -35,7 +35,7 @@ impl Topology {
             // The kernel's CPU masks are longer than `CpuSet`.
             Err(_) => (0..quota.min(CpuSet::MAX_CPU)).collect(),
         };
-        Self::read(&Root::host(), &allowed, quota)
+        Self::read(&SysRoot::host(), &allowed, quota)
     }
 
     pub fn is_online(&self, number: usize) -> bool {
@@ -43,7 +43,7 @@ impl Topology {
     }
 
     /// Where sysfs says nothing, each CPU is a core, and all are on node 0.
-    fn read(root: &Root, allowed: &[usize], quota: usize) -> Self {
+    fn read(root: &SysRoot, allowed: &[usize], quota: usize) -> Self {
         let mut nodes = HashMap::new();
         for node in root.read_list("sys/devices/system/node/online") {
             let cpus = root.read_list(format_args!("sys/devices/system/node/node{node}/cpulist"));
@@ -71,14 +71,14 @@ impl Topology {
 }
 
 /// Sets the calling thread's CPU affinity.
-pub fn confine(cpus: &[usize]) -> io::Result<()> {
+pub fn set_affinity(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|&cpu| set.set(cpu));
     Ok(sched_setaffinity(None, &set)?)
 }
 
 /// Returns a PCI device's NUMA node. A device without a node reports -1, which gives `None`.
-pub(super) fn device_node(root: &Root, bus_address: &str) -> Option<usize> {
+pub(super) fn device_node(root: &SysRoot, bus_address: &str) -> Option<usize> {
     root.read(format_args!("sys/bus/pci/devices/{bus_address}/numa_node"))
 }
 

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::Root;
+use super::SysRoot;
 
 /// Returns the bytes left under the tightest of the machine's, the cgroups' and the rlimits.
-pub fn free_memory(root: &Root) -> usize {
+pub fn free_memory(root: &SysRoot) -> usize {
     let below_limit = |(resource, used)| {
         let limit = usize::try_from(getrlimit(resource).current?).ok()?;
         Some(limit.saturating_sub(number(root, "proc/self/status", used)? << 10))
@@ -19,7 +19,7 @@ pub fn free_memory(root: &Root) -> usize {
 }
 
 /// The limits of a cgroup's ancestors apply too. Page cache is reclaimable, and counts as free.
-fn in_cgroups(root: &Root) -> Option<usize> {
+fn in_cgroups(root: &SysRoot) -> Option<usize> {
     let memberships: String = root.read("proc/self/cgroup")?;
     let free = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
@@ -41,7 +41,7 @@ fn in_cgroups(root: &Root) -> Option<usize> {
 }
 
 /// Reads a value from a file with lines such as `MemAvailable:  1024 kB`.
-fn number(root: &Root, file: &str, name: &str) -> Option<usize> {
+fn number(root: &SysRoot, file: &str, name: &str) -> Option<usize> {
     let text: String = root.read(file)?;
     let mut words = text.split_whitespace().skip_while(|&word| word != name);
     words.nth(1)?.parse().ok()

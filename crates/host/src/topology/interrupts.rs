@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use super::{NicSite, Root, queue_irqs};
+use super::{NicLocation, SysRoot, queue_irqs};
 
 /// The CPUs that handle the queues' interrupts. Neither list is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub struct QueueInterrupt {
 
 /// The pinned interrupts. Dropping this restores their affinities.
 pub struct Interrupts {
-    root: Root,
+    root: SysRoot,
     cpus: InterruptCpus,
     /// Each pinned IRQ, with the affinity list that it had before.
     placed: BTreeMap<u32, (QueueInterrupt, String)>,
@@ -45,7 +45,7 @@ pub struct Interrupts {
 }
 
 impl Interrupts {
-    pub fn new(root: Root, cpus: InterruptCpus) -> Self {
+    pub fn new(root: SysRoot, cpus: InterruptCpus) -> Self {
         Self {
             has_irqbalance: has_irqbalance(&root),
             root,
@@ -61,7 +61,7 @@ impl Interrupts {
 
     /// Pins the interrupts of these NICs, restores all others, and returns the new warnings. It
     /// must be called again after a NIC's reset, in which the driver requests its interrupts anew.
-    pub fn place(&mut self, nics: &[NicSite]) -> Vec<String> {
+    pub fn place(&mut self, nics: &[NicLocation]) -> Vec<String> {
         let mut warnings = BTreeSet::new();
         let mut earlier = std::mem::take(&mut self.placed);
         let mut queues_before = 0;
@@ -155,7 +155,7 @@ impl Drop for Interrupts {
 }
 
 /// An irqbalance in another PID namespace is not found.
-pub(super) fn has_irqbalance(root: &Root) -> bool {
+pub(super) fn has_irqbalance(root: &SysRoot) -> bool {
     let name = |pid| root.read::<String>(format_args!("proc/{pid}/comm"));
     let mut names = root.numbered("proc").into_iter().filter_map(name);
     names.any(|name| name == "irqbalance")
@@ -172,12 +172,12 @@ mod tests {
     use super::*;
 
     /// `lan0` has IRQs 10 to 12, and `wan0` 20 to 22.
-    fn machine() -> (Fake, [NicSite; 2]) {
+    fn machine() -> (Fake, [NicLocation; 2]) {
         let fake = Fake::new();
         let nics = [("lan0", 10), ("wan0", 20)].map(|(name, first)| {
             let address = format!("0000:{first}:00.0");
             (0..3).for_each(|it| fake.add_irq(&address, first + it, &format!("{name}-TxRx-{it}")));
-            NicSite {
+            NicLocation {
                 name: name.into(),
                 device: u32::MAX >> 1,
                 bus_address: Some(address),

@@ -1,9 +1,9 @@
 //! Reads which CPUs the interrupts of the NICs' queues run on, without moving any.
 
 use super::interrupts::{affinity_file, has_irqbalance};
-use super::{InterruptCpus, NicSite, QueueInterrupt, Root, queue_irqs};
+use super::{InterruptCpus, NicLocation, QueueInterrupt, SysRoot, queue_irqs};
 
-pub struct InterruptSurvey {
+pub struct InterruptSnapshot {
     found: Vec<Found>,
     pub has_irqbalance: bool,
 }
@@ -19,8 +19,8 @@ struct Found {
     effective: Vec<usize>,
 }
 
-impl InterruptSurvey {
-    pub fn of(root: &Root, nics: &[NicSite]) -> Self {
+impl InterruptSnapshot {
+    pub fn of(root: &SysRoot, nics: &[NicLocation]) -> Self {
         let (mut found, mut queues_before) = (Vec::<Found>::new(), 0);
         for nic in nics {
             for (irq, queue) in queue_irqs::find(root, nic) {

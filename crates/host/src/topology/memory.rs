@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_ulong};
 use std::ptr::{self, NonNull};
 
-use super::Root;
+use super::SysRoot;
 
 // From `linux/mempolicy.h`.
 const MPOL_F_NODE: c_ulong = 1 << 0;
@@ -79,7 +79,7 @@ pub struct HugePages {
 
 impl HugePages {
     /// Counts the pages of one node, or of all nodes.
-    pub fn count(root: &Root, node: Option<usize>) -> Self {
+    pub fn count(root: &SysRoot, node: Option<usize>) -> Self {
         if !Self::are_default(root) {
             return Self::default();
         }
@@ -89,13 +89,13 @@ impl HugePages {
     }
 
     /// Whether the system's default huge page size is [`HUGE_PAGE`]. Otherwise none can be used.
-    pub fn are_default(root: &Root) -> bool {
+    pub fn are_default(root: &SysRoot) -> bool {
         let info: String = root.read("proc/meminfo").unwrap_or_default();
         let size = info.lines().find_map(|it| it.strip_prefix("Hugepagesize:"));
         size.map(str::trim) == Some(&format!("{HUGE_PAGE_KIB} kB"))
     }
 
-    /// The sysfs folder of these pages, relative to the [`Root`].
+    /// The sysfs folder of these pages, relative to the [`SysRoot`].
     pub fn folder(node: Option<usize>) -> String {
         let owner = match node {
             Some(node) => format!("sys/devices/system/node/node{node}"),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{NicSite, Root};
+use super::{NicLocation, SysRoot};
 use crate::netlink::netdev;
 
 /// The text that precedes the queue number in an interrupt's name.
@@ -21,7 +21,7 @@ const QUEUE_PREFIXES: [&str; 7] = [
 ];
 
 /// Maps each IRQ to the queue that it serves, or to the first of several.
-pub(super) fn find(root: &Root, nic: &NicSite) -> BTreeMap<u32, u32> {
+pub(super) fn find(root: &SysRoot, nic: &NicLocation) -> BTreeMap<u32, u32> {
     let mut pairs = netdev::queue_interrupts(nic.device).unwrap_or_default();
     if pairs.is_empty() {
         pairs = by_name(root, nic);
@@ -36,7 +36,7 @@ pub(super) fn find(root: &Root, nic: &NicSite) -> BTreeMap<u32, u32> {
 }
 
 /// Finds pairs of queue number and IRQ from the names of the PCI device's interrupts.
-fn by_name(root: &Root, nic: &NicSite) -> Vec<(u32, u32)> {
+fn by_name(root: &SysRoot, nic: &NicLocation) -> Vec<(u32, u32)> {
     let Some(address) = &nic.bus_address else {
         return Vec::new();
     };
@@ -78,7 +78,7 @@ mod tests {
         for (name, irq) in names.iter().zip(98..) {
             fake.add_irq("0000:01:00.0", irq, name);
         }
-        let nic = NicSite {
+        let nic = NicLocation {
             name: "lan0".into(),
             device: u32::MAX >> 1,
             bus_address: Some("0000:01:00.0".into()),

@@ -9,9 +9,9 @@ use rustix::thread::CpuSet;
 
 /// The folder that holds `sys` and `proc`.
 #[derive(Clone, Debug)]
-pub struct Root(PathBuf);
+pub struct SysRoot(PathBuf);
 
-impl Root {
+impl SysRoot {
     pub fn host() -> Self {
         Self::at("/")
     }
@@ -63,8 +63,8 @@ impl Fake {
         Self(tempfile::tempdir().unwrap())
     }
 
-    pub fn root(&self) -> Root {
-        Root::at(self.0.path())
+    pub fn root(&self) -> SysRoot {
+        SysRoot::at(self.0.path())
     }
 
     pub fn write(&self, file: impl Display, text: impl Display) {

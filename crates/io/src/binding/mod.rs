@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use tightwire_dataplane::{Lanes, Pools, QueueCounters};
 use tightwire_host::netlink::Link;
 use tightwire_host::topology::Interrupts;
-use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
+use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat};
 use tightwire_sandbox::threads::{self, Role};
 
 use crate::lane_ports::{Handover, LaneNics, NicSet};
@@ -114,7 +114,7 @@ impl Nics {
         sets.into_iter().map(for_lane).collect()
     }
 
-    pub fn note_left(&mut self, devices: BTreeSet<u32>) {
+    pub fn note_removed(&mut self, devices: BTreeSet<u32>) {
         self.left.extend(devices);
     }
 
@@ -157,8 +157,11 @@ impl Nics {
         let (binder, waker) = (self.binder.clone(), self.waker.clone());
         let earlier = mem::take(&mut self.bound);
         let bind = move || {
-            let pulse = Pulse::start(Patience::LongJobs, Waker::noop().clone());
-            closing.into_iter().map(drop).for_each(|()| pulse.beat());
+            let heartbeat = Heartbeat::start(HangLimit::LongJobs, Waker::noop().clone());
+            closing
+                .into_iter()
+                .map(drop)
+                .for_each(|()| heartbeat.beat());
             let lost = |nic: &BoundNic| (nic.plan.name.clone(), nic.untaken_frames());
             let abandoned = earlier.iter().map(lost).collect();
             let (bound, sets) = binder.bind(plans, earlier);
@@ -205,8 +208,8 @@ impl Nics {
         let now = Some(carriers.collect());
         if now != self.placed_for {
             self.placed_for = now;
-            let sites: Vec<_> = ours.map(|nic| nic.plan.site()).collect();
-            for warning in interrupts.place(&sites) {
+            let locations: Vec<_> = ours.map(|nic| nic.plan.location()).collect();
+            for warning in interrupts.place(&locations) {
                 tracing::warn!("{warning}");
             }
         }

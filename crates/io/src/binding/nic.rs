@@ -7,7 +7,7 @@ use tightwire_dataplane::{PortId, Threads, TxQueue};
 use tightwire_host::driver::{Driver, OFFLOADS_BEAT_COPY_MODE};
 use tightwire_host::ethtool::{self, Queues};
 use tightwire_host::netlink::Link;
-use tightwire_host::topology::NicSite;
+use tightwire_host::topology::NicLocation;
 use tightwire_sys::{Context, Error};
 
 use super::groups::Member;
@@ -42,7 +42,7 @@ pub struct BoundNic {
     /// Why the NIC has no better mode.
     pub reason: Option<String>,
     /// The NIC takes the kernel path because that is faster.
-    pub is_left_to_linux: bool,
+    pub prefers_kernel_path: bool,
     pub sends_gso: bool,
     /// Present if the NIC has sockets.
     pub link_drops: Option<LinkDrops>,
@@ -88,8 +88,8 @@ impl NicPlan {
         }
     }
 
-    pub fn site(&self) -> NicSite {
-        NicSite::of(&self.name, self.device, self.queues.receive)
+    pub fn location(&self) -> NicLocation {
+        NicLocation::of(&self.name, self.device, self.queues.receive)
     }
 }
 
@@ -102,7 +102,7 @@ impl BoundNic {
             sockets: None,
             frame_pools: Vec::new(),
             reason: None,
-            is_left_to_linux: false,
+            prefers_kernel_path: false,
             sends_gso: false,
             link_drops: None,
             stall_watches: Vec::new(),
@@ -238,7 +238,7 @@ impl BoundNic {
     }
 
     pub(super) fn member(&self) -> Member {
-        let NicSite { node, queues, .. } = self.plan.site();
+        let NicLocation { node, queues, .. } = self.plan.location();
         Member {
             class: self.class(),
             node,
@@ -262,7 +262,7 @@ impl BoundNic {
             self.use_kernel_path(reason);
         } else if self.plan.avoids_copy_mode {
             self.use_kernel_path(format!("{reason}; {OFFLOADS_BEAT_COPY_MODE}"));
-            self.is_left_to_linux = true;
+            self.prefers_kernel_path = true;
         } else {
             (self.mode, self.reason) = (Some(Mode::Copy), Some(reason));
         }

@@ -15,7 +15,7 @@ use crate::ports::Port;
 use crate::ports::ambiguity::{self, Ambiguity};
 use crate::xsk::{UmemClass, UmemSettings, fill_level};
 use crate::{FastPath, Mode};
-pub use nic::{Hindrance, NicForecast};
+pub use nic::{Limitation, NicForecast};
 
 pub struct Forecast {
     /// The ports, in the order of the given names.
@@ -56,11 +56,11 @@ impl FastPath {
         let ports = names.iter().map(|name| port(links, &foreign, name));
         let mut ports: Vec<_> = ports.collect();
         for nic in ports.iter_mut().flat_map(|port| &mut port.nics) {
-            nic.left_to_linux.take_if(|_| required_mode.is_some());
+            nic.kernel_path_reason.take_if(|_| required_mode.is_some());
         }
         let best = required_mode.unwrap_or(Mode::ZeroCopy);
         let nics = ports.iter().flat_map(|port| &port.nics);
-        let nics: BTreeMap<_, _> = nics.map(|nic| (nic.site.device, nic)).collect();
+        let nics: BTreeMap<_, _> = nics.map(|nic| (nic.location.device, nic)).collect();
         let frames = frames(&Vec::from_iter(nics.into_values()), threads, best);
         Forecast { ports, frames }
     }
@@ -69,13 +69,13 @@ impl FastPath {
 fn port(links: &BTreeMap<u32, Link>, foreign: &ForeignUppers, name: &str) -> PortForecast {
     let port = Port::find(links, name);
     let nic = |link: &&Link| {
-        let mut nic = NicForecast::of(link, NicPlan::of(link).site());
+        let mut nic = NicForecast::of(link, NicPlan::of(link).location());
         let driver = Driver::of(&link.name);
         let hidden = ambiguity::hidden_tags(links, foreign, &port.stacks[0], link, &driver);
         let shared = (port.stacks.iter()).find_map(|it| ambiguity::shared_mac(foreign, it.device));
         let shared = shared.map(|reason| Ambiguity { reason, cure: None });
         for Ambiguity { reason, cure } in hidden.into_iter().chain(shared) {
-            (nic.hindrances).push(Hindrance::Ambiguity { reason, cure });
+            (nic.limitations).push(Limitation::Ambiguity { reason, cure });
         }
         nic
     };
@@ -89,16 +89,17 @@ fn port(links: &BTreeMap<u32, Link>, foreign: &ForeignUppers, name: &str) -> Por
 
 /// Predicts the UMEMs as they would be after every curable problem has been cured.
 fn frames(nics: &[&NicForecast], threads: Threads, best: Mode) -> Vec<Frames> {
-    let mtu = |nic: &NicForecast| match nic.hindrances.first() {
-        Some(Hindrance::Mtu(limit)) => limit.most,
+    let mtu = |nic: &NicForecast| match nic.limitations.first() {
+        Some(Limitation::Mtu(limit)) => limit.max,
         _ => nic.mtu,
     };
     let mode = |nic: &NicForecast| nic.no_zero_copy.as_ref().map_or(best, |_| Mode::Copy);
     let member = |nic: &&NicForecast| Member {
-        class: Some(UmemClass::of(mode(nic), mtu(nic)))
-            .filter(|_| !nic.hindrances.contains(&Hindrance::NoXdp) && nic.left_to_linux.is_none()),
-        node: nic.site.node,
-        queues: nic.site.queues,
+        class: Some(UmemClass::of(mode(nic), mtu(nic))).filter(|_| {
+            !nic.limitations.contains(&Limitation::NoXdp) && nic.kernel_path_reason.is_none()
+        }),
+        node: nic.location.node,
+        queues: nic.location.queues,
     };
     let members: Vec<_> = nics.iter().map(member).collect();
     let drivers: Vec<_> = nics.iter().map(|nic| Driver::named(&nic.driver)).collect();

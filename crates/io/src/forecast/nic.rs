@@ -3,23 +3,23 @@
 use tightwire_host::driver::{Driver, OFFLOADS_BEAT_COPY_MODE, Requirements};
 use tightwire_host::ethtool::{self, Channels};
 use tightwire_host::netlink::{Link, netdev};
-use tightwire_host::topology::{NicSite, Topology};
+use tightwire_host::topology::{NicLocation, Topology};
 
 use crate::xdp::Features;
 use crate::xsk::{Mode, MtuLimit, MultiBuffer};
 
 pub struct NicForecast {
-    pub site: NicSite,
+    pub location: NicLocation,
     pub driver: String,
     pub mtu: u32,
     pub features: Features,
-    pub hindrances: Vec<Hindrance>,
+    pub limitations: Vec<Limitation>,
     /// Why the NIC would take copy mode. Without a reason, only binding proves zero-copy.
     pub no_zero_copy: Option<String>,
     /// Why the NIC would take the kernel path instead of copy mode, unless that mode is required.
-    pub left_to_linux: Option<&'static str>,
+    pub kernel_path_reason: Option<&'static str>,
     /// The most receive queues that the NIC can have together with XDP.
-    pub most_queues: u32,
+    pub max_queues: u32,
     /// The arguments of `ethtool -L` that change the number of queues.
     pub channel_kinds: &'static [&'static str],
     /// The current and the maximum number of descriptors in each receive ring.
@@ -28,7 +28,7 @@ pub struct NicForecast {
 
 /// What keeps a NIC's packets from the fast path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Hindrance {
+pub enum Limitation {
     Down,
     NoCarrier,
     /// The attached program may belong to a running gateway.
@@ -37,13 +37,13 @@ pub enum Hindrance {
     /// An offload that must be off, named as `ethtool -K` takes it.
     Offload(&'static str),
     Queues {
-        most: u32,
+        max: u32,
     },
     /// A veth has fewer receive queues than its peer has transmit queues.
     FewerQueuesThanPeer,
     NoXdp,
     /// The driver would do harm under AF_XDP. The text has cause and cure.
-    Flaw(String),
+    DriverBug(String),
     /// XDP cannot tell which device a frame is for. This concerns only plaintext.
     Ambiguity {
         reason: String,
@@ -66,7 +66,7 @@ struct Settings {
 }
 
 impl NicForecast {
-    pub(crate) fn of(link: &Link, site: NicSite) -> Self {
+    pub(crate) fn of(link: &Link, location: NicLocation) -> Self {
         let name = &link.name;
         let features = netdev::xdp_features(link.index);
         let (driver, ring) = (Driver::of(name), ethtool::receive_ring_sizes(name));
@@ -81,7 +81,10 @@ impl NicForecast {
             mtu_limit: mtu_limit(Mode::Copy),
         };
         // virtio_net adds a queue for each CPU if it has that many to spare.
-        let spare = settings.channels.max_receive.saturating_sub(site.queues);
+        let spare = settings
+            .channels
+            .max_receive
+            .saturating_sub(location.queues);
         let gains_queues = spare as usize >= Topology::of_host().cpus.len();
         let no_zero_copy = match features.zero_copy {
             Some(false) => Some(driver.no_zero_copy()),
@@ -92,11 +95,11 @@ impl NicForecast {
         let no_zero_copy = no_zero_copy.or(own_limit.map(|it| it.to_string()));
         let lacks_zero_copy = no_zero_copy.is_some() || driver.is_veth();
         Self {
-            left_to_linux: (lacks_zero_copy && driver.passes_gso_packets(name))
+            kernel_path_reason: (lacks_zero_copy && driver.passes_gso_packets(name))
                 .then_some(OFFLOADS_BEAT_COPY_MODE),
-            hindrances: settings.hindrances(link),
-            most_queues: settings.most_queues(),
-            channel_kinds: match (settings.channels.are_combined, &*settings.driver) {
+            limitations: settings.limitations(link),
+            max_queues: settings.max_queues(),
+            channel_kinds: match (settings.channels.combined > 0, &*settings.driver) {
                 (true, _) => &["combined"],
                 // More transmit queues would require more receive queues on the peer.
                 (false, "veth") => &["rx"],
@@ -104,7 +107,7 @@ impl NicForecast {
             },
             driver: settings.driver,
             mtu: link.mtu,
-            site,
+            location,
             features,
             no_zero_copy,
             ring,
@@ -113,35 +116,35 @@ impl NicForecast {
 }
 
 impl Settings {
-    fn most_queues(&self) -> u32 {
+    fn max_queues(&self) -> u32 {
         let is_halved = self.requirements.is_some_and(|it| it.half_of_channels);
         self.channels.max_receive / if is_halved { 2 } else { 1 }
     }
 
-    fn hindrances(&self, link: &Link) -> Vec<Hindrance> {
-        let mut found = Vec::from_iter(self.bug.clone().map(Hindrance::Flaw));
-        found.extend(self.mtu_limit.clone().map(Hindrance::Mtu));
+    fn limitations(&self, link: &Link) -> Vec<Limitation> {
+        let mut found = Vec::from_iter(self.bug.clone().map(Limitation::DriverBug));
+        found.extend(self.mtu_limit.clone().map(Limitation::Mtu));
         if let Some(requirements) = self.requirements {
             found.extend(
                 requirements
                     .offloads_among(&self.offloads)
-                    .map(Hindrance::Offload),
+                    .map(Limitation::Offload),
             );
-            let most = self.most_queues();
-            let has_too_many = self.channels.receive > most && most > 0;
-            found.extend(has_too_many.then_some(Hindrance::Queues { most }));
+            let max = self.max_queues();
+            let has_too_many = self.channels.receive > max && max > 0;
+            found.extend(has_too_many.then_some(Limitation::Queues { max }));
         }
         // Some drivers announce XDP only once their requirements are met.
         if found.is_empty() && self.native_xdp == Some(false) {
             found.push(match &*self.driver {
-                "veth" => Hindrance::FewerQueuesThanPeer,
-                _ => Hindrance::NoXdp,
+                "veth" => Limitation::FewerQueuesThanPeer,
+                _ => Limitation::NoXdp,
             });
         }
-        found.extend(link.has_xdp_program.then_some(Hindrance::XdpProgram));
+        found.extend(link.has_xdp_program.then_some(Limitation::XdpProgram));
         match (link.is_up, link.has_carrier) {
-            (false, _) => found.push(Hindrance::Down),
-            (true, false) => found.push(Hindrance::NoCarrier),
+            (false, _) => found.push(Limitation::Down),
+            (true, false) => found.push(Limitation::NoCarrier),
             (true, true) => {}
         }
         found
@@ -150,7 +153,7 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use super::Hindrance::{Mtu, NoXdp, Offload, Queues};
+    use super::Limitation::{Mtu, NoXdp, Offload, Queues};
     use super::*;
 
     #[test]
@@ -168,28 +171,28 @@ mod tests {
                 channels: Channels {
                     receive: 8,
                     max_receive: 8,
-                    are_combined: true,
+                    combined: 8,
                     transmit: 8,
                 },
                 native_xdp: Some(native),
                 mtu_limit: limit(driver, mtu, native),
             };
-            settings.hindrances(&Link {
+            settings.limitations(&Link {
                 mtu,
                 is_up: true,
                 has_carrier: true,
                 ..Link::default()
             })
         };
-        let hindrances = |driver, mtu, native| in_version(driver, "7.3.0", mtu, native);
+        let limitations = |driver, mtu, native| in_version(driver, "7.3.0", mtu, native);
         assert_eq!(in_version("ena", "2.17.2g", 1500, true), []);
-        assert_eq!(hindrances("hv_netvsc", 1500, true), [Offload("lro")]);
-        assert_eq!(hindrances("ice", 3046, true), []);
-        assert_eq!(hindrances("mlx5_core", 1500, true), [Offload("lro")]);
+        assert_eq!(limitations("hv_netvsc", 1500, true), [Offload("lro")]);
+        assert_eq!(limitations("ice", 3046, true), []);
+        assert_eq!(limitations("mlx5_core", 1500, true), [Offload("lro")]);
         assert_eq!(
-            hindrances("ena", 9001, false),
-            [Mtu(limit("ena", 9001, false).unwrap()), Queues { most: 4 }]
+            limitations("ena", 9001, false),
+            [Mtu(limit("ena", 9001, false).unwrap()), Queues { max: 4 }]
         );
-        assert_eq!(hindrances("e1000", 9000, false), [NoXdp]);
+        assert_eq!(limitations("e1000", 9000, false), [NoXdp]);
     }
 }

@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 use tightwire_dataplane::{Frame, Pools};
 use tightwire_packet::ethernet::{self, HEADER_LEN};
-use tightwire_packet::offload::Run;
+use tightwire_packet::offload::GroFlow;
 use tightwire_sys::sockopt;
 
 use crate::Nic;
@@ -25,7 +25,7 @@ const BUFFER_BYTES: i32 = 1 << 20;
 pub struct GsoSender {
     socket: Socket,
     device: u32,
-    run: Run,
+    run: GroFlow,
     /// The frames of the current batch.
     frames: Box<ArrayVec<Frame, MAX_FRAMES>>,
     dropped: u64,
@@ -40,7 +40,7 @@ impl GsoSender {
         Ok(Self {
             socket,
             device,
-            run: Run::of_tcp_or_udp(),
+            run: GroFlow::of_tcp_or_udp(),
             frames: Box::default(),
             dropped: 0,
         })
@@ -101,7 +101,7 @@ impl GsoSender {
     fn send_gso(&mut self) -> bool {
         let link = &self.frames[0][..HEADER_LEN];
         let (offload, headers) = self.run.finish();
-        let offload = offload.behind(HEADER_LEN as u16).to_bytes();
+        let offload = offload.after_link_header(HEADER_LEN as u16).to_bytes();
         let payloads = (self.frames.iter()).map(|frame| &frame[HEADER_LEN + headers.len()..]);
         let parts = [&offload, link, headers].into_iter().chain(payloads);
         let parts: ArrayVec<_, { MAX_FRAMES + 3 }> = parts.map(IoSlice::new).collect();

@@ -27,7 +27,7 @@ impl KernelPath {
     pub(super) fn descriptors(&self) -> impl Iterator<Item = (usize, Descriptor, BorrowedFd<'_>)> {
         let sockets = self.udp.iter().map(AsFd::as_fd).enumerate();
         let sockets = sockets.map(|(n, fd)| (n % self.udp.readers(), Descriptor::Socket(n), fd));
-        let missteered = (0, Descriptor::Missteered, self.udp.strays().as_fd());
+        let missteered = (0, Descriptor::Missteered, self.udp.missteered().as_fd());
         let queues = self.tun.queues.iter().map(AsFd::as_fd).enumerate();
         let queues = queues.map(|(queue, fd)| (queue, Descriptor::Tun(queue), fd));
         sockets.chain([missteered]).chain(queues)

@@ -4,7 +4,7 @@ use std::io;
 
 use tightwire_dataplane::{Frame, Ingress, Pools, Ports, RxPacket, Slots, TunnelId, UmemId};
 use tightwire_packet::Ecn;
-use tightwire_packet::offload::{Offload, Segmenter};
+use tightwire_packet::offload::{Segmenter, VirtioNetHdr};
 
 use super::kernel_path::Descriptor;
 use super::{KernelPath, LanePorts};
@@ -35,7 +35,7 @@ impl KernelRx {
                 descriptor: Descriptor::Missteered,
             },
             inbox: Inbox::default(),
-            gso_packet: vec![0; Offload::LEN + usize::from(u16::MAX) + 1].into(),
+            gso_packet: vec![0; VirtioNetHdr::LEN + usize::from(u16::MAX) + 1].into(),
             segmenter: None,
         }
     }
@@ -96,7 +96,7 @@ impl KernelRx {
                     slots.push(rx_packet(tunnel, frame, &datagram));
                     continue;
                 }
-                path.udp.pass_over(&datagram);
+                path.udp.hand_over_missteered(&datagram);
                 pools.put(frame);
             } else if let Some(segmenter) = &mut self.segmenter {
                 // A packet exceeds a frame only if the MTU was raised by hand. The frame then stays
@@ -104,7 +104,7 @@ impl KernelRx {
                 match segmenter.next_len().filter(|&len| len <= frame.tailroom()) {
                     Some(len) => {
                         frame.grow_back(len);
-                        segmenter.cut(&self.gso_packet[Offload::LEN..], &mut frame);
+                        segmenter.write_next(&self.gso_packet[VirtioNetHdr::LEN..], &mut frame);
                     }
                     None => self.segmenter = None,
                 }
@@ -121,7 +121,7 @@ impl KernelRx {
         let Some(frame) = pools[UmemId::KERNEL].take(LanePorts::SOCKET_HEADROOM, 0) else {
             return true;
         };
-        let Some(held) = path.udp.strays().pop() else {
+        let Some(held) = path.udp.missteered().pop() else {
             pools.put(frame);
             return false;
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tightwire_dataplane::{KernelDrops, TunnelId};
-use tightwire_packet::offload::{Coalescer, Offload};
+use tightwire_packet::offload::{Coalescer, VirtioNetHdr};
 use tightwire_protocol::{Endpoint, data};
 
 use super::KernelPath;
@@ -36,12 +36,12 @@ impl KernelTx {
         let Some(path) = self.switch_to(paths, tunnel) else {
             return false;
         };
-        if self.gro.pieces() > 0 && self.gro.push(packet) {
+        if self.gro.segments() > 0 && self.gro.push(packet) {
             return true;
         }
         self.flush_tun(path);
         path.tun.has_offloads && self.gro.push(packet)
-            || tun::write(&path.tun, Offload::default(), packet).is_ok()
+            || tun::write(&path.tun, VirtioNetHdr::default(), packet).is_ok()
     }
 
     pub fn send_udp(
@@ -69,7 +69,7 @@ impl KernelTx {
 
     #[inline]
     pub fn flush(&mut self, paths: &Paths) {
-        if (!self.outbox.is_empty() || self.gro.pieces() > 0)
+        if (!self.outbox.is_empty() || self.gro.segments() > 0)
             && let Some(path) = &paths[usize::from(self.tunnel.0)]
         {
             self.flush_udp(path);
@@ -96,7 +96,7 @@ impl KernelTx {
     }
 
     fn flush_tun(&mut self, path: &KernelPath) {
-        let segments = self.gro.pieces();
+        let segments = self.gro.segments();
         if segments > 0 {
             let (offload, whole) = self.gro.finish();
             let is_refused = tun::write(&path.tun, offload, whole).is_err();

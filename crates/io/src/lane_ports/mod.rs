@@ -282,7 +282,7 @@ impl Ports for LanePorts {
             self.poll.wait_up_to(EVENTFD, timeout);
         }
         if self.poll.is_ready(EVENTFD) {
-            self.eventfd.silence();
+            self.eventfd.clear();
         }
     }
 

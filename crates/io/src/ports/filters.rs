@@ -15,7 +15,7 @@ const NAMED: usize = 3;
 
 pub struct Filters {
     /// The hooks that the fast path must not skip.
-    pub obstacles: Vec<FilterHook>,
+    pub hooks: Vec<FilterHook>,
     /// If this is false, the hooks are ignored and their list stays empty.
     are_respected: bool,
     prefixes: Vec<IpNet>,
@@ -26,7 +26,7 @@ impl Filters {
     /// A packet between two of `prefixes` may skip every hook.
     pub fn new(are_respected: bool, prefixes: Vec<IpNet>) -> Self {
         Self {
-            obstacles: Vec::new(),
+            hooks: Vec::new(),
             are_respected,
             bypass: Arc::new(prefixes.iter().map(|&net| (net, ())).collect()),
             prefixes,
@@ -38,7 +38,7 @@ impl Filters {
     }
 
     /// Whether a hook sees the packets that are forwarded into or out of this tunnel's device.
-    pub fn watch_tunnel(&self, device: u32) -> bool {
+    pub fn sees_tunnel(&self, device: u32) -> bool {
         self.any(|place| is_on_tunnel(place, device))
     }
 
@@ -82,7 +82,7 @@ impl Filters {
         let is_met = |it: &&FilterHook| {
             is_on_port(it.place, stacks) || tunnels.iter().any(|&at| is_on_tunnel(it.place, at))
         };
-        self.obstacles.iter().filter(is_met).collect()
+        self.hooks.iter().filter(is_met).collect()
     }
 
     /// Names the hooks that force some of a port's packets onto the kernel path.
@@ -109,7 +109,7 @@ impl Filters {
     }
 
     fn any(&self, is_met: impl Fn(Place) -> bool) -> bool {
-        self.obstacles.iter().any(|hook| is_met(hook.place))
+        self.hooks.iter().any(|hook| is_met(hook.place))
     }
 }
 

@@ -8,7 +8,7 @@ mod stack;
 use std::collections::BTreeSet;
 
 use tightwire_host::netlink::{Address, ForeignUppers, Link, LinkKind};
-use tightwire_host::routing::{EgressDevice, Exits, Limits, View};
+use tightwire_host::routing::{EgressDevice, EgressDevices, Limits, View};
 use tightwire_host::{ethtool, sysctl};
 use tightwire_packet::ethernet;
 
@@ -19,7 +19,7 @@ pub use filters::Filters;
 pub(crate) use stack::{Port, nics_beneath};
 use stack::{Stack, vlans_on};
 
-const SENDS_GSO: &str = "runs of packets leave by GSO, which is faster there";
+const SENDS_GSO: &str = "batches leave by GSO, which is faster on veth";
 const NO_CARRIER: &str = "the link has no carrier, so it passes no packets";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub struct PortStatus {
     /// Why the port has no better path, for all packets or for some.
     pub reason: Option<String>,
     /// The port takes the kernel path because that is faster.
-    pub is_left_to_linux: bool,
+    pub prefers_kernel_path: bool,
     /// The number of receive queues on all the port's NICs.
     pub queues: u32,
     pub nics: Vec<String>,
@@ -42,7 +42,7 @@ impl PortStatus {
         let reason = (self.reason.as_ref()).map_or(String::new(), |why| format!(" ({why})"));
         match self.mode {
             Some(mode) => tracing::info!("port {name}: {mode} mode, queues: {queues}{reason}"),
-            None if self.is_left_to_linux => tracing::info!("port {name}: kernel path{reason}"),
+            None if self.prefers_kernel_path => tracing::info!("port {name}: kernel path{reason}"),
             None => tracing::warn!("port {name}: kernel path{reason}"),
         }
     }
@@ -55,7 +55,7 @@ pub struct PortPaths<'a> {
     bound: &'a [BoundNic],
     filters: &'a Filters,
     pub interfaces: Interfaces,
-    pub egress_devices: Exits,
+    pub egress_devices: EgressDevices,
     /// The devices that the fast path's packets pass.
     pub layers: BTreeSet<u32>,
 }
@@ -91,7 +91,7 @@ impl<'a> PortPaths<'a> {
             let reason = match bound {
                 Some(bound) => stall(bound).or_else(|| bound.reason.clone()),
                 None if nic.is_up => Some("the NIC's queues are being bound".into()),
-                None => Some("it is down".into()),
+                None => Some("the link is down".into()),
             };
             let hidden_tags = self.hides_tags(&port.stacks[0], nic);
             let gso = bound.filter(|it| it.sends_gso && it.stalled_queue().is_none());
@@ -125,8 +125,8 @@ impl<'a> PortPaths<'a> {
 
         let is_blocked = port.stacks.iter().all(|stack| self.filters.block(stack));
         let mode = modes.into_iter().max_by_key(|&mode| mode == Mode::Copy);
-        let is_left = |nic: &&Link| self.bound(nic).is_some_and(|it| it.is_left_to_linux);
-        let is_left_to_linux = !port.nics.is_empty() && port.nics.iter().all(is_left);
+        let is_left = |nic: &&Link| self.bound(nic).is_some_and(|it| it.prefers_kernel_path);
+        let prefers_kernel_path = !port.nics.is_empty() && port.nics.iter().all(is_left);
         let nics = port.nics.iter().map(|nic| nic.name.clone());
         let mut nics: Vec<_> = nics.collect();
         if nics.is_empty() {
@@ -136,7 +136,7 @@ impl<'a> PortPaths<'a> {
             name: name.into(),
             mode: mode.filter(|_| !is_blocked),
             reason: Some(reasons.join("; ")).filter(|all| !all.is_empty()),
-            is_left_to_linux,
+            prefers_kernel_path,
             queues: nics.iter().map(|nic| ethtool::queues(nic).receive).sum(),
             nics,
         }

@@ -52,7 +52,7 @@ impl MissteeredQueue {
             Ok(bytes) if queue.len() < CAPACITY => {
                 queue.push_back(Missteered(bytes, datagram.from, datagram.tos));
                 if queue.len() == 1 {
-                    self.eventfd.ring();
+                    self.eventfd.notify();
                 }
             }
             _ => _ = self.lost.fetch_add(1, Ordering::Relaxed),
@@ -63,7 +63,7 @@ impl MissteeredQueue {
         let mut queue = self.lock();
         let datagram = queue.pop_front()?;
         if queue.is_empty() {
-            self.eventfd.silence();
+            self.eventfd.clear();
         }
         Some(datagram)
     }

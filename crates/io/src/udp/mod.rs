@@ -71,12 +71,12 @@ impl Sockets {
     }
 
     /// The datagrams for this side that arrived on the other side's sockets.
-    pub fn strays(&self) -> &MissteeredQueue {
+    pub fn missteered(&self) -> &MissteeredQueue {
         &self.missteered[0]
     }
 
     /// Hands a missteered datagram to the other side.
-    pub fn pass_over(&self, datagram: &Datagram) {
+    pub fn hand_over_missteered(&self, datagram: &Datagram) {
         self.missteered[1].push(datagram);
     }
 
@@ -98,7 +98,7 @@ impl Sockets {
         const WORDS: usize = libc::SK_MEMINFO_DROPS as usize + 1;
         let read = |socket| sockopt::get::<WORDS>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO).ok();
         let drops = self.iter().filter_map(read).map(|[.., drops]| drops);
-        drops.map(u64::from).sum::<u64>() + self.strays().lost()
+        drops.map(u64::from).sum::<u64>() + self.missteered().lost()
     }
 
     /// Sends from the endpoint's local address. If that address is gone, routing picks the source.

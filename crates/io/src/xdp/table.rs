@@ -1,10 +1,10 @@
-//! A hash map of the XDP program, with the array of [shortcuts](Shortcut) in front of it.
+//! A hash map of the XDP program, with the array of [shortcuts](CacheEntry) in front of it.
 
 use std::collections::{BTreeMap, HashMap};
 
 use aya::Pod;
 use aya::maps::{self, Array, MapData};
-use tightwire_xdp_abi::{self as abi, Key, Shortcut};
+use tightwire_xdp_abi::{self as abi, CacheEntry, Key};
 
 use super::XdpError;
 use super::error::os_error;
@@ -13,7 +13,7 @@ pub(super) const ADDING: &str = "add to a map of the XDP program";
 
 pub(super) struct Table<V: Pod> {
     map: maps::HashMap<MapData, Key, V>,
-    shortcuts: Array<MapData, Shortcut<V>>,
+    shortcuts: Array<MapData, CacheEntry<V>>,
     /// A copy of the map's entries, grouped by the index of their shortcut.
     entries: HashMap<u32, BTreeMap<Key, V>>,
 }
@@ -21,10 +21,10 @@ pub(super) struct Table<V: Pod> {
 impl<V: Pod> Table<V> {
     pub fn new(
         map: maps::HashMap<MapData, Key, V>,
-        shortcuts: Array<MapData, Shortcut<V>>,
+        shortcuts: Array<MapData, CacheEntry<V>>,
     ) -> Self {
-        // The `Pod` implementation of `Shortcut` is sound only without padding.
-        const { assert!(size_of::<Shortcut<V>>() == size_of::<(u32, Key)>() + size_of::<V>()) };
+        // The `Pod` implementation of `CacheEntry` is sound only without padding.
+        const { assert!(size_of::<CacheEntry<V>>() == size_of::<(u32, Key)>() + size_of::<V>()) };
         Self {
             map,
             shortcuts,
@@ -34,7 +34,7 @@ impl<V: Pod> Table<V> {
 
     pub fn insert(&mut self, key: Key, value: V) -> Result<(), XdpError> {
         (self.map.insert(key, value, 0)).map_err(|error| XdpError::system(ADDING, &error))?;
-        let index = abi::shortcut_place(key);
+        let index = abi::cache_index(key);
         self.entries.entry(index).or_default().insert(key, value);
         self.update_shortcut(index)
     }
@@ -47,7 +47,7 @@ impl<V: Pod> Table<V> {
             let action = "remove from a map of the XDP program";
             return Err(XdpError::system(action, &error));
         }
-        let index = abi::shortcut_place(key);
+        let index = abi::cache_index(key);
         self.entries.entry(index).or_default().remove(&key);
         self.update_shortcut(index)
     }
@@ -57,9 +57,9 @@ impl<V: Pod> Table<V> {
     fn update_shortcut(&mut self, index: u32) -> Result<(), XdpError> {
         let failed = |error| XdpError::system("update a map of the XDP program", &error);
         let mut shortcut = self.shortcuts.get(&index, 0).map_err(failed)?;
-        let generation = (shortcut.state & !abi::STATE).wrapping_add(abi::STATE + 1);
+        let generation = (shortcut.state & !abi::STATE_MASK).wrapping_add(abi::STATE_MASK + 1);
         let mut write = |shortcut| self.shortcuts.set(index, shortcut, 0).map_err(failed);
-        shortcut.state |= abi::ASK_THE_MAP;
+        shortcut.state |= abi::USE_HASH_MAP;
         write(shortcut)?;
         let mut entries = self.entries[&index].iter();
         let state = match (entries.next(), entries.next()) {
@@ -67,9 +67,9 @@ impl<V: Pod> Table<V> {
             // On other CPUs the program's loads may be reordered, and BPF has no barrier.
             (Some((&key, &value)), None) if cfg!(target_arch = "x86_64") => {
                 (shortcut.key, shortcut.value) = (key, value);
-                shortcut.state = generation | abi::ASK_THE_MAP;
+                shortcut.state = generation | abi::USE_HASH_MAP;
                 write(shortcut)?;
-                abi::HOLDS_ONE
+                abi::VALID
             }
             _ => return Ok(()),
         };

@@ -16,7 +16,7 @@ const ZERO_COPY_MULTI_BUFFER_SINCE: KernelVersion = KernelVersion::new(7, 0, 0);
 /// A limit that a NIC's MTU exceeds. It displays as cause and cure.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MtuLimit {
-    pub most: u32,
+    pub max: u32,
     cause: String,
     mode: Mode,
 }
@@ -44,11 +44,11 @@ impl<'a> MultiBuffer<'a> {
     pub(crate) fn limit_below(&self, mtu: u32, mode: Mode) -> Option<MtuLimit> {
         // No MTU helps a driver that has no XDP at all.
         let may_have_xdp = !self.driver.lacks_xdp(self.features.native);
-        let most = self.driver.max_single_buffer_mtu();
+        let max = self.driver.max_single_buffer_mtu();
         let cause = self
             .missing_support(mode)
-            .filter(|_| may_have_xdp && mtu > most)?;
-        Some(MtuLimit { most, cause, mode })
+            .filter(|_| may_have_xdp && mtu > max)?;
+        Some(MtuLimit { max, cause, mode })
     }
 
     fn missing_support(&self, mode: Mode) -> Option<String> {
@@ -75,12 +75,12 @@ impl<'a> MultiBuffer<'a> {
 
 impl fmt::Display for MtuLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { most, cause, mode } = self;
+        let Self { max, cause, mode } = self;
         let what = match mode {
-            Mode::Copy => "it",
-            Mode::ZeroCopy => "that",
+            Mode::Copy => "XDP",
+            Mode::ZeroCopy => "zero-copy",
         };
-        write!(f, "{cause}, so {what} needs an MTU up to {most}")
+        write!(f, "{cause}, so {what} needs an MTU up to {max}")
     }
 }
 
@@ -105,8 +105,8 @@ mod tests {
 
     #[test]
     fn kernel_and_driver_must_both_have_multi_buffer() {
-        let igb = "igb has no multi-buffer XDP, so it needs an MTU up to 3046";
-        let mlx5 = "mlx5_core has no multi-buffer zero-copy, so that needs an MTU up to 3498";
+        let igb = "igb has no multi-buffer XDP, so XDP needs an MTU up to 3046";
+        let mlx5 = "mlx5_core has no multi-buffer zero-copy, so zero-copy needs an MTU up to 3498";
         let cases = [
             ("ice", MULTI_BUFFER, 8, [7, 0, 0], 9000, ["", ""]),
             ("ice", MULTI_BUFFER, 8, [6, 6, 11], 9000, ["", "before 7.0"]),

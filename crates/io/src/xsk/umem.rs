@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tightwire_dataplane::Pool;
 use tightwire_dataplane::geometry::TX_RING;
-use tightwire_host::topology::Root;
+use tightwire_host::topology::SysRoot;
 use tightwire_host::topology::memory::{self, HUGE_PAGE, HugePages};
 use tightwire_sys::Error;
 use xsk_rs::Umem;
@@ -107,7 +107,7 @@ impl Placement {
     /// Counts only the wanted node, since its ordinary pages beat another node's huge pages.
     fn has_huge_pages(self, needed: usize) -> bool {
         loop {
-            let HugePages { total, free } = HugePages::count(&Root::host(), self.node);
+            let HugePages { total, free } = HugePages::count(&SysRoot::host(), self.node);
             if free >= needed || total < needed || Instant::now() >= self.deadline {
                 return free >= needed;
             }

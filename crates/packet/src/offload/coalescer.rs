@@ -1,34 +1,34 @@
-//! GRO for TCP into one buffer: a [`Run`] together with a copy of its payloads.
+//! GRO for TCP into one buffer: a [`GroFlow`] together with a copy of its payloads.
 
 use super::gro::MAX_LEN;
-use super::{Offload, Run};
+use super::{GroFlow, VirtioNetHdr};
 
 /// Builds one GSO packet from consecutive TCP segments.
 pub struct Coalescer {
-    run: Run,
+    run: GroFlow,
     bytes: Vec<u8>,
 }
 
 impl Default for Coalescer {
     fn default() -> Self {
         Self {
-            run: Run::of_tcp(),
+            run: GroFlow::of_tcp(),
             bytes: Vec::with_capacity(MAX_LEN),
         }
     }
 }
 
 impl Coalescer {
-    pub fn pieces(&self) -> usize {
-        self.run.pieces()
+    pub fn segments(&self) -> usize {
+        self.run.segments()
     }
 
-    /// Like [`Run::push`], and copies the payload.
+    /// Like [`GroFlow::push`], and copies the payload.
     pub fn push(&mut self, packet: &[u8]) -> bool {
         if !self.run.push(packet) {
             return false;
         }
-        if self.pieces() == 1 {
+        if self.segments() == 1 {
             self.bytes.clear();
             self.bytes.extend_from_slice(packet);
         } else {
@@ -38,7 +38,7 @@ impl Coalescer {
     }
 
     /// Returns the GSO packet with its virtio-net header, and resets the coalescer.
-    pub fn finish(&mut self) -> (Offload, &[u8]) {
+    pub fn finish(&mut self) -> (VirtioNetHdr, &[u8]) {
         let (offload, headers) = self.run.finish();
         self.bytes[..headers.len()].copy_from_slice(headers);
         (offload, &self.bytes)

@@ -11,7 +11,7 @@ pub(super) const MAX_LEN: usize = u16::MAX as usize;
 const MAX_HEADERS_LEN: usize = V6_HEADER_LEN + 60;
 
 /// Consecutive packets of one flow that form a GSO packet. It stores headers, but no payloads.
-pub struct Run {
+pub struct GroFlow {
     accepts_udp: bool,
     /// The first packet's headers, with the last packet's TCP flags.
     headers: [u8; MAX_HEADERS_LEN],
@@ -30,7 +30,7 @@ struct Layout {
     payload_len: usize,
 }
 
-impl Run {
+impl GroFlow {
     /// Merges only TCP, for the host's stack: some kernels mishandle merged UDP bound for a VXLAN.
     pub(crate) fn of_tcp() -> Self {
         Self {
@@ -49,7 +49,7 @@ impl Run {
         }
     }
 
-    pub fn pieces(&self) -> usize {
+    pub fn segments(&self) -> usize {
         self.segments
     }
 
@@ -87,11 +87,11 @@ impl Run {
     }
 
     /// Returns the virtio-net header and the headers that precede the payloads, and resets the run.
-    pub fn finish(&mut self) -> (Offload, &[u8]) {
+    pub fn finish(&mut self) -> (VirtioNetHdr, &[u8]) {
         let (first, len) = (self.first, self.first.payload + self.payloads_len);
         let headers = &mut self.headers[..first.payload];
         if std::mem::take(&mut self.segments) <= 1 {
-            return (Offload::default(), headers);
+            return (VirtioNetHdr::default(), headers);
         }
         update_ip_header(&mut headers[..first.transport], len, 0);
         let sum = first.pseudo_header(headers, len).folded();
@@ -105,7 +105,7 @@ impl Run {
             }
         };
         segment[field..][..2].copy_from_slice(&sum);
-        let offload = Offload {
+        let offload = VirtioNetHdr {
             flags: VIRTIO_NET_HDR_F_NEEDS_CSUM,
             gso_type,
             hdr_len: first.payload as u16,

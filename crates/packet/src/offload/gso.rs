@@ -28,7 +28,7 @@ struct Layout {
 
 impl Segmenter {
     /// If the packet needs no segmentation, this completes its partial checksum in place.
-    pub fn new(offload: Offload, packet: &mut [u8]) -> Self {
+    pub fn new(offload: VirtioNetHdr, packet: &mut [u8]) -> Self {
         let layout = Layout::of(offload, packet);
         if layout.is_none()
             && offload.flags & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0
@@ -52,7 +52,7 @@ impl Segmenter {
 
     /// Writes the next segment. `packet` is the one given to `new`, and `segment` must have the
     /// length that [`next_len`](Self::next_len) returned.
-    pub fn cut(&mut self, packet: &[u8], segment: &mut [u8]) {
+    pub fn write_next(&mut self, packet: &[u8], segment: &mut [u8]) {
         let Some(layout) = self.layout else {
             self.next = self.packet_len;
             return segment.copy_from_slice(&packet[..self.packet_len]);
@@ -85,7 +85,7 @@ impl Segmenter {
 }
 
 impl Layout {
-    fn of(offload: Offload, packet: &[u8]) -> Option<Self> {
+    fn of(offload: VirtioNetHdr, packet: &[u8]) -> Option<Self> {
         let (is_tcp, protocol) = match offload.gso_type {
             VIRTIO_NET_HDR_GSO_TCPV4 | VIRTIO_NET_HDR_GSO_TCPV6 => (true, protocol::TCP),
             VIRTIO_NET_HDR_GSO_UDP_L4 => (false, protocol::UDP),

@@ -7,7 +7,7 @@ mod gso;
 pub(crate) mod tests;
 
 pub use coalescer::Coalescer;
-pub use gro::Run;
+pub use gro::GroFlow;
 pub use gso::Segmenter;
 
 use crate::checksum::Sum;
@@ -29,7 +29,7 @@ const ACK: u8 = 0x10;
 
 /// Linux's `struct virtio_net_hdr`, in native byte order: the offloads that a packet still needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offload {
+pub struct VirtioNetHdr {
     flags: u8,
     /// Zero (`VIRTIO_NET_HDR_GSO_NONE`) for a packet that needs no segmentation.
     gso_type: u8,
@@ -41,7 +41,7 @@ pub struct Offload {
     csum_offset: u16,
 }
 
-impl Offload {
+impl VirtioNetHdr {
     pub const LEN: usize = 10;
 
     pub fn from_bytes([flags, gso_type, a, b, c, d, e, f, g, h]: [u8; Self::LEN]) -> Self {
@@ -56,7 +56,7 @@ impl Offload {
     }
 
     /// Adjusts the offsets for a link-layer header of `len` bytes in front of the packet.
-    pub fn behind(self, len: u16) -> Self {
+    pub fn after_link_header(self, len: u16) -> Self {
         Self {
             hdr_len: self.hdr_len + len,
             csum_start: self.csum_start + len,

@@ -65,40 +65,40 @@ pub fn stream(ipv4: bool, data: &[u8], gso_size: usize) -> Vec<Vec<u8>> {
     data.chunks(gso_size).zip(0..).map(segment).collect()
 }
 
-pub fn split(offload: Offload, whole: &[u8]) -> Vec<Vec<u8>> {
+pub fn split(offload: VirtioNetHdr, whole: &[u8]) -> Vec<Vec<u8>> {
     let mut whole = whole.to_vec();
-    let mut segmenter = Segmenter::new(Offload::from_bytes(offload.to_bytes()), &mut whole);
+    let mut segmenter = Segmenter::new(VirtioNetHdr::from_bytes(offload.to_bytes()), &mut whole);
     let next = || {
         let mut segment = vec![0; segmenter.next_len()?];
-        segmenter.cut(&whole, &mut segment);
+        segmenter.write_next(&whole, &mut segment);
         Some(segment)
     };
     std::iter::from_fn(next).collect()
 }
 
 /// What would be written to a TUN device.
-pub fn merge(packets: &[Vec<u8>]) -> Vec<(Offload, Vec<u8>)> {
+pub fn merge(packets: &[Vec<u8>]) -> Vec<(VirtioNetHdr, Vec<u8>)> {
     let (mut coalescer, mut written) = (Coalescer::default(), Vec::new());
     for packet in packets.iter().map(Some).chain([None]) {
         if packet.is_some_and(|it| coalescer.push(it)) {
             continue;
         }
-        if coalescer.pieces() > 0 {
+        if coalescer.segments() > 0 {
             let (offload, bytes) = coalescer.finish();
             written.push((offload, bytes.to_vec()));
         }
         written.extend(
             packet
                 .filter(|it| !coalescer.push(it))
-                .map(|it| (Offload::default(), it.clone())),
+                .map(|it| (VirtioNetHdr::default(), it.clone())),
         );
     }
     written
 }
 
 /// Merges as many of the first packets as fit one GSO packet. Returns that packet, and their count.
-pub fn merge_prefix(packets: &[Vec<u8>]) -> ((Offload, Vec<u8>), usize) {
-    let mut run = Run::of_tcp_or_udp();
+pub fn merge_prefix(packets: &[Vec<u8>]) -> ((VirtioNetHdr, Vec<u8>), usize) {
+    let mut run = GroFlow::of_tcp_or_udp();
     let taken = packets.iter().take_while(|it| run.push(it)).count();
     let (offload, headers) = run.finish();
     let payloads = packets[..taken].iter().flat_map(|it| &it[headers.len()..]);
@@ -161,10 +161,10 @@ fn only_the_first_segment_has_cwr_and_only_the_last_fin() {
         (false, VIRTIO_NET_HDR_GSO_TCPV6),
     ] {
         // This is the header from a NIC whose GRO has already verified the checksums.
-        let offload = Offload {
+        let offload = VirtioNetHdr {
             gso_type,
             gso_size: 2,
-            ..Offload::default()
+            ..VirtioNetHdr::default()
         };
         let expected = [
             tcp(ipv4, 0, 0, 0x90, b"ab"),
@@ -183,14 +183,14 @@ fn udp_is_segmented_and_a_single_datagram_gets_its_checksum() {
         let ip = IpPacket::parse(&whole).unwrap();
         let partial = Sum::pseudo_header(ip.source(), ip.destination(), 17, 13).folded();
         whole[start + 6..][..2].copy_from_slice(&partial);
-        let lone = Offload {
+        let lone = VirtioNetHdr {
             flags: VIRTIO_NET_HDR_F_NEEDS_CSUM,
             csum_start: start as u16,
             csum_offset: 6,
-            ..Offload::default()
+            ..VirtioNetHdr::default()
         };
         assert_eq!(split(lone, &whole), [udp(0, b"abcde")]);
-        let gso = Offload {
+        let gso = VirtioNetHdr {
             gso_type: VIRTIO_NET_HDR_GSO_UDP_L4,
             gso_size: 3,
             ..lone
@@ -231,7 +231,7 @@ fn any_header_on_any_packet_loses_no_byte() {
         let mut whole = tcp(random.random(), 0, 0, ACK, &[0; 30]);
         let place = random.random_range(0..whole.len());
         whole[place] = random.random();
-        let offload = Offload {
+        let offload = VirtioNetHdr {
             flags: random.random_range(0..2),
             gso_type: random.random_range(0..6),
             hdr_len: random.random(),

@@ -28,7 +28,7 @@ use crate::noise::Identified;
 use crate::timestamp::WallClock;
 use crate::{
     Activity, Command, Endpoint, Event, Instant, Message, PeerId, PresharedKey, PrivateKey,
-    PublicKey, Sources,
+    PublicKey, SourceAddresses,
 };
 
 #[derive(Clone, Debug)]
@@ -149,14 +149,14 @@ impl Tunnel {
     }
 
     /// A peer that sends to another of our addresses is still answered from that address.
-    pub fn set_sources(&mut self, sources: Sources) {
+    pub fn set_sources(&mut self, sources: SourceAddresses) {
         if std::mem::replace(&mut self.shared.sources, sources) != sources {
             self.with_each_peer(Peer::replace_source);
         }
     }
 
     /// Turns liveness probes for all peers on or off. See [`has_live_peer`](Self::has_live_peer).
-    pub fn watch_peers(&mut self, now: Instant, is_on: bool) {
+    pub fn probe_peers(&mut self, now: Instant, is_on: bool) {
         if std::mem::replace(&mut self.shared.probes_peers, is_on) != is_on {
             self.with_each_peer(|peer, shared| peer.update_probing(now, shared));
         }
@@ -223,7 +223,7 @@ impl Tunnel {
     }
 
     /// Starts a handshake, although no packet waits for one.
-    pub fn call(&mut self, now: Instant, id: PeerId) {
+    pub fn initiate(&mut self, now: Instant, id: PeerId) {
         self.with_peer(id, |peer, shared| peer.want_handshake(now, shared));
     }
 

@@ -11,7 +11,7 @@ use super::{Action, HandshakeCounters};
 use crate::keys::KeyExchange;
 use crate::limits::{INITIATION_BURST, MAX_JITTER};
 use crate::timestamp::WallClock;
-use crate::{Command, Instant, PeerId, PrivateKey, Sources};
+use crate::{Command, Instant, PeerId, PrivateKey, SourceAddresses};
 
 pub(super) struct Shared {
     /// The private key. If none is configured, a random key, so that no message passes mac1.
@@ -19,7 +19,7 @@ pub(super) struct Shared {
     pub(super) has_key: bool,
     pub(super) is_standby: bool,
     pub(super) probes_peers: bool,
-    pub(super) sources: Sources,
+    pub(super) sources: SourceAddresses,
     pub(super) rng: StdRng,
     pub(super) wall_clock: WallClock,
     /// The greatest timestamp sent to any peer, in Unix time.
@@ -41,7 +41,7 @@ impl Shared {
             has_key: true,
             is_standby: false,
             probes_peers: false,
-            sources: Sources::default(),
+            sources: SourceAddresses::default(),
             rng: StdRng::from_seed(seed),
             wall_clock: WallClock::default(),
             latest_timestamp: Duration::ZERO,

@@ -54,7 +54,7 @@ fn answer(b: &mut Tunnel, millis: u64) -> Option<Vec<u8>> {
 /// A, and its first initiation.
 fn initiator() -> (Tunnel, Vec<u8>) {
     let mut a = tunnel(A, peer_config(B));
-    a.call(at(0), PEER);
+    a.initiate(at(0), PEER);
     let initiation = sent(&mut a).remove(0).1;
     (a, initiation)
 }
@@ -197,7 +197,7 @@ fn the_queue_has_room_for_all_peers_at_once() {
 fn initiations_go_out_in_small_bursts_and_once_for_each_peer() {
     let mut b = with_peers(100, |number| Some(attacker(number)));
     for number in (0..100).chain(0..100) {
-        b.call(at(0), PeerId(number));
+        b.initiate(at(0), PeerId(number));
     }
     b.remove_peer(PeerId(99));
     let mut rounds = vec![sent(&mut b)];

@@ -4,7 +4,7 @@ use crate::sim::Kind::{Data, Initiation};
 use crate::sim::*;
 
 fn probe(sim: &mut Sim, side: usize) {
-    sim.control(side, |tunnel, now| tunnel.watch_peers(now, true));
+    sim.control(side, |tunnel, now| tunnel.probe_peers(now, true));
 }
 
 fn is_alive(sim: &Sim) -> bool {

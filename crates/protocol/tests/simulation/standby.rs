@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tightwire_protocol::{Sources, Transport, Tunnel};
+use tightwire_protocol::{SourceAddresses, Transport, Tunnel};
 
 use crate::sim::Kind::Initiation;
 use crate::sim::*;
@@ -17,9 +17,9 @@ fn a_standby_is_silent_and_then_initiates_at_once_from_its_source() {
     let mut sim = Sim::connected();
     set_standby(&mut sim, true);
     sim.control(A, |tunnel, now| {
-        tunnel.set_sources(Sources::new(&[floating]));
+        tunnel.set_sources(SourceAddresses::new(&[floating]));
         tunnel.set_keepalive(now, PEER, Some(Duration::from_secs(5)));
-        tunnel.watch_peers(now, true);
+        tunnel.probe_peers(now, true);
     });
     sim.run_until(30_001);
     sim.stream_until(&[A, B], 1_000, 300_001);

@@ -70,7 +70,7 @@ pub fn return_free_memory() -> Result<(), Error> {
 }
 
 /// Runs `work`, and wipes what it has left on the stack.
-pub fn without_traces<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_stack_wipe<T>(work: impl FnOnce() -> T) -> T {
     #[inline(never)]
     fn below<T>(work: impl FnOnce() -> T) -> T {
         work()

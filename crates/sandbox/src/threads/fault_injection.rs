@@ -1,6 +1,6 @@
 //! Fault injection for the tests, in debug builds only.
 //!
-//! `TIGHTWIRE_REHEARSAL` names a file. Once the file holds `panic`, `spin` or `block` and a
+//! `TIGHTWIRE_INJECT_FAULT` names a file. Once the file holds `panic`, `spin` or `block` and a
 //! thread's name, that thread does so at its next heartbeat.
 
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ static SCRIPT: OnceLock<String> = OnceLock::new();
 
 /// Runs on the watchdog's thread, since a lane cannot open files.
 pub(super) fn read_script() {
-    if let Some(path) = env::var_os("TIGHTWIRE_REHEARSAL")
+    if let Some(path) = env::var_os("TIGHTWIRE_INJECT_FAULT")
         && let Ok(script) = fs::read_to_string(path)
         && !script.is_empty()
     {

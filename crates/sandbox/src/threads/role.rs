@@ -35,7 +35,7 @@ impl Role {
     pub const HOOKS: Self = Self::new(Set::all(), None);
     /// For the supervisor otherwise. It reads and saves any user's files, removes tunnels, and may
     /// run resolvconf.
-    pub const KEEPER: Self = Self::new(
+    pub const SUPERVISOR: Self = Self::new(
         (ALWAYS.union(Set::NET_ADMIN).union(FOR_OTHERS_FILES)).union(Set::CHOWN.union(Set::FOWNER)),
         None,
     );

@@ -22,7 +22,7 @@ const ROUNDS: u32 = 10;
 /// A runnable thread that gets less than 1/10 of a CPU is starved.
 const STARVED_BELOW: u32 = 10;
 /// A thread that has no waker must beat at least this often.
-pub const UNASKED_BEAT: Duration = Duration::from_secs(2);
+pub const MAX_BEAT_INTERVAL: Duration = Duration::from_secs(2);
 
 static WATCHED: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
@@ -32,7 +32,7 @@ thread_local! {
 
 /// How long a thread may be unresponsive, in multiples of the configured limit.
 #[derive(Clone, Copy)]
-pub enum Patience {
+pub enum HangLimit {
     /// Lanes and workers, whose loop iterations take microseconds.
     Packets = 1,
     /// One step may change the key for a million peers, or wait for a driver that resets its NIC.
@@ -40,19 +40,19 @@ pub enum Patience {
 }
 
 /// The watchdog watches the thread that created this value, until the value is dropped.
-pub struct Pulse(Arc<Watched>);
+pub struct Heartbeat(Arc<Watched>);
 
 struct Watched {
     name: String,
     id: Pid,
-    hang_limit: Patience,
+    hang_limit: HangLimit,
     waker: Waker,
     is_requested: AtomicBool,
 }
 
-impl Pulse {
+impl Heartbeat {
     /// `waker` must wake the thread, so that it calls `beat`.
-    pub fn start(hang_limit: Patience, waker: Waker) -> Self {
+    pub fn start(hang_limit: HangLimit, waker: Waker) -> Self {
         let watched = Arc::new(Watched {
             name: super::current_name(),
             id: gettid(),
@@ -89,7 +89,7 @@ impl Pulse {
 /// Sends a heartbeat from inside a job of unbounded length, if this thread is watched.
 pub fn note_progress() {
     if let Some(watched) = CURRENT.with_borrow(Weak::upgrade) {
-        Pulse(watched).beat();
+        Heartbeat(watched).beat();
     }
 }
 

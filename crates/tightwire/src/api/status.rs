@@ -36,7 +36,7 @@ pub struct Status {
     pub frame_pools: Vec<FramePool>,
     pub crypto: String,
     pub ports: Vec<Port>,
-    pub frames: Option<Frames>,
+    pub frames: Frames,
     pub packets: Packets,
     pub handshakes: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,

@@ -19,7 +19,7 @@ use tightwire_sys::Context;
 
 use crate::Failure;
 use crate::api::capture::{Filter, Record};
-use crate::api::control_socket::{self, Verb};
+use crate::api::control_socket::{self, Request};
 use crate::cli::{args, terminal};
 use crate::text::escape;
 
@@ -66,7 +66,7 @@ pub fn run(options: Options) -> Result<(), Failure> {
             .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&is_stopping)))
             .to("catch signals")?;
     }
-    let records = control_socket::subscribe(name, Verb::Capture(filter))?;
+    let records = control_socket::subscribe(name, Request::Capture(filter))?;
     let out = open(file)?;
     terminal::remark(format_args!("capturing on {name}"));
 
@@ -149,7 +149,7 @@ fn packet(record: &Record) -> EnhancedPacketBlock<'static> {
         false => (OUTBOUND, PACKET_OUTGOING),
     };
     let mut options = vec![EnhancedPacketOption::Flags(direction)];
-    if record.is_stray {
+    if record.is_source_not_allowed {
         let comment = CommonOption::Comment("dropped: source_not_allowed".into());
         options.push(EnhancedPacketOption::Common(comment));
     }
@@ -158,7 +158,7 @@ fn packet(record: &Record) -> EnhancedPacketBlock<'static> {
     let cooked = [packet_type, ARPHRD_NONE, 0, 0, 0, 0, 0, ether_type].map(u16::to_be_bytes);
     let data = [cooked.as_flattened(), &record.packet].concat();
     EnhancedPacketBlock {
-        interface_id: record.is_sealed.into(),
+        interface_id: record.is_encrypted.into(),
         timestamp: record.at,
         original_len: data.len() as u32,
         data: data.into(),

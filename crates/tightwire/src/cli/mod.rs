@@ -34,7 +34,7 @@ pub fn run() -> Result<(), Failure> {
     }
     let command = Cli::parse().command;
     if let Command::Up(_) | Command::Service(_) | Command::Device { .. } = command {
-        daemon::hide_memory();
+        daemon::protect_memory();
     }
     match command {
         Command::Up(options) => up::run(options),

@@ -1,7 +1,7 @@
 //! `reload`: makes running tunnels read their files again.
 
 use crate::Failure;
-use crate::api::control_socket::{self, Verb};
+use crate::api::control_socket::{self, Request};
 use crate::cli::terminal;
 use crate::failure::in_any_order;
 
@@ -17,6 +17,6 @@ pub fn run(name: Option<String>) -> Result<(), Failure> {
 
 /// Returns `None` if the tunnel does not run.
 pub(super) fn reload_one(name: &str) -> Result<Option<()>, Failure> {
-    let warnings: Option<Vec<String>> = control_socket::ask(name, Verb::Reload)?;
+    let warnings: Option<Vec<String>> = control_socket::ask(name, Request::Reload)?;
     Ok(warnings.map(|warnings| warnings.iter().for_each(terminal::warn)))
 }

@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use tightwire_sys::clock;
 
 use crate::Failure;
-use crate::api::control_socket::{self, Verb};
+use crate::api::control_socket::{self, Request};
 use crate::api::status::{Directions, Liveness, Peer, Port, Status};
 use crate::cli::terminal;
 use crate::daemon::hooks;
@@ -17,7 +17,7 @@ pub fn run(name: Option<&str>, json: bool) -> Result<(), Failure> {
         return show_all(json);
     };
     let status: Status =
-        control_socket::ask(name, verb())?.ok_or_else(|| control_socket::not_running(name))?;
+        control_socket::ask(name, request())?.ok_or_else(|| control_socket::not_running(name))?;
     match json {
         true => terminal::print_json(&status),
         false => terminal::print(status.to_string()),
@@ -25,10 +25,10 @@ pub fn run(name: Option<&str>, json: bool) -> Result<(), Failure> {
 }
 
 /// `Show` fails until the up hooks have finished, so a hook that calls `show` must use `Peek`.
-fn verb() -> Verb {
+fn request() -> Request {
     match hooks::is_inside_hook() {
-        true => Verb::Peek,
-        false => Verb::Show,
+        true => Request::Peek,
+        false => Request::Show,
     }
 }
 
@@ -36,7 +36,7 @@ fn verb() -> Verb {
 fn show_all(json: bool) -> Result<(), Failure> {
     let (mut tunnels, mut outcome) = (Vec::<Status>::new(), Ok(()));
     for name in control_socket::names()? {
-        match control_socket::ask(&name, verb()) {
+        match control_socket::ask(&name, request()) {
             Ok(status) => tunnels.extend(status),
             Err(failure) => outcome = outcome.and(Err(failure)),
         }

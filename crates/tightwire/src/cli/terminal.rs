@@ -7,7 +7,6 @@ use std::io::{self, ErrorKind, Write};
 use serde::Serialize;
 use tightwire_sys::Context;
 
-pub use crate::text::{escape, list};
 use crate::{Failure, log};
 
 pub fn print(text: impl Display) -> Result<(), Failure> {

@@ -1,8 +1,8 @@
 //! Start-up warnings about settings that work, but probably not as the user intends.
 
 use tightwire_config::{Dataplane, Format, Table, Tunnel};
-use tightwire_host::machine::NicSite;
 use tightwire_host::netlink::Netlink;
+use tightwire_host::topology::NicLocation;
 use tightwire_host::{routed_nics, sysctl};
 
 use crate::text::{escape, list};
@@ -24,7 +24,7 @@ pub fn on_dataplane(dataplane: &Dataplane) {
     }
 }
 
-pub fn on_busy_polling(dataplane: &Dataplane, nics: &[NicSite]) {
+pub fn on_busy_polling(dataplane: &Dataplane, nics: &[NicLocation]) {
     for nic in nics
         .iter()
         .filter(|nic| dataplane.busy_poll && !nic.defers_interrupts())
@@ -39,7 +39,7 @@ pub fn on_busy_polling(dataplane: &Dataplane, nics: &[NicSite]) {
 
 pub fn on_guard(tunnel: &Tunnel) {
     let guards_nothing = tunnel.table == Table::Off && tunnel.guard_prefixes.is_empty();
-    if guards_nothing && tunnel.leak_guard && super::tunnel::has_file(tunnel) {
+    if guards_nothing && tunnel.leak_guard && tightwire_device::has_file(tunnel) {
         let first_step = match tunnel.format {
             Format::Toml => "",
             Format::WgQuick => "convert the file with `tightwire import`, and ",

@@ -10,11 +10,11 @@ use std::{env, fs, thread};
 
 use serde::{Deserialize, Serialize};
 use tightwire_config::{self as config, Dns};
+use tightwire_device::state::State;
 use tightwire_host::provision;
 use tightwire_sys::{Context, cure_for_shortage};
 
 use crate::daemon::saved::Record;
-use crate::daemon::saved::state::State;
 use crate::{Failure, log};
 
 /// Passes the command to bash, since any user can read arguments. `SCRIPT` empties it at once.
@@ -82,13 +82,13 @@ impl Hooks {
     }
 
     /// The hooks that an earlier run in this namespace has not undone.
-    pub fn left_by(tunnel: &str) -> Result<Option<Self>, Failure> {
+    pub fn left_over(tunnel: &str) -> Result<Option<Self>, Failure> {
         let (left, here): (Option<Self>, _) =
             (record(tunnel).read()?, provision::namespace_cookie()?);
         Ok(left.filter(|left| left.namespace == here))
     }
 
-    pub fn are_those_of(&self, file: &config::Tunnel) -> bool {
+    pub fn match_config(&self, file: &config::Tunnel) -> bool {
         (&self.pre_up, &self.post_up) == (&file.hooks.pre_up, &file.hooks.post_up)
             && self.have_down_hooks_of(file)
     }
@@ -306,7 +306,7 @@ mod tests {
     fn version_1_is_read() {
         let text = r#"{"version":1,"tunnel":"wg0","namespace":3,"pre_up":[],"post_up":["a"],
             "pre_down":[],"post_down":["b"],"has_dns":true,"are_complete":true}"#;
-        let hooks: Hooks = crate::daemon::saved::parse(text.as_bytes()).unwrap();
+        let hooks: Hooks = tightwire_device::state::json::parse(text.as_bytes()).unwrap();
         assert!(hooks.are_complete && hooks.has_dns && hooks.post_down == ["b"]);
     }
 }

@@ -2,7 +2,7 @@
 
 use tightwire_config::{Cpus, Dataplane, Interrupts, Threading};
 use tightwire_dataplane::Threads;
-use tightwire_host::machine::{NicSite, Topology, confine};
+use tightwire_host::topology::{NicLocation, Topology, set_affinity};
 use tightwire_io::Tuning;
 use tightwire_sandbox::threads;
 
@@ -18,7 +18,7 @@ pub struct Layout {
 
 impl Layout {
     /// Fails if a listed CPU is unavailable, or if there are too few CPUs to pin the threads to.
-    pub fn choose(dataplane: &Dataplane, nics: &[NicSite]) -> Result<Self, Failure> {
+    pub fn choose(dataplane: &Dataplane, nics: &[NicLocation]) -> Result<Self, Failure> {
         let topology = Topology::of_host();
         if let Some(Cpus::Listed(cpus)) = &dataplane.cpus {
             try_cpus(cpus)?;
@@ -65,7 +65,7 @@ impl Layout {
 /// Tries each CPU on a temporary thread, since later threads would inherit this thread's affinity.
 fn try_cpus(cpus: &[usize]) -> Result<(), Failure> {
     let cpus = cpus.to_vec();
-    let first_refused = || cpus.into_iter().find(|&cpu| confine(&[cpu]).is_err());
+    let first_refused = || cpus.into_iter().find(|&cpu| set_affinity(&[cpu]).is_err());
     match threads::spawn_inheriting("cpus", first_refused)?.join() {
         Ok(Some(cpu)) => Err(Failure::new(
             format_args!("CPU {cpu} is absent, offline or outside this process's cpuset"),

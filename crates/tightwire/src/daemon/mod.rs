@@ -19,16 +19,6 @@ mod start;
 mod supervisor;
 mod systemd;
 
-pub mod change {
-    pub use tightwire_device::{Change, PeerChange, PrefixChange};
-}
-mod mailbox {
-    pub use super::control::ControlHandle as Mailbox;
-}
-mod tunnel {
-    pub use tightwire_device::has_file;
-}
-
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,7 +28,7 @@ use std::thread::JoinHandle;
 use control::{Channels, Control, ControlHandle};
 use crossbeam::channel;
 pub use layout::Layout;
-pub use safeguards::{end_for_want_of_memory, hide_memory};
+pub use safeguards::{exit_out_of_memory, protect_memory};
 use server::ControlServer;
 pub use start::insisted_mode;
 use supervisor::{ManagedTunnel, Sources, StopReason, Supervisor};
@@ -53,7 +43,7 @@ use crate::api::control_socket;
 use crate::{Failure, log};
 
 pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
-    let config = secrets::without_traces(|| config::load(files, overrides))?;
+    let config = secrets::with_stack_wipe(|| config::load(files, overrides))?;
     if config.tunnels.is_empty() {
         return Err(Failure::new(
             "no file has an [interface] section, so there is no tunnel to run",
@@ -92,8 +82,8 @@ fn serve(
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<(), Failure> {
     log::start();
-    safeguards::end_with_any_thread()?;
-    let (control, supervisor) = secrets::without_traces(|| launch(config, sources, on_ready))?;
+    safeguards::abort_on_thread_failure()?;
+    let (control, supervisor) = secrets::with_stack_wipe(|| launch(config, sources, on_ready))?;
     control.run();
     // A panic would have ended the process.
     supervisor.join().unwrap_or(Ok(()))
@@ -118,7 +108,7 @@ fn launch(
     };
     // Moving a tunnel leaves its key on the stack, where a struct's padding could pick it up.
     let files: Vec<_> =
-        secrets::without_traces(|| config.tunnels.into_iter().map(Arc::new).collect());
+        secrets::with_stack_wipe(|| config.tunnels.into_iter().map(Arc::new).collect());
     let mut tunnels = Vec::new();
     for (file, id) in files.into_iter().zip((0..).map(TunnelId)) {
         let claim = server.serve_commands(id, &file.name)?;

@@ -20,7 +20,7 @@ const AFTERMATH: &str = "the leak guard stays, and the next start takes over";
 static MEMORY_WARNINGS: OnceLock<Vec<String>> = OnceLock::new();
 
 /// Disables core dumps and swapping. Call this before any key is read.
-pub fn hide_memory() {
+pub fn protect_memory() {
     MEMORY_WARNINGS.get_or_init(|| {
         let outcomes = [secrets::forbid_dumps(), secrets::forbid_swapping()];
         let errors = outcomes.into_iter().filter_map(Result::err);
@@ -35,7 +35,7 @@ pub fn missing() -> impl Iterator<Item = String> {
 }
 
 /// Makes the process abort if any thread panics or hangs, in every build and without systemd too.
-pub fn end_with_any_thread() -> Result<(), Failure> {
+pub fn abort_on_thread_failure() -> Result<(), Failure> {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
         // C libraries bypass our allocator, and their bindings panic when memory runs out.
@@ -78,7 +78,7 @@ fn abort(why: &str) -> ! {
 }
 
 /// The allocator calls this when memory runs out, in every command.
-pub fn end_for_want_of_memory() -> ! {
+pub fn exit_out_of_memory() -> ! {
     output::write(
         "error: cannot allocate memory\n\
          help: free some, or raise the limit on memory (`ulimit -v`, `ulimit -d`); a tunnel that \

@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::Sender;
 use tightwire_dataplane::{Tap, TunnelId, Update};
-use tightwire_device::{Snapshot, has_file};
+use tightwire_device::has_file;
 use tightwire_sys::clock;
 
 use super::control::ControlHandle;
-use super::supervisor::{ManagedTunnel, Request};
+use super::supervisor::{self, ManagedTunnel};
 use super::{explain, missing};
 use crate::Failure;
 use crate::api::capture::{Filter, Record};
-use crate::api::control_socket::{self, Caller, Claim, Verb};
+use crate::api::control_socket::{self, Claim, Client, Request};
 use crate::api::uapi;
 
 /// The limit for the process. Each capture makes the lanes copy every packet that it matches.
@@ -30,7 +30,7 @@ const HEARTBEAT: Duration = Duration::from_millis(100);
 
 pub struct ControlServer {
     pub control: ControlHandle,
-    supervisor: Sender<Request>,
+    supervisor: Sender<supervisor::Request>,
     /// Set once the control thread takes jobs.
     pub is_running: AtomicBool,
     /// Set once the up hooks have run too.
@@ -39,7 +39,7 @@ pub struct ControlServer {
 }
 
 impl ControlServer {
-    pub fn new(control: ControlHandle, supervisor: Sender<Request>) -> Arc<Self> {
+    pub fn new(control: ControlHandle, supervisor: Sender<supervisor::Request>) -> Arc<Self> {
         Arc::new(Self {
             control,
             supervisor,
@@ -52,7 +52,7 @@ impl ControlServer {
     /// Claims the tunnel's name, and serves its control socket until the claim is dropped.
     pub fn serve_commands(self: &Arc<Self>, id: TunnelId, name: &str) -> Result<Claim, Failure> {
         let (claim, server, name) = (Claim::new(name)?, Arc::clone(self), name.to_owned());
-        let serve = move |caller| server.serve(id, &name, caller);
+        let serve = move |client| server.serve(id, &name, client);
         control_socket::serve(&claim, serve)?;
         Ok(claim)
     }
@@ -61,21 +61,21 @@ impl ControlServer {
         let (claim, control) = (Claim::uapi(&tunnel.file.name)?, self.control.clone());
         let wg_quick_down = has_file(&tunnel.file).then(|| Arc::clone(&tunnel.wg_quick_down));
         let id = tunnel.id;
-        let serve = move |caller: Caller| {
+        let serve = move |client: Client| {
             let has_asked = Cell::new(false);
             let get = || {
                 has_asked.set(true);
-                control.call(move |it| it.snapshot(id))?.map(uapi_device)
+                control.call(move |it| it.snapshot(id))?
             };
             let set = |change| {
                 has_asked.set(true);
                 control.call_on(id, |tunnel, shared| tunnel.set(change, shared))
             };
             // This fails only if the client has gone or stalls.
-            let _ = uapi::converse(caller.stream(), get, set);
+            let _ = uapi::serve(client.stream(), get, set);
             // A connection without a request may come from `wg-quick down`.
             if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get()) {
-                wg_quick_down.watch(caller.stream());
+                wg_quick_down.watch(client.stream());
             }
         };
         control_socket::serve(&claim, serve)?;
@@ -83,56 +83,61 @@ impl ControlServer {
     }
 
     /// If the tunnel has stopped, the connection is closed without an answer.
-    fn serve(&self, id: TunnelId, name: &str, caller: Caller) {
-        let verb = match caller.read_verb() {
-            Ok(verb) => verb,
-            Err(failure) => return caller.answer::<()>(Err(failure)),
+    fn serve(&self, id: TunnelId, name: &str, client: Client) {
+        let request = match client.read_request() {
+            Ok(request) => request,
+            Err(failure) => return client.answer::<()>(Err(failure)),
         };
         let is_early = |flag: &AtomicBool| !flag.load(Ordering::Acquire);
-        match verb {
-            Verb::Down => {
-                let _ = self.supervisor.send(Request::Down(id, caller));
+        match request {
+            Request::Down => {
+                let _ = self.supervisor.send(supervisor::Request::Down(id, client));
             }
             _ if is_early(&self.is_running)
-                || matches!(verb, Verb::Show | Verb::Reload) && is_early(&self.is_ready) =>
+                || matches!(request, Request::Show | Request::Reload)
+                    && is_early(&self.is_ready) =>
             {
                 let cause = format_args!("{name} is still starting");
-                caller.answer::<()>(Err(Failure::new(cause, "try again in a moment")));
+                client.answer::<()>(Err(Failure::new(cause, "try again in a moment")));
             }
-            Verb::Reload => _ = self.supervisor.send(Request::Reload(id, caller)),
-            Verb::Show | Verb::Peek => {
+            Request::Reload => {
+                _ = self
+                    .supervisor
+                    .send(supervisor::Request::Reload(id, client))
+            }
+            Request::Show | Request::Peek => {
                 let statuses = self.control.call(move |it| it.statuses(Some(id)));
                 let mut status = statuses.and_then(|all| all.map(|mut all| all.pop()).transpose());
-                if let (Verb::Show, Some(Ok(status))) = (verb, &mut status) {
+                if let (Request::Show, Some(Ok(status))) = (request, &mut status) {
                     missing::report(&self.control, id, status);
                 }
-                status.into_iter().for_each(|status| caller.answer(status));
+                status.into_iter().for_each(|status| client.answer(status));
             }
-            Verb::Explain(question) => {
+            Request::Explain(question) => {
                 let steps = self
                     .control
                     .call(move |it| explain::explain(it, id, question));
                 steps
                     .flatten()
                     .into_iter()
-                    .for_each(|steps| caller.answer(steps));
+                    .for_each(|steps| client.answer(steps));
             }
-            Verb::Capture(filter) => {
+            Request::Capture(filter) => {
                 if self.captures.fetch_add(1, Ordering::Relaxed) < MAX_CAPTURES {
                     // A capture ends with an error when the client disconnects.
-                    let _ = self.capture(id, filter, &caller);
+                    let _ = self.capture(id, filter, &client);
                 } else {
                     let cause = format_args!("{MAX_CAPTURES} captures run already");
-                    caller.answer::<()>(Err(Failure::new(cause, "end one of them")));
+                    client.answer::<()>(Err(Failure::new(cause, "end one of them")));
                 }
                 self.captures.fetch_sub(1, Ordering::Relaxed);
             }
         }
     }
 
-    fn capture(&self, id: TunnelId, filter: Filter, caller: &Caller) -> io::Result<()> {
+    fn capture(&self, id: TunnelId, filter: Filter, client: &Client) -> io::Result<()> {
         let tap = Tap::new(id, move |packet| {
-            filter.matches(packet.is_sealed, packet.bytes)
+            filter.matches(packet.is_encrypted, packet.bytes)
         });
         let update = Update::Tap(Arc::downgrade(&tap));
         let attached = self.control.call_on(id, |tunnel, shared| {
@@ -142,10 +147,10 @@ impl ControlServer {
         let Some(lifetime) = attached else {
             return Ok(());
         };
-        caller.answer(Ok(()));
+        client.answer(Ok(()));
         // A slow reader misses packets, but is not disconnected.
-        caller.stream().set_write_timeout(None)?;
-        let mut out = BufWriter::new(caller.stream());
+        client.stream().set_write_timeout(None)?;
+        let mut out = BufWriter::new(client.stream());
         let boot_time = clock::wall().saturating_sub(Duration::from_nanos(clock::now().as_nanos()));
         let mut next_heartbeat = Instant::now();
         while lifetime.strong_count() > 0 {
@@ -154,9 +159,9 @@ impl ControlServer {
                 Some(packet) => Record {
                     at: boot_time + Duration::from_nanos(packet.at.as_nanos()),
                     missed,
-                    is_sealed: packet.is_sealed,
+                    is_encrypted: packet.is_encrypted,
                     is_inbound: packet.is_inbound,
-                    is_stray: packet.is_source_refused,
+                    is_source_not_allowed: packet.is_source_not_allowed,
                     packet: packet.bytes.into(),
                 }
                 .write(&mut out)?,
@@ -173,21 +178,5 @@ impl ControlServer {
             }
         }
         out.flush()
-    }
-}
-
-pub fn uapi_device(device: Snapshot) -> uapi::Device {
-    let peers = device.peers.into_iter().map(|peer| uapi::Peer {
-        endpoint: peer.endpoint,
-        latest_handshake: peer.latest_handshake,
-        rx_bytes: peer.rx_bytes,
-        tx_bytes: peer.tx_bytes,
-        ..uapi::Peer::idle(peer.settings)
-    });
-    uapi::Device {
-        private_key: device.private_key,
-        listen_port: device.listen_port,
-        mark: device.mark,
-        peers: peers.collect(),
     }
 }

@@ -40,7 +40,7 @@ pub fn start(
         dataplane.ports = routed_nics(&mut Netlink::open()?)?;
         dataplane.ports.truncate(config::limits::PORTS);
     }
-    let nics = FastPath::sites(&dataplane.ports)?;
+    let nics = FastPath::locations(&dataplane.ports)?;
     let layout = Layout::choose(&dataplane, &nics)?;
     let metrics = metrics
         .map(|it| metrics::Listener::bind(it.listen))

@@ -5,10 +5,10 @@ use std::thread;
 use sd_notify::NotifyState;
 use tightwire_sandbox::threads::{self, Role};
 
-use super::mailbox::Mailbox;
+use super::control::ControlHandle;
 use crate::Failure;
 
-pub fn tell(state: NotifyState) {
+pub fn notify(state: NotifyState) {
     let now = NotifyState::monotonic_usec_now();
     let states: Vec<_> = [state].into_iter().chain(now).collect();
     if let Err(error) = sd_notify::notify(&states) {
@@ -17,14 +17,14 @@ pub fn tell(state: NotifyState) {
 }
 
 /// Pings systemd's watchdog for as long as the control thread and every lane answer.
-pub fn feed_watchdog(mailbox: Mailbox) -> Result<(), Failure> {
+pub fn feed_watchdog(handle: ControlHandle) -> Result<(), Failure> {
     let Some(timeout) = sd_notify::watchdog_enabled() else {
         return Ok(());
     };
     let feed = move || {
-        while let Some(are_alive) = mailbox.call(|control| control.gather().is_ok()) {
+        while let Some(are_alive) = handle.call(|control| control.gather().is_ok()) {
             if are_alive {
-                tell(NotifyState::Watchdog);
+                notify(NotifyState::Watchdog);
             }
             thread::sleep(timeout / 4);
         }

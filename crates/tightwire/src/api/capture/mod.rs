@@ -18,10 +18,10 @@ pub struct Record {
     pub at: Duration,
     /// The packets so far that matched the filter, but found the capture queue full.
     pub missed: u64,
-    pub is_sealed: bool,
+    pub is_encrypted: bool,
     pub is_inbound: bool,
     /// The packet was dropped because its source is outside the peer's allowed IPs.
-    pub is_stray: bool,
+    pub is_source_not_allowed: bool,
     pub packet: Vec<u8>,
 }
 
@@ -29,7 +29,14 @@ impl Record {
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let words = [self.at.as_nanos() as u64, self.missed];
         out.write_all(words.map(u64::to_le_bytes).as_flattened())?;
-        out.write_all(&[self.is_sealed, self.is_inbound, self.is_stray].map(u8::from))?;
+        out.write_all(
+            &[
+                self.is_encrypted,
+                self.is_inbound,
+                self.is_source_not_allowed,
+            ]
+            .map(u8::from),
+        )?;
         // No frame exceeds 64 KiB.
         out.write_all(&(self.packet.len() as u16).to_le_bytes())?;
         out.write_all(&self.packet)
@@ -38,15 +45,15 @@ impl Record {
     pub fn read(input: &mut impl Read) -> io::Result<Self> {
         let at = Duration::from_nanos(u64::from_le_bytes(take(input)?));
         let missed = u64::from_le_bytes(take(input)?);
-        let [is_sealed, is_inbound, is_stray] = take(input)?.map(|byte| byte != 0);
+        let [is_encrypted, is_inbound, is_source_not_allowed] = take(input)?.map(|byte| byte != 0);
         let mut packet = vec![0; u16::from_le_bytes(take(input)?).into()];
         input.read_exact(&mut packet)?;
         Ok(Self {
             at,
             missed,
-            is_sealed,
+            is_encrypted,
             is_inbound,
-            is_stray,
+            is_source_not_allowed,
             packet,
         })
     }

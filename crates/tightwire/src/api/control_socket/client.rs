@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{DIRECTORY, SUFFIX, Verb, directory_failure, path};
+use super::{DIRECTORY, Request, SUFFIX, directory_failure, path};
 use crate::Failure;
 use crate::text::{escape, list};
 
@@ -17,13 +17,13 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const HOW_TO_START: &str = "start one with `tightwire up FILE`";
 
 /// Sends a request, and returns the answer, or `None` if no such tunnel runs.
-pub fn ask<T: DeserializeOwned>(name: &str, verb: Verb) -> Result<Option<T>, Failure> {
-    Ok(request(name, &verb)?.map(|(answer, _)| answer))
+pub fn ask<T: DeserializeOwned>(name: &str, request: Request) -> Result<Option<T>, Failure> {
+    Ok(send(name, &request)?.map(|(answer, _)| answer))
 }
 
 /// Sends a request, and returns the stream that follows the answer.
-pub fn subscribe(name: &str, verb: Verb) -> Result<impl Read + use<>, Failure> {
-    let ((), rest) = request(name, &verb)?.ok_or_else(|| not_running(name))?;
+pub fn subscribe(name: &str, request: Request) -> Result<impl Read + use<>, Failure> {
+    let ((), rest) = send(name, &request)?.ok_or_else(|| not_running(name))?;
     Ok(rest)
 }
 
@@ -41,11 +41,11 @@ pub fn none_running() -> Failure {
     Failure::new("no tunnel is running", HOW_TO_START)
 }
 
-fn request<T: DeserializeOwned>(
+fn send<T: DeserializeOwned>(
     name: &str,
-    verb: &Verb,
+    request: &Request,
 ) -> Result<Option<(T, BufReader<Socket>)>, Failure> {
-    let (answer, rest) = match exchange(&path(DIRECTORY, name), verb) {
+    let (answer, rest) = match exchange(&path(DIRECTORY, name), request) {
         Ok(exchanged) => exchanged,
         Err(os) => {
             return match os.kind() {
@@ -74,13 +74,13 @@ fn request<T: DeserializeOwned>(
     }
 }
 
-fn exchange(path: &Path, verb: &Verb) -> io::Result<(Vec<u8>, BufReader<Socket>)> {
+fn exchange(path: &Path, request: &Request) -> io::Result<(Vec<u8>, BufReader<Socket>)> {
     let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     // The write timeout also bounds `connect`.
     socket.set_write_timeout(Some(TIMEOUT))?;
     socket.set_read_timeout(Some(TIMEOUT))?;
     socket.connect(&SockAddr::unix(path)?)?;
-    socket.write_all(verb.line().as_bytes())?;
+    socket.write_all(request.line().as_bytes())?;
     let (mut answer, mut reader) = (Vec::new(), BufReader::new(socket));
     reader.read_until(b'\n', &mut answer)?;
     Ok((answer, reader))

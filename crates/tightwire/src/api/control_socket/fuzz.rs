@@ -9,12 +9,13 @@ fn control_requests() {
     let question = r#"{"explain":{"source":"10.0.0.1","destination":"::1","protocol":"Udp","port":7,"size":64}}"#;
     let filter = Filter::parse("not tcp src net 10.0.0.0/8 port 53 plain").unwrap();
     let samples = [
-        Verb::Show.line(),
-        Verb::Capture(filter).line(),
+        Request::Show.line(),
+        Request::Capture(filter).line(),
         format!("{question}\n"),
     ];
     fuzz(10_000, &samples, |input| {
-        let verb = Verb::parse(&String::from_utf8_lossy(input));
-        (verb.map(|verb| assert_eq!(Verb::parse(&verb.line()), Some(verb)))).is_some()
+        let request = Request::parse(&String::from_utf8_lossy(input));
+        (request.map(|request| assert_eq!(Request::parse(&request.line()), Some(request))))
+            .is_some()
     });
 }

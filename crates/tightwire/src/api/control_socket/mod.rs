@@ -1,7 +1,7 @@
 //! The control socket, through which commands reach a running tunnel from any network namespace.
 //!
 //! Each tunnel listens on `/run/tightwire/NAME.sock`, which only its owner can open. A client sends
-//! one line with a [`Verb`], and reads one `Result` in JSON. The format is internal, but a new
+//! one line with a [`Request`], and reads one `Result` in JSON. The format is internal, but a new
 //! command must still work with a running 0.1.0 gateway.
 
 mod claim;
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub use claim::Claim;
 pub use client::{ask, names, none_running, not_running, subscribe};
 use serde::{Deserialize, Serialize};
-pub use server::{Caller, serve};
+pub use server::{Client, serve};
 
 use crate::Failure;
 use crate::api::capture::Filter;
@@ -28,7 +28,7 @@ const SUFFIX: &str = ".sock";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verb {
+pub enum Request {
     Show,
     /// Like `Show`, but also answers during the up hooks, and skips the costly search for missing
     /// routes.
@@ -39,7 +39,7 @@ pub enum Verb {
     Capture(Filter),
 }
 
-impl Verb {
+impl Request {
     /// A request without arguments is a bare word, as in 0.1.0. Any other is a JSON object.
     fn line(&self) -> String {
         let json = serde_json::to_string(self).unwrap_or_default();
@@ -68,10 +68,10 @@ mod tests {
 
     #[test]
     fn simple_requests_are_bare_words() {
-        for (verb, line) in [(Verb::Show, "show\n"), (Verb::Down, "down\n")] {
-            assert_eq!(verb.line(), line);
-            assert_eq!(Verb::parse(line), Some(verb));
+        for (request, line) in [(Request::Show, "show\n"), (Request::Down, "down\n")] {
+            assert_eq!(request.line(), line);
+            assert_eq!(Request::parse(line), Some(request));
         }
-        assert_eq!(Verb::parse("down"), None);
+        assert_eq!(Request::parse("down"), None);
     }
 }

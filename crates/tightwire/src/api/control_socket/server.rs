@@ -9,7 +9,7 @@ use serde::Serialize;
 use tightwire_sandbox::secrets;
 use tightwire_sys::{Context, Error};
 
-use super::{Claim, Verb};
+use super::{Claim, Request};
 use crate::Failure;
 use crate::api::acceptor::{Acceptor, Connection, Eviction};
 
@@ -24,9 +24,9 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 
 /// A client that waits for its answer.
-pub struct Caller(Arc<Connection<UnixStream>>);
+pub struct Client(Arc<Connection<UnixStream>>);
 
-impl Caller {
+impl Client {
     pub fn stream(&self) -> &UnixStream {
         &self.0.stream
     }
@@ -39,10 +39,10 @@ impl Caller {
         }
     }
 
-    pub fn read_verb(&self) -> Result<Verb, Failure> {
+    pub fn read_request(&self) -> Result<Request, Failure> {
         let mut line = String::new();
         let _ = BufReader::new(self.stream().take(MAX_REQUEST_BYTES)).read_line(&mut line);
-        Verb::parse(&line).ok_or_else(|| {
+        Request::parse(&line).ok_or_else(|| {
             Failure::new(
                 "the gateway does not know this request",
                 "use the same version of tightwire as the running gateway",
@@ -52,13 +52,13 @@ impl Caller {
 }
 
 /// Calls `handle` for each client, until the claim is dropped.
-pub fn serve(claim: &Claim, handle: impl Fn(Caller) + Send + Sync + 'static) -> Result<(), Error> {
+pub fn serve(claim: &Claim, handle: impl Fn(Client) + Send + Sync + 'static) -> Result<(), Error> {
     let listener = claim.listener.try_clone().to("serve a socket")?;
     ACCEPTOR.spawn(listener, move |connection| {
-        let client = Caller(connection);
+        let client = Client(connection);
         match client.stream().set_write_timeout(Some(WRITE_TIMEOUT)) {
             // `wg` sends and receives keys, and the C library reuses a thread's stack.
-            Ok(()) => secrets::without_traces(|| handle(client)),
+            Ok(()) => secrets::with_stack_wipe(|| handle(client)),
             Err(os) => tracing::warn!("cannot serve a client: {os}"),
         }
     })

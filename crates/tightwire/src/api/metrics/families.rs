@@ -132,7 +132,7 @@ fn write_process(text: &mut Text, process: &Status) {
             ("sending", frames.sending),
         ]
     };
-    let states = process.frames.iter().flat_map(states);
+    let states = states(&process.frames);
     text.gauge("tightwire_frames", "Packet buffers, by where they are.")
         .extend(states.map(|(state, count)| (label("state", state), count)));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Instant;
 
-use tightwire_testbed::{PATIENCE, wait_for};
+use tightwire_testbed::{TIMEOUT, wait_for};
 
 use super::families::render;
 use super::*;
@@ -27,7 +27,7 @@ fn serve_sample() -> SocketAddr {
 
 fn send(address: SocketAddr, request: &str) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(request.as_bytes()).unwrap();
     stream
 }

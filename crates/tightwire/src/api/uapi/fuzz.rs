@@ -1,9 +1,9 @@
 //! Fuzz target: a sequence of UAPI requests.
 
+use tightwire_device::PrefixChange::{Add, Remove};
 use tightwire_fuzz::fuzz;
 
 use super::request::{Request, read};
-use crate::daemon::change::PrefixChange::{Add, Remove};
 
 const SAMPLE: &str = "set=1\nprivate_key=KEY\nlisten_port=7\nfwmark=0\nreplace_peers=true\n\
     public_key=KEY\nupdate_only=true\npreshared_key=KEY\nendpoint=[fe80::1%lo]:9\n\

@@ -10,26 +10,25 @@ mod request;
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::unix::net::UnixStream;
 
-pub use reply::{Device, Peer};
-use request::Request;
 use rustix::io::Errno;
+use tightwire_device::{Change, Snapshot};
 
-use crate::daemon::change::Change;
+use request::Request;
 
 pub const DIRECTORY: &str = "/var/run/wireguard";
 
 /// Answers requests until the client closes or stalls. `get` and `set` return `None` once the
 /// tunnel has stopped.
-pub fn converse(
+pub fn serve(
     stream: &UnixStream,
-    get: impl Fn() -> Option<Device>,
+    get: impl Fn() -> Option<Snapshot>,
     set: impl Fn(Change) -> Option<Result<(), Errno>>,
 ) -> io::Result<()> {
     let (mut reader, mut writer) = (BufReader::new(stream), BufWriter::new(stream));
     while let Some(request) = request::read(&mut reader)? {
         let outcome = match request {
             Ok(Request::Get) => match get() {
-                Some(device) => Ok(device.write(&mut writer)?),
+                Some(device) => Ok(reply::write(&device, &mut writer)?),
                 None => return Ok(()),
             },
             Ok(Request::Set(change)) => set(change).unwrap_or(Err(Errno::NODEV)),

@@ -8,10 +8,9 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use rustix::io::Errno;
 use tightwire_config::Endpoint;
+use tightwire_device::{Change, PeerChange, PrefixChange};
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 use zeroize::Zeroizing;
-
-use crate::daemon::change::{Change, PeerChange, PrefixChange};
 
 /// The longest valid line has 85 bytes.
 const MAX_LINE_BYTES: u64 = 256;

@@ -14,7 +14,7 @@ use tightwire_sys::Context;
 use super::privileges::Privileges;
 use super::shell::quote;
 use crate::Failure;
-use crate::api::control_socket::{Verb, ask, names};
+use crate::api::control_socket::{Request, ask, names};
 use crate::api::status::{self, Status};
 use crate::daemon::{Layout, insisted_mode};
 
@@ -147,7 +147,7 @@ fn state(netlink: &mut Netlink, name: &str, links: &[Link]) -> Result<State, Fai
     let is_open = link.is_some_and(|link| link.has_carrier || link.has_open_queues);
     // The carrier also lingers for a second after a crash, but a crash leaves the socket behind.
     let has_socket = || names().is_ok_and(|all| all.iter().any(|it| it == name));
-    Ok(match ask(name, Verb::Show) {
+    Ok(match ask(name, Request::Show) {
         Ok(Some(status)) if link.is_some() => State::Running(Ok(status)),
         Ok(Some(status)) => State::OtherNamespace(status),
         Err(failure) if is_open => State::Running(Err(failure)),

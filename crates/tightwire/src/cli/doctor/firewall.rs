@@ -20,7 +20,7 @@ pub fn check(facts: &Facts, forecast: &Forecast, report: &mut Report) -> Result<
         return Ok(());
     }
     let mut filters = Filters::new(true, Vec::new());
-    filters.obstacles = firewall::survey_once()?;
+    filters.hooks = firewall::scan_once()?;
     let tunnels = facts
         .checked_tunnels()
         .filter_map(|(name, _)| facts.link(name));

@@ -20,8 +20,8 @@ mod tunnel;
 use std::path::PathBuf;
 
 use tightwire_config::{Config, Overrides};
-use tightwire_host::machine::Root;
 use tightwire_host::netlink::Netlink;
+use tightwire_host::topology::SysRoot;
 
 use crate::Failure;
 use crate::cli::terminal;
@@ -72,7 +72,7 @@ fn examine(files: Vec<PathBuf>, report: &mut Report) -> Result<(), Failure> {
         let lanes = layout.as_ref().map_or(1, |it| it.threads.lanes);
         multipath::check(&facts, lanes, &mut netlink, report);
         firewall::check(&facts, &forecast, report)?;
-        tuning::check_machine(&facts, &forecast, placement, &Root::host(), report);
+        tuning::check_machine(&facts, &forecast, placement, &SysRoot::host(), report);
     }
     running::check(&facts, report);
     privileges::report_unchecked(&facts, report);

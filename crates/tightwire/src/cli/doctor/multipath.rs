@@ -74,7 +74,7 @@ fn queues_towards_peer(
     netlink: &mut Netlink,
 ) -> usize {
     let queues = |name: &String| {
-        let nics = FastPath::sites(std::slice::from_ref(name)).unwrap_or_default();
+        let nics = FastPath::locations(std::slice::from_ref(name)).unwrap_or_default();
         nics.iter().map(|nic| nic.queues as usize).sum()
     };
     let routes = routes_to_peers(tunnel, state, netlink).into_iter();

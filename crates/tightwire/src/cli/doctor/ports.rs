@@ -4,7 +4,7 @@ use tightwire_config::XdpMode;
 use tightwire_dataplane::geometry::{MAX_JUMBO_FRAME_LEN, RX_RING};
 use tightwire_host::netlink::Netlink;
 use tightwire_host::routed_nics;
-use tightwire_io::forecast::{Forecast, Hindrance, NicForecast, PortForecast};
+use tightwire_io::forecast::{Forecast, Limitation, NicForecast, PortForecast};
 use tightwire_packet::ethernet;
 
 use super::cure::Cure;
@@ -35,9 +35,9 @@ pub fn check(
     for port in &forecast.ports {
         check_port(facts, port, report);
         for nic in &port.nics {
-            let is_connected = !nic.hindrances.iter().any(blocks_all_traffic);
-            if let Some(why) = nic.left_to_linux.filter(|_| is_connected) {
-                let (name, driver) = (&nic.site.name, &nic.driver);
+            let is_connected = !nic.limitations.iter().any(blocks_all_traffic);
+            if let Some(why) = nic.kernel_path_reason.filter(|_| is_connected) {
+                let (name, driver) = (&nic.location.name, &nic.driver);
                 report.ok(format_args!("{name}: {driver}, kernel path; {why}"));
                 continue;
             }
@@ -48,8 +48,8 @@ pub fn check(
 }
 
 /// Whether this keeps the NIC from passing packets on any path.
-fn blocks_all_traffic(hindrance: &Hindrance) -> bool {
-    matches!(hindrance, Hindrance::Down | Hindrance::NoCarrier)
+fn blocks_all_traffic(limitation: &Limitation) -> bool {
+    matches!(limitation, Limitation::Down | Limitation::NoCarrier)
 }
 
 fn suggest_ports(finding: &mut Finding) {
@@ -76,19 +76,19 @@ fn check_port(facts: &Facts, port: &PortForecast, report: &mut Report) {
 }
 
 fn check_nic(facts: &Facts, port: &PortForecast, nic: &NicForecast, report: &mut Report) {
-    let (name, driver) = (&nic.site.name, &nic.driver);
+    let (name, driver) = (&nic.location.name, &nic.driver);
     let running = facts.running_port(&port.name);
     // If a running gateway has AF_XDP sockets on the NIC, a forecast that it cannot is wrong.
     let has_sockets = running.is_some_and(|it| it.path != "kernel") && port.nics.len() == 1;
     let level = Level::problem_if(facts.requires_xdp());
     let mut is_fast = true;
-    for hindrance in &nic.hindrances {
-        let is_partial = matches!(hindrance, Hindrance::Ambiguity { .. });
+    for limitation in &nic.limitations {
+        let is_partial = matches!(limitation, Limitation::Ambiguity { .. });
         if is_partial
-            || blocks_all_traffic(hindrance)
-            || !has_sockets && !is_own_program(facts, port, hindrance)
+            || blocks_all_traffic(limitation)
+            || !has_sockets && !is_own_program(facts, port, limitation)
         {
-            report_limitation(facts, port, nic, hindrance, level, report);
+            report_limitation(facts, port, nic, limitation, level, report);
             is_fast &= is_partial;
         }
     }
@@ -110,7 +110,7 @@ fn check_nic(facts: &Facts, port: &PortForecast, nic: &NicForecast, report: &mut
         (None, None) if nic.features.zero_copy.is_none() => "XDP features unannounced".into(),
         (None, None) => "offers zero-copy".into(),
     };
-    let (queues, mtu) = (count(nic.site.queues, "queue"), nic.mtu);
+    let (queues, mtu) = (count(nic.location.queues, "queue"), nic.mtu);
     let mut summary = format!("{driver}, {queues}, MTU {mtu}, {path}");
     if nic.mtu as usize + ethernet::HEADER_LEN > MAX_JUMBO_FRAME_LEN {
         summary += &format!("; frames above {MAX_JUMBO_FRAME_LEN} bytes take the kernel path");
@@ -133,8 +133,8 @@ pub fn pasteable(reason: &str, nic: &str) -> String {
     reason.replace(&format!(" {nic}"), &format!(" {}", quote(nic)))
 }
 
-fn is_own_program(facts: &Facts, port: &PortForecast, hindrance: &Hindrance) -> bool {
-    *hindrance == Hindrance::XdpProgram
+fn is_own_program(facts: &Facts, port: &PortForecast, limitation: &Limitation) -> bool {
+    *limitation == Limitation::XdpProgram
         && match facts.running_port(&port.name) {
             Some(port) => !(port.reason.iter()).any(|it| it.contains("another XDP program")),
             None => facts.is_running() && facts.statuses().next().is_none(),
@@ -146,24 +146,24 @@ fn report_limitation(
     facts: &Facts,
     port: &PortForecast,
     nic: &NicForecast,
-    hindrance: &Hindrance,
+    limitation: &Limitation,
     level: Level,
     report: &mut Report,
 ) {
-    let (name, driver, quoted) = (&nic.site.name, &nic.driver, quote(&nic.site.name));
+    let (name, driver, quoted) = (&nic.location.name, &nic.driver, quote(&nic.location.name));
     let slow = |why: &str| format!("{name} takes the kernel path: {why}");
-    match hindrance {
-        Hindrance::Down => {
+    match limitation {
+        Limitation::Down => {
             // A member of a bond may be down, since the bond has others.
             let level = Level::problem_if(facts.has_config && port.nics.len() == 1);
             (report.add(level, format_args!("{name} is down")))
                 .run(Cure::LinkUp, format_args!("ip link set dev {quoted} up"));
         }
-        Hindrance::NoCarrier => {
+        Limitation::NoCarrier => {
             (report.note(format_args!("{name} has no carrier")))
                 .help("check its cable, and the other end");
         }
-        Hindrance::XdpProgram => {
+        Limitation::XdpProgram => {
             let finding = report.add(level, slow("another XDP program is attached"));
             match facts.other_tunnels.iter().find(|(_, it)| it.is_running()) {
                 Some((other, _)) => finding.help(format_args!(
@@ -176,46 +176,46 @@ fn report_limitation(
                 )),
             };
         }
-        Hindrance::Mtu(limit) => {
-            let (why, most) = (format!("its MTU is {}, and {limit}", nic.mtu), limit.most);
+        Limitation::Mtu(limit) => {
+            let (why, max) = (format!("its MTU is {}, and {limit}", nic.mtu), limit.max);
             let finding = report.add(level, slow(&why)).help(format_args!(
-                "lower the MTU to {most} on every other host of that link first, and only then \
+                "lower the MTU to {max} on every other host of that link first, and only then \
                  here, or their long frames are dropped"
             ));
             // Pasted too early the command drops traffic, so it is offered only where `up` fails.
             if level == Level::Problem {
-                let command = format_args!("ip link set dev {quoted} mtu {most}");
+                let command = format_args!("ip link set dev {quoted} mtu {max}");
                 finding.run(Cure::NicMtu, command);
             }
         }
-        Hindrance::Offload(offload) => {
+        Limitation::Offload(offload) => {
             let why = format!("{driver} has no XDP while {offload} is on");
             let command = format_args!("ethtool -K {quoted} {offload} off");
             report.add(level, slow(&why)).run(Cure::Offload, command);
         }
-        Hindrance::Queues { most } => {
-            let why = format!("{driver} has XDP with at most {}", count(most, "queue"));
-            (report.add(level, slow(&why))).run(Cure::Queues, set_queues(nic, *most));
+        Limitation::Queues { max } => {
+            let why = format!("{driver} has XDP with at most {}", count(max, "queue"));
+            (report.add(level, slow(&why))).run(Cure::Queues, set_queues(nic, *max));
         }
-        Hindrance::FewerQueuesThanPeer => {
+        Limitation::FewerQueuesThanPeer => {
             let why = "its other end sends on more queues than it has";
             let finding = report.add(level, slow(why));
-            if nic.site.queues < nic.most_queues {
-                finding.run(Cure::Queues, set_queues(nic, nic.most_queues));
+            if nic.location.queues < nic.max_queues {
+                finding.run(Cure::Queues, set_queues(nic, nic.max_queues));
             }
             finding.help(format_args!(
                 "the other end can have fewer: `ethtool -L PEER tx {}`",
-                nic.site.queues
+                nic.location.queues
             ));
         }
-        Hindrance::NoXdp => {
+        Limitation::NoXdp => {
             (report.add(level, slow(&format!("{driver} announces no native XDP"))))
                 .help("use a NIC whose driver has it, or leave this one out of `ports`");
         }
-        Hindrance::Flaw(why) => {
+        Limitation::DriverBug(why) => {
             report.add(level, slow(&pasteable(why, name)));
         }
-        Hindrance::Ambiguity { reason, cure } => {
+        Limitation::Ambiguity { reason, cure } => {
             let finding = report.note(format_args!("{name}: {}", pasteable(reason, name)));
             if let Some(feature) = cure {
                 let command = format_args!("ethtool -K {quoted} {feature} off");
@@ -227,13 +227,13 @@ fn report_limitation(
 
 fn set_queues(nic: &NicForecast, queues: u32) -> String {
     let channels = nic.channel_kinds.iter().map(|it| format!(" {it} {queues}"));
-    let name = quote(&nic.site.name);
+    let name = quote(&nic.location.name);
     format!("ethtool -L {name}{}", String::from_iter(channels))
 }
 
 fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
-    let (name, queues) = (&nic.site.name, nic.site.queues);
-    let wanted = lanes.min(nic.most_queues);
+    let (name, queues) = (&nic.location.name, nic.location.queues);
+    let wanted = lanes.min(nic.max_queues);
     if queues < wanted {
         let text = format_args!(
             "{name} has {} for {lanes} lanes, so not every lane receives from it",
@@ -243,7 +243,7 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
         match &*nic.driver {
             // If queues are left over, virtio_net takes some for XDP, and then has no zero-copy.
             "virtio_net" => finding
-                .run(Cure::Queues, set_queues(nic, nic.most_queues))
+                .run(Cure::Queues, set_queues(nic, nic.max_queues))
                 .help("it accepts that only while the gateway is stopped"),
             "veth" => finding
                 .run(Cure::Queues, set_queues(nic, wanted))
@@ -252,13 +252,13 @@ fn check_queues(nic: &NicForecast, lanes: u32, report: &mut Report) {
         };
     }
     // Some drivers break if their rings grow while AF_XDP sockets are bound.
-    if let Some((ring, most)) = nic.ring
-        && ring < most.min(SMALL_RING)
-        && !nic.hindrances.contains(&Hindrance::XdpProgram)
+    if let Some((ring, max)) = nic.ring
+        && ring < max.min(SMALL_RING)
+        && !nic.limitations.contains(&Limitation::XdpProgram)
     {
         let text =
             format_args!("{name} has receive rings of {ring}, which a short burst overflows");
-        let size = most.min(RX_RING as u32);
+        let size = max.min(RX_RING as u32);
         let command = format_args!("ethtool -G {} rx {size}", quote(name));
         let finding = report.note(text).run(Cure::ReceiveRing, command);
         finding.help("do that only while the gateway is stopped");

@@ -6,8 +6,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use tightwire_config::{Cpus, Dataplane, Interrupts};
-use tightwire_host::machine::{
-    HUGE_PAGE, HugePages, InterruptCpus, InterruptSurvey, NicSite, QueueInterrupt, Root,
+use tightwire_host::topology::{
+    HUGE_PAGE, HugePages, InterruptCpus, InterruptSnapshot, NicLocation, QueueInterrupt, SysRoot,
 };
 use tightwire_io::FastPath;
 use tightwire_io::forecast::{Forecast, Frames};
@@ -26,24 +26,26 @@ pub fn check_threads(facts: &Facts, report: &mut Report) -> Option<Layout> {
 }
 
 fn lay_out(dataplane: &Dataplane) -> Result<Layout, Failure> {
-    Layout::choose(dataplane, &FastPath::sites(&dataplane.ports)?)
+    Layout::choose(dataplane, &FastPath::locations(&dataplane.ports)?)
 }
 
 pub fn check_machine(
     facts: &Facts,
     forecast: &Forecast,
     placement: Option<&Placement>,
-    root: &Root,
+    root: &SysRoot,
     report: &mut Report,
 ) {
     // Sorted by device index, the order in which `up` assigns the interrupts.
     let nics = forecast.ports.iter().flat_map(|port| &port.nics);
-    let nics: BTreeMap<_, _> = nics.map(|it| (it.site.device, it.site.clone())).collect();
+    let nics: BTreeMap<_, _> = nics
+        .map(|it| (it.location.device, it.location.clone()))
+        .collect();
     let nics: Vec<_> = nics.into_values().collect();
     let Some(placement) = placement.filter(|_| !nics.is_empty()) else {
         return;
     };
-    let survey = InterruptSurvey::of(root, &nics);
+    let survey = InterruptSnapshot::of(root, &nics);
     match &placement.interrupts {
         Some(cpus) => check_managed(&survey, cpus, facts.is_running(), report),
         None => {
@@ -68,7 +70,12 @@ pub fn check_machine(
 }
 
 /// For the settings under which the gateway moves the interrupts to `cpus`.
-fn check_managed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, report: &mut Report) {
+fn check_managed(
+    survey: &InterruptSnapshot,
+    cpus: &InterruptCpus,
+    runs: bool,
+    report: &mut Report,
+) {
     if survey.count() == 0 {
         (report.note("the ports' queues have no interrupts of their own to place"))
             .set_in_dataplane(Cure::Interrupts, "interrupts = \"leave\"");
@@ -91,7 +98,11 @@ fn check_managed(survey: &InterruptSurvey, cpus: &InterruptCpus, runs: bool, rep
 }
 
 /// For `interrupts = "leave"`. `better` is where `"lanes"` would put the interrupts.
-fn check_unmanaged(survey: &InterruptSurvey, better: Option<&InterruptCpus>, report: &mut Report) {
+fn check_unmanaged(
+    survey: &InterruptSnapshot,
+    better: Option<&InterruptCpus>,
+    report: &mut Report,
+) {
     let is_spread =
         |cpus: &&InterruptCpus| matches!(cpus, InterruptCpus::OfLanes(it) if it.len() > 1);
     if let Some(((nic, cpu), better)) = survey.crowded().zip(better.filter(is_spread)) {
@@ -123,7 +134,7 @@ fn add_move_commands(finding: &mut Finding, moves: &[QueueInterrupt]) {
     }
 }
 
-fn check_busy_polling(nic: &NicSite, report: &mut Report) {
+fn check_busy_polling(nic: &NicLocation, report: &mut Report) {
     if !nic.defers_interrupts() {
         let name = &nic.name;
         let finding = report.note(format_args!("{name} still interrupts between busy polls"));
@@ -134,7 +145,7 @@ fn check_busy_polling(nic: &NicSite, report: &mut Report) {
     }
 }
 
-fn check_huge_pages(frames: &[Frames], root: &Root, report: &mut Report) {
+fn check_huge_pages(frames: &[Frames], root: &SysRoot, report: &mut Report) {
     let mut needs = BTreeMap::new();
     for Frames { node, bytes } in frames {
         *needs.entry(*node).or_insert(0) += bytes.div_ceil(HUGE_PAGE);

@@ -8,7 +8,7 @@ use tightwire_sys::{Context, clock};
 
 use super::report::Report;
 use crate::Failure;
-use crate::api::control_socket::{self, Verb};
+use crate::api::control_socket::{self, Request};
 use crate::api::status::Status;
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
@@ -32,7 +32,7 @@ impl Poller {
     /// Returns `None` if the tunnel does not run. After a failed sample, rates start afresh.
     pub fn sample(&mut self) -> Result<Option<Report>, Failure> {
         let last = self.last.take();
-        let Some(status) = control_socket::ask(&self.name, Verb::Peek)? else {
+        let Some(status) = control_socket::ask(&self.name, Request::Peek)? else {
             return Ok(None);
         };
         let now = Instant::now();

@@ -8,7 +8,7 @@ use tightwire_host::firewall::{FilterHook, Place, Watch};
 use tightwire_io::FastPath;
 use tightwire_sys::Error;
 
-use crate::cli::terminal::list;
+use crate::text::list;
 
 pub struct Firewall {
     /// Absent without ports, because Linux then sees every packet.
@@ -37,13 +37,13 @@ impl Firewall {
 
     /// Returns whether the firewall has changed.
     pub fn poll(&mut self, fast_path: &mut FastPath) -> bool {
-        let Some(hooks) = self.watch.as_ref().and_then(Watch::take_news) else {
+        let Some(hooks) = self.watch.as_ref().and_then(Watch::take_update) else {
             return false;
         };
         if self.is_bypassed {
             self.skipped = hooks;
         } else {
-            fast_path.filters.obstacles = hooks;
+            fast_path.filters.hooks = hooks;
         }
         true
     }

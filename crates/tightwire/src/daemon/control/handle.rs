@@ -33,7 +33,7 @@ impl ControlHandle {
         let (reply, result) = channel::bounded(1);
         let job = Box::new(move |control: &mut Control| _ = reply.send(job(control)));
         self.jobs.send(job).ok()?;
-        self.waker.ring();
+        self.waker.notify();
         result.recv().ok()
     }
 

@@ -9,7 +9,7 @@ use tightwire_dataplane::TunnelId;
 use tightwire_device::{Device, NameAnswer};
 use tightwire_host::Tun;
 use tightwire_host::netlink::Netlink;
-use tightwire_host::provision::{self, Defences, Plan, Present};
+use tightwire_host::provision::{self, Installed, LeakProtection, Plan};
 use tightwire_io::udp::Listener;
 use tightwire_sys::Error;
 
@@ -22,7 +22,7 @@ pub struct Interface {
     pub is_deleted: bool,
     /// The peers' endpoints at the start, from whose routes the MTU was chosen.
     first_endpoints: Vec<SocketAddr>,
-    defences: Defences,
+    leak_protection: LeakProtection,
     wg_quick_down: Arc<WgQuickDown>,
 }
 
@@ -42,7 +42,7 @@ impl Interface {
             index: created.index,
             mtu: created.mtu,
             is_deleted: false,
-            defences: Defences::of(&mut netlink, &plan)?,
+            leak_protection: LeakProtection::of(&mut netlink, &plan)?,
             first_endpoints: plan.endpoints,
             wg_quick_down: Arc::clone(&managed.wg_quick_down),
         };
@@ -71,8 +71,9 @@ impl Interface {
             old.endpoints.clone(),
         );
         provision::change(tun, self.index, &old, &new)?;
-        let defences = Netlink::open().and_then(|mut netlink| Defences::of(&mut netlink, &new));
-        self.defences = defences.inspect_err(warn).unwrap_or_default();
+        let leak_protection =
+            Netlink::open().and_then(|mut netlink| LeakProtection::of(&mut netlink, &new));
+        self.leak_protection = leak_protection.inspect_err(warn).unwrap_or_default();
         Ok(())
     }
 
@@ -84,19 +85,21 @@ impl Interface {
     }
 
     /// Adds the leak guards and rules that are not `present`. Returns whether all are there now.
-    pub fn restore_defences(
+    pub fn restore_leak_protection(
         &self,
         device: &Device,
         netlink: &mut Netlink,
-        present: &Present,
+        present: &Installed,
     ) -> bool {
         // `wg-quick down` deletes a tunnel's rules until they stay away, so the repair must wait.
         if self.wg_quick_down.is_running() {
             return false;
         }
-        let restored = self.defences.restore(netlink, &self.plan(device), present);
+        let restored = self
+            .leak_protection
+            .restore(netlink, &self.plan(device), present);
         if let Ok(true) = restored {
-            tracing::warn!(
+            tracing::warn!(target: "recurring",
                 "{}: a leak guard or routing rule was deleted, and is back; stop the program that \
                  deletes them, since packets can leak until each repair",
                 device.name()

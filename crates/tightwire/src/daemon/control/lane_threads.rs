@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use rustix::thread::{Pid, gettid};
 use tightwire_dataplane::{Engine, Lanes, Ports, Threads};
-use tightwire_host::machine::confine;
+use tightwire_host::topology::set_affinity;
 use tightwire_io::LanePorts;
-use tightwire_sandbox::threads::watchdog::{Patience, Pulse};
+use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat};
 use tightwire_sandbox::threads::{Role, spawn_prepared};
 use tightwire_sys::clock;
 
@@ -23,8 +23,8 @@ impl LaneThreads {
     pub fn launch(engine: Engine<LanePorts>, layout: &Layout) -> Result<(Lanes, Self), Failure> {
         for (worker, index) in engine.workers.into_iter().zip(layout.threads.lanes..) {
             let run = || {
-                let pulse = Pulse::start(Patience::Packets, worker.waker());
-                worker.run(|| pulse.beat());
+                let heartbeat = Heartbeat::start(HangLimit::Packets, worker.waker());
+                worker.run(|| heartbeat.beat());
             };
             spawn(layout, index, run)?;
         }
@@ -34,10 +34,11 @@ impl LaneThreads {
             let own_id = Arc::clone(&id);
             let run = move || {
                 own_id.get_or_init(gettid);
-                let pulse = Pulse::start(Patience::Packets, lane.ports_and_pools().0.waker());
+                let heartbeat =
+                    Heartbeat::start(HangLimit::Packets, lane.ports_and_pools().0.waker());
                 // The lane calls this once in each round of its loop.
                 lane.run(|| {
-                    pulse.beat();
+                    heartbeat.beat();
                     clock::now()
                 });
             };
@@ -76,7 +77,7 @@ fn spawn(
     let cpus = layout.placement.cpus_of(index).clone();
     let prepare = move || {
         if !cpus.is_empty()
-            && let Err(error) = confine(&cpus)
+            && let Err(error) = set_affinity(&cpus)
         {
             tracing::warn!("cannot keep a thread on the CPUs {cpus:?}: {error}");
         }

@@ -33,7 +33,7 @@ use tightwire_io::KernelPaths;
 use tightwire_io::udp::Inbox;
 use tightwire_protocol::{Instant, PeerId};
 use tightwire_sandbox::secrets;
-use tightwire_sandbox::threads::watchdog::{self, Patience, Pulse};
+use tightwire_sandbox::threads::watchdog::{self, HangLimit, Heartbeat};
 use tightwire_sys::{EventFd, PollSet, clock};
 pub use tunnel::Tunnel;
 
@@ -151,10 +151,11 @@ impl Control {
                 device.peers().count(),
             );
         }
-        let pulse = Pulse::start(Patience::LongJobs, Arc::clone(&self.channels.waker).into());
+        let heartbeat =
+            Heartbeat::start(HangLimit::LongJobs, Arc::clone(&self.channels.waker).into());
         while self.stopping.is_none() {
-            pulse.beat();
-            let deadline = secrets::without_traces(|| {
+            heartbeat.beat();
+            let deadline = secrets::with_stack_wipe(|| {
                 let deadline = self.handle_events(clock::now());
                 self.report_deleted_interfaces();
                 self.run_job();
@@ -163,7 +164,7 @@ impl Control {
             });
             (self.poll).wait(Some(deadline.saturating_duration_since(clock::now())));
             if self.poll.is_ready(WAKER) {
-                self.channels.waker.silence();
+                self.channels.waker.clear();
             }
         }
         // The ports go back to Linux before their sockets close.
@@ -241,7 +242,7 @@ impl Control {
             job(self);
             self.rebuild_poll_set();
             // More jobs may be queued, and this one may have changed a deadline.
-            self.channels.waker.ring();
+            self.channels.waker.notify();
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tightwire_dataplane::Update;
 use tightwire_host::netlink::Netlink;
-use tightwire_host::provision::Present;
+use tightwire_host::provision::Installed;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::Instant;
 use tightwire_sys::{Error, clock};
@@ -25,7 +25,7 @@ pub struct HostMonitor {
     next_rebuild: Instant,
     next_tick: Instant,
     /// A leak guard or rule may still be missing, so each tick tries to restore it.
-    lacks_defences: bool,
+    lacks_leak_protection: bool,
 }
 
 impl HostMonitor {
@@ -33,7 +33,7 @@ impl HostMonitor {
         Self {
             next_rebuild: Instant::default(),
             next_tick: clock::now() + TICK,
-            lacks_defences: false,
+            lacks_leak_protection: false,
         }
     }
 
@@ -82,8 +82,8 @@ impl HostMonitor {
         if changes.is_tunnel_deleted {
             rejoin_multipath_routes(tunnels, shared);
         }
-        if changes.may_lack_defences {
-            self.restore_defences(tunnels);
+        if changes.may_lack_leak_protection {
+            self.restore_leak_protection(tunnels);
         }
         if let Some(restarted) = changes.interfaces {
             follow_interfaces(&restarted, tunnels, shared);
@@ -96,8 +96,8 @@ impl HostMonitor {
     }
 
     fn tick(&mut self, tunnels: &mut [Tunnel], shared: &mut Shared) {
-        if self.lacks_defences {
-            self.restore_defences(tunnels);
+        if self.lacks_leak_protection {
+            self.restore_leak_protection(tunnels);
         }
         if shared.router.tick(&shared.lanes) {
             publish(&PrefixTable::default(), tunnels, shared);
@@ -108,18 +108,19 @@ impl HostMonitor {
         }
     }
 
-    fn restore_defences(&mut self, tunnels: &[Tunnel]) {
+    fn restore_leak_protection(&mut self, tunnels: &[Tunnel]) {
         let count_failures = |mut netlink| {
-            let present = Present::list(&mut netlink)?;
+            let present = Installed::list(&mut netlink)?;
             let fails = |it: &&Tunnel| {
                 !it.interface
-                    .restore_defences(&it.device, &mut netlink, &present)
+                    .restore_leak_protection(&it.device, &mut netlink, &present)
             };
             Ok(tunnels.iter().filter(fails).count())
         };
         let failures = Netlink::open().and_then(count_failures);
-        let failures = failures.inspect_err(|error| tracing::warn!("{}", error.to_line()));
-        self.lacks_defences = !matches!(failures, Ok(0));
+        let failures = failures
+            .inspect_err(|error| tracing::warn!(target: "recurring", "{}", error.to_line()));
+        self.lacks_leak_protection = !matches!(failures, Ok(0));
     }
 }
 

@@ -85,7 +85,7 @@ impl Resolver {
                 let addresses = (&*query.host, query.port).to_socket_addrs();
                 let addresses = addresses.map(Vec::from_iter);
                 let _ = answers.send((tunnel, NameAnswer { query, addresses }));
-                waker.ring();
+                waker.notify();
             }
         };
         match threads::spawn("resolver", Role::PLAIN, work) {

@@ -9,9 +9,11 @@ use std::task::Waker;
 
 use tightwire_dataplane::{Forwarding, ForwardingTable, Lanes, NeighbourUse, Update};
 use tightwire_device::{Identity, Nat, Route, RouteQuery};
-use tightwire_host::firewall::{Conntrack, OuterNat};
+use tightwire_host::conntrack::{Conntrack, OuterNat};
 use tightwire_host::netlink::{Flow, NeighbourId};
-use tightwire_host::routing::{self, EndpointRoute, Exits, Feed, Mirror, Resolver, Table, View};
+use tightwire_host::routing::{
+    self, EgressDevices, EndpointRoute, Feed, Mirror, Resolver, Table, View,
+};
 use tightwire_host::{provision, sysctl};
 use tightwire_io::FastPath;
 use tightwire_io::xdp::DeviceSettings;
@@ -25,7 +27,7 @@ pub struct HostChanges {
     /// The interface of a Tightwire tunnel is gone. It may be another process's.
     pub is_tunnel_deleted: bool,
     /// A leak guard or routing rule may have been deleted.
-    pub may_lack_defences: bool,
+    pub may_lack_leak_protection: bool,
     /// Present if interfaces or addresses have changed. It lists those that went down and up.
     pub interfaces: Option<Vec<u32>>,
     /// The destinations whose routes may differ.
@@ -41,7 +43,7 @@ pub struct Router {
     /// Each tunnel's interface by its ID, including tunnels that have stopped.
     tunnel_ifindices: Vec<u32>,
     table: Table,
-    exits: Exits,
+    exits: EgressDevices,
     /// The firewall, a NIC or an interface has changed since the ports were last updated.
     are_ports_stale: bool,
     forwarding_table: Arc<ForwardingTable>,
@@ -66,7 +68,7 @@ impl Router {
             fast_path,
             tunnel_ifindices,
             table: Table::default(),
-            exits: Exits::new(),
+            exits: EgressDevices::new(),
             are_ports_stale: false,
             forwarding_table: Arc::default(),
             neighbours: HashMap::new(),
@@ -144,7 +146,7 @@ impl Router {
             tunnel: tunnel.id.0,
             mtu: self.table.least_mtu(tunnel.ifindex),
             checks_source: self.table.has_unlisted_local_addresses(self.view()),
-            is_filtered: self.fast_path.filters.watch_tunnel(tunnel.ifindex),
+            is_filtered: self.fast_path.filters.sees_tunnel(tunnel.ifindex),
         };
         (self
             .fast_path
@@ -184,7 +186,7 @@ impl Router {
     }
 
     pub fn has_changes(&self) -> bool {
-        self.are_ports_stale || self.mirror.has_changes() || self.feed.has_news()
+        self.are_ports_stale || self.mirror.has_changes() || self.feed.has_update()
     }
 
     /// Updates the mirror of the host. [`publish`](Self::publish) must follow.
@@ -194,12 +196,12 @@ impl Router {
         let links = self.view().links.values();
         let tunnels = Vec::from_iter(links.filter(|it| provision::is_ours(it)).map(|it| it.index));
         let have_interfaces_changed = self.mirror.catch_up()?.devices;
-        let mut routes = self.feed.take_news();
+        let mut routes = self.feed.take_update();
         if let Some(table) = routes.table {
             self.table = table;
         }
         if have_interfaces_changed {
-            self.fast_path.note_left(self.mirror.take_left());
+            self.fast_path.note_removed(self.mirror.take_removed());
             (self
                 .fast_path
                 .follow_addresses(self.mirror.view(), &self.tunnel_ifindices))
@@ -209,8 +211,8 @@ impl Router {
         }
         Ok(HostChanges {
             is_tunnel_deleted: tunnels.iter().any(|it| !self.view().links.contains_key(it)),
-            may_lack_defences: routes.may_lack_ours,
-            interfaces: have_interfaces_changed.then(|| self.mirror.take_revived()),
+            may_lack_leak_protection: routes.may_lack_ours,
+            interfaces: have_interfaces_changed.then(|| self.mirror.take_up_again()),
             destinations: routes.changed.into_iter().map(|net| (net, ())).collect(),
         })
     }
@@ -265,7 +267,7 @@ impl Router {
                 .unwrap_or_default();
             Forwarding {
                 ipv4: sysctls.ipv4 && !(sysctls.rp_filter && self.table.hides_reverse_paths()),
-                is_filtered: self.fast_path.filters.watch_tunnel(ifindex),
+                is_filtered: self.fast_path.filters.sees_tunnel(ifindex),
                 ..sysctls
             }
         };

@@ -53,7 +53,7 @@ impl TunnelSockets {
 
     /// The descriptors that the control thread polls.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        (self.control.iter().map(AsFd::as_fd)).chain([self.control.strays().as_fd()])
+        (self.control.iter().map(AsFd::as_fd)).chain([self.control.missteered().as_fd()])
     }
 
     /// Returns once the lanes read these descriptors, and have released any earlier ones.
@@ -114,13 +114,13 @@ impl TunnelSockets {
                 while let Some(datagram) = inbox.pop() {
                     read += 1;
                     match datagram.is_data() {
-                        true => self.control.pass_over(&datagram),
+                        true => self.control.hand_over_missteered(&datagram),
                         false => handle(datagram.from, datagram.bytes),
                     }
                 }
             }
         }
-        for passed in std::iter::from_fn(|| self.control.strays().pop()).take(READ_BUDGET) {
+        for passed in std::iter::from_fn(|| self.control.missteered().pop()).take(READ_BUDGET) {
             let datagram = passed.datagram();
             handle(datagram.from, datagram.bytes);
         }
@@ -129,7 +129,7 @@ impl TunnelSockets {
     pub fn send(&mut self, name: &str, to: &Endpoint, tos: u8, message: &[u8]) {
         if let Err(error) = self.control.send(to, tos, message) {
             self.failed_sends += 1;
-            tracing::warn!(
+            tracing::warn!(target: "recurring",
                 "{name}: cannot send a handshake to {}: {error}",
                 to.remote()
             );

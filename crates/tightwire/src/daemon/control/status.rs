@@ -59,7 +59,7 @@ pub fn status(
         frame_pools: frame_pools(router.fast_path()).collect(),
         crypto: Backend::best().name().into(),
         ports: ports(router.fast_path(), counts).collect(),
-        frames: Some(frames(counts)),
+        frames: frames(counts),
         packets: Packets {
             fast: directions(counters.fast),
             kernel: directions(counters.kernel),
@@ -77,7 +77,7 @@ fn ports(fast_path: &FastPath, lanes: &dataplane::Status) -> impl Iterator<Item 
             name: status.name.clone(),
             path: status.mode.map_or("kernel".into(), |mode| mode.to_string()),
             reason: status.reason.clone(),
-            kernel_path_chosen: status.is_left_to_linux,
+            kernel_path_chosen: status.prefers_kernel_path,
             queues: status.queues,
             rx_packets: queues.iter().map(|queue| queue.received).collect(),
             rx_overflows: queues.iter().map(|queue| queue.overflowed).collect(),

@@ -15,7 +15,7 @@ use tightwire_host::routing::EndpointRoute;
 use tightwire_io::udp::{Inbox, Listener};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Instant, PeerId};
-use tightwire_sandbox::secrets::without_traces;
+use tightwire_sandbox::secrets::with_stack_wipe;
 use tightwire_sandbox::threads::watchdog;
 use tightwire_sys::{Context, Error, clock};
 
@@ -98,7 +98,7 @@ impl Tunnel {
             error.errno().map_or(Errno::IO, Errno::from_raw_os_error)
         })?;
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
-        without_traces(|| {
+        with_stack_wipe(|| {
             (self.device).apply(clock::now(), change, port, || shared.new_peer_id(id))
         });
         self.finish_change(listener, shared);
@@ -119,7 +119,7 @@ impl Tunnel {
             return Err(error.into());
         }
         (self.sockets).set_transparent(!file.settings.source_addresses.is_empty());
-        without_traces(|| {
+        with_stack_wipe(|| {
             (self.device).reload(clock::now(), (file, change), port, || {
                 shared.new_peer_id(id)
             })
@@ -140,7 +140,7 @@ impl Tunnel {
             None
         });
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
-        without_traces(|| {
+        with_stack_wipe(|| {
             (self.device).restore(clock::now(), recovery, port, || shared.new_peer_id(id))
         });
         self.finish_change(listener, shared);

@@ -19,9 +19,9 @@ impl Trace<'_> {
     pub(super) fn takes_plaintext(&mut self, device: u32, tunnel: &Tunnel) -> FastOrWhyNot {
         let fast_path = self.router.fast_path();
         let intake = fast_path
-            .intake(device)
+            .interface_settings(device)
             .ok_or_else(|| self.not_accelerated(device))?;
-        let is_filtered = fast_path.filters.watch_tunnel(tunnel.interface.index);
+        let is_filtered = fast_path.filters.sees_tunnel(tunnel.interface.index);
         // An ingress hook also keeps the program from taking encrypted packets.
         self.may_pass(is_filtered || !intake.takes_sealed || intake.plain == Plain::Bypassing)?;
         if intake.plain == Plain::None {
@@ -45,7 +45,7 @@ impl Trace<'_> {
     /// `device` is the interface on which the peer's packets have arrived.
     pub(super) fn takes_encrypted(&self, device: Option<u32>) -> FastOrWhyNot {
         let device = device.ok_or("nothing has come from the peer, so its port is unknown")?;
-        let intake = self.router.fast_path().intake(device);
+        let intake = self.router.fast_path().interface_settings(device);
         let intake = intake.ok_or_else(|| self.not_accelerated(device))?;
         intake.takes_sealed.then_some(()).ok_or(FIREWALL.into())
     }
@@ -72,9 +72,7 @@ impl Trace<'_> {
             return Err("the fast path does not model its route".into());
         };
         let filters = &self.router.fast_path().filters;
-        self.may_pass(
-            filters.watch_tunnel(tunnel.interface.index) || filters.watch_tunnel(device),
-        )?;
+        self.may_pass(filters.sees_tunnel(tunnel.interface.index) || filters.sees_tunnel(device))?;
         if self.tunnels.iter().all(|it| it.interface.index != device) {
             let address = gateway.unwrap_or(self.question.destination);
             self.reaches(NeighbourId { device, address })?;

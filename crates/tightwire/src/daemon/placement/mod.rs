@@ -5,7 +5,7 @@ mod ranking;
 mod tests;
 
 use tightwire_config::{Cpus, Dataplane, Interrupts, Threading, limits};
-use tightwire_host::machine::{InterruptCpus, NicSite, Topology};
+use tightwire_host::topology::{InterruptCpus, NicLocation, Topology};
 
 use crate::Failure;
 use ranking::Ranking;
@@ -31,7 +31,7 @@ impl Placement {
     pub fn plan(
         dataplane: &Dataplane,
         topology: &Topology,
-        nics: &[NicSite],
+        nics: &[NicLocation],
     ) -> Result<Self, Failure> {
         let reserved = match &dataplane.interrupts {
             Interrupts::Reserved(cpus) => &cpus[..],
@@ -93,7 +93,7 @@ struct Capacity {
 
 impl Capacity {
     /// Returns the numbers of lanes and of workers.
-    fn count(&self, dataplane: &Dataplane, nics: &[NicSite]) -> (usize, usize) {
+    fn count(&self, dataplane: &Dataplane, nics: &[NicLocation]) -> (usize, usize) {
         let queues = nics.iter().map(|nic| nic.queues as usize).max();
         let default = match dataplane.threading {
             Threading::Single | Threading::Pipeline => 1,

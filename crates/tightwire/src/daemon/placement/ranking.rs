@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tightwire_host::machine::{Cpu, NicSite, Topology};
+use tightwire_host::topology::{Cpu, NicLocation, Topology};
 
 use super::Affinity;
 
@@ -16,7 +16,7 @@ pub struct Ranking {
 }
 
 impl Ranking {
-    pub fn rank(topology: &Topology, nics: &[NicSite], reserved: &[usize]) -> Self {
+    pub fn rank(topology: &Topology, nics: &[NicLocation], reserved: &[usize]) -> Self {
         let (reserved, mut free): (Vec<&Cpu>, Vec<_>) =
             (topology.cpus.iter()).partition(|cpu| reserved.contains(&cpu.number));
         free.retain(|cpu| cpu.is_allowed);

@@ -1,5 +1,5 @@
 use tightwire_config::Threading::{Auto, Inline, Pipeline, Rss, Single};
-use tightwire_host::machine::Cpu;
+use tightwire_host::topology::Cpu;
 
 use super::*;
 
@@ -18,11 +18,11 @@ fn machine(nodes: usize, cores_per_node: usize, siblings: usize) -> Topology {
     }
 }
 
-fn nic(node: Option<usize>, queues: u32) -> NicSite {
-    NicSite {
+fn nic(node: Option<usize>, queues: u32) -> NicLocation {
+    NicLocation {
         node,
         queues,
-        ..NicSite::default()
+        ..NicLocation::default()
     }
 }
 
@@ -39,7 +39,7 @@ fn first(count: usize) -> Option<Cpus> {
     Some(Cpus::Listed((0..count).collect()))
 }
 
-fn counts(dataplane: &Dataplane, topology: &Topology, nics: &[NicSite]) -> (usize, usize) {
+fn counts(dataplane: &Dataplane, topology: &Topology, nics: &[NicLocation]) -> (usize, usize) {
     let placement = Placement::plan(dataplane, topology, nics).unwrap();
     (placement.lanes.len(), placement.workers.len())
 }

@@ -106,7 +106,8 @@ mod tests {
     #[test]
     fn version_1_is_read() {
         let mark: Mark =
-            super::super::parse(br#"{"version":1,"unix_seconds":1798229357}"#).unwrap();
+            tightwire_device::state::json::parse(br#"{"version":1,"unix_seconds":1798229357}"#)
+                .unwrap();
         assert_eq!(mark.unix_seconds, 1_798_229_357);
     }
 }

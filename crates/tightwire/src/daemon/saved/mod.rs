@@ -1,7 +1,6 @@
 //! Reads and writes the files that outlive the process. Only their owner can read them.
 
 pub mod clock_mark;
-pub mod state;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -11,7 +10,6 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tightwire_device::state::json;
-pub use tightwire_device::state::json::parse;
 use tightwire_sys::{Error, cure_for_shortage};
 use zeroize::Zeroizing;
 
@@ -38,7 +36,7 @@ impl Record {
             Err(os) if os.kind() == ErrorKind::NotFound => return Ok(None),
             Err(os) if cure_for_shortage(&os).is_some() => return Err(self.explain("read", &os)),
             Err(os) => os.to_string(),
-            Ok(bytes) => match parse(&bytes) {
+            Ok(bytes) => match json::parse(&bytes) {
                 Ok(content) => return Ok(Some(content)),
                 Err(cause) => cause,
             },
@@ -151,7 +149,7 @@ mod tests {
             assert_eq!(record.read::<Sample>().unwrap(), None);
             assert_eq!(fs::read_to_string(record.sibling("unread")).unwrap(), text);
             assert!(
-                !parse::<Sample>(text.as_bytes())
+                !json::parse::<Sample>(text.as_bytes())
                     .unwrap_err()
                     .contains("secret")
             );

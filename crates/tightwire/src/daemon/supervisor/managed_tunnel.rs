@@ -94,9 +94,9 @@ impl ManagedTunnel {
         if state.is_none() {
             self.state_after_stop = StateAfterStop::Remove;
         }
-        let old_hooks = Hooks::left_by(name)?;
+        let old_hooks = Hooks::left_over(name)?;
         let saved = old_hooks.as_ref().and_then(|it| it.pre_up_settings.clone());
-        let old_settings = PreUpSettings::from_saved(saved.map(|it| it.0));
+        let old_settings = PreUpSettings::from_saved(saved);
         let resumed_file = old_settings.complete(&file);
         // A hook may have changed the interface, or have run `wg set`.
         let is_intact = has_interface
@@ -104,7 +104,7 @@ impl ManagedTunnel {
         let hooks = Hooks::of(&file)?;
         let mut remove_interface = || Ok(provision::remove_device(&mut netlink, name)?);
         match old_hooks {
-            Some(old) if is_intact && old.are_complete && old.are_those_of(&file) => {
+            Some(old) if is_intact && old.are_complete && old.match_config(&file) => {
                 if old.exist() {
                     tracing::info!(
                         "{name}: its up hooks ran before the crash, and do not run again"
@@ -128,7 +128,7 @@ impl ManagedTunnel {
         }
         provision::make_device(&mut netlink, name)?;
         self.pre_up_settings = PreUpSettings::collect(name, || hooks.pre_up())?;
-        hooks.pre_up_settings = self.pre_up_settings.to_saved().map(saved::state::State);
+        hooks.pre_up_settings = self.pre_up_settings.to_saved();
         self.file = self.pre_up_settings.complete(&file);
         Ok(state)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use tightwire_config::Tunnel;
-use tightwire_host::machine::{Root, free_memory};
+use tightwire_host::topology::{SysRoot, free_memory};
 
 use crate::Failure;
 
@@ -16,7 +16,7 @@ const PER_NEW_PREFIX: usize = 512;
 const PER_COMPARISON: usize = 256;
 
 pub(super) fn free() -> usize {
-    free_memory(&Root::host())
+    free_memory(&SysRoot::host())
 }
 
 /// `changes` has each tunnel's running file and its new one.

@@ -29,7 +29,7 @@ pub use wg_quick_down::WgQuickDown;
 use super::server::ControlServer;
 use super::{advice, systemd};
 use crate::Failure;
-use crate::api::control_socket::Caller;
+use crate::api::control_socket::Client;
 use crate::daemon::hooks;
 
 /// Requests that can be queued. Further senders block.
@@ -39,9 +39,9 @@ const WG_QUICK_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub enum Request {
     Stop,
-    Down(TunnelId, Caller),
+    Down(TunnelId, Client),
     InterfaceDeleted(TunnelId),
-    Reload(TunnelId, Caller),
+    Reload(TunnelId, Client),
     ReloadAll,
 }
 
@@ -72,7 +72,7 @@ impl Supervisor {
         };
         match tunnels.iter().any(runs_programs) {
             true => Role::HOOKS,
-            false => Role::KEEPER,
+            false => Role::SUPERVISOR,
         }
     }
 
@@ -87,17 +87,17 @@ impl Supervisor {
         self.open_ports();
         (self.tunnels.iter()).for_each(|it| advice::on_forwarding(&it.file, &self.process.0));
         self.server.is_ready.store(true, Ordering::Release);
-        systemd::tell(NotifyState::Ready);
+        systemd::notify(NotifyState::Ready);
         on_ready();
         loop {
             // The start and each reload have freed the memory of a parsed file.
             secrets::return_free_memory().unwrap_or_else(|it| tracing::warn!("{}", it.to_line()));
-            let (id, caller) = match self.requests.recv().unwrap_or(Request::Stop) {
+            let (id, client) = match self.requests.recv().unwrap_or(Request::Stop) {
                 Request::Stop => return self.stop_all(StopReason::Signal),
-                Request::Down(id, caller) => (id, Some(caller)),
+                Request::Down(id, client) => (id, Some(client)),
                 Request::InterfaceDeleted(id) => (id, None),
-                Request::Reload(id, caller) => {
-                    caller.answer(self.reload(Some(id)));
+                Request::Reload(id, client) => {
+                    client.answer(self.reload(Some(id)));
                     continue;
                 }
                 Request::ReloadAll => {
@@ -106,8 +106,8 @@ impl Supervisor {
                     continue;
                 }
             };
-            let outcome = secrets::without_traces(|| self.stop_one(id, caller.is_some()));
-            caller.iter().for_each(|it| it.answer(outcome.clone()));
+            let outcome = secrets::with_stack_wipe(|| self.stop_one(id, client.is_some()));
+            client.iter().for_each(|it| it.answer(outcome.clone()));
             match outcome {
                 outcome if self.tunnels.is_empty() => return outcome,
                 Err(failure) => tracing::warn!("{failure}"),
@@ -161,7 +161,7 @@ impl Supervisor {
     }
 
     fn stop_all(&mut self, reason: StopReason) -> Result<(), Failure> {
-        systemd::tell(NotifyState::Stopping);
+        systemd::notify(NotifyState::Stopping);
         let (control, mut outcome) = (&self.server.control, Ok(()));
         for tunnel in self.tunnels.iter_mut().rev() {
             outcome = outcome.and(tunnel.begin_stop(reason, control));

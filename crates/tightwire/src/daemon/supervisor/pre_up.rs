@@ -19,9 +19,8 @@ use tightwire_protocol::{PeerId, PrivateKey};
 use tightwire_sys::clock;
 
 use crate::Failure;
-use crate::api::control_socket::{self, Caller, Claim};
+use crate::api::control_socket::{self, Claim, Client};
 use crate::api::uapi;
-use crate::daemon::server::uapi_device;
 
 /// What the PreUp hooks have set through `wg`.
 #[derive(Default)]
@@ -35,12 +34,12 @@ impl PreUpSettings {
     ) -> Result<Self, Failure> {
         let shared = Arc::new(Mutex::new(Some(OfflineDevice::new())));
         let device = Arc::clone(&shared);
-        let serve = move |caller: Caller| {
+        let serve = move |client: Client| {
             let lock = || device.lock().unwrap_or_else(PoisonError::into_inner);
-            let get = || lock().as_ref().map(|it| uapi_device(it.device.snapshot()));
+            let get = || lock().as_ref().map(|it| it.device.snapshot());
             let set = |change| lock().as_mut().map(|it| it.apply(change));
             // This fails only if the client has gone or stalls.
-            let _ = uapi::converse(caller.stream(), get, set);
+            let _ = uapi::serve(client.stream(), get, set);
         };
         // The start goes on without this socket, and warns when it cannot make the permanent one.
         let claim = Claim::uapi(name).ok();

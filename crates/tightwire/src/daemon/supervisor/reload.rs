@@ -14,21 +14,21 @@ use tightwire_sandbox::secrets;
 
 use super::{ManagedTunnel, Supervisor, memory};
 use crate::Failure;
-use crate::cli::terminal::escape;
 use crate::daemon::control::ControlHandle;
 use crate::daemon::systemd;
 use crate::failure::in_any_order;
+use crate::text::escape;
 
 impl Supervisor {
     /// Reloads one tunnel, or all. Returns the warnings.
     pub(super) fn reload(&mut self, only: Option<TunnelId>) -> Result<Vec<String>, Failure> {
-        systemd::tell(NotifyState::Reloading);
-        let outcome = secrets::without_traces(|| self.try_to_reload(only));
+        systemd::notify(NotifyState::Reloading);
+        let outcome = secrets::with_stack_wipe(|| self.try_to_reload(only));
         match &outcome {
             Ok(warnings) => warnings.iter().for_each(|it| tracing::warn!("{it}")),
             Err(failure) => tracing::error!("cannot reload: {failure}"),
         }
-        systemd::tell(NotifyState::Ready);
+        systemd::notify(NotifyState::Ready);
         outcome
     }
 
@@ -127,7 +127,7 @@ impl ManagedTunnel {
         applied.unwrap_or(Ok(()))?;
         let old = std::mem::replace(&mut self.file, Arc::clone(file));
         if let Some(hooks) = &mut self.hooks {
-            if !hooks.are_those_of(file) {
+            if !hooks.match_config(file) {
                 warnings.push(format!(
                     "the hooks of {} change only with a restart",
                     file.name

@@ -36,16 +36,16 @@ impl Machine {
         fs::read_to_string(self.0.path().join(file)).unwrap()
     }
 
-    fn output(&self, check: impl FnOnce(&Root, &InterruptSurvey, &mut Report)) -> String {
-        let nic = NicSite {
+    fn output(&self, check: impl FnOnce(&SysRoot, &InterruptSnapshot, &mut Report)) -> String {
+        let nic = NicLocation {
             name: "lan0".into(),
             device: u32::MAX >> 1,
             bus_address: Some("bus".into()),
             node: None,
             queues: 3,
         };
-        let (root, mut report) = (Root::at(self.0.path()), Report::default());
-        check(&root, &InterruptSurvey::of(&root, &[nic]), &mut report);
+        let (root, mut report) = (SysRoot::at(self.0.path()), Report::default());
+        check(&root, &InterruptSnapshot::of(&root, &[nic]), &mut report);
         report.to_string()
     }
 

@@ -7,6 +7,10 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use tightwire_testbed::machine;
+
+use crate::Quartiles;
+
 /// The pairs of trials for each row. The number is odd, so that the median is a measured value.
 const ROUNDS: usize = 101;
 
@@ -77,7 +81,8 @@ impl fmt::Display for RatioTable {
         let labels = self.rows.iter().map(|row| row.label.len());
         let width = labels.max().unwrap_or(0);
         let baseline = &self.baseline;
-        writeln!(f, "Measured in memory on one core of {}.", cpu_name())?;
+        let machine = machine::describe().unwrap_or_default();
+        writeln!(f, "Measured in memory, on one core. Machine: {machine}.")?;
         writeln!(f, "Medians of {ROUNDS} interleaved rounds, in ns a packet.")?;
         writeln!(
             f,
@@ -108,39 +113,4 @@ fn ns_per_packet(sample: &mut impl FnMut() -> Sample) -> f64 {
         packets += sample.packets;
     }
     elapsed.as_nanos() as f64 / packets as f64
-}
-
-struct Quartiles {
-    lower: f64,
-    median: f64,
-    upper: f64,
-}
-
-impl Quartiles {
-    fn of(values: impl Iterator<Item = f64>) -> Quartiles {
-        let mut values: Vec<f64> = values.collect();
-        values.sort_by(f64::total_cmp);
-        let [lower, median, upper] = [1, 2, 3].map(|quarter| values[values.len() * quarter / 4]);
-        Quartiles {
-            lower,
-            median,
-            upper,
-        }
-    }
-}
-
-/// Includes the family and model, because a hypervisor often gives a name as vague as "AMD EPYC".
-fn cpu_name() -> String {
-    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let field = |name: &str| {
-        info.lines()
-            .filter_map(|line| line.split_once(':'))
-            .find_map(|(key, value)| (key.trim() == name).then(|| value.trim()))
-    };
-    match (field("model name"), field("cpu family"), field("model")) {
-        (Some(name), Some(family), Some(model)) => {
-            format!("{name} (family {family}, model {model})")
-        }
-        _ => format!("an unnamed {} CPU", std::env::consts::ARCH),
-    }
 }
