@@ -2,7 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-pub const UDP: u8 = 17;
+const UDP: u8 = 17;
+const UDP_LEN: usize = 8;
+const MAX_HEADERS_LEN: usize = 40 + UDP_LEN;
 pub const ETHERNET_LEN: usize = 14;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,75 +65,93 @@ impl Packet {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        self.with_id([0; 2])
+        self.bytes_after(&[])
+    }
+
+    pub fn bytes_after(&self, link_header: &[u8]) -> Vec<u8> {
+        let headers = &self.headers(0)[..self.family().header_len() + UDP_LEN];
+        [link_header, headers, &self.payload].concat()
     }
 
     /// As a sender behind veth leaves it: the checksum field holds the pseudo-header's sum.
     pub fn bytes_with_unfinished_checksum(&self) -> Vec<u8> {
-        let (mut bytes, field) = (self.bytes(), self.family().header_len() + 6);
-        bytes[field..field + 2].copy_from_slice(&sum(&self.pseudo_header()).to_be_bytes());
+        let (mut bytes, udp) = (self.bytes(), self.family().header_len());
+        let partial = self.pseudo_header_sum(&bytes[..udp]);
+        put(&mut bytes, udp + 6, partial);
         bytes
     }
 
     /// Panics unless every length and checksum is right, and nothing follows the packet.
     #[track_caller]
-    pub fn parse(bytes: &[u8]) -> Packet {
-        let word = |at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
-        let (family, tos, ttl, addresses) = match bytes[0] >> 4 {
-            4 => (Family::V4, bytes[1], bytes[8], &bytes[12..20]),
-            _ => (Family::V6, (word(0) >> 4) as u8, bytes[7], &bytes[8..40]),
+    pub fn parse(ip: &[u8]) -> Packet {
+        let word = |at: usize| u16::from_be_bytes([ip[at], ip[at + 1]]);
+        let v4 = |at: usize| IpAddr::from(*ip[at..].first_chunk::<4>().unwrap());
+        let v6 = |at: usize| IpAddr::from(*ip[at..].first_chunk::<16>().unwrap());
+        let (udp, tos, ttl, from, to) = match ip[0] >> 4 {
+            4 => (20, ip[1], ip[8], v4(12), v4(16)),
+            _ => (40, (word(0) >> 4) as u8, ip[7], v6(8), v6(24)),
         };
-        let (from, to) = addresses.split_at(addresses.len() / 2);
-        let udp = family.header_len();
+        let (headers, payload) = ip.split_at(udp + UDP_LEN);
         let packet = Packet {
-            from: SocketAddr::new(address(from), word(udp)),
-            to: SocketAddr::new(address(to), word(udp + 2)),
+            from: SocketAddr::new(from, word(udp)),
+            to: SocketAddr::new(to, word(udp + 2)),
             tos,
             ttl,
-            payload: bytes[udp + 8..].to_vec(),
+            payload: payload.to_vec(),
         };
-        assert_eq!(bytes, packet.with_id([bytes[4], bytes[5]]));
+        assert!(
+            packet.headers(word(4)).starts_with(headers),
+            "integrity: a length or checksum is wrong in {ip:02x?}"
+        );
         packet
     }
 
     fn udp_len(&self) -> u16 {
-        self.payload.len() as u16 + 8
+        (UDP_LEN + self.payload.len()) as u16
     }
 
-    fn addresses(&self) -> Vec<u8> {
-        [octets(self.from.ip()), octets(self.to.ip())].concat()
+    fn pseudo_header_sum(&self, ip_header: &[u8]) -> u16 {
+        let addresses = &ip_header[[12, 8][self.family() as usize]..];
+        sum(addresses, u64::from(self.udp_len()) + u64::from(UDP))
     }
 
-    fn pseudo_header(&self) -> Vec<u8> {
-        let len = self.udp_len().to_be_bytes();
-        [&self.addresses()[..], &[0, UDP], &len].concat()
-    }
-
-    fn with_id(&self, id: [u8; 2]) -> Vec<u8> {
-        let fields = [self.from.port(), self.to.port(), self.udp_len(), 0];
-        let mut udp = fields.map(u16::to_be_bytes).concat();
-        udp.extend(&self.payload);
-        let checksum = match !sum(&[&self.pseudo_header()[..], &udp].concat()) {
+    /// The IP and UDP headers, padded with zeros. Only IPv4 has an `id`.
+    fn headers(&self, id: u16) -> [u8; MAX_HEADERS_LEN] {
+        let mut headers = [0; MAX_HEADERS_LEN];
+        let (ip, udp) = headers.split_at_mut(self.family().header_len());
+        let (tos, ttl) = (self.tos, self.ttl);
+        match (self.from.ip(), self.to.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                (ip[0], ip[1], ip[8], ip[9]) = (0x45, tos, ttl, UDP);
+                put(ip, 2, 20 + self.udp_len());
+                put(ip, 4, id);
+                ip[12..16].copy_from_slice(&from.octets());
+                ip[16..20].copy_from_slice(&to.octets());
+                put(ip, 10, !sum(ip, 0));
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                (ip[0], ip[1], ip[6], ip[7]) = (0x60 | tos >> 4, tos << 4, UDP, ttl);
+                put(ip, 4, self.udp_len());
+                ip[8..24].copy_from_slice(&from.octets());
+                ip[24..40].copy_from_slice(&to.octets());
+            }
+            _ => panic!("two families in {self:?}"),
+        }
+        put(udp, 0, self.from.port());
+        put(udp, 2, self.to.port());
+        put(udp, 4, self.udp_len());
+        let header_sum = sum(&udp[..UDP_LEN], self.pseudo_header_sum(ip).into());
+        let checksum = match !sum(&self.payload, header_sum.into()) {
             0 => 0xffff,
             checksum => checksum,
         };
-        udp[6..8].copy_from_slice(&checksum.to_be_bytes());
-
-        let (tos, ttl) = (self.tos, self.ttl);
-        let mut ip = if self.family() == Family::V4 {
-            let [high, low] = (self.udp_len() + 20).to_be_bytes();
-            vec![0x45, tos, high, low, id[0], id[1], 0, 0, ttl, UDP, 0, 0]
-        } else {
-            let [high, low] = self.udp_len().to_be_bytes();
-            vec![0x60 | tos >> 4, tos << 4, 0, 0, high, low, UDP, ttl]
-        };
-        ip.extend(self.addresses());
-        if self.family() == Family::V4 {
-            let checksum = !sum(&ip);
-            ip[10..12].copy_from_slice(&checksum.to_be_bytes());
-        }
-        [ip, udp].concat()
+        put(udp, 6, checksum);
+        headers
     }
+}
+
+pub fn is_udp(ip: &[u8]) -> bool {
+    ip[if ip[0] >> 4 == 4 { 9 } else { 6 }] == UDP
 }
 
 pub fn ethernet(from: [u8; 6], to: [u8; 6], family: Family) -> [u8; ETHERNET_LEN] {
@@ -139,25 +159,18 @@ pub fn ethernet(from: [u8; 6], to: [u8; 6], family: Family) -> [u8; ETHERNET_LEN
     [&to[..], &from, &ether_type].concat().try_into().unwrap()
 }
 
-/// The one's-complement sum of RFC 1071.
-pub fn sum(bytes: &[u8]) -> u16 {
-    bytes.chunks(2).fold(0, |sum: u16, pair| {
-        let word = u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]);
-        let (sum, carry) = sum.overflowing_add(word);
-        sum + u16::from(carry)
-    })
+fn put(bytes: &mut [u8], at: usize, word: u16) {
+    [bytes[at], bytes[at + 1]] = word.to_be_bytes();
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
+/// The one's-complement sum of RFC 1071, of bytes that are not all zero.
+fn sum(mut bytes: &[u8], mut total: u64) -> u16 {
+    while let [a, b, c, d, ref rest @ ..] = *bytes {
+        total += u64::from(u32::from_be_bytes([a, b, c, d]));
+        bytes = rest;
     }
-}
-
-fn address(octets: &[u8]) -> IpAddr {
-    match <[u8; 4]>::try_from(octets) {
-        Ok(v4) => v4.into(),
-        Err(_) => <[u8; 16]>::try_from(octets).unwrap().into(),
+    for (index, &byte) in bytes.iter().enumerate() {
+        total += u64::from(byte) << (24 - 8 * index);
     }
+    ((total - 1) % 0xffff + 1) as u16
 }

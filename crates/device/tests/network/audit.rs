@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
+use tightwire_engine_rig::{Family, Packet};
 
 use crate::config::lan_host;
-use crate::packet::{Family, Packet};
 
 /// Every packet has zeros here, so its ciphertext shows the key stream.
 const ZEROS: Range<usize> = 56..64;

@@ -6,9 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use tightwire_config::{Endpoint, Peer, Tunnel};
 use tightwire_dataplane::{PortId, TunnelId};
+use tightwire_engine_rig::{Family, wan_address};
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
-use crate::packet::Family;
 use crate::random::Random;
 
 pub const LAN: PortId = PortId(0);
@@ -114,13 +114,6 @@ pub fn are_spokes(one: usize, other: usize) -> bool {
 pub fn public_address(number: usize, outer: Family) -> SocketAddr {
     let port = FIRST_PORT + number as u16;
     SocketAddr::new(wan_address(100 + number / 2, outer), port)
-}
-
-pub fn wan_address(number: usize, family: Family) -> IpAddr {
-    match family {
-        Family::V4 => Ipv4Addr::new(192, 0, 2, number as u8 + 1).into(),
-        Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number as u16 + 1).into(),
-    }
 }
 
 /// The host on the site's LAN that sends and receives its packets.

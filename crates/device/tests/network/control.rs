@@ -15,12 +15,12 @@ use tightwire_device::state::State;
 use tightwire_device::{
     Action, Change, Device, File, Identity, NameAnswer, Route, blank_tunnel, detect_loops,
 };
+use tightwire_engine_rig::{Family, Packet, wan_address};
 use tightwire_packet::ethernet::Header;
 use tightwire_packet::{PrefixTable, UdpTemplate};
 use tightwire_protocol::{Endpoint, Instant, PeerId};
 
 use crate::config::*;
-use crate::packet::{Family, Packet};
 
 const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const NEIGHBOUR_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];

@@ -9,13 +9,13 @@ use tightwire_dataplane::{
     DropReason, Engine, FrameCounts, Ingress, Lane, Pools, PortId, Ports, Threads, TunnelSetup,
     TxQueue, Worker,
 };
+use tightwire_engine_rig::wire::{self, Packet};
 use tightwire_packet::Ecn;
 use tightwire_packet::ethernet::HEADER_LEN;
 use tightwire_protocol::{Endpoint, Instant, data};
 
 use crate::config::{Config, LAN, MTU, TUNNEL, WAN};
 use crate::control::{Control, Disk};
-use crate::packet::{self, Packet};
 use crate::random::Random;
 use crate::tally::Tally;
 use crate::umems;
@@ -92,8 +92,7 @@ impl Host {
     }
 
     pub fn arrive_on_tun(&mut self, packet: &Packet) {
-        self.ports(0)
-            .arrive_on_tun(TUNNEL, &packet::write(packet, 0));
+        self.ports(0).arrive_on_tun(TUNNEL, &packet.bytes());
     }
 
     pub fn arrive_on_wan(&mut self, mut datagram: Packet) {
@@ -112,15 +111,15 @@ impl Host {
     /// The NICs and the kernel take what one lane has queued.
     pub fn drain(&mut self, lane: usize, outputs: &mut Vec<Output>) {
         let (socket, ports) = (self.control.socket, self.ports(lane));
-        let unframe = |frame: &[u8]| packet::read(&frame[HEADER_LEN..]);
+        let unframe = |frame: &[u8]| Packet::parse(&frame[HEADER_LEN..]);
         ports.drain(LAN, |frame| outputs.push(Output::Lan(unframe(frame))));
         ports.drain(WAN, |frame| outputs.push(Output::Wan(unframe(frame))));
         for (_, to, _, message) in ports.udp.drain(..) {
             outputs.push(Output::Wan(Packet::new(socket, to.remote(), message)));
         }
         for (_, packet) in ports.tun.drain(..) {
-            outputs.push(match packet::is_udp(&packet) {
-                true => Output::Tun(packet::read(&packet)),
+            outputs.push(match wire::is_udp(&packet) {
+                true => Output::Tun(Packet::parse(&packet)),
                 false => Output::Refusal,
             });
         }
@@ -190,7 +189,7 @@ impl Host {
 
     /// The source port chooses the queue.
     fn arrive_on_port(&mut self, port: PortId, ingress: Ingress, packet: &Packet) {
-        let frame = packet::write(packet, HEADER_LEN);
+        let frame = packet.bytes_after(&[0; HEADER_LEN]);
         let queue = usize::from(packet.from.port()) % self.queues;
         self.ports(queue).arrive(port, TUNNEL, ingress, &frame);
     }

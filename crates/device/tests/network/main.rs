@@ -10,7 +10,6 @@ mod config;
 mod control;
 mod faults;
 mod host;
-mod packet;
 mod random;
 mod run;
 mod scenario;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use tightwire_engine_rig::Packet;
 use tightwire_protocol::data;
 
-use crate::packet::Packet;
 use crate::random::{Random, micros, millis};
 use crate::tally::Tally;
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
+use tightwire_engine_rig::{Family, Packet};
+
 use crate::audit::{Audit, Flow, SHORTEST, describe};
 use crate::config::{Config, HUB, MTU, are_spokes};
 use crate::control::{Disk, Job};
 use crate::host::{Host, Output};
-use crate::packet::{Family, Packet};
 use crate::random::{Random, seconds};
 use crate::run::History;
 use crate::scheduler::Scheduler;
