@@ -49,7 +49,7 @@ impl IcmpError {
 /// The near host sends `size` bytes that may not be fragmented, and learns the tunnel's MTU.
 pub fn assert_too_big(network: &Network, family: Family, size: usize) {
     let (near, far) = network.hosts(family);
-    let tap = Tap::open(&network.near.host_link).unwrap();
+    let tap = network.lan_tap();
     let length = payload_for(size, family).to_string();
     assert!(
         !ping(&near, &far, &["-M", "do", "-s", &length])

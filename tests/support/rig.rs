@@ -326,6 +326,11 @@ impl Network {
         Pipe::open(&self.far.host(family), &self.near.host(family)).unwrap()
     }
 
+    /// Captures at the near host.
+    pub fn lan_tap(&self) -> Tap {
+        Tap::open(&self.near.host_link).unwrap()
+    }
+
     /// Captures at the router, on its link to Tightwire.
     pub fn wan_tap(&self) -> Tap {
         Tap::open(&self.router.link(&self.near).unwrap()).unwrap()

@@ -24,10 +24,7 @@ fn a_hub_relays_between_spokes_with_one_hop_and_no_plaintext_or_redirect() {
 
         for family in Family::BOTH {
             let (from, to) = (network.far.host(family), other.host(family));
-            let hub_links = [
-                network.wan_tap(),
-                Tap::open(&network.near.host_link).unwrap(),
-            ];
+            let hub_links = [network.wan_tap(), network.lan_tap()];
             let arrival = Tap::open(&other.host_link).unwrap();
             Pipe::open(&from, &to).unwrap().carry(SECRET).unwrap();
             let arrived = arrival.find(|frame: &UdpFrame| frame.payload == SECRET);

@@ -38,7 +38,7 @@ impl Fixture {
         network.warm_up(&gateway);
         let far_end = network.far.gateway.link(network.theirs.name.as_str());
         Self {
-            lan: Tap::open(&network.near.host_link).unwrap(),
+            lan: network.lan_tap(),
             far_end: Tap::open(&far_end.unwrap()).unwrap(),
             serial: Cell::new(0),
             gateway,

@@ -1,5 +1,7 @@
 //! Links with checksum offload, GSO and GRO.
 
+use std::net::{SocketAddr, UdpSocket};
+
 use rustix::process::Signal;
 use tightwire_tests::checks::{
     ONE_AT_A_TIME, assert_all_on_path, assert_path, counted, exchange_with,
@@ -227,21 +229,20 @@ fn a_gso_packet_of_the_hosts_own_datagrams_arrives_segmented() {
     }
 }
 
+/// A socket on the router, and the address at which the gateway listens.
+fn router_socket_and_target(network: &Network) -> (UdpSocket, SocketAddr) {
+    let router = network.router.host(&network.near, Family::V4);
+    let address = network.near.outside(Family::V4).address;
+    let ours = SocketAddr::new(address, network.ours.listen_port);
+    (router.udp_socket().unwrap(), ours)
+}
+
 #[test]
 fn handshakes_and_data_in_one_gso_packet_each_reach_their_thread() {
     let (network, gateway) = Setup::KERNEL.on(Nic::Veth(Veth::WIRE)).connect();
     allow_merging(&network, 1500);
     let (relay, pipe) = (Relay::new(&network), network.inbound(Family::V4));
-    let router = network
-        .router
-        .host(&network.near, Family::V4)
-        .udp_socket()
-        .unwrap();
-    let ours = (
-        network.near.outside(Family::V4).address,
-        network.ours.listen_port,
-    )
-        .into();
+    let (router, ours) = router_socket_and_target(&network);
     let mut initiation = [0; 148];
     initiation[0] = 1;
     for (length, refused) in [(300, 1), (10, 2)] {
@@ -269,16 +270,7 @@ fn a_backlog_of_gso_packets_does_not_starve_the_tun_device() {
         .with_threading("single");
     let (network, mut gateway) = setup.connect();
     allow_merging(&network, 1500);
-    let router = network
-        .router
-        .host(&network.near, Family::V4)
-        .udp_socket()
-        .unwrap();
-    let ours = (
-        network.near.outside(Family::V4).address,
-        network.ours.listen_port,
-    )
-        .into();
+    let (router, ours) = router_socket_and_target(&network);
     let (pipe, relay) = (network.inbound(Family::V4), Relay::new(&network));
     pipe.send(b"behind the backlog").unwrap();
     let last = relay.take(1);
@@ -295,7 +287,7 @@ fn a_backlog_of_gso_packets_does_not_starve_the_tun_device() {
         &network.near.gateway,
         &format!("route add 10.99.0.1 dev {}", network.ours.name),
     );
-    let lan = Tap::open(&network.near.host_link).unwrap();
+    let lan = network.lan_tap();
     network
         .near
         .host(Family::V4)

@@ -49,10 +49,7 @@ fn set_far_tunnel_mtu(network: &Network, mtu: usize) {
 fn every_size_up_to_the_mtu_arrives_and_is_padded() {
     for setup in Setup::PATHS_AND_FAMILIES {
         let (network, gateway) = setup.connect();
-        let (wan, lan) = (
-            network.wan_tap(),
-            Tap::open(&network.near.host_link).unwrap(),
-        );
+        let (wan, lan) = (network.wan_tap(), network.lan_tap());
         for inner in Family::BOTH {
             let (outbound, inbound) = (network.outbound(inner), network.inbound(inner));
             let sizes = inner.pick(28, 48)..=Tunnel::MTU;
@@ -80,10 +77,7 @@ fn every_size_up_to_the_mtu_arrives_and_is_padded() {
 fn packets_without_padding_are_accepted() {
     for setup in Setup::BOTH_PATHS {
         let (network, gateway) = setup.connect();
-        let (wan, lan) = (
-            network.wan_tap(),
-            Tap::open(&network.near.host_link).unwrap(),
-        );
+        let (wan, lan) = (network.wan_tap(), network.lan_tap());
         // With an MTU below 1280, the far side's device loses IPv6 permanently.
         for (inner, sizes) in [(Family::V6, 1281..1296), (Family::V4, 81..96)] {
             let pipe = network.inbound(inner);

@@ -121,10 +121,7 @@ fn outer_header_has_the_inner_ecn_and_no_dscp() {
 fn congestion_on_the_wan_reaches_inner_packets_that_can_carry_it() {
     for setup in Setup::PATHS_AND_FAMILIES {
         let (network, gateway) = setup.connect();
-        let (relay, lan) = (
-            Relay::new(&network),
-            Tap::open(&network.near.host_link).unwrap(),
-        );
+        let (relay, lan) = (Relay::new(&network), network.lan_tap());
         for inner in Family::BOTH {
             let pipe = network.inbound(inner);
             let cases = [

@@ -2,6 +2,7 @@
 
 use tightwire_tests::Tunnel;
 use tightwire_tests::network::Family;
+use tightwire_tests::traffic::octets;
 
 use super::addresses::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
 use super::outer_packet::{OuterAnomaly, OuterPacket};
@@ -140,7 +141,7 @@ fn adopt_source(output: &mut Output, model: &Output) -> Option<Exception> {
     header.set_checksum(output.packet.get_mut(segment)?);
     let field = if source.is_ipv4() { 12..16 } else { 8..24 };
     wire::edit_header(&mut output.packet, |header| {
-        header[field].copy_from_slice(&wire::octets(source));
+        header[field].copy_from_slice(&octets(source));
     });
     clear_random_fields(&mut output.packet);
     Some(Exception::UnreachableSource)

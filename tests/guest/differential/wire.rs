@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use tightwire_tests::network::Family;
+use tightwire_tests::traffic::{array, octets, sum};
 
 use super::addresses::{Mac, family_of};
 
@@ -276,27 +277,4 @@ pub fn set_word(bytes: &mut [u8], at: usize, value: u16) {
 
 pub fn words(values: &[u16]) -> Vec<u8> {
     values.iter().flat_map(|word| word.to_be_bytes()).collect()
-}
-
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
-}
-
-fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
-}
-
-/// RFC 1071, before the complement.
-fn sum(bytes: &[u8]) -> u16 {
-    let (pairs, rest) = bytes.as_chunks();
-    let pairs = pairs.iter().map(|&pair| u16::from_be_bytes(pair));
-    let last = rest.iter().map(|&byte| u16::from(byte) << 8);
-    let mut sum: u32 = pairs.chain(last).map(u32::from).sum();
-    while sum > 0xffff {
-        sum = (sum & 0xffff) + (sum >> 16);
-    }
-    sum as u16
 }
