@@ -29,7 +29,10 @@ fn main() {
         let port = InterfaceSettings { rp_filter, ..PORT };
         gateway.set_port(port);
         gateway.expect(verdict, name, packet.frame());
-        gateway.set_port(InterfaceSettings { slot: 0, ..port });
+        gateway.set_port(InterfaceSettings {
+            nic_index: 0,
+            ..port
+        });
         let mut times = [(); ROUNDS].map(|()| gateway.time(&packet.frame(), REPEATS));
         times.sort();
         println!("{name:24} {:4}", times[ROUNDS / 2].as_nanos());

@@ -65,7 +65,7 @@ fn verdict(context: &XdpContext) -> u32 {
 /// Redirects the frame to its queue's AF_XDP socket, if it qualifies for the fast path.
 #[inline(always)]
 fn receive(mut frame: Frame) -> Option<()> {
-    let (slot, tag, checksums) = if frame.ether_type()? == ETH_P_8021Q {
+    let (nic_index, tag, checksums) = if frame.ether_type()? == ETH_P_8021Q {
         let vlan = u16::from_be_bytes(*frame.bytes(ETH_HLEN)?) & VLAN_VID_MASK;
         match_interface(&frame.tagged(), vlan)
     } else {
@@ -75,7 +75,7 @@ fn receive(mut frame: Frame) -> Option<()> {
     if !checksums.allow_fast_path(&frame) {
         return None;
     }
-    let socket = abi::socket_index(slot, frame.queue())?;
+    let socket = abi::socket_index(nic_index, frame.queue())?;
     let macs = frame.bytes_mut(0)?;
     maps::redirect(socket)?;
     // The tag is written last: without a socket the frame goes to Linux, which needs the MACs.
@@ -83,7 +83,7 @@ fn receive(mut frame: Frame) -> Option<()> {
     Some(())
 }
 
-/// Finds the frame's interface and classifies its packet. Also returns the slot of its port.
+/// Finds the frame's interface and classifies its packet. Also returns the index of its NIC.
 #[inline(always)]
 fn match_interface(frame: &Frame, vlan: u16) -> Option<(u8, Tag, Checksums)> {
     let interface = maps::interface(frame.ifindex(), vlan)?;
@@ -95,7 +95,7 @@ fn match_interface(frame: &Frame, vlan: u16) -> Option<(u8, Tag, Checksums)> {
         ETH_P_IPV6 => classify::<Ipv6>(frame, &interface),
         _ => None,
     }?;
-    Some((interface.slot, tag, checksums))
+    Some((interface.nic_index, tag, checksums))
 }
 
 #[inline(always)]

@@ -136,10 +136,13 @@ fn limits_are_stated() {
         mut program, lan, ..
     } = Gateway::new();
     let socket = xdp_socket();
-    let slot = MAX_PORTS as u8;
-    let result = program.set_interface((lan, None), InterfaceSettings { slot, ..PORT });
+    let nic_index = MAX_PORTS as u8;
+    let result = program.set_interface((lan, None), InterfaceSettings { nic_index, ..PORT });
     assert_fails_with(result, &["64 ports"]);
-    assert_fails_with(program.set_socket(slot, 0, socket.as_fd()), &["64 ports"]);
+    assert_fails_with(
+        program.set_socket(nic_index, 0, socket.as_fd()),
+        &["64 ports"],
+    );
     let result = program.set_socket(0, MAX_QUEUES, socket.as_fd());
     assert_fails_with(result, &["256 queues"]);
     let result = program.set_tunnel(

@@ -151,18 +151,22 @@ fn a_multi_buffer_frame_has_the_length_of_all_its_buffers() {
 fn each_port_has_its_own_mac_and_sockets() {
     let mut gateway = Gateway::new();
     let dmz = ifindex("dmz");
-    let (slot, mac) = (MAX_PORTS as u8 - 1, [2, 0, 0, 0, 0, 7]);
+    let (nic_index, mac) = (MAX_PORTS as u8 - 1, [2, 0, 0, 0, 0, 7]);
     let for_lan = V4.plain().frame();
     let for_dmz = for_lan.clone().write(0, &mac);
     assert_eq!(gateway.receive(dmz, 0, &for_lan), PASSED, "not a port");
 
-    let settings = InterfaceSettings { slot, mac, ..PORT };
+    let settings = InterfaceSettings {
+        nic_index,
+        mac,
+        ..PORT
+    };
     gateway
         .program
         .set_interface((dmz, None), settings)
         .unwrap();
     assert_eq!(gateway.receive(dmz, 0, &for_dmz), PASSED, "no socket");
-    gateway.open_socket(slot, 0);
+    gateway.open_socket(nic_index, 0);
     assert_eq!(gateway.receive(dmz, 0, &for_dmz), PLAIN);
     assert_eq!(gateway.receive(dmz, 0, &for_lan), PASSED);
     gateway.expect(PLAIN, "the first port", for_lan);
@@ -173,15 +177,15 @@ fn a_queue_without_a_socket_is_left_to_linux() {
     let mut gateway = Gateway::new();
     ip("link add wide numrxqueues 257 type veth peer wide-peer");
     let wide = ifindex("wide");
-    let slot = 10;
+    let nic_index = 10;
     gateway
         .program
-        .set_interface((wide, None), InterfaceSettings { slot, ..PORT })
+        .set_interface((wide, None), InterfaceSettings { nic_index, ..PORT })
         .unwrap();
-    gateway.open_socket(slot, 1);
-    gateway.open_socket(slot, MAX_QUEUES - 1);
+    gateway.open_socket(nic_index, 1);
+    gateway.open_socket(nic_index, MAX_QUEUES - 1);
     // The queue after a port's last must not reach the next port's first socket.
-    gateway.open_socket(slot + 1, 0);
+    gateway.open_socket(nic_index + 1, 0);
     for (verdict, frame) in fast_frames() {
         let verdicts =
             [0, 1, 2, MAX_QUEUES - 1, MAX_QUEUES].map(|queue| gateway.receive(wide, queue, &frame));

@@ -49,6 +49,11 @@ impl<P: Ports> Lane<P> {
         lane.steering.steer(&mut batch);
         lane.admit(now, &mut batch);
         lane.assign_keys(now, &mut batch);
+        if batch.has_only_drops() {
+            // Such a batch must not take a place in the work queue, least of all during a flood.
+            lane.send(now, &mut batch);
+            worked = true;
+        }
         // This runs the cipher, or hands the batch to a thread that will.
         worked |= lane.crypto.submit(now, batch, &lane.peers);
 
@@ -56,7 +61,7 @@ impl<P: Ports> Lane<P> {
             lane.peers.check_counters(now, &mut batch);
             forward(&mut batch, &lane.tables, &mut lane.peers);
             lane.send(now, &mut batch);
-            // Packets from spoke to spoke are left in the batch, and go round again.
+            // `send` leaves peer-to-peer packets in the batch. A later batch encrypts them.
             if !batch.packets.is_empty() {
                 lane.classify(now, &mut batch);
                 lane.steering.requeue(&mut batch);

@@ -12,7 +12,8 @@ use crate::{Frame, Pools, Slots, UmemId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TunnelId(pub u16);
 
-/// An accelerated NIC.
+/// The index of a NIC that has AF_XDP sockets. In this crate a port is always one NIC, so a
+/// configured bond has an index for each member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortId(pub u8);
 
@@ -128,6 +129,8 @@ pub struct KernelDrops {
     pub opened: usize,
 }
 
+/// All of a lane's packet I/O: NIC queues, TUN devices and UDP sockets.
+///
 /// No method but `wait` may block, and none may allocate for a packet.
 pub trait Ports {
     /// Room for the data message's header, and more so that the text starts on a cache line.

@@ -346,7 +346,8 @@ impl Device {
         action.or_else(|| self.saving.take_request().then_some(Action::SaveState))
     }
 
-    /// The table follows the peers' endpoints, so that no packet for a new peer lacks one.
+    /// The table is sent after the peers' endpoints, so that a lane never selects a new peer
+    /// before it has that peer's endpoint.
     fn poll_allowed_ips(&mut self) -> Option<Action> {
         let table = self.peers.take_new_table()?;
         self.routes.note_new_allowed_ips();

@@ -26,7 +26,8 @@ pub struct Datagram {
 }
 
 impl Datagram {
-    /// Reads bytes that start with the IP header.
+    /// Reads bytes that start with the IP header. As in the XDP program, the datagram must fill the
+    /// IP packet.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         match claims_ipv4(bytes) {
@@ -43,7 +44,7 @@ impl Datagram {
         let header = segment.first_chunk::<HEADER_LEN>()?;
         let field = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
         let (start, len) = (ip.bytes().len() - segment.len(), usize::from(field(4)));
-        if !(HEADER_LEN..=segment.len()).contains(&len) {
+        if len != segment.len() {
             return None;
         }
         Some(Self {
@@ -243,7 +244,7 @@ pub(crate) mod tests {
 
     #[test]
     fn fragments_and_wrong_udp_lengths_are_refused() {
-        for (at, value) in [(6, 0x20), (7, 1), (9, 6), (25, 7), (25, 14)] {
+        for (at, value) in [(6, 0x20), (7, 1), (9, 6), (25, 7), (25, 12), (25, 14)] {
             let mut bytes = packet(V4.0, V4.1, b"hello");
             bytes[at] = value;
             assert_eq!(Datagram::parse(&bytes), None, "byte {at} = {value}");

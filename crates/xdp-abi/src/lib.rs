@@ -71,7 +71,7 @@ impl Tag {
     }
 }
 
-/// The reverse-path filter for IPv4 packets on their way into a tunnel, numbered like the sysctl.
+/// The receiving device's IPv4 reverse-path filter, numbered like the `rp_filter` sysctl.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[repr(u8)]
 pub enum RpFilter {
@@ -99,7 +99,7 @@ pub struct Interface {
     pub device: u32,
     pub mac: [u8; 6],
     pub max_frame: u16,
-    pub slot: u8,
+    pub nic_index: u8,
     /// An [`RpFilter`].
     pub rp_filter: u8,
     /// A [`Plain`].
@@ -170,6 +170,6 @@ pub type BypassKey = [u32; 5];
 
 /// A socket's key in the `SOCKETS` map.
 #[inline]
-pub fn socket_index(slot: u8, queue: u32) -> Option<u32> {
-    (queue < MAX_QUEUES).then(|| u32::from(slot) * MAX_QUEUES + queue)
+pub fn socket_index(nic_index: u8, queue: u32) -> Option<u32> {
+    (queue < MAX_QUEUES).then(|| u32::from(nic_index) * MAX_QUEUES + queue)
 }

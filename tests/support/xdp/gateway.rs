@@ -28,7 +28,7 @@ const XDP_REDIRECT: u32 = 4;
 const LAN: u32 = 100;
 pub const PORT_MAC: [u8; 6] = [2, 0x11, 0x22, 0x33, 0x44, 0x55];
 pub const PORT: InterfaceSettings = InterfaceSettings {
-    slot: 3,
+    nic_index: 3,
     device: LAN,
     mac: PORT_MAC,
     max_frame: 1514,
@@ -125,7 +125,7 @@ impl Gateway {
             sockets: Vec::new(),
         };
         gateway.set_local_addresses(&[V4.local, V6.local]);
-        gateway.open_socket(PORT.slot, 0);
+        gateway.open_socket(PORT.nic_index, 0);
         gateway
     }
 
@@ -143,10 +143,10 @@ impl Gateway {
         self.program.set_local_addresses(&addresses).unwrap();
     }
 
-    pub fn open_socket(&mut self, slot: u8, queue: u32) {
+    pub fn open_socket(&mut self, nic_index: u8, queue: u32) {
         let socket = xdp_socket();
         self.program
-            .set_socket(slot, queue, socket.as_fd())
+            .set_socket(nic_index, queue, socket.as_fd())
             .unwrap();
         self.sockets.push(socket);
     }

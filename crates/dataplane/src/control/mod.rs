@@ -1,4 +1,5 @@
-//! How the control thread and the lanes talk: by messages alone, so that a lane takes no lock.
+//! The messages between the control thread and the lanes. Tables arrive as immutable values, so a
+//! lane reads them without a lock.
 
 mod lanes;
 mod messages;

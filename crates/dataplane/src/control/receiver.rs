@@ -16,7 +16,8 @@ use crate::{PeerRef, Ports, Status, Update};
 
 pub(crate) struct ControlReceiver {
     messages: Receiver<Message>,
-    /// This queue needs no limit: each entry answers an update, and sending one empties it.
+    /// This queue needs no limit. Each entry is a table that an update has replaced, and
+    /// `Lanes::send` empties the queue before every update.
     retired: Sender<Retired>,
     control: Waker,
     grace_period: Option<GraceProgress>,
@@ -41,7 +42,7 @@ impl ControlReceiver {
         }
     }
 
-    /// Returns whether there were any.
+    /// Applies the control thread's messages. Returns whether any came, or a grace period ended.
     #[inline(always)]
     pub fn apply_updates<P: Ports>(&mut self, now: Instant, lane: &mut Pipeline<P>) -> bool {
         // A lane that has seen the grace period end may have handed us packets already.
@@ -188,9 +189,9 @@ impl ControlReceiver {
     }
 }
 
-/// Whether the message stays behind a postponed one. Such messages name ports that an exchange of
-/// NICs has yet to bring, or tell the control thread that all before them is done. The others go
-/// ahead, because a packet that has been received may need them, and above all its session.
+/// Whether the message must wait behind postponed messages. Paths and forwarding tables wait because
+/// they may name NICs that the lane does not have yet. A status request waits because its reply
+/// confirms all earlier messages. Sessions and allowed IPs go ahead, since packets may need them.
 fn keeps_order(message: &Message) -> bool {
     match message {
         Message::Peer(_, update) => matches!(update, PeerUpdate::Path(_)),

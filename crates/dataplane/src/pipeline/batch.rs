@@ -53,8 +53,9 @@ pub(crate) struct Packet {
     pub rx_lane: u8,
 
     // `assign_keys` sets these.
-    /// The index in [`Batch::sources`] of the frame that the cipher reads, if that is not `frame`.
-    pub source: Option<u8>,
+    /// If the packet changes UMEM, the cipher reads this entry of [`Batch::input_frames`] and
+    /// writes `frame`.
+    pub input_frame: Option<u8>,
     /// Which counter the packet adds to once it is sent.
     pub counts_as: SentCounter,
     /// Whether an encrypted packet leaves by its peer's port and not by the UDP socket.
@@ -78,7 +79,7 @@ impl From<RxPacket> for Packet {
             text_offset: 0,
             ecn: Ecn::NotEct,
             rx_lane: 0,
-            source: None,
+            input_frame: None,
             counts_as: SentCounter::KernelEncrypted,
             uses_port: false,
         }
@@ -117,10 +118,10 @@ impl Packet {
 
     /// Reads a data message's sender from its outer header, which `forward` overwrites.
     #[inline(always)]
-    pub fn sender(&self, sources: &[Frame]) -> Option<Endpoint> {
+    pub fn sender(&self, input_frames: &[Frame]) -> Option<Endpoint> {
         let frame = self
-            .source
-            .map_or(&self.frame, |it| &sources[usize::from(it)]);
+            .input_frame
+            .map_or(&self.frame, |it| &input_frames[usize::from(it)]);
         let Ingress::PortSealed { device } = self.ingress else {
             return frame.first_chunk().map(Endpoint::from_bytes);
         };
@@ -237,7 +238,7 @@ pub(crate) struct Batch {
     /// For each run with work. Empty if the lane runs the cipher at once and can borrow the keys.
     pub(super) keys: Vec<OwnedKeys>,
     /// The received frames of packets that leave from another UMEM.
-    pub(super) sources: Vec<Frame>,
+    pub(super) input_frames: Vec<Frame>,
     /// Packets that have waited for a handshake. The lane counted them when they arrived.
     pub(super) staged: usize,
     /// The packets that the cipher has to encrypt and to decrypt.
@@ -253,7 +254,7 @@ impl Batch {
             packets: Slots(Vec::with_capacity(BATCH)),
             runs: Vec::with_capacity(BATCH),
             keys: Vec::with_capacity(BATCH),
-            sources: Vec::with_capacity(BATCH),
+            input_frames: Vec::with_capacity(BATCH),
             staged: 0,
             to_encrypt: 0,
             to_decrypt: 0,
@@ -261,9 +262,9 @@ impl Batch {
         }
     }
 
-    /// How many packets need the cipher.
-    pub fn crypto_len(&self) -> usize {
-        self.to_encrypt + self.to_decrypt
+    /// Whether `assign_keys` has left packets, but none for the cipher.
+    pub fn has_only_drops(&self) -> bool {
+        self.to_encrypt + self.to_decrypt == 0 && !self.packets.is_empty()
     }
 
     /// With fewer runs, prefetching the peers' state costs more than it saves.

@@ -84,7 +84,10 @@ impl Batch {
             jobs.extend((run.header.counter..).zip(packets).map(
                 #[inline(always)]
                 |(counter, packet)| {
-                    match packet.source.map(|index| &self.sources[usize::from(index)]) {
+                    match packet
+                        .input_frame
+                        .map(|index| &self.input_frames[usize::from(index)])
+                    {
                         None => Job::in_place(key, counter, &mut packet.frame),
                         Some(text) => Job::copying(
                             key,
@@ -114,7 +117,10 @@ impl Batch {
                 #[inline(always)]
                 |packet| {
                     let (start, counter) = (usize::from(packet.text_offset), packet.counter);
-                    match packet.source.map(|index| &self.sources[usize::from(index)]) {
+                    match packet
+                        .input_frame
+                        .map(|index| &self.input_frames[usize::from(index)])
+                    {
                         None => Job::in_place(key, counter, &mut packet.frame[start..]),
                         Some(message) => {
                             let text = &mut packet.frame[start..message.len() - TAG_LEN];

@@ -33,7 +33,7 @@ pub(super) fn classify(batch: &mut Batch, tables: &Tables, peers: &Peers, lane: 
     }
 }
 
-/// Also does what a router does on the way into the tunnel, and pads the packet.
+/// Finds the peer by allowed IPs, lowers the TTL of a forwarded packet, clamps the MSS, and pads.
 #[inline(always)]
 fn classify_plaintext(
     packet: &mut Packet,
@@ -55,7 +55,8 @@ fn classify_plaintext(
     if tunnel.clamp_mss {
         ip.clamp_mss(tunnel.mtu);
     }
-    // Bytes behind the IP packet are Ethernet's padding. From Linux they stay, as in its WireGuard.
+    // Ethernet's padding is removed. A packet from the TUN device keeps any trailing bytes, as in
+    // kernel WireGuard.
     let len = match packet.ingress {
         Ingress::Tun => packet.frame.len(),
         _ => len,

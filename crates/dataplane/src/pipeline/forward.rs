@@ -58,7 +58,7 @@ fn forward_one(
     };
     let len = ip.bytes().len();
 
-    // A flow lookup belongs in the verdict, and address translation in `rewrite`.
+    // Every lookup is in the verdict, which also checks the source against the peer's allowed IPs.
     let action = match forwarder.verdict(&ip, is_from_port) {
         Verdict::Port(hop) => {
             rewrite(&mut ip, *ecn, tunnel);
@@ -79,6 +79,7 @@ fn forward_one(
     action
 }
 
+/// Changes the headers as a packet leaves the tunnel, whatever its verdict.
 #[inline(always)]
 fn rewrite(ip: &mut IpPacket<&mut [u8]>, outer_ecn: Ecn, tunnel: &TunnelSettings) {
     ip.merge_ecn(outer_ecn);

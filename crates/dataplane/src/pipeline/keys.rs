@@ -20,7 +20,7 @@ struct KeyAssigner<'a, P> {
     table: &'a ForwardingTable,
     /// `None` if the cipher will borrow the keys.
     keys: Option<&'a mut Vec<OwnedKeys>>,
-    sources: &'a mut Vec<Frame>,
+    input_frames: &'a mut Vec<Frame>,
 }
 
 enum Outcome {
@@ -49,7 +49,7 @@ impl Peers {
             io,
             table,
             keys: (may_leave_lane || self.are_shared()).then_some(&mut batch.keys),
-            sources: &mut batch.sources,
+            input_frames: &mut batch.input_frames,
         };
         let key_of = |it: &Packet| {
             (
@@ -201,8 +201,9 @@ impl<P: Ports> KeyAssigner<'_, P> {
             return false;
         };
         fresh.truncate(len);
-        packet.source = Some(self.sources.len() as u8);
-        self.sources.push(mem::replace(&mut packet.frame, fresh));
+        packet.input_frame = Some(self.input_frames.len() as u8);
+        self.input_frames
+            .push(mem::replace(&mut packet.frame, fresh));
         true
     }
 }

@@ -1,15 +1,15 @@
 //! The stages of a lane, in the order in which [`Lane::poll`](crate::Lane::poll) runs them.
 //!
 //! ```text
-//! receive -> classify -> steer -> assign keys -> cipher -> check counters -> forward -> send
-//!               ^         |  ^                                                            |
-//!               |    other lanes                                                          |
-//!               +--------------------------- spoke to spoke ------------------------------+
+//! receive -> classify -> shed -> steer -> admit -> assign keys -> cipher -> check counters
+//!               ^                  |        ^                                     |
+//!               |                  other lanes                                    v
+//!               +--------------- peer to peer ---------------------- send <--- forward
 //! ```
 //!
-//! A packet stays in its slot of the [`Batch`] from the receive ring to the transmit ring. A stage
-//! that is done with a packet early only sets its [`Action`]; `send` carries out every action, and
-//! is the one place that counts packets and frees frames.
+//! The stages work on the slots of one [`Batch`], from the receive ring to the transmit ring. A
+//! packet leaves its slot only to change lanes or to wait. A stage that is done with a packet sets
+//! its [`Action`]. `send` carries out every action, and counts and frees the batch's packets.
 
 mod batch;
 mod cipher;
@@ -116,7 +116,9 @@ impl<P: Ports> Pipeline<P> {
     /// then the backlog. What does not fit waits in the backlog.
     #[inline(always)]
     pub fn admit(&mut self, now: Instant, batch: &mut Batch) {
-        let waiting = batch.packets.len() + self.steering.backlog_len();
+        let waiting = || {
+            batch.packets.0.iter().filter_map(Packet::stream).count() + self.steering.backlog_len()
+        };
         self.crypto.decide_lending(now, waiting);
         if !self.crypto.has_room() {
             self.steering.admit(batch, 0);

@@ -23,7 +23,7 @@ impl Peers {
                 let accepted = self.handle_packets(
                     run.peer,
                     #[inline(always)]
-                    |peer| accept(now, peer, packets, &batch.sources),
+                    |peer| accept(now, peer, packets, &batch.input_frames),
                 );
                 accepted
                     .unwrap_or(Err(Refusal::UnknownIndex))
@@ -51,12 +51,12 @@ fn accept(
     now: Instant,
     peer: &mut Peer,
     packets: &mut [Packet],
-    sources: &[Frame],
+    input_frames: &[Frame],
 ) -> Result<(), Refusal> {
     let (receiver, rx_lane) = (packets[0].receiver, packets[0].rx_lane);
     let volume = check_window(peer.transport.window(now, receiver)?, packets);
     let last = packets.iter().rfind(|it| it.action == Action::Decrypt);
-    if let Some(sender) = last.and_then(|packet| packet.sender(sources)) {
+    if let Some(sender) = last.and_then(|packet| packet.sender(input_frames)) {
         peer.transport.note_accepted(now, receiver, volume, &sender);
         peer.demand.note(rx_lane, volume.messages);
     }

@@ -64,7 +64,7 @@ impl Tx {
         io: &mut Io<P>,
         peers: &mut Peers,
     ) {
-        batch.sources.drain(..).for_each(|it| io.pools.put(it));
+        batch.input_frames.drain(..).for_each(|it| io.pools.put(it));
         let mut relayed = ArrayVec::<_, BATCH>::new();
         for packet in batch.packets.0.drain(..) {
             let (id, tunnel, counts_as) = (packet.peer_ref(), packet.tunnel, packet.counts_as);

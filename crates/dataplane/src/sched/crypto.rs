@@ -93,11 +93,11 @@ impl CryptoScheduler {
     /// `waiting` counts the packets for this lane's own peers. A lane that only hands its packets
     /// to others has nothing to lend, and has time to help.
     #[inline]
-    pub fn decide_lending(&mut self, now: Instant, waiting: usize) {
+    pub fn decide_lending(&mut self, now: Instant, waiting: impl FnOnce() -> usize) {
         if !self.shared.threads.lends() {
             return;
         }
-        if self.is_behind() && waiting >= BATCH / 2 {
+        if self.is_behind() && waiting() >= BATCH / 2 {
             self.lends_until = now + LENDING_HOLD_DOWN;
             self.set_busy(true);
             self.depth = match self.shared.work_queues.helpers().count_ones() as usize {
@@ -124,7 +124,7 @@ impl CryptoScheduler {
         }
         batch.sequence = self.submitted;
         self.submitted += 1;
-        if self.runs_on_lane() || batch.crypto_len() == 0 {
+        if self.runs_on_lane() {
             batch.crypt_on_lane(now, &mut self.cipher, peers);
             self.finish(batch);
         } else {

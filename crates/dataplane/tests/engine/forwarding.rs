@@ -175,14 +175,14 @@ fn a_packet_gets_the_same_verdict_in_a_batch_as_alone() {
 fn a_peers_foreign_sources_are_counted_and_the_last_is_kept() {
     let mut rig = Rig::with_bare_peer(Setup::default());
     for (family, packets) in Family::BOTH.into_iter().zip(1..) {
-        let mut stray = small(B, family);
-        stray.from.set_ip(host(B, TUNNEL, family, 200));
-        let datagram = rig.sealed_by_bare_peer(&stray.bytes());
+        let mut foreign = small(B, family);
+        foreign.from.set_ip(host(B, TUNNEL, family, 200));
+        let datagram = rig.sealed_by_bare_peer(&foreign.bytes());
         rig.deliver(A, &[datagram]);
         let expected = SourceViolations {
             packets,
             last_at: rig.now,
-            last_source: stray.from.ip(),
+            last_source: foreign.from.ip(),
         };
         let source_violations = rig.sites[A].status(rig.now).source_violations.remove(0);
         assert_eq!(Vec::from_iter(source_violations), [(PEER, expected)]);

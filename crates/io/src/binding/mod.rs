@@ -242,13 +242,15 @@ impl Nics {
         self.streak = self.streak.saturating_add(1);
         let Some(program) = program else { return };
         for nic in &mut self.bound {
-            let Some(slot) = nic.sockets.map(|it| it.id.0) else {
+            let Some(nic_index) = nic.sockets.map(|it| it.id.0) else {
                 continue;
             };
-            let shares = sets.iter().flat_map(|set| &set.nics[usize::from(slot)]);
+            let shares = sets
+                .iter()
+                .flat_map(|set| &set.nics[usize::from(nic_index)]);
             let mut sockets = shares.flat_map(|share| share.sockets());
             if let Err(error) =
-                sockets.try_for_each(|(queue, fd)| program.set_socket(slot, queue, fd))
+                sockets.try_for_each(|(queue, fd)| program.set_socket(nic_index, queue, fd))
             {
                 nic.use_kernel_path(error.to_string());
             }

@@ -166,7 +166,7 @@ impl<'a> PortPaths<'a> {
             let is_shared = ambiguity::shared_mac(self.foreign, stack.device).is_some();
             let header = ethernet::HEADER_LEN + stack.vlan.map_or(0, |_| ethernet::TAG_LEN);
             let settings = InterfaceSettings {
-                slot: sockets.id.0,
+                nic_index: sockets.id.0,
                 device: if may_hide_tags { 0 } else { stack.device.index },
                 mac,
                 is_virtual: self.bound(nic).is_some_and(|it| it.driver.is_virtual()),

@@ -23,7 +23,7 @@ use super::{Code, XdpError};
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct InterfaceSettings {
     /// The port's number in [`Program::set_socket`]. It is unique, and below [`MAX_PORTS`].
-    pub slot: u8,
+    pub nic_index: u8,
     /// The device on which Linux would receive the frames: the NIC, its bond, or a VLAN. Zero if
     /// that is not known.
     pub device: u32,
@@ -134,12 +134,12 @@ impl Program {
         (port, vlan): (u32, Option<u16>),
         settings: InterfaceSettings,
     ) -> Result<(), XdpError> {
-        check_index(settings.slot.into(), MAX_PORTS, "ports")?;
+        check_index(settings.nic_index.into(), MAX_PORTS, "ports")?;
         let interface = Interface {
             device: settings.device,
             mac: settings.mac,
             max_frame: settings.max_frame,
-            slot: settings.slot,
+            nic_index: settings.nic_index,
             rp_filter: settings.rp_filter as u8,
             plain: settings.plain as u8,
             flags: (u8::from(settings.takes_sealed) * Interface::TAKES_SEALED)
@@ -169,9 +169,14 @@ impl Program {
 
     /// Sends a queue's frames to `socket`, which must be bound to that queue. The kernel undoes
     /// this when the socket closes.
-    pub fn set_socket(&mut self, slot: u8, queue: u32, socket: BorrowedFd) -> Result<(), XdpError> {
-        check_index(slot.into(), MAX_PORTS, "ports")?;
-        let index = abi::socket_index(slot, queue).ok_or(XdpError::Limit {
+    pub fn set_socket(
+        &mut self,
+        nic_index: u8,
+        queue: u32,
+        socket: BorrowedFd,
+    ) -> Result<(), XdpError> {
+        check_index(nic_index.into(), MAX_PORTS, "ports")?;
+        let index = abi::socket_index(nic_index, queue).ok_or(XdpError::Limit {
             what: "queues per port",
             limit: MAX_QUEUES,
         })?;
