@@ -31,8 +31,11 @@ impl MemoryDump {
             let (start, end) = line.split_once(' ')?.0.split_once('-')?;
             let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).unwrap());
             let mut all = vec![0; (end - start) as usize];
-            // The read fails if the mapping has gone, or is a socket's ring.
-            memory.read_exact_at(&mut all, start).ok()?;
+            // The read fails if the mapping has gone, or is a socket's ring. If the mapping has only
+            // shrunk meanwhile, its start has been read all the same.
+            if memory.read_exact_at(&mut all, start).is_err() && all.iter().all(|&it| it == 0) {
+                return None;
+            }
             let pages = all.chunks(PAGE).filter(|page| **page != [0; PAGE]);
             Some(Region {
                 name: line.into(),

@@ -260,6 +260,7 @@ impl Device {
     pub fn handle_timeout(&mut self, now: Instant) {
         self.has_handshake_backlog = self.protocol.process_handshakes(now, HANDSHAKE_BUDGET);
         self.protocol.handle_timeout(now);
+        self.dns.now = now;
         let is_alive = !self.file.settings.multipath || self.protocol.has_live_peer();
         if is_alive != self.failover.has_carrier() {
             self.actions.push(Action::SetCarrier(is_alive));

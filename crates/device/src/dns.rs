@@ -57,6 +57,8 @@ impl Resolution {
 pub(crate) struct Dns {
     /// An entry whose peer or host name is gone is skipped when it is due.
     schedule: BTreeSet<(Instant, PeerId)>,
+    /// The time of the current round.
+    pub now: Instant,
 }
 
 impl Dns {
@@ -70,12 +72,13 @@ impl Dns {
         self.enter(id, resolution, Stage::Due(now));
     }
 
-    /// The peer does not answer, so its name may have a new address. The lookup is due at once.
+    /// The peer does not answer, so its name may have a new address. The lookup queues behind
+    /// those that are due already, so that many lost peers cannot starve the others.
     pub fn handle_lost(&mut self, id: PeerId, peer: &mut Peer) {
         if let Some(resolution) = &mut peer.resolution
             && resolution.stage != Stage::Queried
         {
-            self.enter(id, resolution, Stage::Due(Instant::default()));
+            self.enter(id, resolution, Stage::Due(self.now));
         }
     }
 

@@ -120,6 +120,8 @@ impl PeerRoute {
 #[derive(Default)]
 pub(crate) struct Routes {
     actions: ActionQueue,
+    /// These follow `actions`, so that each lookup's path reaches the lanes before the next lookup.
+    lookups: VecDeque<RouteQuery>,
     /// The configured source addresses, which are used whichever interface the route has.
     pub pinned: SourceAddresses,
     /// Each peer is here at most once, unless its ID has been reused.
@@ -135,7 +137,10 @@ pub(crate) struct Routes {
 
 impl Routes {
     pub fn poll_action(&mut self) -> Option<Action> {
-        self.actions.pop()
+        if self.lookups.is_empty() {
+            self.lookups.shrink_to_fit();
+        }
+        (self.actions.pop()).or_else(|| self.lookups.pop_front().map(Action::LookUpRoute))
     }
 
     /// The path is always published anew: a lane forgets it whenever the peer roams.
@@ -156,10 +161,10 @@ impl Routes {
             is_in_use: old.is_some_and(|old| old.is_in_use),
             published: None,
         }));
-        self.actions.push(Action::LookUpRoute(RouteQuery {
+        self.lookups.push_back(RouteQuery {
             checks_nat: true,
             ..entry.query()
-        }));
+        });
     }
 
     pub fn unindex(&mut self, entry: &PeerRoute) {
@@ -181,11 +186,11 @@ impl Routes {
         for id in self.in_use.drain(..count) {
             if let Some(entry) = entry(peers, id) {
                 entry.is_in_use = false;
-                self.actions.push(Action::LookUpRoute(RouteQuery {
+                self.lookups.push_back(RouteQuery {
                     checks_nat: true,
                     is_in_use: true,
                     ..entry.query()
-                }));
+                });
             }
         }
     }
@@ -201,7 +206,7 @@ impl Routes {
             let is_valid = changed.lookup(entry.destination()).is_none();
             match is_valid.then(|| cached(entry.peer.peer)).flatten() {
                 Some(route) => self.set_route(entry, route),
-                None => self.actions.push(Action::LookUpRoute(entry.query())),
+                None => self.lookups.push_back(entry.query()),
             }
         }
     }
@@ -226,11 +231,11 @@ impl Routes {
         let ifindex = route.ifindex.filter(|_| keeps_source);
         let has_moved = ifindex.is_some_and(|it| entry.note_interface(it));
         if ifindex.is_some_and(|it| entry.must_drop_source(it, self.pinned)) {
-            self.actions.push(Action::LookUpRoute(RouteQuery {
+            self.lookups.push_front(RouteQuery {
                 source: None,
                 checks_nat: false,
                 ..query
-            }));
+            });
             return has_moved;
         }
         entry.keeps_source = keeps_source;

@@ -315,6 +315,10 @@ impl Tunnel {
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
+        if self.shared.actions.is_empty() {
+            // An action's unused bytes may hold remains of a key from the stack.
+            self.shared.actions.shrink_to_fit();
+        }
         self.shared.actions.pop_front()
     }
 

@@ -107,7 +107,7 @@ impl Tunnel {
 
     /// Applies a file, or fails and changes nothing.
     pub fn reload(&mut self, file: File, shared: &mut Shared) -> Result<(), Failure> {
-        let change = self.device.diff(&file);
+        let change = with_stack_wipe(|| self.device.diff(&file));
         let listener = self.bind(&change)?;
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
         // During the start, the interface has just been set up for this file.
@@ -185,7 +185,7 @@ impl Tunnel {
 
     /// Runs handshakes, timers and DNS lookups. Returns when to call it again.
     pub fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) -> Option<Instant> {
-        self.device.handle_timeout(now);
+        with_stack_wipe(|| self.device.handle_timeout(now));
         self.run_actions(shared);
         while shared.resolver.has_room()
             && let Some(query) = self.device.poll_name_query(now)
@@ -233,7 +233,7 @@ impl Tunnel {
                         Err(error) => tracing::warn!("{}", error.to_line()),
                     }
                 }
-                Action::SaveState => self.save_state(),
+                Action::SaveState => with_stack_wipe(|| self.save_state()),
             }
         }
     }
