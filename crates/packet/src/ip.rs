@@ -237,7 +237,10 @@ impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
     /// Lowers the MSS that a SYN announces, so that the answers fit `mtu`.
     #[inline(always)]
     pub fn clamp_mss(&mut self, mtu: u16) {
-        let Some((protocol::TCP, segment)) = self.segment() else {
+        if self.protocol() != protocol::TCP {
+            return;
+        }
+        let Some((_, segment)) = self.segment() else {
             return;
         };
         let header_len = if self.ipv4 {

@@ -281,14 +281,16 @@ impl Nic {
     }
 
     /// Frees the frames in the completion ring, and returns the number of their descriptors.
+    #[inline(never)]
     fn reclaim(&mut self, pools: &mut Pools) -> usize {
         let (queue, before) = (&mut self.queues[0], self.in_flight);
+        let pool = &mut pools[queue.umem];
         loop {
             // SAFETY: the descriptors are only written to.
             let count = unsafe { queue.rings.completions.consume(&mut self.scratch[..]) };
             for frame in &self.scratch[..count] {
                 // SAFETY: the ring returns each frame or fragment that `transmit` lent it, once.
-                if !unsafe { pools[queue.umem].completed(frame.addr()) } {
+                if !unsafe { pool.completed(frame.addr()) } {
                     self.extra_fragments -= 1;
                 }
             }
