@@ -17,7 +17,6 @@ mod counters;
 mod engine;
 mod forward;
 mod lane;
-pub mod memory;
 mod pipeline;
 mod ports;
 mod sched;
@@ -36,7 +35,7 @@ pub use pipeline::Slots;
 pub use ports::{
     Ingress, KernelDrops, PortId, PortSet, Ports, QueueCounters, RxPacket, TunnelId, TxQueue,
 };
-pub use sched::{MAX_LANES, Ownership, Threads, Work, Worker};
+pub use sched::{MAX_LANES, Ownership, Threads, Work, Worker, waker_of};
 pub use tap::{CapturedPacket, Tap};
 
 /// The most packets in a batch.

@@ -8,7 +8,6 @@ use std::{mem, thread};
 
 use ipnet::IpNet;
 use tightwire_dataplane::geometry::{FILL_RING, FRAME_SIZE, umem_frames};
-use tightwire_dataplane::memory::MemoryPorts;
 use tightwire_dataplane::{
     Counters, DropReason, Engine, Forwarding, ForwardingTable, Frame, FrameCounts, Ingress, Lane,
     Lanes, NeighbourUse, NextHop, Path, PeerPath, PeerRef, Pools, PortId, PortRoute, Report,
@@ -21,7 +20,7 @@ use tightwire_protocol::{Action, Endpoint, Instant, PeerConfig, Tunnel, data};
 use crate::addresses::*;
 use crate::bare_peer::BarePeer;
 use crate::wire::{ETHERNET_LEN, Family, Packet, ethernet};
-use crate::{Setup, TIMEOUT};
+use crate::{MemoryPorts, Setup, TIMEOUT};
 
 pub struct Gateway {
     pub lanes: Vec<Lane<MemoryPorts>>,

@@ -6,6 +6,7 @@
 mod addresses;
 mod bare_peer;
 mod gateway;
+mod ports;
 pub mod wire;
 
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tightwire_protocol::Instant;
 pub use addresses::*;
 pub use bare_peer::BarePeer;
 pub use gateway::{Gateway, Routing};
+pub use ports::MemoryPorts;
 pub use wire::{Family, Packet};
 
 /// Real time after which a lane or worker counts as stuck.

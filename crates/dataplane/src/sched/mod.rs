@@ -30,8 +30,7 @@ pub(crate) use load::{Load, LoadMeter, Occupation};
 pub use threads::{MAX_LANES, Ownership, Threads};
 use waker::IdleWaker;
 use work_queues::WorkQueues;
-pub use worker::Worker;
-pub(crate) use worker::waker_of;
+pub use worker::{Worker, waker_of};
 
 use crate::pipeline::Batch;
 

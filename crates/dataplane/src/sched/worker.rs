@@ -17,7 +17,7 @@ impl Wake for Unpark {
     }
 }
 
-pub(crate) fn waker_of(parker: &Parker) -> Waker {
+pub fn waker_of(parker: &Parker) -> Waker {
     Arc::new(Unpark(parker.unparker().clone())).into()
 }
 

@@ -8,7 +8,6 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError};
-use tightwire_dataplane::memory::MemoryPorts;
 use tightwire_dataplane::{Engine, Lane, PeerRef, Pools, Report, Threads, TunnelSetup, Update};
 use tightwire_engine_rig::*;
 use tightwire_protocol::limits::MAX_ACTIVITY_DELAY;

@@ -4,11 +4,11 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tightwire_dataplane::geometry::{FILL_RING, RX_RING, umem_frames};
-use tightwire_dataplane::memory::MemoryPorts;
 use tightwire_dataplane::{
     DropReason, Engine, FrameCounts, Ingress, Lane, Pools, PortId, Ports, Threads, TunnelSetup,
     TxQueue, Worker,
 };
+use tightwire_engine_rig::MemoryPorts;
 use tightwire_engine_rig::wire::{self, Packet};
 use tightwire_packet::Ecn;
 use tightwire_packet::ethernet::HEADER_LEN;

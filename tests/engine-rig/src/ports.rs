@@ -5,15 +5,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam::sync::Parker;
+use tightwire_dataplane::geometry::{FILL_RING, RX_RING, TX_RING, XDP_HEADROOM};
+use tightwire_dataplane::{
+    Frame, Ingress, Pools, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId,
+    TxQueue, UmemId, waker_of,
+};
 use tightwire_packet::{Ecn, ethernet};
 use tightwire_protocol::{Endpoint, Instant};
-
-use crate::geometry::{FILL_RING, RX_RING, TX_RING, XDP_HEADROOM};
-use crate::sched::waker_of;
-use crate::{
-    Frame, Ingress, Pools, PortId, PortSet, Ports, QueueCounters, RxPacket, Slots, TunnelId,
-    TxQueue, UmemId,
-};
 
 /// A lane's queue on a zero-copy NIC. It is unused if another lane owns the queue.
 struct Nic {
