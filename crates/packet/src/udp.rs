@@ -93,6 +93,11 @@ impl UdpTemplate {
         Self { ethernet, ..self }
     }
 
+    #[inline(always)]
+    pub fn is_untagged_ipv4(&self) -> bool {
+        self.ipv4 && self.ethernet.size() == ethernet::HEADER_LEN
+    }
+
     /// The length of the three headers.
     #[inline(always)]
     pub fn headers_len(&self) -> usize {

@@ -148,6 +148,15 @@ impl Batch {
 /// the cipher because the UDP checksum covers the ciphertext.
 #[inline(never)]
 fn encapsulate(packets: &mut [Packet], first: Header, route: Option<&PortRoute>) {
+    // The commonest layout gets its own copy of the loop, in which every offset is a constant.
+    match route {
+        Some(it) if it.template.is_untagged_ipv4() => add_headers(packets, first, Some(it)),
+        _ => add_headers(packets, first, route),
+    }
+}
+
+#[inline(always)]
+fn add_headers(packets: &mut [Packet], first: Header, route: Option<&PortRoute>) {
     for (counter, packet) in (first.counter..).zip(packets) {
         let (frame, header) = (&mut packet.frame, Header { counter, ..first }.to_bytes());
         let Some(PortRoute { port, template, .. }) = route.filter(|_| packet.uses_port) else {

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use tightwire_packet::{Ecn, IpPacket, claims_ipv4};
 
-use super::batch::{CipherWork, split_runs};
+use super::batch::{CipherWork, Run, split_runs};
 use super::{Action, Batch, Packet, Peers};
 use crate::buffer::prefetch_lookups;
 use crate::counters::SentCounter;
@@ -20,23 +20,28 @@ pub(crate) fn forward(batch: &mut Batch, tables: &Tables, peers: &mut Peers) {
     }
     let runs = split_runs(&batch.runs, &mut batch.packets);
     for (run, packets) in runs.filter(|it| it.0.work == CipherWork::Decrypt) {
-        let tunnel = tables.tunnel(run.peer.tunnel);
-        let mut forwarder = Forwarder::new(tables.forwarding(), &tunnel.allowed_ips, run.peer);
-        let mut last_port = run.expected_port;
-        for packet in packets.iter_mut().filter(|it| it.action == Action::Decrypt) {
-            let len = packet.text_len();
-            packet.frame.skip(packet.text_offset.into());
-            packet.frame.truncate(len);
-            packet.counts_as = SentCounter::FastDecrypted;
-            packet.action = match claims_ipv4(&packet.frame) {
-                true => forward_one(packet, true, &mut forwarder, tunnel),
-                false => forward_one(packet, false, &mut forwarder, tunnel),
-            };
-            if let Action::Transmit(port) = packet.action
-                && last_port != Some(port)
-            {
-                peers.note_egress(run.peer, *last_port.insert(port));
-            }
+        forward_run(run, packets, tables, peers);
+    }
+}
+
+#[inline(never)]
+fn forward_run(run: &Run, packets: &mut [Packet], tables: &Tables, peers: &mut Peers) {
+    let tunnel = tables.tunnel(run.peer.tunnel);
+    let mut forwarder = Forwarder::new(tables.forwarding(), &tunnel.allowed_ips, run.peer);
+    let mut last_port = run.expected_port;
+    for packet in packets.iter_mut().filter(|it| it.action == Action::Decrypt) {
+        let len = packet.text_len();
+        packet.frame.skip(packet.text_offset.into());
+        packet.frame.truncate(len);
+        packet.counts_as = SentCounter::FastDecrypted;
+        packet.action = match claims_ipv4(&packet.frame) {
+            true => forward_one(packet, true, &mut forwarder, tunnel),
+            false => forward_one(packet, false, &mut forwarder, tunnel),
+        };
+        if let Action::Transmit(port) = packet.action
+            && last_port != Some(port)
+        {
+            peers.note_egress(run.peer, *last_port.insert(port));
         }
     }
 }

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 use tightwire_dataplane::geometry::{JUMBO_CHUNKS, TX_RING};
 use tightwire_dataplane::{
-    BATCH, Frame, Ingress, Pools, PortId, QueueCounters, RxPacket, Slots, TunnelId,
+    BATCH, Frame, Ingress, Pools, PortId, QueueCounters, RxPacket, Slots, TunnelId, UmemId,
 };
 use tightwire_packet::ethernet;
 use xsk_rs::FrameDesc;
@@ -34,6 +34,8 @@ const MAX_CALLS_WITHOUT_PROGRESS: usize = BATCH / 32 + 1;
 /// A lane's queues on one NIC. Only the first queue transmits, which keeps the packets in order.
 pub struct Nic {
     queues: Vec<Queue>,
+    /// The UMEM of the first queue, on which the lane transmits.
+    umem: UmemId,
     mode: Mode,
     /// Polled instead of zero-copy sockets, since `poll` on such a socket makes the NIC raise an
     /// interrupt. Copy mode has no epoll, because each packet would cost a call into it.
@@ -74,6 +76,7 @@ impl Nic {
     ) -> io::Result<Self> {
         let epoll = (mode == Mode::ZeroCopy).then(|| watch_all(&queues));
         Ok(Self {
+            umem: queues[0].umem,
             queues,
             mode,
             epoll: epoll.transpose()?,
@@ -140,7 +143,7 @@ impl Nic {
         if !self.make_room(1, pools) {
             return Err(frame);
         }
-        let (address, len) = pools[self.queues[0].umem].lend(frame);
+        let (address, len) = pools[self.umem].lend(frame);
         self.outgoing.push(descriptor(address, len));
         self.in_flight += 1;
         Ok(())
@@ -149,7 +152,7 @@ impl Nic {
     /// Queues all fragments together or none, since the driver must never see part of a packet.
     #[inline(never)]
     fn transmit_fragments(&mut self, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
-        let umem = self.queues[0].umem;
+        let umem = self.umem;
         let count = pools[umem].fragments(&frame);
         if !self.make_room(count, pools) {
             return Err(frame);
