@@ -110,7 +110,7 @@ impl Report {
         type Term = (&'static str, fn(&Terms) -> Line);
         let terms: [Term; 6] = [
             ("lane: rings, lookups, counters", |it| it.lane),
-            ("batch: cipher, headers, next hop", |it| it.batch),
+            ("batch: cipher, outer headers", |it| it.batch),
             ("more when peers alternate", |it| it.mixing),
             ("lane, with crypto workers", |it| it.lending_lane),
             ("batch, on another core", |it| it.lent_batch),
