@@ -115,7 +115,7 @@ pub fn stages(study: &mut Study, direction: Direction) -> Result<()> {
     }
     table.note(format!(
         "At {ghz:.2} GHz. The cipher is timed alone, in the cache. The rest of the batch has \
-         its cache misses, and the outer headers or the next hop."
+         its cache misses, and the outer headers."
     ));
     study.publish(&table)
 }
