@@ -41,10 +41,20 @@ pub fn attach(first: &Socket, is_ipv4: bool, readers: usize) -> io::Result<()> {
         step(BPF_ALU | BPF_ADD | BPF_K, 1),
         step(BPF_RET | BPF_A, 0),
     ];
-    let program = libc::sock_fprog {
+    let program = SockFprog {
         len: filter.len() as u16,
+        padding: [0; _],
         filter: filter.as_mut_ptr(),
     };
     let option = libc::SO_ATTACH_REUSEPORT_CBPF;
     sockopt::set(first, libc::SOL_SOCKET, option, program)
+}
+
+/// Linux's `struct sock_fprog`. Its padding is a field, so that no uninitialised byte goes to the
+/// kernel.
+#[repr(C)]
+struct SockFprog {
+    len: u16,
+    padding: [u8; size_of::<usize>() - size_of::<u16>()],
+    filter: *mut libc::sock_filter,
 }
