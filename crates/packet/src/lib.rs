@@ -12,9 +12,11 @@ mod ip;
 pub mod offload;
 mod prefix;
 mod tcp;
+mod tuple;
 mod udp;
 
 pub use ecn::Ecn;
 pub use ip::{IpPacket, claims_ipv4};
 pub use prefix::{PrefixTable, Probe};
+pub use tuple::{Transport, Tuple};
 pub use udp::{Datagram, UdpTemplate};
