@@ -1,7 +1,6 @@
 //! Legacy iptables tables.
 
 use tightwire_host::firewall::FilterHook;
-use tightwire_host::firewall::Place::*;
 use tightwire_tests::firewall::survey::*;
 
 const PROGRAMS: [&str; 2] = ["iptables-legacy", "ip6tables-legacy"];
@@ -26,7 +25,7 @@ fn a_rule_in_any_built_in_chain_counts_everywhere() {
         ] {
             let expected = FilterHook {
                 is_nat: table == "nat",
-                ..filter_hook(Everywhere, &format!("the {program} table `{table}`"))
+                ..offloadable(&format!("the {program} table `{table}`"))
             };
             let script = format!("{program} -w -t {table} -A {chain} -j ACCEPT");
             assert_eq!(host.survey_after(&script), [expected], "{script}");
@@ -46,8 +45,8 @@ fn a_policy_is_followed_although_no_event_tells_of_it() {
         expect(expected);
     };
     let both = [
-        filter_hook(Everywhere, "the ip6tables-legacy table `filter`"),
-        filter_hook(Everywhere, "the iptables-legacy table `filter`"),
+        offloadable("the ip6tables-legacy table `filter`"),
+        offloadable("the iptables-legacy table `filter`"),
     ];
     expect_after("DROP", &both);
     expect_after("ACCEPT", &[]);
@@ -68,10 +67,7 @@ fn a_users_chain_counts_once_it_has_a_rule() {
         assert_eq!(host.survey_after(&add_chains), []);
         assert_eq!(
             host.survey_after(&format!("{program} -w -A two -m conntrack --ctstate NEW")),
-            [filter_hook(
-                Everywhere,
-                &format!("the {program} table `filter`")
-            )]
+            [offloadable(&format!("the {program} table `filter`"))]
         );
         host.run(&format!("{program} -w -F"));
     }
@@ -89,9 +85,6 @@ fn a_table_too_large_to_copy_counts_whatever_its_policies() {
     assert_eq!(with_empty_chains(500), []);
     assert_eq!(
         with_empty_chains(1000),
-        [filter_hook(
-            Everywhere,
-            "the iptables-legacy table `filter`"
-        )]
+        [offloadable("the iptables-legacy table `filter`")]
     );
 }

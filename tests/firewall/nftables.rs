@@ -9,7 +9,17 @@ use tightwire_host::firewall::Place::{self, *};
 use tightwire_tests::firewall::survey::*;
 
 fn chain(place: Place, name: &str) -> FilterHook {
-    filter_hook(place, &format!("the nftables chain `{name}`"))
+    FilterHook {
+        allows_offload: place == Everywhere,
+        ..filter_hook(place, &format!("the nftables chain `{name}`"))
+    }
+}
+
+fn nat_chain(name: &str) -> FilterHook {
+    FilterHook {
+        is_nat: true,
+        ..chain(Everywhere, name)
+    }
 }
 
 /// A script that leaves only the chain `FAMILY t c`.
@@ -89,7 +99,7 @@ fn whatever_turns_on_connection_tracking_counts_although_no_packet_meets_it() {
     ] {
         let found = Host::new().survey_after(&format!("nft 'table {family} t {{ {contents}; }}'"));
         let what = format!("connection tracking for the nftables table `{family} t`");
-        assert_eq!(found, [filter_hook(Everywhere, &what)], "{contents}");
+        assert_eq!(found, [offloadable(&what)], "{contents}");
     }
 }
 
@@ -126,7 +136,7 @@ fn iptables_nft_is_seen_as_nftables() {
          ip6tables-nft -P FORWARD DROP",
     );
     let expected = [
-        nat(Everywhere, "the nftables chain `ip nat POSTROUTING`"),
+        nat_chain("ip nat POSTROUTING"),
         chain(Everywhere, "ip filter INPUT"),
         chain(Everywhere, "ip mangle OUTPUT"),
         chain(Everywhere, "ip6 filter FORWARD"),
@@ -154,7 +164,7 @@ fn at_most_sixteen_hooks_are_reported_with_nat_first() {
         String::from_iter(filters)
     ));
     assert_eq!(found.len(), 16);
-    assert_eq!(found[0], nat(Everywhere, "the nftables chain `ip t z`"));
+    assert_eq!(found[0], nat_chain("ip t z"));
 }
 
 #[test]

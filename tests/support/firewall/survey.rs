@@ -110,7 +110,16 @@ pub fn filter_hook(place: Place, what: &str) -> FilterHook {
     FilterHook {
         place,
         is_nat: false,
+        allows_offload: false,
         what: what.into(),
+    }
+}
+
+/// Netfilter's rules on an IP hook, or conntrack.
+pub fn offloadable(what: &str) -> FilterHook {
+    FilterHook {
+        allows_offload: true,
+        ..filter_hook(Place::Everywhere, what)
     }
 }
 

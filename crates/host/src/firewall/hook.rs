@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use tightwire_ruleset::printable;
+
 /// The most hooks reported for one place. One forces the kernel path, and the rest only explain.
 const MAX_PER_PLACE: usize = 16;
 /// Follows the name of a subsystem that refused to answer.
@@ -12,6 +14,9 @@ pub(super) const UNREADABLE: &str = "that cannot be read";
 pub struct FilterHook {
     pub place: Place,
     pub is_nat: bool,
+    /// The hook is conntrack, or has rules that [`RuleReader`](super::RuleReader) can read. So a
+    /// flow that Linux has judged may skip it.
+    pub allows_offload: bool,
     /// A noun phrase that is safe to print, such as "the tbf qdisc on wan0".
     pub what: String,
 }
@@ -33,6 +38,7 @@ impl FilterHook {
         Self {
             place,
             is_nat: false,
+            allows_offload: false,
             what: printable(&what.to_string()),
         }
     }
@@ -46,6 +52,23 @@ impl FilterHook {
         Self { is_nat, ..self }
     }
 
+    pub(super) fn allowing_offload_if(self, allows_offload: bool) -> Self {
+        Self {
+            allows_offload,
+            ..self
+        }
+    }
+
+    /// Whether the hook keeps every packet of every flow on the kernel path.
+    pub(super) fn closes_fast_path(&self) -> bool {
+        self.place == Place::Everywhere && !self.allows_offload
+    }
+
+    /// Netfilter's rules on an IP hook, or conntrack.
+    pub(super) fn offloadable(what: impl Display) -> Self {
+        Self::everywhere(what).allowing_offload_if(true)
+    }
+
     pub(super) fn everywhere(what: impl Display) -> Self {
         Self::new(Place::Everywhere, what)
     }
@@ -55,23 +78,14 @@ pub(super) fn any_everywhere(hooks: &[FilterHook]) -> bool {
     hooks.iter().any(|it| it.place == Place::Everywhere)
 }
 
-/// Sorts, and drops duplicates and hooks beyond the limit. NAT sorts first, so it is never dropped.
+/// Sorts, and drops duplicates and hooks beyond the limit. What forbids offload sorts first, and
+/// then NAT, so that neither is dropped.
 pub(super) fn normalize(hooks: &mut Vec<FilterHook>) {
-    hooks.sort_by(|a, b| (a.place, !a.is_nat, &a.what).cmp(&(b.place, !b.is_nat, &b.what)));
+    let rank = |it: &FilterHook| (it.place, it.allows_offload, !it.is_nat);
+    hooks.sort_by(|a, b| (rank(a), &a.what).cmp(&(rank(b), &b.what)));
     hooks.dedup();
     let places = hooks.chunk_by(|a, b| a.place == b.place);
     *hooks = places
         .flat_map(|place| place.iter().take(MAX_PER_PLACE).cloned())
         .collect();
-}
-
-fn printable(text: &str) -> String {
-    let mut printable = String::new();
-    for character in text.chars() {
-        match character {
-            '"' | '\'' => printable.push(character),
-            _ => printable.extend(character.escape_debug()),
-        }
-    }
-    printable
 }

@@ -42,6 +42,16 @@ const IDLE_WITHOUT_RULES: [&str; 13] = [
     "ipvlan_nf_input",
 ];
 
+/// Name prefixes of the hook functions of conntrack, and of the defragmentation before it.
+const CONNTRACK: [&str; 6] = [
+    "ipv4_conntrack_",
+    "ipv6_conntrack_",
+    "ipv6_defrag",
+    "ipv4_confirm",
+    "ipv6_confirm",
+    "nf_confirm",
+];
+
 pub(super) struct HookList(Channel);
 
 impl HookList {
@@ -52,8 +62,9 @@ impl HookList {
         (!error.is_some_and(|code| NFNETLINK_MISSING.contains(&code))).then_some(list)
     }
 
-    /// Returns the first hook function that may act on a packet.
+    /// Returns the hook functions that may act on a packet.
     pub(super) fn scan(&mut self) -> io::Result<Vec<FilterHook>> {
+        let mut found = Vec::new();
         for family in [Family::IPv4, Family::IPv6] {
             for hook in 0..NF_INET_NUMHOOKS {
                 let number = DefaultNla::new(NFNLA_HOOK_HOOKNUM, hook.to_be_bytes().into());
@@ -63,24 +74,23 @@ impl HookList {
                     attributes: vec![number],
                 };
                 let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message);
-                let read =
-                    |entry: &[u8]| classify(&text_attribute(entry, NFNLA_HOOK_FUNCTION_NAME));
-                if let Some(found) = self.0.find(request, read)? {
-                    return Ok(vec![found]);
-                }
+                self.0.for_each(request, |entry| {
+                    found.extend(classify(&text_attribute(entry, NFNLA_HOOK_FUNCTION_NAME)));
+                })?;
             }
         }
-        Ok(Vec::new())
+        Ok(found)
     }
 }
 
 fn classify(function: &str) -> Option<FilterHook> {
-    if IDLE_WITHOUT_RULES.iter().any(|it| function.starts_with(it)) {
+    let is_among = |prefixes: &[&str]| prefixes.iter().any(|it| function.starts_with(it));
+    if is_among(&IDLE_WITHOUT_RULES) {
         return None;
     }
     Some(match function {
         "nf_hook_run_bpf" => FilterHook::everywhere(BPF_PROGRAM),
-        _ if function.contains("conntrack") => FilterHook::everywhere("connection tracking"),
+        _ if is_among(&CONNTRACK) => FilterHook::offloadable("connection tracking"),
         _ => FilterHook::everywhere(format_args!("the netfilter hook `{function}`")),
     })
 }
@@ -96,5 +106,13 @@ mod tests {
         assert_eq!(what("ipv4_conntrack_in").unwrap(), "connection tracking");
         assert_eq!(what("vendor_in").unwrap(), "the netfilter hook `vendor_in`");
         assert!(what("").is_some());
+    }
+
+    #[test]
+    fn only_conntrack_allows_offload() {
+        let allows = |function| classify(function).unwrap().allows_offload;
+        assert!(allows("ipv6_conntrack_local") && allows("nf_confirm") && allows("ipv6_defrag"));
+        assert!(!allows("vendor_conntrack_in") && !allows("ipv4_synproxy_hook"));
+        assert!(!allows("nf_hook_run_bpf"));
     }
 }

@@ -83,7 +83,7 @@ impl Family {
             let reply = attempts.find(|reply| !reply.as_ref().is_err_and(was_replaced));
             if reply.ok_or_else(|| io::Error::other("they keep changing"))?? {
                 let what = format_args!("the {} table `{table}`", self.program);
-                found.push(FilterHook::everywhere(what).nat_if(table == "nat"));
+                found.push(FilterHook::offloadable(what).nat_if(table == "nat"));
             }
         }
         Ok(found)

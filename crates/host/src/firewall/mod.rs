@@ -1,8 +1,8 @@
 //! Finds what the fast path would skip: netfilter's rules and other hooks, IPsec policies, XDP
 //! programs, tc filters and shapers.
 //!
-//! No rule is interpreted. A scan only learns where there are rules. A subsystem that cannot be
-//! read counts as filtering every packet.
+//! A scan only learns where there are hooks, and a subsystem that cannot be read counts as
+//! filtering every packet. [`RuleReader`] reads the rules themselves, for flow offload.
 
 mod bpf_links;
 mod devices;
@@ -11,6 +11,7 @@ mod hook_list;
 mod iptables;
 mod ipvs;
 mod nftables;
+mod reader;
 mod scan;
 mod tc;
 mod tcx;
@@ -18,5 +19,6 @@ mod watch;
 mod xfrm;
 
 pub use hook::{FilterHook, Place};
+pub use reader::{RuleEvents, RuleReader};
 pub use scan::scan_once;
 pub use watch::Watch;

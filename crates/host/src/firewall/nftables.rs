@@ -218,7 +218,9 @@ impl BaseChain {
         let family = family_name(self.family).unwrap_or_default();
         let (table, chain) = (&self.table, &self.name);
         let what = format_args!("the nftables chain `{family} {table} {chain}`");
-        FilterHook::new(place, what).nat_if(self.kind == "nat")
+        FilterHook::new(place, what)
+            .nat_if(self.kind == "nat")
+            .allowing_offload_if(place == Place::Everywhere)
     }
 }
 

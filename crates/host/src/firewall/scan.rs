@@ -74,9 +74,12 @@ impl Scanner {
             or_unreadable("IPsec (xfrm) policies", self.xfrm.scan()),
         ]
         .concat();
-        // If there are rules, the hook list would add only the conntrack hooks that they turn on.
-        if !hook::any_everywhere(&found) {
-            found.extend(or_unreadable("netfilter hooks", self.other_hooks.scan()));
+        if !found.iter().any(FilterHook::closes_fast_path) {
+            let mut others = or_unreadable("netfilter hooks", self.other_hooks.scan());
+            // If there are rules, they explain conntrack's hooks.
+            let has_rules = hook::any_everywhere(&found);
+            others.retain(|it| !(has_rules && it.allows_offload));
+            found.extend(others);
         }
         found
     }

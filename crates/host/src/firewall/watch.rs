@@ -12,7 +12,7 @@ use tightwire_sys::{Context, Error, EventFd, PollSet};
 
 use super::devices::LinkEvents;
 use super::scan::Scanner;
-use super::{FilterHook, Place, hook};
+use super::{FilterHook, hook};
 use crate::netlink::Events;
 
 /// Legacy iptables, IPVS and BPF links announce no changes, so they are polled at this interval.
@@ -91,13 +91,14 @@ struct Monitor {
     scanner: Scanner,
     eventfd: Arc<EventFd>,
     device_events: LinkEvents,
-    /// Events of nftables and IPsec. `None` while there are rules, since a listener makes the
-    /// kernel describe every rule of every commit, which slows down large rule sets.
+    /// Events of nftables and IPsec. `None` while the fast path is closed, since a listener makes
+    /// the kernel describe every rule of every commit, which slows down large rule sets.
     rule_events: Option<Vec<Events>>,
     on_devices: Vec<FilterHook>,
     devices_due: Instant,
     has_deferred_devices: bool,
-    hold_down: HoldDown,
+    offloadable_hold_down: HoldDown,
+    closing_hold_down: HoldDown,
 }
 
 impl Monitor {
@@ -111,7 +112,8 @@ impl Monitor {
             on_devices: Vec::new(),
             devices_due: Instant::now(),
             has_deferred_devices: false,
-            hold_down: HoldDown::default(),
+            offloadable_hold_down: HoldDown::default(),
+            closing_hold_down: HoldDown::default(),
         })
     }
 
@@ -147,13 +149,16 @@ impl Monitor {
             self.devices_due = Instant::now() + start.elapsed() * DEVICES_PAUSE;
         }
         let mut found = self.scanner.netfilter();
-        if hook::any_everywhere(&found) {
+        if found.iter().any(FilterHook::closes_fast_path) {
             self.rule_events = None;
         } else {
             // The hold-down covers a change between the scan and a new subscription.
             self.rule_events.get_or_insert_with(subscribe_to_rules);
         }
-        self.hold_down.apply(Instant::now(), &mut found);
+        // Rules that allow offload must not shorten the hold-down of a hook that forbids it.
+        let now = Instant::now();
+        (self.offloadable_hold_down).apply(now, &mut found, |it| it.allows_offload);
+        (self.closing_hold_down).apply(now, &mut found, FilterHook::closes_fast_path);
         found.extend_from_slice(&self.on_devices);
         hook::normalize(&mut found);
         found
@@ -170,7 +175,7 @@ fn subscribe_to_rules() -> Vec<Events> {
     groups.into_iter().filter_map(subscribe).collect()
 }
 
-/// Keeps the last host-wide hooks in force for [`HOLD_DOWN`] after they have gone.
+/// Keeps the last host-wide hooks of one kind in force for [`HOLD_DOWN`] after they have gone.
 #[derive(Default)]
 struct HoldDown {
     last: Vec<FilterHook>,
@@ -178,10 +183,15 @@ struct HoldDown {
 }
 
 impl HoldDown {
-    fn apply(&mut self, now: Instant, found: &mut Vec<FilterHook>) {
-        if hook::any_everywhere(found) {
-            let host_wide = found.iter().filter(|it| it.place == Place::Everywhere);
-            (self.last, self.gone_since) = (host_wide.cloned().collect(), None);
+    fn apply(
+        &mut self,
+        now: Instant,
+        found: &mut Vec<FilterHook>,
+        is_held: fn(&FilterHook) -> bool,
+    ) {
+        if found.iter().any(is_held) {
+            let held = found.iter().filter(|it| is_held(it));
+            (self.last, self.gone_since) = (held.cloned().collect(), None);
         } else if now < *self.gone_since.get_or_insert(now) + HOLD_DOWN {
             found.extend_from_slice(&self.last);
         }
@@ -191,6 +201,7 @@ impl HoldDown {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::firewall::Place;
 
     #[test]
     fn the_last_rule_holds_for_two_seconds_after_it_was_last_missed() {
@@ -208,7 +219,8 @@ mod tests {
             (8500, &vec![], &vec![]),
         ] {
             let mut found = found.clone();
-            hold_down.apply(start + Duration::from_millis(millis), &mut found);
+            let now = start + Duration::from_millis(millis);
+            hold_down.apply(now, &mut found, FilterHook::closes_fast_path);
             assert_eq!(&found, expected, "at {millis} ms");
         }
     }

@@ -52,12 +52,25 @@ impl Channel {
     pub(crate) fn find<T>(
         &mut self,
         request: impl NetlinkSerializable,
-        read: impl Fn(&[u8]) -> Option<T>,
+        mut read: impl FnMut(&[u8]) -> Option<T>,
     ) -> io::Result<Option<T>> {
         let flow = self.exchange(request, NLM_F_DUMP, |bytes| {
             Ok(read(NetlinkBuffer::new(bytes).payload()).map_or(Continue(()), Break))
         })?;
         Ok(flow.break_value())
+    }
+
+    /// Dumps a table, and passes each message to `read`, without its netlink header.
+    pub(crate) fn for_each(
+        &mut self,
+        request: impl NetlinkSerializable,
+        mut read: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        let never_found = |entry: &[u8]| {
+            read(entry);
+            None::<()>
+        };
+        self.find(request, never_found).map(drop)
     }
 
     fn collect<M, T>(

@@ -100,7 +100,7 @@ pub(super) fn name_table(entry: &[u8]) -> Option<FilterHook> {
     let family = Family::from(*entry.first()?);
     let family = family_name(family).filter(|_| family != Family::NetDev)?;
     let table = text_attribute(entry, NFTA_TABLE);
-    Some(FilterHook::everywhere(format_args!(
+    Some(FilterHook::offloadable(format_args!(
         "connection tracking for the nftables table `{family} {table}`"
     )))
 }
