@@ -44,6 +44,10 @@ drop_reasons! {
     /// The destination is among no peer's allowed IPs.
     NoPeer => "no_peer",
     NoEndpoint => "no_endpoint",
+    /// A TCP segment of an offloaded flow whose numbers or flags conntrack would find invalid.
+    OutOfWindow => "out_of_window",
+    /// The frame waited in its ring until its offloaded flow had left the table.
+    FlowEnded => "flow_ended",
     /// The route to the peer's endpoint leads into the tunnel itself.
     RoutingLoop => "routing_loop",
     /// The packet waited for a handshake, and was pushed out or timed out.

@@ -9,6 +9,7 @@ use tightwire_packet::PrefixTable;
 use tightwire_protocol::PeerId;
 
 use crate::control::{ControlReceiver, QUEUE_LEN};
+use crate::flow::SharedFlows;
 use crate::forward::{Tables, TunnelSettings};
 use crate::pipeline::{Io, PeerSlot, Peers, Pipeline, Reporter, Steering, Tx};
 use crate::sched::{Assignment, CryptoScheduler, LoadMeter, Shared, mesh, waker_of};
@@ -53,7 +54,8 @@ impl<P: Ports> Engine<P> {
             clamp_mss: it.clamp_mss,
             allowed_ips: Arc::new(it.allowed_ips),
         });
-        let tables = Tables::new(settings.collect());
+        let flows = SharedFlows::default();
+        let tables = Tables::new(settings.collect(), flows.clone());
 
         // With one extra place for each lane, a lane that has seen room is sure to find some.
         let (report, reports) = channel::bounded(QUEUE_LEN + threads.lanes);
@@ -95,7 +97,7 @@ impl<P: Ports> Engine<P> {
         Self {
             lanes,
             workers: (parkers.into_iter().zip(threads.lanes..).map(worker)).collect(),
-            handle: Lanes::new(shared, queues, (reports, retired), assignment),
+            handle: Lanes::new(shared, queues, (reports, retired), assignment, flows),
         }
     }
 }

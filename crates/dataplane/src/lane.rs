@@ -44,6 +44,7 @@ impl<P: Ports> Lane<P> {
         // Updates come after receiving, so that a session is installed before any packet that
         // answers its handshake is classified.
         worked |= self.control.apply_updates(now, lane);
+        lane.translate(&mut batch);
         lane.classify(now, &mut batch);
         lane.overload.shed(now, &mut batch);
         lane.steering.steer(&mut batch);
@@ -58,7 +59,7 @@ impl<P: Ports> Lane<P> {
         worked |= lane.crypto.submit(now, batch, &lane.peers);
 
         while let Some(mut batch) = lane.crypto.next_finished() {
-            lane.peers.check_counters(now, &mut batch);
+            lane.peers.check_counters(now, &mut batch, &lane.tables);
             forward(&mut batch, &lane.tables, &mut lane.peers);
             lane.send(now, &mut batch);
             // `send` leaves peer-to-peer packets in the batch. A later batch encrypts them.

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `pipeline` | What does each stage do to a batch? |
 //! | `forward` | Where does a packet go, and may it stay on the fast path? |
+//! | `flow` | Which connections may skip the firewall, and how are they translated? |
 //! | `buffer` | Who owns a frame? |
 //! | `sched` | Which thread handles a peer, and which runs the cipher? |
 //! | `control` | How do the control thread and the lanes talk? |
@@ -15,6 +16,7 @@ mod buffer;
 mod control;
 mod counters;
 mod engine;
+mod flow;
 mod forward;
 mod lane;
 mod pipeline;
@@ -26,6 +28,9 @@ pub use buffer::{Frame, FrameCounts, Pool, Pools, UmemId, geometry};
 pub use control::{Lanes, PendingStatus, Report, Status, Update};
 pub use counters::{Counters, Directions, DropReason, SourceViolations};
 pub use engine::{Engine, TunnelSetup};
+pub use flow::{
+    Direction, Egress, FlowId, FlowWriter, MAX_FLOWS, Sender, TcpProgress, TcpSide, Traffic,
+};
 pub use forward::{
     Fallback, Forwarder, Forwarding, ForwardingTable, Multipath, NeighbourUse, NextHop, Path,
     PeerPath, PortRoute, Routes, Shard, Target, Verdict,

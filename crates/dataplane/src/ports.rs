@@ -46,6 +46,8 @@ pub enum Ingress {
     /// An IP packet from a NIC or a tunnel, which Linux would have forwarded into the tunnel. A
     /// sender behind a virtual NIC may have left its TCP or UDP checksum to be offloaded.
     PortPlain { virtual_nic: bool },
+    /// As `PortPlain`, but of an offloaded flow, and not yet translated.
+    PortOffloaded { virtual_nic: bool },
     /// An IP packet from a NIC, with a data message in UDP, and the index of its device.
     PortSealed { device: u32 },
     /// An IP packet that Linux has routed. It has [`Ports::TUN_HEADROOM`].

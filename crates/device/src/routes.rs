@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 
-use tightwire_dataplane::{Path, PeerPath, PeerRef};
+use tightwire_dataplane::{Path, PeerPath, PeerRef, PortRoute};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Endpoint, PeerId, SourceAddresses};
 
@@ -42,9 +42,9 @@ pub struct Route {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Nat {
     None,
-    /// The packets must take the kernel path.
+    /// The packets take the kernel path unless their flow is offloaded.
     Translated,
-    /// The packets must take the kernel path, and the socket must not use GSO.
+    /// As `Translated`, and the socket must not use GSO.
     TranslatedWithoutGso,
 }
 
@@ -293,7 +293,10 @@ impl Routes {
         let (endpoint, keeps_source) = (entry.endpoint, entry.keeps_source);
         let path = match &entry.route.path {
             _ if entry.is_loop => Path::Loop,
-            Path::Port(_) if entry.nat != Nat::None => Path::Socket,
+            Path::Port(route) => Path::Port(PortRoute {
+                is_translated: entry.nat != Nat::None,
+                ..route.clone()
+            }),
             path => path.clone(),
         };
         let path = PeerPath {

@@ -124,6 +124,7 @@ impl Workload {
         });
         let router = Target::NextHop(NextHop {
             port: PORT,
+            device: 1,
             ethernet: ethernet::Header::new(MAC, MAC, true),
             mtu,
             is_filtered: false,
@@ -155,9 +156,11 @@ impl Workload {
             keeps_source: true,
             path: Path::Port(PortRoute {
                 port: PORT,
+                device: 1,
                 template: template(ours, theirs, TTL),
                 mtu: 1600,
                 is_filtered: false,
+                is_translated: false,
             }),
         };
         let locate = Command::SetEndpoint {

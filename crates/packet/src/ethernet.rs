@@ -51,6 +51,11 @@ impl Header {
     }
 
     #[inline(always)]
+    pub fn destination(&self) -> Mac {
+        std::array::from_fn(|index| self.bytes[index])
+    }
+
+    #[inline(always)]
     pub fn size(&self) -> usize {
         if self.is_tagged { MAX_LEN } else { HEADER_LEN }
     }

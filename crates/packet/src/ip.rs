@@ -174,6 +174,11 @@ impl<B: AsRef<[u8]>> IpPacket<B> {
 }
 
 impl<B: AsRef<[u8]> + AsMut<[u8]>> IpPacket<B> {
+    #[inline(always)]
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes.as_mut()[..self.len]
+    }
+
     /// Updates the checksum as Linux's `ip_decrease_ttl` does.
     #[inline(always)]
     pub fn decrement_ttl(&mut self) {

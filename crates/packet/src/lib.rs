@@ -5,17 +5,19 @@
 pub mod checksum;
 mod ecn;
 pub mod ethernet;
+mod flow;
 #[cfg(test)]
 mod fuzz;
 pub mod icmp;
 mod ip;
 pub mod offload;
 mod prefix;
-mod tcp;
+pub mod tcp;
 mod tuple;
 mod udp;
 
 pub use ecn::Ecn;
+pub use flow::{FlowHeaders, FlowKey};
 pub use ip::{IpPacket, claims_ipv4};
 pub use prefix::{PrefixTable, Probe};
 pub use tuple::{Transport, Tuple};

@@ -1,13 +1,47 @@
-//! TCP MSS clamping.
+//! The TCP header: what window tracking reads, and MSS clamping.
 
 use crate::checksum::Sum;
 
 pub(crate) const HEADER_LEN: usize = 20;
-const CHECKSUM: usize = 16;
-const SYN: u8 = 0x02;
+pub(crate) const CHECKSUM: usize = 16;
 const TCPOPT_EOL: u8 = 0;
 const TCPOPT_NOP: u8 = 1;
 const MSS_OPTION: [u8; 2] = [2, 4];
+
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const PSH: u8 = 0x08;
+pub const ACK: u8 = 0x10;
+pub const URG: u8 = 0x20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub seq: u32,
+    pub ack: u32,
+    /// The bytes of data.
+    pub len: u32,
+    /// As in the header: not yet scaled.
+    pub window: u16,
+    pub flags: u8,
+}
+
+impl Segment {
+    #[inline(always)]
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+        let header = bytes.first_chunk::<HEADER_LEN>()?;
+        let (words, _) = header.as_chunks();
+        let header_len = usize::from(header[12] >> 4) * 4;
+        let len = bytes.len().checked_sub(header_len)?;
+        (header_len >= HEADER_LEN).then(|| Self {
+            seq: u32::from_be_bytes(words[1]),
+            ack: u32::from_be_bytes(words[2]),
+            len: len as u32,
+            window: u16::from_be_bytes([header[14], header[15]]),
+            flags: header[13],
+        })
+    }
+}
 
 /// Lowers the MSS of a SYN to `limit`. A wrong checksum stays wrong.
 pub(crate) fn clamp_mss(segment: &mut [u8], limit: u16) {

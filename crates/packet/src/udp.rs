@@ -5,13 +5,22 @@ use std::ops::Range;
 
 use crate::checksum::Sum;
 use crate::ethernet::{self, Mac};
+use crate::flow::{V4_ADDRESSES, V6_ADDRESSES};
 use crate::ip::{V4_HEADER_LEN, V6_HEADER_LEN, protocol};
-use crate::{Ecn, IpPacket, claims_ipv4};
+use crate::{Ecn, FlowKey, IpPacket, Transport, claims_ipv4};
 
 const HEADER_LEN: usize = 8;
-const CHECKSUM_FIELD: usize = 6;
+pub(crate) const CHECKSUM_FIELD: usize = 6;
 const V4_HEADERS_LEN: usize = V4_HEADER_LEN + HEADER_LEN;
 const V6_HEADERS_LEN: usize = V6_HEADER_LEN + HEADER_LEN;
+
+/// Whether the length in the UDP header is one that conntrack accepts.
+#[inline(always)]
+pub(crate) fn has_valid_length(datagram: &[u8]) -> bool {
+    datagram.first_chunk::<HEADER_LEN>().is_some_and(|header| {
+        (HEADER_LEN..=datagram.len()).contains(&u16::from_be_bytes([header[4], header[5]]).into())
+    })
+}
 
 /// What the headers of an unfragmented UDP packet say.
 ///
@@ -96,6 +105,23 @@ impl UdpTemplate {
     #[inline(always)]
     pub fn is_untagged_ipv4(&self) -> bool {
         self.ipv4 && self.ethernet.size() == ethernet::HEADER_LEN
+    }
+
+    #[inline(always)]
+    pub fn ethernet(&self) -> &ethernet::Header {
+        &self.ethernet
+    }
+
+    #[inline(always)]
+    pub fn flow_key(&self) -> FlowKey {
+        let key = |addresses: Range<usize>| {
+            let ports = std::array::from_fn(|index| self.bytes[addresses.end + index]);
+            FlowKey::new(&self.bytes[addresses], ports, Transport::Udp)
+        };
+        match self.ipv4 {
+            true => key(V4_ADDRESSES..V4_HEADER_LEN),
+            false => key(V6_ADDRESSES..V6_HEADER_LEN),
+        }
     }
 
     /// The length of the three headers.
@@ -217,6 +243,8 @@ pub(crate) mod tests {
     fn written_headers_read_back_with_valid_checksums() {
         for ((source, destination), ether_type) in [(V4, [8, 0]), (V6, [0x86, 0xdd])] {
             let template = template(source, destination).unwrap();
+            let sent = IpPacket::parse(packet(source, destination, b"")).unwrap();
+            assert_eq!(template.flow_key(), sent.flow().unwrap().key);
             for len in [0, 1, 32, 1453] {
                 let mut frame = vec![0xa5; template.headers_len() + len];
                 match len {

@@ -143,6 +143,7 @@ impl Gateway {
     pub fn hop(&self, family: Family, mtu: u16) -> NextHop {
         NextHop {
             port: LAN,
+            device: LAN_DEVICE,
             ethernet: Header::new(GATEWAY_MAC, HOST_MAC, family == Family::V4),
             mtu,
             is_filtered: false,
@@ -356,9 +357,11 @@ impl Gateway {
         let path = self.setup.wan_mtu.map_or(Path::Socket, |mtu| {
             Path::Port(PortRoute {
                 port: WAN,
+                device: WAN_DEVICE,
                 template: UdpTemplate::new(source, destination, 64).unwrap(),
                 mtu,
                 is_filtered: self.setup.wan_is_filtered,
+                is_translated: false,
             })
         });
         Box::new(PeerPath {

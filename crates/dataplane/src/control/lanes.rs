@@ -1,16 +1,19 @@
 //! The control thread's end of the lanes. It knows which lane owns which peer, and migrates peers.
 
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Sender};
 use tightwire_protocol::{Command, Event, Instant, PeerId};
 
 use super::messages::{Message, PeerUpdate, QUEUE_LEN, Retired};
+use crate::flow::SharedFlows;
 use crate::pipeline::PeerSlot;
 use crate::sched::{Assignment, Balancer, Demand, GracePeriod, LaneTimes, Shared, lock};
 use crate::{
-    Ownership, PeerPath, PeerRef, PendingStatus, Report, Status, Threads, TunnelId, Update, Work,
+    FlowWriter, Ownership, PeerPath, PeerRef, PendingStatus, Report, Status, Threads, TunnelId,
+    Update, Work,
 };
 
 /// Once the lanes have stopped, whatever is sent to them is ignored.
@@ -25,6 +28,8 @@ pub struct Lanes {
     last_grace_period: Mutex<Option<Arc<GracePeriod>>>,
     moves: u64,
     balancer: Balancer,
+    /// `None` once the writer has been made.
+    flows: Option<SharedFlows>,
 }
 
 impl Lanes {
@@ -33,8 +38,10 @@ impl Lanes {
         queues: Vec<Sender<Message>>,
         (reports, retired): (Receiver<(Report, Demand)>, Receiver<Retired>),
         assignment: Assignment,
+        flows: SharedFlows,
     ) -> Self {
         Self {
+            flows: Some(flows),
             balancer: Balancer::new(queues.len()),
             shared,
             queues,
@@ -44,6 +51,12 @@ impl Lanes {
             last_grace_period: Mutex::default(),
             moves: 0,
         }
+    }
+
+    /// Returns the writer of the lanes' flow table, once. `secret` is random, and keys the table's
+    /// hash. The lanes call `waker` when the writer has a notice.
+    pub fn take_flow_writer(&mut self, secret: [u64; 4], waker: Waker) -> Option<FlowWriter> {
+        Some(FlowWriter::new(self.flows.take()?, secret, waker))
     }
 
     pub fn send(&self, update: Update) {

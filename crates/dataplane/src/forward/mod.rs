@@ -21,6 +21,7 @@ pub use table::{
 pub use verdict::{Fallback, Forwarder, Verdict};
 
 use crate::TunnelId;
+use crate::flow::{FlowTable, SharedFlows};
 
 /// The default is that of a removed tunnel, which allows nothing.
 #[derive(Clone, Default)]
@@ -37,11 +38,13 @@ pub(crate) struct Tables {
     forwarding: Arc<ForwardingTable>,
     tunnels: Vec<TunnelSettings>,
     has_large_allowed_ips: bool,
+    flows: SharedFlows,
 }
 
 impl Tables {
-    pub fn new(tunnels: Vec<TunnelSettings>) -> Self {
+    pub fn new(tunnels: Vec<TunnelSettings>, flows: SharedFlows) -> Self {
         Self {
+            flows,
             forwarding: Arc::default(),
             has_large_allowed_ips: any_is_large(&tunnels),
             tunnels,
@@ -51,6 +54,12 @@ impl Tables {
     #[inline(always)]
     pub fn forwarding(&self) -> &ForwardingTable {
         &self.forwarding
+    }
+
+    /// `None` until the first flow has been offloaded.
+    #[inline(always)]
+    pub fn flows(&self) -> Option<&FlowTable> {
+        self.flows.get()
     }
 
     #[inline(always)]

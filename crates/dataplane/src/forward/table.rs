@@ -1,12 +1,13 @@
 //! The routes, next hops and paths to peers, as the control thread has learnt them from Linux.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tightwire_packet::{IpPacket, PrefixTable, UdpTemplate, ethernet};
 use tightwire_protocol::Endpoint;
 
-use crate::{PortId, Routes, TunnelId};
+use crate::{Egress, PortId, Routes, TunnelId};
 
 /// How to reach a peer, for as long as it stays at this endpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,11 +40,23 @@ impl Path {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortRoute {
     pub port: PortId,
+    /// The index of the egress device, which may be a VLAN or a bond above the port.
+    pub device: u32,
     pub template: UdpTemplate,
     /// The path MTU. A longer packet goes through the socket, where Linux fragments it.
     pub mtu: u16,
     /// The egress device has a firewall hook.
     pub is_filtered: bool,
+    /// NAT translates the outer packets, so they can skip Linux only as an offloaded flow.
+    pub is_translated: bool,
+}
+
+impl PortRoute {
+    /// Whether netfilter acts on the outer packets.
+    #[inline(always)]
+    pub fn needs_offload(&self) -> bool {
+        self.is_filtered | self.is_translated
+    }
 }
 
 /// What Linux would do with a packet for some address.
@@ -71,6 +84,8 @@ pub enum Target {
 #[derive(Clone)]
 pub struct NextHop {
     pub port: PortId,
+    /// The index of the egress device, which may be a VLAN or a bond above the port.
+    pub device: u32,
     pub ethernet: ethernet::Header,
     pub mtu: u16,
     /// The egress device has a firewall hook.
@@ -120,23 +135,21 @@ impl Multipath {
         }
     }
 
-    /// Selects the next hop or tunnel for the packet's flow.
-    pub(super) fn select(&self, packet: &IpPacket<impl AsRef<[u8]>>) -> Option<&Target> {
-        // A bond beneath a multipath route must not get only the flows for one of its members.
-        let mut salt = 0;
-        let mut target = self.pick(packet, salt)?;
-        loop {
-            salt += 1;
-            target = match target {
-                Target::OnLink(neighbours) => neighbours.lookup(packet.destination())?,
-                Target::Multipath(nested) => nested.pick(packet, salt)?,
-                Target::Unresolved(usage) => {
-                    usage.note();
-                    return None;
-                }
-                last => return Some(last),
-            };
-        }
+    /// Selects the next hop or tunnel for the packet's flow. An offloaded flow keeps to the member
+    /// that Linux has chosen, whose address masquerade may have given it.
+    pub(super) fn select(
+        &self,
+        packet: &IpPacket<impl AsRef<[u8]>>,
+        destination: IpAddr,
+        wanted: Option<Egress>,
+    ) -> Option<&Target> {
+        let by_hash = self.pick(packet, 0)?.resolve(packet, destination);
+        let is_wanted = |target: &&Target| wanted.is_none() || target.egress() == wanted;
+        by_hash.filter(is_wanted).or_else(|| {
+            let members = self.members.iter().filter(|_| wanted.is_some());
+            let mut hops = members.filter_map(|it| it.1.resolve(packet, destination));
+            hops.find(is_wanted)
+        })
     }
 
     fn pick(&self, packet: &IpPacket<impl AsRef<[u8]>>, salt: u32) -> Option<&Target> {
@@ -172,7 +185,40 @@ pub struct ForwardingTable {
     pub forwarding: Vec<Forwarding>,
 }
 
+impl NextHop {
+    #[inline(always)]
+    pub(super) fn egress(&self) -> Egress {
+        Egress::neighbour(self.device, self.ethernet.destination())
+    }
+}
+
 impl Target {
+    fn egress(&self) -> Option<Egress> {
+        match self {
+            Self::NextHop(hop) => Some(hop.egress()),
+            &Self::Tunnel { id, .. } => Some(Egress::tunnel(id)),
+            _ => None,
+        }
+    }
+
+    /// Follows a member of a multipath route to its next hop or tunnel.
+    fn resolve(&self, packet: &IpPacket<impl AsRef<[u8]>>, destination: IpAddr) -> Option<&Self> {
+        // A bond beneath a multipath route must not get only the flows for one of its members.
+        let (mut target, mut salt) = (self, 0);
+        loop {
+            salt += 1;
+            target = match target {
+                Self::OnLink(neighbours) => neighbours.lookup(destination)?,
+                Self::Multipath(nested) => nested.pick(packet, salt)?,
+                Self::Unresolved(usage) => {
+                    usage.note();
+                    return None;
+                }
+                last => return Some(last),
+            };
+        }
+    }
+
     #[inline(always)]
     pub(super) fn leads_into(&self, tunnel: TunnelId) -> bool {
         let is_tunnel = |target: &Self| matches!(target, &Self::Tunnel { id, .. } if id == tunnel);

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use tightwire_packet::{IpPacket, PrefixTable, Probe};
 use tightwire_protocol::{PeerId, data};
 
-use super::{Forwarding, ForwardingTable, NextHop, PortRoute, Target};
-use crate::{DropReason, PeerRef, TunnelId};
+use super::{Forwarding, ForwardingTable, Multipath, NextHop, PortRoute, Target};
+use crate::{DropReason, Egress, PeerRef, TunnelId};
 
 /// Where a decrypted packet goes.
 #[derive(Clone, Copy)]
@@ -28,6 +28,7 @@ pub enum Fallback {
     Source,
     /// The route does not lead to a tunnel or to a resolved neighbour on a port.
     Route,
+    /// Netfilter or another hook must see the packet, unless its flow is offloaded.
     Firewall,
     /// Linux has to report an error, process an option, or drop a martian.
     Header,
@@ -67,6 +68,7 @@ pub struct Forwarder<'a> {
     table: &'a ForwardingTable,
     allowed_ips: &'a PrefixTable<PeerId>,
     from: PeerRef,
+    ignores_rules: bool,
     /// The last packet's route.
     route: Route<'a>,
     /// The address ranges that `route` holds for. They spare most packets all lookups.
@@ -84,12 +86,23 @@ impl<'a> Forwarder<'a> {
             table,
             allowed_ips,
             from,
+            ignores_rules: false,
             route: Route {
                 verdict: Verdict::Kernel(Fallback::Route),
                 mtu: 0,
                 is_multipath: false,
             },
             cached_for: None,
+        }
+    }
+
+    /// Gives the verdicts for offloaded flows instead, which the firewall has already allowed.
+    #[inline(always)]
+    #[must_use]
+    pub fn ignoring_rules(&self) -> Self {
+        Self {
+            ignores_rules: true,
+            ..Self::new(self.table, self.allowed_ips, self.from)
         }
     }
 
@@ -100,12 +113,43 @@ impl<'a> Forwarder<'a> {
         packet: &IpPacket<impl AsRef<[u8]>>,
         is_from_port: bool,
     ) -> Verdict<'a> {
+        self.verdict_to(packet, packet.destination(), is_from_port, None)
+    }
+
+    /// The verdict for a packet of an offloaded flow. As in Linux, it is routed by its translated
+    /// `destination`. It leaves only by the `egress` that Linux has been seen to take.
+    #[inline(always)]
+    pub(crate) fn verdict_by(
+        &mut self,
+        packet: &IpPacket<impl AsRef<[u8]>>,
+        destination: IpAddr,
+        egress: Egress,
+    ) -> Verdict<'a> {
+        match self.verdict_to(packet, destination, true, Some(egress)) {
+            Verdict::Port(hop) if hop.egress() != egress => Verdict::Kernel(Fallback::Route),
+            Verdict::Tunnel(id) if Egress::tunnel(id) != egress => Verdict::Kernel(Fallback::Route),
+            verdict => verdict,
+        }
+    }
+
+    #[inline(always)]
+    fn verdict_to(
+        &mut self,
+        packet: &IpPacket<impl AsRef<[u8]>>,
+        destination: IpAddr,
+        is_from_port: bool,
+        egress: Option<Egress>,
+    ) -> Verdict<'a> {
         match &self.cached_for {
             Some(cached)
                 if is_from_port
                     && cached.source.covers(packet.source())
-                    && cached.destination.covers(packet.destination()) => {}
-            _ => self.look_up(packet.view(), is_from_port),
+                    && cached.destination.covers(destination) => {}
+            _ => self.look_up(
+                packet.view(),
+                egress.map(|it| (destination, it)),
+                is_from_port,
+            ),
         }
         match self.route.verdict {
             Verdict::Port(_) | Verdict::Tunnel(_) if !packet.is_plainly_forwardable() => {
@@ -121,15 +165,23 @@ impl<'a> Forwarder<'a> {
     }
 
     #[inline(never)]
-    fn look_up(&mut self, packet: IpPacket<&[u8]>, is_from_port: bool) {
-        let mut addresses = Addresses::new(packet.source(), packet.destination());
+    fn look_up(
+        &mut self,
+        packet: IpPacket<&[u8]>,
+        flow: Option<(IpAddr, Egress)>,
+        is_from_port: bool,
+    ) {
+        let destination = flow.map_or(packet.destination(), |it| it.0);
+        let mut addresses = Addresses::new(packet.source(), destination);
         self.cached_for = None;
         if self.allowed_ips.probe(&mut addresses.source) != Some(&self.from.peer) {
             self.route.verdict = Verdict::Drop(DropReason::SourceNotAllowed);
         } else if !is_from_port {
             self.route.verdict = Verdict::Kernel(Fallback::CameThroughKernel);
         } else {
-            match self.table.route(self.from.tunnel, &packet, &mut addresses) {
+            let select = |all: &'a Multipath| all.select(&packet, destination, flow.map(|it| it.1));
+            let (table, from) = (self.table, self.from.tunnel);
+            match table.route(from, &mut addresses, select, self.ignores_rules) {
                 Ok(route) => {
                     self.route = route;
                     self.cached_for = (!route.is_multipath).then_some(addresses);
@@ -142,11 +194,18 @@ impl<'a> Forwarder<'a> {
 
 impl ForwardingTable {
     /// Whether the data message for this padded plaintext may leave by its peer's port.
+    /// `is_offloaded` tells that the peer's outer flow may.
     #[inline(always)]
-    pub fn verdict_to_peer(&self, route: &PortRoute, text: &[u8]) -> Result<(), Fallback> {
-        if route.is_filtered {
+    pub fn verdict_to_peer(
+        &self,
+        route: &PortRoute,
+        text: &[u8],
+        is_offloaded: bool,
+    ) -> Result<(), Fallback> {
+        if route.needs_offload() && !is_offloaded {
             // A keepalive has no addresses, so it never bypasses the firewall.
-            let packet = IpPacket::parse(text).ok_or(Fallback::Firewall)?;
+            let packet = IpPacket::parse(text).filter(|_| !route.is_translated);
+            let packet = packet.ok_or(Fallback::Firewall)?;
             self.check_firewall(packet.source(), packet.destination())?;
         }
         let len = route.template.ip_and_udp_len() + data::OVERHEAD + text.len();
@@ -185,12 +244,13 @@ impl ForwardingTable {
 
     /// Finds where Linux would forward a packet that comes out of the tunnel `from`.
     #[inline(always)]
-    fn route(
-        &self,
+    fn route<'a>(
+        &'a self,
         from: TunnelId,
-        packet: &IpPacket<impl AsRef<[u8]>>,
         addresses: &mut Addresses,
-    ) -> Result<Route<'_>, Fallback> {
+        select: impl FnOnce(&'a Multipath) -> Option<&'a Target>,
+        ignores_rules: bool,
+    ) -> Result<Route<'a>, Fallback> {
         let settings_of = |tunnel: TunnelId| self.forwarding.get(usize::from(tunnel.0));
         let settings = settings_of(from).ok_or(Fallback::Source)?;
         if !self.accepts_source(from, settings, addresses) {
@@ -202,7 +262,7 @@ impl ForwardingTable {
         }
         let is_multipath = matches!(target, Some(Target::Multipath(_)));
         if let Some(Target::Multipath(multipath)) = target {
-            target = multipath.select(packet);
+            target = select(multipath);
         }
         let (verdict, mtu, is_filtered) = match target {
             Some(Target::NextHop(hop)) => {
@@ -215,7 +275,7 @@ impl ForwardingTable {
             }
             _ => return Err(Fallback::Route),
         };
-        if is_filtered || settings.is_filtered {
+        if (is_filtered || settings.is_filtered) && !ignores_rules {
             self.check_bypass(addresses)?;
         }
         Ok(Route {

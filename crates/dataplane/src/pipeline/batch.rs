@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tightwire_crypto::{Key, TAG_LEN};
-use tightwire_packet::{Datagram, Ecn, UdpTemplate};
+use tightwire_packet::{Datagram, Ecn, FlowKey, UdpTemplate};
 use tightwire_protocol::data::{self, Header};
 use tightwire_protocol::{Endpoint, PeerId};
 
@@ -61,6 +61,9 @@ pub(crate) struct Packet {
     /// Whether an encrypted packet leaves by its peer's port and not by the UDP socket.
     pub uses_port: bool,
 
+    /// `forward` has applied NAT, so Linux would take the packet for another flow's.
+    pub is_translated: bool,
+
     pub action: Action,
     pub tunnel: TunnelId,
 }
@@ -82,6 +85,7 @@ impl From<RxPacket> for Packet {
             input_frame: None,
             counts_as: SentCounter::KernelEncrypted,
             uses_port: false,
+            is_translated: false,
         }
     }
 }
@@ -116,12 +120,17 @@ impl Packet {
         self.frame.len() - usize::from(self.text_offset) - TAG_LEN
     }
 
-    /// Reads a data message's sender from its outer header, which `forward` overwrites.
+    /// The frame in which a data message arrived. `forward` overwrites its outer header.
+    #[inline(always)]
+    pub fn received_frame<'a>(&'a self, input_frames: &'a [Frame]) -> &'a Frame {
+        self.input_frame
+            .map_or(&self.frame, |it| &input_frames[usize::from(it)])
+    }
+
+    /// Reads a data message's sender from its outer header.
     #[inline(always)]
     pub fn sender(&self, input_frames: &[Frame]) -> Option<Endpoint> {
-        let frame = self
-            .input_frame
-            .map_or(&self.frame, |it| &input_frames[usize::from(it)]);
+        let frame = self.received_frame(input_frames);
         let Ingress::PortSealed { device } = self.ingress else {
             return frame.first_chunk().map(Endpoint::from_bytes);
         };
@@ -217,6 +226,8 @@ pub(crate) struct Run {
     pub keys: usize,
     /// The port by which the peer's last decrypted packet left.
     pub expected_port: Option<PortId>,
+    /// An index in [`Batch::translations`], if NAT changes the run's outer headers.
+    pub translation: Option<u8>,
 }
 
 /// What the cipher needs for a run.
@@ -239,6 +250,7 @@ pub(crate) struct Batch {
     pub(super) keys: Vec<OwnedKeys>,
     /// The received frames of packets that leave from another UMEM.
     pub(super) input_frames: Vec<Frame>,
+    pub(super) translations: Vec<FlowKey>,
     /// Packets that have waited for a handshake. The lane counted them when they arrived.
     pub(super) staged: usize,
     /// The packets that the cipher has to encrypt and to decrypt.
@@ -255,6 +267,7 @@ impl Batch {
             runs: Vec::with_capacity(BATCH),
             keys: Vec::with_capacity(BATCH),
             input_frames: Vec::with_capacity(BATCH),
+            translations: Vec::with_capacity(BATCH),
             staged: 0,
             to_encrypt: 0,
             to_decrypt: 0,

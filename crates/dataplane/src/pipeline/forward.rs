@@ -4,30 +4,91 @@ use arrayvec::ArrayVec;
 use tightwire_packet::{Ecn, IpPacket, claims_ipv4};
 
 use super::batch::{CipherWork, Run, split_runs};
+use super::offload::{self, FlowForwarder};
 use super::{Action, Batch, Packet, Peers};
 use crate::buffer::prefetch_lookups;
 use crate::counters::SentCounter;
+use crate::flow::FlowTable;
 use crate::forward::{Tables, TunnelSettings};
 use crate::{BATCH, DropReason, Forwarder, UmemId, Verdict};
 
 #[inline(never)]
 pub(crate) fn forward(batch: &mut Batch, tables: &Tables, peers: &mut Peers) {
+    if !batch.translations.is_empty() {
+        offload::translate_messages(batch);
+    }
     if batch.to_decrypt == 0 {
         return;
     }
     if batch.has_many_peers() && tables.has_large_allowed_ips() {
         prefetch_sources(&batch.packets.0, tables);
     }
+    let flows = tables.flows().filter(|it| !it.is_empty());
+    if let Some(flows) = flows.filter(|it| it.is_large()) {
+        offload::prefetch_decrypted(&batch.packets.0, flows);
+    }
     let runs = split_runs(&batch.runs, &mut batch.packets);
     for (run, packets) in runs.filter(|it| it.0.work == CipherWork::Decrypt) {
-        forward_run(run, packets, tables, peers);
+        match flows {
+            None => forward_stateless(run, packets, tables, peers),
+            Some(flows) => forward_with_flows(run, packets, tables, peers, flows),
+        }
     }
 }
 
 #[inline(never)]
-fn forward_run(run: &Run, packets: &mut [Packet], tables: &Tables, peers: &mut Peers) {
+fn forward_stateless(run: &Run, packets: &mut [Packet], tables: &Tables, peers: &mut Peers) {
+    let mut forwarder = forwarder_for(run, tables);
+    forward_run(
+        run,
+        packets,
+        tables,
+        peers,
+        #[inline(always)]
+        |ip, is_from_port, _| forwarder.verdict(ip, is_from_port),
+    );
+}
+
+#[inline(never)]
+fn forward_with_flows(
+    run: &Run,
+    packets: &mut [Packet],
+    tables: &Tables,
+    peers: &mut Peers,
+    flows: &FlowTable,
+) {
+    let mut forwarder = FlowForwarder::new(flows, run.peer.tunnel, forwarder_for(run, tables));
+    forward_run(
+        run,
+        packets,
+        tables,
+        peers,
+        #[inline(always)]
+        |ip, is_from_port, is_translated| forwarder.verdict(ip, is_from_port, is_translated),
+    );
+}
+
+#[inline(always)]
+fn forwarder_for<'a>(run: &Run, tables: &'a Tables) -> Forwarder<'a> {
+    let allowed_ips = &tables.tunnel(run.peer.tunnel).allowed_ips;
+    Forwarder::new(tables.forwarding(), allowed_ips, run.peer)
+}
+
+/// Gives a packet's verdict. It is told whether the packet came from a port, and sets the last
+/// argument if it translates the packet.
+trait Decide<'a>: FnMut(&mut IpPacket<&mut [u8]>, bool, &mut bool) -> Verdict<'a> {}
+
+impl<'a, F: FnMut(&mut IpPacket<&mut [u8]>, bool, &mut bool) -> Verdict<'a>> Decide<'a> for F {}
+
+#[inline(always)]
+fn forward_run<'a>(
+    run: &Run,
+    packets: &mut [Packet],
+    tables: &Tables,
+    peers: &mut Peers,
+    mut decide: impl Decide<'a>,
+) {
     let tunnel = tables.tunnel(run.peer.tunnel);
-    let mut forwarder = Forwarder::new(tables.forwarding(), &tunnel.allowed_ips, run.peer);
     let mut last_port = run.expected_port;
     for packet in packets.iter_mut().filter(|it| it.action == Action::Decrypt) {
         let len = packet.text_len();
@@ -35,8 +96,8 @@ fn forward_run(run: &Run, packets: &mut [Packet], tables: &Tables, peers: &mut P
         packet.frame.truncate(len);
         packet.counts_as = SentCounter::FastDecrypted;
         packet.action = match claims_ipv4(&packet.frame) {
-            true => forward_one(packet, true, &mut forwarder, tunnel),
-            false => forward_one(packet, false, &mut forwarder, tunnel),
+            true => forward_one(packet, true, &mut decide, tunnel),
+            false => forward_one(packet, false, &mut decide, tunnel),
         };
         if let Action::Transmit(port) = packet.action
             && last_port != Some(port)
@@ -48,10 +109,15 @@ fn forward_run(run: &Run, packets: &mut [Packet], tables: &Tables, peers: &mut P
 
 /// The frame holds the padded plaintext.
 #[inline(always)]
-fn forward_one(
-    Packet { frame, ecn, .. }: &mut Packet,
+fn forward_one<'a>(
+    Packet {
+        frame,
+        ecn,
+        is_translated,
+        ..
+    }: &mut Packet,
     is_ipv4: bool,
-    forwarder: &mut Forwarder,
+    decide: &mut impl Decide<'a>,
     tunnel: &TunnelSettings,
 ) -> Action {
     let is_from_port = frame.umem() != UmemId::KERNEL;
@@ -64,7 +130,7 @@ fn forward_one(
     let len = ip.bytes().len();
 
     // Every lookup is in the verdict, which also checks the source against the peer's allowed IPs.
-    let action = match forwarder.verdict(&ip, is_from_port) {
+    let action = match decide(&mut ip, is_from_port, is_translated) {
         Verdict::Port(hop) => {
             rewrite(&mut ip, *ecn, tunnel);
             ip.decrement_ttl();

@@ -4,23 +4,27 @@ use std::mem;
 use std::sync::Arc;
 
 use tightwire_crypto::Key;
+use tightwire_packet::FlowKey;
 use tightwire_protocol::data::Header;
 use tightwire_protocol::{Instant, Volume};
 
 use super::batch::{CipherWork, HEADERS_LEN, HEADROOM, OwnedKeys, Run};
+use super::offload::OuterFlow;
 use super::{Action, Batch, Io, Packet, Peer, Peers};
 use crate::counters::{SentCounter, Stats};
+use crate::forward::Tables;
 use crate::geometry::MAX_PADDING;
-use crate::{DropReason, ForwardingTable, Frame, Path, PortRoute, Ports, UmemId};
+use crate::{DropReason, Frame, Path, PortRoute, Ports, UmemId};
 
 /// What the runs of one batch need beside their peers.
 struct KeyAssigner<'a, P> {
     now: Instant,
     io: &'a mut Io<P>,
-    table: &'a ForwardingTable,
+    tables: &'a Tables,
     /// `None` if the cipher will borrow the keys.
     keys: Option<&'a mut Vec<OwnedKeys>>,
     input_frames: &'a mut Vec<Frame>,
+    translations: &'a mut Vec<FlowKey>,
 }
 
 enum Outcome {
@@ -38,7 +42,7 @@ impl Peers {
         batch: &mut Batch,
         may_leave_lane: bool,
         io: &mut Io<P>,
-        table: &ForwardingTable,
+        tables: &Tables,
         stats: &mut Stats,
     ) {
         if self.had_many_in_last_batch() {
@@ -47,9 +51,10 @@ impl Peers {
         let mut assigner = KeyAssigner {
             now,
             io,
-            table,
+            tables,
             keys: (may_leave_lane || self.are_shared()).then_some(&mut batch.keys),
             input_frames: &mut batch.input_frames,
+            translations: &mut batch.translations,
         };
         let key_of = |it: &Packet| {
             (
@@ -75,6 +80,7 @@ impl Peers {
                 header: Header { receiver, counter },
                 keys: 0,
                 expected_port: None,
+                translation: None,
             });
             let outcome = match action {
                 Action::Encrypt => self
@@ -131,21 +137,33 @@ impl<P: Ports> KeyAssigner<'_, P> {
 
         if let Some(route) = route {
             peer.ports.insert(route.port);
-            self.choose_egress(packets, route);
+            match route.needs_offload() {
+                true => self.choose_filtered_egress(run, packets, route),
+                false => self.choose_egress(packets, route, false),
+            }
         }
         Outcome::Assigned
     }
 
+    #[inline(never)]
+    fn choose_filtered_egress(&mut self, run: &mut Run, packets: &mut [Packet], route: &PortRoute) {
+        let flow = (self.tables.flows()).and_then(|flows| OuterFlow::permitted(flows, route));
+        self.choose_egress(packets, route, flow.is_some());
+        if let Some(flow) = flow {
+            flow.count(route, packets);
+            if let Some(translation) = flow.translation {
+                run.translation = Some(self.translations.len() as u8);
+                self.translations.push(translation);
+            }
+        }
+    }
+
     /// Lets each packet leave by the route's port if it can. Otherwise the socket sends it.
     #[inline(never)]
-    fn choose_egress(&mut self, packets: &mut [Packet], route: &PortRoute) {
-        let umem = self.io.tx_queue(route.port).umem;
+    fn choose_egress(&mut self, packets: &mut [Packet], route: &PortRoute, is_offloaded: bool) {
+        let (umem, table) = (self.io.tx_queue(route.port).umem, self.tables.forwarding());
         for packet in packets {
-            if self
-                .table
-                .verdict_to_peer(route, packet.plaintext())
-                .is_err()
-            {
+            if (table.verdict_to_peer(route, packet.plaintext(), is_offloaded)).is_err() {
                 continue;
             }
             let from = packet.frame.umem();

@@ -1,10 +1,10 @@
 //! The stages of a lane, in the order in which [`Lane::poll`](crate::Lane::poll) runs them.
 //!
 //! ```text
-//! receive -> classify -> shed -> steer -> admit -> assign keys -> cipher -> check counters
-//!               ^                  |        ^                                     |
-//!               |                  other lanes                                    v
-//!               +--------------- peer to peer ---------------------- send <--- forward
+//! receive -> translate -> classify -> shed -> steer -> admit -> assign keys -> cipher
+//!                            ^                  |        ^                       |
+//!                            |                  other lanes                      v
+//!                            +-- peer to peer -- send <-- forward <-- check counters
 //! ```
 //!
 //! The stages work on the slots of one [`Batch`], from the receive ring to the transmit ring. A
@@ -16,6 +16,7 @@ mod cipher;
 mod classify;
 mod forward;
 mod keys;
+mod offload;
 mod overload;
 mod peers;
 mod replay;
@@ -103,6 +104,16 @@ impl<P: Ports> Pipeline<P> {
         to_transmit + count > 0
     }
 
+    /// Applies the NAT of offloaded flows to packets for peers.
+    #[inline(always)]
+    pub fn translate(&mut self, batch: &mut Batch) {
+        if !batch.packets.is_empty()
+            && let Some(flows) = self.tables.flows()
+        {
+            offload::translate_to_peers(batch, flows);
+        }
+    }
+
     /// Finds each packet's peer.
     #[inline(always)]
     pub fn classify(&mut self, now: Instant, batch: &mut Batch) {
@@ -149,8 +160,8 @@ impl<P: Ports> Pipeline<P> {
     pub fn assign_keys(&mut self, now: Instant, batch: &mut Batch) {
         if !batch.packets.is_empty() {
             let may_leave_lane = !self.crypto.runs_on_lane();
-            let (io, table, stats) = (&mut self.io, self.tables.forwarding(), self.tx.stats());
-            (self.peers).assign_keys(now, batch, may_leave_lane, io, table, stats);
+            let (io, tables, stats) = (&mut self.io, &self.tables, self.tx.stats());
+            (self.peers).assign_keys(now, batch, may_leave_lane, io, tables, stats);
         }
     }
 

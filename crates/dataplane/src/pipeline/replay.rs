@@ -3,8 +3,10 @@
 use tightwire_protocol::{Instant, Refusal, Volume, Window};
 
 use super::batch::{CipherWork, split_runs};
-use super::{Action, Batch, Packet, Peer, Peers};
-use crate::{DropReason, Frame};
+use super::{Action, Batch, Packet, Peer, Peers, offload};
+use crate::flow::FlowTable;
+use crate::forward::Tables;
+use crate::{DropReason, Frame, Ingress};
 
 /// How far a shared send counter may run ahead of a packet: half of the peer's replay window. The
 /// other half is for the packets in the transmit rings.
@@ -14,16 +16,17 @@ impl Peers {
     /// Drops replayed messages. If lanes share the send counters, it also drops our own messages
     /// that are so late that the peer could take them for replays.
     #[inline(never)]
-    pub fn check_counters(&mut self, now: Instant, batch: &mut Batch) {
+    pub fn check_counters(&mut self, now: Instant, batch: &mut Batch, tables: &Tables) {
         if batch.to_decrypt == 0 && !self.are_shared() {
             return;
         }
+        let flows = tables.flows();
         for (run, packets) in split_runs(&batch.runs, &mut batch.packets) {
             let outcome = if run.work == CipherWork::Decrypt {
                 let accepted = self.handle_packets(
                     run.peer,
                     #[inline(always)]
-                    |peer| accept(now, peer, packets, &batch.input_frames),
+                    |peer| accept(now, peer, packets, &batch.input_frames, flows),
                 );
                 accepted
                     .unwrap_or(Err(Refusal::UnknownIndex))
@@ -52,11 +55,18 @@ fn accept(
     peer: &mut Peer,
     packets: &mut [Packet],
     input_frames: &[Frame],
+    flows: Option<&FlowTable>,
 ) -> Result<(), Refusal> {
     let (receiver, rx_lane) = (packets[0].receiver, packets[0].rx_lane);
     let volume = check_window(peer.transport.window(now, receiver)?, packets);
     let last = packets.iter().rfind(|it| it.action == Action::Decrypt);
-    if let Some(sender) = last.and_then(|packet| packet.sender(input_frames)) {
+    if let Some(last) = last
+        && let Some(mut sender) = last.sender(input_frames)
+    {
+        if let (Some(flows), Ingress::PortSealed { device }) = (flows, last.ingress) {
+            let message = last.received_frame(input_frames);
+            offload::accept_messages(flows, message, volume, device, &mut sender);
+        }
         peer.transport.note_accepted(now, receiver, volume, &sender);
         peer.demand.note(rx_lane, volume.messages);
     }

@@ -78,6 +78,7 @@ impl Tx {
                         tunnel,
                         counts_as,
                     },
+                    !packet.is_translated,
                 );
                 continue;
             }
@@ -106,10 +107,10 @@ impl Tx {
     }
 
     #[inline(always)]
-    fn transmit<P: Ports>(&mut self, io: &mut Io<P>, mut it: TxHandoff) {
+    fn transmit<P: Ports>(&mut self, io: &mut Io<P>, mut it: TxHandoff, may_fall_back: bool) {
         let (queue, tunnel) = (io.tx_queue(it.port), it.tunnel);
         if queue.umem != it.frame.umem() {
-            match self.copy_for_port(io, it.port, tunnel, it.frame) {
+            match self.copy_for_port(io, it.port, tunnel, it.frame, may_fall_back) {
                 Some(copy) => it.frame = copy,
                 None => return,
             }
@@ -126,7 +127,7 @@ impl Tx {
     }
 
     /// Copies a packet that was decrypted into the wrong UMEM, because its egress was not the
-    /// expected one. Without a free frame, the packet goes to Linux.
+    /// expected one. Without a free frame, the packet goes to Linux if it `may_fall_back`.
     #[cold]
     fn copy_for_port<P: Ports>(
         &mut self,
@@ -134,12 +135,17 @@ impl Tx {
         port: PortId,
         tunnel: TunnelId,
         mut frame: Frame,
+        may_fall_back: bool,
     ) -> Option<Frame> {
         let (umem, header_len) = (io.tx_queue(port).umem, ethernet::header_len(&frame));
         if let Some(mut copy) = io.pools[umem].take(HEADROOM - header_len, frame.len()) {
             copy.copy_from_slice(&frame);
             io.pools.put(frame);
             return Some(copy);
+        }
+        if !may_fall_back {
+            self.drop_frame(io, tunnel, frame, DropReason::TransmitRingFull);
+            return None;
         }
         frame.skip(header_len);
         // Linux lowers the TTL again.
@@ -226,7 +232,7 @@ impl Tx {
     pub(super) fn flush<P: Ports>(&mut self, io: &mut Io<P>) {
         if !self.handed_over.is_empty() {
             let mut frames = mem::take(&mut self.handed_over);
-            frames.drain(..).for_each(|it| self.transmit(io, it));
+            frames.drain(..).for_each(|it| self.transmit(io, it, false));
             self.handed_over = frames;
         }
         self.outbox.flush(&self.shared.work_queues);

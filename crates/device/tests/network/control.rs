@@ -254,10 +254,12 @@ impl Control {
     fn route(&self, to: SocketAddr) -> Route {
         let route = self.has_wan_port.then(|| PortRoute {
             port: WAN,
+            device: 2,
             template: UdpTemplate::new((GATEWAY_MAC, self.socket), (NEIGHBOUR_MAC, to), 64)
                 .unwrap(),
             mtu: 1500,
             is_filtered: false,
+            is_translated: false,
         });
         Route {
             ifindex: Some(2),
@@ -275,6 +277,7 @@ impl Control {
             routes.push(all);
             targets.push(Target::NextHop(NextHop {
                 port: LAN,
+                device: 1,
                 ethernet: Header::new(GATEWAY_MAC, NEIGHBOUR_MAC, family == Family::V4),
                 mtu: 1500,
                 is_filtered: false,

@@ -52,9 +52,11 @@ impl EndpointRoute {
         let port = egress.ports[(hash as usize).checked_rem(egress.ports.len())?];
         Some(PortRoute {
             port,
+            device: next.device,
             template: UdpTemplate::new(source, destination, limits.ttl)?.in_vlan(egress.vlan),
             mtu: limits.mtu,
             is_filtered: egress.is_filtered,
+            is_translated: false,
         })
     }
 }

@@ -134,6 +134,7 @@ impl<'a> Resolver<'a> {
         let usage = self.usage_of(id);
         let hops = egress.ports.iter().map(|&port| NextHop {
             port,
+            device: id.device,
             ethernet: ethernet::Header::new(egress.mac, mac, is_ipv4(route)).in_vlan(egress.vlan),
             mtu: egress.limits(route).mtu,
             is_filtered: egress.is_filtered,

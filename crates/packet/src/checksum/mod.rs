@@ -77,6 +77,13 @@ impl Sum {
         ((half.wrapping_add(half.rotate_left(16)) >> 16) as u16).to_ne_bytes()
     }
 
+    /// The sum that takes this one away again (RFC 1624).
+    #[inline(always)]
+    pub(crate) fn negated(self) -> Self {
+        // This is a multiple of 0xffff, which counts as zero, and above the sum of any header.
+        Self((0xffff << 24) - self.0)
+    }
+
     /// The value of the checksum field. It is zero for bytes that hold a correct checksum.
     #[inline]
     pub fn checksum(self) -> [u8; 2] {

@@ -96,7 +96,7 @@ impl Trace<'_> {
         );
         text.resize(table.padded_len(&text, text.len(), tunnel.interface.mtu), 0);
         table
-            .verdict_to_peer(route, &text)
+            .verdict_to_peer(route, &text, false)
             .map_err(|fallback| match fallback {
                 Fallback::Firewall => FIREWALL.into(),
                 _ => format!(
