@@ -18,6 +18,9 @@ pub struct Options {
     /// In memory, check the targets and draw no curves
     #[arg(long)]
     targets_only: bool,
+    /// In memory, measure only the offloaded flows
+    #[arg(long, conflicts_with = "targets_only")]
+    offload_only: bool,
 }
 
 /// The bursts of each case for a target, and for a point of a curve.
@@ -26,8 +29,10 @@ const CURVE_ROUNDS: usize = 9;
 
 type Step = (&'static str, fn(&mut Study, Direction) -> Result<()>);
 
+const OFFLOAD: Step = ("offloaded flows", targets::offloaded_flows);
 const TARGETS: &[Step] = &[
     ("one core", targets::one_core),
+    OFFLOAD,
     ("two cores", targets::two_cores),
     ("twice the load", load::target),
     ("the cost model", model::compare),
@@ -43,7 +48,11 @@ const CURVES: &[Step] = &[
 ];
 
 pub fn run(study: &mut Study, options: &Options) -> Result<()> {
-    let steps = [TARGETS, if options.targets_only { &[] } else { CURVES }].concat();
+    let steps = match (options.offload_only, options.targets_only) {
+        (true, _) => vec![OFFLOAD],
+        (_, true) => TARGETS.to_vec(),
+        _ => [TARGETS, CURVES].concat(),
+    };
     let mut progress = Progress::new("in memory", 2 * steps.len());
     for (name, step) in steps {
         for direction in Direction::BOTH {

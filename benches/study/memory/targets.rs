@@ -4,6 +4,7 @@ use anyhow::Result;
 use tightwire_benches::Quartiles;
 use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, Outcome, Payloads, Rig, Workload};
+use tightwire_packet::Transport;
 
 use super::{CURVE_ROUNDS, TARGET_ROUNDS, compare_bursts, max_cores, rates};
 use crate::report::{Axis, Basis, Goal, Study};
@@ -44,6 +45,31 @@ pub fn one_core(study: &mut Study, direction: Direction) -> Result<()> {
         add("1024 flows over one", 0.95, over_one(many_flows)?);
     }
     Ok(())
+}
+
+pub fn offloaded_flows(study: &mut Study, direction: Direction) -> Result<()> {
+    let name = format!("memory-offload-{direction}");
+    let title = format!("One core with masqueraded flows, to {direction}");
+    let mut table = Basis::InMemory.table(&name, &title, Axis::Names("packets"), "Mpps");
+    for (name, transport) in [("UDP", Transport::Udp), ("TCP", Transport::Tcp)] {
+        for len in [48, 1420] {
+            let (packets, plain) = (format!("{name}, {len} B"), Workload::new(direction, &[len]));
+            let one = plain.clone().masqueraded(transport);
+            let cases = [plain, one.clone(), one.with_flows(100_000)];
+            let outcomes = compare_bursts(cases.map(|it| (Threads::SINGLE, it)), TARGET_ROUNDS)?;
+            let rates = Vec::from_iter(outcomes.iter().map(|it| rates(it)));
+            for (series, rates) in ["without rules", "one flow", "100,000 flows"]
+                .iter()
+                .zip(&rates)
+            {
+                table.add(series, packets.clone(), Quartiles::of(rates.clone()));
+            }
+            let measure = format!("{direction} {packets}: 100,000 offloaded flows over one");
+            let ratio = Quartiles::of_ratios(&rates[2], &rates[1]);
+            study.add_target(Basis::InMemory, measure, Goal::AtLeast(0.6), ratio);
+        }
+    }
+    study.publish(&table)
 }
 
 pub fn two_cores(study: &mut Study, direction: Direction) -> Result<()> {

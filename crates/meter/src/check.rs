@@ -7,7 +7,7 @@ use tightwire_dataplane::{BATCH, Frame};
 use tightwire_packet::ethernet;
 use tightwire_protocol::data::{HEADER_LEN, Header};
 
-use crate::network::{HEADERS, RemotePeer, TTL};
+use crate::network::{HEADERS, RemotePeer};
 use crate::workload::PacketSpec;
 use crate::{Direction, Workload};
 
@@ -67,11 +67,11 @@ impl<'a> Checker<'a> {
     }
 
     fn compare(&mut self, packet: &[u8]) -> Result<usize> {
-        let number = packet[HEADERS - ethernet::HEADER_LEN..].first_chunk();
+        let number = packet[self.workload.headers_len()..].first_chunk();
         let number = u32::from_le_bytes(*number.context("a packet is cut short")?) as usize;
         let spec = *self.specs.get(number).context("a packet is damaged")?;
         self.expected.resize(ethernet::HEADER_LEN + spec.len, 0);
-        (self.workload).write_plain(spec, number, TTL - 1, &mut self.expected);
+        (self.workload).write_plain(spec, number, true, &mut self.expected);
         let is_intact = packet.starts_with(&self.expected[ethernet::HEADER_LEN..]);
         ensure!(is_intact, "a packet is damaged");
         let latest = self.latest.insert((spec.prefix, spec.flow), number);

@@ -8,6 +8,7 @@ mod check;
 mod cpus;
 mod model;
 mod network;
+mod offload;
 mod rig;
 mod terms;
 mod threads;

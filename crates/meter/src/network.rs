@@ -3,6 +3,7 @@
 //! The near hosts are behind one router. Sessions are agreed without handshakes.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -11,7 +12,8 @@ use tightwire_dataplane::{
     Forwarding, ForwardingTable, Lanes, NeighbourUse, NextHop, Path, PeerPath, PeerRef, PortId,
     PortRoute, Target, TunnelId, TunnelSetup,
 };
-use tightwire_packet::{Ecn, PrefixTable, UdpTemplate, ethernet};
+use tightwire_packet::checksum::Sum;
+use tightwire_packet::{Ecn, PrefixTable, Transport, Tuple, UdpTemplate, ethernet, tcp};
 use tightwire_protocol::{Command, Endpoint, Instant, PeerId, Session};
 
 use crate::workload::PacketSpec;
@@ -23,11 +25,20 @@ pub(crate) const TTL: u8 = 64;
 pub(crate) const HEADERS: usize = ethernet::HEADER_LEN + 28;
 /// One port serves as both LAN and WAN, which saves frames but no work.
 const PORT: PortId = PortId(0);
-const MAC: ethernet::Mac = [2; 6];
+pub(crate) const DEVICE: u32 = 1;
+pub(crate) const MAC: ethernet::Mac = [2; 6];
 const NEAR_HOSTS: u32 = 0x0a00_0000;
 const FAR_HOSTS: u32 = 0x8000_0000;
 const ENDPOINTS: u32 = 0x6440_0000;
 const LISTEN_PORT: u16 = 51820;
+/// The hosts' ports start above the well-known ones.
+const HOST_PORTS: Range<usize> = 1024..65_536;
+/// The offsets of the protocol and the checksum in an IPv4 header, and that header's length.
+const PROTOCOL: usize = 9;
+const IP_CHECKSUM: usize = 10;
+const IP_LEN: usize = 20;
+const TCP_LEN: usize = 20;
+const TCP_CHECKSUM: usize = 16;
 
 /// A peer's end of its session.
 pub(crate) struct RemotePeer {
@@ -57,7 +68,7 @@ fn key(peer: usize, direction: Direction) -> [u8; 32] {
 }
 
 /// Our socket address and the peer's.
-fn sockets(peer: usize) -> [SocketAddr; 2] {
+pub(crate) fn sockets(peer: usize) -> [SocketAddr; 2] {
     [0, peer as u32 + 1].map(|host| SocketAddr::new(ip(ENDPOINTS + host), LISTEN_PORT))
 }
 
@@ -124,10 +135,10 @@ impl Workload {
         });
         let router = Target::NextHop(NextHop {
             port: PORT,
-            device: 1,
+            device: DEVICE,
             ethernet: ethernet::Header::new(MAC, MAC, true),
             mtu,
-            is_filtered: false,
+            is_filtered: self.offloaded.is_some(),
             usage: NeighbourUse::default(),
         });
         let far = (self.networks()).map(|(net, peer)| (net, self.tunnel_of(peer).0.into()));
@@ -156,10 +167,10 @@ impl Workload {
             keeps_source: true,
             path: Path::Port(PortRoute {
                 port: PORT,
-                device: 1,
+                device: DEVICE,
                 template: template(ours, theirs, TTL),
                 mtu: 1600,
-                is_filtered: false,
+                is_filtered: self.offloaded.is_some(),
                 is_translated: false,
             }),
         };
@@ -176,16 +187,82 @@ impl Workload {
         lanes.command(id, Command::Install(session));
     }
 
-    /// Fills an Ethernet frame with a plain packet, whose payload starts with its number.
-    pub(crate) fn write_plain(&self, spec: PacketSpec, number: usize, ttl: u8, frame: &mut [u8]) {
-        let flow = spec.flow as u32;
-        let near = SocketAddr::new(ip(NEAR_HOSTS + 1 + flow), 1024 + flow as u16);
-        let far = SocketAddr::new(ip(far_network(spec.prefix) + 1 + flow % 250), 443);
-        let template = match self.direction {
-            Direction::Encrypt => template(near, far, ttl),
-            Direction::Decrypt => template(far, near, ttl),
+    /// The tuples with which a flow's packets arrive: those from the far host, and the answers.
+    pub(crate) fn tuples(&self, prefix: usize, flow: usize) -> [Tuple; 2] {
+        let socket = |address, number: usize| {
+            let port = HOST_PORTS.start + number % HOST_PORTS.len();
+            SocketAddr::new(ip(address), port as u16)
         };
-        frame[HEADERS..].fill(number as u8);
-        template.write(frame, &(number as u32).to_le_bytes(), Ecn::NotEct, 0);
+        let original = Tuple {
+            transport: self.offloaded.unwrap_or(Transport::Udp),
+            source: SocketAddr::new(ip(far_network(prefix) + 1 + flow as u32 % 250), 443),
+            destination: socket(NEAR_HOSTS + 1 + flow as u32, flow),
+        };
+        let source = match self.offloaded {
+            Some(_) => socket(NEAR_HOSTS, prefix + flow),
+            None => original.source,
+        };
+        [original, Tuple { source, ..original }.inverse()]
     }
+
+    /// The length of a plain packet's IP and transport headers.
+    pub(crate) fn headers_len(&self) -> usize {
+        match self.offloaded {
+            Some(Transport::Tcp) => IP_LEN + TCP_LEN,
+            _ => HEADERS - ethernet::HEADER_LEN,
+        }
+    }
+
+    /// Fills an Ethernet frame with a plain packet, as it arrives or as it should leave.
+    pub(crate) fn write_plain(
+        &self,
+        spec: PacketSpec,
+        number: usize,
+        is_forwarded: bool,
+        frame: &mut [u8],
+    ) {
+        let [original, reply] = self.tuples(spec.prefix, spec.flow);
+        let tuple = match (self.direction, is_forwarded) {
+            (Direction::Encrypt, false) => reply,
+            (Direction::Encrypt, true) => original.inverse(),
+            (Direction::Decrypt, false) => original,
+            (Direction::Decrypt, true) => reply.inverse(),
+        };
+        write_packet(
+            tuple,
+            TTL - u8::from(is_forwarded),
+            spec.sequence,
+            number,
+            frame,
+        );
+    }
+}
+
+/// Fills an Ethernet frame with a packet whose payload starts with its number.
+pub(crate) fn write_packet(tuple: Tuple, ttl: u8, sequence: u32, number: usize, frame: &mut [u8]) {
+    let (from, to, prefix) = (
+        tuple.source,
+        tuple.destination,
+        (number as u32).to_le_bytes(),
+    );
+    frame[HEADERS..].fill(number as u8);
+    template(from, to, ttl).write(frame, &prefix, Ecn::NotEct, 0);
+    if tuple.transport == Transport::Udp {
+        return;
+    }
+    // The datagram becomes a segment with the same ports, which acknowledges nothing new.
+    let (ip, segment) = frame[ethernet::HEADER_LEN..].split_at_mut(IP_LEN);
+    ip[PROTOCOL] = Transport::Tcp as u8;
+    set_checksum(ip, IP_CHECKSUM, Sum::default());
+    segment[4..8].copy_from_slice(&sequence.to_be_bytes());
+    segment[8..TCP_LEN].copy_from_slice(&[0, 0, 0, 0, 0x50, tcp::ACK, 0xff, 0xff, 0, 0, 0, 0]);
+    segment[TCP_LEN..][..prefix.len()].copy_from_slice(&prefix);
+    let pseudo_header = Sum::pseudo_header(from.ip(), to.ip(), ip[PROTOCOL], segment.len() as u16);
+    set_checksum(segment, TCP_CHECKSUM, pseudo_header);
+}
+
+fn set_checksum(bytes: &mut [u8], field: usize, start: Sum) {
+    bytes[field..][..2].fill(0);
+    let checksum = (start + Sum::of(bytes)).checksum();
+    bytes[field..][..2].copy_from_slice(&checksum);
 }

@@ -4,20 +4,20 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{self, Duration};
 
-use anyhow::{Result, ensure};
-use rand::SeedableRng;
+use anyhow::{Context, Result, ensure};
 use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use tightwire_crypto::{Cipher, Job, TAG_LEN};
 use tightwire_dataplane::geometry::{FRAME_SIZE, RX_RING, umem_frames};
 use tightwire_dataplane::{
     BATCH, Engine, Frame, Ingress, Ownership, Pools, RxPacket, Threads, TxQueue, Update,
 };
-use tightwire_packet::ethernet;
+use tightwire_packet::{Transport, ethernet};
 use tightwire_protocol::Instant;
 use tightwire_protocol::data::{HEADER_LEN, Header, padded_len};
 
 use crate::check::Checker;
-use crate::network::{HEADERS, MTU, RemotePeer, TTL, local_index, write_outer};
+use crate::network::{HEADERS, MTU, RemotePeer, TTL, local_index, write_outer, write_packet};
 use crate::threads::{Burst, Timeline};
 use crate::wire::Wire;
 use crate::workload::PacketSpec;
@@ -28,6 +28,7 @@ use crate::{Direction, Workload};
 pub const BURST: usize = 4 * RX_RING;
 /// Time for three of the balancer's plans, on the engine's clock, which runs only during bursts.
 const BALANCING: Duration = Duration::from_millis(320);
+const OFFLOADED: Ingress = Ingress::PortOffloaded { virtual_nic: false };
 
 /// What became of one burst.
 pub struct Outcome {
@@ -73,6 +74,8 @@ pub struct Rig {
     remote_peers: Vec<RemotePeer>,
     /// The packets of the current burst.
     specs: Vec<PacketSpec>,
+    /// The packets drawn so far. As TCP's sequence number, this advances in every flow.
+    drawn: u32,
     now: Instant,
     random: StdRng,
     cipher: Cipher,
@@ -100,12 +103,16 @@ impl Rig {
             queues,
             remote_peers: (0..workload.peers).map(RemotePeer::new).collect(),
             specs: Vec::new(),
+            drawn: 0,
             now: Instant::default(),
             random: StdRng::seed_from_u64(1),
             cipher: Cipher::new(),
             workload,
         };
         rig.connect();
+        if rig.workload.offloaded.is_some() {
+            rig.offload()?;
+        }
         let may_move = threads.ownership == Ownership::Balanced && queues > 1;
         let settled = rig.now + BALANCING * u32::from(may_move && rig.workload.peers > 1);
         for _ in 0..4 {
@@ -171,6 +178,38 @@ impl Rig {
         }
     }
 
+    /// Offloads all flows, and lets the lanes learn the windows of TCP.
+    fn offload(&mut self) -> Result<()> {
+        let writer =
+            (self.engine.handle).take_flow_writer(self.random.random(), Waker::noop().clone());
+        let mut writer = writer.context("the flow table has a writer already")?;
+        let flows = self.workload.offload(&mut writer)?;
+        if self.workload.offloaded != Some(Transport::Tcp) {
+            return Ok(());
+        }
+        for flows in flows.chunks(BATCH) {
+            let wire = self.engine.lanes[0].ports_and_pools().0;
+            for &(_, tunnel, [original, reply]) in flows {
+                // The segments from the far host need no peer, because the tracker comes first.
+                for tuple in [original, reply, original] {
+                    let mut frame = wire.fill.pop_front().context("the fill ring is empty")?;
+                    frame.grow_back(ethernet::HEADER_LEN + self.workload.lengths[0]);
+                    write_packet(tuple, TTL, 0, 0, &mut frame);
+                    let ingress = OFFLOADED;
+                    wire.ring.push_back(RxPacket {
+                        frame,
+                        tunnel,
+                        ingress,
+                    });
+                }
+            }
+            self.settle();
+        }
+        let are_guarded = flows.iter().all(|it| writer.tcp_progress(it.0).is_guarded);
+        ensure!(are_guarded, "the lanes do not track every connection");
+        Ok(())
+    }
+
     /// Plays the control thread, and polls all threads until they are idle. Keepalives go nowhere.
     fn settle(&mut self) {
         let Engine {
@@ -220,9 +259,10 @@ impl Rig {
     /// Draws a burst, and puts it into the queues.
     fn offer(&mut self, gap: Option<f64>) {
         let workload = &self.workload;
-        self.specs = (0..BURST)
-            .map(|_| workload.random_packet(&mut self.random))
+        self.specs = (self.drawn..self.drawn + BURST as u32)
+            .map(|sequence| workload.random_packet(&mut self.random, sequence))
             .collect();
+        self.drawn += BURST as u32;
         let mut frames = Vec::new();
         for (number, &spec) in self.specs.iter().enumerate() {
             let lane = &mut self.engine.lanes[workload.queue(spec, self.queues)];
@@ -232,10 +272,11 @@ impl Rig {
             let is_sealed = workload.direction == Direction::Decrypt;
             let start = usize::from(is_sealed) * (HEADERS + HEADER_LEN - ethernet::HEADER_LEN);
             frame.grow_back(start + ethernet::HEADER_LEN + spec.len);
-            workload.write_plain(spec, number, TTL, &mut frame[start..]);
+            workload.write_plain(spec, number, false, &mut frame[start..]);
             frames.push(frame);
         }
         let ingress = match workload.direction {
+            Direction::Encrypt if workload.offloaded.is_some() => OFFLOADED,
             Direction::Encrypt => Ingress::PortPlain { virtual_nic: false },
             Direction::Decrypt => {
                 self.seal(&mut frames);
@@ -332,6 +373,18 @@ mod tests {
                 .unwrap();
             assert_eq!(outcome.delivered, BURST);
             assert!(outcome.busy.iter().all(|busy| !busy.is_zero()));
+        }
+    }
+
+    #[test]
+    fn offloaded_flows_are_translated_each_way() {
+        for direction in Direction::BOTH {
+            for transport in [Transport::Udp, Transport::Tcp] {
+                let workload = Workload::new(direction, &IMIX).with_peers(3, 6);
+                let workload = workload.with_flows(200).masqueraded(transport);
+                let outcome = Rig::new(Threads::SINGLE, workload).unwrap().burst();
+                assert_eq!(outcome.unwrap().delivered, BURST);
+            }
         }
     }
 

@@ -6,6 +6,7 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde::Serialize;
+use tightwire_packet::Transport;
 
 /// Short, medium and full IP packets, in the ratio 7:4:1.
 pub const IMIX: [usize; 12] = [48, 48, 48, 48, 48, 48, 48, 576, 576, 576, 576, 1420];
@@ -47,6 +48,9 @@ pub struct Workload {
     pub heavy_share: f64,
     /// The queues of each port. By default there is one for each lane.
     pub queues: Option<usize>,
+    /// The protocol of the flows, if the host has rules. Each flow is then offloaded, and its far
+    /// host masqueraded. TCP needs lengths from 44.
+    pub offloaded: Option<Transport>,
 }
 
 /// One packet of a workload.
@@ -56,6 +60,8 @@ pub(crate) struct PacketSpec {
     pub prefix: usize,
     pub peer: usize,
     pub flow: usize,
+    /// TCP's sequence number.
+    pub sequence: u32,
 }
 
 impl Workload {
@@ -70,11 +76,17 @@ impl Workload {
             prefixes: 1,
             heavy_share: 0.0,
             queues: None,
+            offloaded: None,
         }
     }
 
     pub fn with_flows(self, flows: usize) -> Self {
         Self { flows, ..self }
+    }
+
+    pub fn masqueraded(self, transport: Transport) -> Self {
+        let offloaded = Some(transport);
+        Self { offloaded, ..self }
     }
 
     /// Each tunnel has one peer and one prefix.
@@ -93,7 +105,7 @@ impl Workload {
         }
     }
 
-    pub(crate) fn random_packet(&self, random: &mut StdRng) -> PacketSpec {
+    pub(crate) fn random_packet(&self, random: &mut StdRng, sequence: u32) -> PacketSpec {
         let prefix = match random.random_bool(self.heavy_share) {
             true => 0,
             false => random.random_range(0..self.prefixes),
@@ -103,6 +115,7 @@ impl Workload {
             prefix,
             peer: prefix % self.peers,
             flow: random.random_range(0..self.flows),
+            sequence,
         }
     }
 
