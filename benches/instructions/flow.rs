@@ -4,7 +4,7 @@
 //! a whole burst in its queue, so the batches and the number of ACKs do not depend on the host.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -19,11 +19,13 @@ use tightwire_sys::sockopt;
 use tightwire_tests::traffic::{Pipe, Tap, connect, pattern};
 use tightwire_tests::{TIMEOUT, Tunnel, wait_for};
 
-use crate::setup::Setup;
+use crate::setup::{Rules, Setup};
 
 /// The packets of a burst. They fit into a tap's queue and into the NIC's receive ring.
 pub const BURST: usize = 512;
 const BURSTS: usize = 25;
+const WARM_UP_ROUNDS: usize = 8;
+const WARM_UP_PACKETS: u64 = 32;
 /// The TCP header has the timestamp option.
 const IP_AND_TCP: usize = 20 + 32;
 /// Time for the guest to go idle after its last packet, and for the far gateway to forward the ACKs.
@@ -59,7 +61,8 @@ pub struct Flow<'a, 'b> {
 }
 
 enum Sockets {
-    Udp(Pipe),
+    /// The sender addresses the receiver as NAT shows it.
+    Udp(Pipe, SocketAddr),
     /// The sender and the receiver.
     Tcp(TcpStream, TcpStream),
 }
@@ -77,24 +80,18 @@ impl<'a, 'b> Flow<'a, 'b> {
         setup.guest.qmp("cont")?;
         // This flushes out the FINs and ACKs of the last flow, which the captures would count.
         (0..2).try_for_each(|_| setup.network.ping())?;
-        let (from, to) = setup.network.hosts(direction);
         let (packet, headers) = match traffic {
             Traffic::Udp64 => (64 - ethernet::HEADER_LEN, IP_AND_UDP),
             Traffic::Udp1434 => (Tunnel::MTU, IP_AND_UDP),
             Traffic::Tcp => (Tunnel::MTU, IP_AND_TCP),
         };
-        let sockets = if traffic == Traffic::Tcp {
-            let (sender, mut receiver) = connect(&from, &to)?;
-            // The SYN cannot announce a window above 64 KiB, but this segment does.
-            receiver.write_all(b"hello")?;
-            (&sender).read_exact(&mut [0; 5])?;
+        let mut sockets = Sockets::open(setup, direction, traffic)?;
+        sockets.warm_up(setup, direction)?;
+        if let Sockets::Tcp(_, receiver) = &sockets {
             // Below this mark Linux acknowledges every second segment, whatever its window is.
             let mark = (2 * BURST * packet) as libc::c_int;
-            sockopt::set(&receiver, libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark)?;
-            Sockets::Tcp(sender, receiver)
-        } else {
-            Sockets::Udp(Pipe::open(&from, &to)?)
-        };
+            sockopt::set(receiver, libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark)?;
+        }
         let lan = Capture {
             tap: Tap::open(&setup.network.lan_tap)?,
             headers,
@@ -140,10 +137,7 @@ impl<'a, 'b> Flow<'a, 'b> {
         self.sent += BURST;
         guest.qmp("stop")?;
         let start = guest.instructions()?;
-        match &mut self.sockets {
-            Sockets::Udp(pipe) => payloads.iter().try_for_each(|it| pipe.send(it))?,
-            Sockets::Tcp(sender, _) => sender.write_all(&payloads.concat())?,
-        }
+        self.sockets.send(&payloads)?;
         self.ingress.wait_for_burst("entered")?;
         thread::sleep(SETTLING_TIME);
 
@@ -162,17 +156,83 @@ impl<'a, 'b> Flow<'a, 'b> {
             wait_for("a burst to arrive", is_complete)?;
         }
         for (number, expected) in payloads.into_iter().enumerate() {
-            let mut arrived = vec![0; self.length];
-            match &mut self.sockets {
-                Sockets::Udp(pipe) => arrived = pipe.receive(TIMEOUT)?.unwrap_or_default(),
-                Sockets::Tcp(_, receiver) => receiver.read_exact(&mut arrived)?,
-            }
             ensure!(
-                arrived == expected,
+                self.sockets.receive(self.length)? == expected,
                 "packet {number} of a burst was lost, damaged or overtaken"
             );
         }
         Ok(end - start)
+    }
+}
+
+impl Sockets {
+    /// The host behind the tunnel opens every flow, so that masquerade translates it.
+    fn open(setup: &Setup, direction: Direction, traffic: Traffic) -> Result<Self> {
+        let (client, server) = setup.network.hosts();
+        let (sockets, seen_client) = if traffic == Traffic::Tcp {
+            let (client, server) = connect(&client, &server)?;
+            let seen_client = server.peer_addr()?;
+            let (sender, mut receiver) = match direction {
+                Direction::Encrypt => (server, client),
+                Direction::Decrypt => (client, server),
+            };
+            // The SYN cannot announce a window above 64 KiB, but this segment does.
+            receiver.write_all(b"hello")?;
+            (&sender).read_exact(&mut [0; 5])?;
+            (Self::Tcp(sender, receiver), seen_client)
+        } else {
+            let (client, server) = (client.udp_socket()?, server.udp_socket()?);
+            client.send_to(b"hello", server.local_addr()?)?;
+            let (_, seen_client) = server.recv_from(&mut [0; 5])?;
+            let (to, source, sink) = match direction {
+                Direction::Encrypt => (seen_client, server, client),
+                Direction::Decrypt => (server.local_addr()?, client, server),
+            };
+            (Self::Udp(Pipe { source, sink }, to), seen_client)
+        };
+        ensure!(
+            (seen_client.ip() != client.address) == (setup.scenario.rules == Rules::Nat),
+            "the server sees the client as {seen_client}"
+        );
+        Ok(sockets)
+    }
+
+    /// Sends single packets until they take the scenario's path, which behind rules means that the
+    /// flow has been offloaded. In a burst, the change of path would reorder packets.
+    fn warm_up(&mut self, setup: &mut Setup, direction: Direction) -> Result<()> {
+        let mut outcome = Ok(());
+        for _ in 0..WARM_UP_ROUNDS {
+            for _ in 0..WARM_UP_PACKETS {
+                self.send(&[b"warm"])?;
+                ensure!(self.receive(4)? == b"warm", "a packet was lost or damaged");
+                thread::sleep(SETTLING_TIME);
+            }
+            outcome = setup.check_path(direction, WARM_UP_PACKETS);
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    fn send(&mut self, payloads: &[&[u8]]) -> Result<()> {
+        match self {
+            Self::Udp(pipe, to) => {
+                (payloads.iter()).try_for_each(|it| pipe.source.send_to(it, *to).map(drop))?
+            }
+            Self::Tcp(sender, _) => sender.write_all(&payloads.concat())?,
+        }
+        Ok(())
+    }
+
+    /// Returns the next datagram, or the next `length` bytes.
+    fn receive(&mut self, length: usize) -> Result<Vec<u8>> {
+        let mut arrived = vec![0; length];
+        match self {
+            Self::Udp(pipe, _) => arrived = pipe.receive(TIMEOUT)?.unwrap_or_default(),
+            Self::Tcp(_, receiver) => receiver.read_exact(&mut arrived)?,
+        }
+        Ok(arrived)
     }
 }
 

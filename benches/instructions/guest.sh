@@ -7,13 +7,6 @@ set_up() {
         ip address add "$5" dev "$wan" && ip link set "$wan" up
 }
 
-# These are the PostUp rules of a typical wg-quick server. They make Linux track the measured flows,
-# but translate none of them.
-add_rules() {
-    iptables -A FORWARD -i "$tunnel" -j ACCEPT && iptables -A FORWARD -o "$tunnel" -j ACCEPT &&
-        iptables -t nat -A POSTROUTING -o "$wan" -j MASQUERADE
-}
-
 # Argument: the far LAN's prefix
 start_kernel() {
     ip link add "$tunnel" type wireguard && wg setconf "$tunnel" /results/tunnel &&

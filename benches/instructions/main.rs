@@ -182,17 +182,34 @@ impl Options {
                 };
             let cells = counts.iter().copied().enumerate().map(cell);
             lines.push(self.label(*scenario).into_iter().chain(cells).collect());
+            let is_without_rules = |other: &Scenario| {
+                let Scenario { nic, contender, .. } = *scenario;
+                (other.nic, other.contender, other.rules) == (nic, contender, Rules::None)
+            };
+            let without_rules = rows.iter().find(|row| is_without_rules(&row.0));
             match scenario.contender {
                 Contender::Kernel => kernel = counts,
-                Contender::Tightwire { binary: 0, .. } => ours = counts,
+                Contender::Tightwire { binary: 0, .. } => {
+                    ours = counts;
+                    if let (Rules::Nat, Some((_, other))) = (scenario.rules, without_rules) {
+                        lines.push(changes("against Tightwire without rules", ours, other));
+                    }
+                }
                 Contender::Tightwire { .. } => {
-                    let ratios = ours.iter().zip(counts).map(|(ours, other)| ours / other);
-                    let changes = ratios.map(|ratio| format!("{:+.1}%", (ratio - 1.0) * 100.0));
-                    let label = ["", "Tightwire against that binary"].map(String::from);
-                    lines.push(label.into_iter().chain(changes).collect());
+                    lines.push(changes("Tightwire against that binary", ours, counts));
                 }
             }
         }
         markdown(&lines)
     }
+}
+
+/// A row that says by how much our counts exceed the others.
+fn changes(label: &str, ours: &[f64], others: &[f64]) -> Vec<String> {
+    let ratios = ours.iter().zip(others).map(|(ours, other)| ours / other);
+    let changes = ratios.map(|ratio| format!("{:+.1}%", (ratio - 1.0) * 100.0));
+    ["".into(), label.into()]
+        .into_iter()
+        .chain(changes)
+        .collect()
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use ipnet::IpNet;
+use tightwire_benches::firewall::stateful_firewall;
 use tightwire_tests::network::Family::V4;
 use tightwire_tests::network::{Host, Link, Namespace, Site, Veth};
 use tightwire_tests::traffic::Pipe;
@@ -41,11 +42,11 @@ pub struct Scenario {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Rules {
     None,
-    /// Two FORWARD accepts and a MASQUERADE
+    /// A stateful firewall, and masquerade for the measured flows
     Nat,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
     Kernel,
     /// Binary 0 is the one under test, and the binaries of `--against` follow.
@@ -103,12 +104,9 @@ impl Network {
         Pipe::open(&far, &self.near)?.carry(b"hello")
     }
 
-    /// The sender and the receiver.
-    pub fn hosts(&self, direction: Direction) -> (Host, Host) {
-        match direction {
-            Direction::Encrypt => (self.near.clone(), self.far.host(V4)),
-            Direction::Decrypt => (self.far.host(V4), self.near.clone()),
-        }
+    /// The client, which is behind the tunnel, and the server.
+    pub fn hosts(&self) -> (Host, Host) {
+        (self.far.host(V4), self.near.clone())
     }
 }
 
@@ -117,7 +115,7 @@ pub struct Setup<'a> {
     pub guest: &'a mut Guest,
     pub network: &'a Network,
     pub far_gateway: Gateway,
-    scenario: Scenario,
+    pub scenario: Scenario,
     /// Tightwire's status at the last check. Kernel WireGuard has none.
     status: Option<Status>,
 }
@@ -148,7 +146,9 @@ impl<'a> Setup<'a> {
             "set_up {name} {lan} {GUEST_LAN} {wan} {wan_address}"
         ))?;
         if scenario.rules == Rules::Nat {
-            guest.run("add_rules")?;
+            let rules = stateful_firewall(lan, tunnel.listen_port);
+            fs::write(guest.shared_file("rules"), rules)?;
+            guest.run("nft -f /results/rules")?;
         }
         let config = guest.shared_file("tunnel");
         if let Contender::Tightwire { binary, xdp } = scenario.contender {
@@ -188,13 +188,9 @@ impl<'a> Setup<'a> {
             return Ok(());
         };
         let after = self.status.insert(read_status(self.guest)?);
-        let path = match (
-            self.scenario.rules,
-            self.scenario.nic,
-            self.scenario.contender,
-        ) {
-            (Rules::None, Nic::ZeroCopy, _) => "zero-copy",
-            (Rules::None, _, Contender::Tightwire { xdp: Xdp::Copy, .. }) => "copy",
+        let path = match (self.scenario.nic, self.scenario.contender) {
+            (Nic::ZeroCopy, _) => "zero-copy",
+            (_, Contender::Tightwire { xdp: Xdp::Copy, .. }) => "copy",
             _ => "kernel",
         };
         for port in self.scenario.nic.ports() {

@@ -1,5 +1,6 @@
-//! What the benchmarks share: statistics, progress, tables and command-line helpers.
+//! What the benchmarks share: statistics, progress, tables, rules and command-line helpers.
 
+pub mod firewall;
 mod progress;
 mod quartiles;
 mod ratios;

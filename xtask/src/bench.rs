@@ -63,7 +63,7 @@ fn study(arguments: &[String]) -> Result<()> {
     if !needs_network(arguments) {
         return cargo(STUDY).args(arguments).run();
     }
-    packages::install(&[packages::TESTBED])?;
+    packages::install(&[packages::TESTBED, &["nftables"]])?;
     peers::install()?;
     let mut study = cargo_as_root(STUDY)?;
     study.env("TIGHTWIRE_BINARY", build_release()?);

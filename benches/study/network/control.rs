@@ -14,7 +14,7 @@ use tightwire_tests::network::Namespace;
 use tightwire_tests::wait_up_to;
 
 use super::contender::{Contender, Scenario, Secrets, Variant};
-use super::load::Flood;
+use super::load::{Flood, Protocol};
 use super::side::{Mac, Side};
 
 const PORT: u16 = 5100;
@@ -40,6 +40,10 @@ pub enum Request {
     EndToEnd(Duration),
     /// Measures one TCP connection. The answer is in bits a second.
     Tcp(Duration),
+    /// Opens short TCP connections from the far host. The answer is in connections a second.
+    Connections(Duration),
+    /// Keeps long flows going from the far host. The answer is a `Losses`.
+    LongFlows(Protocol, Duration),
     /// Stops the far gateway.
     Stop,
     Goodbye,

@@ -1,14 +1,15 @@
 //! The measured gateway's side of the network, which directs the trials.
 
-use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use tightwire_benches::firewall;
 use tightwire_tests::network::{Cabling, LAN, Link, Namespace, Veth, WAN};
 
 use super::contender::{Contender, Node, Running, Scenario, Secrets, Variant};
 use super::control::{Connection, Request, Welcome};
-use super::load::{EndToEnd, Flood, FloodResult, FloodSpec, LoadNetwork};
+use super::load::{EndToEnd, Flood, FloodResult, FloodSpec, LoadNetwork, Losses, Protocol};
 use super::side::Side;
 use crate::report::Basis;
 
@@ -38,6 +39,7 @@ pub struct Rig {
     /// The duration of each measurement.
     duration: Duration,
     is_coalescing: bool,
+    has_firewall: bool,
 }
 
 /// One variant's trial, during which both gateways run.
@@ -127,7 +129,19 @@ impl Rig {
             mtu,
             duration,
             is_coalescing: false,
+            has_firewall: false,
         })
+    }
+
+    /// Puts every contender behind a stateful firewall, which masquerades the far host.
+    pub fn behind_firewall(mut self) -> Result<Self> {
+        let lan = &self.node.ports[0];
+        let rules = firewall::stateful_firewall(lan.name(), Side::Near.endpoint().port());
+        lan.namespace().run("nft", [rules])?.success()?;
+        // The closed connections of many trials would otherwise fill conntrack's table.
+        (lan.namespace()).sysctl("netfilter/nf_conntrack_tcp_timeout_time_wait", "1")?;
+        self.has_firewall = true;
+        Ok(self)
     }
 
     /// Starts both gateways afresh, connects them, measures, and stops them.
@@ -199,6 +213,7 @@ impl Trial<'_> {
             spec,
             duration: self.rig.duration,
             is_tunnel: self.variant.contender().is_tunnel(),
+            is_masqueraded: self.rig.has_firewall,
             sealed_messages: (self.last_offered * seconds * SEALED_MARGIN) as usize,
         }))?;
         if spec.pace.is_none() {
@@ -216,6 +231,31 @@ impl Trial<'_> {
     pub fn tcp_rate(&mut self) -> Result<f64> {
         self.rig.coalesce(false)?;
         (self.rig.load).request(&Request::Tcp(self.rig.duration * BULK_FACTOR))
+    }
+
+    /// The short TCP connections a second.
+    pub fn connection_rate(&mut self) -> Result<f64> {
+        (self.rig.load).request(&Request::Connections(self.rig.duration * BULK_FACTOR))
+    }
+
+    /// Runs long flows for `seconds`, and adds a rule in the middle of each second.
+    pub fn long_flows_under_changes(&mut self, protocol: Protocol, seconds: u8) -> Result<Losses> {
+        let (gateway, start) = (self.rig.node.ports[0].namespace(), Instant::now());
+        let change = || {
+            (0..seconds).try_for_each(|second| {
+                let due = Duration::from_secs_f64(f64::from(second) + 0.5);
+                thread::sleep(due.saturating_sub(start.elapsed()));
+                let ban = gateway.run("nft", [firewall::ban(second)])?;
+                ban.success().map(drop)
+            })
+        };
+        let request = Request::LongFlows(protocol, Duration::from_secs(seconds.into()));
+        thread::scope(|scope| {
+            let changes = scope.spawn(change);
+            let losses = self.rig.load.request(&request);
+            (changes.join()).unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+            losses
+        })
     }
 }
 

@@ -9,8 +9,8 @@ use tightwire_benches::name_of;
 use tightwire_protocol::PrivateKey;
 use tightwire_tests::network::{Link, Namespace};
 use tightwire_tests::{
-    Dataplane, Gateway, Implementation, Ipsec, IpsecEnd, Packets, Peer, Stock, Tunnel, TunnelName,
-    machine,
+    Dataplane, Gateway, Implementation, Ipsec, IpsecEnd, Packets, Peer, Status, Stock, Tunnel,
+    TunnelName, machine,
 };
 
 use super::floor::Floor;
@@ -36,11 +36,13 @@ pub enum Scenario {
     EndToEnd,
     /// Like `EndToEnd`, but the far gateway has many peers, and masquerades them on its LAN.
     Hub,
+    /// Like `EndToEnd`, but a far Tightwire takes the kernel path, whatever the near one does.
+    NearOnly,
 }
 
 impl Scenario {
     pub fn is_end_to_end(self) -> bool {
-        matches!(self, Self::EndToEnd | Self::Hub)
+        matches!(self, Self::EndToEnd | Self::Hub | Self::NearOnly)
     }
 }
 
@@ -65,6 +67,8 @@ pub struct Node {
 /// A running contender. Dropping it kills the contender, but only `stop` removes its routes.
 pub struct Running {
     pub tightwire: Option<Gateway>,
+    /// The packets that may have taken the kernel path, beyond a hundredth of all.
+    allowed_kernel_packets: u64,
     scraper: Option<Scraper>,
     other: Option<Box<dyn Any>>,
     namespace: Namespace,
@@ -136,7 +140,7 @@ impl Node {
         let (side, mtu, cpus) = (self.side, self.mtu()?, machine::cpus()?);
         let only_answers = side == Side::Far && !scenario.is_end_to_end();
         let cpus = match scenario {
-            Scenario::EndToEnd | Scenario::Hub => &cpus[..],
+            Scenario::EndToEnd | Scenario::Hub | Scenario::NearOnly => &cpus[..],
             _ if only_answers => &cpus[..1],
             Scenario::OneCore => &cpus[1..2],
             Scenario::SpareCores => &cpus[1..],
@@ -158,7 +162,10 @@ impl Node {
             Contender::Tightwire => {
                 tunnel.options.push(format!("mtu = {mtu}"));
                 let binary = crate::network::binary()?;
-                let dataplane = self.dataplane(variant, only_answers)?;
+                let dataplane = match (side, scenario) {
+                    (Side::Far, Scenario::NearOnly) => Dataplane::KERNEL,
+                    _ => self.dataplane(variant, only_answers)?,
+                };
                 tightwire = Some(Gateway::start(binary, &namespace, &[tunnel], dataplane)?);
                 Box::new(())
             }
@@ -189,6 +196,7 @@ impl Node {
         let is_scraped = variant == Variant::Scraped && !only_answers;
         Ok(Running {
             tightwire,
+            allowed_kernel_packets: FIRST_PACKETS,
             scraper: is_scraped.then(|| Scraper::start(namespace.clone())),
             other: Some(other),
             namespace,
@@ -238,18 +246,36 @@ impl Node {
 }
 
 impl Running {
-    /// Restores the namespace. Fails if Tightwire's packets did not take the fast path.
+    /// Allows the kernel path for all packets so far, and returns Tightwire's status.
+    pub fn allow_kernel_path_so_far(&mut self) -> Result<Option<Status>> {
+        let status = self.tightwire.as_ref().map(Gateway::status).transpose()?;
+        if let Some(status) = &status {
+            self.allowed_kernel_packets = status.packets.kernel.total() + FIRST_PACKETS;
+        }
+        Ok(status)
+    }
+
+    /// Fails if Tightwire's packets did not take the fast path.
+    pub fn check_path(&self) -> Result<()> {
+        let Some(gateway) = &self.tightwire else {
+            return Ok(());
+        };
+        let status = gateway.status()?;
+        let Packets { fast, kernel } = status.packets;
+        ensure!(
+            status.ports.iter().all(|port| port.kernel_path_chosen)
+                || kernel.total() <= fast.total() / 100 + self.allowed_kernel_packets,
+            "the packets did not take the fast path\n{}",
+            gateway.report()
+        );
+        Ok(())
+    }
+
+    /// Checks the path, and restores the namespace.
     pub fn stop(mut self) -> Result<()> {
         self.scraper.take().map_or(Ok(()), Scraper::finish)?;
+        self.check_path()?;
         if let Some(mut gateway) = self.tightwire.take() {
-            let status = gateway.status()?;
-            let Packets { fast, kernel } = status.packets;
-            ensure!(
-                status.ports.iter().all(|port| port.kernel_path_chosen)
-                    || kernel.total() <= fast.total() / 100 + FIRST_PACKETS,
-                "the packets did not take the fast path\n{}",
-                gateway.report()
-            );
             gateway.command(&["down", self.name.as_str()])?.success()?;
             gateway.process().finish()?;
         }

@@ -3,6 +3,7 @@
 mod best_path;
 mod bulk;
 mod end_to_end;
+mod firewall;
 mod footprint;
 mod idle;
 mod many_peers;
@@ -35,6 +36,12 @@ pub enum Experiment {
     Bulk,
     /// One core on wires, `xdp = "auto"` beside `"copy"`
     BestPath,
+    /// One core behind masquerade and a stateful firewall, with default settings
+    Firewall,
+    /// Short TCP connections a second behind those rules, beside the kernel path alone
+    Connections,
+    /// The share of fast packets, and losses, while one of those rules changes every second
+    RuleChanges,
     /// CPU time and memory without traffic
     Idle,
     /// Memory with many queues, the kernel's share too
@@ -85,6 +92,9 @@ pub fn on_own_rigs(study: &mut Study, contenders: &[Contender], options: &Option
         .try_for_each(|experiment| match experiment {
             Experiment::Bulk => bulk::run(study, contenders, seconds, rounds),
             Experiment::BestPath => best_path::run(study, seconds, 3 * rounds),
+            Experiment::Firewall => firewall::one_core(study, contenders, seconds, 2 * rounds),
+            Experiment::Connections => firewall::connections(study, seconds, 3 * rounds),
+            Experiment::RuleChanges => firewall::rule_changes(study, seconds, rounds.div_ceil(2)),
             Experiment::Footprint => footprint::run(study),
             // A round of these experiments takes many seconds, so they get fewer.
             Experiment::Hostile => many_peers::hostile::run(study, contenders, rounds.div_ceil(5)),

@@ -54,6 +54,8 @@ pub struct Flood {
     pub spec: FloodSpec,
     pub duration: Duration,
     pub is_tunnel: bool,
+    /// The gateway masquerades the far host.
+    pub is_masqueraded: bool,
     /// The number of messages to prepare for a flood to decrypt.
     pub sealed_messages: usize,
 }

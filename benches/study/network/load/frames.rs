@@ -4,11 +4,12 @@ use std::net::{SocketAddr, UdpSocket};
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tightwire_benches::IP_AND_UDP;
 use tightwire_packet::ethernet;
 use tightwire_protocol::data::{self, padded_len};
 use tightwire_tests::TIMEOUT;
+use tightwire_tests::network::Host;
 use tightwire_tests::traffic::{UdpFrame, pattern};
 use tightwire_tests::{RawPeer, UdpPath};
 
@@ -24,6 +25,8 @@ const MAX_SEALED_BYTES: usize = 1 << 30;
 pub struct Frames {
     /// The destination and source MAC address.
     macs: [Mac; 2],
+    /// Where the near host's plaintext goes.
+    destination: SocketAddr,
     frames: Vec<Vec<u8>>,
     /// Plaintext frames repeat. Sealed messages cannot, because of the replay check.
     repeats: bool,
@@ -33,13 +36,31 @@ impl Frames {
     /// Plaintext from the near host to the far host. The flows differ in their source port, and
     /// alternate.
     pub fn plain(macs: [Mac; 2], spec: &FloodSpec) -> Self {
+        Self::plain_to(macs, spec, discard(Side::Far))
+    }
+
+    /// Like [`Self::plain`], but the far host opens the flow, and NAT has to translate the frames.
+    pub fn answers(macs: [Mac; 2], spec: &FloodSpec, [near, far]: &[Host; 2]) -> Result<Self> {
+        ensure!(spec.flows == 1, "only one flow is opened");
+        let (client, server) = (discard(Side::Far), source(Side::Near, 0));
+        let bind = |host: &Host, to| host.namespace.enter(|| Ok(UdpSocket::bind(to)?));
+        let listener = bind(near, server)?;
+        listener.set_read_timeout(Some(TIMEOUT))?;
+        bind(far, client)?.send_to(&[], server)?;
+        let (_, seen) = (listener.recv_from(&mut [])).context("the flow did not open")?;
+        ensure!(seen.ip() != client.ip(), "the flow is not masqueraded");
+        Ok(Self::plain_to(macs, spec, seen))
+    }
+
+    fn plain_to(macs: [Mac; 2], spec: &FloodSpec, destination: SocketAddr) -> Self {
         let (lengths, flows) = (spec.size.packet_lengths(), usize::from(spec.flows));
         let frame = |n: usize| {
-            let flow = (n % flows) as u16;
-            plain_frame(macs, Side::Near, flow, lengths[n % lengths.len()])
+            let ends = [source(Side::Near, (n % flows) as u16), destination];
+            udp_frame(macs, ends, lengths[n % lengths.len()] - IP_AND_UDP)
         };
         Self {
             macs,
+            destination,
             frames: (0..lengths.len() * flows).map(frame).collect(),
             repeats: true,
         }
@@ -50,8 +71,9 @@ impl Frames {
         let (mut peer, mtu) = (handshake(far)?, far.mtu()?);
         let lengths = flood.spec.size.packet_lengths();
         let packet_and_headers = |&length: &usize| {
-            let mut packet =
-                plain_frame(macs, Side::Far, 0, length).split_off(ethernet::HEADER_LEN);
+            let ends = [source(Side::Far, 0), discard(Side::Near)];
+            let mut packet = udp_frame(macs, ends, length - IP_AND_UDP);
+            packet.drain(..ethernet::HEADER_LEN);
             packet.resize(padded_len(length, mtu), 0);
             let ends = [Side::Far, Side::Near].map(Side::endpoint);
             let mut headers = udp_frame(macs, ends, packet.len() + data::OVERHEAD);
@@ -70,6 +92,7 @@ impl Frames {
         }
         Ok(Self {
             macs,
+            destination: discard(Side::Far),
             frames,
             repeats: false,
         })
@@ -85,7 +108,8 @@ impl Frames {
 
     /// A frame of the first plain flow, with an IP packet of this length.
     pub fn probe(&self, length: usize) -> Vec<u8> {
-        plain_frame(self.macs, Side::Near, 0, length)
+        let ends = [source(Side::Near, 0), self.destination];
+        udp_frame(self.macs, ends, length - IP_AND_UDP)
     }
 }
 
@@ -111,10 +135,12 @@ fn handshake(far: &Node) -> Result<RawPeer> {
     }
 }
 
-fn plain_frame(macs: [Mac; 2], from: Side, flow: u16, packet_length: usize) -> Vec<u8> {
-    let source = (from.host(), FIRST_PORT + flow).into();
-    let destination = (from.other().host(), DISCARD_PORT).into();
-    udp_frame(macs, [source, destination], packet_length - IP_AND_UDP)
+fn source(side: Side, flow: u16) -> SocketAddr {
+    (side.host(), FIRST_PORT + flow).into()
+}
+
+fn discard(side: Side) -> SocketAddr {
+    (side.host(), DISCARD_PORT).into()
 }
 
 fn udp_frame(macs: [Mac; 2], [source, destination]: [SocketAddr; 2], payload: usize) -> Vec<u8> {

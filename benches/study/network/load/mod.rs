@@ -1,5 +1,6 @@
 //! The load, which surrounds the measured gateway: the near host, the far gateway and the far host.
 
+mod connections;
 mod end_to_end;
 mod flood;
 mod frames;
@@ -17,6 +18,7 @@ use tightwire_tests::{machine, wait_for};
 use super::contender::{Contender, Node, Running, Scenario, Secrets, Variant};
 use super::control::{Connection, Request, Welcome};
 use super::side::{Mac, Side};
+pub use connections::{Losses, Protocol};
 pub use end_to_end::EndToEnd;
 pub use flood::{Direction, Flood, FloodResult, FloodSpec, Size};
 use frames::Frames;
@@ -98,6 +100,12 @@ impl LoadNetwork {
                 Request::Tcp(duration) => {
                     connection.answer(end_to_end::tcp_rate(&load.network.hosts, duration))
                 }
+                Request::Connections(duration) => {
+                    connection.answer(connections::short(&load.network.hosts, duration))
+                }
+                Request::LongFlows(protocol, duration) => {
+                    connection.answer(connections::long(&load.network.hosts, protocol, duration))
+                }
                 Request::Stop => connection.answer(load.stop()),
                 Request::Goodbye => return connection.answer(Ok(())),
                 Request::Hello { .. } => bail!("the gateway's machine said hello twice"),
@@ -174,6 +182,9 @@ impl Load {
         let from = flood.spec.direction as usize;
         let macs = [self.gateway_macs[from], self.network.links[from].mac()?];
         let frames = match flood.spec.direction {
+            Direction::Encrypt if flood.is_masqueraded => {
+                Frames::answers(macs, &flood.spec, &self.network.hosts)?
+            }
             Direction::Encrypt => Frames::plain(macs, &flood.spec),
             Direction::Decrypt => {
                 // The flood takes over the far gateway's key and port.
