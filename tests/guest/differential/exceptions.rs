@@ -20,6 +20,8 @@ pub enum Exception {
     InnerChecksum,
     LearntMtuPadding,
     MultipathMember,
+    Refragmented,
+    InvalidSegment,
 }
 
 /// Returns an input that Tightwire may treat as equal to this one. Tightwire's output must then
@@ -65,6 +67,9 @@ pub fn reconcile(
     if tightwire.is_empty() && is_corrupt_and_for_gateway(arrival) == Some(true) {
         return Some(vec![Exception::InnerChecksum]);
     }
+    if is_reassembled_alike(arrival, linux, tightwire) == Some(true) {
+        return Some(vec![Exception::Refragmented]);
+    }
     let (mut outputs, mut exceptions) = (tightwire.to_vec(), Vec::new());
     for (output, model) in outputs.iter_mut().zip(linux) {
         exceptions.extend(adopt_quoted_checksum(arrival, output, model));
@@ -87,6 +92,44 @@ fn is_corrupt_and_for_gateway(arrival: &Arrival) -> Option<bool> {
     let to = header.destination;
     let is_anycast = to == Net::Lan.host(Family::V6, 0);
     Some(is_corrupt && (is_gateway(to) || is_anycast || to.is_multicast()))
+}
+
+/// Conntrack reassembles IPv6 fragments. Linux then fragments the packet again under a random ID,
+/// and cuts it elsewhere if the output device needs more headroom, as kernel WireGuard's does.
+fn is_reassembled_alike(arrival: &Arrival, linux: &[Output], tightwire: &[Output]) -> Option<bool> {
+    let sent = wire::parse(arrival.packet())?.header;
+    let (fragment, reassembled) = (sent.fragment?, reassemble(linux)?);
+    let keeps_id = wire::parse(&linux[0].packet)?.header.family() == Family::V4
+        || linux[0].packet.get(44..48) == arrival.packet().get(44..48);
+    Some(!fragment.more && !keeps_id && reassemble(tightwire)? == reassembled)
+}
+
+/// Returns the packet that these fragments make, unless they differ in their headers or paths.
+fn reassemble(outputs: &[Output]) -> Option<Output> {
+    let mut fragments = Vec::new();
+    for output in outputs {
+        let ip = wire::parse(&output.packet)?;
+        fragments.push((ip.header.fragment?, ip, output));
+    }
+    fragments.sort_by_key(|it| it.0.offset);
+    let mut payload = Vec::new();
+    for (place, (fragment, ip, _)) in fragments.iter().enumerate() {
+        let is_last = place + 1 == fragments.len();
+        (usize::from(fragment.offset) == payload.len() && fragment.more != is_last).then_some(())?;
+        payload.extend(ip.payload);
+    }
+    let mut wholes = fragments.into_iter().map(|(_, mut ip, output)| {
+        let mut whole = output.clone();
+        ip.header.fragment = None;
+        whole.packet = ip.header.packet(&payload);
+        if let Some(outer) = &mut whole.outer {
+            outer.ip_headers.clear();
+            outer.udp[2] = 0;
+        }
+        whole
+    });
+    let first = wholes.next()?;
+    wholes.all(|whole| whole == first).then_some(first)
 }
 
 /// In the ICMP unreachable for a packet without a peer, Tightwire quotes a masqueraded packet as it

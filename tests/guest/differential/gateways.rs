@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io::Write;
+use std::thread;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use tightwire_protocol::PrivateKey;
 use tightwire_tests::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
 use tightwire_tests::operator::new_key;
-use tightwire_tests::rig::{ip, wait_for_status};
+use tightwire_tests::rig::{ip, shell};
 use tightwire_tests::traffic::Tap;
 use tightwire_tests::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName, binary};
 
@@ -15,7 +17,7 @@ use super::addresses::{
     BROADCAST, GATEWAY, HOSTS, LISTEN_PORT, MARKER, Net, Port, ROUTERS, SECOND_ADDRESS, Spoke,
 };
 use super::probe::Probe;
-use super::rules::{self, Rules};
+use super::rules::{self, Change};
 use super::setups::Setup;
 
 /// These sysctls keep the output independent of time.
@@ -32,7 +34,10 @@ const SETTINGS: [(&str, &str); 8] = [
 /// Sysctls after `netfilter/nf_conntrack_`. No entry may expire in one gateway before the other.
 const CONNTRACK_TIMEOUTS: &str = "frag6_timeout generic_timeout gre_timeout icmp_timeout \
     icmpv6_timeout udp_timeout udp_timeout_stream tcp_timeout_close tcp_timeout_max_retrans \
-    tcp_timeout_syn_recv tcp_timeout_syn_sent tcp_timeout_unacknowledged";
+    tcp_timeout_syn_recv tcp_timeout_syn_sent tcp_timeout_unacknowledged tcp_timeout_fin_wait \
+    tcp_timeout_close_wait tcp_timeout_last_ack tcp_timeout_time_wait";
+/// The longest time that a change of rules may take to reach the fast path.
+const RULE_CHANGE_TIME: Duration = Duration::from_millis(250);
 /// Limits the errors from routes such as `unreachable`, for all of the guest's namespaces at once.
 const ERROR_COST: &str = "/proc/sys/net/ipv4/route/error_cost";
 /// wg-quick's mark and table.
@@ -94,9 +99,9 @@ impl Gateways {
         };
         if setup.has_rules() {
             // The settings appear with the module, which the first rule loads.
-            pair.load_rules(&[rules::stateful_firewall]);
+            pair.change_rules(&Change::to(&[rules::stateful_firewall], pair.device()));
             pair.gateways().for_each(steady_conntrack);
-            pair.load_rules(setup.rule_sets[0]);
+            pair.change_rules(&Change::to(&[], pair.device()));
         }
         pair
     }
@@ -105,16 +110,17 @@ impl Gateways {
         self.namespaces.iter().step_by(2)
     }
 
-    /// Replaces both gateways' rules, and waits until Tightwire's ports have the path for them.
-    pub fn load_rules(&self, set: &[Rules]) {
-        let tables = set.iter().map(|rules| rules(self.tunnel.name.as_str()));
-        let text = format!("flush ruleset\n{}", tables.collect::<String>());
+    /// The name of the tunnel's device on both gateways.
+    pub fn device(&self) -> &str {
+        self.tunnel.name.as_str()
+    }
+
+    /// Changes both gateways' rules, and waits until the change holds for Tightwire's fast path.
+    pub fn change_rules(&self, change: &Change) {
         for namespace in self.gateways() {
-            namespace.run("nft", [&text]).unwrap().success().unwrap();
+            shell(namespace, &change.script);
         }
-        wait_for_status(&self.gateway, "the ports to follow the rules", |status| {
-            (status.ports.iter()).all(|port| (port.path == "kernel") != set.is_empty())
-        });
+        thread::sleep(RULE_CHANGE_TIME);
     }
 
     pub fn handshake(&mut self) {

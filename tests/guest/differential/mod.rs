@@ -9,7 +9,9 @@
 //! The test plays everything but the two gateways, frame by frame.
 
 mod addresses;
+mod connection;
 mod exceptions;
+mod flows;
 mod framing;
 mod gateways;
 mod outer_packet;
@@ -17,6 +19,7 @@ mod output;
 mod packets;
 mod probe;
 mod random;
+mod random_rules;
 mod report;
 mod rules;
 mod setups;
@@ -26,68 +29,99 @@ mod wire;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use tightwire_tests::Counts;
+
 use exceptions::Exception;
 use gateways::Gateways;
 use output::Output;
 use probe::Probe;
 use setups::Setup;
-use stream::{Arrival, Stream};
+use stream::{Arrival, Input, Stream};
 
-const INPUTS: usize = 2000;
 /// A marker may overtake an output on another path, so a difference must persist for these rounds.
 const FURTHER_MARKER_ROUNDS: usize = 4;
 /// Sessions are renewed well before a gateway would rekey.
 const SESSION_TIME: Duration = Duration::from_secs(60);
 const SHOWN_DIFFERENCES: usize = 20;
 
+/// What the fast path did with some of the inputs.
+#[derive(Debug, Default)]
+struct Share {
+    inputs: u64,
+    fast: Counts,
+}
+
 fn assert_gateways_agree(setup: &Setup) {
     let mut pair = Gateways::start(setup);
-    pair.handshake();
-    let mut session_start = Instant::now();
-    let mut differences = Vec::new();
+    let mut session_start = None::<Instant>;
+    let mut stream = Stream::new(setup);
+    let (mut differences, mut shown_rules) = (Vec::new(), String::new());
     let mut excepted = BTreeMap::<Exception, usize>::new();
-    for (number, input) in Stream::new(setup).take(INPUTS).enumerate() {
-        let share = INPUTS / setup.rule_sets.len();
-        if number % share == 0 && setup.has_rules() {
-            pair.load_rules(setup.rule_sets[number / share]);
+    // The first is for the inputs without rules, and the second for those with rules.
+    let mut shares = [Share::default(), Share::default()];
+    let changes = setup.firewall.changes(setup.seed, pair.device());
+    let inputs = setup.inputs / changes.len().max(1);
+    for period in 0..changes.len().max(1) {
+        let change = changes.get(period);
+        let has_rules = change.is_some_and(|it| it.leaves_rules);
+        if let Some(change) = change {
+            pair.change_rules(change);
         }
-        if session_start.elapsed() > SESSION_TIME {
-            pair.handshake();
-            session_start = Instant::now();
+        if !has_rules {
+            // Conntrack now misses segments. Only Tightwire's entries would later forgive that.
+            stream.flows.clear();
         }
-        match compare(&mut pair, &input.arrival) {
-            Ok(exceptions) => {
-                for exception in exceptions {
-                    *excepted.entry(exception).or_default() += 1;
+        let before = pair.gateway.status().unwrap().packets;
+        for number in period * inputs..(period + 1) * inputs {
+            if session_start.is_none_or(|start| start.elapsed() > SESSION_TIME) {
+                pair.handshake();
+                session_start = Some(Instant::now());
+            }
+            let input = stream.next_input();
+            let outputs = send(&mut pair, &input.arrival);
+            stream.flows.observe(&outputs[0]);
+            match explain(&mut pair, &input, &outputs) {
+                Some(exceptions) => {
+                    for exception in exceptions {
+                        *excepted.entry(exception).or_default() += 1;
+                    }
+                }
+                None => {
+                    if differences.is_empty() {
+                        let so_far = changes.iter().take(period + 1);
+                        shown_rules = so_far.map(|it| it.script.as_str()).collect();
+                    }
+                    differences.push(report::difference(number, &input, &outputs));
                 }
             }
-            Err(outputs) => differences.push(report::difference(number, &input, &outputs)),
         }
+        let fast = pair.gateway.status().unwrap().packets.since(before).fast;
+        let share = &mut shares[usize::from(has_rules)];
+        share.inputs += inputs as u64;
+        share.fast.encrypted += fast.encrypted;
+        share.fast.decrypted += fast.decrypted;
     }
 
-    let fast = pair.gateway.status().unwrap().packets.fast;
-    println!("{INPUTS} inputs; fast path: {fast:?}; exceptions: {excepted:?}");
+    let [without, with] = &shares;
+    println!("without rules: {without:?}; with rules: {with:?}; exceptions: {excepted:?}");
     let count = differences.len();
     differences.truncate(SHOWN_DIFFERENCES);
     assert!(
         count == 0,
-        "{count} inputs differ:\n\n{}",
+        "{shown_rules}\n{count} inputs differ:\n\n{}",
         differences.join("\n")
     );
-    let least = setup
-        .fast_percent
-        .map(|percent| percent * INPUTS as u64 / 100);
-    if setup.rule_sets.iter().all(|set| !set.is_empty()) {
-        assert_eq!(fast.total(), 0);
+    for Share { inputs, fast } in shares {
+        let least = setup.fast_percent.map(|percent| percent * inputs / 100);
+        assert!(
+            fast.encrypted >= least[0] && fast.decrypted >= least[1],
+            "the fast path should have sealed and opened {least:?} of {inputs} inputs"
+        );
     }
-    assert!(
-        fast.encrypted >= least[0] && fast.decrypted >= least[1],
-        "the fast path should have sealed and opened {least:?}"
-    );
 }
 
-/// Returns the exceptions that make the outputs equal, or else Linux's and Tightwire's outputs.
-fn compare(pair: &mut Gateways, arrival: &Arrival) -> Result<Vec<Exception>, [Vec<Output>; 2]> {
+/// Returns Linux's and Tightwire's outputs.
+fn send(pair: &mut Gateways, arrival: &Arrival) -> [Vec<Output>; 2] {
     let mut probes = [&mut pair.linux, &mut pair.tightwire];
     for probe in &mut probes {
         probe.send(arrival);
@@ -102,17 +136,27 @@ fn compare(pair: &mut Gateways, arrival: &Arrival) -> Result<Vec<Exception>, [Ve
             exchange_markers(&mut probes);
         }
     }
-    let [linux, tightwire] = probes.map(Probe::take_outputs);
-    let exceptions = exceptions::reconcile(arrival, &linux, &tightwire).or_else(|| {
-        let (exception, equivalent) = exceptions::equivalent(arrival)?;
+    probes.map(Probe::take_outputs)
+}
+
+/// The exceptions that make the outputs equal, or `None` if none do.
+fn explain(
+    pair: &mut Gateways,
+    input: &Input,
+    [linux, tightwire]: &[Vec<Output>; 2],
+) -> Option<Vec<Exception>> {
+    exceptions::reconcile(&input.arrival, linux, tightwire).or_else(|| {
+        if input.is_invalid_segment && tightwire.is_empty() {
+            return Some(vec![Exception::InvalidSegment]);
+        }
+        let (exception, equivalent) = exceptions::equivalent(&input.arrival)?;
         pair.linux.send(&equivalent);
         for _ in 0..=FURTHER_MARKER_ROUNDS {
             exchange_markers(&mut [&mut pair.linux]);
         }
-        let others = exceptions::reconcile(&equivalent, &pair.linux.take_outputs(), &tightwire)?;
+        let others = exceptions::reconcile(&equivalent, &pair.linux.take_outputs(), tightwire)?;
         Some([vec![exception], others].concat())
-    });
-    exceptions.ok_or([linux, tightwire])
+    })
 }
 
 fn exchange_markers(probes: &mut [&mut Probe]) {

@@ -8,15 +8,64 @@ use tightwire_tests::network::{Family, LAN, WAN};
 
 use super::addresses::{HOSTS, LISTEN_PORT, Net, family_of};
 use super::packets::PORTS;
+use super::random_rules::{Generator, Tool};
 
 /// The peers' endpoint port under [`redirect`].
 pub const REDIRECTED_PORT: u16 = 4500;
 
 /// One port forward leads from the tunnel to the LAN, and one into the tunnel.
-const FORWARDS: [(Net, Net); 2] = [(Net::Lan, Net::BehindLan), (Net::SiteB, Net::SiteA)];
+pub const FORWARDS: [(Net, Net); 2] = [(Net::Lan, Net::BehindLan), (Net::SiteB, Net::SiteA)];
 
 /// Makes the text, given the tunnel's device.
 pub type Rules = fn(&str) -> String;
+
+/// The changes that a random firewall goes through, with the first rule set.
+const RANDOM_CHANGES: usize = 8;
+
+/// The rules of a set-up. Each rule set is in force for an equal share of the inputs.
+#[derive(Clone, Copy)]
+pub enum Firewall {
+    None,
+    Fixed(&'static [&'static [Rules]]),
+    Random { tool: Tool, is_stateful: bool },
+}
+
+/// A change of both gateways' rules.
+pub struct Change {
+    pub script: String,
+    pub leaves_rules: bool,
+}
+
+impl Firewall {
+    pub fn changes(self, seed: u64, device: &str) -> Vec<Change> {
+        match self {
+            Self::None => Vec::new(),
+            Self::Fixed(sets) => sets.iter().map(|set| Change::to(set, device)).collect(),
+            Self::Random { tool, is_stateful } => {
+                let mut generator = Generator::new(seed, tool, is_stateful, device);
+                let change = |number: usize| Change {
+                    script: match number % 2 {
+                        0 => generator.replacement(),
+                        _ => generator.addition(),
+                    },
+                    leaves_rules: true,
+                };
+                (0..RANDOM_CHANGES).map(change).collect()
+            }
+        }
+    }
+}
+
+impl Change {
+    /// Replaces all rules with this set.
+    pub fn to(set: &[Rules], device: &str) -> Self {
+        let tables = String::from_iter(set.iter().map(|rules| rules(device)));
+        Self {
+            script: format!("nft -f - <<END\nflush ruleset\n{tables}END\n"),
+            leaves_rules: !set.is_empty(),
+        }
+    }
+}
 
 fn chain(name: &str, hook: &str, rules: &str) -> String {
     format!("table inet {name} {{\nchain c {{\ntype {hook}\n{rules}\n}}\n}}\n")

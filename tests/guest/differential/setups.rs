@@ -5,11 +5,13 @@ use tightwire_tests::network::{Family, LAN};
 use super::addresses::{HOSTS, LISTEN_PORT, Net, ROUTERS};
 use super::assert_gateways_agree;
 use super::packets::PORTS;
-use super::rules::{self, Rules, bans, masquerade, port_forwards, redirect, stateful_firewall};
+use super::random_rules::Tool;
+use super::rules::{self, Firewall, bans, masquerade, port_forwards, redirect, stateful_firewall};
 use super::wire::{TCP, UDP};
 
 pub struct Setup {
     pub seed: u64,
+    pub inputs: usize,
     /// Peer A has the default routes.
     pub is_full_tunnel: bool,
     /// The gateway's addresses are on a VLAN of each port.
@@ -18,30 +20,34 @@ pub struct Setup {
     pub settings: &'static [(&'static str, &'static str)],
     /// Lines for `ip`, given the tunnel's device.
     pub routing: fn(Family, &str) -> Vec<String>,
-    /// Each rule set is loaded for an equal share of the inputs, in this order.
-    pub rule_sets: &'static [&'static [Rules]],
+    pub firewall: Firewall,
+    /// The percentage of the inputs that belong to long flows. The others are unrelated.
+    pub flow_percent: u32,
     /// The port to which the peers send their messages.
     pub endpoint_port: u16,
     /// The destinations of packets whose addresses are not anomalous.
     pub from_ports_to: &'static [Net],
     pub from_peers_to: &'static [Net],
-    /// The minimum percentages of all inputs that the fast path must encrypt and decrypt.
+    /// The minimum percentages of the inputs that the fast path must encrypt and decrypt. They hold
+    /// for the inputs without rules, and separately for those with rules.
     pub fast_percent: [u64; 2],
 }
 
 impl Setup {
     pub fn has_rules(&self) -> bool {
-        self.rule_sets.iter().any(|set| !set.is_empty())
+        !matches!(self.firewall, Firewall::None)
     }
 }
 
 const USUAL: Setup = Setup {
     seed: 0,
+    inputs: 2000,
     is_full_tunnel: false,
     has_vlans: false,
     settings: &[],
     routing: |_, _| Vec::new(),
-    rule_sets: &[&[]],
+    firewall: Firewall::None,
+    flow_percent: 0,
     endpoint_port: LISTEN_PORT,
     from_ports_to: &[Net::SiteA, Net::SiteB],
     from_peers_to: &[Net::Lan, Net::Lan, Net::BehindLan],
@@ -230,7 +236,7 @@ fn ipv6_forwarding_off() {
 fn firewall_and_nat_that_come_and_go() {
     assert_gateways_agree(&Setup {
         seed: 13,
-        rule_sets: &[
+        firewall: Firewall::Fixed(&[
             &[],
             &[stateful_firewall],
             &[stateful_firewall, masquerade, port_forwards],
@@ -239,7 +245,8 @@ fn firewall_and_nat_that_come_and_go() {
             &[bans],
             &[masquerade, port_forwards],
             &[],
-        ],
+        ]),
+        flow_percent: 50,
         fast_percent: [5, 5],
         ..USUAL
     });
@@ -249,14 +256,47 @@ fn firewall_and_nat_that_come_and_go() {
 fn redirected_listen_port() {
     assert_gateways_agree(&Setup {
         seed: 14,
-        rule_sets: &[
+        firewall: Firewall::Fixed(&[
             &[redirect],
             &[redirect, stateful_firewall],
             &[redirect, stateful_firewall, masquerade, bans],
             &[redirect, port_forwards],
-        ],
+        ]),
+        flow_percent: 50,
         endpoint_port: rules::REDIRECTED_PORT,
-        fast_percent: [0, 0],
+        fast_percent: [5, 5],
         ..USUAL
     });
+}
+
+/// Unrelated packets would clash under these rules' NAT, so all inputs belong to flows.
+fn random_rules(seed: u64, tool: Tool, is_stateful: bool) -> Setup {
+    let other_seed = std::env::var("TIGHTWIRE_DIFFERENTIAL_SEED").map(|it| it.parse().unwrap());
+    Setup {
+        seed: other_seed.unwrap_or(seed),
+        firewall: Firewall::Random { tool, is_stateful },
+        inputs: 1200,
+        flow_percent: 100,
+        ..USUAL
+    }
+}
+
+#[test]
+fn random_nftables_rules() {
+    assert_gateways_agree(&random_rules(15, Tool::Nftables, true));
+}
+
+#[test]
+fn random_iptables_nft_rules() {
+    assert_gateways_agree(&random_rules(16, Tool::IptablesNft, true));
+}
+
+#[test]
+fn random_legacy_iptables_rules() {
+    assert_gateways_agree(&random_rules(17, Tool::IptablesLegacy, true));
+}
+
+#[test]
+fn random_stateless_rules() {
+    assert_gateways_agree(&random_rules(18, Tool::Nftables, false));
 }

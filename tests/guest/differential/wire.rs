@@ -1,6 +1,6 @@
 //! Writes and reads packets. This shares no code with the gateway, and refuses nothing.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use tightwire_tests::network::Family;
 use tightwire_tests::traffic::{array, octets, sum};
@@ -239,6 +239,16 @@ impl Parsed<'_> {
             (header.protocol, rest) = (next, rest.get(8 + 8 * usize::from(length)..)?);
         }
         Some((header, rest))
+    }
+
+    /// The source and the destination, with the ports of TCP or UDP.
+    pub fn ends(&self) -> Option<[SocketAddr; 2]> {
+        let (header, payload) = self.transport()?;
+        let ports = payload.get(..4)?;
+        let has_ports =
+            matches!(header.protocol, TCP | UDP) && header.fragment.is_none_or(|it| it.offset == 0);
+        let ends = [(header.source, 0), (header.destination, 2)];
+        has_ports.then(|| ends.map(|(address, at)| (address, word(ports, at)).into()))
     }
 }
 
