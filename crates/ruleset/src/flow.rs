@@ -17,7 +17,8 @@ pub struct Conntrack {
     pub mark: u32,
 }
 
-/// One direction of a flow, in mid-flow. A port of 0 stands for one that is constant but unknown.
+/// One direction of a flow, in mid-flow. A port of 0 or an unspecified address stands for one that
+/// is constant but unknown.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow<'a> {
     /// `None` if our own UDP socket sends the packets.

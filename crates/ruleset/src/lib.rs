@@ -1,20 +1,25 @@
 //! Decodes and judges netfilter's rules. Internal to Tightwire: no stable API.
+//!
+//! [`nftables`] and [`legacy`] decode the kernel's replies into the one form of `rule`, and
+//! [`RuleSet::judge`] walks that form for a flow. `docs/internals/rules.md` has the reasoning.
 
+#![forbid(unsafe_code)]
+
+mod bits;
 mod flow;
+mod index;
+mod judge;
+mod label;
+pub mod legacy;
+pub mod nftables;
 mod objection;
+mod packet;
+mod rule;
+mod rule_set;
+mod set;
+mod walk;
+mod xt;
 
 pub use flow::{Conntrack, Device, Flow};
 pub use objection::{ChainRef, Family, Objection, RuleRef, Tool, printable};
-
-/// A snapshot of a host's rules. The default has none.
-#[derive(Default)]
-pub struct RuleSet {
-    _private: (),
-}
-
-impl RuleSet {
-    /// Tells whether the rules treat all further packets of this direction of a flow alike.
-    pub fn judge(&self, _flow: &Flow) -> Result<(), Objection> {
-        Ok(())
-    }
-}
+pub use rule_set::RuleSet;

@@ -10,10 +10,10 @@ use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use tightwire_ruleset::nftables::Attributes;
 
 use super::FilterHook;
 use super::bpf_links::BPF_PROGRAM;
-use super::nftables::text_attribute;
 use crate::netlink::{Channel, NFNETLINK_MISSING};
 
 const NFNL_SUBSYS_HOOK: u8 = 12;
@@ -75,7 +75,8 @@ impl HookList {
                 };
                 let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message);
                 self.0.for_each(request, |entry| {
-                    found.extend(classify(&text_attribute(entry, NFNLA_HOOK_FUNCTION_NAME)));
+                    let function = Attributes::of_message(entry).text(NFNLA_HOOK_FUNCTION_NAME);
+                    found.extend(classify(&function));
                 })?;
             }
         }

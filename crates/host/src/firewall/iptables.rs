@@ -1,27 +1,28 @@
-//! Finds the tables of iptables-legacy and ip6tables-legacy that have rules or a drop policy.
+//! Copies the tables of iptables-legacy and ip6tables-legacy, and finds those that are in use.
 //!
 //! Requesting a table by name loads its module and creates the table, so only the tables that
 //! `/proc` lists are requested.
 
 #![allow(unsafe_code)]
 
-#[cfg(test)]
-mod fuzz;
-
 use std::ffi::c_int;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::{array, fs, iter};
 
 use socket2::{Domain, Socket, Type};
+use tightwire_ruleset::RuleSet;
+use tightwire_ruleset::legacy::{INFO_BYTES, Info, Table};
 use tightwire_sys::error::check;
 
 use super::FilterHook;
 
-/// Reading a chain's policy takes a copy of the whole table. A table above this size, about 1,500
-/// rules, is too costly to copy ten times a second, and counts as being in use.
-const MAX_COPY_BYTES: usize = 256 << 10;
+/// Reading a chain's policy takes a copy of the whole table. For a scan, a table above this size,
+/// about 1,500 rules, is not worth copying, and counts as being in use.
+const MAX_SCAN_BYTES: usize = 256 << 10;
+/// The rules of a table above this size, about 100,000 of them, are not read.
+const MAX_READ_BYTES: usize = 16 << 20;
 /// A table that is replaced during this many reads in a row counts as unreadable.
 const ATTEMPTS: usize = 4;
 
@@ -29,64 +30,102 @@ const ATTEMPTS: usize = 4;
 const IPT_SO_GET_INFO: c_int = 64;
 const IPT_SO_GET_ENTRIES: c_int = 65;
 const XT_TABLE_MAXNAMELEN: usize = 32;
-const NF_INET_NUMHOOKS: usize = 5;
-/// In `ipt_getinfo`, after the name: the valid hooks, two offsets for each hook, and two sizes.
-const INFO_WORDS: usize = 1 + 2 * NF_INET_NUMHOOKS + 2;
 /// The offset of the rules in `ipt_get_entries`: after the name and the size, aligned for counters.
 const ENTRIES: usize = (XT_TABLE_MAXNAMELEN + 4).next_multiple_of(align_of::<u64>());
-/// The offset of the name in `xt_entry_target`.
-const TARGET_NAME: usize = 2;
-/// The target of the entries that begin a user's chain, and of the one that ends the table.
-const XT_ERROR_TARGET: &[u8] = b"ERROR\0";
-/// The offset of the verdict in `xt_standard_target`.
-const VERDICT: usize = 32;
-const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
 
 pub(super) struct Family {
     program: &'static str,
     module: &'static str,
+    family: tightwire_ruleset::Family,
     domain: Domain,
     level: c_int,
-    /// The offset of the `target_offset` field in a rule. `next_offset` follows that field.
-    target_offset: usize,
 }
 
 pub(super) const IPV4: Family = Family {
     program: "iptables-legacy",
     module: "ip_tables",
+    family: tightwire_ruleset::Family::Ip,
     domain: Domain::IPV4,
     level: libc::IPPROTO_IP,
-    target_offset: 88,
 };
 
 pub(super) const IPV6: Family = Family {
     program: "ip6tables-legacy",
     module: "ip6_tables",
+    family: tightwire_ruleset::Family::Ip6,
     domain: Domain::IPV6,
     level: libc::IPPROTO_IPV6,
-    target_offset: 140,
 };
 
-/// A built-in chain, as offsets into its table. The policy is its last rule.
-struct Chain {
-    start: usize,
-    policy: usize,
+/// What a family's tables hold for packets in mid-flow.
+#[derive(PartialEq)]
+pub(super) struct Snapshot {
+    family: tightwire_ruleset::Family,
+    tables: Vec<Table>,
+    has_nat: bool,
+}
+
+impl Snapshot {
+    pub(super) fn add_to(&self, rules: &mut RuleSet) -> io::Result<()> {
+        if self.has_nat {
+            rules.add_nat(self.family);
+        }
+        self.tables.iter().try_for_each(|it| rules.add_legacy(it))
+    }
 }
 
 impl Family {
+    /// A rule counts even if no packet can reach it, since the rule may turn on conntrack.
     pub(super) fn scan(&self) -> io::Result<Vec<FilterHook>> {
         let mut found = Vec::new();
-        for table in self.table_names()?.lines() {
-            let socket = Socket::new(self.domain, Type::RAW, Some(libc::IPPROTO_RAW.into()))?;
-            let mut attempts = (0..ATTEMPTS).map(|_| self.is_in_use(&socket, table));
-            let was_replaced = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
-            let reply = attempts.find(|reply| !reply.as_ref().is_err_and(was_replaced));
-            if reply.ok_or_else(|| io::Error::other("they keep changing"))?? {
+        self.for_each_table(|socket, table, info| {
+            if info.size > MAX_SCAN_BYTES
+                || info.has_rule_in_built_in_chain()
+                || !self.copy(socket, table, info)?.is_empty()
+            {
                 let what = format_args!("the {} table `{table}`", self.program);
                 found.push(FilterHook::offloadable(what).nat_if(table == "nat"));
             }
-        }
+            Ok(())
+        })?;
         Ok(found)
+    }
+
+    pub(super) fn snapshot(&self) -> io::Result<Snapshot> {
+        let (mut tables, mut has_nat) = (Vec::new(), false);
+        self.for_each_table(|socket, table, info| {
+            if table == "nat" {
+                has_nat = info.has_rule_in_built_in_chain();
+            } else if info.size <= MAX_READ_BYTES {
+                tables.push(self.copy(socket, table, info)?);
+            } else {
+                let (program, limit) = (self.program, MAX_READ_BYTES >> 20);
+                let what = format!("the {program} table `{table}` exceeds {limit} MiB");
+                return Err(io::Error::other(what));
+            }
+            Ok(())
+        })?;
+        Ok(Snapshot {
+            family: self.family,
+            tables,
+            has_nat,
+        })
+    }
+
+    /// Calls `read` again if the table was replaced before `read` could copy it.
+    fn for_each_table(
+        &self,
+        mut read: impl FnMut(&Socket, &str, Info) -> io::Result<()>,
+    ) -> io::Result<()> {
+        for table in self.table_names()?.lines() {
+            let socket = Socket::new(self.domain, Type::RAW, Some(libc::IPPROTO_RAW.into()))?;
+            let mut attempts =
+                (0..ATTEMPTS).map(|_| read(&socket, table, self.info(&socket, table)?));
+            let was_replaced = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
+            let reply = attempts.find(|reply| !reply.as_ref().is_err_and(was_replaced));
+            reply.ok_or_else(|| io::Error::other("they keep changing"))??;
+        }
+        Ok(())
     }
 
     /// Returns one name on each line.
@@ -116,62 +155,29 @@ impl Family {
         holders.is_ok_and(|mut holders| holders.next().is_none())
     }
 
-    /// A rule counts even if no packet can reach it, since the rule may turn on conntrack.
-    fn is_in_use(&self, socket: &Socket, table: &str) -> io::Result<bool> {
-        let (chains, size) = self.chains(socket, table)?;
-        if size > MAX_COPY_BYTES || chains.iter().any(|chain| chain.start != chain.policy) {
-            return Ok(true);
+    fn info(&self, socket: &Socket, table: &str) -> io::Result<Info> {
+        let request = request(table, XT_TABLE_MAXNAMELEN + INFO_BYTES);
+        let reply = self.get(socket, IPT_SO_GET_INFO, request)?;
+        Ok(Info::parse(
+            reply.last_chunk().ok_or(ErrorKind::UnexpectedEof)?,
+        ))
+    }
+
+    fn copy(&self, socket: &Socket, table: &str, info: Info) -> io::Result<Table> {
+        let mut request = request(table, ENTRIES + info.size);
+        request[XT_TABLE_MAXNAMELEN..][..4].copy_from_slice(&(info.size as u32).to_ne_bytes());
+        let mut entries = self.get(socket, IPT_SO_GET_ENTRIES, request)?;
+        entries.drain(..ENTRIES);
+        // Linux notices only a change of size, and not that the chains have moved.
+        if self.info(socket, table)? != info {
+            return Err(ErrorKind::WouldBlock.into());
         }
-        let mut request = request(table, ENTRIES + size);
-        request[XT_TABLE_MAXNAMELEN..][..4].copy_from_slice(&(size as u32).to_ne_bytes());
-        let rules = &self.get(socket, IPT_SO_GET_ENTRIES, request)?[ENTRIES..];
-        let drops = |chain: &Chain| self.verdict(rules, chain.policy) != Some(ACCEPT);
-        Ok(chains.iter().any(drops) || self.has_rule_in_user_chain(rules, chains.len()))
-    }
-
-    /// Returns the built-in chains, and the table's size in bytes.
-    fn chains(&self, socket: &Socket, table: &str) -> io::Result<(Vec<Chain>, usize)> {
-        let info = self.get(
-            socket,
-            IPT_SO_GET_INFO,
-            request(table, XT_TABLE_MAXNAMELEN + 4 * INFO_WORDS),
-        )?;
-        let (words, _) = info[XT_TABLE_MAXNAMELEN..].as_chunks();
-        let [valid_hooks, offsets @ .., _rules, size]: [usize; INFO_WORDS] =
-            array::from_fn(|index| u32::from_ne_bytes(words[index]) as usize);
-        let chain = |hook: usize| Chain {
-            start: offsets[hook],
-            policy: offsets[NF_INET_NUMHOOKS + hook],
-        };
-        let hooks = (0..NF_INET_NUMHOOKS).filter(|hook| valid_hooks & 1 << hook != 0);
-        Ok((hooks.map(chain).collect(), size))
-    }
-
-    /// Returns the first rule's target, and the remaining rules.
-    fn split<'a>(&self, rules: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
-        let &[a, b, c, d] = rules.get(self.target_offset..)?.first_chunk()?;
-        let [target, length] = [[a, b], [c, d]].map(|it| usize::from(u16::from_ne_bytes(it)));
-        let (rule, rest) = rules.split_at_checked(length.max(self.target_offset))?;
-        Some((rule.get(target..)?, rest))
-    }
-
-    fn verdict(&self, rules: &[u8], offset: usize) -> Option<i32> {
-        let (target, _) = self.split(rules.get(offset..)?)?;
-        Some(i32::from_ne_bytes(*target.get(VERDICT..)?.first_chunk()?))
-    }
-
-    /// Whether a table whose built-in chains are empty has a rule in a user's chain. An empty table
-    /// has a policy for each built-in chain, a head and a tail for each other chain, and an end.
-    fn has_rule_in_user_chain(&self, rules: &[u8], built_in: usize) -> bool {
-        let entries = iter::successors(self.split(rules), |(_, rest)| self.split(rest));
-        let (mut errors, mut others) = (0, 0);
-        for (target, _) in entries {
-            match target.get(TARGET_NAME..) {
-                Some(name) if name.starts_with(XT_ERROR_TARGET) => errors += 1,
-                _ => others += 1,
-            }
-        }
-        others + 1 != built_in + errors
+        Ok(Table::new(
+            self.domain == Domain::IPV4,
+            table,
+            info,
+            entries,
+        ))
     }
 
     /// The kernel reads the request from `buffer`, and writes its reply over the request.

@@ -1,32 +1,31 @@
-//! Finds the nftables base chains that have rules or a drop policy. This covers iptables-nft.
+//! Sends the requests of nftables, and finds the base chains that have rules or a drop policy.
+//! This covers iptables-nft.
 
 #[cfg(test)]
 mod fuzz;
 mod rules;
 
+use std::ops::ControlFlow::Continue;
 use std::{io, mem};
 
-use netlink_packet_core::{DefaultNla, Nla};
-use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, GenAttribute, GenMessage, Hook, NfTablesMessage, TableAttribute,
-    TableFlags, TableMessage,
-};
+use netlink_packet_core::{DefaultNla, NLM_F_ACK, NLM_F_DUMP};
 use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner::NfTables,
-    NetfilterProtoFamily as Family,
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
+    NetfilterSubsystem,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
+use tightwire_ruleset::RuleSet;
+use tightwire_ruleset::nftables::{Attributes, BaseChain, Request, Table, Visitor};
 
-pub(super) use self::rules::text_attribute;
 use super::devices::DeviceNames;
 use super::scan::Subsystem;
 use super::{FilterHook, Place, hook};
-use crate::netlink::{Channel, Module, NFNETLINK_MISSING, nla_value};
+use crate::netlink::{Channel, Module, NFNETLINK_MISSING};
 
 const NF_NETDEV_INGRESS: u32 = 0;
 const NF_NETDEV_EGRESS: u32 = 1;
 const NF_INET_INGRESS: u32 = 5;
-const NFTA_DEVICE_PREFIX: u16 = 2;
+const NFTA_GEN_ID: u16 = 1;
 
 pub(super) struct Nftables {
     channel: Channel,
@@ -34,29 +33,6 @@ pub(super) struct Nftables {
     generation: Option<u32>,
     /// Compared too, because a table that goes with its owner's socket starts no new generation.
     tables: Vec<Table>,
-}
-
-#[derive(PartialEq)]
-struct Table {
-    family: Family,
-    name: String,
-    is_dormant: bool,
-}
-
-struct BaseChain {
-    family: Family,
-    table: String,
-    name: String,
-    /// "filter", "nat" or "route".
-    kind: String,
-    hook: u32,
-    devices: Vec<Device>,
-    drops_by_policy: bool,
-}
-
-enum Device {
-    Named(String),
-    StartingWith(String),
 }
 
 impl Nftables {
@@ -68,19 +44,43 @@ impl Nftables {
             tables: Vec::new(),
         }
     }
+
+    fn base_chains(&mut self) -> io::Result<Vec<BaseChain>> {
+        let mut chains = Vec::new();
+        if !self.tables.is_empty() {
+            let read = |chain: &[u8]| chains.extend(BaseChain::parse(chain));
+            (self.channel).for_each(request_all(libc::NFT_MSG_GETCHAIN), read)?;
+        }
+        Ok(chains)
+    }
+
+    /// Adds the tables that [`Subsystem::has_changed`] last found.
+    pub(super) fn read_into(&mut self, rules: &mut RuleSet) -> io::Result<()> {
+        let chains = self.base_chains()?;
+        for table in &self.tables {
+            let mut source = |wanted: Request, visit: Visitor| {
+                let (kind, name, flags) = match wanted {
+                    Request::Rules(chain) => (libc::NFT_MSG_GETRULE, chain, NLM_F_DUMP),
+                    Request::Set(set) => (libc::NFT_MSG_GETSET, set, NLM_F_ACK),
+                    Request::Elements(set) => (libc::NFT_MSG_GETSETELEM, set, NLM_F_DUMP),
+                };
+                let request = request(kind, table.family, &[&table.name, name]);
+                self.channel.visit(request, flags, visit).map(drop)
+            };
+            rules.add_nftables(table, &chains, &mut source)?;
+        }
+        Ok(())
+    }
 }
 
 impl Subsystem for Nftables {
     fn has_changed(&mut self) -> io::Result<bool> {
-        let attributes = Vec::new();
-        let message = NfTablesMessage::GetGen(GenMessage { attributes });
         let channel = &mut self.channel;
-        let get = || channel.get(request(Family::Unspec, message), read_generation);
-        let generation = self.module.request(&NFNETLINK_MISSING, get)?;
+        let generation = (self.module).request(&NFNETLINK_MISSING, || generation(channel))?;
         let mut tables = Vec::new();
         if generation.is_some() {
-            let all = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
-            tables = channel.dump(request(Family::Unspec, all), Table::read)?;
+            let read = |table: &[u8]| tables.extend(Table::parse(table));
+            channel.for_each(request_all(libc::NFT_MSG_GETTABLE), read)?;
         }
         let last_generation = mem::replace(&mut self.generation, generation);
         let last_tables = mem::replace(&mut self.tables, tables);
@@ -92,17 +92,13 @@ impl Subsystem for Nftables {
         if self.tables.is_empty() {
             return Ok(found);
         }
-        let all = NfTablesMessage::GetChain(ChainMessage { attributes: vec![] });
-        let all = request(Family::Unspec, all);
-        for chain in self.channel.dump(all, BaseChain::read)? {
-            let places = chain.places(devices);
-            let is_its_table = |it: &&Table| it.family == chain.family && it.name == chain.table;
-            let table = self.tables.iter().find(is_its_table);
+        for chain in self.base_chains()? {
+            let places = places(&chain, devices);
             if !places.is_empty()
-                && table.is_some_and(|it| !it.is_dormant)
+                && (self.tables.iter()).any(|table| chain.is_in(table) && !table.is_dormant)
                 && (chain.drops_by_policy || rules::has_foreign_rule(&mut self.channel, &chain)?)
             {
-                found.extend(places.into_iter().map(|place| chain.to_hook(place)));
+                found.extend(places.into_iter().map(|place| to_hook(&chain, place)));
             }
         }
         if !hook::any_everywhere(&found) {
@@ -112,18 +108,30 @@ impl Subsystem for Nftables {
     }
 }
 
-fn request(family: Family, message: NfTablesMessage) -> NetfilterMessage {
-    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message)
+/// In each of our requests, the first attribute names a table and the second a chain or a set.
+fn request(kind: i32, family: u8, names: &[&str]) -> NetfilterMessage {
+    let attribute =
+        |(name, kind): (&&str, u16)| DefaultNla::new(kind, [name.as_bytes(), &[0]].concat());
+    let message = NetfilterMessageInner::Other {
+        subsys: NetfilterSubsystem::NfTables,
+        message_type: kind as u8,
+        attributes: names.iter().zip(1..).map(attribute).collect(),
+    };
+    NetfilterMessage::new(NetfilterHeader::new(family.into(), 0, 0), message)
 }
 
-fn read_generation(message: NetfilterMessage) -> Option<u32> {
-    let NfTables(NfTablesMessage::NewGen(generation)) = message.inner else {
-        return None;
+fn request_all(kind: i32) -> NetfilterMessage {
+    request(kind, Family::Unspec.into(), &[])
+}
+
+fn generation(channel: &mut Channel) -> io::Result<u32> {
+    let mut generation = None;
+    let read = |reply: &[u8]| {
+        generation = Attributes::of_message(reply).u32(NFTA_GEN_ID);
+        Continue::<()>(())
     };
-    generation.attributes.iter().find_map(|it| match it {
-        GenAttribute::Id(id) => Some(*id),
-        _ => None,
-    })
+    channel.visit(request_all(libc::NFT_MSG_GETGEN), NLM_F_ACK, read)?;
+    generation.ok_or_else(|| io::Error::other("the kernel's reply is incomplete"))
 }
 
 /// The name that `nft` uses. The arp family has none here, since it sees no IP packets.
@@ -138,119 +146,24 @@ fn family_name(family: Family) -> Option<&'static str> {
     }
 }
 
-impl Table {
-    fn read(message: NetfilterMessage) -> Option<Self> {
-        let NfTables(NfTablesMessage::NewTable(table)) = message.inner else {
-            return None;
-        };
-        let (mut name, mut is_dormant) = (String::new(), false);
-        for attribute in table.attributes {
-            match attribute {
-                TableAttribute::Name(text) => name = text,
-                TableAttribute::Flags(flags) => is_dormant = flags.contains(TableFlags::Dormant),
-                _ => {}
-            }
-        }
-        Some(Self {
-            family: message.header.family,
-            name,
-            is_dormant,
-        })
-    }
+fn places(chain: &BaseChain, devices: &DeviceNames) -> Vec<Place> {
+    let on_device = match (chain.family.into(), chain.hook) {
+        (Family::NetDev, NF_NETDEV_INGRESS) | (Family::Inet, NF_INET_INGRESS) => Place::Ingress,
+        (Family::NetDev, NF_NETDEV_EGRESS) => Place::Egress,
+        (Family::IPv4 | Family::IPv6 | Family::Inet, _) => return vec![Place::Everywhere],
+        // The frames of an accelerated port never cross a bridge.
+        _ => return Vec::new(),
+    };
+    let devices = devices.iter().filter(|(_, name)| chain.is_on_device(name));
+    devices.map(|(&index, _)| on_device(index)).collect()
 }
 
-impl BaseChain {
-    /// `None` for a chain without a hook.
-    fn read(message: NetfilterMessage) -> Option<Self> {
-        let NfTables(NfTablesMessage::NewChain(chain)) = message.inner else {
-            return None;
-        };
-        let (mut table, mut name, mut kind) = Default::default();
-        let (mut hook, mut devices, mut drops_by_policy) = (None, Vec::new(), false);
-        for attribute in chain.attributes {
-            match attribute {
-                ChainAttribute::Table(text) => table = text,
-                ChainAttribute::Name(text) => name = text,
-                ChainAttribute::Type(text) => kind = text,
-                ChainAttribute::Policy(verdict) => {
-                    drops_by_policy = verdict != libc::NF_ACCEPT as u32
-                }
-                ChainAttribute::Hook(parts) => {
-                    for part in parts {
-                        match part {
-                            Hook::Number(number) => hook = Some(number.into()),
-                            Hook::NetDeviceName(name) => devices.push(Device::Named(name)),
-                            Hook::NetDevices(list) => devices.extend(list.iter().map(Device::read)),
-                            _ => {}
-                        }
-                    }
-                }
-                _ => {}
-            }
-        }
-        Some(Self {
-            family: message.header.family,
-            table,
-            name,
-            kind,
-            hook: hook?,
-            devices,
-            drops_by_policy,
-        })
-    }
-
-    fn places(&self, devices: &DeviceNames) -> Vec<Place> {
-        let on_device = match (self.family, self.hook) {
-            (Family::NetDev, NF_NETDEV_INGRESS) | (Family::Inet, NF_INET_INGRESS) => Place::Ingress,
-            (Family::NetDev, NF_NETDEV_EGRESS) => Place::Egress,
-            (Family::IPv4 | Family::IPv6 | Family::Inet, _) => return vec![Place::Everywhere],
-            // The frames of an accelerated port never cross a bridge.
-            _ => return Vec::new(),
-        };
-        devices
-            .iter()
-            .filter(|(_, name)| self.devices.iter().any(|device| device.matches(name)))
-            .map(|(&index, _)| on_device(index))
-            .collect()
-    }
-
-    fn to_hook(&self, place: Place) -> FilterHook {
-        let family = family_name(self.family).unwrap_or_default();
-        let (table, chain) = (&self.table, &self.name);
-        let what = format_args!("the nftables chain `{family} {table} {chain}`");
-        FilterHook::new(place, what)
-            .nat_if(self.kind == "nat")
-            .allowing_offload_if(place == Place::Everywhere)
-    }
-}
-
-impl Device {
-    fn read(attribute: &DefaultNla) -> Self {
-        let name = rules::text(&nla_value(attribute));
-        match attribute.kind() {
-            NFTA_DEVICE_PREFIX => Self::StartingWith(name),
-            _ => Self::Named(name),
-        }
-    }
-
-    fn matches(&self, device: &str) -> bool {
-        match self {
-            Self::Named(name) => device == name,
-            Self::StartingWith(prefix) => device.starts_with(prefix),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Debian's `nft` cannot write a wildcard yet.
-    #[test]
-    fn only_a_wildcard_matches_longer_names() {
-        let device = |kind| Device::read(&DefaultNla::new(kind, b"wan\0".into()));
-        assert!(device(NFTA_DEVICE_PREFIX).matches("wan0"));
-        assert!(!device(NFTA_DEVICE_PREFIX).matches("lan0"));
-        assert!(device(1).matches("wan") && !device(1).matches("wan0"));
-    }
+fn to_hook(chain: &BaseChain, place: Place) -> FilterHook {
+    let family = family_name(chain.family.into()).unwrap_or_default();
+    let what = format_args!(
+        "the nftables chain `{family} {} {}`",
+        chain.table, chain.name
+    );
+    (FilterHook::new(place, what).nat_if(chain.is_nat))
+        .allowing_offload_if(place == Place::Everywhere)
 }

@@ -54,10 +54,20 @@ impl Channel {
         request: impl NetlinkSerializable,
         mut read: impl FnMut(&[u8]) -> Option<T>,
     ) -> io::Result<Option<T>> {
-        let flow = self.exchange(request, NLM_F_DUMP, |bytes| {
-            Ok(read(NetlinkBuffer::new(bytes).payload()).map_or(Continue(()), Break))
-        })?;
-        Ok(flow.break_value())
+        self.visit(request, NLM_F_DUMP, |entry| {
+            read(entry).map_or(Continue(()), Break)
+        })
+    }
+
+    /// Passes each message of the reply to `read`, without its netlink header, until that breaks.
+    pub(crate) fn visit<T>(
+        &mut self,
+        request: impl NetlinkSerializable,
+        flags: u16,
+        mut read: impl FnMut(&[u8]) -> ControlFlow<T>,
+    ) -> io::Result<Option<T>> {
+        let read = |bytes: &[u8]| Ok(read(NetlinkBuffer::new(bytes).payload()));
+        Ok(self.exchange(request, flags, read)?.break_value())
     }
 
     /// Dumps a table, and passes each message to `read`, without its netlink header.

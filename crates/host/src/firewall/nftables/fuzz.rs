@@ -1,57 +1,49 @@
-//! Fuzz target: tables, chains and rules.
+//! Fuzz targets: base chains and rules.
 
 use netlink_packet_core::Emitable;
-use netlink_packet_netfilter::nftables::DevHookNumber;
 use tightwire_fuzz::fuzz;
 
 use super::*;
-use crate::netlink::connection::serialize;
-use crate::netlink::fuzz::deserialize;
 
-/// The message types that we decode. netlink-packet-netfilter panics on damaged rules and sets.
-const DECODED: [i32; 3] = [
-    libc::NFT_MSG_NEWTABLE,
-    libc::NFT_MSG_NEWCHAIN,
-    libc::NFT_MSG_NEWGEN,
-];
-
-fn is_decoded(message: &[u8]) -> bool {
-    let kind = message.get(4..).and_then(<[u8]>::first_chunk);
-    kind.is_some_and(|&kind| DECODED.contains(&i32::from(u16::from_ne_bytes(kind) as u8)))
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let attribute = DefaultNla::new(kind, value.into());
+    let mut bytes = vec![0; attribute.buffer_len()];
+    attribute.emit(&mut bytes);
+    bytes
 }
 
+/// The input is a message without its netlink header.
 #[test]
-fn nftables_messages() {
-    let attributes = vec![TableAttribute::Name("filter".into())];
-    let table = NfTablesMessage::NewTable(TableMessage { attributes });
-    let hook = vec![
-        Hook::Number(DevHookNumber::Ingress.into()),
-        Hook::NetDeviceName("lan0".into()),
-        Hook::NetDevices(vec![DefaultNla::new(NFTA_DEVICE_PREFIX, b"wan\0".into())]),
-    ];
-    let attributes = vec![
-        ChainAttribute::Table("filter".into()),
-        ChainAttribute::Name("ingress".into()),
-        ChainAttribute::Type("filter".into()),
-        ChainAttribute::Policy(0),
-        ChainAttribute::Hook(hook),
-    ];
-    let chain = NfTablesMessage::NewChain(ChainMessage { attributes });
-    let samples = [table, chain].map(|it| serialize(request(Family::NetDev, it), 0, 0));
+fn nftables_chains() {
+    let chain = |device_kind| {
+        let devices = attribute(4, &attribute(device_kind, b"wan\0"));
+        let hook = [attribute(1, &[0; 4]), attribute(3, b"lan0\0"), devices].concat();
+        let names = [attribute(1, b"filter\0"), attribute(3, b"ingress\0")].concat();
+        [
+            vec![Family::NetDev.into(), 0, 0, 0],
+            names,
+            attribute(4, &hook),
+        ]
+        .concat()
+    };
+    // Debian's `nft` cannot write a wildcard yet, which is the second kind.
+    let samples = [chain(1), chain(2)];
     let devices = DeviceNames::from([(2, "lan0".into()), (3, "wan0".into())]);
+    let places_of = |chain: &Vec<u8>| places(&BaseChain::parse(chain).unwrap(), &devices);
+    assert_eq!(samples.each_ref().map(|it| places_of(it).len()), [1, 2]);
     fuzz(10_000, &samples, |input| {
-        let message = is_decoded(input).then(|| deserialize::<NetfilterMessage>(input));
-        let Some(message) = message.flatten() else {
+        Table::parse(input);
+        let Some(chain) = BaseChain::parse(input) else {
             return false;
         };
-        let Some(chain) = BaseChain::read(message.clone()) else {
-            return read_generation(message.clone()).is_some() || Table::read(message).is_some();
-        };
-        for place in chain.places(&devices) {
+        for place in places(&chain, &devices) {
             if let Place::Ingress(index) | Place::Egress(index) = place {
                 assert!(devices.contains_key(&index));
             }
-            chain.to_hook(place);
+            assert_eq!(
+                to_hook(&chain, place).allows_offload,
+                place == Place::Everywhere
+            );
         }
         true
     });
@@ -60,12 +52,6 @@ fn nftables_messages() {
 /// The input is a message without its netlink header.
 #[test]
 fn nftables_rules() {
-    let attribute = |kind, value: &[u8]| {
-        let attribute = DefaultNla::new(kind, value.into());
-        let mut bytes = vec![0; attribute.buffer_len()];
-        attribute.emit(&mut bytes);
-        bytes
-    };
     let rule = |expression: &[u8]| {
         let expressions = attribute(4, &attribute(1, &attribute(1, expression)));
         let comment = attribute(7, b"\0\x14set up by tightwire\0");

@@ -1,0 +1,1 @@
+//! Fuzz target: a copy of a table.

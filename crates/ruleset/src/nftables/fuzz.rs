@@ -1,0 +1,1 @@
+//! Fuzz target: the replies about one table.
