@@ -18,6 +18,9 @@ pub const MPLS: u8 = 137;
 pub const ETHERNET: u8 = 143;
 
 pub const UDP_HEADER: usize = 8;
+pub const TCP_HEADER: usize = 20;
+/// The offset of the flags in the TCP header.
+pub const TCP_FLAGS: usize = 13;
 
 /// An address in network byte order. IPv4 uses the first four bytes.
 pub type Address = [u32; 4];
@@ -41,6 +44,7 @@ pub trait IpHeader<'a>: Sized {
     fn is_fragment(&self) -> bool;
     /// The bytes of `bpf_fib_lookup`'s union of `tos` and `flowinfo`.
     fn flow_info(&self) -> [u8; 4];
+    fn dscp(&self) -> u8;
     fn source(&self) -> Address;
     fn destination(&self) -> Address;
     fn source_is_local(&self) -> bool;

@@ -82,6 +82,11 @@ impl<'a> IpHeader<'a> for Ipv4<'a> {
     }
 
     #[inline(always)]
+    fn dscp(&self) -> u8 {
+        self.0[1] >> 2
+    }
+
+    #[inline(always)]
     fn source(&self) -> Address {
         [self.word(SOURCE), 0, 0, 0]
     }

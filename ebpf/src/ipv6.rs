@@ -9,6 +9,12 @@ const NEXT_HEADER: usize = 6;
 const SOURCE: usize = 8;
 const DESTINATION: usize = 24;
 
+/// Reads the DSCP from the start of a header.
+#[inline(always)]
+pub fn dscp(start: [u8; 2]) -> u8 {
+    (u16::from_be_bytes(start) >> 6) as u8 & 0x3f
+}
+
 pub struct Ipv6<'a> {
     header: &'a [u8; 40],
     protocol: u8,
@@ -84,6 +90,11 @@ impl<'a> IpHeader<'a> for Ipv6<'a> {
     #[inline(always)]
     fn flow_info(&self) -> [u8; 4] {
         (u32::from_be_bytes(field(self.header, 0)) & 0x0fff_ffff).to_be_bytes()
+    }
+
+    #[inline(always)]
+    fn dscp(&self) -> u8 {
+        dscp(field(self.header, 0))
     }
 
     #[inline(always)]

@@ -15,8 +15,10 @@ mod ip;
 mod ipv4;
 mod ipv6;
 mod maps;
+mod offload;
 mod route;
 mod route_cache;
+mod sample;
 mod volatile;
 
 use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_REDIRECT};
@@ -107,19 +109,13 @@ fn classify<'a, H: IpHeader<'a>>(
     if !frame.holds(H::LEN + ip.payload_len()) {
         return None;
     }
-    let (kind, tunnel) = match data_message_for(frame, &ip) {
-        Some(_) if interface.flags & Interface::TAKES_SEALED == 0 => return None,
-        Some(tunnel) => {
-            check_reverse_path(frame, &ip, interface, tunnel)?;
-            (Kind::Sealed, tunnel)
-        }
-        None => (Kind::Plain, routed_into(frame, &ip, interface)?),
+    let (kind, tunnel) = match offload::permitted(frame, &ip, interface) {
+        Some(permitted) => permitted,
+        None => classify_stateless(frame, &ip, interface)?,
     };
-    if ip.source_is_local() {
-        return None;
-    }
     let checksums = match kind {
-        Kind::Plain if interface.flags & Interface::IS_VIRTUAL != 0 => Checksums::of(frame, &ip),
+        Kind::Sealed => Checksums::Lane,
+        _ if interface.flags & Interface::IS_VIRTUAL != 0 => Checksums::of(frame, &ip),
         _ => Checksums::Lane,
     };
     let device = interface.device;
@@ -133,22 +129,47 @@ fn classify<'a, H: IpHeader<'a>>(
     ))
 }
 
+/// Finds the kind and the tunnel of a packet that no firewall needs to see.
+#[inline(always)]
+fn classify_stateless<'a, H: IpHeader<'a>>(
+    frame: &Frame,
+    ip: &H,
+    interface: &Interface,
+) -> Option<(Kind, u16)> {
+    let found = match data_message_for(frame, ip) {
+        Some(_) if interface.flags & Interface::TAKES_SEALED == 0 => return None,
+        Some(tunnel) => {
+            check_reverse_path(frame, ip, interface, tunnel)?;
+            (Kind::Sealed, tunnel)
+        }
+        None => (Kind::Plain, routed_into(frame, ip, interface)?),
+    };
+    (!ip.source_is_local()).then_some(found)
+}
+
 /// If the packet is a WireGuard data message for a local tunnel, returns that tunnel.
 #[inline(always)]
 fn data_message_for<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<u16> {
+    if !is_data_message(frame, ip) {
+        return None;
+    }
+    let port = u16::from_be_bytes(*frame.packet_bytes(H::LEN + 2)?);
+    let tunnel = maps::tunnel_listening_on(port)?;
+    ip.destination_is_accelerated().then_some(tunnel)
+}
+
+#[inline(always)]
+fn is_data_message<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> bool {
     const NEEDED: usize = UDP_HEADER + DATA_MESSAGE.len();
     if ip.protocol() != UDP || ip.is_fragment() || ip.payload_len() < NEEDED {
-        return None;
+        return false;
     }
-    let udp = frame.packet_bytes::<NEEDED>(H::LEN)?;
-    if field(udp, UDP_HEADER) != DATA_MESSAGE
-        || usize::from(u16::from_be_bytes(field(udp, 4))) != ip.payload_len()
-        || (H::NEEDS_UDP_CHECKSUM && field(udp, 6) == [0, 0])
-    {
-        return None;
-    }
-    let tunnel = maps::tunnel_listening_on(u16::from_be_bytes(field(udp, 2)))?;
-    ip.destination_is_accelerated().then_some(tunnel)
+    let Some(udp) = frame.packet_bytes::<NEEDED>(H::LEN) else {
+        return false;
+    };
+    field(udp, UDP_HEADER) == DATA_MESSAGE
+        && usize::from(u16::from_be_bytes(field(udp, 4))) == ip.payload_len()
+        && !(H::NEEDS_UDP_CHECKSUM && field(udp, 6) == [0, 0])
 }
 
 /// Fails unless the reverse-path filter is sure to accept this data message.

@@ -1,9 +1,11 @@
 //! Reads and writes the sysctls under `/proc/sys/net`.
 
 use std::str::FromStr;
+use std::time::Duration;
 use std::{fs, io};
 
 use tightwire_dataplane::Forwarding;
+use tightwire_offload::conntrack::Timeouts;
 use tightwire_xdp_abi::RpFilter;
 
 fn read<T: FromStr>(name: &str) -> Option<T> {
@@ -115,4 +117,17 @@ pub fn ipv6_mtu(device: &str) -> Option<u32> {
 
 pub(crate) fn has_conntrack_entries() -> bool {
     is_on("netfilter/nf_conntrack_count")
+}
+
+/// `None` while conntrack is not loaded.
+pub fn conntrack_timeouts() -> Option<Timeouts> {
+    let seconds = |name| read(&format!("netfilter/nf_conntrack_{name}")).map(Duration::from_secs);
+    Some(Timeouts {
+        udp: seconds("udp_timeout")?,
+        udp_stream: seconds("udp_timeout_stream")?,
+        established: seconds("tcp_timeout_established")?,
+        close_wait: seconds("tcp_timeout_close_wait")?,
+        time_wait: seconds("tcp_timeout_time_wait")?,
+        close: seconds("tcp_timeout_close")?,
+    })
 }

@@ -9,12 +9,13 @@ use tightwire_dataplane::{Lanes, Pools, QueueCounters, Threads};
 use tightwire_host::netlink::{ForeignUppers, Link, Netlink};
 use tightwire_host::routing::{EgressDevices, View};
 use tightwire_host::topology::{InterruptCpus, Interrupts, NicLocation, QueueInterrupt, SysRoot};
+use tightwire_offload as offload;
 use tightwire_sandbox::secrets::Mapping;
 use tightwire_sys::{Context, Error};
 
 use crate::binding::{Binder, NicPlan, Nics};
 use crate::ports::{Filters, PortPaths, PortStatus, nics_beneath};
-use crate::xdp::{DeviceSettings, InterfaceSettings, Interfaces, Program, XdpError};
+use crate::xdp::{DeviceSettings, InterfaceSettings, Interfaces, OffloadParts, Program, XdpError};
 use crate::{FramePool, LaneNics, Mode};
 
 /// The memory in which aya reads all of the kernel's BTF before it loads a program.
@@ -33,6 +34,7 @@ pub struct FastPath {
     program: Option<Program>,
     /// The devices that the fast path's packets pass.
     layers: BTreeSet<u32>,
+    offload_devices: BTreeMap<u32, offload::Device>,
     names: Vec<String>,
     ports: Vec<PortStatus>,
     nics: Nics,
@@ -114,6 +116,7 @@ impl FastPath {
             is_open: false,
             program,
             layers: BTreeSet::new(),
+            offload_devices: BTreeMap::new(),
             names,
             ports: Vec::new(),
             nics,
@@ -131,6 +134,16 @@ impl FastPath {
     /// Which frames the XDP program takes, of those that would arrive on this device.
     pub fn interface_settings(&self, device: u32) -> Option<&InterfaceSettings> {
         self.program.as_ref()?.settings_of(device)
+    }
+
+    /// The ports' devices on which flows may be offloaded, by index. Empty without a firewall.
+    pub fn offload_devices(&self) -> &BTreeMap<u32, offload::Device> {
+        &self.offload_devices
+    }
+
+    /// `None` without an XDP program, and after the first call.
+    pub fn take_offload_parts(&mut self) -> Option<Result<OffloadParts, XdpError>> {
+        self.program.as_mut()?.offload.take()
     }
 
     /// The ports, in the order of the configuration.
@@ -207,9 +220,13 @@ impl FastPath {
         let ports = self.names.iter().map(|name| paths.add_port(name, tunnels));
         let ports: Vec<_> = ports.collect();
         if !self.is_open {
-            (paths.interfaces, paths.egress_devices) = Default::default();
+            (
+                paths.interfaces,
+                paths.egress_devices,
+                paths.offload_devices,
+            ) = Default::default();
         }
-        self.layers = paths.layers;
+        (self.layers, self.offload_devices) = (paths.layers, paths.offload_devices);
         if let Some(program) = &mut self.program {
             program.set_interfaces(paths.interfaces);
         }

@@ -15,7 +15,7 @@ const PROTOCOL_SHIFT: u32 = 32;
 const IS_IPV6: u64 = 1 << 40;
 
 /// A [`Tuple`] as words that hold a packet's own bytes, so that it is quick to read, hash and write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Eq)]
 pub struct FlowKey {
     /// The source and then the destination. IPv4 fills one word, and the others are zero.
     pub addresses: [u64; 4],
@@ -90,6 +90,15 @@ impl FlowKey {
     fn address_sum(&self) -> Sum {
         let [a, b, c, d] = self.addresses.map(|it| Sum::of_array(&it.to_ne_bytes()));
         a + b + c + d
+    }
+}
+
+/// The derived form compares through memory, and stalls on words that have just been stored.
+impl PartialEq for FlowKey {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let ([a, b, c, d], [e, f, g, h]) = (self.addresses, other.addresses);
+        (a ^ e) | (b ^ f) | (c ^ g) | (d ^ h) | (self.ports ^ other.ports) == 0
     }
 }
 

@@ -2,8 +2,11 @@
 //! `cargo xtask ebpf`.
 #![no_std]
 
+mod offload;
 #[cfg(feature = "aya")]
 mod pod;
+
+pub use offload::{FlowKey, LANE_PRIORITY, MAX_FLOWS, OffloadSettings, Permit, Sample};
 
 /// Ports that one program serves.
 pub const MAX_PORTS: u32 = 64;
@@ -26,6 +29,8 @@ pub enum Kind {
     Plain = 1,
     /// A WireGuard data message for the tunnel's listen port.
     Sealed = 2,
+    /// An IP packet of an offloaded flow, before NAT.
+    Offloaded = 3,
 }
 
 /// The program's classification, written over the MAC addresses of each frame that it redirects.
@@ -50,6 +55,7 @@ impl Tag {
         let kind = match kind {
             1 => Kind::Plain,
             2 => Kind::Sealed,
+            3 => Kind::Offloaded,
             _ => return None,
         };
         let tunnel = u16::from_le_bytes([low, high]);
@@ -114,6 +120,8 @@ impl Interface {
     pub const FORWARDS_IPV6: u8 = 2;
     /// Senders behind the NIC may leave checksums partial (`CHECKSUM_PARTIAL`).
     pub const IS_VIRTUAL: u8 = 4;
+    /// The host has a firewall, so a frame may belong to a flow with a [`Permit`].
+    pub const OFFLOADS: u8 = 8;
 }
 
 /// The VLAN ID used for frames without a VLAN tag. No real VLAN has this ID.

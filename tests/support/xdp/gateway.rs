@@ -36,6 +36,7 @@ pub const PORT: InterfaceSettings = InterfaceSettings {
     plain: Plain::All,
     forwards_ipv6: true,
     takes_sealed: true,
+    offloads: false,
     is_virtual: false,
 };
 pub const DEVICE: DeviceSettings = DeviceSettings {
@@ -231,8 +232,11 @@ fn load_copy(program: &mut Program, ifindex: u32) -> Object {
         .open_file(in_repository(OBJECT))
         .unwrap();
     for mut map in copy.maps_mut() {
-        let original = maps.iter().find(|other| other.name() == map.name());
-        map.reuse_fd(original.unwrap().as_fd()).unwrap();
+        match maps.iter().find(|other| other.name() == map.name()) {
+            Some(original) => map.reuse_fd(original.as_fd()).unwrap(),
+            // Only the socket filters use this map.
+            None => map.set_autocreate(false).unwrap(),
+        }
     }
     for mut program in copy.progs_mut() {
         program.set_autoload(program.name().to_str() == original.name_as_str());

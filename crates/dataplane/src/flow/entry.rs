@@ -84,8 +84,9 @@ const _: () = assert!(size_of::<Entry>() == 128);
 impl Entry {
     #[inline(always)]
     pub(super) fn matches(&self, key: &FlowKey) -> bool {
-        self.ports.load(Acquire) == key.ports
-            && read_addresses(&self.addresses, &self.more_addresses, key) == key.addresses
+        let ports = self.ports.load(Acquire);
+        let addresses = read_addresses(&self.addresses, &self.more_addresses, key);
+        FlowKey { addresses, ports } == *key
     }
 
     #[inline(always)]

@@ -35,6 +35,13 @@ impl Channel {
         reply.ok_or_else(|| io::Error::other("the kernel's reply is incomplete"))
     }
 
+    /// Sends a request whose only reply is the acknowledgement.
+    pub(crate) fn change(&mut self, request: impl NetlinkSerializable) -> io::Result<()> {
+        let _never_breaks: ControlFlow<()> =
+            self.exchange(request, NLM_F_ACK, |_| Ok(Continue(())))?;
+        Ok(())
+    }
+
     /// Dumps a table, and converts each entry with `read`.
     pub(crate) fn dump<M, T>(
         &mut self,

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use netlink_packet_core::NetlinkBuffer;
+use netlink_packet_core::{NetlinkBuffer, NetlinkDeserializable};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use tightwire_sys::{Context, Error, sockopt};
@@ -53,6 +53,11 @@ impl Events {
             (_, Ok(Some(message))) => Event::Message(message, NetlinkBuffer::new(bytes).flags()),
             _ => Event::Unreadable,
         })
+    }
+
+    /// Reads the next event of any protocol without waiting. `None` is one that cannot be decoded.
+    pub(crate) fn read_as<M: NetlinkDeserializable>(&mut self) -> io::Result<Option<M>> {
+        Ok(decode(self.0.receive(libc::MSG_DONTWAIT)?).ok().flatten())
     }
 
     /// Drops the waiting events unread, and returns whether there were any. A lost event counts.

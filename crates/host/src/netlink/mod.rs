@@ -3,6 +3,7 @@
 //! Each kind of object has a plain record with just the fields that we use.
 
 mod address;
+mod backlog;
 mod channel;
 pub(crate) mod connection;
 mod events;
@@ -23,6 +24,7 @@ use netlink_packet_core::{NLA_HEADER_SIZE, Nla, NlasIterator};
 use netlink_packet_route::AddressFamily;
 
 pub use address::Address;
+pub use backlog::Backlogs;
 pub(crate) use channel::Channel;
 pub(crate) use events::{Event, Events};
 pub use foreign::ForeignUppers;

@@ -3,6 +3,7 @@
 //! The control thread has a [`Mirror`] of the small tables: devices, addresses and neighbours.
 //! There can be a million routes, so a [`Feed`] follows them on a thread of its own.
 
+mod changes;
 mod endpoint_route;
 mod expiry;
 mod feed;
@@ -16,6 +17,7 @@ use tightwire_dataplane::PortId;
 use tightwire_packet::ethernet::Mac;
 
 use crate::netlink::Route;
+pub use changes::{Concerned, RoutingChanges};
 pub use endpoint_route::EndpointRoute;
 pub use feed::{Feed, RouteUpdate};
 pub use fib::Table;

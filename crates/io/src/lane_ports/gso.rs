@@ -12,6 +12,7 @@ use tightwire_dataplane::{Frame, Pools};
 use tightwire_packet::ethernet::{self, HEADER_LEN};
 use tightwire_packet::offload::GroFlow;
 use tightwire_sys::sockopt;
+use tightwire_xdp_abi::LANE_PRIORITY;
 
 use crate::Nic;
 
@@ -36,6 +37,7 @@ impl GsoSender {
         // A packet socket without a protocol receives nothing.
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         sockopt::set(&socket, libc::SOL_PACKET, libc::PACKET_VNET_HDR, 1)?;
+        sockopt::set(&socket, libc::SOL_SOCKET, libc::SO_PRIORITY, LANE_PRIORITY)?;
         sockopt::set_buffers(&socket, BUFFER_BYTES)?;
         Ok(Self {
             socket,

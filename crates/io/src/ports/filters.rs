@@ -1,4 +1,5 @@
-//! Decides which packets the firewall must see. Any hook on a packet's path counts.
+//! Decides which packets the firewall must see. Any hook on a packet's path counts. If all of them
+//! allow offload, the packet's flow may yet skip them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -42,6 +43,24 @@ impl Filters {
         self.any(|place| is_on_tunnel(place, device))
     }
 
+    /// Whether the host has rules or conntrack, and no host-wide hook that offload cannot judge.
+    pub fn allow_offload(&self) -> bool {
+        self.hooks.iter().any(|it| it.allows_offload)
+            && !self.any_opaque(|place| place == Place::Everywhere)
+    }
+
+    pub fn let_tunnel_offload(&self, device: u32) -> bool {
+        self.allow_offload() && !self.any_opaque(|place| is_on_tunnel(place, device))
+    }
+
+    pub(super) fn let_ingress_offload(&self, stack: &Stack) -> bool {
+        self.allow_offload() && !self.any_opaque(|place| is_on_ingress(place, stack))
+    }
+
+    pub(super) fn let_egress_offload(&self, stack: &Stack) -> bool {
+        self.allow_offload() && !self.any_opaque(|place| is_on_egress(place, stack))
+    }
+
     pub(crate) fn are_never_skipped(&self) -> bool {
         self.are_respected && self.prefixes.is_empty()
     }
@@ -64,7 +83,9 @@ impl Filters {
 
     /// Whether the hooks leave the fast path no packet in either direction on this device.
     pub(super) fn block(&self, stack: &Stack) -> bool {
-        self.prefixes.is_empty() && self.sees_ingress(stack) && self.sees_egress(stack)
+        self.prefixes.is_empty()
+            && (self.sees_ingress(stack) && !self.let_ingress_offload(stack))
+            && (self.sees_egress(stack) && !self.let_egress_offload(stack))
     }
 
     /// Returns the hooks that the named ports' packets pass. `tunnels` has the tunnels' devices.
@@ -88,6 +109,7 @@ impl Filters {
     /// Names the hooks that force some of a port's packets onto the kernel path.
     pub(super) fn reason(&self, stacks: &[Stack], tunnels: &[u32]) -> Option<String> {
         let met = self.met(stacks, tunnels).into_iter();
+        let met = met.filter(|it| !(it.allows_offload && self.allow_offload()));
         let mut met: Vec<_> = met.map(|it| &*it.what).collect();
         met.sort_unstable();
         met.dedup();
@@ -97,7 +119,7 @@ impl Filters {
             1..=NAMED => {}
             count => names += &format!(" and {} more", count - NAMED),
         }
-        let on_port = self.any(|place| is_on_port(place, stacks));
+        let on_port = self.any_opaque(|place| is_on_port(place, stacks));
         let packets = if on_port { "packets" } else { "inner packets" };
         let which = match self.prefixes.is_empty() {
             true => "",
@@ -106,6 +128,11 @@ impl Filters {
         Some(format!(
             "{packets}{which} take the kernel path because of {names}"
         ))
+    }
+
+    /// Whether a hook is met whose effect on a flow cannot be judged.
+    fn any_opaque(&self, is_met: impl Fn(Place) -> bool) -> bool {
+        (self.hooks.iter()).any(|hook| !hook.allows_offload && is_met(hook.place))
     }
 
     fn any(&self, is_met: impl Fn(Place) -> bool) -> bool {

@@ -5,11 +5,12 @@ pub(crate) mod ambiguity;
 mod filters;
 mod stack;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tightwire_host::netlink::{Address, ForeignUppers, Link, LinkKind};
 use tightwire_host::routing::{EgressDevice, EgressDevices, Limits, View};
 use tightwire_host::{ethtool, sysctl};
+use tightwire_offload::{self as offload, Role};
 use tightwire_packet::ethernet;
 
 use crate::Mode;
@@ -56,6 +57,8 @@ pub struct PortPaths<'a> {
     filters: &'a Filters,
     pub interfaces: Interfaces,
     pub egress_devices: EgressDevices,
+    /// The devices on which flows may be offloaded.
+    pub offload_devices: BTreeMap<u32, offload::Device>,
     /// The devices that the fast path's packets pass.
     pub layers: BTreeSet<u32>,
 }
@@ -67,7 +70,7 @@ impl<'a> PortPaths<'a> {
         bound: &'a [BoundNic],
         filters: &'a Filters,
     ) -> Self {
-        let (interfaces, egress_devices, layers) = Default::default();
+        let (interfaces, egress_devices, offload_devices, layers) = Default::default();
         Self {
             view,
             foreign,
@@ -75,6 +78,7 @@ impl<'a> PortPaths<'a> {
             filters,
             interfaces,
             egress_devices,
+            offload_devices,
             layers,
         }
     }
@@ -120,6 +124,7 @@ impl<'a> PortPaths<'a> {
         for stack in &port.stacks {
             self.add_interfaces(stack, &port.nics);
             self.add_egress_device(stack);
+            self.add_offload_device(stack);
             self.layers.extend(stack.layers());
         }
 
@@ -186,8 +191,32 @@ impl<'a> PortPaths<'a> {
                 forwards_ipv6: sysctl::forwards_ipv6(&stack.device.name),
                 // Whether a message may skip the firewall is known only after decryption.
                 takes_sealed: !is_filtered || !self.filters.prefixes().is_empty(),
+                // A permit is for one device, which hidden tags leave unknown.
+                offloads: !may_hide_tags && self.filters.let_ingress_offload(stack),
             };
             self.interfaces.insert((nic.index, stack.vlan), settings);
+        }
+    }
+
+    /// Call this after the stack's interfaces and its egress device have been added.
+    fn add_offload_device(&mut self, stack: &Stack) {
+        let Link { index, name, .. } = stack.device;
+        let mut interfaces = stack
+            .active_nics()
+            .filter_map(|nic| self.interfaces.get(&(nic.index, stack.vlan)));
+        let takes_messages = interfaces.any(|it| it.offloads);
+        let sends =
+            self.egress_devices.contains_key(index) && self.filters.let_egress_offload(stack);
+        let role = Role::Port {
+            takes_plaintext: takes_messages
+                && ambiguity::shared_mac(self.foreign, stack.device).is_none(),
+            takes_messages,
+            sends,
+        };
+        if takes_messages || sends {
+            let name = name.clone();
+            self.offload_devices
+                .insert(*index, offload::Device { name, role });
         }
     }
 

@@ -7,6 +7,7 @@
 
 mod attachment;
 mod error;
+mod offload;
 mod program;
 mod sys;
 mod table;
@@ -15,6 +16,7 @@ pub(crate) use attachment::MULTI_BUFFER_SINCE;
 pub use attachment::{Attachment, Code};
 pub use error::XdpError;
 pub(crate) use error::os_error;
+pub use offload::{OffloadParts, Permits, Sampler, UdpFilter};
 pub(crate) use program::Interfaces;
 pub use program::{DeviceSettings, InterfaceSettings, Program};
 pub use tightwire_host::netlink::netdev::Features;

@@ -17,7 +17,7 @@ use tightwire_xdp_abi::{
 
 use super::attachment::has_multi_buffer;
 use super::table::{ADDING, Table};
-use super::{Code, XdpError};
+use super::{Code, OffloadParts, XdpError};
 
 /// Which frames the program takes on one VLAN of a NIC, or among the NIC's untagged frames.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -34,6 +34,8 @@ pub struct InterfaceSettings {
     pub plain: Plain,
     pub forwards_ipv6: bool,
     pub takes_sealed: bool,
+    /// Take the frames of flows that have a permit, too.
+    pub offloads: bool,
     /// Senders behind the NIC may leave checksums unfinished.
     pub is_virtual: bool,
 }
@@ -58,6 +60,8 @@ pub struct DeviceSettings {
 /// Every change takes effect at once, also while the program is attached.
 pub struct Program {
     pub code: Code,
+    /// For the offload thread to take. Without them, only offload is lost.
+    pub offload: Option<Result<OffloadParts, XdpError>>,
     interfaces: Table<Interface>,
     bypass: LpmTrie<MapData, BypassKey, u8>,
     sockets: XskMap<MapData>,
@@ -89,14 +93,12 @@ impl Program {
         } else {
             "tightwire_whole"
         };
-        let program: &mut Xdp = object
-            .program_mut(name)
-            .and_then(|program| program.try_into().ok())
-            .expect("program.o holds the XDP program");
+        let program: &mut Xdp = program_named(&mut object, name);
         program.load().map_err(|error| XdpError::loading(&error))?;
         let fd = program.fd().expect("the program is loaded").try_clone();
         Ok(Self {
             code: Code(Arc::new(fd.map_err(|error| XdpError::loading(&error))?)),
+            offload: Some(OffloadParts::load(&mut object)),
             interfaces: take_table(&mut object, "INTERFACES"),
             bypass: take_map(&mut object, "BYPASS"),
             sockets: take_map(&mut object, "SOCKETS"),
@@ -144,6 +146,7 @@ impl Program {
             plain: settings.plain as u8,
             flags: (u8::from(settings.takes_sealed) * Interface::TAKES_SEALED)
                 | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6)
+                | (u8::from(settings.offloads) * Interface::OFFLOADS)
                 | (u8::from(settings.is_virtual) * Interface::IS_VIRTUAL),
         };
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
@@ -247,12 +250,21 @@ impl Program {
     }
 }
 
-fn address_key(address: IpAddr) -> abi::Key {
+pub(super) fn address_key(address: IpAddr) -> abi::Key {
     let bits = match address {
         IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
         IpAddr::V6(address) => address.to_bits(),
     };
     [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be())
+}
+
+pub(super) fn program_named<'a, P>(object: &'a mut Ebpf, name: &str) -> &'a mut P
+where
+    &'a mut P: TryFrom<&'a mut aya::programs::Program>,
+{
+    (object.program_mut(name))
+        .and_then(|program| program.try_into().ok())
+        .unwrap_or_else(|| panic!("program.o is stale: it lacks the program {name}"))
 }
 
 fn take_table<V: Pod>(object: &mut Ebpf, name: &str) -> Table<V> {
@@ -262,7 +274,7 @@ fn take_table<V: Pod>(object: &mut Ebpf, name: &str) -> Table<V> {
     )
 }
 
-fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> M {
+pub(super) fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> M {
     object
         .take_map(name)
         .and_then(|map| map.try_into().ok())

@@ -336,6 +336,7 @@ fn read_tags(
         frame.skip(ethernet::header_len(&frame));
         let ingress = match tag.kind {
             Kind::Plain => Ingress::PortPlain { virtual_nic },
+            Kind::Offloaded => Ingress::PortOffloaded { virtual_nic },
             Kind::Sealed => Ingress::PortSealed { device: tag.device },
         };
         let tunnel = TunnelId(tag.tunnel);

@@ -11,6 +11,7 @@ mod explain;
 pub mod hooks;
 mod layout;
 mod missing;
+pub mod offload;
 pub mod placement;
 mod safeguards;
 pub mod saved;

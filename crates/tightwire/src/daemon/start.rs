@@ -75,7 +75,7 @@ pub fn start(
         .map(create)
         .collect::<Result<_, _>>()?;
     let interfaces = (tunnels.iter()).map(|it| (it.device.name().to_owned(), it.interface.index));
-    let router = Router::new(fast_path, firewall, interfaces, waker.clone())?;
+    let mut router = Router::new(fast_path, firewall, interfaces, waker.clone())?;
     let kernel_paths = KernelPaths::new(tunnels.len());
     let lane_ports = LanePorts::for_lanes(layout.threads, supplies, &kernel_paths)?;
     let setups = tunnels.iter().map(|tunnel| TunnelSetup {
@@ -83,7 +83,8 @@ pub fn start(
         ..TunnelSetup::default()
     });
     let engine = Engine::new(layout.threads, lane_ports, setups.collect(), waker);
-    let (lanes, lane_threads) = LaneThreads::launch(engine, &layout)?;
+    let (mut lanes, lane_threads) = LaneThreads::launch(engine, &layout)?;
+    router.start_offload(&mut lanes)?;
     let shared = Shared {
         router,
         lanes,

@@ -31,6 +31,10 @@ impl Firewall {
         })
     }
 
+    pub fn is_bypassed(&self) -> bool {
+        self.is_bypassed
+    }
+
     pub fn catch_up(&self) {
         self.watch.iter().for_each(Watch::catch_up);
     }

@@ -310,6 +310,7 @@ impl Control {
         self.shared.lanes.send(Update::RemoveTunnel(id));
         let tunnel = self.tunnels.extract_if(.., |it| it.id() == id).next();
         let identity = tunnel.map(|it| it.device.identity());
+        identity.inspect(|it| self.shared.router.stop_offloading(it.ifindex));
         let removed =
             identity.map(|it| self.shared.router.remove_tunnel(it.ifindex, it.listen_port));
         // When the lanes answer, they have closed the tunnel's TUN device and sockets.

@@ -103,6 +103,8 @@ impl HostMonitor {
             publish(&PrefixTable::default(), tunnels, shared);
         }
         for tunnel in tunnels {
+            // A port that has just become usable may be the first on which flows can be offloaded.
+            tunnel.sockets.set_sampling(shared.router.udp_filter());
             tunnel.device.handle_tick();
             tunnel.run_actions(shared);
         }

@@ -1,7 +1,7 @@
 //! Mirrors the host's routing and firewall into the XDP program and the lanes' forwarding table,
 //! and answers route lookups.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -9,18 +9,20 @@ use std::task::Waker;
 
 use tightwire_dataplane::{Forwarding, ForwardingTable, Lanes, NeighbourUse, Update};
 use tightwire_device::{Identity, Nat, Route, RouteQuery};
-use tightwire_host::conntrack::{Conntrack, OuterNat};
+use tightwire_host::conntrack::{OuterNat, OuterNatProbe};
 use tightwire_host::netlink::{Flow, NeighbourId};
 use tightwire_host::routing::{
     self, EgressDevices, EndpointRoute, Feed, Mirror, Resolver, Table, View,
 };
 use tightwire_host::{provision, sysctl};
 use tightwire_io::FastPath;
-use tightwire_io::xdp::DeviceSettings;
+use tightwire_io::xdp::{DeviceSettings, UdpFilter};
+use tightwire_offload::{self as offload, Devices, Role};
 use tightwire_packet::PrefixTable;
 use tightwire_sys::Error;
 
 use super::firewall::Firewall;
+use crate::daemon::offload::Offload;
 
 /// What has changed on the host, as far as it concerns the tunnels.
 pub struct HostChanges {
@@ -38,7 +40,12 @@ pub struct Router {
     mirror: Mirror,
     feed: Feed,
     firewall: Firewall,
-    conntrack: Conntrack,
+    conntrack: OuterNatProbe,
+    offload: Option<Offload>,
+    /// What the offload thread has been told.
+    offload_devices: Devices,
+    /// The running tunnels, by interface index.
+    tunnels: BTreeMap<u32, Identity>,
     fast_path: FastPath,
     /// Each tunnel's interface by its ID, including tunnels that have stopped.
     tunnel_ifindices: Vec<u32>,
@@ -64,7 +71,10 @@ impl Router {
             mirror: Mirror::open()?,
             feed: Feed::start(names, waker)?,
             firewall,
-            conntrack: Conntrack::default(),
+            conntrack: OuterNatProbe::default(),
+            offload: None,
+            offload_devices: Devices::default(),
+            tunnels: BTreeMap::new(),
             fast_path,
             tunnel_ifindices,
             table: Table::default(),
@@ -73,6 +83,31 @@ impl Router {
             forwarding_table: Arc::default(),
             neighbours: HashMap::new(),
         })
+    }
+
+    pub fn start_offload(&mut self, lanes: &mut Lanes) -> Result<(), Error> {
+        let parts = self.fast_path.take_offload_parts();
+        let bypass = self.fast_path.filters.bypass();
+        let parts = parts.filter(|_| !self.firewall.is_bypassed());
+        self.offload = parts
+            .map(|it| Offload::start(it, lanes, bypass))
+            .transpose()?;
+        Ok(())
+    }
+
+    /// `None` without an XDP program, and under `firewall = "bypass"`.
+    pub fn offload(&self) -> Option<&Offload> {
+        self.offload.as_ref()
+    }
+
+    /// The devices between which flows may be offloaded. Empty without a firewall.
+    pub fn offload_devices(&self) -> &Devices {
+        &self.offload_devices
+    }
+
+    /// The filter that the tunnels' UDP sockets need at present.
+    pub fn udp_filter(&self) -> Option<&UdpFilter> {
+        (self.offload()?.udp_filter()).filter(|_| !self.offload_devices.0.is_empty())
     }
 
     pub fn view(&self) -> &View {
@@ -152,6 +187,14 @@ impl Router {
             .fast_path
             .set_tunnel(tunnel.ifindex, tunnel.listen_port, settings))
         .unwrap_or_else(|error| tracing::warn!("{error}"));
+        self.tunnels.insert(tunnel.ifindex, tunnel);
+        self.update_offload();
+    }
+
+    /// For a tunnel that stops. [`Self::remove_tunnel`] must follow.
+    pub fn stop_offloading(&mut self, ifindex: u32) {
+        self.tunnels.remove(&ifindex);
+        self.update_offload();
     }
 
     pub fn remove_tunnel(&mut self, ifindex: u32, listen_port: u16) -> Result<(), Error> {
@@ -247,7 +290,31 @@ impl Router {
         let exits = (self.fast_path).follow_ports(self.mirror.view(), tunnels, lanes);
         let is_on_fast_path = |it| tunnels.contains(&it) || self.fast_path.passes(it);
         self.firewall.warn_of_skipped(is_on_fast_path);
+        self.update_offload();
         mem::replace(&mut self.exits, exits) != self.exits
+    }
+
+    fn update_offload(&mut self) {
+        let mut devices = self.fast_path.offload_devices().clone();
+        let has_ports = !devices.is_empty();
+        for (&index, tunnel) in self.tunnels.iter().filter(|_| has_ports) {
+            let role = Role::Tunnel {
+                id: tunnel.id,
+                listen_port: tunnel.listen_port,
+                mark: tunnel.mark.unwrap_or_default(),
+                forwards: self.fast_path.filters.let_tunnel_offload(index),
+            };
+            let name = self.view().links.get(&index).map(|link| link.name.clone());
+            devices.extend(name.map(|name| (index, offload::Device { name, role })));
+        }
+        if let Some(offload) = self
+            .offload
+            .as_ref()
+            .filter(|_| devices != self.offload_devices.0)
+        {
+            self.offload_devices = Devices(devices);
+            offload.set_devices(self.offload_devices.clone());
+        }
     }
 
     fn refresh_used_neighbours(&mut self) {

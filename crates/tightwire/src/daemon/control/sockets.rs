@@ -3,11 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use socket2::Socket;
 use tightwire_dataplane::TunnelId;
 use tightwire_host::Tun;
 use tightwire_host::netlink::Netlink;
 use tightwire_io::KernelPath;
 use tightwire_io::udp::{Inbox, Listener, Sockets};
+use tightwire_io::xdp::UdpFilter;
 use tightwire_protocol::Endpoint;
 use tightwire_protocol::limits::HANDSHAKE_QUEUE_LEN;
 use tightwire_sys::{Context, Error};
@@ -26,6 +28,7 @@ pub struct TunnelSockets {
     lanes: Arc<KernelPath>,
     is_with_lanes: bool,
     is_transparent: bool,
+    is_sampled: bool,
     /// The TUN device may be older than this process, and so may its drops.
     tun_drops_at_start: u64,
     drops_of_closed_sockets: u64,
@@ -41,6 +44,7 @@ impl TunnelSockets {
             lanes: Arc::new(KernelPath { tun, udp }),
             is_with_lanes: false,
             is_transparent: false,
+            is_sampled: false,
             tun_drops_at_start: tun_drops(name)?,
             drops_of_closed_sockets: 0,
             failed_sends: 0,
@@ -78,6 +82,7 @@ impl TunnelSockets {
         self.drops_of_closed_sockets = self.socket_drops();
         let (tun, udp) = (Arc::clone(&self.lanes.tun), listener.lane);
         (self.control, self.lanes) = (listener.control, Arc::new(KernelPath { tun, udp }));
+        self.is_sampled = false;
         let is_transparent = std::mem::take(&mut self.is_transparent);
         self.set_transparent(is_transparent);
         std::mem::replace(&mut self.port, listener.port)
@@ -91,6 +96,21 @@ impl TunnelSockets {
             // Linux has one flag for both families.
             if let Err(error) = sockets.try_for_each(|it| it.set_ip_transparent_v4(is_on)) {
                 tracing::warn!("cannot tie the sockets to the source address: {error}");
+            }
+        }
+    }
+
+    /// Lets offload see which data messages the firewall accepts.
+    pub fn set_sampling(&mut self, filter: Option<&UdpFilter>) {
+        if self.is_sampled != filter.is_some() {
+            let set = |socket| {
+                filter.map_or_else(|| Socket::detach_filter(socket), |it| it.attach(socket))
+            };
+            match self.lanes.udp.iter().try_for_each(set) {
+                Ok(()) => self.is_sampled = filter.is_some(),
+                Err(error) => {
+                    tracing::warn!(target: "recurring", "cannot sample data messages: {error}")
+                }
             }
         }
     }

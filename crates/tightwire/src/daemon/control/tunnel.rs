@@ -163,6 +163,7 @@ impl Tunnel {
     /// change's keys must have been wiped from the stack, or the padding of a new table or route
     /// could preserve them.
     fn finish_change(&mut self, listener: Option<Listener>, shared: &mut Shared) {
+        let has_new_port = listener.is_some();
         if let Some(listener) = listener {
             provision::follow_listen_port(&self.interface.plan(&self.device))
                 .unwrap_or_else(|error| tracing::warn!("{}", error.to_line()));
@@ -172,7 +173,10 @@ impl Tunnel {
             }
             (shared.router.remove_tunnel(identity.ifindex, old_port))
                 .unwrap_or_else(|error| tracing::warn!("{error}"));
-            shared.router.set_tunnel(identity);
+        }
+        // Offload needs the port and the fwmark too. During the start, the first routes bring this.
+        if self.sockets.is_with_lanes() || has_new_port {
+            self.update_fast_path(shared);
         }
         self.run_actions(shared);
     }
@@ -201,7 +205,13 @@ impl Tunnel {
         let cached = |peer| Some(shared.router.evaluate(self.route_cache.get(&peer)?));
         self.device.handle_routing_change(changed, cached);
         self.run_actions(shared);
+        self.update_fast_path(shared);
+    }
+
+    /// Tells the XDP program and offload of the tunnel's device, port and fwmark.
+    fn update_fast_path(&mut self, shared: &mut Shared) {
         shared.router.set_tunnel(self.device.identity());
+        self.sockets.set_sampling(shared.router.udp_filter());
     }
 
     pub fn run_actions(&mut self, shared: &mut Shared) {

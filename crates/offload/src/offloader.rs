@@ -1,0 +1,226 @@
+//! The offloader's inputs: samples, changes on the host, and the time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tightwire_dataplane::{Direction, FlowId, FlowWriter, MAX_FLOWS};
+use tightwire_packet::{PrefixTable, Tuple};
+use tightwire_protocol::Instant;
+use tightwire_ruleset::RuleSet;
+
+use crate::admission::{Admission, Context, Slow};
+use crate::flows::{Decision, Flows};
+use crate::refusals::Refusals;
+use crate::upkeep::{self, Schedule};
+use crate::{Devices, DirectionReport, FlowReport, Kernel, Sample, SlowReason, Summary};
+
+/// The bounds for the samples in each 4 ms. The first takes every packet of a few slow flows.
+const SAMPLES_PER_TICK: std::ops::RangeInclusive<u32> = 4..=256;
+const RATE_PERIOD: Duration = Duration::from_millis(100);
+/// More samples are asked for while one in this many brings a flow further.
+const USEFUL_SHARE: u32 = 16;
+
+pub struct Offloader {
+    devices: Devices,
+    admission: Admission,
+    flows: Flows,
+    schedule: Schedule,
+    refusals: Refusals,
+    rate: SampleRate,
+}
+
+impl Offloader {
+    /// A packet between two prefixes of `bypass` needs no offload.
+    pub fn new(table: FlowWriter, bypass: Arc<PrefixTable<()>>) -> Self {
+        Self {
+            devices: Devices::default(),
+            admission: Admission::new(bypass),
+            flows: Flows::new(table),
+            schedule: Schedule::default(),
+            refusals: Refusals::new(),
+            rate: SampleRate::default(),
+        }
+    }
+
+    /// Ends all permits, and the flows of tunnels that are not among `devices`.
+    pub fn set_devices(&mut self, devices: Devices, kernel: &mut impl Kernel) {
+        self.devices = devices;
+        self.revoke_all(kernel);
+        let has_left = |&id: &FlowId| {
+            self.devices
+                .tunnel(Some(self.flows.get(id).tunnel.0))
+                .is_none()
+        };
+        for id in Vec::from_iter(self.flows.ids().filter(has_left)) {
+            // The last check tells conntrack of the last packets.
+            if upkeep::check(id, &mut self.flows, kernel).is_some() {
+                self.flows.retire(id, kernel);
+            }
+        }
+        if self.devices.0.is_empty() {
+            self.admission.free_memory();
+        }
+    }
+
+    /// Ends all permits. With `None`, none is given until the new rules are known.
+    pub fn set_rules(&mut self, rules: Option<Arc<RuleSet>>, kernel: &mut impl Kernel) {
+        self.flows.revoke_all(kernel);
+        self.refusals.forget_rules();
+        self.admission.set_rules(rules, kernel.now());
+    }
+
+    /// For a change that may concern any flow. New samples restore the permits that still hold.
+    pub fn revoke_all(&mut self, kernel: &mut impl Kernel) {
+        self.flows.revoke_all(kernel);
+        self.admission.distrust_samples_before(kernel.now());
+    }
+
+    /// For a change of the routes to these addresses.
+    pub fn revoke_within(&mut self, changed: &PrefixTable<()>, kernel: &mut impl Kernel) {
+        let is_concerned = |&id: &FlowId| {
+            let ends = self.flows.tuples(id).map(|it| [it.source, it.destination]);
+            (ends.as_flattened().iter()).any(|it| changed.lookup(it.ip()).is_some())
+        };
+        for id in Vec::from_iter(self.flows.ids().filter(is_concerned)) {
+            self.flows.revoke_both(id, kernel);
+        }
+        self.admission.distrust_samples_before(kernel.now());
+    }
+
+    pub fn handle_sample(&mut self, sample: &Sample, kernel: &mut impl Kernel) {
+        let mut context = Context {
+            devices: &self.devices,
+            flows: &mut self.flows,
+            schedule: &mut self.schedule,
+            refusals: &mut self.refusals,
+            kernel,
+        };
+        let outcome = self.admission.handle(sample, &mut context);
+        self.rate.note(sample.at, outcome.is_ok());
+        let Slow { refusal, tunnel } = outcome.err().unwrap_or(SlowReason::NewFlow.into());
+        let inner = (self.devices.tunnel(sample.input)).or(self.devices.tunnel(sample.output));
+        // A packet is sampled inside and outside the tunnel. Outside, only a refusal is news.
+        let is_news = !matches!(
+            self.refusals.get(refusal).reason,
+            SlowReason::NewFlow | SlowReason::Path
+        );
+        if let Some(tunnel) = inner.or(tunnel.filter(|_| is_news)) {
+            self.refusals.count(tunnel, refusal, sample.weight);
+        }
+    }
+
+    /// For a conntrack entry that has been deleted.
+    pub fn handle_deleted(&mut self, original: Tuple, kernel: &mut impl Kernel) {
+        if let Some((id, _)) = self.flows.find(original) {
+            upkeep::check(id, &mut self.flows, kernel);
+        }
+    }
+
+    /// Does one piece of work that is due, in a few microseconds. Returns whether there was one.
+    pub fn work(&mut self, kernel: &mut impl Kernel) -> bool {
+        if let Some(id) = self.flows.table.poll_notice() {
+            if self.flows.is_live(id) {
+                upkeep::check(id, &mut self.flows, kernel);
+            }
+            return true;
+        }
+        self.schedule.run_one(&mut self.flows, kernel) || self.flows.free_one(kernel.now())
+    }
+
+    /// When [`Self::work`] has to be called again, unless a lane wakes the caller before.
+    pub fn next_work(&self) -> Option<Instant> {
+        let times = [self.schedule.next_due(), self.flows.next_free()];
+        times.into_iter().flatten().min()
+    }
+
+    pub fn has_flows(&self) -> bool {
+        self.flows.len() > 0
+    }
+
+    /// How many packets of each 4 ms a CPU should sample.
+    pub fn samples_per_tick(&self) -> u32 {
+        self.rate.per_tick
+    }
+
+    pub fn summary(&self) -> Summary {
+        let (mut tunnels, counts) = (self.refusals.summaries(), self.flows.counts_by_tunnel());
+        tunnels.resize_with(tunnels.len().max(counts.len()), Default::default);
+        (tunnels.iter_mut().zip(counts)).for_each(|(tunnel, &count)| tunnel.flows = count);
+        Summary {
+            is_active: !self.devices.0.is_empty(),
+            unavailable: None,
+            flows: self.flows.len(),
+            limit: MAX_FLOWS,
+            tunnels,
+        }
+    }
+
+    /// The flows whose places in the table are in this range.
+    pub fn reports(&self, places: std::ops::Range<u32>) -> impl Iterator<Item = FlowReport> {
+        let ids = places.map(FlowId).filter(|&id| self.flows.is_live(id));
+        ids.map(|id| self.report(id))
+    }
+
+    fn report(&self, id: FlowId) -> FlowReport {
+        let (record, tuples) = (self.flows.get(id), self.flows.tuples(id));
+        let direction = |direction: Direction| DirectionReport {
+            tuple: tuples[direction as usize],
+            translated: tuples[direction.opposite() as usize].inverse(),
+            input: record.direction(direction).path.input,
+            output: record.direction(direction).path.output,
+            refusal: match self.flows.decision(id, direction) {
+                Some(Decision::Permitted) => None,
+                Some(Decision::Refused(refusal)) => Some(self.refusals.get(refusal).clone()),
+                None => Some(SlowReason::NewFlow.into()),
+            },
+            traffic: self.flows.table.traffic(id, direction),
+        };
+        let (tunnel, path) = (record.tunnel.1, record.directions[0].path);
+        let mut tunnels = [path.input, path.output]
+            .into_iter()
+            .filter_map(|it| self.devices.tunnel(it));
+        FlowReport {
+            tunnel,
+            other_tunnel: tunnels.find(|&it| it != tunnel),
+            is_outer: path.is_outer(),
+            directions: Direction::BOTH.map(direction),
+        }
+    }
+}
+
+/// Samples more while many flows wait, and less while the samples are of short or refused flows.
+struct SampleRate {
+    per_tick: u32,
+    period_end: Instant,
+    samples: u32,
+    useful: u32,
+}
+
+impl Default for SampleRate {
+    fn default() -> Self {
+        Self {
+            per_tick: *SAMPLES_PER_TICK.start(),
+            period_end: Instant::default(),
+            samples: 0,
+            useful: 0,
+        }
+    }
+}
+
+impl SampleRate {
+    fn note(&mut self, at: Instant, is_useful: bool) {
+        if at >= self.period_end {
+            let wanted = match self.useful * USEFUL_SHARE > self.samples {
+                true => self.per_tick * 2,
+                false => self.per_tick / 2,
+            };
+            *self = Self {
+                per_tick: wanted.clamp(*SAMPLES_PER_TICK.start(), *SAMPLES_PER_TICK.end()),
+                period_end: at + RATE_PERIOD,
+                ..Self::default()
+            };
+        }
+        self.samples += 1;
+        self.useful += u32::from(is_useful);
+    }
+}

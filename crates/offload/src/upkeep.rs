@@ -1,0 +1,250 @@
+//! Keeps each flow and its conntrack entry in step: the entry lives while the flow does, ends when
+//! the flow ends, and takes the flow with it if it is deleted.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use tightwire_dataplane::{Direction, FlowId, TcpProgress};
+use tightwire_packet::{Transport, Tuple};
+use tightwire_protocol::Instant;
+
+use crate::Kernel;
+use crate::conntrack::{Entry, IPS_ASSURED, IPS_SEEN_REPLY, TcpState, Update};
+use crate::flows::{EntryState, Flows};
+
+/// The time between two checks of a busy flow, on a host with few flows.
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
+/// A check costs about 6 µs. This much more time for each flow keeps checks to a fifth of a core.
+const INTERVAL_PER_FLOW: Duration = Duration::from_micros(30);
+/// An entry that has believed a forged reset is deleted after 10 s, and must be mended before.
+const MAX_INTERVAL: Duration = Duration::from_secs(8);
+/// An idle flow is checked this many times less often.
+const IDLE_FACTOR: u32 = 8;
+/// Linux takes over a flow that has been idle for this long, unless it needs the lanes' window checks.
+const MAX_IDLE: Duration = Duration::from_secs(10);
+/// With many flows on the kernel path, the sample that permits a flow may take this long to come.
+const MAX_WAIT: Duration = Duration::from_secs(30);
+/// A forged segment that a lane reports may not have reached conntrack yet.
+const DISTRUST: Duration = Duration::from_secs(10);
+/// An answered UDP flow counts as a stream from this age on, as in `nf_conntrack_udp_packet`.
+const STREAM_AGE: Duration = Duration::from_secs(2);
+
+/// When to check each flow. An item whose time is no longer its flow's is skipped.
+#[derive(Default)]
+pub(crate) struct Schedule(BinaryHeap<Reverse<(Instant, FlowId)>>);
+
+impl Schedule {
+    /// For a flow that has just been added or permitted.
+    pub fn check_soon(&mut self, id: FlowId, flows: &mut Flows, now: Instant) {
+        let (due, planned) = (now + interval(flows.len()), flows.get(id).check_due);
+        if planned <= now || due < planned {
+            self.set(id, flows, due);
+        }
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.0.peek().map(|it| it.0.0)
+    }
+
+    /// Handles one item that is due. Returns whether there was one.
+    pub fn run_one(&mut self, flows: &mut Flows, kernel: &mut impl Kernel) -> bool {
+        if self.next_due().is_none_or(|due| due > kernel.now()) {
+            return false;
+        }
+        if let Some(Reverse((due, id))) = self.0.pop()
+            && flows.is_live(id)
+            && flows.get(id).check_due == due
+            && let Some(pause) = check(id, flows, kernel)
+        {
+            self.set(id, flows, kernel.now() + pause);
+        }
+        true
+    }
+
+    fn set(&mut self, id: FlowId, flows: &mut Flows, due: Instant) {
+        flows.get_mut(id).check_due = due;
+        self.0.push(Reverse((due, id)));
+    }
+}
+
+fn interval(flows: usize) -> Duration {
+    (INTERVAL_PER_FLOW * flows as u32).clamp(MIN_INTERVAL, MAX_INTERVAL)
+}
+
+/// Returns the time until the next check, or `None` if the flow has been retired.
+pub(crate) fn check(id: FlowId, flows: &mut Flows, kernel: &mut impl Kernel) -> Option<Duration> {
+    let now = kernel.now();
+    let is_active = note_traffic(id, flows, now);
+    let pause = match is_active {
+        true => interval(flows.len()),
+        false => MAX_INTERVAL.min(interval(flows.len()) * IDLE_FACTOR),
+    };
+    let remaining = match flows.get(id).entry {
+        None => Some(Duration::MAX),
+        Some(_) => fetch(id, flows, kernel).and_then(|it| sync(id, &it, is_active, flows, kernel)),
+    };
+    // An idle flow must have left before its entry expires. Time-outs are in whole seconds.
+    let remaining = remaining.filter(|it| !it.is_zero() && !is_idle_for_long(id, flows, now));
+    if remaining.is_none() && flows.is_live(id) {
+        flows.retire(id, kernel);
+    }
+    Some(pause.min(remaining? / 4))
+}
+
+/// Whether the flow's entry is still as its record says, and open. If not, this revokes or retires it.
+pub(crate) fn confirm_entry(id: FlowId, flows: &mut Flows, kernel: &mut impl Kernel) -> bool {
+    let known_since = flows.get(id).known_since;
+    if flows.get(id).entry.is_none() {
+        return true;
+    }
+    let Some(entry) = fetch(id, flows, kernel) else {
+        flows.retire(id, kernel);
+        return false;
+    };
+    flows.get(id).known_since == known_since && entry.tcp.is_none_or(|it| it.state.is_open())
+}
+
+/// The time-out that refreshes will give a flow at least.
+pub(crate) fn timeout_of_new(tuple: Tuple, kernel: &mut impl Kernel) -> Duration {
+    let timeouts = kernel.timeouts();
+    match tuple.transport {
+        Transport::Tcp => timeouts.established,
+        Transport::Udp => timeouts.udp.min(timeouts.udp_stream),
+    }
+}
+
+/// Returns whether the lanes have carried a packet since the last call.
+fn note_traffic(id: FlowId, flows: &mut Flows, now: Instant) -> bool {
+    let mut is_active = false;
+    for direction in Direction::BOTH {
+        let packets = flows.table.traffic(id, direction).packets;
+        let record = &mut flows.get_mut(id).directions[direction as usize];
+        if std::mem::replace(&mut record.packets, packets) != packets {
+            (record.active_at, is_active) = (now, true);
+        }
+    }
+    is_active
+}
+
+fn is_idle_for_long(id: FlowId, flows: &Flows, now: Instant) -> bool {
+    let record = flows.get(id);
+    let limit = match record.directions.iter().any(|it| it.packets > 0) {
+        true => MAX_IDLE,
+        false => MAX_WAIT,
+    };
+    !record.is_liberal && (record.directions.iter()).all(|it| now >= it.active_at + limit)
+}
+
+/// Returns the flow's entry, unless it is gone or no longer plain. If the rules could now judge the
+/// flow differently, this revokes its permits.
+fn fetch(id: FlowId, flows: &mut Flows, kernel: &mut impl Kernel) -> Option<Entry> {
+    let (known, tuples) = (flows.get(id).entry?, flows.tuples(id));
+    let entry = kernel.entry(tuples[0]).ok()??;
+    if (entry.id, entry.tuples) != (known.id, tuples) || !entry.is_plain() {
+        return None;
+    }
+    let state = EntryState::of(&entry);
+    if !state.is_judged_like(&known) {
+        flows.revoke_both(id, kernel);
+        flows.get_mut(id).known_since = kernel.now();
+    }
+    flows.get_mut(id).entry = Some(state);
+    Some(entry)
+}
+
+/// Tells conntrack what the lanes have seen. Returns the time for which the entry will now live, or
+/// `None` if the flow is over.
+fn sync(
+    id: FlowId,
+    entry: &Entry,
+    is_active: bool,
+    flows: &mut Flows,
+    kernel: &mut impl Kernel,
+) -> Option<Duration> {
+    let update = match entry.tcp {
+        Some(tcp) => tcp_update(id, tcp.state, is_active, flows, kernel)?,
+        None if is_active => udp_update(entry, flows.get(id).added_at, kernel),
+        None => Update::default(),
+    };
+    if update != Update::default() {
+        kernel.update_entry(entry.tuples[0], update).ok()?;
+    }
+    flows
+        .is_live(id)
+        .then(|| update.timeout.unwrap_or(entry.timeout))
+}
+
+fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Update {
+    let is_assured = entry.status & IPS_ASSURED != 0;
+    let is_stream =
+        is_assured || entry.status & IPS_SEEN_REPLY != 0 && kernel.now() >= added_at + STREAM_AGE;
+    let timeouts = kernel.timeouts();
+    Update {
+        timeout: Some(if is_stream {
+            timeouts.udp_stream
+        } else {
+            timeouts.udp
+        }),
+        // A full table drops unassured entries to make room.
+        status: (is_stream && !is_assured).then_some(entry.status | IPS_ASSURED),
+        ..Update::default()
+    }
+}
+
+/// Returns `None` if Linux has seen the connection end by itself. Retires a flow that has ended.
+fn tcp_update(
+    id: FlowId,
+    state: TcpState,
+    is_active: bool,
+    flows: &mut Flows,
+    kernel: &mut impl Kernel,
+) -> Option<Update> {
+    let (now, progress) = (kernel.now(), flows.table.tcp_progress(id));
+    if flows.table.take_false_end(id) {
+        flows.get_mut(id).distrusted_until = now + DISTRUST;
+    }
+    let record = flows.get(id);
+    if !record.is_liberal {
+        return (state.is_open() && !progress.has_ended()).then(Update::default);
+    }
+    // Linux sees no true FIN or RST while the lanes carry both directions.
+    let is_distrusted = now < record.distrusted_until
+        || Direction::BOTH.iter().all(|&it| flows.is_permitted(id, it));
+    let mut update = Update {
+        // A segment that conntrack finds within its stale window turns the check of resets on again.
+        makes_liberal: true,
+        ..Update::default()
+    };
+    if progress.has_ended() {
+        flows.retire(id, kernel);
+    }
+    // Once the tuple has a new connection, Linux keeps the state.
+    if progress.is_reopened || state == TcpState::Opening {
+        return progress.is_reopened.then_some(update);
+    }
+    let true_state = state_of(progress);
+    let is_in_step = match true_state {
+        TcpState::CloseWait => matches!(state, TcpState::FinWait | TcpState::CloseWait),
+        TcpState::TimeWait => matches!(state, TcpState::TimeWait | TcpState::Close),
+        _ => state == true_state,
+    };
+    let is_behind = (state as u8) < true_state as u8;
+    match (is_in_step, is_active && !progress.has_ended()) {
+        (true, false) => return Some(Update::default()),
+        (true, true) => {}
+        (false, _) if is_behind || is_distrusted => update.tcp_state = Some(true_state),
+        (false, _) => return None,
+    }
+    update.timeout = Some(kernel.timeouts().of_tcp(true_state));
+    Some(update)
+}
+
+fn state_of(progress: TcpProgress) -> TcpState {
+    match progress.fins {
+        _ if progress.is_reset => TcpState::Close,
+        [true, true] => TcpState::TimeWait,
+        [false, false] => TcpState::Established,
+        _ => TcpState::CloseWait,
+    }
+}
