@@ -5,6 +5,7 @@
 mod checksums;
 mod fuzz;
 mod loader;
+mod offload;
 mod plain;
 mod ports;
 mod route_cache;

@@ -27,7 +27,10 @@ pub(super) fn classify(batch: &mut Batch, tables: &Tables, peers: &Peers, lane: 
             false => classify_plaintext(packet, false, tables),
         };
         packet.rx_lane = lane;
-        if let Err(reason) = outcome {
+        // `translate` may have dropped the packet already.
+        if let Err(reason) = outcome
+            && !matches!(packet.action, Action::Drop(_))
+        {
             packet.action = Action::Drop(reason);
         }
     }

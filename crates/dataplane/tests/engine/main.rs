@@ -10,6 +10,7 @@ mod garbage;
 mod kernel_path;
 mod lanes;
 mod migration;
+mod offload;
 mod removal;
 mod sessions;
 mod staging;
