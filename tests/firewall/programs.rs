@@ -37,6 +37,22 @@ fn an_xdp_program_on_a_tun_device_is_followed_although_no_event_tells_of_it() {
 }
 
 #[test]
+fn a_program_on_a_netfilter_hook_is_found_beside_rules_and_conntrack() {
+    let host = Host::new();
+    let mut expected = host.survey_after("iptables-nft -A FORWARD -m conntrack --ctstate NEW");
+    assert_eq!(
+        expected,
+        [offloadable("the nftables chain `ip filter FORWARD`")]
+    );
+    let hook = Hook::Netfilter(libc::NF_INET_POST_ROUTING);
+    let link = attach(&host.namespace, hook, libc::NF_ACCEPT as u32);
+    assert_eq!(link.is_some(), kernel_is_at_least(6, 4, 0));
+    let program = filter_hook(Everywhere, "a BPF program on a netfilter hook");
+    expected.splice(..0, link.as_ref().map(|_| program));
+    assert_eq!(host.survey(), expected);
+}
+
+#[test]
 fn a_program_on_a_netfilter_hook_counts_in_its_own_namespace_only() {
     let (host, other) = (Host::new(), Host::new());
     let (expect, hook) = (host.follow(), Hook::Netfilter(libc::NF_INET_FORWARD));

@@ -35,6 +35,21 @@ fn blocking_by_default_counts_and_is_followed() {
 }
 
 #[test]
+fn a_policy_is_followed_and_held_down_among_many_rules() {
+    let host = Host::new();
+    host.run(
+        "{ echo 'table ip t {'; seq -f 'chain c%g { type nat hook input priority 0; counter; }' 20; echo }; } | nft -f -",
+    );
+    let (rules, expect) = (host.survey(), host.follow());
+    host.run("ip xfrm policy setdefault fwd block");
+    expect(&[&policy(), &rules[..15]].concat());
+    let start = std::time::Instant::now();
+    host.run("ip xfrm policy setdefault fwd accept");
+    expect(&rules);
+    assert!(start.elapsed().as_secs() >= 2);
+}
+
+#[test]
 fn one_sockets_policy_does_not_count() {
     let host = Host::new();
     // On a modular kernel, this loads `xfrm_user`, which parses the socket option.
