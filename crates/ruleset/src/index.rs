@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::bits::Bits;
 use crate::rule::{Action, Header, Rule, Test, Truth, Value};
+use crate::set::Set;
 
 /// A shorter chain is quicker to walk than to look up.
 const MIN_RULES: usize = 16;
@@ -21,10 +22,10 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn new(rules: &[Rule]) -> Self {
+    pub fn new(rules: &[Rule], sets: &[Set]) -> Self {
         let mut index = Self::default();
         for (position, rule) in rules.iter().enumerate() {
-            let list = match guard(rule).filter(|_| rules.len() >= MIN_RULES) {
+            let list = match guard(rule, sets).filter(|_| rules.len() >= MIN_RULES) {
                 Some((field, number)) => {
                     let by_number = index.guarded.entry(field.clone()).or_default();
                     by_number.entry(number).or_default()
@@ -36,16 +37,12 @@ impl Index {
         index
     }
 
-    /// The cost of [`Self::candidates`], in lookups.
-    pub fn fields(&self) -> usize {
-        self.guarded.len()
-    }
-
-    /// Returns the rules that can do anything to a packet whose fields `load` gives, in order.
+    /// Returns the rules that can do anything to a packet whose fields `load` gives, in order, and
+    /// what it has cost to find them, in lookups and hits.
     pub fn candidates(
         &self,
         load: &mut dyn FnMut(&Value) -> Bits,
-    ) -> impl Iterator<Item = usize> + use<'_> {
+    ) -> (impl Iterator<Item = usize> + use<'_>, usize) {
         let mut hits: Vec<usize> = Vec::new();
         for (field, by_number) in &self.guarded {
             match load(field).exact() {
@@ -54,22 +51,21 @@ impl Index {
             }
         }
         hits.sort_unstable();
+        let cost = self.guarded.len() + hits.len();
         let mut hits = hits.into_iter().peekable();
         let mut others = self.unguarded.iter().copied().peekable();
-        iter::from_fn(move || {
+        let merged = iter::from_fn(move || {
             let other = others.peek().copied().unwrap_or(usize::MAX);
             hits.next_if(|&hit| hit < other).or_else(|| others.next())
-        })
+        });
+        (merged, cost)
     }
 }
 
 /// Returns an address, or else a port, without which the rule does nothing.
-fn guard(rule: &Rule) -> Option<(&Value, u128)> {
+fn guard<'a>(rule: &'a Rule, sets: &[Set]) -> Option<(&'a Value, u128)> {
     let tests = rule.steps.iter().map_while(|step| match &step.action {
-        // A set's elements may keep state.
-        Action::Test(Test::Fixed(Truth::Stateful) | Test::Member(_)) => None,
-        Action::Test(Test::Not(test)) if matches!(**test, Test::Member(_)) => None,
-        Action::Test(test) => Some(test),
+        Action::Test(test) if !keeps_state(test, sets) => Some(test),
         _ => None,
     });
     let guards = tests.filter_map(|test| match test {
@@ -78,6 +74,16 @@ fn guard(rule: &Rule) -> Option<(&Value, u128)> {
     });
     let (_, field, number) = guards.min_by_key(|it| it.0)?;
     Some((field, number))
+}
+
+fn keeps_state(test: &Test, sets: &[Set]) -> bool {
+    match test {
+        Test::Fixed(truth) => *truth == Truth::Stateful,
+        Test::Member(lookup) => sets[lookup.set].result_for_any_key() == Some(Truth::Stateful),
+        Test::Not(test) => keeps_state(test, sets),
+        Test::Any(tests) => tests.iter().any(|it| keeps_state(it, sets)),
+        Test::Range(..) | Test::HasEntry | Test::Counters => false,
+    }
 }
 
 /// A lower rank tells more rules apart.

@@ -7,6 +7,8 @@
 
 mod bits;
 mod flow;
+#[cfg(test)]
+mod fuzz_checks;
 mod index;
 mod judge;
 mod label;

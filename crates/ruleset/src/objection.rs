@@ -50,7 +50,8 @@ pub struct ChainRef {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RuleRef {
     pub chain: Arc<ChainRef>,
-    /// The rule's place in its chain, counted from 1. `None` stands for the chain's policy.
+    /// The rule's place in its chain, counted from 1. `None` stands for the chain's policy, or
+    /// in [`Objection::PerPacket`] for the chain as a whole.
     pub position: Option<u32>,
     /// `None` for a policy, and for legacy iptables.
     pub handle: Option<u64>,
@@ -97,7 +98,8 @@ impl RuleRef {
         let (table, chain) = (printable(&self.chain.table), printable(&self.chain.name));
         if tool == Tool::Nft {
             match (expression, self.position) {
-                (_, None) => write!(f, "the policy of ")?,
+                (Some(_), None) => {}
+                (None, None) => write!(f, "the policy of ")?,
                 (Some(expression), _) => write!(f, "`{expression}` in ")?,
                 (None, _) => write!(f, "a rule in ")?,
             }
@@ -108,7 +110,8 @@ impl RuleRef {
         } else {
             write!(f, "`{} -t {table} ", self.chain.program())?;
             match (expression, self.position) {
-                (_, None) => write!(f, "-P {chain} DROP`")?,
+                (Some(_), None) => write!(f, "-S {chain}`")?,
+                (None, None) => write!(f, "-P {chain} DROP`")?,
                 (Some(part), Some(at)) => write!(f, "-A {chain} … {part} …` (rule {at})")?,
                 (None, Some(at)) => write!(f, "-A {chain} …` (rule {at})")?,
             }

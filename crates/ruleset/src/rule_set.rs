@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use crate::index::Index;
 use crate::rule::{Action, ChainId, Rule, Test, Verdict};
 use crate::set::Set;
@@ -119,7 +121,7 @@ impl RuleSet {
         }
         self.chains.push(Chain {
             name: name.into(),
-            index: Index::new(&rules),
+            index: Index::new(&rules, &self.sets),
             rules,
         });
     }
@@ -136,7 +138,7 @@ impl RuleSet {
     }
 
     fn may_set_mark(&self, start: ChainId) -> bool {
-        let (mut seen, mut waiting) = (rustc_hash::FxHashSet::default(), vec![start]);
+        let (mut seen, mut waiting) = (FxHashSet::default(), vec![start]);
         while let Some(chain) = waiting.pop() {
             for step in self.chains[chain].rules.iter().flat_map(|it| &it.steps) {
                 let verdicts = match &step.action {

@@ -24,7 +24,7 @@ const NF_IP_PRI_CONNTRACK: i32 = -200;
 const NF_IP_PRI_NAT_DST: i32 = -100;
 const NF_IP_PRI_NAT_SRC: i32 = 100;
 
-/// A chain, and in it a rule and that rule's step. The policy has neither.
+/// A chain, and in it a rule and that rule's step. The policy, or the whole chain, has neither.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Site {
     pub chain: ChainId,
@@ -282,9 +282,9 @@ impl<'a> Walk<'a> {
             return Ok(*exits);
         }
         let index = &self.rules.chains[id].index;
-        self.visit(Site::policy(id), 1 + index.fields())?;
         let (mut exits, mut state) = (Exits::default(), Some(start));
-        let candidates = index.candidates(&mut |field| packet.load(field, &start.marks));
+        let (candidates, cost) = index.candidates(&mut |field| packet.load(field, &start.marks));
+        self.visit(Site::policy(id), cost)?;
         for position in candidates {
             let Some(reached) = state else { break };
             state = self.rule(packet, (id, position), reached, &mut exits, depth)?;

@@ -24,6 +24,8 @@ enum Class {
     Stateless(&'static str),
     /// Must see each packet, whatever follows it.
     Stateful(&'static str),
+    /// The same, and the packets could then reach any rule, such as one that reads `ct bytes`.
+    Opaque(&'static str),
 }
 
 /// A rule without its verdict. It may begin with the family or the protocol that it is for, and
@@ -38,11 +40,11 @@ const NFT_OBJECTS: &str = r#"
     set services { type $addr . inet_proto . inet_service; elements = { $server . $proto . 443 }; }
     set blocks { type $addr . inet_service; flags interval; elements = { $net . 400-500, $public . 1-9 }; }
     set many { type inet_service; elements = { $(seq -s, 1025) }; }
+    set every { type inet_service; elements = { 80, * }; }
     set timed { type $addr; flags timeout; }
-    set dynamic { type $addr; flags dynamic; }
+    set seen { type $addr; flags dynamic; }
     set knocked { type $addr; }
     set metered { type $addr; limit rate 1/second; }
-    set rationed { type $addr; elements = { $server limit rate 1/second }; }
     map marks { type inet_service : mark; elements = { 443 : 7, 80 : 8 }; }
     map others { type inet_service : mark; elements = { 80 : 8, * : 9 }; }
     counter total {}
@@ -100,13 +102,15 @@ const NFT: &[Case] = &[
     ("$ip daddr . th dport @blocks", True),
     ("$ip daddr . th sport @blocks", False),
     ("iifname . oifname { wg0 . up0, lo . lo }", True),
+    ("th dport @every", True),
+    ("th dport != @every", Unknown),
     ("th dport @many", Unknown),
     ("$ip daddr @timed", Stateless("@timed")),
     ("$ip daddr @knocked", Stateless("@knocked")),
-    ("$ip daddr @dynamic", Stateful("@dynamic")),
+    ("$ip daddr @seen", Stateful("@seen")),
     ("$ip daddr @metered", Stateful("@metered")),
-    ("$ip daddr @rationed", Stateful("@rationed")),
-    ("update @dynamic { $ip saddr }", Stateful("add or update @set")),
+    ("th dport { 443 limit rate 1/second, 80 }", Stateful("th dport")),
+    ("update @seen { $ip saddr }", Stateful("add or update @set")),
     ("meta mark set th dport map @marks meta mark 7", True),
     ("meta mark set th sport map @marks", False),
     ("meta mark set th dport map @others meta mark 9", True),
@@ -172,6 +176,7 @@ const NFT: &[Case] = &[
     ("tcp: tcp option timestamp exists", Stateless("tcp option")),
     ("tcp: tcp option maxseg size set 1000", Stateful("tcp option")),
     ("udp: tcp flags rst", False),
+    ("udp: tcp option maxseg size set 1000", False),
     ("4: ip frag-off & 0x3fff != 0", False),
     ("4: ip frag-off & 0x4000 != 0", Stateless("ip frag-off")),
     ("4: ip option lsrr exists", False),
@@ -204,9 +209,9 @@ const NFT: &[Case] = &[
     ("log", Stateful("log")),
     ("meta priority set 1:1", Stateful("meta priority set")),
     ("meta nftrace set 1", Stateful("meta nftrace set")),
-    ("4: ip dscp set cs1", Stateful("ip dscp")),
-    ("6: ip6 hoplimit set 5", Stateful("ip6 hoplimit")),
-    ("tcp: osf name \"Linux\"", Stateful("osf")),
+    ("4: ip dscp set cs1", Opaque("ip dscp")),
+    ("6: ip6 hoplimit set 5", Opaque("ip6 hoplimit")),
+    ("4: osf name \"Linux\"", Opaque("osf")),
 ];
 
 #[rustfmt::skip]
@@ -320,17 +325,17 @@ const XT: &[Case] = &[
     ("-m quota --quota 1000", Stateful("-m quota")),
     ("-m recent --set", Stateful("-m recent")),
     ("-m statistic --mode nth --every 2 --packet 0", Stateful("-m statistic")),
-    ("-m cluster --cluster-total-nodes 2 --cluster-local-node 1 --cluster-hash-seed 1", Stateful("-m cluster")),
+    ("-m cluster --cluster-total-nodes 2 --cluster-local-node 1 --cluster-hash-seed 1", Opaque("-m cluster")),
     ("-j LOG; ", Stateful("-j LOG")),
     ("-j NFLOG; ", Stateful("-j NFLOG")),
     ("-j DSCP --set-dscp 8; ", Stateful("-j DSCP")),
     ("-j CLASSIFY --set-class 1:1; ", Stateful("-j CLASSIFY")),
     ("-j SET --add-set banned src; ", Stateful("-j SET")),
     ("-j TEE --gateway $server; ", Stateful("-j TEE")),
-    ("-j NFQUEUE; ", Stateful("-j NFQUEUE")),
-    ("4: -j TTL --ttl-inc 1; ", Stateful("-j TTL")),
-    ("6: -j HL --hl-inc 1; ", Stateful("-j HL")),
-    ("-j HMARK --hmark-tuple src --hmark-mod 2 --hmark-rnd 1; ", Stateful("-j HMARK")),
+    ("-j NFQUEUE; ", Opaque("-j NFQUEUE")),
+    ("4: -j TTL --ttl-inc 1; ", Opaque("-j TTL")),
+    ("6: -j HL --hl-inc 1; ", Opaque("-j HL")),
+    ("-j HMARK --hmark-tuple src --hmark-mod 2 --hmark-rnd 1; ", Opaque("-j HMARK")),
 ];
 
 /// One family and protocol, on a router of its own.
@@ -425,7 +430,7 @@ impl Trial {
     fn rules(&self, chain: usize, [accept, drop, never]: [&str; 3]) -> Vec<String> {
         let (text, class) = self.cases[chain / 2];
         let rules = match (chain % 2, class) {
-            (0, Stateless(_) | Stateful(_)) => format!("{text} {never} {drop}"),
+            (0, Stateless(_) | Stateful(_) | Opaque(_)) => format!("{text} {never} {drop}"),
             (0, _) => format!("{text} {drop}"),
             _ => format!("{text} {accept}; {drop}"),
         };
@@ -463,8 +468,12 @@ impl Trial {
                 False => ["fast", "dropped"],
                 Unknown => ["fast", "fast"],
                 Stateless(name) => ["fast", name],
-                Stateful(name) => [name, name],
+                Stateful(name) | Opaque(name) => [name, name],
             }[chain % 2];
+            let expected = match class {
+                Opaque(name) => &format!("{name}, both ways"),
+                _ => expected,
+            };
             if !expected.split('|').any(|it| it == judged) {
                 writeln!(faults, "`{text}` is {judged}, and not {expected}").unwrap();
             }

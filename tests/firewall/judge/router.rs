@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 
+use tightwire_packet::checksum::Sum;
 use tightwire_packet::{Transport, Tuple};
 use tightwire_tests::firewall::survey::Host;
 
@@ -86,13 +87,8 @@ fn packet(tuple: Tuple) -> Vec<u8> {
         (IpAddr::V4(source), IpAddr::V4(destination)) => {
             let start = [0x45, 0, 0, 20 + len, 0, 0, 0x40, 0, 64, protocol, 0, 0];
             let mut header = [&start[..], &source.octets(), &destination.octets()].concat();
-            let words = header
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&it| u16::from_be_bytes(it));
-            let sum = (words.map(u32::from).sum::<u32>() % 0xffff) as u16;
-            header[10..12].copy_from_slice(&(!sum).to_be_bytes());
+            let checksum = Sum::of(&header).checksum();
+            header[10..12].copy_from_slice(&checksum);
             header
         }
         (IpAddr::V6(source), IpAddr::V6(destination)) => {

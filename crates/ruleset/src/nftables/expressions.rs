@@ -205,7 +205,9 @@ impl Decoder<'_, '_> {
         /// Hop-by-hop options, routing, fragment, AH, destination options and mobility.
         const IPV6_EXTENSIONS: [u8; 6] = [0, 43, 44, 51, 60, 135];
         let [dreg, kind, _offset, len, flags, op, _sreg] = Attribute::all(data)?;
+        let is_tcp = Value::from(Field::L4Proto).equals(libc::IPPROTO_TCP as u128);
         if dreg.get().is_none() {
+            self.rule.test(is_tcp, "tcp option");
             return self.push(Action::Effect, "tcp option");
         }
         let (len, kind) = (len.u32()?.try_into().ok()?, kind.get()?.bytes().first()?);
@@ -214,7 +216,6 @@ impl Decoder<'_, '_> {
             NFT_EXTHDR_OP_IPV6 if IPV6_EXTENSIONS.contains(kind) => NFPROTO_IPV6,
             NFT_EXTHDR_OP_IPV4 => NFPROTO_IPV4,
             NFT_EXTHDR_OP_TCPOPT => {
-                let is_tcp = Value::from(Field::L4Proto).equals(libc::IPPROTO_TCP as u128);
                 let option = Loaded::new(Value::Varying, len, "tcp option");
                 let exists = Test::Any(vec![Test::Fixed(only_presence.into()), is_tcp]);
                 return self.store_if(exists, dreg, option);
@@ -457,7 +458,11 @@ impl Decoder<'_, '_> {
         let [_set, sreg, dreg, _set_id, flags] = Attribute::all(data)?;
         let (lookup, label, cost) = self.key(sreg, set)?;
         let is_inverted = flags.u32().filter(|&flags| flags <= 1)? == 1;
-        let is_member = Test::Member(lookup.clone()).inverted_if(is_inverted);
+        let mut is_member = Test::Member(lookup.clone()).inverted_if(is_inverted);
+        // Linux tries a catch-all element after it has inverted the result, and so may match.
+        if is_inverted && self.loader.rule_set.sets[set.0].catch_all.is_some() {
+            is_member = Test::Any(vec![is_member, Test::Fixed(Truth::Unknown)]);
+        }
         self.rule.test(is_member, label.clone());
         match dreg.u32() {
             None => Some(()),

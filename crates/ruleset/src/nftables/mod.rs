@@ -9,6 +9,8 @@ mod expressions;
 mod fuzz;
 mod messages;
 mod registers;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
