@@ -122,10 +122,3 @@ pub fn offloadable(what: &str) -> FilterHook {
         ..filter_hook(Place::Everywhere, what)
     }
 }
-
-pub fn nat(place: Place, what: &str) -> FilterHook {
-    FilterHook {
-        is_nat: true,
-        ..filter_hook(place, what)
-    }
-}
