@@ -31,6 +31,26 @@ groups:
           summary: "{{ $labels.port }} on {{ $labels.instance }} is not accelerated"
           description: "`tightwire show` gives the reason, and `tightwire doctor` the cure."
 
+      - alert: TightwireOffloadUnavailable
+        expr: tightwire_offload_unavailable == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot offload flows, so its firewall keeps all traffic slow"
+          description: "`tightwire show` says what is missing."
+
+      # The kernel path is fast enough for a quiet tunnel, so the rate must be notable too.
+      - alert: TightwireFlowsNotOffloaded
+        expr: >-
+          rate(tightwire_offload_kernel_packets_total{reason=~"rule|table_full"}[5m]) > 1000
+          > ignoring (reason) group_left
+          0.5 * sum without (path, direction) (rate(tightwire_packets_total[5m]))
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Most packets of {{ $labels.interface }} on {{ $labels.instance }} take the kernel path: {{ $labels.reason }}"
+          description: "`tightwire doctor` names the rule, and `tightwire flows` shows who fills the table."
+
       - alert: TightwireQueueOverflows
         expr: sum without (queue) (rate(tightwire_queue_rx_overflows_total[2m])) > 10
         for: 5m

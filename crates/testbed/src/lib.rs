@@ -23,8 +23,8 @@ pub use demo::demo;
 pub use gateway::{Dataplane, Gateway};
 pub use process::{Finished, Process};
 pub use status::{
-    Counts, FramePool, Frames, Handshakes, Interrupt, Packets, PeerStatus, PortStatus, Status,
-    ThreadStatus,
+    Counts, FramePool, Frames, Handshakes, Interrupt, OffloadStatus, Packets, PeerStatus,
+    PortStatus, SlowRule, Status, ThreadStatus,
 };
 pub use tunnel::{Peer, Tunnel};
 pub use tunnel_name::TunnelName;

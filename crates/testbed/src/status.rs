@@ -24,6 +24,9 @@ pub struct Status {
     pub ports: Vec<PortStatus>,
     pub frames: Frames,
     pub packets: Packets,
+    /// Benchmarks also run releases from before flow offload.
+    #[serde(default)]
+    pub offload: OffloadStatus,
     pub handshakes: Handshakes,
     pub drops: BTreeMap<String, u64>,
     pub peers: Vec<PeerStatus>,
@@ -85,6 +88,22 @@ pub struct Packets {
 pub struct Counts {
     pub encrypted: u64,
     pub decrypted: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct OffloadStatus {
+    pub active: bool,
+    pub unavailable: Option<String>,
+    pub flows: usize,
+    pub limit: usize,
+    pub kernel_packets: BTreeMap<String, u64>,
+    pub rules: Vec<SlowRule>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct SlowRule {
+    pub rule: String,
+    pub packets: u64,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

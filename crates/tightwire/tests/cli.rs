@@ -291,7 +291,9 @@ fn check_prints_a_file_of_process_settings() {
 fn a_missing_file_or_tunnel_is_a_failure() {
     let missing = Path::new(env!("CARGO_TARGET_TMPDIR")).join("absent.toml");
     let missing = missing.to_str().unwrap();
-    for arguments in [["check", missing], ["up", missing], ["show", "twt-absent"]] {
+    let files = ["check", "up"].map(|command| [command, missing]);
+    let tunnels = ["show", "flows"].map(|command| [command, "twt-absent"]);
+    for arguments in files.into_iter().chain(tunnels) {
         let outcome = tightwire(&arguments, b"");
         assert_eq!((outcome.code, outcome.stdout.as_str()), (1, ""));
         assert!(outcome.stderr.contains("absent"), "{outcome:?}");
@@ -317,13 +319,15 @@ fn bench_predicts_each_design_from_its_terms_and_the_stated_driver() {
 
 #[test]
 fn wrong_usage_exits_with_two() {
-    let cases: [&[&str]; 7] = [
+    let cases: [&[&str]; 9] = [
         &[],
         &["sideways"],
         &["up"],
         &["up", "tw0.toml", "--threading", "many"],
         &["up", "tw0.toml", "--cpus", "first"],
         &["down", "../tw0"],
+        &["flows", "../tw0"],
+        &["explain", "tw0", "::1", "::2", "--source-port", "65536"],
         &["show", "/etc/tightwire/tw0.toml"],
     ];
     for arguments in cases {

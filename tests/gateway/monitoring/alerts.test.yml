@@ -24,6 +24,21 @@ tests:
       - {series: 'tightwire_port_path{instance="ill",path="kernel"}', values: 1+0x40}
       - {series: 'tightwire_port_kernel_path_chosen{instance="ill"}', values: 0+0x40}
 
+      - {series: 'tightwire_offload_unavailable{instance="well"}', values: 0+0x40}
+      - {series: 'tightwire_offload_unavailable{instance="ill"}', values: 1+0x40}
+
+      # A rule slows a tenth of a busy tunnel and all of a quiet one. Short flows are never offloaded.
+      - {series: 'tightwire_packets_total{instance="well",interface="busy",path="fast"}', values: 0+900000x40}
+      - {series: 'tightwire_packets_total{instance="well",interface="busy",path="kernel"}', values: 0+100000x40}
+      - {series: 'tightwire_offload_kernel_packets_total{instance="well",interface="busy",reason="rule"}', values: 0+100000x40}
+      - {series: 'tightwire_packets_total{instance="well",interface="quiet",path="kernel"}', values: 0+6000x40}
+      - {series: 'tightwire_offload_kernel_packets_total{instance="well",interface="quiet",reason="rule"}', values: 0+6000x40}
+      - {series: 'tightwire_packets_total{instance="well",interface="dns",path="kernel"}', values: 0+900000x40}
+      - {series: 'tightwire_offload_kernel_packets_total{instance="well",interface="dns",reason="new_flow"}', values: 0+900000x40}
+      - {series: 'tightwire_packets_total{instance="ill",path="fast"}', values: 0+100000x40}
+      - {series: 'tightwire_packets_total{instance="ill",path="kernel"}', values: 0+900000x40}
+      - {series: 'tightwire_offload_kernel_packets_total{instance="ill",reason="rule"}', values: 0+900000x40}
+
       # One burst, and then a restart.
       - {series: 'tightwire_queue_rx_overflows_total{instance="well",queue="0"}', values: 0+0x36 90000 90000 0 0}
       - {series: 'tightwire_queue_rx_overflows_total{instance="ill",queue="0"}', values: 0+400x40}
@@ -47,6 +62,8 @@ tests:
           - {labels: '{alertname="TightwireDown",instance="gone"}', value: 1}
           - {labels: '{alertname="TightwirePeerUnreachable",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwirePortOnKernelPath",instance="ill"}', value: 1}
+          - {labels: '{alertname="TightwireOffloadUnavailable",instance="ill"}', value: 1}
+          - {labels: '{alertname="TightwireFlowsNotOffloaded",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireQueueOverflows",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireOverloaded",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireThreadSaturated",instance="ill"}', value: 1}

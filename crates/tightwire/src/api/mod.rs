@@ -4,6 +4,8 @@ mod acceptor;
 pub mod capture;
 pub mod control_socket;
 pub mod explanation;
+pub mod flows;
 pub mod metrics;
+pub mod rule;
 pub mod status;
 pub mod uapi;

@@ -6,6 +6,12 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::rule::RuleLocation;
+
+/// The keys of [`Offload::kernel_packets`] that commands act on.
+pub const RULE_REASON: &str = "rule";
+pub const TABLE_FULL_REASON: &str = "table_full";
+
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
@@ -38,6 +44,9 @@ pub struct Status {
     pub ports: Vec<Port>,
     pub frames: Frames,
     pub packets: Packets,
+    /// A gateway from before flow offload omits this field.
+    #[serde(default)]
+    pub offload: Offload,
     pub handshakes: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
     pub peers: Vec<Peer>,
@@ -117,6 +126,42 @@ pub struct Packets {
 pub struct Directions {
     pub encrypted: u64,
     pub decrypted: u64,
+}
+
+impl Packets {
+    pub fn total(&self) -> u64 {
+        self.fast.total().saturating_add(self.kernel.total())
+    }
+}
+
+impl Directions {
+    pub fn total(&self) -> u64 {
+        self.encrypted.saturating_add(self.decrypted)
+    }
+}
+
+/// The tunnels of a process share the table of flows, but each has its own estimates.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Offload {
+    /// The host has rules or conntrack, and flows can be offloaded past them.
+    pub active: bool,
+    /// Why no flow can be offloaded, although the host has rules or conntrack.
+    pub unavailable: Option<String>,
+    pub flows: usize,
+    pub limit: usize,
+    /// The packets on the kernel path by reason, estimated from samples.
+    pub kernel_packets: BTreeMap<String, u64>,
+    /// The rules that have cost the most packets since the rules last changed, the costliest first.
+    pub rules: Vec<SlowRule>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SlowRule {
+    /// A sentence that names the rule, and says why it must see each packet.
+    pub rule: String,
+    pub packets: u64,
+    #[serde(flatten)]
+    pub location: RuleLocation,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -52,7 +52,16 @@ pub enum Command {
     },
     /// Watch rates, drops and load for each peer, queue and thread
     Top(top::Options),
-    /// Show the peer, path and next hop for a packet, or why it is dropped
+    /// List the offloaded connections, with their translation, packets and bytes
+    Flows {
+        /// The tunnel [default: all]
+        #[arg(value_parser = tunnel_name)]
+        name: Option<String>,
+        /// Print JSON: a list of objects
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a packet's peer, next hop and path, the rule that keeps it slow, or why it is dropped
     Explain {
         /// The tunnel
         #[arg(value_parser = tunnel_name)]

@@ -9,12 +9,14 @@ mod device;
 pub mod doctor;
 mod down;
 mod explain;
+mod flows;
 mod genkey;
 mod genpsk;
 mod import;
 mod manual;
 mod pubkey;
 mod reload;
+mod rule_text;
 mod service;
 mod show;
 pub mod terminal;
@@ -43,6 +45,7 @@ pub fn run() -> Result<(), Failure> {
         Command::Check { file, json } => check::run(file, json),
         Command::Show { name, json } => show::run(name.as_deref(), json),
         Command::Top(options) => top::run(options),
+        Command::Flows { name, json } => flows::run(name, json),
         Command::Explain { name, question } => explain::run(&name, question),
         Command::Capture(options) => capture::run(options),
         Command::Doctor(options) => doctor::run(options),

@@ -7,10 +7,13 @@ use tightwire_sys::clock;
 
 use crate::Failure;
 use crate::api::control_socket::{self, Request};
-use crate::api::status::{Directions, Liveness, Peer, Port, Status};
+use crate::api::status::{Directions, Liveness, Offload, Peer, Port, Status};
 use crate::cli::terminal;
 use crate::daemon::hooks;
-use crate::text::{escape, list};
+use crate::text::{escape, list, percentage, size};
+
+/// The JSON has the other rules that have kept packets on the kernel path.
+const SHOWN_RULES: usize = 5;
 
 pub fn run(name: Option<&str>, json: bool) -> Result<(), Failure> {
     let Some(name) = name else {
@@ -90,6 +93,11 @@ impl Display for Status {
         }
         writeln!(f, "  fast path: {}", self.packets.fast)?;
         writeln!(f, "  kernel path: {}", self.packets.kernel)?;
+        if self.packets.total() > 0 {
+            let share = percentage(self.packets.fast.total(), self.packets.total());
+            writeln!(f, "  fast share: {share} of packets")?;
+        }
+        write!(f, "{}", self.offload)?;
         writeln!(f, "  handshakes: {}", nonzero(&self.handshakes))?;
         writeln!(f, "  drops: {}", nonzero(&self.drops))?;
         self.peers.iter().try_for_each(|peer| write!(f, "\n{peer}"))
@@ -119,6 +127,28 @@ impl Status {
             let pages = if is_huge { "huge" } else { "ordinary" };
             let node = node.map_or(String::new(), |node| format!(" on node {node}"));
             writeln!(f, "  frames: {} in {pages} pages{node}", size(bytes))
+        })
+    }
+}
+
+impl Display for Offload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(cause) = &self.unavailable {
+            return writeln!(f, "  offload: unavailable: {}", escape(cause));
+        }
+        if !self.active {
+            return Ok(());
+        }
+        writeln!(f, "  offloaded flows: {} of {}", self.flows, self.limit)?;
+        let reasons = nonzero(&self.kernel_packets);
+        writeln!(f, "  kernel path by reason, estimated: {reasons}")?;
+        self.rules.iter().take(SHOWN_RULES).try_for_each(|it| {
+            writeln!(
+                f,
+                "    {} since the rules last changed, because {}",
+                it.packets,
+                escape(&it.rule)
+            )
         })
     }
 }
@@ -197,20 +227,34 @@ fn ago(seconds: u64) -> String {
     }
 }
 
-fn size(bytes: u64) -> String {
-    const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    match bytes.checked_ilog(1024) {
-        None | Some(0) => format!("{bytes} B"),
-        Some(power) => {
-            let scaled = bytes as f64 / 1024f64.powi(power as i32);
-            format!("{scaled:.2} {}", UNITS[power as usize - 1])
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::metrics::sample;
+
+    #[test]
+    fn the_fast_share_comes_with_the_reasons_for_the_rest() {
+        let mut status = sample::offloading("tw0");
+        status.offload.rules[1].rule = "a\x1b[2J".into();
+        let expected = r"
+  fast share: 47.4% of packets
+  offloaded flows: 24 of 262144
+  kernel path by reason, estimated: new_flow 25, rule 90
+    60 since the rules last changed, because `limit` in `nft` chain `inet test between`, handle 7 keeps state
+    26 since the rules last changed, because a\u{1b}[2J
+  handshakes: ";
+        assert!(status.to_string().contains(expected), "{status}");
+
+        status.offload.unavailable = Some("no ctnetlink".into());
+        let expected = "packets\n  offload: unavailable: no ctnetlink\n  handshakes: ";
+        assert!(status.to_string().contains(expected), "{status}");
+    }
+
+    #[test]
+    fn a_gateway_from_before_offload_is_still_shown() {
+        let text = sample::status("tw0").to_string();
+        assert!(text.contains("47.4% of packets\n  handshakes: "), "{text}");
+    }
 
     #[test]
     fn sizes_and_ages_change_unit_at_their_boundaries() {

@@ -2,7 +2,7 @@
 //! panic.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 
 use serde::Serialize;
 use tightwire_sys::Context;
@@ -12,7 +12,17 @@ use crate::{Failure, log};
 pub fn print(text: impl Display) -> Result<(), Failure> {
     // Text that ends in a newline bypasses the line buffer, so no copy of a key stays there.
     let mut out = io::stdout().lock();
-    match write!(out, "{text}").and_then(|()| out.flush()) {
+    printed(write!(out, "{text}").and_then(|()| out.flush()))
+}
+
+/// Prints a long result in large writes. It must have no secrets, since the buffer is not wiped.
+pub fn print_long(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    printed(write(&mut out).and_then(|()| out.flush()))
+}
+
+fn printed(result: io::Result<()>) -> Result<(), Failure> {
+    match result {
         // The reader has closed the pipe because it has read enough, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => Ok(result.to("write to standard output")?),

@@ -8,6 +8,7 @@
 mod advice;
 mod control;
 mod explain;
+mod flows;
 pub mod hooks;
 mod layout;
 mod missing;

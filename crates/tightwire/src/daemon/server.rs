@@ -3,8 +3,8 @@
 
 use std::cell::Cell;
 use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use tightwire_sys::clock;
 
 use super::control::ControlHandle;
 use super::supervisor::{self, ManagedTunnel};
-use super::{explain, missing};
+use super::{explain, flows, missing};
 use crate::Failure;
 use crate::api::capture::{Filter, Record};
 use crate::api::control_socket::{self, Claim, Client, Request};
@@ -36,6 +36,8 @@ pub struct ControlServer {
     /// Set once the up hooks have run too.
     pub is_ready: AtomicBool,
     captures: AtomicUsize,
+    /// Clients get the flows in turn, since the copy of a full table takes 130 MB.
+    listing_flows: Mutex<()>,
 }
 
 impl ControlServer {
@@ -46,6 +48,7 @@ impl ControlServer {
             is_running: AtomicBool::new(false),
             is_ready: AtomicBool::new(false),
             captures: AtomicUsize::new(0),
+            listing_flows: Mutex::default(),
         })
     }
 
@@ -114,13 +117,13 @@ impl ControlServer {
                 status.into_iter().for_each(|status| client.answer(status));
             }
             Request::Explain(question) => {
-                let steps = self
-                    .control
-                    .call(move |it| explain::explain(it, id, question));
-                steps
-                    .flatten()
-                    .into_iter()
-                    .for_each(|steps| client.answer(steps));
+                let steps = explain::explain(&self.control, id, question);
+                steps.into_iter().for_each(|steps| client.answer(steps));
+            }
+            Request::Flows => {
+                let _turn = self.listing_flows.lock();
+                // This fails only if the client has gone or stalls.
+                let _ = flows::send(&self.control, id, &client);
             }
             Request::Capture(filter) => {
                 if self.captures.fetch_add(1, Ordering::Relaxed) < MAX_CAPTURES {

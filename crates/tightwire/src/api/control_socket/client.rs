@@ -41,7 +41,8 @@ pub fn none_running() -> Failure {
     Failure::new("no tunnel is running", HOW_TO_START)
 }
 
-fn send<T: DeserializeOwned>(
+/// Returns the answer and the stream that follows it, or `None` if no such tunnel runs.
+pub fn send<T: DeserializeOwned>(
     name: &str,
     request: &Request,
 ) -> Result<Option<(T, BufReader<Socket>)>, Failure> {

@@ -15,7 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use claim::Claim;
-pub use client::{ask, names, none_running, not_running, subscribe};
+pub use client::{ask, names, none_running, not_running, send, subscribe};
 use serde::{Deserialize, Serialize};
 pub use server::{Client, serve};
 
@@ -37,6 +37,7 @@ pub enum Request {
     Reload,
     Explain(Question),
     Capture(Filter),
+    Flows,
 }
 
 impl Request {

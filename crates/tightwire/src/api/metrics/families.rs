@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::text::{Family, Labels, Text, label};
-use crate::api::status::{Frames, Liveness, Peer, Port, Status, Thread};
+use crate::api::status::{Frames, Liveness, Offload, Peer, Port, Status, Thread};
 
 const PATHS: [&str; 3] = ["zero-copy", "copy", "kernel"];
 
@@ -11,9 +11,11 @@ pub fn render(tunnels: &[Status]) -> String {
     let mut text = Text::default();
     write_peers(&mut text, tunnels);
     write_tunnels(&mut text, tunnels);
+    write_slow_rules(&mut text, tunnels);
     // Every tunnel's status repeats the process-wide values, so take them from the first.
     if let Some(process) = tunnels.first() {
         write_process(&mut text, process);
+        write_flows(&mut text, &process.offload);
         write_ports(&mut text, &process.ports);
         write_threads(&mut text, &process.threads);
     }
@@ -110,6 +112,47 @@ fn write_tunnels(text: &mut Text, tunnels: &[Status]) {
     let help = "Handshake messages sent and accepted, and how handshakes ended.";
     let family = text.counter("tightwire_handshakes_total", help);
     fill(family, "event", |tunnel| &tunnel.handshakes);
+
+    let help =
+        "Packets that took the kernel path in spite of flow offload, estimated from samples.";
+    let family = text.counter("tightwire_offload_kernel_packets_total", help);
+    fill(family, "reason", |tunnel| &tunnel.offload.kernel_packets);
+}
+
+/// The labels leave out a rule's handle and text, so that reloading the firewall makes no new series.
+fn write_slow_rules(text: &mut Text, tunnels: &[Status]) {
+    let mut series = BTreeMap::<Labels, u64>::new();
+    for tunnel in tunnels {
+        for rule in &tunnel.offload.rules {
+            let at = &rule.location;
+            let position = at.position.map_or("policy".into(), |it| it.to_string());
+            let labels = interface(tunnel)
+                .and("program", &at.program)
+                .and("family", &at.family)
+                .and("table", &at.table)
+                .and("chain", &at.chain)
+                .and("position", &position);
+            *series.entry(labels).or_default() += rule.packets;
+        }
+    }
+    let help = "Packets that a rule kept on the kernel path, estimated, for up to 16 rules.";
+    text.counter("tightwire_offload_rule_packets_total", help)
+        .extend(series);
+}
+
+fn write_flows(text: &mut Text, offload: &Offload) {
+    let none = Labels::default();
+    let help = "Offloaded flows, of all tunnels.";
+    text.gauge("tightwire_offload_flows", help)
+        .add(&none, offload.flows);
+
+    let help = "The most flows that can be offloaded.";
+    text.gauge("tightwire_offload_flow_limit", help)
+        .add(&none, offload.limit);
+
+    let help = "1 while the host has rules, but lacks something that flow offload needs.";
+    text.gauge("tightwire_offload_unavailable", help)
+        .add(&none, u8::from(offload.unavailable.is_some()));
 }
 
 fn write_process(text: &mut Text, process: &Status) {

@@ -4,7 +4,8 @@ use serde_json::{from_value, json};
 
 use crate::api::status::{Peer, Status};
 
-/// No two of its counters are equal, so a test sees a mix-up.
+/// No two of its counters are equal, so a test sees a mix-up. It lacks the fields that a 0.1.0
+/// gateway omits.
 pub fn status(name: &str) -> Status {
     let status = json!({
         "name": name, "listen_port": 51820, "mtu": 1420, "crypto": "avx2",
@@ -25,6 +26,23 @@ pub fn status(name: &str) -> Status {
         "peers": [peer(0), peer(1)],
     });
     from_value(status).unwrap()
+}
+
+pub fn offloading(name: &str) -> Status {
+    let offload = json!({
+        "active": true, "unavailable": null, "flows": 24, "limit": 262_144,
+        "kernel_packets": {"new_flow": 25, "rule": 90, "table_full": 0},
+        "rules": [
+            {"rule": "`limit` in `nft` chain `inet test between`, handle 7 keeps state", "packets": 60,
+             "program": "nft", "family": "inet", "table": "test", "chain": "between", "position": 2, "handle": 7},
+            {"rule": "`iptables-legacy -t filter -A FORWARD … -j LOG …` (rule 1) logs", "packets": 26,
+             "program": "iptables-legacy", "family": "ip", "table": "filter", "chain": "FORWARD", "position": 1, "handle": null},
+        ],
+    });
+    Status {
+        offload: from_value(offload).unwrap(),
+        ..status(name)
+    }
 }
 
 pub fn peer(number: u32) -> Peer {

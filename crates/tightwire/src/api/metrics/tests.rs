@@ -103,6 +103,26 @@ fn each_tunnel_has_its_counters_and_those_of_the_process_come_once() {
 }
 
 #[test]
+fn offload_has_its_reasons_and_one_series_for_each_place_of_a_rule() {
+    let mut reloaded = sample::offloading("tw1");
+    let rules = &mut reloaded.offload.rules;
+    rules[0].location.chain = "a\"} 1\n".into();
+    rules[1].location = rules[0].location.clone();
+    rules[1].location.handle = Some(70);
+    assert_has(
+        &render(&[sample::offloading("tw0"), reloaded]),
+        r#"tightwire_offload_flows 24
+        tightwire_offload_flow_limit 262144
+        tightwire_offload_unavailable 0
+        tightwire_offload_kernel_packets_total{interface="tw0",reason="new_flow"} 25
+        tightwire_offload_kernel_packets_total{interface="tw1",reason="table_full"} 0
+        tightwire_offload_rule_packets_total{interface="tw0",program="nft",family="inet",table="test",chain="between",position="2"} 60
+        tightwire_offload_rule_packets_total{interface="tw0",program="iptables-legacy",family="ip",table="filter",chain="FORWARD",position="1"} 26
+        tightwire_offload_rule_packets_total{interface="tw1",program="nft",family="inet",table="test",chain="a\"} 1\n",position="2"} 86"#,
+    );
+}
+
+#[test]
 fn a_name_cannot_leave_its_label_or_steer_a_terminal() {
     let mut status = sample::status("tw0");
     status.peers[0].name = Some("a\"} 1\nb\\ \r\x1b[2J Zürich".into());

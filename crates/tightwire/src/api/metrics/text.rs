@@ -44,7 +44,7 @@ impl Family<'_> {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels(String);
 
 pub fn label(name: &str, value: &str) -> Labels {

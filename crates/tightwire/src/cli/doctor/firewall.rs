@@ -1,10 +1,10 @@
-//! Checks for firewall rules and shapers that send traffic to the kernel path.
+//! Checks for firewall rules and shapers: which allow flow offload, and which mean the kernel path.
 //!
 //! No finding proposes to bypass them, since that would change what the firewall lets through.
 
 use std::collections::BTreeSet;
 
-use tightwire_host::firewall;
+use tightwire_host::firewall::{self, FilterHook, Place, RuleReader};
 use tightwire_io::Filters;
 use tightwire_io::forecast::Forecast;
 
@@ -25,13 +25,21 @@ pub fn check(facts: &Facts, forecast: &Forecast, report: &mut Report) -> Result<
         .checked_tunnels()
         .filter_map(|(name, _)| facts.link(name));
     let tunnels: Vec<_> = tunnels.map(|link| link.index).collect();
-    let (unreadable, rules): (Vec<_>, Vec<_>) = filters
+    let (unreadable, hooks): (Vec<_>, Vec<_>) = filters
         .met_by(&facts.links, &facts.dataplane.ports, &tunnels)
         .into_iter()
         .partition(|it| it.is_unreadable());
+    let names = |is_meant: fn(&FilterHook) -> bool| {
+        BTreeSet::from_iter(hooks.iter().filter(|it| is_meant(it)).map(|it| &it.what))
+    };
     let unreadable: BTreeSet<_> = unreadable.iter().map(|it| &it.what).collect();
-    let nat = BTreeSet::from_iter(rules.iter().filter(|it| it.is_nat).map(|it| &it.what));
-    let rules: BTreeSet<_> = rules.iter().map(|it| &it.what).collect();
+    let (rules, nat) = (names(|_| true), names(|it| it.is_nat));
+    let (offloadable, blocking) = (
+        names(|it| it.allows_offload),
+        names(|it| !it.allows_offload),
+    );
+    let is_all_blocked = !unreadable.is_empty()
+        || (hooks.iter()).any(|it| !it.allows_offload && it.place == Place::Everywhere);
 
     if unreadable.is_empty() && rules.is_empty() {
         report.ok("no firewall rule or shaper blocks the fast path");
@@ -67,13 +75,34 @@ pub fn check(facts: &Facts, forecast: &Forecast, report: &mut Report) -> Result<
                 "take out of the list each network whose tunnel traffic needs the NAT in {nat}"
             ));
         }
-    } else {
+    } else if !blocking.is_empty() {
         let traffic = match facts.has_config {
             true => "traffic",
             false => "by default, traffic",
         };
-        let text = format_args!("{traffic} takes the kernel path because of {rules}");
+        let blocking = list(blocking);
+        let text = format_args!("{traffic} takes the kernel path because of {blocking}");
         (report.note(text)).help("that is slower, and lets Linux apply them to every packet");
     }
+    if !offloadable.is_empty() && !is_all_blocked && !facts.dataplane.bypass_firewall {
+        check_offload(facts, &list(offloadable), report);
+    }
     Ok(())
+}
+
+/// A running gateway knows best whether it can offload, and `running` reports it if not.
+fn check_offload(facts: &Facts, rules: &str, report: &mut Report) {
+    if facts.statuses().any(|it| !it.offload.active) {
+        return;
+    }
+    match RuleReader::new().read() {
+        Ok(_) => report.ok(format_args!(
+            "connections can be offloaded once they have passed {rules}"
+        )),
+        Err(error) => {
+            report.note(format_args!(
+                "traffic takes the kernel path, since the rules cannot be read for offload: {error}"
+            ));
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Checks a running gateway's status: its ports' paths, its drops, and its peers' handshakes.
+//! Checks a running gateway's status: its ports' paths, flow offload, its drops, and its peers' handshakes.
 
 use ipnet::IpNet;
 use tightwire_config::{Format, Tunnel};
@@ -8,13 +8,18 @@ use super::facts::{Facts, State};
 use super::ports::pasteable;
 use super::report::{Finding, Level, Report, count};
 use super::shell::quote;
-use crate::api::status::{Liveness, Peer, Port, Status};
+use crate::api::status::{Liveness, Peer, Port, Status, TABLE_FULL_REASON};
+use crate::cli::rule_text;
 use crate::text::list;
 
 /// How many peers get a finding of their own, for each kind of finding.
 const NAMED_PEERS: usize = 3;
 /// How many missing routes, and how many missing addresses, a finding names.
 const NAMED_PREFIXES: usize = 3;
+/// How many rules get a finding, for each tunnel.
+const NAMED_RULES: usize = 3;
+/// A cause of the kernel path gets a finding once it has affected this many packets.
+const NOTABLE_PACKETS: u64 = 1000;
 
 pub fn check(facts: &Facts, report: &mut Report) {
     let mut checked_ports = Vec::new();
@@ -47,6 +52,7 @@ pub fn check(facts: &Facts, report: &mut Report) {
         let mut tunnels = facts.tunnels.iter().map(|(tunnel, _)| tunnel);
         let tunnel = tunnels.find(|it| it.name == name);
         check_missing(facts, status, report);
+        check_offload(status, state.is_running(), report);
         if status.standby {
             report.ok(format_args!("{name} stands by for its source address"));
             continue;
@@ -97,6 +103,37 @@ fn check_port(tunnel: &str, port: &Port, report: &mut Report) {
         let command = format_args!("tightwire top {tunnel}");
         let finding = report.note(text).run(Cure::Top, command);
         finding.help("if a thread is always busy there, give the gateway more `lanes` or `cpus`");
+    }
+}
+
+/// No finding here has a cure, since only the rule's author knows which packets it must see.
+fn check_offload(status: &Status, is_in_this_namespace: bool, report: &mut Report) {
+    let (name, offload) = (&status.name, &status.offload);
+    if let Some(cause) = &offload.unavailable {
+        report.note(format_args!(
+            "{name} cannot offload flows, so its traffic takes the kernel path: {cause}"
+        ));
+    }
+    if !offload.active {
+        return;
+    }
+    let matters = |packets: u64| packets >= NOTABLE_PACKETS;
+    let slowed = |packets| format!("about {packets} packets of {name} have taken the kernel path");
+    let rules = offload.rules.iter().filter(|it| matters(it.packets));
+    for rule in rules.take(NAMED_RULES) {
+        let text = format_args!("{}, because {}", slowed(rule.packets), rule.rule);
+        let finding = report.note(text);
+        if is_in_this_namespace && let Some(text) = rule_text::of(&rule.location) {
+            finding.help(format_args!("the rule is `{text}`"));
+        }
+        finding
+            .help("it keeps its effect that way; `tightwire explain` tells if a flow reaches it");
+    }
+    let refused = offload.kernel_packets.get(TABLE_FULL_REASON).copied();
+    if let Some(packets) = refused.filter(|&it| matters(it)) {
+        let text = format_args!("{}, because the table of flows was full", slowed(packets));
+        let help = format_args!("`tightwire flows {name}` shows which clients have the flows");
+        report.note(text).help(help);
     }
 }
 
@@ -201,4 +238,39 @@ fn set_keepalive<'a>(finding: &'a mut Finding, tunnel: Option<&Tunnel>) -> &'a m
 
 fn title(peer: &Peer) -> String {
     format!("peer {}", peer.name.as_ref().unwrap_or(&peer.public_key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::metrics::sample;
+
+    fn findings(change: impl FnOnce(&mut Status)) -> String {
+        let (mut status, mut report) = (sample::offloading("tw0"), Report::default());
+        change(&mut status);
+        check_offload(&status, false, &mut report);
+        report.to_string()
+    }
+
+    #[test]
+    fn only_what_has_slowed_many_packets_is_named() {
+        assert_eq!(findings(|it| it.offload.rules[0].packets = 999), "");
+        let text = findings(|it| it.offload.rules[0].packets = 1000);
+        assert!(text.contains("about 1000 packets of tw0"), "{text}");
+        assert!(text.contains("`limit`") && !text.contains("LOG"), "{text}");
+
+        let text = findings(|it| _ = it.offload.kernel_packets.insert("table_full".into(), 1000));
+        assert!(text.contains("the table of flows was full"), "{text}");
+    }
+
+    #[test]
+    fn what_offload_lacks_is_a_note() {
+        let text = findings(|it| {
+            (it.offload.active, it.offload.unavailable) = (false, Some("no ctnetlink".into()));
+        });
+        assert!(
+            text.starts_with("note ") && text.ends_with("path: no ctnetlink\n"),
+            "{text}"
+        );
+    }
 }

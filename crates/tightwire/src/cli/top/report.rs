@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::fmt::{self, Display};
+use std::hash::Hash;
 use std::time::Duration;
 
 use super::cell::Cell;
 use super::table::Column::{Left, Right};
 use super::table::Table;
-use crate::api::status::{Directions, Peer, Port, Status, Thread};
+use crate::api::status::{Directions, Peer, Port, RULE_REASON, SlowRule, Status, Thread};
 use crate::text::{escape, list};
 
 /// Wide enough for every column.
@@ -16,8 +17,8 @@ const PLAIN_WIDTH: usize = 300;
 pub struct Report {
     pub name: String,
     pub summary: String,
-    /// Traffic, drops, threads, queues and peers.
-    pub tables: [Table; 5],
+    /// Traffic, drops, threads, queues and peers, and then the kernel path if flows are offloaded.
+    pub tables: Vec<Table>,
 }
 
 impl Report {
@@ -30,18 +31,22 @@ impl Report {
         };
         let peers = delta.peer_rates();
         let (port, threading, crypto) = (status.listen_port, &status.threading, &status.crypto);
+        let mut summary = format!("port {port}, threading {threading}, cipher {crypto}");
+        let mut tables = vec![
+            delta.traffic(&peers),
+            delta.drops(),
+            delta.threads(),
+            delta.queues(),
+            peer_table(peers, unix_time),
+        ];
+        if status.offload.active {
+            summary += &format!(", offloaded flows: {}", status.offload.flows);
+            tables.push(delta.kernel_path());
+        }
         Self {
             name: escape(&status.name),
-            summary: escape(&format!(
-                "port {port}, threading {threading}, cipher {crypto}"
-            )),
-            tables: [
-                delta.traffic(&peers),
-                delta.drops(),
-                delta.threads(),
-                delta.queues(),
-                peer_table(peers, unix_time),
-            ],
+            summary: escape(&summary),
+            tables,
         }
     }
 }
@@ -132,20 +137,42 @@ impl<'a> Delta<'a> {
         }
     }
 
-    fn drops(&self) -> Table {
-        let before: HashMap<_, _> = self.before.into_iter().flat_map(losses).collect();
-        let row = |(cause, count): (String, u64)| {
-            let rate = self.rate_of(&count, before.get(&cause), |&count| count);
-            let rate = Cell::or_blank(rate, Cell::Loss);
-            vec![Cell::Text(cause), rate, Cell::Number(count as f64)]
+    /// The counters that are not zero, each with its rate and total, and the fastest first.
+    fn growing<K: Hash + Eq>(
+        &self,
+        counters: impl Fn(&Status) -> Vec<(K, u64)>,
+        rate_cell: fn(f64) -> Cell,
+    ) -> impl Iterator<Item = (K, Cell, Cell)> {
+        let before: HashMap<_, _> = self.before.into_iter().flat_map(&counters).collect();
+        let row = |(key, count): (K, u64)| {
+            let rate = self.rate_of(&count, before.get(&key), |&count| count);
+            let rate = Cell::or_blank(rate, rate_cell);
+            (key, rate, Cell::Number(count as f64))
         };
-        let seen = losses(self.status).filter(|&(_, count)| count > 0);
+        let seen = counters(self.status).into_iter().filter(|it| it.1 > 0);
         let mut rows = Vec::from_iter(seen.map(row));
-        rows.sort_by(|a, b| a[1].compare(&b[1]).then(a[2].compare(&b[2])));
+        rows.sort_by(|a, b| a.1.compare(&b.1).then(a.2.compare(&b.2)));
+        rows.into_iter()
+    }
+
+    fn drops(&self) -> Table {
+        let row = |(cause, rate, total)| vec![Cell::Text(cause), rate, total];
         Table {
             title: "Drops",
             columns: &[Left("cause"), Right("p/s"), Right("total")],
-            rows,
+            rows: self.growing(losses, Cell::Loss).map(row).collect(),
+        }
+    }
+
+    fn kernel_path(&self) -> Table {
+        let row = |((reason, rule), rate, total)| {
+            let rule = Cell::or_blank(rule, Cell::Text);
+            vec![Cell::Text(reason), rate, total, rule]
+        };
+        Table {
+            title: "Kernel path, estimated",
+            columns: &[Left("reason"), Right("p/s"), Right("total"), Left("rule")],
+            rows: self.growing(slow_packets, Cell::Number).map(row).collect(),
         }
     }
 
@@ -218,13 +245,26 @@ impl<'a> Delta<'a> {
 }
 
 /// The tunnel's drops, and those of the ports.
-fn losses(status: &Status) -> impl Iterator<Item = (String, u64)> {
+fn losses(status: &Status) -> Vec<(String, u64)> {
     let of_port = |port: &Port| {
         let overflows = port.rx_overflows.iter().sum();
         [("rx_overflows", overflows), ("tx_drops", port.tx_drops)]
             .map(|(cause, count)| (format!("{} {cause}", port.name), count))
     };
-    (status.drops.clone().into_iter()).chain(status.ports.iter().flat_map(of_port))
+    let of_ports = status.ports.iter().flat_map(of_port);
+    status.drops.clone().into_iter().chain(of_ports).collect()
+}
+
+/// The kernel path's packets for each reason, and for each rule that the status names.
+fn slow_packets(status: &Status) -> Vec<((String, Option<String>), u64)> {
+    let of_reason = |(reason, &packets): (&String, &u64)| {
+        let rule = (reason == RULE_REASON).then(|| "all rules together".into());
+        ((reason.clone(), rule), packets)
+    };
+    let of_rule = |it: &SlowRule| ((RULE_REASON.into(), Some(it.rule.clone())), it.packets);
+    let of_reasons = status.offload.kernel_packets.iter().map(of_reason);
+    let of_rules = status.offload.rules.iter().map(of_rule);
+    of_reasons.chain(of_rules).collect()
 }
 
 fn peer_table(peers: Vec<PeerRates>, unix_time: u64) -> Table {

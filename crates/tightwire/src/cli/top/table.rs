@@ -71,8 +71,12 @@ impl Table {
         let mut room = width + GAP;
         let fit = |column: usize| {
             let widest = rows.iter().map(|row| row[column].width()).max()?;
-            room = room.checked_sub(widest.min(limit) + GAP)?;
-            Some(widest.min(limit))
+            // The last column may take all the room that is left.
+            let is_last = column + 1 == self.columns.len();
+            let spare = if is_last { room.saturating_sub(GAP) } else { 0 };
+            let fitted = widest.min(limit.max(spare));
+            room = room.checked_sub(fitted + GAP)?;
+            Some(fitted)
         };
         (0..self.columns.len()).map_while(fit).collect()
     }

@@ -80,6 +80,48 @@ q quit   Tab table   ↑↓ scroll   s sort   r reverse
     assert!(found == expected, "{found}");
 }
 
+fn offloading() -> Report {
+    let (before, mut status) = (sample::offloading("tw0"), sample::offloading("tw0"));
+    busy(&mut status);
+    status.offload.rules[0].packets += 900_000;
+    let estimates = [("new_flow", 100_025), ("rule", 900_090)];
+    (status.offload.kernel_packets).extend(estimates.map(|(it, count)| (it.into(), count)));
+    let before = Some((&before, Duration::from_secs(2)));
+    Report::new(&status, before, 1_700_000_042)
+}
+
+#[test]
+fn under_offload_a_table_has_the_reasons_for_the_kernel_path() {
+    let expected = "\
+┌ Kernel path, estimated ──────────────────────────────────────────────────────┐
+│reason       p/s   total  rule                                                │
+│rule       450 k   900 k  all rules together                                  │
+│rule       450 k   900 k  `limit` in `nft` chain `inet test between`, handle …│
+│new_flow  50.0 k   100 k  -                                                   │
+│rule           0      26  `iptables-legacy -t filter -A FORWARD … -j LOG …` (…│
+└──────────────────────────────────────────────────────────────────────────────┘
+q quit";
+    let mut view = View::new(Ok(offloading()));
+    let found = screen(&mut view, 80, 24);
+    assert!(found.contains(expected), "{found}");
+    assert_shows(&found, "cipher avx2, offloaded flows: 24");
+    let smallest = screen(&mut view, 76, 20);
+    for row in ["decrypt 4.00 k", "crypto-1", "site-1 10.0 G", "rule 450 k"] {
+        assert_shows(&smallest, row);
+    }
+    assert_shows(&offloading().to_string(), "handle 7 keeps state new_flow");
+}
+
+#[test]
+fn the_focus_leaves_a_table_that_has_gone() {
+    let mut view = View::new(Ok(offloading()));
+    view.press(KeyCode::Tab);
+    assert_shows(&screen(&mut view, 40, 10), "┌ Kernel path");
+    view.report = Ok(report(busy));
+    view.press(KeyCode::End);
+    assert_shows(&screen(&mut view, 40, 10), "┌ Peers");
+}
+
 #[test]
 fn the_plain_report_has_every_column_and_no_escapes() {
     let text = report(busy).to_string();

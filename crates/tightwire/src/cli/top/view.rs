@@ -13,8 +13,12 @@ use super::table::Table;
 use crate::Failure;
 use crate::text::escape;
 
-const TABLES: usize = 5;
-const PEERS: usize = TABLES - 1;
+/// The most tables in a report, and the places of its last two.
+const TABLES: usize = 6;
+const PEERS: usize = 4;
+const KERNEL_PATH: usize = 5;
+/// The lines that the tables above the kernel path's need for their first rows.
+const LEAST_HEIGHT: usize = 14;
 /// A smaller screen shows only the table in focus.
 const ROOM_FOR_ALL: (u16, u16) = (76, 20);
 /// The lines of a table's border and heading.
@@ -51,12 +55,14 @@ impl View {
 
     pub fn press(&mut self, key: KeyCode) {
         let Ok(report) = &self.report else { return };
+        let tables = report.tables.len();
+        self.focus = self.focus.min(tables - 1);
         let (table, pane) = (&report.tables[self.focus], &mut self.panes[self.focus]);
         let (row, page) = (pane.first_row, pane.page_rows.max(1));
         // `Pane::draw` clamps the row to the table's length.
         match key {
-            KeyCode::Tab => self.focus = (self.focus + 1) % TABLES,
-            KeyCode::BackTab => self.focus = (self.focus + TABLES - 1) % TABLES,
+            KeyCode::Tab => self.focus = (self.focus + 1) % tables,
+            KeyCode::BackTab => self.focus = (self.focus + tables - 1) % tables,
             KeyCode::Up | KeyCode::Char('k') => pane.first_row = row.saturating_sub(1),
             KeyCode::Down | KeyCode::Char('j') => pane.first_row = row + 1,
             KeyCode::PageUp => pane.first_row = row.saturating_sub(page),
@@ -89,6 +95,8 @@ impl View {
         frame.render_widget(title, left);
         frame.render_widget(notice, right);
 
+        // The last table goes when the host loses its rules.
+        self.focus = self.focus.min(report.tables.len() - 1);
         let mut areas = [Rect::ZERO; TABLES];
         if screen.width >= ROOM_FOR_ALL.0 && screen.height >= ROOM_FOR_ALL.1 {
             areas = arrange(&report.tables, body);
@@ -117,19 +125,25 @@ impl View {
 }
 
 /// Two rows of two tables, with the peers below. Each row gets a third of the height, plus what the
-/// others do not need.
-fn arrange(tables: &[Table; TABLES], body: Rect) -> [Rect; TABLES] {
-    let total = usize::from(body.height);
+/// others do not need. The kernel path's table first takes up to a third from the bottom.
+fn arrange(tables: &[Table], body: Rect) -> [Rect; TABLES] {
     let need = |band: &[Table]| band.iter().fold(1, |most, it| it.rows.len().max(most)) + CHROME;
+    let whole = usize::from(body.height);
+    let bottom = match &tables[KERNEL_PATH..] {
+        [] => 0,
+        band => need(band).min(whole / 3).min(whole - LEAST_HEIGHT),
+    };
+    let total = whole - bottom;
     let (upper, lower) = (need(&tables[..2]), need(&tables[2..PEERS]));
-    let room = total - need(&tables[PEERS..]).min(total / 3);
+    let room = total - need(&tables[PEERS..=PEERS]).min(total / 3);
     let upper = upper.min(room - lower.min(room / 2));
     let lower = lower.min(room - upper);
-    let heights = [Length(upper as u16), Length(lower as u16), Fill(1)];
-    let [upper, lower, peers] = Layout::vertical(heights).areas(body);
+    let [upper, lower, bottom] = [upper, lower, bottom].map(|lines| Length(lines as u16));
+    let [upper, lower, peers, kernel_path] =
+        Layout::vertical([upper, lower, Fill(1), bottom]).areas(body);
     let halves = |band| Layout::horizontal([Fill(1); 2]).areas(band);
     let ([traffic, drops], [threads, queues]) = (halves(upper), halves(lower));
-    [traffic, drops, threads, queues, peers]
+    [traffic, drops, threads, queues, peers, kernel_path]
 }
 
 fn draw_failure(frame: &mut Frame, failure: &Failure, area: Rect) {

@@ -1,15 +1,17 @@
 //! Gathers a tunnel's status from the lanes, the ports and its device.
 
 use tightwire_crypto::Backend;
-use tightwire_dataplane::{self as dataplane, DropReason, Lanes, Ownership, PeerRef};
+use tightwire_dataplane::{self as dataplane, DropReason, Lanes, Ownership, PeerRef, TunnelId};
 use tightwire_device::Device;
 use tightwire_io::FastPath;
+use tightwire_offload::SlowReason;
 
 use super::lane_threads::thread_name;
-use super::{Shared, Tunnel};
+use super::{Router, Shared, Tunnel};
 use crate::Failure;
 use crate::api::status::{
-    Directions, FramePool, Frames, Interrupt, Liveness, Packets, Peer, Port, Status, Thread,
+    Directions, FramePool, Frames, Interrupt, Liveness, Offload, Packets, Peer, Port, SlowRule,
+    Status, Thread,
 };
 use crate::daemon::layout::Layout;
 use crate::daemon::safeguards;
@@ -64,10 +66,36 @@ pub fn status(
             fast: directions(counters.fast),
             kernel: directions(counters.kernel),
         },
+        offload: offload(router, identity.id),
         handshakes: handshakes.totals().map(owned).collect(),
         drops: drops.map(owned).collect(),
         peers: peers(device, counts, lanes).collect(),
     })
+}
+
+/// Every reason is present even without offload, so that its metric starts at zero.
+fn offload(router: &Router, id: TunnelId) -> Offload {
+    let summary = router.offload().map(|it| it.summary()).unwrap_or_default();
+    let mut tunnels = summary.tunnels.into_iter();
+    let tunnel = tunnels.nth(id.0.into()).unwrap_or_default();
+    let reasons = SlowReason::ALL.map(|it| it.name().to_owned()).into_iter();
+    let rules = tunnel.objections.iter().filter_map(|(objection, packets)| {
+        Some(SlowRule {
+            rule: objection.to_string(),
+            packets: *packets,
+            location: objection.rule()?.into(),
+        })
+    });
+    // A host without rules misses nothing.
+    let unavailable = (summary.unavailable).filter(|_| !router.offload_devices().0.is_empty());
+    Offload {
+        active: summary.is_active && unavailable.is_none(),
+        unavailable,
+        flows: summary.flows,
+        limit: summary.limit,
+        kernel_packets: reasons.zip(tunnel.kernel_packets).collect(),
+        rules: rules.collect(),
+    }
 }
 
 fn ports(fast_path: &FastPath, lanes: &dataplane::Status) -> impl Iterator<Item = Port> {

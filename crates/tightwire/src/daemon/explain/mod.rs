@@ -1,51 +1,79 @@
 //! `tightwire explain`: traces a hypothetical packet through Linux's routing and the lanes' tables.
+//!
+//! The control thread makes the trace, as if each flow that meets rules were offloaded. The client's
+//! thread then judges those flows, since it may have to wait for the rules.
 
+mod judgement;
 mod path;
 
 use std::fmt::Display;
 use std::io;
 use std::net::IpAddr;
 
+use judgement::{Judgement, Leg};
 use rustix::io::Errno;
 use tightwire_dataplane::{Path, TunnelId};
+use tightwire_host::conntrack::Conntrack;
 use tightwire_host::netlink::{Flow, NeighbourId, Netlink, Route, Via};
 use tightwire_host::sysctl;
+use tightwire_offload::conntrack::Entry;
+use tightwire_packet::Tuple;
 use tightwire_protocol::PeerId;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_sys::clock;
 
-use super::control::{Control, Router, Tunnel};
+use super::control::{Control, ControlHandle, Router, Tunnel};
 use crate::Failure;
-use crate::api::explanation::{Explanation, Question};
+use crate::api::explanation::{Explanation, Question, Step};
 
 /// Returns `None` if the tunnel has stopped.
 pub fn explain(
-    control: &Control,
+    control: &ControlHandle,
     id: TunnelId,
     question: Question,
 ) -> Option<Result<Explanation, Failure>> {
-    let tunnels = control.tunnels();
+    let traced = control.call(move |it| trace(it, id, question))??;
+    Some(traced.map(Judgement::finish))
+}
+
+fn trace(
+    control: &Control,
+    id: TunnelId,
+    question: Question,
+) -> Option<Result<Judgement, Failure>> {
+    let (tunnels, router) = (control.tunnels(), control.router());
     let tunnel = tunnels.iter().find(|it| it.id() == id)?;
-    let trace = Netlink::open().map(|netlink| Trace {
-        tunnels,
-        router: control.router(),
-        netlink,
-        question,
-        steps: Vec::new(),
+    let judgement = Netlink::open().map(|netlink| {
+        let mut trace = Trace {
+            tunnels,
+            router,
+            netlink,
+            conntrack: Conntrack::default(),
+            asked: question,
+            entry: None,
+            question,
+            steps: Vec::new(),
+            legs: Vec::new(),
+        };
+        let outcome = trace.run(tunnel);
+        Judgement::new(router, &question, trace.steps, trace.legs, outcome)
     });
-    Some(
-        trace
-            .map(|trace| trace.finish(tunnel))
-            .map_err(Failure::from),
-    )
+    Some(judgement.map_err(Failure::from))
 }
 
 struct Trace<'a> {
     tunnels: &'a [Tunnel],
     router: &'a Router,
     netlink: Netlink,
+    conntrack: Conntrack,
+    /// The packet as it arrives, and its conntrack entry.
+    asked: Question,
+    entry: Option<Entry>,
+    /// The packet as it is routed, which is after destination NAT.
     question: Question,
     steps: Explanation,
+    /// The flows that must be offloaded for the packet to be fast.
+    legs: Vec<Leg>,
 }
 
 /// Why the packet gets no further.
@@ -55,16 +83,8 @@ type DeadEnd = String;
 type FastOrWhyNot = Result<(), String>;
 
 impl<'a> Trace<'a> {
-    fn finish(mut self, tunnel: &'a Tunnel) -> Explanation {
-        match self.run(tunnel) {
-            Ok(Ok(())) => self.note("path", "fast"),
-            Ok(Err(reason)) => self.note("path", format_args!("kernel, because {reason}")),
-            Err(dead_end) => self.note("result", dead_end),
-        }
-        self.steps
-    }
-
     fn run(&mut self, tunnel: &'a Tunnel) -> Result<FastOrWhyNot, DeadEnd> {
+        let translation = self.follow_nat();
         let Question {
             source,
             destination,
@@ -99,7 +119,7 @@ impl<'a> Trace<'a> {
                     format_args!("{}, by the route back to {source}", self.name(device)),
                 );
                 self.check_carrier(device)?;
-                (Some(device), self.takes_plaintext(device, tunnel))
+                (Some(device), Ok(()))
             }
             _ => {
                 return Err(format!(
@@ -108,6 +128,17 @@ impl<'a> Trace<'a> {
                 ));
             }
         };
+
+        if let Some(after) = translation {
+            let (source, destination) = (after.source, after.destination);
+            self.note(
+                "nat",
+                format_args!("becomes {source} to {destination}, by its conntrack entry"),
+            );
+            if self.bypasses(source.ip(), destination.ip()) {
+                fast = fast.and(Err("`bypass_prefixes` covers it only after its NAT".into()));
+            }
+        }
 
         let route = self.route(arrival)?;
         if route.via == Via::Local {
@@ -129,7 +160,9 @@ impl<'a> Trace<'a> {
         }
         self.check_size(&route, device)?;
         if is_from_peer {
-            fast = fast.and(self.forwards_decrypted(tunnel, &route));
+            fast = fast.and(self.forwards_decrypted(tunnel, &route, device));
+        } else if let Some((port, next)) = arrival.zip(next) {
+            fast = fast.and(self.takes_plaintext(port, next));
         }
         match next {
             Some(next) => Ok(fast.and(self.encrypt(next)?)),
@@ -143,6 +176,21 @@ impl<'a> Trace<'a> {
                 Ok(fast)
             }
         }
+    }
+
+    /// Finds the packet's connection, if the question has both ports. Returns its tuple after NAT.
+    fn follow_nat(&mut self) -> Option<Tuple> {
+        let tuple = self.asked.tuple()?;
+        let is_exact = tuple.source.port() != 0 && tuple.destination.port() != 0;
+        let may_be_offloaded = !self.router.offload_devices().0.is_empty()
+            && !self.bypasses(self.asked.source, self.asked.destination);
+        (is_exact && may_be_offloaded).then_some(())?;
+        self.entry = self.conntrack.entry(tuple).ok().flatten();
+        let answers = self.entry?.tuples.into_iter().find(|&it| it != tuple)?;
+        let after = answers.inverse();
+        (self.question.destination, self.question.port) =
+            (after.destination.ip(), after.destination.port());
+        (after != tuple).then_some(after)
     }
 
     fn decrypt(&mut self, tunnel: &Tunnel) -> Result<FastOrWhyNot, DeadEnd> {
@@ -167,7 +215,7 @@ impl<'a> Trace<'a> {
             .and_then(|it| it.endpoint);
         let device = endpoint.and_then(|it| it.device());
         device.map_or(Ok(()), |it| self.check_carrier(it))?;
-        Ok(self.takes_encrypted(device))
+        Ok(self.takes_encrypted(tunnel, id, endpoint))
     }
 
     fn encrypt(&mut self, tunnel: &Tunnel) -> Result<FastOrWhyNot, DeadEnd> {
@@ -309,7 +357,7 @@ impl<'a> Trace<'a> {
     ) -> io::Result<Route> {
         let flow = Flow {
             source,
-            source_port: 0,
+            source_port: source.map_or(0, |_| self.question.source_port),
             destination: (to, source.map_or(0, |_| self.question.port)).into(),
             mark: None,
         };
@@ -322,7 +370,8 @@ impl<'a> Trace<'a> {
     }
 
     fn note(&mut self, heading: &str, text: impl Display) {
-        self.steps.push((heading.into(), text.to_string()));
+        self.steps
+            .push(Step(heading.into(), text.to_string(), None));
     }
 }
 

@@ -5,14 +5,18 @@ use std::net::IpAddr;
 use tightwire_dataplane::{Fallback, Forwarder, Path, PeerRef, Verdict};
 use tightwire_host::netlink::{MAIN_TABLE, NeighbourId, Route, RouteFilter, Via};
 use tightwire_io::xdp::Plain;
-use tightwire_packet::IpPacket;
+use tightwire_offload::Role;
 use tightwire_packet::checksum::Sum;
 use tightwire_packet::ethernet::HEADER_LEN;
+use tightwire_packet::{IpPacket, Transport, Tuple};
+use tightwire_protocol::{Endpoint, PeerId};
 
+use super::judgement::{Leg, Subject};
 use super::{FastOrWhyNot, Trace, Tunnel};
 use crate::api::explanation::Question;
 
-const FIREWALL: &str = "the firewall must see it; `tightwire doctor` names the rules";
+const FIREWALL: &str = "the firewall or a shaper must see it; `tightwire doctor` names the hook";
+const OUTER_NAT: &str = "NAT translates the peer's packets, and their flow cannot be offloaded";
 
 impl Trace<'_> {
     /// Whether the XDP program takes the plaintext packet on this interface.
@@ -21,10 +25,14 @@ impl Trace<'_> {
         let intake = fast_path
             .interface_settings(device)
             .ok_or_else(|| self.not_accelerated(device))?;
-        let is_filtered = fast_path.filters.sees_tunnel(tunnel.interface.index);
         // An ingress hook also keeps the program from taking encrypted packets.
-        self.may_pass(is_filtered || !intake.takes_sealed || intake.plain == Plain::Bypassing)?;
-        if intake.plain == Plain::None {
+        let is_filtered = fast_path.filters.sees_tunnel(tunnel.interface.index)
+            || !intake.takes_sealed
+            || intake.plain == Plain::Bypassing;
+        let is_offloaded = is_filtered && !self.bypasses(self.asked.source, self.asked.destination);
+        if is_offloaded {
+            self.offload_inner(device, tunnel.interface.index)?;
+        } else if intake.plain == Plain::None {
             return Err(self.not_accelerated(device));
         }
         let size = self.question.size;
@@ -34,7 +42,8 @@ impl Trace<'_> {
         if size > self.router.least_mtu(tunnel.interface.index) {
             return Err("it exceeds the MTU of one of the tunnel's routes".into());
         }
-        if self.question.source.is_ipv6() && self.default_route_misleads() {
+        // The program looks up no route for an offloaded flow.
+        if !is_offloaded && self.question.source.is_ipv6() && self.default_route_misleads() {
             return Err(
                 "XDP cannot follow a full tunnel's rules past an IPv6 default route".into(),
             );
@@ -42,16 +51,42 @@ impl Trace<'_> {
         Ok(())
     }
 
-    /// `device` is the interface on which the peer's packets have arrived.
-    pub(super) fn takes_encrypted(&self, device: Option<u32>) -> FastOrWhyNot {
-        let device = device.ok_or("nothing has come from the peer, so its port is unknown")?;
+    /// Whether the XDP program takes the data messages that come from `endpoint`.
+    pub(super) fn takes_encrypted(
+        &mut self,
+        tunnel: &Tunnel,
+        peer: PeerId,
+        endpoint: Option<Endpoint>,
+    ) -> FastOrWhyNot {
+        let arrival = endpoint.and_then(|it| Some((it.device()?, it.remote(), it.local()?)));
+        let (device, remote, local) =
+            arrival.ok_or("nothing has come from the peer, so its port is unknown")?;
         let intake = self.router.fast_path().interface_settings(device);
         let intake = intake.ok_or_else(|| self.not_accelerated(device))?;
-        intake.takes_sealed.then_some(()).ok_or(FIREWALL.into())
+        let sent = Tuple {
+            transport: Transport::Udp,
+            source: (local, tunnel.device.identity().listen_port).into(),
+            destination: remote,
+        };
+        let is_translated =
+            matches!(tunnel.device.path(peer), Some(Path::Port(it)) if it.is_translated);
+        match self.router.offload_devices().role(device) {
+            _ if intake.takes_sealed && !is_translated => Ok(()),
+            Some(Role::Port { takes_messages, .. }) if takes_messages => {
+                self.offload_outer(Subject::FromPeer, tunnel, sent, device)
+            }
+            _ if intake.takes_sealed => Err(OUTER_NAT.into()),
+            _ => Err(FIREWALL.into()),
+        }
     }
 
     /// The lanes' own verdict decides. The checks after it only put the reason into words.
-    pub(super) fn forwards_decrypted(&self, tunnel: &Tunnel, route: &Route) -> FastOrWhyNot {
+    pub(super) fn forwards_decrypted(
+        &mut self,
+        tunnel: &Tunnel,
+        route: &Route,
+        device: u32,
+    ) -> FastOrWhyNot {
         let (bytes, peers) = (sample_packet(&self.question), tunnel.device.peers());
         let packet = IpPacket::parse(&bytes).ok_or("it is too short for an IP packet")?;
         let (_, peer) = (peers.find(self.question.source)).ok_or("no peer may send it")?;
@@ -59,20 +94,23 @@ impl Trace<'_> {
             self.router.forwarding_table(),
             PeerRef::new(tunnel.id(), peer),
         );
-        match Forwarder::new(table, peers.allowed_ips(), from).verdict(&packet, true) {
-            Verdict::Port(_) | Verdict::Tunnel(_) => return Ok(()),
-            Verdict::Kernel(Fallback::Firewall) => return Err(FIREWALL.into()),
-            Verdict::Kernel(_) | Verdict::Drop(_) => {}
+        let mut forwarder = Forwarder::new(table, peers.allowed_ips(), from);
+        let mut verdict = forwarder.verdict(&packet, true);
+        let filters = &self.router.fast_path().filters;
+        let is_filtered =
+            filters.sees_tunnel(tunnel.interface.index) || filters.sees_tunnel(device);
+        if matches!(verdict, Verdict::Kernel(Fallback::Firewall))
+            || is_filtered && !self.bypasses(self.asked.source, self.asked.destination)
+        {
+            self.offload_inner(tunnel.interface.index, device)?;
+            verdict = forwarder.ignoring_rules().verdict(&packet, true);
         }
-        let Via::Device {
-            index: device,
-            gateway,
-        } = route.via
-        else {
+        if let Verdict::Port(_) | Verdict::Tunnel(_) = verdict {
+            return Ok(());
+        }
+        let Via::Device { gateway, .. } = route.via else {
             return Err("the fast path does not model its route".into());
         };
-        let filters = &self.router.fast_path().filters;
-        self.may_pass(filters.sees_tunnel(tunnel.interface.index) || filters.sees_tunnel(device))?;
         if self.tunnels.iter().all(|it| it.interface.index != device) {
             let address = gateway.unwrap_or(self.question.destination);
             self.reaches(NeighbourId { device, address })?;
@@ -81,7 +119,7 @@ impl Trace<'_> {
     }
 
     pub(super) fn sends_encrypted(
-        &self,
+        &mut self,
         tunnel: &Tunnel,
         path: &Path,
         next: NeighbourId,
@@ -95,15 +133,61 @@ impl Trace<'_> {
             sample_packet(&self.question),
         );
         text.resize(table.padded_len(&text, text.len(), tunnel.interface.mtu), 0);
-        table
-            .verdict_to_peer(route, &text, false)
-            .map_err(|fallback| match fallback {
-                Fallback::Firewall => FIREWALL.into(),
-                _ => format!(
-                    "once sealed it exceeds the path's MTU of {}; lower the tunnel's",
-                    route.mtu
-                ),
-            })
+        let mut verdict = table.verdict_to_peer(route, &text, false);
+        let role = self.router.offload_devices().role(route.device);
+        if verdict == Err(Fallback::Firewall) && role.is_some_and(Role::passes_out) {
+            let sent = route.template.flow_key().into();
+            self.offload_outer(Subject::ToPeer, tunnel, sent, route.device)?;
+            verdict = table.verdict_to_peer(route, &text, true);
+        }
+        verdict.map_err(|fallback| match fallback {
+            Fallback::Firewall if !route.is_filtered => OUTER_NAT.into(),
+            Fallback::Firewall => FIREWALL.into(),
+            _ => format!(
+                "once sealed it exceeds the path's MTU of {}; lower the tunnel's",
+                route.mtu
+            ),
+        })
+    }
+
+    /// Notes that the packet's own flow must be offloaded, if the devices allow that.
+    fn offload_inner(&mut self, input: u32, output: u32) -> FastOrWhyNot {
+        let devices = self.router.offload_devices();
+        for (device, passes) in [
+            (input, Role::passes_in as fn(_) -> _),
+            (output, Role::passes_out),
+        ] {
+            let is_known = self.router.fast_path().passes(device)
+                || self.tunnels.iter().any(|it| it.interface.index == device);
+            match devices.role(device).is_some_and(passes) {
+                true => {}
+                false if is_known => return Err(FIREWALL.into()),
+                false => return Err(self.not_accelerated(device)),
+            }
+        }
+        let tuple = self.asked.tuple();
+        let tuple =
+            tuple.ok_or("the firewall must see it, since only TCP and UDP are offloaded")?;
+        let devices = (Some(input), Some(output));
+        self.legs
+            .push(Leg::new(Subject::Inner, tuple, self.entry, devices, 0));
+        Ok(())
+    }
+
+    /// Notes that the peer's outer flow must be offloaded. Our socket sends it with the tuple `sent`.
+    fn offload_outer(
+        &mut self,
+        subject: Subject,
+        tunnel: &Tunnel,
+        sent: Tuple,
+        port: u32,
+    ) -> FastOrWhyNot {
+        let entry = self.conntrack.entry(sent);
+        let entry = entry.map_err(|error| format!("conntrack cannot be read: {error}"))?;
+        let mark = tunnel.device.identity().mark.unwrap_or_default();
+        self.legs
+            .push(Leg::new(subject, sent, entry, (None, Some(port)), mark));
+        Ok(())
     }
 
     fn reaches(&self, next: NeighbourId) -> FastOrWhyNot {
@@ -116,20 +200,10 @@ impl Trace<'_> {
         Ok(())
     }
 
-    fn may_pass(&self, is_filtered: bool) -> FastOrWhyNot {
-        let Question {
-            source,
-            destination,
-            ..
-        } = self.question;
-        match self
-            .router
-            .forwarding_table()
-            .check_firewall(source, destination)
-        {
-            Err(_) if is_filtered => Err(FIREWALL.into()),
-            _ => Ok(()),
-        }
+    /// Whether `bypass_prefixes` has both addresses.
+    pub(super) fn bypasses(&self, source: IpAddr, destination: IpAddr) -> bool {
+        let table = self.router.forwarding_table();
+        table.check_firewall(source, destination).is_ok()
     }
 
     fn not_accelerated(&self, device: u32) -> String {
@@ -191,7 +265,11 @@ fn sample_packet(question: &Question) -> Vec<u8> {
         let sum = Sum::of(&bytes).checksum();
         bytes[10..12].copy_from_slice(&sum);
     }
-    bytes.extend([0, question.port].map(u16::to_be_bytes).concat());
+    bytes.extend(
+        [question.source_port, question.port]
+            .map(u16::to_be_bytes)
+            .concat(),
+    );
     bytes.resize(size.into(), 0);
     bytes
 }
