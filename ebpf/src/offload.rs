@@ -35,34 +35,37 @@ pub fn permitted<'a, H: IpHeader<'a>>(
     if interface.flags & Interface::OFFLOADS == 0 || ip.is_fragment() {
         return None;
     }
-    let permit = look_up(ip, ports_of_mid_flow_packet(frame, ip)?, interface.device)?;
+    let (ports, flags) = read_mid_flow_packet(frame, ip)?;
+    let permit = look_up(ip, ports, interface.device)?;
     let device = maps::tunnel_device(permit.device)?;
     if permit.is_outer != 0 {
         return is_data_message(frame, ip).then_some((Kind::Sealed, device.tunnel));
     }
     let is_forwarded_unchanged = ip.hop_limit() > 1
         && H::LEN + ip.payload_len() <= device.mtu.into()
-        && u16::from(ip.dscp()) == permit.dscp;
+        // A stack may send its resets with another DSCP.
+        && (u16::from(ip.dscp()) == permit.dscp || flags & RST != 0);
     is_forwarded_unchanged.then_some((Kind::Offloaded, device.tunnel))
 }
 
-/// A lane must check every FIN and RST, since the flow's conntrack entry would believe any. Linux
-/// gets the segments for whose flags the rules have not been judged, and malformed packets.
+/// Returns the ports, and TCP's flags. A lane must check every FIN and RST, since the flow's
+/// conntrack entry would believe any. Linux gets malformed packets, and the other segments for whose
+/// flags the rules have not been judged.
 #[inline(always)]
-fn ports_of_mid_flow_packet<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<[u8; 4]> {
+fn read_mid_flow_packet<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<([u8; 4], u8)> {
     let start = frame.packet_bytes::<UDP_HEADER>(H::LEN)?;
-    let (least, claimed) = match ip.protocol() {
-        UDP => (UDP_HEADER, u16::from_be_bytes(field(start, 4)).into()),
+    let (least, claimed, flags) = match ip.protocol() {
+        UDP => (UDP_HEADER, u16::from_be_bytes(field(start, 4)).into(), 0),
         TCP => {
             let &[offset, flags] = frame.packet_bytes(H::LEN + TCP_FLAGS - 1)?;
             let is_ordinary = flags & (SYN | URG) == 0
                 && flags & (ACK | RST) != 0
                 && flags & (FIN | RST) != FIN | RST;
-            is_ordinary.then_some((TCP_HEADER, usize::from(offset >> 4) * 4))?
+            is_ordinary.then_some((TCP_HEADER, usize::from(offset >> 4) * 4, flags))?
         }
         _ => return None,
     };
-    (least <= claimed && claimed <= ip.payload_len()).then(|| field(start, 0))
+    (least <= claimed && claimed <= ip.payload_len()).then(|| (field(start, 0), flags))
 }
 
 #[inline(always)]

@@ -29,7 +29,8 @@ pub use control::{Lanes, PendingStatus, Report, Status, Update};
 pub use counters::{Counters, Directions, DropReason, SourceViolations};
 pub use engine::{Engine, TunnelSetup};
 pub use flow::{
-    Direction, Egress, FlowId, FlowWriter, MAX_FLOWS, Sender, TcpProgress, TcpSide, Traffic,
+    Direction, Egress, FlowId, FlowWriter, HugePageAdvice, MAX_FLOWS, Sender, TcpProgress, TcpSide,
+    Traffic,
 };
 pub use forward::{
     Fallback, Forwarder, Forwarding, ForwardingTable, Multipath, NeighbourUse, NextHop, Path,

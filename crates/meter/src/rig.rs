@@ -15,6 +15,7 @@ use tightwire_dataplane::{
 use tightwire_packet::{Transport, ethernet};
 use tightwire_protocol::Instant;
 use tightwire_protocol::data::{HEADER_LEN, Header, padded_len};
+use tightwire_sys::prefer_huge_pages;
 
 use crate::check::Checker;
 use crate::network::{HEADERS, MTU, RemotePeer, TTL, local_index, write_outer, write_packet};
@@ -180,8 +181,11 @@ impl Rig {
 
     /// Offloads all flows, and lets the lanes learn the windows of TCP.
     fn offload(&mut self) -> Result<()> {
-        let writer =
-            (self.engine.handle).take_flow_writer(self.random.random(), Waker::noop().clone());
+        let writer = (self.engine.handle).take_flow_writer(
+            self.random.random(),
+            Waker::noop().clone(),
+            prefer_huge_pages,
+        );
         let mut writer = writer.context("the flow table has a writer already")?;
         let flows = self.workload.offload(&mut writer)?;
         if self.workload.offloaded != Some(Transport::Tcp) {

@@ -9,8 +9,8 @@ use tightwire_packet::{PrefixTable, Transport, Tuple};
 use tightwire_protocol::Instant;
 use tightwire_ruleset::{self as ruleset, Objection, RuleSet};
 
-use crate::candidates::{Candidates, Standing};
-use crate::conntrack::Update;
+use crate::candidates::{CandidateState, Candidates};
+use crate::conntrack::Entry;
 use crate::devices::Path;
 use crate::flows::{Decision, EntryState, Flows, Record};
 use crate::refusals::{RefusalId, Refusals};
@@ -23,19 +23,19 @@ const TRANSIT: Duration = Duration::from_millis(1);
 const MAX_QUEUE_DELAY: Duration = Duration::from_secs(2);
 const BACKLOG_POLL: Duration = Duration::from_millis(2);
 /// Packets that were in Linux before a permit may be sampled for this long after it.
-const STRAGGLERS: Duration = Duration::from_millis(100);
+const IN_FLIGHT_GRACE: Duration = Duration::from_millis(100);
 /// A flow keeps its input device until that has been silent for this long.
 const INPUT_HOLD: Duration = Duration::from_secs(5);
 /// An entry with a shorter time-out could expire between two refreshes.
 const MIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why a sampled packet has taken the kernel path, and in which tunnel if the path does not tell.
-pub(crate) struct Slow {
+pub(crate) struct SlowCause {
     pub refusal: RefusalId,
     pub tunnel: Option<TunnelId>,
 }
 
-impl From<SlowReason> for Slow {
+impl From<SlowReason> for SlowCause {
     fn from(reason: SlowReason) -> Self {
         let (refusal, tunnel) = (reason.into(), None);
         Self { refusal, tunnel }
@@ -63,6 +63,8 @@ pub(crate) struct Admission {
     /// An earlier sample says nothing of the present rules and routes.
     valid_from: Instant,
     rules_from: Instant,
+    /// The addresses of the last changed routes, and the time from which their samples count.
+    rerouted: (PrefixTable<()>, Instant),
     /// By output device.
     queues: HashMap<u32, Queue>,
     candidates: Candidates,
@@ -75,6 +77,7 @@ impl Admission {
             rules: None,
             valid_from: Instant::default(),
             rules_from: Instant::default(),
+            rerouted: Default::default(),
             queues: HashMap::new(),
             candidates: Candidates::default(),
             bypass,
@@ -92,26 +95,36 @@ impl Admission {
         self.valid_from = now + TRANSIT;
     }
 
+    /// A router's tables may never be still, so the samples of other addresses must go on counting.
+    pub fn distrust_samples_within(&mut self, changed: PrefixTable<()>, now: Instant) {
+        let (_, earlier) = std::mem::replace(&mut self.rerouted, (changed, now + TRANSIT));
+        self.valid_from = self.valid_from.max(earlier);
+    }
+
     pub fn free_memory(&mut self) {
         self.candidates = Candidates::default();
     }
 
     /// Returns `Ok` if the sample has brought its flow a step further.
-    pub fn handle(&mut self, sample: &Sample, on: &mut Context<impl Kernel>) -> Result<(), Slow> {
-        let path = on.devices.path(sample)?;
+    pub fn handle(
+        &mut self,
+        sample: &Sample,
+        context: &mut Context<impl Kernel>,
+    ) -> Result<(), SlowCause> {
+        let path = context.devices.path(sample)?;
         let tuple = sample.tuple.ok_or(SlowReason::Protocol)?;
         if !sample.is_mid_flow {
             return Err(SlowReason::NewFlow.into());
         }
         // A packet leaves with the inverse of the tuple with which its answers arrive.
-        if let Some((id, answers)) = on.flows.find(tuple.inverse()) {
-            let tunnel = Some(on.flows.get(id).tunnel.1);
-            let outcome = self.permit((id, answers.opposite()), path, sample.at, on);
-            return outcome.map_err(|refusal| Slow { refusal, tunnel });
+        if let Some((id, answers)) = context.flows.find(tuple.inverse()) {
+            let tunnel = Some(context.flows.get(id).tunnel.1);
+            let outcome = self.permit((id, answers.opposite()), path, sample.at, context);
+            return outcome.map_err(|refusal| SlowCause { refusal, tunnel });
         }
         match self.candidates.note(tuple, sample.weight, sample.at) {
-            Standing::Ready if self.rules.is_some() => {
-                let outcome = self.add(tuple, path, on);
+            CandidateState::Ready if self.rules.is_some() => {
+                let outcome = self.add(tuple, path, context);
                 match &outcome {
                     Ok(()) => self.candidates.forget(tuple),
                     Err(it) => self
@@ -120,8 +133,8 @@ impl Admission {
                 }
                 outcome
             }
-            Standing::Refused(tunnel, refusal) => Err(Slow { refusal, tunnel }),
-            Standing::Ready | Standing::TooShort => Err(SlowReason::NewFlow.into()),
+            CandidateState::Refused(tunnel, refusal) => Err(SlowCause { refusal, tunnel }),
+            CandidateState::Ready | CandidateState::TooShort => Err(SlowReason::NewFlow.into()),
         }
     }
 
@@ -130,25 +143,28 @@ impl Admission {
         &self,
         translated: Tuple,
         path: Path,
-        on: &mut Context<impl Kernel>,
-    ) -> Result<(), Slow> {
+        context: &mut Context<impl Kernel>,
+    ) -> Result<(), SlowCause> {
         let answer = translated.inverse();
-        let entry = on.kernel.entry(answer).map_err(|_| SlowReason::Conntrack)?;
+        let entry = context
+            .kernel
+            .entry(answer)
+            .map_err(|_| SlowReason::Conntrack)?;
         let tuples = entry.map_or([translated, answer], |it| it.tuples);
         let direction = match tuples[1] == answer {
             true => Direction::Original,
             false => Direction::Reply,
         };
         let device = match (path.input, path.output) {
-            (None, _) => on
+            (None, _) => context
                 .devices
                 .listener(tuples[direction as usize].source.port()),
-            (_, None) => on.devices.listener(translated.destination.port()),
-            (input, output) => on.devices.tunnel(input).and(input).or(output),
+            (_, None) => context.devices.listener(translated.destination.port()),
+            (input, output) => context.devices.tunnel(input).and(input).or(output),
         };
-        // Another WireGuard's messages on a port look like ours.
+        // If no tunnel listens on the UDP port, the message is another program's.
         let tunnel = device
-            .zip(on.devices.tunnel(device))
+            .zip(context.devices.tunnel(device))
             .ok_or(SlowReason::Device)?;
         let paths = match direction {
             Direction::Original => [path, path.reversed()],
@@ -158,12 +174,13 @@ impl Admission {
             tunnel,
             entry.as_ref().map(EntryState::of),
             paths,
-            on.kernel.now(),
+            context.kernel.now(),
         );
 
-        let refusal: Refusal = if entry.is_some_and(|it| !it.is_plain()) {
-            SlowReason::Conntrack.into()
-        } else if entry.is_some() && upkeep::timeout_of_new(translated, on.kernel) < MIN_TIMEOUT {
+        let can_be_kept = |entry: Entry| {
+            entry.is_plain() && upkeep::timeout_of_new(translated, context.kernel) >= MIN_TIMEOUT
+        };
+        let refusal: Refusal = if !entry.is_none_or(can_be_kept) {
             SlowReason::Conntrack.into()
         } else if entry
             .and_then(|it| it.tcp)
@@ -173,22 +190,27 @@ impl Admission {
         } else if !path.is_outer() && tuples.iter().any(|it| self.bypasses(it)) {
             // The stateless fast path carries this flow, or would if it could.
             SlowReason::Path.into()
-        } else if !on.flows.has_room_for(tuples[0]) {
+        } else if !context.flows.has_room_for(tuples[0], &path) {
             SlowReason::TableFull.into()
-        } else if let Err(objection) = self.judge(&record, tuples, (direction, path), on.devices) {
+        } else if let Err(objection) =
+            self.judge(&record, tuples, (direction, path), context.devices)
+        {
             objection.into()
         } else {
             let sides = entry.and_then(|it| it.tcp).map(|it| it.sides);
-            match on.flows.add(tuples, sides, record, on.kernel) {
+            match context.flows.add(tuples, sides, record, context.kernel) {
                 Some(id) => {
-                    on.schedule.check_soon(id, on.flows, on.kernel.now());
+                    context.flows.set_unauthenticated(id, path.output.is_none());
+                    context
+                        .schedule
+                        .check_soon(id, context.flows, context.kernel.now());
                     return Ok(());
                 }
                 None => SlowReason::TableFull.into(),
             }
         };
-        Err(Slow {
-            refusal: on.refusals.id(refusal),
+        Err(SlowCause {
+            refusal: context.refusals.id(refusal),
             tunnel: Some(tunnel.1),
         })
     }
@@ -199,15 +221,15 @@ impl Admission {
         (id, direction): (FlowId, Direction),
         path: Path,
         at: Instant,
-        on: &mut Context<impl Kernel>,
+        context: &mut Context<impl Kernel>,
     ) -> Result<(), RefusalId> {
         let too_early = Err(SlowReason::NewFlow.into());
-        let record = on.flows.get(id);
+        let record = context.flows.get(id);
         let known = record.direction(direction);
-        match on.flows.decision(id, direction) {
+        match context.flows.decision(id, direction) {
             _ if path.is_outer() != known.path.is_outer() => return Err(SlowReason::Device.into()),
             Some(Decision::Refused(refusal)) if path == known.path => return Err(refusal),
-            Some(_) if at < known.decided_at + STRAGGLERS => return too_early,
+            Some(_) if at < known.decided_at + IN_FLIGHT_GRACE => return too_early,
             Some(Decision::Permitted) if path == known.path => return Err(SlowReason::Path.into()),
             Some(Decision::Permitted)
                 if path.input != known.path.input && at < known.active_at + INPUT_HOLD =>
@@ -217,34 +239,45 @@ impl Admission {
             _ => {}
         }
         let is_tracked_tcp =
-            record.entry.is_some() && on.flows.tuples(id)[0].transport == Transport::Tcp;
-        let progress = on.flows.table.tcp_progress(id);
+            record.entry.is_some() && context.flows.tuples(id)[0].transport == Transport::Tcp;
+        let progress = context.flows.table.tcp_progress(id);
         let is_evidence = (!is_tracked_tcp || progress.is_guarded && !progress.has_ended())
             && at >= record.known_since
-            && self.is_under_present_rules(at, path.output, on)
+            && (at >= self.rerouted.1 || !is_within(context.flows.tuples(id), &self.rerouted.0))
+            && self.is_under_present_rules(at, path.output, context)
             // The entry was as the record has it before the sample. It must still be so after it.
-            && upkeep::confirm_entry(id, on.flows, on.kernel);
+            && upkeep::confirm_entry(id, context.flows, context.kernel);
         if !is_evidence {
             return too_early;
         }
-        let (record, tuples) = (on.flows.get(id), on.flows.tuples(id));
-        if let Err(objection) = self.judge(record, tuples, (direction, path), on.devices) {
-            let refusal = on.refusals.id(objection.into());
-            on.flows.refuse((id, direction), path, refusal, on.kernel);
-            return Err(refusal);
+        let (record, tuples) = (context.flows.get(id), context.flows.tuples(id));
+        match self.judge(record, tuples, (direction, path), context.devices) {
+            Ok(()) => {}
+            // New rules have turned conntrack on. The flow will be added again, with its entry.
+            Err(Objection::NoConntrackEntry) => {
+                context.flows.retire(id, context.kernel);
+                return too_early;
+            }
+            Err(objection) => {
+                let refusal = context.refusals.id(objection.into());
+                context
+                    .flows
+                    .refuse((id, direction), path, refusal, context.kernel);
+                return Err(refusal);
+            }
         }
-        if is_tracked_tcp && !record.is_liberal {
-            let update = Update {
-                makes_liberal: true,
-                ..Update::default()
-            };
-            (on.kernel.update_entry(tuples[0], update)).map_err(|_| SlowReason::Conntrack)?;
-            on.flows.get_mut(id).is_liberal = true;
+        if is_tracked_tcp {
+            upkeep::make_liberal(id, context.flows, context.kernel)
+                .map_err(|_| SlowReason::Conntrack)?;
         }
-        let gate = on.devices.gate(&path);
-        (on.flows.permit((id, direction), path, gate, on.kernel))
-            .map_err(|_| SlowReason::TableFull)?;
-        on.schedule.check_soon(id, on.flows, on.kernel.now());
+        let gate = context.devices.gate(&path);
+        (context
+            .flows
+            .permit((id, direction), path, gate, context.kernel))
+        .map_err(|_| SlowReason::TableFull)?;
+        context
+            .schedule
+            .check_soon(id, context.flows, context.kernel.now());
         Ok(())
     }
 
@@ -253,14 +286,14 @@ impl Admission {
         &mut self,
         at: Instant,
         output: Option<u32>,
-        on: &mut Context<impl Kernel>,
+        context: &mut Context<impl Kernel>,
     ) -> bool {
         // A tunnel's device never holds packets back.
-        let port = output.filter(|_| on.devices.tunnel(output).is_none());
+        let port = output.filter(|_| context.devices.tunnel(output).is_none());
         self.rules.is_some()
             && at >= self.valid_from
-            && port.is_none_or(|port| self.has_drained(port, at, on.kernel))
-            && on.kernel.rules_held_at(at)
+            && port.is_none_or(|port| self.has_drained(port, at, context.kernel))
+            && context.kernel.rules_held_at(at)
     }
 
     /// Samples are taken behind the qdisc, where a packet that the old rules allowed may have waited.
@@ -309,4 +342,10 @@ impl Admission {
         [tuple.source, tuple.destination].map(|it| self.bypass.lookup(it.ip()).is_some())
             == [true; 2]
     }
+}
+
+/// Whether a flow has an address among the prefixes, before or after NAT.
+pub(crate) fn is_within(tuples: [Tuple; 2], prefixes: &PrefixTable<()>) -> bool {
+    let ends = tuples.map(|it| [it.source, it.destination]);
+    (ends.as_flattened().iter()).any(|it| prefixes.lookup(it.ip()).is_some())
 }

@@ -31,7 +31,7 @@ struct Slot {
     refusal: Option<(Option<u8>, RefusalId)>,
 }
 
-pub(crate) enum Standing {
+pub(crate) enum CandidateState {
     TooShort,
     Ready,
     /// With the flow's tunnel, if that is known.
@@ -47,10 +47,8 @@ pub(crate) struct Candidates {
 
 impl Candidates {
     /// Records a sample that stands for `weight` packets.
-    pub fn note(&mut self, tuple: Tuple, weight: u32, at: Instant) -> Standing {
-        let Some((slot, tag)) = self.slot(tuple) else {
-            return Standing::TooShort;
-        };
+    pub fn note(&mut self, tuple: Tuple, weight: u32, at: Instant) -> CandidateState {
+        let (slot, tag) = self.slot(tuple);
         let (now_ms, packets) = (millis(at), weight.try_into().unwrap_or(u8::MAX));
         // Samples from different CPUs may be slightly out of order.
         let age = now_ms
@@ -60,13 +58,13 @@ impl Candidates {
         match slot.refusal {
             _ if slot.tag != tag && slot.tag != 0 && age < PROTECTED_MS => {}
             Some((tunnel, id)) if slot.tag == tag && age < REFUSAL_MS => {
-                return Standing::Refused(tunnel.map(|it| TunnelId(it.into())), id);
+                return CandidateState::Refused(tunnel.map(|it| TunnelId(it.into())), id);
             }
-            Some(_) if slot.tag == tag => return Standing::Ready,
+            Some(_) if slot.tag == tag => return CandidateState::Ready,
             None if slot.tag == tag && age < MAX_AGE_MS => {
                 slot.packets = slot.packets.saturating_add(packets);
                 if slot.packets >= MIN_PACKETS && age >= MIN_AGE_MS {
-                    return Standing::Ready;
+                    return CandidateState::Ready;
                 }
             }
             _ => {
@@ -78,38 +76,32 @@ impl Candidates {
                 };
             }
         }
-        Standing::TooShort
+        CandidateState::TooShort
     }
 
     /// Call this or [`Self::forget`] for a flow that was ready.
     pub fn refuse(&mut self, tuple: Tuple, tunnel: Option<TunnelId>, id: RefusalId, at: Instant) {
-        if let Some((slot, _)) = self.slot(tuple) {
-            slot.since_ms = millis(at);
-            slot.refusal = Some((tunnel.and_then(|it| it.0.try_into().ok()), id));
-        }
+        let (slot, _) = self.slot(tuple);
+        slot.since_ms = millis(at);
+        slot.refusal = Some((tunnel.and_then(|it| it.0.try_into().ok()), id));
     }
 
     pub fn forget(&mut self, tuple: Tuple) {
-        if let Some((slot, _)) = self.slot(tuple) {
-            *slot = Slot::default();
-        }
+        *self.slot(tuple).0 = Slot::default();
     }
 
     pub fn forget_refusals(&mut self) {
         self.slots.iter_mut().for_each(|slot| slot.refusal = None);
     }
 
-    /// `None` if there is no memory for the slots.
-    fn slot(&mut self, tuple: Tuple) -> Option<(&mut Slot, u32)> {
-        if self.slots.is_empty() {
-            self.slots.try_reserve_exact(MAX_FLOWS).ok()?;
-            self.slots.resize(MAX_FLOWS, Slot::default());
-        }
+    /// Returns the tuple's slot, and its tag.
+    fn slot(&mut self, tuple: Tuple) -> (&mut Slot, u32) {
+        self.slots.resize(MAX_FLOWS, Slot::default());
         let hash = self.hasher.hash_one(tuple);
-        Some((
+        (
             &mut self.slots[hash as usize % MAX_FLOWS],
             (hash >> 32) as u32 | 1,
-        ))
+        )
     }
 }
 

@@ -1,4 +1,4 @@
-//! Puts a connection to the rule set, for the offloader and for `explain` alike.
+//! Checks a connection against the rule set, for the offloader and for `explain` alike.
 
 use tightwire_dataplane::Direction;
 use tightwire_packet::{Transport, Tuple};

@@ -83,7 +83,8 @@ impl Entry {
 pub struct Update {
     pub timeout: Option<Duration>,
     pub status: Option<u32>,
-    pub tcp_state: Option<TcpState>,
+    /// With the sides that have closed, by direction.
+    pub tcp_state: Option<(TcpState, [bool; 2])>,
     /// Stops conntrack's checks of TCP's windows and resets, since it misses the offloaded segments.
     /// Otherwise it would refuse the connection when it gets it back, even after our crash.
     pub makes_liberal: bool,

@@ -94,7 +94,7 @@ impl Devices {
             } else {
                 Mac::default()
             },
-            // The lanes route every other packet themselves.
+            // Only XDP skips the route lookup, so only its permits depend on the DSCP.
             dscp: if is_from_port { sample.dscp } else { 0 },
         })
     }

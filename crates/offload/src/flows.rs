@@ -19,9 +19,11 @@ use crate::{Kernel, XdpPermit};
 
 /// Far longer than a frame waits in a receive ring.
 const RETIREMENT: Duration = Duration::from_secs(2);
-/// A client may add a flow while it has fewer than this many times the free places. One client
-/// alone can thus have 254,000 flows, and still leaves 7,900 places to the others.
+/// A client may add a flow while `its flows < CLIENT_SHARE × free slots`. One client alone can thus
+/// have 254,000 flows, and still leaves 7,900 slots to the others.
 const CLIENT_SHARE: usize = 32;
+/// Anyone can make an outer flow with forged sources, but no data message of it is authentic.
+const MAX_UNAUTHENTICATED: usize = 16_384;
 
 /// What the rules can read of a conntrack entry, and which entry it is.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +41,7 @@ impl EntryState {
         Self { id, status, mark }
     }
 
-    /// The judge does not rely on a flow staying unassured.
+    /// `IPS_ASSURED` is ignored, because the rules have been judged for both of its values.
     pub fn is_judged_like(&self, other: &Self) -> bool {
         (self.status | IPS_ASSURED, self.mark) == (other.status | IPS_ASSURED, other.mark)
     }
@@ -75,8 +77,12 @@ pub(crate) struct Record {
     pub check_due: Instant,
     /// Conntrack no longer checks the connection's windows, so the lanes must.
     pub is_liberal: bool,
-    /// Until then, an entry that is closing is taken to have believed a forged segment.
-    pub distrusted_until: Instant,
+    /// When a liberal entry expires by the time-out that we last gave it.
+    pub expires_at: Instant,
+    /// Since when the lanes have dropped segments of the flow, and carried none.
+    pub rejecting_since: Option<Instant>,
+    /// The flow was added for arriving data messages, and the lanes have counted none yet.
+    is_unauthenticated: bool,
     pub directions: [DirectionRecord; 2],
 }
 
@@ -103,7 +109,9 @@ impl Record {
             added_at: now,
             check_due: now,
             is_liberal: false,
-            distrusted_until: now,
+            expires_at: now,
+            rejecting_since: None,
+            is_unauthenticated: false,
             directions: paths.map(direction),
         }
     }
@@ -122,6 +130,7 @@ pub(crate) struct Flows {
     retired: VecDeque<(Instant, FlowId)>,
     by_client: HashMap<IpAddr, usize>,
     by_tunnel: Vec<usize>,
+    unauthenticated: usize,
 }
 
 impl Flows {
@@ -132,6 +141,7 @@ impl Flows {
             retired: VecDeque::new(),
             by_client: HashMap::new(),
             by_tunnel: Vec::new(),
+            unauthenticated: 0,
         }
     }
 
@@ -178,10 +188,16 @@ impl Flows {
         self.decision(id, direction) == Some(Decision::Permitted)
     }
 
-    /// A full table never pushes a flow out.
-    pub fn has_room_for(&self, original: Tuple) -> bool {
+    /// A full table never pushes a flow out. `path` is that of the sampled packet.
+    pub fn has_room_for(&self, original: Tuple, path: &Path) -> bool {
         let held = self.by_client.get(&client_of(original)).unwrap_or(&0);
         *held < CLIENT_SHARE * (MAX_FLOWS - self.table.len())
+            && (path.output.is_some() || self.unauthenticated < MAX_UNAUTHENTICATED)
+    }
+
+    pub fn set_unauthenticated(&mut self, id: FlowId, is_so: bool) {
+        let was_so = std::mem::replace(&mut self.get_mut(id).is_unauthenticated, is_so);
+        self.unauthenticated = self.unauthenticated + usize::from(is_so) - usize::from(was_so);
     }
 
     pub fn add(
@@ -197,7 +213,6 @@ impl Flows {
                 self.retire(old, kernel);
             }
         }
-        self.records.try_reserve(1).ok()?;
         let id = self.table.insert(tuples, tcp)?;
         *self.by_client.entry(client_of(tuples[0])).or_default() += 1;
         let (index, tunnel) = (id.0 as usize, usize::from(record.tunnel.1.0));
@@ -292,6 +307,7 @@ impl Flows {
     pub fn retire(&mut self, id: FlowId, kernel: &mut impl Kernel) {
         self.revoke_both(id, kernel);
         self.table.retire(id);
+        self.set_unauthenticated(id, false);
         let tunnel = self.get(id).tunnel.1;
         self.by_tunnel[usize::from(tunnel.0)] -= 1;
         self.records[id.0 as usize] = None;

@@ -8,7 +8,7 @@ use tightwire_packet::{PrefixTable, Tuple};
 use tightwire_protocol::Instant;
 use tightwire_ruleset::RuleSet;
 
-use crate::admission::{Admission, Context, Slow};
+use crate::admission::{Admission, Context, SlowCause, is_within};
 use crate::flows::{Decision, Flows};
 use crate::refusals::Refusals;
 use crate::upkeep::{self, Schedule};
@@ -42,14 +42,23 @@ impl Offloader {
         }
     }
 
-    /// Ends all permits, and the flows of tunnels that are not among `devices`.
+    /// Ends all permits, and the flows of tunnels that have stopped or changed their port.
     pub fn set_devices(&mut self, devices: Devices, kernel: &mut impl Kernel) {
         self.devices = devices;
         self.revoke_all(kernel);
         let has_left = |&id: &FlowId| {
-            self.devices
-                .tunnel(Some(self.flows.get(id).tunnel.0))
-                .is_none()
+            let record = self.flows.get(id);
+            let mut sent = Direction::BOTH
+                .into_iter()
+                .filter(|&it| record.direction(it).path.input.is_none());
+            let device = match sent.next() {
+                // Another tunnel may have taken over the outer flow's listen port.
+                Some(direction) => {
+                    (self.devices).listener(self.flows.tuples(id)[direction as usize].source.port())
+                }
+                None => Some(record.tunnel.0),
+            };
+            self.devices.tunnel(device) != Some(record.tunnel.1)
         };
         for id in Vec::from_iter(self.flows.ids().filter(has_left)) {
             // The last check tells conntrack of the last packets.
@@ -75,16 +84,14 @@ impl Offloader {
         self.admission.distrust_samples_before(kernel.now());
     }
 
-    /// For a change of the routes to these addresses.
-    pub fn revoke_within(&mut self, changed: &PrefixTable<()>, kernel: &mut impl Kernel) {
-        let is_concerned = |&id: &FlowId| {
-            let ends = self.flows.tuples(id).map(|it| [it.source, it.destination]);
-            (ends.as_flattened().iter()).any(|it| changed.lookup(it.ip()).is_some())
-        };
+    /// For a change of the routes to these addresses. It takes a look at every flow.
+    pub fn revoke_within(&mut self, changed: PrefixTable<()>, kernel: &mut impl Kernel) {
+        let is_concerned = |&id: &FlowId| is_within(self.flows.tuples(id), &changed);
         for id in Vec::from_iter(self.flows.ids().filter(is_concerned)) {
             self.flows.revoke_both(id, kernel);
         }
-        self.admission.distrust_samples_before(kernel.now());
+        self.admission
+            .distrust_samples_within(changed, kernel.now());
     }
 
     pub fn handle_sample(&mut self, sample: &Sample, kernel: &mut impl Kernel) {
@@ -97,14 +104,14 @@ impl Offloader {
         };
         let outcome = self.admission.handle(sample, &mut context);
         self.rate.note(sample.at, outcome.is_ok());
-        let Slow { refusal, tunnel } = outcome.err().unwrap_or(SlowReason::NewFlow.into());
+        let SlowCause { refusal, tunnel } = outcome.err().unwrap_or(SlowReason::NewFlow.into());
         let inner = (self.devices.tunnel(sample.input)).or(self.devices.tunnel(sample.output));
-        // A packet is sampled inside and outside the tunnel. Outside, only a refusal is news.
-        let is_news = !matches!(
+        // An outer sample counts only if it is refused, because the inner packet is sampled too.
+        let is_refused = !matches!(
             self.refusals.get(refusal).reason,
             SlowReason::NewFlow | SlowReason::Path
         );
-        if let Some(tunnel) = inner.or(tunnel.filter(|_| is_news)) {
+        if let Some(tunnel) = inner.or(tunnel.filter(|_| is_refused)) {
             self.refusals.count(tunnel, refusal, sample.weight);
         }
     }

@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::io;
 use std::time::Duration;
 
 use tightwire_dataplane::{Direction, FlowId, TcpProgress};
@@ -17,16 +18,19 @@ use crate::flows::{EntryState, Flows};
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 /// A check costs about 6 µs. This much more time for each flow keeps checks to a fifth of a core.
 const INTERVAL_PER_FLOW: Duration = Duration::from_micros(30);
-/// An entry that has believed a forged reset is deleted after 10 s, and must be mended before.
+/// An entry that has believed a forged reset is deleted after 10 s, and must be restored before.
 const MAX_INTERVAL: Duration = Duration::from_secs(8);
 /// An idle flow is checked this many times less often.
 const IDLE_FACTOR: u32 = 8;
-/// Linux takes over a flow that has been idle for this long, unless it needs the lanes' window checks.
+/// Linux takes over a flow that has been idle for this long. A liberal one stays until its entry ends.
 const MAX_IDLE: Duration = Duration::from_secs(10);
 /// With many flows on the kernel path, the sample that permits a flow may take this long to come.
 const MAX_WAIT: Duration = Duration::from_secs(30);
-/// A forged segment that a lane reports may not have reached conntrack yet.
-const DISTRUST: Duration = Duration::from_secs(10);
+/// If the lanes have only dropped a flow's segments for this long, it may have gone round this host
+/// for a while, so they learn its windows again.
+const MAX_REJECTING: Duration = Duration::from_secs(30);
+/// Time-outs are read in whole seconds, and a moment after they were set.
+const TIMEOUT_TOLERANCE: Duration = Duration::from_secs(2);
 /// An answered UDP flow counts as a stream from this age on, as in `nf_conntrack_udp_packet`.
 const STREAM_AGE: Duration = Duration::from_secs(2);
 
@@ -105,6 +109,27 @@ pub(crate) fn confirm_entry(id: FlowId, flows: &mut Flows, kernel: &mut impl Ker
     flows.get(id).known_since == known_since && entry.tcp.is_none_or(|it| it.state.is_open())
 }
 
+/// Call this before each permit of a tracked TCP flow. Any segment that conntrack has found within
+/// its stale window has set flags again that the entry must not have.
+pub(crate) fn make_liberal(
+    id: FlowId,
+    flows: &mut Flows,
+    kernel: &mut impl Kernel,
+) -> io::Result<()> {
+    let timeout = kernel
+        .timeouts()
+        .of_tcp(state_of(flows.table.tcp_progress(id)));
+    let update = Update {
+        timeout: Some(timeout),
+        makes_liberal: true,
+        ..Update::default()
+    };
+    kernel.update_entry(flows.tuples(id)[0], update)?;
+    let record = flows.get_mut(id);
+    (record.is_liberal, record.expires_at) = (true, kernel.now() + timeout);
+    Ok(())
+}
+
 /// The time-out that refreshes will give a flow at least.
 pub(crate) fn timeout_of_new(tuple: Tuple, kernel: &mut impl Kernel) -> Duration {
     let timeouts = kernel.timeouts();
@@ -123,6 +148,9 @@ fn note_traffic(id: FlowId, flows: &mut Flows, now: Instant) -> bool {
         if std::mem::replace(&mut record.packets, packets) != packets {
             (record.active_at, is_active) = (now, true);
         }
+    }
+    if is_active {
+        flows.set_unauthenticated(id, false);
     }
     is_active
 }
@@ -150,6 +178,13 @@ fn fetch(id: FlowId, flows: &mut Flows, kernel: &mut impl Kernel) -> Option<Entr
         flows.get_mut(id).known_since = kernel.now();
     }
     flows.get_mut(id).entry = Some(state);
+    // Conntrack checks a FIN as long as the entry is not liberal.
+    if let Some(tcp) = entry.tcp.filter(|_| !flows.get(id).is_liberal) {
+        let closed = Direction::BOTH
+            .into_iter()
+            .filter(|&it| tcp.sides[it as usize].has_sent_fin);
+        closed.for_each(|direction| flows.table.note_fin(id, direction));
+    }
     Some(entry)
 }
 
@@ -163,7 +198,7 @@ fn sync(
     kernel: &mut impl Kernel,
 ) -> Option<Duration> {
     let update = match entry.tcp {
-        Some(tcp) => tcp_update(id, tcp.state, is_active, flows, kernel)?,
+        Some(tcp) => tcp_update(id, (tcp.state, entry.timeout), is_active, flows, kernel)?,
         None if is_active => udp_update(entry, flows.get(id).added_at, kernel),
         None => Update::default(),
     };
@@ -192,52 +227,64 @@ fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Upd
     }
 }
 
-/// Returns `None` if Linux has seen the connection end by itself. Retires a flow that has ended.
+/// Returns `None` if the connection is Linux's own again. Retires a flow that has ended.
+///
+/// A liberal entry believes any FIN or RST that reaches it, so the lanes' state is the true one.
 fn tcp_update(
     id: FlowId,
-    state: TcpState,
+    (state, remaining): (TcpState, Duration),
     is_active: bool,
     flows: &mut Flows,
     kernel: &mut impl Kernel,
 ) -> Option<Update> {
     let (now, progress) = (kernel.now(), flows.table.tcp_progress(id));
-    if flows.table.take_false_end(id) {
-        flows.get_mut(id).distrusted_until = now + DISTRUST;
-    }
-    let record = flows.get(id);
+    follow_rejections(id, is_active, flows, now);
+    let record = flows.get_mut(id);
     if !record.is_liberal {
         return (state.is_open() && !progress.has_ended()).then(Update::default);
     }
-    // Linux sees no true FIN or RST while the lanes carry both directions.
-    let is_distrusted = now < record.distrusted_until
-        || Direction::BOTH.iter().all(|&it| flows.is_permitted(id, it));
     let mut update = Update {
-        // A segment that conntrack finds within its stale window turns the check of resets on again.
         makes_liberal: true,
         ..Update::default()
     };
-    if progress.has_ended() {
+    // The new connection's first segments may have gone round conntrack, but its state is Linux's.
+    if progress.is_reopened {
         flows.retire(id, kernel);
-    }
-    // Once the tuple has a new connection, Linux keeps the state.
-    if progress.is_reopened || state == TcpState::Opening {
-        return progress.is_reopened.then_some(update);
+        return Some(update);
+    } else if state == TcpState::Opening {
+        return None;
     }
     let true_state = state_of(progress);
-    let is_in_step = match true_state {
+    let states_agree = match true_state {
         TcpState::CloseWait => matches!(state, TcpState::FinWait | TcpState::CloseWait),
         TcpState::TimeWait => matches!(state, TcpState::TimeWait | TcpState::Close),
         _ => state == true_state,
     };
-    let is_behind = (state as u8) < true_state as u8;
-    match (is_in_step, is_active && !progress.has_ended()) {
-        (true, false) => return Some(Update::default()),
-        (true, true) => {}
-        (false, _) if is_behind || is_distrusted => update.tcp_state = Some(true_state),
-        (false, _) => return None,
+    // Conntrack shortens the time-out after any reset, and for what its stale counters tell it.
+    let is_cut_short = now + remaining + TIMEOUT_TOLERANCE < record.expires_at;
+    if !states_agree {
+        update.tcp_state = Some((true_state, progress.fins.map(|it| it || progress.is_reset)));
+    } else if progress.has_ended() || !(is_active || is_cut_short) {
+        update = Update::default();
     }
-    update.timeout = Some(kernel.timeouts().of_tcp(true_state));
+    if update.makes_liberal {
+        record.expires_at = now + *update.timeout.insert(kernel.timeouts().of_tcp(true_state));
+    }
+    if progress.has_ended() {
+        flows.retire(id, kernel);
+    }
     Some(update)
+}
+
+fn follow_rejections(id: FlowId, is_active: bool, flows: &mut Flows, now: Instant) {
+    let has_rejected = flows.table.take_rejections(id);
+    let since = &mut flows.get_mut(id).rejecting_since;
+    if is_active {
+        *since = None;
+    } else if has_rejected && now >= *since.get_or_insert(now) + MAX_REJECTING {
+        *since = None;
+        flows.table.learn_windows_again(id);
+    }
 }
 
 fn state_of(progress: TcpProgress) -> TcpState {

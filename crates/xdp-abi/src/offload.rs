@@ -46,7 +46,8 @@ pub struct Permit {
 #[repr(C)]
 pub struct OffloadSettings {
     pub epoch: u32,
-    /// A CPU samples this many packets of each 4 ms, and the nth of them with this chance in n.
+    /// A CPU samples this many packets of each 4 ms, and each later packet n with the probability
+    /// `samples_per_tick / n`.
     pub samples_per_tick: u32,
 }
 

@@ -12,8 +12,8 @@ use crate::flow::SharedFlows;
 use crate::pipeline::PeerSlot;
 use crate::sched::{Assignment, Balancer, Demand, GracePeriod, LaneTimes, Shared, lock};
 use crate::{
-    FlowWriter, Ownership, PeerPath, PeerRef, PendingStatus, Report, Status, Threads, TunnelId,
-    Update, Work,
+    FlowWriter, HugePageAdvice, Ownership, PeerPath, PeerRef, PendingStatus, Report, Status,
+    Threads, TunnelId, Update, Work,
 };
 
 /// Once the lanes have stopped, whatever is sent to them is ignored.
@@ -55,8 +55,13 @@ impl Lanes {
 
     /// Returns the writer of the lanes' flow table, once. `secret` is random, and keys the table's
     /// hash. The lanes call `waker` when the writer has a notice.
-    pub fn take_flow_writer(&mut self, secret: [u64; 4], waker: Waker) -> Option<FlowWriter> {
-        Some(FlowWriter::new(self.flows.take()?, secret, waker))
+    pub fn take_flow_writer(
+        &mut self,
+        secret: [u64; 4],
+        waker: Waker,
+        advise: HugePageAdvice,
+    ) -> Option<FlowWriter> {
+        Some(FlowWriter::new(self.flows.take()?, secret, waker, advise))
     }
 
     pub fn send(&self, update: Update) {

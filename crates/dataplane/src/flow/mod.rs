@@ -6,14 +6,16 @@
 //! through one lane, so each direction's counters and TCP state have one writer too.
 
 mod entry;
+mod huge_page;
 mod table;
 mod tcp;
 mod writer;
 
 pub(crate) use entry::Entry;
 pub use entry::{Egress, Sender};
+pub use huge_page::HugePageAdvice;
 pub(crate) use table::{FlowTable, Found, SharedFlows};
-pub(crate) use tcp::Check;
+pub(crate) use tcp::{Check, has_carried_flags};
 pub use tcp::{TcpProgress, TcpSide};
 pub use writer::{FlowWriter, Traffic};
 

@@ -11,14 +11,15 @@ use crossbeam::queue::ArrayQueue;
 use tightwire_packet::FlowKey;
 use tightwire_packet::tcp::Segment;
 
+use super::huge_page::{HUGE_PAGE, HugePage};
 use super::tcp::{self, Check};
 use super::{Egress, Entry, FlowId, MAX_FLOWS, Sender};
 use crate::BATCH;
 use crate::buffer::prefetch;
 
 pub(super) const BUCKETS: usize = 2 * MAX_FLOWS;
-/// The table grows by this many entries, which is 256 KiB.
-pub(super) const CHUNK: usize = 2048;
+/// The table grows by this many entries.
+pub(super) const CHUNK: usize = HUGE_PAGE / size_of::<Entry>();
 pub(super) const END_OF_CHAIN: u32 = u32::MAX;
 /// The writer keeps no longer chain. With a secret hash, one in 10¹⁴ buckets would need more.
 pub(super) const MAX_CHAIN: usize = 16;
@@ -31,9 +32,9 @@ const MIN_FLOWS_TO_PREFETCH: usize = 1024;
 pub(crate) type SharedFlows = std::sync::Arc<OnceLock<FlowTable>>;
 
 pub(crate) struct FlowTable {
-    pub(super) heads: Box<[AtomicU32; BUCKETS]>,
+    pub(super) heads: Box<HugePage<AtomicU32, BUCKETS>>,
     /// A flow's original direction has an even index, and its reply direction the next.
-    pub(super) chunks: [OnceLock<Box<[Entry; CHUNK]>>; 2 * MAX_FLOWS / CHUNK],
+    pub(super) chunks: [OnceLock<Box<HugePage<Entry, CHUNK>>>; 2 * MAX_FLOWS / CHUNK],
     pub(super) secret: [u64; 4],
     /// A new epoch ends all permits at once.
     pub(super) epoch: AtomicU32,
@@ -116,7 +117,7 @@ impl FlowTable {
     /// connection's end. A liberal entry takes any FIN or RST for that, and the writer must undo it.
     #[inline(always)]
     pub fn note_seen_by_conntrack(&self, found: Found, segment: &Segment) {
-        if tcp::note_false_end(&found.entry.tcp, &found.opposite.tcp, segment) {
+        if tcp::note_unverified_end(&found.entry.tcp, &found.opposite.tcp, segment) {
             self.notify(found);
         }
     }

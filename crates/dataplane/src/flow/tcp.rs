@@ -2,8 +2,8 @@
 //!
 //! The lanes see every segment of the connection, on either path, but join it in the middle. They
 //! drop nothing until each side's numbers have been confirmed by the other's, which a sender who
-//! can only guess cannot bring about. From then on, one side's segments are checked against what
-//! the other side has said, so a lucky guess cannot move the window that it has hit.
+//! can only guess cannot bring about. From then on, a segment passes if it fits what the other side
+//! has said, or follows on from its own side's last. So a lucky guess cannot lock a true segment out.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
@@ -16,14 +16,15 @@ const SLACK: u32 = 66_000;
 const MAX_SCALE: u8 = 14;
 
 // The bits of `TcpState::flags`.
-const HAS_SPOKEN: u8 = 1;
+const IS_SEEN: u8 = 1;
 const IS_CONFIRMED: u8 = 1 << 1;
-const SENT_SYN: u8 = 1 << 2;
-const SENT_FIN: u8 = 1 << 3;
-const SENT_RST: u8 = 1 << 4;
+const SENT_FIN: u8 = 1 << 2;
+const SENT_RST: u8 = 1 << 3;
 /// This side has answered a SYN, so the tuple belongs to a new connection.
-const REOPENED: u8 = 1 << 5;
-const SENT_FALSE_END: u8 = 1 << 6;
+const REOPENED: u8 = 1 << 4;
+/// The writer clears these two when it has seen them.
+const SENT_UNVERIFIED_END: u8 = 1 << 5;
+const SENT_OUT_OF_WINDOW: u8 = 1 << 6;
 const UNTRACKED: u8 = 1 << 7;
 
 /// What conntrack knows of one side.
@@ -69,7 +70,7 @@ pub(super) struct TcpState {
     end: AtomicU32,
     /// The highest acknowledgement sent.
     ack: AtomicU32,
-    /// The acknowledgement that would answer this side's last SYN.
+    /// The acknowledgement that would answer this side's last SYN, or zero.
     syn_end: AtomicU32,
     /// The largest window announced, not yet scaled.
     window: AtomicU16,
@@ -82,6 +83,7 @@ impl TcpState {
         let scale = side.and_then(|it| it.scale).unwrap_or(MAX_SCALE);
         self.scale.store(scale.min(MAX_SCALE), Relaxed);
         let flags = side.map_or(UNTRACKED, |it| u8::from(it.has_sent_fin) * SENT_FIN);
+        self.syn_end.store(0, Relaxed);
         self.flags.store(flags, Relaxed);
     }
 
@@ -89,8 +91,19 @@ impl TcpState {
         self.set(UNTRACKED);
     }
 
-    pub fn take_false_end(&self) -> bool {
-        self.has(SENT_FALSE_END) && self.flags.fetch_and(!SENT_FALSE_END, Relaxed) != 0
+    pub fn note_fin(&self) {
+        self.set(SENT_FIN);
+    }
+
+    pub fn learn_again(&self) {
+        self.flags.fetch_and(!IS_CONFIRMED, Relaxed);
+    }
+
+    /// Whether a segment has been out of the window since the last call. This also lets the next
+    /// unverified FIN or RST cause a notice.
+    pub fn take_rejections(&self) -> bool {
+        const BOTH: u8 = SENT_UNVERIFIED_END | SENT_OUT_OF_WINDOW;
+        self.has(BOTH) && self.flags.fetch_and(!BOTH, Relaxed) & SENT_OUT_OF_WINDOW != 0
     }
 
     #[inline(always)]
@@ -109,9 +122,9 @@ impl TcpState {
         (u32::from(window) << self.scale.load(Relaxed)) + SLACK
     }
 
-    /// Whether `number` lies within this side's window ahead of `base`. Behind it, the largest
-    /// window that this side can have is allowed, since the lanes may not have seen that one, and
-    /// an old duplicate changes nothing.
+    /// Whether `number` lies within this side's window ahead of `base`. Behind `base`, it may be as
+    /// far as the window scale allows: a retransmission may date from a larger window than the lanes
+    /// have seen, and an old duplicate changes nothing.
     #[inline(always)]
     fn covers(&self, base: u32, number: u32) -> bool {
         let (behind, ahead) = (
@@ -141,6 +154,19 @@ fn is_in_window(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bo
         && sender.covers(receiver.end.load(Relaxed), segment.ack)
 }
 
+/// Holds for the segments of a side whose answers have begun to take another way round this host.
+fn follows_on(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
+    receiver.covers(sender.end.load(Relaxed), segment.seq)
+        && sender.covers(sender.ack.load(Relaxed), segment.ack)
+}
+
+/// Whether the rules have been judged for a segment with these flags.
+#[inline(always)]
+pub(crate) fn has_carried_flags(segment: &Segment) -> bool {
+    let flags = segment.flags & (FIN | SYN | RST | ACK | URG);
+    flags == ACK || flags == ACK | FIN || flags == ACK | RST || segment.flags == RST
+}
+
 /// Handles a plain segment within the windows of a guarded connection. Returns false for any other.
 #[inline(always)]
 pub(super) fn track_ordinary(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
@@ -157,47 +183,42 @@ pub(super) fn track_ordinary(sender: &TcpState, receiver: &TcpState, segment: &S
 }
 
 pub(super) fn track(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> Check {
-    let is_carried = match segment.flags & (FIN | SYN | RST | ACK | URG) {
-        ACK => true,
-        flags => flags == ACK | FIN || flags == ACK | RST || segment.flags == RST,
-    };
-    let passes = if is_carried {
-        Check::Ordinary
-    } else {
-        Check::ForLinux
+    let passes = match has_carried_flags(segment) {
+        true => Check::Ordinary,
+        false => Check::ForLinux,
     };
     if sender.has(UNTRACKED) {
         return passes;
     }
-    let progress = progress(sender, receiver);
-    if progress.has_ended() {
+    if segment.flags & SYN != 0 {
+        track_syn(sender, receiver, segment);
         return Check::ForLinux;
     }
-    let is_valid = if segment.flags & SYN != 0 {
-        track_syn(sender, receiver, segment);
-        true
-    } else if segment.flags & RST != 0 {
-        !progress.is_guarded || track_reset(sender, receiver, segment)
-    } else if segment.flags & ACK == 0 {
-        // Conntrack finds such a segment invalid, however liberal its entry is.
-        true
-    } else if progress.is_guarded {
-        track_ack(sender, receiver, segment)
-    } else {
-        learn(sender, receiver, segment);
-        true
-    };
-    match (is_valid, progress.is_guarded) {
-        (false, _) => Check::OutOfWindow,
-        (true, true) => passes,
-        (true, false) => Check::ForLinux,
+    let progress = progress(sender, receiver);
+    // Conntrack finds these flags invalid, however liberal its entry is.
+    let is_impossible = segment.flags & (ACK | RST) == 0
+        || segment.flags & RST != 0 && segment.flags & (FIN | URG) != 0;
+    if progress.has_ended() || is_impossible {
+        return Check::ForLinux;
     }
+    if !progress.is_guarded {
+        learn(sender, receiver, segment);
+        return Check::ForLinux;
+    }
+    if segment.flags & RST != 0 {
+        if track_reset(sender, receiver, segment) {
+            return passes;
+        }
+    } else if is_in_window(sender, receiver, segment) || follows_on(sender, receiver, segment) {
+        accept(sender, receiver, segment);
+        return passes;
+    } else {
+        sender.set(SENT_OUT_OF_WINDOW);
+    }
+    Check::OutOfWindow
 }
 
-fn track_ack(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
-    if !is_in_window(sender, receiver, segment) {
-        return false;
-    }
+fn accept(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
     let has_fin = segment.flags & FIN != 0;
     let end = segment.seq.wrapping_add(segment.len + u32::from(has_fin));
     sender.advance(segment, end);
@@ -205,22 +226,28 @@ fn track_ack(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool 
     if has_fin && end.wrapping_sub(receiver.ack.load(Relaxed)).cast_signed() >= 0 {
         sender.set(SENT_FIN);
     }
-    true
 }
 
 /// A side is confirmed by a segment that fits the other side's numbers. A segment that does not
 /// fit starts its side anew, so a forged one is forgotten with the next true one.
 fn learn(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
-    if !sender.has(IS_CONFIRMED) || !is_in_window(sender, receiver, segment) {
-        sender.flags.fetch_and(!IS_CONFIRMED, Relaxed);
-        sender
-            .end
-            .store(segment.seq.wrapping_add(segment.len), Relaxed);
+    if segment.flags & RST != 0 {
+        if receiver.has(IS_SEEN) && segment.seq == receiver.ack.load(Relaxed) {
+            sender.set(SENT_RST);
+        }
+        return;
+    }
+    let fits = receiver.has(IS_SEEN) && is_in_window(sender, receiver, segment);
+    if !sender.has(IS_CONFIRMED) || !fits {
+        sender.learn_again();
+        (sender.end).store(segment.seq.wrapping_add(segment.len), Relaxed);
         sender.ack.store(segment.ack, Relaxed);
         sender.window.store(segment.window, Relaxed);
-        sender.set(HAS_SPOKEN);
+        sender.set(IS_SEEN);
     }
-    if receiver.has(HAS_SPOKEN) && track_ack(sender, receiver, segment) {
+    // The sender's window, which bounds its acknowledgement, may have become known only now.
+    if receiver.has(IS_SEEN) && is_in_window(sender, receiver, segment) {
+        accept(sender, receiver, segment);
         sender.set(IS_CONFIRMED);
     }
 }
@@ -228,9 +255,6 @@ fn learn(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
 /// As in conntrack and RFC 5961, only the exact number ends the connection. A reset elsewhere in
 /// the window passes, and the receiver's challenge ACK brings an exact one if it was true.
 fn track_reset(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
-    if segment.flags & (FIN | URG) != 0 || segment.flags & ACK == 0 && segment.flags != RST {
-        return false;
-    }
     let expected = receiver.ack.load(Relaxed);
     if segment.seq == expected || segment.seq == sender.end.load(Relaxed) {
         sender.set(SENT_RST);
@@ -241,31 +265,31 @@ fn track_reset(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> boo
 
 /// A SYN alone may be forged. Only its answer shows that the old connection is gone.
 fn track_syn(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
+    let awaited = receiver.syn_end.load(Relaxed);
     if segment.flags & ACK == 0 {
         sender.syn_end.store(segment.seq.wrapping_add(1), Relaxed);
-        sender.set(SENT_SYN);
-    } else if receiver.has(SENT_SYN)
-        // The answer may also acknowledge data that came with the SYN.
-        && segment.ack.wrapping_sub(receiver.syn_end.load(Relaxed)) < SLACK
-    {
+    // The answer may also acknowledge data that came with the SYN.
+    } else if awaited != 0 && segment.ack.wrapping_sub(awaited) < SLACK {
         sender.set(REOPENED);
     }
 }
 
 /// Records a FIN or RST that tracking has not accepted as one. Returns whether that is news.
 #[inline(always)]
-pub(super) fn note_false_end(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
+pub(super) fn note_unverified_end(
+    sender: &TcpState,
+    receiver: &TcpState,
+    segment: &Segment,
+) -> bool {
     if segment.flags & (FIN | RST) == 0 {
         return false;
     }
     let progress = progress(sender, receiver);
-    let is_false = segment.flags & RST != 0 || !sender.has(SENT_FIN);
-    let is_news = is_false
-        && progress.is_guarded
-        && !progress.has_ended()
-        && !sender.has(SENT_FALSE_END | UNTRACKED);
+    let is_unverified = segment.flags & RST != 0 || !sender.has(SENT_FIN);
+    let is_news =
+        is_unverified && !progress.has_ended() && !sender.has(SENT_UNVERIFIED_END | UNTRACKED);
     if is_news {
-        sender.set(SENT_FALSE_END);
+        sender.set(SENT_UNVERIFIED_END);
     }
     is_news
 }
@@ -395,8 +419,8 @@ mod tests {
             (RST, WINDOW, Check::Ordinary),
             (RST, WINDOW + SLACK + 1, Check::OutOfWindow),
             (RST, u32::MAX, Check::OutOfWindow),
-            (RST | PSH, 0, Check::OutOfWindow),
-            (RST | ACK | FIN, 0, Check::OutOfWindow),
+            (RST | PSH, 1 << 31, Check::OutOfWindow),
+            (RST | ACK | FIN, 0, Check::ForLinux),
         ] {
             assert_eq!(connection.forge(0, flags, 0, offset, 0), expected);
             assert!(!connection.progress().has_ended());
@@ -417,6 +441,26 @@ mod tests {
         assert_eq!(connection.send(1, ACK | FIN, 0), Check::Ordinary);
         assert!(connection.progress().has_ended());
         assert_eq!(connection.send(0, ACK, 0), Check::ForLinux);
+    }
+
+    #[test]
+    fn a_side_goes_on_when_its_answers_take_another_way() {
+        let mut connection = Connection::guarded();
+        for _ in 0..1000 {
+            assert_eq!(connection.send(0, ACK, WINDOW), Check::Ordinary);
+            connection.next[1] = connection.next[1].wrapping_add(WINDOW);
+        }
+        assert_eq!(connection.send(1, ACK, 0), Check::Ordinary);
+        assert_eq!(connection.forge(0, ACK, 0, 1 << 30, 0), Check::OutOfWindow);
+    }
+
+    #[test]
+    fn a_syn_after_the_end_is_still_noticed() {
+        let mut connection = Connection::guarded();
+        connection.send(0, RST, 0);
+        connection.forge(0, SYN, 0, 7, 0);
+        connection.forge(1, SYN | ACK, 0, 0, 8);
+        assert!(connection.progress().is_reopened);
     }
 
     #[test]

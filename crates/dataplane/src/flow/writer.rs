@@ -10,6 +10,7 @@ use std::task::Waker;
 use crossbeam::queue::ArrayQueue;
 use tightwire_packet::{FlowKey, Tuple};
 
+use super::huge_page::{HugePage, HugePageAdvice};
 use super::table::{CHUNK, END_OF_CHAIN, MAX_CHAIN, MAX_NOTICES};
 use super::{
     Direction, Egress, Entry, FlowId, FlowTable, MAX_FLOWS, Sender, SharedFlows, TcpProgress,
@@ -28,6 +29,7 @@ pub struct FlowWriter {
     shared: SharedFlows,
     secret: [u64; 4],
     waker: Waker,
+    advise: HugePageAdvice,
     epoch: u32,
     /// The places below this one have been used.
     fresh: u32,
@@ -36,11 +38,17 @@ pub struct FlowWriter {
 }
 
 impl FlowWriter {
-    pub(crate) fn new(shared: SharedFlows, secret: [u64; 4], waker: Waker) -> Self {
+    pub(crate) fn new(
+        shared: SharedFlows,
+        secret: [u64; 4],
+        waker: Waker,
+        advise: HugePageAdvice,
+    ) -> Self {
         Self {
             shared,
             secret,
             waker,
+            advise,
             epoch: 1,
             fresh: 0,
             free: VecDeque::new(),
@@ -57,12 +65,10 @@ impl FlowWriter {
 
     /// Adds a flow without permits. `tuples` are conntrack's: the original and the reply direction,
     /// each as it arrives. They hide any older flow's. With `tcp`, the lanes track the windows.
-    /// Returns `None` if the table is full, or if there is no memory.
+    /// Returns `None` if the table is full.
     pub fn insert(&mut self, tuples: [Tuple; 2], tcp: Option<[TcpSide; 2]>) -> Option<FlowId> {
-        if self.shared.get().is_none() {
-            let _ = self.shared.set(self.new_table()?);
-        }
-        let (table, keys) = (self.shared.get()?, tuples.map(FlowKey::from));
+        let table = self.shared.get_or_init(|| self.new_table());
+        let keys = tuples.map(FlowKey::from);
         if (keys.iter()).any(|key| links(table, key).count() >= MAX_CHAIN) {
             return None;
         }
@@ -70,9 +76,7 @@ impl FlowWriter {
             Some(id) => id,
             None => {
                 let chunk = table.chunks.get(2 * self.fresh as usize / CHUNK)?;
-                if chunk.get().is_none() {
-                    let _ = chunk.set(try_filled(Entry::default)?);
-                }
+                chunk.get_or_init(|| HugePage::new(self.advise, Entry::default));
                 self.fresh += 1;
                 FlowId(self.fresh - 1)
             }
@@ -159,27 +163,39 @@ impl FlowWriter {
         tcp::progress(original, reply)
     }
 
-    /// Whether conntrack has seen a FIN or RST since the last call that did not end the connection.
-    pub fn take_false_end(&mut self, id: FlowId) -> bool {
-        Direction::BOTH.map(|it| self.entry(id, it).tcp.take_false_end()) != [false; 2]
+    /// For a FIN that conntrack has checked, and that the lanes may have missed.
+    pub fn note_fin(&mut self, id: FlowId, direction: Direction) {
+        self.entry(id, direction).tcp.note_fin();
     }
 
-    /// The next flow for which [`Self::tcp_progress`] or [`Self::take_false_end`] has news. The
-    /// flow may have been removed since.
+    /// Makes the lanes drop nothing until the two sides' numbers have confirmed each other again.
+    pub fn learn_windows_again(&mut self, id: FlowId) {
+        Direction::BOTH
+            .iter()
+            .for_each(|&it| self.entry(id, it).tcp.learn_again());
+    }
+
+    /// Whether the lanes have dropped a segment other than a reset since the last call.
+    pub fn take_rejections(&mut self, id: FlowId) -> bool {
+        Direction::BOTH.map(|it| self.entry(id, it).tcp.take_rejections()) != [false; 2]
+    }
+
+    /// The next flow whose [`Self::tcp_progress`] has changed, or whose conntrack entry has seen a
+    /// FIN or RST that the lanes have not accepted. The flow may have been removed since.
     pub fn poll_notice(&mut self) -> Option<FlowId> {
         self.shared.get()?.notices.pop()
     }
 
-    fn new_table(&self) -> Option<FlowTable> {
-        Some(FlowTable {
-            heads: try_filled(|| AtomicU32::new(END_OF_CHAIN))?,
+    fn new_table(&self) -> FlowTable {
+        FlowTable {
+            heads: HugePage::new(self.advise, || AtomicU32::new(END_OF_CHAIN)),
             chunks: [const { OnceLock::new() }; 2 * MAX_FLOWS / CHUNK],
             secret: self.secret,
             epoch: self.epoch.into(),
             len: 0.into(),
             notices: ArrayQueue::new(MAX_NOTICES),
             writer: self.waker.clone(),
-        })
+        }
     }
 
     fn table(&self) -> &FlowTable {
@@ -201,14 +217,6 @@ fn links<'a>(table: &'a FlowTable, key: &FlowKey) -> impl Iterator<Item = &'a At
     iter::successors(Some(table.head(key)), |link| {
         Some(&table.at(link.load(Relaxed))?.entry.next)
     })
-}
-
-/// A lack of memory must cost only speed, and an ordinary allocation would abort.
-fn try_filled<T, const N: usize>(make: impl FnMut() -> T) -> Option<Box<[T; N]>> {
-    let mut items = Vec::new();
-    items.try_reserve_exact(N).ok()?;
-    items.resize_with(N, make);
-    items.into_boxed_slice().try_into().ok()
 }
 
 #[cfg(test)]
@@ -244,7 +252,8 @@ mod tests {
     #[cfg_attr(miri, ignore = "too slow")]
     fn a_full_table_finds_every_flow_and_takes_more_only_after_a_removal() {
         let secret = [1_u64, 2, 3, 4].map(|it| it.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let mut writer = FlowWriter::new(SharedFlows::default(), secret, Waker::noop().clone());
+        let mut writer =
+            FlowWriter::new(SharedFlows::default(), secret, Waker::noop().clone(), drop);
         let all = 0..MAX_FLOWS as u32;
         for number in all.clone() {
             assert_eq!(writer.insert(tuples(number), None), Some(FlowId(number)));

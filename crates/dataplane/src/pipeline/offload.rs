@@ -7,7 +7,7 @@ use tightwire_protocol::{Endpoint, Volume, data};
 
 use super::batch::split_runs;
 use super::{Action, Batch, Packet};
-use crate::flow::{Check, FlowTable, Found, Sender};
+use crate::flow::{Check, FlowTable, Found, Sender, has_carried_flags};
 use crate::{DropReason, Egress, Forwarder, Ingress, PortRoute, TunnelId, Verdict};
 
 /// Translates the frames that the XDP program has taken for a flow, and tracks the other plaintext.
@@ -51,8 +51,13 @@ fn translate_to_peer(
     let FlowHeaders { key, segment } = ip.flow().ok_or(DropReason::MalformedInner)?;
     let found =
         (flows.find(&key).or_else(|| find_again(flows, key))).ok_or(DropReason::FlowEnded)?;
-    if segment.is_some_and(|it| flows.track(found, &it) == Check::OutOfWindow) {
-        return Err(DropReason::OutOfWindow);
+    if let Some(segment) = segment {
+        match flows.track(found, &segment) {
+            Check::Ordinary => {}
+            // The program takes every reset, even with flags that no stack sends.
+            Check::ForLinux if has_carried_flags(&segment) => {}
+            Check::ForLinux | Check::OutOfWindow => return Err(DropReason::OutOfWindow),
+        }
     }
     let translated = found.entry.translation(&key).ok_or(DropReason::FlowEnded)?;
     if virtual_nic {

@@ -13,7 +13,7 @@ use tightwire_packet::{Transport, Tuple};
 fn behind_firewall(setup: Setup) -> (Rig, FlowWriter) {
     let mut rig = Rig::connected(setup);
     rig.sites[B].route(1500, |routing| routing.forwarding.is_filtered = true);
-    let writer = (rig.sites[B].handle).take_flow_writer([3, 5, 7, 11], Waker::noop().clone());
+    let writer = (rig.sites[B].handle).take_flow_writer([3, 5, 7, 11], Waker::noop().clone(), drop);
     (rig, writer.unwrap())
 }
 
@@ -168,7 +168,8 @@ fn a_redirected_listen_port_is_translated_in_the_outer_headers() {
         };
         for setup in setup.all_worker_counts() {
             let mut rig = Rig::connected(setup);
-            let writer = (rig.sites[B].handle).take_flow_writer([1; 4], Waker::noop().clone());
+            let writer =
+                (rig.sites[B].handle).take_flow_writer([1; 4], Waker::noop().clone(), drop);
             let (mut writer, endpoint) = (writer.unwrap(), rig.sites[B].endpoint());
             // B's packets leave from another address and port than its socket has.
             let (theirs, ours) = (rig.sites[A].socket(TUNNEL), rig.sites[B].socket(TUNNEL));

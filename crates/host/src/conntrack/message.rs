@@ -38,6 +38,7 @@ const EXTENSIONS: [u16; 6] = [
 const IP_CT_TCP_FLAG_WINDOW_SCALE: u8 = 0x01;
 const IP_CT_TCP_FLAG_CLOSE_INIT: u8 = 0x04;
 const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
+const IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED: u8 = 0x10;
 const IP_CT_TCP_FLAG_MAXACK_SET: u8 = 0x20;
 
 /// The kernel finds an entry by either of its two tuples.
@@ -47,18 +48,22 @@ pub(super) fn get(tuple: Tuple) -> NetfilterMessage {
 
 /// Without `NLM_F_CREATE`, this changes an entry and never makes one.
 pub(super) fn update(original: Tuple, update: Update) -> NetfilterMessage {
-    let mut tcp = Vec::from_iter(update.tcp_state.map(|it| ProtoInfoTCP::State(it as u8)));
+    let mut tcp = Vec::from_iter(update.tcp_state.map(|it| ProtoInfoTCP::State(it.0 as u8)));
     if update.makes_liberal {
-        let mut mask = IP_CT_TCP_FLAG_BE_LIBERAL | IP_CT_TCP_FLAG_MAXACK_SET;
-        let mut flags = IP_CT_TCP_FLAG_BE_LIBERAL;
-        // This flag lets a new SYN replace the entry of a closed connection at once.
-        if let Some(state) = update.tcp_state.filter(|&it| it != TcpState::CloseWait) {
-            mask |= IP_CT_TCP_FLAG_CLOSE_INIT;
-            flags |= u8::from(state != TcpState::Established) * IP_CT_TCP_FLAG_CLOSE_INIT;
-        }
-        let flags = TCPFlags::parse(&[flags, mask]).expect("two bytes are enough");
-        tcp.push(ProtoInfoTCP::OriginalFlags(flags.clone()));
-        tcp.push(ProtoInfoTCP::ReplyFlags(flags));
+        // Conntrack's windows go stale, so it would refuse a true reset by the second flag, and
+        // never clear the third, which shortens the time-out to five minutes.
+        const MASK: u8 = IP_CT_TCP_FLAG_BE_LIBERAL
+            | IP_CT_TCP_FLAG_MAXACK_SET
+            | IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED;
+        let flags = |side: usize| {
+            // This flag lets a new SYN replace the entry of a closed connection at once.
+            let close = |is_set: bool| u8::from(is_set) * IP_CT_TCP_FLAG_CLOSE_INIT;
+            let has_closed = update.tcp_state.map(|it| it.1[side]);
+            let flags = IP_CT_TCP_FLAG_BE_LIBERAL | close(has_closed == Some(true));
+            TCPFlags::parse(&[flags, MASK | close(has_closed.is_some())]).expect("it has two bytes")
+        };
+        tcp.push(ProtoInfoTCP::OriginalFlags(flags(0)));
+        tcp.push(ProtoInfoTCP::ReplyFlags(flags(1)));
     }
     let seconds = |time: Duration| time.as_secs().try_into().unwrap_or(u32::MAX);
     let attributes = [

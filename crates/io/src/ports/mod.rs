@@ -191,7 +191,7 @@ impl<'a> PortPaths<'a> {
                 forwards_ipv6: sysctl::forwards_ipv6(&stack.device.name),
                 // Whether a message may skip the firewall is known only after decryption.
                 takes_sealed: !is_filtered || !self.filters.prefixes().is_empty(),
-                // A permit is for one device, which hidden tags leave unknown.
+                // A permit is for one input device, and with stripped VLAN tags XDP cannot tell that.
                 offloads: !may_hide_tags && self.filters.let_ingress_offload(stack),
             };
             self.interfaces.insert((nic.index, stack.vlan), settings);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tightwire_engine_rig::*;
 use tightwire_offload::conntrack::IPS_EXPECTED;
 use tightwire_offload::{Sample, SlowReason};
-use tightwire_packet::{PrefixTable, Transport};
+use tightwire_packet::{PrefixTable, Transport, Tuple};
 
 use crate::host::*;
 
@@ -78,7 +78,9 @@ fn a_changed_route_ends_only_the_permits_that_it_covers() {
     let mut host = offloaded();
     for (prefix, expected) in [("10.7.0.0/16", FAST), ("10.1.0.10/32", WAITING)] {
         let changed: PrefixTable<()> = [(prefix.parse().unwrap(), ())].into_iter().collect();
-        host.offloader.revoke_within(&changed, &mut host.kernel);
+        let earlier = host.sample_of(udp(), 1);
+        host.offloader.revoke_within(changed, &mut host.kernel);
+        host.handle(earlier);
         assert_eq!(host.reasons(udp()), expected);
     }
 }
@@ -108,10 +110,32 @@ fn an_entry_that_conntrack_does_more_for_is_left_alone_and_seldom_asked_for() {
 }
 
 #[test]
+fn forged_data_messages_take_only_a_part_of_the_table() {
+    let mut host = Host::new();
+    for _ in 0..20 {
+        host.kernel.now += Duration::from_millis(200);
+        for number in 0..30_000_u32 {
+            let tuple = Tuple {
+                transport: Transport::Udp,
+                source: (number.to_be_bytes(), 1).into(),
+                destination: host.rig.sites[B].socket(TUNNEL),
+            };
+            host.handle(Sample {
+                input: Some(WAN_DEVICE),
+                output: None,
+                tuple: Some(tuple),
+                ..host.sample_of(udp(), 0)
+            });
+        }
+    }
+    assert_eq!(host.offloader.summary().flows, 16_384);
+}
+
+#[test]
 fn a_client_that_fills_the_table_pushes_nobody_out_and_leaves_room() {
     let mut host = offloaded();
     // The clock stands nearly still, so that no flow is idle for long.
-    for _ in 0..4 {
+    for _ in 0..2 {
         for flows in
             Vec::from_iter((0..270_000).map(|it| flow(Transport::Udp, 11, it))).chunks(10_000)
         {

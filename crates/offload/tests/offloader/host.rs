@@ -81,7 +81,7 @@ impl Kernel for FakeKernel {
         tracked.entry.status = update.status.unwrap_or(tracked.entry.status);
         tracked.is_liberal |= update.makes_liberal;
         if let Some((tcp, state)) = tracked.entry.tcp.as_mut().zip(update.tcp_state) {
-            tcp.state = state;
+            tcp.state = state.0;
         }
         Ok(())
     }
@@ -132,7 +132,7 @@ impl Host {
         let secret = [1_u64, 2, 3, 4].map(|it| it.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let table = rig.sites[B]
             .handle
-            .take_flow_writer(secret, Waker::noop().clone());
+            .take_flow_writer(secret, Waker::noop().clone(), drop);
         let mut offloader = Offloader::new(table.unwrap(), Arc::default());
         let mut kernel = FakeKernel {
             now: rig.now,

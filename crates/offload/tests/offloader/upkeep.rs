@@ -193,13 +193,28 @@ fn a_guessed_reset_is_dropped_and_undone_on_any_path() {
 }
 
 #[test]
-fn an_entry_that_a_rule_has_closed_stays_closed() {
+fn a_time_out_that_conntrack_has_cut_short_is_restored() {
     let (mut host, flow) = connected();
     host.offloader.revoke_all(&mut host.kernel);
-    *host.state(flow) = TcpState::Close;
-    host.wait_ms(300);
-    assert_eq!(
-        (*host.state(flow), host.reasons(flow)),
-        (TcpState::Close, None)
-    );
+    host.wait_ms(100_000);
+    assert!(host.lifetime(flow) <= TIMEOUTS.established - Duration::from_secs(99));
+    host.tracked(flow).expires = host.kernel.now + TIMEOUTS.close;
+    host.wait_ms(3000);
+    assert!(host.lifetime(flow) >= TIMEOUTS.established - Duration::from_secs(3));
+}
+
+#[test]
+fn a_connection_that_has_gone_round_the_gateway_is_learnt_again() {
+    let (mut host, flow) = connected();
+    let mut seconds = 0;
+    while host.rig.drops(B) == [(DropReason::OutOfWindow, seconds)] || seconds == 0 {
+        host.send_reply(flow, ACK, FAR);
+        host.wait_ms(1000);
+        seconds += 1;
+        assert!(seconds < 40);
+    }
+    assert!(seconds > 30);
+    host.send_reply(flow, RST, FAR);
+    host.wait_ms(3000);
+    assert_eq!(*host.state(flow), TcpState::Established);
 }

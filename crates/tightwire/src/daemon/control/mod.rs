@@ -167,6 +167,7 @@ impl Control {
                 self.channels.waker.clear();
             }
         }
+        self.shared.router.offload().inspect(|it| it.stop());
         // The ports go back to Linux before their sockets close.
         drop(self.shared.router);
         self.shared.lanes.send(Update::Stop);

@@ -23,7 +23,9 @@ use super::{Job, Mailbox};
 const SLICE: Duration = Duration::from_millis(1);
 /// After samples, the ring is left alone for this long, so that a wake-up serves many of them.
 const MIN_SAMPLE_PAUSE: Duration = Duration::from_millis(1);
-/// The pause after samples or after reading the rules, in multiples of the time that this took.
+/// Changed routes are collected for this long, since each round of them takes a look at every flow.
+const MIN_ROUTING_PAUSE: Duration = Duration::from_millis(10);
+/// The pause after samples, changed routes or reading the rules, in multiples of the time taken.
 const PAUSE_FACTOR: u32 = 2;
 /// Legacy iptables announces no change.
 const RULES_POLL: Duration = Duration::from_millis(100);
@@ -50,6 +52,7 @@ pub(super) struct EventLoop {
     offloader_has_rules: bool,
     next_read: Instant,
     next_samples: Instant,
+    next_routing: Instant,
     failure: Option<String>,
 }
 
@@ -70,6 +73,7 @@ impl EventLoop {
             offloader_has_rules: false,
             next_read: Instant::default(),
             next_samples: Instant::default(),
+            next_routing: Instant::default(),
             failure: None,
         }
     }
@@ -106,7 +110,7 @@ impl EventLoop {
         (self.linux.rules().cloned()).map_or_else(|| self.read_rules(), Ok)
     }
 
-    fn follow_devices(&mut self) {
+    pub fn follow_devices(&mut self) {
         let new = self.mailbox().devices.take();
         let now = clock::now();
         let retried = self.retry.take_if(|it| new.is_some() || now >= it.1);
@@ -153,10 +157,16 @@ impl EventLoop {
         } else if offloader.has_flows() && clock::now() >= linux.rules_checked() + RULES_POLL {
             linux.check_rules();
         }
-        match subscriptions.routing.take() {
-            Concerned::Nothing => {}
-            Concerned::Within(prefixes) => offloader.revoke_within(&prefixes, linux),
-            Concerned::Everything => offloader.revoke_all(linux),
+        let start = clock::now();
+        if start >= self.next_routing {
+            match subscriptions.routing.take() {
+                Concerned::Nothing => {}
+                Concerned::Everything => offloader.revoke_all(linux),
+                Concerned::Within(prefixes) => {
+                    offloader.revoke_within(prefixes, linux);
+                    self.next_routing = pause_after(start, MIN_ROUTING_PAUSE);
+                }
+            }
         }
         for _ in 0..DELETION_BUDGET {
             match subscriptions.deletions.as_mut().map(Deletions::read) {
@@ -255,7 +265,9 @@ impl EventLoop {
             poll.add(&self.sampler);
         }
         if let Some(it) = &self.subscriptions {
-            poll.add(&it.routing);
+            if now >= self.next_routing {
+                poll.add(&it.routing);
+            }
             it.rules.iter().for_each(|events| _ = poll.add(events));
             it.deletions.iter().for_each(|events| _ = poll.add(events));
         }
@@ -263,6 +275,7 @@ impl EventLoop {
         let deadlines = [
             self.offloader.next_work(),
             is_pausing.then_some(self.next_samples),
+            Some(self.next_routing).filter(|&it| now < it),
             polls_rules.then(|| self.linux.rules_checked() + RULES_POLL),
             self.retry.as_ref().map(|it| it.1),
         ];

@@ -16,7 +16,7 @@ use tightwire_offload::{Devices, FlowReport, Offloader, Summary};
 use tightwire_packet::PrefixTable;
 use tightwire_ruleset::RuleSet;
 use tightwire_sandbox::threads::{self, Role};
-use tightwire_sys::{Error, EventFd};
+use tightwire_sys::{Error, EventFd, prefer_huge_pages};
 
 /// The places that one request lists, in about a millisecond. A rule may change between two.
 const PLACES_PER_REQUEST: u32 = 8192;
@@ -31,7 +31,6 @@ struct Mailbox {
     summary: Summary,
 }
 
-/// The thread ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Offload {
     /// Each caller waits for its answer, so this holds at most a job for each client.
@@ -63,7 +62,11 @@ impl Offload {
             }
             Ok(parts) => {
                 let waker = Arc::clone(&handle.waker);
-                let table = lanes.take_flow_writer(rand::rng().random(), Arc::clone(&waker).into());
+                let table = lanes.take_flow_writer(
+                    rand::rng().random(),
+                    Arc::clone(&waker).into(),
+                    prefer_huge_pages,
+                );
                 let offloader = Offloader::new(table.expect("there is one offload thread"), bypass);
                 handle.udp_filter = Some(parts.udp_filter);
                 let mailbox = Arc::clone(&handle.mailbox);
@@ -80,6 +83,12 @@ impl Offload {
     pub fn set_devices(&self, devices: Devices) {
         self.mailbox().devices = Some(devices);
         self.waker.notify();
+    }
+
+    /// Returns once all flows are Linux's again, and conntrack knows of their last packets.
+    pub fn stop(&self) {
+        self.set_devices(Devices::default());
+        self.call(EventLoop::follow_devices);
     }
 
     /// The filter for the tunnels' UDP sockets.
