@@ -177,9 +177,13 @@ impl Router {
 
     /// Tells the XDP program which packets to take for a tunnel.
     pub fn set_tunnel(&mut self, tunnel: Identity) {
+        // An offloaded flow skips the route lookup, which would have checked the device's MTU.
+        let link = self.view().links.get(&tunnel.ifindex);
+        let link_mtu = link.and_then(|it| it.mtu.try_into().ok());
+        let least_mtu = self.table.least_mtu(tunnel.ifindex);
         let settings = DeviceSettings {
             tunnel: tunnel.id.0,
-            mtu: self.table.least_mtu(tunnel.ifindex),
+            mtu: least_mtu.min(link_mtu.unwrap_or(u16::MAX)),
             checks_source: self.table.has_unlisted_local_addresses(self.view()),
             is_filtered: self.fast_path.filters.sees_tunnel(tunnel.ifindex),
         };
