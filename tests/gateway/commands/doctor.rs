@@ -9,7 +9,7 @@ use std::process::Command;
 
 use tightwire_io::xdp::Program;
 use tightwire_tests::checks::assert_kernel_streams;
-use tightwire_tests::doctor::{Doctor, cures};
+use tightwire_tests::doctor::{Doctor, Report, cures};
 use tightwire_tests::jumbo::has_multi_buffer;
 use tightwire_tests::network::{Family, LAN, WAN};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_port, wait_for_status};
@@ -210,7 +210,22 @@ fn rules_are_named_and_nothing_proposes_to_skip_them() {
         add chain inet test clients { type nat hook postrouting priority 0; }
         add rule inet test clients ip saddr 10.9.0.0/16 masquerade'",
     );
+    let assert_offloadable = |report: Report| {
+        for chain in ["between", "clients"] {
+            report.assert_has("ok", chain);
+        }
+        report.assert_has("ok", "connections can be offloaded");
+        report.assert_lacks("kernel path");
+        report.assert_lacks("bypass");
+    };
+    assert_offloadable(doctor.report());
     let gateway = doctor.network.start();
+    wait_for_status(&gateway, "offload", |it| it.offload.active);
+    assert_offloadable(doctor.report());
+
+    // An IPsec policy concerns every packet, even one that matches none.
+    doctor.shell("ip xfrm policy add src 10.9.0.1 dst 10.9.0.2 dir out action block");
+    wait_for_port(&gateway, LAN, |it| it.path == "kernel");
     assert_kernel_streams(&doctor.network, &gateway);
     doctor
         .report()
@@ -221,9 +236,10 @@ fn rules_are_named_and_nothing_proposes_to_skip_them() {
 
     let report = doctor.report();
     report.assert_has("note", "takes the kernel path because of");
-    report.assert_has("note", "between");
-    report.assert_has("note", "clients");
+    report.assert_has("note", "IPsec");
+    report.assert_lacks("offloaded");
     report.assert_lacks("bypass");
+    doctor.shell("ip xfrm policy flush");
 
     doctor.network.setup.dataplane.options = &["bypass_prefixes = [\"10.0.0.0/8\"]"];
     doctor

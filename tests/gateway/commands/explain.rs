@@ -69,7 +69,32 @@ fn explain_names_the_path_that_packets_take() {
         &network.near.gateway,
         "nft add table inet t ; add chain inet t c { type filter hook forward priority 0 ; } ; add rule inet t c counter",
     );
-    assert_agree(&network, &gateway, "the firewall");
+    // Each packet here is the first of its flow.
+    assert_agree(
+        &network,
+        &gateway,
+        "fast once offloaded, if the firewall accepts",
+    );
+    run(
+        &network.near.gateway,
+        "nft add rule inet t c limit rate 1000/second",
+    );
+    assert_agree(
+        &network,
+        &gateway,
+        "kernel, because the firewall must see each packet",
+    );
+    run(&network.near.gateway, "nft flush ruleset");
+    let shaper = format!(
+        "tc qdisc add dev {} root tbf rate 1gbit burst 1m limit 1m",
+        network.ours.name
+    );
+    run(&network.near.gateway, &shaper);
+    assert_agree(
+        &network,
+        &gateway,
+        "kernel, because the firewall or a shaper",
+    );
 
     let (network, gateway) = Setup::KERNEL.connect();
     assert_agree(&network, &gateway, "is not among the `ports`");

@@ -4,3 +4,4 @@ mod capture;
 mod demo;
 mod doctor;
 mod explain;
+mod offload;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use tightwire_tests::firewall::{ask, chain, load};
 use tightwire_tests::network::Family;
 use tightwire_tests::rig::{Network, Setup};
 use tightwire_tests::{TIMEOUT, wait_for};
@@ -82,6 +83,33 @@ fn a_scrape_agrees_with_show_and_passes_promtool() {
 }
 
 #[test]
+fn a_scrape_has_the_rule_that_keeps_traffic_slow() {
+    let (network, _gateway) = setup().connect();
+    let rules = "counter; limit rate over 100000/second drop";
+    load(
+        &network,
+        &chain("inet", "between", "filter hook forward", rules),
+    );
+    let (name, pipe) = (&network.ours.name, network.outbound(Family::V4));
+    let series = [
+        format!(r#"tightwire_offload_kernel_packets_total{{interface="{name}",reason="rule"}} "#),
+        format!(
+            r#"tightwire_offload_rule_packets_total{{interface="{name}",program="nft",family="inet",table="test",chain="between",position="2"}} "#
+        ),
+        "\ntightwire_offload_flows ".into(),
+    ];
+    let page = scrape(&network, |page| {
+        ask(&pipe, pipe.sink.local_addr().unwrap());
+        let is_above_zero = |series| {
+            page.split_once(series)
+                .is_some_and(|it| !it.1.starts_with('0'))
+        };
+        series.iter().map(String::as_str).all(is_above_zero)
+    });
+    assert_eq!(promtool(&["check", "metrics"], &page), "");
+}
+
+#[test]
 fn the_dashboard_the_alerts_and_the_manual_use_what_is_exported() {
     let network = setup().network();
     let _gateway = network.start();
@@ -91,7 +119,7 @@ fn the_dashboard_the_alerts_and_the_manual_use_what_is_exported() {
     for file in ["monitoring/grafana.json", "monitoring/alerts.yml"] {
         let text = read(file).replace("\\\"", "\"");
         assert!(metric_names(&text).is_subset(&exported), "{file}");
-        for label in ["cause", "path"] {
+        for label in ["cause", "path", "reason"] {
             let text = text.replace("=~", "=");
             let start = format!("{label}=\"");
             let matchers = text.split(&start).skip(1);

@@ -36,7 +36,7 @@ pub struct ControlServer {
     /// Set once the up hooks have run too.
     pub is_ready: AtomicBool,
     captures: AtomicUsize,
-    /// Clients get the flows in turn, since the copy of a full table takes 130 MB.
+    /// Clients get the flows in turn, since the copy of a full table takes over 100 MB.
     listing_flows: Mutex<()>,
 }
 

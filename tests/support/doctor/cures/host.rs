@@ -186,7 +186,7 @@ impl Host {
         }
         let (network, gateway) = (self.network(), self.gateway.as_ref().unwrap());
         verdicts::assert_all(network);
-        // The rules keep traffic on the kernel path, which would hide harm to the fast path.
+        // The rules keep short flows on the kernel path, which would hide harm to the fast path.
         verdicts::remove(network);
         if self.becomes_fast {
             wait_for_fast_path(&network.near, &network.far, || gateway.status().unwrap());

@@ -172,8 +172,7 @@ impl Judgement {
         };
         self.conditions.push("the firewall accepts the flow");
         if summary.flows >= summary.limit {
-            self.conditions
-                .push("the full table has or gets a place for it");
+            self.conditions.push("the full table gets a place for it");
         }
         let mut fast = Ok(());
         for leg in legs {
@@ -236,8 +235,12 @@ impl Judgement {
             Some(&rule),
         );
         let destination = leg.connection.tuples[0].destination.ip();
+        let or_nat = match self.has_nat {
+            true => ", or NAT changes its destination",
+            false => "",
+        };
         Err(format!(
-            "dropped by the firewall, unless it answers a connection from {destination}"
+            "dropped by the firewall, unless it answers a connection from {destination}{or_nat}"
         ))
     }
 
