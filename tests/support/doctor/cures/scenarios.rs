@@ -248,10 +248,7 @@ fn overflowed_ring() -> Host {
     while_stopped(gateway, |_| drop(burst(network, b"one of many")));
     verdicts::install(network);
     wait_for_status(gateway, "the rules to be noticed", |status| {
-        status
-            .ports
-            .iter()
-            .any(|it| it.reason().contains("between"))
+        status.offload.active
     });
     host
 }
