@@ -48,6 +48,8 @@ const SHOWN_DIFFERENCES: usize = 20;
 #[derive(Debug, Default)]
 struct Share {
     inputs: u64,
+    /// The inputs for which kernel WireGuard sent anything.
+    with_output: u64,
     fast: Counts,
 }
 
@@ -71,6 +73,7 @@ fn assert_gateways_agree(setup: &Setup) {
             // Conntrack now misses segments. Only Tightwire's entries would later forgive that.
             stream.flows.clear();
         }
+        let share = &mut shares[usize::from(has_rules)];
         let before = pair.gateway.status().unwrap().packets;
         for number in period * inputs..(period + 1) * inputs {
             if session_start.is_none_or(|start| start.elapsed() > SESSION_TIME) {
@@ -80,6 +83,8 @@ fn assert_gateways_agree(setup: &Setup) {
             let input = stream.next_input();
             let outputs = send(&mut pair, &input.arrival);
             stream.flows.observe(&outputs[0]);
+            share.inputs += 1;
+            share.with_output += u64::from(!outputs[0].is_empty());
             match explain(&mut pair, &input, &outputs) {
                 Some(exceptions) => {
                     for exception in exceptions {
@@ -96,8 +101,6 @@ fn assert_gateways_agree(setup: &Setup) {
             }
         }
         let fast = pair.gateway.status().unwrap().packets.since(before).fast;
-        let share = &mut shares[usize::from(has_rules)];
-        share.inputs += inputs as u64;
         share.fast.encrypted += fast.encrypted;
         share.fast.decrypted += fast.decrypted;
     }
@@ -111,7 +114,7 @@ fn assert_gateways_agree(setup: &Setup) {
         "{shown_rules}\n{count} inputs differ:\n\n{}",
         differences.join("\n")
     );
-    for Share { inputs, fast } in shares {
+    for Share { inputs, fast, .. } in shares {
         let least = setup.fast_percent.map(|percent| percent * inputs / 100);
         assert!(
             fast.encrypted >= least[0] && fast.decrypted >= least[1],
