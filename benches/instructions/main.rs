@@ -111,7 +111,8 @@ fn run(mut options: Options) -> Result<()> {
                 }
                 flow.check_path().map(|()| count)
             };
-            counts.push(measure().with_context(|| format!("cannot measure {case}"))?);
+            let count = measure();
+            counts.push(count.with_context(|| format!("cannot measure {case}{}", setup.report()))?);
         }
         setup.stop()?;
         rows.push((scenario, counts));

@@ -88,6 +88,9 @@ impl Network {
             let route = host.ip("route show default")?;
             host.ip(&format!("route change {route} {TCP_METRICS}"))?;
         }
+        // Behind masquerade, the near host's connections end at the gateway's address.
+        let (gateway, device) = (router.addr(), lan_tap.name());
+        namespace.ip(&format!("route add {gateway} dev {device} {TCP_METRICS}"))?;
         let near = Host { namespace, address };
         Ok(Self {
             near,
@@ -170,6 +173,15 @@ impl<'a> Setup<'a> {
             far_gateway,
             scenario,
             status,
+        })
+    }
+
+    /// Tightwire's counters, to explain a failure.
+    pub fn report(&mut self) -> String {
+        let status = (self.status.as_ref()).and_then(|_| read_status(self.guest).ok());
+        status.map_or(String::new(), |mut it| {
+            it.drops.retain(|_, count| *count > 0);
+            format!(" ({:?}, drops: {:?})", it.packets, it.drops)
         })
     }
 
