@@ -96,6 +96,8 @@ struct Flow {
     transport: Transport,
     packets_left: usize,
     losses: usize,
+    /// An earlier connection had the same tuple.
+    is_reopened: bool,
 }
 
 enum Transport {
@@ -130,6 +132,9 @@ impl Flows {
         let index = random.below(self.flows.len());
         let flow = &mut self.flows[index];
         let (sender, segment, header, transport) = flow.send(random);
+        if flow.is_reopened {
+            random.note("reused tuple");
+        }
         let is_invalid_segment = segment.is_some_and(|it| it.is_invalid);
         let anomaly = random.anomaly(if is_invalid_segment { 0 } else { 6 }, ANOMALIES);
         let place = match anomaly {
@@ -194,6 +199,7 @@ impl Flow {
             transport,
             packets_left: lifetime(random),
             losses: 0,
+            is_reopened: false,
         }
     }
 
@@ -205,6 +211,7 @@ impl Flow {
                 connection.close(random);
                 if connection.is_closed() && random.percent(30) {
                     (*connection, self.packets_left) = (Connection::new(random), lifetime(random));
+                    self.is_reopened = true;
                 }
                 !connection.is_closed()
             }

@@ -41,8 +41,12 @@ impl Random {
     /// Picks one of the named `choices` with a `chance` in percent, and records its name.
     pub fn anomaly<T: Copy>(&mut self, chance: u32, choices: &[(&'static str, T)]) -> Option<T> {
         let (name, choice) = self.percent(chance).then(|| self.pick(choices))?;
-        self.anomalies.push(name);
+        self.note(name);
         Some(choice)
+    }
+
+    pub fn note(&mut self, anomaly: &'static str) {
+        self.anomalies.push(anomaly);
     }
 
     pub fn take_anomalies(&mut self) -> Vec<&'static str> {
