@@ -1,5 +1,9 @@
 //! Builds the workspace for aarch64, and runs its unit tests under qemu-user.
 
+pub mod neon;
+
+use std::process::Command;
+
 use anyhow::Result;
 
 use crate::command::{Run, cargo, command};
@@ -24,24 +28,36 @@ const TESTS: &str = "--workspace --exclude tightwire-tests --exclude tightwire-b
                      --skip ethtool::tests:: --skip a_hundred_thousand_peers";
 
 pub fn run(filter: &[String]) -> Result<()> {
-    packages::install(&[packages::BUILD, PACKAGES])?;
-    command("rustup", "target add").arg(TARGET).read()?;
+    install()?;
     let root = archive::install("aarch64", "arm64", "bookworm", &LIBRARIES)?;
     let directories = ["usr/lib", "lib"].map(|lib| root.join(lib).join("aarch64-linux-gnu"));
     let [usr_lib, lib] = directories.each_ref().map(|path| path.display());
     let headers = format!("{SYSROOT}/include:{}/usr/include", root.display());
 
-    let setting = |name| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}");
-    let test = format!("test --locked --no-fail-fast --target {TARGET} {TESTS}");
-    cargo(&test)
-        .env(setting("LINKER"), "aarch64-linux-gnu-gcc")
-        .env(setting("RUNNER"), "qemu-aarch64")
+    cargo_test(&format!("--no-fail-fast {TESTS}"))
         .env(setting("RUSTFLAGS"), format!("-L{usr_lib} -L{lib}"))
         // The build scripts of libbpf and libxdp know no settings for a target.
         .env("CPATH", headers)
         .envs(TOOLS.map(|(name, tool)| (name, format!("aarch64-linux-gnu-{tool}"))))
-        .env("QEMU_LD_PREFIX", SYSROOT)
         .env("QEMU_SET_ENV", format!("LD_LIBRARY_PATH={usr_lib}:{lib}"))
         .args(filter)
         .run()
+}
+
+fn install() -> Result<()> {
+    packages::install(&[packages::BUILD, PACKAGES])?;
+    command("rustup", "target add").arg(TARGET).read()?;
+    Ok(())
+}
+
+fn cargo_test(words: &str) -> Command {
+    let mut cargo = cargo(&format!("test --locked --target {TARGET} {words}"));
+    cargo.env(setting("LINKER"), "aarch64-linux-gnu-gcc");
+    cargo.env(setting("RUNNER"), "qemu-aarch64");
+    cargo.env("QEMU_LD_PREFIX", SYSROOT);
+    cargo
+}
+
+fn setting(name: &str) -> String {
+    format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}")
 }

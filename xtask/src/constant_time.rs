@@ -1,5 +1,8 @@
 //! Checks that no branch or address in the cipher depends on a secret.
 
+use std::path::Path;
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
 
 use crate::command::command;
@@ -13,12 +16,17 @@ pub fn run(profile: &str) -> Result<()> {
     );
     packages::install(&[packages::BUILD, packages::VALGRIND])?;
     let tests = TestBinary::of_cipher(profile)?.path;
+    check(&tests, command("valgrind", ""), command(&tests, ""))
+}
+
+/// `valgrind` has no program yet, and `traced` starts `tests` so that they can record their steps.
+pub fn check(tests: &Path, mut valgrind: Command, mut traced: Command) -> Result<()> {
     let only = ["--ignored", "--nocapture"];
     // The test counts the reports, of which some are expected.
     let log = tests.with_extension("memcheck");
-    let mut valgrind = command("valgrind", "--error-limit=no");
+    valgrind.arg("--error-limit=no");
     valgrind.arg(format!("--log-file={}", log.display()));
-    run_matching(valgrind.arg(&tests).args(only).arg("secrets::memcheck::"))
+    run_matching(valgrind.arg(tests).args(only).arg("secrets::memcheck::"))
         .with_context(|| format!("memcheck's reports are in {}", log.display()))?;
-    run_matching(command(&tests, "secrets::trace::").args(only))
+    run_matching(traced.arg("secrets::trace::").args(only))
 }

@@ -105,6 +105,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
+    /// Check the cipher's NEON back end on an emulated aarch64 CPU
+    Neon { check: aarch64::neon::Check },
     /// Send traffic through two gateways in throw-away namespaces, as root
     Demo {
         /// Options for `tightwire demo`
@@ -139,6 +141,7 @@ fn main() -> ExitCode {
         Task::Vm(options) => vm::run(options),
         Task::Avx512 { profile, filter } => avx512::run(&profile, &filter),
         Task::Aarch64 { filter } => aarch64::run(&filter),
+        Task::Neon { check } => aarch64::neon::run(check),
         Task::Demo { arguments } => demo(&arguments),
         Task::Bench { arguments } => bench::run(&arguments),
     };

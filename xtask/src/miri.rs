@@ -17,7 +17,7 @@ const CPU: &str = "-Ctarget-feature=+avx2,+avx512f,+avx512bw,+avx512vl,+avx512if
 const FLAGS: &str = "-Zmiri-strict-provenance -Zmiri-symbolic-alignment-check -Zmiri-ignore-leaks";
 
 const PACKAGES: &str = "-p tightwire-crypto -p tightwire-dataplane";
-const TESTS: [&str; 4] = [
+pub const TESTS: [&str; 4] = [
     "the_kernels_alone",
     "dropping_a_batch",
     "forgetting_keys",
@@ -25,6 +25,16 @@ const TESTS: [&str; 4] = [
 ];
 
 pub fn run(filter: &[String]) -> Result<()> {
+    let mut miri = test(TARGET, PACKAGES)?;
+    miri.env("RUSTFLAGS", CPU);
+    match filter {
+        [] => run_matching(miri.args(TESTS)),
+        _ => run_matching(miri.args(filter)),
+    }
+}
+
+/// Installs Miri, and returns a command that takes filters for the packages' unit tests.
+pub fn test(target: &str, packages: &str) -> Result<Command> {
     ensure!(
         is_installed("rustup"),
         "Miri comes from rustup; install that"
@@ -33,16 +43,13 @@ pub fn run(filter: &[String]) -> Result<()> {
         let install = "toolchain install --no-self-update --profile minimal -c miri -c rust-src";
         rustup(&format!("{install} {TOOLCHAIN}"))?.run()?;
     }
-    let test = format!("cargo miri test --locked --target {TARGET} {PACKAGES} --lib --");
+    let test = format!("cargo miri test --locked --target {target} {packages} --lib --");
     let mut miri = nightly(&test)?;
-    miri.env("RUSTFLAGS", CPU).env("MIRIFLAGS", FLAGS);
+    miri.env("MIRIFLAGS", FLAGS);
     // This concerns only the C library, which is built and never called.
     miri.env("CFLAGS", "-O0 -g0");
     miri.env("XDG_CACHE_HOME", cache::root()?);
-    match filter {
-        [] => run_matching(miri.args(TESTS)),
-        _ => run_matching(miri.args(filter)),
-    }
+    Ok(miri)
 }
 
 /// rustup gets its own home in the cache, so the user's toolchains stay as they are.

@@ -13,15 +13,20 @@ pub enum Backend {
     Avx512Bw,
     /// Batches on AVX2.
     Avx2,
+    /// Batches of short packets on NEON.
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     /// aws-lc-rs, packet by packet, on any CPU.
     Portable,
 }
 
 impl Backend {
-    pub(crate) const ALL: [Backend; 4] = [
+    pub(crate) const ALL: &[Backend] = &[
         Backend::Avx512,
         Backend::Avx512Bw,
         Backend::Avx2,
+        #[cfg(target_arch = "aarch64")]
+        Backend::Neon,
         Backend::Portable,
     ];
 
@@ -31,6 +36,8 @@ impl Backend {
             Backend::Avx512 => "avx512",
             Backend::Avx512Bw => "avx512bw",
             Backend::Avx2 => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Backend::Neon => "neon",
             Backend::Portable => "portable",
         }
     }
@@ -43,7 +50,8 @@ impl Backend {
     /// The back ends that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Backend> {
         Backend::ALL
-            .into_iter()
+            .iter()
+            .copied()
             .filter(|backend| backend.is_available())
     }
 
@@ -61,7 +69,9 @@ impl fmt::Display for Backend {
 #[cfg(all(test, not(target_arch = "x86_64")))]
 mod tests {
     #[test]
-    fn this_architecture_gets_the_portable_back_end() {
-        assert_eq!(super::Backend::best().name(), "portable");
+    fn aarch64_gets_neon_and_other_architectures_the_portable_back_end() {
+        let is_aarch64 = cfg!(target_arch = "aarch64");
+        let expected = if is_aarch64 { "neon" } else { "portable" };
+        assert_eq!(super::Backend::best().name(), expected);
     }
 }

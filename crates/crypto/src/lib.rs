@@ -20,7 +20,11 @@ mod backend;
 mod cipher;
 mod job;
 mod key;
-#[cfg_attr(not(target_arch = "x86_64"), path = "no_simd.rs")]
+mod prefetch;
+#[cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    path = "no_simd.rs"
+)]
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -29,6 +33,7 @@ pub use backend::Backend;
 pub use cipher::Cipher;
 pub use job::Job;
 pub use key::Key;
+pub use prefetch::prefetch;
 
 /// Bytes in a Poly1305 tag.
 pub const TAG_LEN: usize = 16;

@@ -1,4 +1,4 @@
-//! A stub for the SIMD back ends on architectures other than x86-64.
+//! A stub for the SIMD back ends on architectures other than x86-64 and aarch64.
 
 use crate::{Backend, Job};
 

@@ -3,9 +3,8 @@
 //! Everything here is inlined into a back end's kernel, and gets its instruction set from there.
 //! The code uses loops and no closures, because a closure would be compiled without that set.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-
 use super::batch::{BLOCK_LEN, Batch, Block, Column, MAX_LANES};
+use crate::prefetch;
 
 /// "expand 32-byte k".
 const CONSTANTS: [u32; 4] = [0x6170_7865, 0x3320_646e, 0x7962_2d32, 0x6b20_6574];
@@ -163,12 +162,6 @@ unsafe fn apply_from<W: Words, const STATES: usize>(batch: &Batch, first: usize,
 #[inline(always)]
 fn last_byte(batch: &Batch, block: Block) -> *const u8 {
     batch.source[block.slot()].wrapping_add(block.offset() + BLOCK_LEN - 1)
-}
-
-#[inline(always)]
-pub(super) fn prefetch(address: *const u8) {
-    // SAFETY: every x86-64 CPU has SSE, and a prefetch neither faults nor yields data.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
 /// Lane `i` gets the key and nonce of slot `slot + indices[i]`, or else of slot `slot + i`.

@@ -7,6 +7,7 @@
     reason = "every line needs the same CPU, and none touches memory"
 )]
 
+#[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 use std::hint::black_box;
 
@@ -15,14 +16,22 @@ use std::hint::black_box;
 /// # Safety
 /// Every method needs a CPU with the vector's instruction set.
 pub(super) trait Vector: Copy {
+    /// The low 32 bits of each lane, in the form that `multiply` takes.
+    type Narrow: Copy;
+
     unsafe fn splat(value: u64) -> Self;
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn and(self, other: Self) -> Self;
     unsafe fn or(self, other: Self) -> Self;
-    /// Multiplies the low 32 bits of each lane.
-    unsafe fn multiply(self, other: Self) -> Self;
+    unsafe fn narrow(self) -> Self::Narrow;
+    unsafe fn multiply(a: Self::Narrow, b: Self::Narrow) -> Self;
     unsafe fn left(self, bits: i32) -> Self;
     unsafe fn right(self, bits: i32) -> Self;
+
+    #[inline(always)]
+    unsafe fn times_five(self) -> Self {
+        self.add(self.left(2))
+    }
 }
 
 /// 2¹²⁸, in the highest limb.
@@ -36,21 +45,31 @@ pub(super) type Halves<V> = [V; 2];
 
 /// A power of r. Its four upper limbs come first, times five, for the products that pass 2¹³⁰.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<V>([V; 9]);
+pub(super) struct Factor<V: Vector>([V::Narrow; 9]);
 
 impl<V: Vector> Factor<V> {
     #[inline(always)]
     unsafe fn new([r0, r1, r2, r3, r4]: Limbs<V>) -> Self {
-        let (w1, w2) = (times_five(r1), times_five(r2));
-        let (w3, w4) = (times_five(r3), times_five(r4));
-        Factor([w1, w2, w3, w4, r0, r1, r2, r3, r4])
+        let (w1, w2) = (r1.times_five(), r2.times_five());
+        let (w3, w4) = (r3.times_five(), r4.times_five());
+        Factor([
+            w1.narrow(),
+            w2.narrow(),
+            w3.narrow(),
+            w4.narrow(),
+            r0.narrow(),
+            r1.narrow(),
+            r2.narrow(),
+            r3.narrow(),
+            r4.narrow(),
+        ])
     }
 
     #[inline(always)]
     unsafe fn multiply_add(&self, x: Limbs<V>, mut sum: Limbs<V>) -> Limbs<V> {
         for (i, limb) in x.into_iter().enumerate() {
             for (sum, factor) in sum.iter_mut().zip(&self.0[4 - i..]) {
-                *sum = sum.add(limb.multiply(*factor));
+                *sum = sum.add(V::multiply(limb.narrow(), *factor));
             }
         }
         sum
@@ -63,6 +82,9 @@ pub(super) unsafe fn powers<V: Vector, const N: usize>(r: Halves<V>) -> [Factor<
     let mut power = split(clamp(r), V::splat(0));
     let once = Factor::new(power);
     let mut powers = [once; N];
+    if N == 1 {
+        return powers;
+    }
     for factor in powers.iter_mut().rev().skip(1) {
         power = carry(once.multiply_add(power, [V::splat(0); 5]));
         *factor = Factor::new(power);
@@ -74,14 +96,14 @@ pub(super) unsafe fn powers<V: Vector, const N: usize>(r: Halves<V>) -> [Factor<
 }
 
 /// (h + m₀)rᴺ + … + mₙ₋₁r, with one carry. The products with `h` come last, so that the others need
-/// not wait for the previous step.
+/// not wait for the previous step. Blocks after the first `N` are ignored.
 ///
 /// Limbs of h + m₀ stay under 2²⁸ and those of a factor under 2²⁹, so twenty products fit.
 #[inline(always)]
-pub(super) unsafe fn step<V: Vector, const N: usize>(
+pub(super) unsafe fn step<V: Vector, const N: usize, const BLOCKS: usize>(
     mut h: Limbs<V>,
-    blocks: [Halves<V>; N],
-    top_bits: [V; N],
+    blocks: [Halves<V>; BLOCKS],
+    top_bits: [V; BLOCKS],
     powers: &[Factor<V>; N],
 ) -> Limbs<V> {
     let mut sum = [V::splat(0); 5];
@@ -100,7 +122,7 @@ unsafe fn carry<V: Vector>(mut h: Limbs<V>) -> Limbs<V> {
     for from in [3, 0, 4, 1, 2, 0, 3] {
         let (excess, to) = (h[from].right(26), (from + 1) % 5);
         h[from] = low_limb(h[from]);
-        h[to] = h[to].add(if to == 0 { times_five(excess) } else { excess });
+        h[to] = h[to].add(if to == 0 { excess.times_five() } else { excess });
     }
     h
 }
@@ -114,7 +136,7 @@ pub(super) unsafe fn finish<V: Vector>(h: Limbs<V>, [low, high]: Halves<V>) -> H
         reaches_p = limb.add(reaches_p).right(26);
     }
     let mut words = [
-        h[1].left(26).add(h[0].add(times_five(reaches_p))),
+        h[1].left(26).add(h[0].add(reaches_p.times_five())),
         h[2].left(20),
         h[3].left(14),
         h[4].left(8),
@@ -163,14 +185,12 @@ unsafe fn low_word<V: Vector>(x: V) -> V {
     x.and(V::splat(u32::MAX.into()))
 }
 
-#[inline(always)]
-unsafe fn times_five<V: Vector>(x: V) -> V {
-    x.add(x.left(2))
-}
-
+#[cfg(target_arch = "x86_64")]
 macro_rules! vector {
     ($type:ident: $splat:ident $add:ident $and:ident $or:ident $multiply:ident $left:ident $right:ident) => {
         impl Vector for $type {
+            type Narrow = Self;
+
             #[inline(always)]
             unsafe fn splat(value: u64) -> Self {
                 $splat(value as i64)
@@ -188,8 +208,12 @@ macro_rules! vector {
                 $or(self, other)
             }
             #[inline(always)]
-            unsafe fn multiply(self, other: Self) -> Self {
-                $multiply(self, other)
+            unsafe fn narrow(self) -> Self {
+                self
+            }
+            #[inline(always)]
+            unsafe fn multiply(a: Self, b: Self) -> Self {
+                $multiply(a, b)
             }
             #[inline(always)]
             unsafe fn left(self, bits: i32) -> Self {
@@ -203,7 +227,9 @@ macro_rules! vector {
     };
 }
 
+#[cfg(target_arch = "x86_64")]
 vector!(__m256i: _mm256_set1_epi64x _mm256_add_epi64 _mm256_and_si256 _mm256_or_si256
     _mm256_mul_epu32 _mm256_sllv_epi64 _mm256_srlv_epi64);
+#[cfg(target_arch = "x86_64")]
 vector!(__m512i: _mm512_set1_epi64 _mm512_add_epi64 _mm512_and_si512 _mm512_or_si512
     _mm512_mul_epu32 _mm512_sllv_epi64 _mm512_srlv_epi64);

@@ -1,16 +1,23 @@
-//! The x86-64 back ends, which fill their vector lanes with different packets. Here a *lane* is an
+//! The SIMD back ends, which fill their vector lanes with different packets. Here a *lane* is an
 //! element of a vector, and a *kernel* is a SIMD routine.
 
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod avx512;
 mod batch;
 mod chacha;
+#[cfg_attr(target_arch = "aarch64", path = "neon/costs.rs")]
 mod costs;
 mod limbs26;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod poly1305;
 #[cfg(test)]
 mod tests;
+mod xor;
 
 use self::batch::{Batch, Direction, SortKey};
 use self::costs::{Costs, MIN_PACKETS};
@@ -33,10 +40,15 @@ struct Kernels {
 impl Kernels {
     fn of(backend: Backend) -> Option<&'static Kernels> {
         match backend {
+            #[cfg(target_arch = "x86_64")]
             Backend::Avx512 => Some(&avx512::KERNELS),
+            #[cfg(target_arch = "x86_64")]
             Backend::Avx512Bw => Some(&avx512::KERNELS_WITHOUT_IFMA),
+            #[cfg(target_arch = "x86_64")]
             Backend::Avx2 => Some(&avx2::KERNELS),
-            Backend::Portable => None,
+            #[cfg(target_arch = "aarch64")]
+            Backend::Neon => Some(&neon::KERNELS),
+            _ => None,
         }
         .filter(|kernels| (kernels.is_supported)())
     }
@@ -129,6 +141,10 @@ impl Simd {
                 .text_len(job)
                 .and_then(|len| u16::try_from(len).ok())
             {
+                #[cfg(target_arch = "aarch64")]
+                Some(len) if len > costs::MAX_LEN && self.uses_cost_model => {
+                    for_aws_lc |= 1 << index
+                }
                 Some(len) => {
                     order[count] = SortKey::new(index, len);
                     count += 1;

@@ -2,7 +2,11 @@
 
 mod fuzz;
 mod guard_pages;
-#[cfg(all(target_arch = "x86_64", not(miri)))]
+#[cfg(all(target_arch = "aarch64", not(miri)))]
+mod instructions;
+#[cfg(all(target_arch = "aarch64", not(miri)))]
+mod qemu;
+#[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
 mod secrets;
 
 use std::io::Write;
@@ -21,7 +25,7 @@ const FILLER: u8 = 0xa5;
 /// The back ends that this CPU can run. Reports the skipped ones, bypassing the output capture.
 pub(crate) fn testable_backends() -> impl Iterator<Item = Backend> {
     for backend in Backend::ALL
-        .into_iter()
+        .iter()
         .filter(|backend| !backend.is_available())
     {
         let thread = std::thread::current();

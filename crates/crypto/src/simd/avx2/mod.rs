@@ -1,13 +1,13 @@
 //! AVX2: eight ChaCha20 blocks, or the Poly1305 of four packets, at a time.
 
-mod poly1305;
+pub(super) mod lanes;
 mod words;
 
 use std::arch::x86_64::__m256i;
 
 use super::batch::Batch;
 use super::costs::{Costs, Time};
-use super::{Kernels, chacha};
+use super::{Kernels, chacha, poly1305};
 
 pub(super) static KERNELS: Kernels = Kernels {
     is_supported: || is_x86_feature_detected!("avx2"),
@@ -18,7 +18,7 @@ pub(super) static KERNELS: Kernels = Kernels {
         batch: 200_000,
         packet: Time::new(25_000, 366),
         group: Time::new(80_000, 660),
-        group_size: poly1305::LANES,
+        group_size: lanes::LANES,
     },
 };
 

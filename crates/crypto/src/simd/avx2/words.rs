@@ -3,8 +3,8 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use crate::simd::batch::BLOCK_LEN;
 use crate::simd::chacha::{State, Words};
+use crate::simd::xor;
 
 impl Words for __m256i {
     const LANES: usize = 8;
@@ -84,27 +84,8 @@ impl Words for __m256i {
         destination: *mut u8,
         len: usize,
     ) {
-        let mut cursor = Cursor {
-            keystream: keystream[lane].as_ptr().cast(),
-            source,
-            destination,
-        };
-        // SAFETY: the chunks add up to `len`, or to a block if that is less.
-        unsafe {
-            if len >= BLOCK_LEN {
-                cursor.xor::<32>();
-                cursor.xor::<32>();
-                return;
-            }
-            cursor.xor_if_in::<32>(len);
-            cursor.xor_if_in::<16>(len);
-            if !len.is_multiple_of(16) {
-                cursor.xor_if_in::<8>(len);
-                cursor.xor_if_in::<4>(len);
-                cursor.xor_if_in::<2>(len);
-                cursor.xor_if_in::<1>(len);
-            }
-        }
+        // SAFETY: the lane has a block of keystream, and the caller guarantees the text.
+        unsafe { xor::block(keystream[lane].as_ptr().cast(), source, destination, len) }
     }
 }
 
@@ -163,38 +144,4 @@ fn transpose_halves(rows: &[__m256i]) -> [__m256i; 4] {
         _mm256_unpacklo_epi64(back[0], back[1]),
         _mm256_unpackhi_epi64(back[0], back[1]),
     ]
-}
-
-/// Walks through a block in power-of-two chunks, since AVX2 cannot mask single bytes.
-struct Cursor {
-    keystream: *const u8,
-    source: *const u8,
-    destination: *mut u8,
-}
-
-impl Cursor {
-    #[inline(always)]
-    unsafe fn xor<const LEN: usize>(&mut self) {
-        // SAFETY: the caller guarantees `LEN` more bytes behind each pointer.
-        unsafe {
-            let mut text = self.source.cast::<[u8; LEN]>().read();
-            let keystream = self.keystream.cast::<[u8; LEN]>().read();
-            for (byte, key) in text.iter_mut().zip(keystream) {
-                *byte ^= key;
-            }
-            self.destination.cast::<[u8; LEN]>().write(text);
-            self.keystream = self.keystream.add(LEN);
-            self.source = self.source.add(LEN);
-            self.destination = self.destination.add(LEN);
-        }
-    }
-
-    /// Processes a chunk of `LEN` bytes if that bit is set in `len`.
-    #[inline(always)]
-    unsafe fn xor_if_in<const LEN: usize>(&mut self, len: usize) {
-        if len & LEN != 0 {
-            // SAFETY: the caller guarantees `len` bytes in all.
-            unsafe { self.xor::<LEN>() }
-        }
-    }
 }

@@ -14,12 +14,21 @@ const MAKE_MEM_UNDEFINED: usize = 0x4d43_0001;
 fn client_request(request: [usize; 6]) -> usize {
     let mut answer = 0;
     // SAFETY: the rotations add up to two full turns, so to a CPU all this does nothing. Valgrind
-    // recognises it, reads the request and answers in rdx.
+    // recognises it, reads the request and answers in the register of `answer`.
     unsafe {
+        #[cfg(target_arch = "x86_64")]
         asm!(
             "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
             in("rax") &request,
             inout("rdx") answer,
+            options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "ror x12, x12, 3", "ror x12, x12, 13", "ror x12, x12, 51", "ror x12, x12, 61",
+            "orr x10, x10, x10",
+            in("x4") &request,
+            inout("x3") answer,
             options(nostack),
         );
     }

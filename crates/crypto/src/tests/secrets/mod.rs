@@ -1,9 +1,12 @@
 //! No branch and no address depends on a key or a text. `cargo xtask constant-time` runs these
-//! tests.
+//! tests, and for aarch64 `cargo xtask neon constant-time`.
 
 #![allow(unsafe_code)]
 
 mod memcheck;
+#[cfg_attr(target_arch = "aarch64", path = "steps_aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "steps_x86_64.rs")]
+mod steps;
 mod trace;
 
 use std::hint::black_box;
