@@ -9,6 +9,7 @@ mod control;
 mod firewall;
 mod forwarding;
 mod monitoring;
+mod offload;
 mod ports;
 mod protocol;
 mod resources;

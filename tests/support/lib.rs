@@ -17,6 +17,7 @@ mod leak_detector;
 pub mod machine;
 pub mod memory_dump;
 pub mod network;
+pub mod offload;
 pub mod operator;
 pub mod overload;
 mod raw_peer;

@@ -34,9 +34,13 @@ pub fn mock_program(folder: &Path, name: &str, script: &str) -> String {
 
 /// `systemd-networkd`, `wg` or `wg-quick` of the Debian suite `"bookworm"` or `"testing"`.
 pub fn from_debian(suite: &str, program: &str) -> PathBuf {
+    unpacked(&format!("debian-{suite}/{program}"))
+}
+
+/// A file or folder that xtask has put beside the tools in `PATH`.
+pub fn unpacked(name: &str) -> PathBuf {
     let path = std::env::var_os("PATH").unwrap();
-    let mut places =
-        std::env::split_paths(&path).map(|it| it.join(format!("debian-{suite}/{program}")));
+    let mut places = std::env::split_paths(&path).map(|it| it.join(name));
     (places.find(|it| it.exists())).expect("`cargo xtask test` fetches this program")
 }
 

@@ -10,11 +10,12 @@ use crate::command::{Run, command, is_installed, workspace};
 use crate::{archive, cache, packages};
 
 /// Puts `promtool`, `keepalived`, `bird`, `ipvsadm`, `wgctrl-probe` and the folders
-/// `debian-bookworm` and `debian-testing` into [`cache::bin`].
+/// `debian-bookworm`, `debian-testing` and `debian-firewalls` into [`cache::bin`].
 pub fn install() -> Result<()> {
     let bin = cache::bin()?;
     install_promtool(&bin.join("promtool"))?;
     install_routing_daemons(&bin)?;
+    install_firewalls()?;
     ["bookworm", "testing"]
         .into_iter()
         .try_for_each(install_host_tools)?;
@@ -105,6 +106,27 @@ fn install_routing_daemons(bin: &Path) -> Result<()> {
         .lines()
         .filter_map(|it| it.strip_prefix("  Depends: "));
     packages::install(&[&Vec::from_iter(needs.filter(|it| it.starts_with("lib")))])
+}
+
+/// Installing these packages could start their services and change the machine's firewall. So they
+/// are unpacked, and the tests mount them in a namespace.
+fn install_firewalls() -> Result<()> {
+    const PACKAGES: [&str; 5] = ["fail2ban", "firewalld", "iperf3", "python3-firewall", "ufw"];
+    if !packages::is_debian() {
+        eprintln!("The tests with ufw, firewalld, fail2ban and iperf3 need Debian");
+        return Ok(());
+    }
+    packages::install(&[packages::FOR_FIREWALLS])?;
+    let fill = |archive: &archive::Archive, root: &Path| {
+        archive.unpack(&PACKAGES, root)?;
+        // Debian 12's ufw has files in /lib, which is a link into /usr.
+        if root.join("lib/ufw").exists() {
+            fs::rename(root.join("lib/ufw"), root.join("usr/lib/ufw"))?;
+        }
+        Ok(())
+    };
+    let (architecture, suite) = (packages::architecture()?, debian_release()?);
+    archive::install_with("bin/debian-firewalls", &architecture, &[&suite], fill).map(drop)
 }
 
 fn debian_release() -> Result<String> {

@@ -24,6 +24,7 @@ pub const EBPF: &[&str] = &["llvm"];
 /// These configure the links in test namespaces.
 pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
 pub const TESTS: &[&str] = &[
+    "conntrack",
     "iptables",
     "iputils-ping",
     "libfaketime",
@@ -32,6 +33,15 @@ pub const TESTS: &[&str] = &[
     "tshark",
     "wireguard-go",
     "wireguard-tools",
+];
+/// ufw, firewalld, fail2ban and iperf3 need these, of which none starts a service.
+pub const FOR_FIREWALLS: &[&str] = &[
+    "dbus-daemon",
+    "gir1.2-glib-2.0",
+    "libiperf0",
+    "python3-dbus",
+    "python3-gi",
+    "python3-nftables",
 ];
 /// The guest of `bench instructions` runs these.
 pub const INSTRUCTIONS: &[&str] = &["iptables", "linux-perf", "nftables", "wireguard-tools"];

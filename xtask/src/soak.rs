@@ -1,4 +1,4 @@
-//! The long form of the soak test.
+//! The long form of the soak test, and the tests of flow offload that are too long for CI.
 
 use anyhow::Result;
 
@@ -9,5 +9,10 @@ pub fn run(minutes: u32) -> Result<()> {
     test::install_tools()?;
     cargo_as_root("test --workspace --locked --test gateway -- resources::soak:: --nocapture")?
         .env("TIGHTWIRE_SOAK_MINUTES", minutes.to_string())
-        .run()
+        .run()?;
+    let ignored = "offload:: --ignored --nocapture --test-threads 1";
+    cargo_as_root(&format!(
+        "test --workspace --locked --test gateway -- {ignored}"
+    ))?
+    .run()
 }

@@ -129,6 +129,11 @@ impl Gateway {
         self.process.id()
     }
 
+    /// The name of the first tunnel.
+    pub fn name(&self) -> &TunnelName {
+        &self.names[0]
+    }
+
     pub fn log(&self) -> String {
         self.process.log()
     }

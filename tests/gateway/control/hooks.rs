@@ -4,8 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::Signal;
-use tightwire_tests::checks::assert_kernel_streams;
+use tightwire_tests::firewall::assert_nothing_arrives;
 use tightwire_tests::network::Family;
+use tightwire_tests::offload::{Protocol, wait_for_offload};
 use tightwire_tests::operator::{idle_peer, mock_program, recording_hooks, with_environment};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_snapshot};
 use tightwire_tests::{Gateway, LeakDetector, binary, wait_until};
@@ -25,7 +26,8 @@ fn hooks_run_once_across_crashes_and_a_clean_stop_removes_everything() {
     let (before, (hooks, notes)) = (snapshot(&network.near.gateway), recording_hooks(&network));
     let mut gateway = network.launch(network.write_conf(&(hooks.clone() + RULES)));
     assert_eq!((&*notes(), rules(&network)), ("PreUp+ PostUp+ ", 1));
-    assert_kernel_streams(&network, &gateway);
+    let (near, far) = network.hosts(Family::V4);
+    wait_for_offload(&gateway, &Protocol::Tcp.connect(&near, &far));
 
     gateway.kill().unwrap();
     assert!(ip(&network.near.gateway, "route").contains("unreachable"));
@@ -283,11 +285,8 @@ fn a_hooks_rule_holds_on_the_fast_path_once_the_tunnel_is_ready() {
     let network = Setup::FAST.network();
     let gateway =
         network.launch(network.write_conf("PostUp = iptables-nft -A FORWARD -o %i -j DROP"));
-    let ports = gateway.status().unwrap().ports;
-    assert!(
-        ports.iter().all(|port| port.reason().contains("FORWARD")),
-        "{ports:?}"
-    );
+    assert!(gateway.status().unwrap().offload.active);
+    assert_nothing_arrives(&network.outbound(Family::V4));
 }
 
 #[test]

@@ -123,9 +123,7 @@ fn wg_quick_runs_tightwire_where_the_kernel_lacks_wireguard() {
         (2, "0xca6c\n")
     );
     // wg-quick's rules for a full tunnel track connections.
-    wait_until("a port to name wg-quick's rules", || {
-        status().ports[0].reason().contains("wg-quick-")
-    });
+    wait_until("wg-quick's rules to be noticed", || status().offload.active);
     network.establish();
     run(namespace, "nft flush ruleset");
     wait_for_fast_path(&network.near, &network.far, status);

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use tightwire_tests::checks::{assert_fast_exchange, assert_kernel};
+use tightwire_tests::checks::assert_fast_exchange;
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::Family;
+use tightwire_tests::offload::{Protocol, wait_for_offload};
 use tightwire_tests::rig::Setup;
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{Stock, wait_for, wait_for_log};
@@ -33,12 +34,11 @@ fn a_hub_masquerades_its_clients_while_its_sites_stay_fast() {
     for (family, server) in Family::BOTH.into_iter().zip(&servers) {
         // Only the near host is in the bypass prefixes. Its packet makes the hub open the session.
         let to_client = Pipe::open(&network.near.host(family), &client.host(family)).unwrap();
-        let to_server = Pipe::open(&client.host(family), server).unwrap();
-        assert_kernel(moved_by(&gateway, 40, || {
-            ask(&to_client, to_client.sink.local_addr().unwrap());
-            let seen = ask(&to_server, to_server.sink.local_addr().unwrap());
-            assert_eq!(seen.ip(), network.near.outside(family).address);
-        }));
+        ask(&to_client, to_client.sink.local_addr().unwrap());
+        let to_server = Protocol::Udp.connect(&client.host(family), server);
+        let seen = to_server.translated_source;
+        assert_eq!(seen.ip(), network.near.outside(family).address);
+        wait_for_offload(&gateway, &to_server);
     }
     for family in Family::BOTH {
         assert_fast_exchange(&network, &gateway, family);

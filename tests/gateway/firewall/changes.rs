@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_tests::checks::during;
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::Family;
+use tightwire_tests::offload::{LEGACY_DELAY, NFTABLES_DELAY, Protocol, assert_stops_within};
 use tightwire_tests::rig::{Network, Setup, wait_for_status};
 use tightwire_tests::traffic::transfer;
 use tightwire_tests::{Gateway, TIMEOUT, wait_until};
@@ -71,13 +71,15 @@ fn a_connection_survives_a_flush_that_leaves_connection_tracking_on() {
             run(&network, "nft flush chain inet test routed");
             // This outlasts the delay before the fast path may reopen.
             thread::sleep(Duration::from_secs(3));
+            assert!(gateway.status().unwrap().offload.active);
             wait_for_progress();
             run(
                 &network,
                 "nft add rule inet test routed ct state invalid drop",
             );
         });
-        assert_eq!(fast_packets(&gateway), 0);
+        // The flow is offloaded, and its entry is kept true throughout.
+        assert!(fast_packets(&gateway) > 1000);
     }
 }
 
@@ -94,6 +96,7 @@ fn a_connection_survives_a_reload_of_the_whole_rule_set_however_long_that_takes(
             wait_for_progress();
         }
         load(&network, "");
+        wait_for_rules(&gateway, false);
         let before = fast_packets(&gateway);
         wait_for_status(&gateway, "the fast path to take over", |status| {
             status.packets.fast.total() > before + 1000
@@ -110,49 +113,35 @@ fn a_connection_from_before_there_were_rules_goes_on_under_them() {
     under_a_connection(&network, |_| {
         assert!(fast_packets(&gateway) > 1000);
         load(&network, &drop_invalid());
-        wait_for_reason(&gateway, "`inet test routed`");
+        wait_for_rules(&gateway, true);
     });
 }
 
-/// Measures for how long datagrams still get through after the command `add` has returned.
-fn delay_of(network: &Network, add: &str) -> Duration {
-    let (pipe, start) = (network.outbound(Family::V4), Instant::now());
-    let send_time = || _ = pipe.send(&start.elapsed().as_nanos().to_be_bytes());
-    let added = during(send_time, || {
-        run(network, add);
-        let added = start.elapsed();
-        thread::sleep(Duration::from_millis(600));
-        added
-    });
-    let arrivals = std::iter::from_fn(|| pipe.receive(Duration::from_millis(100)).unwrap());
-    let last = arrivals.last().expect("traffic before the rule");
-    Duration::from_nanos_u128(u128::from_be_bytes(last.try_into().unwrap())).saturating_sub(added)
-}
-
-/// Checks the median delay, since a busy machine may deschedule the gateway in any one run.
+/// The first rule on the host stops traffic within `limit`.
 fn assert_holds_within(limit: Duration, add: &str, remove: &str) {
     let (network, gateway) = Setup::ON_VETH.connect();
-    let mut delays = [(); 5].map(|()| {
+    let (near, far) = network.hosts(Family::V4);
+    let open = || {
+        wait_for_rules(&gateway, false);
         network.warm_up(&gateway);
-        let delay = delay_of(&network, add);
-        run(&network, remove);
-        wait_for_no_reason(&gateway, "kernel path");
-        delay
-    });
-    delays.sort();
-    println!("{delays:?}");
-    assert!(delays[2] <= limit, "{delays:?}");
+        Protocol::Udp.connect(&near, &far)
+    };
+    let script = |script| {
+        let network = &network;
+        move || drop(run(network, script))
+    };
+    assert_stops_within(limit, open, script(add), script(remove));
 }
 
 #[test]
 fn a_new_nftables_rule_holds_within_30_ms() {
     let rules = chain("inet", "closed", "filter hook forward", "drop");
     let add = format!("nft '{rules}'");
-    assert_holds_within(Duration::from_millis(30), &add, "nft flush ruleset");
+    assert_holds_within(NFTABLES_DELAY, &add, "nft flush ruleset");
 }
 
 #[test]
 fn a_new_legacy_rule_holds_within_250_ms() {
     let [add, remove] = ["-A", "-D"].map(|it| format!("iptables-legacy -w {it} FORWARD -j DROP"));
-    assert_holds_within(Duration::from_millis(250), &add, &remove);
+    assert_holds_within(LEGACY_DELAY, &add, &remove);
 }

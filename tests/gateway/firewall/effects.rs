@@ -27,7 +27,7 @@ fn dnat_redirects_both_ways_and_is_undone_for_replies() {
         &chain("inet", "redirects", "nat hook prerouting", &rules),
     );
     let gateway = network.start();
-    wait_for_reason(&gateway, "the nftables chain `inet test redirects`");
+    wait_for_rules(&gateway, true);
 
     for family in Family::BOTH {
         for (pipe, site) in [
@@ -54,7 +54,7 @@ fn masquerading_hides_each_side_from_the_other() {
         ),
     );
     let gateway = network.start();
-    wait_for_reason(&gateway, "the nftables chain `inet test hide`");
+    wait_for_rules(&gateway, true);
 
     for family in Family::BOTH {
         for (pipe, mask) in [
@@ -73,7 +73,8 @@ fn masquerading_hides_each_side_from_the_other() {
 }
 
 /// `script` lets only the admitted port through. It is tried before and after the gateway starts.
-fn assert_blocks(script: &str, what: &str) {
+/// If offload cannot judge it, a port gives `reason`.
+fn assert_blocks(script: &str, reason: Option<&str>) {
     for is_there_at_start in [true, false] {
         let network = Setup::FAST.network();
         if is_there_at_start {
@@ -83,7 +84,10 @@ fn assert_blocks(script: &str, what: &str) {
         if !is_there_at_start {
             network.warm_up(&gateway);
             run(&network, script);
-            wait_for_reason(&gateway, what);
+            match reason {
+                Some(reason) => wait_for_reason(&gateway, reason),
+                None => wait_for_rules(&gateway, true),
+            };
         }
         for family in Family::BOTH {
             let (near, far) = network.hosts(family);
@@ -100,7 +104,7 @@ fn a_forward_chain_drops() {
         "nft '{}'",
         chain("inet", "guard", "filter hook forward", &rules)
     );
-    assert_blocks(&script, "the nftables chain `inet test guard`");
+    assert_blocks(&script, None);
 }
 
 #[test]
@@ -114,7 +118,7 @@ fn a_hubs_forward_chain_filters_between_its_spokes() {
         &network,
         &chain("inet", "guard", "filter hook forward", &rules),
     );
-    wait_for_reason(&gateway, "the nftables chain `inet test guard`");
+    wait_for_rules(&gateway, true);
     for family in Family::BOTH {
         assert_filtered(&network.far.host(family), &other.host(family));
     }
@@ -126,7 +130,7 @@ fn a_legacy_iptables_table_drops() {
         "ip6tables-legacy -w -A FORWARD -p udp ! --sport {ADMITTED_PORT} -j DROP
          iptables-legacy -w -A FORWARD -p udp ! --sport {ADMITTED_PORT} -j DROP"
     );
-    assert_blocks(&script, "-legacy table `filter`");
+    assert_blocks(&script, None);
 }
 
 #[test]
@@ -137,7 +141,7 @@ fn an_ipsec_policy_drops() {
              ip xfrm policy add src $all dst $all proto 17 dir fwd priority 2 action block
          done"
     );
-    assert_blocks(&script, "an IPsec (xfrm) policy");
+    assert_blocks(&script, Some("an IPsec (xfrm) policy"));
 }
 
 #[test]

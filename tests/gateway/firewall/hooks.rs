@@ -1,9 +1,14 @@
 //! Which packets a rule on each hook gets to see, and which stay fast.
 
+use std::thread;
+use std::time::Duration;
+
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::offload::NFTABLES_DELAY;
 use tightwire_tests::rig::{Network, Setup, wait_for_fast_path, wait_for_status};
-use tightwire_tests::{Gateway, Packets, Status};
+use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, Packets, Status, wait_until};
 
 const ROUNDS: u64 = 20;
 
@@ -19,20 +24,47 @@ use Form::*;
 
 const FORMS: [Form; 4] = [PlainOut, SealedOut, SealedIn, PlainIn];
 /// The UDP lengths of 300 and 600 bytes of payload, and of their data messages in both families.
-const COUNT_EACH_FORM: &str = "udp length 308 counter
-    udp length { 376, 392 } counter
-    udp length { 680, 696 } counter
-    udp length 608 counter";
+/// Offload may skip a counter alone, so each rule also has a quota, which is never used up.
+const COUNT_EACH_FORM: &str = "udp length 308 quota 1000 mbytes counter
+    udp length { 376, 392 } quota 1000 mbytes counter
+    udp length { 680, 696 } quota 1000 mbytes counter
+    udp length 608 quota 1000 mbytes counter";
+
+fn pipes(network: &Network, family: Family) -> [Pipe; 2] {
+    [network.outbound(family), network.inbound(family)]
+}
+
+fn send_each_form([outbound, inbound]: &[Pipe; 2]) {
+    outbound.carry(&[1; 300]).unwrap();
+    inbound.carry(&[2; 600]).unwrap();
+}
+
+/// Replaces the rules by a chain that counts each form, and waits until the gateway has noticed.
+fn count_on(network: &Network, gateway: &Gateway, family: &str, name: &str, hook: &str) {
+    load(network, &chain(family, name, hook, COUNT_EACH_FORM));
+    if family == "netdev" {
+        wait_for_reason(gateway, &format!("the nftables chain `netdev test {name}`"));
+        return;
+    }
+    wait_for_rules(gateway, true);
+    wait_for_no_reason(gateway, "nftables");
+    // The peer's outer flow may have been offloaded under the rules before.
+    let pipes = pipes(network, Family::V6);
+    wait_until("the new rules to see a packet", || {
+        send_each_form(&pipes);
+        counters(network).iter().any(|&it| it > 0)
+    });
+    thread::sleep(NFTABLES_DELAY);
+}
 
 /// Returns the forms that the rules counted, and the gateway's counters. A rule must see all
-/// packets of a form, or none.
-fn observe(network: &Network, gateway: &Gateway, family: Family) -> (Vec<Form>, Packets) {
+/// packets of a form, or none, although the flows last long enough to be offloaded.
+fn observe(network: &Network, gateway: &Gateway, pipes: &[Pipe; 2]) -> (Vec<Form>, Packets) {
     let before = counters(network);
-    let (outbound, inbound) = (network.outbound(family), network.inbound(family));
     let moved = moved_by(gateway, ROUNDS, || {
         for _ in 0..ROUNDS {
-            outbound.carry(&[1; 300]).unwrap();
-            inbound.carry(&[2; 600]).unwrap();
+            send_each_form(pipes);
+            thread::sleep(Duration::from_millis(2));
         }
     });
     let mut seen = Vec::new();
@@ -54,22 +86,15 @@ fn assert_hooks(
     cases: &[(&str, &[Form], [bool; 2])],
 ) {
     for (number, &(hook, forms, stays_fast)) in cases.iter().enumerate() {
-        load(
-            network,
-            &chain(family, &format!("c{number}"), hook, COUNT_EACH_FORM),
-        );
-        wait_for_reason(
-            gateway,
-            &format!("the nftables chain `{family} test c{number}`"),
-        );
-        for inner in Family::BOTH {
-            let (seen, Packets { fast, .. }) = observe(network, gateway, inner);
-            assert_eq!(seen, forms, "{hook}");
-            assert_eq!(
-                [fast.encrypted > 0, fast.decrypted > 0],
-                stays_fast,
-                "{hook}"
-            );
+        count_on(network, gateway, family, &format!("c{number}"), hook);
+        for pipes in Family::BOTH.map(|inner| pipes(network, inner)) {
+            wait_until(&format!("{hook} to leave {stays_fast:?} fast"), || {
+                let (seen, Packets { fast, .. }) = observe(network, gateway, &pipes);
+                assert_eq!(seen, forms, "{hook}");
+                let is_fast = [fast.encrypted > 0, fast.decrypted > 0];
+                assert!((0..2).all(|it| stays_fast[it] || !is_fast[it]), "{hook}");
+                is_fast == stays_fast
+            });
         }
     }
 }
@@ -84,9 +109,9 @@ fn each_routing_hook_sees_what_linux_would_show_it() {
             [false, false],
         ),
         ("filter hook forward", &[PlainOut, PlainIn], [false, false]),
-        ("filter hook input", &[SealedIn], [false, false]),
-        ("filter hook output", &[SealedOut], [false, false]),
-        ("route hook output", &[SealedOut], [false, false]),
+        ("filter hook input", &[SealedIn], [true, false]),
+        ("filter hook output", &[SealedOut], [false, true]),
+        ("route hook output", &[SealedOut], [false, true]),
         (
             "filter hook postrouting",
             &[PlainOut, SealedOut, PlainIn],
@@ -148,7 +173,7 @@ fn outer_packets_stay_on_af_xdp_under_a_rule_on_the_tunnels_device() {
 
     let received = |status: &Status| status.port(WAN).unwrap().rx_packets.iter().sum::<u64>();
     let before = received(&gateway.status().unwrap());
-    let (_, moved) = observe(&network, &gateway, Family::V4);
+    let (_, moved) = observe(&network, &gateway, &pipes(&network, Family::V4));
     assert_eq!(moved.fast.total(), 0);
     assert_eq!(counters(&network), [0, 0, 0, ROUNDS]);
     wait_for_status(&gateway, "the WAN port to count the messages", |status| {
@@ -157,13 +182,14 @@ fn outer_packets_stay_on_af_xdp_under_a_rule_on_the_tunnels_device() {
 }
 
 #[test]
-fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
+fn ports_come_back_when_a_policy_goes_and_the_session_lasts() {
     let (network, gateway) = Setup::FAST.connect();
-    load(
+    // Offload cannot judge a policy, so the ports have nothing to do.
+    run(
         &network,
-        &chain("inet", "early", "filter hook prerouting", "counter"),
+        "ip xfrm policy add src 10.8.0.0/16 dst 10.9.0.0/16 dir fwd",
     );
-    let what = "the nftables chain `inet test early`";
+    let what = "an IPsec (xfrm) policy";
     let status = wait_for_reason(&gateway, what);
     for port in [LAN, WAN] {
         assert_eq!(status.port(port).unwrap().path, "kernel");
@@ -171,8 +197,8 @@ fn ports_come_back_when_the_rules_go_and_the_session_lasts() {
     assert!(gateway.log().contains(what));
     network.establish();
 
-    load(&network, "");
-    let status = wait_for_no_reason(&gateway, "nftables");
+    run(&network, "ip xfrm policy flush");
+    let status = wait_for_no_reason(&gateway, what);
     assert_eq!(status.handshakes.completed, 1);
     network.setup.assert_paths(&gateway);
     wait_for_fast_path(&network.near, &network.far, || gateway.status().unwrap());
@@ -198,13 +224,13 @@ fn bypass_prefixes_hide_their_packets_from_every_hook_and_no_others() {
         ),
     ];
     for (number, (family, hook, forms)) in cases.into_iter().enumerate() {
-        load(
-            &network,
-            &chain(family, &format!("c{number}"), hook, COUNT_EACH_FORM),
-        );
-        wait_for_reason(&gateway, &format!("`{family} test c{number}`"));
-        let (seen, moved) = observe(&network, &gateway, Family::V4);
+        count_on(&network, &gateway, family, &format!("c{number}"), hook);
+        let (seen, moved) = observe(&network, &gateway, &pipes(&network, Family::V4));
         assert_eq!((seen, moved.kernel.total()), (vec![], 0), "{hook}");
-        assert_eq!(observe(&network, &gateway, Family::V6).0, forms, "{hook}");
+        assert_eq!(
+            observe(&network, &gateway, &pipes(&network, Family::V6)).0,
+            forms,
+            "{hook}"
+        );
     }
 }

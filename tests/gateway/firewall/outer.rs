@@ -3,18 +3,18 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightwire_tests::Packets;
 use tightwire_tests::checks::assert_streams;
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::{Family, Nic, Veth};
 use tightwire_tests::rig::{DATA, Initiator, Network, Setup, message_type};
+use tightwire_tests::{Dataplane, Packets};
 
 #[test]
 fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {
-    for (program, chain, what) in [
-        ("iptables-nft", "INPUT -s", "`ip filter INPUT`"),
-        ("iptables-nft", "OUTPUT -d", "`ip filter OUTPUT`"),
-        ("iptables-legacy -w", "INPUT -s", "-legacy table `filter`"),
+    for (program, chain) in [
+        ("iptables-nft", "INPUT -s"),
+        ("iptables-nft", "OUTPUT -d"),
+        ("iptables-legacy -w", "INPUT -s"),
     ] {
         let (network, gateway) = Setup::FAST.connect();
         let banned = match chain.starts_with("INPUT") {
@@ -23,7 +23,7 @@ fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {
         };
         let peer = network.far.outside(Family::V4).address;
         run(&network, &format!("{program} -I {chain} {peer} -j DROP"));
-        wait_for_reason(&gateway, what);
+        wait_for_rules(&gateway, true);
         assert_nothing_arrives(&banned);
 
         run(&network, &format!("{program} -D {chain} {peer} -j DROP"));
@@ -32,10 +32,12 @@ fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {
     }
 }
 
+const FULL_BYPASS: &str = r#"firewall = "bypass""#;
+
 /// The links have no checksum offload, because NAT would damage a GSO packet on such links.
 fn every_setting() -> [Setup; 4] {
-    let [prefixes, bypass] = [&[BYPASS_BOTH_LANS], &[r#"firewall = "bypass""#]]
-        .map(|it| Setup::FAST.with_dataplane_options(it));
+    let [prefixes, bypass] =
+        [&[BYPASS_BOTH_LANS], &[FULL_BYPASS]].map(|it| Setup::FAST.with_dataplane_options(it));
     [Setup::FAST, prefixes, bypass, Setup::KERNEL].map(|it| it.on(Nic::Veth(Veth::WIRE)))
 }
 
@@ -51,7 +53,10 @@ fn assert_translated(network: &Network, port: u16) {
         assert_eq!(frame.unwrap().source.port(), port);
     }
     let Packets { fast, .. } = moved_by(&gateway, 100, || assert_streams(&near, &far));
-    assert_eq!(fast.encrypted, 0);
+    // Only offload can translate a data message, and a full bypass has no offload.
+    let Dataplane { ports, options, .. } = network.setup.dataplane;
+    let is_offloaded = !ports.is_empty() && !options.contains(&FULL_BYPASS);
+    assert_eq!(fast.encrypted > 0, is_offloaded, "{fast:?}");
 }
 
 #[test]

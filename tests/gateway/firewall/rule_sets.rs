@@ -6,7 +6,7 @@
 
 use tightwire_tests::checks::assert_fast_exchange;
 use tightwire_tests::firewall::*;
-use tightwire_tests::network::{Family, LAN, WAN};
+use tightwire_tests::network::Family;
 use tightwire_tests::rig::Setup;
 
 const DOCKER: &str = "
@@ -60,16 +60,14 @@ const FIREWALLD: &str = "
     nft add rule inet firewalld filter_INPUT_zone udp dport 51820 accept
     nft add rule inet firewalld filter_FORWARD_zone udp sport $port accept";
 
-/// The rules hold, and the ports say so. Once the user admits the sites' traffic with `admit_all`
+/// The rules hold, and the ports stay on AF_XDP. Once the user admits the sites' traffic with `admit_all`
 /// and lists them in `bypass_prefixes`, that traffic is fast.
-fn assert_respected_then_bypassed(rules: &str, what: &str, admit_all: &str) {
+fn assert_respected_then_bypassed(rules: &str, admit_all: &str) {
     let mut network = Setup::FAST.network();
     run(&network, &format!("port={ADMITTED_PORT}\n{rules}"));
     let mut gateway = network.start();
-    let status = wait_for_reason(&gateway, what);
-    for port in [LAN, WAN] {
-        assert_eq!(status.port(port).unwrap().path, "kernel", "{port}");
-    }
+    wait_for_rules(&gateway, true);
+    network.setup.assert_paths(&gateway);
     let (near, far) = network.hosts(Family::V4);
     assert_filtered(&near, &far);
     assert_filtered(&far, &near);
@@ -85,18 +83,18 @@ fn assert_respected_then_bypassed(rules: &str, what: &str, admit_all: &str) {
 #[test]
 fn dockers_rules_hold_until_the_sites_bypass_them() {
     let admit_all = "iptables-nft -I DOCKER-USER -j ACCEPT";
-    assert_respected_then_bypassed(DOCKER, "`ip filter FORWARD`", admit_all);
+    assert_respected_then_bypassed(DOCKER, admit_all);
 }
 
 #[test]
 fn ufws_rules_hold_until_the_sites_bypass_them() {
     let admit_all =
         "iptables-nft -I user-FORWARD -j ACCEPT; ip6tables-nft -I user-FORWARD -j ACCEPT";
-    assert_respected_then_bypassed(UFW, "`ip filter FORWARD`", admit_all);
+    assert_respected_then_bypassed(UFW, admit_all);
 }
 
 #[test]
 fn firewallds_rules_hold_until_the_sites_bypass_them() {
     let admit_all = "nft add rule inet firewalld filter_FORWARD_zone accept";
-    assert_respected_then_bypassed(FIREWALLD, "`inet firewalld ", admit_all);
+    assert_respected_then_bypassed(FIREWALLD, admit_all);
 }

@@ -59,6 +59,14 @@ pub fn wait_for_reason(gateway: &Gateway, what: &str) -> Status {
     status
 }
 
+/// Waits until the gateway knows that the host has rules, or that it has none. With rules, only
+/// offloaded flows are fast.
+pub fn wait_for_rules(gateway: &Gateway, are_there: bool) -> Status {
+    wait_for_status(gateway, "the gateway to notice the rules", |status| {
+        status.offload.active == are_there
+    })
+}
+
 pub fn wait_for_no_reason(gateway: &Gateway, what: &str) -> Status {
     wait_for_status(gateway, &format!("no port to name {what}"), |status| {
         !status.ports.iter().any(|port| port.reason().contains(what))

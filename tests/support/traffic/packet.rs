@@ -46,6 +46,38 @@ impl IpPacket {
         Self(frame.to_bytes().split_off(ETHERNET_HEADER))
     }
 
+    /// A packet around `segment`, whose checksum is filled in.
+    pub fn tcp(source: IpAddr, destination: IpAddr, segment: &[u8]) -> Self {
+        let mut packet = Self::udp(source, destination, &[]).with_payload(Self::TCP, segment);
+        let (sum, at) = (packet.transport_checksum(), packet.header().len() + 16);
+        packet.0[at..at + 2].copy_from_slice(&sum);
+        packet
+    }
+
+    /// The two fragments of a packet whose payload is cut at `offset`, a multiple of 8.
+    pub fn fragments(&self, offset: u16) -> [Self; 2] {
+        let (first, second) = self.payload().split_at(offset.into());
+        let id: [u8; 2] = rand::random();
+        [(first, 0, 1), (second, offset, 0)].map(|(part, offset, more): (_, u16, u16)| {
+            if !self.is_ipv4() {
+                let [high, low] = (offset | more).to_be_bytes();
+                let header = [self.protocol(), 0, high, low, 0, 0, id[0], id[1]];
+                return self.with_payload(FRAGMENT_HEADER, &[&header, part].concat());
+            }
+            let mut fragment = self.with_payload(self.protocol(), part);
+            fragment.0[4..6].copy_from_slice(&id);
+            fragment.0[6..8].copy_from_slice(&(more << 13 | (offset / 8)).to_be_bytes());
+            fragment.finish_header();
+            fragment
+        })
+    }
+
+    pub fn set_ttl(&mut self, ttl: u8) {
+        let at = self.by_family(8, 7);
+        self.0[at] = ttl;
+        self.finish_header();
+    }
+
     pub fn to_frame(&self, source_mac: [u8; 6], destination_mac: [u8; 6]) -> Vec<u8> {
         let ethertype = self.by_family(ETHERTYPE_IPV4, ETHERTYPE_IPV6);
         [&destination_mac[..], &source_mac, &ethertype, &self.0].concat()
@@ -73,11 +105,7 @@ impl IpPacket {
         let shift = self.by_family(0, 4);
         let word = self.word(0) & !(0xff << shift) | u16::from(tos) << shift;
         self.0[..2].copy_from_slice(&word.to_be_bytes());
-        if self.is_ipv4() {
-            self.0[10..12].fill(0);
-            let sum = checksum(self.header());
-            self.0[10..12].copy_from_slice(&sum);
-        }
+        self.finish_header();
     }
 
     pub fn has_dont_fragment(&self) -> bool {
@@ -103,6 +131,11 @@ impl IpPacket {
 
     /// Verifies the IPv4 header checksum, and the TCP or UDP checksum.
     pub fn has_valid_checksums(&self) -> bool {
+        self.transport_checksum() == [0, 0]
+            && (!self.is_ipv4() || checksum(self.header()) == [0, 0])
+    }
+
+    fn transport_checksum(&self) -> [u8; 2] {
         let addresses = [self.source(), self.destination()].map(octets).concat();
         let length = (self.payload().len() as u16).to_be_bytes();
         let summed = [
@@ -112,7 +145,24 @@ impl IpPacket {
             self.payload(),
         ]
         .concat();
-        checksum(&summed) == [0, 0] && (!self.is_ipv4() || checksum(self.header()) == [0, 0])
+        checksum(&summed)
+    }
+
+    fn with_payload(&self, protocol: u8, payload: &[u8]) -> Self {
+        let mut packet = Self([self.header(), payload].concat());
+        let (at, length) = self.by_family((2, packet.0.len()), (4, payload.len()));
+        packet.0[at..at + 2].copy_from_slice(&(length as u16).to_be_bytes());
+        packet.0[self.by_family(9, 6)] = protocol;
+        packet.finish_header();
+        packet
+    }
+
+    fn finish_header(&mut self) {
+        if self.is_ipv4() {
+            self.0[10..12].fill(0);
+            let sum = checksum(self.header());
+            self.0[10..12].copy_from_slice(&sum);
+        }
     }
 
     fn is_ipv4(&self) -> bool {

@@ -12,9 +12,13 @@ use crate::test_binary::{TestBinary, ensure_each_matches};
 /// The modules of `tests/gateway` that test what differs in the guest: the NICs' drivers with
 /// zero-copy, and kernel WireGuard as the peer.
 const GATEWAY_MODULES: &str = "control::lifecycle:: firewall::outer:: forwarding::packet_sizes:: \
-    forwarding::topologies:: forwarding::ttl_and_ecn:: ports::drop_counters:: ports::link_flaps:: \
-    ports::rings:: protocol::clock_skew:: protocol::cookies:: protocol::floods:: \
-    protocol::interop:: protocol::sessions:: threads::designs::";
+    forwarding::topologies:: forwarding::ttl_and_ecn:: offload::lifetime:: offload::nat:: \
+    offload::tcp:: ports::drop_counters:: ports::link_flaps:: ports::rings:: \
+    protocol::clock_skew:: protocol::cookies:: protocol::floods:: protocol::interop:: \
+    protocol::sessions:: threads::designs::";
+
+/// The real firewalls need the build machine's /etc, which the guest does not have.
+const NOT_IN_THE_GUEST: &str = "--skip offload::real_firewalls::";
 
 /// The packages whose tests use the kernel's networking. The other packages' tests only compute.
 const KERNEL_CRATES: [&str; 7] = [
@@ -61,7 +65,7 @@ impl Selection<'_> {
             (Self::Matching(filter), _) => filter,
             _ => return None,
         };
-        Some(words(arguments))
+        Some([words(arguments), words(NOT_IN_THE_GUEST)].concat())
     }
 }
 

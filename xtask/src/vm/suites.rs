@@ -21,7 +21,8 @@ const QUICK: &[(&str, Selection)] = &[(
         "single_thread_initiates_over_ipv4 pipeline_on_four_queues_responds_over_ipv6 \
          a_lone_packet_after_idling the_host_answers_on_a_flooded_port \
          zero_copy_lan_and_copying_wan insisting_on_zero_copy tcp_survives_loss \
-         differential::setups::site_to_site vlans_on_one_nic from_wg_quick_and_back",
+         differential::setups::site_to_site vlans_on_one_nic from_wg_quick_and_back \
+         masquerade_is_fast guessed_resets_fins",
     ),
 )];
 
