@@ -89,7 +89,8 @@ pub struct Connection {
     sides: [Side; 2],
     /// What remains of the opening or of the closing.
     steps: VecDeque<Step>,
-    is_closing: bool,
+    /// All steps of the closing, once that has begun.
+    closing: Option<Vec<Step>>,
 }
 
 struct Side {
@@ -120,22 +121,34 @@ impl Connection {
         Self {
             sides: [(); 2].map(side),
             steps: OPENING.into(),
-            is_closing: false,
+            closing: None,
         }
     }
 
     /// Starts to close, once all that was sent has arrived.
     pub fn close(&mut self, random: &mut Random) {
-        if !self.is_closing && self.steps.is_empty() && self.side_with_a_gap().is_none() {
+        if self.closing.is_none() && self.steps.is_empty() && self.side_with_a_gap().is_none() {
             let first = random.below(2);
             let steps = random.pick(&CLOSINGS).iter();
             self.steps = steps.map(|&(side, flags)| (side ^ first, flags)).collect();
-            self.is_closing = true;
+            self.closing = Some(self.steps.clone().into());
         }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.is_closing && self.steps.is_empty()
+        self.closing.is_some() && self.steps.is_empty()
+    }
+
+    /// Whether the connection ends without a FIN or RST, so that its conntrack entry stays open.
+    pub fn falls_silent(&self) -> bool {
+        self.closing.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    /// Unless the last segment was the client's reset, Linux gives a new SYN the entry of a reset
+    /// connection with its old translation. An offloaded connection's entry is always replaced.
+    pub fn leaves_reset_entry(&self) -> bool {
+        let steps = self.closing.as_deref().unwrap_or_default();
+        steps.iter().any(|it| it.1 & RST != 0) && !matches!(steps, [(0, _)])
     }
 
     /// `length` is a proposal for the payload. While `is_ending`, segments only fill the gaps.

@@ -22,6 +22,7 @@ pub enum Exception {
     MultipathMember,
     Refragmented,
     InvalidSegment,
+    LiberalEntry,
 }
 
 /// Returns an input that Tightwire may treat as equal to this one. Tightwire's output must then

@@ -20,6 +20,8 @@ pub const FIRST_PORT: u16 = 20_000;
 /// The TTL and the DSCP that some packets of each flow have, for rules to select.
 pub const LOW_TTL: u8 = 5;
 pub const EXPEDITED: u8 = 46;
+/// Marks the packets of a connection that has taken over an open conntrack entry.
+pub const INHERITED_ENTRY: &str = "inherited entry";
 const CONCURRENT_FLOWS: usize = 4;
 /// A flow gives up after this many packets in a row have not arrived. An offload needs fewer.
 const MAX_LOSSES: usize = 8;
@@ -96,8 +98,8 @@ struct Flow {
     transport: Transport,
     packets_left: usize,
     losses: usize,
-    /// An earlier connection had the same tuple.
-    is_reopened: bool,
+    /// An earlier connection with the same tuple has left its conntrack entry open.
+    inherits_entry: bool,
 }
 
 enum Transport {
@@ -132,8 +134,8 @@ impl Flows {
         let index = random.below(self.flows.len());
         let flow = &mut self.flows[index];
         let (sender, segment, header, transport) = flow.send(random);
-        if flow.is_reopened {
-            random.note("reused tuple");
+        if flow.inherits_entry {
+            random.note(INHERITED_ENTRY);
         }
         let is_invalid_segment = segment.is_some_and(|it| it.is_invalid);
         let anomaly = random.anomaly(if is_invalid_segment { 0 } else { 6 }, ANOMALIES);
@@ -199,7 +201,7 @@ impl Flow {
             transport,
             packets_left: lifetime(random),
             losses: 0,
-            is_reopened: false,
+            inherits_entry: false,
         }
     }
 
@@ -209,9 +211,10 @@ impl Flow {
             _ if self.losses >= MAX_LOSSES => false,
             Transport::Tcp(connection) if self.packets_left == 0 => {
                 connection.close(random);
-                if connection.is_closed() && random.percent(30) {
+                if connection.is_closed() && random.percent(30) && !connection.leaves_reset_entry()
+                {
+                    self.inherits_entry = connection.falls_silent();
                     (*connection, self.packets_left) = (Connection::new(random), lifetime(random));
-                    self.is_reopened = true;
                 }
                 !connection.is_closed()
             }

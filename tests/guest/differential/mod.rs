@@ -33,7 +33,6 @@ use tightwire_tests::Counts;
 
 use exceptions::Exception;
 use gateways::Gateways;
-use outer_packet::OuterAnomaly;
 use output::Output;
 use probe::Probe;
 use setups::Setup;
@@ -82,7 +81,7 @@ fn assert_gateways_agree(setup: &Setup) {
                 session_start = Some(Instant::now());
             }
             let input = stream.next_input();
-            let outputs = send(&mut pair, &input.arrival, setup.has_rules());
+            let outputs = send(&mut pair, &input.arrival);
             stream.flows.observe(&outputs[0]);
             share.inputs += 1;
             share.with_output += u64::from(!outputs[0].is_empty());
@@ -129,21 +128,16 @@ fn assert_gateways_agree(setup: &Setup) {
 }
 
 /// Returns Linux's and Tightwire's outputs.
-fn send(pair: &mut Gateways, arrival: &Arrival, has_rules: bool) -> [Vec<Output>; 2] {
+fn send(pair: &mut Gateways, arrival: &Arrival) -> [Vec<Output>; 2] {
     let mut probes = [&mut pair.linux, &mut pair.tightwire];
     for probe in &mut probes {
         probe.send(arrival);
     }
+    exchange_markers(&mut probes);
     // An anomalous outer packet may move the peer's endpoint, and a later marker moves it back.
     if matches!(arrival, Arrival::Sealed { outer, .. } if outer.anomaly.is_some()) {
-        // A marker in an offloaded outer flow would overtake it, so options make Linux take both.
-        let anomaly = has_rules.then_some(OuterAnomaly::Options);
-        probes
-            .iter_mut()
-            .for_each(|probe| probe.send_markers_with(anomaly));
-        probes.iter_mut().for_each(|probe| probe.await_markers());
+        exchange_markers(&mut probes);
     }
-    exchange_markers(&mut probes);
     for _ in 0..FURTHER_MARKER_ROUNDS {
         if probes[0].outputs() != probes[1].outputs() {
             exchange_markers(&mut probes);
@@ -161,6 +155,9 @@ fn explain(
     exceptions::reconcile(&input.arrival, linux, tightwire).or_else(|| {
         if input.is_invalid_segment && tightwire.is_empty() {
             return Some(vec![Exception::InvalidSegment]);
+        }
+        if input.is_invalid_segment && input.anomalies.contains(&flows::INHERITED_ENTRY) {
+            return Some(vec![Exception::LiberalEntry]);
         }
         let (exception, equivalent) = exceptions::equivalent(&input.arrival)?;
         pair.linux.send(&equivalent);

@@ -7,7 +7,7 @@ use tightwire_tests::traffic::Tap;
 
 use super::addresses::{GATEWAY, MARKER, Mac, Net, Port, Spoke};
 use super::framing::Framing;
-use super::outer_packet::{OuterAnomaly, OuterPacket};
+use super::outer_packet::OuterPacket;
 use super::output::{Output, Reader, clear_random_fields};
 use super::stream::Arrival;
 use super::wire::{self, Header, ICMP};
@@ -75,11 +75,6 @@ impl Probe {
     /// Pings the gateway from the LAN and from each peer. These packets follow an input through its
     /// queues, and since they end in Linux, they add nothing to the fast path's counters.
     pub fn send_markers(&mut self) {
-        self.send_markers_with(None);
-    }
-
-    /// The peers' markers have this anomaly, which must not keep them from arriving.
-    pub fn send_markers_with(&mut self, anomaly: Option<OuterAnomaly>) {
         let frame = Framing::USUAL.frame(Port::Lan, Family::V4, &marker(Net::Lan));
         self.inject(Port::Lan, frame);
         self.awaited_markers.push(Net::Lan);
@@ -87,10 +82,7 @@ impl Probe {
             self.send(&Arrival::Sealed {
                 spoke,
                 plaintext: marker(spoke.site()),
-                outer: OuterPacket {
-                    anomaly,
-                    ..OuterPacket::usual(self.peers[spoke as usize].path)
-                },
+                outer: OuterPacket::usual(self.peers[spoke as usize].path),
             });
             self.awaited_markers.push(spoke.site());
         }

@@ -277,6 +277,8 @@ fn random_rules(seed: u64, tool: Tool, is_stateful: bool) -> Setup {
         firewall: Firewall::Random { tool, is_stateful },
         inputs: 1200,
         flow_percent: 100,
+        // Each rule set keeps some flows on the kernel path, and a rule for outer packets keeps all.
+        fast_percent: [5, 12],
         ..USUAL
     }
 }

@@ -174,6 +174,11 @@ impl<'a> Stream<'a> {
             Some(framing) => outer.framing = framing,
             None => outer.anomaly = self.random.anomaly(100, OuterAnomaly::ALL),
         }
+        // A marker in an offloaded outer flow would overtake this message, and be answered on the LAN.
+        if self.setup.has_rules() && outer.anomaly == Some(OuterAnomaly::LanSource) {
+            self.random.take_anomalies();
+            outer.anomaly = None;
+        }
         Arrival::Sealed {
             spoke,
             plaintext: packets::plain(&mut self.random, family, spoke.site(), Net::Lan),
