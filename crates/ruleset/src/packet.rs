@@ -214,6 +214,7 @@ impl<'a> Packet<'a> {
         } else if read.contains(&ttl) {
             let is_forwarded = self.flow.input.is_some() && self.flow.output.is_some();
             let ttls = match self.stage.hook {
+                _ if self.flow.output.is_none() => 0..=255,
                 _ if !is_forwarded => 1..=255,
                 Hook::Prerouting => 2..=255,
                 _ => 1..=254,
@@ -246,8 +247,9 @@ impl<'a> Packet<'a> {
         match test {
             Test::Range(value, low, high) => is_within(self.load(value, marks), *low, *high),
             Test::Member(lookup) => match self.sets[lookup.set].result_for_any_key() {
-                Some(truth) => truth,
-                None => (self.find(lookup, marks)).map_or_else(|it| it, |it| it.is_some().into()),
+                // A set that was not read is constant only for a key that is.
+                Some(truth) if truth != Truth::Unknown => truth,
+                _ => (self.find(lookup, marks)).map_or_else(|it| it, |it| it.is_some().into()),
             },
             Test::HasEntry => self.entry(marks).is_some().into(),
             Test::Counters => Truth::Varying,

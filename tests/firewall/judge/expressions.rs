@@ -39,6 +39,7 @@ const NFT_OBJECTS: &str = r#"
     set counted { type $addr; counter; elements = { $server }; }
     set services { type $addr . inet_proto . inet_service; elements = { $server . $proto . 443 }; }
     set blocks { type $addr . inet_service; flags interval; elements = { $net . 400-500, $public . 1-9 }; }
+    set lengths { typeof meta length; elements = { $(seq -s, 1025) }; }
     set many { type inet_service; elements = { $(seq -s, 1025) }; }
     set every { type inet_service; elements = { 80, * }; }
     set timed { type $addr; flags timeout; }
@@ -105,6 +106,8 @@ const NFT: &[Case] = &[
     ("th dport @every", True),
     ("th dport != @every", Unknown),
     ("th dport @many", Unknown),
+    ("@ih,800,8 >= 0", Stateless("@ih")),
+    ("meta length @lengths", Stateless("@lengths")),
     ("$ip daddr @timed", Stateless("@timed")),
     ("$ip daddr @knocked", Stateless("@knocked")),
     ("$ip daddr @seen", Stateful("@seen")),

@@ -23,7 +23,9 @@ const NFNLA_HOOK_FUNCTION_NAME: u16 = 4;
 const NF_INET_NUMHOOKS: u32 = 5;
 
 /// Name prefixes of the hook functions that leave a routed packet alone unless there are rules.
-const IDLE_WITHOUT_RULES: [&str; 13] = [
+const IDLE_WITHOUT_RULES: [&str; 14] = [
+    // This stands in for a function that is being removed.
+    "accept_all",
     // nftables, legacy tables and the NAT core.
     "nft_",
     "nf_route_table_",

@@ -64,6 +64,16 @@ impl Nftables {
                     Request::Set(set) => (libc::NFT_MSG_GETSET, set, NLM_F_ACK),
                     Request::Elements(set) => (libc::NFT_MSG_GETSETELEM, set, NLM_F_DUMP),
                 };
+                if [&*table.name, name].into_iter().any(is_not_utf8) {
+                    return Err(io::Error::other(
+                        "a table, chain or set has a name that is not UTF-8",
+                    ));
+                }
+                // A dump is empty if its first rule does not fit, and Linux gives a socket large
+                // buffers only after its first read.
+                if !self.channel.is_open() {
+                    generation(&mut self.channel)?;
+                }
                 let request = request(kind, table.family, &[&table.name, name]);
                 self.channel.visit(request, flags, visit).map(drop)
             };
@@ -118,6 +128,11 @@ fn request(kind: i32, family: u8, names: &[&str]) -> NetfilterMessage {
         attributes: names.iter().zip(1..).map(attribute).collect(),
     };
     NetfilterMessage::new(NetfilterHeader::new(family.into(), 0, 0), message)
+}
+
+/// Such a name cannot be sent back, and Linux dumps a chain that it does not know as an empty one.
+fn is_not_utf8(name: &str) -> bool {
+    name.contains(char::REPLACEMENT_CHARACTER)
 }
 
 fn request_all(kind: i32) -> NetfilterMessage {

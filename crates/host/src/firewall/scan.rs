@@ -64,6 +64,11 @@ impl Scanner {
         .concat()
     }
 
+    /// For a transaction's event. The last scan may have seen its generation, but not yet its policies.
+    pub(super) fn forget_nftables(&mut self) {
+        self.nftables.valid_for = None;
+    }
+
     /// Scans netfilter and IPsec, for the devices that [`Self::devices`] last found.
     pub(super) fn netfilter(&mut self) -> Vec<FilterHook> {
         let mut found = [

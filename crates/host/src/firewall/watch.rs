@@ -142,7 +142,10 @@ impl Monitor {
     fn scan(&mut self, is_urgent: bool) -> Vec<FilterHook> {
         let start = Instant::now();
         self.device_events.take();
-        (self.rule_events.iter().flatten()).for_each(|events| _ = events.take());
+        let events = self.rule_events.iter().flatten();
+        if events.filter(|it| it.take()).count() > 0 {
+            self.scanner.forget_nftables();
+        }
         self.has_deferred_devices = !is_urgent && start < self.devices_due;
         if !self.has_deferred_devices {
             self.on_devices = self.scanner.devices();

@@ -26,6 +26,10 @@ impl Channel {
         }
     }
 
+    pub(crate) fn is_open(&self) -> bool {
+        self.connection.is_some()
+    }
+
     /// Requests one object, and converts it with `read`.
     pub(crate) fn get<M, T>(&mut self, request: M, read: impl Fn(M) -> Option<T>) -> io::Result<T>
     where

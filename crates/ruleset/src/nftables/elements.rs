@@ -3,6 +3,8 @@
 use std::io;
 use std::ops::ControlFlow::{Break, Continue};
 
+use rustc_hash::FxHashSet;
+
 use super::messages::one_or_many;
 use super::{Attributes, Loader, MAX_ELEMENTS, Request, expression_name, set_expressions};
 use crate::bits::number;
@@ -126,6 +128,13 @@ impl Loader<'_> {
             let key = key.into();
             elements.push(Element { key, key_end, data });
         }
+        // Linux resumes a dump by position. If it has resized the set meanwhile, some elements have
+        // come twice and others not at all.
+        let mut seen = FxHashSet::default();
+        if !(elements.iter()).all(|it| seen.insert((&it.key, &it.key_end, it.data.is_some()))) {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        drop(seen);
         set.verdicts.sort_unstable();
         set.verdicts.dedup();
         set.elements = undecided.map_or_else(|| arrange(header, elements), Elements::Undecided);

@@ -185,6 +185,11 @@ impl Decoder<'_, '_> {
                 Label::Payload(header, offset),
             )
         };
+        let may_be_missing = match base.u32()? {
+            1 => u32::from(offset) + u32::from(len) > 40,
+            2 => u32::from(offset) + u32::from(len) > 20,
+            _ => true,
+        };
         let loaded = match base.u32()? {
             0 => Loaded::new(Value::Varying, len, "ether"),
             1 => of(Header::Network),
@@ -193,6 +198,8 @@ impl Decoder<'_, '_> {
         };
         match sreg.get() {
             Some(_) => self.push(Action::Mangle, loaded.label),
+            // A packet that is too short for the load ends the rule.
+            None if may_be_missing => self.store_if(Test::Fixed(Truth::Varying), dreg, loaded),
             None => self.store(dreg, loaded),
         }
     }
@@ -217,8 +224,12 @@ impl Decoder<'_, '_> {
             NFT_EXTHDR_OP_IPV4 => NFPROTO_IPV4,
             NFT_EXTHDR_OP_TCPOPT => {
                 let option = Loaded::new(Value::Varying, len, "tcp option");
-                let exists = Test::Any(vec![Test::Fixed(only_presence.into()), is_tcp]);
-                return self.store_if(exists, dreg, option);
+                if only_presence {
+                    return self.store(dreg, option);
+                }
+                // A segment without the option ends the rule.
+                self.rule.test(is_tcp, "tcp option");
+                return self.store_if(Test::Fixed(Truth::Varying), dreg, option);
             }
             _ => return None,
         };

@@ -40,6 +40,9 @@ const STATELESS_OBJECTS: [u32; 3] = [1, 2, 4];
 /// Whether the chain has a rule that is not ours. `NFTA_CHAIN_USE` cannot tell, since it also
 /// counts rules that are not yet committed.
 pub(super) fn has_foreign_rule(channel: &mut Channel, chain: &BaseChain) -> io::Result<bool> {
+    if super::is_not_utf8(&chain.table) || super::is_not_utf8(&chain.name) {
+        return Ok(true);
+    }
     let rules = request(
         libc::NFT_MSG_GETRULE,
         chain.family,
