@@ -184,10 +184,6 @@ impl Flows {
         (epoch == self.table.epoch()).then_some(decision)
     }
 
-    pub fn is_permitted(&self, id: FlowId, direction: Direction) -> bool {
-        self.decision(id, direction) == Some(Decision::Permitted)
-    }
-
     /// A full table never pushes a flow out. `path` is that of the sampled packet.
     pub fn has_room_for(&self, original: Tuple, path: &Path) -> bool {
         let held = self.by_client.get(&client_of(original)).unwrap_or(&0);
