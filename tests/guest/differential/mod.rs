@@ -118,8 +118,9 @@ fn assert_gateways_agree(setup: &Setup) {
         "{shown_rules}\n{count} inputs differ:\n\n{}",
         differences.join("\n")
     );
-    for Share { inputs, fast, .. } in shares {
-        let least = setup.fast_percent.map(|percent| percent * inputs / 100);
+    let percents = [setup.fast_percent, setup.offloaded_percent];
+    for (Share { inputs, fast, .. }, percents) in shares.into_iter().zip(percents) {
+        let least = percents.map(|percent| percent * inputs / 100);
         assert!(
             fast.encrypted >= least[0] && fast.decrypted >= least[1],
             "the fast path should have sealed and opened {least:?} of {inputs} inputs"

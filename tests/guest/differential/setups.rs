@@ -28,9 +28,11 @@ pub struct Setup {
     /// The destinations of packets whose addresses are not anomalous.
     pub from_ports_to: &'static [Net],
     pub from_peers_to: &'static [Net],
-    /// The minimum percentages of the inputs that the fast path must encrypt and decrypt. They hold
-    /// for the inputs without rules, and separately for those with rules.
+    /// The minimum percentages of the inputs without rules that the fast path must encrypt and
+    /// decrypt.
     pub fast_percent: [u64; 2],
+    /// The same for the inputs under rules.
+    pub offloaded_percent: [u64; 2],
 }
 
 impl Setup {
@@ -52,6 +54,7 @@ const USUAL: Setup = Setup {
     from_ports_to: &[Net::SiteA, Net::SiteB],
     from_peers_to: &[Net::Lan, Net::Lan, Net::BehindLan],
     fast_percent: [15, 15],
+    offloaded_percent: [5, 12],
 };
 
 #[test]
@@ -247,7 +250,8 @@ fn firewall_and_nat_that_come_and_go() {
             &[],
         ]),
         flow_percent: 50,
-        fast_percent: [5, 5],
+        // The bans must see every outer packet, and two of the five rule sets have them.
+        offloaded_percent: [3, 5],
         ..USUAL
     });
 }
@@ -264,7 +268,6 @@ fn redirected_listen_port() {
         ]),
         flow_percent: 50,
         endpoint_port: rules::REDIRECTED_PORT,
-        fast_percent: [5, 5],
         ..USUAL
     });
 }
@@ -277,8 +280,6 @@ fn random_rules(seed: u64, tool: Tool, is_stateful: bool) -> Setup {
         firewall: Firewall::Random { tool, is_stateful },
         inputs: 1200,
         flow_percent: 100,
-        // Each rule set keeps some flows on the kernel path, and a rule for outer packets keeps all.
-        fast_percent: [5, 12],
         ..USUAL
     }
 }
