@@ -76,6 +76,10 @@ fn look_up<'a, H: IpHeader<'a>>(ip: &H, ports: [u8; 4], device: u32) -> Option<P
         &[a, b, c, d, e, f, g, h, u32::from_ne_bytes(ports), device],
         &mut key,
     );
+    #[expect(
+        clippy::needless_borrows_for_generic_args,
+        reason = "a copy would be made with misaligned stores"
+    )]
     // SAFETY: a `FlowKey` is these ten words. The permit is copied at once, since the kernel reuses
     // the memory of a removed entry.
     let permit = unsafe { FLOWS.get_ptr(&*(&raw const key).cast::<FlowKey>())?.read() };
