@@ -273,7 +273,7 @@ fn each_thread_keeps_only_what_it_needs_and_all_but_the_supervisor_have_seccomp(
                     Set::NET_ADMIN | Set::NET_BIND_SERVICE
                 }
                 "tightwire-test" => Set::NET_ADMIN | Set::NET_BIND_SERVICE | for_ports,
-                "firewall" | "bind" => Set::NET_ADMIN | for_ports,
+                "firewall" | "offload" | "bind" => Set::NET_ADMIN | for_ports,
                 "keeper" => Set::NET_ADMIN | for_files,
                 _ => Set::empty(),
             };
