@@ -95,7 +95,7 @@ impl Admission {
         self.valid_from = now + TRANSIT;
     }
 
-    /// A router's tables may never be still, so the samples of other addresses must go on counting.
+    /// On a BGP router the routes change all the time, so samples of other addresses must still count.
     pub fn distrust_samples_within(&mut self, changed: PrefixTable<()>, now: Instant) {
         let (_, earlier) = std::mem::replace(&mut self.rerouted, (changed, now + TRANSIT));
         self.valid_from = self.valid_from.max(earlier);
@@ -245,7 +245,7 @@ impl Admission {
             && at >= record.known_since
             && (at >= self.rerouted.1 || !is_within(context.flows.tuples(id), &self.rerouted.0))
             && self.is_under_present_rules(at, path.output, context)
-            // The entry was as the record has it before the sample. It must still be so after it.
+            // The entry matched the record before the sample was taken, and must still match it now.
             && upkeep::confirm_entry(id, context.flows, context.kernel);
         if !is_evidence {
             return too_early;

@@ -11,7 +11,7 @@ use tightwire_protocol::Instant;
 
 use crate::refusals::RefusalId;
 
-/// A flow is worth its set-up, about 20 µs, once its samples stand for this many packets.
+/// A flow is worth its netlink requests once its samples stand for this many packets.
 const MIN_PACKETS: u8 = 4;
 /// The samples must also span this time, which a whole connection on a LAN often does not.
 const MIN_AGE_MS: u32 = 5;

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use tightwire_dataplane::TcpSide;
 use tightwire_packet::Tuple;
+pub use tightwire_ruleset::{IPS_ASSURED, IPS_SEEN_REPLY};
 
 // From `linux/netfilter/nf_conntrack_common.h`.
 pub const IPS_EXPECTED: u32 = 1;
-pub const IPS_SEEN_REPLY: u32 = 1 << 1;
-pub const IPS_ASSURED: u32 = 1 << 2;
 const IPS_SEQ_ADJUST: u32 = 1 << 6;
 const IPS_DYING: u32 = 1 << 9;
 const IPS_FIXED_TIMEOUT: u32 = 1 << 10;

@@ -16,9 +16,9 @@ use crate::flows::{EntryState, Flows};
 
 /// The time between two checks of a busy flow, on a host with few flows.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
-/// A check costs about 6 µs. This much more time for each flow keeps checks to a fifth of a core.
+/// A check takes two netlink requests, so the interval grows with the flows to bound the CPU time.
 const INTERVAL_PER_FLOW: Duration = Duration::from_micros(30);
-/// An entry that has believed a forged reset is deleted after 10 s, and must be restored before.
+/// Conntrack deletes an entry 10 s after a reset, so a forged reset must be undone before then.
 const MAX_INTERVAL: Duration = Duration::from_secs(8);
 /// An idle flow is checked this many times less often.
 const IDLE_FACTOR: u32 = 8;
@@ -227,7 +227,7 @@ fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Upd
     }
 }
 
-/// Returns `None` if the connection is Linux's own again. Retires a flow that has ended.
+/// Returns `None` if conntrack alone is to track the connection from now on. Retires a flow that has ended.
 ///
 /// A liberal entry believes any FIN or RST that reaches it, so the lanes' state is the true one.
 fn tcp_update(
@@ -260,7 +260,8 @@ fn tcp_update(
         TcpState::TimeWait => matches!(state, TcpState::TimeWait | TcpState::Close),
         _ => state == true_state,
     };
-    // Conntrack shortens the time-out after any reset, and for what its stale counters tell it.
+    // Conntrack shortens the time-out after any reset, and if its stale state shows retransmissions
+    // or a zero window.
     let is_cut_short = now + remaining + TIMEOUT_TOLERANCE < record.expires_at;
     if !states_agree {
         update.tcp_state = Some((true_state, progress.fins.map(|it| it || progress.is_reset)));

@@ -14,6 +14,15 @@ pub const RST: u8 = 0x04;
 pub const PSH: u8 = 0x08;
 pub const ACK: u8 = 0x10;
 pub const URG: u8 = 0x20;
+pub const ECE: u8 = 0x40;
+pub const CWR: u8 = 0x80;
+
+/// Whether an offloaded flow's segment with these flags may take the fast path. The firewall's rules
+/// are judged for exactly these flags.
+#[inline(always)]
+pub fn is_offloadable(flags: u8) -> bool {
+    flags == RST || matches!((flags & !(PSH | ECE | CWR)) ^ ACK, 0 | FIN | RST)
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {

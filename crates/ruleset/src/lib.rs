@@ -24,4 +24,5 @@ mod xt;
 
 pub use flow::{Conntrack, Device, Flow};
 pub use objection::{ChainRef, Family, Objection, RuleRef, Tool, printable};
+pub use packet::{IPS_ASSURED, IPS_SEEN_REPLY};
 pub use rule_set::RuleSet;

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use arrayvec::ArrayVec;
+use tightwire_packet::tcp::{CWR, ECE, SYN, URG, is_offloadable};
 use tightwire_packet::{Transport, Tuple};
 
 use crate::bits::{Bits, host, number, ones};
@@ -14,8 +15,8 @@ use crate::{Conntrack, Device, Flow};
 pub(crate) const NFPROTO_IPV4: u8 = 2;
 pub(crate) const NFPROTO_IPV6: u8 = 10;
 pub(crate) const RTN_LOCAL: u32 = 2;
-pub(crate) const IPS_SEEN_REPLY: u32 = 1 << 1;
-const IPS_ASSURED: u32 = 1 << 2;
+pub const IPS_SEEN_REPLY: u32 = 1 << 1;
+pub const IPS_ASSURED: u32 = 1 << 2;
 const IPS_CONFIRMED: u32 = 1 << 3;
 pub(crate) const IPS_NAT_MASK: u32 = 3 << 4;
 const CT_STATE_INVALID: u32 = 1 << 0;
@@ -26,19 +27,6 @@ pub(crate) const CT_STATE_UNTRACKED: u32 = 1 << 6;
 const KEY_CAPACITY: usize = 64 + 16;
 
 pub(crate) const TCP_FLAGS_OFFSET: u16 = 13;
-const FIN: u8 = 0x01;
-const SYN: u8 = 0x02;
-const RST: u8 = 0x04;
-const PSH: u8 = 0x08;
-const ACK: u8 = 0x10;
-const URG: u8 = 0x20;
-const ECE: u8 = 0x40;
-const CWR: u8 = 0x80;
-
-/// Whether the fast path carries a TCP segment with these flags.
-fn is_carried(flags: u8) -> bool {
-    flags == RST || matches!((flags & !(PSH | ECE | CWR)) ^ ACK, 0 | FIN | RST)
-}
 
 pub(crate) fn ttl_offset(is_ipv4: bool) -> u16 {
     if is_ipv4 { 8 } else { 7 }
@@ -210,7 +198,12 @@ impl<'a> Packet<'a> {
         let flags = self.offset(Header::Transport, TCP_FLAGS_OFFSET);
         let ttl = usize::from(ttl_offset(self.is_ipv4()));
         if read.contains(&flags) && self.flow.before.transport == Transport::Tcp {
-            self.try_each(flags, (0..=255).filter(|&it| is_carried(it)), test, marks)
+            self.try_each(
+                flags,
+                (0..=255).filter(|&it| is_offloadable(it)),
+                test,
+                marks,
+            )
         } else if read.contains(&ttl) {
             let is_forwarded = self.flow.input.is_some() && self.flow.output.is_some();
             let ttls = match self.stage.hook {

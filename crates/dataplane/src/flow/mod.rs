@@ -15,7 +15,7 @@ pub(crate) use entry::Entry;
 pub use entry::{Egress, Sender};
 pub use huge_page::HugePageAdvice;
 pub(crate) use table::{FlowTable, Found, SharedFlows};
-pub(crate) use tcp::{Check, has_carried_flags};
+pub(crate) use tcp::Check;
 pub use tcp::{TcpProgress, TcpSide};
 pub use writer::{FlowWriter, Traffic};
 

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
 
-use tightwire_packet::tcp::{ACK, FIN, RST, SYN, Segment, URG};
+use tightwire_packet::tcp::{ACK, FIN, RST, SYN, Segment, URG, is_offloadable};
 
 /// Added to every window, like conntrack's `MAXACKWINCONST`. It covers probes of a closed window.
 const SLACK: u32 = 66_000;
@@ -160,13 +160,6 @@ fn follows_on(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool
         && sender.covers(sender.ack.load(Relaxed), segment.ack)
 }
 
-/// Whether the rules have been judged for a segment with these flags.
-#[inline(always)]
-pub(crate) fn has_carried_flags(segment: &Segment) -> bool {
-    let flags = segment.flags & (FIN | SYN | RST | ACK | URG);
-    flags == ACK || flags == ACK | FIN || flags == ACK | RST || segment.flags == RST
-}
-
 /// Handles a plain segment within the windows of a guarded connection. Returns false for any other.
 #[inline(always)]
 pub(super) fn track_ordinary(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
@@ -183,7 +176,7 @@ pub(super) fn track_ordinary(sender: &TcpState, receiver: &TcpState, segment: &S
 }
 
 pub(super) fn track(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> Check {
-    let passes = match has_carried_flags(segment) {
+    let passes = match is_offloadable(segment.flags) {
         true => Check::Ordinary,
         false => Check::ForLinux,
     };

@@ -2,12 +2,12 @@
 //!
 //! None of this runs on a host that has never had a flow.
 
-use tightwire_packet::{FlowHeaders, FlowKey, IpPacket, claims_ipv4, ethernet};
+use tightwire_packet::{FlowHeaders, FlowKey, IpPacket, claims_ipv4, ethernet, tcp};
 use tightwire_protocol::{Endpoint, Volume, data};
 
 use super::batch::split_runs;
 use super::{Action, Batch, Packet};
-use crate::flow::{Check, FlowTable, Found, Sender, has_carried_flags};
+use crate::flow::{Check, FlowTable, Found, Sender};
 use crate::{DropReason, Egress, Forwarder, Ingress, PortRoute, TunnelId, Verdict};
 
 /// Translates the frames that the XDP program has taken for a flow, and tracks the other plaintext.
@@ -55,7 +55,7 @@ fn translate_to_peer(
         match flows.track(found, &segment) {
             Check::Ordinary => {}
             // The program takes every reset, even with flags that no stack sends.
-            Check::ForLinux if has_carried_flags(&segment) => {}
+            Check::ForLinux if tcp::is_offloadable(segment.flags) => {}
             Check::ForLinux | Check::OutOfWindow => return Err(DropReason::OutOfWindow),
         }
     }

@@ -2,10 +2,8 @@
 
 use super::*;
 use crate::ip::protocol;
+use crate::tcp::{CWR, FIN};
 use crate::{IpPacket, checksum};
-
-const FIN: u8 = 0x01;
-const CWR: u8 = 0x80;
 
 /// Yields the segments of a GSO packet one by one. Any other packet is yielded whole.
 pub struct Segmenter {

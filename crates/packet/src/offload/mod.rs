@@ -12,6 +12,7 @@ pub use gso::Segmenter;
 
 use crate::checksum::Sum;
 use crate::ip::{V4_HEADER_LEN, V6_HEADER_LEN};
+use crate::tcp::{ACK, PSH};
 
 const VIRTIO_NET_HDR_F_NEEDS_CSUM: u8 = 1;
 const VIRTIO_NET_HDR_GSO_TCPV4: u8 = 1;
@@ -24,8 +25,6 @@ const TCP_CHECKSUM: usize = 16;
 const UDP_HEADER_LEN: usize = 8;
 const UDP_LENGTH: usize = 4;
 const UDP_CHECKSUM: usize = 6;
-const PSH: u8 = 0x08;
-const ACK: u8 = 0x10;
 
 /// Linux's `struct virtio_net_hdr`, in native byte order: the offloads that a packet still needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -174,7 +174,7 @@ impl Tunnel {
             (shared.router.remove_tunnel(identity.ifindex, old_port))
                 .unwrap_or_else(|error| tracing::warn!("{error}"));
         }
-        // Offload needs the port and the fwmark too. During the start, the first routes bring this.
+        // Offload must learn of a new fwmark too. At the start, the first routing update tells it.
         if self.sockets.is_with_lanes() || has_new_port {
             self.update_fast_path(shared);
         }

@@ -18,7 +18,7 @@ use tightwire_ruleset::RuleSet;
 use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::{Error, EventFd, prefer_huge_pages};
 
-/// The places that one request lists, in about a millisecond. A rule may change between two.
+/// One request lists only this much of the table, so that a long listing does not delay a new rule.
 const PLACES_PER_REQUEST: u32 = 8192;
 
 type Job = Box<dyn FnOnce(&mut EventLoop) + Send>;
@@ -85,7 +85,7 @@ impl Offload {
         self.waker.notify();
     }
 
-    /// Returns once all flows are Linux's again, and conntrack knows of their last packets.
+    /// Returns once all flows are back on the kernel path, and conntrack knows of their last packets.
     pub fn stop(&self) {
         self.set_devices(Devices::default());
         self.call(EventLoop::follow_devices);
