@@ -11,7 +11,8 @@ use tightwire_dataplane::{Path, PeerRef, Report, TunnelId, Update};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_protocol::{
-    self as protocol, Endpoint, Instant, PeerConfig, PeerId, PrivateKey, PublicKey, SourceAddresses,
+    self as protocol, Endpoint, Instant, PeerConfig, PeerId, PrivateKey, ProbeError, PublicKey,
+    SourceAddresses,
 };
 
 use crate::action::ActionQueue;
@@ -142,6 +143,11 @@ impl Device {
         self.file.diff(&self.peers, file)
     }
 
+    /// Like [`diff`](Self::diff), but leaves alone what `wg set` has changed outside this peer.
+    pub fn diff_of_peer(&self, file: &File, key: &PublicKey) -> Change {
+        self.file.diff_of_peer(&self.peers, file, key)
+    }
+
     /// Like [`apply`](Self::apply), and also adopts the file's settings that `wg` cannot change.
     pub fn reload(
         &mut self,
@@ -260,12 +266,21 @@ impl Device {
     pub fn handle_timeout(&mut self, now: Instant) {
         self.has_handshake_backlog = self.protocol.process_handshakes(now, HANDSHAKE_BUDGET);
         self.protocol.handle_timeout(now);
+        while let Some(notice) = self.protocol.poll_notice() {
+            self.log_notice(now, notice);
+        }
         self.dns.now = now;
         let is_alive = !self.file.settings.multipath || self.protocol.has_live_peer();
         if is_alive != self.failover.has_carrier() {
             self.actions.push(Action::SetCarrier(is_alive));
         }
         (self.saving).handle_timeout(now, self.protocol.counters().completed());
+    }
+
+    /// See [`protocol::Tunnel::probe`].
+    pub fn probe(&mut self, now: Instant, key: &PublicKey) -> Result<Instant, ProbeError> {
+        let id = self.peers.id(key).ok_or(ProbeError::UnknownPeer)?;
+        self.protocol.probe(now, id)
     }
 
     /// To be called about once a second. It rechecks the routes of the peers in use.

@@ -28,6 +28,13 @@ impl File {
         self.entry(key)?.name.clone()
     }
 
+    /// The keys of the peers that have this name. Names need not be unique.
+    pub fn peers_named(&self, name: &str) -> impl Iterator<Item = PublicKey> {
+        let peers = self.settings.peers.iter();
+        let named = peers.filter(move |peer| peer.name.as_deref() == Some(name));
+        named.map(|peer| peer.public_key)
+    }
+
     /// The change that takes a device with this file and these peers to the `new` file. A setting
     /// that neither file has stays as it is, since a hook may have set it.
     pub(crate) fn diff(&self, peers: &Peers, new: &File) -> Change {
@@ -41,6 +48,17 @@ impl File {
             mark: new.mark().or(old.mark().and(Some(0))),
             replaces_peers: false,
             peers: removed.map(PeerChange::removal).chain(listed).collect(),
+        }
+    }
+
+    pub(crate) fn diff_of_peer(&self, peers: &Peers, new: &File, key: &PublicKey) -> Change {
+        let change = new.entry(key).map(|entry| self.diff_peer(peers, entry));
+        // A peer that has a default route gives the tunnel a mark.
+        let (old_mark, new_mark) = (self.settings.mark(), new.settings.mark());
+        Change {
+            mark: (old_mark != new_mark).then(|| new_mark.unwrap_or(0)),
+            peers: vec![change.unwrap_or_else(|| PeerChange::removal(*key))],
+            ..Change::default()
         }
     }
 

@@ -41,7 +41,11 @@ pub enum Event {
     /// tunnel can tell whether a new keypair is already in flight.
     WantHandshake { installs: u64 },
     /// The peer has sent data with the keypair from our response, which completes that handshake.
-    Confirmed { at: Instant },
+    Confirmed {
+        at: Instant,
+        /// The peer's first message with that keypair has arrived, so `at` ends a round trip.
+        is_prompt: bool,
+    },
     /// An authentic data message came from another endpoint.
     Roamed { endpoint: Endpoint, learnt: Instant },
     /// The keypair with this local index was discarded.
@@ -77,6 +81,17 @@ impl From<usize> for Volume {
 pub struct Activity {
     pub(crate) sent: Traffic,
     pub(crate) received: Traffic,
+    pub(crate) arrivals: Option<Arrivals>,
+}
+
+/// The received messages of an [`Activity`], from which the tunnel computes the loss.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arrivals {
+    pub(crate) messages: u32,
+    /// The local index of the keypair that the last message used.
+    pub(crate) index: u32,
+    /// The highest counter that this keypair has accepted.
+    pub(crate) highest_counter: u64,
 }
 
 impl Activity {
@@ -89,7 +104,16 @@ impl Activity {
     pub fn rx_bytes(&self) -> u64 {
         self.received.bytes
     }
+}
 
+/// The traffic that a transport gathers for its next [`Activity`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Unreported {
+    pub(crate) sent: Traffic,
+    pub(crate) received: Traffic,
+}
+
+impl Unreported {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.sent.is_empty() && self.received.is_empty()
@@ -109,10 +133,11 @@ impl Activity {
 
     /// Returns the summary and starts the next.
     #[inline]
-    pub(crate) fn take(&mut self) -> Activity {
+    pub(crate) fn take(&mut self, arrivals: Option<Arrivals>) -> Activity {
         Activity {
             sent: self.sent.take(),
             received: self.received.take(),
+            arrivals,
         }
     }
 }

@@ -51,7 +51,10 @@ pub use message::Message;
 pub use session::Session;
 pub use time::Instant;
 pub use transport::{Refusal, StagingBudget, Ticket, Transport, Window};
-pub use tunnel::{Action, HandshakeCounters, PeerConfig, PeerError, PeerStatus, Tunnel};
+pub use tunnel::{
+    Action, HandshakeCounters, HandshakeFault, MessageCounts, Notice, PeerConfig, PeerError,
+    PeerHealth, PeerStatus, ProbeError, RefusedHandshake, RoundTrip, Tunnel,
+};
 
 /// Identifies a peer within a tunnel. The caller chooses the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

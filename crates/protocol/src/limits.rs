@@ -63,6 +63,21 @@ pub(crate) const TAKEOVER_CLOCK_OFFSETS: [Duration; 7] = [
     Duration::ZERO,
 ];
 
+/// A probe on request shares an outstanding initiation that is younger than this. After any other
+/// handshake it waits as long, since a peer ignores an initiation that follows too closely.
+pub const MIN_PROBE_SPACING: Duration = Duration::from_millis(100);
+
+/// Callers that are remembered for each kind of refused handshake.
+pub const MAX_REFUSALS: usize = 16;
+/// A caller is listed for this long after its last refused handshake.
+pub const REFUSAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
+/// How often the refusals of one caller are announced.
+pub(crate) const REFUSAL_REPEAT_INTERVAL: Duration = Duration::from_secs(10 * 60);
+/// Unconfirmed responses in a row that count as a fault. One alone is ordinary loss.
+pub(crate) const MAX_UNCONFIRMED_RESPONSES: u32 = 2;
+/// A peer's recent loss covers between one and two of these periods.
+pub(crate) const LOSS_PERIOD: Duration = Duration::from_secs(30);
+
 /// The caller reports an [`Activity`](crate::Activity) at most this long after the traffic.
 pub const MAX_ACTIVITY_DELAY: Duration = Duration::from_millis(100);
 /// How often continued traffic repeats its request for a handshake. A repeat only resets the count

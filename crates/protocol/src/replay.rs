@@ -43,6 +43,16 @@ impl ReplayWindow {
     }
 
     #[inline]
+    pub(crate) fn highest(&self) -> u64 {
+        self.highest
+    }
+
+    /// Whether counter zero was accepted, and is still within the window.
+    pub(crate) fn has_first(&self) -> bool {
+        self.highest <= REPLAY_WINDOW && self.ring[0] & 1 != 0
+    }
+
+    #[inline]
     pub(crate) fn newest_word(&self) -> *const u64 {
         &self.ring[(self.highest / WORD_BITS % WORDS) as usize]
     }

@@ -14,6 +14,7 @@ use self::staging::Staged;
 pub use self::staging::StagingBudget;
 use crate::data::Header;
 use crate::endpoint::DatedEndpoint;
+use crate::events::{Arrivals, Unreported};
 use crate::limits::{REJECT_AFTER_MESSAGES, WANT_HANDSHAKE_INTERVAL};
 use crate::replay::ReplayWindow;
 use crate::session::Role;
@@ -76,7 +77,9 @@ pub struct Transport {
     keypairs: Keypairs,
     events: u8,
     keepalive_due: bool,
-    activity: Activity,
+    /// The data messages accepted since the last [`Activity`].
+    accepted: u32,
+    activity: Unreported,
     endpoint: DatedEndpoint,
 }
 
@@ -92,7 +95,7 @@ impl Transport {
         command: Command,
         staging: &mut StagingBudget,
     ) -> usize {
-        let Activity { sent, received } = self.activity;
+        let Unreported { sent, received } = self.activity;
         match command {
             Command::Install(session) => self.install(session),
             Command::SetEndpoint {
@@ -237,6 +240,7 @@ impl Transport {
             current.rekey_receiving_at = Instant::MAX;
             self.want_handshake(now);
         }
+        self.accepted = self.accepted.wrapping_add(volume.messages as u32);
         self.activity.note_received(now, volume);
     }
 
@@ -262,7 +266,8 @@ impl Transport {
         // This comes before the request for a handshake, which it would otherwise cancel.
         if self.take_event(CONFIRMED) {
             let at = self.confirmed_at;
-            return Some(Event::Confirmed { at });
+            let is_prompt = self.current().is_some_and(|pair| pair.window.has_first());
+            return Some(Event::Confirmed { at, is_prompt });
         }
         if self.take_event(RETIRED)
             && let Some(index) = self.keypairs.retired.pop()
@@ -285,7 +290,21 @@ impl Transport {
     /// [`MAX_ACTIVITY_DELAY`](crate::limits::MAX_ACTIVITY_DELAY) of that traffic.
     #[inline]
     pub fn take_activity(&mut self) -> Option<Activity> {
-        self.has_activity().then(|| self.activity.take())
+        self.has_activity().then(|| {
+            let arrivals = self.take_arrivals();
+            self.activity.take(arrivals)
+        })
+    }
+
+    #[inline]
+    fn take_arrivals(&mut self) -> Option<Arrivals> {
+        let messages = std::mem::take(&mut self.accepted);
+        let index = self.keypairs.last_heard.filter(|_| messages > 0)?;
+        Some(Arrivals {
+            messages,
+            index,
+            highest_counter: self.keypairs.find(index)?.window.highest(),
+        })
     }
 
     fn can_send(&self, now: Instant) -> bool {

@@ -141,7 +141,7 @@ fn unpolled_events_merge_but_every_index_comes_back() {
     let events = events(&mut transport);
     assert_eq!(events.len(), 53);
     assert!(matches!(events[0], Event::Roamed { endpoint, .. } if endpoint == from(50)));
-    assert_eq!(events[1], Event::Confirmed { at: NOW });
+    assert!(matches!(events[1], Event::Confirmed { at: NOW, .. }));
     assert!((1..=50).all(|index| events.contains(&Event::Retired(index))));
     assert_eq!(events[52], Event::WantHandshake { installs: 50 });
 }

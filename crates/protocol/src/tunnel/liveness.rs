@@ -30,7 +30,7 @@ impl Liveness {
         *self = Liveness::new(at + PROBE_INTERVAL, true);
     }
 
-    pub(super) fn on_activity(&mut self, Activity { sent, received }: &Activity) {
+    pub(super) fn on_activity(&mut self, Activity { sent, received, .. }: &Activity) {
         let Some(next_probe) = &mut self.next_probe else {
             return;
         };

@@ -3,8 +3,11 @@
 mod counters;
 mod handshake_queue;
 mod liveness;
+mod loss;
+mod monitor;
 mod peer;
 mod rate_limit;
+mod refusals;
 mod shared;
 mod timers;
 
@@ -17,8 +20,11 @@ use rustc_hash::FxHashMap;
 pub use self::counters::HandshakeCounters;
 use self::counters::{Cause, Total};
 use self::handshake_queue::{HandshakeQueue, Queued};
+pub use self::loss::MessageCounts;
+pub use self::monitor::{Notice, PeerHealth, RoundTrip};
 use self::peer::Peer;
 use self::rate_limit::RateLimiter;
+pub use self::refusals::{HandshakeFault, RefusedHandshake};
 use self::shared::Shared;
 use crate::cookie::CookieChecker;
 use crate::keys::KeyExchange;
@@ -49,6 +55,18 @@ pub enum PeerError {
     DuplicateKey(PublicKey),
     #[error("two peers have the number {}; give each a number of its own", .0.0)]
     DuplicateId(PeerId),
+}
+
+/// Why a peer cannot be probed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProbeError {
+    UnknownPeer,
+    NoEndpoint,
+    /// The tunnel has no private key, or the peer's public key has low order.
+    NoKey,
+    Standby,
+    /// Try again after [`MIN_PROBE_SPACING`](crate::limits::MIN_PROBE_SPACING).
+    TooSoon,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,6 +221,7 @@ impl Tunnel {
         let peer = Box::new(Peer::new(now, id, config, &mut self.shared));
         (self.schedule).extend(peer.next_deadline().map(|at| (at, id)));
         self.queue.track_endpoint(None, peer.endpoint());
+        self.shared.monitor.forget(id, &public_key);
         self.by_public_key.insert(public_key, id);
         self.peers.insert(id, peer);
         Ok(())
@@ -225,6 +244,13 @@ impl Tunnel {
     /// Starts a handshake, although no packet waits for one.
     pub fn initiate(&mut self, now: Instant, id: PeerId) {
         self.with_peer(id, |peer, shared| peer.want_handshake(now, shared));
+    }
+
+    /// Sends an initiation now, whatever the rekey timeout, and returns when it was sent. Every
+    /// WireGuard answers an initiation, and [`PeerHealth::round_trip`] then has the time.
+    pub fn probe(&mut self, now: Instant, id: PeerId) -> Result<Instant, ProbeError> {
+        let sent = self.with_peer(id, |peer, shared| peer.probe(now, shared));
+        sent.ok_or(ProbeError::UnknownPeer)?
     }
 
     /// Sets the persistent keepalive. Turning it on sends a keepalive at once.
@@ -326,6 +352,29 @@ impl Tunnel {
         self.peers.get(&id).map(|peer| peer.status())
     }
 
+    /// Returns `None` for an idle peer, which has no keys and is not being called.
+    pub fn peer_health(&self, now: Instant, id: PeerId) -> Option<PeerHealth> {
+        let mut health = self.shared.monitor.health(now, id)?;
+        let is_called = || self.peers.get(&id).is_some_and(|peer| peer.is_called());
+        health.silent_since = health.silent_since.filter(|_| is_called());
+        Some(health)
+    }
+
+    /// The peers that have a [`peer_health`](Self::peer_health), in no particular order.
+    pub fn active_peers(&self) -> impl Iterator<Item = PeerId> {
+        self.shared.monitor.peers()
+    }
+
+    /// The callers that were refused lately, and have completed no handshake since.
+    pub fn refused_handshakes(&self, now: Instant) -> impl Iterator<Item = RefusedHandshake> {
+        self.shared.monitor.refusals.recent(now)
+    }
+
+    /// The next event for the log. Drain this in each iteration of the event loop.
+    pub fn poll_notice(&mut self) -> Option<Notice> {
+        self.shared.monitor.poll_notice()
+    }
+
     pub fn counters(&self) -> &HandshakeCounters {
         &self.shared.counters
     }
@@ -354,6 +403,9 @@ impl Tunnel {
             false => Some(self.queue.classify(from, self.peers.len())?),
         };
         if !self.cookies.has_valid_mac1(&message) {
+            if kind == Kind::Initiation {
+                self.refuse(now, HandshakeFault::WrongKeyForUs, from, None);
+            }
             return Err(Cause::BadMac1);
         }
         let queued = Queued {
@@ -376,20 +428,40 @@ impl Tunnel {
         }
         if queued.kind == Kind::Initiation {
             let initiation = Initiation::read(message);
-            let sender =
-                Identified::open(&self.shared.local, &initiation).ok_or(Cause::BadInitiation)?;
-            let id = self.by_public_key.get(&sender.public_key);
-            self.with_peer(*id.ok_or(Cause::UnknownPeer)?, |peer, shared| {
+            let Some(sender) = Identified::open(&self.shared.local, &initiation) else {
+                self.refuse(now, HandshakeFault::Undecryptable, from, None);
+                return Err(Cause::BadInitiation);
+            };
+            let Some(&id) = self.by_public_key.get(&sender.public_key) else {
+                self.refuse(
+                    now,
+                    HandshakeFault::UnknownKey,
+                    from,
+                    Some(sender.public_key),
+                );
+                return Err(Cause::UnknownPeer);
+            };
+            self.with_peer(id, |peer, shared| {
                 peer.handle_initiation(now, from, sender, &initiation, shared)
             })
             .ok_or(Cause::UnknownPeer)?
         } else {
             let response = Response::read(message);
             self.with_index_owner(response.receiver, |peer, shared| {
-                peer.handle_response(now, from, &response, shared)
+                peer.handle_response(now, queued.since, from, &response, shared)
             })
             .ok_or(Cause::UnexpectedResponse)?
         }
+    }
+
+    fn refuse(
+        &mut self,
+        now: Instant,
+        fault: HandshakeFault,
+        from: Endpoint,
+        key: Option<PublicKey>,
+    ) {
+        (self.shared.monitor.refusals).record(now, fault, from.remote(), key);
     }
 
     /// Sends a cookie reply, unless the message has a valid cookie and was queued before the load.

@@ -7,12 +7,12 @@ use super::counters::{Cause, Total};
 use super::liveness::Liveness;
 use super::shared::Shared;
 use super::timers::{Expiry, Timers};
-use super::{Action, PeerConfig, PeerStatus};
+use super::{Action, HandshakeFault, PeerConfig, PeerStatus, ProbeError};
 use crate::cookie::CookieGenerator;
 use crate::endpoint::DatedEndpoint;
 use crate::limits::{
-    DEAD_TIMEOUT, MAX_INITIATIONS, MIN_INITIATION_INTERVAL, QUICK_TIMEOUT, REKEY_TIMEOUT,
-    TAKEOVER_CLOCK_OFFSETS,
+    DEAD_TIMEOUT, MAX_INITIATIONS, MIN_INITIATION_INTERVAL, MIN_PROBE_SPACING, QUICK_TIMEOUT,
+    REKEY_TIMEOUT, TAKEOVER_CLOCK_OFFSETS,
 };
 use crate::message::{CookieReply, Initiation, Response};
 use crate::noise::{Identified, Initiator, Remote};
@@ -114,8 +114,14 @@ impl Peer {
         }
     }
 
+    /// Whether we have traffic for the peer that needs a handshake, or will have by its keepalive.
+    pub(super) fn is_called(&self) -> bool {
+        self.attempts.is_some() || self.timers.has_persistent_keepalive()
+    }
+
     /// Frees the peer's indices, and returns those of its keypairs.
     pub(super) fn forget(&mut self, shared: &mut Shared) -> Vec<u32> {
+        shared.monitor.forget(self.id, &self.remote.public_key);
         self.drop_outstanding(shared);
         self.indices
             .iter()
@@ -127,6 +133,7 @@ impl Peer {
         self.remote.set_local(shared.key());
         self.drop_outstanding(shared);
         self.timers.on_sessions_reset();
+        shared.monitor.forget(self.id, &self.remote.public_key);
         shared.command(self.id, Command::EraseKeys);
         self.reset_liveness(now);
         if self.attempts.is_some() {
@@ -187,6 +194,7 @@ impl Peer {
                 }
                 Expiry::ZeroKeyMaterial => {
                     self.drop_outstanding(shared);
+                    shared.monitor.on_keys_erased(self.id);
                     shared.command(self.id, Command::EraseKeys);
                 }
                 Expiry::Keepalive { since } => {
@@ -218,7 +226,12 @@ impl Peer {
                     self.want_handshake(now, shared);
                 }
             }
-            Event::Confirmed { at } => self.complete(at, shared),
+            Event::Confirmed { at, is_prompt } => {
+                if is_prompt {
+                    shared.monitor.on_prompt_confirmation(at, self.id);
+                }
+                self.complete(at, shared);
+            }
             Event::Roamed { endpoint, learnt } => {
                 if learnt > self.endpoint.learnt {
                     self.endpoint.adopt(endpoint, learnt);
@@ -243,6 +256,7 @@ impl Peer {
             liveness.on_activity(activity);
         }
         self.timers.on_activity(activity, &mut shared.rng);
+        shared.monitor.on_activity(self.id, activity);
     }
 }
 
@@ -326,6 +340,32 @@ impl Peer {
         }
     }
 
+    /// An unanswered probe is retransmitted like any initiation, since the peer may have replaced
+    /// the keypair that we send with.
+    pub(super) fn probe(
+        &mut self,
+        now: Instant,
+        shared: &mut Shared,
+    ) -> Result<Instant, ProbeError> {
+        if shared.is_standby {
+            return Err(ProbeError::Standby);
+        }
+        self.endpoint.endpoint.ok_or(ProbeError::NoEndpoint)?;
+        let is_recent = |at: &Instant| now < *at + MIN_PROBE_SPACING;
+        if let Some(at) = shared.monitor.initiated_at(self.id).filter(is_recent) {
+            return self
+                .outstanding
+                .as_ref()
+                .map(|_| at)
+                .ok_or(ProbeError::TooSoon);
+        }
+        self.drop_outstanding(shared);
+        self.send_initiation(now, shared).ok_or(ProbeError::NoKey)?;
+        self.attempts = Some(1);
+        self.timers.handshake = Some(now + self.timeout() + shared.jitter());
+        Ok(now)
+    }
+
     pub(super) fn initiate_deferred(&mut self, now: Instant, shared: &mut Shared) {
         let was_deferred = std::mem::take(&mut self.is_deferred);
         if was_deferred && self.attempts.is_some() && self.outstanding.is_none() {
@@ -386,6 +426,7 @@ impl Peer {
         self.outstanding = Some(Box::new(Outstanding { index, initiator }));
         self.send(now, to, initiation.write(), shared);
         shared.counters.count(Total::InitiationsSent);
+        shared.monitor.on_initiation_sent(now, self.id);
         Some(())
     }
 
@@ -399,6 +440,7 @@ impl Peer {
             }
             if self.unanswered.is_multiple_of(LOST_AFTER) {
                 shared.actions.push_back(Action::Lost { peer: self.id });
+                shared.monitor.on_lost(now, self.id);
             }
         }
         match self.attempts {
@@ -439,10 +481,17 @@ impl Peer {
         initiation: &Initiation,
         shared: &mut Shared,
     ) -> Result<(), Cause> {
-        let (responder, timestamp) = sender
-            .verify(&self.remote, initiation)
-            .ok_or(Cause::BadInitiation)?;
+        let (key, refusals) = (self.remote.public_key, &mut shared.monitor.refusals);
+        let Some((responder, timestamp)) = sender.verify(&self.remote, initiation) else {
+            // Anyone can claim the peer's key, so the message is not blamed on the peer.
+            refusals.record(now, HandshakeFault::Undecryptable, from.remote(), None);
+            return Err(Cause::BadInitiation);
+        };
         if timestamp <= self.greatest_timestamp {
+            // An equal timestamp is a duplicate of the initiation that we have answered.
+            if timestamp < self.greatest_timestamp {
+                refusals.record(now, HandshakeFault::OldTimestamp, from.remote(), Some(key));
+            }
             return Err(Cause::OldTimestamp);
         }
         if now < self.next_initiation_accepted_at {
@@ -463,12 +512,14 @@ impl Peer {
         self.install(now, session, shared);
         self.send(now, from, response.write(), shared);
         shared.counters.count(Total::ResponsesSent);
+        (shared.monitor).on_response_sent(now, self.id, key, from.remote());
         Ok(())
     }
 
     pub(super) fn handle_response(
         &mut self,
         now: Instant,
+        arrived_at: Instant,
         from: Endpoint,
         response: &Response,
         shared: &mut Shared,
@@ -477,14 +528,18 @@ impl Peer {
         let outstanding = (self.outstanding.as_ref())
             .filter(|outstanding| outstanding.index == index)
             .ok_or(Cause::UnexpectedResponse)?;
-        let keys = (outstanding.initiator)
-            .finish(&shared.local, &self.remote, response)
-            .ok_or(Cause::BadResponse)?;
+        let Some(keys) = (outstanding.initiator).finish(&shared.local, &self.remote, response)
+        else {
+            let (fault, key) = (HandshakeFault::WrongPresharedKey, self.remote.public_key);
+            (shared.monitor.refusals).record(now, fault, from.remote(), Some(key));
+            return Err(Cause::BadResponse);
+        };
 
         // The index stays in the table, since the keypair inherits it.
         self.outstanding = None;
         self.note_received(now, from, Response::LEN, shared);
         shared.counters.count(Total::ResponsesReceived);
+        shared.monitor.on_response_accepted(arrived_at, self.id);
 
         let session = Session::new(now, Role::Initiator, &keys, index, response.sender);
         self.install(now, session, shared);
@@ -511,6 +566,7 @@ impl Peer {
         self.installs += 1;
         self.indices.push(session.local_index());
         self.timers.on_keys_derived(now);
+        shared.monitor.on_install(self.id, session.local_index());
         shared.command(self.id, Command::Install(session));
     }
 
@@ -525,6 +581,8 @@ impl Peer {
         }
         self.latest_handshake = Some(shared.wall_clock.unix_at(at));
         shared.counters.count(Total::Completed);
+        let address = self.endpoint.endpoint.map(|it| it.remote());
+        (shared.monitor).on_completed(self.id, &self.remote.public_key, address);
     }
 
     fn note_received(&mut self, now: Instant, from: Endpoint, len: usize, shared: &mut Shared) {

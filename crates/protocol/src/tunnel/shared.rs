@@ -7,6 +7,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 use rustc_hash::FxHashMap;
 
+use super::monitor::Monitor;
 use super::{Action, HandshakeCounters};
 use crate::keys::KeyExchange;
 use crate::limits::{INITIATION_BURST, MAX_JITTER};
@@ -32,6 +33,7 @@ pub(super) struct Shared {
     pub(super) deferred: VecDeque<(Instant, PeerId)>,
     pub(super) actions: VecDeque<Action>,
     pub(super) counters: HandshakeCounters,
+    pub(super) monitor: Monitor,
 }
 
 impl Shared {
@@ -50,6 +52,7 @@ impl Shared {
             deferred: VecDeque::new(),
             actions: VecDeque::new(),
             counters: HandshakeCounters::default(),
+            monitor: Monitor::default(),
         }
     }
 

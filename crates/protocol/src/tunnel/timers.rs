@@ -64,6 +64,10 @@ impl Timers {
         was_off && interval.is_some()
     }
 
+    pub(super) fn has_persistent_keepalive(&self) -> bool {
+        self.persistent_interval.is_some()
+    }
+
     /// The sessions were reset, so the next initiation need not wait for the rekey timeout.
     pub(super) fn on_sessions_reset(&mut self) {
         (self.handshake, self.last_handshake_sent) = (None, Stamp::NEVER);
@@ -103,7 +107,7 @@ impl Timers {
     }
 
     pub(super) fn on_activity(&mut self, activity: &Activity, rng: &mut impl Rng) {
-        let Activity { sent, received } = activity;
+        let Activity { sent, received, .. } = activity;
         self.on_traffic(sent.last.max(received.last));
 
         // Timers are cancelled first, because a summary's unanswered data is its latest traffic.

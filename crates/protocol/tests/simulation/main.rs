@@ -6,6 +6,7 @@ mod garbage;
 mod handshake;
 mod liveness;
 mod load;
+mod monitoring;
 mod roaming;
 mod rotation;
 mod sim;
