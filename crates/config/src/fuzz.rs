@@ -88,11 +88,15 @@ Endpoint = gw.example:51820
 AllowedIPs = 10.1.0.0/16, ::/0
 PersistentKeepalive = 25
 
-[peer]
+### begin c ###
+[peer] # word
+# Name: d
 publickey=AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI=
 Endpoint = [fe80::1%wan0]:7
 AllowedIPs = 10.2.0.0/16
 AllowedIPs = 10.1.2.3
+### end c ###
+#[Peer]
 ";
 
 #[test]

@@ -8,13 +8,15 @@
 //! 3. `check` compares the drafts with each other and builds the [`Config`]. Some errors in TOML are
 //!    only warnings in a `.conf`, because wg-quick accepts those files.
 //!
-//! [`import`] and [`save_within`] go the other way, from a [`Tunnel`] to text.
+//! [`import`] and [`save_within`] go the other way, from a [`Tunnel`] to text. [`LockedFile`] adds
+//! and removes single peers.
 //!
 //! Secrets get pasted into the wrong places, so the user's text reaches a message only through
 //! `redact`.
 
 mod check;
 mod draft;
+mod edit;
 mod error;
 #[cfg(test)]
 mod fuzz;
@@ -34,6 +36,7 @@ mod whitespace;
 
 use std::path::PathBuf;
 
+pub use edit::LockedFile;
 pub use error::Error;
 pub use import::{Import, import};
 pub use model::{
@@ -41,7 +44,7 @@ pub use model::{
     Table, Threading, Tunnel, XdpMode,
 };
 pub use save::save_within;
-pub use value::check_interface_name;
+pub use value::{check_interface_name, parse_dns, parse_endpoint, parse_prefix};
 
 use draft::Draft;
 use error::Warnings;

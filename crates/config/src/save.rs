@@ -73,14 +73,31 @@ fn new_text(live: &Tunnel, budget: &Budget) -> Result<Zeroizing<String>, Error> 
 }
 
 fn replace(target: &Path, text: &str, original: &Metadata) -> io::Result<()> {
-    let directory = target.parent().unwrap_or(target);
-    // A temporary file is created with mode 0600.
-    let mut file = NamedTempFile::with_prefix_in(".tightwire-", directory)?;
+    persist(write_beside(target, text.as_bytes(), original)?, target).map(drop)
+}
+
+/// Writes a temporary file with mode 0600 and the owner of `original`.
+pub(crate) fn write_beside(
+    target: &Path,
+    bytes: &[u8],
+    original: &Metadata,
+) -> io::Result<NamedTempFile> {
+    let mut file = NamedTempFile::with_prefix_in(".tightwire-", directory(target))?;
     // The group has no access, so it does not matter if we may not set it.
     fchown(&file, Some(original.uid()), Some(original.gid()))
         .or_else(|_| fchown(&file, Some(original.uid()), None))?;
-    file.write_all(text.as_bytes())?;
+    file.write_all(bytes)?;
+    Ok(file)
+}
+
+/// Puts the file in the place of `target`, so that a crash leaves one or the other whole.
+pub(crate) fn persist(file: NamedTempFile, target: &Path) -> io::Result<File> {
     file.as_file().sync_all()?;
-    file.persist(target)?;
-    File::open(directory)?.sync_all()
+    let file = file.persist(target)?;
+    File::open(directory(target))?.sync_all()?;
+    Ok(file)
+}
+
+fn directory(target: &Path) -> &Path {
+    target.parent().unwrap_or(target)
 }

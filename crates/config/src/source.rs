@@ -63,6 +63,15 @@ impl Source {
         })
     }
 
+    /// Decodes bytes that have been read from `path`, or are about to be written there.
+    pub(crate) fn of_bytes(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+        let contents = Contents::decode(bytes.to_vec().into(), Access::default());
+        let format = format_of(path, &contents.text);
+        (contents.check_encoding(Some(format)))
+            .map_err(|it| it.explain().at(redact::path(path)))?;
+        Self::in_memory(path, format, contents.text)
+    }
+
     /// Wraps text that is already decoded, or that is about to be written to `path`.
     pub(crate) fn in_memory(
         path: &Path,
@@ -173,7 +182,10 @@ impl From<&Metadata> for Access {
 }
 
 /// Reads at most one byte more than `limit`, so an endless device or pipe is refused too.
-fn read_bytes(path: &Path, limit: usize) -> Result<(Zeroizing<Vec<u8>>, Access), Unreadable> {
+pub(crate) fn read_bytes(
+    path: &Path,
+    limit: usize,
+) -> Result<(Zeroizing<Vec<u8>>, Access), Unreadable> {
     let file = File::open(path).map_err(Unreadable::Io)?;
     let metadata = file.metadata().map_err(Unreadable::Io)?;
     if metadata.is_file() && metadata.len() > limit as u64 {

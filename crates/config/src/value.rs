@@ -41,6 +41,30 @@ fn check_device_name(name: &str, allowed: fn(char) -> bool) -> Result<(), &'stat
     }
 }
 
+/// Parses a flag's prefix. The error displays its cure too, as argument parsers show nothing else.
+pub fn parse_prefix(text: &str) -> Result<IpNet, Error> {
+    prefix(text).map_err(Error::with_cure_inline)
+}
+
+/// Parses `HOST:PORT`, or a host alone if there is a default port.
+pub fn parse_endpoint(text: &str, default_port: Option<u16>) -> Result<Endpoint, Error> {
+    match default_port {
+        Some(port) if text.parse::<Ipv6Addr>().is_ok() => endpoint(&format!("[{text}]:{port}")),
+        Some(port) if text.ends_with(']') || !text.contains(':') => {
+            endpoint(&format!("{text}:{port}"))
+        }
+        _ => endpoint(text),
+    }
+}
+
+/// Checks a flag's name server or search domain.
+pub fn parse_dns(text: &str) -> Result<String, Error> {
+    match text.trim().parse::<IpAddr>() {
+        Ok(server) => Ok(server.to_string()),
+        Err(_) => search_domain(text.trim()).map_err(Error::with_cure_inline),
+    }
+}
+
 /// Parses a prefix and keeps its host bits. A bare address is a /32 or /128.
 pub(crate) fn prefix(text: &str) -> Result<IpNet, Error> {
     // `IpNet`'s own parser would read 010.0.0.1 as decimal, where other tools read octal.

@@ -13,6 +13,7 @@ use std::collections::HashMap;
 
 use ipnet::IpNet;
 
+pub(crate) use self::peers::check_peer_name;
 use self::routes::Routes;
 use crate::draft::{Draft, Placed};
 use crate::error::Warnings;

@@ -69,7 +69,7 @@ fn refuse_secrets_as_public_keys(tunnel: &TunnelDraft<'_>) -> Result<(), Error> 
 fn check_names(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     for peer in &mut tunnel.peers {
         if let Some(name) = &peer.name
-            && let Err(error) = check_name(&name.value, &peer.public_key.value)
+            && let Err(error) = check_peer_name(&name.value, &peer.public_key.value)
         {
             if tunnel.source.format() == Format::Toml {
                 return Err(error.at(name.place));
@@ -86,7 +86,7 @@ fn same_key(public_key: &PublicKey, secret: &[u8; 32]) -> bool {
     public_key.as_bytes()[1..31] == secret[1..31]
 }
 
-fn check_name(name: &str, public_key: &PublicKey) -> Result<(), Error> {
+pub(crate) fn check_peer_name(name: &str, public_key: &PublicKey) -> Result<(), Error> {
     if name.chars().count() > limits::PEER_NAME_CHARS {
         return Err(Error::new(
             format!(

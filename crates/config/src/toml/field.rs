@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::hash::Hash;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use tightwire_protocol::PublicKey;
 use toml_parser::decoder::ScalarKind;
@@ -40,6 +40,16 @@ impl<'a> Section<'a> {
 
     pub(super) fn place(&self) -> Place<'a> {
         self.source.place(self.offset)
+    }
+
+    /// From the section's start to the end of its last value.
+    pub(super) fn extent(&self) -> Result<Range<usize>, Error> {
+        let Some(&(_, last)) = self.values.last() else {
+            return Ok(self.offset..self.offset + 1);
+        };
+        let mut scanner = Scanner::at(self.source, last);
+        scanner.skip_value()?;
+        Ok(self.offset..scanner.offset())
     }
 
     pub(super) fn field(&self, key: &'static str) -> Option<Field<'a>> {

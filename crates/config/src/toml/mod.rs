@@ -13,10 +13,14 @@ mod schema;
 mod syntax_errors;
 mod write;
 
+use std::ops::Range;
+
+use tightwire_protocol::PublicKey;
+
 use self::field::{Field, Section};
 pub(crate) use self::folding::Folded;
 use self::outline::Outline;
-pub(crate) use self::write::{edit, write};
+pub(crate) use self::write::{edit, peer_section, write};
 use crate::draft::{DataplaneDraft, Draft, List, PeerDraft, Placed, TunnelDraft};
 use crate::error::Warnings;
 use crate::secret::{Key, Secrets};
@@ -25,6 +29,19 @@ use crate::{Cpus, Dns, Error, Hooks, Interrupts, Metrics, Table, limits, value};
 
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
     read(source, warnings).map_err(|error| syntax_errors::diagnose(source).unwrap_or(error))
+}
+
+/// The bytes of each peer's section with this key, from its header to the end of its last value.
+pub(crate) fn extents_of(source: &Source, key: &PublicKey) -> Result<Vec<Range<usize>>, Error> {
+    let outline = Outline::read(source)?;
+    let peers = outline.sections(&schema::PEER).iter();
+    let peers = peers.filter(|it| it.public_key().is_ok_and(|it| it.value == *key));
+    peers.map(Section::extent).collect()
+}
+
+/// Whether the file has `peer = [...]` in place of `[[peer]]` headers.
+pub(crate) fn has_inline_peers(source: &Source) -> bool {
+    Outline::read(source).is_ok_and(|outline| outline.is_inline(&schema::PEER))
 }
 
 fn read<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {

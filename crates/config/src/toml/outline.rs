@@ -61,6 +61,10 @@ impl<'a> Outline<'a> {
         group.map_or(&[], |group| &group.sections)
     }
 
+    pub(super) fn is_inline(&self, schema: &Schema) -> bool {
+        (self.groups.iter()).any(|it| it.schema.name == schema.name && it.form == Form::Inline)
+    }
+
     fn read_header(&mut self, scanner: &mut Scanner<'a>) -> Result<usize, Error> {
         let (source, start) = (self.source, scanner.offset());
         scanner.expect(LeftSquareBracket)?;

@@ -27,6 +27,11 @@ pub(crate) fn write(tunnel: &Tunnel, heading: &str) -> Zeroizing<String> {
     Zeroizing::new(document.to_string())
 }
 
+pub(crate) fn peer_section(peer: &Peer) -> Zeroizing<String> {
+    let settings = new_section(peer_settings(peer));
+    Zeroizing::new(format!("[[{}]]\n{settings}", PEER.name))
+}
+
 /// Changes `text`, which loads as `old`, so that it loads as `new`. A comment is removed only
 /// together with its setting or peer.
 pub(crate) fn edit(text: &str, old: &Tunnel, new: &Tunnel) -> Option<Zeroizing<String>> {

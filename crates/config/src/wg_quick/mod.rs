@@ -3,16 +3,19 @@
 
 mod line;
 mod names;
+mod sections;
 mod value;
 mod write;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use tightwire_protocol::{PresharedKey, PublicKey};
 
 use self::line::{IF_TOML, Keyword, Line, Section, Setting};
+use self::sections::peer_sections;
 use self::value::without_blanks;
-pub(crate) use self::write::write;
+pub(crate) use self::write::{peer_section, write};
 use crate::draft::{Draft, List, PeerDraft, Placed, TunnelDraft, add_item};
 use crate::error::Warnings;
 use crate::secret::{self, Secrets};
@@ -40,6 +43,12 @@ pub(crate) fn used_text(line: &str) -> &str {
     }
 }
 
+/// The bytes of each section with this key, together with the comments that name it.
+pub(crate) fn extents_of(text: &str, key: &PublicKey) -> Vec<Range<usize>> {
+    let sections = peer_sections(text).filter(|it| it.public_key(text).as_ref() == Some(key));
+    sections.map(|section| section.extent).collect()
+}
+
 pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<Draft<'a>, Error> {
     let mut reader = Reader {
         tunnel: empty_tunnel(source),
@@ -56,6 +65,9 @@ pub(crate) fn parse<'a>(source: &'a Source, warnings: &mut Warnings) -> Result<D
         offset += line.len();
     }
     reader.end_peer()?;
+    for (peer, section) in (reader.tunnel.peers.iter_mut()).zip(peer_sections(source.text())) {
+        peer.name = (section.name).map(|it| source.place(it.offset).holding(it.name.to_owned()));
+    }
     if reader.section.is_none() {
         let cure = "start it with [Interface] and PrivateKey = KEY";
         return Err(Error::new("the file has no [Interface] section", cure).at(source.place(0)));
@@ -105,7 +117,6 @@ struct Reader<'a, 'w> {
 
 #[derive(Default)]
 struct OpenPeer<'a> {
-    name: Option<Placed<'a, String>>,
     public_key: Option<Placed<'a, PublicKey>>,
     preshared_key: Option<PresharedKey>,
     endpoint: Option<Placed<'a, Endpoint>>,
@@ -137,12 +148,7 @@ fn remove_prefixes(
 impl<'a> Reader<'a, '_> {
     fn read(&mut self, line: Line<'a>, place: Place<'a>) -> Result<(), Error> {
         match line {
-            Line::Blank => {}
-            Line::FriendlyName(name) => {
-                if let Some(peer) = &mut self.peer {
-                    peer.value.name = Some(place.holding(name.to_owned()));
-                }
-            }
+            Line::Blank | Line::FriendlyName(_) => {}
             Line::Header(section) => {
                 self.end_peer()?;
                 match (section, self.section.replace(section)) {
@@ -179,7 +185,7 @@ impl<'a> Reader<'a, '_> {
         }
         remove_prefixes(&mut peer.allowed_ips, peer.removals);
         self.tunnel.peers.push(PeerDraft {
-            name: peer.name,
+            name: None,
             public_key,
             preshared_key: peer.preshared_key,
             endpoint: peer.endpoint,

@@ -1,10 +1,12 @@
 //! Writes a tunnel as `wg-quick save` does, plus its peers' names and its search domains.
 
+use std::collections::HashMap;
 use std::fmt::{Display, Write};
 
 use zeroize::Zeroizing;
 
 use super::line::{Keyword, Line};
+use super::sections::{PeerSection, Style, peer_sections};
 use super::value;
 use crate::{Peer, Table, Tunnel};
 
@@ -29,8 +31,25 @@ pub(crate) fn write(tunnel: &Tunnel, earlier: &str) -> Zeroizing<String> {
             .map(|key| key.to_base64())
             .as_deref(),
     );
-    tunnel.peers.iter().for_each(|peer| file.peer(peer));
+    let named = peer_sections(earlier).filter(has_informal_name);
+    let named: HashMap<_, _> =
+        (named.filter_map(|it| Some((it.public_key(earlier)?, it)))).collect();
+    for peer in &tunnel.peers {
+        file.0.push('\n');
+        file.peer(peer, named.get(&peer.public_key));
+    }
     file.0
+}
+
+pub(crate) fn peer_section(peer: &Peer) -> Zeroizing<String> {
+    let mut file = File(Zeroizing::default());
+    file.peer(peer, None);
+    file.0
+}
+
+fn has_informal_name(section: &PeerSection<'_>) -> bool {
+    (section.name)
+        .is_some_and(|it| it.style != Style::FriendlyName && it.offset != section.header_offset)
 }
 
 /// Keeps the earlier spelling, so that a table's name does not become a number.
@@ -47,13 +66,19 @@ fn table(table: Table, earlier: &str) -> Option<String> {
 struct File(Zeroizing<String>);
 
 impl File {
-    fn peer(&mut self, peer: &Peer) {
-        self.0.push_str("\n[Peer]\n");
-        // A line break would let a name add settings.
-        self.each(
-            "# friendly_name",
-            peer.name.as_ref().map(|name| name.replace('\n', " ")),
-        );
+    /// The comments of the `earlier` section stay, since the tool that wrote them looks for them.
+    fn peer(&mut self, peer: &Peer, earlier: Option<&PeerSection<'_>>) {
+        let earlier = earlier.filter(|it| it.name.map(|it| it.name) == peer.name.as_deref());
+        match earlier.and_then(|section| Some((section.name?, section.header_offset))) {
+            Some((name, header)) if name.offset < header => self.0.extend([name.line, "[Peer]\n"]),
+            Some((name, _)) => self.0.extend(["[Peer]\n", name.line]),
+            None => {
+                self.0.push_str("[Peer]\n");
+                // A line break would let a name add settings.
+                let name = peer.name.as_ref().map(|name| name.replace('\n', " "));
+                self.each("# friendly_name", name);
+            }
+        }
         self.each("PublicKey", [peer.public_key]);
         let preshared_key = peer.preshared_key.as_ref().map(|key| key.to_base64());
         self.each("PresharedKey", preshared_key.as_deref());
@@ -64,6 +89,7 @@ impl File {
         );
         self.each("Endpoint", &peer.endpoint);
         self.each("PersistentKeepalive", peer.persistent_keepalive);
+        self.0.extend(earlier.and_then(|section| section.closing));
     }
 
     fn each(&mut self, key: &str, values: impl IntoIterator<Item = impl Display>) {
