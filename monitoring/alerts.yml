@@ -23,12 +23,28 @@ groups:
           summary: "{{ or $labels.friendly_name $labels.public_key }} does not answer {{ $labels.interface }} on {{ $labels.instance }}"
           description: "Check its endpoint, both sides' keys and the firewalls between."
 
-      - alert: TightwirePortOnKernelPath
-        expr: tightwire_port_path{path="kernel"} == 1 unless ignoring (path) tightwire_port_kernel_path_chosen == 1
+      # A few packets say too little about the loss, so the peer must send ten a second.
+      - alert: TightwirePeerLoss
+        expr: >-
+          1 - rate(tightwire_peer_received_packets_total[5m])
+          / (rate(tightwire_peer_expected_packets_total[5m]) > 10) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.port }} on {{ $labels.instance }} is not accelerated"
+          summary: "{{ $value | humanizePercentage }} of the packets from {{ or $labels.friendly_name $labels.public_key }} to {{ $labels.instance }} are lost"
+          description: "Unless `tightwire top` shows drops there, the path loses them. `tightwire ping` tests its MTU."
+
+      # The kernel path is fast enough for a quiet tunnel, and is no fault where it was chosen or
+      # where there are no ports.
+      - alert: TightwireSlowPath
+        expr: >-
+          (sum without (path, direction) (rate(tightwire_packets_total{path="kernel"}[5m])) > 1000)
+          / sum without (path, direction) (rate(tightwire_packets_total[5m])) > 0.5
+          and on (job, instance) max by (job, instance) (tightwire_port_kernel_path_chosen) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the packets of {{ $labels.interface }} on {{ $labels.instance }} take the kernel path"
           description: "`tightwire show` gives the reason, and `tightwire doctor` the cure."
 
       - alert: TightwireOffloadUnavailable

@@ -10,6 +10,7 @@ mod firewall;
 mod forwarding;
 mod monitoring;
 mod offload;
+mod peers;
 mod ports;
 mod protocol;
 mod resources;

@@ -34,6 +34,7 @@ pub const TESTS: &[&str] = &[
     "tshark",
     "wireguard-go",
     "wireguard-tools",
+    "zbar-tools",
 ];
 /// ufw, firewalld, fail2ban and iperf3 need these, of which none starts a service.
 pub const FOR_FIREWALLS: &[&str] = &[

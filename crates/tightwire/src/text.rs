@@ -43,6 +43,31 @@ pub fn percentage(part: u64, whole: u64) -> String {
     format!("{}.{}%", tenths / 10, tenths % 10)
 }
 
+/// A length of time, in its two largest units.
+pub fn duration(seconds: u64) -> String {
+    let (minutes, hours) = (seconds / 60, seconds / 3600);
+    match seconds {
+        0..60 => format!("{seconds} s"),
+        60..3600 => format!("{minutes} min {} s", seconds % 60),
+        3600..86_400 => format!("{hours} h {} min", minutes % 60),
+        _ => format!("{} d {} h", hours / 24, hours % 24),
+    }
+}
+
+/// How long before `now` the Unix time `then` was. Zero stands for never.
+pub fn ago(then: u64, now: u64) -> String {
+    match then {
+        0 => "never".into(),
+        _ => duration(now.saturating_sub(then)) + " ago",
+    }
+}
+
+/// A round trip, with decimals only where they matter.
+pub fn milliseconds(time: f64) -> String {
+    let decimals = usize::from(time < 99.95) + usize::from(time < 0.995);
+    format!("{time:.decimals$} ms")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -52,6 +77,24 @@ mod tests {
         let shares = [(0, 0), (1, 3), (u64::MAX - 1, u64::MAX), (7, 7), (8, 7)];
         let shares = shares.map(|(part, whole)| percentage(part, whole));
         assert_eq!(shares, ["0.0%", "33.3%", "99.9%", "100.0%", "100.0%"]);
+    }
+
+    #[test]
+    fn sizes_and_times_change_unit_at_their_boundaries() {
+        let sizes = [0, 1023, 1024, 3 << 29, u64::MAX].map(size);
+        assert_eq!(
+            sizes,
+            ["0 B", "1023 B", "1.00 KiB", "1.50 GiB", "16.00 EiB"]
+        );
+        let ages = [59, 60, 3660, 90_000].map(|seconds| ago(1, 1 + seconds));
+        assert_eq!(
+            ages,
+            ["59 s ago", "1 min 0 s ago", "1 h 1 min ago", "1 d 1 h ago"]
+        );
+        assert_eq!(
+            [0.126, 0.996, 99.96].map(milliseconds),
+            ["0.13 ms", "1.0 ms", "100 ms"]
+        );
     }
 
     #[test]

@@ -17,12 +17,19 @@ tests:
       - {series: 'wireguard_latest_handshake_seconds{instance="ill",interface="tw0",public_key="k="}', values: 0+0x40}
       - {series: 'wireguard_sent_bytes_total{instance="ill",interface="tw0",public_key="k="}', values: 0+1776x40}
 
-      - {series: 'tightwire_port_path{instance="well",path="copy"}', values: 1+0x40}
-      - {series: 'tightwire_port_path{instance="well",path="kernel"}', values: 0+0x40}
-      - {series: 'tightwire_port_path{instance="well",port="veth0",path="kernel"}', values: 1+0x40}
-      - {series: 'tightwire_port_kernel_path_chosen{instance="well",port="veth0"}', values: 1+0x40}
-      - {series: 'tightwire_port_path{instance="ill",path="kernel"}', values: 1+0x40}
+      # The first peer loses 2%, and the second half of its few keepalives.
+      - {series: 'tightwire_peer_expected_packets_total{instance="well",public_key="busy"}', values: 0+6000x40}
+      - {series: 'tightwire_peer_received_packets_total{instance="well",public_key="busy"}', values: 0+5880x40}
+      - {series: 'tightwire_peer_expected_packets_total{instance="well",public_key="idle"}', values: 0+2x40}
+      - {series: 'tightwire_peer_received_packets_total{instance="well",public_key="idle"}', values: 0+1x40}
+      - {series: 'tightwire_peer_expected_packets_total{instance="ill"}', values: 0+6000x40}
+      - {series: 'tightwire_peer_received_packets_total{instance="ill"}', values: 0+5400x40}
+
+      # The path of a tunnel's packets counts, whatever mode its ports have. The packets are below.
+      - {series: 'tightwire_port_kernel_path_chosen{instance="well",port="eth0"}', values: 0+0x40}
       - {series: 'tightwire_port_kernel_path_chosen{instance="ill"}', values: 0+0x40}
+      - {series: 'tightwire_port_kernel_path_chosen{instance="by choice",port="veth0"}', values: 1+0x40}
+      - {series: 'tightwire_packets_total{instance="by choice",path="kernel"}', values: 0+900000x40}
 
       - {series: 'tightwire_offload_unavailable{instance="well"}', values: 0+0x40}
       - {series: 'tightwire_offload_unavailable{instance="ill"}', values: 1+0x40}
@@ -33,8 +40,8 @@ tests:
       - {series: 'tightwire_offload_kernel_packets_total{instance="well",interface="busy",reason="rule"}', values: 0+100000x40}
       - {series: 'tightwire_packets_total{instance="well",interface="quiet",path="kernel"}', values: 0+6000x40}
       - {series: 'tightwire_offload_kernel_packets_total{instance="well",interface="quiet",reason="rule"}', values: 0+6000x40}
-      - {series: 'tightwire_packets_total{instance="well",interface="dns",path="kernel"}', values: 0+900000x40}
-      - {series: 'tightwire_offload_kernel_packets_total{instance="well",interface="dns",reason="new_flow"}', values: 0+900000x40}
+      - {series: 'tightwire_packets_total{instance="no ports",interface="dns",path="kernel"}', values: 0+900000x40}
+      - {series: 'tightwire_offload_kernel_packets_total{instance="no ports",interface="dns",reason="new_flow"}', values: 0+900000x40}
       - {series: 'tightwire_packets_total{instance="ill",path="fast"}', values: 0+100000x40}
       - {series: 'tightwire_packets_total{instance="ill",path="kernel"}', values: 0+900000x40}
       - {series: 'tightwire_offload_kernel_packets_total{instance="ill",reason="rule"}', values: 0+900000x40}
@@ -61,7 +68,8 @@ tests:
         exp_samples:
           - {labels: '{alertname="TightwireDown",instance="gone"}', value: 1}
           - {labels: '{alertname="TightwirePeerUnreachable",instance="ill"}', value: 1}
-          - {labels: '{alertname="TightwirePortOnKernelPath",instance="ill"}', value: 1}
+          - {labels: '{alertname="TightwirePeerLoss",instance="ill"}', value: 1}
+          - {labels: '{alertname="TightwireSlowPath",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireOffloadUnavailable",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireFlowsNotOffloaded",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireQueueOverflows",instance="ill"}', value: 1}

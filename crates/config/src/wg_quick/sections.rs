@@ -93,6 +93,8 @@ struct Scan<'a> {
     is_attached: bool,
     /// A `[Peer]` line has been commented out, and the names that follow are that peer's.
     is_in_disabled_peer: bool,
+    /// A comment above a header has named a peer.
+    has_names_above: bool,
 }
 
 /// Yields one section for each `[Peer]` line, in constant memory.
@@ -144,6 +146,10 @@ impl<'a> Scan<'a> {
                 Previous::Setting
             }
             Some(Section::Peer) => {
+                if self.may_end_with_its_name() {
+                    self.name_current();
+                }
+                self.has_names_above |= self.pending.is_some();
                 let beside = line.find('#').and_then(|at| name_in(&line[at..], offset));
                 finished = self.current.replace(PeerSection {
                     extent: offset..end,
@@ -160,15 +166,15 @@ impl<'a> Scan<'a> {
     }
 
     fn read_comment(&mut self, line: &'a str, offset: usize) {
-        if line.trim_end().ends_with(Section::Peer.header()) {
-            (self.pending, self.is_in_disabled_peer) = (None, true);
-        }
         if let Some(section) = &mut self.current
             && section.name.is_some_and(|it| closes(line, it.name))
         {
             (section.closing, section.extent.end) = (Some(line), offset + line.len());
         }
         let Some(comment) = name_in(line, offset) else {
+            if line.trim_end().ends_with(Section::Peer.header()) {
+                (self.pending, self.is_in_disabled_peer) = (None, true);
+            }
             return;
         };
         match comment.style {
@@ -198,6 +204,15 @@ impl<'a> Scan<'a> {
         if std::mem::take(&mut self.is_attached) {
             self.name_current();
         }
+    }
+
+    /// A `friendly_name` that touches two sections could be either's. The exporter gives it to the
+    /// one above, and so do we, unless that peer has a name or the file puts names above headers.
+    fn may_end_with_its_name(&self) -> bool {
+        self.is_attached
+            && !self.has_names_above
+            && (self.current.as_ref()).is_some_and(|it| it.name.is_none())
+            && (self.pending.as_ref()).is_some_and(|it| it.best.style == Style::FriendlyName)
     }
 
     fn name_current_from_below(&mut self) {

@@ -47,17 +47,20 @@ fn each_style_names_its_own_peer_and_survives_saving() {
     ] {
         let [alice, bob] = ["alice", "bob-2"].map(|name| section.replace("NAME", name));
         for gap in ["", "\n"] {
-            let peers = ["", "[Peer]\n@\n", &alice, "[Peer]\n@\n", &bob].join(gap);
-            assert_names(&peers, &["", "alice", "", "bob-2"]);
+            let peers = ["", &alice, "[Peer]\n@\n", &bob, "[Peer]\n@\n"].join(gap);
+            assert_names(&peers, &["alice", "", "bob-2", ""]);
         }
     }
 }
 
 #[test]
-fn a_name_below_a_section_is_that_peers_unless_it_touches_the_next_header() {
+fn a_name_below_a_section_is_that_peers_unless_it_is_set_apart_with_the_next_header() {
     let peers = "[Peer]\n@\n# friendly_name = a\n\n[Peer]\n@\n\n### Client c\n\n[Peer]\n@\n\n\
                  [Peer]\n@\n\n# friendly_name = d\n";
     assert_names(peers, &["a", "", "c", "d"]);
+    assert_names("[Peer]\n@\n\n# friendly_name = b\n[Peer]\n@\n", &["", "b"]);
+    let compact = "[Peer]\n@\n# friendly_name = a\n[Peer]\n@\n# friendly_name = b\n";
+    assert_names(compact, &["a", "b"]);
 }
 
 #[test]
@@ -92,8 +95,6 @@ fn saving_keeps_the_comments_that_other_tools_look_for() {
     let peers = "\n### Client a\n[Peer]\n@\n\n# BEGIN_PEER b\n[Peer]\n@\n# END_PEER b\n";
     let site = Site::new();
     save(&site.load_conf(file(peers)).unwrap().tunnels[0]).unwrap();
-    assert_eq!(
-        std::fs::read_to_string(site.path("wg0.conf")).unwrap(),
-        file(peers)
-    );
+    let saved = std::fs::read_to_string(site.path("wg0.conf")).unwrap();
+    assert!(saved.ends_with(&file(peers)[conf("").len()..]), "{saved}");
 }

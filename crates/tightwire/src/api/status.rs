@@ -6,15 +6,33 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::health::Health;
 use super::rule::RuleLocation;
 
 /// The keys of [`Offload::kernel_packets`] that commands act on.
 pub const RULE_REASON: &str = "rule";
 pub const TABLE_FULL_REASON: &str = "table_full";
 
+/// The peers that a status lists. On a large hub, they are nearly all of its cost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PeerFilter {
+    All,
+    /// All peers, each with only the first of its [addresses](Peer::addresses).
+    Brief,
+    /// The peers that do not answer, or lose packets.
+    Failing,
+    /// The peers that have this name, public key or address.
+    Matching(String),
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub name: String,
+    /// A 0.1.0 gateway omits this field.
+    pub health: Option<Health>,
+    /// The absolute path of the tunnel's file. A tunnel that wg-quick has set up has none.
+    pub file: Option<String>,
     /// `None` until the tunnel has a private key.
     pub public_key: Option<String>,
     pub listen_port: u16,
@@ -49,7 +67,46 @@ pub struct Status {
     pub offload: Offload,
     pub handshakes: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
+    /// Those of known peers come first, and then the latest. A 0.1.0 gateway omits this field.
+    #[serde(default)]
+    pub refused_handshakes: Vec<RefusedHandshake>,
     pub peers: Vec<Peer>,
+}
+
+/// One caller's failing handshakes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RefusedHandshake {
+    /// The cause as a fixed word, and then as a clause with its cure.
+    pub cause: String,
+    pub reason: String,
+    pub cure: String,
+    pub from: SocketAddr,
+    pub public_key: Option<String>,
+    /// The key is that of a peer.
+    pub is_peer: bool,
+    pub name: Option<String>,
+    pub count: u64,
+    /// Unix time.
+    pub latest: u64,
+}
+
+impl RefusedHandshake {
+    /// The caller's address, and who it is as far as we know. The name is not escaped.
+    pub fn caller(&self) -> String {
+        match (&self.public_key, &self.name) {
+            (_, Some(name)) => format!("peer {name} at {}", self.from),
+            (Some(key), _) if self.is_peer => format!("peer {key} at {}", self.from),
+            (Some(key), _) => format!("{}, key {key}", self.from),
+            (None, _) => self.from.to_string(),
+        }
+    }
+}
+
+impl Status {
+    pub fn refusal_of(&self, peer: &Peer) -> Option<&RefusedHandshake> {
+        let mut of_peers = self.refused_handshakes.iter().take_while(|it| it.is_peer);
+        of_peers.find(|it| it.public_key.as_ref() == Some(&peer.public_key))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -164,7 +221,7 @@ pub struct SlowRule {
     pub location: RuleLocation,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Peer {
     pub name: Option<String>,
     pub public_key: String,
@@ -180,4 +237,53 @@ pub struct Peer {
     /// Packets from the peer whose source was outside its allowed IPs.
     pub source_not_allowed: u64,
     pub last_refused_source: Option<IpAddr>,
+    /// The Unix time at which the peer was found not to answer, while we have traffic for it.
+    pub silent_since: Option<u64>,
+    /// The round trip of the latest handshake that could be timed.
+    pub rtt_ms: Option<f64>,
+    /// `None` unless the peer has sent data since it was last idle.
+    pub loss: Option<Loss>,
+}
+
+impl Peer {
+    /// The peer's name, or else its public key. The name is not escaped.
+    pub fn title(&self) -> &str {
+        let name = self.name.as_deref().filter(|name| !name.is_empty());
+        name.unwrap_or(&self.public_key)
+    }
+
+    /// The single addresses among the allowed IPs, which are usually the peer's own in the tunnel,
+    /// and then the networks.
+    pub fn addresses(&self) -> impl Iterator<Item = String> {
+        let (all, is_host) = (|| self.allowed_ips.iter(), |it: &&IpNet| is_host(it));
+        let hosts = all().filter(is_host).map(|it| it.addr().to_string());
+        hosts.chain(all().filter(move |it| !is_host(it)).map(IpNet::to_string))
+    }
+
+    pub fn recent_loss(&self) -> Option<f64> {
+        self.loss?.recent_share()
+    }
+}
+
+pub fn is_host(prefix: &IpNet) -> bool {
+    prefix.prefix_len() == prefix.max_prefix_len()
+}
+
+/// The data messages that a peer has sent, by their counters, and those that have arrived.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Loss {
+    pub expected: u64,
+    pub received: u64,
+    /// The same for about the last minute.
+    pub recent_expected: u64,
+    pub recent_lost: u64,
+    /// `None` if the peer has sent nothing in that time.
+    pub recent_percent: Option<f64>,
+}
+
+impl Loss {
+    /// From 0 to 1.
+    pub fn recent_share(&self) -> Option<f64> {
+        (self.recent_expected > 0).then(|| self.recent_lost as f64 / self.recent_expected as f64)
+    }
 }

@@ -7,7 +7,7 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::api::explanation::Question;
-use crate::cli::{capture, doctor, manual, service, top, up};
+use crate::cli::{capture, doctor, health, manual, peer, ping, service, show, top, up};
 
 /// A WireGuard gateway on AF_XDP.
 #[derive(Parser)]
@@ -42,14 +42,14 @@ pub enum Command {
         json: bool,
     },
     /// Print a running tunnel's status; fails until it is ready to forward
-    Show {
-        /// The tunnel [default: all]
-        #[arg(value_parser = tunnel_name)]
-        name: Option<String>,
-        /// Print JSON: one object, or a list of objects if NAME is omitted
-        #[arg(long)]
-        json: bool,
-    },
+    Show(show::Options),
+    /// Exit with 0 if a tunnel is ready and its threads run
+    Health(health::Options),
+    /// Add, remove or list a tunnel's peers
+    #[command(subcommand)]
+    Peer(peer::Command),
+    /// Probe a peer now: whether it answers, the round trip, the loss and the largest packet
+    Ping(ping::Options),
     /// Watch rates, drops and load for each peer, queue and thread
     Top(top::Options),
     /// List the offloaded connections, with their translation, packets and bytes

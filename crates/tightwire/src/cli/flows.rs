@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use crate::Failure;
 use crate::api::control_socket::{self, Request};
 use crate::api::flows::{self, Direction, Flow, Protocol};
-use crate::cli::terminal;
+use crate::cli::{columns, terminal};
 use crate::text::{escape, size};
 
 const COLUMNS: usize = 10;
@@ -92,31 +92,9 @@ fn write_json(out: &mut dyn Write, flows: &[&Flow]) -> io::Result<()> {
     out.write_all(if flows.is_empty() { b"]\n" } else { b"\n]\n" })
 }
 
-/// The rows are formatted twice, which spares a full table 200 MB of cells.
 fn write_table(out: &mut dyn Write, flows: &[&Flow]) -> io::Result<()> {
-    let rows = || {
-        let headings = [HEADINGS.map(String::from)].into_iter();
-        headings.chain(flows.iter().flat_map(|flow| rows_of(flow)))
-    };
-    let mut widths = [0; COLUMNS];
-    for row in rows() {
-        for (width, cell) in widths.iter_mut().zip(row) {
-            *width = cell.chars().count().max(*width);
-        }
-    }
-    let mut line = String::new();
-    for row in rows() {
-        line.clear();
-        for ((cell, width), heading) in row.iter().zip(widths).zip(HEADINGS) {
-            let padding = " ".repeat(width - cell.chars().count());
-            line.extend(match NUMERIC.contains(&heading) {
-                true => [&padding, cell, "  "],
-                false => [cell, &*padding, "  "],
-            });
-        }
-        writeln!(out, "{}", line.trim_end())?;
-    }
-    Ok(())
+    let rows = || flows.iter().flat_map(|flow| rows_of(flow));
+    columns::write(out, HEADINGS, &NUMERIC, rows)
 }
 
 fn rows_of(flow: &Flow) -> [[String; COLUMNS]; 2] {

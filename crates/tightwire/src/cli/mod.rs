@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod capture;
 mod check;
+mod columns;
 mod demo;
 mod device;
 pub mod doctor;
@@ -12,8 +13,11 @@ mod explain;
 mod flows;
 mod genkey;
 mod genpsk;
+mod health;
 mod import;
 mod manual;
+mod peer;
+mod ping;
 mod pubkey;
 mod reload;
 mod rule_text;
@@ -43,7 +47,10 @@ pub fn run() -> Result<(), Failure> {
         Command::Down { name } => down::run(&name),
         Command::Reload { name } => reload::run(name),
         Command::Check { file, json } => check::run(file, json),
-        Command::Show { name, json } => show::run(name.as_deref(), json),
+        Command::Show(options) => show::run(options),
+        Command::Health(options) => health::run(options),
+        Command::Peer(command) => peer::run(command),
+        Command::Ping(options) => ping::run(options),
         Command::Top(options) => top::run(options),
         Command::Flows { name, json } => flows::run(name, json),
         Command::Explain { name, question } => explain::run(&name, question),

@@ -30,7 +30,10 @@ fn printed(result: io::Result<()>) -> Result<(), Failure> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<(), Failure> {
-    print(serde_json::to_string_pretty(value).to("write JSON")? + "\n")
+    print_long(|out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        writeln!(out)
+    })
 }
 
 pub fn warn(text: impl Display) {

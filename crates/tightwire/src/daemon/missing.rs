@@ -6,8 +6,10 @@ use ipnet::IpNet;
 use tightwire_dataplane::TunnelId;
 use tightwire_host::netlink::Netlink;
 use tightwire_host::provision;
+use tightwire_sys::clock;
 
 use super::control::{self, ControlHandle};
+use crate::api::health::Health;
 use crate::api::status::Status;
 
 /// The most routes, and the most addresses, that a status lists.
@@ -56,4 +58,6 @@ pub fn report(handle: &ControlHandle, id: TunnelId, status: &mut Status) {
     warn("the route for", &mut missing.routes);
     warn("the address", &mut missing.addresses);
     (status.missing_routes, status.missing_addresses) = (missing.routes, missing.addresses);
+    let peers = status.health.take().unwrap_or_default().peers;
+    status.health = Some(Health::of(status, peers, clock::wall().as_secs()));
 }

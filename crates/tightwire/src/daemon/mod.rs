@@ -14,6 +14,7 @@ mod layout;
 mod missing;
 pub mod offload;
 pub mod placement;
+mod probe;
 mod safeguards;
 pub mod saved;
 mod server;

@@ -15,11 +15,12 @@ use tightwire_sys::clock;
 
 use super::control::ControlHandle;
 use super::supervisor::{self, ManagedTunnel};
-use super::{explain, flows, missing};
+use super::{explain, flows, missing, probe};
 use crate::Failure;
 use crate::api::capture::{Filter, Record};
 use crate::api::control_socket::{self, Claim, Client, Request};
-use crate::api::uapi;
+use crate::api::status::{PeerFilter, Status};
+use crate::api::{metrics, uapi};
 
 /// The limit for the process. Each capture makes the lanes copy every packet that it matches.
 const MAX_CAPTURES: usize = 4;
@@ -85,6 +86,20 @@ impl ControlServer {
         Ok(claim)
     }
 
+    pub fn serve_metrics(self: &Arc<Self>, listener: metrics::Listener) -> Result<(), Failure> {
+        let (control, server) = (self.control.clone(), Arc::clone(self));
+        let statuses = move || control.call(|it| it.statuses(None, &PeerFilter::All));
+        let is_ready = move || {
+            let answered = server.control.call(|it| it.gather().map(drop));
+            answered.unwrap_or(Err(Failure::with_optional_cure(
+                "the gateway is stopping",
+                None,
+            )))?;
+            Ok(server.is_ready.load(Ordering::Acquire))
+        };
+        listener.serve(move || statuses().unwrap_or(Ok(Vec::new())), is_ready)
+    }
+
     /// If the tunnel has stopped, the connection is closed without an answer.
     fn serve(&self, id: TunnelId, name: &str, client: Client) {
         let request = match client.read_request() {
@@ -97,8 +112,10 @@ impl ControlServer {
                 let _ = self.supervisor.send(supervisor::Request::Down(id, client));
             }
             _ if is_early(&self.is_running)
-                || matches!(request, Request::Show | Request::Reload)
-                    && is_early(&self.is_ready) =>
+                || matches!(
+                    request,
+                    Request::Show | Request::Health | Request::Reload | Request::ReloadPeer(_)
+                ) && is_early(&self.is_ready) =>
             {
                 let cause = format_args!("{name} is still starting");
                 client.answer::<()>(Err(Failure::new(cause, "try again in a moment")));
@@ -108,13 +125,21 @@ impl ControlServer {
                     .supervisor
                     .send(supervisor::Request::Reload(id, client))
             }
-            Request::Show | Request::Peek => {
-                let statuses = self.control.call(move |it| it.statuses(Some(id)));
-                let mut status = statuses.and_then(|all| all.map(|mut all| all.pop()).transpose());
-                if let (Request::Show, Some(Ok(status))) = (request, &mut status) {
-                    missing::report(&self.control, id, status);
+            Request::ReloadPeer(key) => match key.parse() {
+                Ok(key) => {
+                    _ = (self.supervisor).send(supervisor::Request::ReloadPeer(id, key, client))
                 }
-                status.into_iter().for_each(|status| client.answer(status));
+                Err(error) => client.answer::<()>(Err(Failure::new(error, "give a public key"))),
+            },
+            Request::Show => self.send_status(id, PeerFilter::All, &client, |status| {
+                missing::report(&self.control, id, status);
+            }),
+            Request::Peek => self.send_status(id, PeerFilter::All, &client, |_| {}),
+            Request::PeekAt(peers) => self.send_status(id, peers, &client, |_| {}),
+            Request::Health => self.send_status(id, PeerFilter::Failing, &client, |_| {}),
+            Request::Probe(request) => {
+                let outcome = probe::run(&self.control, id, request);
+                outcome.into_iter().for_each(|it| client.answer(it));
             }
             Request::Explain(question) => {
                 let steps = explain::explain(&self.control, id, question);
@@ -135,6 +160,21 @@ impl ControlServer {
                 }
                 self.captures.fetch_sub(1, Ordering::Relaxed);
             }
+        }
+    }
+
+    fn send_status(
+        &self,
+        id: TunnelId,
+        peers: PeerFilter,
+        client: &Client,
+        complete: impl FnOnce(&mut Status),
+    ) {
+        let statuses = self.control.call(move |it| it.statuses(Some(id), &peers));
+        if let Some(mut status) = statuses.and_then(|all| all.map(|mut all| all.pop()).transpose())
+        {
+            _ = status.as_mut().map(complete);
+            client.answer(status);
         }
     }
 

@@ -27,7 +27,7 @@ const _: () = assert!(config::limits::LANES <= tightwire_dataplane::MAX_LANES);
 pub fn start(
     managed: &mut [ManagedTunnel],
     (mut dataplane, metrics): (Dataplane, Option<Metrics>),
-    server: &ControlServer,
+    server: &Arc<ControlServer>,
     channels: Channels,
 ) -> Result<Control, Failure> {
     let reserve = Reserve::take()?;
@@ -104,9 +104,7 @@ pub fn start(
             .ok();
     }
     if let Some(metrics) = metrics {
-        let handle = server.control.clone();
-        let statuses = move || handle.call(|control| control.statuses(None));
-        metrics.serve(move || statuses().unwrap_or(Ok(Vec::new())))?;
+        server.serve_metrics(metrics)?;
     }
     systemd::feed_watchdog(server.control.clone())?;
     reserve.check()?;

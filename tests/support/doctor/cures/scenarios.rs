@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use super::host::Host;
 use super::{Cure, verdicts};
 use crate::network::{Family, LAN, Nic, WAN};
-use crate::operator::{idle_peer, mock_program};
+use crate::operator::mock_program;
 use crate::overload::{burst, while_stopped};
 use crate::rig::{Network, Setup, ip, wait_for_status};
 use crate::{Dataplane, Guest, Stock, wait_for, wait_until};
@@ -62,7 +62,7 @@ pub fn provoke(cure: Cure) -> Host {
         Cure::RespectFirewall => {
             Host::new(USUAL.with_dataplane_options(&["firewall = \"bypass\""]))
         }
-        Cure::Show => silent_peers(),
+        Cure::Show => many_refused_callers(),
         Cure::StopIrqbalance => irqbalance(),
         Cure::StopWgQuickUnit => wg_quick_unit(false),
         Cure::Sudo => under("setpriv --reuid=65534 --regid=65534 --clear-groups"),
@@ -230,12 +230,21 @@ fn lost_routes() -> Host {
     host
 }
 
-fn silent_peers() -> Host {
-    let host = running(Host::with(USUAL, |network| {
-        let peers = (1..=4).map(|number| idle_peer(&format!("10.9.0.{number}/32")));
-        network.ours.peers.extend(peers);
-    }));
-    host.network().establish();
+fn many_refused_callers() -> Host {
+    let host = running(Host::new(USUAL));
+    let network = host.network();
+    network.establish();
+    let ours = (
+        network.near.outside(Family::V4).address,
+        network.ours.listen_port,
+    );
+    let mut initiation = [0; 148];
+    initiation[0] = 1;
+    let callers = [(); 10].map(|()| network.far.outside(Family::V4).udp_socket().unwrap());
+    (callers.iter()).for_each(|it| _ = it.send_to(&initiation, ours).unwrap());
+    wait_for_status(host.gateway.as_ref().unwrap(), "the refusals", |it| {
+        it.drops["bad_mac1"] == 10
+    });
     host
 }
 

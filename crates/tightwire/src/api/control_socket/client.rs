@@ -21,6 +21,24 @@ pub fn ask<T: DeserializeOwned>(name: &str, request: Request) -> Result<Option<T
     Ok(send(name, &request)?.map(|(answer, _)| answer))
 }
 
+/// Asks one tunnel, or all. Returns at least one answer, and the first failure of the others.
+pub fn ask_each<T: DeserializeOwned>(
+    name: Option<&str>,
+    request: impl Fn() -> Request,
+) -> Result<(Vec<T>, Result<(), Failure>), Failure> {
+    let (mut answers, mut outcome) = (Vec::new(), Ok(()));
+    for name in name.map_or_else(names, |name| Ok(vec![name.into()]))? {
+        match ask(&name, request()) {
+            Ok(answer) => answers.extend(answer),
+            Err(failure) => outcome = outcome.and(Err(failure)),
+        }
+    }
+    match answers.is_empty() {
+        true => outcome.and(Err(name.map_or_else(none_running, not_running))),
+        false => Ok((answers, outcome)),
+    }
+}
+
 /// Sends a request, and returns the stream that follows the answer.
 pub fn subscribe(name: &str, request: Request) -> Result<impl Read + use<>, Failure> {
     let ((), rest) = send(name, &request)?.ok_or_else(|| not_running(name))?;

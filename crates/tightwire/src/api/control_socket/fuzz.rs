@@ -11,6 +11,7 @@ fn control_requests() {
     let samples = [
         Request::Show.line(),
         Request::Capture(filter).line(),
+        Request::PeekAt(PeerFilter::Matching("a\n".into())).line(),
         format!("{question}\n"),
     ];
     fuzz(10_000, &samples, |input| {

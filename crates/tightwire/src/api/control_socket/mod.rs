@@ -15,15 +15,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use claim::Claim;
-pub use client::{ask, names, none_running, not_running, send, subscribe};
+pub use client::{ask, ask_each, names, none_running, not_running, send, subscribe};
 use serde::{Deserialize, Serialize};
 pub use server::{Client, serve};
 
 use crate::Failure;
 use crate::api::capture::Filter;
 use crate::api::explanation::Question;
+use crate::api::probe::Probe;
+use crate::api::status::PeerFilter;
 
 pub const DIRECTORY: &str = "/run/tightwire";
+/// The cause with which a gateway of any release refuses a later release's request.
+pub const UNKNOWN_REQUEST: &str = "the gateway does not know this request";
 const SUFFIX: &str = ".sock";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +37,13 @@ pub enum Request {
     /// Like `Show`, but also answers during the up hooks, and skips the costly search for missing
     /// routes.
     Peek,
+    /// Like `Peek`, with only some of the peers.
+    PeekAt(PeerFilter),
+    /// Like `PeekAt` the failing peers, but fails until the tunnel is ready.
+    Health,
+    Probe(Probe),
+    /// Applies only what the file says of the peer with this public key.
+    ReloadPeer(String),
     Down,
     Reload,
     Explain(Question),

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tightwire_sandbox::secrets;
 use tightwire_sys::{Context, Error};
 
-use super::{Claim, Request};
+use super::{Claim, Request, UNKNOWN_REQUEST};
 use crate::Failure;
 use crate::api::acceptor::{Acceptor, Connection, Eviction};
 
@@ -33,7 +33,7 @@ impl Client {
 
     pub fn answer<T: Serialize>(&self, result: Result<T, Failure>) {
         // Errors are ignored: they only mean that the client has gone or stalled.
-        let mut writer = BufWriter::new(self.stream());
+        let mut writer = BufWriter::with_capacity(64 << 10, self.stream());
         if serde_json::to_writer(&mut writer, &result).is_ok() {
             let _ = writeln!(writer).and_then(|()| writer.flush());
         }
@@ -44,7 +44,7 @@ impl Client {
         let _ = BufReader::new(self.stream().take(MAX_REQUEST_BYTES)).read_line(&mut line);
         Request::parse(&line).ok_or_else(|| {
             Failure::new(
-                "the gateway does not know this request",
+                UNKNOWN_REQUEST,
                 "use the same version of tightwire as the running gateway",
             )
         })

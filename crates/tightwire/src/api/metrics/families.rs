@@ -52,6 +52,26 @@ fn write_peers(text: &mut Text, tunnels: &[Status]) {
     fill(family, |peer| {
         Some(peer.source_not_allowed).filter(|&count| count > 0)
     });
+
+    // An idle peer has none of the remaining series.
+    let help = "Data messages that the peer has sent, by their counters.";
+    let family = text.counter("tightwire_peer_expected_packets_total", help);
+    fill(family, |peer| Some(peer.loss?.expected));
+
+    let help = "Data messages from the peer that have arrived.";
+    let family = text.counter("tightwire_peer_received_packets_total", help);
+    fill(family, |peer| Some(peer.loss?.received));
+
+    let help = "1 while there is traffic for the peer and it does not answer. Otherwise absent.";
+    let family = text.gauge("tightwire_peer_silent", help);
+    fill(family, |peer| peer.silent_since.map(|_| 1));
+
+    let help = "The round trip of the latest handshake that could be timed.";
+    let mut family = text.gauge("tightwire_peer_rtt_seconds", help);
+    for (labels, peer) in &peers {
+        peer.rtt_ms
+            .inspect(|it| family.add(labels, format_args!("{:.6}", it / 1000.0)));
+    }
 }
 
 fn peer_labels(tunnel: &Status, peer: &Peer) -> Labels {

@@ -21,23 +21,42 @@ const MAX_EXCESS_BYTES: u64 = 64 << 10;
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const PLAIN: &str = "text/plain; charset=utf-8";
 
+/// The two texts of the health page.
+pub const READY: &str = "ready\n";
+pub const STARTING: &str = "starting\n";
+
+const OK: &str = "200 OK";
+const UNAVAILABLE: &str = "503 Service Unavailable";
+
+pub struct Site {
+    pub metrics: Pages,
+    pub health: Pages,
+}
+
 struct Request {
     wants_body: bool,
-    refusal: Option<Refusal>,
+    target: Result<Target, Refusal>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    Metrics,
+    Liveness,
+    Readiness,
 }
 
 /// The HTTP status, and a body that gives the cure.
 type Refusal = (&'static str, &'static str);
 
 const MALFORMED: Refusal = ("400 Bad Request", "use HTTP/1.1, without TLS\n");
-const NOT_FOUND: Refusal = ("404 Not Found", "the metrics are at /metrics\n");
+const NOT_FOUND: Refusal = ("404 Not Found", "try /metrics, /healthz or /readyz\n");
 const WRONG_METHOD: Refusal = ("405 Method Not Allowed", "use GET or HEAD\n");
 const TOO_LARGE: Refusal = (
     "431 Request Header Fields Too Large",
     "send fewer or shorter headers\n",
 );
 
-pub fn answer(connection: &Connection<TcpStream>, pages: &Pages) -> io::Result<()> {
+pub fn answer(connection: &Connection<TcpStream>, site: &Site) -> io::Result<()> {
     let (stream, deadline) = (&connection.stream, connection.accepted_at + TIMEOUT);
     // Head and body are two writes, and the second must not wait for an ACK.
     let _ = stream.set_nodelay(true);
@@ -53,15 +72,23 @@ pub fn answer(connection: &Connection<TcpStream>, pages: &Pages) -> io::Result<(
         client.write_all(head.as_bytes())?;
         client.write_all(if request.wants_body { body } else { "" }.as_bytes())
     };
-    match request.refusal {
-        Some((status, cure)) => respond(status, PLAIN, cure)?,
-        None => match &*pages.get(deadline).ok_or(ErrorKind::TimedOut)? {
-            Ok(text) => respond("200 OK", METRICS, text)?,
-            Err(failure) => {
-                let cause = format!("{}\n", failure.cause);
-                respond("503 Service Unavailable", PLAIN, &cause)?;
+    match request.target {
+        Err((status, cure)) => respond(status, PLAIN, cure)?,
+        Ok(target) => {
+            let pages = if target == Target::Metrics {
+                &site.metrics
+            } else {
+                &site.health
+            };
+            match (&*pages.get(deadline).ok_or(ErrorKind::TimedOut)?, target) {
+                (Ok(text), Target::Metrics) => respond(OK, METRICS, text)?,
+                (Ok(text), Target::Readiness) if text != READY => {
+                    respond(UNAVAILABLE, PLAIN, text)?
+                }
+                (Ok(text), _) => respond(OK, PLAIN, text)?,
+                (Err(failure), _) => respond(UNAVAILABLE, PLAIN, &format!("{}\n", failure.cause))?,
             }
-        },
+        }
     }
     connection.set_busy(false);
     // Closing with unread input would reset the connection, and the client could lose its answer.
@@ -119,18 +146,20 @@ fn read_request(client: &mut impl Read) -> io::Result<Request> {
 fn parse(bytes: &[u8]) -> Option<Request> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
-    let refusal = match request.parse(bytes) {
+    let target = match request.parse(bytes) {
         Ok(httparse::Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => return None,
-        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => Some(TOO_LARGE),
-        Err(_) => Some(MALFORMED),
+        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => Err(TOO_LARGE),
+        Err(_) => Err(MALFORMED),
         Ok(_) => match (request.method?, request.path?.split('?').next()?) {
-            ("GET" | "HEAD", "/metrics") => None,
-            ("GET" | "HEAD", _) => Some(NOT_FOUND),
-            _ => Some(WRONG_METHOD),
+            ("GET" | "HEAD", "/metrics") => Ok(Target::Metrics),
+            ("GET" | "HEAD", "/healthz") => Ok(Target::Liveness),
+            ("GET" | "HEAD", "/readyz") => Ok(Target::Readiness),
+            ("GET" | "HEAD", _) => Err(NOT_FOUND),
+            _ => Err(WRONG_METHOD),
         },
     };
     Some(Request {
         wants_body: request.method != Some("HEAD"),
-        refusal,
+        target,
     })
 }

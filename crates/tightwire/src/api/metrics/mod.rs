@@ -1,4 +1,4 @@
-//! Prometheus metrics, over HTTP.
+//! Prometheus metrics and health probes, over HTTP.
 
 mod families;
 mod http;
@@ -54,12 +54,24 @@ impl Listener {
     }
 
     /// Serves from new threads until the process ends. `statuses` returns every tunnel's status.
+    /// `is_ready` fails if a thread does not answer, and costs the same for any number of peers.
     pub fn serve(
         self,
         statuses: impl Fn() -> Result<Vec<Status>, Failure> + Send + Sync + 'static,
+        is_ready: impl Fn() -> Result<bool, Failure> + Send + Sync + 'static,
     ) -> Result<(), Failure> {
-        let pages = Pages::start(move || Ok(families::render(&statuses()?)))?;
+        let site = http::Site {
+            metrics: Pages::start(move || Ok(families::render(&statuses()?)))?,
+            health: Pages::start(move || {
+                Ok(if is_ready()? {
+                    http::READY
+                } else {
+                    http::STARTING
+                }
+                .into())
+            })?,
+        };
         // An error only means that the client has gone or stalled.
-        Ok(ACCEPTOR.spawn(self.0, move |client| _ = http::answer(&client, &pages))?)
+        Ok(ACCEPTOR.spawn(self.0, move |client| _ = http::answer(&client, &site))?)
     }
 }

@@ -2,7 +2,10 @@
 
 use serde_json::{from_value, json};
 
-use crate::api::status::{Peer, Status};
+use crate::api::status::{Loss, Peer, RefusedHandshake, Status};
+
+/// The Unix time 42 seconds after the peers' handshakes.
+pub const NOW: u64 = 1_700_000_042;
 
 /// No two of its counters are equal, so a test sees a mix-up. It lacks the fields that a 0.1.0
 /// gateway omits.
@@ -54,4 +57,25 @@ pub fn peer(number: u32) -> Peer {
     "source_not_allowed": 0,
     });
     from_value(peer).unwrap()
+}
+
+pub fn loss(recent_lost: u64, recent_expected: u64) -> Option<Loss> {
+    Some(Loss {
+        expected: 5000,
+        received: 4900,
+        recent_expected,
+        recent_lost,
+        recent_percent: None,
+    })
+}
+
+/// A refusal just now, of the peer with this number or of a stranger.
+pub fn refusal(number: Option<u32>) -> RefusedHandshake {
+    let peer = number.map(peer);
+    let refusal = json!({
+        "cause": "unconfirmed", "reason": "it is wrong", "cure": "mend it", "from": "192.0.2.9:7",
+        "public_key": peer.as_ref().map(|it| &it.public_key), "is_peer": peer.is_some(),
+        "name": peer.as_ref().map(|it| &it.name), "count": 3, "latest": NOW,
+    });
+    from_value(refusal).unwrap()
 }

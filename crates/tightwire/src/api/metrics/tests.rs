@@ -15,9 +15,16 @@ const GET: &str = "GET /metrics HTTP/1.1\r\nHost: gateway\r\n\r\n";
 fn serve(
     statuses: impl Fn() -> Result<Vec<Status>, Failure> + Send + Sync + 'static,
 ) -> SocketAddr {
+    serve_with(statuses, Ok(true))
+}
+
+fn serve_with(
+    statuses: impl Fn() -> Result<Vec<Status>, Failure> + Send + Sync + 'static,
+    is_ready: Result<bool, Failure>,
+) -> SocketAddr {
     let listener = Listener::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = listener.0.local_addr().unwrap();
-    listener.serve(statuses).unwrap();
+    listener.serve(statuses, move || is_ready.clone()).unwrap();
     address
 }
 
@@ -103,6 +110,28 @@ fn each_tunnel_has_its_counters_and_those_of_the_process_come_once() {
 }
 
 #[test]
+fn only_an_active_peer_has_series_for_loss_round_trip_and_silence() {
+    let mut status = sample::status("tw0");
+    let peer = &mut status.peers[1];
+    (peer.name, peer.allowed_ips) = (None, Vec::new());
+    (peer.loss, peer.rtt_ms, peer.silent_since) = (sample::loss(1, 10), Some(12.5), Some(7));
+    let text = render(&[status]);
+    let lines = text
+        .lines()
+        .filter(|it| it.starts_with("tightwire_peer_") && it.contains('{'));
+    let labels = r#"{interface="tw0",public_key="key1=",allowed_ips="(none)"}"#;
+    assert_eq!(
+        Vec::from_iter(lines.map(|it| it.replace(labels, ""))),
+        [
+            "tightwire_peer_expected_packets_total 5000",
+            "tightwire_peer_received_packets_total 4900",
+            "tightwire_peer_silent 1",
+            "tightwire_peer_rtt_seconds 0.012500",
+        ]
+    );
+}
+
+#[test]
 fn offload_has_its_reasons_and_one_series_for_each_place_of_a_rule() {
     let mut reloaded = sample::offloading("tw1");
     let rules = &mut reloaded.offload.rules;
@@ -160,6 +189,20 @@ fn a_gateway_without_an_answer_is_unavailable() {
     let address = serve(|| Err(Failure::new("a lane is stuck", "wait")));
     let answer = ask(address, GET);
     assert!(answer.starts_with("HTTP/1.1 503") && answer.ends_with("a lane is stuck\n"));
+}
+
+#[test]
+fn a_starting_gateway_is_alive_but_not_ready_and_a_stuck_one_is_neither() {
+    for (is_ready, expected) in [
+        (Ok(true), ["200", "200"]),
+        (Ok(false), ["200", "503"]),
+        (Err(Failure::new("a lane is stuck", "wait")), ["503", "503"]),
+    ] {
+        let address = serve_with(|| panic!("a probe must not list the peers"), is_ready);
+        let answers =
+            ["/healthz", "/readyz"].map(|path| ask(address, &GET.replace("/metrics", path)));
+        assert_eq!(answers.each_ref().map(|it| &it[9..12]), expected);
+    }
 }
 
 #[test]

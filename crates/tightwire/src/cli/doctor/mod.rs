@@ -9,6 +9,7 @@ mod firewall;
 mod forwarding;
 mod kernel;
 mod multipath;
+mod peers;
 mod ports;
 mod privileges;
 mod report;

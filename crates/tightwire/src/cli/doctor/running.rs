@@ -1,19 +1,14 @@
-//! Checks a running gateway's status: its ports' paths, flow offload, its drops, and its peers' handshakes.
-
-use ipnet::IpNet;
-use tightwire_config::{Format, Tunnel};
+//! Checks a running gateway's status: its routes, its ports' paths, its drops and flow offload.
 
 use super::cure::Cure;
 use super::facts::{Facts, State};
+use super::peers;
 use super::ports::pasteable;
-use super::report::{Finding, Level, Report, count};
-use super::shell::quote;
+use super::report::{Level, Report, count};
 use crate::api::status::{Liveness, Peer, Port, Status, TABLE_FULL_REASON};
 use crate::cli::rule_text;
 use crate::text::list;
 
-/// How many peers get a finding of their own, for each kind of finding.
-const NAMED_PEERS: usize = 3;
 /// How many missing routes, and how many missing addresses, a finding names.
 const NAMED_PREFIXES: usize = 3;
 /// How many rules get a finding, for each tunnel.
@@ -61,8 +56,7 @@ pub fn check(facts: &Facts, report: &mut Report) {
             (report.note(format_args!("{name} is dead, so it takes no flows")))
                 .help("check that its peer runs, and that its UDP port is open in both directions");
         }
-        check_handshakes(status, tunnel, report);
-        check_sources(status, report);
+        peers::check(status, tunnel, report);
     }
 }
 
@@ -135,109 +129,6 @@ fn check_offload(status: &Status, is_in_this_namespace: bool, report: &mut Repor
         let help = format_args!("`tightwire flows {name}` shows which clients have the flows");
         report.note(text).help(help);
     }
-}
-
-fn check_handshakes(status: &Status, tunnel: Option<&Tunnel>, report: &mut Report) {
-    let name = &status.name;
-    let Some(key) = &status.public_key else {
-        let text = format_args!("{name} has no private key, so it makes no handshakes");
-        let help =
-            format_args!("`wg set {name} private-key FILE` gives it the key that is in FILE");
-        report.note(text).help(help);
-        return;
-    };
-    let mut silent = Vec::from_iter(status.peers.iter().filter(|it| it.latest_handshake == 0));
-    // Peers with an endpoint come first, since a failure to reach them says more.
-    silent.sort_by_key(|peer| peer.endpoint.is_none());
-    let has_initiated = status.handshakes.get("initiations_sent") > Some(&0);
-    for peer in silent.iter().take(NAMED_PEERS) {
-        let text = format_args!("{name} has never shaken hands with {}", title(peer));
-        let finding = report.note(text);
-        let port = status.listen_port;
-        match peer.endpoint {
-            None => finding.help(format_args!(
-                "it has no endpoint, so it must start the handshake, to UDP port {port}"
-            )),
-            Some(_) if !has_initiated => set_keepalive(finding, tunnel)
-                .help("nothing has been sent to it yet; a keepalive starts a handshake at once"),
-            Some(endpoint) => finding.help(format_args!(
-                "check that UDP reaches {endpoint}, and that the peer has our public key {key}"
-            )),
-        };
-    }
-    report_remaining(name, silent.len(), "never shaken hands", report);
-
-    let signs = [
-        (
-            "bad_mac1",
-            format!("an initiator has a wrong public key for us; ours is {key}"),
-        ),
-        (
-            "unknown_peer",
-            "an initiator's public key matches no peer; compare `wg show` there".into(),
-        ),
-        (
-            "bad_response",
-            "give both ends the same preshared key, or none".into(),
-        ),
-    ];
-    for (counter, meaning) in signs.iter().filter(|_| !silent.is_empty()) {
-        if let Some(drops) = status.drops.get(*counter).filter(|&&drops| drops > 0) {
-            let messages = count(drops, "handshake message");
-            (report.note(format_args!("{name} has dropped {messages} as {counter}"))).help(meaning);
-        }
-    }
-}
-
-fn check_sources(status: &Status, report: &mut Report) {
-    let name = &status.name;
-    let is_allowed = |peer: &Peer, source| peer.allowed_ips.iter().any(|it| it.contains(&source));
-    let peers = status.peers.iter();
-    let refused = Vec::from_iter(peers.filter_map(|it| Some((it, it.last_refused_source?))));
-    for &(peer, source) in refused.iter().take(NAMED_PEERS) {
-        let finding = report.note(format_args!(
-            "{name} has refused {} from {}, the last one with the source {source}",
-            count(peer.source_not_allowed, "packet"),
-            title(peer)
-        ));
-        let mut others = (status.peers.iter()).filter(|it| it.public_key != peer.public_key);
-        if let Some(owner) = others.find(|it| is_allowed(it, source)) {
-            finding.help(format_args!(
-                "that address is among the allowed IPs of {}",
-                title(owner)
-            ));
-        } else if is_allowed(peer, source) {
-            finding.help("that address has since been added to its allowed IPs");
-        } else {
-            // Only `help:`, since the peer chose that address, and only the operator can allow it.
-            finding.help(format_args!(
-                "if that peer is meant to have the address, add {} to its allowed IPs",
-                IpNet::from(source)
-            ));
-        }
-    }
-    report_remaining(name, refused.len(), "sent from refused sources", report);
-}
-
-fn report_remaining(tunnel: &str, peers: usize, what: &str, report: &mut Report) {
-    if peers > NAMED_PEERS {
-        let text = format_args!("in all, {peers} peers of {tunnel} have {what}");
-        (report.note(text)).run(Cure::Show, format_args!("tightwire show {tunnel}"));
-    }
-}
-
-fn set_keepalive<'a>(finding: &'a mut Finding, tunnel: Option<&Tunnel>) -> &'a mut Finding {
-    let line = match tunnel.map(|it| it.format) {
-        Some(Format::WgQuick) => "PersistentKeepalive = 25",
-        Some(Format::Toml) | None => "persistent_keepalive = 25",
-    };
-    let file = tunnel.map_or("its file".into(), |it| quote(&it.file));
-    let place = format_args!("for that peer in {file}");
-    finding.set(Cure::Keepalive, line, place)
-}
-
-fn title(peer: &Peer) -> String {
-    format!("peer {}", peer.name.as_ref().unwrap_or(&peer.public_key))
 }
 
 #[cfg(test)]

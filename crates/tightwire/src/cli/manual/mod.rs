@@ -61,9 +61,9 @@ fn man_page() -> io::Result<String> {
     page.write_all(DESCRIPTION.as_bytes())?;
     man.render_options_section(&mut page)?;
     page.write_all(b".SH COMMANDS\n")?;
-    for command in program.get_subcommands() {
+    for (name, command) in commands(&program) {
         if !command.is_hide_set() {
-            page.write_all(section(command.clone())?.as_bytes())?;
+            page.write_all(section(&name, command.clone())?.as_bytes())?;
         }
     }
     page.write_all(REFERENCE.as_bytes())?;
@@ -72,12 +72,29 @@ fn man_page() -> io::Result<String> {
     Ok(preamble.clone() + &String::from_utf8_lossy(&page).replace(&preamble, ""))
 }
 
-fn section(mut command: Command) -> io::Result<String> {
+/// The commands that run, such as `show` and `peer add`, with their names.
+fn commands(parent: &Command) -> Vec<(String, &Command)> {
+    let mut all = Vec::new();
+    for command in parent.get_subcommands() {
+        let name = command.get_name();
+        match command.has_subcommands() {
+            true => all.extend(
+                commands(command)
+                    .into_iter()
+                    .map(|(inner, it)| (format!("{name} {inner}"), it)),
+            ),
+            false => all.push((name.to_owned(), command)),
+        }
+    }
+    all
+}
+
+fn section(name: &str, mut command: Command) -> io::Result<String> {
     let usage = command.render_usage().to_string();
     let about = command.get_long_about().or(command.get_about());
     let about = about.map(ToString::to_string).unwrap_or_default();
     let mut heading = Roff::new();
-    heading.control("SS", [command.get_name()]);
+    heading.control("SS", [name]);
     heading.text([bold(usage.trim_start_matches("Usage: "))]);
     for paragraph in about.split("\n\n") {
         heading.control("PP", []).text([roman(paragraph)]);
@@ -95,11 +112,12 @@ mod tests {
     #[test]
     fn the_man_page_has_each_command_with_its_flags() {
         let page = man_page().unwrap().replace(r"\-", "-");
-        let (_, commands) = page.split_once(".SH COMMANDS\n").unwrap();
-        let (commands, _) = commands.split_once(".SH ").unwrap();
-        for command in Cli::command().get_subcommands() {
-            let heading = format!("{}\n", command.get_name());
-            let mut sections = commands.split(".SS ");
+        let (_, text) = page.split_once(".SH COMMANDS\n").unwrap();
+        let text = text.split_once(".SH ").unwrap().0.replace('"', "");
+        assert!(text.contains(".SS peer add\n"));
+        for (name, command) in commands(&Cli::command()) {
+            let heading = format!("{name}\n");
+            let mut sections = text.split(".SS ");
             let section = sections.find(|section| section.starts_with(&heading));
             assert_eq!(section.is_none(), command.is_hide_set(), "{heading}");
             let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());

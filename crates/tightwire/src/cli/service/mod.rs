@@ -54,6 +54,11 @@ pub fn run(options: Options) -> Result<(), Failure> {
     daemon::run(&files.paths(), &Overrides::default())
 }
 
+/// The file from which the tunnel's unit would run it.
+pub fn file_of(name: &str) -> Result<std::path::PathBuf, Failure> {
+    Ok(DIRECTORIES.of_tunnel(name)?.own.remove(0))
+}
+
 /// Runs a device for wg-quick, with the process settings that its unit would have.
 pub fn serve_device(
     name: &str,

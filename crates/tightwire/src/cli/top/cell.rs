@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use ratatui::style::Stylize;
 use ratatui::text::Span;
 
-use crate::text::escape;
+use crate::text::{escape, milliseconds};
 
 const BAR_CELLS: usize = 10;
 /// The width of `1.23 M`. A fixed width keeps the columns still while their numbers change.
@@ -22,8 +22,16 @@ pub enum Cell {
     Share(f64),
     /// A fraction from 0 to 1, shown as a bar.
     Load(f64),
-    /// In seconds. Infinite for never.
+    /// A fraction from 0 to 1 that should be zero.
+    LostShare {
+        share: f64,
+        is_high: bool,
+    },
+    Milliseconds(f64),
+    /// In seconds. `f64::MAX` stands for never.
     Age(f64),
+    /// The peer does not answer. This sorts as older than any age.
+    Silent,
 }
 
 impl Cell {
@@ -39,7 +47,8 @@ impl Cell {
         match *self {
             Self::Blank | Self::Text(_) => None,
             Self::Number(it) | Self::Loss(it) | Self::Share(it) | Self::Load(it) => Some(it),
-            Self::Age(seconds) => Some(seconds),
+            Self::LostShare { share: it, .. } | Self::Milliseconds(it) | Self::Age(it) => Some(it),
+            Self::Silent => Some(f64::INFINITY),
         }
     }
 
@@ -64,7 +73,13 @@ impl Cell {
             // Rounded down, so that 100% means all.
             Self::Share(share) => format!("{:3}%", (share * 100.0).floor()).into(),
             Self::Load(load) => bar(load.clamp(0.0, 1.0)),
+            Self::LostShare { share, is_high } => {
+                let text = format!("{:4.1}%", share * 100.0);
+                if is_high { text.red() } else { text.into() }
+            }
+            Self::Milliseconds(time) => milliseconds(time).into(),
             Self::Age(seconds) => age(seconds).into(),
+            Self::Silent => "silent".red(),
         }
     }
 }
@@ -97,7 +112,7 @@ fn bar(load: f64) -> Span<'static> {
 }
 
 fn age(seconds: f64) -> String {
-    if seconds.is_infinite() {
+    if seconds == f64::MAX {
         return "never".into();
     }
     // Show seconds for the whole three minutes that a session lasts.
@@ -119,7 +134,7 @@ mod tests {
         let numbers = [0.0, 0.1, 999.4, 999.5, 9996.0, 99_960.0, 999_500.0, 1.8e19].map(scaled);
         let expected = "0, 1, 999, 1.00 k, 10.0 k, 100 k, 1.00 M, 18.0 E";
         assert_eq!(numbers.join(", "), expected);
-        let ages = [299.0, 300.0, 7200.0, 172_800.0, f64::INFINITY].map(age);
+        let ages = [299.0, 300.0, 7200.0, 172_800.0, f64::MAX].map(age);
         assert_eq!(ages.join(", "), "299 s, 5 min, 2 h, 2 d, never");
     }
 }

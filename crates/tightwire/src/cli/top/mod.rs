@@ -11,12 +11,12 @@ mod tests;
 mod view;
 
 use std::io::{self, IsTerminal};
-use std::{env, thread};
+use std::{env, iter};
 
 use crate::Failure;
 use crate::api::control_socket;
 use crate::cli::terminal;
-use poller::{INTERVAL, Poller};
+use poller::Poller;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -48,8 +48,8 @@ fn find_running(name: Option<&str>) -> Result<Vec<Poller>, Failure> {
     let (mut running, mut failures) = (Vec::new(), Vec::new());
     for mut poller in names.into_iter().map(Poller::new) {
         match poller.sample() {
-            Ok(Some(_)) => running.push(poller),
-            Ok(None) => {}
+            Ok(true) => running.push(poller),
+            Ok(false) => {}
             Err(failure) => failures.push(failure),
         }
     }
@@ -61,13 +61,17 @@ fn find_running(name: Option<&str>) -> Result<Vec<Poller>, Failure> {
 }
 
 fn print_once(running: Vec<Poller>) -> Result<(), Failure> {
-    thread::sleep(INTERVAL);
-    let (mut texts, mut outcome) = (Vec::new(), Ok(()));
+    let (mut reports, mut outcome) = (Vec::new(), Ok(()));
     for mut poller in running {
+        poller.wait();
         match poller.report() {
-            Ok(report) => texts.push(report.to_string()),
+            Ok(report) => reports.push(report),
             Err(failure) => outcome = Err(failure),
         }
     }
-    terminal::print(texts.join("\n")).and(outcome)
+    let printed = terminal::print_long(|out| {
+        let gaps = [""].into_iter().chain(iter::repeat("\n"));
+        (gaps.zip(&reports)).try_for_each(|(gap, report)| write!(out, "{gap}{report}"))
+    });
+    printed.and(outcome)
 }

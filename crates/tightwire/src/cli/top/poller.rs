@@ -9,7 +9,7 @@ use tightwire_sys::{Context, clock};
 use super::report::Report;
 use crate::Failure;
 use crate::api::control_socket::{self, Request};
-use crate::api::status::Status;
+use crate::api::status::{PeerFilter, Status};
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
 /// Each pause is this multiple of the last request's duration, so that `top` does not overload a
@@ -29,21 +29,33 @@ impl Poller {
         Self { name, last: None }
     }
 
-    /// Returns `None` if the tunnel does not run. After a failed sample, rates start afresh.
-    pub fn sample(&mut self) -> Result<Option<Report>, Failure> {
-        let last = self.last.take();
-        let Some(status) = control_socket::ask(&self.name, Request::Peek)? else {
-            return Ok(None);
+    /// Takes the sample that the next rates start from. Returns whether the tunnel runs.
+    pub fn sample(&mut self) -> Result<bool, Failure> {
+        // The gateway reads its counters first, and may then take long to list its peers.
+        let asked_at = Instant::now();
+        let status = match control_socket::ask(&self.name, Request::PeekAt(PeerFilter::Brief)) {
+            Err(failure) if failure.cause == control_socket::UNKNOWN_REQUEST => {
+                control_socket::ask(&self.name, Request::Peek)
+            }
+            answer => answer,
         };
-        let now = Instant::now();
-        let before = last.as_ref().map(|(status, at)| (status, now - *at));
-        let report = Report::new(&status, before, clock::wall().as_secs());
-        self.last = Some((status, now));
-        Ok(Some(report))
+        self.last = status?.map(|status| (status, asked_at));
+        Ok(self.last.is_some())
     }
 
+    /// Waits until the last sample is old enough to give rates.
+    pub fn wait(&self) {
+        let age = self.last.as_ref().map(|(_, at)| at.elapsed());
+        thread::sleep(INTERVAL.saturating_sub(age.unwrap_or_default()));
+    }
+
+    /// After a failed sample, rates start afresh.
     pub fn report(&mut self) -> Result<Report, Failure> {
-        self.sample()?.ok_or_else(|| not_running(Some(&self.name)))
+        let before = self.last.take();
+        self.sample()?;
+        let (status, now) = (self.last.as_ref()).ok_or_else(|| not_running(Some(&self.name)))?;
+        let before = before.as_ref().map(|(status, at)| (status, *now - *at));
+        Ok(Report::new(status, before, clock::wall().as_secs()))
     }
 
     /// Polls on a thread, so that a hung gateway does not block the keys. Dropping the receiver

@@ -43,6 +43,9 @@ impl Report {
             summary += &format!(", offloaded flows: {}", status.offload.flows);
             tables.push(delta.kernel_path());
         }
+        if let Some(health) = status.health.as_ref().filter(|it| !it.healthy) {
+            summary = format!("{health}; {summary}");
+        }
         Self {
             name: escape(&status.name),
             summary: escape(&summary),
@@ -270,17 +273,23 @@ fn slow_packets(status: &Status) -> Vec<((String, Option<String>), u64)> {
 fn peer_table(peers: Vec<PeerRates>, unix_time: u64) -> Table {
     let row = |rates: PeerRates| {
         let peer = rates.peer;
-        let name = peer.name.as_ref().filter(|name| !name.is_empty());
         vec![
-            Cell::text(name.unwrap_or(&peer.public_key)),
+            Cell::text(peer.title()),
+            Cell::or_blank(peer.addresses().next(), Cell::Text),
             Cell::or_blank(rates.sent, Cell::Number),
             Cell::or_blank(rates.received, Cell::Number),
-            Cell::Age(match peer.latest_handshake {
-                0 => f64::INFINITY,
-                at => unix_time.saturating_sub(at) as f64,
+            match (peer.silent_since, peer.latest_handshake) {
+                (Some(_), _) => Cell::Silent,
+                (None, 0) => Cell::Age(f64::MAX),
+                (None, at) => Cell::Age(unix_time.saturating_sub(at) as f64),
+            },
+            Cell::or_blank(peer.recent_loss(), |share| Cell::LostShare {
+                share,
+                is_high: peer.is_lossy(),
             }),
-            Cell::Number(peer.source_not_allowed as f64),
+            Cell::or_blank(peer.rtt_ms, Cell::Milliseconds),
             Cell::or_blank(peer.endpoint, Cell::text),
+            Cell::Number(peer.source_not_allowed as f64),
             Cell::Number(peer.tx_bytes as f64),
             Cell::Number(peer.rx_bytes as f64),
             Cell::or_blank(peer.lane, Cell::text),
@@ -290,11 +299,14 @@ fn peer_table(peers: Vec<PeerRates>, unix_time: u64) -> Table {
         title: "Peers",
         columns: &[
             Left("peer"),
+            Left("address"),
             Right("tx bit/s"),
             Right("rx bit/s"),
             Right("handshake"),
-            Right("refused"),
+            Right("loss"),
+            Right("rtt"),
             Left("endpoint"),
+            Right("refused"),
             Right("tx bytes"),
             Right("rx bytes"),
             Right("lane"),

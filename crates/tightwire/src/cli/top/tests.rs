@@ -15,7 +15,7 @@ fn report(change: impl FnOnce(&mut Status)) -> Report {
     let (before, mut status) = (sample::status("tw0"), sample::status("tw0"));
     change(&mut status);
     let before = Some((&before, Duration::from_secs(2)));
-    Report::new(&status, before, 1_700_000_042)
+    Report::new(&status, before, sample::NOW)
 }
 
 fn busy(status: &mut Status) {
@@ -23,7 +23,9 @@ fn busy(status: &mut Status) {
     status.packets.kernel.encrypted += 1_000_000;
     status.packets.fast.decrypted += 500;
     status.peers[1].tx_bytes += 2_500_000_000;
+    (status.peers[1].loss, status.peers[1].rtt_ms) = (sample::loss(25, 200), Some(31.42));
     status.peers[0].rx_bytes += 1000;
+    status.peers[0].silent_since = Some(sample::NOW);
     status.drops.insert("bad_tag".into(), 8);
     status.threads[0].busy_seconds += 0.8;
     status.threads[0].packets += 4_000_500;
@@ -66,9 +68,9 @@ tw0  port 51820, threading pipeline, cipher avx2
 │                                      ││wan0    kernel       -       -  -     │
 └──────────────────────────────────────┘└──────────────────────────────────────┘
 ┌ Peers ───────────────────────────────────────────────────────────────────────┐
-│peer    tx bit/s  rx bit/s  handshake  refused  endpoint         tx bytes     │
-│site-1    10.0 G         0       42 s        0  192.0.2.2:51820    2.50 G     │
-│site-0         0    4.00 k       42 s        0  192.0.2.2:51820       200     │
+│peer    address   tx bit/s  rx bit/s  handshake   loss      rtt               │
+│site-1  10.0.0.1    10.0 G         0       42 s  12.5%  31.4 ms               │
+│site-0  10.0.0.0         0    4.00 k     silent      -        -               │
 │                                                                              │
 │                                                                              │
 │                                                                              │
@@ -87,7 +89,7 @@ fn offloading() -> Report {
     let estimates = [("new_flow", 100_025), ("rule", 900_090)];
     (status.offload.kernel_packets).extend(estimates.map(|(it, count)| (it.into(), count)));
     let before = Some((&before, Duration::from_secs(2)));
-    Report::new(&status, before, 1_700_000_042)
+    Report::new(&status, before, sample::NOW)
 }
 
 #[test]
@@ -106,7 +108,12 @@ q quit";
     assert!(found.contains(expected), "{found}");
     assert_shows(&found, "cipher avx2, offloaded flows: 24");
     let smallest = screen(&mut view, 76, 20);
-    for row in ["decrypt 4.00 k", "crypto-1", "site-1 10.0 G", "rule 450 k"] {
+    for row in [
+        "decrypt 4.00 k",
+        "crypto-1",
+        "site-1 10.0.0.1 10.0 G",
+        "rule 450 k",
+    ] {
         assert_shows(&smallest, row);
     }
     assert_shows(&offloading().to_string(), "handle 7 keeps state new_flow");
@@ -126,7 +133,10 @@ fn the_focus_leaves_a_table_that_has_gone() {
 fn the_plain_report_has_every_column_and_no_escapes() {
     let text = report(busy).to_string();
     assert_shows(&text, "encrypt 10.0 G 1.50 M 500 k 75%");
-    assert_shows(&text, "site-1 10.0 G 0 42 s 0 192.0.2.2:51820 2.50 G 101 -");
+    assert_shows(
+        &text,
+        "site-1 10.0.0.1 10.0 G 0 42 s 12.5% 31.4 ms 192.0.2.2:51820 0 2.50 G 101 -",
+    );
     assert!(!text.contains('\x1b') && !text.contains(" \n"), "{text:?}");
 }
 
@@ -148,8 +158,8 @@ fn counters_that_restart_and_peers_that_come_and_go_give_true_rates() {
     let text = report.to_string();
     assert_shows(&text, "encrypt 1.00 k 2 0 100%");
     assert_shows(&text, "lan0/0 copy 1 0 - lan0/1 copy 0 0 - lan0/2 copy 3");
-    assert_shows(&text, "site-50 1.00 k 600");
-    assert_shows(&text, "site-1 0 0");
+    assert_shows(&text, "site-50 10.0.0.50 1.00 k 600");
+    assert_shows(&text, "site-1 10.0.0.1 0 0");
 }
 
 #[test]
@@ -159,7 +169,8 @@ fn keys_sort_and_scroll_through_many_peers() {
     let mut after = |key, first: &str, position: &str| {
         view.press(key);
         let text = screen(&mut view, 60, 15);
-        assert_shows(&text, &format!("refused │ │{first} "));
+        let first_row = text.lines().nth(3).unwrap();
+        assert!(first_row.starts_with(&format!("│{first} ")), "{text}");
         assert_shows(&text, position);
     };
     after(KeyCode::Up, "site-99999", "1-10 of 100000");
@@ -169,11 +180,12 @@ fn keys_sort_and_scroll_through_many_peers() {
     after(KeyCode::Up, "site-10", "99990-99999 of");
     after(KeyCode::Char('s'), "site-0", "Peers by peer");
     after(KeyCode::Char('r'), "site-99999", "by peer reversed");
+    after(KeyCode::Char('s'), "site-0", "by address ─");
     after(KeyCode::Char('s'), "site-99999", "by tx bit/s ─");
     after(KeyCode::End, "site-9", "99991-100000 of");
 
     view.report = Ok(report(busy));
-    assert_shows(&screen(&mut view, 60, 15), "│site-1 10.0 G");
+    assert_shows(&screen(&mut view, 60, 15), "│site-1 10.0.0.1 10.0 G");
 }
 
 #[test]
@@ -213,10 +225,10 @@ fn names_stay_text_and_leave_room_for_the_rates() {
         status.peers[0].name = Some("a\x1b[2J\n\u{202e}".into());
         status.peers[1].name = Some("東京".repeat(128));
     });
-    assert_shows(&report.to_string(), r"a\u{1b}[2J\n\u{202e} 0 0");
+    assert_shows(&report.to_string(), r"a\u{1b}[2J\n\u{202e} 10.0.0.0 0 0");
     let text = screen(&mut View::new(Ok(report)), 80, 24);
-    assert_shows(&text, r"a\u{1b}[2J\n\u{202e} 0 0");
-    assert_shows(&text, "京 … 0 0 42 s");
+    assert_shows(&text, r"a\u{1b}[2J\n\u{202e} 10.0.0.0 0 0");
+    assert_shows(&text, "京 … 10.0.0.1 0 0 42 s");
 }
 
 #[test]

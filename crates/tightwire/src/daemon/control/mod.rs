@@ -8,6 +8,7 @@ mod handle;
 mod interface;
 mod lane_threads;
 mod monitor;
+mod peer_status;
 mod resolver;
 mod router;
 mod sockets;
@@ -23,6 +24,7 @@ pub use handle::{ControlHandle, Job};
 pub use interface::plan;
 pub use lane_threads::LaneThreads;
 use monitor::HostMonitor;
+pub use peer_status::{PeerView, milliseconds};
 pub use resolver::Resolver;
 pub use router::Router;
 use tightwire_crypto::Backend;
@@ -40,7 +42,7 @@ pub use tunnel::Tunnel;
 use super::layout::Layout;
 use super::supervisor::Request;
 use crate::Failure;
-use crate::api::status::Status;
+use crate::api::status::{PeerFilter, Status};
 
 /// A lane answers between two batches, so it takes this long only if it has lost its CPU.
 const LANE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -124,7 +126,7 @@ impl Control {
     ) -> Result<(), Failure> {
         for tunnel in &mut self.tunnels {
             let file = File::new(Arc::clone(&tunnel.device.file().settings));
-            tunnel.reload(file, &mut self.shared)?;
+            tunnel.reload(file, None, &mut self.shared)?;
         }
         answers
             .into_iter()
@@ -285,10 +287,14 @@ impl Control {
     }
 
     /// The status of one tunnel, or of all.
-    pub fn statuses(&mut self, only: Option<TunnelId>) -> Result<Vec<Status>, Failure> {
+    pub fn statuses(
+        &mut self,
+        only: Option<TunnelId>,
+        peers: &PeerFilter,
+    ) -> Result<Vec<Status>, Failure> {
         let counts = self.gather()?;
         let wanted = |tunnel: &&Tunnel| only.is_none_or(|id| id == tunnel.id());
-        let status = |tunnel| status::status(tunnel, &counts, &self.shared, &self.layout);
+        let status = |tunnel| status::status(tunnel, peers, &counts, &self.shared, &self.layout);
         self.tunnels.iter().filter(wanted).map(status).collect()
     }
 

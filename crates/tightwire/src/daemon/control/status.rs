@@ -1,23 +1,25 @@
 //! Gathers a tunnel's status from the lanes, the ports and its device.
 
 use tightwire_crypto::Backend;
-use tightwire_dataplane::{self as dataplane, DropReason, Lanes, Ownership, PeerRef, TunnelId};
-use tightwire_device::Device;
+use tightwire_dataplane::{self as dataplane, DropReason, Lanes, TunnelId};
 use tightwire_io::FastPath;
 use tightwire_offload::SlowReason;
 
 use super::lane_threads::thread_name;
+use super::peer_status::PeerView;
 use super::{Router, Shared, Tunnel};
 use crate::Failure;
+use crate::api::health::Health;
 use crate::api::status::{
-    Directions, FramePool, Frames, Interrupt, Liveness, Offload, Packets, Peer, Port, SlowRule,
-    Status, Thread,
+    Directions, FramePool, Frames, Interrupt, Liveness, Offload, Packets, PeerFilter, Port,
+    SlowRule, Status, Thread,
 };
 use crate::daemon::layout::Layout;
 use crate::daemon::safeguards;
 
 pub fn status(
     tunnel: &Tunnel,
+    filter: &PeerFilter,
     counts: &dataplane::Status,
     Shared { lanes, router, .. }: &Shared,
     layout: &Layout,
@@ -34,8 +36,13 @@ pub fn status(
         encrypted: counts.encrypted,
         decrypted: counts.decrypted,
     };
-    Ok(Status {
+    let peers = PeerView::new(device);
+    // An empty path, as of a tunnel without a file, has no absolute form.
+    let file = std::path::absolute(&device.file().settings.file).ok();
+    let mut status = Status {
         name: device.name().into(),
+        health: None,
+        file: file.and_then(|path| path.into_os_string().into_string().ok()),
         public_key: device.protocol().public_key().map(|key| key.to_base64()),
         listen_port: identity.listen_port,
         fwmark: identity.mark,
@@ -69,8 +76,11 @@ pub fn status(
         offload: offload(router, identity.id),
         handshakes: handshakes.totals().map(owned).collect(),
         drops: drops.map(owned).collect(),
-        peers: peers(device, counts, lanes).collect(),
-    })
+        refused_handshakes: peers.refused_handshakes(),
+        peers: peers.list(filter, counts, lanes),
+    };
+    status.health = Some(Health::of(&status, peers.counts(), peers.unix.as_secs()));
+    Ok(status)
 }
 
 /// Every reason is present even without offload, so that its metric starts at zero.
@@ -151,30 +161,5 @@ fn threads(lanes: &Lanes, layout: &Layout) -> impl Iterator<Item = Thread> {
         packets: work.packets,
         handed_over: work.handed_over,
         batches_helped: work.batches_helped,
-    })
-}
-
-fn peers(device: &Device, counts: &dataplane::Status, lanes: &Lanes) -> impl Iterator<Item = Peer> {
-    let tunnel = device.identity().id;
-    let violations = &counts.source_violations[usize::from(tunnel.0)];
-    let owner = move |peer| {
-        (lanes.owner(PeerRef { tunnel, peer }))
-            .filter(|_| lanes.threads().ownership != Ownership::Shared)
-    };
-    device.peers().iter().filter_map(move |(id, peer)| {
-        let state = device.protocol().peer_status(id)?;
-        Some(Peer {
-            name: device.file().peer_name(&peer.public_key),
-            public_key: peer.public_key.to_base64(),
-            endpoint: state.endpoint.map(|endpoint| endpoint.remote()),
-            allowed_ips: peer.prefixes().collect(),
-            latest_handshake: state.latest_handshake.map_or(0, |at| at.as_secs()),
-            rx_bytes: state.rx_bytes,
-            tx_bytes: state.tx_bytes,
-            persistent_keepalive: peer.keepalive,
-            lane: owner(id),
-            source_not_allowed: violations.get(&id).map_or(0, |it| it.packets),
-            last_refused_source: violations.get(&id).map(|it| it.last_source),
-        })
     })
 }

@@ -14,7 +14,7 @@ use tightwire_host::provision;
 use tightwire_host::routing::EndpointRoute;
 use tightwire_io::udp::{Inbox, Listener};
 use tightwire_packet::PrefixTable;
-use tightwire_protocol::{Instant, PeerId};
+use tightwire_protocol::{Instant, PeerId, PublicKey};
 use tightwire_sandbox::secrets::with_stack_wipe;
 use tightwire_sandbox::threads::watchdog;
 use tightwire_sys::{Context, Error, clock};
@@ -105,9 +105,18 @@ impl Tunnel {
         Ok(())
     }
 
-    /// Applies a file, or fails and changes nothing.
-    pub fn reload(&mut self, file: File, shared: &mut Shared) -> Result<(), Failure> {
-        let change = with_stack_wipe(|| self.device.diff(&file));
+    /// Applies a file, or fails and changes nothing. With `only`, the file must differ from the
+    /// running one in no other peer, and all else keeps what `wg set` has changed.
+    pub fn reload(
+        &mut self,
+        file: File,
+        only: Option<PublicKey>,
+        shared: &mut Shared,
+    ) -> Result<(), Failure> {
+        let change = with_stack_wipe(|| match &only {
+            Some(key) => self.device.diff_of_peer(&file, key),
+            None => self.device.diff(&file),
+        });
         let listener = self.bind(&change)?;
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
         // During the start, the interface has just been set up for this file.

@@ -6,6 +6,7 @@ mod managed_tunnel;
 mod memory;
 mod pre_up;
 mod reload;
+mod reload_peer;
 mod wg_quick_down;
 
 use std::os::fd::OwnedFd;
@@ -21,6 +22,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tightwire_config::{Dataplane, Hooks, Metrics, Overrides};
 use tightwire_dataplane::TunnelId;
+use tightwire_protocol::PublicKey;
 use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::{self, Role};
 use tightwire_sys::{Context, PollSet};
@@ -42,6 +44,7 @@ pub enum Request {
     Down(TunnelId, Client),
     InterfaceDeleted(TunnelId),
     Reload(TunnelId, Client),
+    ReloadPeer(TunnelId, PublicKey, Client),
     ReloadAll,
 }
 
@@ -98,6 +101,10 @@ impl Supervisor {
                 Request::InterfaceDeleted(id) => (id, None),
                 Request::Reload(id, client) => {
                     client.answer(self.reload(Some(id)));
+                    continue;
+                }
+                Request::ReloadPeer(id, key, client) => {
+                    client.answer(secrets::with_stack_wipe(|| self.reload_peer(id, key)));
                     continue;
                 }
                 Request::ReloadAll => {

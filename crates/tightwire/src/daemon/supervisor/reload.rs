@@ -99,7 +99,7 @@ impl Supervisor {
 }
 
 /// The tunnel's new settings.
-fn successor(
+pub(super) fn successor(
     files: &[Arc<config::Tunnel>],
     old: &config::Tunnel,
 ) -> Result<Arc<config::Tunnel>, Failure> {
@@ -123,7 +123,9 @@ impl ManagedTunnel {
         warnings: &mut Vec<String>,
     ) -> Result<(), Failure> {
         let indexed = File::new(Arc::clone(file));
-        let applied = control.call_on(self.id, |tunnel, shared| tunnel.reload(indexed, shared));
+        let applied = control.call_on(self.id, |tunnel, shared| {
+            tunnel.reload(indexed, None, shared)
+        });
         applied.unwrap_or(Ok(()))?;
         let old = std::mem::replace(&mut self.file, Arc::clone(file));
         if let Some(hooks) = &mut self.hooks {

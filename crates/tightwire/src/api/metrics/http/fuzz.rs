@@ -11,7 +11,7 @@ fn http_requests() {
         "HEAD /metrics?a=b HTTP/1.0\n\n",
     ];
     fuzz(10_000, &samples, |input| {
-        let is_served = parse(input).is_some_and(|request| request.refusal.is_none());
+        let is_served = parse(input).is_some_and(|request| request.target == Ok(Target::Metrics));
         let start = input.trim_ascii_start();
         let asks = [&b"GET /metrics"[..], b"HEAD /metrics"].map(|it| start.starts_with(it));
         assert!(!is_served || asks.contains(&true));
