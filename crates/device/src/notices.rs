@@ -1,5 +1,7 @@
 //! Logs refused handshakes and silent peers, and has the words for each cause.
 
+use std::fmt;
+
 use tightwire_protocol::{HandshakeFault, Instant, Notice, PeerId, PublicKey, RefusedHandshake};
 
 use crate::Device;
@@ -66,18 +68,26 @@ impl Device {
 
     fn log_refusal(&self, refused: RefusedHandshake) {
         let Diagnosis { cause, cure, .. } = refused.fault.into();
-        let line = || {
-            let key = (refused.public_key).map(|key| format!(", key {}", self.title(&key)));
-            let (name, from, key) = (self.name(), refused.from, key.unwrap_or_default());
-            format!("{name}: a handshake fails with {from}{key}: {cause}; {cure}")
-        };
+        // Under a flood the log leaves most lines out, and then does not format them.
+        let line = fmt::from_fn(|f| {
+            write!(
+                f,
+                "{}: a handshake fails with {}",
+                self.name(),
+                refused.from
+            )?;
+            if let Some(key) = &refused.public_key {
+                write!(f, ", key {}", self.title(key))?;
+            }
+            write!(f, ": {cause}; {cure}")
+        });
         // The log limits each call site by itself. Anyone can cause the first two kinds, and
         // anyone with our public key the third, so those must not use up the lines of the rest.
         match refused.fault {
-            HandshakeFault::WrongKeyForUs => tracing::warn!(target: "recurring", "{}", line()),
-            HandshakeFault::Undecryptable => tracing::warn!(target: "recurring", "{}", line()),
-            HandshakeFault::UnknownKey => tracing::warn!(target: "recurring", "{}", line()),
-            _ => tracing::warn!(target: "recurring", "{}", line()),
+            HandshakeFault::WrongKeyForUs => tracing::warn!(target: "recurring", "{line}"),
+            HandshakeFault::Undecryptable => tracing::warn!(target: "recurring", "{line}"),
+            HandshakeFault::UnknownKey => tracing::warn!(target: "recurring", "{line}"),
+            _ => tracing::warn!(target: "recurring", "{line}"),
         }
     }
 

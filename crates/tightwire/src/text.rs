@@ -5,7 +5,7 @@ use std::fmt::Display;
 /// Spells out the characters in untrusted text that could control a terminal or reverse a line.
 pub fn escape(text: &str) -> String {
     let is_bidi_control = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut escaped = String::new();
+    let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() || is_bidi_control(c) {
             escaped.extend(c.escape_default());

@@ -20,6 +20,8 @@ pub enum PeerFilter {
     All,
     /// All peers, each with only the first of its [addresses](Peer::addresses).
     Brief,
+    /// Like `Brief`, without the peers whose counters are zero.
+    Counted,
     /// The peers that do not answer, or lose packets.
     Failing,
     /// The peers that have this name, public key or address.

@@ -88,7 +88,9 @@ impl Cell {
 fn scaled(mut number: f64) -> String {
     if number < 999.5 {
         // A small non-zero rate must not read as 0.
-        return format!("{:.0}", if number > 0.0 { number.max(1.0) } else { 0.0 });
+        return (number.round() as u16)
+            .max((number > 0.0).into())
+            .to_string();
     }
     let mut prefix = ' ';
     for next in "kMGTPEZ".chars() {

@@ -47,7 +47,7 @@ fn find_running(name: Option<&str>) -> Result<Vec<Poller>, Failure> {
     };
     let (mut running, mut failures) = (Vec::new(), Vec::new());
     for mut poller in names.into_iter().map(Poller::new) {
-        match poller.sample() {
+        match poller.start() {
             Ok(true) => running.push(poller),
             Ok(false) => {}
             Err(failure) => failures.push(failure),

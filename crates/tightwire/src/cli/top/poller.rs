@@ -29,11 +29,16 @@ impl Poller {
         Self { name, last: None }
     }
 
-    /// Takes the sample that the next rates start from. Returns whether the tunnel runs.
-    pub fn sample(&mut self) -> Result<bool, Failure> {
+    /// Takes the sample that the first rates start from. Returns whether the tunnel runs.
+    pub fn start(&mut self) -> Result<bool, Failure> {
+        // The rates of a peer that is absent from a sample start from zero.
+        self.sample(PeerFilter::Counted)
+    }
+
+    fn sample(&mut self, peers: PeerFilter) -> Result<bool, Failure> {
         // The gateway reads its counters first, and may then take long to list its peers.
         let asked_at = Instant::now();
-        let status = match control_socket::ask(&self.name, Request::PeekAt(PeerFilter::Brief)) {
+        let status = match control_socket::ask(&self.name, Request::PeekAt(peers)) {
             Err(failure) if failure.cause == control_socket::UNKNOWN_REQUEST => {
                 control_socket::ask(&self.name, Request::Peek)
             }
@@ -52,7 +57,7 @@ impl Poller {
     /// After a failed sample, rates start afresh.
     pub fn report(&mut self) -> Result<Report, Failure> {
         let before = self.last.take();
-        self.sample()?;
+        self.sample(PeerFilter::Brief)?;
         let (status, now) = (self.last.as_ref()).ok_or_else(|| not_running(Some(&self.name)))?;
         let before = before.as_ref().map(|(status, at)| (status, *now - *at));
         Ok(Report::new(status, before, clock::wall().as_secs()))

@@ -60,7 +60,9 @@ impl Display for Report {
         for table in &self.tables {
             writeln!(f, "\n{}", table.title)?;
             for line in table.lines(&table.sorted(None), PLAIN_WIDTH) {
-                writeln!(f, "  {line}")?;
+                f.write_str("  ")?;
+                (line.spans.iter()).try_for_each(|span| f.write_str(&span.content))?;
+                f.write_str("\n")?;
             }
         }
         Ok(())

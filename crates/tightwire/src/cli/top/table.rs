@@ -40,41 +40,50 @@ impl Table {
     }
 
     /// The heading, and then a line for each of `rows`.
-    pub fn lines(&self, rows: &[&[Cell]], width: usize) -> Vec<Line<'static>> {
-        if self.rows.is_empty() {
-            return vec!["none".dim().into()];
-        }
-        let heading = Vec::from_iter(self.columns.iter().map(|column| column.name().bold()));
-        let spans = (rows.iter()).map(|row| row.iter().map(Cell::span).collect());
-        let rows = Vec::from_iter([heading].into_iter().chain(spans));
-        let widths = self.widths(&rows, width);
-        let line = |row: Vec<Span<'static>>| {
-            let (mut line, mut spaces) = (Line::default(), 0);
-            for ((span, column), &width) in row.into_iter().zip(self.columns).zip(&widths) {
-                let span = cut(span, width);
-                let padding = width.saturating_sub(span.width());
-                let (before, after) = match column {
-                    Column::Left(_) => (0, padding),
-                    Column::Right(_) => (padding, 0),
-                };
-                line.extend([" ".repeat(spaces + before).into(), span]);
-                spaces = after + GAP;
-            }
-            line
+    ///
+    /// Each row is formatted twice, so that the text of a long table is never all in memory.
+    pub fn lines(&self, rows: &[&[Cell]], width: usize) -> impl Iterator<Item = Line<'static>> {
+        let widths = self.widths(rows, width);
+        let heading = self.line(self.columns.iter().map(|it| it.name().bold()), &widths);
+        let first = if self.rows.is_empty() {
+            "none".dim().into()
+        } else {
+            heading
         };
-        rows.into_iter().map(line).collect()
+        let line = move |row: &&[Cell]| self.line(row.iter().map(Cell::span), &widths);
+        [first].into_iter().chain(rows.iter().map(line))
+    }
+
+    fn line(&self, spans: impl Iterator<Item = Span<'static>>, widths: &[usize]) -> Line<'static> {
+        let (mut parts, mut spaces) = (Vec::with_capacity(2 * widths.len()), 0);
+        for ((span, column), &width) in spans.zip(self.columns).zip(widths) {
+            let span = cut(span, width);
+            let padding = width.saturating_sub(width_of(&span));
+            let (before, after) = match column {
+                Column::Left(_) => (0, padding),
+                Column::Right(_) => (padding, 0),
+            };
+            parts.extend([blank(spaces + before), span]);
+            spaces = after + GAP;
+        }
+        parts.into()
     }
 
     /// The widths of the columns that fit.
-    fn widths(&self, rows: &[Vec<Span>], width: usize) -> Vec<usize> {
+    fn widths(&self, rows: &[&[Cell]], width: usize) -> Vec<usize> {
         let limit = (width / 3).max(TEXT_WIDTH.min(width / 2 + 1));
         let mut room = width + GAP;
+        let mut widest = Vec::from_iter(self.columns.iter().map(|it| it.name().len()));
+        for row in rows {
+            for (widest, cell) in widest.iter_mut().zip(*row) {
+                *widest = width_of(&cell.span()).max(*widest);
+            }
+        }
         let fit = |column: usize| {
-            let widest = rows.iter().map(|row| row[column].width()).max()?;
             // The last column may take all the room that is left.
             let is_last = column + 1 == self.columns.len();
             let spare = if is_last { room.saturating_sub(GAP) } else { 0 };
-            let fitted = widest.min(limit.max(spare));
+            let fitted = widest[column].min(limit.max(spare));
             room = room.checked_sub(fitted + GAP)?;
             Some(fitted)
         };
@@ -82,8 +91,22 @@ impl Table {
     }
 }
 
+/// Looking up each character's width takes longer than all else in a long table. Cells have no
+/// control characters, so an ASCII character is one column wide.
+fn width_of(span: &Span) -> usize {
+    match span.content.is_ascii() {
+        true => span.content.len(),
+        false => span.width(),
+    }
+}
+
+fn blank(width: usize) -> Span<'static> {
+    const SPACES: &str = "                                                                ";
+    (SPACES.get(..width)).map_or_else(|| " ".repeat(width).into(), Span::raw)
+}
+
 fn cut(span: Span<'static>, width: usize) -> Span<'static> {
-    if span.width() <= width {
+    if width_of(&span) <= width {
         return span;
     }
     let mut used = 0;

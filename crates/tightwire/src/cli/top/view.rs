@@ -175,7 +175,7 @@ impl Pane {
             let range = format!(" {}-{end} of {} ", first + 1, rows.len());
             block = block.title_bottom(Line::from(range).right_aligned());
         }
-        let lines = table.lines(shown, block.inner(area).width.into());
+        let lines = Vec::from_iter(table.lines(shown, block.inner(area).width.into()));
         frame.render_widget(Paragraph::new(lines).block(block), area);
     }
 }

@@ -43,7 +43,7 @@ impl<'a> PeerView<'a> {
                 public_key: peer.public_key.to_base64(),
                 endpoint: state.endpoint.map(|endpoint| endpoint.remote()),
                 allowed_ips: match filter {
-                    PeerFilter::Brief => Vec::from_iter(first()),
+                    PeerFilter::Brief | PeerFilter::Counted => Vec::from_iter(first()),
                     _ => peer.prefixes().collect(),
                 },
                 latest_handshake: state.latest_handshake.map_or(0, |at| at.as_secs()),
@@ -104,6 +104,12 @@ impl<'a> PeerView<'a> {
         let peers = self.device.peers();
         match filter {
             PeerFilter::All | PeerFilter::Brief => peers.iter().map(|(id, _)| id).collect(),
+            PeerFilter::Counted => {
+                let status = |id| self.device.protocol().peer_status(id);
+                let is_counted =
+                    |id: &_| status(*id).is_some_and(|it| it.rx_bytes + it.tx_bytes > 0);
+                peers.iter().map(|(id, _)| id).filter(is_counted).collect()
+            }
             PeerFilter::Failing => {
                 let fails = |it: PeerHealth| it.silent_since.is_some() || is_lossy(&it);
                 let active = self.device.protocol().active_peers();
