@@ -70,6 +70,10 @@ impl TunnelDraft<'_> {
         self.multipath.is_some_and(|it| it.value)
     }
 
+    pub(crate) fn prefix_count(&self) -> usize {
+        self.peers.iter().map(|peer| peer.allowed_ips.len()).sum()
+    }
+
     /// Picks the wording that suits this file's format.
     pub(crate) fn wording(&self, toml: &'static str, wg_quick: &'static str) -> &'static str {
         match self.source.format() {

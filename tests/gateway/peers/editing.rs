@@ -99,6 +99,14 @@ fn stock_wg_quick_connects_with_the_printed_file_and_with_the_qr_code() {
         };
         assert_has_line(&conf, &["Address = 10.8.0.2/32, fd00:8::2/128"]);
         assert!(hub.text().starts_with(&before));
+        for address in ["10.8.0.2", "fd00:8::2"] {
+            let routes = ip(&hub.network.near.gateway, "route show table all");
+            assert_has_line(&routes, &[&format!("unreachable {address} ")]);
+            assert_has_line(
+                &routes,
+                &[&format!("{address} dev {}", hub.network.ours.name)],
+            );
+        }
 
         let (site, client) = (
             hub.network.router.add_site(2, &Veth::WIRE).unwrap(),
@@ -139,7 +147,11 @@ fn stock_wg_quick_connects_with_the_printed_file_and_with_the_qr_code() {
 
         hub.peer("remove", &[name]).success().unwrap();
         assert_eq!((hub.text(), hub.running().lines().count()), (before, 1));
-        assert!(!ip(&hub.network.near.gateway, "route").contains("10.8.0.2"));
+        let routes = ip(&hub.network.near.gateway, "route show table all");
+        assert!(
+            !routes.contains("10.8.0.2 ") && !routes.contains("fd00:8::2 "),
+            "{routes}"
+        );
     }
 }
 
@@ -166,7 +178,8 @@ fn what_is_taken_or_cannot_be_applied_changes_nothing() {
             "{conf}"
         );
         assert_has_line(&conf, &["Endpoint = hub.example:51820"]);
-        let before = (hub.text(), hub.running());
+        let routes = || ip(&hub.network.near.gateway, "-4 route");
+        let before = (hub.text(), hub.running(), routes());
         let lan = hub.network.near.lan_address(Family::V4, 0).to_string();
         for (verb, arguments, words) in [
             ("add", &["a"][..], "already has a peer named a"),
@@ -193,7 +206,11 @@ fn what_is_taken_or_cannot_be_applied_changes_nothing() {
                 "{arguments:?}"
             );
             assert!(refused.stderr.contains(words), "{refused:?}");
-            assert_eq!((hub.text(), hub.running()), before, "{arguments:?}");
+            assert_eq!(
+                (hub.text(), hub.running(), routes()),
+                before,
+                "{arguments:?}"
+            );
         }
     }
 }

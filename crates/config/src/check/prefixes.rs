@@ -11,9 +11,9 @@ use crate::{Error, Format};
 
 /// Removes duplicates and host bits. In a `.conf`, a prefix goes to the last peer that lists it.
 pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> Result<(), Error> {
-    let peers = &mut tunnel.peers;
+    let (count, peers) = (tunnel.prefix_count(), &mut tunnel.peers);
     // Maps a prefix to its peer's index and its index in that peer's list. Both fit a `u32`.
-    let mut owners = HashMap::new();
+    let mut owners = HashMap::with_capacity(count);
     for (index, peer) in peers.iter().enumerate() {
         for (&written, item) in peer.allowed_ips.iter().zip(0u32..) {
             let claim = (index as u32, item);

@@ -30,6 +30,9 @@ impl<'a> Routes<'a> {
         tunnel: &TunnelDraft<'a>,
         warnings: &mut Warnings,
     ) -> Result<(), Error> {
+        if tunnel.table != Table::Off {
+            self.by_table.reserve(tunnel.prefix_count());
+        }
         for &prefix in tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips) {
             let mark = fwmark(tunnel).map(|mark| mark.value);
             let Some(table) = tunnel.table.for_prefix(prefix.value, mark) else {
@@ -116,6 +119,9 @@ fn check_endpoints(tunnel: &TunnelDraft<'_>, warnings: &mut Warnings) -> Result<
         Table::Number(MAIN_TABLE) => 0,
         Table::Number(_) | Table::Off => return Ok(()),
     };
+    if tunnel.peers.iter().all(|it| endpoint_address(it).is_none()) {
+        return Ok(());
+    }
     let mut routes = HashMap::new();
     for peer in &tunnel.peers {
         let prefixes = peer.allowed_ips.iter();

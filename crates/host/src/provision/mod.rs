@@ -3,6 +3,7 @@
 //! Each object carries a mark of its owner. So a start after a crash finds what is left, and
 //! [`remove`] needs only the tunnel's name.
 
+mod difference;
 mod leak_protection;
 mod mtu;
 mod multipath;
@@ -20,6 +21,7 @@ use tightwire_sys::{Context, Error, retry_while, sockopt};
 
 use crate::netlink::{Address, Link, Netlink};
 use crate::{Tun, sysctl};
+pub use difference::change_routes;
 pub use leak_protection::{Installed, LeakProtection};
 pub use multipath::set_carrier;
 pub(crate) use nft_rules::RULE_COMMENT;

@@ -73,7 +73,7 @@ fn has_routed_subnet(address: &IpNet) -> bool {
     address.prefix_len() < address.max_prefix_len() && !is_link_local
 }
 
-fn metric(net: IpNet) -> u32 {
+pub(super) fn metric(net: IpNet) -> u32 {
     if net.addr().is_ipv4() { 0 } else { IPV6_METRIC }
 }
 
@@ -179,7 +179,7 @@ fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
 }
 
 /// Adds all routes or none, so that a refused restart leaves exactly the earlier run's guards.
-fn add_all(netlink: &mut Netlink, name: &str, routes: &[&Route]) -> Result<(), Error> {
+pub(super) fn add_all(netlink: &mut Netlink, name: &str, routes: &[&Route]) -> Result<(), Error> {
     for (added, route) in routes.iter().enumerate() {
         if let Err(os) = netlink.add_route(route) {
             for route in routes[..added].iter().rev() {

@@ -56,13 +56,14 @@ impl Interface {
     }
 
     /// Changes the host from the device's file to `file`, or fails and leaves it as it was. Even
-    /// with an unchanged file, this restores what the host has lost.
+    /// with an unchanged file, this restores what the host has lost, unless `is_one_peer`.
     pub fn change(
         &mut self,
         device: &Device,
         tun: &Tun,
         file: &config::Tunnel,
         new_port: Option<u16>,
+        is_one_peer: bool,
     ) -> Result<(), Error> {
         let old = self.plan(device);
         let new = plan(
@@ -70,6 +71,9 @@ impl Interface {
             new_port.unwrap_or(old.listen_port),
             old.endpoints.clone(),
         );
+        if is_one_peer && provision::change_routes(self.index, &old, &new) {
+            return Ok(());
+        }
         provision::change(tun, self.index, &old, &new)?;
         let leak_protection =
             Netlink::open().and_then(|mut netlink| LeakProtection::of(&mut netlink, &new));

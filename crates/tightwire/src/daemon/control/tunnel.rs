@@ -121,8 +121,13 @@ impl Tunnel {
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
         // During the start, the interface has just been set up for this file.
         if self.sockets.is_with_lanes()
-            && let Err(error) =
-                (self.interface).change(&self.device, self.sockets.tun(), &file.settings, port)
+            && let Err(error) = (self.interface).change(
+                &self.device,
+                self.sockets.tun(),
+                &file.settings,
+                port,
+                only.is_some(),
+            )
         {
             let _ = self.sockets.set_mark(self.device.identity().mark);
             return Err(error.into());
