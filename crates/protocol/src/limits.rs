@@ -63,8 +63,8 @@ pub(crate) const TAKEOVER_CLOCK_OFFSETS: [Duration; 7] = [
     Duration::ZERO,
 ];
 
-/// A probe on request shares an outstanding initiation that is younger than this. After any other
-/// handshake it waits as long, since a peer ignores an initiation that follows too closely.
+/// A probe on request waits this long after our last initiation, since a peer ignores one that
+/// follows too closely.
 pub const MIN_PROBE_SPACING: Duration = Duration::from_millis(100);
 
 /// Callers that are remembered for each kind of refused handshake.

@@ -351,13 +351,8 @@ impl Peer {
             return Err(ProbeError::Standby);
         }
         self.endpoint.endpoint.ok_or(ProbeError::NoEndpoint)?;
-        let is_recent = |at: &Instant| now < *at + MIN_PROBE_SPACING;
-        if let Some(at) = shared.monitor.initiated_at(self.id).filter(is_recent) {
-            return self
-                .outstanding
-                .as_ref()
-                .map(|_| at)
-                .ok_or(ProbeError::TooSoon);
+        if (shared.monitor.initiated_at(self.id)).is_some_and(|at| now < at + MIN_PROBE_SPACING) {
+            return Err(ProbeError::TooSoon);
         }
         self.drop_outstanding(shared);
         self.send_initiation(now, shared).ok_or(ProbeError::NoKey)?;

@@ -197,11 +197,11 @@ fn probes_lose_no_packet_even_if_their_responses_are_lost() {
 }
 
 #[test]
-fn probes_in_quick_succession_share_an_initiation_or_wait() {
+fn a_probe_waits_until_the_peer_accepts_another_initiation() {
     let mut sim = Sim::connected();
     for (millis, outcome) in [
         (30_000, Ok(at(30_000))),
-        (30_010, Ok(at(30_000))),
+        (30_010, Err(ProbeError::TooSoon)),
         (30_030, Err(ProbeError::TooSoon)),
         (30_100, Ok(at(30_100))),
     ] {
