@@ -238,8 +238,10 @@ impl Monitor {
 
     fn add(&mut self, route: Route, flags: u16) -> Result<(), NeedsDump> {
         self.publisher.draft.note(route.destination);
-        // A route that replaces a guard deletes the guard without a further event.
-        self.publisher.draft.may_lack_ours |= route.metric >= MIN_GUARD_METRIC;
+        // A route that replaces a guard deletes the guard without a further event. Linux sets
+        // NLM_F_EXCL in the event if there was no route with that metric.
+        let may_replace = flags & netlink_packet_core::NLM_F_EXCL == 0;
+        self.publisher.draft.may_lack_ours |= may_replace && route.metric >= MIN_GUARD_METRIC;
         self.expiry.note(&route);
         self.fib.add(route, flags)
     }
