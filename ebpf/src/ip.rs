@@ -29,15 +29,26 @@ pub trait IpHeader<'a>: Sized {
     const LEN: usize;
     /// `AF_INET` or `AF_INET6`.
     const FAMILY: u8;
+    /// How many of [`Self::address_words`] are used.
+    const ADDRESS_WORDS: usize;
     const NEEDS_UDP_CHECKSUM: bool;
     const HAS_RP_FILTER: bool;
 
-    /// Returns `None` if the header is malformed, has a martian address, or has options that a
-    /// router must process.
+    /// Returns `None` if the header is malformed, or has IPv4 options.
     fn parse(frame: &'a Frame) -> Option<Self>;
+    /// False for a martian address, and for options that a router must process.
+    fn is_ordinary(&self) -> bool;
 
-    /// How many bytes follow the first [`Self::LEN`], according to the header's length field.
-    fn payload_len(&self) -> usize;
+    /// The packet's length, according to the header's length field.
+    fn total_len(&self) -> usize;
+    #[inline(always)]
+    fn payload_len(&self) -> usize {
+        self.total_len() - Self::LEN
+    }
+    /// The fields that a verdict may depend on, except the addresses, in at most 56 bits.
+    fn key_bits(&self) -> u64;
+    /// Both addresses.
+    fn address_words(&self) -> [u64; 4];
     fn hop_limit(&self) -> u8;
     /// The transport protocol. Its header starts the payload unless the packet is a fragment.
     fn protocol(&self) -> u8;

@@ -17,11 +17,6 @@ impl Ipv4<'_> {
         u32::from_ne_bytes(field(self.0, offset))
     }
 
-    #[inline(always)]
-    fn total_len(&self) -> usize {
-        u16::from_be_bytes(field(self.0, 2)).into()
-    }
-
     /// A ones' complement sum comes out the same in any word size and byte order (RFC 1071).
     #[inline(always)]
     fn checksum_is_valid(&self) -> bool {
@@ -42,23 +37,38 @@ impl Ipv4<'_> {
 impl<'a> IpHeader<'a> for Ipv4<'a> {
     const LEN: usize = 20;
     const FAMILY: u8 = 2;
+    const ADDRESS_WORDS: usize = 1;
     const NEEDS_UDP_CHECKSUM: bool = false;
     const HAS_RP_FILTER: bool = true;
 
     #[inline(always)]
     fn parse(frame: &'a Frame) -> Option<Self> {
         let ip = Self(frame.packet_bytes(0)?);
-        let is_ordinary = ip.0[0] == VERSION_4_WITHOUT_OPTIONS
+        let is_valid = ip.0[0] == VERSION_4_WITHOUT_OPTIONS
             && ip.total_len() >= Self::LEN
-            && ip.checksum_is_valid()
-            && !ip.is_martian(SOURCE)
-            && !ip.is_martian(DESTINATION);
-        is_ordinary.then_some(ip)
+            && ip.checksum_is_valid();
+        is_valid.then_some(ip)
     }
 
     #[inline(always)]
-    fn payload_len(&self) -> usize {
-        self.total_len() - Self::LEN
+    fn is_ordinary(&self) -> bool {
+        !self.is_martian(SOURCE) && !self.is_martian(DESTINATION)
+    }
+
+    #[inline(always)]
+    fn total_len(&self) -> usize {
+        u16::from_be_bytes(field(self.0, 2)).into()
+    }
+
+    #[inline(always)]
+    fn key_bits(&self) -> u64 {
+        let ttl_and_protocol = u16::from_ne_bytes(field(self.0, 8));
+        u64::from(ttl_and_protocol) << 8 | u64::from(self.0[1])
+    }
+
+    #[inline(always)]
+    fn address_words(&self) -> [u64; 4] {
+        [u64::from_ne_bytes(field(self.0, SOURCE)), 0, 0, 0]
     }
 
     #[inline(always)]

@@ -43,6 +43,7 @@ impl Ipv6<'_> {
 impl<'a> IpHeader<'a> for Ipv6<'a> {
     const LEN: usize = 40;
     const FAMILY: u8 = 10;
+    const ADDRESS_WORDS: usize = 4;
     const NEEDS_UDP_CHECKSUM: bool = true;
     const HAS_RP_FILTER: bool = false;
 
@@ -57,18 +58,35 @@ impl<'a> IpHeader<'a> for Ipv6<'a> {
             }
             [ip.protocol] = *frame.packet_bytes(Self::LEN)?;
         }
-        // Every router must read hop-by-hop options. The other two headers hide the protocol and
-        // the ports, on which a routing rule may match.
-        let is_ordinary = header[0] >> 4 == 6
-            && !matches!(ip.protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS)
-            && !ip.is_martian(SOURCE)
-            && !ip.is_martian(DESTINATION);
-        is_ordinary.then_some(ip)
+        (header[0] >> 4 == 6).then_some(ip)
     }
 
     #[inline(always)]
-    fn payload_len(&self) -> usize {
-        u16::from_be_bytes(field(self.header, 4)).into()
+    fn is_ordinary(&self) -> bool {
+        // Every router must read hop-by-hop options. The other two headers hide the protocol and
+        // the ports, on which a routing rule may match.
+        !matches!(self.protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS)
+            && !self.is_martian(SOURCE)
+            && !self.is_martian(DESTINATION)
+    }
+
+    #[inline(always)]
+    fn total_len(&self) -> usize {
+        Self::LEN + usize::from(u16::from_be_bytes(field(self.header, 4)))
+    }
+
+    #[inline(always)]
+    fn key_bits(&self) -> u64 {
+        let class_and_label = u32::from_ne_bytes(field(self.header, 0));
+        u64::from(class_and_label) << 16
+            | u64::from(self.protocol) << 8
+            | u64::from(self.hop_limit())
+    }
+
+    #[inline(always)]
+    fn address_words(&self) -> [u64; 4] {
+        let word = |index: usize| u64::from_ne_bytes(field(self.header, SOURCE + 8 * index));
+        [word(0), word(1), word(2), word(3)]
     }
 
     #[inline(always)]

@@ -10,13 +10,14 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::generated::bpf_fib_lookup;
 
+use crate::flow::Flow;
 use crate::frame::{Frame, field};
-use crate::ip::{Address, DCCP, IpHeader, SCTP, TCP, UDP, UDP_LITE};
+use crate::ip::{Address, IpHeader};
+use crate::maps;
 use crate::volatile::store;
-use crate::{maps, route_cache};
 
 /// The fields of a packet that routes and rules can match, in network byte order.
-pub struct Flow {
+pub struct RouteQuery {
     family: u8,
     protocol: u8,
     info: [u8; 4],
@@ -24,16 +25,15 @@ pub struct Flow {
     destination: (Address, u16),
 }
 
-impl Flow {
+impl RouteQuery {
     #[inline(always)]
-    pub fn of<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Self {
-        let ports = ports(frame, ip).unwrap_or_default();
+    pub fn of<'a, H: IpHeader<'a>>(ip: &H, Flow { ports, .. }: &Flow) -> Self {
         Self {
             family: H::FAMILY,
             protocol: ip.protocol(),
             info: ip.flow_info(),
-            source: (ip.source(), u16::from_ne_bytes(field(&ports, 0))),
-            destination: (ip.destination(), u16::from_ne_bytes(field(&ports, 2))),
+            source: (ip.source(), u16::from_ne_bytes(field(ports, 0))),
+            destination: (ip.destination(), u16::from_ne_bytes(field(ports, 2))),
         }
     }
 
@@ -44,22 +44,6 @@ impl Flow {
             destination: self.source,
             ..self
         }
-    }
-
-    #[inline(always)]
-    pub fn key(&self, ingress: u32) -> route_cache::Key {
-        let join = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
-        let (([a, b, c, d], from), ([e, f, g, h], to)) = (self.source, self.destination);
-        let ports = u32::from(from) << 16 | u32::from(to);
-        let kind = u32::from(self.family) << 8 | u32::from(self.protocol);
-        [
-            join(a, b),
-            join(c, d),
-            join(e, f),
-            join(g, h),
-            join(ports, u32::from_ne_bytes(self.info)),
-            join(kind, ingress),
-        ]
     }
 
     /// Whether both ends are among the prefixes that may skip the firewall.
@@ -116,15 +100,4 @@ impl Flow {
         );
         routed.then_some(lookup.ifindex)
     }
-}
-
-/// The source and destination ports. As in Linux, even a first fragment counts as having none, so
-/// that all fragments take the same route.
-#[inline(always)]
-fn ports<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H) -> Option<[u8; 4]> {
-    let has_ports = matches!(ip.protocol(), TCP | UDP | DCCP | SCTP | UDP_LITE);
-    if !has_ports || ip.is_fragment() || ip.payload_len() < 4 {
-        return None;
-    }
-    frame.packet_bytes(H::LEN).copied()
 }

@@ -6,9 +6,15 @@
 #[inline(always)]
 pub fn store<T: Copy, const N: usize>(words: &[T; N], targets: &mut [T; N]) {
     for (word, target) in words.iter().zip(targets) {
-        // SAFETY: the pointer comes from a reference.
-        unsafe { core::ptr::write_volatile(target, *word) };
+        write_once(target, *word);
     }
+}
+
+/// Like the kernel's `WRITE_ONCE`.
+#[inline(always)]
+pub fn write_once<T: Copy>(target: &mut T, value: T) {
+    // SAFETY: the pointer comes from a reference.
+    unsafe { core::ptr::write_volatile(target, value) };
 }
 
 /// Like the kernel's `READ_ONCE`. LLVM forgets what it knew of the value, and so keeps a bounds

@@ -135,7 +135,7 @@ fn limits_are_stated() {
     let Gateway {
         mut program, lan, ..
     } = Gateway::new();
-    let socket = xdp_socket();
+    let socket = tightwire_io::xdp::timing::unbound_socket().unwrap();
     let nic_index = MAX_PORTS as u8;
     let result = program.set_interface((lan, None), InterfaceSettings { nic_index, ..PORT });
     assert_fails_with(result, &["64 ports"]);

@@ -2,11 +2,11 @@
 //!
 //! Each test has a network namespace of its own, which `tightwire_tests::xdp::gateway` describes.
 
+mod cache;
 mod checksums;
 mod fuzz;
 mod loader;
 mod offload;
 mod plain;
 mod ports;
-mod route_cache;
 mod sealed;

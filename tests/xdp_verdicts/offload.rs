@@ -6,15 +6,15 @@ use tightwire_packet::{IpPacket, Tuple};
 use tightwire_tests::xdp::frames::*;
 use tightwire_tests::xdp::gateway::*;
 
-const OFFLOADED: Verdict = taken(Kind::Offloaded, TUNNEL);
-const BEHIND_FIREWALL: InterfaceSettings = InterfaceSettings {
+pub const OFFLOADED: Verdict = taken(Kind::Offloaded, TUNNEL);
+pub const BEHIND_FIREWALL: InterfaceSettings = InterfaceSettings {
     plain: Plain::None,
     takes_sealed: false,
     offloads: true,
     ..PORT
 };
 
-fn behind_firewall() -> (Gateway, Permits) {
+pub fn behind_firewall() -> (Gateway, Permits) {
     let mut gateway = Gateway::new();
     gateway.set_port(BEHIND_FIREWALL);
     let device = tightwire_io::xdp::DeviceSettings {
@@ -30,7 +30,7 @@ fn behind_firewall() -> (Gateway, Permits) {
     (gateway, permits)
 }
 
-fn permit(is_outer: bool) -> XdpPermit {
+pub fn permit(is_outer: bool) -> XdpPermit {
     XdpPermit {
         epoch: 7,
         tunnel: ifindex("tun0"),
@@ -39,7 +39,7 @@ fn permit(is_outer: bool) -> XdpPermit {
     }
 }
 
-fn tuple(frame: &Frame) -> Tuple {
+pub fn tuple(frame: &Frame) -> Tuple {
     let ip = IpPacket::parse(&frame.0[IP..]).unwrap();
     ip.flow().unwrap().key.into()
 }
@@ -90,7 +90,7 @@ fn a_permit_is_for_one_tuple_on_one_device_in_one_epoch() {
 }
 
 /// A segment for the gateway's address, with this data offset and these flags.
-fn segment(family: &Family, word: u16) -> Frame {
+pub fn segment(family: &Family, word: u16) -> Frame {
     let packet = family.plain().to(family.local).protocol(TCP);
     packet.frame().set(family.transport() + 12, word)
 }

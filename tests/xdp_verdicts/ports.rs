@@ -229,13 +229,10 @@ fn a_removed_tunnel_is_left_to_linux_and_the_other_stays() {
 fn a_frame_that_the_program_has_not_taken_has_no_tag() {
     let tag = Tag {
         kind: Kind::Sealed,
-        tunnel: 0x1234,
+        tunnel: SECOND_TUNNEL,
         device: 0x5678_9abc,
     };
     assert_eq!(Tag::read(&tag.to_bytes()), Some(tag));
-    assert_eq!(Tag::read(&tag.to_bytes()[..9]), None);
-    assert_eq!(
-        Tag::read(&[2, 0, 0, Kind::Plain as u8, 0, 0, 0, 0, 0, 0]),
-        None
-    );
+    assert_eq!(Tag::read(&tag.to_bytes()[..Tag::LEN - 1]), None);
+    assert_eq!(Tag::read(&[2, 0, Kind::Plain as u8, 0, 0, 0, 0, 0]), None);
 }

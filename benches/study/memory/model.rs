@@ -4,6 +4,7 @@
 use anyhow::Result;
 use tightwire_benches::Quartiles;
 use tightwire_dataplane::Threads;
+use tightwire_io::xdp::timing::time_program;
 use tightwire_meter::{
     Design, Direction, Rig, Terms, Workload, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS, median,
 };
@@ -85,7 +86,14 @@ fn compare_on_veth(study: &mut Study, terms: &Terms) {
 
 fn draw(study: &mut Study, terms: &Terms) -> Result<()> {
     let direction = terms.direction;
-    let driver_ns = ZERO_COPY_DRIVER_NS + XDP_PROGRAM_NS[direction as usize];
+    // This part of the study also runs without the privileges for XDP.
+    let xdp_ns = time_program().unwrap_or(XDP_PROGRAM_NS);
+    let driver_ns = ZERO_COPY_DRIVER_NS + xdp_ns[direction as usize];
+    if let Some(predicted) = terms.predict(Design::PipelineWithIrqCore, 48, 4, driver_ns) {
+        let measure = format!("{direction} 48 B: Mpps of one tunnel on four cores, one for IRQs");
+        let mpps = predicted.mpps.into();
+        study.add_target(Basis::Predicted, measure, Goal::AtLeast(12.0), mpps);
+    }
     for len in [48, 1420] {
         let title = format!("Rate to {direction} {len} B behind a zero-copy NIC");
         let name = format!("predicted-{direction}-{len}");

@@ -8,10 +8,10 @@ use crate::{Direction, Terms};
 /// The driver's time to receive and send one packet through AF_XDP. It is assumed, since no physical NIC has
 /// been measured: Karlsson and Töpel (2018) forward 22 Mpps on one core with i40e.
 pub const ZERO_COPY_DRIVER_NS: f64 = 45.0;
-/// The XDP program's time for an IPv4 packet to be encrypted, with its route cached, and for one to
-/// be decrypted. Measuring needs root, so these are from `cargo xtask bench xdp` on the CPU below.
-pub const XDP_PROGRAM_NS: [f64; 2] = [131.0, 110.0];
-pub const XDP_PROGRAM_CPU: &str = "AMD EPYC, Zen 3";
+/// The XDP program's time for an IPv4 packet to be encrypted, and for one to be decrypted. These are
+/// for users who lack the privileges to measure it, from `cargo xtask bench xdp` on the CPU below.
+pub const XDP_PROGRAM_NS: [f64; 2] = [15.0, 15.0];
+pub const XDP_PROGRAM_CPU: &str = "AMD EPYC, Zen 5";
 
 /// A threading design under the traffic that it is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub enum Design {
     Single,
     /// One tunnel with one flow.
     Pipeline,
+    /// The same, with the queue's interrupt on a core of its own, which is among the cores counted.
+    PipelineWithIrqCore,
     AutoOneTunnel,
     /// Many equal tunnels with a flow each.
     AutoManyTunnels,
@@ -28,9 +30,10 @@ pub enum Design {
 }
 
 impl Design {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Single,
         Self::Pipeline,
+        Self::PipelineWithIrqCore,
         Self::AutoOneTunnel,
         Self::AutoManyTunnels,
         Self::Inline,
@@ -42,6 +45,7 @@ impl Design {
         match self {
             Self::Single => ("single", "one tunnel"),
             Self::Pipeline => ("pipeline", "one tunnel"),
+            Self::PipelineWithIrqCore => ("pipeline", "one tunnel, IRQ core"),
             Self::AutoOneTunnel => ("auto", "one tunnel"),
             Self::AutoManyTunnels => ("auto", "many tunnels, a flow each"),
             Self::Inline => ("inline", "many tunnels, a flow each"),
@@ -77,8 +81,8 @@ pub struct Prediction {
 }
 
 impl Terms {
-    /// For IP packets of `len` bytes. The driver runs on the lanes' cores. `None` if the design
-    /// cannot use so many cores, or so few.
+    /// For IP packets of `len` bytes. The driver runs on the lanes' cores, unless the design has a
+    /// core for interrupts. `None` if the design cannot use so many cores, or so few.
     pub fn predict(
         &self,
         design: Design,
@@ -113,8 +117,20 @@ impl Terms {
         Some(match (design, cores) {
             (_, 2..) if !self.has_two_cores => return None,
             (Design::Single, 2..) | (Design::Pipeline, ..2) => return None,
+            (Design::PipelineWithIrqCore, _) if cores < 3 => return None,
             (Design::Single | Design::AutoOneTunnel, 1) => on_cores(1.0, lane, batch),
             (Design::Pipeline, _) => slower(lender, by_cipher(helpers)),
+            (Design::PipelineWithIrqCore, _) => [
+                (1.0 / driver_ns, Limit::Driver),
+                (1.0 / self.lending_lane.at(len), Limit::Lane),
+                ((count - 2.0) / self.lent_batch.at(len), Limit::Cipher),
+            ]
+            .into_iter()
+            .map(|(per_ns, limit)| Prediction {
+                mpps: 1e3 * per_ns,
+                limit,
+            })
+            .reduce(slower)?,
             // The lane fills the rest of its time with batches of its own.
             (Design::Single | Design::AutoOneTunnel, _) => {
                 let own = batch / share;
@@ -159,6 +175,13 @@ mod tests {
             (Design::Pipeline, 1, None),
             (Design::Pipeline, 3, Some((4.0, Limit::Cipher))),
             (Design::Pipeline, 16, Some((10.0, Limit::Driver))),
+            (Design::PipelineWithIrqCore, 2, None),
+            (Design::PipelineWithIrqCore, 4, Some((4.0, Limit::Cipher))),
+            (
+                Design::PipelineWithIrqCore,
+                16,
+                Some((16.67, Limit::Driver)),
+            ),
             (Design::AutoOneTunnel, 2, Some((3.6, Limit::Cipher))),
             (Design::AutoOneTunnel, 16, Some((10.0, Limit::Driver))),
             (Design::AutoManyTunnels, 11, Some((20.0, Limit::Cipher))),

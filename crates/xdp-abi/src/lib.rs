@@ -45,35 +45,34 @@ pub struct Tag {
 }
 
 impl Tag {
+    pub const LEN: usize = 8;
     /// The first byte has the multicast bit set, so no port's own MAC address looks like a tag.
-    const MAGIC: [u8; 3] = *b"wgt";
+    const MAGIC: [u8; 2] = *b"wg";
 
     /// The tag of a frame that came from one of the program's sockets.
     #[inline]
     pub fn read(frame: &[u8]) -> Option<Self> {
-        let [m0, m1, m2, kind, low, high, a, b, c, d] = *frame.first_chunk()?;
+        let [m0, m1, kind, tunnel, a, b, c, d] = *frame.first_chunk()?;
         let kind = match kind {
             1 => Kind::Plain,
             2 => Kind::Sealed,
             3 => Kind::Offloaded,
             _ => return None,
         };
-        let tunnel = u16::from_le_bytes([low, high]);
-        let device = u32::from_le_bytes([a, b, c, d]);
-        ([m0, m1, m2] == Self::MAGIC).then_some(Self {
+        ([m0, m1] == Self::MAGIC).then_some(Self {
             kind,
-            tunnel,
-            device,
+            tunnel: tunnel.into(),
+            device: u32::from_le_bytes([a, b, c, d]),
         })
     }
 
     /// The bytes that replace the start of the frame.
     #[inline]
-    pub fn to_bytes(self) -> [u8; 10] {
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        const { assert!(MAX_TUNNELS <= 1 << u8::BITS) };
         let [a, b, c, d] = self.device.to_le_bytes();
-        let [m0, m1, m2] = Self::MAGIC;
-        let [low, high] = self.tunnel.to_le_bytes();
-        [m0, m1, m2, self.kind as u8, low, high, a, b, c, d]
+        let [m0, m1] = Self::MAGIC;
+        [m0, m1, self.kind as u8, self.tunnel as u8, a, b, c, d]
     }
 }
 

@@ -9,12 +9,13 @@
 //! `lan` is the port. The product's loader fills the maps; libbpf loads the object a second time
 //! on those same maps, and runs it.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::Duration;
 
 use libbpf_rs::{MapCore, MapHandle, Object, ObjectBuilder, ProgramInput, ProgramOutput, XdpFlags};
 use socket2::{Domain, Socket, Type};
+use tightwire_io::xdp::timing::unbound_socket;
 use tightwire_io::xdp::{DeviceSettings, InterfaceSettings, Kind, Plain, Program, RpFilter, Tag};
 
 use super::frames::{Frame, V4, V6};
@@ -145,7 +146,7 @@ impl Gateway {
     }
 
     pub fn open_socket(&mut self, nic_index: u8, queue: u32) {
-        let socket = xdp_socket();
+        let socket = unbound_socket().unwrap();
         self.program
             .set_socket(nic_index, queue, socket.as_fd())
             .unwrap();
@@ -190,8 +191,8 @@ impl Gateway {
         }
     }
 
-    /// The mean time of `repeat` runs, for a frame that the program passes.
-    pub fn time(&self, Frame(frame): &Frame, repeat: u32) -> Duration {
+    /// The mean time of `repeat` runs, of which the last must end in `verdict`.
+    pub fn time(&self, verdict: Verdict, Frame(frame): &Frame, repeat: u32) -> Duration {
         let mut context = context(frame, self.lan, 0);
         let input = ProgramInput {
             context_in: Some(&mut context),
@@ -200,7 +201,10 @@ impl Gateway {
             ..Default::default()
         };
         let output = self.run(input);
-        assert_eq!(output.return_value, XDP_PASS);
+        assert_eq!(
+            output.return_value,
+            verdict.map_or(XDP_PASS, |_| XDP_REDIRECT)
+        );
         output.duration
     }
 
@@ -251,18 +255,6 @@ pub fn attached_program(ifindex: u32) -> Option<u32> {
         .query_id(ifindex as i32, XdpFlags::DRV_MODE)
         .unwrap();
     (id != 0).then_some(id)
-}
-
-/// A test run ends at the verdict, so the socket is never bound. An XSKMAP requires its RX ring.
-#[allow(unsafe_code)]
-pub fn xdp_socket() -> Socket {
-    let socket = Socket::new(Domain::from(libc::AF_XDP), Type::RAW, None).unwrap();
-    let entries: u32 = 64;
-    let (fd, value) = (socket.as_raw_fd(), (&raw const entries).cast());
-    // SAFETY: the kernel reads the four bytes of `entries`.
-    let result = unsafe { libc::setsockopt(fd, libc::SOL_XDP, libc::XDP_RX_RING, value, 4) };
-    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
-    socket
 }
 
 #[allow(unsafe_code)]

@@ -7,10 +7,12 @@
 
 mod attachment;
 mod error;
+mod generation;
 mod offload;
 mod program;
 mod sys;
 mod table;
+pub mod timing;
 
 pub(crate) use attachment::MULTI_BUFFER_SINCE;
 pub use attachment::{Attachment, Code};

@@ -19,6 +19,7 @@ use tightwire_xdp_abi::{self as abi, FlowKey, OffloadSettings, Permit};
 
 use super::XdpError;
 use super::error::os_error;
+use super::generation::Generation;
 use super::program::{address_key, program_named, take_map};
 use crate::lane_ports::link_address;
 
@@ -37,7 +38,7 @@ pub struct OffloadParts {
 }
 
 impl OffloadParts {
-    pub(super) fn load(object: &mut Ebpf) -> Result<Self, XdpError> {
+    pub(super) fn load(object: &mut Ebpf, generation: Generation) -> Result<Self, XdpError> {
         let mut filter = |name| {
             let filter: &mut SocketFilter = program_named(object, name);
             filter.load().map_err(|error| XdpError::loading(&error))?;
@@ -50,6 +51,7 @@ impl OffloadParts {
                 flows: take_map(object, "FLOWS"),
                 settings_map: take_map(object, "OFFLOAD"),
                 settings: OffloadSettings::default(),
+                generation,
             },
             sampler: Sampler {
                 ring: take_map(object, "SAMPLES"),
@@ -65,6 +67,7 @@ pub struct Permits {
     flows: HashMap<MapData, FlowKey, Permit>,
     settings_map: Array<MapData, OffloadSettings>,
     settings: OffloadSettings,
+    generation: Generation,
 }
 
 impl Permits {
@@ -75,20 +78,22 @@ impl Permits {
             is_outer: permit.is_outer.into(),
             dscp: permit.dscp.into(),
         };
-        (self.flows.insert(flow_key(tuple, input), permit, 0)).map_err(|error| os_error(&error))
+        (self.flows.insert(flow_key(tuple, input), permit, 0)).map_err(|error| os_error(&error))?;
+        self.generation.raise()
     }
 
     /// Removing what is not there succeeds.
     pub fn remove(&mut self, tuple: Tuple, input: u32) -> io::Result<()> {
         match (self.flows.remove(&flow_key(tuple, input))).map_err(|error| os_error(&error)) {
             Err(error) if error.raw_os_error() != Some(libc::ENOENT) => Err(error),
-            _ => Ok(()),
+            _ => self.generation.raise(),
         }
     }
 
     pub fn set_epoch(&mut self, epoch: u32) -> io::Result<()> {
         self.settings.epoch = epoch;
-        self.write_settings()
+        self.write_settings()?;
+        self.generation.raise()
     }
 
     /// With zero, the filters take no samples.

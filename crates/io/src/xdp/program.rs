@@ -16,6 +16,7 @@ use tightwire_xdp_abi::{
 };
 
 use super::attachment::has_multi_buffer;
+use super::generation::Generation;
 use super::table::{ADDING, Table};
 use super::{Code, OffloadParts, XdpError};
 
@@ -81,11 +82,7 @@ impl Program {
     /// Needs CAP_BPF and CAP_NET_ADMIN, and should have CAP_PERFMON: without that, old kernels
     /// refuse the program, and new ones slow it down with speculation barriers.
     pub fn load() -> Result<Self, XdpError> {
-        let mut object = EbpfLoader::new()
-            // The program uses no kernel type whose layout would need relocating.
-            .btf(None)
-            .load(aya::include_bytes_aligned!("program.o"))
-            .map_err(|error| XdpError::loading(&error))?;
+        let mut object = create_maps()?;
         // Some drivers refuse to raise the MTU under a single-buffer program, so the multi-buffer
         // program is preferred even for a small MTU.
         let name = if has_multi_buffer() {
@@ -96,16 +93,17 @@ impl Program {
         let program: &mut Xdp = program_named(&mut object, name);
         program.load().map_err(|error| XdpError::loading(&error))?;
         let fd = program.fd().expect("the program is loaded").try_clone();
+        let generation = Generation::new(take_map(&mut object, "GENERATION"));
         Ok(Self {
             code: Code(Arc::new(fd.map_err(|error| XdpError::loading(&error))?)),
-            offload: Some(OffloadParts::load(&mut object)),
-            interfaces: take_table(&mut object, "INTERFACES"),
+            offload: Some(OffloadParts::load(&mut object, generation.clone())),
+            interfaces: take_table(&mut object, "INTERFACES", &generation),
             bypass: take_map(&mut object, "BYPASS"),
             sockets: take_map(&mut object, "SOCKETS"),
-            devices: take_table(&mut object, "DEVICES"),
-            listen_ports: take_table(&mut object, "LISTEN_PORTS"),
-            local_v4: take_table(&mut object, "LOCAL_V4"),
-            local_v6: take_table(&mut object, "LOCAL_V6"),
+            devices: take_table(&mut object, "DEVICES", &generation),
+            listen_ports: take_table(&mut object, "LISTEN_PORTS", &generation),
+            local_v4: take_table(&mut object, "LOCAL_V4", &generation),
+            local_v6: take_table(&mut object, "LOCAL_V6", &generation),
             local_addresses: BTreeMap::new(),
             settings: Interfaces::new(),
         })
@@ -250,6 +248,15 @@ impl Program {
     }
 }
 
+/// Returns the object with empty maps, and with no program loaded yet.
+pub(super) fn create_maps() -> Result<Ebpf, XdpError> {
+    EbpfLoader::new()
+        // The program uses no kernel type whose layout would need relocating.
+        .btf(None)
+        .load(aya::include_bytes_aligned!("program.o"))
+        .map_err(|error| XdpError::loading(&error))
+}
+
 pub(super) fn address_key(address: IpAddr) -> abi::Key {
     let bits = match address {
         IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
@@ -267,10 +274,11 @@ where
         .unwrap_or_else(|| panic!("program.o is stale: it lacks the program {name}"))
 }
 
-fn take_table<V: Pod>(object: &mut Ebpf, name: &str) -> Table<V> {
+fn take_table<V: Pod>(object: &mut Ebpf, name: &str, generation: &Generation) -> Table<V> {
     Table::new(
         take_map(object, name),
         take_map(object, &format!("TO_{name}")),
+        generation.clone(),
     )
 }
 

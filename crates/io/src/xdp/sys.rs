@@ -1,11 +1,14 @@
-//! Creates the XDP link through libbpf, which aya cannot do safely.
+//! The calls for which aya has no safe form, made through libbpf.
 
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use libbpf_rs::libbpf_sys::{BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts};
+use libbpf_rs::libbpf_sys::{
+    BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts, bpf_prog_test_run_opts,
+    bpf_test_run_opts,
+};
 
 /// Attaches `program` in the driver, for as long as the returned descriptor is open.
 ///
@@ -25,4 +28,20 @@ pub(crate) fn create_native_link(program: BorrowedFd, ifindex: u32) -> io::Resul
     }
     // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(result) })
+}
+
+/// Runs `program` on one frame `repeat` times. Returns the last action and the mean nanoseconds.
+pub(super) fn test_run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<(u32, u32)> {
+    let mut options = bpf_test_run_opts {
+        sz: size_of::<bpf_test_run_opts>() as _,
+        data_in: frame.as_ptr().cast(),
+        data_size_in: frame.len() as _,
+        repeat: repeat.cast_signed(),
+        ..Default::default()
+    };
+    // SAFETY: `options` states its own size, and its only pointer is to the frame, which is read.
+    match unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) } {
+        0 => Ok((options.retval, options.duration)),
+        error => Err(io::Error::from_raw_os_error(-error)),
+    }
 }

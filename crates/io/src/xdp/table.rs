@@ -8,20 +8,24 @@ use tightwire_xdp_abi::{self as abi, CacheEntry, Key};
 
 use super::XdpError;
 use super::error::os_error;
+use super::generation::Generation;
 
 pub(super) const ADDING: &str = "add to a map of the XDP program";
+const UPDATING: &str = "update a map of the XDP program";
 
 pub(super) struct Table<V: Pod> {
     map: maps::HashMap<MapData, Key, V>,
     shortcuts: Array<MapData, CacheEntry<V>>,
     /// A copy of the map's entries, grouped by the index of their shortcut.
     entries: HashMap<u32, BTreeMap<Key, V>>,
+    generation: Generation,
 }
 
 impl<V: Pod> Table<V> {
     pub fn new(
         map: maps::HashMap<MapData, Key, V>,
         shortcuts: Array<MapData, CacheEntry<V>>,
+        generation: Generation,
     ) -> Self {
         // The `Pod` implementation of `CacheEntry` is sound only without padding.
         const { assert!(size_of::<CacheEntry<V>>() == size_of::<(u32, Key)>() + size_of::<V>()) };
@@ -29,6 +33,7 @@ impl<V: Pod> Table<V> {
             map,
             shortcuts,
             entries: HashMap::new(),
+            generation,
         }
     }
 
@@ -36,7 +41,7 @@ impl<V: Pod> Table<V> {
         (self.map.insert(key, value, 0)).map_err(|error| XdpError::system(ADDING, &error))?;
         let index = abi::cache_index(key);
         self.entries.entry(index).or_default().insert(key, value);
-        self.update_shortcut(index)
+        self.publish(index)
     }
 
     /// Removing what is not there succeeds, so that a clean-up may run twice.
@@ -49,15 +54,20 @@ impl<V: Pod> Table<V> {
         }
         let index = abi::cache_index(key);
         self.entries.entry(index).or_default().remove(&key);
-        self.update_shortcut(index)
+        self.publish(index)
+    }
+
+    fn publish(&mut self, index: u32) -> Result<(), XdpError> {
+        self.update_shortcut(index)?;
+        (self.generation.raise()).map_err(|error| XdpError::system(UPDATING, &error))
     }
 
     /// The kernel copies an entry's bytes in no fixed order. So each write changes either the state
     /// or the contents, and the contents only while the state keeps the program from using them.
     fn update_shortcut(&mut self, index: u32) -> Result<(), XdpError> {
-        let failed = |error| XdpError::system("update a map of the XDP program", &error);
+        let failed = |error| XdpError::system(UPDATING, &error);
         let mut shortcut = self.shortcuts.get(&index, 0).map_err(failed)?;
-        let generation = (shortcut.state & !abi::STATE_MASK).wrapping_add(abi::STATE_MASK + 1);
+        let sequence = (shortcut.state & !abi::STATE_MASK).wrapping_add(abi::STATE_MASK + 1);
         let mut write = |shortcut| self.shortcuts.set(index, shortcut, 0).map_err(failed);
         shortcut.state |= abi::USE_HASH_MAP;
         write(shortcut)?;
@@ -67,13 +77,13 @@ impl<V: Pod> Table<V> {
             // On other CPUs the program's loads may be reordered, and BPF has no barrier.
             (Some((&key, &value)), None) if cfg!(target_arch = "x86_64") => {
                 (shortcut.key, shortcut.value) = (key, value);
-                shortcut.state = generation | abi::USE_HASH_MAP;
+                shortcut.state = sequence | abi::USE_HASH_MAP;
                 write(shortcut)?;
                 abi::VALID
             }
             _ => return Ok(()),
         };
-        shortcut.state = generation | state;
+        shortcut.state = sequence | state;
         write(shortcut)
     }
 }

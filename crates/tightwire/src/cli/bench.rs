@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 use tightwire_crypto::Backend;
+use tightwire_io::xdp::timing::time_program;
 use tightwire_meter::{
     Design, Direction, Limit, Line, Terms, XDP_PROGRAM_CPU, XDP_PROGRAM_NS, ZERO_COPY_DRIVER_NS,
     clock_rate, cpus, on_first_cpu,
@@ -27,6 +28,9 @@ struct Report {
     /// The cost when encrypting, and when decrypting.
     xdp_program_ns: [f64; 2],
     xdp_program_measured_on: &'static str,
+    /// Why the XDP program could not be timed on this machine.
+    #[serde(skip)]
+    xdp_error: Option<String>,
     terms: Vec<Terms>,
     predictions: Vec<Row>,
 }
@@ -49,14 +53,19 @@ pub fn run(driver_ns: Option<u32>, json: bool) -> Result<(), Failure> {
         Failure::new(cause, "run it again while the machine is less busy")
     })?;
     let driver_ns = driver_ns.map_or(ZERO_COPY_DRIVER_NS, f64::from);
-    let rows = terms.iter().zip(XDP_PROGRAM_NS);
+    let (xdp_program_ns, xdp_program_measured_on, xdp_error) = match on_first_cpu(time_program) {
+        Ok(measured) => (measured, "this machine", None),
+        Err(error) => (XDP_PROGRAM_NS, XDP_PROGRAM_CPU, Some(error.to_string())),
+    };
+    let rows = terms.iter().zip(xdp_program_ns);
     let report = Report {
         crypto: Backend::best().name(),
         cpus: &cpus()[..cpus().len().min(2)],
         clock_ghz: on_first_cpu(clock_rate),
         driver_ns,
-        xdp_program_ns: XDP_PROGRAM_NS,
-        xdp_program_measured_on: XDP_PROGRAM_CPU,
+        xdp_program_ns,
+        xdp_program_measured_on,
+        xdp_error,
         predictions: (rows.flat_map(|(terms, xdp)| predict(terms, driver_ns + xdp))).collect(),
         terms,
     };
@@ -97,10 +106,15 @@ impl Display for Report {
         let ([encrypt, decrypt], driver) = (self.xdp_program_ns, self.driver_ns);
         writeln!(
             f,
-            "\nThe predictions add a driver, on the lanes' cores: {driver} ns (--driver-ns), and for the\n\
-             XDP program {encrypt} ns to encrypt and {decrypt} ns to decrypt (recorded on \
-             {XDP_PROGRAM_CPU}, for IPv4\nwithout rp_filter). They know nothing of the NIC's or the memory's limits."
+            "\nThe predictions add {driver} ns for a driver (--driver-ns), and for the XDP program \
+             {encrypt} ns to encrypt\nand {decrypt} ns to decrypt, as measured on {}. Both run on the \
+             lanes' cores, or on the IRQ core.\nThe predictions know nothing of the NIC's or the \
+             memory's limits.",
+            self.xdp_program_measured_on
         )?;
+        if let Some(error) = &self.xdp_error {
+            writeln!(f, "The XDP program was not timed here: {error}")?;
+        }
         (Direction::BOTH.into_iter()).try_for_each(|direction| self.write_rates(f, direction))
     }
 }

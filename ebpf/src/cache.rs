@@ -1,0 +1,119 @@
+//! A per-CPU cache of the program's verdicts on flows, in front of all maps and FIB lookups.
+//!
+//! An entry lasts until user space changes a map, and at most until the jiffy ends. Linux does not
+//! tell the program when a route changes, so a flow may enter its old tunnel for those few ms. No
+//! packet leaves in the clear, because the cache holds only flows that the program takes.
+
+#![allow(unsafe_code)]
+
+use aya_ebpf::btf_maps::{Array, PerCpuArray};
+use aya_ebpf::helpers::generated::bpf_jiffies64;
+use aya_ebpf::macros::btf_map;
+
+use crate::flow::{KEY_WORDS, Key};
+use crate::select::Verdict;
+use crate::volatile::{read_once, write_once};
+
+/// Entries for each CPU, of 80 bytes each.
+const SLOTS: usize = 4096;
+/// For this many packets in a jiffy, a CPU has time to look everything up. So under light load, a
+/// change of the routes holds at once.
+const UNCACHED_PER_JIFFY: u64 = 8;
+/// The jiffies do not reach this bit in 34 years.
+const GENERATION_SHIFT: u32 = 40;
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[repr(C)]
+struct Entry {
+    /// The verdict's words XOR the slot's `stamp`. A mismatch reveals an outdated entry, or one
+    /// that two writers have torn under `PREEMPT_RT`.
+    check: u64,
+    verdict: [u64; 2],
+    key: [u64; KEY_WORDS],
+}
+
+#[repr(C)]
+struct Misses {
+    jiffy: u64,
+    count: u64,
+}
+
+#[btf_map]
+static VERDICTS: PerCpuArray<Entry, SLOTS> = PerCpuArray::new();
+#[btf_map]
+static MISSES: PerCpuArray<Misses, 1> = PerCpuArray::new();
+/// User space raises this number after each change of a map.
+#[btf_map]
+static GENERATION: Array<u32, 1> = Array::new();
+
+/// The cache entry that a flow maps to on this CPU.
+pub struct Slot {
+    entry: *mut Entry,
+    /// The jiffy, the generation and the flow's hash, XORed.
+    stamp: u64,
+}
+
+impl Slot {
+    /// This must precede the lookups for a verdict, so that a change during them outdates it.
+    #[inline(always)]
+    pub fn of(key: &Key) -> Option<Self> {
+        let mix = |hash: u64, word: &u64| hash.wrapping_add(*word).wrapping_mul(GOLDEN_RATIO);
+        let hash = key.words().iter().fold(0, mix);
+        let generation = u64::from(read_once(GENERATION.get(0)?));
+        Some(Self {
+            stamp: jiffies() ^ generation << GENERATION_SHIFT ^ hash,
+            entry: VERDICTS.get_ptr_mut((hash >> (u64::BITS - SLOTS.ilog2())) as u32)?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: &Key) -> Option<Verdict> {
+        // SAFETY: an entry's memory lives as long as its map, and holds plain integers.
+        let entry = unsafe { &*self.entry };
+        for (stored, word) in entry.key.iter().zip(key.words()) {
+            if read_once(stored) != *word {
+                return None;
+            }
+        }
+        let words = [read_once(&entry.verdict[0]), read_once(&entry.verdict[1])];
+        (read_once(&entry.check) == self.check(words)).then_some(Verdict(words))
+    }
+
+    #[inline(always)]
+    pub fn insert(&self, key: &Key, Verdict(words): Verdict) {
+        if count_miss().is_some_and(|misses| misses > UNCACHED_PER_JIFFY) {
+            // SAFETY: an entry's memory lives as long as its map, and holds plain integers.
+            let entry = unsafe { &mut *self.entry };
+            for (stored, word) in entry.key.iter_mut().zip(key.words()) {
+                write_once(stored, *word);
+            }
+            (entry.verdict, entry.check) = (words, self.check(words));
+        }
+    }
+
+    #[inline(always)]
+    fn check(&self, [tag, limits]: [u64; 2]) -> u64 {
+        self.stamp ^ tag ^ limits
+    }
+}
+
+/// Returns this CPU's misses in this jiffy.
+#[inline(always)]
+fn count_miss() -> Option<u64> {
+    let jiffy = jiffies();
+    // SAFETY: the entry lives as long as its map, is this CPU's own and holds plain integers.
+    let misses = unsafe { &mut *MISSES.get_ptr_mut(0)? };
+    let earlier = if misses.jiffy == jiffy {
+        misses.count
+    } else {
+        0
+    };
+    (misses.jiffy, misses.count) = (jiffy, earlier + 1);
+    Some(earlier + 1)
+}
+
+#[inline(always)]
+fn jiffies() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_jiffies64() }
+}
