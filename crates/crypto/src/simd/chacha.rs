@@ -3,11 +3,19 @@
 //! Everything here is inlined into a back end's kernel, and gets its instruction set from there.
 //! The code uses loops and no closures, because a closure would be compiled without that set.
 
+use std::ops::Range;
+
 use super::batch::{BLOCK_LEN, Batch, Block, Column, MAX_LANES};
 use crate::prefetch;
 
 /// "expand 32-byte k".
 const CONSTANTS: [u32; 4] = [0x6170_7865, 0x3320_646e, 0x7962_2d32, 0x6b20_6574];
+
+pub(super) const DOUBLE_ROUNDS: usize = 10;
+pub(super) const COLUMNS: [[usize; 4]; 4] =
+    [[0, 4, 8, 12], [1, 5, 9, 13], [2, 6, 10, 14], [3, 7, 11, 15]];
+pub(super) const DIAGONALS: [[usize; 4]; 4] =
+    [[0, 5, 10, 15], [1, 6, 11, 12], [2, 7, 8, 13], [3, 4, 9, 14]];
 
 /// A vector of 32-bit words. Every method needs a CPU with the vector's instruction set.
 pub(super) trait Words: Copy {
@@ -34,6 +42,12 @@ pub(super) trait Words: Copy {
         destination: *mut u8,
         len: usize,
     );
+    /// `count` is not zero.
+    #[inline(always)]
+    unsafe fn double_rounds<const STATES: usize>(states: &mut [State<Self>; STATES], count: usize) {
+        // SAFETY: the caller guarantees the CPU features.
+        unsafe { double_rounds(states, count) }
+    }
 }
 
 pub(super) type State<W> = [W; 16];
@@ -59,14 +73,18 @@ pub(super) unsafe fn derive_one_time_keys<W: Words, const STATES: usize>(batch: 
     }
 }
 
-/// XORs each text with its blocks from 1 on, on up to `STATES` interleaved states.
+/// XORs the texts in `slots` with their blocks from 1 on, on up to `STATES` interleaved states. The
+/// blocks of all texts form one list, so that no lane idles whatever their lengths are.
 ///
 /// # Safety
 /// The CPU has `W`'s instruction set, and the batch's buffers are still borrowed.
 #[inline(always)]
-pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut Batch) {
+pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(
+    batch: &mut Batch,
+    slots: Range<usize>,
+) {
     // SAFETY: the caller guarantees the CPU features.
-    let total = unsafe { list_blocks::<W>(batch) };
+    let total = unsafe { list_blocks::<W>(batch, slots) };
     let mut done = 0;
     while done < total {
         // SAFETY: the caller guarantees CPU and buffers, and each state starts at a listed block.
@@ -87,10 +105,10 @@ pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut 
 /// An empty text gets a block too. So `n` blocks in a row span at most `n` slots, and one vector
 /// from a column holds the values for all of them.
 #[inline(always)]
-unsafe fn list_blocks<W: Words>(batch: &mut Batch) -> usize {
+unsafe fn list_blocks<W: Words>(batch: &mut Batch, slots: Range<usize>) -> usize {
     let offsets: [u32; MAX_LANES] = std::array::from_fn(|i| (i * BLOCK_LEN) as u32);
     let mut total = 0;
-    for (slot, &len) in (0..).zip(&batch.len[..batch.count]) {
+    for (slot, &len) in (slots.start as u32..).zip(&batch.len[slots]) {
         let end = total + (len as usize).div_ceil(BLOCK_LEN).max(1);
         // SAFETY: the caller guarantees the CPU features, and both slices hold a vector.
         unsafe {
@@ -166,7 +184,7 @@ fn last_byte(batch: &Batch, block: Block) -> *const u8 {
 
 /// Lane `i` gets the key and nonce of slot `slot + indices[i]`, or else of slot `slot + i`.
 #[inline(always)]
-unsafe fn initial_state<W: Words>(
+pub(super) unsafe fn initial_state<W: Words>(
     batch: &Batch,
     slot: usize,
     indices: Option<W>,
@@ -210,48 +228,71 @@ unsafe fn spread<W: Words>(column: &Column<u32>, slot: usize, indices: Option<W>
 unsafe fn block_function<W: Words, const STATES: usize>(
     initial: [State<W>; STATES],
 ) -> [State<W>; STATES] {
-    const COLUMNS: [[usize; 4]; 4] = [[0, 4, 8, 12], [1, 5, 9, 13], [2, 6, 10, 14], [3, 7, 11, 15]];
-    const DIAGONALS: [[usize; 4]; 4] =
-        [[0, 5, 10, 15], [1, 6, 11, 12], [2, 7, 8, 13], [3, 4, 9, 14]];
     let mut states = initial;
     // SAFETY: the caller guarantees the CPU features.
     unsafe {
-        for _ in 0..10 {
-            round(&mut states, COLUMNS);
-            round(&mut states, DIAGONALS);
-        }
+        W::double_rounds(&mut states, DOUBLE_ROUNDS);
         for (state, initial) in states.iter_mut().zip(&initial) {
-            for (word, initial) in state.iter_mut().zip(initial) {
-                *word = word.add(*initial);
-            }
+            add_state(state, initial);
         }
     }
     states
 }
 
 #[inline(always)]
-unsafe fn round<W: Words, const STATES: usize>(
+pub(super) unsafe fn add_state<W: Words>(state: &mut State<W>, initial: &State<W>) {
+    for (word, initial) in state.iter_mut().zip(initial) {
+        // SAFETY: the caller guarantees the CPU features.
+        *word = unsafe { word.add(*initial) };
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn double_rounds<W: Words, const STATES: usize>(
+    states: &mut [State<W>; STATES],
+    count: usize,
+) {
+    for _ in 0..count {
+        // SAFETY: the caller guarantees the CPU features.
+        unsafe {
+            round(states, COLUMNS);
+            round(states, DIAGONALS);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn round<W: Words, const STATES: usize>(
     states: &mut [State<W>; STATES],
     quarters: [[usize; 4]; 4],
 ) {
     for x in states {
         for quarters in quarters.as_chunks::<2>().0 {
             // SAFETY: the caller guarantees the CPU features.
-            unsafe {
-                mix::<W, 16>(x, quarters, [0, 1, 3]);
-                mix::<W, 12>(x, quarters, [2, 3, 1]);
-                mix::<W, 8>(x, quarters, [0, 1, 3]);
-                mix::<W, 7>(x, quarters, [2, 3, 1]);
-            }
+            unsafe { quarter_rounds(x, quarters) };
         }
     }
 }
 
-/// One add-XOR-rotate step of two quarter rounds. They are independent, so the CPU overlaps them.
 #[inline(always)]
-unsafe fn mix<W: Words, const BITS: i32>(
+pub(super) unsafe fn quarter_rounds<W: Words, const N: usize>(
     x: &mut State<W>,
-    quarters: &[[usize; 4]; 2],
+    quarters: &[[usize; 4]; N],
+) {
+    // SAFETY: the caller guarantees the CPU features.
+    unsafe {
+        mix::<W, 16, N>(x, quarters, [0, 1, 3]);
+        mix::<W, 12, N>(x, quarters, [2, 3, 1]);
+        mix::<W, 8, N>(x, quarters, [0, 1, 3]);
+        mix::<W, 7, N>(x, quarters, [2, 3, 1]);
+    }
+}
+
+/// One add-XOR-rotate step of several quarter rounds. They are independent, so the CPU overlaps them.
+#[inline(always)]
+unsafe fn mix<W: Words, const BITS: i32, const N: usize>(
+    x: &mut State<W>,
+    quarters: &[[usize; 4]; N],
     [sum, addend, rotated]: [usize; 3],
 ) {
     for quarter in quarters {

@@ -3,7 +3,7 @@
 //! aws-lc-rs overlaps scalar Poly1305 with vector ChaCha20, so it catches up on long packets. The
 //! kernels lose where their lanes are idle: a Poly1305 group takes as long as its longest packet.
 //!
-//! Times are picoseconds on a Zen 3 core, fitted to the cipher benchmark. Only their ratios matter.
+//! Times are in picoseconds, fitted to the cipher benchmark. Only their ratios matter.
 
 use super::batch::{Direction, SortKey};
 use crate::MAX_BATCH;
@@ -120,7 +120,8 @@ mod tests {
         assert_eq!(sealed(&[(9, 576)]), 1);
         assert_eq!(sealed(&[(64, 1424)]), 0);
         let opened = |runs| in_aws_lc(&avx2::KERNELS, Direction::Open, runs);
-        assert_eq!(opened(&[(8, 1424), (56, 48)]), 8);
+        assert_eq!(opened(&[(8, 1424), (56, 48)]), 0);
+        assert_eq!(opened(&[(8, 8928), (56, 48)]), 8);
     }
 
     #[test]

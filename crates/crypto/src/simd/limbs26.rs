@@ -32,6 +32,26 @@ pub(super) trait Vector: Copy {
     unsafe fn times_five(self) -> Self {
         self.add(self.left(2))
     }
+
+    /// Adds the product of `x` and the factor to `sum`, without carrying.
+    #[inline(always)]
+    unsafe fn multiply_add(
+        x: Limbs<Self>,
+        factor: &Factor<Self>,
+        mut sum: Limbs<Self>,
+    ) -> Limbs<Self> {
+        for (i, limb) in x.into_iter().enumerate() {
+            for (sum, factor) in sum.iter_mut().zip(&factor.0[4 - i..]) {
+                *sum = sum.add(Self::multiply(limb.narrow(), *factor));
+            }
+        }
+        sum
+    }
+
+    #[inline(always)]
+    unsafe fn product(x: Limbs<Self>, factor: &Factor<Self>) -> Limbs<Self> {
+        Self::multiply_add(x, factor, [Self::splat(0); 5])
+    }
 }
 
 /// 2¹²⁸, in the highest limb.
@@ -45,6 +65,7 @@ pub(super) type Halves<V> = [V; 2];
 
 /// A power of r. Its four upper limbs come first, times five, for the products that pass 2¹³⁰.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(super) struct Factor<V: Vector>([V::Narrow; 9]);
 
 impl<V: Vector> Factor<V> {
@@ -64,16 +85,6 @@ impl<V: Vector> Factor<V> {
             r4.narrow(),
         ])
     }
-
-    #[inline(always)]
-    unsafe fn multiply_add(&self, x: Limbs<V>, mut sum: Limbs<V>) -> Limbs<V> {
-        for (i, limb) in x.into_iter().enumerate() {
-            for (sum, factor) in sum.iter_mut().zip(&self.0[4 - i..]) {
-                *sum = sum.add(V::multiply(limb.narrow(), *factor));
-            }
-        }
-        sum
-    }
 }
 
 /// Clamps r, and returns its powers from rᴺ down to r.
@@ -86,7 +97,7 @@ pub(super) unsafe fn powers<V: Vector, const N: usize>(r: Halves<V>) -> [Factor<
         return powers;
     }
     for factor in powers.iter_mut().rev().skip(1) {
-        power = carry(once.multiply_add(power, [V::splat(0); 5]));
+        power = carry(V::product(power, &once));
         *factor = Factor::new(power);
     }
     // Where it can see that the limbs are short, LLVM drops the masks that mark 32-bit
@@ -96,29 +107,45 @@ pub(super) unsafe fn powers<V: Vector, const N: usize>(r: Halves<V>) -> [Factor<
 }
 
 /// (h + m₀)rᴺ + … + mₙ₋₁r, with one carry. The products with `h` come last, so that the others need
-/// not wait for the previous step. Blocks after the first `N` are ignored.
+/// not wait for the previous step.
 ///
 /// Limbs of h + m₀ stay under 2²⁸ and those of a factor under 2²⁹, so twenty products fit.
 #[inline(always)]
-pub(super) unsafe fn step<V: Vector, const N: usize, const BLOCKS: usize>(
-    mut h: Limbs<V>,
-    blocks: [Halves<V>; BLOCKS],
-    top_bits: [V; BLOCKS],
+pub(super) unsafe fn step<V: Vector, const N: usize>(
+    h: Limbs<V>,
+    blocks: [Halves<V>; N],
+    top_bits: [V; N],
     powers: &[Factor<V>; N],
 ) -> Limbs<V> {
+    if N == 1 {
+        return carry(V::product(add_block(h, blocks[0], top_bits[0]), &powers[0]));
+    }
     let mut sum = [V::splat(0); 5];
     for i in (1..N).rev() {
-        sum = powers[i].multiply_add(split(blocks[i], top_bits[i]), sum);
+        sum = V::multiply_add(split(blocks[i], top_bits[i]), &powers[i], sum);
     }
-    for (limb, added) in h.iter_mut().zip(split(blocks[0], top_bits[0])) {
+    carry(V::multiply_add(
+        add_block(h, blocks[0], top_bits[0]),
+        &powers[0],
+        sum,
+    ))
+}
+
+#[inline(always)]
+pub(super) unsafe fn add_block<V: Vector>(
+    mut h: Limbs<V>,
+    block: Halves<V>,
+    top_bit: V,
+) -> Limbs<V> {
+    for (limb, added) in h.iter_mut().zip(split(block, top_bit)) {
         *limb = limb.add(added);
     }
-    carry(powers[0].multiply_add(h, sum))
+    h
 }
 
 /// Brings limbs 0, 2 and 3 under 2²⁶, and the others to at most 2¹² more, in two chains.
 #[inline(always)]
-unsafe fn carry<V: Vector>(mut h: Limbs<V>) -> Limbs<V> {
+pub(super) unsafe fn carry<V: Vector>(mut h: Limbs<V>) -> Limbs<V> {
     for from in [3, 0, 4, 1, 2, 0, 3] {
         let (excess, to) = (h[from].right(26), (from + 1) % 5);
         h[from] = low_limb(h[from]);
@@ -165,7 +192,7 @@ pub(super) unsafe fn clamp<V: Vector>([low, high]: Halves<V>) -> Halves<V> {
 }
 
 #[inline(always)]
-unsafe fn split<V: Vector>([low, high]: Halves<V>, top_bit: V) -> Limbs<V> {
+pub(super) unsafe fn split<V: Vector>([low, high]: Halves<V>, top_bit: V) -> Limbs<V> {
     [
         low_limb(low),
         low_limb(low.right(26)),
@@ -187,7 +214,7 @@ unsafe fn low_word<V: Vector>(x: V) -> V {
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! vector {
-    ($type:ident: $splat:ident $add:ident $and:ident $or:ident $multiply:ident $left:ident $right:ident) => {
+    ($type:ident: $splat:ident $add:ident $and:ident $or:ident $multiply:ident $left:ident $right:ident $(; $($more:tt)*)?) => {
         impl Vector for $type {
             type Narrow = Self;
 
@@ -223,13 +250,26 @@ macro_rules! vector {
             unsafe fn right(self, bits: i32) -> Self {
                 $right(self, Self::splat(bits as u64))
             }
+            $($($more)*)?
         }
     };
 }
 
 #[cfg(target_arch = "x86_64")]
 vector!(__m256i: _mm256_set1_epi64x _mm256_add_epi64 _mm256_and_si256 _mm256_or_si256
-    _mm256_mul_epu32 _mm256_sllv_epi64 _mm256_srlv_epi64);
+    _mm256_mul_epu32 _mm256_sllv_epi64 _mm256_srlv_epi64;
+    // Miri cannot run assembly, and gets the trait's own products.
+    #[cfg(not(miri))]
+    #[inline(always)]
+    unsafe fn multiply_add(x: Limbs<Self>, factor: &Factor<Self>, sum: Limbs<Self>) -> Limbs<Self> {
+        super::avx2::products::multiply_add(x, factor, sum)
+    }
+    #[cfg(not(miri))]
+    #[inline(always)]
+    unsafe fn product(x: Limbs<Self>, factor: &Factor<Self>) -> Limbs<Self> {
+        super::avx2::products::product(x, factor)
+    }
+);
 #[cfg(target_arch = "x86_64")]
 vector!(__m512i: _mm512_set1_epi64 _mm512_add_epi64 _mm512_and_si512 _mm512_or_si512
     _mm512_mul_epu32 _mm512_sllv_epi64 _mm512_srlv_epi64);

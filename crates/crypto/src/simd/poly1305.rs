@@ -1,8 +1,8 @@
 //! Poly1305 of one packet in each lane of an AVX2 or NEON vector, in five limbs of 26 bits.
 //!
-//! On AVX2, a step takes two blocks from each packet and computes (h + m₀)r² + m₁r with one carry.
-//! On NEON it takes one block. The messages are aligned at their ends. Until a shorter message
-//! starts, its lane gets zero blocks without the 2¹²⁸ bit, which leave h at zero.
+//! The messages are aligned at their ends. Until a shorter message starts, its lane gets zero blocks
+//! without the 2¹²⁸ bit, which leave h at zero. A step takes one block from each packet. Where all
+//! texts are long, AVX2 takes four, and computes (h + m₀)r⁴ + m₁r³ + m₂r² + m₃r with one carry.
 
 use std::array;
 use std::hint::select_unpredictable;
@@ -10,12 +10,14 @@ use std::hint::select_unpredictable;
 #[cfg(target_arch = "x86_64")]
 use super::avx2::lanes::*;
 use super::batch::Batch;
-use super::limbs26::{self, Factor, Limbs, TOP_BIT};
+use super::limbs26::{self, Halves, Limbs, TOP_BIT, Vector};
 #[cfg(target_arch = "aarch64")]
 use super::neon::lanes::*;
 
 const BLOCK_LEN: usize = 16;
-const STEP_LEN: usize = STEP_BLOCKS * BLOCK_LEN;
+const WIDE_STEP_LEN: usize = WIDE_STEP_BLOCKS * BLOCK_LEN;
+/// For less text, computing the powers of r costs more than the wide steps save.
+const MIN_WIDE_LEN: usize = 4 * WIDE_STEP_LEN;
 
 /// # Safety
 /// The batch's buffers are still borrowed.
@@ -28,8 +30,8 @@ pub(super) unsafe fn compute_tags(batch: &mut Batch) {
         // SAFETY: this function runs only with the instruction set of `Lanes`, and the caller keeps
         // the buffers borrowed.
         let tag = unsafe {
-            let powers = limbs26::powers(limbs26::join(key_half(0)));
-            limbs26::finish(absorb(batch, first, &powers), limbs26::join(key_half(4)))
+            let h = absorb(batch, first, limbs26::join(key_half(0)));
+            limbs26::finish(h, limbs26::join(key_half(4)))
         };
         for (column, half) in batch.tag.iter_mut().zip(tag) {
             store(&mut column[first..], half);
@@ -41,13 +43,11 @@ pub(super) unsafe fn compute_tags(batch: &mut Batch) {
 #[inline]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
 #[cfg_attr(target_arch = "aarch64", target_feature(enable = "neon"))]
-unsafe fn absorb(
-    batch: &Batch,
-    first: usize,
-    powers: &[Factor<Lanes>; STEP_BLOCKS],
-) -> Limbs<Lanes> {
+unsafe fn absorb(batch: &Batch, first: usize, r: Halves<Lanes>) -> Limbs<Lanes> {
     // SAFETY: this function runs only with the instruction set of `Lanes`.
-    let step = |h, blocks, top_bits| unsafe { limbs26::step(h, blocks, top_bits, powers) };
+    let factor = unsafe { limbs26::powers::<_, 1>(r) };
+    // SAFETY: as above.
+    let step = |h, block, top_bit| unsafe { limbs26::step(h, [block], [top_bit], &factor) };
     let len = widen(&batch.len[first..]);
     // The body is all text before the last block, which may be partial.
     let body_len: [usize; LANES] = array::from_fn(|lane| {
@@ -58,31 +58,26 @@ unsafe fn absorb(
     let body_lens = and(saturating_sub(len, splat(1)), splat(!15));
     let top_bit = splat(TOP_BIT);
 
-    // Each step is given two blocks. NEON ignores the second, and the compiler drops its load.
     let mut h = [splat(0); 5];
-    let mut left = body_len[0].next_multiple_of(STEP_LEN);
+    let mut left = body_len[0];
     while left > body_len[LANES - 1] {
-        let block = |back: usize| {
-            let blocks = array::from_fn(|lane| {
-                select_unpredictable(
-                    back <= body_len[lane],
-                    last[lane].wrapping_sub(back),
-                    ZEROS.as_ptr(),
-                )
-            });
-            let waiting = is_greater(splat(back as u64), body_lens);
-            // SAFETY: each pointer is to a block of its lane's text, or to `ZEROS`.
-            (unsafe { load(blocks) }, clear(waiting, top_bit))
-        };
-        let (early, late) = (block(left), block(left - BLOCK_LEN));
-        h = step(h, [early.0, late.0], [early.1, late.1]);
-        left -= STEP_LEN;
+        let blocks = array::from_fn(|lane| {
+            let has_started = left <= body_len[lane];
+            select_unpredictable(has_started, last[lane].wrapping_sub(left), ZEROS.as_ptr())
+        });
+        let waiting = is_greater(splat(left as u64), body_lens);
+        // SAFETY: each pointer is to a block of its lane's text, or to `ZEROS`.
+        h = step(h, unsafe { load(blocks) }, clear(waiting, top_bit));
+        left -= BLOCK_LEN;
+    }
+    if WIDE_STEP_BLOCKS > 1 && left >= MIN_WIDE_LEN {
+        // SAFETY: every lane's body has at least `left` bytes.
+        h = unsafe { absorb_wide(h, r, last, &mut left) };
     }
     while left > 0 {
-        // SAFETY: every lane's body has at least `left` bytes, and a whole block follows it.
-        let block = |back: usize| unsafe { load(array::from_fn(|lane| last[lane].sub(back))) };
-        h = step(h, [block(left), block(left - BLOCK_LEN)], [top_bit; 2]);
-        left -= STEP_LEN;
+        // SAFETY: every lane's body has at least `left` bytes.
+        h = step(h, unsafe { load_before(last, left) }, top_bit);
+        left -= BLOCK_LEN;
     }
 
     // SAFETY: the room for a tag follows the text, so a whole block can be read here.
@@ -96,12 +91,47 @@ unsafe fn absorb(
     let is_empty = is_equal(len, splat(0));
     let associated_len = u64::from(batch.associated_len);
     let text_len = sub(len, splat(associated_len.next_multiple_of(16)));
-    let blocks = [text, [splat(associated_len), text_len]];
-    if STEP_BLOCKS == 1 {
-        h = step(h, blocks, [clear(is_empty, top_bit); 2]);
-        return step(h, [blocks[1]; 2], [top_bit; 2]);
+    h = step(h, text, clear(is_empty, top_bit));
+    step(h, [splat(associated_len), text_len], top_bit)
+}
+
+/// Takes wide steps through the `left` bytes before each of `ends`, and leaves the rest in `left`.
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+#[cfg_attr(target_arch = "aarch64", target_feature(enable = "neon"))]
+unsafe fn absorb_wide(
+    mut h: Limbs<Lanes>,
+    r: Halves<Lanes>,
+    ends: [*const u8; LANES],
+    left: &mut usize,
+) -> Limbs<Lanes> {
+    // SAFETY: this function runs only with the instruction set of `Lanes`, and the caller guarantees
+    // the bytes.
+    unsafe {
+        let powers = limbs26::powers::<_, WIDE_STEP_BLOCKS>(r);
+        let (top_bit, mut distance) = (splat(TOP_BIT), *left);
+        *left %= WIDE_STEP_LEN;
+        // Unlike `limbs26::step`, this loads each block when it is needed, which spares registers.
+        while distance >= WIDE_STEP_LEN {
+            let first = limbs26::add_block(h, load_before(ends, distance), top_bit);
+            let mut sum = Lanes::product(first, &powers[0]);
+            for (index, power) in powers.iter().enumerate().skip(1) {
+                let block = load_before(ends, distance - index * BLOCK_LEN);
+                sum = Lanes::multiply_add(limbs26::split(block, top_bit), power, sum);
+            }
+            h = limbs26::carry(sum);
+            distance -= WIDE_STEP_LEN;
+        }
     }
-    step(h, blocks, [clear(is_empty, top_bit), top_bit])
+    h
+}
+
+#[inline]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+#[cfg_attr(target_arch = "aarch64", target_feature(enable = "neon"))]
+unsafe fn load_before(ends: [*const u8; LANES], distance: usize) -> Halves<Lanes> {
+    // SAFETY: the caller guarantees a block at that distance before each end.
+    unsafe { load(ends.map(|end| end.sub(distance))) }
 }
 
 static ZEROS: [u8; BLOCK_LEN] = [0; BLOCK_LEN];

@@ -75,8 +75,7 @@ impl Words for __m256i {
         keystream
     }
 
-    #[inline]
-    #[target_feature(enable = "avx2")]
+    #[inline(always)]
     unsafe fn xor_block(
         keystream: &Self::Keystream,
         lane: usize,
@@ -87,13 +86,23 @@ impl Words for __m256i {
         // SAFETY: the lane has a block of keystream, and the caller guarantees the text.
         unsafe { xor::block(keystream[lane].as_ptr().cast(), source, destination, len) }
     }
+
+    /// Miri cannot run assembly, and gets the trait's own rounds.
+    #[cfg(not(miri))]
+    #[inline(always)]
+    unsafe fn double_rounds<const STATES: usize>(states: &mut [State<Self>; STATES], count: usize) {
+        for state in states {
+            // SAFETY: the caller guarantees AVX2.
+            unsafe { super::rounds::double_rounds(state, count) };
+        }
+    }
 }
 
 /// Shuffles that rotate each word left by zero to three bytes.
 #[repr(align(32))]
-struct Rotations([[u8; 32]; 4]);
+pub(super) struct Rotations([[u8; 32]; 4]);
 
-static ROTATIONS: Rotations = {
+pub(super) static ROTATIONS: Rotations = {
     let mut shuffles = [[0; 32]; 4];
     let mut i = 0;
     while i < 4 * 32 {

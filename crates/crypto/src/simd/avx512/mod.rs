@@ -56,7 +56,7 @@ fn derive_one_time_keys(batch: &mut Batch) {
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 unsafe fn apply_keystream(batch: &mut Batch) {
     // SAFETY: this function runs only with AVX-512, and the caller keeps the buffers borrowed.
-    unsafe { chacha::apply_keystream::<__m512i, STATES>(batch) }
+    unsafe { chacha::apply_keystream::<__m512i, STATES>(batch, 0..batch.count) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512ifma")]

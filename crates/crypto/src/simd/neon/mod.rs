@@ -32,5 +32,5 @@ fn derive_one_time_keys(batch: &mut Batch) {
 #[target_feature(enable = "neon")]
 unsafe fn apply_keystream(batch: &mut Batch) {
     // SAFETY: this function runs only with NEON, and the caller keeps the buffers borrowed.
-    unsafe { chacha::apply_keystream::<uint32x4_t, STATES>(batch) }
+    unsafe { chacha::apply_keystream::<uint32x4_t, STATES>(batch, 0..batch.count) }
 }
