@@ -14,7 +14,7 @@ pub mod xdp;
 mod xsk;
 
 pub use fast_path::{FastPath, Tuning};
-pub use lane_ports::{KernelPath, KernelPaths, LaneNics, LanePorts};
+pub use lane_ports::{KernelPath, KernelPaths, LaneNics, LanePorts, UdpGro};
 pub use ports::{Filters, PortStatus};
 use xsk::Nic;
 pub use xsk::{FramePool, Mode, MtuLimit};

@@ -19,6 +19,7 @@ mod packet;
 mod rule;
 mod rule_set;
 mod set;
+mod udp_gro;
 mod walk;
 mod xt;
 

@@ -3,6 +3,7 @@
 mod expressions;
 mod reading;
 mod router;
+mod udp_gro;
 mod walks;
 
 use tightwire_host::firewall::RuleReader;

@@ -14,3 +14,4 @@ mod source_address;
 mod topologies;
 mod traffic_selection;
 mod ttl_and_ecn;
+mod udp_gro;

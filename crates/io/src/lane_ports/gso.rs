@@ -18,7 +18,7 @@ use crate::Nic;
 
 /// A smaller batch does not repay its system call.
 const MIN_FRAMES: usize = 4;
-/// A quarter of a veth's ring, and the most UDP segments that Linux 6.2 accepts.
+/// A quarter of a veth's ring.
 const MAX_FRAMES: usize = 64;
 /// Linux charges a GSO packet to the socket until the peer has consumed it.
 const BUFFER_BYTES: i32 = 1 << 20;
@@ -42,7 +42,7 @@ impl GsoSender {
         Ok(Self {
             socket,
             device,
-            run: GroFlow::of_tcp_or_udp(),
+            run: GroFlow::default(),
             frames: Box::default(),
             dropped: 0,
         })

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use tightwire_dataplane::{Lanes, Ownership, Threads, TunnelId, Update};
 use tightwire_host::Tun;
 
+use super::UdpGro;
 use crate::udp::Sockets;
 
 /// One tunnel's TUN device and UDP sockets. Every lane writes to them, and each has one reader.
@@ -36,11 +37,15 @@ impl KernelPath {
 
 /// The table in which the lanes find each tunnel's descriptors, once they have been offered.
 #[derive(Clone)]
-pub struct KernelPaths(Arc<[Mutex<Weak<KernelPath>>]>);
+pub struct KernelPaths {
+    slots: Arc<[Mutex<Weak<KernelPath>>]>,
+    pub(super) udp_gro: Arc<UdpGro>,
+}
 
 impl KernelPaths {
-    pub fn new(tunnels: usize) -> Self {
-        Self((0..tunnels).map(|_| Mutex::default()).collect())
+    pub fn new(tunnels: usize, udp_gro: Arc<UdpGro>) -> Self {
+        let slots = (0..tunnels).map(|_| Mutex::default()).collect();
+        Self { slots, udp_gro }
     }
 
     /// How many lanes read each tunnel: just enough that every lane reads one tunnel, since each
@@ -60,7 +65,7 @@ impl KernelPaths {
     }
 
     pub(crate) fn tunnels(&self) -> usize {
-        self.0.len()
+        self.slots.len()
     }
 
     pub(crate) fn get(&self, tunnel: TunnelId) -> Option<Arc<KernelPath>> {
@@ -68,6 +73,6 @@ impl KernelPaths {
     }
 
     fn slot(&self, tunnel: TunnelId) -> MutexGuard<'_, Weak<KernelPath>> {
-        (self.0[usize::from(tunnel.0)].lock()).unwrap_or_else(PoisonError::into_inner)
+        (self.slots[usize::from(tunnel.0)].lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use tightwire_dataplane::{KernelDrops, TunnelId};
 use tightwire_packet::offload::{Coalescer, VirtioNetHdr};
+use tightwire_packet::{IpPacket, Transport};
 use tightwire_protocol::{Endpoint, data};
 
-use super::KernelPath;
+use super::{KernelPath, UdpGro};
 use crate::tun;
 use crate::udp::Outbox;
+
+/// With fewer datagrams in a flush, merging is not worth reading the rules.
+const MIN_BURST: usize = 8;
 
 /// Indexed by tunnel.
 type Paths = [Option<Arc<KernelPath>>];
@@ -18,16 +22,21 @@ pub(super) struct KernelTx {
     tunnel: TunnelId,
     outbox: Outbox,
     gro: Coalescer,
+    udp_gro: Arc<UdpGro>,
+    /// The UDP packets for the TUN device since the last flush.
+    datagrams: usize,
     /// The packets that Linux has refused, with at most one entry for each tunnel.
     refused: Vec<KernelDrops>,
 }
 
 impl KernelTx {
-    pub fn new(tunnels: usize) -> Self {
+    pub fn new(tunnels: usize, udp_gro: Arc<UdpGro>) -> Self {
         Self {
             tunnel: TunnelId(0),
             outbox: Outbox::default(),
             gro: Coalescer::default(),
+            udp_gro,
+            datagrams: 0,
             refused: Vec::with_capacity(tunnels),
         }
     }
@@ -36,12 +45,24 @@ impl KernelTx {
         let Some(path) = self.switch_to(paths, tunnel) else {
             return false;
         };
-        if self.gro.segments() > 0 && self.gro.push(packet) {
+        let may_merge = path.tun.has_offloads && self.may_merge(packet);
+        if may_merge && self.gro.segments() > 0 && self.gro.push(packet) {
             return true;
         }
         self.flush_tun(path);
-        path.tun.has_offloads && self.gro.push(packet)
+        may_merge && self.gro.push(packet)
             || tun::write(&path.tun, VirtioNetHdr::default(), packet).is_ok()
+    }
+
+    #[inline]
+    fn may_merge(&mut self, packet: &[u8]) -> bool {
+        let is_udp = |it: &IpPacket<_>| it.protocol() == Transport::Udp as u8;
+        let Some(datagram) = IpPacket::parse(packet).filter(is_udp) else {
+            return true;
+        };
+        self.datagrams += 1;
+        // A traceroute's probes must each get their own error.
+        self.udp_gro.is_allowed() && datagram.is_plainly_forwardable()
     }
 
     pub fn send_udp(
@@ -69,6 +90,9 @@ impl KernelTx {
 
     #[inline]
     pub fn flush(&mut self, paths: &Paths) {
+        if std::mem::take(&mut self.datagrams) >= MIN_BURST {
+            self.udp_gro.note_burst();
+        }
         if (!self.outbox.is_empty() || self.gro.segments() > 0)
             && let Some(path) = &paths[usize::from(self.tunnel.0)]
         {

@@ -5,6 +5,7 @@ mod kernel_path;
 mod kernel_rx;
 mod kernel_tx;
 mod nic_set;
+mod udp_gro;
 
 use std::io::ErrorKind;
 use std::mem;
@@ -29,6 +30,7 @@ use kernel_rx::{KernelRx, TunnelFd};
 use kernel_tx::KernelTx;
 pub use nic_set::LaneNics;
 pub(crate) use nic_set::{Handover, NicSet};
+pub use udp_gro::UdpGro;
 
 /// How often a lane that is busy with its rings polls the kernel path. A poll takes about 0.3 µs.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
@@ -100,7 +102,7 @@ impl LanePorts {
             handovers: nics.handovers,
             tunnels: vec![None; paths.tunnels()],
             kernel_rx: KernelRx::new(),
-            kernel_tx: KernelTx::new(paths.tunnels()),
+            kernel_tx: KernelTx::new(paths.tunnels(), Arc::clone(&paths.udp_gro)),
             paths,
             sources: Vec::new(),
             first_source: 0,

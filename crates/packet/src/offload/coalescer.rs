@@ -1,9 +1,9 @@
-//! GRO for TCP into one buffer: a [`GroFlow`] together with a copy of its payloads.
+//! GRO into one buffer: a [`GroFlow`] together with a copy of its payloads.
 
 use super::gro::MAX_LEN;
 use super::{GroFlow, VirtioNetHdr};
 
-/// Builds one GSO packet from consecutive TCP segments.
+/// Builds one GSO packet from consecutive packets of one flow.
 pub struct Coalescer {
     run: GroFlow,
     bytes: Vec<u8>,
@@ -12,7 +12,7 @@ pub struct Coalescer {
 impl Default for Coalescer {
     fn default() -> Self {
         Self {
-            run: GroFlow::of_tcp(),
+            run: GroFlow::default(),
             bytes: Vec::with_capacity(MAX_LEN),
         }
     }

@@ -7,12 +7,13 @@ use crate::IpPacket;
 use crate::ip::protocol;
 
 pub(super) const MAX_LEN: usize = u16::MAX as usize;
+/// As in Linux 6.2.
+const UDP_MAX_SEGMENTS: usize = 64;
 /// An IPv6 header and a TCP header with the most options.
 const MAX_HEADERS_LEN: usize = V6_HEADER_LEN + 60;
 
-/// Consecutive packets of one flow that form a GSO packet. It stores headers, but no payloads.
+/// Consecutive TCP or UDP packets of one flow that form a GSO packet. It stores no payloads.
 pub struct GroFlow {
-    accepts_udp: bool,
     /// The first packet's headers, with the last packet's TCP flags.
     headers: [u8; MAX_HEADERS_LEN],
     first: Layout,
@@ -30,25 +31,18 @@ struct Layout {
     payload_len: usize,
 }
 
-impl GroFlow {
-    /// Merges only TCP, for the host's stack: some kernels mishandle merged UDP bound for a VXLAN.
-    pub(crate) fn of_tcp() -> Self {
+impl Default for GroFlow {
+    fn default() -> Self {
         Self {
-            accepts_udp: false,
             headers: [0; MAX_HEADERS_LEN],
             first: Layout::default(),
             segments: 0,
             payloads_len: 0,
         }
     }
+}
 
-    pub fn of_tcp_or_udp() -> Self {
-        Self {
-            accepts_udp: true,
-            ..Self::of_tcp()
-        }
-    }
-
+impl GroFlow {
     pub fn segments(&self) -> usize {
         self.segments
     }
@@ -65,7 +59,7 @@ impl GroFlow {
     /// Adds the packet as the first or next segment, and returns whether it could. GRO discards the
     /// segments' checksums, so a packet with a wrong checksum is never merged.
     pub fn push(&mut self, packet: &[u8]) -> bool {
-        let Some(layout) = Layout::of(packet).filter(|it| it.is_tcp || self.accepts_udp) else {
+        let Some(layout) = Layout::of(packet) else {
             return false;
         };
         let fits = match self.segments {
@@ -118,8 +112,9 @@ impl GroFlow {
 
     fn is_continued_by(&self, packet: &[u8], layout: Layout) -> bool {
         let (first, ours, at) = (self.first, &self.headers[..], layout.transport);
-        let is_open =
-            self.payloads_len == self.segments * first.payload_len && first.can_be_continued(ours);
+        let is_open = self.payloads_len == self.segments * first.payload_len
+            && first.can_be_continued(ours)
+            && (first.is_tcp || self.segments < UDP_MAX_SEGMENTS);
         let is_alike = (layout.transport, layout.payload) == (first.transport, first.payload)
             && layout.payload_len <= first.payload_len
             && first.payload + self.payloads_len + layout.payload_len <= MAX_LEN;

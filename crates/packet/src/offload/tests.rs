@@ -98,7 +98,7 @@ pub fn merge(packets: &[Vec<u8>]) -> Vec<(VirtioNetHdr, Vec<u8>)> {
 
 /// Merges as many of the first packets as fit one GSO packet. Returns that packet, and their count.
 pub fn merge_prefix(packets: &[Vec<u8>]) -> ((VirtioNetHdr, Vec<u8>), usize) {
-    let mut run = GroFlow::of_tcp_or_udp();
+    let mut run = GroFlow::default();
     let taken = packets.iter().take_while(|it| run.push(it)).count();
     let (offload, headers) = run.finish();
     let payloads = packets[..taken].iter().flat_map(|it| &it[headers.len()..]);
@@ -210,7 +210,9 @@ fn datagrams_merge_only_if_segmentation_restores_them() {
         let payloads: [&[u8]; 4] = [b"abc", b"def", b"gh", b"ij"];
         let good = Vec::from_iter((0..).zip(payloads).map(|(at, it)| udp(ipv4, at, it)));
         assert_eq!(taken(&good), 3);
-        assert_eq!(merge(&good).len(), 4);
+        assert_eq!(round_trip(&good), 2);
+        let many = Vec::from_iter((0..65).map(|at| udp(ipv4, at, b"abc")));
+        assert_eq!(taken(&many), 64);
         for bit in 0..8 * good[1].len() {
             let mut packets = good.clone();
             packets[1][bit / 8] ^= 1 << (bit % 8);

@@ -75,8 +75,8 @@ pub fn start(
         .map(create)
         .collect::<Result<_, _>>()?;
     let interfaces = (tunnels.iter()).map(|it| (it.device.name().to_owned(), it.interface.index));
+    let kernel_paths = KernelPaths::new(tunnels.len(), firewall.udp_gro.clone());
     let mut router = Router::new(fast_path, firewall, interfaces, waker.clone())?;
-    let kernel_paths = KernelPaths::new(tunnels.len());
     let lane_ports = LanePorts::for_lanes(layout.threads, supplies, &kernel_paths)?;
     let setups = tunnels.iter().map(|tunnel| TunnelSetup {
         mtu: tunnel.interface.mtu,

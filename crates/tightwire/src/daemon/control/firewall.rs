@@ -1,11 +1,12 @@
 //! Tells the fast path which netfilter and tc hooks to respect, or warns of those that it skips.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::task::Waker;
 
 use tightwire_config::Dataplane;
 use tightwire_host::firewall::{FilterHook, Place, Watch};
-use tightwire_io::FastPath;
+use tightwire_io::{FastPath, UdpGro};
 use tightwire_sys::Error;
 
 use crate::text::list;
@@ -13,6 +14,7 @@ use crate::text::list;
 pub struct Firewall {
     /// Absent without ports, because Linux then sees every packet.
     watch: Option<Watch>,
+    pub udp_gro: Arc<UdpGro>,
     is_bypassed: bool,
     /// The hooks that `firewall = "bypass"` ignores.
     skipped: Vec<FilterHook>,
@@ -25,6 +27,7 @@ impl Firewall {
         let watch = (!dataplane.ports.is_empty()).then(|| Watch::start(waker));
         Ok(Self {
             watch: watch.transpose()?,
+            udp_gro: Arc::default(),
             is_bypassed: dataplane.bypass_firewall,
             skipped: Vec::new(),
             warned_of: BTreeSet::new(),
@@ -44,6 +47,7 @@ impl Firewall {
         let Some(hooks) = self.watch.as_ref().and_then(Watch::take_update) else {
             return false;
         };
+        self.udp_gro.set_hooks(&hooks);
         if self.is_bypassed {
             self.skipped = hooks;
         } else {

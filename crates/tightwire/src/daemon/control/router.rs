@@ -90,7 +90,7 @@ impl Router {
         let bypass = self.fast_path.filters.bypass();
         let parts = parts.filter(|_| !self.firewall.is_bypassed());
         self.offload = parts
-            .map(|it| Offload::start(it, lanes, bypass))
+            .map(|it| Offload::start(it, lanes, bypass, Arc::clone(&self.firewall.udp_gro)))
             .transpose()?;
         Ok(())
     }

@@ -1,0 +1,63 @@
+//! Whether the lanes may merge decrypted datagrams into GSO packets for the TUN device.
+//!
+//! Linux then routes and filters 64 datagrams for the price of one. But kernel WireGuard does not
+//! merge UDP, so a limit or a length match in the firewall would work differently. The control
+//! thread says which hooks the host has. If those are netfilter's, the offload thread judges the
+//! rules, for as long as the lanes have bursts to merge.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use aya::util::KernelVersion;
+use tightwire_host::firewall::FilterHook;
+
+/// Older kernels may hand such a packet whole to a UDP tunnel, such as a VXLAN.
+const SAFE_SINCE: KernelVersion = KernelVersion::new(6, 9, 0);
+
+#[derive(Default)]
+pub struct UdpGro {
+    has_no_hooks: AtomicBool,
+    has_only_rules: AtomicBool,
+    rules_allow: AtomicBool,
+    has_bursts: AtomicBool,
+    /// Wakes the thread that judges the rules.
+    judge: OnceLock<Waker>,
+}
+
+impl UdpGro {
+    pub fn set_hooks(&self, hooks: &[FilterHook]) {
+        let is_safe = KernelVersion::current().is_ok_and(|now| now >= SAFE_SINCE);
+        let are_rules = !hooks.is_empty() && hooks.iter().all(|it| it.allows_offload);
+        self.has_no_hooks
+            .store(is_safe && hooks.is_empty(), Relaxed);
+        self.has_only_rules.store(is_safe && are_rules, Relaxed);
+    }
+
+    pub fn set_judge(&self, waker: Waker) {
+        self.judge.get_or_init(|| waker);
+    }
+
+    pub fn set_rules_allow(&self, allow: bool) {
+        self.rules_allow.store(allow, Relaxed);
+    }
+
+    /// Whether a lane has had a burst for the rules to decide on, since the last call.
+    pub fn take_bursts(&self) -> bool {
+        self.has_bursts.load(Relaxed) && self.has_bursts.swap(false, Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn is_allowed(&self) -> bool {
+        self.has_no_hooks.load(Relaxed)
+            || self.has_only_rules.load(Relaxed) && self.rules_allow.load(Relaxed)
+    }
+
+    pub(super) fn note_burst(&self) {
+        if self.has_only_rules.load(Relaxed) && !self.has_bursts.load(Relaxed) {
+            self.has_bursts.store(true, Relaxed);
+            self.judge.get().into_iter().for_each(Waker::wake_by_ref);
+        }
+    }
+}
