@@ -8,7 +8,7 @@ use tightwire_tests::checks::{STREAM, assert_ping};
 use tightwire_tests::network::{Family, Host, Namespace, Veth};
 use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::{Network, Setup, exclusive_cpus, ip, run};
-use tightwire_tests::{Finished, Gateway, Peer, TunnelName, binary};
+use tightwire_tests::{Finished, Gateway, Guest, Peer, TunnelName, binary};
 
 use super::{assert_has_line, json, tightwire};
 
@@ -255,11 +255,14 @@ fn commands_at_once_lose_no_peer_and_spare_those_of_wg_set() {
 fn among_ten_thousand_peers_a_change_loses_no_packet() {
     let _exclusive = exclusive_cpus();
     let mut network = Setup::FAST.network();
-    network.ours.peers.extend((2..10_002u16).map(|number| Peer {
+    // The emulated guest would take longer to start with them all than a test may wait.
+    let count: u16 = Guest::current().map_or(10_000, |_| 1000);
+    let address = |number: u16| format!("10.8.{}.{}/32", number / 256, number % 256);
+    network.ours.peers.extend((2..2 + count).map(|number| Peer {
         public_key: PublicKey::from_bytes(rand::random()),
         preshared_key: None,
         endpoint: None,
-        allowed_ips: vec![format!("10.8.{}.{}/32", number / 256, number % 256).parse().unwrap()],
+        allowed_ips: vec![address(number).parse().unwrap()],
     }));
     let hub = Hub::start_on(network, "toml");
     hub.network.warm_up(&hub.gateway);
@@ -268,7 +271,7 @@ fn among_ten_thousand_peers_a_change_loses_no_packet() {
         let add = scope.spawn(|| hub.peer("add", &["new"]).success().unwrap());
         let tally = STREAM.run(&near, &far, |_| !add.is_finished()).unwrap();
         assert!(tally.delivered > 0 && tally.lost == 0, "{tally:?}");
-        assert_has_line(&add.join().unwrap(), &["Address = 10.8.39.18/32"]);
+        assert_has_line(&add.join().unwrap(), &["Address = ", &address(2 + count)]);
     });
     let moved = hub.gateway.status().unwrap().packets.since(before.packets);
     assert!(
