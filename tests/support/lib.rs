@@ -22,6 +22,7 @@ pub mod operator;
 pub mod overload;
 mod raw_peer;
 mod relay;
+pub mod restart;
 pub mod rig;
 mod stock;
 pub mod terminal;

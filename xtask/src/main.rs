@@ -25,6 +25,7 @@ mod simulate;
 mod soak;
 mod test;
 mod test_binary;
+mod upgrade;
 mod vm;
 
 use std::process::ExitCode;
@@ -68,6 +69,8 @@ enum Task {
         #[arg(long, default_value_t = 20)]
         minutes: u32,
     },
+    /// Build release 0.1.0 from the history, and upgrade a gateway that runs it
+    Upgrade,
     /// Check the dependencies' licences and sources, and that none is an async runtime
     Deny,
     /// Fuzz the parsers and the cipher with libFuzzer
@@ -113,8 +116,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Run the performance study or parts of it, a benchmark (`cipher`, `engine`, `xdp`), `all` of
-    /// those, or count a guest's `instructions` for each packet
+    /// Run the performance study or parts of it, a benchmark (`cipher`, `engine`, `xdp`, `restart`),
+    /// `all` of those, or count a guest's `instructions` for each packet
     #[command(disable_help_flag = true)]
     Bench {
         /// What to run, and its options; `--help` lists the study's, or those of a benchmark before it
@@ -132,6 +135,7 @@ fn main() -> ExitCode {
         Task::Test { filter } => test::run(&filter),
         Task::Simulate(options) => simulate::run(options),
         Task::Soak { minutes } => soak::run(minutes),
+        Task::Upgrade => upgrade::run(),
         Task::Deny => deny::run(),
         Task::Fuzz(options) => fuzz::run(options),
         Task::ConstantTime { profile } => constant_time::run(&profile),

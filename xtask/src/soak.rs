@@ -1,4 +1,4 @@
-//! The long form of the soak test, and the tests of flow offload that are too long for CI.
+//! The long form of the soak test, and the tests of flow offload and restarts that are too long for CI.
 
 use anyhow::Result;
 
@@ -10,7 +10,7 @@ pub fn run(minutes: u32) -> Result<()> {
     cargo_as_root("test --workspace --locked --test gateway -- resources::soak:: --nocapture")?
         .env("TIGHTWIRE_SOAK_MINUTES", minutes.to_string())
         .run()?;
-    let ignored = "offload:: --ignored --nocapture --test-threads 1";
+    let ignored = "offload:: control::restart:: --ignored --nocapture --test-threads 1";
     cargo_as_root(&format!(
         "test --workspace --locked --test gateway -- {ignored}"
     ))?

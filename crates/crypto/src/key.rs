@@ -22,6 +22,10 @@ impl Key {
             aws_lc: aws_lc::key(bytes),
         }
     }
+
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.bytes
+    }
 }
 
 impl fmt::Debug for Key {

@@ -25,7 +25,7 @@ mod sched;
 mod tap;
 
 pub use buffer::{Frame, FrameCounts, Pool, Pools, UmemId, geometry};
-pub use control::{Lanes, PendingStatus, Report, Status, Update};
+pub use control::{Lanes, PendingStatus, PendingTransports, Report, Status, Update};
 pub use counters::{Counters, Directions, DropReason, SourceViolations};
 pub use engine::{Engine, TunnelSetup};
 pub use flow::{

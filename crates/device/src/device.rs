@@ -1,6 +1,8 @@
 //! The device: passes each input to the parts that it concerns, and orders their actions.
 
-use std::collections::BTreeSet;
+pub mod handover;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
@@ -53,6 +55,11 @@ pub struct Device {
     dns: Dns,
     failover: Failover,
     saving: SaveSchedule,
+    /// The saved endpoints of peers that a hook or a manager has yet to add again, each with whether
+    /// the peer was active. They are dropped at the given time.
+    awaited: (HashMap<PublicKey, (SocketAddr, bool)>, Instant),
+    /// During a restart, the peers whose endpoints were edited in the file.
+    moved_by_file: HashSet<PeerId>,
     /// The actions that follow those of `routes` and `protocol`.
     actions: ActionQueue,
 }
@@ -82,6 +89,8 @@ impl Device {
             dns: Dns::default(),
             failover: Failover::new(&file),
             saving: SaveSchedule::default(),
+            awaited: Default::default(),
+            moved_by_file: HashSet::new(),
             actions: ActionQueue::default(),
             file: File::new(file),
         }
@@ -132,7 +141,11 @@ impl Device {
             self.set_private_key(now, key);
         }
         for peer in change.peers {
+            let (key, has_endpoint) = (peer.public_key, matches!(peer.endpoint, Some(Some(_))));
             self.change_peer(now, peer, &mut new_peer_id);
+            if let Some((at, was_active)) = self.awaited.0.remove(&key) {
+                self.restore_endpoint(now, &key, Some(at).filter(|_| !has_endpoint), was_active);
+            }
         }
         let size = self.peers.count().max(self.peers.prefix_count());
         self.saving.note_new_settings(size);
@@ -271,7 +284,10 @@ impl Device {
         }
         self.dns.now = now;
         let is_alive = !self.file.settings.multipath || self.protocol.has_live_peer();
-        if is_alive != self.failover.has_carrier() {
+        if now >= self.awaited.1 && !self.awaited.0.is_empty() {
+            self.awaited = Default::default();
+        }
+        if is_alive != self.failover.has_carrier() && !self.protocol.is_suspended() {
             self.actions.push(Action::SetCarrier(is_alive));
         }
         (self.saving).handle_timeout(now, self.protocol.counters().completed());
@@ -401,6 +417,11 @@ impl Device {
     }
 
     pub fn state(&self, now: Instant, unix: Duration) -> State {
+        self.state_under(&self.file.settings, now, unix)
+    }
+
+    /// The state as it differs from `file`, which `SaveConfig` may have written.
+    pub fn state_under(&self, file: &config::Tunnel, now: Instant, unix: Duration) -> State {
         let oldest_session = unix.saturating_sub(REJECT_AFTER_TIME);
         let is_active = |id| {
             let handshake = (self.protocol.peer_status(id)).and_then(|it| it.latest_handshake);
@@ -409,7 +430,7 @@ impl Device {
                 || restored_at.is_some_and(|at| now < at + REJECT_AFTER_TIME)
         };
         let is_active = |key: &PublicKey| self.peers.id(key).is_some_and(is_active);
-        State::of(&self.file.settings, self.snapshot(), is_active)
+        State::of(file, self.snapshot(), is_active)
     }
 
     /// `time` is when taking the state began, and when storing it ended.
@@ -444,16 +465,19 @@ impl Device {
         recovery.change.listen_port = None;
         self.apply(now, recovery.change, bound_port, new_peer_id);
         for (key, endpoint, was_active) in recovery.endpoints {
-            self.restore_endpoint(now, &key, endpoint, was_active);
+            match self.peers.id(&key) {
+                Some(_) => self.restore_endpoint(now, &key, Some(endpoint), was_active),
+                None => _ = self.awaited.0.insert(key, (endpoint, was_active)),
+            }
         }
-        tracing::info!("{} takes up the state of its last run", self.name());
+        self.awaited.1 = now + REJECT_AFTER_TIME;
     }
 
     fn restore_endpoint(
         &mut self,
         now: Instant,
         key: &PublicKey,
-        at: SocketAddr,
+        at: Option<SocketAddr>,
         was_active: bool,
     ) {
         let Some(id) = self.peers.id(key) else {
@@ -464,7 +488,9 @@ impl Device {
             return;
         };
         // For an idle peer, a name that has just been resolved is better than an old address.
-        if was_active || peer.resolution.is_none() || status.endpoint.is_none() {
+        if let Some(at) = at
+            && (was_active || peer.resolution.is_none() || status.endpoint.is_none())
+        {
             self.protocol.set_endpoint(now, id, at);
         }
         if was_active {

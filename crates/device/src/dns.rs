@@ -72,6 +72,14 @@ impl Dns {
         self.enter(id, resolution, Stage::Due(now));
     }
 
+    /// An earlier process has resolved the peer's name, so it is not resolved until the peer is lost.
+    pub fn adopt(&mut self, id: PeerId, peer: &mut Peer, address: SocketAddr) {
+        if let Some(resolution) = &mut peer.resolution {
+            (resolution.addresses, resolution.last_outcome) = (vec![address], Outcome::Resolved);
+            self.enter(id, resolution, Stage::Idle);
+        }
+    }
+
     /// The peer does not answer, so its name may have a new address. The lookup queues behind
     /// those that are due already, so that many lost peers cannot starve the others.
     pub fn handle_lost(&mut self, id: PeerId, peer: &mut Peer) {

@@ -39,6 +39,11 @@ impl Failover {
         self.has_carrier
     }
 
+    /// The carrier is as an earlier process has left it.
+    pub fn adopt_carrier(&mut self, has_carrier: bool) {
+        self.has_carrier = has_carrier;
+    }
+
     pub fn set_host_addresses(&mut self, addresses: Arc<BTreeSet<IpAddr>>) {
         self.host_addresses = Some(addresses);
     }

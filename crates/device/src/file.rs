@@ -100,7 +100,7 @@ impl File {
         }
     }
 
-    fn entry(&self, key: &PublicKey) -> Option<&config::Peer> {
+    pub(crate) fn entry(&self, key: &PublicKey) -> Option<&config::Peer> {
         Some(&self.settings.peers[*self.indices.get(key)?])
     }
 }

@@ -40,7 +40,7 @@ pub mod state;
 
 pub use action::Action;
 pub use change::{Change, PeerChange, PrefixChange};
-pub use device::{Device, Identity};
+pub use device::{Device, Identity, handover};
 pub use dns::{NameAnswer, NameQuery};
 pub use file::{File, blank_tunnel, has_file};
 pub use loops::detect_loops;

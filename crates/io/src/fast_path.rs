@@ -2,6 +2,7 @@
 //! what each [port](crate::ports) can accelerate, and writes the result to the XDP program's maps.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use tightwire_offload as offload;
 use tightwire_sandbox::secrets::Mapping;
 use tightwire_sys::{Context, Error};
 
-use crate::binding::{Binder, NicPlan, Nics};
+use crate::binding::{Binder, NicPlan, Nics, NicsState};
 use crate::ports::{Filters, PortPaths, PortStatus, nics_beneath};
 use crate::xdp::{DeviceSettings, InterfaceSettings, Interfaces, OffloadParts, Program, XdpError};
 use crate::{FramePool, LaneNics, Mode};
@@ -58,21 +59,31 @@ impl FastPath {
         Ok(nics.map(|nic| NicPlan::of(nic).location()).collect())
     }
 
-    /// Attaches to the named ports' NICs and binds their queues. Fails if a port is missing or
-    /// lacks the required mode. `waker` wakes the caller when [`Self::take_new_nics`] has work.
+    /// Fails if a port is missing, or if this program's XDP program `must_load` and does not.
+    pub fn check(names: &[String], filters: &Filters, must_load: bool) -> Result<(), Error> {
+        check_names(names, &links()?)?;
+        match must_load && !names.is_empty() {
+            true => load(filters).map(drop).map_err(Error::without_cure),
+            false => Ok(()),
+        }
+    }
+
+    /// Attaches to the named ports' NICs and binds their queues. `waker` wakes the caller when
+    /// [`Self::take_new_nics`] has work.
+    ///
+    /// A start fails if a port is missing or lacks the required mode. A process that has `inherited`
+    /// its NICs carries traffic already, so it leaves such a port to Linux.
     pub fn open(
         names: Vec<String>,
         required_mode: Option<Mode>,
         filters: Filters,
         tuning: Tuning,
         waker: Waker,
+        inherited: Option<NicsState<OwnedFd>>,
     ) -> Result<(Self, Vec<LaneNics>), Error> {
-        let links = links()?;
-        if let Some(name) = (names.iter()).find(|&name| links.values().all(|it| !it.is_named(name)))
-        {
-            let cause = format_args!("there is no device named {name}");
-            let cure = "correct `ports`; `ip link` lists the devices";
-            return Err(Error::new(cause, cure));
+        let (links, is_start) = (links()?, inherited.is_none());
+        if is_start {
+            check_names(&names, &links)?;
         }
         // Probe for the two largest allocations, since a failed allocation would abort.
         let bytes = tuning.threads.lanes * Pools::LANE_BYTES + KERNEL_BTF_BYTES;
@@ -97,12 +108,12 @@ impl FastPath {
         let pin = |cpus| Interrupts::new(SysRoot::host(), cpus);
         let mut nics = Nics::new(binder, tuning.interrupts.map(pin), waker);
         let plans = nics.plans(&view.links, &names);
-        let lane_nics = nics.bind(plans, program.as_mut());
+        let lane_nics = nics.bind(plans, program.as_mut(), inherited.unwrap_or_default());
 
         let foreign = ForeignUppers::default();
         let mut paths = PortPaths::new(&view, &foreign, &nics.bound, &filters);
         let mut ports = names.iter().map(|name| paths.add_port(name, &[]));
-        if let Some(mode) = required_mode
+        if let Some(mode) = required_mode.filter(|_| is_start)
             && let Some(PortStatus { name, reason, .. }) = ports.find(|port| port.mode.is_none())
         {
             let reason = reason.unwrap_or_default();
@@ -124,6 +135,16 @@ impl FastPath {
             foreign_due: Instant::now(),
         };
         Ok((fast_path, lane_nics))
+    }
+
+    pub fn has_program(&self) -> bool {
+        self.program.is_some()
+    }
+
+    /// What the next process takes over. Returns `None` while the NICs are being bound.
+    pub fn export(&mut self, lanes: &[QueueCounters]) -> Option<NicsState<BorrowedFd<'_>>> {
+        self.nics.release_interrupts();
+        self.nics.export(lanes)
     }
 
     /// Whether this device is a port, or is stacked above or beneath a port.
@@ -248,6 +269,15 @@ impl FastPath {
 fn links() -> Result<BTreeMap<u32, Link>, Error> {
     let links = Netlink::open()?.links().to("list the host's devices")?;
     Ok(links.into_iter().map(|link| (link.index, link)).collect())
+}
+
+fn check_names(names: &[String], links: &BTreeMap<u32, Link>) -> Result<(), Error> {
+    let missing = (names.iter()).find(|&name| links.values().all(|it| !it.is_named(name)));
+    missing.map_or(Ok(()), |name| {
+        let cause = format_args!("there is no device named {name}");
+        let cure = "correct `ports`; `ip link` lists the devices";
+        Err(Error::new(cause, cure))
+    })
 }
 
 fn load(filters: &Filters) -> Result<Program, String> {

@@ -13,6 +13,7 @@ pub mod udp;
 pub mod xdp;
 mod xsk;
 
+pub use binding::{AttachedNic, NicsState};
 pub use fast_path::{FastPath, Tuning};
 pub use lane_ports::{KernelPath, KernelPaths, LaneNics, LanePorts, UdpGro};
 pub use ports::{Filters, PortStatus};

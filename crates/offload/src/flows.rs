@@ -82,7 +82,7 @@ pub(crate) struct Record {
     /// Since when the lanes have dropped segments of the flow, and carried none.
     pub rejecting_since: Option<Instant>,
     /// The flow was added for arriving data messages, and the lanes have counted none yet.
-    is_unauthenticated: bool,
+    pub is_unauthenticated: bool,
     pub directions: [DirectionRecord; 2],
 }
 

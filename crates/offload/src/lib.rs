@@ -17,6 +17,7 @@ mod connection;
 pub mod conntrack;
 mod devices;
 mod flows;
+mod handover;
 mod kernel;
 mod offloader;
 mod refusals;
@@ -25,6 +26,7 @@ mod upkeep;
 
 pub use connection::Connection;
 pub use devices::{Device, Devices, Role};
+pub use handover::FlowState;
 pub use kernel::{Kernel, Sample, XdpPermit};
 pub use offloader::Offloader;
 pub use report::{DirectionReport, FlowReport, Refusal, SlowReason, Summary, TunnelSummary};

@@ -12,7 +12,7 @@ use crate::admission::{Admission, Context, SlowCause, is_within};
 use crate::flows::{Decision, Flows};
 use crate::refusals::Refusals;
 use crate::upkeep::{self, Schedule};
-use crate::{Devices, DirectionReport, FlowReport, Kernel, Sample, SlowReason, Summary};
+use crate::{Devices, DirectionReport, FlowReport, FlowState, Kernel, Sample, SlowReason, Summary};
 
 /// The bounds for the samples in each 4 ms. The first takes every packet of a few slow flows.
 const SAMPLES_PER_TICK: std::ops::RangeInclusive<u32> = 4..=256;
@@ -27,6 +27,8 @@ pub struct Offloader {
     schedule: Schedule,
     refusals: Refusals,
     rate: SampleRate,
+    /// The flows of an earlier process, until there are devices for them.
+    inherited: Vec<FlowState>,
 }
 
 impl Offloader {
@@ -39,6 +41,7 @@ impl Offloader {
             schedule: Schedule::default(),
             refusals: Refusals::new(),
             rate: SampleRate::default(),
+            inherited: Vec::new(),
         }
     }
 
@@ -67,8 +70,23 @@ impl Offloader {
             }
         }
         if self.devices.0.is_empty() {
-            self.admission.free_memory();
+            return self.admission.free_memory();
         }
+        for flow in std::mem::take(&mut self.inherited) {
+            flow.add(&self.devices, &mut self.flows, &mut self.schedule, kernel);
+        }
+    }
+
+    /// The flows for the next process.
+    pub fn export(&self) -> Vec<FlowState> {
+        let ids = self.flows.ids();
+        let authentic = ids.filter(|&id| !self.flows.get(id).is_unauthenticated);
+        authentic.map(|id| FlowState::of(id, &self.flows)).collect()
+    }
+
+    /// The flows are added when the offloader next gets devices.
+    pub fn import(&mut self, flows: Vec<FlowState>) {
+        self.inherited = flows;
     }
 
     /// Ends all permits. With `None`, none is given until the new rules are known.

@@ -2,13 +2,16 @@
 
 use crate::data::OVERHEAD;
 use crate::time::Stamp;
-use crate::{Endpoint, Instant, Session};
+use crate::{Endpoint, Instant, Resumption, Session};
 
 /// From the [`Tunnel`](crate::Tunnel) to a peer's [`Transport`](crate::Transport).
 #[derive(Debug)]
 pub enum Command {
     /// Installs a keypair. Its index returns in one [`Event::Retired`], unless `Forget` is first.
     Install(Box<Session>),
+    /// Gives a transport without keypairs those of an earlier process. Their indices return as for
+    /// `Install`.
+    Resume(Box<Resumption>),
     /// Ignored if the transport has roamed since `learnt`.
     SetEndpoint {
         endpoint: Endpoint,

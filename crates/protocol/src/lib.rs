@@ -30,6 +30,7 @@ mod endpoint;
 mod events;
 #[cfg(test)]
 mod fuzz;
+mod handover;
 mod keys;
 pub mod limits;
 mod message;
@@ -46,11 +47,14 @@ mod tunnel;
 
 pub use endpoint::{Endpoint, SourceAddresses};
 pub use events::{Activity, Command, Event, Volume};
+pub use handover::{EndpointState, KeyBytes, PeerState};
 pub use keys::{KeyError, PresharedKey, PrivateKey, PublicKey};
 pub use message::Message;
 pub use session::Session;
 pub use time::Instant;
-pub use transport::{Refusal, StagingBudget, Ticket, Transport, Window};
+pub use transport::{
+    DetachedTransport, Refusal, Resumption, StagingBudget, Ticket, Transport, Window,
+};
 pub use tunnel::{
     Action, HandshakeCounters, HandshakeFault, MessageCounts, Notice, PeerConfig, PeerError,
     PeerHealth, PeerStatus, ProbeError, RefusedHandshake, RoundTrip, Tunnel,

@@ -1,5 +1,7 @@
 //! The replay window: a ring of bits that slides a word at a time, after RFC 6479.
 
+mod handover;
+
 use crate::limits::REPLAY_WINDOW;
 
 const WORD_BITS: u64 = u64::BITS as u64;

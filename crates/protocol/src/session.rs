@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tightwire_crypto::Key;
 
 use crate::Instant;
+use crate::handover::{KeyBytes, KeypairState};
 use crate::limits::{
     INITIATOR_SEND_TIME, REJECT_AFTER_MESSAGES, REJECT_AFTER_TIME, REKEY_AFTER_MESSAGES,
     REKEY_AFTER_TIME, REKEY_AFTER_TIME_RECEIVING,
@@ -122,6 +123,39 @@ impl Session {
     pub(crate) fn can_send(&self, now: Instant, messages: usize) -> bool {
         let counters_left = REJECT_AFTER_MESSAGES.saturating_sub(self.send_counter);
         now < self.send_until && messages as u64 <= counters_left
+    }
+}
+
+// Passing a keypair to the next process.
+impl Session {
+    pub(crate) fn export(&self) -> Box<KeypairState> {
+        Box::new(KeypairState {
+            is_initiator: self.role == Role::Initiator,
+            expires: self.expires,
+            local_index: self.local_index,
+            remote_index: self.remote_index,
+            send_key: KeyBytes::new(self.send_key.as_bytes()),
+            send_counter: self.send_counter,
+            receive_key: KeyBytes::new(self.receive_key.as_bytes()),
+            window: self.window.export(),
+        })
+    }
+
+    pub(crate) fn import(state: KeypairState) -> Box<Session> {
+        let lifetime = REJECT_AFTER_TIME.as_nanos() as u64;
+        let born = Instant::from_nanos(state.expires.as_nanos().saturating_sub(lifetime));
+        let role = match state.is_initiator {
+            true => Role::Initiator,
+            false => Role::Responder,
+        };
+        let keys = TransportKeys {
+            send: state.send_key.get().into(),
+            receive: state.receive_key.get().into(),
+        };
+        let mut session = Session::new(born, role, &keys, state.local_index, state.remote_index);
+        session.send_counter = state.send_counter;
+        session.window.import(state.window);
+        session
     }
 }
 

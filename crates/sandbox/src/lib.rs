@@ -1,5 +1,6 @@
 //! Capabilities, seccomp, the watchdog and locked memory. Internal to Tightwire: no stable API.
 
+pub mod exec;
 mod reserve;
 pub mod secrets;
 pub mod threads;

@@ -1,12 +1,15 @@
-//! The state that a gateway restores after a crash.
+//! The state that a gateway restores after a crash or a stop.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use rustix::process::Signal;
 use tightwire_tests::network::Family;
-use tightwire_tests::operator::idle_peer;
-use tightwire_tests::rig::{Initiator, Network, Setup, wait_for_status};
+use tightwire_tests::operator::{idle_peer, recording_hooks};
+use tightwire_tests::rig::{
+    Initiator, Network, Setup, snapshot, wait_for_snapshot, wait_for_status,
+};
 use tightwire_tests::{wait_for, wait_until};
 
 fn state_file(network: &Network) -> PathBuf {
@@ -56,12 +59,65 @@ fn peers_and_endpoints_are_restored_and_active_peers_get_a_handshake() {
     network.outbound(Family::V4).carry(b"back again").unwrap();
 
     gateway.terminate().unwrap().success().unwrap();
-    assert!(!state_file(&network).exists());
     gateway.restart().unwrap();
     assert_eq!(
         network.wg("show", "peers"),
         format!("{}\n{revoked}\n", network.far_key())
     );
+}
+
+#[test]
+fn after_a_stop_active_peers_are_called_at_their_last_endpoints_until_down() {
+    for kind in ["plain", "saved", "added by a hook"] {
+        let mut network = Setup::KERNEL.initiated_by(Initiator::Stock).network();
+        let peers = (network.ours.name).write_file("peers", &network.ours.to_wg_conf());
+        let more = match kind {
+            "saved" => "SaveConfig = true".into(),
+            "added by a hook" => {
+                network.ours.peers.clear();
+                let (peers, lan) = (peers.unwrap(), network.far.lan_address(Family::V4, 0));
+                format!(
+                    "PostUp = wg addconf %i {}; ip route add {lan} dev %i",
+                    peers.display()
+                )
+            }
+            _ => String::new(),
+        };
+        let mut gateway = network.launch(network.write_conf(&more));
+        network.inbound(Family::V4).carry(b"hello").unwrap();
+        gateway.terminate().unwrap().success().unwrap();
+        gateway.restart().unwrap();
+        let status = wait_for_status(&gateway, kind, |it| it.handshakes.completed == 1);
+        assert_eq!(status.handshakes.initiations_sent, 1, "{kind}");
+        network.outbound(Family::V4).carry(b"back again").unwrap();
+
+        gateway.terminate().unwrap().success().unwrap();
+        network.down(&network.ours);
+        assert!(!state_file(&network).exists(), "{kind}");
+    }
+}
+
+#[test]
+fn a_conf_keeps_its_guard_when_systemd_restarts_its_unit() {
+    let mut network = Setup::KERNEL.network();
+    network.allow_all_ipv4();
+    let before = snapshot(&network.near.gateway);
+    let (hooks, ran) = recording_hooks(&network);
+    let mut gateway = network.launch(network.write_conf(&hooks));
+    // The units have `RestartKillSignal=SIGUSR1`.
+    gateway
+        .process()
+        .stop(Signal::USR1)
+        .unwrap()
+        .success()
+        .unwrap();
+    let route = (network.near.gateway).run("ip", ["route", "get", "192.0.2.222"]);
+    assert!(route.unwrap().stderr.contains("No route to host"));
+    gateway.restart().unwrap();
+    network.establish();
+    gateway.terminate().unwrap().success().unwrap();
+    assert_eq!(ran(), "PreUp+ PostUp+ PreDown+ PostDown- ".repeat(2));
+    wait_for_snapshot(&network.near.gateway, &before);
 }
 
 #[test]

@@ -205,24 +205,6 @@ fn a_removed_peer_is_shut_out_and_its_successor_works_in_every_design() {
 }
 
 #[test]
-fn a_reload_names_the_settings_that_need_a_restart() {
-    let network = Setup::KERNEL.network();
-    let _gateway = network.start();
-    let mut next = network.ours.clone();
-    next.options.push("post_up = [\"false\"]".into());
-    next.name
-        .write_config(&(next.to_toml() + "[dataplane]\nthreading = \"rss\""))
-        .unwrap();
-    let reloaded = network.command("reload", "");
-    assert_eq!(
-        reloaded.stderr.matches("only with a restart").count(),
-        2,
-        "{reloaded:?}"
-    );
-    reloaded.success().unwrap();
-}
-
-#[test]
 fn a_new_address_keeps_the_routes_that_others_have_added() {
     let mut network = Setup::KERNEL.network();
     network.ours.addresses = vec!["100.99.0.1/24".parse().unwrap()];

@@ -57,6 +57,8 @@ fn raise_limit(resource: &str, limits: impl Iterator<Item = usize>, cure: &str) 
                 network.establish();
             }
             gateway.stop(Signal::TERM).unwrap().success().unwrap();
+            // A stop keeps the endpoints.
+            fs::remove_file(name.control_socket().with_extension("state")).unwrap();
         } else {
             let end = gateway.finish().unwrap();
             let help = end.stderr.lines().last().unwrap_or_default();

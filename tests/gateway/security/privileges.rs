@@ -131,6 +131,8 @@ fn documented_capabilities_suffice_for_root_and_for_another_user() {
         for port in account.status(&mut gateway).ports {
             assert_eq!(port.path, network.setup.wan.best_path(), "{port:?}");
         }
+        let mut restart = account.spawn(&["restart", network.ours.name.as_str()]);
+        restart.finish().unwrap().success().unwrap();
         let state = fs::read_to_string(format!("/proc/{}/status", gateway.id())).unwrap();
         assert!(state.contains(&format!("Uid:\t{user}\t{user}")), "{state}");
         let kept = Set::NET_ADMIN | Set::NET_RAW | Set::IPC_LOCK | Set::BPF;
@@ -260,7 +262,6 @@ fn own_status() -> String {
 #[test]
 fn each_thread_keeps_only_what_it_needs_and_all_but_the_supervisor_have_seccomp() {
     let for_ports = Set::NET_RAW | Set::BPF;
-    let for_files = Set::DAC_OVERRIDE | Set::DAC_READ_SEARCH | Set::CHOWN | Set::FOWNER;
     let filters = |status: &str| field(status, "Seccomp_filters").parse::<u32>().unwrap();
     for mut setup in Setup::BOTH_PATHS {
         setup.dataplane.options = &["[metrics]", "listen = \"127.0.0.1:9586\""];
@@ -274,7 +275,8 @@ fn each_thread_keeps_only_what_it_needs_and_all_but_the_supervisor_have_seccomp(
                 }
                 "tightwire-test" => Set::NET_ADMIN | Set::NET_BIND_SERVICE | for_ports,
                 "firewall" | "offload" | "bind" => Set::NET_ADMIN | for_ports,
-                "keeper" => Set::NET_ADMIN | for_files,
+                // It starts the next program, and hooks that a reload may add.
+                "keeper" => capabilities(&ours, "CapPrm"),
                 _ => Set::empty(),
             };
             for set in ["CapPrm", "CapEff"] {

@@ -3,4 +3,5 @@
 mod impaired_wan;
 mod kernel_tunnels;
 mod migration;
+mod restart;
 mod timers;

@@ -156,6 +156,12 @@ impl Crowd {
         Ok(self.frame(self.address(number), self.gateway.remote(), message))
     }
 
+    /// A peer that has arrived sends `payload` to `to`, through the gateway.
+    pub fn send_data(&mut self, number: usize, to: SocketAddr, payload: &[u8]) -> Result<()> {
+        let message = self.seal(number, to, payload);
+        self.send(number, &message.context("the peer has no session")?)
+    }
+
     fn gather(
         &mut self,
         expected: usize,

@@ -12,8 +12,8 @@ use crate::flow::SharedFlows;
 use crate::pipeline::PeerSlot;
 use crate::sched::{Assignment, Balancer, Demand, GracePeriod, LaneTimes, Shared, lock};
 use crate::{
-    FlowWriter, HugePageAdvice, Ownership, PeerPath, PeerRef, PendingStatus, Report, Status,
-    Threads, TunnelId, Update, Work,
+    FlowWriter, HugePageAdvice, Ownership, PeerPath, PeerRef, PendingStatus, PendingTransports,
+    Report, Status, Threads, TunnelId, Update, Work,
 };
 
 /// Once the lanes have stopped, whatever is sent to them is ignored.
@@ -72,8 +72,12 @@ impl Lanes {
     /// Passes a command of the protocol to the lane that owns the peer.
     pub fn command(&self, id: PeerRef, command: Command) {
         // The index goes first, since the peer may answer as soon as the session is installed.
-        if let Command::Install(session) = &command {
-            let index = session.local_index();
+        let indices = match &command {
+            Command::Install(session) => &[session.local_index()],
+            Command::Resume(resumption) => resumption.local_indices(),
+            _ => &[],
+        };
+        for &index in indices {
             self.queue_for_all(|| Message::Session(id.tunnel, index, Some(id.peer)));
         }
         if self.shared.threads.ownership == Ownership::Shared {
@@ -155,6 +159,15 @@ impl Lanes {
 
     pub fn status(&self, timeout: Duration) -> Option<Status> {
         self.ask_status().wait(timeout)
+    }
+
+    /// Takes all peers' keypairs out of the lanes. A packet that has no counter yet stays behind, and
+    /// so does a message that has not passed the replay window.
+    pub fn detach_transports(&self) -> PendingTransports {
+        let lanes = self.queues.len();
+        let (reply, answers) = channel::bounded(lanes);
+        self.send_to_all(|| Message::DetachTransports(reply.clone()));
+        PendingTransports { answers, lanes }
     }
 
     pub fn threads(&self) -> Threads {

@@ -6,6 +6,7 @@ use crossbeam::channel::Sender;
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Activity, Command, Event, PeerId};
 
+use super::Transports;
 use crate::pipeline::PeerSlot;
 use crate::sched::GracePeriod;
 use crate::{ForwardingTable, PeerPath, PeerRef, Status, Tap, TunnelId};
@@ -46,6 +47,7 @@ pub(crate) enum Message {
     ResetCounters(PeerRef),
     GracePeriod(Arc<GracePeriod>),
     Status(Sender<Status>),
+    DetachTransports(Sender<Transports>),
 }
 
 pub(crate) enum PeerUpdate {

@@ -126,9 +126,9 @@ impl ControlReceiver {
 
     fn must_wait<P>(&self, message: &Message, lane: &Pipeline<P>) -> bool {
         match message {
-            Message::GracePeriod(_) | Message::Update(Update::RemoveTunnel(_)) => {
-                self.is_in_grace_period()
-            }
+            Message::GracePeriod(_)
+            | Message::DetachTransports(_)
+            | Message::Update(Update::RemoveTunnel(_)) => self.is_in_grace_period(),
             _ => lane.is_draining && keeps_order(message),
         }
     }
@@ -144,6 +144,7 @@ impl ControlReceiver {
             Message::AddPeer(tunnel, owner, slot) => lane.add_peer(tunnel, owner, slot),
             Message::ResetCounters(id) => lane.tx.stats().reset_peer(id),
             Message::GracePeriod(it) => self.grace_period = Some(GraceProgress::begin(it, lane)),
+            Message::DetachTransports(reply) => _ = reply.try_send(lane.peers.detach_transports()),
             Message::Status(reply) => {
                 lane.peers.report_activity(now);
                 let (tunnels, source_violations) = lane.tx.stats().snapshot();
@@ -195,7 +196,7 @@ impl ControlReceiver {
 fn keeps_order(message: &Message) -> bool {
     match message {
         Message::Peer(_, update) => matches!(update, PeerUpdate::Path(_)),
-        Message::GracePeriod(_) | Message::Status(_) => true,
+        Message::GracePeriod(_) | Message::Status(_) | Message::DetachTransports(_) => true,
         Message::Session(..) | Message::AddPeer(..) | Message::ResetCounters(_) => false,
         Message::Update(update) => match update {
             Update::ForwardingTable(_)

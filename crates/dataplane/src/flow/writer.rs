@@ -158,6 +158,11 @@ impl FlowWriter {
         Traffic { packets, bytes }
     }
 
+    /// Counts what an earlier process has carried. Call this before the direction is permitted.
+    pub fn add_traffic(&mut self, id: FlowId, direction: Direction, traffic: Traffic) {
+        (self.entry(id, direction)).count(traffic.packets as usize, traffic.bytes as usize);
+    }
+
     pub fn tcp_progress(&self, id: FlowId) -> TcpProgress {
         let [original, reply] = Direction::BOTH.map(|it| &self.entry(id, it).tcp);
         tcp::progress(original, reply)

@@ -1,5 +1,7 @@
 //! A lane's peers: their sessions, their paths, and their packets that wait for a handshake.
 
+mod handover;
+
 use std::mem;
 use std::sync::{Arc, Mutex};
 

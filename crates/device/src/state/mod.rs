@@ -104,26 +104,17 @@ impl State {
         }
     }
 
-    /// A state with only the addresses that the file's host names resolved to, if there are any.
-    pub fn of_host_names(file: &config::Tunnel, live: Snapshot) -> Option<Self> {
-        let entries = entries(file);
-        let named = live.peers.into_iter().filter_map(|peer| {
-            let entry = *entries.get(&peer.settings.public_key)?;
-            let is_named = matches!(entry.endpoint, Some(config::Endpoint::Name { .. }));
-            Some(Peer {
-                endpoint: Some(peer.endpoint.filter(|_| is_named)?),
-                ..Peer::new(entry.public_key, Some(entry))
-            })
-        });
-        let peers: Vec<_> = named.collect();
-        (!peers.is_empty()).then(|| Self {
-            identity: identity(file),
+    /// What a clean stop keeps: where the peers are, and where they look for us. As with wg-quick,
+    /// the changes made through `wg` end with the run.
+    pub fn without_changes(mut self, file: &config::Tunnel) -> Option<Self> {
+        self.peers.retain(|peer| peer.endpoint.is_some());
+        self.peers.iter_mut().for_each(|peer| peer.settings = None);
+        (!self.peers.is_empty()).then(|| Self {
             private_key: None,
-            digest: digest_of_socket(file),
-            listen_port: file.listen_port.unwrap_or(0),
+            listen_port: file.listen_port.unwrap_or(self.listen_port),
             fwmark: file.mark().unwrap_or(0),
             is_for_saving: false,
-            peers,
+            ..self
         })
     }
 
@@ -131,12 +122,17 @@ impl State {
         self.peers.iter().any(|peer| peer.is_active)
     }
 
+    /// Whether the file's port and fwmark are unedited.
+    pub fn has_socket_settings_of(&self, file: &config::Tunnel) -> bool {
+        self.digest == digest_of_socket(file)
+    }
+
     /// Whether every change made through `wg` would be restored under this file.
     pub fn is_fully_restorable(&self, file: &config::Tunnel) -> bool {
         let entries = entries(file);
         let mut changed = (self.peers.iter()).filter(|it| it.is_removed || it.settings.is_some());
         self.identity == identity(file)
-            && self.digest == digest_of_socket(file)
+            && self.has_socket_settings_of(file)
             && changed.all(|peer| peer.key_if_unedited(&entries).is_some())
     }
 
@@ -147,10 +143,10 @@ impl State {
         }
         let (mut recovery, mut entries) = (Recovery::default(), entries(file));
         let change = &mut recovery.change;
-        change.private_key = self.private_key.and_then(|key| key.parse().ok()).map(Some);
-        if self.digest == digest_of_socket(file) {
+        if self.has_socket_settings_of(file) {
             (change.listen_port, change.mark) = (Some(self.listen_port), Some(self.fwmark));
         }
+        change.private_key = self.private_key.and_then(|key| key.parse().ok()).map(Some);
         for peer in self.peers {
             let Some(key) = peer.key_if_unedited(&entries) else {
                 continue;
@@ -245,4 +241,4 @@ fn digest_of_peer(peer: &config::Peer) -> u64 {
 #[cfg(test)]
 mod fuzz;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

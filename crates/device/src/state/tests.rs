@@ -108,3 +108,12 @@ fn a_tunnel_with_another_key_inherits_nothing() {
     other.private_key = Some(PrivateKey::from_bytes([16; 32]));
     assert_eq!(state().recover(&other), None);
 }
+
+#[test]
+fn a_clean_stop_keeps_the_endpoints_and_the_port_but_no_change() {
+    let kept = state().without_changes(&file()).unwrap();
+    let second = PeerChange::new(key(2)).with_prefixes(&peer(2).allowed_ips);
+    let mut expected = everything();
+    expected.change.peers = vec![second];
+    assert_eq!(kept.recover(&file()), Some(expected));
+}

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use tightwire_config as config;
 use tightwire_dataplane::{
-    Forwarding, ForwardingTable, Lanes, NeighbourUse, NextHop, Path, PeerRef, PortRoute, Target,
-    Update,
+    Forwarding, ForwardingTable, Lanes, NeighbourUse, NextHop, Path, PeerRef, PendingTransports,
+    PortRoute, Target, Update,
 };
+use tightwire_device::handover::Sessions;
 use tightwire_device::state::State;
 use tightwire_device::{
     Action, Change, Device, File, Identity, NameAnswer, Route, blank_tunnel, detect_loops,
@@ -46,6 +47,13 @@ pub enum Job {
     WatchPeers(bool),
 }
 
+impl Job {
+    /// Whether the job changes what a restart passes on before the pause.
+    pub fn changes_settings(self) -> bool {
+        !matches!(self, Job::MovePeer { .. } | Job::ExchangeNics)
+    }
+}
+
 /// What survives a crash.
 #[derive(Clone, Default)]
 pub struct Disk {
@@ -69,6 +77,10 @@ pub struct Control {
     /// Each site's peer ID, as of the last reload.
     pub peers: Vec<Option<PeerId>>,
     addresses: BTreeSet<IpAddr>,
+    /// It waits for another process to take the sessions.
+    is_suspended: bool,
+    /// Its next round is due at once.
+    has_resumed: bool,
 }
 
 impl Control {
@@ -100,6 +112,8 @@ impl Control {
             disk,
             peers: vec![None; config.sites.len()],
             addresses: [socket.ip()].into(),
+            is_suspended: false,
+            has_resumed: false,
         }
     }
 
@@ -115,8 +129,61 @@ impl Control {
         self.run_actions(now, wall);
     }
 
+    /// Takes the place of [`Self::start`] in a restart. The file may have been edited.
+    pub fn prepare(
+        &mut self,
+        (now, wall): (Instant, Duration),
+        config: &Config,
+        old: &Control,
+        seed: [u8; 32],
+    ) {
+        let file = config.file(
+            self.site,
+            config::Tunnel::clone(&old.device.file().settings),
+        );
+        let floor = self.disk.latest_timestamp;
+        self.device = Device::new(self.device.identity(), Arc::new(file), seed, floor);
+        self.device.set_wall_clock(now, wall);
+        self.publish_routes();
+        let outline = serde_json::to_vec(&old.device.outline(now, wall)).unwrap();
+        let outline = serde_json::from_slice(&outline).unwrap();
+        (self.device).prepare(now, outline, || self.lanes.add_peer(TUNNEL));
+        self.addresses = old.addresses.clone();
+        (self.device).handle_addresses(now, &Arc::new(self.addresses.clone()));
+        self.note_peers(config);
+        self.run_actions(now, wall);
+        assert!(
+            self.sent.is_empty(),
+            "a prepared process has sent a handshake"
+        );
+    }
+
+    pub fn suspend(&mut self) {
+        self.is_suspended = true;
+        self.device.suspend();
+    }
+
+    pub fn export(&mut self, now: Instant, transports: PendingTransports) -> Sessions {
+        let transports = transports.wait().map(|(id, it)| (id.peer, it));
+        while let Some(report) = self.lanes.poll_report() {
+            self.device.handle_report(now, report);
+        }
+        self.device.export(now, transports)
+    }
+
+    pub fn resume(&mut self, (now, wall): (Instant, Duration), sessions: Sessions) {
+        (self.is_suspended, self.has_resumed) = (false, true);
+        self.device.set_wall_clock(now, wall);
+        self.device.resume(now, sessions);
+        self.run_actions(now, wall);
+    }
+
     /// Follows the calling order of [`tightwire_device`]. Returns when the next round is due.
     pub fn round(&mut self, (now, wall): (Instant, Duration), config: &Config) -> Option<Instant> {
+        if self.is_suspended {
+            return None;
+        }
+        self.has_resumed = false;
         self.device.set_wall_clock(now, wall);
         while let Some(report) = self.lanes.poll_report() {
             self.device.handle_report(now, report);
@@ -138,7 +205,8 @@ impl Control {
     }
 
     pub fn has_input(&self) -> bool {
-        !self.jobs.is_empty() || !self.received.is_empty()
+        !self.is_suspended
+            && (self.has_resumed || !self.jobs.is_empty() || !self.received.is_empty())
     }
 
     pub fn endpoint(&self, site: usize) -> Option<Endpoint> {
@@ -186,8 +254,7 @@ impl Control {
         match job {
             Job::Reload => {
                 self.reload(now, config.file(self.site, file()), config);
-                let id = |site: &Site| self.device.peers().id(&site.public_key);
-                self.peers = config.sites.iter().map(id).collect();
+                self.note_peers(config);
             }
             Job::ReplacePeers => {
                 let change = Change {
@@ -243,6 +310,11 @@ impl Control {
         let change = self.device.diff(&file);
         (self.device).reload(now, (file, change), None, || self.lanes.add_peer(TUNNEL));
         self.resolve_names(now, config);
+    }
+
+    fn note_peers(&mut self, config: &Config) {
+        let id = |site: &Site| self.device.peers().id(&site.public_key);
+        self.peers = config.sites.iter().map(id).collect();
     }
 
     fn set_address(&mut self, now: Instant, address: IpAddr, is_present: bool) {

@@ -9,13 +9,14 @@ use crate::audit::{Flow, SHORTEST};
 use crate::config::{HUB, SPOKES, public_address};
 use crate::control::Job;
 use crate::random::{micros, millis, seconds};
+use crate::restart::{self, Fate};
 use crate::wan::Impairment;
 use crate::world::{UNIX_TIME_AT_START, World};
 
 pub type Fault = fn(&mut World, usize, usize);
 
 /// Each fault with its weight. Faults that take long to simulate have a lower weight.
-pub const FAULTS: [(&str, usize, Fault); 25] = [
+pub const FAULTS: [(&str, usize, Fault); 27] = [
     ("fault: loss", 60, loss),
     ("fault: duplication", 60, duplication),
     ("fault: reordering", 60, reordering),
@@ -23,7 +24,11 @@ pub const FAULTS: [(&str, usize, Fault); 25] = [
     ("fault: replay", 40, replay),
     ("fault: partition", 50, partition),
     ("fault: roaming", 60, roam),
-    ("fault: restart", 30, restart),
+    ("fault: crash", 30, crash),
+    ("fault: restart", 40, |world, site, _| {
+        restart::begin(world, site, None)
+    }),
+    ("fault: restart that goes wrong", 150, doomed_restart),
     ("fault: wall clock jumps", 40, set_wall_clock),
     ("fault: suspend", 40, suspend),
     ("fault: stalled thread or NIC", 80, stall),
@@ -128,7 +133,15 @@ fn roam(world: &mut World, site: usize, _: usize) {
     }
 }
 
-fn restart(world: &mut World, site: usize, other: usize) {
+/// What was recorded before comes again afterwards, when a lost replay window would let it through.
+fn doomed_restart(world: &mut World, site: usize, _: usize) {
+    let fate = Fate::choose(world);
+    restart::begin(world, site, Some(fate));
+    let delay = world.random.time(millis(1), seconds(1));
+    world.after(delay, |world| replay_after(world, seconds(1)));
+}
+
+fn crash(world: &mut World, site: usize, other: usize) {
     world.crash(site);
     // A reboot empties /run.
     if world.random.one_in(2) {

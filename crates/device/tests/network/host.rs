@@ -165,7 +165,8 @@ impl Host {
         self.empty_fill_rings();
     }
 
-    fn poll_all(&mut self, now: Instant) -> bool {
+    /// Whatever the lanes send is lost. Returns whether there was work.
+    pub fn poll_all(&mut self, now: Instant) -> bool {
         let mut lost = Vec::new();
         (0..self.lanes.len()).for_each(|lane| self.drain(lane, &mut lost));
         let workers = self.workers.iter_mut().map(Worker::poll);

@@ -11,6 +11,7 @@ mod control;
 mod faults;
 mod host;
 mod random;
+mod restart;
 mod run;
 mod scenario;
 mod scheduler;
@@ -45,7 +46,11 @@ fn the_network_outlives_every_fault() {
     println!("{outcome}");
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
     if hours.is_none_or(|hours| hours >= THOROUGH_HOURS) {
-        assert_eq!(outcome.tally.missing(), [""; 0], "these never happened");
+        assert_eq!(
+            outcome.tally.missing(hours.is_some()),
+            [""; 0],
+            "these never happened"
+        );
     }
 }
 

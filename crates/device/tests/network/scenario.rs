@@ -7,6 +7,7 @@ use tightwire_protocol::limits::{MAX_STAGED_PACKETS, REKEY_TIMEOUT};
 
 use crate::faults::{FAULTS, Fault};
 use crate::random::{micros, millis, seconds};
+use crate::restart;
 use crate::world::World;
 
 const PROBE_INTERVAL: Duration = seconds(3);
@@ -142,12 +143,15 @@ fn probe(world: &mut World, from: usize, to: usize) {
     }
 }
 
-/// Without faults no packet may be lost, whatever the age of the keys.
+/// Without faults no packet may be lost, whatever the age of the keys, and not in a restart either.
 fn calm(world: &mut World) {
     world.note("resumed");
     let one = world.any_site();
     let other = world.other_site(one);
     for _ in 0..=world.random.below(6) {
+        if world.random.one_in(8) {
+            restart_soon(world, one, other);
+        }
         let first = world.audit.next_number();
         for talker in 0..=world.random.below(TALKERS) {
             let to = if talker == 2 {
@@ -174,4 +178,17 @@ fn calm(world: &mut World) {
         let gap = world.random.time(seconds(4), seconds(190));
         world.run_for(gap);
     }
+}
+
+/// Begins a restart, and returns when the next packets will meet one of its pauses.
+fn restart_soon(world: &mut World, one: usize, other: usize) {
+    let site = world.random.pick(&[one, other]);
+    restart::begin(world, site, None);
+    world.tally.count("restarts in a calm");
+    let is_paused = |world: &World| {
+        let restart = world.machines[site].restart.as_ref();
+        restart.is_some_and(|it| it.queued.is_some())
+    };
+    let most = world.random.time(micros(50), millis(600));
+    world.run_until(world.age() + most, is_paused);
 }

@@ -107,6 +107,54 @@ impl Scheduler {
         random: &mut Random,
         tally: &mut Tally,
     ) -> Scheduler {
+        let mut scheduler = Scheduler::new(now, site, config, disk, random, tally);
+        let clock = scheduler.clock(now);
+        scheduler.host.control.start((clock, wall), config);
+        scheduler
+    }
+
+    /// Another process on the same machine, which is ready to take this one's sessions.
+    pub fn successor(
+        &self,
+        (now, wall): (Duration, Duration),
+        config: &Config,
+        random: &mut Random,
+        tally: &mut Tally,
+    ) -> Scheduler {
+        let old = &self.host.control;
+        let mut new = Scheduler {
+            started: self.started,
+            uptime_at_start: self.uptime_at_start,
+            ..Scheduler::new(now, old.site, config, old.disk.clone(), random, tally)
+        };
+        (new.host.control).prepare((self.clock(now), wall), config, old, random.secret());
+        while new.host.poll_all(self.clock(now)) {}
+        new
+    }
+
+    /// Takes over what belongs to the machine from the process that has run so far.
+    pub fn follow(&mut self, other: &mut Scheduler) {
+        self.suspend(other.suspended_until);
+        self.due = NEVER;
+        let (ours, theirs) = (&mut self.host, &mut other.host);
+        ours.let_kernel_refuse(theirs.ports(0).kernel_refuses);
+        ours.control.received.append(&mut theirs.control.received);
+        ours.control.disk = theirs.control.disk.clone();
+    }
+
+    /// Whether no thread is about to run.
+    pub fn is_idle(&self, now: Duration) -> bool {
+        self.due > now + millis(1)
+    }
+
+    fn new(
+        now: Duration,
+        site: usize,
+        config: &Config,
+        disk: Disk,
+        random: &mut Random,
+        tally: &mut Tally,
+    ) -> Scheduler {
         let waker = Arc::<EventFd>::default();
         let host = Host::start(site, config, disk, waker.clone().into(), random, tally);
         let lanes = (0..host.lanes.len()).flat_map(|it| [Actor::Lane(it), Actor::Drain(it)]);
@@ -118,7 +166,7 @@ impl Scheduler {
             stalled_until: now,
         };
         let actors = [Actor::Control].into_iter().chain(lanes).chain(workers);
-        let mut scheduler = Scheduler {
+        Scheduler {
             host,
             due: now,
             suspended_until: now,
@@ -128,10 +176,7 @@ impl Scheduler {
             started: now,
             uptime_at_start: random.time(millis(1), seconds(100_000_000)),
             steps_without_input: 0,
-        };
-        let clock = scheduler.clock(now);
-        scheduler.host.control.start((clock, wall), config);
-        scheduler
+        }
     }
 
     /// The gateway's monotonic clock.

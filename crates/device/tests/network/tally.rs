@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::faults::FAULTS;
 use crate::host::DESIGNS;
+use crate::restart::{KILLS, UNREADABLE};
 
 /// What must happen, besides every fault and design. Names with underscores are product counters.
 const REQUIRED: &[&str] = &[
@@ -29,9 +30,12 @@ const REQUIRED: &[&str] = &[
     "packets handed to another lane",
     "packets refused with ICMP",
     "peers moved",
+    "restarts completed",
+    "restarts in a calm",
     "resumptions at once",
     "resumptions from an old address",
     "resumptions that took a while",
+    "sessions passed on",
     "starts with a saved state",
     "abandoned",
     "bad_mac1",
@@ -65,9 +69,12 @@ impl Tally {
         (other.0.iter()).for_each(|(kind, &count)| self.add(kind, count));
     }
 
-    pub fn missing(&self) -> Vec<&'static str> {
+    /// A short run need not meet each of the ways in which a restart can go wrong.
+    pub fn missing(&self, is_thorough: bool) -> Vec<&'static str> {
         let (faults, designs) = (FAULTS.map(|it| it.0), DESIGNS.map(|it| it.0));
+        let mishaps = KILLS.into_iter().flatten().flatten().chain([UNREADABLE]);
         let all = REQUIRED.iter().copied().chain(faults).chain(designs);
+        let all = all.chain(mishaps.filter(|_| is_thorough));
         (all.filter(|kind| self.0.get(kind).is_none_or(|&count| count == 0))).collect()
     }
 }

@@ -9,8 +9,9 @@ use tightwire_engine_rig::{Family, Packet};
 use crate::audit::{Audit, Flow, SHORTEST, describe};
 use crate::config::{Config, HUB, MTU, are_spokes};
 use crate::control::{Disk, Job};
-use crate::host::{Host, Output};
+use crate::host::Output;
 use crate::random::{Random, seconds};
+use crate::restart::Restart;
 use crate::run::History;
 use crate::scheduler::Scheduler;
 use crate::tally::Tally;
@@ -23,8 +24,16 @@ enum Event {
     Callback(Box<dyn FnOnce(&mut World)>),
 }
 
+/// A packet for a gateway.
+pub enum Input {
+    Lan(Packet),
+    Tun(Packet),
+    Wan(Packet),
+}
+
 pub struct Machine {
     pub gateway: Option<Scheduler>,
+    pub restart: Option<Restart>,
     /// What its wall clock would have shown at the network's beginning.
     pub epoch: Duration,
     pub disk: Disk,
@@ -54,6 +63,7 @@ impl World {
         let config = Config::new(&mut random);
         let machine = |_| Machine {
             gateway: None,
+            restart: None,
             epoch: UNIX_TIME_AT_START,
             disk: Disk::default(),
         };
@@ -142,18 +152,36 @@ impl World {
         }
     }
 
+    pub fn prepare_successor(&mut self, site: usize) -> Scheduler {
+        let machine = &self.machines[site];
+        let (gateway, time) = (
+            machine.gateway.as_ref(),
+            (self.now, machine.epoch + self.now),
+        );
+        (gateway.unwrap()).successor(time, &self.config, &mut self.random, &mut self.tally)
+    }
+
     pub fn crash(&mut self, site: usize) {
         let machine = &mut self.machines[site];
-        if let Some(gateway) = machine.gateway.take() {
-            machine.disk = gateway.host.control.disk.clone();
-            let clock = gateway.clock(self.now);
-            gateway.host.crash(clock, &mut self.tally);
+        let (gateway, restart) = (machine.gateway.take(), machine.restart.take());
+        (gateway.iter()).for_each(|it| machine.disk = it.host.control.disk.clone());
+        self.end(gateway);
+        self.end(restart.and_then(|it| it.other));
+    }
+
+    pub fn end(&mut self, process: Option<Scheduler>) {
+        if let Some(process) = process {
+            let clock = process.clock(self.now);
+            process.host.crash(clock, &mut self.tally);
         }
     }
 
     /// A gateway that is down misses the job.
     pub fn ask(&mut self, site: usize, job: Job) {
-        if let Some(gateway) = &mut self.machines[site].gateway {
+        let machine = &mut self.machines[site];
+        if let Some(restart) = machine.restart.as_mut().filter(|_| job.changes_settings()) {
+            restart.jobs.push(job);
+        } else if let Some(gateway) = &mut machine.gateway {
             gateway.wake(self.now).control.jobs.push_back(job);
             self.print(|| format!("{site} is asked to {job:?}"));
         }
@@ -189,11 +217,8 @@ impl World {
         self.tally.add("packets sent", count as u64);
         for _ in 0..count {
             let packet = self.audit.issue(flow);
-            match self.listening(flow.from) {
-                Some(host) if is_local => host.arrive_on_tun(&packet),
-                Some(host) => host.arrive_on_lan(&packet),
-                None => {}
-            }
+            let input = if is_local { Input::Tun } else { Input::Lan };
+            self.feed(flow.from, input(packet));
         }
     }
 
@@ -204,15 +229,28 @@ impl World {
         };
         let (from, message) = (datagram.from, &datagram.payload);
         self.print(|| format!("{site} gets from {from}: {}", describe(message)));
-        match self.listening(site) {
-            Some(host) => host.arrive_on_wan(datagram),
-            None => self.tally.count("datagrams to a gateway that is down"),
+        if !self.feed(site, Input::Wan(datagram)) {
+            self.tally.count("datagrams to a gateway that is down");
         }
     }
 
-    fn listening(&mut self, site: usize) -> Option<&mut Host> {
-        let gateway = self.machines[site].gateway.as_mut()?;
-        (self.now >= gateway.suspended_until).then(|| gateway.wake(self.now))
+    /// Returns whether the gateway is there to take it.
+    pub fn feed(&mut self, site: usize, input: Input) -> bool {
+        let machine = &mut self.machines[site];
+        let awake = |it: &&mut Scheduler| self.now >= it.suspended_until;
+        let Some(gateway) = machine.gateway.as_mut().filter(awake) else {
+            return false;
+        };
+        match (
+            machine.restart.as_mut().and_then(|it| it.queued.as_mut()),
+            input,
+        ) {
+            (Some(queued), input) => queued.push(input),
+            (None, Input::Lan(packet)) => gateway.wake(self.now).arrive_on_lan(&packet),
+            (None, Input::Tun(packet)) => gateway.wake(self.now).arrive_on_tun(&packet),
+            (None, Input::Wan(datagram)) => gateway.wake(self.now).arrive_on_wan(datagram),
+        }
+        true
     }
 
     fn step(&mut self, site: usize) {
@@ -258,14 +296,13 @@ impl World {
         let (number, flow) = self.audit.identify(&packet);
         self.print(|| format!("{site} delivers packet {number}"));
         let may_be_relayed = are_spokes(flow.from, flow.to);
-        let gateway = self.machines[site].gateway.as_mut().unwrap();
         if site == HUB && may_be_relayed && is_from_tun {
             // Linux routes it into the tunnel again.
             let ttl = packet.ttl - 1;
-            return gateway
-                .wake(self.now)
-                .arrive_on_tun(&Packet { ttl, ..packet });
+            self.feed(site, Input::Tun(Packet { ttl, ..packet }));
+            return;
         }
+        let gateway = self.machines[site].gateway.as_ref().unwrap();
         self.audit.note_delivered(self.now, site, number);
         assert!(
             may_be_relayed || !gateway.has_revoked[flow.from],

@@ -17,6 +17,7 @@ use std::os::unix::net::UnixDatagram;
 use std::{fmt, io};
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use tightwire_sys::{Context, Error, retry_while, sockopt};
 
 use crate::netlink::{Address, Link, Netlink};
@@ -34,8 +35,9 @@ const TUN_QUEUE: u32 = tightwire_dataplane::geometry::RX_RING as u32;
 /// The MTU of a new kernel WireGuard device.
 const FIRST_MTU: u16 = 1420;
 
-/// The state that a tunnel wants the host to have.
-#[derive(Clone, PartialEq)]
+/// The state that a tunnel wants the host to have. A restart passes it to a later release, so a new
+/// field needs a default.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub name: String,
     pub addresses: Vec<IpNet>,

@@ -33,17 +33,10 @@ impl Tun {
     /// Creates the device, or takes over a persistent device that no other process has open.
     pub(super) fn open(name: &str, readers: usize) -> Result<Self, Error> {
         let action = format_args!("open the TUN device {name}");
-        let open_queue = || {
-            let queue = open_clone_device()?;
-            let flags =
-                libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE;
-            set_flags(&queue, libc::TUNSETIFF, name, flags).to(action)?;
-            Ok::<_, Error>(queue)
-        };
         // The writer is opened first, so that its packets carry the number of a queue that exists.
-        let writer = open_queue()?;
+        let writer = open_queue(name)?;
         let queues = (0..readers)
-            .map(|_| open_queue())
+            .map(|_| open_queue(name))
             .collect::<Result<_, _>>()?;
         set_flags(&writer, libc::TUNSETQUEUE, name, libc::IFF_DETACH_QUEUE).to(action)?;
         let mut choices = [TCP_OFFLOADS | UDP_OFFLOADS, TCP_OFFLOADS].into_iter();
@@ -55,10 +48,23 @@ impl Tun {
         })
     }
 
+    pub fn add_queue(&mut self, name: &str) -> Result<(), Error> {
+        self.queues.push(open_queue(name)?);
+        Ok(())
+    }
+
     /// Sets whether the device, with its addresses and routes, outlives this process.
     pub(super) fn set_persistent(&self, persistent: bool) -> io::Result<()> {
         set_value(&self.writer, libc::TUNSETPERSIST, persistent.into())
     }
+}
+
+fn open_queue(name: &str) -> Result<File, Error> {
+    let queue = open_clone_device()?;
+    let flags = libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE;
+    let attached = set_flags(&queue, libc::TUNSETIFF, name, flags);
+    attached.to(format_args!("open the TUN device {name}"))?;
+    Ok(queue)
 }
 
 fn open_clone_device() -> Result<File, Error> {

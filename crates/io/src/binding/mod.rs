@@ -5,11 +5,13 @@
 
 mod binder;
 pub(crate) mod groups;
+mod handover;
 mod link_drops;
 mod nic;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
+use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -24,6 +26,7 @@ use crate::lane_ports::{Handover, LaneNics, NicSet};
 use crate::ports::nics_beneath;
 use crate::xdp::Program;
 pub(crate) use binder::Binder;
+pub use handover::{AttachedNic, NicsState};
 pub(crate) use nic::{BoundNic, NicPlan};
 
 /// A NIC that is down for this long is released. While it is bound, Linux refuses to remove its
@@ -99,8 +102,14 @@ impl Nics {
     }
 
     /// Binds the NICs for the first time, on the calling thread.
-    pub fn bind(&mut self, plans: Vec<NicPlan>, program: Option<&mut Program>) -> Vec<LaneNics> {
-        let (bound, sets) = self.binder.bind(plans, Vec::new());
+    pub fn bind(
+        &mut self,
+        plans: Vec<NicPlan>,
+        program: Option<&mut Program>,
+        inherited: NicsState<OwnedFd>,
+    ) -> Vec<LaneNics> {
+        let earlier = self.import(inherited, &plans);
+        let (bound, sets) = self.binder.bind(plans, earlier);
         self.adopt(bound, &sets, program);
         let for_lane = |first| {
             let (sender, handovers) = mpsc::channel();

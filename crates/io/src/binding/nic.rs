@@ -53,21 +53,21 @@ pub struct BoundNic {
     is_occupied: bool,
     /// The attachment has ended: the NIC has left the namespace, or its driver dropped the program.
     pub is_detached: bool,
-    attachment: Option<Attached>,
+    pub(super) attachment: Option<Attached>,
     /// The number of queues, counted from the first, on which a socket can send.
     sending_queues: u32,
     /// The number of descriptors in each of the NIC's own receive rings.
     ring: usize,
     /// `None` is the kernel path.
-    mode: Option<Mode>,
+    pub(super) mode: Option<Mode>,
 }
 
-struct Attached {
-    _attachment: Attachment,
+pub(super) struct Attached {
+    pub link: Attachment,
     /// The number of receive queues that the NIC had without the program.
-    own_queues: u32,
+    pub own_queues: u32,
     /// The link's count just after attaching, if the driver drops the program in a reset.
-    carrier_changes: Option<u32>,
+    pub carrier_changes: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -198,8 +198,8 @@ impl BoundNic {
             let forgets = self.driver.forgets_program_on_reset();
             // The plan may count queues that an earlier attachment had added.
             let own_queues = queues_of(name).receive;
-            code.attach(device).map(|attachment| Attached {
-                _attachment: attachment,
+            code.attach(device).map(|link| Attached {
+                link,
                 own_queues,
                 carrier_changes: forgets.then(|| carrier_changes(name)).flatten(),
             })

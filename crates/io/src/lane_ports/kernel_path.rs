@@ -1,6 +1,7 @@
 //! The descriptors through which the lanes exchange packets with Linux.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use tightwire_dataplane::{Lanes, Ownership, Threads, TunnelId, Update};
@@ -13,6 +14,7 @@ use crate::udp::Sockets;
 pub struct KernelPath {
     pub tun: Arc<Tun>,
     pub udp: Sockets,
+    is_paused: AtomicBool,
 }
 
 /// One of a tunnel's descriptors.
@@ -24,6 +26,25 @@ pub(super) enum Descriptor {
 }
 
 impl KernelPath {
+    pub fn new(tun: Arc<Tun>, udp: Sockets) -> Arc<Self> {
+        let is_paused = AtomicBool::new(false);
+        Arc::new(Self {
+            tun,
+            udp,
+            is_paused,
+        })
+    }
+
+    /// The lanes only write to a paused path, so its packets wait in Linux. They notice the change
+    /// when the path is next [offered](KernelPaths::offer).
+    pub fn set_paused(&self, is_paused: bool) {
+        self.is_paused.store(is_paused, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_paused.load(Ordering::Relaxed)
+    }
+
     /// Returns each descriptor with the number of its reader.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = (usize, Descriptor, BorrowedFd<'_>)> {
         let sockets = self.udp.iter().map(AsFd::as_fd).enumerate();

@@ -128,6 +128,10 @@ impl LanePorts {
                     let (origin, poll_index) =
                         (TunnelFd { tunnel, descriptor }, self.poll.add(&fd));
                     self.last_kernel_index = poll_index;
+                    // The source stays, since the rest of its last read may still be held.
+                    if path.as_ref().is_some_and(|it| it.is_paused()) {
+                        self.poll.remove(poll_index);
+                    }
                     self.sources.push(Source::Kernel { origin, poll_index });
                 }
             }

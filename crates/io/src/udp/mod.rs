@@ -7,6 +7,7 @@
 mod cmsg;
 #[cfg(test)]
 mod fuzz;
+mod handover;
 mod inbox;
 mod missteered;
 mod outbox;

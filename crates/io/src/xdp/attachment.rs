@@ -1,7 +1,7 @@
 //! Attaches the XDP program to a NIC.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use aya::programs::ProgramFd;
@@ -24,7 +24,13 @@ pub struct Code(pub(super) Arc<ProgramFd>);
 #[derive(Debug)]
 #[must_use = "dropping an attachment detaches the program"]
 pub struct Attachment {
-    _link: OwnedFd,
+    link: OwnedFd,
+}
+
+impl AsFd for Attachment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.link.as_fd()
+    }
 }
 
 /// Whether this kernel's AF_XDP sockets accept a packet of several fragments.
@@ -38,8 +44,14 @@ impl Code {
         retry_while(io::ErrorKind::ResourceBusy, || {
             sys::create_native_link(self.0.as_fd(), ifindex)
         })
-        .map(|link| Attachment { _link: link })
+        .map(|link| Attachment { link })
         .map_err(XdpError::attaching)
+    }
+
+    /// Takes the place of an earlier process's program, whose maps go with it.
+    pub fn replace(&self, link: OwnedFd) -> Result<Attachment, XdpError> {
+        sys::update_link(link.as_fd(), self.0.as_fd()).map_err(XdpError::attaching)?;
+        Ok(Attachment { link })
     }
 
     /// Asks the driver what it supports. Only attaching and binding prove a feature.

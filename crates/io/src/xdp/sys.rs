@@ -6,8 +6,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libbpf_rs::libbpf_sys::{
-    BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts, bpf_prog_test_run_opts,
-    bpf_test_run_opts,
+    BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts, bpf_link_update,
+    bpf_prog_test_run_opts, bpf_test_run_opts,
 };
 
 /// Attaches `program` in the driver, for as long as the returned descriptor is open.
@@ -43,5 +43,14 @@ pub(super) fn test_run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Re
     match unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) } {
         0 => Ok((options.retval, options.duration)),
         error => Err(io::Error::from_raw_os_error(-error)),
+    }
+}
+
+/// Replaces the link's program atomically. Unlike attaching, that makes no driver reset its NIC.
+pub(crate) fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the options may be null, and the call only reads the two descriptors.
+    match unsafe { bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), std::ptr::null()) } {
+        result @ ..0 => Err(io::Error::from_raw_os_error(-result)),
+        _ => Ok(()),
     }
 }

@@ -5,7 +5,7 @@ use crate::session::Role;
 
 type Slot = Option<Box<Session>>;
 
-const SLOTS: usize = 4;
+pub(super) const SLOTS: usize = 4;
 
 /// We send with `current` and receive with all.
 ///
@@ -42,7 +42,7 @@ impl Keypairs {
     }
 
     #[inline]
-    fn slots(&mut self) -> [&mut Slot; SLOTS] {
+    pub(super) fn slots(&mut self) -> [&mut Slot; SLOTS] {
         [
             &mut self.current,
             &mut self.previous,

@@ -1,5 +1,6 @@
 //! A peer's state for data messages. A lane owns it, while the control thread has the handshakes.
 
+mod handover;
 mod keypairs;
 mod staging;
 #[cfg(test)]
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use tightwire_crypto::Key;
 
+pub use self::handover::{DetachedTransport, Resumption};
 use self::keypairs::Keypairs;
 use self::staging::Staged;
 pub use self::staging::StagingBudget;
@@ -98,6 +100,7 @@ impl Transport {
         let Unreported { sent, received } = self.activity;
         match command {
             Command::Install(session) => self.install(session),
+            Command::Resume(resumption) => return self.resume(*resumption, staging),
             Command::SetEndpoint {
                 endpoint,
                 learnt,

@@ -25,6 +25,12 @@ impl Liveness {
         }
     }
 
+    /// Keeps the schedule of an earlier process. `None` is a probe that it had outstanding.
+    pub(super) fn postpone_probe(&mut self, until: Option<Instant>) {
+        self.next_probe = until;
+        self.routine_probe = until.unwrap_or(self.routine_probe);
+    }
+
     /// `at` includes jitter, so that two ends that probe each other do not do so in step.
     pub(super) fn on_handshake_completed(&mut self, at: Instant) {
         *self = Liveness::new(at + PROBE_INTERVAL, true);

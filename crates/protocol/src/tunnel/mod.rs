@@ -1,6 +1,7 @@
 //! The control half of the protocol: handshakes and timers for all peers of one private key.
 
 mod counters;
+mod handover;
 mod handshake_queue;
 mod liveness;
 mod loss;
@@ -319,7 +320,9 @@ impl Tunnel {
     /// Runs the timers that are due. Calling it early does no harm.
     pub fn handle_timeout(&mut self, now: Instant) {
         self.rate_limiter.handle_timeout(now);
-        self.shared.initiations_left = INITIATION_BURST;
+        if !self.shared.is_suspended {
+            self.shared.initiations_left = INITIATION_BURST;
+        }
         while self.shared.initiations_left > 0
             && let Some((_, id)) = self.shared.deferred.pop_front()
         {

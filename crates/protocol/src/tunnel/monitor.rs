@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::loss::{LossMeter, MessageCounts};
 use super::refusals::{HandshakeFault, Refusals, RefusedHandshake};
+use crate::handover::HealthState;
 use crate::limits::MAX_UNCONFIRMED_RESPONSES;
 use crate::{Activity, Instant, PeerId, PublicKey};
 
@@ -160,6 +161,22 @@ impl Monitor {
             messages: record.loss.total,
             recent_messages: record.loss.recent(now),
         })
+    }
+
+    /// For a restart. The loss of the last minute is not passed on.
+    pub(super) fn export(&self, id: PeerId) -> Option<HealthState> {
+        self.records.get(&id).map(|record| HealthState {
+            silent_since: record.silent_since,
+            round_trip: record.round_trip.map(|it| (it.sent_at, it.time)),
+            messages: [record.loss.total.expected, record.loss.total.received],
+        })
+    }
+
+    pub(super) fn import(&mut self, id: PeerId, state: HealthState) {
+        let (record, [expected, received]) = (self.record(id), state.messages);
+        record.silent_since = state.silent_since;
+        record.round_trip = (state.round_trip).map(|(sent_at, time)| RoundTrip { sent_at, time });
+        record.loss.total = MessageCounts { expected, received };
     }
 
     pub(super) fn peers(&self) -> impl Iterator<Item = PeerId> {

@@ -1,5 +1,7 @@
 //! The tunnel's state for one peer: its handshakes, its endpoint and the actions of its timers.
 
+mod handover;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 

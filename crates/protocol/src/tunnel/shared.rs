@@ -19,6 +19,8 @@ pub(super) struct Shared {
     pub(super) local: KeyExchange,
     pub(super) has_key: bool,
     pub(super) is_standby: bool,
+    /// Another process has the sessions, so all initiations are deferred.
+    pub(super) is_suspended: bool,
     pub(super) probes_peers: bool,
     pub(super) sources: SourceAddresses,
     pub(super) rng: StdRng,
@@ -42,6 +44,7 @@ impl Shared {
             local: KeyExchange::new(private_key),
             has_key: true,
             is_standby: false,
+            is_suspended: false,
             probes_peers: false,
             sources: SourceAddresses::default(),
             rng: StdRng::from_seed(seed),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rand::{Rng, RngExt};
 
 use crate::events::Traffic;
+use crate::handover::TimerState;
 use crate::limits::{
     ERASE_AFTER_TIME, KEEPALIVE_TIMEOUT, MAX_ACTIVITY_DELAY, MAX_JITTER, NEW_HANDSHAKE_TIMEOUT,
 };
@@ -192,6 +193,35 @@ impl Timers {
             return Some(Expiry::PersistentKeepalive { last_traffic });
         }
         None
+    }
+}
+
+// Passing the timers to the next process. The persistent keepalive's interval is that process's own.
+impl Timers {
+    pub(super) fn export(&self) -> TimerState {
+        TimerState {
+            handshake: self.handshake,
+            new_handshake: self.new_handshake,
+            zero_key_material: self.zero_key_material,
+            keepalive: self.keepalive.map(|it| (it.since, it.repeat)),
+            last_traffic: self.last_traffic.get(),
+            last_handshake_sent: self.last_handshake_sent.get(),
+            last_handshake_received: self.last_handshake_received.get(),
+        }
+    }
+
+    pub(super) fn import(&mut self, state: TimerState) {
+        let stamp = |at: Option<Instant>| at.map_or(Stamp::NEVER, Stamp::at);
+        (self.handshake, self.new_handshake) = (state.handshake, state.new_handshake);
+        self.zero_key_material = state.zero_key_material;
+        self.keepalive = state.keepalive.map(|(since, repeat)| Keepalive {
+            since,
+            repeat,
+            awaits_report: false,
+        });
+        self.last_handshake_sent = stamp(state.last_handshake_sent);
+        self.last_handshake_received = stamp(state.last_handshake_received);
+        self.on_traffic(stamp(state.last_traffic));
     }
 }
 

@@ -31,14 +31,9 @@ impl Role {
     pub const PACKETS: Self = Self::new(ALWAYS, Some(Filter::Packets));
     /// For threads that need no privilege.
     pub const PLAIN: Self = Self::new(ALWAYS, Some(Filter::NoExec));
-    /// For the supervisor if it runs hooks, which may need anything.
-    pub const HOOKS: Self = Self::new(Set::all(), None);
-    /// For the supervisor otherwise. It reads and saves any user's files, removes tunnels, and may
-    /// run resolvconf.
-    pub const SUPERVISOR: Self = Self::new(
-        (ALWAYS.union(Set::NET_ADMIN).union(FOR_OTHERS_FILES)).union(Set::CHOWN.union(Set::FOWNER)),
-        None,
-    );
+    /// For the supervisor. Hooks may need anything, and the program that it starts in a restart can
+    /// have no more than the supervisor has kept.
+    pub const SUPERVISOR: Self = Self::new(Set::all(), None);
 
     const fn new(capabilities: Set, filter: Option<Filter>) -> Self {
         Self {

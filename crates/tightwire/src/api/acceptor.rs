@@ -5,19 +5,25 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
 use tightwire_sandbox::threads::{self, Role};
-use tightwire_sys::Error;
+use tightwire_sys::{Error, PollSet};
+
+use super::gate::{Gate, Pass};
 
 /// No client is evicted before it has been connected for this long.
 const GRACE: Duration = Duration::from_millis(500);
 /// The pause while there is no room or no descriptor for another client.
 const BACK_OFF: Duration = Duration::from_millis(5);
+
+/// It makes way for a client when descriptors have run out, so that the client learns the cause.
+static SPARE: Mutex<Option<OwnedFd>> = Mutex::new(None);
 
 pub struct Acceptor {
     pub thread_name: &'static str,
@@ -25,6 +31,7 @@ pub struct Acceptor {
     /// Further clients wait in the socket's backlog.
     pub max_clients: usize,
     pub eviction: Eviction,
+    pub gate: &'static Gate,
 }
 
 pub enum Eviction {
@@ -39,9 +46,19 @@ pub struct Connection<S> {
     pub stream: S,
     pub accepted_at: Instant,
     is_busy: AtomicBool,
+    _pass: Option<Pass>,
 }
 
 impl<S> Connection<S> {
+    pub fn new(stream: S, pass: Option<Pass>) -> Arc<Self> {
+        Arc::new(Self {
+            stream,
+            accepted_at: Instant::now(),
+            is_busy: AtomicBool::new(false),
+            _pass: pass,
+        })
+    }
+
     /// Marks the client as busy while its answer is being prepared or sent.
     pub fn set_busy(&self, is_busy: bool) {
         self.is_busy.store(is_busy, Relaxed);
@@ -57,13 +74,9 @@ impl Acceptor {
     ) -> Result<(), Error> {
         let (name, handle, mut clients) = (self.thread_name, Arc::new(handle), Vec::new());
         let run = move || {
-            while let Some(stream) = accept(&listener) {
+            while let Some((stream, pass)) = accept(&listener, self.gate) {
                 self.make_room(&mut clients);
-                let connection = Arc::new(Connection {
-                    stream: S::from(stream),
-                    accepted_at: Instant::now(),
-                    is_busy: AtomicBool::new(false),
-                });
+                let connection = Connection::new(S::from(stream), Some(pass));
                 clients.push(Arc::downgrade(&connection));
                 let handle = Arc::clone(&handle);
                 let serve = move || handle(connection);
@@ -102,11 +115,23 @@ impl Acceptor {
 }
 
 /// Waits for the next client. Returns `None` once the listener has been shut down.
-fn accept(listener: &impl AsFd) -> Option<OwnedFd> {
+fn accept(listener: &impl AsFd, gate: &'static Gate) -> Option<(OwnedFd, Pass)> {
+    let mut poll = PollSet::default();
+    let entry = poll.add(listener);
     loop {
+        // A thread that waited in `accept` would take a client although the gate has closed.
+        poll.wait(None);
+        if !poll.is_ready(entry) {
+            continue;
+        }
+        let pass = gate.enter();
         match retry_on_intr(|| accept_with(listener, SocketFlags::CLOEXEC)) {
-            Ok(stream) => return Some(stream),
+            Ok(stream) => {
+                keep_spare_descriptor();
+                return Some((stream, pass));
+            }
             Err(Errno::INVAL) => return None,
+            Err(Errno::MFILE) if spare().take().is_some() => {}
             Err(os) => {
                 let error = Error::system("accept a client", &os.into());
                 tracing::warn!(target: "recurring", "{}", error.to_line());
@@ -114,4 +139,14 @@ fn accept(listener: &impl AsFd) -> Option<OwnedFd> {
             }
         }
     }
+}
+
+/// The earlier this is first called, the lower the limit under which the descriptor is of use.
+pub fn keep_spare_descriptor() {
+    let mut spare = spare();
+    *spare = (spare.take()).or_else(|| eventfd(0, EventfdFlags::CLOEXEC).ok());
+}
+
+fn spare() -> MutexGuard<'static, Option<OwnedFd>> {
+    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
 }

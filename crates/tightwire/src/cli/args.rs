@@ -29,7 +29,13 @@ pub enum Command {
     },
     /// Read a tunnel's file again and apply the difference; a bad file changes nothing
     Reload {
-        /// The tunnel [default: all]
+        /// The tunnel [default: all, including those of new and removed files]
+        #[arg(value_parser = tunnel_name)]
+        name: Option<String>,
+    },
+    /// Replace the running process with the installed program, and keep its sessions
+    Restart {
+        /// A tunnel of the process [default: all processes]
         #[arg(value_parser = tunnel_name)]
         name: Option<String>,
     },

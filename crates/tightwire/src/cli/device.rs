@@ -16,6 +16,8 @@ use tightwire_sys::Context;
 
 use super::service;
 use crate::cli::terminal;
+use crate::daemon::service::Unit;
+use crate::daemon::{self, Sources};
 use crate::{Failure, log};
 
 const VARIABLE: &str = "WG_QUICK_USERSPACE_IMPLEMENTATION";
@@ -52,7 +54,11 @@ pub fn detach(name: &str) -> Result<(), Failure> {
 pub fn run(name: &str, wg_quick: i32) -> Result<(), Failure> {
     // wg-quick is waiting for us, so its process id cannot have been reused.
     let wg_quick = Pid::from_raw(wg_quick).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
-    service::serve_device(name, wg_quick, || {
+    let sources = Sources {
+        wg_quick,
+        ..service::sources(Unit::Device(name.into()))?
+    };
+    daemon::run_blank(name, sources, || {
         // Close the inherited standard error, or a reader of wg-quick's output would wait forever.
         if !log::is_journal() {
             let null = File::options().write(true).open("/dev/null");

@@ -20,6 +20,7 @@ mod peer;
 mod ping;
 mod pubkey;
 mod reload;
+mod restart;
 mod rule_text;
 mod service;
 mod show;
@@ -41,11 +42,19 @@ pub fn run() -> Result<(), Failure> {
     let command = Cli::parse().command;
     if let Command::Up(_) | Command::Service(_) | Command::Device { .. } = command {
         daemon::protect_memory();
+        // A restart repeats the first command line, for its flags and for `ps`.
+        if daemon::is_restarting() {
+            return daemon::resume(match command {
+                Command::Up(options) => options.overrides(),
+                _ => Default::default(),
+            });
+        }
     }
     match command {
         Command::Up(options) => up::run(options),
         Command::Down { name } => down::run(&name),
         Command::Reload { name } => reload::run(name),
+        Command::Restart { name } => restart::run(name),
         Command::Check { file, json } => check::run(file, json),
         Command::Show(options) => show::run(options),
         Command::Health(options) => health::run(options),

@@ -5,18 +5,24 @@ use crate::api::control_socket::{self, Request};
 use crate::cli::terminal;
 use crate::failure::in_any_order;
 
-/// Without a name, one tunnel that fails does not keep the others from reloading.
+/// Without a name, one process that fails does not keep the others from reloading.
 pub fn run(name: Option<String>) -> Result<(), Failure> {
     if let Some(name) = name {
-        return reload_one(&name)?.ok_or_else(|| control_socket::not_running(&name));
+        return ask(&name, Request::Reload)?.ok_or_else(|| control_socket::not_running(&name));
     }
-    let reloaded = in_any_order(control_socket::names()?, |name| reload_one(name))?;
+    let reloaded = in_any_order(
+        control_socket::processes()?,
+        |(name, process)| match process {
+            Some(_) => ask(name, Request::ReloadAll),
+            None => ask(name, Request::Reload),
+        },
+    )?;
     let any = reloaded.into_iter().flatten().next();
     any.ok_or_else(control_socket::none_running)
 }
 
-/// Returns `None` if the tunnel does not run.
-pub(super) fn reload_one(name: &str) -> Result<Option<()>, Failure> {
-    let warnings: Option<Vec<String>> = control_socket::ask(name, Request::Reload)?;
+/// Prints the reload's warnings. Returns `None` if the tunnel does not run.
+pub(super) fn ask(name: &str, request: Request) -> Result<Option<()>, Failure> {
+    let warnings: Option<Vec<String>> = control_socket::ask(name, request)?;
     Ok(warnings.map(|warnings| warnings.iter().for_each(terminal::warn)))
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use tightwire_config::{Cpus, Overrides, Threading};
 
-use crate::{Failure, daemon};
+use crate::Failure;
+use crate::daemon::{self, Sources};
 
 // Each flag overrides the `[dataplane]` key of the same name.
 #[derive(clap::Args)]
@@ -23,13 +24,19 @@ pub struct Options {
     cpus: Vec<Cpus>,
 }
 
+impl Options {
+    pub fn overrides(&self) -> Overrides {
+        Overrides {
+            ports: self.ports.clone(),
+            threading: self.threading,
+            cpus: self.cpus.iter().cloned().reduce(join_cpus),
+        }
+    }
+}
+
 pub fn run(options: Options) -> Result<(), Failure> {
-    let overrides = Overrides {
-        ports: options.ports,
-        threading: options.threading,
-        cpus: options.cpus.into_iter().reduce(join_cpus),
-    };
-    daemon::run(&options.files, &overrides)
+    let overrides = options.overrides();
+    daemon::run(Sources::of_files(options.files, overrides))
 }
 
 /// A repeated `--cpus` extends the list. If either value is `auto`, the later one wins.

@@ -14,6 +14,7 @@ use tightwire_device::state::State;
 use tightwire_host::provision;
 use tightwire_sys::{Context, cure_for_shortage};
 
+use crate::daemon::restart;
 use crate::daemon::saved::Record;
 use crate::{Failure, log};
 
@@ -35,6 +36,10 @@ enum Phase {
 /// Counts a SIGTERM or SIGINT. The first kills a running up hook, and the second a down hook.
 pub fn note_stop_signal() {
     STOP_SIGNALS.fetch_add(1, Ordering::Relaxed);
+}
+
+pub fn has_stop_signal() -> bool {
+    STOP_SIGNALS.load(Ordering::Relaxed) > 0
 }
 
 /// Whether a hook has started this process.
@@ -132,6 +137,48 @@ impl Hooks {
         self.run_all("PostDown", &self.post_down)
     }
 
+    /// Adopts the hooks of a reloaded file, while the tunnel runs. Up hooks that were only added are
+    /// run. If one was changed or removed, the old down hooks run first, and then all up hooks.
+    ///
+    /// A new hook that fails is not recorded, so the next reload runs it again. The other hooks'
+    /// failures are warnings: on a device that has stayed, their work may be there already.
+    pub fn change_to(
+        &mut self,
+        file: &config::Tunnel,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Failure> {
+        let new = &file.hooks;
+        let stay = |old: &[String], new: &[String]| old.iter().all(|it| new.contains(it));
+        let only_adds = stay(&self.pre_up, &new.pre_up) && stay(&self.post_up, &new.post_up);
+        if !only_adds {
+            let undone = [self.pre_down(), self.post_down()].into_iter();
+            warnings.extend(undone.filter_map(|it| Some(it.err()?.to_string())));
+        }
+        let mut outcome = Ok(());
+        let mut run = |kind, old: &[String], new: &[String]| {
+            let mut recorded = Vec::new();
+            for (command, number) in new.iter().zip(1..) {
+                let is_old = old.contains(command);
+                if !(is_old && only_adds)
+                    && let Err(failure) = self.run_one(kind, number, command, Phase::Starting)
+                {
+                    if !is_old {
+                        outcome = outcome.clone().and(Err(failure));
+                        continue;
+                    }
+                    warnings.push(failure.to_string());
+                }
+                recorded.push(command.clone());
+            }
+            recorded
+        };
+        let pre_up = run("PreUp", &self.pre_up, &new.pre_up);
+        let post_up = run("PostUp", &self.post_up, &new.post_up);
+        (self.pre_up, self.post_up) = (pre_up, post_up);
+        (self.pre_down, self.post_down) = (new.pre_down.clone(), new.post_down.clone());
+        outcome.and(self.write())
+    }
+
     pub fn set_dns(&mut self, dns: &Dns) -> Result<(), Failure> {
         if dns.servers.is_empty() {
             self.unset_dns();
@@ -192,27 +239,30 @@ impl Hooks {
         (self.run(kind, commands, Phase::Stopping)).fold(Ok(()), Result::and)
     }
 
-    /// A command may hold a secret, so messages name it by its number.
     fn run(
         &self,
         kind: &str,
         commands: &[String],
         phase: Phase,
     ) -> impl Iterator<Item = Result<(), Failure>> {
-        commands.iter().zip(1..).map(move |(command, number)| {
-            let which = format!("{kind} hook {number} of {}", self.tunnel);
-            tracing::info!("running {which}");
-            // Substituting is safe: a tunnel's name has no shell metacharacters.
-            let spawned = (program("bash").args(["-c", SCRIPT, kind]))
-                .env(VARIABLE, command.replace("%i", &self.tunnel))
-                .envs([("INTERFACE", &*self.tunnel), ("LC_ALL", "C")])
-                .spawn();
-            let child = spawned.map_err(|os| {
-                let cure = cure_for_shortage(&os).unwrap_or("install bash");
-                Failure::new(format_args!("cannot run {which}: {os}"), cure)
-            })?;
-            wait_for(child, &which, phase)
-        })
+        let numbered = commands.iter().zip(1..);
+        numbered.map(move |(command, number)| self.run_one(kind, number, command, phase))
+    }
+
+    /// A command may hold a secret, so messages name it by its number.
+    fn run_one(&self, kind: &str, number: u32, command: &str, phase: Phase) -> Result<(), Failure> {
+        let which = format!("{kind} hook {number} of {}", self.tunnel);
+        tracing::info!("running {which}");
+        // Substituting is safe: a tunnel's name has no shell metacharacters.
+        let spawned = (program("bash").args(["-c", SCRIPT, kind]))
+            .env(VARIABLE, command.replace("%i", &self.tunnel))
+            .envs([("INTERFACE", &*self.tunnel), ("LC_ALL", "C")])
+            .spawn();
+        let child = spawned.map_err(|os| {
+            let cure = cure_for_shortage(&os).unwrap_or("install bash");
+            Failure::new(format_args!("cannot run {which}: {os}"), cure)
+        })?;
+        wait_for(child, &which, phase)
     }
 
     fn resolvconf(&self, verb: &str, options: &[&str], input: &str) -> Result<(), Failure> {
@@ -253,7 +303,9 @@ fn program(name: &str) -> Command {
     if !log::output::is_open() {
         command.stdout(Stdio::null()).stderr(Stdio::null());
     }
-    command.env_remove("NOTIFY_SOCKET");
+    command
+        .env_remove("NOTIFY_SOCKET")
+        .env_remove(restart::VARIABLE);
     command
 }
 

@@ -4,6 +4,8 @@
 //! thread, whose event loop is in [`control`]. The [`supervisor`] thread does what may take long:
 //! it runs hooks, reads files, and stops tunnels. All other threads wait for something slow (a
 //! signal, a client, a name server, a disk), and pass their results to one of these two.
+//!
+//! A program that takes over in a [`restart`] begins at [`resume`] instead of [`run`].
 
 mod advice;
 mod control;
@@ -15,116 +17,94 @@ mod missing;
 pub mod offload;
 pub mod placement;
 mod probe;
+mod restart;
 mod safeguards;
 pub mod saved;
 mod server;
+pub mod service;
+mod sources;
 mod start;
 mod supervisor;
 mod systemd;
 
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
-use control::{Channels, Control, ControlHandle};
-use crossbeam::channel;
+use control::Control;
 pub use layout::Layout;
+use restart::Program;
+pub use restart::{is_restarting, resume};
 pub use safeguards::{exit_out_of_memory, protect_memory};
-use server::ControlServer;
+pub use sources::Sources;
+use start::Threads;
 pub use start::insisted_mode;
-use supervisor::{ManagedTunnel, Sources, StopReason, Supervisor};
-use tightwire_config::{self as config, Config, Overrides};
+use supervisor::{Beginning, ManagedTunnel, StopReason, Supervisor};
+use tightwire_config::{self as config, Config};
 use tightwire_dataplane::TunnelId;
 use tightwire_device::blank_tunnel;
 use tightwire_sandbox::secrets;
-use tightwire_sandbox::threads::{Role, spawn};
-use tightwire_sys::EventFd;
 
-use crate::api::control_socket;
 use crate::{Failure, log};
 
-pub fn run(files: &[PathBuf], overrides: &Overrides) -> Result<(), Failure> {
-    let config = secrets::with_stack_wipe(|| config::load(files, overrides))?;
+/// The control thread's state, and the supervisor's thread.
+type Launched = (Control, JoinHandle<Result<(), Failure>>);
+
+pub fn run(sources: Sources) -> Result<(), Failure> {
+    let config = secrets::with_stack_wipe(|| config::load(&sources.files, &sources.overrides))?;
     if config.tunnels.is_empty() {
         return Err(Failure::new(
             "no file has an [interface] section, so there is no tunnel to run",
             "name a tunnel's file too",
         ));
     }
-    let sources = Sources {
-        files: files.into(),
-        overrides: overrides.clone(),
-        wg_quick: None,
-    };
-    serve(config, sources, || {})
+    serve(|| launch(config, sources, Box::new(|| {})))
 }
 
-/// Runs a tunnel without settings, for wg-quick to set up. `files` have the process's settings.
+/// Runs a tunnel without settings, for wg-quick to set up. The files have the process's settings.
 pub fn run_blank(
     name: &str,
-    files: &[PathBuf],
-    wg_quick: Option<OwnedFd>,
+    sources: Sources,
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<(), Failure> {
     let config = Config {
         tunnels: vec![blank_tunnel(name)],
-        ..config::load(files, &Overrides::default())?
+        ..config::load(&sources.files, &sources.overrides)?
     };
-    let sources = Sources {
-        wg_quick,
-        ..Sources::default()
-    };
-    serve(config, sources, on_ready)
+    serve(|| launch(config, sources, Box::new(on_ready)))
 }
 
-fn serve(
-    config: Config,
-    sources: Sources,
-    on_ready: impl FnOnce() + Send + 'static,
-) -> Result<(), Failure> {
+/// `launch` returns once the gateway forwards, and this thread has only the control thread's
+/// privileges.
+fn serve(launch: impl FnOnce() -> Result<Launched, Failure>) -> Result<(), Failure> {
+    crate::api::keep_spare_descriptor();
     log::start();
     safeguards::abort_on_thread_failure()?;
-    let (control, supervisor) = secrets::with_stack_wipe(|| launch(config, sources, on_ready))?;
+    let (control, supervisor) = secrets::with_stack_wipe(launch)?;
     control.run();
     // A panic would have ended the process.
     supervisor.join().unwrap_or(Ok(()))
 }
 
-/// Returns once the gateway forwards, and this thread has only the control thread's privileges.
 fn launch(
     config: Config,
     sources: Sources,
-    on_ready: impl FnOnce() + Send + 'static,
-) -> Result<(Control, JoinHandle<Result<(), Failure>>), Failure> {
+    on_ready: Box<dyn FnOnce() + Send>,
+) -> Result<Launched, Failure> {
     config.warnings.iter().for_each(|it| tracing::warn!("{it}"));
-    let waker = EventFd::new()?;
-    let (handle, jobs) = ControlHandle::new(Arc::clone(&waker));
-    let (supervisor, requests) = channel::bounded(supervisor::CAPACITY);
-    supervisor::forward_signals(supervisor.clone())?;
-    let server = ControlServer::new(handle, supervisor.clone());
-    let channels = Channels {
-        waker,
-        jobs,
-        supervisor,
-    };
+    let (threads, channels) = Threads::start()?;
     // Moving a tunnel leaves its key on the stack, where a struct's padding could pick it up.
     let files: Vec<_> =
         secrets::with_stack_wipe(|| config.tunnels.into_iter().map(Arc::new).collect());
     let mut tunnels = Vec::new();
     for (file, id) in files.into_iter().zip((0..).map(TunnelId)) {
-        let claim = server.serve_commands(id, &file.name)?;
-        tunnels.push(ManagedTunnel::new(id, file, claim));
+        let claim = threads.server.serve_commands(id, &file.name)?;
+        tunnels.push(ManagedTunnel::new(id, file, Some(claim)));
     }
-    // The thread is started now, because nothing may fail once the start has succeeded.
-    let (sender, receiver) = channel::bounded::<Supervisor>(1);
-    let supervise = move || receiver.recv().map_or(Ok(()), |it| it.run(on_ready));
-    let thread = spawn("keeper", Supervisor::role(&tunnels), supervise)?;
 
     let process = (config.dataplane, config.metrics);
-    let control = match start::start(&mut tunnels, process.clone(), &server, channels) {
-        Ok(control) => control,
+    let started = start::start(&mut tunnels, process.clone(), &threads.server, channels);
+    let (control, metrics) = match started {
+        Ok(started) => started,
         Err(failure) => {
             for tunnel in tunnels {
                 let undone = tunnel.finish_stop(StopReason::FailedStart);
@@ -133,17 +113,15 @@ fn launch(
             return Err(failure);
         }
     };
-    let has_ports = process.0.auto_ports || !process.0.ports.is_empty();
-    let role = Role::of_control(has_ports).with_access_to(control_socket::DIRECTORY);
-    role.assume();
-    safeguards::missing().for_each(|it| tracing::warn!("{it}"));
-    server.is_running.store(true, Ordering::Release);
-    let _ = sender.send(Supervisor {
-        server,
-        requests,
+    let supervisor = Supervisor {
+        server: Arc::clone(&threads.server),
+        requests: threads.requests.clone(),
         tunnels,
         sources,
         process,
-    });
+        metrics,
+        program: Program::current(),
+    };
+    let thread = threads.supervise(supervisor, Beginning::Start(on_ready));
     Ok((control, thread))
 }

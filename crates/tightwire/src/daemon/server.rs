@@ -55,14 +55,24 @@ impl ControlServer {
 
     /// Claims the tunnel's name, and serves its control socket until the claim is dropped.
     pub fn serve_commands(self: &Arc<Self>, id: TunnelId, name: &str) -> Result<Claim, Failure> {
-        let (claim, server, name) = (Claim::new(name)?, Arc::clone(self), name.to_owned());
-        let serve = move |client| server.serve(id, &name, client);
-        control_socket::serve(&claim, serve)?;
+        self.serve_claim(id, name, Claim::new(name)?)
+    }
+
+    pub fn serve_claim(
+        self: &Arc<Self>,
+        id: TunnelId,
+        name: &str,
+        claim: Claim,
+    ) -> Result<Claim, Failure> {
+        let (server, name) = (Arc::clone(self), name.to_owned());
+        control_socket::serve(&claim, move |client| server.serve(id, &name, client))?;
         Ok(claim)
     }
 
-    pub fn serve_uapi(&self, tunnel: &ManagedTunnel) -> Result<Claim, Failure> {
-        let (claim, control) = (Claim::uapi(&tunnel.file.name)?, self.control.clone());
+    /// Binds the tunnel's socket for `wg`, unless it has inherited one, and serves it.
+    pub fn serve_uapi(&self, tunnel: &mut ManagedTunnel) -> Result<(), Failure> {
+        let claim = (tunnel.uapi.take()).map_or_else(|| Claim::uapi(&tunnel.file.name), Ok)?;
+        let control = self.control.clone();
         let wg_quick_down = has_file(&tunnel.file).then(|| Arc::clone(&tunnel.wg_quick_down));
         let id = tunnel.id;
         let serve = move |client: Client| {
@@ -83,10 +93,11 @@ impl ControlServer {
             }
         };
         control_socket::serve(&claim, serve)?;
-        Ok(claim)
+        tunnel.uapi = Some(claim);
+        Ok(())
     }
 
-    pub fn serve_metrics(self: &Arc<Self>, listener: metrics::Listener) -> Result<(), Failure> {
+    pub fn serve_metrics(self: &Arc<Self>, listener: &metrics::Listener) -> Result<(), Failure> {
         let (control, server) = (self.control.clone(), Arc::clone(self));
         let statuses = move || control.call(|it| it.statuses(None, &PeerFilter::All));
         let is_ready = move || {
@@ -107,28 +118,30 @@ impl ControlServer {
             Err(failure) => return client.answer::<()>(Err(failure)),
         };
         let is_early = |flag: &AtomicBool| !flag.load(Ordering::Acquire);
+        let pass_on = |request| _ = self.supervisor.send(request);
         match request {
-            Request::Down => {
-                let _ = self.supervisor.send(supervisor::Request::Down(id, client));
-            }
+            Request::Down => pass_on(supervisor::Request::Stop(id, Some(client))),
             _ if is_early(&self.is_running)
                 || matches!(
                     request,
-                    Request::Show | Request::Health | Request::Reload | Request::ReloadPeer(_)
+                    Request::Show
+                        | Request::Reload
+                        | Request::ReloadAll
+                        | Request::Restart
+                        | Request::Process
+                        | Request::Health
+                        | Request::ReloadPeer(_)
                 ) && is_early(&self.is_ready) =>
             {
                 let cause = format_args!("{name} is still starting");
                 client.answer::<()>(Err(Failure::new(cause, "try again in a moment")));
             }
-            Request::Reload => {
-                _ = self
-                    .supervisor
-                    .send(supervisor::Request::Reload(id, client))
-            }
+            Request::Reload => pass_on(supervisor::Request::Reload(Some(id), client)),
+            Request::ReloadAll => pass_on(supervisor::Request::Reload(None, client)),
+            Request::Restart => pass_on(supervisor::Request::Restart(client)),
+            Request::Process => pass_on(supervisor::Request::Process(client)),
             Request::ReloadPeer(key) => match key.parse() {
-                Ok(key) => {
-                    _ = (self.supervisor).send(supervisor::Request::ReloadPeer(id, key, client))
-                }
+                Ok(key) => pass_on(supervisor::Request::ReloadPeer(id, key, client)),
                 Err(error) => client.answer::<()>(Err(Failure::new(error, "give a public key"))),
             },
             Request::Show => self.send_status(id, PeerFilter::All, &client, |status| {

@@ -1,6 +1,7 @@
 //! Sends the gateway's state to systemd. Without systemd, these functions do nothing.
 
 use std::thread;
+use std::time::Duration;
 
 use sd_notify::NotifyState;
 use tightwire_sandbox::threads::{self, Role};
@@ -13,6 +14,14 @@ pub fn notify(state: NotifyState) {
     let states: Vec<_> = [state].into_iter().chain(now).collect();
     if let Err(error) = sd_notify::notify(&states) {
         tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// Feeds the watchdog, and lets it wait this much longer than usual from now on.
+pub fn extend_watchdog(extra: Duration) {
+    if let Some(timeout) = sd_notify::watchdog_enabled() {
+        let micros = (timeout + extra).as_micros().try_into();
+        notify(NotifyState::WatchdogUsec(micros.unwrap_or(u32::MAX)));
     }
 }
 

@@ -25,7 +25,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::text::escape;
 
-const VARIABLE: &str = "TIGHTWIRE_LOG";
+pub const VARIABLE: &str = "TIGHTWIRE_LOG";
 /// The burst has room for several lines about each of 64 tunnels.
 const NORMAL: Rate = Rate {
     burst: 500,

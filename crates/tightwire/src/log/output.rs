@@ -41,10 +41,10 @@ pub fn loss() -> Option<String> {
     let lost = Some(LOST.load(Relaxed)).filter(|&lost| lost > 0)?;
     let (cause, cure) = match Errno::from_raw_os_error(LAST_ERRNO.load(Relaxed)) {
         Errno::AGAIN => ("its reader does not keep up".into(), "check that program"),
-        Errno::PIPE => ("its reader has gone".into(), "restart the gateway"),
+        Errno::PIPE => ("its reader has gone".into(), "stop and start the gateway"),
         os => (
             io::Error::from(os).to_string(),
-            "make room where standard error goes, or restart the gateway",
+            "make room where standard error goes, or stop and start the gateway",
         ),
     };
     let lines = if lost == 1 { "line" } else { "lines" };

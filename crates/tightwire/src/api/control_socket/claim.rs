@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use tightwire_sys::retry_while;
 
 use super::{DIRECTORY, directory_failure, path};
 use crate::Failure;
+use crate::api::gate::{self, Gate};
 use crate::api::uapi;
 
 const BACKLOG: i32 = 128;
@@ -55,10 +57,34 @@ impl Claim {
         }
     }
 
+    /// The control socket that an earlier program has bound.
+    pub fn inherit(name: &str, socket: OwnedFd) -> Self {
+        let (listener, path) = (socket.into(), path(DIRECTORY, name));
+        Self { listener, path }
+    }
+
+    pub fn inherit_uapi(name: &str, socket: OwnedFd) -> Self {
+        let (listener, path) = (socket.into(), path(uapi::DIRECTORY, name));
+        Self { listener, path }
+    }
+
+    pub(super) fn gate(&self) -> &'static Gate {
+        match self.path.starts_with(uapi::DIRECTORY) {
+            true => &gate::WG,
+            false => &gate::OTHERS,
+        }
+    }
+
     pub fn remove_dead_uapi(name: &str) {
         if path(uapi::DIRECTORY, name).exists() {
             drop(Self::uapi(name));
         }
+    }
+}
+
+impl AsFd for Claim {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
     }
 }
 

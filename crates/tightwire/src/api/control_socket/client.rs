@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{DIRECTORY, Request, SUFFIX, directory_failure, path};
+use super::{DIRECTORY, Process, Request, SUFFIX, UNKNOWN_REQUEST, directory_failure, path};
 use crate::Failure;
 use crate::text::{escape, list};
 
@@ -43,6 +43,26 @@ pub fn ask_each<T: DeserializeOwned>(
 pub fn subscribe(name: &str, request: Request) -> Result<impl Read + use<>, Failure> {
     let ((), rest) = send(name, &request)?.ok_or_else(|| not_running(name))?;
     Ok(rest)
+}
+
+/// Whether the gateway has refused a request because it is of an earlier release.
+pub fn is_unknown_request(failure: &Failure) -> bool {
+    failure.cause == UNKNOWN_REQUEST
+}
+
+/// A tunnel of each running process, with that process if it says. Release 0.1.0 does not, and nor
+/// does a gateway that is starting, so each of their tunnels is listed.
+pub fn processes() -> Result<Vec<(String, Option<Process>)>, Failure> {
+    let mut found: Vec<(String, Option<Process>)> = Vec::new();
+    for name in names()? {
+        let mut known = found.iter().filter_map(|it| it.1.as_ref());
+        if !known.any(|process| process.tunnels.contains(&name))
+            && let Some(answer) = ask(&name, Request::Process).transpose()
+        {
+            found.push((name, answer.ok()));
+        }
+    }
+    Ok(found)
 }
 
 pub fn not_running(name: &str) -> Failure {

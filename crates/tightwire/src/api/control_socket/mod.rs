@@ -15,7 +15,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use claim::Claim;
-pub use client::{ask, ask_each, names, none_running, not_running, send, subscribe};
+pub use client::{
+    ask, ask_each, is_unknown_request, names, none_running, not_running, processes, send, subscribe,
+};
 use serde::{Deserialize, Serialize};
 pub use server::{Client, serve};
 
@@ -27,7 +29,7 @@ use crate::api::status::PeerFilter;
 
 pub const DIRECTORY: &str = "/run/tightwire";
 /// The cause with which a gateway of any release refuses a later release's request.
-pub const UNKNOWN_REQUEST: &str = "the gateway does not know this request";
+const UNKNOWN_REQUEST: &str = "the gateway does not know this request";
 const SUFFIX: &str = ".sock";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -46,9 +48,22 @@ pub enum Request {
     ReloadPeer(String),
     Down,
     Reload,
+    /// Reloads all tunnels of the process, starts those of new files and stops those of removed ones.
+    ReloadAll,
+    Restart,
+    /// The answer is a [`Process`].
+    Process,
     Explain(Question),
     Capture(Filter),
     Flows,
+}
+
+/// The process that runs a tunnel.
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub tunnels: Vec<String>,
+    /// It runs all files in /etc/tightwire.
+    pub is_shared_service: bool,
 }
 
 impl Request {

@@ -1,6 +1,7 @@
 //! The server side of the control socket and of the UAPI socket.
 
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,12 +14,7 @@ use super::{Claim, Request, UNKNOWN_REQUEST};
 use crate::Failure;
 use crate::api::acceptor::{Acceptor, Connection, Eviction};
 
-const ACCEPTOR: Acceptor = Acceptor {
-    thread_name: "socket",
-    client_thread_name: "client",
-    max_clients: 64,
-    eviction: Eviction::StopReadingAll,
-};
+const MAX_CLIENTS: usize = 64;
 /// How long a client may leave its answer unread.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
@@ -27,6 +23,11 @@ const MAX_REQUEST_BYTES: u64 = 16 << 10;
 pub struct Client(Arc<Connection<UnixStream>>);
 
 impl Client {
+    /// A client that an earlier program has accepted.
+    pub fn inherit(socket: OwnedFd) -> Self {
+        Self(Connection::new(socket.into(), None))
+    }
+
     pub fn stream(&self) -> &UnixStream {
         &self.0.stream
     }
@@ -54,7 +55,14 @@ impl Client {
 /// Calls `handle` for each client, until the claim is dropped.
 pub fn serve(claim: &Claim, handle: impl Fn(Client) + Send + Sync + 'static) -> Result<(), Error> {
     let listener = claim.listener.try_clone().to("serve a socket")?;
-    ACCEPTOR.spawn(listener, move |connection| {
+    let acceptor = Acceptor {
+        thread_name: "socket",
+        client_thread_name: "client",
+        max_clients: MAX_CLIENTS,
+        eviction: Eviction::StopReadingAll,
+        gate: claim.gate(),
+    };
+    acceptor.spawn(listener, move |connection| {
         let client = Client(connection);
         match client.stream().set_write_timeout(Some(WRITE_TIMEOUT)) {
             // `wg` sends and receives keys, and the C library reuses a thread's stack.

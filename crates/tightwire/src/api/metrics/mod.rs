@@ -11,11 +11,13 @@ mod text;
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use tightwire_sys::Error;
+use tightwire_sys::{Context, Error};
 
 use crate::Failure;
 use crate::api::acceptor::{Acceptor, Eviction};
+use crate::api::gate;
 use crate::api::status::Status;
 use page::Pages;
 
@@ -25,6 +27,7 @@ const ACCEPTOR: Acceptor = Acceptor {
     client_thread_name: "metrics-client",
     max_clients: MAX_CLIENTS,
     eviction: Eviction::DisconnectOne,
+    gate: &gate::OTHERS,
 };
 
 pub struct Listener(TcpListener);
@@ -56,7 +59,7 @@ impl Listener {
     /// Serves from new threads until the process ends. `statuses` returns every tunnel's status.
     /// `is_ready` fails if a thread does not answer, and costs the same for any number of peers.
     pub fn serve(
-        self,
+        &self,
         statuses: impl Fn() -> Result<Vec<Status>, Failure> + Send + Sync + 'static,
         is_ready: impl Fn() -> Result<bool, Failure> + Send + Sync + 'static,
     ) -> Result<(), Failure> {
@@ -71,7 +74,20 @@ impl Listener {
                 .into())
             })?,
         };
+        let listener = self.0.try_clone().to("serve metrics")?;
         // An error only means that the client has gone or stalled.
-        Ok(ACCEPTOR.spawn(self.0, move |client| _ = http::answer(&client, &site))?)
+        Ok(ACCEPTOR.spawn(listener, move |client| _ = http::answer(&client, &site))?)
+    }
+}
+
+impl From<OwnedFd> for Listener {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -10,7 +10,8 @@ use super::{Tunnel, unstarted};
 use crate::Failure;
 use crate::api::control_socket::{self, Request};
 use crate::api::status::{Peer, PeerFilter, Status};
-use crate::cli::{service, terminal};
+use crate::cli::terminal;
+use crate::daemon::service;
 use crate::text::escape;
 
 pub struct Edit<'a> {

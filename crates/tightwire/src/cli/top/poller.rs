@@ -39,7 +39,7 @@ impl Poller {
         // The gateway reads its counters first, and may then take long to list its peers.
         let asked_at = Instant::now();
         let status = match control_socket::ask(&self.name, Request::PeekAt(peers)) {
-            Err(failure) if failure.cause == control_socket::UNKNOWN_REQUEST => {
+            Err(failure) if control_socket::is_unknown_request(&failure) => {
                 control_socket::ask(&self.name, Request::Peek)
             }
             answer => answer,

@@ -22,6 +22,8 @@ pub struct Interface {
     pub is_deleted: bool,
     /// The peers' endpoints at the start, from whose routes the MTU was chosen.
     first_endpoints: Vec<SocketAddr>,
+    /// What an earlier program has set up, until the host follows the file that was edited since.
+    outdated_plan: Option<Plan>,
     leak_protection: LeakProtection,
     wg_quick_down: Arc<WgQuickDown>,
 }
@@ -44,15 +46,39 @@ impl Interface {
             is_deleted: false,
             leak_protection: LeakProtection::of(&mut netlink, &plan)?,
             first_endpoints: plan.endpoints,
+            outdated_plan: None,
             wg_quick_down: Arc::clone(&managed.wg_quick_down),
         };
         Ok((interface, created.tun))
     }
 
+    /// Takes over the interface that an earlier program has set up by the `old` plan. It changes
+    /// nothing on the host.
+    pub fn inherit(managed: &ManagedTunnel, index: u32, mtu: u16, old: Plan) -> Self {
+        let leak_protection = Netlink::open().and_then(|mut it| LeakProtection::of(&mut it, &old));
+        let is_current = old == plan(&managed.file, old.listen_port, old.endpoints.clone());
+        Self {
+            index,
+            mtu,
+            is_deleted: false,
+            first_endpoints: old.endpoints.clone(),
+            outdated_plan: (!is_current).then_some(old),
+            leak_protection: leak_protection.inspect_err(warn).unwrap_or_default(),
+            wg_quick_down: Arc::clone(&managed.wg_quick_down),
+        }
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.outdated_plan.is_some()
+    }
+
     /// What is set up on the host. It is computed on demand, because it repeats every prefix.
     pub fn plan(&self, device: &Device) -> Plan {
-        let (file, port) = (&device.file().settings, device.identity().listen_port);
-        plan(file, port, self.first_endpoints.clone())
+        let (file, listen_port) = (&device.file().settings, device.identity().listen_port);
+        match self.outdated_plan.clone() {
+            Some(old) => Plan { listen_port, ..old },
+            None => plan(file, listen_port, self.first_endpoints.clone()),
+        }
     }
 
     /// Changes the host from the device's file to `file`, or fails and leaves it as it was. Even
@@ -75,6 +101,7 @@ impl Interface {
             return Ok(());
         }
         provision::change(tun, self.index, &old, &new)?;
+        self.outdated_plan = None;
         let leak_protection =
             Netlink::open().and_then(|mut netlink| LeakProtection::of(&mut netlink, &new));
         self.leak_protection = leak_protection.inspect_err(warn).unwrap_or_default();

@@ -5,6 +5,7 @@
 
 mod firewall;
 mod handle;
+mod handover;
 mod interface;
 mod lane_threads;
 mod monitor;
@@ -13,6 +14,7 @@ mod resolver;
 mod router;
 mod sockets;
 mod status;
+mod totals;
 mod tunnel;
 
 use std::sync::Arc;
@@ -37,10 +39,10 @@ use tightwire_protocol::{Instant, PeerId};
 use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::watchdog::{self, HangLimit, Heartbeat};
 use tightwire_sys::{EventFd, PollSet, clock};
-pub use tunnel::Tunnel;
+pub use tunnel::{Tunnel, TunnelRecord};
 
 use super::layout::Layout;
-use super::supervisor::Request;
+use super::supervisor::{self, Request};
 use crate::Failure;
 use crate::api::status::{PeerFilter, Status};
 
@@ -61,12 +63,29 @@ pub struct Channels {
     pub supervisor: Sender<Request>,
 }
 
+impl Channels {
+    /// Also returns the other ends.
+    pub fn new() -> Result<(Self, ControlHandle, Receiver<Request>), Failure> {
+        let waker = EventFd::new()?;
+        let (handle, jobs) = ControlHandle::new(Arc::clone(&waker));
+        let (supervisor, requests) = channel::bounded(supervisor::CAPACITY);
+        let channels = Self {
+            waker,
+            jobs,
+            supervisor,
+        };
+        Ok((channels, handle, requests))
+    }
+}
+
 /// What all tunnels use to carry out their devices' actions.
 pub struct Shared {
     pub router: Router,
     pub lanes: Lanes,
     pub kernel_paths: KernelPaths,
     pub resolver: Resolver,
+    /// The next process has the tunnels' settings, and would not learn of a change.
+    pub is_restarting: bool,
 }
 
 impl Shared {
@@ -94,6 +113,8 @@ pub struct Control {
     inbox: Inbox,
     /// Set to end the loop. It is dropped last, which tells the supervisor that all has stopped.
     stopping: Option<Sender<()>>,
+    /// Another process has the sessions, and reads the sockets.
+    has_handed_over: bool,
 }
 
 impl Control {
@@ -114,6 +135,7 @@ impl Control {
             poll: PollSet::default(),
             inbox: Inbox::default(),
             stopping: None,
+            has_handed_over: false,
         }
     }
 
@@ -208,11 +230,18 @@ impl Control {
     }
 
     fn handle_reports(&mut self, now: Instant) {
-        for report in std::iter::from_fn(|| self.shared.lanes.poll_report()).take(REPORT_BUDGET) {
-            let (Report::Event(id, ..) | Report::Activity(id, ..)) = report;
-            if let Some(tunnel) = find(&mut self.tunnels, id) {
-                tunnel.device.handle_report(now, report);
-            }
+        for _ in 0..REPORT_BUDGET {
+            let Some(report) = self.shared.lanes.poll_report() else {
+                return;
+            };
+            self.handle_report(now, report);
+        }
+    }
+
+    fn handle_report(&mut self, now: Instant, report: Report) {
+        let (Report::Event(id, ..) | Report::Activity(id, ..)) = report;
+        if let Some(tunnel) = find(&mut self.tunnels, id) {
+            tunnel.device.handle_report(now, report);
         }
     }
 
@@ -228,7 +257,7 @@ impl Control {
             device, interface, ..
         } in &mut self.tunnels
         {
-            let request = Request::InterfaceDeleted(device.identity().id);
+            let request = Request::Stop(device.identity().id, None);
             if !interface.is_deleted
                 && !links.contains_key(&device.identity().ifindex)
                 && self.channels.supervisor.try_send(request).is_ok()
@@ -243,6 +272,12 @@ impl Control {
     fn run_job(&mut self) {
         if let Ok(job) = self.channels.jobs.try_recv() {
             job(self);
+            // The caller of that job ends this program.
+            if self.has_handed_over {
+                loop {
+                    std::thread::park();
+                }
+            }
             self.rebuild_poll_set();
             // More jobs may be queued, and this one may have changed a deadline.
             self.channels.waker.notify();
@@ -274,6 +309,13 @@ impl Control {
 
     pub fn tunnels(&self) -> &[Tunnel] {
         &self.tunnels
+    }
+
+    pub fn count_peers(&self) -> usize {
+        self.tunnels
+            .iter()
+            .map(|it| it.device.peers().count())
+            .sum()
     }
 
     /// Returns the lanes' counters, and brings the peers' counters up to date.

@@ -68,7 +68,13 @@ impl HostMonitor {
         shared.router.catch_up();
         // After an error, the next round tries again and logs it.
         let _ = self.rebuild(clock::now(), tunnels, shared);
-        shared.router.open_ports();
+        shared.router.set_ports_open(true);
+        publish(&PrefixTable::default(), tunnels, shared);
+    }
+
+    /// Leaves all traffic to the kernel path.
+    pub fn close_ports(&mut self, tunnels: &mut [Tunnel], shared: &mut Shared) {
+        shared.router.set_ports_open(false);
         publish(&PrefixTable::default(), tunnels, shared);
     }
 

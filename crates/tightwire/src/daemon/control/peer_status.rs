@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use tightwire_dataplane::{self as dataplane, Lanes, Ownership, PeerRef};
+use tightwire_dataplane::{Lanes, Ownership, PeerRef};
 use tightwire_device::{Device, Diagnosis};
 use tightwire_protocol::limits::REJECT_AFTER_TIME;
 use tightwire_protocol::{self as protocol, Instant, PeerHealth, PeerId};
 use tightwire_sys::clock;
 
+use super::totals::Totals;
 use crate::api::health::PeerCounts;
 use crate::api::status::{Loss, Peer, PeerFilter, RefusedHandshake, is_host};
 
@@ -25,14 +26,8 @@ impl<'a> PeerView<'a> {
         Self { device, now, unix }
     }
 
-    pub fn list(
-        &self,
-        filter: &PeerFilter,
-        counts: &dataplane::Status,
-        lanes: &Lanes,
-    ) -> Vec<Peer> {
+    pub(super) fn list(&self, filter: &PeerFilter, totals: &Totals, lanes: &Lanes) -> Vec<Peer> {
         let (device, tunnel) = (self.device, self.device.identity().id);
-        let violations = &counts.source_violations[usize::from(tunnel.0)];
         let has_owners = lanes.threads().ownership != Ownership::Shared;
         let status = |id| {
             let (peer, health) = (device.peers().get(id)?, self.health(id));
@@ -51,8 +46,8 @@ impl<'a> PeerView<'a> {
                 tx_bytes: state.tx_bytes,
                 persistent_keepalive: peer.keepalive,
                 lane: (lanes.owner(PeerRef { tunnel, peer: id })).filter(|_| has_owners),
-                source_not_allowed: violations.get(&id).map_or(0, |it| it.packets),
-                last_refused_source: violations.get(&id).map(|it| it.last_source),
+                source_not_allowed: totals.violations(id).map_or(0, |it| it.0),
+                last_refused_source: totals.violations(id).map(|it| it.1),
                 silent_since: health.silent_since.map(|at| self.unix_time(at)),
                 rtt_ms: health.round_trip.map(|it| milliseconds(it.time)),
                 loss: loss(&health),

@@ -58,10 +58,10 @@ impl Resolver {
     /// Returns once every host name in the files has been tried, or after `START_TIMEOUT`.
     pub fn resolve_all<'a>(
         &mut self,
-        files: impl Iterator<Item = &'a Tunnel>,
+        files: impl Iterator<Item = (TunnelId, &'a Tunnel)>,
     ) -> Vec<(TunnelId, NameAnswer)> {
         let mut queued = 0;
-        for (file, tunnel) in files.zip((0..).map(TunnelId)) {
+        for (tunnel, file) in files {
             for entry in &file.peers {
                 if let Some(Endpoint::Name { host, port }) = entry.endpoint.clone() {
                     let peer = entry.public_key;

@@ -59,7 +59,7 @@ pub struct Router {
 
 impl Router {
     /// `tunnels` has each tunnel's name and interface. `waker` is woken when routes change. The
-    /// ports take no frames before [`open_ports`](Self::open_ports).
+    /// ports take no frames before [`set_ports_open`](Self::set_ports_open).
     pub fn new(
         fast_path: FastPath,
         firewall: Firewall,
@@ -116,6 +116,10 @@ impl Router {
 
     pub fn fast_path(&self) -> &FastPath {
         &self.fast_path
+    }
+
+    pub fn fast_path_mut(&mut self) -> &mut FastPath {
+        &mut self.fast_path
     }
 
     pub fn forwarding_table(&self) -> &ForwardingTable {
@@ -227,9 +231,9 @@ impl Router {
         self.are_ports_stale |= self.fast_path.take_new_nics(lanes);
     }
 
-    /// The next [`publish`](Self::publish) lets the ports take frames.
-    pub fn open_ports(&mut self) {
-        (self.fast_path.is_open, self.are_ports_stale) = (true, true);
+    /// Whether the ports take frames, from the next [`publish`](Self::publish) on.
+    pub fn set_ports_open(&mut self, are_open: bool) {
+        (self.fast_path.is_open, self.are_ports_stale) = (are_open, true);
     }
 
     pub fn has_changes(&self) -> bool {

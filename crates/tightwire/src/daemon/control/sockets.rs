@@ -37,13 +37,14 @@ pub struct TunnelSockets {
 
 impl TunnelSockets {
     pub fn new(name: &str, tun: Tun, listener: Listener) -> Result<Self, Error> {
-        let (tun, udp) = (Arc::new(tun), listener.lane);
+        let is_transparent = |socket: &Socket| socket.ip_transparent_v4().unwrap_or(false);
+        let is_transparent = listener.control.iter().any(is_transparent);
         Ok(Self {
             port: listener.port,
             control: listener.control,
-            lanes: Arc::new(KernelPath { tun, udp }),
+            lanes: KernelPath::new(Arc::new(tun), listener.lane),
             is_with_lanes: false,
-            is_transparent: false,
+            is_transparent,
             is_sampled: false,
             tun_drops_at_start: tun_drops(name)?,
             drops_of_closed_sockets: 0,
@@ -67,6 +68,31 @@ impl TunnelSockets {
         shared.wait_for_lanes();
     }
 
+    /// Packets wait in Linux while the lanes do not read. This returns once the lanes know.
+    pub fn set_paused(&mut self, is_paused: bool, id: TunnelId, shared: &Shared) {
+        self.lanes.set_paused(is_paused);
+        self.hand_to_lanes(id, shared);
+    }
+
+    /// The control thread's sockets, and the lanes'.
+    pub fn udp(&self) -> [&Sockets; 2] {
+        [&self.control, &self.lanes.udp]
+    }
+
+    /// Adds TUN queues and sockets until that many lanes can read. The lanes must not have these yet.
+    pub fn grow(&mut self, name: &str, mark: Option<u32>, readers: usize) -> Result<(), Error> {
+        let Some(KernelPath { tun, udp, .. }) = Arc::get_mut(&mut self.lanes) else {
+            return Ok(());
+        };
+        while let Some(tun) = Arc::get_mut(tun).filter(|it| it.queues.len() < readers) {
+            tun.add_queue(name)?;
+        }
+        while udp.readers() < readers {
+            udp.add_reader(mark).to("add a UDP socket")?;
+        }
+        Ok(())
+    }
+
     pub fn is_with_lanes(&self) -> bool {
         self.is_with_lanes
     }
@@ -81,7 +107,7 @@ impl TunnelSockets {
     pub fn replace(&mut self, listener: Listener) -> u16 {
         self.drops_of_closed_sockets = self.socket_drops();
         let (tun, udp) = (Arc::clone(&self.lanes.tun), listener.lane);
-        (self.control, self.lanes) = (listener.control, Arc::new(KernelPath { tun, udp }));
+        (self.control, self.lanes) = (listener.control, KernelPath::new(tun, udp));
         self.is_sampled = false;
         let is_transparent = std::mem::take(&mut self.is_transparent);
         self.set_transparent(is_transparent);

@@ -1,12 +1,14 @@
 //! Gathers a tunnel's status from the lanes, the ports and its device.
 
+use std::collections::BTreeMap;
+
 use tightwire_crypto::Backend;
-use tightwire_dataplane::{self as dataplane, DropReason, Lanes, TunnelId};
+use tightwire_dataplane::{self as dataplane, Lanes, TunnelId};
 use tightwire_io::FastPath;
-use tightwire_offload::SlowReason;
 
 use super::lane_threads::thread_name;
 use super::peer_status::PeerView;
+use super::totals::Totals;
 use super::{Router, Shared, Tunnel};
 use crate::Failure;
 use crate::api::health::Health;
@@ -25,17 +27,11 @@ pub fn status(
     layout: &Layout,
 ) -> Result<Status, Failure> {
     let (device, identity) = (&tunnel.device, tunnel.device.identity());
-    let counters = &counts.tunnels[usize::from(identity.id.0)];
-    let handshakes = device.protocol().counters();
-    let drops = (DropReason::ALL.iter())
-        .map(|&cause| (cause.name(), counters.drops(cause)))
-        .chain(tunnel.sockets.drops(device.name())?)
-        .chain(handshakes.drops());
-    let owned = |(name, count): (&str, u64)| (name.to_owned(), count);
-    let directions = |counts: dataplane::Directions| Directions {
-        encrypted: counts.encrypted,
-        decrypted: counts.decrypted,
-    };
+    let totals = Totals::of(tunnel, counts, router)?;
+    let [fast, kernel] = totals.packets.map(|[encrypted, decrypted]| Directions {
+        encrypted,
+        decrypted,
+    });
     let peers = PeerView::new(device);
     // An empty path, as of a tunnel without a file, has no absolute form.
     let file = std::path::absolute(&device.file().settings.file).ok();
@@ -69,26 +65,21 @@ pub fn status(
         crypto: Backend::best().name().into(),
         ports: ports(router.fast_path(), counts).collect(),
         frames: frames(counts),
-        packets: Packets {
-            fast: directions(counters.fast),
-            kernel: directions(counters.kernel),
-        },
-        offload: offload(router, identity.id),
-        handshakes: handshakes.totals().map(owned).collect(),
-        drops: drops.map(owned).collect(),
+        packets: Packets { fast, kernel },
         refused_handshakes: peers.refused_handshakes(),
-        peers: peers.list(filter, counts, lanes),
+        peers: peers.list(filter, &totals, lanes),
+        offload: offload(router, identity.id, totals.kernel_packets),
+        handshakes: totals.handshakes,
+        drops: totals.drops,
     };
     status.health = Some(Health::of(&status, peers.counts(), peers.unix.as_secs()));
     Ok(status)
 }
 
-/// Every reason is present even without offload, so that its metric starts at zero.
-fn offload(router: &Router, id: TunnelId) -> Offload {
+fn offload(router: &Router, id: TunnelId, kernel_packets: BTreeMap<String, u64>) -> Offload {
     let summary = router.offload().map(|it| it.summary()).unwrap_or_default();
     let mut tunnels = summary.tunnels.into_iter();
     let tunnel = tunnels.nth(id.0.into()).unwrap_or_default();
-    let reasons = SlowReason::ALL.map(|it| it.name().to_owned()).into_iter();
     let rules = tunnel.objections.iter().filter_map(|(objection, packets)| {
         Some(SlowRule {
             rule: objection.to_string(),
@@ -103,7 +94,7 @@ fn offload(router: &Router, id: TunnelId) -> Offload {
         unavailable,
         flows: summary.flows,
         limit: summary.limit,
-        kernel_packets: reasons.zip(tunnel.kernel_packets).collect(),
+        kernel_packets,
         rules: rules.collect(),
     }
 }

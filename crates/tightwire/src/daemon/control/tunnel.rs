@@ -1,5 +1,7 @@
 //! Connects a [`Device`] to Linux and to the lanes: gives it input, and carries out its actions.
 
+mod handover;
+
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
@@ -10,8 +12,8 @@ use tightwire_config as config;
 use tightwire_dataplane::TunnelId;
 use tightwire_device::state::State;
 use tightwire_device::{Action, Change, Device, File, Identity, NameAnswer, RouteQuery, has_file};
-use tightwire_host::provision;
 use tightwire_host::routing::EndpointRoute;
+use tightwire_host::{Tun, provision};
 use tightwire_io::udp::{Inbox, Listener};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::{Instant, PeerId, PublicKey};
@@ -19,13 +21,19 @@ use tightwire_sandbox::secrets::with_stack_wipe;
 use tightwire_sandbox::threads::watchdog;
 use tightwire_sys::{Context, Error, clock};
 
+pub use self::handover::TunnelRecord;
 use super::Shared;
 use super::interface::Interface;
 use super::sockets::TunnelSockets;
+use super::totals::Totals;
 use crate::Failure;
 use crate::daemon::saved::clock_mark::ClockMark;
 use crate::daemon::saved::state_record;
 use crate::daemon::supervisor::ManagedTunnel;
+use crate::text::list;
+
+/// The most peers that a line of the log names.
+const MAX_NAMED: usize = 20;
 
 pub struct Tunnel {
     pub device: Device,
@@ -33,6 +41,10 @@ pub struct Tunnel {
     pub sockets: TunnelSockets,
     /// Linux's answer to each peer's last [`Action::LookUpRoute`].
     pub route_cache: HashMap<PeerId, Box<EndpointRoute>>,
+    /// What earlier programs have counted.
+    pub earlier: Totals,
+    /// The port and the fwmark of a file that was edited before a restart, until they are applied.
+    socket_edits: Option<Change>,
     clock_mark: ClockMark,
     lifetime: Arc<()>,
 }
@@ -44,13 +56,23 @@ impl Tunnel {
         listener: Listener,
         answers: &[(TunnelId, NameAnswer)],
     ) -> Result<Self, Failure> {
-        let file = &managed.file;
         let (interface, tun) = Interface::create(managed, &listener, answers)?;
+        Self::new(managed, interface, tun, listener, managed.file.mark())
+    }
+
+    fn new(
+        managed: &ManagedTunnel,
+        interface: Interface,
+        tun: Tun,
+        listener: Listener,
+        mark: Option<u32>,
+    ) -> Result<Self, Failure> {
+        let file = &managed.file;
         let identity = Identity {
             id: managed.id,
             ifindex: interface.index,
             listen_port: listener.port,
-            mark: file.mark(),
+            mark,
         };
         let (clock_mark, min_timestamp) = ClockMark::open(&file.name)?;
         let mut device = Device::new(identity, Arc::clone(file), seed()?, min_timestamp);
@@ -60,6 +82,8 @@ impl Tunnel {
             interface,
             sockets: TunnelSockets::new(&file.name, tun, listener)?,
             route_cache: HashMap::new(),
+            earlier: Totals::default(),
+            socket_edits: None,
             clock_mark,
             lifetime: Arc::default(),
         })
@@ -89,6 +113,9 @@ impl Tunnel {
     /// Applies a `wg set`, or fails and changes nothing. `wg` gets only an error number, so the
     /// cause goes to the log.
     pub fn set(&mut self, change: Change, shared: &mut Shared) -> Result<(), Errno> {
+        if shared.is_restarting {
+            return Err(Errno::BUSY);
+        }
         self.device.check_limits(&change).map_err(|message| {
             tracing::warn!("{message}");
             Errno::NOSPC
@@ -117,20 +144,10 @@ impl Tunnel {
             Some(key) => self.device.diff_of_peer(&file, key),
             None => self.device.diff(&file),
         });
-        let listener = self.bind(&change)?;
+        let listener = self.change_host(&change, &file.settings, only.is_some())?;
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
-        // During the start, the interface has just been set up for this file.
-        if self.sockets.is_with_lanes()
-            && let Err(error) = (self.interface).change(
-                &self.device,
-                self.sockets.tun(),
-                &file.settings,
-                port,
-                only.is_some(),
-            )
-        {
-            let _ = self.sockets.set_mark(self.device.identity().mark);
-            return Err(error.into());
+        if self.sockets.is_with_lanes() {
+            self.log_peers(&change, &file);
         }
         (self.sockets).set_transparent(!file.settings.source_addresses.is_empty());
         with_stack_wipe(|| {
@@ -142,11 +159,54 @@ impl Tunnel {
         Ok(())
     }
 
+    /// Does all of a reload that can fail. Returns the new sockets, if the change needs any.
+    fn change_host(
+        &mut self,
+        change: &Change,
+        file: &config::Tunnel,
+        is_one_peer: bool,
+    ) -> Result<Option<Listener>, Error> {
+        let listener = self.bind(change)?;
+        let port = listener.as_ref().map(|it| it.port);
+        // During the start, the interface has just been set up for this file.
+        if self.sockets.is_with_lanes()
+            && let Err(error) =
+                (self.interface).change(&self.device, self.sockets.tun(), file, port, is_one_peer)
+        {
+            let _ = self.sockets.set_mark(self.device.identity().mark);
+            return Err(error);
+        }
+        Ok(listener)
+    }
+
+    /// Logs the peers that a reload adds and removes.
+    fn log_peers(&self, change: &Change, new: &File) {
+        let log = |verb, file: &File, keys: Vec<&PublicKey>| {
+            let label = |&key: &&PublicKey| match file.peer_name(key) {
+                Some(name) => format!("{name} ({key})"),
+                None => key.to_string(),
+            };
+            let more = (keys.len() > MAX_NAMED).then(|| format!("{} more", keys.len() - MAX_NAMED));
+            if !keys.is_empty() {
+                let labels = keys.iter().take(MAX_NAMED).map(label).chain(more);
+                tracing::info!("{}: peers {verb}: {}", self.device.name(), list(labels));
+            }
+        };
+        let keys = |removes| {
+            let changed = change.peers.iter().filter(move |it| it.removes == removes);
+            changed.map(|it| &it.public_key)
+        };
+        let is_new = |key: &&PublicKey| self.device.peers().id(key).is_none();
+        log("removed", self.device.file(), keys(true).collect());
+        log("added", new, keys(false).filter(is_new).collect());
+    }
+
     fn restore(&mut self, state: State, shared: &mut Shared) {
         let name = self.device.name();
         let Some(mut recovery) = state.recover(&self.device.file().settings) else {
             return tracing::warn!("{name} has a new key, so its state from before is dropped");
         };
+        tracing::info!("{name} takes up the state of its last run");
         // The peers are restored even if another program has taken the port meanwhile.
         let listener = self.bind(&recovery.change).unwrap_or_else(|error| {
             tracing::warn!("{name}: {}", error.to_line());
@@ -241,6 +301,7 @@ impl Tunnel {
                 Action::RemovePeer(id, indices) => {
                     watchdog::note_progress();
                     self.route_cache.remove(&id.peer);
+                    self.earlier.forget_peer(id.peer);
                     self.sockets.allow_gso(self.device.allows_gso());
                     shared.lanes.remove_peer(id, indices);
                 }

@@ -10,7 +10,7 @@ use tightwire_host::conntrack::Deletions;
 use tightwire_host::firewall::RuleEvents;
 use tightwire_host::routing::{Concerned, RoutingChanges};
 use tightwire_io::xdp::{Permits, Sampler};
-use tightwire_offload::{Devices, Offloader, Summary};
+use tightwire_offload::{Devices, FlowState, Offloader, Summary};
 use tightwire_protocol::Instant;
 use tightwire_ruleset::RuleSet;
 use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat};
@@ -107,6 +107,10 @@ impl EventLoop {
 
     pub fn offloader(&self) -> &Offloader {
         &self.offloader
+    }
+
+    pub fn import(&mut self, flows: Vec<FlowState>) {
+        self.offloader.import(flows);
     }
 
     pub fn present_rules(&mut self) -> Result<Arc<RuleSet>, String> {

@@ -15,7 +15,7 @@ use rand::RngExt;
 use tightwire_dataplane::{Lanes, MAX_FLOWS};
 use tightwire_io::UdpGro;
 use tightwire_io::xdp::{OffloadParts, UdpFilter, XdpError};
-use tightwire_offload::{Devices, FlowReport, Offloader, Summary};
+use tightwire_offload::{Devices, FlowReport, FlowState, Offloader, Summary};
 use tightwire_packet::PrefixTable;
 use tightwire_ruleset::RuleSet;
 use tightwire_sandbox::threads::{self, Role};
@@ -95,6 +95,16 @@ impl Offload {
     pub fn stop(&self) {
         self.set_devices(Devices::default());
         self.call(EventLoop::follow_devices);
+    }
+
+    /// The flows for the next process. Waits for the offload thread.
+    pub fn export(&self) -> Vec<FlowState> {
+        self.call(|it| it.offloader().export()).unwrap_or_default()
+    }
+
+    /// The flows are added when the thread next gets devices.
+    pub fn import(&self, flows: Vec<FlowState>) {
+        self.call(|it| it.import(flows));
     }
 
     /// The filter for the tunnels' UDP sockets.

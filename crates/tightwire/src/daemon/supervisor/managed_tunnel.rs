@@ -1,14 +1,19 @@
 //! Starts and stops one tunnel, as far as its hooks and its traces on the host are concerned.
 
+mod handover;
+
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tightwire_config::{self as config, Format};
 use tightwire_dataplane::TunnelId;
 use tightwire_device::has_file;
 use tightwire_device::state::State;
 use tightwire_host::netlink::Netlink;
 use tightwire_host::provision;
+use tightwire_sys::clock;
 
+pub use self::handover::ManagedRecord;
 use super::WgQuickDown;
 use super::pre_up::PreUpSettings;
 use crate::Failure;
@@ -21,8 +26,12 @@ use crate::daemon::saved::{self, state_record};
 pub enum StopReason {
     /// SIGTERM or SIGINT.
     Signal,
+    /// SIGUSR1, which systemd sends if it is about to start the unit again.
+    UnitRestart,
     /// `tightwire down`.
     Down,
+    /// A reload has found the tunnel's file gone.
+    FileRemoved,
     /// The interface was deleted or moved to another namespace, but nobody asked to stop the
     /// tunnel. As after a crash, the leak guards stay. So does the hooks' work, which may be a kill
     /// switch.
@@ -35,7 +44,7 @@ pub enum StopReason {
 }
 
 /// What an earlier run left on the host. A failed start leaves that in place.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Leftovers {
     Nothing,
     /// Leak guards, or the interface. This is assumed until the host has been inspected.
@@ -57,17 +66,17 @@ pub struct ManagedTunnel {
     pub file: Arc<config::Tunnel>,
     pub(super) pre_up_settings: PreUpSettings,
     pub wg_quick_down: Arc<WgQuickDown>,
-    /// Set once the hooks begin to run. A reload keeps them, so that up and down hooks stay paired.
+    /// Set once the hooks begin to run. They differ from the file's until a reload has applied those.
     pub(super) hooks: Option<Hooks>,
     leftovers: Leftovers,
     state_after_stop: StateAfterStop,
     pub uapi: Option<Claim>,
-    /// This field is last, so that the tunnel's name is released last.
-    _claim: Claim,
+    /// This field is last, so that the tunnel's name is released last. A restart's stand-in has none.
+    claim: Option<Claim>,
 }
 
 impl ManagedTunnel {
-    pub fn new(id: TunnelId, file: Arc<config::Tunnel>, claim: Claim) -> Self {
+    pub fn new(id: TunnelId, file: Arc<config::Tunnel>, claim: Option<Claim>) -> Self {
         Self {
             id,
             wg_quick_down: Arc::new(WgQuickDown::new(&file.name)),
@@ -77,7 +86,7 @@ impl ManagedTunnel {
             leftovers: Leftovers::Guards,
             state_after_stop: StateAfterStop::Keep,
             uapi: None,
-            _claim: claim,
+            claim,
         }
     }
 
@@ -170,38 +179,39 @@ impl ManagedTunnel {
         control: &ControlHandle,
     ) -> Result<(), Failure> {
         // A deleted interface has lost its addresses, so the file is not saved then.
-        let is_orderly = matches!(reason, StopReason::Signal | StopReason::Down);
-        let saves_file = is_orderly && self.file.save_config;
+        let may_return = matches!(reason, StopReason::Signal | StopReason::UnitRestart);
+        let saves_file = (may_return || reason == StopReason::Down) && self.file.save_config;
         match reason {
             StopReason::FailedStart => {}
             StopReason::InterfaceDeleted => self.state_after_stop = StateAfterStop::Keep,
-            _ => self.state_after_stop = self.resolved_names(reason, control),
+            _ => self.state_after_stop = StateAfterStop::Remove,
         }
         let hooks_result = self.hooks_to_undo(reason).map_or(Ok(()), Hooks::pre_down);
-        if !saves_file {
-            return hooks_result;
+        let mut file = Arc::clone(&self.file);
+        if saves_file
+            && let Some(live) = control.call_on(self.id, |tunnel, shared| {
+                tunnel.save_state();
+                tunnel.live_file(shared)
+            })
+        {
+            if let Err(error) = config::save_within(&live, super::memory::free()) {
+                self.state_after_stop = StateAfterStop::Keep;
+                return hooks_result.and(Err(error.into()));
+            }
+            file = Arc::new(live);
         }
-        let live = control.call_on(self.id, |tunnel, shared| {
-            tunnel.save_state();
-            tunnel.live_file(shared)
-        });
-        let saved = live.map_or(Ok(()), |it| config::save_within(&it, super::memory::free()));
-        if saved.is_err() {
-            self.state_after_stop = StateAfterStop::Keep;
+        // The next start needs the endpoints to call the peers. Leak guards that stay may also hide
+        // the name server from it.
+        if may_return && has_file(&file) {
+            let state = control.call_on(self.id, move |tunnel, _| {
+                let state = (tunnel.device).state_under(&file, clock::now(), clock::wall());
+                state.without_changes(&file)
+            });
+            self.state_after_stop = state
+                .flatten()
+                .map_or(StateAfterStop::Remove, StateAfterStop::Replace);
         }
-        hooks_result.and(saved.map_err(Failure::from))
-    }
-
-    /// Leak guards that stay may hide the name server from the next start, so the addresses of the
-    /// peers' host names are saved for it.
-    fn resolved_names(&self, reason: StopReason, control: &ControlHandle) -> StateAfterStop {
-        let has_name = |peer: &config::Peer| peer.endpoint.is_some() && peer.address().is_none();
-        if !self.keeps_guards(reason) || !self.file.peers.iter().any(has_name) {
-            return StateAfterStop::Remove;
-        }
-        let live = control.call_on(self.id, |tunnel, _| tunnel.device.snapshot());
-        let names = live.and_then(|live| State::of_host_names(&self.file, live));
-        names.map_or(StateAfterStop::Remove, StateAfterStop::Replace)
+        hooks_result
     }
 
     /// Removes what the tunnel has set up, except for leak guards that are to stay.
@@ -249,7 +259,8 @@ impl ManagedTunnel {
     /// As in wg-quick, the down hooks do not run after an up hook has failed.
     fn hooks_to_undo(&self, reason: StopReason) -> Option<&Hooks> {
         let are_due = match reason {
-            StopReason::Signal | StopReason::Down => true,
+            StopReason::Signal | StopReason::UnitRestart => true,
+            StopReason::Down | StopReason::FileRemoved => true,
             StopReason::InterfaceDeleted => false,
             StopReason::WgQuickDown { has_run_hooks } => !has_run_hooks,
             StopReason::FailedStart => self.leftovers != Leftovers::Everything,
@@ -261,8 +272,8 @@ impl ManagedTunnel {
         match reason {
             StopReason::FailedStart => self.leftovers != Leftovers::Nothing,
             StopReason::Signal => self.file.leak_guard && self.file.format == Format::Toml,
-            StopReason::InterfaceDeleted => self.file.leak_guard,
-            StopReason::Down | StopReason::WgQuickDown { .. } => false,
+            StopReason::UnitRestart | StopReason::InterfaceDeleted => self.file.leak_guard,
+            StopReason::Down | StopReason::FileRemoved | StopReason::WgQuickDown { .. } => false,
         }
     }
 

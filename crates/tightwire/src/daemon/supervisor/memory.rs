@@ -1,9 +1,10 @@
-//! Refuses a reload if the process lacks the memory for its peers and prefixes.
+//! Refuses a reload or a restart if the process lacks the memory for its peers and prefixes.
 
 use std::sync::Arc;
 
 use ipnet::IpNet;
 use tightwire_config::Tunnel;
+use tightwire_device::blank_tunnel;
 use tightwire_host::topology::{SysRoot, free_memory};
 
 use crate::Failure;
@@ -15,7 +16,10 @@ const PER_NEW_PREFIX: usize = 512;
 /// Every peer and prefix is compared with the running one, even if it has not changed.
 const PER_COMPARISON: usize = 256;
 
-pub(super) fn free() -> usize {
+/// A process without peers, while it reads the kernel's BTF to load the XDP program.
+const PER_PROCESS: usize = 64 << 20;
+
+pub fn free() -> usize {
     free_memory(&SysRoot::host())
 }
 
@@ -23,7 +27,18 @@ pub(super) fn free() -> usize {
 pub(super) fn check_room<'a>(
     changes: impl Iterator<Item = (&'a Arc<Tunnel>, &'a Arc<Tunnel>)>,
 ) -> Result<(), Failure> {
-    let needed: usize = changes.map(|(old, new)| cost(old, new)).sum();
+    check(changes.map(|(old, new)| cost(old, new)).sum())
+}
+
+/// During a restart, a second process has all the tunnels' peers and prefixes.
+pub(super) fn check_room_for_copies<'a>(
+    files: impl Iterator<Item = &'a Tunnel>,
+) -> Result<(), Failure> {
+    let blank = blank_tunnel("");
+    check(PER_PROCESS + files.map(|it| cost(&blank, it)).sum::<usize>())
+}
+
+fn check(needed: usize) -> Result<(), Failure> {
     let free = free();
     if needed <= free {
         return Ok(());

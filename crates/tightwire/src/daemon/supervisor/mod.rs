@@ -3,35 +3,41 @@
 //! These steps may take long, and a hook may use its tunnel or `wg`, so they have their own thread.
 
 mod managed_tunnel;
-mod memory;
+pub mod memory;
+mod outcome;
 mod pre_up;
 mod reload;
 mod reload_peer;
+mod restart;
 mod wg_quick_down;
 
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender};
-pub use managed_tunnel::{ManagedTunnel, StopReason};
+pub use managed_tunnel::{ManagedRecord, ManagedTunnel, StopReason};
+pub use outcome::{Operation, Outcome};
+pub use restart::Arrival;
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
-use tightwire_config::{Dataplane, Hooks, Metrics, Overrides};
+use tightwire_config::{Dataplane, Metrics};
 use tightwire_dataplane::TunnelId;
 use tightwire_protocol::PublicKey;
-use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::{self, Role};
+use tightwire_sandbox::{exec, secrets};
 use tightwire_sys::{Context, PollSet};
 pub use wg_quick_down::WgQuickDown;
 
+use super::restart::Program;
 use super::server::ControlServer;
+use super::sources::Sources;
 use super::{advice, systemd};
 use crate::Failure;
-use crate::api::control_socket::Client;
+use crate::api::control_socket::{Client, Process};
+use crate::api::metrics;
 use crate::daemon::hooks;
 
 /// Requests that can be queued. Further senders block.
@@ -39,48 +45,77 @@ pub const CAPACITY: usize = 256;
 /// How long to wait for wg-quick to exit. It never does if a hook stays in the foreground.
 const WG_QUICK_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The signals that the supervisor acts on.
+pub const SIGNALS: [c_int; 4] = [SIGTERM, SIGINT, SIGUSR1, SIGHUP];
+
 pub enum Request {
-    Stop,
-    Down(TunnelId, Client),
-    InterfaceDeleted(TunnelId),
-    Reload(TunnelId, Client),
+    Signal(c_int),
+    /// From `tightwire down`, or without a client if the interface has been deleted.
+    Stop(TunnelId, Option<Client>),
+    /// Without a tunnel, it reloads the whole process.
+    Reload(Option<TunnelId>, Client),
     ReloadPeer(TunnelId, PublicKey, Client),
-    ReloadAll,
+    Restart(Client),
+    Process(Client),
 }
 
-/// Where the process's settings come from.
-#[derive(Default)]
-pub struct Sources {
-    pub files: Vec<PathBuf>,
-    pub overrides: Overrides,
-    /// A pidfd of the wg-quick that has started us, and has yet to run the tunnel's up hooks.
-    pub wg_quick: Option<OwnedFd>,
+/// What the supervisor does first, once the lanes forward.
+pub enum Beginning {
+    /// Runs the PostUp hooks, and then calls the function.
+    Start(Box<dyn FnOnce() + Send>),
+    Restart(Box<Arrival>),
 }
 
 pub struct Supervisor {
     pub server: Arc<ControlServer>,
     pub requests: Receiver<Request>,
-    /// The running tunnels, in the order of their files.
+    /// The running tunnels, in the order of their IDs.
     pub tunnels: Vec<ManagedTunnel>,
     pub sources: Sources,
-    /// The process's settings, which a reload cannot change.
+    /// The process's settings. To change them, a reload restarts the program.
     pub process: (Dataplane, Option<Metrics>),
+    pub metrics: Option<metrics::Listener>,
+    pub program: Program,
 }
 
 impl Supervisor {
-    /// Hooks change only with a restart, so a gateway without any never needs to run a program.
-    pub fn role(tunnels: &[ManagedTunnel]) -> Role {
-        let runs_programs = |ManagedTunnel { file, .. }: &ManagedTunnel| {
-            file.hooks != Hooks::default() || !file.dns.servers.is_empty()
-        };
-        match tunnels.iter().any(runs_programs) {
-            true => Role::HOOKS,
-            false => Role::SUPERVISOR,
+    /// Returns once the last tunnel and the control thread have stopped.
+    pub fn run(mut self, beginning: Beginning) -> Result<(), Failure> {
+        match beginning {
+            Beginning::Start(on_ready) => self.finish_start().map(|()| on_ready())?,
+            Beginning::Restart(arrival) => self.finish_restart(*arrival),
         }
+        while !self.tunnels.is_empty() {
+            // The start and each reload have freed the memory of a parsed file.
+            secrets::return_free_memory().unwrap_or_else(|it| tracing::warn!("{}", it.to_line()));
+            match self.requests.recv().unwrap_or(Request::Signal(SIGTERM)) {
+                Request::Signal(SIGHUP) => self.reload(None, None),
+                Request::Signal(SIGUSR1) => return self.stop_all(StopReason::UnitRestart),
+                Request::Signal(_) => return self.stop_all(StopReason::Signal),
+                Request::Reload(only, client) => self.reload(only, Some(client)),
+                Request::ReloadPeer(id, key, client) => {
+                    client.answer(secrets::with_stack_wipe(|| self.reload_peer(id, key)));
+                }
+                Request::Restart(client) => self.restart(client),
+                Request::Process(client) => client.answer(Ok(Process {
+                    tunnels: self.files().map(|it| it.name.clone()).collect(),
+                    is_shared_service: self.sources.is_shared_service(),
+                })),
+                Request::Stop(id, client) => {
+                    let outcome = secrets::with_stack_wipe(|| self.stop_one(id, client.is_some()));
+                    client.inspect(|it| it.answer(outcome.clone()));
+                    if self.tunnels.is_empty() {
+                        return outcome;
+                    }
+                    outcome.unwrap_or_else(|failure| tracing::warn!("{failure}"));
+                }
+            }
+        }
+        // A reload has removed the last tunnel.
+        self.stop_all(StopReason::FileRemoved)
     }
 
-    /// Returns once the last tunnel and the control thread have stopped.
-    pub fn run(mut self, on_ready: impl FnOnce()) -> Result<(), Failure> {
+    fn finish_start(&mut self) -> Result<(), Failure> {
         let started = (self.tunnels.iter_mut()).try_for_each(ManagedTunnel::finish_start);
         if let Err(failure) = started {
             self.stop_all(StopReason::FailedStart)
@@ -88,39 +123,14 @@ impl Supervisor {
             return Err(failure);
         }
         self.open_ports();
-        (self.tunnels.iter()).for_each(|it| advice::on_forwarding(&it.file, &self.process.0));
+        (self.files()).for_each(|it| advice::on_forwarding(it, &self.process.0));
         self.server.is_ready.store(true, Ordering::Release);
         systemd::notify(NotifyState::Ready);
-        on_ready();
-        loop {
-            // The start and each reload have freed the memory of a parsed file.
-            secrets::return_free_memory().unwrap_or_else(|it| tracing::warn!("{}", it.to_line()));
-            let (id, client) = match self.requests.recv().unwrap_or(Request::Stop) {
-                Request::Stop => return self.stop_all(StopReason::Signal),
-                Request::Down(id, client) => (id, Some(client)),
-                Request::InterfaceDeleted(id) => (id, None),
-                Request::Reload(id, client) => {
-                    client.answer(self.reload(Some(id)));
-                    continue;
-                }
-                Request::ReloadPeer(id, key, client) => {
-                    client.answer(secrets::with_stack_wipe(|| self.reload_peer(id, key)));
-                    continue;
-                }
-                Request::ReloadAll => {
-                    // The outcome has been logged.
-                    let _ = self.reload(None);
-                    continue;
-                }
-            };
-            let outcome = secrets::with_stack_wipe(|| self.stop_one(id, client.is_some()));
-            client.iter().for_each(|it| it.answer(outcome.clone()));
-            match outcome {
-                outcome if self.tunnels.is_empty() => return outcome,
-                Err(failure) => tracing::warn!("{failure}"),
-                Ok(()) => {}
-            }
-        }
+        Ok(())
+    }
+
+    fn files(&self) -> impl Iterator<Item = &tightwire_config::Tunnel> {
+        self.tunnels.iter().map(|it| &*it.file)
     }
 
     /// Opens the fast path once all up hooks have run, since they may add rules.
@@ -145,21 +155,27 @@ impl Supervisor {
 
     /// Either `tightwire down` has requested the stop, or the interface has been deleted.
     fn stop_one(&mut self, id: TunnelId, is_requested: bool) -> Result<(), Failure> {
-        let Some(index) = self.tunnels.iter().position(|it| it.id == id) else {
+        let Some(tunnel) = self.tunnels.iter().find(|it| it.id == id) else {
             return Ok(());
         };
         let reason = match is_requested {
             true => StopReason::Down,
-            false => self.tunnels[index].reason_for_deletion(),
+            false => tunnel.reason_for_deletion(),
         };
         if self.tunnels.len() == 1 {
             return self.stop_all(reason);
         }
-        let mut tunnel = self.tunnels.remove(index);
-        // A reload reads all files, and must not fail on a stopped tunnel's file that is gone.
-        self.sources
-            .files
-            .retain(|file| *file != tunnel.file.file || file.exists());
+        let file = Arc::clone(&tunnel.file);
+        let removed = self.remove(id, reason);
+        self.sources.note_stopped(&file);
+        removed
+    }
+
+    /// Stops one tunnel, while the control thread goes on.
+    fn remove(&mut self, id: TunnelId, reason: StopReason) -> Result<(), Failure> {
+        let Some(mut tunnel) = self.tunnels.extract_if(.., |it| it.id == id).next() else {
+            return Ok(());
+        };
         let begun = tunnel.begin_stop(reason, &self.server.control);
         let detached = self.server.control.call(move |it| it.detach(id));
         begun
@@ -186,16 +202,15 @@ impl Supervisor {
 }
 
 pub fn forward_signals(supervisor: Sender<Request>) -> Result<(), Failure> {
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).to("catch signals")?;
+    let mut signals = Signals::new(SIGNALS).to("catch signals")?;
+    // They are blocked during a restart.
+    exec::set_blocked(&SIGNALS, false);
     let forward = move || {
         for signal in &mut signals {
-            let request = if signal == SIGHUP {
-                Request::ReloadAll
-            } else {
+            if signal != SIGHUP {
                 hooks::note_stop_signal();
-                Request::Stop
-            };
-            let _ = supervisor.send(request);
+            }
+            let _ = supervisor.send(Request::Signal(signal));
         }
     };
     threads::spawn("signals", Role::PLAIN, forward)?;

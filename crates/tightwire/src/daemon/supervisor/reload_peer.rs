@@ -10,7 +10,7 @@ use tightwire_dataplane::TunnelId;
 use tightwire_device::File;
 use tightwire_protocol::PublicKey;
 
-use super::reload::successor;
+use super::reload::lacks_tunnel;
 use super::{Supervisor, memory};
 use crate::Failure;
 use crate::daemon::control;
@@ -19,11 +19,11 @@ impl Supervisor {
     /// All files are read, since they are checked against each other.
     pub(super) fn reload_peer(&mut self, id: TunnelId, key: PublicKey) -> Result<(), Failure> {
         let stopped = || Failure::new("the tunnel has stopped", "start it, and try again");
-        let config =
-            config::load_within(&self.sources.files, &self.sources.overrides, memory::free())?;
-        let files = Vec::from_iter(config.tunnels.into_iter().map(Arc::new));
+        let paths = self.sources.needed_files(self.files());
+        let config = config::load_within(&paths, &self.sources.overrides, memory::free())?;
         let tunnel = (self.tunnels.iter_mut().find(|it| it.id == id)).ok_or_else(stopped)?;
-        let written = successor(&files, &tunnel.file)?;
+        let written = config.tunnels.iter().find(|it| it.name == tunnel.file.name);
+        let written = written.ok_or_else(|| lacks_tunnel(&tunnel.file))?;
         let entry = written.peers.iter().find(|peer| peer.public_key == key);
 
         let mut file = config::Tunnel::clone(&tunnel.file);
@@ -36,9 +36,6 @@ impl Supervisor {
             tunnel.reload(indexed, Some(key), shared)
         };
         (self.server.control.call_on(id, apply)).ok_or_else(stopped)??;
-
-        let change = if entry.is_some() { "added" } else { "removed" };
-        tracing::info!("{}: peer {key} is {change}", file.name);
         tunnel.file = file;
         Ok(())
     }

@@ -29,6 +29,7 @@ impl Etc {
         let directories = Directories {
             tightwire: &self.0.path().join("tw"),
             wireguard: &self.0.path().join("wg"),
+            memory: usize::MAX,
         };
         match name {
             Some(name) => directories.of_tunnel(name),
@@ -48,7 +49,7 @@ impl Etc {
     /// Returns the number of files and the warnings.
     fn start(&self, name: &str, leases: &mut Leases) -> Result<(usize, String), Failure> {
         let mut files = self.files(Some(name))?;
-        let warnings = resolve_conflicts(&mut files, leases)?;
+        let warnings = resolve_conflicts(&directories(usize::MAX), &mut files, leases)?;
         Ok((files.paths().len(), warnings.concat()))
     }
 
@@ -133,6 +134,8 @@ fn two_tunnels_and(more: &[(&str, &str)]) -> Etc {
 fn the_second_service_does_without_the_shared_settings_while_the_first_runs() {
     let etc = two_tunnels_and(&[("tw/dataplane.toml", PORTS)]);
     let mut first = etc.leases("first");
+    assert_eq!(etc.start("a", &mut first).unwrap(), (2, String::new()));
+    // A reload finds the leases its own.
     assert_eq!(etc.start("a", &mut first).unwrap(), (2, String::new()));
     let (files, warning) = etc.start("b", &mut etc.leases("second")).unwrap();
     assert_eq!(files, 1);

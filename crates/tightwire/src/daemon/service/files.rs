@@ -15,6 +15,8 @@ const SHARED: &str = "dataplane.toml";
 pub struct Directories<'a> {
     pub tightwire: &'a Path,
     pub wireguard: &'a Path,
+    /// The most bytes that reading files may take.
+    pub memory: usize,
 }
 
 #[derive(Debug, Default)]
@@ -39,10 +41,10 @@ impl Directories<'_> {
         if exists(&toml) {
             files.own.push(toml.clone());
         }
-        let own = load(&files.own)?;
+        let own = self.load(&files.own)?;
         if !own.tunnels.is_empty() {
             files.shared = self.shared().filter(|shared| {
-                !has_process_settings(&own) && !has_section_of(toml.clone(), shared.clone())
+                !has_process_settings(&own) && !self.has_section_of(toml.clone(), shared.clone())
             });
             let (toml, path) = (toml.display(), conf.display());
             let warning = format!("{toml} defines {name}, so {path} is not read");
@@ -58,14 +60,16 @@ impl Directories<'_> {
             ));
         }
         if let Some(shared) = self.shared().filter(|_| files.shared.is_none())
-            && load(std::slice::from_ref(&shared)).is_ok_and(|it| it.metrics.is_some())
+            && self
+                .load(std::slice::from_ref(&shared))
+                .is_ok_and(|it| it.metrics.is_some())
             && own.metrics.is_none()
         {
             let (toml, shared) = (toml.display(), shared.display());
             let warning = format!("{toml} takes the place of {shared}; copy [metrics] into it");
             files.warning.get_or_insert(warning);
         }
-        check_name(&files, name)?;
+        self.check_name(&files, name)?;
         Ok(files)
     }
 
@@ -79,7 +83,7 @@ impl Directories<'_> {
         }
     }
 
-    pub fn of_all_tunnels(&self) -> Result<Files, Failure> {
+    pub fn all_files(&self) -> Result<Files, Failure> {
         let directory = self.tightwire.display();
         let mut own = match list(self.tightwire) {
             Err(os) if os.kind() == ErrorKind::NotFound => Vec::new(),
@@ -90,12 +94,17 @@ impl Directories<'_> {
         let shared = self.shared();
         own.retain(|path| Some(path) != shared.as_ref());
         own.sort();
-        let files = Files {
+        Ok(Files {
             own,
             shared,
             warning: None,
-        };
-        if load(&files.paths())?.tunnels.is_empty() {
+        })
+    }
+
+    /// Like [`Self::all_files`], but fails if they have no tunnel.
+    pub fn of_all_tunnels(&self) -> Result<Files, Failure> {
+        let (files, directory) = (self.all_files()?, self.tightwire.display());
+        if self.load(&files.paths())?.tunnels.is_empty() {
             let example = self.wireguard.join("wg0.conf");
             return Err(Failure::new(
                 format!("no .toml or .conf file in {directory} defines a tunnel"),
@@ -111,34 +120,38 @@ impl Directories<'_> {
     fn shared(&self) -> Option<PathBuf> {
         Some(self.tightwire.join(SHARED)).filter(|path| exists(path))
     }
-}
 
-pub fn load(files: &[PathBuf]) -> Result<Config, Failure> {
-    Ok(tightwire_config::load(files, &Overrides::default())?)
+    pub fn load(&self, files: &[PathBuf]) -> Result<Config, Failure> {
+        Ok(tightwire_config::load_within(
+            files,
+            &Overrides::default(),
+            self.memory,
+        )?)
+    }
+
+    /// Whether `valid` repeats a section of `other`. A section that only restates the defaults cannot
+    /// be seen in the parsed settings, but loading both files together fails.
+    fn has_section_of(&self, valid: PathBuf, other: PathBuf) -> bool {
+        let both = [valid, other];
+        self.load(&both).is_err() && self.load(&both[1..]).is_ok()
+    }
+
+    /// A unit reloads the tunnel with its instance's name, so the file must define that tunnel.
+    fn check_name(&self, files: &Files, name: &str) -> Result<(), Failure> {
+        let tunnels = self.load(&files.paths())?.tunnels;
+        let Some(other) = tunnels.iter().find(|tunnel| tunnel.name != name) else {
+            return Ok(());
+        };
+        let (file, other) = (other.file.display(), &other.name);
+        Err(Failure::new(
+            format!("{file} defines the tunnel {other}, but this service is for {name}"),
+            format!("name that file {other}.toml, or remove its `name`"),
+        ))
+    }
 }
 
 pub fn has_process_settings(config: &Config) -> bool {
     config.dataplane != Dataplane::default() || config.metrics.is_some()
-}
-
-/// Whether `valid` repeats a section of `other`. A section that only restates the defaults cannot
-/// be seen in the parsed settings, but loading both files together fails.
-fn has_section_of(valid: PathBuf, other: PathBuf) -> bool {
-    let both = [valid, other];
-    load(&both).is_err() && load(&both[1..]).is_ok()
-}
-
-/// A unit reloads the tunnel with its instance's name, so the file must define that tunnel.
-fn check_name(files: &Files, name: &str) -> Result<(), Failure> {
-    let tunnels = load(&files.paths())?.tunnels;
-    let Some(other) = tunnels.iter().find(|tunnel| tunnel.name != name) else {
-        return Ok(());
-    };
-    let (file, other) = (other.file.display(), &other.name);
-    Err(Failure::new(
-        format!("{file} defines the tunnel {other}, but this service is for {name}"),
-        format!("name that file {other}.toml, or remove its `name`"),
-    ))
 }
 
 /// A broken link or an unreadable directory counts as existing, so that reading it reports the

@@ -1,5 +1,6 @@
 //! Lock files that record which service uses a port or the shared settings.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -16,7 +17,9 @@ const HOLDER_BYTES: u64 = 64;
 pub struct Leases<'a> {
     directory: &'a Path,
     holder: String,
-    held: Vec<File>,
+    held: BTreeMap<String, File>,
+    /// What the latest settings use. The rest is held until the next restart.
+    needed: BTreeSet<String>,
     /// One wait has timed out, so a live service holds a lock, and more waits would only delay the
     /// start.
     has_waited: bool,
@@ -27,7 +30,8 @@ impl<'a> Leases<'a> {
         Self {
             directory,
             holder,
-            held: Vec::new(),
+            held: BTreeMap::new(),
+            needed: BTreeSet::new(),
             has_waited: false,
         }
     }
@@ -39,7 +43,26 @@ impl<'a> Leases<'a> {
     /// Fails with the name of the service that holds the lease. I/O errors are ignored, because the
     /// daemon needs the same directory and will report them.
     pub fn take(&mut self, what: &str) -> Result<(), String> {
-        self.lock(what).unwrap_or(Ok(()))
+        self.needed.insert(what.into());
+        match self.held.contains_key(what) {
+            true => Ok(()),
+            false => self.lock(what).unwrap_or(Ok(())),
+        }
+    }
+
+    /// To be called before the leases for new settings are taken.
+    pub fn forget_needs(&mut self) {
+        self.needed.clear();
+    }
+
+    /// The locked files that a restart passes on.
+    pub fn needed(&self) -> impl Iterator<Item = (&String, &File)> {
+        self.held.iter().filter(|it| self.needed.contains(it.0))
+    }
+
+    pub fn inherit(&mut self, what: String, file: File) {
+        self.needed.insert(what.clone());
+        self.held.insert(what, file);
     }
 
     fn lock(&mut self, what: &str) -> io::Result<Result<(), String>> {
@@ -59,7 +82,7 @@ impl<'a> Leases<'a> {
             Ok(()) => {
                 file.set_len(0)?;
                 file.write_all(self.holder.as_bytes())?;
-                self.held.push(file);
+                self.held.insert(what.into(), file);
                 Ok(Ok(()))
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
