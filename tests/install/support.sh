@@ -89,3 +89,14 @@ add_peer_to() { printf '\n[Peer]\nPublicKey = %s\n' "$2" >>"/etc/wireguard/$1.co
 is_accelerated() { says '"path": "zero-copy"' tightwire show "$1" --json; }
 
 hook_rules() { iptables -S FORWARD | grep -c -- '-i wg0' || true; }
+
+# After the command, the unit still has its process, and wg0 its session and its fast path.
+keeps_running() {
+    local unit=$1 before
+    state() { property "$unit" MainPID && wg show wg0 latest-handshakes | head -1; }
+    before=$(state)
+    "${@:2}" >/dev/null
+    reaches 10.0.0.2
+    equal "$(state) $(property "$unit" ActiveState)" "$before active"
+    is_accelerated wg0
+}

@@ -74,6 +74,19 @@ reload_applies_a_good_file_and_refuses_a_bad_one() {
     reaches 10.0.0.2
 }
 
+a_restart_keeps_the_session_and_the_unit() {
+    keeps_running tightwire@wg0 tightwire restart wg0
+    equal "$(hook_rules) $(wg show wg0 fwmark)" "1 0x7"
+    equal "$(property tightwire@wg0 WatchdogUSec)" 30s
+}
+
+a_restart_of_the_unit_keeps_the_guard() {
+    systemctl restart tightwire@wg0
+    logged tightwire@wg0 "wg0 has stopped; its routes stay guarded"
+    equal "$(hook_rules)" 1
+    eventually reaches 10.0.0.2
+}
+
 a_crash_loses_no_peer_and_doubles_no_rule() {
     local key=$(new_public_key)
     wg set wg0 peer "$key"
@@ -143,9 +156,12 @@ one_process_runs_and_reloads_both_tunnels() {
     systemctl reload tightwire
     says "$key" wg show wg0 peers
     printf '[interface]\nprivate_key = "%s"\n' "$(wg genkey)" >/etc/tightwire/new.toml
-    fails systemctl reload tightwire
-    logged tightwire "systemctl restart"
+    keeps_running tightwire systemctl reload tightwire
+    is_accelerated new
+    keeps_running tightwire tightwire restart
     rm /etc/tightwire/new.toml
+    systemctl reload tightwire
+    fails ip link show new
 }
 
 a_stopped_toml_tunnel_stays_guarded_until_down() {
@@ -182,11 +198,10 @@ at_boot_it_wins_over_wg_quick() {
 }
 
 an_upgrade_keeps_the_tunnel_and_the_settings() {
-    local pid=$(property tightwire@wg0 MainPID)
-    dpkg --install tightwire.deb >/dev/null
-    equal "$(property tightwire@wg0 MainPID) $(property tightwire@wg0 NeedDaemonReload)" "$pid no"
-    systemctl restart tightwire@wg0
-    is_accelerated wg0
+    keeps_running tightwire@wg0 dpkg --install tightwire.deb
+    equal "$(property tightwire@wg0 NeedDaemonReload)" no
+    # The old program's file has been deleted.
+    equal "$(readlink "/proc/$(property tightwire@wg0 MainPID)/exe")" /usr/bin/tightwire
 }
 
 down_ends_the_unit_for_good() {
@@ -209,6 +224,8 @@ first_boot=(
     hooks_work_and_have_run_when_the_unit_is_ready
     the_gateway_is_confined
     reload_applies_a_good_file_and_refuses_a_bad_one
+    a_restart_keeps_the_session_and_the_unit
+    a_restart_of_the_unit_keeps_the_guard
     a_crash_loses_no_peer_and_doubles_no_rule
     the_watchdog_replaces_a_frozen_gateway_and_spares_a_live_one
     a_stop_removes_everything

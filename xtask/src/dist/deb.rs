@@ -19,7 +19,7 @@ const UNITS: &str = "lib/systemd/system";
 /// These files keep their paths below [`DOC`], so that their links still work.
 const DOCUMENTS: &str =
     "README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs examples monitoring";
-const SCRIPTS: [&str; 2] = ["DEBIAN/postinst", "DEBIAN/postrm"];
+const SCRIPTS: [&str; 2] = ["postinst", "postrm"];
 /// What `tightwire manual` prints, and where it goes.
 const MANUALS: [(&str, &str); 4] = [
     ("man", MAN_PAGE),
@@ -96,8 +96,8 @@ fn add_metadata(tree: &Tree, architecture: &str) -> Result<()> {
     tree.write("DEBIAN/md5sums", &sums)?;
     tree.write("DEBIAN/conffiles", &format!("/{CONFFILE}"))?;
     for script in SCRIPTS {
-        tree.copy("dist/reload-systemd", script)?;
-        tree.run("chmod", &format!("755 {script}"))?;
+        tree.copy(&format!("dist/{script}"), &format!("DEBIAN/{script}"))?;
+        tree.run("chmod", &format!("755 DEBIAN/{script}"))?;
     }
     Ok(())
 }
