@@ -6,11 +6,13 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::{Run, cargo, cargo_as_root, command, target_directory};
 use crate::test_binary::TestBinary;
-use crate::{cache, packages, peers, vm};
+use crate::{cache, packages, peers, test, vm};
 
 const CIPHER: &str = "bench --locked -p tightwire-benches --bench cipher --";
 const ENGINE: &str = "bench --locked -p tightwire-benches --bench engine --";
 const XDP: &str = "bench --locked -p tightwire-benches --bench xdp";
+/// It only sends a few packets, so only the gateway needs an optimised build.
+const RESTART: &str = "test --locked --workspace --bench restart";
 const STUDY: &str = "bench --locked -p tightwire-benches --bench study --";
 /// This program runs outside the guest that it measures, so it needs no optimised build.
 const INSTRUCTIONS: &str = "test --locked --workspace --bench instructions";
@@ -27,11 +29,13 @@ pub fn run(arguments: &[String]) -> Result<()> {
         Some("cipher") => cargo(CIPHER).args(rest).run(),
         Some("engine") => cargo(ENGINE).args(rest).run(),
         Some("xdp") => xdp(),
+        Some("restart") => restart(),
         Some("instructions") => instructions(rest),
         Some("all") => {
             cargo(CIPHER).run()?;
             cargo(ENGINE).run()?;
             xdp()?;
+            restart()?;
             study(rest)
         }
         _ => study(arguments),
@@ -41,6 +45,11 @@ pub fn run(arguments: &[String]) -> Result<()> {
 fn xdp() -> Result<()> {
     packages::install(&[packages::TESTBED])?;
     cargo_as_root(XDP)?.run()
+}
+
+fn restart() -> Result<()> {
+    test::install_tools()?;
+    (cargo_as_root(RESTART)?.env("TIGHTWIRE_BINARY", build_release()?)).run()
 }
 
 fn instructions(arguments: &[String]) -> Result<()> {
