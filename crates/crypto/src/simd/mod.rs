@@ -12,6 +12,8 @@ mod chacha;
 #[cfg_attr(target_arch = "aarch64", path = "neon/costs.rs")]
 mod costs;
 mod limbs26;
+#[cfg(target_arch = "x86_64")]
+mod lockstep;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod poly1305;

@@ -251,6 +251,24 @@ fn nothing_beyond_a_buffer_is_touched() {
     }
 }
 
+/// The kernels take such texts in lockstep, and the ones around them by a list of blocks.
+#[test]
+fn groups_with_the_same_number_of_blocks_match_and_stay_in_their_buffers() {
+    let (mut rng, mut ciphers) = (StdRng::seed_from_u64(10), ciphers());
+    for blocks in [1, 2, 3, 4, 5, 23] {
+        for (spread, forged) in [(1, None), (64, None), (64, Some(20))] {
+            let mut lengths = vec![1500, 0, 5];
+            lengths.extend((0..37).map(|_| 64 * blocks - rng.random_range(0..spread)));
+            let mut trial = Trial::new(&mut rng, &lengths);
+            if let Some(packet) = forged.and_then(|it: usize| trial.packets.get_mut(it)) {
+                packet.sealed[0] ^= 1;
+                packet.is_forged = true;
+            }
+            trial.check(&mut ciphers, |bytes| Guarded::new(&bytes, Edge::End));
+        }
+    }
+}
+
 /// This test is small enough for Miri, which cannot call aws-lc-rs.
 #[test]
 fn the_kernels_alone_match_around_every_boundary() {
@@ -259,7 +277,7 @@ fn the_kernels_alone_match_around_every_boundary() {
     let edges = [
         0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 129,
     ];
-    for lengths in [&edges[..], &[577], &[5; MAX_BATCH]] {
+    for lengths in [&edges[..], &[577], &[5; MAX_BATCH], &[130; 17]] {
         let mut trial = Trial::new(&mut rng, lengths);
         for packet in trial.packets.iter_mut().skip(2).step_by(7) {
             packet.sealed[0] ^= 1;

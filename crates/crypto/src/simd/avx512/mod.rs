@@ -10,7 +10,7 @@ use std::arch::x86_64::__m512i;
 
 use super::batch::Batch;
 use super::costs::{Costs, Time};
-use super::{Kernels, chacha};
+use super::{Kernels, chacha, lockstep};
 
 pub(super) static KERNELS: Kernels = Kernels {
     is_supported: || has_all_but_ifma() && is_x86_feature_detected!("avx512ifma"),
@@ -56,7 +56,7 @@ fn derive_one_time_keys(batch: &mut Batch) {
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 unsafe fn apply_keystream(batch: &mut Batch) {
     // SAFETY: this function runs only with AVX-512, and the caller keeps the buffers borrowed.
-    unsafe { chacha::apply_keystream::<__m512i, STATES>(batch, 0..batch.count) }
+    unsafe { lockstep::apply_keystream::<__m512i, STATES>(batch) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512ifma")]

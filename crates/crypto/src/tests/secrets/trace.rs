@@ -96,8 +96,12 @@ fn other_secrets_take_the_same_steps() {
             let found = compare(Work::new(1, [1]), cipher, leak).map_err(|it| it.kind);
             assert_eq!(found, Err(kind), "{backend}: a planted leak is missed");
         }
-        // Every length of a last block, and groups that are full, ragged and long.
-        let batches = [Work::new(3, 1..), Work::new(1, [1420, 200, 129, 64, 0])];
+        // Every length of a last block, and groups that are full, ragged, long and in lockstep.
+        let batches = [
+            Work::new(3, 1..),
+            Work::new(1, [1420, 200, 129, 64, 0]),
+            Work::new(2, 305..321),
+        ];
         let steps = batches.map(|work| match compare(work, cipher, |_| {}) {
             Ok(steps) => steps,
             Err(it) => panic!("{backend}: a leak by {} in {}", it.kind, locate(it.pc)),
