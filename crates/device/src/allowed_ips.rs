@@ -74,6 +74,8 @@ impl AllowedIps {
             }
             _ => {
                 self.spare = None;
+                // Inserts leave the tree's nodes up to half empty, and a new tree has full ones.
+                self.owners = std::mem::take(&mut self.owners).into_iter().collect();
                 self.table = Arc::new(self.entries(..).collect());
             }
         }

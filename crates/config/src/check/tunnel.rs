@@ -113,7 +113,8 @@ fn finish_peer(draft: PeerDraft<'_>) -> Peer {
         // WireGuard treats an all-zero preshared key as no key.
         preshared_key: draft.preshared_key.filter(|key| *key.as_bytes() != [0; 32]),
         endpoint: draft.endpoint.map(|endpoint| endpoint.value),
-        allowed_ips: values(draft.allowed_ips),
+        // The list would otherwise keep the larger allocation of its draft.
+        allowed_ips: values(draft.allowed_ips).into_boxed_slice().into(),
         persistent_keepalive: draft.persistent_keepalive.filter(|&seconds| seconds != 0),
     }
 }

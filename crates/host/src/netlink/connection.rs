@@ -4,13 +4,17 @@ use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use netlink_packet_core::{
-    NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkDeserializable,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, parse_i32,
+    NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    parse_i32,
 };
 use netlink_sys::{Socket, SocketAddr};
 
 /// The kernel fills at most 32 KiB per read.
 const READ_BUFFER: usize = 64 * 1024;
+
+/// The errors for this many requests fit the default receive buffer.
+pub(super) const MAX_BATCH: usize = 64;
 
 pub(super) struct Connection {
     pub socket: Socket,
@@ -49,11 +53,8 @@ impl Connection {
         (self.socket).send(&serialize(request, flags, self.sequence), 0)?;
         loop {
             self.receive(0)?;
-            let mut rest = self.buffer.as_slice();
-            while !rest.is_empty() {
-                let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-                let bytes = &rest[..message.length() as usize];
-                rest = (rest.get(bytes.len().next_multiple_of(4)..)).unwrap_or_default();
+            for message in messages(&self.buffer) {
+                let (message, bytes) = message?;
                 if message.sequence_number() != self.sequence {
                     continue;
                 }
@@ -69,6 +70,39 @@ impl Connection {
         }
     }
 
+    /// Sends up to [`MAX_BATCH`] changes in one call. Linux tries them all, in order. Returns the
+    /// position and the error of each that has failed.
+    pub fn change_all(
+        &mut self,
+        requests: impl ExactSizeIterator<Item = impl NetlinkSerializable>,
+        flags: u16,
+    ) -> io::Result<Vec<(usize, io::Error)>> {
+        let (count, first) = (requests.len(), self.sequence.wrapping_add(1));
+        assert!((1..=MAX_BATCH).contains(&count));
+        let mut batch = Vec::new();
+        for (request, number) in requests.zip(1..) {
+            self.sequence = self.sequence.wrapping_add(1);
+            // Linux reports each failure in any case, so only the last request needs an answer.
+            let ack = if number == count { NLM_F_ACK } else { 0 };
+            batch.extend(serialize(request, flags | ack, self.sequence));
+        }
+        self.is_idle = false;
+        self.socket.send(&batch, 0)?;
+        let mut failures = Vec::new();
+        while !self.is_idle {
+            self.receive(0)?;
+            for message in messages(&self.buffer) {
+                let (message, _) = message?;
+                let position = message.sequence_number().wrapping_sub(first) as usize;
+                if position < count && message.message_type() == NLMSG_ERROR {
+                    failures.extend(outcome(message.payload()).err().map(|it| (position, it)));
+                    self.is_idle = position == count - 1;
+                }
+            }
+        }
+        Ok(failures)
+    }
+
     /// Receives one datagram, with these `MSG_*` flags.
     pub fn receive(&mut self, flags: i32) -> io::Result<&[u8]> {
         self.buffer.clear();
@@ -79,6 +113,22 @@ impl Connection {
         }
         Ok(&self.buffer)
     }
+}
+
+/// Splits a datagram into its messages. Each comes with its bytes.
+fn messages(mut rest: &[u8]) -> impl Iterator<Item = io::Result<(NetlinkBuffer<&[u8]>, &[u8])>> {
+    std::iter::from_fn(move || {
+        let all = Some(std::mem::take(&mut rest)).filter(|it| !it.is_empty())?;
+        Some(
+            NetlinkBuffer::new_checked(all)
+                .map_err(io::Error::other)
+                .map(|message| {
+                    let bytes = &all[..message.length() as usize];
+                    rest = (all.get(bytes.len().next_multiple_of(4)..)).unwrap_or_default();
+                    (message, bytes)
+                }),
+        )
+    })
 }
 
 /// Both `NLMSG_DONE` and `NLMSG_ERROR` begin with a negated error number.

@@ -14,6 +14,7 @@ use netlink_packet_route::route::{
     RouteNextHopFlags, RouteScope, RouteType, RouteVia,
 };
 
+use super::connection::MAX_BATCH;
 use super::{KERNEL_PROTOCOL, Netlink, PROTOCOL, family_of, unspecified};
 
 pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
@@ -360,6 +361,30 @@ impl Netlink {
 
     pub(crate) fn add_route(&mut self, route: &Route) -> io::Result<()> {
         self.change(NewRoute(route.message()), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Adds all routes, in order and many with each system call, or else none. An error comes with
+    /// the route that has failed first.
+    pub(crate) fn add_routes<'a>(
+        &mut self,
+        routes: &[&'a Route],
+    ) -> Result<(), (&'a Route, io::Error)> {
+        for (batch, start) in routes.chunks(MAX_BATCH).zip((0..).step_by(MAX_BATCH)) {
+            let messages = batch.iter().map(|route| NewRoute(route.message()));
+            let outcome = self.change_all(messages, NLM_F_CREATE | NLM_F_EXCL);
+            // Without Linux's answer, no route of the batch is known to be ours to delete.
+            let sent = if outcome.is_ok() { batch.len() } else { 0 };
+            let failures = outcome.unwrap_or_else(|error| vec![(0, error)]);
+            let failed = Vec::from_iter(failures.iter().map(|it| start + it.0));
+            if let Some((first, error)) = failures.into_iter().next() {
+                for added in (0..start + sent).rev().filter(|it| !failed.contains(it)) {
+                    // Report the first error, not the rollback's.
+                    let _ = self.delete_route(routes[added]);
+                }
+                return Err((batch[first], error));
+            }
+        }
+        Ok(())
     }
 
     /// Replaces the route that has the same table, destination and metric.

@@ -40,6 +40,16 @@ impl Netlink {
         self.request(message, flags).map(drop)
     }
 
+    /// See [`Connection::change_all`].
+    pub(super) fn change_all(
+        &mut self,
+        messages: impl ExactSizeIterator<Item = RouteNetlinkMessage>,
+        flags: u16,
+    ) -> io::Result<Vec<(usize, io::Error)>> {
+        tightwire_sandbox::threads::watchdog::note_progress();
+        self.0.change_all(messages, flags)
+    }
+
     /// Deleting what is not there succeeds, so that a clean-up may run twice.
     pub(super) fn delete(&mut self, message: RouteNetlinkMessage) -> io::Result<()> {
         const GONE: [i32; 4] = [libc::ENOENT, libc::ESRCH, libc::ENODEV, libc::EADDRNOTAVAIL];

@@ -1,5 +1,6 @@
 //! Maintains a tunnel's routes, and its leak guards: `unreachable` routes for the same prefixes.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use ipnet::IpNet;
@@ -128,7 +129,8 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
         Route::new(table, net, metric(net), Via::Device { index, gateway })
     });
     let wanted: Vec<_> = wanted_guards(plan).chain(routes).collect();
-    let wanted_keys: HashSet<_> = wanted.iter().map(key).collect();
+    // A first start finds no route to compare, and so needs no set of all its routes.
+    let wanted_keys = LazyCell::new(|| wanted.iter().map(key).collect::<HashSet<_>>());
     let _lock = plan.multipath.then(multipath::lock_routes);
 
     // The connected route of an address serves as well as a route of ours.
@@ -180,21 +182,10 @@ fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
 
 /// Adds all routes or none, so that a refused restart leaves exactly the earlier run's guards.
 pub(super) fn add_all(netlink: &mut Netlink, name: &str, routes: &[&Route]) -> Result<(), Error> {
-    for (added, route) in routes.iter().enumerate() {
-        if let Err(os) = netlink.add_route(route) {
-            for route in routes[..added].iter().rev() {
-                // Report the first error, not the rollback's.
-                let _ = netlink.delete_route(route);
-            }
-            let net = route.destination;
-            return Err(explain_failure(
-                format_args!("route {net} into {name}"),
-                net,
-                &os,
-            ));
-        }
-    }
-    Ok(())
+    netlink.add_routes(routes).map_err(|(route, os)| {
+        let net = route.destination;
+        explain_failure(format_args!("route {net} into {name}"), net, &os)
+    })
 }
 
 pub fn key(route: &Route) -> Key {

@@ -23,31 +23,51 @@ pub(super) trait Address: Copy + Ord + Into<u128> + TryFrom<u128> {
     fn distance_bits(self, first: Self) -> u32;
 }
 
+/// An IPv6 address. With the alignment of a `u128`, a quarter of each range would be padding.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(Rust, packed(8))]
+pub(super) struct V6(u128);
+
+impl From<u128> for V6 {
+    #[inline(always)]
+    fn from(bits: u128) -> Self {
+        Self(bits)
+    }
+}
+
+impl From<V6> for u128 {
+    #[inline(always)]
+    fn from(address: V6) -> Self {
+        address.0
+    }
+}
+
 macro_rules! address {
-    ($($integer:ty),*) => {$(
-        impl Address for $integer {
-            const MAX: Self = Self::MAX;
+    ($($address:ty: $integer:ty = $new:expr),*) => {$(
+        impl Address for $address {
+            const MAX: Self = $new(<$integer>::MAX);
 
             fn previous(self) -> Option<Self> {
-                self.checked_sub(1)
+                <$integer>::from(self).checked_sub(1).map($new)
             }
 
             fn saturating_next(self) -> Self {
-                self.saturating_add(1)
+                $new(<$integer>::from(self).saturating_add(1))
             }
 
             #[inline(always)]
             fn offset(self, first: Self, shift: u32) -> usize {
-                usize::try_from(self.saturating_sub(first) >> shift).unwrap_or(usize::MAX)
+                let distance = <$integer>::from(self).saturating_sub(first.into());
+                usize::try_from(distance >> shift).unwrap_or(usize::MAX)
             }
 
             fn distance_bits(self, first: Self) -> u32 {
-                Self::BITS - (self - first).leading_zeros()
+                <$integer>::BITS - (<$integer>::from(self) - <$integer>::from(first)).leading_zeros()
             }
         }
     )*};
 }
-address!(u32, u128);
+address!(u32: u32 = std::convert::identity, V6: u128 = V6);
 
 #[derive(Clone, Copy)]
 struct Node<A> {

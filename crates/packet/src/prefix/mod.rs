@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use ipnet::IpNet;
 
-use index::{Address, BUCKET, Index};
+use index::{Address, BUCKET, Index, V6};
 pub use probe::Probe;
 
 /// The slot of a range that no prefix covers.
@@ -28,7 +28,7 @@ const CACHED: usize = 8192;
 #[derive(Clone)]
 pub struct PrefixTable<T> {
     v4: Ranges<u32, T>,
-    v6: Ranges<u128, T>,
+    v6: Ranges<V6, T>,
 }
 
 impl<T: Clone> PrefixTable<T> {
@@ -78,7 +78,7 @@ impl<T> PrefixTable<T> {
     pub fn whereabouts(&self, address: IpAddr, is_second: bool) -> Option<Range<*const u8>> {
         match address {
             IpAddr::V4(address) => self.v4.whereabouts(address.to_bits(), is_second),
-            IpAddr::V6(address) => self.v6.whereabouts(address.to_bits(), is_second),
+            IpAddr::V6(address) => self.v6.whereabouts(address.to_bits().into(), is_second),
         }
     }
 
@@ -86,7 +86,7 @@ impl<T> PrefixTable<T> {
     pub fn probe(&self, probe: &mut Probe) -> Option<&T> {
         match probe.address {
             IpAddr::V4(address) => self.v4.lookup(address.to_bits(), probe),
-            IpAddr::V6(address) => self.v6.lookup(address.to_bits(), probe),
+            IpAddr::V6(address) => self.v6.lookup(address.to_bits().into(), probe),
         }
     }
 }

@@ -13,7 +13,8 @@ impl<T: Clone + PartialEq> PrefixTable<T> {
                 (self.v4).patch(it.network().into(), it.broadcast().into(), &source.v4)
             }
             IpNet::V6(it) => {
-                (self.v6).patch(it.network().into(), it.broadcast().into(), &source.v6)
+                let [first, last] = [it.network(), it.broadcast()].map(|it| it.to_bits().into());
+                self.v6.patch(first, last, &source.v6)
             }
         }
     }
