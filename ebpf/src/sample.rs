@@ -1,4 +1,4 @@
-//! Two socket filters that show user space which flows netfilter lets pass.
+//! Socket filters that show user space which flows netfilter lets pass.
 //!
 //! They need no rule of their own and change no packet. A sample goes into a ring, not the socket.
 
@@ -18,7 +18,7 @@ use aya_ebpf::macros::{btf_map, socket_filter};
 use aya_ebpf::programs::SkBuffContext;
 use tightwire_xdp_abi::{LANE_PRIORITY, Sample};
 
-use crate::frame::field;
+use crate::frame::{ETH_HLEN, field};
 use crate::ip::{TCP, TCP_FLAGS, UDP, UDP_HEADER};
 use crate::offload::OFFLOAD;
 use crate::volatile::read_once;
@@ -48,7 +48,14 @@ static SAMPLE_PACE: PerCpuArray<Pace, 1> = PerCpuArray::new();
 /// header on.
 #[socket_filter]
 pub fn sample_sent(context: SkBuffContext) -> i64 {
-    sent(Skb(context.as_ptr().cast()));
+    sent(Skb(context.as_ptr().cast()), 0);
+    NO_BYTES
+}
+
+/// The same for a `SOCK_RAW` packet socket on an Ethernet device.
+#[socket_filter]
+pub fn sample_sent_frame(context: SkBuffContext) -> i64 {
+    sent(Skb(context.as_ptr().cast()), ETH_HLEN);
     NO_BYTES
 }
 
@@ -60,7 +67,7 @@ pub fn sample_delivered(context: SkBuffContext) -> i64 {
 }
 
 #[inline(always)]
-fn sent(skb: Skb) -> Option<()> {
+fn sent(skb: Skb, link_header_len: usize) -> Option<()> {
     // A VLAN's packets are sampled on the VLAN's own device.
     let fields = skb.fields();
     if fields.pkt_type != PACKET_OUTGOING
@@ -71,7 +78,7 @@ fn sent(skb: Skb) -> Option<()> {
     }
     let (input, output) = (fields.ingress_ifindex, fields.ifindex);
     let is_inner = maps::tunnel_device(output).is_some() || maps::tunnel_device(input).is_some();
-    let header_len = if skb.is_ipv4()? { 20 } else { 40 };
+    let header_len = link_header_len + if skb.is_ipv4()? { 20 } else { 40 };
     if !is_inner && (input != 0 || skb.load(header_len + UDP_HEADER)? != DATA_MESSAGE) {
         return None;
     }

@@ -151,11 +151,22 @@ pub trait Ports {
     /// if the ring has no room for all of it.
     fn transmit(&mut self, port: PortId, frame: Frame, pools: &mut Pools) -> Result<(), Frame>;
 
-    /// Hands an IP packet to Linux, by the next flush. Returns whether it was accepted.
-    fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool;
+    /// Hands an IP packet to Linux and frees its frame, by the next flush, or refuses it.
+    fn write_tun(
+        &mut self,
+        tunnel: TunnelId,
+        packet: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame>;
 
-    /// Has Linux send a message, by the next flush. Returns whether it was accepted.
-    fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool;
+    /// Has Linux send a message and frees its frame, by the next flush, or refuses it.
+    fn send_udp(
+        &mut self,
+        tunnel: TunnelId,
+        to: (&Endpoint, Ecn),
+        message: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame>;
 
     /// Sends what is queued, takes back the frames that have left, and tops up the fill rings.
     fn flush(&mut self, pools: &mut Pools);

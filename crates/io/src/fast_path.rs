@@ -103,6 +103,10 @@ impl FastPath {
             threads: tuning.threads,
             busy_poll: tuning.busy_poll,
             skips_no_filter: filters.are_never_skipped(),
+            gso_sockets: program
+                .as_ref()
+                .map(Program::gso_sockets)
+                .unwrap_or_default(),
         };
         let mut program = program.ok();
         let pin = |cpus| Interrupts::new(SysRoot::host(), cpus);

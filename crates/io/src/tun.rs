@@ -2,6 +2,8 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 
+use arrayvec::ArrayVec;
+use tightwire_dataplane::BATCH;
 use tightwire_host::Tun;
 use tightwire_packet::offload::VirtioNetHdr;
 
@@ -18,8 +20,17 @@ pub fn read<'a>(
     Ok((VirtioNetHdr::from_bytes(*header), packet))
 }
 
-pub fn write(tun: &Tun, offload: VirtioNetHdr, packet: &[u8]) -> io::Result<usize> {
+/// Writes one packet, which may be in a part for its headers and a part for each packet of a batch.
+pub fn write<'a>(
+    tun: &Tun,
+    offload: VirtioNetHdr,
+    packet: impl IntoIterator<Item = &'a [u8]>,
+) -> io::Result<usize> {
     let header = offload.to_bytes();
-    let parts = [&header, packet].map(IoSlice::new);
+    let mut parts = ArrayVec::<_, { BATCH + 2 }>::new();
+    parts.push(IoSlice::new(&header));
+    for part in packet {
+        parts.push(IoSlice::new(part));
+    }
     Ok(rustix::io::writev(&tun.writer, &parts)?)
 }

@@ -87,12 +87,18 @@ impl Ports for Wire {
 
     // There is no kernel, so a packet that leaves the fast path is counted as a drop.
 
-    fn write_tun(&mut self, _: TunnelId, _: &[u8]) -> bool {
-        false
+    fn write_tun(&mut self, _: TunnelId, packet: Frame, _: &mut Pools) -> Result<(), Frame> {
+        Err(packet)
     }
 
-    fn send_udp(&mut self, _: TunnelId, _: &Endpoint, _: Ecn, _: &[u8]) -> bool {
-        false
+    fn send_udp(
+        &mut self,
+        _: TunnelId,
+        _: (&Endpoint, Ecn),
+        message: Frame,
+        _: &mut Pools,
+    ) -> Result<(), Frame> {
+        Err(message)
     }
 
     // The rig polls the lanes, and migrates peers between bursts. So none of the rest has work.

@@ -193,18 +193,33 @@ impl Ports for MemoryPorts {
         Ok(())
     }
 
-    fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool {
-        if !self.kernel_refuses {
-            self.tun.push((tunnel, packet.to_vec()));
+    fn write_tun(
+        &mut self,
+        tunnel: TunnelId,
+        packet: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame> {
+        if self.kernel_refuses {
+            return Err(packet);
         }
-        !self.kernel_refuses
+        self.tun.push((tunnel, packet.to_vec()));
+        pools.put(packet);
+        Ok(())
     }
 
-    fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool {
-        if !self.kernel_refuses {
-            self.udp.push((tunnel, *to, ecn, message.to_vec()));
+    fn send_udp(
+        &mut self,
+        tunnel: TunnelId,
+        (to, ecn): (&Endpoint, Ecn),
+        message: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame> {
+        if self.kernel_refuses {
+            return Err(message);
         }
-        !self.kernel_refuses
+        self.udp.push((tunnel, *to, ecn, message.to_vec()));
+        pools.put(message);
+        Ok(())
     }
 
     fn flush(&mut self, pools: &mut Pools) {

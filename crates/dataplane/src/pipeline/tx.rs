@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use tightwire_packet::{Ecn, IpPacket, ethernet, icmp};
-use tightwire_protocol::Instant;
+use tightwire_protocol::{Endpoint, Instant};
 
 use super::batch::HEADROOM;
 use super::{Action, Batch, Io, Peers};
@@ -66,6 +66,7 @@ impl Tx {
     ) {
         batch.input_frames.drain(..).for_each(|it| io.pools.put(it));
         let mut relayed = ArrayVec::<_, BATCH>::new();
+        let mut last_endpoint = None;
         for packet in batch.packets.0.drain(..) {
             let (id, tunnel, counts_as) = (packet.peer_ref(), packet.tunnel, packet.counts_as);
             let frame = packet.frame;
@@ -93,7 +94,13 @@ impl Tx {
                         ingress,
                     });
                 }
-                Action::SendUdp => self.send_udp(io, peers, id, frame, (packet.ecn, counts_as)),
+                Action::SendUdp => {
+                    last_endpoint.take_if(|(peer, _)| *peer != id);
+                    let (_, to) =
+                        last_endpoint.get_or_insert_with(|| (id, peers.socket_endpoint(id)));
+                    let to = to.as_ref().map(|it| (it, packet.ecn));
+                    self.send_udp(io, tunnel, to, frame, counts_as);
+                }
                 Action::WriteTun => self.write_tun(io, tunnel, frame),
                 Action::Drop(reason) => self.reject(now, io, id, frame, reason),
                 Action::Consume => io.pools.put(frame),
@@ -160,26 +167,27 @@ impl Tx {
     fn send_udp<P: Ports>(
         &mut self,
         io: &mut Io<P>,
-        peers: &mut Peers,
-        id: PeerRef,
+        tunnel: TunnelId,
+        to: Option<(&Endpoint, Ecn)>,
         frame: Frame,
-        (ecn, counts_as): (Ecn, SentCounter),
+        counts_as: SentCounter,
     ) {
-        let endpoint = peers.socket_endpoint(id);
-        if !endpoint.is_some_and(|to| io.ports.send_udp(id.tunnel, &to, ecn, &frame)) {
-            return self.drop_frame(io, id.tunnel, frame, DropReason::UdpSendFailed);
+        let sent = match to {
+            Some(to) => io.ports.send_udp(tunnel, to, frame, &mut io.pools),
+            None => Err(frame),
+        };
+        match sent {
+            Ok(()) => self.stats.of(tunnel).count(counts_as),
+            Err(frame) => self.drop_frame(io, tunnel, frame, DropReason::UdpSendFailed),
         }
-        self.stats.of(id.tunnel).count(counts_as);
-        io.pools.put(frame);
     }
 
     #[inline(never)]
     fn write_tun<P: Ports>(&mut self, io: &mut Io<P>, tunnel: TunnelId, frame: Frame) {
-        if !io.ports.write_tun(tunnel, &frame) {
-            return self.drop_frame(io, tunnel, frame, DropReason::TunWriteFailed);
+        match io.ports.write_tun(tunnel, frame, &mut io.pools) {
+            Ok(()) => self.stats.of(tunnel).count(SentCounter::KernelDecrypted),
+            Err(frame) => self.drop_frame(io, tunnel, frame, DropReason::TunWriteFailed),
         }
-        self.stats.of(tunnel).count(SentCounter::KernelDecrypted);
-        io.pools.put(frame);
     }
 
     /// Drops a packet. As in Linux, the sender of one without a peer or an endpoint gets an error.
@@ -189,16 +197,22 @@ impl Tx {
         now: Instant,
         io: &mut Io<P>,
         id: PeerRef,
-        frame: Frame,
+        mut frame: Frame,
         reason: DropReason,
     ) {
         let ip = || IpPacket::parse(&*frame);
         match reason {
             DropReason::NoPeer | DropReason::NoEndpoint if self.next_icmp < now + ICMP_BURST => {
                 let mut buffer = [0; icmp::MAX_LEN];
-                if let Some(error) = ip().and_then(|ip| icmp::unreachable(&ip, &mut buffer)) {
+                if let Some(error) = ip().and_then(|ip| icmp::unreachable(&ip, &mut buffer))
+                    && frame.resize(error.len())
+                {
                     self.next_icmp = self.next_icmp.max(now) + ICMP_INTERVAL;
-                    io.ports.write_tun(id.tunnel, error);
+                    frame.copy_from_slice(error);
+                    match io.ports.write_tun(id.tunnel, frame, &mut io.pools) {
+                        Ok(()) => return self.stats.of(id.tunnel).count_drops(reason, 1),
+                        Err(refused) => frame = refused,
+                    }
                 }
             }
             DropReason::SourceNotAllowed if let Some(ip) = ip() => {

@@ -10,7 +10,7 @@ use tightwire_sys::Error;
 
 use super::groups::{self, GroupPlan};
 use super::nic::{BoundNic, NicPlan};
-use crate::lane_ports::NicSet;
+use crate::lane_ports::{GsoSockets, NicSet};
 use crate::xdp::{Code, MAX_PORTS};
 use crate::xsk::{BindError, Group, Mode, Placement, Queue, UmemClass, UmemSettings};
 
@@ -32,6 +32,7 @@ pub struct Binder {
     /// No packet may skip the firewall. Only then can GSO sends or the kernel path be chosen for
     /// speed, since both pass qdiscs and netfilter.
     pub skips_no_filter: bool,
+    pub gso_sockets: GsoSockets,
 }
 
 impl Binder {
@@ -98,7 +99,7 @@ impl Binder {
                 .map_err(|it| (index, it))?;
             let mut gso = self
                 .may_prefer_kernel_path()
-                .then(|| nic.open_gso())
+                .then(|| nic.open_gso(&self.gso_sockets))
                 .flatten();
             for set in &mut sets {
                 let has_queue = matches!(set.nics.last(), Some(Some(_)));

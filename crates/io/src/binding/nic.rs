@@ -12,7 +12,7 @@ use tightwire_sys::{Context, Error};
 
 use super::groups::Member;
 use super::link_drops::LinkDrops;
-use crate::lane_ports::{GsoSender, NicSet};
+use crate::lane_ports::{GsoSender, GsoSockets, NicSet};
 use crate::xdp::{Attachment, Code, Features, MAX_QUEUES};
 use crate::xsk::{
     FrameClass, FramePool, Mode, MultiBuffer, Nic, Queue, QueuePlan, ReuseGuard, StallWatch,
@@ -308,12 +308,12 @@ impl BoundNic {
 
     /// Opens a GSO sender if the NIC is a veth with one queue and no qdisc. With more queues or a
     /// qdisc, a GSO packet and single frames could overtake each other.
-    pub(super) fn open_gso(&mut self) -> Option<GsoSender> {
+    pub(super) fn open_gso(&mut self, sockets: &GsoSockets) -> Option<GsoSender> {
         let name = &self.plan.name;
         let keeps_order = self.driver.is_veth()
             && ethtool::channels(name).is_ok_and(|it| (it.receive, it.transmit) == (1, 1))
             && Link::named(name).is_some_and(|link| !link.has_qdisc);
-        let sender = keeps_order.then(|| GsoSender::open(self.plan.device).ok());
+        let sender = keeps_order.then(|| GsoSender::open(self.plan.device, sockets).ok());
         self.sends_gso = matches!(sender, Some(Some(_)));
         sender?
     }

@@ -4,7 +4,9 @@
 //! The segments of a GSO packet arrive together, so that the peer's GRO merges them.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use arrayvec::ArrayVec;
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
@@ -23,8 +25,40 @@ const MAX_FRAMES: usize = 64;
 /// Linux charges a GSO packet to the socket until the peer has consumed it.
 const BUFFER_BYTES: i32 = 1 << 20;
 
+/// The senders' packet sockets, by device.
+///
+/// Linux clones each segment for every tap on the device, except for the socket that has sent it. So
+/// flow offload makes the sender's socket its tap, which saves a tenth of the lane's time.
+#[derive(Clone, Default)]
+pub struct GsoSockets(Arc<Mutex<BTreeMap<u32, Weak<Socket>>>>);
+
+impl GsoSockets {
+    pub fn get(&self, device: u32) -> Option<Arc<Socket>> {
+        self.lock().get(&device)?.upgrade()
+    }
+
+    fn get_or_open(&self, device: u32) -> io::Result<Arc<Socket>> {
+        if let Some(socket) = self.get(device) {
+            return Ok(socket);
+        }
+        // A packet socket without a protocol receives nothing.
+        let socket = Arc::new(Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?);
+        sockopt::set(&*socket, libc::SOL_PACKET, libc::PACKET_VNET_HDR, 1)?;
+        sockopt::set(&*socket, libc::SOL_SOCKET, libc::SO_PRIORITY, LANE_PRIORITY)?;
+        sockopt::set_buffers(&*socket, BUFFER_BYTES)?;
+        let mut all = self.lock();
+        all.retain(|_, it| it.strong_count() > 0);
+        all.insert(device, Arc::downgrade(&socket));
+        Ok(socket)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Weak<Socket>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub struct GsoSender {
-    socket: Socket,
+    socket: Arc<Socket>,
     device: u32,
     run: GroFlow,
     /// The frames of the current batch.
@@ -33,14 +67,9 @@ pub struct GsoSender {
 }
 
 impl GsoSender {
-    pub fn open(device: u32) -> io::Result<Self> {
-        // A packet socket without a protocol receives nothing.
-        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-        sockopt::set(&socket, libc::SOL_PACKET, libc::PACKET_VNET_HDR, 1)?;
-        sockopt::set(&socket, libc::SOL_SOCKET, libc::SO_PRIORITY, LANE_PRIORITY)?;
-        sockopt::set_buffers(&socket, BUFFER_BYTES)?;
+    pub fn open(device: u32, sockets: &GsoSockets) -> io::Result<Self> {
         Ok(Self {
-            socket,
+            socket: sockets.get_or_open(device)?,
             device,
             run: GroFlow::default(),
             frames: Box::default(),

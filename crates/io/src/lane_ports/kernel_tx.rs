@@ -1,10 +1,11 @@
 //! Batches a lane's writes to the TUN devices and UDP sockets, so that few system calls carry them.
+//! Linux copies each packet straight from its frame.
 
 use std::sync::Arc;
 
-use tightwire_dataplane::{KernelDrops, TunnelId};
+use tightwire_dataplane::{BATCH, Frame, KernelDrops, Pools, TunnelId};
 use tightwire_packet::offload::{Coalescer, VirtioNetHdr};
-use tightwire_packet::{IpPacket, Transport};
+use tightwire_packet::{Ecn, IpPacket, Transport};
 use tightwire_protocol::{Endpoint, data};
 
 use super::{KernelPath, UdpGro};
@@ -20,8 +21,8 @@ type Paths = [Option<Arc<KernelPath>>];
 pub(super) struct KernelTx {
     /// The tunnel that all waiting packets belong to.
     tunnel: TunnelId,
-    outbox: Outbox,
-    gro: Coalescer,
+    outbox: Box<Outbox<Frame>>,
+    gro: Box<Coalescer<Frame, BATCH>>,
     udp_gro: Arc<UdpGro>,
     /// The UDP packets for the TUN device since the last flush.
     datagrams: usize,
@@ -33,25 +34,40 @@ impl KernelTx {
     pub fn new(tunnels: usize, udp_gro: Arc<UdpGro>) -> Self {
         Self {
             tunnel: TunnelId(0),
-            outbox: Outbox::default(),
-            gro: Coalescer::default(),
+            outbox: Box::default(),
+            gro: Box::default(),
             udp_gro,
             datagrams: 0,
             refused: Vec::with_capacity(tunnels),
         }
     }
 
-    pub fn write_tun(&mut self, paths: &Paths, tunnel: TunnelId, packet: &[u8]) -> bool {
-        let Some(path) = self.switch_to(paths, tunnel) else {
-            return false;
+    pub fn write_tun(
+        &mut self,
+        paths: &Paths,
+        tunnel: TunnelId,
+        mut packet: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame> {
+        let Some(path) = self.switch_to(paths, tunnel, pools) else {
+            return Err(packet);
         };
-        let may_merge = path.tun.has_offloads && self.may_merge(packet);
-        if may_merge && self.gro.segments() > 0 && self.gro.push(packet) {
-            return true;
+        let may_merge = path.tun.has_offloads && self.may_merge(&packet);
+        // The packet continues the waiting GSO packet, or else starts the next.
+        loop {
+            if may_merge {
+                match self.gro.push(packet) {
+                    Ok(()) => return Ok(()),
+                    Err(refused) => packet = refused,
+                }
+            }
+            if self.gro.is_empty() {
+                break;
+            }
+            self.flush_tun(path, pools);
         }
-        self.flush_tun(path);
-        may_merge && self.gro.push(packet)
-            || tun::write(&path.tun, VirtioNetHdr::default(), packet).is_ok()
+        let written = tun::write(&path.tun, VirtioNetHdr::default(), [&*packet]);
+        free_if_sent(written.is_ok(), packet, pools)
     }
 
     #[inline]
@@ -69,35 +85,37 @@ impl KernelTx {
         &mut self,
         paths: &Paths,
         tunnel: TunnelId,
-        to: &Endpoint,
-        tos: u8,
-        message: &[u8],
-    ) -> bool {
-        let Some(path) = self.switch_to(paths, tunnel) else {
-            return false;
+        (to, ecn): (&Endpoint, Ecn),
+        message: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame> {
+        let Some(path) = self.switch_to(paths, tunnel, pools) else {
+            return Err(message);
         };
         // A keepalive is not counted as a packet, so it must not be counted among later drops.
         let is_keepalive = message.len() <= data::OVERHEAD;
-        if is_keepalive || !self.outbox.has_room(message) {
-            self.flush_udp(path);
+        if is_keepalive || self.outbox.is_full() {
+            self.flush_udp(path, pools);
         }
         if is_keepalive {
-            return path.udp.send(to, tos, message).is_ok();
+            let sent = path.udp.send(to, ecn as u8, &message);
+            return free_if_sent(sent.is_ok(), message, pools);
         }
-        self.outbox.push(&path.udp, to, tos, message);
-        true
+        self.outbox.push(&path.udp, to, ecn as u8, message);
+        Ok(())
     }
 
+    /// A lane flushes before it applies updates, so the waiting packets' tunnel is still open.
     #[inline]
-    pub fn flush(&mut self, paths: &Paths) {
+    pub fn flush(&mut self, paths: &Paths, pools: &mut Pools) {
         if std::mem::take(&mut self.datagrams) >= MIN_BURST {
             self.udp_gro.note_burst();
         }
-        if (!self.outbox.is_empty() || self.gro.segments() > 0)
+        if !(self.outbox.is_empty() && self.gro.is_empty())
             && let Some(path) = &paths[usize::from(self.tunnel.0)]
         {
-            self.flush_udp(path);
-            self.flush_tun(path);
+            self.flush_udp(path, pools);
+            self.flush_tun(path, pools);
         }
     }
 
@@ -106,26 +124,36 @@ impl KernelTx {
         self.refused.pop()
     }
 
-    fn switch_to<'a>(&mut self, paths: &'a Paths, tunnel: TunnelId) -> Option<&'a KernelPath> {
+    #[inline]
+    fn switch_to<'a>(
+        &mut self,
+        paths: &'a Paths,
+        tunnel: TunnelId,
+        pools: &mut Pools,
+    ) -> Option<&'a KernelPath> {
         if tunnel != self.tunnel {
-            self.flush(paths);
+            self.flush(paths, pools);
             self.tunnel = tunnel;
         }
         paths[usize::from(tunnel.0)].as_deref()
     }
 
-    fn flush_udp(&mut self, path: &KernelPath) {
+    #[inline(never)]
+    fn flush_udp(&mut self, path: &KernelPath, pools: &mut Pools) {
         let sealed = self.outbox.send(&path.udp);
+        self.outbox.drain().for_each(|frame| pools.put(frame));
         self.note_refused(sealed, 0);
     }
 
-    fn flush_tun(&mut self, path: &KernelPath) {
-        let segments = self.gro.segments();
-        if segments > 0 {
-            let (offload, whole) = self.gro.finish();
-            let is_refused = tun::write(&path.tun, offload, whole).is_err();
-            self.note_refused(0, if is_refused { segments } else { 0 });
+    #[inline(never)]
+    fn flush_tun(&mut self, path: &KernelPath, pools: &mut Pools) {
+        if self.gro.is_empty() {
+            return;
         }
+        let (offload, parts) = self.gro.finish();
+        let is_refused = tun::write(&path.tun, offload, parts).is_err();
+        let segments = self.gro.drain().map(|frame| pools.put(frame)).count();
+        self.note_refused(0, if is_refused { segments } else { 0 });
     }
 
     fn note_refused(&mut self, sealed: usize, opened: usize) {
@@ -144,4 +172,12 @@ impl KernelTx {
             }),
         }
     }
+}
+
+fn free_if_sent(is_sent: bool, frame: Frame, pools: &mut Pools) -> Result<(), Frame> {
+    if !is_sent {
+        return Err(frame);
+    }
+    pools.put(frame);
+    Ok(())
 }

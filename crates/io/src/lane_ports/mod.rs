@@ -23,7 +23,7 @@ use tightwire_protocol::{Endpoint, Instant};
 use tightwire_sys::{Error, EventFd, PollSet};
 
 use crate::Nic;
-pub(crate) use gso::{GsoSender, link_address};
+pub(crate) use gso::{GsoSender, GsoSockets, link_address};
 use kernel_path::Descriptor;
 pub use kernel_path::{KernelPath, KernelPaths};
 use kernel_rx::{KernelRx, TunnelFd};
@@ -240,16 +240,30 @@ impl Ports for LanePorts {
         }
     }
 
-    fn write_tun(&mut self, tunnel: TunnelId, packet: &[u8]) -> bool {
-        self.kernel_tx.write_tun(&self.tunnels, tunnel, packet)
+    #[inline]
+    fn write_tun(
+        &mut self,
+        tunnel: TunnelId,
+        packet: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame> {
+        (self.kernel_tx).write_tun(&self.tunnels, tunnel, packet, pools)
     }
 
-    fn send_udp(&mut self, tunnel: TunnelId, to: &Endpoint, ecn: Ecn, message: &[u8]) -> bool {
-        self.kernel_tx
-            .send_udp(&self.tunnels, tunnel, to, ecn as u8, message)
+    #[inline]
+    fn send_udp(
+        &mut self,
+        tunnel: TunnelId,
+        to: (&Endpoint, Ecn),
+        message: Frame,
+        pools: &mut Pools,
+    ) -> Result<(), Frame> {
+        (self.kernel_tx).send_udp(&self.tunnels, tunnel, to, message, pools)
     }
 
     fn flush(&mut self, pools: &mut Pools) {
+        // This comes first, so that its frames are free for the fill rings.
+        self.kernel_tx.flush(&self.tunnels, pools);
         for (nic, gso) in self.nics.iter_mut().zip(&mut self.gso) {
             let Some(nic) = nic else { continue };
             if let Some(gso) = gso {
@@ -257,7 +271,6 @@ impl Ports for LanePorts {
             }
             nic.flush(pools);
         }
-        self.kernel_tx.flush(&self.tunnels);
     }
 
     #[inline]

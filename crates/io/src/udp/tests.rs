@@ -113,17 +113,20 @@ fn an_outbox_keeps_every_datagram_and_the_order_and_counts_the_refused() {
         (gone, 0, 60, 3),
         (here, 0, 1452, 50),
     ];
-    let (mut outbox, mut sent) = (Outbox::default(), Vec::new());
+    let (mut outbox, mut sent, mut refused) = (Outbox::default(), Vec::new(), 0);
     for (to, tos, len, count) in runs {
         for _ in 0..count {
             let mut message = vec![sent.len() as u8; len];
             message[..4].copy_from_slice(b"\x04\0\0\0");
-            assert!(outbox.has_room(&message));
-            outbox.push(&near.lane, &to, tos, &message);
+            if outbox.is_full() {
+                refused += outbox.send(&near.lane);
+                outbox.drain().for_each(drop);
+            }
+            outbox.push(&near.lane, &to, tos, message.clone());
             sent.extend((to != nowhere).then_some((message, tos)));
         }
     }
-    assert_eq!(outbox.send(&near.lane), 3);
+    assert_eq!(refused + outbox.send(&near.lane), 3);
     let received = receive(&far.lane, sent.len())
         .into_iter()
         .map(|(bytes, _, tos)| (bytes, tos));

@@ -21,7 +21,7 @@ use super::XdpError;
 use super::error::os_error;
 use super::generation::Generation;
 use super::program::{address_key, program_named, take_map};
-use crate::lane_ports::link_address;
+use crate::lane_ports::{GsoSockets, link_address};
 
 const _: () = assert!(abi::MAX_FLOWS as usize == tightwire_dataplane::MAX_FLOWS);
 
@@ -29,6 +29,8 @@ const _: () = assert!(abi::MAX_FLOWS as usize == tightwire_dataplane::MAX_FLOWS)
 /// taps all of the host's, although that costs their packets a little too.
 const MAX_TAPS: usize = 16;
 const ALL_DEVICES: u32 = 0;
+/// An EtherType for experiments. A packet socket cannot be unbound, but only bound to another type.
+const ETH_P_802_EX1: u16 = 0x88b5;
 
 /// What [`Program`](super::Program) loads beside the XDP program.
 pub struct OffloadParts {
@@ -46,6 +48,7 @@ impl OffloadParts {
             fd.map_err(|error| XdpError::loading(&error))
         };
         let (sent, delivered) = (filter("sample_sent")?, filter("sample_delivered")?);
+        let frame_filter = filter("sample_sent_frame")?;
         Ok(Self {
             permits: Permits {
                 flows: take_map(object, "FLOWS"),
@@ -56,6 +59,8 @@ impl OffloadParts {
             sampler: Sampler {
                 ring: take_map(object, "SAMPLES"),
                 filter: sent,
+                frame_filter,
+                senders: GsoSockets::default(),
                 taps: BTreeMap::new(),
             },
             udp_filter: UdpFilter(Arc::new(delivered)),
@@ -129,8 +134,26 @@ fn flow_key(tuple: Tuple, device: u32) -> FlowKey {
 pub struct Sampler {
     ring: RingBuf<MapData>,
     filter: ProgramFd,
-    /// Packet sockets by device. Their filter keeps every packet out of them.
-    taps: BTreeMap<u32, Socket>,
+    /// The filter for the sockets of `senders`, which see whole frames.
+    frame_filter: ProgramFd,
+    pub(super) senders: GsoSockets,
+    /// By device.
+    taps: BTreeMap<u32, Tap>,
+}
+
+/// A packet socket whose filter keeps every packet out of it.
+struct Tap {
+    socket: Arc<Socket>,
+    device: u32,
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.socket) > 1 {
+            // This fails only if the device is gone, and with it the tap.
+            let _ = (self.socket).bind(&link_address(self.device, ETH_P_802_EX1.to_be_bytes()));
+        }
+    }
 }
 
 impl Sampler {
@@ -142,12 +165,18 @@ impl Sampler {
         for device in devices {
             if !self.taps.contains_key(&device) {
                 // A socket without a protocol gets no packet before it has its filter.
-                let socket = Socket::new(Domain::PACKET, Type::DGRAM, None)?;
-                attach(&self.filter, &socket)?;
-                self.taps.insert(device, socket);
+                let (socket, filter) = match self.senders.get(device) {
+                    Some(sender) => (sender, &self.frame_filter),
+                    None => (
+                        Socket::new(Domain::PACKET, Type::DGRAM, None)?.into(),
+                        &self.filter,
+                    ),
+                };
+                attach(filter, &socket)?;
+                self.taps.insert(device, Tap { socket, device });
             }
             // Binding again costs nothing, and mends a socket whose device has left and come back.
-            match self.taps[&device].bind(&tap_address(device)) {
+            match self.taps[&device].socket.bind(&tap_address(device)) {
                 // The device has just been deleted, and the next call will lack it.
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
                 bound => bound?,

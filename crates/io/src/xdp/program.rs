@@ -19,6 +19,7 @@ use super::attachment::has_multi_buffer;
 use super::generation::Generation;
 use super::table::{ADDING, Table};
 use super::{Code, OffloadParts, XdpError};
+use crate::lane_ports::GsoSockets;
 
 /// Which frames the program takes on one VLAN of a NIC, or among the NIC's untagged frames.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -107,6 +108,14 @@ impl Program {
             local_addresses: BTreeMap::new(),
             settings: Interfaces::new(),
         })
+    }
+
+    /// The sockets that the sampler uses as taps where it can.
+    pub(crate) fn gso_sockets(&self) -> GsoSockets {
+        let parts = self.offload.as_ref().and_then(|it| it.as_ref().ok());
+        parts
+            .map(|it| it.sampler.senders.clone())
+            .unwrap_or_default()
     }
 
     /// Replaces all interfaces. An interface that does not fit into the map takes the kernel path.

@@ -34,6 +34,16 @@ impl Sum {
         Self(sum_words(bytes))
     }
 
+    /// Copies bytes as [`slice::copy_from_slice`] does, and sums them on the way.
+    #[inline]
+    pub(crate) fn of_copy(from: &[u8], to: &mut [u8]) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(sum) = simd::copy_and_sum(from, to) {
+            return Self(sum);
+        }
+        Self(copy_and_sum(from, to))
+    }
+
     /// Sums a header or an address, whose length is even.
     #[inline(always)]
     pub(crate) fn of_array<const N: usize>(bytes: &[u8; N]) -> Self {
@@ -138,14 +148,33 @@ fn sum_short(bytes: &[u8]) -> u64 {
     carries + (low >> 32) + u64::from(low as u32)
 }
 
+#[inline(always)]
+fn sum_words(bytes: &[u8]) -> u64 {
+    let (words, tail) = bytes.as_chunks();
+    add_up(words.iter().copied(), tail)
+}
+
+#[inline(always)]
+fn copy_and_sum(from: &[u8], to: &mut [u8]) -> u64 {
+    assert_eq!(from.len(), to.len());
+    let ((words, tail), (to_words, to_tail)) = (from.as_chunks(), to.as_chunks_mut());
+    if !tail.is_empty() {
+        to_tail.copy_from_slice(tail);
+    }
+    let copy = |(word, to): (&[u8; 8], &mut [u8; 8])| {
+        *to = *word;
+        *to
+    };
+    add_up(words.iter().zip(to_words).map(copy), tail)
+}
+
 /// Written so that the compiler vectorises it, at three operations for each vector: the sum of
 /// the low halves follows from the wrapped sum of whole words and the sum of the high halves.
 #[inline(always)]
-fn sum_words(bytes: &[u8]) -> u64 {
-    let (words, tail) = bytes.as_chunks::<8>();
+fn add_up(words: impl Iterator<Item = [u8; 8]>, tail: &[u8]) -> u64 {
     let (mut whole, mut high) = (0u64, 0u64);
     for word in words {
-        let word = u64::from_ne_bytes(*word);
+        let word = u64::from_ne_bytes(word);
         whole = whole.wrapping_add(word);
         high = high.wrapping_add(word >> 32);
     }
@@ -193,6 +222,9 @@ mod tests {
                     reference_checksum(bytes),
                     "{len}"
                 );
+                let mut copy = vec![1; len];
+                let sum = Sum::of_copy(bytes, &mut copy);
+                assert_eq!((sum.checksum(), &*copy), (reference_checksum(bytes), bytes));
             }
         }
     }

@@ -1,46 +1,51 @@
-//! GRO into one buffer: a [`GroFlow`] together with a copy of its payloads.
+//! GRO without a copy: a [`GroFlow`] together with the packets that hold its payloads.
 
-use super::gro::MAX_LEN;
+use std::iter;
+use std::ops::Deref;
+
 use super::{GroFlow, VirtioNetHdr};
 
-/// Builds one GSO packet from consecutive packets of one flow.
-pub struct Coalescer {
+/// Builds one GSO packet from up to `MAX` consecutive packets of one flow.
+pub struct Coalescer<P, const MAX: usize> {
     run: GroFlow,
-    bytes: Vec<u8>,
+    packets: Vec<P>,
 }
 
-impl Default for Coalescer {
+impl<P, const MAX: usize> Default for Coalescer<P, MAX> {
     fn default() -> Self {
         Self {
             run: GroFlow::default(),
-            bytes: Vec::with_capacity(MAX_LEN),
+            packets: Vec::with_capacity(MAX),
         }
     }
 }
 
-impl Coalescer {
-    pub fn segments(&self) -> usize {
-        self.run.segments()
+impl<P: Deref<Target = [u8]>, const MAX: usize> Coalescer<P, MAX> {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.packets.is_empty()
     }
 
-    /// Like [`GroFlow::push`], and copies the payload.
-    pub fn push(&mut self, packet: &[u8]) -> bool {
-        if !self.run.push(packet) {
-            return false;
+    /// Like [`GroFlow::push`]. Returns a packet that it cannot add.
+    #[inline]
+    pub fn push(&mut self, packet: P) -> Result<(), P> {
+        if self.packets.len() == MAX || !self.run.push(&packet) {
+            return Err(packet);
         }
-        if self.segments() == 1 {
-            self.bytes.clear();
-            self.bytes.extend_from_slice(packet);
-        } else {
-            (self.bytes).extend_from_slice(&packet[self.run.headers_len()..]);
-        }
-        true
+        self.packets.push(packet);
+        Ok(())
     }
 
-    /// Returns the GSO packet with its virtio-net header, and resets the coalescer.
-    pub fn finish(&mut self) -> (VirtioNetHdr, &[u8]) {
+    /// Returns the virtio-net header, and the GSO packet in parts: its headers, and each payload.
+    /// [`Self::drain`] must follow.
+    pub fn finish(&mut self) -> (VirtioNetHdr, impl Iterator<Item = &[u8]>) {
         let (offload, headers) = self.run.finish();
-        self.bytes[..headers.len()].copy_from_slice(headers);
-        (offload, &self.bytes)
+        let payloads = self.packets.iter().map(|it| &it[headers.len()..]);
+        (offload, iter::once(headers).chain(payloads))
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = P> {
+        self.run.clear();
+        self.packets.drain(..)
     }
 }

@@ -6,9 +6,11 @@ use super::*;
 use crate::IpPacket;
 use crate::ip::protocol;
 
-pub(super) const MAX_LEN: usize = u16::MAX as usize;
+const MAX_LEN: usize = u16::MAX as usize;
 /// As in Linux 6.2.
 const UDP_MAX_SEGMENTS: usize = 64;
+/// The first two bytes of a header's 32-bit word.
+const FIRST_HALF: u32 = 0xffff_0000;
 /// An IPv6 header and a TCP header with the most options.
 const MAX_HEADERS_LEN: usize = V6_HEADER_LEN + 60;
 
@@ -43,15 +45,6 @@ impl Default for GroFlow {
 }
 
 impl GroFlow {
-    pub fn segments(&self) -> usize {
-        self.segments
-    }
-
-    /// The length of each segment's IP and transport headers.
-    pub(super) fn headers_len(&self) -> usize {
-        self.first.payload
-    }
-
     pub fn clear(&mut self) {
         self.segments = 0;
     }
@@ -121,22 +114,30 @@ impl GroFlow {
         if !is_open || !is_alike {
             return false;
         }
-        let same = |range: Range<usize>| ours[range.clone()] == packet[range];
+        let differs = |at: usize, mask: u32| {
+            let word = |bytes: &[u8]| u32::from_be_bytes(std::array::from_fn(|it| bytes[at + it]));
+            (word(ours) ^ word(packet)) & mask != 0
+        };
+        let same_words = |range: Range<usize>| !range.step_by(4).any(|at| differs(at, u32::MAX));
         let has_same_ip = if layout.is_ipv4() {
             let id = read_u16(ours, 4).wrapping_add(self.segments as u16);
-            same(0..2) && same(6..10) && same(12..at) && read_u16(packet, 4) == id
+            !(differs(0, FIRST_HALF) || differs(4, !FIRST_HALF) || differs(8, FIRST_HALF))
+                && same_words(12..V4_HEADER_LEN)
+                && read_u16(packet, 4) == id
         } else {
-            same(0..4) && same(6..at)
+            !(differs(0, u32::MAX) || differs(4, !FIRST_HALF)) && same_words(8..V6_HEADER_LEN)
         };
-        // The TCP header after the ports, except for the sequence number, flags and checksum.
-        let tcp_rest = [at + 8..at + 13, at + 14..at + 16, at + 18..layout.payload];
+        // After the ports, only the sequence number, the flags and the checksum may differ.
         let continues_tcp = || {
             let next = sequence(&ours[at..]).wrapping_add(self.payloads_len as u32);
-            tcp_rest.into_iter().all(same)
+            !(differs(at + 8, u32::MAX)
+                || differs(at + 12, 0xff00_ffff)
+                || differs(at + 16, !FIRST_HALF))
+                && same_words(at + 20..layout.payload)
                 && packet[at + TCP_FLAGS] & !PSH == ACK
                 && sequence(&packet[at..]) == next
         };
-        has_same_ip && same(at..at + 4) && (!layout.is_tcp || continues_tcp())
+        has_same_ip && !differs(at, u32::MAX) && (!layout.is_tcp || continues_tcp())
     }
 }
 
@@ -182,13 +183,17 @@ impl Layout {
 
     /// The pseudo-header's sum for an IP packet of `len` bytes.
     fn pseudo_header(self, headers: &[u8], len: usize) -> Sum {
-        let addresses = &headers[if self.is_ipv4() { 12 } else { 8 }..self.transport];
+        // Each family has its own call, in which the length is a constant.
+        let addresses = match self.is_ipv4() {
+            true => Sum::of(&headers[12..V4_HEADER_LEN]),
+            false => Sum::of(&headers[8..V6_HEADER_LEN]),
+        };
         let protocol = if self.is_tcp {
             protocol::TCP
         } else {
             protocol::UDP
         };
-        Sum::of(addresses) + Sum::word(protocol.into()) + Sum::word((len - self.transport) as u16)
+        addresses + Sum::word(protocol.into()) + Sum::word((len - self.transport) as u16)
     }
 }
 

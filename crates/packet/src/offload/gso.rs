@@ -58,7 +58,7 @@ impl Segmenter {
         let (headers, payload) = segment.split_at_mut(layout.payload);
         let (start, end) = (self.next, self.next + payload.len());
         headers.copy_from_slice(&packet[..layout.payload]);
-        payload.copy_from_slice(&packet[start..end]);
+        let payload_sum = Sum::of_copy(&packet[start..end], payload);
         self.next = end;
 
         let payload_offset = start - layout.payload;
@@ -77,8 +77,10 @@ impl Segmenter {
             write_u16(l4, UDP_LENGTH, len);
         }
         let field = layout.checksum_field();
-        l4[field..field + 2].copy_from_slice(&(layout.addresses + Sum::word(len)).folded());
-        checksum::complete(l4, field);
+        l4[field..field + 2].fill(0);
+        let header_sum = Sum::of(&l4[..layout.payload - layout.transport]);
+        let sum = layout.addresses + Sum::word(len) + header_sum + payload_sum;
+        l4[field..field + 2].copy_from_slice(&sum.nonzero_checksum());
     }
 }
 

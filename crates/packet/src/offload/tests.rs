@@ -78,18 +78,19 @@ pub fn split(offload: VirtioNetHdr, whole: &[u8]) -> Vec<Vec<u8>> {
 
 /// What would be written to a TUN device.
 pub fn merge(packets: &[Vec<u8>]) -> Vec<(VirtioNetHdr, Vec<u8>)> {
-    let (mut coalescer, mut written) = (Coalescer::default(), Vec::new());
+    let (mut coalescer, mut written) = (Coalescer::<&[u8], { 1 << 10 }>::default(), Vec::new());
     for packet in packets.iter().map(Some).chain([None]) {
-        if packet.is_some_and(|it| coalescer.push(it)) {
+        if packet.is_some_and(|it| coalescer.push(it).is_ok()) {
             continue;
         }
-        if coalescer.segments() > 0 {
-            let (offload, bytes) = coalescer.finish();
-            written.push((offload, bytes.to_vec()));
+        if !coalescer.is_empty() {
+            let (offload, parts) = coalescer.finish();
+            written.push((offload, Vec::from_iter(parts).concat()));
+            coalescer.drain().for_each(drop);
         }
         written.extend(
             packet
-                .filter(|it| !coalescer.push(it))
+                .filter(|it| coalescer.push(it).is_err())
                 .map(|it| (VirtioNetHdr::default(), it.clone())),
         );
     }
