@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tightwire_benches::Quartiles;
+use tightwire_crypto::Backend;
 use tightwire_dataplane::Threads;
 use tightwire_meter::{Direction, Outcome, Payloads, Rig, Workload};
 use tightwire_packet::Transport;
@@ -29,7 +30,11 @@ fn against_bare_seal(
 }
 
 pub fn one_core(study: &mut Study, direction: Direction) -> Result<()> {
-    for (len, goal) in [(48, 3.5), (1420, 2.2)] {
+    let goals = match Backend::best() {
+        Backend::Avx512 => [(48, 4.3), (1420, 2.7)],
+        _ => [(48, 1.8), (1420, 1.05)],
+    };
+    for (len, goal) in goals {
         let mut add = |measure, goal, ratio| {
             let measure = format!("{direction} {len} B: {measure}");
             study.add_target(Basis::InMemory, measure, Goal::AtLeast(goal), ratio);
@@ -40,7 +45,7 @@ pub fn one_core(study: &mut Study, direction: Direction) -> Result<()> {
         add("one core over bare seal", goal, speed_up);
         let over_one = |workload| ratio([workload, one.clone()].map(|it| (Threads::SINGLE, it)));
         let many_peers = one.clone().with_peers(10_000, 100_000);
-        add("10,000 peers over one", 0.5, over_one(many_peers)?);
+        add("10,000 peers over one", 0.6, over_one(many_peers)?);
         let many_flows = one.clone().with_flows(1024);
         add("1024 flows over one", 0.95, over_one(many_flows)?);
     }

@@ -30,11 +30,16 @@ type Case = (Links, Variant);
 
 /// Each target has the minimum ratio of its first case to its second.
 #[rustfmt::skip]
-const TARGETS: [(&str, f64, Case, Case); 6] = [
-    ("with offloads, the kernel path over wireguard-go", 2.0, (Offloads, KERNEL), (Offloads, GO)),
+const TARGETS: [(&str, f64, Case, Case); 11] = [
+    ("with offloads, xdp auto over wireguard-go", 2.2, (Offloads, AUTO), (Offloads, GO)),
     ("to a hub, the kernel path over wireguard-go", 2.0, (Hub, KERNEL), (Hub, GO)),
-    ("with offloads, xdp auto over the kernel path", 0.9, (Offloads, AUTO), (Offloads, KERNEL)),
-    ("on wires, xdp auto over wireguard-go", 1.2, (Wires, AUTO), (Wires, GO)),
+    ("with offloads, xdp auto over the kernel path", 0.95, (Offloads, AUTO), (Offloads, KERNEL)),
+    ("with offloads, xdp auto over copy", 0.95, (Offloads, AUTO), (Offloads, COPY)),
+    ("on wires, xdp auto over wireguard-go", 1.4, (Wires, AUTO), (Wires, GO)),
+    ("on wires, xdp auto over the kernel path", 0.95, (Wires, AUTO), (Wires, KERNEL)),
+    ("on wires, xdp auto over copy", 0.95, (Wires, AUTO), (Wires, COPY)),
+    ("at MTU 9000, xdp auto over the kernel path", 0.95, (Jumbo, AUTO), (Jumbo, KERNEL)),
+    ("at MTU 9000, xdp auto over copy", 0.95, (Jumbo, AUTO), (Jumbo, COPY)),
     ("on wires, MTU 9000 over 1500, xdp auto", 2.5, (Jumbo, AUTO), (Wires, AUTO)),
     ("on wires, MTU 9000 over 1500, xdp copy", 2.5, (Jumbo, COPY), (Wires, COPY)),
 ];

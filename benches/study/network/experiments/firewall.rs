@@ -10,7 +10,7 @@ use tightwire_benches::{Quartiles, interleave};
 use super::Rounds;
 use super::rates::{Floods, LARGE, SMALL, decrypting, mpps};
 use crate::network::contender::{Contender, Scenario, Variant};
-use crate::network::load::{Direction, Losses, Protocol};
+use crate::network::load::{Direction, FloodSpec, Losses, Protocol};
 use crate::network::rig::{ETHERNET_MTU, Rig, Trial};
 use crate::report::{Axis, Basis, Goal, Study, X};
 
@@ -35,11 +35,19 @@ pub fn one_core(
             .filter(|it| contenders.contains(it))
             .map(Variant::Standard),
     );
-    let specs = [LARGE, SMALL, decrypting(SMALL), decrypting(LARGE)];
+    // Packets of flows that alternate cannot be sent by GSO.
+    let alternating = FloodSpec {
+        flows: 2,
+        ..decrypting(LARGE)
+    };
+    let specs: [&[_]; 2] = [
+        &[LARGE, SMALL],
+        &[alternating, decrypting(SMALL), decrypting(LARGE)],
+    ];
     let variants = (variants, Scenario::OneCore);
     let rounds = Rounds::run("Behind rules", &mut rig, variants, rounds, |trial| {
         let mut floods = Floods::default();
-        for of_direction in specs.chunks(2) {
+        for of_direction in specs {
             // A flow's first packets take the kernel path, so the first flood is not counted.
             trial.flood(of_direction[0])?;
             trial.running.allow_kernel_path_so_far()?;
@@ -49,12 +57,24 @@ pub fn one_core(
         Ok(floods)
     })?;
 
-    let points = [SMALL, LARGE, decrypting(SMALL), decrypting(LARGE)].map(|spec| {
+    let points = [
+        SMALL,
+        LARGE,
+        decrypting(SMALL),
+        decrypting(LARGE),
+        alternating,
+    ]
+    .map(|spec| {
         let verb = match spec.direction {
             Direction::Encrypt => "encrypt",
             Direction::Decrypt => "decrypt",
         };
-        (X::from(format!("{verb} {}", spec.size)), spec)
+        let flows = if spec == alternating {
+            ", two flows"
+        } else {
+            ""
+        };
+        (X::from(format!("{verb} {}{flows}", spec.size)), spec)
     });
     let title = "One core behind masquerade and a stateful firewall, on wires";
     let mut table = rounds.table("firewall", title, Axis::Names("Frames"), "Mpps");

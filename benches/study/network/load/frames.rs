@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tightwire_benches::IP_AND_UDP;
+use tightwire_packet::checksum::Sum;
 use tightwire_packet::ethernet;
 use tightwire_protocol::data::{self, padded_len};
 use tightwire_tests::TIMEOUT;
@@ -70,8 +71,10 @@ impl Frames {
     pub fn sealed(macs: [Mac; 2], flood: &Flood, far: &Node) -> Result<Self> {
         let (mut peer, mtu) = (handshake(far)?, far.mtu()?);
         let lengths = flood.spec.size.packet_lengths();
-        let packet_and_headers = |&length: &usize| {
-            let ends = [source(Side::Far, 0), discard(Side::Near)];
+        let flows = usize::from(flood.spec.flows);
+        let packet_and_headers = |n: usize| {
+            let length = lengths[n % lengths.len()];
+            let ends = [source(Side::Far, (n % flows) as u16), discard(Side::Near)];
             let mut packet = udp_frame(macs, ends, length - IP_AND_UDP);
             packet.drain(..ethernet::HEADER_LEN);
             packet.resize(padded_len(length, mtu), 0);
@@ -82,10 +85,12 @@ impl Frames {
             headers.extend([0, 0]);
             (packet, headers)
         };
-        let templates: Vec<_> = lengths.iter().map(packet_and_headers).collect();
+        let count = lengths.len() * flows;
+        let mut templates = Vec::from_iter((0..count).map(packet_and_headers));
         let (mut frames, mut bytes) = (Vec::new(), 0);
         while frames.len() < flood.sealed_messages && bytes < MAX_SEALED_BYTES {
-            let (packet, headers) = &templates[frames.len() % templates.len()];
+            let (packet, headers) = &mut templates[frames.len() % count];
+            set_id(packet, (frames.len() / flows) as u16);
             let frame = [&headers[..], &peer.seal(packet)].concat();
             bytes += frame.len();
             frames.push(frame);
@@ -133,6 +138,14 @@ fn handshake(far: &Node) -> Result<RawPeer> {
             return Ok(peer);
         }
     }
+}
+
+/// A host numbers the datagrams of a flow, since they may be fragmented (RFC 6864).
+fn set_id(packet: &mut [u8], id: u16) {
+    packet[4..6].copy_from_slice(&id.to_be_bytes());
+    packet[10..12].fill(0);
+    let checksum = Sum::of(&packet[..20]).checksum();
+    packet[10..12].copy_from_slice(&checksum);
 }
 
 fn source(side: Side, flow: u16) -> SocketAddr {
