@@ -269,3 +269,19 @@ fn a_service_that_starts_straight_after_sigkill_gets_its_ports() {
         "{end:?}"
     );
 }
+
+/// Routes are added many at a time, and Linux goes on with a batch after an error.
+#[test]
+fn a_route_in_the_way_of_a_later_batch_is_named_and_the_host_stays_as_it_was() {
+    let mut network = Setup::KERNEL.network();
+    let prefixes = (0..150).map(|number| format!("10.77.{number}.0/24").parse::<ipnet::IpNet>());
+    (network.ours.peers[0].allowed_ips).extend(prefixes.map(Result::unwrap));
+    for taken in [100, 103] {
+        ip(
+            &network.near.gateway,
+            &format!("route add 10.77.{taken}.0/24 dev {LAN}"),
+        );
+    }
+    let refusal = network.refusal();
+    assert!(refusal.contains("route 10.77.100.0/24 into"), "{refusal}");
+}

@@ -185,3 +185,27 @@ fn a_rule_that_changes_every_second_loses_nothing() {
     assert!(moved.fast.total() >= 4 * moved.kernel.total(), "{moved:?}");
     tcp.close();
 }
+
+/// On a veth, a port's tap is also the socket by which its lane sends GSO packets.
+#[test]
+fn the_taps_end_with_the_firewall_and_return_with_it() {
+    const ETH_P_ALL: &str = "0003";
+    let (network, gateway) = Setup::ON_VETH.connect();
+    let taps = || {
+        let sockets = tightwire_tests::rig::shell(&network.near.gateway, "cat /proc/net/packet");
+        let protocols = sockets
+            .lines()
+            .filter_map(|it| it.split_whitespace().nth(3));
+        protocols.filter(|&it| it == ETH_P_ALL).count()
+    };
+    let (near, far) = network.hosts(Family::V4);
+    for _ in 0..2 {
+        run(&network, "iptables-nft -A FORWARD -p sctp -j DROP");
+        wait_until("a tap on each port and the tunnel", || taps() == 3);
+        let connection = Tcp.connect(&near, &far);
+        wait_for_offload(&gateway, &connection);
+        run(&network, "nft flush ruleset");
+        wait_until("the taps to end", || taps() == 0);
+        wait_for_only_fast(&gateway, "a transfer", 100, || connection.transfer(1 << 18));
+    }
+}
