@@ -1,5 +1,6 @@
 //! Adds a peer to a tunnel's file or removes one, and leaves the rest of the file as it is.
 
+mod acl;
 mod lines;
 
 use std::fs::{self, File, Metadata, Permissions};
@@ -138,16 +139,26 @@ impl LockedFile {
 
     /// The new file is locked before it appears, so that the next command waits for this one.
     fn replace(&mut self, bytes: &[u8], mode: u32) -> Result<(), Error> {
+        let cannot = |error| cannot_change(self.source.path(), error);
+        // Neither an editor nor `SaveConfig` takes the lock, and what they have written must stay.
+        if !is_at(&self.lock, &self.target).map_err(cannot)? {
+            let cause = "another program has replaced the file meanwhile";
+            let cure = "check the file, and try again";
+            return Err(Error::new(cause, cure).at(redact::path(self.source.path())));
+        }
         let replace = || {
             let file = save::write_beside(&self.target, bytes, &self.metadata)?;
             let is_same_group = file.as_file().metadata()?.gid() == self.metadata.gid();
+            if is_same_group {
+                acl::copy(&self.lock, file.as_file())?;
+            }
             let mode = mode & if is_same_group { 0o777 } else { 0o707 };
             file.as_file()
                 .set_permissions(Permissions::from_mode(mode))?;
             file.as_file().lock()?;
             save::persist(file, &self.target)
         };
-        self.lock = replace().map_err(|error| cannot_change(self.source.path(), error))?;
+        self.lock = replace().map_err(cannot)?;
         Ok(())
     }
 }
@@ -160,11 +171,15 @@ fn lock(target: &Path) -> io::Result<(File, Metadata)> {
         }
         let file = File::open(target)?;
         file.lock()?;
-        let (locked, present) = (file.metadata()?, fs::metadata(target)?);
-        if (locked.dev(), locked.ino()) == (present.dev(), present.ino()) {
-            return Ok((file, locked));
+        if is_at(&file, target)? {
+            return file.metadata().map(|metadata| (file, metadata));
         }
     }
+}
+
+fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+    let (open, present) = (file.metadata()?, fs::metadata(path)?);
+    Ok((open.dev(), open.ino()) == (present.dev(), present.ino()))
 }
 
 fn cannot_change(path: &Path, error: io::Error) -> Error {

@@ -167,12 +167,13 @@ impl<'a> Scan<'a> {
 
     fn read_comment(&mut self, line: &'a str, offset: usize) {
         if let Some(section) = &mut self.current
+            && section.closing.is_none()
             && section.name.is_some_and(|it| closes(line, it.name))
         {
             (section.closing, section.extent.end) = (Some(line), offset + line.len());
         }
         let Some(comment) = name_in(line, offset) else {
-            if line.trim_end().ends_with(Section::Peer.header()) {
+            if is_disabled_header(line) {
                 (self.pending, self.is_in_disabled_peer) = (None, true);
             }
             return;
@@ -187,7 +188,10 @@ impl<'a> Scan<'a> {
             _ => {}
         }
         let mut names = Names::from(comment);
-        if let Some(earlier) = self.pending.take() {
+        // After a blank line, a name that is as explicit starts afresh, and the comments above stay.
+        if let Some(earlier) = self.pending.take()
+            && (self.previous != Previous::Blank || earlier.best.style > comment.style)
+        {
             names.extent.start = earlier.extent.start;
             if earlier.best.style > comment.style {
                 names.best = earlier.best;
@@ -267,6 +271,15 @@ fn informal_name(comment: &str) -> Option<(Style, &str)> {
         && text.contains(char::is_alphabetic)
         && !redact::may_be_secret(text);
     is_word.then_some((Style::Word, text))
+}
+
+/// Like a live header, it may be in any letter case, and may have a comment after it.
+fn is_disabled_header(comment: &str) -> bool {
+    let header = Section::Peer.header().as_bytes();
+    comment.split('#').any(|part| {
+        let end = part.trim_end().as_bytes().rchunks(header.len()).next();
+        end.is_some_and(|it| it.eq_ignore_ascii_case(header))
+    })
 }
 
 fn closes(line: &str, name: &str) -> bool {

@@ -4,6 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::{fs, thread};
 
+use rustix::fs::{XattrFlags, getxattr, setxattr};
 use tightwire_config::{LockedFile, Peer};
 use tightwire_protocol::{PresharedKey, PublicKey};
 
@@ -99,6 +100,28 @@ fn removing_takes_the_section_and_its_name_and_no_other_comment() {
 }
 
 #[test]
+fn removing_spares_disabled_peers_and_notes_that_are_set_apart() {
+    let site = Site::new();
+    let named = format!("# BEGIN_PEER a\n{}", conf_peer(1, "# END_PEER a"));
+    for (above, below) in [
+        (
+            "",
+            "# BEGIN_PEER a\n#[Peer]\n#PublicKey = old\n# END_PEER a\n",
+        ),
+        (
+            "\n### Client old\n# Its key is in the safe.\n\n",
+            "# The end.\n",
+        ),
+        ("\n### Client old\n#[Peer] # Until May.\n", "# The end.\n"),
+    ] {
+        let head = conf(above);
+        let path = site.write("wg0.conf", format!("{head}{named}{below}"));
+        remove(&path, 1);
+        assert_eq!(fs::read_to_string(&path).unwrap(), head + below);
+    }
+}
+
+#[test]
 fn a_name_stays_text_or_is_refused() {
     let site = Site::new();
     for (file, text) in both_formats() {
@@ -157,6 +180,45 @@ fn links_and_modes_stay_but_a_secret_is_hidden_from_others() {
     secretive.preshared_key = Some(PresharedKey::from_bytes(bytes(9)));
     add(&link, &secretive).unwrap();
     assert_eq!((mode(), peers_of(&link).len()), (0o640, 2));
+}
+
+#[test]
+fn an_acl_stays_and_none_is_inherited() {
+    const ACCESS: &str = "system.posix_acl_access";
+    // Version 2, and then u::rw, u:1234:r, g::-, m::r and o::r, each with its ID.
+    let words = [
+        2, 0x6_0001, !0, 0x4_0002, 1234, 0x4, !0, 0x4_0010, !0, 0x4_0020, !0,
+    ];
+    let acl = words.map(u32::to_le_bytes).concat();
+    let set = |path: &Path, name| setxattr(path, name, &acl, XattrFlags::empty()).unwrap();
+    let acl_of = |path: &Path| {
+        let mut bytes = [0; 64];
+        let len = getxattr(path, ACCESS, &mut bytes[..]).ok()?;
+        Some(bytes[..len].to_vec())
+    };
+    let site = Site::new();
+    let [with, without] = ["tw0.toml", "tw1.toml"].map(|name| site.write(name, INTERFACE));
+    set(&with, ACCESS);
+    add(&with, &new_peer(1, "a")).unwrap();
+    assert_eq!(acl_of(&with).as_ref(), Some(&acl));
+
+    site.chmod("tw1.toml", 0o640);
+    set(without.parent().unwrap(), "system.posix_acl_default");
+    add(&without, &new_peer(1, "a")).unwrap();
+    assert_eq!(acl_of(&without), None);
+}
+
+#[test]
+fn a_restore_spares_what_the_gateway_has_saved_meanwhile() {
+    let site = Site::new();
+    let path = site.write("wg0.conf", conf(""));
+    let mut file = LockedFile::open(&path).unwrap();
+    let mut live = file.tunnel().clone();
+    live.peers.push(new_peer(1, "saved"));
+    file.add_peer(&new_peer(2, "b")).unwrap();
+    save(&live).unwrap();
+    assert!(message(&file.restore().unwrap_err()).contains("another program"));
+    assert_eq!(peers_of(&path), live.peers);
 }
 
 #[test]

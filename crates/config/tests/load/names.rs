@@ -83,6 +83,7 @@ fn other_comments_and_disabled_peers_name_nobody() {
         format!("### Client {}", key(9)),
         format!("# Name: {}", "x ".repeat(200)),
         "### Client gone\n#[Peer]\n#PublicKey = x".into(),
+        "### Client gone\n#[peer] # Until May.\n#PublicKey = x\n".into(),
         "# [Peer]\n# friendly_name = gone\n".into(),
         "### begin gone ###\n#[disabled] [Peer]\n### end gone ###".into(),
     ] {
