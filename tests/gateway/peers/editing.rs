@@ -181,6 +181,7 @@ fn what_is_taken_or_cannot_be_applied_changes_nothing() {
         let routes = || ip(&hub.network.near.gateway, "-4 route");
         let before = (hub.text(), hub.running(), routes());
         let lan = hub.network.near.lan_address(Family::V4, 0).to_string();
+        let own_key = hub.network.ours.private_key.public_key().to_base64();
         for (verb, arguments, words) in [
             ("add", &["a"][..], "already has a peer named a"),
             (
@@ -188,6 +189,7 @@ fn what_is_taken_or_cannot_be_applied_changes_nothing() {
                 &["b", "--public-key", &key],
                 "already has this public key",
             ),
+            ("add", &["b", "--public-key", &own_key], "own key"),
             ("add", &["b", "--address", "10.8.0.2"], "is taken"),
             ("add", &["b", "--allowed-ips", "10.8.0.1"], "own address"),
             ("add", &["b", "--endpoint", "a\nPostUp = b"], "host name"),
@@ -212,6 +214,17 @@ fn what_is_taken_or_cannot_be_applied_changes_nothing() {
                 "{arguments:?}"
             );
         }
+
+        // The reader of the pipe is gone, and with it the only copy of the private key.
+        let line = format!(
+            "exec > >(:); wait $!; {} peer add {} b",
+            binary().display(),
+            hub.network.ours.name
+        );
+        let lost = hub.network.near.gateway.run("bash", ["-c", &line]).unwrap();
+        assert!(lost.stderr.contains("Broken pipe"), "{lost:?}");
+        assert_eq!(lost.status.code(), Some(1));
+        assert_eq!((hub.text(), hub.running(), routes()), before);
     }
 }
 

@@ -10,9 +10,18 @@ use tightwire_sys::Context;
 use crate::{Failure, log};
 
 pub fn print(text: impl Display) -> Result<(), Failure> {
+    printed(write_out(text))
+}
+
+/// Prints what exists nowhere else, so a closed pipe is a failure too.
+pub fn print_only_copy(text: impl Display) -> Result<(), Failure> {
+    Ok(write_out(text).to("write to standard output")?)
+}
+
+fn write_out(text: impl Display) -> io::Result<()> {
     // Text that ends in a newline bypasses the line buffer, so no copy of a key stays there.
     let mut out = io::stdout().lock();
-    printed(write!(out, "{text}").and_then(|()| out.flush()))
+    write!(out, "{text}").and_then(|()| out.flush())
 }
 
 /// Prints a long result in large writes. It must have no secrets, since the buffer is not wiped.

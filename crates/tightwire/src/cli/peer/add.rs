@@ -40,6 +40,12 @@ pub struct Options {
 pub fn run(options: Options) -> Result<(), Failure> {
     let mut edit = Edit::begin(&options.tunnel)?;
     let (private_key, public_key) = keys(options.public_key.as_deref())?;
+    if edit.public_key() == Some(public_key.to_base64()) {
+        return Err(Failure::new(
+            "--public-key is this tunnel's own key",
+            "give what `wg pubkey` prints on the peer",
+        ));
+    }
     let others = edit.take_peers();
     refuse_taken(&options, &public_key, &others)?;
     let tunnel = edit.file.tunnel();
@@ -62,15 +68,16 @@ pub fn run(options: Options) -> Result<(), Failure> {
         addresses: &assignment.addresses,
         preshared_key: peer.preshared_key.as_ref(),
     };
-    let mut output = client.file(&options.client, tunnel, edit.running.as_ref())?;
+    let mut output = client.file(&options.client, &edit)?;
     if options.qr {
         output = qr::render(&output)?;
     }
 
     edit.file.add_peer(&peer)?;
     edit.apply(&public_key)?;
+    genkey::warn_if_output_is_public();
     // The private key exists nowhere else, so a peer whose file is lost could never connect.
-    genkey::print_secret(output.trim_end_matches('\n')).inspect_err(|_| edit.undo(&public_key))?;
+    terminal::print_only_copy(&*output).inspect_err(|_| edit.undo(&public_key))?;
     terminal::remark(format_args!(
         "added peer {} to {}, with the allowed IPs {}",
         escape(&options.peer),

@@ -9,6 +9,7 @@ use tightwire_host::netlink::{Flow, Netlink};
 use tightwire_protocol::{PresharedKey, PrivateKey};
 use zeroize::Zeroizing;
 
+use super::edit::Edit;
 use crate::Failure;
 use crate::api::status::Status;
 use crate::cli::terminal;
@@ -39,18 +40,9 @@ pub struct Client<'a> {
 }
 
 impl Client<'_> {
-    /// The running tunnel's key and port take precedence, since a hook or `wg set` may have set them.
-    pub fn file(
-        &self,
-        options: &Options,
-        tunnel: &Tunnel,
-        running: Option<&Status>,
-    ) -> Result<Zeroizing<String>, Failure> {
-        let written_key = || Some(tunnel.private_key.as_ref()?.public_key().to_base64());
-        let our_key = running
-            .and_then(|it| it.public_key.clone())
-            .or_else(written_key);
-        let our_key = our_key.ok_or_else(|| {
+    pub fn file(&self, options: &Options, edit: &Edit) -> Result<Zeroizing<String>, Failure> {
+        let (tunnel, running) = (edit.file.tunnel(), edit.running.as_ref());
+        let our_key = edit.public_key().ok_or_else(|| {
             Failure::new(
                 "the tunnel has no private key yet",
                 "give it one, or start it if a hook sets one",
@@ -93,6 +85,7 @@ impl Client<'_> {
     }
 }
 
+/// The running tunnel's port takes precedence, since a hook or `wg set` may have set it.
 fn endpoint(
     options: &Options,
     tunnel: &Tunnel,

@@ -47,6 +47,13 @@ impl<'a> Edit<'a> {
         })
     }
 
+    /// The running tunnel's key takes precedence, since a hook or `wg set` may have set it.
+    pub fn public_key(&self) -> Option<String> {
+        let written = || Some(self.file.tunnel().private_key.as_ref()?.public_key());
+        let running = self.running.as_ref().and_then(|it| it.public_key.clone());
+        running.or_else(|| Some(written()?.to_base64()))
+    }
+
     /// The file's peers, and then the running ones. `wg set` or an editor may make them differ.
     pub fn take_peers(&mut self) -> Vec<Peer> {
         let written = self.file.tunnel().peers.iter().map(unstarted);
@@ -71,7 +78,7 @@ impl<'a> Edit<'a> {
         match self.file.restore() {
             Ok(()) if self.running.is_some() => _ = self.reload(key),
             Ok(()) => {}
-            Err(error) => terminal::warn(format_args!("the file keeps the change: {error}")),
+            Err(error) => terminal::warn(format_args!("the change cannot be undone: {error}")),
         }
     }
 
