@@ -35,12 +35,15 @@ groups:
           description: "Unless `tightwire top` shows drops there, the path loses them. `tightwire ping` tests its MTU."
 
       # The kernel path is fast enough for a quiet tunnel, and is no fault where it was chosen or
-      # where there are no ports.
+      # where there are no ports. One port's choice does not excuse another's failure.
       - alert: TightwireSlowPath
         expr: >-
           (sum without (path, direction) (rate(tightwire_packets_total{path="kernel"}[5m])) > 1000)
           / sum without (path, direction) (rate(tightwire_packets_total[5m])) > 0.5
-          and on (job, instance) max by (job, instance) (tightwire_port_kernel_path_chosen) == 0
+          and on (job, instance) (
+            max by (job, instance) (tightwire_port_kernel_path_chosen) == 0
+            or tightwire_port_path{path="kernel"} == 1 unless ignoring (path) tightwire_port_kernel_path_chosen == 1
+          )
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -30,6 +30,11 @@ tests:
       - {series: 'tightwire_port_kernel_path_chosen{instance="ill"}', values: 0+0x40}
       - {series: 'tightwire_port_kernel_path_chosen{instance="by choice",port="veth0"}', values: 1+0x40}
       - {series: 'tightwire_packets_total{instance="by choice",path="kernel"}', values: 0+900000x40}
+      - {series: 'tightwire_port_path{instance="by choice",port="veth0",path="kernel"}', values: 1+0x40}
+      - {series: 'tightwire_port_kernel_path_chosen{instance="mixed",port="veth0"}', values: 1+0x40}
+      - {series: 'tightwire_port_kernel_path_chosen{instance="mixed",port="eth0"}', values: 0+0x40}
+      - {series: 'tightwire_port_path{instance="mixed",port="eth0",path="kernel"}', values: 1+0x40}
+      - {series: 'tightwire_packets_total{instance="mixed",path="kernel"}', values: 0+900000x40}
 
       - {series: 'tightwire_offload_unavailable{instance="well"}', values: 0+0x40}
       - {series: 'tightwire_offload_unavailable{instance="ill"}', values: 1+0x40}
@@ -70,6 +75,7 @@ tests:
           - {labels: '{alertname="TightwirePeerUnreachable",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwirePeerLoss",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireSlowPath",instance="ill"}', value: 1}
+          - {labels: '{alertname="TightwireSlowPath",instance="mixed"}', value: 1}
           - {labels: '{alertname="TightwireOffloadUnavailable",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireFlowsNotOffloaded",instance="ill"}', value: 1}
           - {labels: '{alertname="TightwireQueueOverflows",instance="ill"}', value: 1}
