@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tightwire_tests::checks::{assert_all_on_path, assert_streams_on_path};
 use tightwire_tests::network::{Family, LAN, WAN};
 use tightwire_tests::offload::Protocol::{Tcp, Udp};
-use tightwire_tests::offload::{conntrack, flow_of, wait_for_offload};
+use tightwire_tests::offload::{Connection, conntrack, flow_of, wait_for_offload};
 use tightwire_tests::operator::{idle_peer, mock_program, recording_hooks};
 use tightwire_tests::restart::{Installation, children, restart, without_loss};
 use tightwire_tests::rig::{
@@ -23,11 +23,14 @@ fn handshake_messages(status: &Status) -> u64 {
     status.handshakes.initiations_sent + status.handshakes.initiations_received
 }
 
-/// Restarts under traffic in both directions.
-fn assert_unnoticed(network: &Network, gateway: &Gateway, restarts: usize) {
+/// Restarts under traffic in both directions, and uses the connections after each restart.
+fn assert_unnoticed(network: &Network, gateway: &Gateway, restarts: usize, open: &[Connection]) {
     let before = gateway.status().unwrap();
     let flows = without_loss(&network.hosts(Family::V4), PER_SECOND, || {
-        (0..restarts).for_each(|_| restart(gateway));
+        for _ in 0..restarts {
+            restart(gateway);
+            open.iter().for_each(Connection::exchange);
+        }
     });
     let sent: u64 = flows.iter().map(|it| it.tally.delivered).sum();
     let after = wait_for_status(gateway, "every packet to be counted", |status| {
@@ -47,7 +50,7 @@ fn restarts_on_the_fast_path(count: usize) {
             .count()
     };
     let before = open_files();
-    assert_unnoticed(&network, &gateway, count);
+    assert_unnoticed(&network, &gateway, count, &[]);
     assert!(children(gateway.id()).is_empty());
     wait_until("no descriptor to be left over", || open_files() <= before);
     network.setup.assert_paths(&gateway);
@@ -76,7 +79,7 @@ fn restarts_behind_masquerade(count: usize) {
         let new = wait_for("the flow", || Ok(flow_of(&gateway, connection))).unwrap();
         assert!(new.original.packets >= old.original.packets, "{new:?}");
     }
-    assert_unnoticed(&network, &gateway, count);
+    assert_unnoticed(&network, &gateway, count, &connections);
     connections
         .iter()
         .for_each(|it| _ = wait_for_offload(&gateway, it));
@@ -105,7 +108,7 @@ fn a_message_from_before_a_restart_is_still_a_replay_in_every_design() {
         pipe.carry(b"once").unwrap();
         let ours = network.near.outside(Family::V4).address;
         let message = tap.find(|it| it.destination.ip() == ours && message_type(it) == Some(DATA));
-        assert_unnoticed(&network, &gateway, 1);
+        assert_unnoticed(&network, &gateway, 1, &[]);
         tap.inject(&message.unwrap()).unwrap();
         wait_for_status(&gateway, "the replay", |it| it.drops["replay"] == 1);
     }
@@ -376,7 +379,7 @@ fn a_containers_first_process_restarts_with_few_capabilities() {
         status.lines().filter(is_kept).collect::<String>()
     };
     let before = privileges();
-    assert_unnoticed(&network, &gateway, 2);
+    assert_unnoticed(&network, &gateway, 2, &[]);
     assert_eq!(privileges(), before);
     network.warm_up(&gateway);
     assert_all_on_path(network.setup, &gateway, 1, || {

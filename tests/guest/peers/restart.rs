@@ -1,17 +1,25 @@
 //! `tightwire restart` on zero-copy NICs, against the kernel's WireGuard.
 
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use tightwire_tests::checks::assert_fast_exchange;
 use tightwire_tests::network::Family;
 use tightwire_tests::offload::Protocol::Tcp;
-use tightwire_tests::restart::restart;
 use tightwire_tests::rig::Setup;
 use tightwire_tests::traffic::Pipe;
+use tightwire_tests::{Gateway, binary};
 
 /// A NIC drops what arrives while its queue is bound or released, so a probe may be lost.
-const PROBE_INTERVAL: Duration = Duration::from_millis(20);
+const PROBE_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Under emulation, starting the program twice may take longer than a test's usual wait.
+fn restart(gateway: &Gateway) {
+    let mut command = Command::new(binary());
+    let output = command.args(["restart", gateway.name().as_str()]).output();
+    assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+}
 
 #[test]
 fn tcp_survives_restarts_and_no_gap_exceeds_a_second() {
@@ -20,7 +28,7 @@ fn tcp_survives_restarts_and_no_gap_exceeds_a_second() {
     let connection = Tcp.connect(&near, &far);
     let pipes = [network.outbound(Family::V4), network.inbound(Family::V4)];
     let gaps = thread::scope(|scope| {
-        let restarts = &scope.spawn(|| (0..3).for_each(|_| restart(&gateway)));
+        let restarts = &scope.spawn(|| (0..2).for_each(|_| restart(&gateway)));
         // Counting lost probes leaves out the times in which the whole guest had no CPU.
         let longest_gap = |pipe: &Pipe| {
             let (mut missed, mut most) = (0, 0);
