@@ -4,6 +4,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Mutex, PoisonError};
 use std::{io, ptr};
 
@@ -43,5 +44,36 @@ pub fn set_blocked(signals: &[c_int], are_blocked: bool) {
             libc::sigaddset(set.as_mut_ptr(), signal);
         }
         libc::pthread_sigmask(how, set.as_ptr(), ptr::null_mut());
+    }
+}
+
+/// From now on these signals stay pending for this thread, whichever thread Linux gives them to. So
+/// none is lost to a handler whose thread this one's `execve` is about to end.
+pub fn keep_pending(signals: &[c_int]) {
+    static PROCESS: AtomicI32 = AtomicI32::new(0);
+    static THREAD: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn redirect(signal: c_int) {
+        // SAFETY: `tgkill` takes no pointer, and may be called in a signal handler.
+        unsafe {
+            libc::syscall(
+                libc::SYS_tgkill,
+                PROCESS.load(SeqCst),
+                THREAD.load(SeqCst),
+                signal,
+            )
+        };
+    }
+    set_blocked(signals, true);
+    PROCESS.store(std::process::id().cast_signed(), SeqCst);
+    // SAFETY: `gettid` has no arguments, and cannot fail.
+    THREAD.store(unsafe { libc::gettid() }, SeqCst);
+    for &signal in signals {
+        // SAFETY: the handler only reads atomics and makes one system call.
+        unsafe {
+            libc::signal(
+                signal,
+                redirect as extern "C" fn(c_int) as libc::sighandler_t,
+            )
+        };
     }
 }

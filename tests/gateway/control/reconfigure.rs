@@ -90,6 +90,7 @@ fn changed_hooks_take_effect_and_stay_paired() {
         ("+a +b fail", "-A -b", "", false),
         ("+a +b fail", "-A -b", "", false),
         ("+a +c", "-A -c", "-A -b +a +c ", true),
+        ("+a fail", "-A -x", "-A -c +a -A -x +a +c ", false),
     ] {
         fs::write(&notes, "").unwrap();
         hooks(up, down);

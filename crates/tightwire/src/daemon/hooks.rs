@@ -140,8 +140,9 @@ impl Hooks {
     /// Adopts the hooks of a reloaded file, while the tunnel runs. Up hooks that were only added are
     /// run. If one was changed or removed, the old down hooks run first, and then all up hooks.
     ///
-    /// A new hook that fails is not recorded, so the next reload runs it again. The other hooks'
-    /// failures are warnings: on a device that has stayed, their work may be there already.
+    /// If a new hook fails, the next reload runs it again. Hooks that were undone for it are restored,
+    /// so that a typo does not leave the tunnel without its firewall rules. The other hooks' failures
+    /// are warnings: on a device that has stayed, their work may be there already.
     pub fn change_to(
         &mut self,
         file: &config::Tunnel,
@@ -174,6 +175,21 @@ impl Hooks {
         };
         let pre_up = run("PreUp", &self.pre_up, &new.pre_up);
         let post_up = run("PostUp", &self.post_up, &new.post_up);
+        if outcome.is_err() && !only_adds {
+            let steps = [
+                ("PreDown", &new.pre_down),
+                ("PostDown", &new.post_down),
+                ("PreUp", &self.pre_up),
+                ("PostUp", &self.post_up),
+            ];
+            for (kind, commands) in steps {
+                for (command, number) in commands.iter().zip(1..) {
+                    let ran = self.run_one(kind, number, command, Phase::Starting);
+                    warnings.extend(ran.err().map(|it| it.to_string()));
+                }
+            }
+            return outcome;
+        }
         (self.pre_up, self.post_up) = (pre_up, post_up);
         (self.pre_down, self.post_down) = (new.pre_down.clone(), new.post_down.clone());
         outcome.and(self.write())

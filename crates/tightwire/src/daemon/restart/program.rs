@@ -55,8 +55,9 @@ impl Program {
         Path::new(RUNNING)
     }
 
-    /// Calls `execve`. If `path` has gone since the stand-in started, this program starts anew.
-    pub fn replace(&self, path: &Path, handover: &Handover, descriptors: &Descriptors) -> ! {
+    /// Calls `execve`. If `path` has gone since the stand-in started, this program starts anew, and
+    /// reports the failure.
+    pub fn replace(&self, path: &Path, mut handover: Handover, descriptors: &Descriptors) -> ! {
         let _ = set_parent_process_death_signal(self.death_signal);
         for path in [path, self.running()] {
             let mut command = command(path);
@@ -65,7 +66,12 @@ impl Program {
                     .to(format_args!("run {}", path.display()))
                     .map_err(Failure::from)
             });
-            failed.unwrap_or_else(|failure| log::log_fatal(&failure.to_string()));
+            if let Err(failure) = failed {
+                log::log_fatal(&failure.to_string());
+                if let Some(process) = &mut handover.process {
+                    process.outcome.note::<()>(Err(failure));
+                }
+            }
         }
         // The host stays as after a crash.
         signal_hook::low_level::exit(1)

@@ -124,7 +124,7 @@ impl Supervisor {
 
 /// A prefix that moves to another tunnel gets that tunnel's leak guard first, so that its
 /// packets cannot leak between the two reloads.
-fn guard_moving_prefixes(
+pub(super) fn guard_moving_prefixes(
     old: &config::Tunnel,
     new: &config::Tunnel,
     files: &[Arc<config::Tunnel>],

@@ -2,6 +2,7 @@
 //! `execve`, and the new program's last ones.
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tightwire_offload::FlowState;
 use tightwire_sandbox::{exec, secrets};
 use tightwire_sys::EventFd;
 
+use super::reload::guard_moving_prefixes;
 use super::{ManagedTunnel, Operation, Outcome, Request, SIGNALS, StopReason, Supervisor, memory};
 use crate::Failure;
 use crate::api::control_socket::Client;
@@ -27,6 +29,8 @@ use crate::daemon::{advice, systemd};
 
 /// The time for the lanes to take the last frames that the XDP program has given them.
 const LAST_FRAMES: Duration = Duration::from_millis(10);
+/// The time for a signal that has been caught to reach the queue of requests.
+const LAST_SIGNALS: Duration = Duration::from_millis(10);
 const BINDING_POLL: Duration = Duration::from_millis(20);
 /// The ID of a new tunnel in the old program, where no lane has it.
 const NO_ID: TunnelId = TunnelId(u16::MAX);
@@ -131,6 +135,7 @@ impl Supervisor {
             let cause = format_args!("{} cannot be read again", pipe.display());
             return Err(Failure::new(cause, "start the gateway from regular files"));
         }
+        self.guard_edits(&files)?;
         let timeout = time_to_prepare(peers + all().map(|it| it.peers.len()).sum::<usize>());
         // A reload is no upgrade, so it runs the program that is running.
         let path = match outcome.operation {
@@ -183,12 +188,30 @@ impl Supervisor {
         handover.process = Some(process);
         systemd::extend_watchdog(timeout);
         self.pass_on_requests();
-        self.program.replace(path, &handover, &descriptors)
+        self.program.replace(path, handover, &descriptors)
+    }
+
+    /// The next program applies the files' edits tunnel by tunnel, so a prefix that moves needs its new
+    /// guard first. Whether the files are valid is for that program to say.
+    fn guard_edits(&self, paths: &[PathBuf]) -> Result<(), Failure> {
+        if self.tunnels.len() < 2 {
+            return Ok(());
+        }
+        let Ok(config) = config::load_within(paths, &self.sources.overrides, memory::free()) else {
+            return Ok(());
+        };
+        let runs = |file: &config::Tunnel| self.files().any(|it| it.name == file.name);
+        let files = Vec::from_iter(config.tunnels.into_iter().filter(runs).map(Arc::new));
+        self.files().try_for_each(|old| {
+            let new = files.iter().find(|it| it.name == old.name);
+            new.map_or(Ok(()), |new| guard_moving_prefixes(old, new, &files))
+        })
     }
 
     /// The next program gets the signals that wait here. Clients cannot be passed on, so they are told.
     fn pass_on_requests(&self) {
-        exec::set_blocked(&SIGNALS, true);
+        exec::keep_pending(&SIGNALS);
+        thread::sleep(LAST_SIGNALS);
         for request in self.requests.try_iter() {
             match request {
                 Request::Signal(signal) => _ = raise(signal),
