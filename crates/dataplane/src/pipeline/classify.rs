@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use arrayvec::ArrayVec;
 use tightwire_crypto::TAG_LEN;
 use tightwire_packet::{Datagram, Ecn, IpPacket, claims_ipv4};
 use tightwire_protocol::{Endpoint, PeerId, data};
@@ -10,7 +9,7 @@ use tightwire_protocol::{Endpoint, PeerId, data};
 use super::{Action, Batch, Packet, Peers};
 use crate::buffer::prefetch_lookups;
 use crate::forward::Tables;
-use crate::{BATCH, DropReason, Frame, Ingress, TunnelId};
+use crate::{DropReason, Frame, Ingress, TunnelId};
 
 /// The last receiver index that was looked up, with its tunnel and its peer.
 type LastSession = Option<(TunnelId, u32, PeerId)>;
@@ -19,9 +18,6 @@ type LastSession = Option<(TunnelId, u32, PeerId)>;
 pub(super) fn classify(batch: &mut Batch, tables: &Tables, peers: &Peers, lane: u8) {
     if peers.had_many_in_last_batch() && tables.has_large_allowed_ips() {
         prefetch_destinations(&batch.packets.0, tables);
-    }
-    if peers.had_many_in_last_batch() {
-        prefetch_sessions(&batch.packets.0, peers);
     }
     let mut last_session = None;
     for packet in &mut batch.packets.0 {
@@ -128,19 +124,4 @@ fn prefetch_destinations(packets: &[Packet], tables: &Tables) {
         let destination = IpPacket::parse(&*packet.frame)?.destination();
         Some((&*tables.tunnel(packet.tunnel).allowed_ips, destination))
     }));
-}
-
-/// A hash map cannot be prefetched. But in a loop as short as the second one here, the CPU overlaps
-/// the cache misses of many lookups.
-#[inline(never)]
-fn prefetch_sessions(packets: &[Packet], peers: &Peers) {
-    let messages = packets.iter().filter(|it| it.ingress.is_encrypted());
-    let mut sessions = ArrayVec::<_, BATCH>::new();
-    sessions.extend(messages.filter_map(|packet| {
-        let header = data::Header::parse(packet.frame.get(find_message(packet)?.0)?)?;
-        Some((packet.tunnel, header.receiver))
-    }));
-    for &(tunnel, receiver) in &sessions {
-        std::hint::black_box(peers.find_session(tunnel, receiver));
-    }
 }
