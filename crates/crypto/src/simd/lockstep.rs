@@ -38,14 +38,15 @@ pub(super) unsafe fn apply_keystream<W: Words, const STATES: usize>(batch: &mut 
 fn next_group<W: Words, const STATES: usize>(batch: &Batch, mut first: usize) -> Option<usize> {
     loop {
         let lens = batch.len[..batch.count].get(first..first + W::LANES)?;
-        if lens[0] as usize <= (STATES - 1) * BLOCK_LEN {
+        // The texts are sorted, apart from forged ones, so all later texts are too short as well.
+        if (1..=(STATES - 1) * BLOCK_LEN).contains(&(lens[0] as usize)) {
             return None;
         }
         let mut differences = 0;
         for len in lens {
-            differences |= len.wrapping_sub(1) ^ (lens[0] - 1);
+            differences |= len.wrapping_sub(1) ^ lens[0].wrapping_sub(1);
         }
-        if (differences as usize) < BLOCK_LEN {
+        if lens[0] > 0 && (differences as usize) < BLOCK_LEN {
             return Some(first);
         }
         first += 1;
