@@ -1,6 +1,6 @@
 //! Decides whether the rules treat a GSO packet of UDP as they would treat each of its datagrams.
 
-use crate::rule::{Action, Field, Header, Lookup, Rule, Test, Truth, Value};
+use crate::rule::{Action, Field, Header, Lookup, Rule, Test, Truth, Value, Verdict};
 use crate::{Family, RuleSet};
 
 const NFPROTO_IPV4: u128 = 2;
@@ -42,7 +42,11 @@ impl Datagrams<'_> {
         met.all(|action| match action {
             Action::Test(test) => self.test_alike(test),
             Action::SetMark(value) | Action::SetCtMark(value) => self.share(value),
-            Action::NoTrack | Action::Verdict(_) | Action::VerdictMap(_) => true,
+            Action::NoTrack => true,
+            Action::Verdict(verdict) => *verdict != Verdict::Unknown,
+            Action::VerdictMap(lookup) => {
+                !(self.rules.sets[lookup.set].verdicts).contains(&Verdict::Unknown)
+            }
             Action::Effect | Action::Mangle | Action::Unknown => false,
         })
     }

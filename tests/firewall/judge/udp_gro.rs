@@ -62,3 +62,10 @@ fn iptables_rules_allow_merging_unless_they_could_tell() {
         }
     }
 }
+
+#[test]
+fn a_queue_rules_out_merging() {
+    let host = Host::new();
+    host.run("iptables-legacy -w -A FORWARD -p udp -j QUEUE");
+    assert!(!read(&host).allows_udp_gro());
+}

@@ -61,14 +61,16 @@ fn bursts_are_merged_while_no_rule_or_hook_could_tell() {
 
     let masquerade = "table inet test {
         chain routed { type filter hook forward priority 0; ct state invalid drop; }
+        chain divert { type nat hook prerouting priority dstnat; iifname != wan0 udp length > 400 redirect to 9; }
         chain hide { type nat hook postrouting priority srcnat; oifname lan0 meta l4proto udp masquerade; }
     }";
     load(&rig.network, masquerade);
-    let pipes = Family::BOTH.map(|family| rig.network.inbound(family));
+    let open = || Family::BOTH.map(|family| rig.network.inbound(family));
+    let pipes = open();
     let tunnel = &rig.network.ours.name;
     for (add, remove) in [
         (
-            "nft add rule inet test routed limit rate over 99999/second drop".into(),
+            "nft add rule inet test routed limit rate over 99999/second burst 9999 packets drop".into(),
             "nft flush chain inet test routed".into(),
         ),
         (
@@ -88,4 +90,6 @@ fn bursts_are_merged_while_no_rule_or_hook_could_tell() {
         shell(&rig.network.near.gateway, &remove);
         pipes.iter().for_each(|pipe| rig.wait_for(pipe, true));
     }
+    // A new flow's burst arrives, so the NAT rule has not seen the merged length.
+    open().iter().for_each(|pipe| assert!(rig.burst(pipe)));
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use tightwire_dataplane::{BATCH, Frame, KernelDrops, Pools, TunnelId};
 use tightwire_packet::offload::{Coalescer, VirtioNetHdr};
-use tightwire_packet::{Ecn, IpPacket, Transport};
+use tightwire_packet::{Ecn, FlowKey, IpPacket, Transport};
 use tightwire_protocol::{Endpoint, data};
 
+use super::udp_gro::Merging;
 use super::{KernelPath, UdpGro};
 use crate::tun;
 use crate::udp::Outbox;
@@ -26,6 +27,8 @@ pub(super) struct KernelTx {
     udp_gro: Arc<UdpGro>,
     /// The UDP packets for the TUN device since the last flush.
     datagrams: usize,
+    /// The flow of the last of them.
+    last_flow: Option<FlowKey>,
     /// The packets that Linux has refused, with at most one entry for each tunnel.
     refused: Vec<KernelDrops>,
 }
@@ -38,6 +41,7 @@ impl KernelTx {
             gro: Box::default(),
             udp_gro,
             datagrams: 0,
+            last_flow: None,
             refused: Vec::with_capacity(tunnels),
         }
     }
@@ -77,8 +81,16 @@ impl KernelTx {
             return true;
         };
         self.datagrams += 1;
+        let is_allowed = match self.udp_gro.merging() {
+            Merging::All => true,
+            Merging::AllButFirst => {
+                let flow = datagram.flow().map(|it| it.key);
+                flow.is_some() && std::mem::replace(&mut self.last_flow, flow) == flow
+            }
+            Merging::None => false,
+        };
         // A traceroute's probes must each get their own error.
-        self.udp_gro.is_allowed() && datagram.is_plainly_forwardable()
+        is_allowed && datagram.is_plainly_forwardable()
     }
 
     pub fn send_udp(
@@ -108,6 +120,7 @@ impl KernelTx {
     /// A lane flushes before it applies updates, so the waiting packets' tunnel is still open.
     #[inline]
     pub fn flush(&mut self, paths: &Paths, pools: &mut Pools) {
+        self.last_flow = None;
         if std::mem::take(&mut self.datagrams) >= MIN_BURST {
             self.udp_gro.note_burst();
         }

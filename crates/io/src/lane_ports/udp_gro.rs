@@ -16,6 +16,14 @@ use tightwire_host::firewall::FilterHook;
 /// Older kernels may hand such a packet whole to a UDP tunnel, such as a VXLAN.
 const SAFE_SINCE: KernelVersion = KernelVersion::new(6, 9, 0);
 
+/// Which of a flow's consecutive datagrams may be merged.
+pub(super) enum Merging {
+    All,
+    /// The first may open a connection, and so meet NAT rules, which are not judged.
+    AllButFirst,
+    None,
+}
+
 #[derive(Default)]
 pub struct UdpGro {
     has_no_hooks: AtomicBool,
@@ -49,9 +57,14 @@ impl UdpGro {
     }
 
     #[inline]
-    pub(super) fn is_allowed(&self) -> bool {
-        self.has_no_hooks.load(Relaxed)
-            || self.has_only_rules.load(Relaxed) && self.rules_allow.load(Relaxed)
+    pub(super) fn merging(&self) -> Merging {
+        if self.has_no_hooks.load(Relaxed) {
+            Merging::All
+        } else if self.has_only_rules.load(Relaxed) && self.rules_allow.load(Relaxed) {
+            Merging::AllButFirst
+        } else {
+            Merging::None
+        }
     }
 
     pub(super) fn note_burst(&self) {

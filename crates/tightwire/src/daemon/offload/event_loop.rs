@@ -147,7 +147,9 @@ impl EventLoop {
                 rules: RuleEvents::subscribe().ok(),
                 deletions: Deletions::subscribe(),
             });
-            // No sample from before the subscriptions may count.
+            // No sample and no copy of the rules from before the subscriptions may count.
+            self.linux.forget_rules();
+            self.drop_changed_rules();
             self.offloader.revoke_all(&mut self.linux);
         }
         (self.sampler.tap(devices.0.keys().copied().collect()))
@@ -227,7 +229,7 @@ impl EventLoop {
         self.offloader_has_rules = rules.is_ok();
         self.gro.judge(self.linux.rules());
         self.next_read = pause_after(start, failure.as_ref().map_or(Duration::ZERO, |_| RETRY));
-        if self.retry.is_none() {
+        if self.retry.is_none() && self.subscriptions.is_some() {
             self.failure = failure;
         }
         // New rules may have loaded nftables or conntrack.
