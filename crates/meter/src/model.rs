@@ -9,8 +9,8 @@ use crate::{Direction, Terms};
 /// been measured: Karlsson and Töpel (2018) forward 22 Mpps on one core with i40e.
 pub const ZERO_COPY_DRIVER_NS: f64 = 45.0;
 /// The XDP program's time for an IPv4 packet to be encrypted, and for one to be decrypted. These are
-/// for users who lack the privileges to measure it, from `cargo xtask bench xdp` on the CPU below.
-pub const XDP_PROGRAM_NS: [f64; 2] = [15.0, 15.0];
+/// for users who lack the privileges to measure it, and were measured on the CPU below.
+pub const XDP_PROGRAM_NS: [f64; 2] = [29.0, 28.0];
 pub const XDP_PROGRAM_CPU: &str = "AMD EPYC, Zen 5";
 
 /// A threading design under the traffic that it is for.
