@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use tempfile::TempDir;
@@ -106,6 +107,40 @@ fn changed_hooks_take_effect_and_stay_paired() {
     assert!(network.command("restart", "").stderr.contains("hooks"));
     gateway.terminate().unwrap().success().unwrap();
     assert_eq!(fs::read_to_string(&notes).unwrap(), "-A -c ");
+}
+
+#[test]
+fn no_packet_slips_through_while_hooks_replace_their_rules() {
+    let network = Setup::ON_VETH.network();
+    let refused = [network.outbound(Family::V4), network.inbound(Family::V4)];
+    let [out, back] = refused
+        .each_ref()
+        .map(|it| it.sink.local_addr().unwrap().port());
+    let hooks = |comment: &str| {
+        let rule = format!("FORWARD -p udp -m multiport --dports {out},{back} -j DROP");
+        network.write_conf(&format!(
+            "PostUp = iptables-nft -I {rule} -m comment --comment {comment}
+             PostDown = iptables-nft -F FORWARD; sleep 0.5\n"
+        ))
+    };
+    let _gateway = network.launch(hooks("old"));
+    let rules = || tightwire_tests::rig::shell(&network.near.gateway, "iptables-nft -S");
+    wait_until("the hook's rule", || rules().contains("old"));
+    network.establish();
+
+    hooks("new");
+    std::thread::scope(|scope| {
+        let reload = scope.spawn(|| network.command("reload", "").success().unwrap());
+        while !reload.is_finished() {
+            refused.iter().for_each(|it| it.send(b"refused").unwrap());
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    });
+    assert!(rules().contains("new"));
+    network.establish();
+    for pipe in refused {
+        assert_eq!(pipe.receive(Duration::from_millis(50)).unwrap(), None);
+    }
 }
 
 /// `tightwire service` with an /etc/tightwire and a /run of its own.

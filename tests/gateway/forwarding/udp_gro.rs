@@ -70,7 +70,8 @@ fn bursts_are_merged_while_no_rule_or_hook_could_tell() {
     let tunnel = &rig.network.ours.name;
     for (add, remove) in [
         (
-            "nft add rule inet test routed limit rate over 99999/second burst 9999 packets drop".into(),
+            "nft add rule inet test routed limit rate over 99999/second burst 9999 packets drop"
+                .into(),
             "nft flush chain inet test routed".into(),
         ),
         (

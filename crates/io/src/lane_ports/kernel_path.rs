@@ -41,6 +41,19 @@ impl KernelPath {
         self.is_paused.store(is_paused, Ordering::Relaxed);
     }
 
+    /// Drops the packets that wait in Linux. Only a flood outlasts the reads, and its packets are
+    /// then newer than the call.
+    pub fn discard_waiting(&self) {
+        /// More than a TUN queue or a socket holds.
+        const MAX_READS: usize = 1 << 15;
+        let queues = self.tun.queues.iter().map(AsFd::as_fd);
+        for queue in queues.chain(self.udp.iter().map(AsFd::as_fd)) {
+            // A short read drops the rest of its packet.
+            let read = |_: &usize| rustix::io::read(queue, &mut [0; 64]).is_ok();
+            (0..MAX_READS).take_while(read).for_each(drop);
+        }
+    }
+
     pub(super) fn is_paused(&self) -> bool {
         self.is_paused.load(Ordering::Relaxed)
     }

@@ -137,6 +137,12 @@ impl Hooks {
         self.run_all("PostDown", &self.post_down)
     }
 
+    /// Whether the file still has all up hooks that have run.
+    pub fn stay_up_in(&self, file: &config::Tunnel) -> bool {
+        let stay = |old: &[String], new: &[String]| old.iter().all(|it| new.contains(it));
+        stay(&self.pre_up, &file.hooks.pre_up) && stay(&self.post_up, &file.hooks.post_up)
+    }
+
     /// Adopts the hooks of a reloaded file, while the tunnel runs. Up hooks that were only added are
     /// run. If one was changed or removed, the old down hooks run first, and then all up hooks.
     ///
@@ -149,8 +155,7 @@ impl Hooks {
         warnings: &mut Vec<String>,
     ) -> Result<(), Failure> {
         let new = &file.hooks;
-        let stay = |old: &[String], new: &[String]| old.iter().all(|it| new.contains(it));
-        let only_adds = stay(&self.pre_up, &new.pre_up) && stay(&self.post_up, &new.post_up);
+        let only_adds = self.stay_up_in(file);
         if !only_adds {
             let undone = [self.pre_down(), self.post_down()].into_iter();
             warnings.extend(undone.filter_map(|it| Some(it.err()?.to_string())));

@@ -6,6 +6,7 @@
 mod firewall;
 mod handle;
 mod handover;
+mod hold;
 mod interface;
 mod lane_threads;
 mod monitor;
@@ -115,6 +116,7 @@ pub struct Control {
     stopping: Option<Sender<()>>,
     /// Another process has the sessions, and reads the sockets.
     has_handed_over: bool,
+    hold: Option<hold::Hold>,
 }
 
 impl Control {
@@ -136,6 +138,7 @@ impl Control {
             inbox: Inbox::default(),
             stopping: None,
             has_handed_over: false,
+            hold: None,
         }
     }
 
@@ -184,6 +187,7 @@ impl Control {
                 self.report_deleted_interfaces();
                 self.run_job();
                 self.detect_loops();
+                self.release_overdue_traffic();
                 deadline
             });
             (self.poll).wait(Some(deadline.saturating_duration_since(clock::now())));

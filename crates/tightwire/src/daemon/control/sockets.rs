@@ -74,6 +74,11 @@ impl TunnelSockets {
         self.hand_to_lanes(id, shared);
     }
 
+    /// Drops the packets that wait for the lanes, which must be paused.
+    pub fn discard_waiting(&self) {
+        self.lanes.discard_waiting();
+    }
+
     /// The control thread's sockets, and the lanes'.
     pub fn udp(&self) -> [&Sockets; 2] {
         [&self.control, &self.lanes.udp]

@@ -111,7 +111,7 @@ impl Supervisor {
             .iter_mut()
             .filter(|it| reloaded.contains(&it.id))
         {
-            let changed = tunnel.follow_hooks(&mut outcome.warnings);
+            let changed = tunnel.follow_hooks(&self.server.control, &mut outcome.warnings);
             outcome.note(changed);
         }
         let begin = |file| outcome.note(NewTunnel::begin(file, &self.server));
@@ -180,14 +180,21 @@ impl ManagedTunnel {
         }
     }
 
-    fn follow_hooks(&mut self, warnings: &mut Vec<String>) -> Result<(), Failure> {
-        match self
-            .hooks
-            .as_mut()
-            .filter(|it| !it.match_config(&self.file))
-        {
-            Some(hooks) => hooks.change_to(&self.file, warnings),
-            None => Ok(()),
+    fn follow_hooks(
+        &mut self,
+        control: &ControlHandle,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Failure> {
+        let Some(hooks) = (self.hooks.as_mut()).filter(|it| !it.match_config(&self.file)) else {
+            return Ok(());
+        };
+        if !hooks.stay_up_in(&self.file) {
+            // The down hooks will run, and may remove the tunnel's firewall rules.
+            let id = self.id;
+            control.call(move |it| it.hold_traffic(id));
         }
+        let changed = hooks.change_to(&self.file, warnings);
+        control.call(|it| it.release_traffic());
+        changed
     }
 }
