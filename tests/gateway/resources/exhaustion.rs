@@ -350,7 +350,7 @@ fn a_closed_log_is_shown_and_holds_up_neither_the_gateway_nor_its_hooks() {
     let (before, (path, reader)) = (snapshot(&network.near.gateway), fifo(&network));
     let mut gateway = launch_with_log(&network, &path);
     drop(reader);
-    assert_works_and_warns(&network, &gateway, "its reader has gone; restart");
+    assert_works_and_warns(&network, &gateway, "its reader has gone; stop and start");
     gateway.terminate().unwrap().success().unwrap();
     assert_eq!(snapshot(&network.near.gateway), before);
 }
