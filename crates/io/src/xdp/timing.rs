@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 use tightwire_offload::XdpPermit;
 use tightwire_packet::checksum::Sum;
 use tightwire_packet::{Transport, Tuple};
-use tightwire_sys::sockopt;
+use tightwire_sys::{retry_while, sockopt};
 
 use super::program::{create_maps, program_named};
 use super::{
@@ -114,7 +114,10 @@ fn time_flow(program: &mut Program, kind: Kind) -> Result<f64, XdpError> {
 fn time(program: BorrowedFd, frame: &[u8], action: u32) -> Result<f64, XdpError> {
     let mut times = [0; ROUNDS];
     for time in &mut times {
-        let (returned, nanoseconds) = sys::test_run(program, frame, REPEATS).map_err(failed)?;
+        // Any signal ends a test run.
+        let run = || sys::test_run(program, frame, REPEATS);
+        let (returned, nanoseconds) =
+            retry_while(io::ErrorKind::Interrupted, run).map_err(failed)?;
         if returned != action {
             return Err(failed(io::Error::other(format!("XDP action {returned}"))));
         }
