@@ -145,6 +145,13 @@ impl Packet {
 pub(crate) struct Stream(u64);
 
 impl Stream {
+    /// Whether both streams belong to one peer, in either direction.
+    pub fn has_peer_of(self, other: Self) -> bool {
+        self.0 >> 1 == other.0 >> 1
+    }
+}
+
+impl Stream {
     /// The top 15 bits are zero.
     pub(super) fn bits(self) -> u64 {
         self.0

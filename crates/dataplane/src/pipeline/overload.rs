@@ -70,7 +70,9 @@ impl Overload {
             return;
         }
         let (flooders, flood) = find_flooders(&streams);
-        if flood < streams.len() {
+        // A flooder's packets in the other direction, such as TCP's ACKs, are no reason to shed.
+        let is_of_flooder = |stream: &Stream| flooders.iter().any(|it| it.has_peer_of(*stream));
+        if !streams.iter().all(is_of_flooder) {
             self.protects_until = now + PROTECTION;
         }
         if flood == 0 || now >= self.protects_until || self.shed_in_a_row == MAX_SHED {

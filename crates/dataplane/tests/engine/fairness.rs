@@ -58,3 +58,21 @@ fn the_flooder_is_served_however_much_it_sends() {
 fn nothing_is_shed_without_someone_to_protect() {
     assert_eq!(overload(Threads::SINGLE, 4, 0), ([POLLS * BATCH, 0], 0));
 }
+
+#[test]
+fn a_peer_is_not_shed_to_protect_its_own_replies() {
+    let mut rig = Rig::connected(Setup::default());
+    let heavy = packet(A, TUNNEL, Family::V4, 48, 0).bytes();
+    for _ in 0..WARM_UP + POLLS {
+        rig.now += Duration::from_micros(50);
+        let reply = rig.seal(B, &[small(B, Family::V4)]).remove(0);
+        let site = &mut rig.sites[A];
+        (0..4 * BATCH).for_each(|_| site.arrive_on_lan(TUNNEL, &heavy));
+        site.arrive_on_wan(rig.now, &reply);
+        site.poll(rig.now);
+        site.drain_queue(0);
+        site.take_wan();
+        site.take_lan();
+    }
+    assert_eq!(rig.counters(A).drops(DropReason::Overload), 0);
+}
