@@ -69,13 +69,13 @@ impl Overload {
         if streams.is_empty() {
             return;
         }
-        let (flooders, flood) = find_flooders(&streams);
+        let flooders = find_flooders(&streams);
         // A flooder's packets in the other direction, such as TCP's ACKs, are no reason to shed.
         let is_of_flooder = |stream: &Stream| flooders.iter().any(|it| it.has_peer_of(*stream));
         if !streams.iter().all(is_of_flooder) {
             self.protects_until = now + PROTECTION;
         }
-        if flood == 0 || now >= self.protects_until || self.shed_in_a_row == MAX_SHED {
+        if flooders.is_empty() || now >= self.protects_until || self.shed_in_a_row == MAX_SHED {
             self.shed_in_a_row = 0;
             return;
         }
@@ -88,18 +88,17 @@ impl Overload {
     }
 }
 
-/// Returns the flooders and the number of their packets. A few samples find most flooders.
-fn find_flooders(streams: &[Stream]) -> (ArrayVec<Stream, MAX_FLOODERS>, usize) {
-    let (mut flooders, mut flood) = (ArrayVec::new(), 0);
+/// A few samples find most flooders.
+fn find_flooders(streams: &[Stream]) -> ArrayVec<Stream, MAX_FLOODERS> {
+    let mut flooders = ArrayVec::new();
     for sample in 0..MAX_FLOODERS {
         let stream = streams[sample * (streams.len() - 1) / (MAX_FLOODERS - 1)];
         if !flooders.contains(&stream) {
             let count = streams.iter().filter(|&&it| it == stream).count();
             if count >= BATCH / MAX_FLOODERS {
                 flooders.push(stream);
-                flood += count;
             }
         }
     }
-    (flooders, flood)
+    flooders
 }
