@@ -45,7 +45,7 @@ pub fn subscribe(name: &str, request: Request) -> Result<impl Read + use<>, Fail
     Ok(rest)
 }
 
-/// Whether the gateway has refused a request because it is of an earlier release.
+/// Whether the running gateway does not implement the request.
 pub fn is_unknown_request(failure: &Failure) -> bool {
     failure.cause == UNKNOWN_REQUEST
 }
