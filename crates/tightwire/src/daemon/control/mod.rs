@@ -275,6 +275,9 @@ impl Control {
     /// Runs at most one job in a round, so that a busy client cannot starve handshakes.
     fn run_job(&mut self) {
         if let Ok(job) = self.channels.jobs.try_recv() {
+            // The job must see what the lanes reported before it was sent. Otherwise a stop could
+            // save a peer as idle whose first packet has just been delivered.
+            self.handle_reports(clock::now());
             job(self);
             // The caller of that job ends this program.
             if self.has_handed_over {
