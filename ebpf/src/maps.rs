@@ -11,8 +11,8 @@ use aya_ebpf::macros::btf_map;
 use crate::ip::Address;
 use crate::volatile::store;
 use tightwire_xdp_abi::{
-    self as abi, BypassKey, CacheEntry, Device, Interface, Key, MAX_BYPASS_PREFIXES,
-    MAX_INTERFACES, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS,
+    self as abi, CacheEntry, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
+    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, TrieKey, correction,
 };
 
 /// Most hosts need only a few entries, so they are allocated on demand.
@@ -30,7 +30,12 @@ static INTERFACES: HashMap<Key, Interface, { MAX_INTERFACES as usize }, SPARSE> 
 static TO_INTERFACES: Shortcuts<Interface> = Array::new();
 
 #[btf_map]
-static BYPASS: LpmTrie<BypassKey, u8, { MAX_BYPASS_PREFIXES as usize }> = LpmTrie::new();
+static BYPASS: LpmTrie<TrieKey, u8, { MAX_BYPASS_PREFIXES as usize }> = LpmTrie::new();
+
+/// A new set of prefixes is added before the old set is removed, so there is room for two.
+#[btf_map]
+static CORRECTIONS: LpmTrie<TrieKey, u32, { 2 * correction::MAX_PREFIXES as usize }> =
+    LpmTrie::new();
 
 /// AF_XDP sockets by [`abi::socket_index`].
 #[btf_map]
@@ -64,12 +69,14 @@ pub fn interface(port: u32, vlan: u16) -> Option<Interface> {
 }
 
 #[inline(always)]
-pub fn may_bypass(family: u8, [a, b, c, d]: Address) -> bool {
-    let (bits, mut key) = (8 * size_of::<BypassKey>() as u32, [0; 6]);
-    store(&[bits, family.into(), a, b, c, d], &mut key);
-    // SAFETY: a `Key` is the prefix's length and then the data, packed.
-    let key: &lpm_trie::Key<BypassKey> = unsafe { &*(&raw const key).cast() };
-    BYPASS.get(key).is_some()
+pub fn may_bypass(family: u8, address: Address) -> bool {
+    longest_match(&BYPASS, family.into(), address).is_some()
+}
+
+/// `kind` is [`correction::DESTINATION`] or [`correction::SOURCE`].
+#[inline(always)]
+pub fn correction(kind: u32, address: Address) -> Option<u32> {
+    longest_match(&CORRECTIONS, kind, address)
 }
 
 #[inline(always)]
@@ -96,6 +103,19 @@ pub fn local_v6(address: Address) -> Option<u32> {
 #[inline(always)]
 pub fn redirect(socket: u32) -> Option<()> {
     SOCKETS.redirect(socket, XDP_PASS.into()).ok().map(drop)
+}
+
+#[inline(always)]
+fn longest_match<V: Copy, const N: usize>(
+    trie: &LpmTrie<TrieKey, V, N>,
+    kind: u32,
+    [a, b, c, d]: Address,
+) -> Option<V> {
+    let (bits, mut key) = (8 * size_of::<TrieKey>() as u32, [0; 6]);
+    store(&[bits, kind, a, b, c, d], &mut key);
+    // SAFETY: a `Key` is the prefix's length and then the data, packed.
+    let key: &lpm_trie::Key<TrieKey> = unsafe { &*(&raw const key).cast() };
+    trie.get(key).copied()
 }
 
 /// Looks in the cache, and if that cannot answer, in the hash map. Copies the value out at once,

@@ -9,6 +9,7 @@ use aya_ebpf::bindings::{
     bpf_fib_lookup as Lookup,
 };
 use aya_ebpf::helpers::generated::bpf_fib_lookup;
+use tightwire_xdp_abi::correction;
 
 use crate::flow::Flow;
 use crate::frame::{Frame, field};
@@ -58,12 +59,21 @@ impl RouteQuery {
     /// Returns `None` if forwarding is off, the destination is local or unreachable, or the packet
     /// exceeds the MTU. For IPv4 the helper heeds a route's MTU only if it is locked, so user space
     /// limits each tunnel to the lowest MTU of its routes. For IPv6 the helper ignores
-    /// `suppress_prefixlength`. Under a full tunnel it therefore finds the main table's default
-    /// route, and the packet takes the kernel path.
+    /// `suppress_prefixlength`, which [`Self::correction`] makes up for.
     #[inline(always)]
     pub fn egress(&self, frame: &Frame, ingress: u32, len: usize) -> Option<u32> {
         // `BPF_FIB_LOOKUP_SKIP_NEIGH` would save a lookup, but Linux 6.1 predates it.
         self.look_up(frame, ingress, len, 0)
+    }
+
+    /// The device that an IPv6 packet takes instead of the one from [`Self::egress`], which under a
+    /// full tunnel is that of the main table's default route. It may be [`correction::KERNEL`].
+    #[inline(always)]
+    pub fn correction(&self) -> Option<u32> {
+        match maps::correction(correction::DESTINATION, self.destination.0)? {
+            correction::NONE => None,
+            device => Some(maps::correction(correction::SOURCE, self.source.0).unwrap_or(device)),
+        }
     }
 
     /// Like `egress`, but ignores routing rules and the MTU.

@@ -165,7 +165,14 @@ fn routed_into<'a, H: IpHeader<'a>>(
     if !is_forwarded || ip.hop_limit() <= 1 || interface.plain == Plain::None as u8 {
         return None;
     }
-    let egress = query.egress(frame, interface.device, ip.total_len())?;
+    let may_be_corrected =
+        H::FAMILY != Ipv4::FAMILY && interface.flags & Interface::CORRECTS_IPV6 != 0;
+    let correction = may_be_corrected.then(|| query.correction()).flatten();
+    // A suppressed route's MTU does not count. The lookup still shows that the device forwards, and
+    // that the destination has not just become local.
+    let len = correction.map_or(ip.total_len(), |_| 0);
+    let found = query.egress(frame, interface.device, len)?;
+    let egress = correction.unwrap_or(found);
     let device = maps::tunnel_device(egress)?;
     let is_filtered = device.is_filtered != 0 || interface.plain != Plain::All as u8;
     if ip.total_len() > device.mtu.into() || (is_filtered && !query.bypasses()) {

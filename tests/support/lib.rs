@@ -11,6 +11,7 @@ mod files;
 pub mod firewall;
 mod guest;
 pub mod icmp;
+pub mod iperf;
 mod ipsec;
 pub mod jumbo;
 mod leak_detector;

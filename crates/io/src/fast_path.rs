@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tightwire_dataplane::{Lanes, Pools, QueueCounters, Threads};
 use tightwire_host::netlink::{ForeignUppers, Link, Netlink};
-use tightwire_host::routing::{EgressDevices, View};
+use tightwire_host::routing::{Corrections, EgressDevices, View};
 use tightwire_host::topology::{InterruptCpus, Interrupts, NicLocation, QueueInterrupt, SysRoot};
 use tightwire_offload as offload;
 use tightwire_sandbox::secrets::Mapping;
@@ -203,6 +203,10 @@ impl FastPath {
 
     pub fn remove_tunnel(&mut self, device: u32, port: u16) -> Result<(), XdpError> {
         (self.program.iter_mut()).try_for_each(|program| program.remove_tunnel(device, port))
+    }
+
+    pub fn set_corrections(&mut self, corrections: &Corrections) -> Result<(), XdpError> {
+        (self.program.iter_mut()).try_for_each(|program| program.set_corrections(corrections))
     }
 
     /// Gives the XDP program the host's addresses. Data messages for the addresses of the `tunnels`

@@ -121,6 +121,8 @@ impl Interface {
     pub const IS_VIRTUAL: u8 = 4;
     /// The host has a firewall, so a frame may belong to a flow with a [`Permit`].
     pub const OFFLOADS: u8 = 8;
+    /// The `CORRECTIONS` trie is not empty.
+    pub const CORRECTS_IPV6: u8 = 16;
 }
 
 /// The VLAN ID used for frames without a VLAN tag. No real VLAN has this ID.
@@ -172,8 +174,25 @@ pub fn cache_index([a, b, c, d]: Key) -> u32 {
     (a ^ b ^ c ^ d).wrapping_mul(0x9e37_79b1) >> (u32::BITS - CACHE_ENTRIES.ilog2())
 }
 
-/// A key of the `BYPASS` trie: `AF_INET` or `AF_INET6`, and then the address.
-pub type BypassKey = [u32; 5];
+/// A key of a trie: a word that says which kind of address follows, and then the address. In the
+/// `BYPASS` trie that word is `AF_INET` or `AF_INET6`.
+pub type TrieKey = [u32; 5];
+
+/// The `CORRECTIONS` trie has the IPv6 destinations for which `bpf_fib_lookup` finds a route that
+/// `suppress_prefixlength` hides from Linux. A value is the index of the tunnel's device that Linux
+/// would choose instead, or one of the two below.
+pub mod correction {
+    /// Destinations, and then sources, that the trie can hold.
+    pub const MAX_PREFIXES: u32 = 16_384;
+    /// The first word of a destination's key.
+    pub const DESTINATION: u32 = 0;
+    /// The first word of the key of a source that has routing rules of its own.
+    pub const SOURCE: u32 = 1;
+    /// Only Linux knows the route, or it leads into no tunnel.
+    pub const KERNEL: u32 = 0;
+    /// The lookup is right for this prefix, although it is wrong for a shorter one.
+    pub const NONE: u32 = u32::MAX;
+}
 
 /// A socket's key in the `SOCKETS` map.
 #[inline]

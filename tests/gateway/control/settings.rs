@@ -7,7 +7,7 @@ use tightwire_tests::checks::{assert_fast, counted, exchange};
 use tightwire_tests::network::{Family, LAN, Namespace, Nic, WAN};
 use tightwire_tests::rig::{Setup, ip, run, snapshot, threads, wait_for_status};
 use tightwire_tests::{
-    Dataplane, Gateway, Packets, Tunnel, binary, machine, wait_for, wait_for_log, wait_until,
+    Dataplane, Gateway, Tunnel, binary, machine, wait_for, wait_for_log, wait_until,
 };
 
 #[test]
@@ -25,11 +25,9 @@ fn a_full_tunnel_takes_everything_but_its_own_packets() {
             let (near, far) = network.hosts(inner);
             counted(|| gateway.status().unwrap(), || exchange(&near, &far))
         };
-        assert_fast(moved(Family::V4));
-        // For IPv6 the XDP program sees the main table's default route, and leaves outbound packets
-        // to Linux. Inbound packets take the fast path.
-        let Packets { fast, kernel } = moved(Family::V6);
-        assert!(fast.decrypted > 99 * kernel.decrypted);
+        for inner in Family::BOTH {
+            assert_fast(moved(inner));
+        }
 
         gateway.kill().unwrap();
         gateway.restart().unwrap();

@@ -1,5 +1,6 @@
 //! The gateway forwards as a Linux router with kernel WireGuard does.
 
+mod full_tunnel;
 mod hub;
 mod jumbo_frames;
 mod local_traffic;

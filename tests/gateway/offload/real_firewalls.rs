@@ -1,13 +1,12 @@
 //! Hosts with the real ufw, firewalld and fail2ban.
 
+use tightwire_tests::iperf::IPERF;
 use tightwire_tests::network::{Family, LAN, WAN};
 use tightwire_tests::offload::Protocol::Tcp;
 use tightwire_tests::offload::*;
 use tightwire_tests::wait_until;
 
-use super::rule_sets::{
-    CLOSED, IPERF, assert_fast_to_the_internet, assert_refused, run_model, server,
-};
+use super::rule_sets::{CLOSED, assert_fast_to_the_internet, assert_refused, run_model, server};
 
 #[test]
 fn ufw_holds_and_what_it_routes_is_fast() {

@@ -2,17 +2,14 @@
 //!
 //! The scripts in `models` are written after those programs, with their chains and matches.
 
-use std::process::Command;
-
-use tightwire_tests::firewall::{moved_by, run};
+use tightwire_tests::Gateway;
+use tightwire_tests::firewall::run;
+use tightwire_tests::iperf::{IPERF, assert_iperf_is_fast};
 use tightwire_tests::network::{Family, Host, LAN};
 use tightwire_tests::offload::Protocol::{Tcp, Udp};
 use tightwire_tests::offload::*;
-use tightwire_tests::operator::unpacked;
-use tightwire_tests::rig::{Initiator, Network, Setup, exclusive_cpus};
-use tightwire_tests::{Gateway, Packets, wait_until};
+use tightwire_tests::rig::{Initiator, Network, Setup};
 
-pub(super) const IPERF: u16 = 5201;
 /// A port that no rule set opens.
 pub(super) const CLOSED: u16 = 5002;
 
@@ -22,32 +19,6 @@ pub(super) fn server(outer: Family) -> Network {
     let mut network = setup.network();
     network.tunnel_to_the_router();
     network
-}
-
-/// At least 95% of the packets in each direction are fast, while iperf3 sends both ways for 3 s.
-/// The client calls `called`, which leads to `server`.
-fn assert_iperf_is_fast(gateway: &Gateway, client: &Host, server: &Host, called: (&Host, u16)) {
-    let iperf = |host: &Host, words: String| {
-        let mut command = Command::new(unpacked("debian-firewalls/usr/bin/iperf3"));
-        command.args(words.split(' '));
-        host.namespace.spawn(command).unwrap()
-    };
-    let _cpus = exclusive_cpus();
-    let measure = || {
-        let listener = iperf(server, format!("-s -1 --forceflush -B {}", server.address));
-        wait_until("iperf3 to listen", || listener.log().contains("listening"));
-        moved_by(gateway, 1000, || {
-            let words = format!("-c {} -p {} -t 3 --bidir", called.0.address, called.1);
-            iperf(client, words).finish().unwrap().success().unwrap();
-        })
-    };
-    let is_fast = |Packets { fast, kernel }| {
-        fast.encrypted >= 19 * kernel.encrypted && fast.decrypted >= 19 * kernel.decrypted
-    };
-    // A busy machine may deschedule the offload thread just as a run begins. Each run has new
-    // connections.
-    let mut runs = (0..3).map(|_| measure()).inspect(|it| println!("{it:?}"));
-    assert!(runs.any(is_fast), "no run was fast enough");
 }
 
 pub(super) fn assert_refused(from: &Host, to: &Host, port: u16) {

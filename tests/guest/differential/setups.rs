@@ -88,7 +88,6 @@ fn full_tunnel() {
         seed: 2,
         is_full_tunnel: true,
         from_ports_to: &[Net::Internet, Net::Internet, Net::SiteB],
-        fast_percent: [10, 15],
         ..USUAL
     });
 }

@@ -294,11 +294,7 @@ impl Monitor {
     }
 
     fn dump_routes(&mut self, policy: Policy) -> io::Result<()> {
-        let withdrawn = Table {
-            routes: Arc::default(),
-            ..self.fib.table()
-        };
-        let (mut withdrawn, mut count) = (Some(withdrawn), 0);
+        let (mut withdrawn, mut count) = (Some(self.fib.table().withdrawn()), 0);
         self.fib = Fib::new(policy);
         self.expiry.forget_all();
         self.requests.for_each_route(RouteFilter::All, |route| {

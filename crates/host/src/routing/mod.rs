@@ -20,7 +20,7 @@ use crate::netlink::Route;
 pub use changes::{Concerned, RoutingChanges};
 pub use endpoint_route::EndpointRoute;
 pub use feed::{Feed, RouteUpdate};
-pub use fib::Table;
+pub use fib::{Correction, Corrections, Table};
 pub use mirror::{Changes, Mirror, View};
 pub use next_hops::Resolver;
 pub use policy::all_addresses;

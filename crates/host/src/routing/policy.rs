@@ -18,6 +18,8 @@ pub struct Policy {
     pub sources: Vec<IpNet>,
     /// Some IPv4 rule selects another input device, and so can affect the reverse-path filter.
     pub depends_on_device: bool,
+    /// The IPv6 rules in their order, if any of them has `suppress_prefixlength`.
+    pub suppressing_ipv6: Vec<Rule>,
 }
 
 struct Lookup {
@@ -30,6 +32,10 @@ impl Policy {
     /// `tunnels` has the names of the tunnels' devices.
     pub fn new(rules: &[Rule], tunnels: &[String]) -> Self {
         let mut policy = Self::default();
+        let ipv6 = rules.iter().filter(|it| !it.ipv4);
+        if ipv6.clone().any(|it| it.suppress_prefix_len.is_some()) {
+            policy.suppressing_ipv6 = ipv6.copied().collect();
+        }
         for (rule, rank) in rules.iter().zip(0..) {
             let destinations = match rule.selector {
                 Selector::All | Selector::NotMark(_) => default_prefix(rule.ipv4),
@@ -72,14 +78,17 @@ impl Policy {
         let lookups = self.lookups.get(&table).into_iter().flatten();
         lookups.filter_map(move |lookup| {
             let is_short = Some(prefix.prefix_len()) <= lookup.suppress_prefix_len;
-            let part = match lookup.destinations {
-                _ if is_suppressible && is_short => return None,
-                asked if asked.contains(&prefix) => prefix,
-                asked if prefix.contains(&asked) => asked,
-                _ => return None,
-            };
-            Some((lookup.rank, part))
+            let part = overlap(lookup.destinations, prefix)?;
+            (!(is_suppressible && is_short)).then_some((lookup.rank, part))
         })
+    }
+}
+
+/// The addresses that are in both prefixes.
+pub fn overlap(a: IpNet, b: IpNet) -> Option<IpNet> {
+    match a.contains(&b) {
+        true => Some(b),
+        false => b.contains(&a).then_some(a),
     }
 }
 

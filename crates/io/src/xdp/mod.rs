@@ -6,6 +6,7 @@
 //! perhaps with padding. The source is in `ebpf/`, and `cargo xtask ebpf` builds `program.o`.
 
 mod attachment;
+mod corrections;
 mod error;
 mod generation;
 mod offload;

@@ -10,12 +10,14 @@ use aya::maps::{LpmTrie, Map, MapData, MapError, XskMap};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader, Pod};
 use ipnet::IpNet;
+use tightwire_host::routing::Corrections;
 use tightwire_xdp_abi::{
-    self as abi, BypassKey, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES,
-    MAX_TUNNELS, Plain, RpFilter, UNTAGGED,
+    self as abi, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Plain,
+    RpFilter, TrieKey, UNTAGGED,
 };
 
 use super::attachment::has_multi_buffer;
+use super::corrections::CorrectionMap;
 use super::generation::Generation;
 use super::table::{ADDING, Table};
 use super::{Code, OffloadParts, XdpError};
@@ -65,7 +67,8 @@ pub struct Program {
     /// For the offload thread to take. Without them, only offload is lost.
     pub offload: Option<Result<OffloadParts, XdpError>>,
     interfaces: Table<Interface>,
-    bypass: LpmTrie<MapData, BypassKey, u8>,
+    bypass: LpmTrie<MapData, TrieKey, u8>,
+    corrections: CorrectionMap,
     sockets: XskMap<MapData>,
     devices: Table<Device>,
     listen_ports: Table<u32>,
@@ -100,6 +103,7 @@ impl Program {
             offload: Some(OffloadParts::load(&mut object, generation.clone())),
             interfaces: take_table(&mut object, "INTERFACES", &generation),
             bypass: take_map(&mut object, "BYPASS"),
+            corrections: CorrectionMap::new(take_map(&mut object, "CORRECTIONS"), &generation),
             sockets: take_map(&mut object, "SOCKETS"),
             devices: take_table(&mut object, "DEVICES", &generation),
             listen_ports: take_table(&mut object, "LISTEN_PORTS", &generation),
@@ -154,6 +158,7 @@ impl Program {
             flags: (u8::from(settings.takes_sealed) * Interface::TAKES_SEALED)
                 | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6)
                 | (u8::from(settings.offloads) * Interface::OFFLOADS)
+                | (u8::from(!self.corrections.is_empty()) * Interface::CORRECTS_IPV6)
                 | (u8::from(settings.is_virtual) * Interface::IS_VIRTUAL),
         };
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
@@ -171,10 +176,21 @@ impl Program {
             IpNet::V4(_) => libc::AF_INET,
             IpNet::V6(_) => libc::AF_INET6,
         };
-        let [a, b, c, d] = address_key(prefix.addr());
-        let len = u32::BITS + u32::from(prefix.prefix_len());
-        let key = Key::new(len, [family.cast_unsigned(), a, b, c, d]);
+        let key = trie_key(family.cast_unsigned(), prefix);
         (self.bypass.insert(&key, 0, 0)).map_err(|error| XdpError::system(ADDING, &error))
+    }
+
+    /// Replaces the routes that the program must take instead of those that its lookups find.
+    pub fn set_corrections(&mut self, corrections: &Corrections) -> Result<(), XdpError> {
+        let was_empty = self.corrections.is_empty();
+        let outcome = self.corrections.set(corrections);
+        // The interfaces have a flag that spares other hosts the lookups in the trie.
+        if was_empty != self.corrections.is_empty() {
+            for (key, settings) in self.settings.clone() {
+                self.set_interface(key, settings)?;
+            }
+        }
+        outcome
     }
 
     /// Sends a queue's frames to `socket`, which must be bound to that queue. The kernel undoes
@@ -272,6 +288,12 @@ pub(super) fn address_key(address: IpAddr) -> abi::Key {
         IpAddr::V6(address) => address.to_bits(),
     };
     [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be())
+}
+
+pub(super) fn trie_key(kind: u32, prefix: IpNet) -> Key<TrieKey> {
+    let [a, b, c, d] = address_key(prefix.addr());
+    let len = u32::BITS + u32::from(prefix.prefix_len());
+    Key::new(len, [kind, a, b, c, d])
 }
 
 pub(super) fn program_named<'a, P>(object: &'a mut Ebpf, name: &str) -> &'a mut P

@@ -11,7 +11,7 @@ use super::error::os_error;
 use super::generation::Generation;
 
 pub(super) const ADDING: &str = "add to a map of the XDP program";
-const UPDATING: &str = "update a map of the XDP program";
+pub(super) const UPDATING: &str = "update a map of the XDP program";
 
 pub(super) struct Table<V: Pod> {
     map: maps::HashMap<MapData, Key, V>,

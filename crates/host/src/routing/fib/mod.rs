@@ -3,9 +3,11 @@
 //! The address space is divided into shards of a few thousand routes, and a change flattens only
 //! the shards that it touches.
 
+mod corrections;
 mod entries;
 mod infos;
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -17,6 +19,7 @@ use tightwire_packet::PrefixTable;
 use super::policy::{Policy, default_prefix};
 use super::{View, mtu_of};
 use crate::netlink::{Route, Via};
+pub use corrections::{Correction, Corrections};
 use entries::{Entries, Entry};
 use infos::{FibInfos, info_of};
 
@@ -34,9 +37,23 @@ pub struct Table {
     pub(super) policy: Arc<Policy>,
     /// The IPv4 `local` and `broadcast` routes, except those for a device's own address.
     pub(super) local_routes: Arc<BTreeSet<Entry>>,
+    pub corrections: Arc<Corrections>,
 }
 
 impl Table {
+    /// The table that leaves every packet to Linux, for the time that reading the routes takes.
+    pub(super) fn withdrawn(self) -> Self {
+        let corrections = match self.corrections.destinations.is_empty() {
+            true => self.corrections,
+            false => Arc::new(Corrections::all_to_kernel()),
+        };
+        Self {
+            routes: Arc::default(),
+            corrections,
+            ..self
+        }
+    }
+
     /// The lowest MTU among the routes through a device.
     pub fn least_mtu(&self, device: u32) -> u16 {
         let infos = self.infos.iter().flatten();
@@ -71,6 +88,8 @@ pub struct Fib {
     shards: BTreeMap<IpNet, Option<Shard>>,
     /// Flattening resumes below this shard, so that frequent changes cannot starve another shard.
     last_flattened: IpNet,
+    /// Empty after a change of the rules or of an IPv6 route.
+    corrections: OnceCell<Arc<Corrections>>,
 }
 
 impl Fib {
@@ -84,11 +103,13 @@ impl Fib {
                 .map(|ipv4| (default_prefix(ipv4), None))
                 .into(),
             last_flattened: default_prefix(true),
+            corrections: OnceCell::new(),
         }
     }
 
     pub(crate) fn set_policy(&mut self, policy: Policy) {
         self.policy = Arc::new(policy);
+        self.corrections.take();
         self.shards.values_mut().for_each(|shard| *shard = None);
     }
 
@@ -209,6 +230,10 @@ impl Fib {
             infos: self.infos.all().to_vec(),
             policy: Arc::clone(&self.policy),
             local_routes: Arc::clone(&self.local_routes),
+            corrections: Arc::clone(
+                self.corrections
+                    .get_or_init(|| Corrections::of(self).into()),
+            ),
         }
     }
 
@@ -268,6 +293,9 @@ impl Fib {
     }
 
     fn outdate(&mut self, prefix: IpNet) {
+        if prefix.addr().is_ipv6() {
+            self.corrections.take();
+        }
         let up_to_its_end = self.shards.range_mut(..=IpNet::from(prefix.broadcast()));
         let overlaps = |shard: &IpNet| shard.contains(&prefix) || prefix.contains(shard);
         let touched = up_to_its_end.rev().take_while(|(shard, _)| overlaps(shard));

@@ -10,9 +10,10 @@ use std::task::Waker;
 use tightwire_dataplane::{Forwarding, ForwardingTable, Lanes, NeighbourUse, Update};
 use tightwire_device::{Identity, Nat, Route, RouteQuery};
 use tightwire_host::conntrack::{OuterNat, OuterNatProbe};
-use tightwire_host::netlink::{Flow, NeighbourId};
+use tightwire_host::netlink::{Flow, Link, NeighbourId};
 use tightwire_host::routing::{
-    self, EgressDevices, EndpointRoute, Feed, Mirror, Resolver, Table, View,
+    self, Correction, Corrections, EgressDevices, EndpointRoute, Feed, Mirror, Resolver, Table,
+    View,
 };
 use tightwire_host::{provision, sysctl};
 use tightwire_io::FastPath;
@@ -273,6 +274,7 @@ impl Router {
         if mem::take(&mut self.are_ports_stale) {
             self.update_ports(lanes);
         }
+        self.update_corrections();
         // The old table's record of the neighbours in use is about to be dropped.
         self.refresh_used_neighbours();
         let resolver = Resolver::new(self.view(), &self.exits, &self.tunnel_ifindices);
@@ -289,6 +291,7 @@ impl Router {
     pub fn tick(&mut self, lanes: &Lanes) -> bool {
         self.conntrack.forget_offloads();
         self.refresh_used_neighbours();
+        self.update_corrections();
         self.update_ports(lanes) || self.forwarding() != self.forwarding_table.forwarding
     }
 
@@ -300,6 +303,29 @@ impl Router {
         self.firewall.warn_of_skipped(is_on_fast_path);
         self.update_offload();
         mem::replace(&mut self.exits, exits) != self.exits
+    }
+
+    /// What the XDP program must use instead of its own IPv6 route lookups.
+    pub fn corrections(&self) -> Corrections {
+        // A corrected packet skips the lookup that would have checked the device's IPv6 MTU.
+        let has_own_mtu = |link: &Link| sysctl::ipv6_mtu(&link.name) != Some(link.mtu);
+        let is_usable = |device| {
+            self.tunnel_ifindices.contains(&device)
+                && !self.view().links.get(&device).is_none_or(has_own_mtu)
+        };
+        let mut corrections = Corrections::clone(&self.table.corrections);
+        for (_, correction) in &mut corrections.destinations {
+            if matches!(*correction, Correction::Device(device) if !is_usable(device)) {
+                *correction = Correction::Kernel;
+            }
+        }
+        corrections
+    }
+
+    fn update_corrections(&mut self) {
+        let corrections = self.corrections();
+        (self.fast_path.set_corrections(&corrections))
+            .unwrap_or_else(|error| tracing::warn!(target: "recurring", "{error}"));
     }
 
     fn update_offload(&mut self) {

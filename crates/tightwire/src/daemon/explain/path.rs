@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use tightwire_dataplane::{Fallback, Forwarder, Path, PeerRef, Verdict};
-use tightwire_host::netlink::{MAIN_TABLE, NeighbourId, Route, RouteFilter, Via};
+use tightwire_host::netlink::{NeighbourId, Route, Via};
+use tightwire_host::routing::Correction;
 use tightwire_io::xdp::Plain;
 use tightwire_offload::Role;
 use tightwire_packet::checksum::Sum;
@@ -17,6 +18,8 @@ use crate::api::explanation::Question;
 
 const FIREWALL: &str = "the firewall or a shaper must see it; `tightwire doctor` names the hook";
 const OUTER_NAT: &str = "NAT translates the peer's packets, and their flow cannot be offloaded";
+const UNSURE_OF_FULL_TUNNEL: &str = "a rule suppresses its IPv6 default route, and the fast path does \
+    not model the rule, multipath route or IPv6 MTU that applies instead";
 
 impl Trace<'_> {
     /// Whether the XDP program takes the plaintext packet on this interface.
@@ -43,10 +46,14 @@ impl Trace<'_> {
             return Err("it exceeds the MTU of one of the tunnel's routes".into());
         }
         // The program looks up no route for an offloaded flow.
-        if !is_offloaded && self.question.source.is_ipv6() && self.default_route_misleads() {
-            return Err(
-                "XDP cannot follow a full tunnel's rules past an IPv6 default route".into(),
-            );
+        let (source, destination) = (
+            self.question.source.into(),
+            self.question.destination.into(),
+        );
+        if !is_offloaded
+            && self.router.corrections().find(source, destination) == Correction::Kernel
+        {
+            return Err(UNSURE_OF_FULL_TUNNEL.into());
         }
         Ok(())
     }
@@ -216,22 +223,6 @@ impl Trace<'_> {
             }
             None => format!("{name} is not among the `ports`"),
         }
-    }
-
-    /// For IPv6 the XDP program's route lookup ignores `suppress_prefixlength`.
-    fn default_route_misleads(&mut self) -> bool {
-        let rules = self.netlink.rules().unwrap_or_default();
-        if !rules
-            .iter()
-            .any(|it| !it.ipv4 && it.suppress_prefix_len.is_some())
-        {
-            return false;
-        }
-        let mut routes = self.netlink.routes(RouteFilter::Ipv6).unwrap_or_default();
-        routes.retain(|it| {
-            it.table == MAIN_TABLE && it.destination.contains(&self.question.destination)
-        });
-        routes.iter().map(|it| it.destination.prefix_len()).max() == Some(0)
     }
 }
 
