@@ -20,7 +20,7 @@ impl Sum {
     #[inline(always)]
     pub fn of(bytes: &[u8]) -> Self {
         match bytes.len() {
-            ..MIN_VECTOR_LEN => Self(sum_short(bytes)),
+            ..MIN_VECTOR_LEN => Self(sum_from(bytes, 0)),
             _ => Self::of_long(bytes),
         }
     }
@@ -31,17 +31,7 @@ impl Sum {
         if let Some(sum) = simd::sum(bytes) {
             return Self(sum);
         }
-        Self(sum_words(bytes))
-    }
-
-    /// Copies bytes as [`slice::copy_from_slice`] does, and sums them on the way.
-    #[inline]
-    pub(crate) fn of_copy(from: &[u8], to: &mut [u8]) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(sum) = simd::copy_and_sum(from, to) {
-            return Self(sum);
-        }
-        Self(copy_and_sum(from, to))
+        Self(sum_long(bytes))
     }
 
     /// Sums a header or an address, whose length is even.
@@ -130,63 +120,53 @@ pub fn complete(segment: &mut [u8], field: usize) {
     }
 }
 
-/// Adds with carry, 16 bytes at a time, which is what WireGuard pads to.
+/// Adds with carry, in blocks of 16 bytes, which is what WireGuard pads to. `start` is the offset of
+/// a block.
 #[inline(always)]
-fn sum_short(bytes: &[u8]) -> u64 {
-    let (blocks, tail) = bytes.as_chunks::<16>();
-    let mut sum = if tail.is_empty() {
-        0
-    } else {
-        u128::from(sum_words(tail))
+fn sum_from(bytes: &[u8], start: usize) -> u64 {
+    let (blocks, tail) = bytes[start..].as_chunks::<16>();
+    let halves = |block| {
+        let block = u128::from_ne_bytes(block);
+        (block >> 64) + u128::from(block as u64)
+    };
+    let mut sum = match tail.is_empty() {
+        true => 0,
+        false => halves(padded_tail(bytes)),
     };
     for &block in blocks {
-        let block = u128::from_ne_bytes(block);
-        sum += (block >> 64) + u128::from(block as u64);
+        sum += halves(block);
     }
     // 2³² and 2⁶⁴ count as 1 in one's-complement arithmetic.
     let (carries, low) = ((sum >> 64) as u64, sum as u64);
     carries + (low >> 32) + u64::from(low as u32)
 }
 
+/// The bytes behind the last whole block, filled up with zeros.
 #[inline(always)]
-fn sum_words(bytes: &[u8]) -> u64 {
-    let (words, tail) = bytes.as_chunks();
-    add_up(words.iter().copied(), tail)
-}
-
-#[inline(always)]
-fn copy_and_sum(from: &[u8], to: &mut [u8]) -> u64 {
-    assert_eq!(from.len(), to.len());
-    let ((words, tail), (to_words, to_tail)) = (from.as_chunks(), to.as_chunks_mut());
-    if !tail.is_empty() {
-        to_tail.copy_from_slice(tail);
+fn padded_tail(bytes: &[u8]) -> [u8; 16] {
+    let len = bytes.len() % 16;
+    // One load that overlaps the block before is far cheaper than a copy of variable length.
+    if let Some(&last) = bytes.last_chunk() {
+        return (u128::from_le_bytes(last) >> 8 >> (8 * (15 - len))).to_le_bytes();
     }
-    let copy = |(word, to): (&[u8; 8], &mut [u8; 8])| {
-        *to = *word;
-        *to
-    };
-    add_up(words.iter().zip(to_words).map(copy), tail)
+    let mut block = [0; 16];
+    block[..len].copy_from_slice(bytes);
+    block
 }
 
 /// Written so that the compiler vectorises it, at three operations for each vector: the sum of
 /// the low halves follows from the wrapped sum of whole words and the sum of the high halves.
 #[inline(always)]
-fn add_up(words: impl Iterator<Item = [u8; 8]>, tail: &[u8]) -> u64 {
+fn sum_long(bytes: &[u8]) -> u64 {
+    // A whole number of unrolled rounds spares the loop its slow ending.
+    let body = &bytes[..bytes.len() / 128 * 128];
     let (mut whole, mut high) = (0u64, 0u64);
-    for word in words {
+    for &word in body.as_chunks().0 {
         let word = u64::from_ne_bytes(word);
         whole = whole.wrapping_add(word);
         high = high.wrapping_add(word >> 32);
     }
-    let mut sum = whole.wrapping_sub(high << 32) + high;
-    let (pairs, odd) = tail.as_chunks::<2>();
-    for pair in pairs {
-        sum += u64::from(u16::from_ne_bytes(*pair));
-    }
-    if let [byte] = odd {
-        sum += u64::from(u16::from_ne_bytes([*byte, 0]));
-    }
-    sum
+    whole.wrapping_sub(high << 32) + high + sum_from(bytes, body.len())
 }
 
 #[cfg(test)]
@@ -222,9 +202,6 @@ mod tests {
                     reference_checksum(bytes),
                     "{len}"
                 );
-                let mut copy = vec![1; len];
-                let sum = Sum::of_copy(bytes, &mut copy);
-                assert_eq!((sum.checksum(), &*copy), (reference_checksum(bytes), bytes));
             }
         }
     }

@@ -1,7 +1,5 @@
 //! GRO's rules: packets merge only if segmenting the result would restore them exactly.
 
-use std::ops::Range;
-
 use super::*;
 use crate::IpPacket;
 use crate::ip::protocol;
@@ -9,10 +7,47 @@ use crate::ip::protocol;
 const MAX_LEN: usize = u16::MAX as usize;
 /// As in Linux 6.2.
 const UDP_MAX_SEGMENTS: usize = 64;
-/// The first two bytes of a header's 32-bit word.
-const FIRST_HALF: u32 = 0xffff_0000;
 /// An IPv6 header and a TCP header with the most options.
 const MAX_HEADERS_LEN: usize = V6_HEADER_LEN + 60;
+
+/// Has all bits set that are equal in the headers of all segments.
+type Mask = [u8; MAX_HEADERS_LEN];
+
+/// Indexed by whether the packet is IPv4, and whether it is TCP.
+static MASKS: [[Mask; 2]; 2] = [
+    [mask(false, false), mask(false, true)],
+    [mask(true, false), mask(true, true)],
+];
+
+const fn mask(is_ipv4: bool, is_tcp: bool) -> Mask {
+    let mut mask = [0xff; MAX_HEADERS_LEN];
+    let transport = if is_ipv4 {
+        // The total length and the ID, and the checksum.
+        clear(&mut mask, 2, 4);
+        clear(&mut mask, 10, 2);
+        V4_HEADER_LEN
+    } else {
+        // The payload length.
+        clear(&mut mask, 4, 2);
+        V6_HEADER_LEN
+    };
+    if is_tcp {
+        clear(&mut mask, transport + TCP_SEQUENCE, 4);
+        clear(&mut mask, transport + TCP_CHECKSUM, 2);
+        mask[transport + TCP_FLAGS] = !PSH;
+    } else {
+        clear(&mut mask, transport + UDP_LENGTH, 2);
+        clear(&mut mask, transport + UDP_CHECKSUM, 2);
+    }
+    mask
+}
+
+const fn clear(mask: &mut Mask, start: usize, mut len: usize) {
+    while len > 0 {
+        len -= 1;
+        mask[start + len] = 0;
+    }
+}
 
 /// Consecutive TCP or UDP packets of one flow that form a GSO packet. It stores no payloads.
 pub struct GroFlow {
@@ -52,25 +87,51 @@ impl GroFlow {
     /// Adds the packet as the first or next segment, and returns whether it could. GRO discards the
     /// segments' checksums, so a packet with a wrong checksum is never merged.
     pub fn push(&mut self, packet: &[u8]) -> bool {
-        let Some(layout) = Layout::of(packet) else {
-            return false;
-        };
-        let fits = match self.segments {
-            0 => layout.can_be_continued(packet),
-            _ => self.is_continued_by(packet, layout),
-        };
-        if !fits || !layout.has_valid_checksums(packet) {
-            return false;
-        }
         if self.segments == 0 {
-            self.headers[..layout.payload].copy_from_slice(&packet[..layout.payload]);
-            (self.first, self.payloads_len) = (layout, 0);
-        } else if layout.is_tcp {
-            self.headers[layout.transport + TCP_FLAGS] = packet[layout.transport + TCP_FLAGS];
+            return self.begin(packet);
         }
-        self.segments += 1;
-        self.payloads_len += layout.payload_len;
+        // Each kind of packet has its own call, in which the offsets are constants.
+        match (self.first.is_ipv4(), self.first.is_tcp) {
+            (true, true) => self.append(packet, V4_HEADER_LEN, true),
+            (true, false) => self.append(packet, V4_HEADER_LEN, false),
+            (false, is_tcp) => self.append(packet, V6_HEADER_LEN, is_tcp),
+        }
+    }
+
+    fn begin(&mut self, packet: &[u8]) -> bool {
+        let can_begin = |it: &Layout| it.can_be_continued(packet) && it.has_valid_checksums(packet);
+        let Some(first) = Layout::of(packet).filter(can_begin) else {
+            return false;
+        };
+        self.headers[..first.payload].copy_from_slice(&packet[..first.payload]);
+        (self.first, self.segments, self.payloads_len) = (first, 1, first.payload_len);
         true
+    }
+
+    /// `transport` and `is_tcp` are those of the first segment.
+    #[inline(always)]
+    fn append(&mut self, packet: &[u8], transport: usize, is_tcp: bool) -> bool {
+        let payload = match is_tcp {
+            true => self.first.payload,
+            false => transport + UDP_HEADER_LEN,
+        };
+        let layout = Layout {
+            is_tcp,
+            transport,
+            payload,
+            payload_len: packet.len().saturating_sub(payload),
+        };
+        let fits = self.has_room_for(layout)
+            && self.is_continued_by(packet, layout)
+            && layout.has_valid_checksums(packet);
+        if fits {
+            if is_tcp {
+                self.headers[transport + TCP_FLAGS] = packet[transport + TCP_FLAGS];
+            }
+            self.segments += 1;
+            self.payloads_len += layout.payload_len;
+        }
+        fits
     }
 
     /// Returns the virtio-net header and the headers that precede the payloads, and resets the run.
@@ -103,42 +164,50 @@ impl GroFlow {
         (offload, headers)
     }
 
+    /// Only the last segment may be shorter than the first, or have PSH.
+    #[inline(always)]
+    fn has_room_for(&self, next: Layout) -> bool {
+        self.payloads_len == self.segments * self.first.payload_len
+            && next.can_be_continued(&self.headers)
+            && (next.is_tcp || self.segments < UDP_MAX_SEGMENTS)
+            && (1..=self.first.payload_len).contains(&next.payload_len)
+            && next.payload + self.payloads_len + next.payload_len <= MAX_LEN
+    }
+
+    /// Whether the packet has the headers that segmentation would give the next segment.
+    #[inline(always)]
     fn is_continued_by(&self, packet: &[u8], layout: Layout) -> bool {
-        let (first, ours, at) = (self.first, &self.headers[..], layout.transport);
-        let is_open = self.payloads_len == self.segments * first.payload_len
-            && first.can_be_continued(ours)
-            && (first.is_tcp || self.segments < UDP_MAX_SEGMENTS);
-        let is_alike = (layout.transport, layout.payload) == (first.transport, first.payload)
-            && layout.payload_len <= first.payload_len
-            && first.payload + self.payloads_len + layout.payload_len <= MAX_LEN;
-        if !is_open || !is_alike {
+        let (ours, at) = (&self.headers, layout.transport);
+        let mask = &MASKS[usize::from(layout.is_ipv4())][usize::from(layout.is_tcp)];
+        if !are_equal_under(mask, ours, &packet[..layout.payload]) {
             return false;
         }
-        let differs = |at: usize, mask: u32| {
-            let word = |bytes: &[u8]| u32::from_be_bytes(std::array::from_fn(|it| bytes[at + it]));
-            (word(ours) ^ word(packet)) & mask != 0
+        let continues_ip = match layout.is_ipv4() {
+            true => {
+                usize::from(read_u16(packet, 2)) == packet.len()
+                    && read_u16(packet, 4) == read_u16(ours, 4).wrapping_add(self.segments as u16)
+            }
+            false => V6_HEADER_LEN + usize::from(read_u16(packet, 4)) == packet.len(),
         };
-        let same_words = |range: Range<usize>| !range.step_by(4).any(|at| differs(at, u32::MAX));
-        let has_same_ip = if layout.is_ipv4() {
-            let id = read_u16(ours, 4).wrapping_add(self.segments as u16);
-            !(differs(0, FIRST_HALF) || differs(4, !FIRST_HALF) || differs(8, FIRST_HALF))
-                && same_words(12..V4_HEADER_LEN)
-                && read_u16(packet, 4) == id
-        } else {
-            !(differs(0, u32::MAX) || differs(4, !FIRST_HALF)) && same_words(8..V6_HEADER_LEN)
-        };
-        // After the ports, only the sequence number, the flags and the checksum may differ.
-        let continues_tcp = || {
-            let next = sequence(&ours[at..]).wrapping_add(self.payloads_len as u32);
-            !(differs(at + 8, u32::MAX)
-                || differs(at + 12, 0xff00_ffff)
-                || differs(at + 16, !FIRST_HALF))
-                && same_words(at + 20..layout.payload)
-                && packet[at + TCP_FLAGS] & !PSH == ACK
-                && sequence(&packet[at..]) == next
-        };
-        has_same_ip && !differs(at, u32::MAX) && (!layout.is_tcp || continues_tcp())
+        let next_sequence = || sequence(&ours[at..]).wrapping_add(self.payloads_len as u32);
+        continues_ip
+            && match layout.is_tcp {
+                true => sequence(&packet[at..]) == next_sequence(),
+                false => udp_header_len(&packet[at..]).is_some(),
+            }
     }
+}
+
+/// Compares in blocks of 16 bytes, of which the last may overlap. All headers are longer than that.
+#[inline(always)]
+fn are_equal_under(mask: &Mask, ours: &[u8; MAX_HEADERS_LEN], theirs: &[u8]) -> bool {
+    let block = |bytes: &[u8], at: usize| {
+        (bytes[at..].first_chunk()).map_or(0, |&it| u128::from_ne_bytes(it))
+    };
+    let difference = |at| (block(ours, at) ^ block(theirs, at)) & block(mask, at);
+    let last = theirs.len().min(MAX_HEADERS_LEN) - 16;
+    let earlier = (0..last.div_ceil(16)).map(|it| difference(16 * it));
+    earlier.fold(difference(last), |all, it| all | it) == 0
 }
 
 impl Layout {
@@ -166,38 +235,48 @@ impl Layout {
         })
     }
 
+    #[inline(always)]
     fn is_ipv4(self) -> bool {
         self.transport == V4_HEADER_LEN
     }
 
     /// Whether another segment may follow a segment with these headers.
+    #[inline(always)]
     fn can_be_continued(self, headers: &[u8]) -> bool {
         !self.is_tcp || headers[self.transport + TCP_FLAGS] == ACK
     }
 
+    #[inline(always)]
     fn has_valid_checksums(self, packet: &[u8]) -> bool {
-        let (header, segment) = packet.split_at(self.transport);
-        let sum = || self.pseudo_header(packet, packet.len()) + Sum::of(segment);
-        (!self.is_ipv4() || Sum::of(header).checksum() == [0, 0]) && sum().checksum() == [0, 0]
+        let is_valid = |sum: Sum| sum.checksum() == [0, 0];
+        let header = packet.first_chunk::<V4_HEADER_LEN>();
+        (!self.is_ipv4() || header.map(Sum::of_array).is_some_and(is_valid))
+            && is_valid(
+                self.pseudo_header(packet, packet.len()) + Sum::of(&packet[self.transport..]),
+            )
     }
 
     /// The pseudo-header's sum for an IP packet of `len` bytes.
+    #[inline(always)]
     fn pseudo_header(self, headers: &[u8], len: usize) -> Sum {
-        // Each family has its own call, in which the length is a constant.
+        // The addresses end each IP header.
+        let header = &headers[..self.transport];
         let addresses = match self.is_ipv4() {
-            true => Sum::of(&headers[12..V4_HEADER_LEN]),
-            false => Sum::of(&headers[8..V6_HEADER_LEN]),
+            true => header.last_chunk::<8>().map(Sum::of_array),
+            false => header.last_chunk::<32>().map(Sum::of_array),
         };
         let protocol = if self.is_tcp {
             protocol::TCP
         } else {
             protocol::UDP
         };
-        addresses + Sum::word(protocol.into()) + Sum::word((len - self.transport) as u16)
+        let rest = Sum::word(protocol.into()) + Sum::word((len - self.transport) as u16);
+        addresses.unwrap_or_default() + rest
     }
 }
 
 /// `None` unless the length field is exact and a checksum is present, since GSO rewrites both.
+#[inline(always)]
 fn udp_header_len(datagram: &[u8]) -> Option<usize> {
     let header = datagram.get(..UDP_HEADER_LEN)?;
     let is_whole = usize::from(read_u16(header, UDP_LENGTH)) == datagram.len();

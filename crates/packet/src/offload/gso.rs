@@ -3,25 +3,29 @@
 use super::*;
 use crate::ip::protocol;
 use crate::tcp::{CWR, FIN};
-use crate::{IpPacket, checksum};
+use crate::{IpPacket, checksum, tcp};
 
 /// Yields the segments of a GSO packet one by one. Any other packet is yielded whole.
 pub struct Segmenter {
     packet_len: usize,
     /// The offset of the next segment's payload. It equals `packet_len` after the last segment.
     next: usize,
+    /// The number of segments so far, by which the IPv4 ID has risen.
+    segments: u16,
     layout: Option<Layout>,
 }
 
 #[derive(Clone, Copy)]
 struct Layout {
     is_tcp: bool,
+    /// The length of the IP header, without any extension headers.
+    ip_len: usize,
     /// The offsets of the TCP or UDP header, and of the payload.
     transport: usize,
     payload: usize,
     gso_size: usize,
-    /// The sum of the pseudo-header without its length field.
-    addresses: Sum,
+    /// The part of the checksum that is equal for all segments.
+    constant_sum: Sum,
 }
 
 impl Segmenter {
@@ -37,11 +41,13 @@ impl Segmenter {
         Self {
             packet_len: packet.len(),
             next: layout.map_or(0, |layout| layout.payload),
+            segments: 0,
             layout,
         }
     }
 
     /// The length of the next segment, if there is one.
+    #[inline]
     pub fn next_len(&self) -> Option<usize> {
         let left = self.packet_len.saturating_sub(self.next);
         let segment_len = |it: Layout| it.payload + left.min(it.gso_size);
@@ -55,32 +61,35 @@ impl Segmenter {
             self.next = self.packet_len;
             return segment.copy_from_slice(&packet[..self.packet_len]);
         };
-        let (headers, payload) = segment.split_at_mut(layout.payload);
-        let (start, end) = (self.next, self.next + payload.len());
-        headers.copy_from_slice(&packet[..layout.payload]);
-        let payload_sum = Sum::of_copy(&packet[start..end], payload);
-        self.next = end;
+        let (start, end) = (self.next, self.next + segment.len() - layout.payload);
+        segment[..layout.payload].copy_from_slice(&packet[..layout.payload]);
+        segment[layout.payload..].copy_from_slice(&packet[start..end]);
+        let (len, offset) = (segment.len(), start - layout.payload);
+        let (ip, l4) = segment.split_at_mut(layout.transport);
+        // The common header has its own call, in which the length is a constant.
+        match ip[0] {
+            0x45 => update_ip_header(&mut ip[..V4_HEADER_LEN], len, self.segments),
+            _ => update_ip_header(&mut ip[..layout.ip_len], len, self.segments),
+        }
+        (self.next, self.segments) = (end, self.segments.wrapping_add(1));
 
-        let payload_offset = start - layout.payload;
-        let (len, index) = (segment.len(), (payload_offset / layout.gso_size) as u16);
-        let ip_header_len = (usize::from(segment[0] & 0x0f) * 4).min(layout.transport);
-        update_ip_header(&mut segment[..ip_header_len.max(V4_HEADER_LEN)], len, index);
-        let l4 = &mut segment[layout.transport..];
         let len = l4.len() as u16;
+        // Summing the copy would stall on the stores above, so the changed fields are added singly.
+        let mut sum = layout.constant_sum + Sum::word(len) + Sum::of(&packet[start..end]);
         if layout.is_tcp {
-            let sequence = sequence(l4).wrapping_add(payload_offset as u32);
-            l4[TCP_SEQUENCE..][..4].copy_from_slice(&sequence.to_be_bytes());
-            let only_first = if payload_offset > 0 { CWR } else { 0 };
+            let original = &packet[layout.transport..][..tcp::HEADER_LEN];
+            let sequence = sequence(original).wrapping_add(offset as u32).to_be_bytes();
+            let only_first = if offset > 0 { CWR } else { 0 };
             let only_last = if end < self.packet_len { FIN | PSH } else { 0 };
-            l4[TCP_FLAGS] &= !(only_first | only_last);
+            let flags = original[TCP_FLAGS] & !(only_first | only_last);
+            l4[TCP_SEQUENCE..][..4].copy_from_slice(&sequence);
+            l4[TCP_FLAGS] = flags;
+            sum = sum + Sum::of_array(&sequence) + Sum::word(flags.into());
         } else {
             write_u16(l4, UDP_LENGTH, len);
+            sum = sum + Sum::word(len);
         }
-        let field = layout.checksum_field();
-        l4[field..field + 2].fill(0);
-        let header_sum = Sum::of(&l4[..layout.payload - layout.transport]);
-        let sum = layout.addresses + Sum::word(len) + header_sum + payload_sum;
-        l4[field..field + 2].copy_from_slice(&sum.nonzero_checksum());
+        l4[layout.checksum_field()..][..2].copy_from_slice(&sum.nonzero_checksum());
     }
 }
 
@@ -108,10 +117,11 @@ impl Layout {
         };
         let mut layout = Self {
             is_tcp,
+            ip_len,
             transport,
             payload: transport + header_len,
             gso_size: offload.gso_size.into(),
-            addresses: Sum::pseudo_header(ip.source(), ip.destination(), protocol, 0),
+            constant_sum: Sum::pseudo_header(ip.source(), ip.destination(), protocol, 0),
         };
         if layout.gso_size == 0 || layout.payload >= packet.len() {
             return None;
@@ -119,8 +129,13 @@ impl Layout {
         if is_partial {
             // The sender's partial sum is right even if a routing header hides the destination.
             let sum = read_u16(l4, layout.checksum_field());
-            layout.addresses = Sum::word(sum) + Sum::word(!(l4.len() as u16));
+            layout.constant_sum = Sum::word(sum) + Sum::word(!(l4.len() as u16));
         }
+        let varying = match is_tcp {
+            true => Sum::of_array(&sequence(l4).to_be_bytes()) + Sum::word(l4[TCP_FLAGS].into()),
+            false => Sum::word(read_u16(l4, UDP_LENGTH)),
+        } + Sum::word(read_u16(l4, layout.checksum_field()));
+        layout.constant_sum = layout.constant_sum + Sum::of(&l4[..header_len]) + varying.negated();
         Some(layout)
     }
 

@@ -75,17 +75,20 @@ impl VirtioNetHdr {
     }
 }
 
+#[inline(always)]
 fn read_u16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
+#[inline(always)]
 fn write_u16(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }
 
+#[inline(always)]
 fn sequence(segment: &[u8]) -> u32 {
-    u32::from(read_u16(segment, TCP_SEQUENCE)) << 16
-        | u32::from(read_u16(segment, TCP_SEQUENCE + 2))
+    let field = &segment[TCP_SEQUENCE..][..4];
+    u32::from_be_bytes([field[0], field[1], field[2], field[3]])
 }
 
 /// The TCP header's length with options, or `None` if that does not fit the segment.
@@ -97,13 +100,17 @@ fn tcp_header_len(segment: &[u8]) -> Option<usize> {
 }
 
 /// Sets the IP header's length. For IPv4, also raises the ID and recomputes the checksum.
+#[inline(always)]
 fn update_ip_header(header: &mut [u8], len: usize, id_increment: u16) {
     if header[0] >> 4 == 6 {
         return write_u16(header, 4, (len - V6_HEADER_LEN) as u16);
     }
-    write_u16(header, 2, len as u16);
-    write_u16(header, 4, read_u16(header, 4).wrapping_add(id_increment));
-    write_u16(header, 10, 0);
-    let checksum = Sum::of(header).checksum();
-    header[10..12].copy_from_slice(&checksum);
+    let [old_len, old_id, old_checksum] = [2, 4, 10].map(|at| read_u16(header, at));
+    let (len, id) = (len as u16, old_id.wrapping_add(id_increment));
+    // The header is summed before it is written, since reading fresh stores would stall the core.
+    let old = Sum::word(old_len) + Sum::word(old_id) + Sum::word(old_checksum);
+    let sum = Sum::of(header) + old.negated() + Sum::word(len) + Sum::word(id);
+    write_u16(header, 2, len);
+    write_u16(header, 4, id);
+    header[10..12].copy_from_slice(&sum.checksum());
 }
