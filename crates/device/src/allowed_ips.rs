@@ -12,13 +12,11 @@ use tightwire_protocol::PeerId;
 /// With more changed prefixes the table is rebuilt, since each patch moves half of it on average.
 const MAX_PATCHED: usize = 32;
 
-/// Packed, since there is one for each prefix.
 #[derive(Clone, Copy)]
-#[repr(Rust, packed(2))]
 pub struct Owner {
     pub peer: PeerId,
-    /// The prefix's key in the peer's own list.
-    pub serial: u64,
+    /// The prefix's position in the peer's own list.
+    pub position: u32,
 }
 
 #[derive(Default)]
@@ -55,6 +53,12 @@ impl AllowedIps {
         match owner {
             Some(owner) => self.owners.insert(prefix, owner),
             None => self.owners.remove(&prefix),
+        }
+    }
+
+    pub fn set_position(&mut self, prefix: IpNet, position: u32) {
+        if let Some(owner) = self.owners.get_mut(&prefix) {
+            owner.position = position;
         }
     }
 
@@ -149,7 +153,7 @@ mod tests {
                 let peer = PeerId(rng.random_range(0..3));
                 let owner = rng
                     .random_bool(share_added)
-                    .then_some(Owner { peer, serial: 0 });
+                    .then_some(Owner { peer, position: 0 });
                 allowed.set_owner(prefix(&mut rng), owner);
             }
             let table = allowed.take_new_table().unwrap();

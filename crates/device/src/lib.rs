@@ -34,6 +34,7 @@ mod file;
 mod loops;
 mod notices;
 mod peers;
+mod prefix_list;
 mod routes;
 mod snapshot;
 pub mod state;

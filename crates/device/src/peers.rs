@@ -12,10 +12,11 @@ use tightwire_protocol::{Instant, PeerId, PresharedKey, PublicKey};
 
 use crate::allowed_ips::{AllowedIps, Owner};
 use crate::dns::Resolution;
+use crate::prefix_list::PrefixList;
 use crate::routes::PeerRoute;
 use crate::{Change, PrefixChange};
 
-/// Numbers peers and prefixes as they are added, because `wg show` lists them in that order.
+/// Numbers peers as they are added, because `wg show` lists them in that order.
 type Serial = u64;
 
 /// All that a device stores about a peer, apart from the protocol's handshake state.
@@ -32,13 +33,13 @@ pub struct Peer {
     /// When the peer was restored as active. It counts as active until its handshake has had time
     /// to complete, so that a second crash does not forget it.
     pub(crate) restored_at: Option<Instant>,
-    prefixes: BTreeMap<Serial, IpNet>,
+    prefixes: PrefixList,
     serial: Serial,
 }
 
 impl Peer {
     pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
-        self.prefixes.values().copied()
+        self.prefixes.iter()
     }
 
     pub(crate) fn settings(&self, name: Option<String>) -> config::Peer {
@@ -142,7 +143,7 @@ impl Peers {
             resolution: None,
             route: None,
             restored_at: None,
-            prefixes: BTreeMap::new(),
+            prefixes: PrefixList::default(),
             serial: self.last_serial,
         };
         self.ids.insert(public_key, id);
@@ -171,6 +172,9 @@ impl Peers {
             let old: Vec<_> = peer.prefixes().collect();
             old.into_iter().for_each(|net| self.assign(net, None));
         }
+        if let Some(peer) = self.get_mut(id) {
+            peer.prefixes.expect(changes.len());
+        }
         for &change in changes {
             let owns = |net| self.allowed_ips.owner(net) == Some(id);
             match change {
@@ -186,16 +190,15 @@ impl Peers {
     }
 
     fn assign(&mut self, net: IpNet, to: Option<PeerId>) {
-        self.last_serial += 1;
-        let serial = self.last_serial;
-        let owner = to.map(|peer| Owner { peer, serial });
-        if let Some(Owner { peer, serial }) = self.allowed_ips.set_owner(net, owner)
-            && let Some(previous) = self.get_mut(peer)
+        let owner = to.and_then(|peer| {
+            let position = self.get_mut(peer)?.prefixes.push(net);
+            Some(Owner { peer, position })
+        });
+        if let Some(Owner { peer, position }) = self.allowed_ips.set_owner(net, owner)
+            && let Some(Some(previous)) = self.records.get_mut(peer.0 as usize)
         {
-            previous.prefixes.remove(&serial);
-        }
-        if let Some(peer) = to.and_then(|id| self.get_mut(id)) {
-            peer.prefixes.insert(serial, net);
+            let note_move = |net, position| self.allowed_ips.set_position(net, position);
+            previous.prefixes.remove(position, note_move);
         }
     }
 }
@@ -237,6 +240,31 @@ mod tests {
             };
             let outcome = outcome.map_err(String::from);
             assert_eq!(peers.check_limits(&change, 2, 3), outcome, "{listed:?}");
+        }
+    }
+
+    #[test]
+    fn prefixes_keep_their_order_through_any_changes() {
+        use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+        let (mut rng, mut peers) = (StdRng::seed_from_u64(1), Peers::default());
+        let mut expected = [Vec::new(), Vec::new()];
+        for id in 0..2 {
+            peers.insert(PeerId(id), PublicKey::from_bytes([id as u8; 32]));
+        }
+        for _ in 0..5000 {
+            let net = IpNet::new_assert([10, 0, 0, rng.random_range(0..20)].into(), 32);
+            let (id, adds) = (rng.random_range(0..2), rng.random_bool(0.6));
+            let change = if adds { Add(net) } else { Remove(net) };
+            peers.change_prefixes(PeerId(id as u32), false, &[change]);
+            if !adds {
+                expected[id].retain(|it| *it != net);
+            } else if !expected[id].contains(&net) {
+                expected[1 - id].retain(|it| *it != net);
+                expected[id].push(net);
+            }
+            let lists = peers.iter().map(|(_, it)| Vec::from_iter(it.prefixes()));
+            assert_eq!(Vec::from_iter(lists), expected);
         }
     }
 

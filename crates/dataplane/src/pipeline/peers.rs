@@ -58,6 +58,18 @@ impl Peer {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        let lines = (COLD_LINES * CACHE_LINE..size_of::<Self>()).step_by(CACHE_LINE);
+        lines.for_each(|offset| prefetch(std::ptr::from_ref(self).wrapping_byte_add(offset)));
+    }
+
+    /// Fetches the session's deadlines and keys' addresses, and the start of its replay window.
+    #[inline(always)]
+    pub(super) fn prefetch_session(&self) {
+        self.transport.current().inspect(|&it| prefetch(it));
+    }
+
     /// After a peer has roamed, the socket sends until the control thread has the new path.
     pub(super) fn forget_outdated_path(&mut self) {
         // A peer whose packets merely arrive on another device is still reached by the same path.
@@ -72,6 +84,8 @@ impl Peer {
 /// What one lane has of a peer.
 pub(crate) enum PeerSlot {
     Owned(Box<Peer>),
+    /// This lane owns the peer, which has had no endpoint or packet yet and so needs no memory.
+    Unused,
     Shared(Arc<Mutex<Peer>>),
     OnAnotherLane,
 }
@@ -83,7 +97,7 @@ impl PeerSlot {
         let shared = is_shared.then(|| Arc::new(Mutex::new(Peer::new())));
         (0..threads.lanes as u8).map(move |lane| match &shared {
             Some(peer) => (lane, Self::Shared(Arc::clone(peer))),
-            None if owner == lane => (lane, Self::Owned(Box::new(Peer::new()))),
+            None if owner == lane => (lane, Self::Unused),
             None => (owner, Self::OnAnotherLane),
         })
     }
@@ -97,9 +111,27 @@ impl PeerSlot {
                 guard = lock(peer);
                 &mut *guard
             }
+            Self::Unused => self.allocate(),
             Self::OnAnotherLane => return None,
         };
         Some(work(peer))
+    }
+
+    /// As [`Self::with`], for work on all peers, which an unused peer does not need.
+    fn if_used<T>(&mut self, work: impl FnOnce(&mut Peer) -> T) -> Option<T> {
+        match self {
+            Self::Unused => None,
+            _ => self.with(work),
+        }
+    }
+
+    #[cold]
+    fn allocate(&mut self) -> &mut Peer {
+        *self = Self::Owned(Box::new(Peer::new()));
+        let Self::Owned(peer) = self else {
+            unreachable!("the slot has just been set")
+        };
+        peer
     }
 }
 
@@ -123,7 +155,7 @@ impl PeerTable {
     }
 
     #[inline(always)]
-    fn owned(&self, id: PeerRef) -> Option<&Peer> {
+    pub fn owned(&self, id: PeerRef) -> Option<&Peer> {
         match self.0[usize::from(id.tunnel.0)]
             .slots
             .get(id.peer.0 as usize)?
@@ -249,12 +281,9 @@ impl Peers {
                 it.action == Action::Decrypt,
             ))
         }));
-        for &(peer, _) in &peers {
-            let lines = (COLD_LINES * CACHE_LINE..size_of::<Peer>()).step_by(CACHE_LINE);
-            lines.for_each(|offset| prefetch(std::ptr::from_ref(peer).wrapping_byte_add(offset)));
-        }
+        peers.iter().for_each(|it| it.0.prefetch());
+        peers.iter().for_each(|it| it.0.prefetch_session());
         let sessions = || (peers.iter()).filter_map(|it| Some((it.0.transport.current()?, it.1)));
-        sessions().for_each(|(session, _)| prefetch(session));
         for (session, is_decrypt) in sessions() {
             let [send_key, receive_key, window] = session.addresses();
             let key = if is_decrypt { receive_key } else { send_key };
@@ -399,7 +428,7 @@ impl Peers {
         let mut removed = mem::take(&mut self.table.0[usize::from(tunnel.0)]);
         for slot in &mut removed.slots {
             // This returns the peer's share of the budget, which all tunnels have in common.
-            slot.with(|peer| {
+            slot.if_used(|peer| {
                 let budget = &mut lock(&self.shared.staging);
                 (peer.transport).handle_command(now, Command::DropStaged, budget)
             });
@@ -415,7 +444,7 @@ impl Peers {
     /// Sends every peer's packets through the socket, until new paths come.
     pub fn forget_ports(&mut self) {
         for slot in self.table.0.iter_mut().flat_map(|it| &mut it.slots) {
-            slot.with(|peer| {
+            slot.if_used(|peer| {
                 peer.last_egress = None;
                 if matches!(peer.path, Path::Port(_)) {
                     peer.path = Path::Socket;
@@ -442,6 +471,7 @@ impl Peers {
     pub fn release(&mut self, id: PeerRef) -> Option<Box<Peer>> {
         match mem::replace(self.table.slot(id)?, PeerSlot::OnAnotherLane) {
             PeerSlot::Owned(peer) => Some(peer),
+            PeerSlot::Unused => Some(Box::new(Peer::new())),
             _ => None,
         }
     }

@@ -19,6 +19,9 @@ const ACTIVITY_DELAY: Duration = MAX_ACTIVITY_DELAY.checked_div(2).unwrap();
 /// The pause after finding the control thread's queue full.
 const RETRY_DELAY: Duration = Duration::from_millis(1);
 
+/// A summary starts to fetch a peer's state this many peers ahead.
+const PREFETCH_DISTANCE: usize = 8;
+
 /// Each list holds a peer at most once, so no packet makes it grow.
 pub(crate) struct Reporter {
     /// All lanes share one queue, so that a peer's reports stay in order when it migrates.
@@ -110,6 +113,13 @@ impl Reporter {
 
     pub(super) fn report_active(&mut self, now: Instant, peers: &mut PeerTable) {
         while let Some(&id) = self.active.front() {
+            // Each step follows a pointer that the step before has fetched.
+            if let Some(&later) = self.active.get(2 * PREFETCH_DISTANCE) {
+                peers.owned(later).inspect(|it| it.prefetch());
+            }
+            if let Some(&later) = self.active.get(PREFETCH_DISTANCE) {
+                peers.owned(later).inspect(|it| it.prefetch_session());
+            }
             let is_queue_full = peers.with(id, |peer| {
                 peer.is_listed_active = !self.report(peer, id);
                 peer.is_listed_active

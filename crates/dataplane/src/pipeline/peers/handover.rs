@@ -18,7 +18,7 @@ impl Peers {
             let slots = peers.slots.iter_mut().filter(|_| takes_peers);
             for (slot, peer) in slots.zip((0..).map(PeerId)) {
                 let transport =
-                    slot.with(|it| it.transport.detach(&mut lock(&self.shared.staging)));
+                    slot.if_used(|it| it.transport.detach(&mut lock(&self.shared.staging)));
                 detached.extend(transport.map(|it| (PeerRef { tunnel, peer }, it)));
             }
         }

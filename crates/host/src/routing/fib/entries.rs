@@ -1,12 +1,14 @@
-//! The sorted set of routes. Each family has its own, so that an IPv4 route takes 20 bytes, not 32.
+//! The sorted set of routes. Each family has its own, so that an IPv4 route takes 17 bytes, not 30.
 
 use std::collections::BTreeSet;
 use std::mem;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-/// The field order sorts the routes within a prefix directly after that prefix.
+/// The field order sorts the routes within a prefix directly after that prefix. It is packed, since
+/// there is one for each route and each leak guard.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(Rust, packed)]
 pub struct Entry<P = IpNet> {
     pub prefix: P,
     pub table: u32,
