@@ -1,12 +1,15 @@
 //! Measures the start-up time and memory of a gateway with many idle peers, each with ten routed
 //! prefixes.
 
+use std::net::Ipv6Addr;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use ipnet::IpNet;
 use tightwire_benches::{Progress, Quartiles};
 use tightwire_protocol::PublicKey;
+use tightwire_tests::network::Family;
 use tightwire_tests::{Crowd, Peer, machine};
 
 use super::super::idle::cpu_time;
@@ -20,24 +23,27 @@ const PEER_KIB: f64 = 4.0;
 const IDLE_TIME: Duration = Duration::from_millis(1200);
 
 struct Measurement {
+    family: Family,
     peers: usize,
     seconds: Quartiles,
     kib_each: Quartiles,
 }
 
 pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
-    let steps = sizes.iter().map(|&peers| rounds_for(peers, rounds));
+    let steps = sizes.iter().map(|&peers| 2 * rounds_for(peers, rounds));
     let mut progress = Progress::new("Scale", steps.sum());
-    let (_, baseline) = measure(0)?;
+    let (_, baseline) = measure(0, Family::V4)?;
     let mut measured = Vec::new();
-    for &peers in sizes {
+    let cases = Family::BOTH.map(|family| sizes.iter().map(move |&it| (family, it)));
+    for (family, peers) in cases.into_iter().flatten() {
         let round = |_| {
-            progress.step(format_args!("{peers} peers"));
-            measure(peers)
+            progress.step(format_args!("{peers} peers, {}", name_of(family)));
+            measure(peers, family)
         };
         let rounds = (0..rounds_for(peers, rounds)).map(round);
         let rounds: Vec<_> = rounds.collect::<Result<_>>()?;
         measured.push(Measurement {
+            family,
             peers,
             seconds: Quartiles::of(rounds.iter().map(|it| it.0)),
             kib_each: Quartiles::of(rounds.iter().map(|it| (it.1 - baseline) / peers as f64)),
@@ -51,18 +57,18 @@ pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
         Basis::OnVeth.table("veth-scale-memory", "Memory of an idle peer", axis, "KiB");
     for case in &measured {
         let peers = case.peers.to_string();
-        starts.add("Tightwire", &*peers, case.seconds);
-        memory.add("Tightwire", peers, case.kib_each);
+        starts.add(name_of(case.family), &*peers, case.seconds);
+        memory.add(name_of(case.family), peers, case.kib_each);
     }
     starts.note(format!(
-        "Each peer has {PREFIXES} IPv4 prefixes, and each prefix a route and a leak guard."
+        "Each peer has {PREFIXES} prefixes, and each prefix a route and a leak guard."
     ));
     memory.note(format!(
         "With its {PREFIXES} prefixes, and without a session: what the process has beyond the \
          {:.0} MiB of a gateway without peers. The routes in Linux are not counted.",
         baseline / 1024.0
     ));
-    add_targets(study, &measured);
+    (measured.chunk_by(|a, b| a.family == b.family)).for_each(|it| add_targets(study, it));
     study.publish(&starts).and(study.publish(&memory))
 }
 
@@ -71,6 +77,7 @@ fn add_targets(study: &mut Study, sizes: &[Measurement]) {
         return;
     };
     let mut at_most = |measure: String, ratio: Quartiles, limit: f64| {
+        let measure = format!("{}: {measure}", name_of(reference.family));
         let ratio = ratio.times(limit.recip());
         study.add_target(Basis::OnVeth, measure, Goal::AtMost(1.0), ratio);
     };
@@ -93,14 +100,30 @@ fn add_targets(study: &mut Study, sizes: &[Measurement]) {
     }
 }
 
+fn name_of(family: Family) -> &'static str {
+    family.pick("IPv4", "IPv6")
+}
+
+/// No two prefixes are adjacent, so each costs two ranges in a lookup table.
+fn prefixes(peer: usize, family: Family) -> Vec<IpNet> {
+    let as_ipv6 = |net| match net {
+        IpNet::V4(net) if family == Family::V6 => {
+            let bits = 0xfd << 120 | u128::from(net.addr().to_bits()) << 64;
+            IpNet::new_assert(Ipv6Addr::from_bits(bits).into(), 64)
+        }
+        net => net,
+    };
+    Crowd::prefixes(peer).take(PREFIXES).map(as_ipv6).collect()
+}
+
 /// Returns the seconds until the gateway is ready, and its memory in KiB once it has settled.
-fn measure(peers: usize) -> Result<(f64, f64)> {
+fn measure(peers: usize, family: Family) -> Result<(f64, f64)> {
     let mut topology = Topology::new()?;
     let peer = |number| Peer {
         public_key: PublicKey::from_bytes(rand::random()),
         preshared_key: None,
         endpoint: None,
-        allowed_ips: Crowd::prefixes(number).take(PREFIXES).collect(),
+        allowed_ips: prefixes(number, family),
     };
     topology.tunnel.peers = (0..peers).map(peer).collect();
     let (mut process, took) = topology.up(&topology.site.gateway, &topology.config(""))?;
