@@ -29,6 +29,7 @@ pub(crate) fn config(
     let mut names = HashMap::new();
     let mut listen_ports = HashMap::new();
     let mut routes = Routes::default();
+    let count = drafts.iter().filter(|it| it.tunnel.is_some()).count();
 
     for draft in drafts {
         set_once("[dataplane]", &mut dataplane, draft.dataplane)?;
@@ -70,7 +71,7 @@ pub(crate) fn config(
         peers::check(&mut draft, &mut warnings)?;
         guards::check(&mut draft, &mut warnings)?;
         multipath::check(&draft)?;
-        routes.add(&draft, &mut warnings)?;
+        routes.add(&draft, tunnels.len() + 1 == count, &mut warnings)?;
         tunnels.push(tunnel::finish(name.value, draft)?);
     }
 

@@ -32,10 +32,14 @@ pub(super) fn assign(tunnel: &mut TunnelDraft<'_>, warnings: &mut Warnings) -> R
             }
         }
     }
+    let has_duplicates = owners.len() < count;
     // Host bits are reported last, so that those warnings cannot crowd out a lost prefix.
     for (index, peer) in peers.iter_mut().enumerate() {
         peer.allowed_ips.retain_mut(|written| {
             written.value = super::without_host_bits(*written, warnings);
+            if !has_duplicates {
+                return true;
+            }
             let is_owner = owners
                 .get(&written.value)
                 .is_some_and(|(owner, _)| *owner as usize == index);

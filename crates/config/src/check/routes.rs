@@ -25,12 +25,14 @@ pub(super) struct Routes<'a> {
 }
 
 impl<'a> Routes<'a> {
+    /// The routes of the last tunnel are not recorded, since no tunnel has a prefix twice.
     pub(super) fn add(
         &mut self,
         tunnel: &TunnelDraft<'a>,
+        is_last: bool,
         warnings: &mut Warnings,
     ) -> Result<(), Error> {
-        if tunnel.table != Table::Off {
+        if tunnel.table != Table::Off && !is_last {
             self.by_table.reserve(tunnel.prefix_count());
         }
         for &prefix in tunnel.peers.iter().flat_map(|peer| &peer.allowed_ips) {
@@ -39,7 +41,10 @@ impl<'a> Routes<'a> {
                 return Ok(());
             };
             let claim = prefix.place.holding(tunnel.is_multipath());
-            let earlier = self.by_table.insert((table, prefix.value), claim);
+            let earlier = match is_last {
+                true => self.by_table.get(&(table, prefix.value)).copied(),
+                false => self.by_table.insert((table, prefix.value), claim),
+            };
             if claim.value && earlier.is_some_and(|it| it.value) {
                 continue;
             }

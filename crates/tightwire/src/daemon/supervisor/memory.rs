@@ -70,8 +70,11 @@ fn prefixes(tunnel: &Tunnel) -> impl Iterator<Item = &IpNet> {
         .chain(&tunnel.guard_prefixes)
 }
 
-/// A sorted list of references takes a fraction of a hash set's memory.
+/// A sorted list of references takes a fraction of a hash set's memory. The start that both lists
+/// share is not even sorted, and after `peer add` that is nearly all.
 fn count_new<T: Ord>(old: impl Iterator<Item = T>, new: impl Iterator<Item = T>) -> usize {
+    let (mut old, mut new) = (old.peekable(), new.peekable());
+    while new.next_if(|it| old.next_if_eq(it).is_some()).is_some() {}
     let mut old = Vec::from_iter(old);
     old.sort_unstable();
     new.filter(|it| old.binary_search(it).is_err()).count()
