@@ -36,7 +36,7 @@ mod whitespace;
 
 use std::path::PathBuf;
 
-pub use edit::LockedFile;
+pub use edit::{FileLock, LockedFile};
 pub use error::Error;
 pub use import::{Import, import};
 pub use model::{

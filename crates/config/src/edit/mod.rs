@@ -1,30 +1,33 @@
 //! Adds a peer to a tunnel's file or removes one, and leaves the rest of the file as it is.
 
 mod acl;
+mod commented;
 mod lines;
+mod lock;
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use ipnet::IpNet;
 use tightwire_protocol::PublicKey;
 use zeroize::Zeroizing;
 
 use self::lines::Lines;
+pub use self::lock::FileLock;
 use crate::source::{Source, read_bytes};
 use crate::{
     Error, Format, Peer, Tunnel, check, limits, load_tunnel, redact, save, toml, wg_quick,
 };
 
-/// A tunnel's file, which no other [`LockedFile`] can change until this one is dropped.
+/// A tunnel's file, with its [`FileLock`].
 ///
 /// Each change starts from the file as it was opened, and replaces it atomically.
 pub struct LockedFile {
-    /// The file behind any symbolic link.
-    target: PathBuf,
-    /// The file that is at `target` now, with an exclusive `flock`.
-    lock: File,
+    lock: FileLock,
+    /// The file that we have last seen or put at the lock's target.
+    file: File,
     metadata: Metadata,
     bytes: Zeroizing<Vec<u8>>,
     source: Source,
@@ -34,16 +37,21 @@ pub struct LockedFile {
 impl LockedFile {
     /// Waits for the lock, and loads the file.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let cannot = |error| cannot_change(path, error);
-        let target = fs::canonicalize(path).map_err(cannot)?;
-        let (lock, metadata) = lock(&target).map_err(cannot)?;
-        let (bytes, _) = read_bytes(&target, limits::FILE_BYTES)
+        Self::load(path, FileLock::take(path)?)
+    }
+
+    /// `lock` is that of `path`.
+    pub fn load(path: &Path, lock: FileLock) -> Result<Self, Error> {
+        let (target, cannot) = (lock.target(), |error| cannot_change(path, error));
+        let file = File::open(target).map_err(cannot)?;
+        let metadata = file.metadata().map_err(cannot)?;
+        let (bytes, _) = read_bytes(target, limits::FILE_BYTES)
             .map_err(|it| it.explain().at(redact::path(path)))?;
         let source = Source::of_bytes(path, &bytes)?;
         Ok(Self {
             tunnel: load_tunnel(&source)?.0,
-            target,
             lock,
+            file,
             metadata,
             bytes,
             source,
@@ -53,6 +61,21 @@ impl LockedFile {
     /// The tunnel as it was when the file was opened.
     pub fn tunnel(&self) -> &Tunnel {
         &self.tunnel
+    }
+
+    /// The allowed IPs of the peers that are commented out.
+    pub fn commented_allowed_ips(&self) -> Vec<IpNet> {
+        commented::allowed_ips(self.source.text())
+    }
+
+    /// Fails if a program that takes no lock, such as an editor, has replaced the file.
+    pub fn check_unreplaced(&self) -> Result<(), Error> {
+        let path = self.source.path();
+        if is_at(&self.file, self.lock.target()).map_err(|error| cannot_change(path, error))? {
+            return Ok(());
+        }
+        let cause = "another program has replaced the file meanwhile";
+        Err(Error::new(cause, "check the file, and try again").at(redact::path(path)))
     }
 
     /// Fails unless the file then loads as the same tunnel with exactly this peer added.
@@ -137,49 +160,30 @@ impl LockedFile {
         Err(Error::new(cause, cure).at(redact::path(path)))
     }
 
-    /// The new file is locked before it appears, so that the next command waits for this one.
     fn replace(&mut self, bytes: &[u8], mode: u32) -> Result<(), Error> {
-        let cannot = |error| cannot_change(self.source.path(), error);
-        // Neither an editor nor `SaveConfig` takes the lock, and what they have written must stay.
-        if !is_at(&self.lock, &self.target).map_err(cannot)? {
-            let cause = "another program has replaced the file meanwhile";
-            let cure = "check the file, and try again";
-            return Err(Error::new(cause, cure).at(redact::path(self.source.path())));
-        }
+        self.check_unreplaced()?;
         let replace = || {
-            let file = save::write_beside(&self.target, bytes, &self.metadata)?;
+            let file = save::write_beside(self.lock.target(), bytes, &self.metadata)?;
             let is_same_group = file.as_file().metadata()?.gid() == self.metadata.gid();
             if is_same_group {
-                acl::copy(&self.lock, file.as_file())?;
+                acl::copy(&self.file, file.as_file())?;
             }
             let mode = mode & if is_same_group { 0o777 } else { 0o707 };
             file.as_file()
                 .set_permissions(Permissions::from_mode(mode))?;
-            file.as_file().lock()?;
-            save::persist(file, &self.target)
+            save::persist(file, self.lock.target())
         };
-        self.lock = replace().map_err(cannot)?;
+        self.file = replace().map_err(|error| cannot_change(self.source.path(), error))?;
         Ok(())
     }
 }
 
-/// The previous holder may have replaced the file, and its lock is then on a deleted one.
-fn lock(target: &Path) -> io::Result<(File, Metadata)> {
-    loop {
-        if !fs::metadata(target)?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let file = File::open(target)?;
-        file.lock()?;
-        if is_at(&file, target)? {
-            return file.metadata().map(|metadata| (file, metadata));
-        }
-    }
-}
-
 fn is_at(file: &File, path: &Path) -> io::Result<bool> {
-    let (open, present) = (file.metadata()?, fs::metadata(path)?);
-    Ok((open.dev(), open.ino()) == (present.dev(), present.ino()))
+    let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+    match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        present => Ok(identity(present?) == identity(file.metadata()?)),
+    }
 }
 
 fn cannot_change(path: &Path, error: io::Error) -> Error {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fs, thread};
 
 use rustix::fs::{XattrFlags, getxattr, setxattr};
-use tightwire_config::{LockedFile, Peer};
+use tightwire_config::{FileLock, LockedFile, Peer};
 use tightwire_protocol::{PresharedKey, PublicKey};
 
 use crate::support::*;
@@ -242,4 +242,25 @@ fn changes_at_the_same_time_lose_none_and_a_restore_undoes_only_its_own() {
     let mut seeds: Vec<u64> = names.collect();
     seeds.sort();
     assert_eq!(seeds, [1, 3, 5, 7, 9, 11, 13, 15]);
+}
+
+#[test]
+fn a_reader_cannot_hold_the_lock_and_nothing_is_left_of_it() {
+    let site = Site::new();
+    let path = &site.write("tw0.toml", INTERFACE);
+    site.chmod("tw0.toml", 0o644);
+    let reader = fs::File::open(path).unwrap();
+    reader.lock().unwrap();
+
+    let lock_file = path.with_file_name(".tw0.toml.lock");
+    let lock = FileLock::try_take(path).unwrap();
+    assert!(lock.is_some() && FileLock::try_take(path).unwrap().is_none());
+    let mode = fs::metadata(&lock_file).unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o600);
+    drop(lock);
+
+    // A command that is killed leaves this file behind.
+    fs::write(&lock_file, "").unwrap();
+    add(path, &new_peer(1, "a")).unwrap();
+    assert!(!lock_file.exists());
 }

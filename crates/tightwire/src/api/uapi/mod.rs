@@ -2,6 +2,7 @@
 //!
 //! A request is read to its end before any of it is applied, so a bad one changes nothing.
 
+mod client;
 #[cfg(test)]
 mod fuzz;
 mod reply;
@@ -13,6 +14,7 @@ use std::os::unix::net::UnixStream;
 use rustix::io::Errno;
 use tightwire_device::{Change, Snapshot};
 
+pub use client::set_peer;
 use request::Request;
 
 pub const DIRECTORY: &str = "/var/run/wireguard";

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use tightwire_device::{PeerSnapshot, Snapshot};
 
-struct Hex<'a>(&'a [u8; 32]);
+pub(super) struct Hex<'a>(pub &'a [u8; 32]);
 
 impl Display for Hex<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

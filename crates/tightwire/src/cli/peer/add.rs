@@ -52,6 +52,7 @@ pub fn run(options: Options) -> Result<(), Failure> {
     let assignment = addresses::assign(
         &tunnel.addresses,
         &others,
+        &edit.file.commented_allowed_ips(),
         &options.address,
         &options.allowed_ips,
     )?;
@@ -74,7 +75,7 @@ pub fn run(options: Options) -> Result<(), Failure> {
     }
 
     edit.file.add_peer(&peer)?;
-    edit.apply(&public_key)?;
+    edit.apply(&public_key, Some(&peer))?;
     genkey::warn_if_output_is_public();
     // The private key exists nowhere else, so a peer whose file is lost could never connect.
     terminal::print_only_copy(&*output).inspect_err(|_| edit.undo(&public_key))?;

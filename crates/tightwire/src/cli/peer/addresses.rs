@@ -17,10 +17,11 @@ pub struct Assignment {
 }
 
 /// `own` has the tunnel's addresses, whose prefixes are the pools. A family in which nothing is
-/// `wanted` gets the first free address.
+/// `wanted` gets the first free address that is not `reserved`.
 pub fn assign(
     own: &[IpNet],
     others: &[Peer],
+    reserved: &[IpNet],
     wanted: &[IpAddr],
     behind: &[IpNet],
 ) -> Result<Assignment, Failure> {
@@ -44,7 +45,7 @@ pub fn assign(
         else {
             continue;
         };
-        let free = pools.find_map(|&pool| first_free(pool, own, others));
+        let free = pools.find_map(|&pool| first_free(pool, own, others, reserved));
         addresses.push(free.ok_or_else(|| {
             Failure::new(
                 format_args!("{} has no free address", first.trunc()),
@@ -95,9 +96,13 @@ fn refuse_taken(net: IpNet, own: &[IpNet], others: &[Peer]) -> Result<(), Failur
 }
 
 /// Skips whole prefixes, since a pool or a peer may have 2^64 addresses.
-fn first_free(pool: IpNet, own: &[IpNet], others: &[Peer]) -> Option<IpNet> {
+fn first_free(pool: IpNet, own: &[IpNet], others: &[Peer], reserved: &[IpNet]) -> Option<IpNet> {
     let prefixes = others.iter().flat_map(|peer| &peer.allowed_ips).copied();
-    let taken = prefixes.chain(own.iter().map(|it| it.addr().into()));
+    // A comment that has the whole pool is the example of a client's file.
+    let reserved = reserved.iter().copied().filter(|it| !it.contains(&pool));
+    let taken = prefixes
+        .chain(reserved)
+        .chain(own.iter().map(|it| it.addr().into()));
     let mut taken = Vec::from_iter(taken.filter(|it| pool.contains(it)).map(bounds));
     taken.sort_unstable();
     let (mut first, mut last) = bounds(pool);
@@ -140,7 +145,7 @@ mod tests {
             allowed_ips: nets(taken),
             ..Peer::default()
         };
-        match assign(&nets(own), &[other], &[], &nets(behind)) {
+        match assign(&nets(own), &[other], &[], &[], &nets(behind)) {
             Ok(assignment) => list(assignment.allowed_ips),
             Err(failure) => failure.cause,
         }
@@ -169,6 +174,21 @@ mod tests {
         ] {
             assert_eq!(assigned(own, taken, ""), expected);
         }
+    }
+
+    #[test]
+    fn a_reserved_address_is_given_only_on_request() {
+        let [own, whole, reserved] =
+            ["10.0.0.1/24", "10.0.0.0/24", "10.0.0.2/32"].map(|it| it.parse::<IpNet>().unwrap());
+        let assigned = |wanted: &[IpAddr]| {
+            list(
+                assign(&[own], &[], &[whole, reserved], wanted, &[])
+                    .unwrap()
+                    .addresses,
+            )
+        };
+        assert_eq!(assigned(&[]), "10.0.0.3/32");
+        assert_eq!(assigned(&[reserved.addr()]), "10.0.0.2/32");
     }
 
     #[test]

@@ -1,15 +1,16 @@
 //! Changes a tunnel's file and the running tunnel together, or neither.
 
-use std::fs;
 use std::path::PathBuf;
+use std::{fs, thread};
 
-use tightwire_config::LockedFile;
+use tightwire_config::{self as config, FileLock, LockedFile};
 use tightwire_protocol::PublicKey;
 
 use super::{Tunnel, unstarted};
 use crate::Failure;
 use crate::api::control_socket::{self, Request};
 use crate::api::status::{Peer, PeerFilter, Status};
+use crate::api::uapi;
 use crate::cli::terminal;
 use crate::daemon::service;
 use crate::text::escape;
@@ -17,7 +18,7 @@ use crate::text::escape;
 pub struct Edit<'a> {
     name: &'a str,
     pub file: LockedFile,
-    /// `None` unless the tunnel runs from this file.
+    /// `None` unless the tunnel runs from this file, or wg-quick has set it up with this file's key.
     pub running: Option<Status>,
 }
 
@@ -26,7 +27,16 @@ impl<'a> Edit<'a> {
     pub fn begin(tunnel: &'a Tunnel) -> Result<Self, Failure> {
         let name = &*tunnel.name;
         let path = tunnel.path()?;
-        let file = LockedFile::open(&path)?;
+        let lock = FileLock::take(&path)?;
+        // The peers are read under the lock, so that they include those of the previous command.
+        let (file, running) = thread::scope(|scope| {
+            let ask = || control_socket::ask::<Status>(name, Request::Peek);
+            let running = thread::Builder::new().spawn_scoped(scope, ask);
+            let file = LockedFile::load(&path, lock);
+            let running = running.ok().and_then(|it| it.join().ok());
+            (file, running.unwrap_or_else(ask))
+        });
+        let file = file?;
         let shown = escape(&path.to_string_lossy());
         if file.tunnel().name != name {
             let other = &file.tunnel().name;
@@ -36,10 +46,12 @@ impl<'a> Edit<'a> {
                 "give the name and the file of one tunnel",
             ));
         }
-        // The peers are read under the lock, so that they include those of the previous command.
-        let running = control_socket::ask::<Status>(name, Request::Peek)?;
         let is_this_file = |it: &String| fs::canonicalize(it).ok() == fs::canonicalize(&path).ok();
-        let running = running.filter(|status| status.file.as_ref().is_some_and(is_this_file));
+        let key = (file.tunnel().private_key.as_ref()).map(|it| it.public_key().to_base64());
+        let running = running?.filter(|status| match &status.file {
+            Some(path) => is_this_file(path),
+            None => key.is_none() || key == status.public_key,
+        });
         Ok(Self {
             name,
             file,
@@ -61,30 +73,59 @@ impl<'a> Edit<'a> {
         written.chain(running).collect()
     }
 
-    /// Applies the file's change of this peer to the running tunnel, or else undoes it.
-    pub fn apply(&mut self, key: &PublicKey) -> Result<(), Failure> {
-        if self.running.is_none() {
-            let path = escape(&self.file.tunnel().file.to_string_lossy());
-            terminal::remark(format_args!(
-                "no tunnel runs from {path}, so only the file has changed"
-            ));
+    /// Applies the file's change of this peer to the running tunnel, or else undoes it. `entry` is
+    /// what the file now has of the peer.
+    pub fn apply(&mut self, key: &PublicKey, entry: Option<&config::Peer>) -> Result<(), Failure> {
+        if self.tell(key, entry).inspect_err(|_| self.undo(key))? {
+            entry.inspect(|it| self.warn_of_missing_routes(it));
             return Ok(());
         }
-        self.reload(key).inspect_err(|_| self.undo(key))
+        // A tunnel that has just stopped may have saved its peers without waiting for the lock.
+        self.file.check_unreplaced()?;
+        let path = escape(&self.file.tunnel().file.to_string_lossy());
+        terminal::remark(format_args!(
+            "no tunnel runs from {path}, so only the file has changed"
+        ));
+        Ok(())
     }
 
     /// The tunnel is told too, since a request whose answer was lost may have taken effect.
     pub fn undo(&mut self, key: &PublicKey) {
-        match self.file.restore() {
-            Ok(()) if self.running.is_some() => _ = self.reload(key),
-            Ok(()) => {}
+        let restored = self.file.restore();
+        let mut peers = self.file.tunnel().peers.iter();
+        match restored {
+            Ok(()) => _ = self.tell(key, peers.find(|it| it.public_key == *key)),
             Err(error) => terminal::warn(format_args!("the change cannot be undone: {error}")),
         }
     }
 
-    fn reload(&self, key: &PublicKey) -> Result<(), Failure> {
-        let applied = control_socket::ask(self.name, Request::ReloadPeer(key.to_base64()))?;
-        applied.ok_or_else(|| control_socket::not_running(self.name))
+    /// Returns whether the tunnel runs.
+    fn tell(&self, key: &PublicKey, entry: Option<&config::Peer>) -> Result<bool, Failure> {
+        match &self.running {
+            None => Ok(false),
+            Some(Status { file: None, .. }) => uapi::set_peer(self.name, key, entry),
+            Some(_) => {
+                let request = Request::ReloadPeer(key.to_base64());
+                Ok(control_socket::ask::<()>(self.name, request)?.is_some())
+            }
+        }
+    }
+
+    /// wg-quick adds routes only in `up`. The networks of the tunnel's addresses have theirs.
+    fn warn_of_missing_routes(&self, peer: &config::Peer) {
+        let (name, tunnel) = (self.name, self.file.tunnel());
+        let is_of_wg_quick = self.running.as_ref().is_some_and(|it| it.file.is_none());
+        if !is_of_wg_quick || tunnel.table == config::Table::Off {
+            return;
+        }
+        for net in &peer.allowed_ips {
+            if !tunnel.addresses.iter().any(|it| it.contains(net)) {
+                terminal::warn(format_args!(
+                    "{net} has no route until the next `wg-quick up`; add one with \
+                     `ip route add {net} dev {name}`"
+                ));
+            }
+        }
     }
 }
 
@@ -108,9 +149,7 @@ impl Tunnel {
         status.file.map(PathBuf::from).ok_or_else(|| {
             Failure::new(
                 format_args!("wg-quick has set {name} up, so the gateway knows no file"),
-                format_args!(
-                    "name the file with --file, and then run `wg syncconf {name} <(wg-quick strip {name})`"
-                ),
+                "name the file with --file",
             )
         })
     }

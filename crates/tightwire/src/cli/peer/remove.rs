@@ -25,7 +25,7 @@ pub fn run(tunnel: &Tunnel, wanted: &str) -> Result<(), Failure> {
     let key: PublicKey = (peer.public_key.parse())
         .map_err(|error| Failure::new(error, "use the same version of tightwire as the gateway"))?;
     edit.file.remove_peer(&key)?;
-    edit.apply(&key)?;
+    edit.apply(&key, None)?;
     terminal::remark(format_args!(
         "removed peer {} from {}",
         escape(peer.title()),
