@@ -1,7 +1,8 @@
 //! Measures how long `tightwire restart` holds up the packets of many active peers. Needs root.
 //!
 //! The peers send in turn through a gateway on veth, and each packet carries the time of its sending.
-//! The longest delay during a restart is its pause, together with the time to catch up.
+//! The longest delay during a restart is its pause, together with the time to catch up. The run fails
+//! if a packet is lost, a handshake is needed, or the median delay misses the target.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -19,6 +20,7 @@ const PER_SECOND: u32 = 5000;
 const ROUNDS: usize = 9;
 /// The traffic before and after each restart.
 const MARGIN: Duration = Duration::from_millis(300);
+const TARGET_MS: u128 = 100;
 
 fn main() -> Result<()> {
     let mut network = Setup::FAST.network();
@@ -37,7 +39,7 @@ fn main() -> Result<()> {
         "{:10} {:>12} {:>14} {:>6}",
         "", "takes, ms", "longest delay", "lost"
     );
-    let mut turns = (0..PEERS).cycle();
+    let (mut turns, mut delays, mut all_lost) = ((0..PEERS).cycle(), Vec::new(), 0);
     for round in 0..=ROUNDS {
         let (start, is_over) = (Instant::now(), AtomicBool::new(false));
         let send = || {
@@ -78,10 +80,19 @@ fn main() -> Result<()> {
         let name = if round > 0 { "restart" } else { "no restart" };
         let (took, longest, lost) = (took.as_millis(), longest.as_millis(), sent? - received);
         println!("{name:10} {took:12} {longest:11} ms {lost:6}");
+        delays.extend((round > 0).then_some(longest));
+        all_lost += lost;
     }
-    println!(
-        "handshakes: {}",
-        gateway.status()?.handshakes.completed - before
+    delays.sort_unstable();
+    let (median, handshakes) = (
+        delays[ROUNDS / 2],
+        gateway.status()?.handshakes.completed - before,
     );
+    println!("median delay: {median} ms; handshakes: {handshakes}");
+    ensure!(
+        (all_lost, handshakes) == (0, 0),
+        "the peers have noticed a restart"
+    );
+    ensure!(median < TARGET_MS, "the target is under {TARGET_MS} ms");
     Ok(())
 }

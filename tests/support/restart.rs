@@ -1,56 +1,71 @@
 //! Traffic that goes on while a gateway restarts or reloads.
 
+use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, panic, thread};
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::network::Host;
+use crate::operator::with_environment;
 use crate::traffic::{Stream, Tally};
-use crate::{Gateway, binary};
+use crate::{Gateway, binary, in_repository};
 
-/// The window lets the sender wait for a machine that is busy, where wireguard-go's socket would
-/// overflow. It does not hide a loss, since each datagram must arrive.
 const STREAM: Stream = Stream {
     flows: 4,
     window: 64,
     lengths: 8..=200,
 };
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sender {
+    /// It waits for a machine that is busy, where wireguard-go's socket would overflow. That hides no
+    /// loss, since each datagram must arrive, but it hides a pause.
+    Windowed,
+    /// It keeps its rate whatever arrives, so the machine must be otherwise idle.
+    OpenLoop,
+}
+
 /// What became of the datagrams in one direction.
 #[derive(Debug)]
 pub struct Flow {
     pub tally: Tally,
     pub per_second: u64,
-    /// The longest time for which the sender had to wait, because its window was full.
-    pub longest_stall: Duration,
 }
 
-/// Sends `per_second` datagrams each way while `event` runs. Panics if any is lost or comes twice.
-pub fn without_loss(
+/// Sends up to `per_second` datagrams each way while `event` runs. Panics if any is lost or comes twice.
+pub fn without_loss(hosts: &(Host, Host), per_second: u32, event: impl FnOnce()) -> [Flow; 2] {
+    without_loss_from(Sender::Windowed, hosts, per_second, event)
+}
+
+pub fn without_loss_from(
+    sender: Sender,
     (one, other): &(Host, Host),
     per_second: u32,
     event: impl FnOnce(),
 ) -> [Flow; 2] {
     let is_over = AtomicBool::new(false);
     let send = |from, to| {
-        let (start, mut last, mut longest_stall) = (Instant::now(), Instant::now(), Duration::ZERO);
-        let tally = STREAM.run(from, to, |sent| {
-            longest_stall = longest_stall.max(last.elapsed());
-            let due = start + Duration::from_secs(sent) / per_second;
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            last = Instant::now();
-            !is_over.load(Relaxed)
-        });
+        let (mut start, mut elapsed) = (None, Duration::ZERO);
+        let pace = |sent| {
+            let start = *start.get_or_insert_with(Instant::now);
+            let due = Duration::from_secs(sent) / per_second;
+            thread::sleep(due.saturating_sub(start.elapsed()));
+            elapsed = start.elapsed();
+            // A short event may be over before this thread has first run.
+            sent == 0 || !is_over.load(Relaxed)
+        };
+        let tally = match sender {
+            Sender::Windowed => STREAM.run(from, to, pace),
+            Sender::OpenLoop => STREAM.run_open_loop(from, to, pace),
+        };
         let tally = tally.unwrap();
-        Flow {
-            tally,
-            per_second: (tally.delivered as f64 / (last - start).as_secs_f64()) as u64,
-            longest_stall,
-        }
+        let per_second = (tally.delivered as f64 / elapsed.as_secs_f64()).round() as u64;
+        Flow { tally, per_second }
     };
     let flows = thread::scope(|scope| {
         let ways = [(one, other), (other, one)];
@@ -70,6 +85,30 @@ pub fn without_loss(
 pub fn restart(gateway: &Gateway) {
     let restarted = gateway.command(&["restart", gateway.name().as_str()]);
     restarted.unwrap().success().unwrap();
+}
+
+/// The value that both systemd units give this key.
+fn unit_setting(key: &str) -> String {
+    let [shared, instance] = ["dist/tightwire.service", "dist/tightwire@.service"].map(|path| {
+        let text = fs::read_to_string(in_repository(path)).unwrap();
+        let mut values = text
+            .lines()
+            .filter_map(|it| it.strip_prefix(key)?.strip_prefix('='));
+        values.next().unwrap().to_owned()
+    });
+    assert_eq!(shared, instance);
+    shared
+}
+
+/// Gives a gateway's command the units' environment.
+pub fn as_in_unit(words: Vec<OsString>) -> Vec<OsString> {
+    with_environment(&[&unit_setting("Environment")], words)
+}
+
+/// The signal with which `systemctl restart` stops a unit.
+pub fn unit_restart_signal() -> Signal {
+    assert_eq!(unit_setting("RestartKillSignal"), "SIGINT");
+    Signal::INT
 }
 
 /// The process's children, among which is its stand-in.

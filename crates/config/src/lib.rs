@@ -27,6 +27,7 @@ mod model;
 mod redact;
 mod save;
 mod secret;
+mod snapshot;
 mod source;
 mod spelling;
 mod toml;
@@ -44,6 +45,7 @@ pub use model::{
     Table, Threading, Tunnel, XdpMode,
 };
 pub use save::save_within;
+pub use snapshot::Snapshot;
 pub use value::{check_interface_name, parse_dns, parse_endpoint, parse_prefix};
 
 use draft::Draft;
@@ -64,13 +66,23 @@ pub fn load_within(
     overrides: &Overrides,
     memory: usize,
 ) -> Result<Config, Error> {
+    load_through(files, overrides, memory, None)
+}
+
+/// Like [`load_within`], but takes each file from the snapshot, or else adds it to the snapshot.
+pub fn load_through(
+    files: &[PathBuf],
+    overrides: &Overrides,
+    memory: usize,
+    snapshot: Option<&Snapshot>,
+) -> Result<Config, Error> {
     let budget = Budget::new(memory);
     if files.len() > limits::FILES {
         return Err(check::too_many_tunnels());
     }
     let sources = files
         .iter()
-        .map(|path| Source::read(path, &budget))
+        .map(|path| Source::read_through(path, &budget, snapshot))
         .collect::<Result<Vec<_>, _>>()?;
     let mut warnings = Warnings::default();
     let drafts = sources

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::memory::Budget;
@@ -128,7 +129,10 @@ pub enum Endpoint {
     },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// A restart passes this to the next program, which may be a later release. So no field or variant
+/// may be renamed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Dataplane {
     /// Empty under `auto_ports`.
     pub ports: Vec<String>,
@@ -150,7 +154,7 @@ pub struct Dataplane {
     pub bypass_prefixes: Vec<IpNet>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Threading {
     #[default]
     Auto,
@@ -161,7 +165,7 @@ pub enum Threading {
 }
 
 /// The CPUs to which the threads are pinned, one thread on each.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cpus {
     /// Chosen at start-up, from the machine's topology.
     Auto,
@@ -171,7 +175,7 @@ pub enum Cpus {
 }
 
 /// The IRQ affinity of the ports' queues.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Interrupts {
     #[default]
     Leave,
@@ -181,7 +185,7 @@ pub enum Interrupts {
     Reserved(Vec<usize>),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum XdpMode {
     #[default]
     Auto,

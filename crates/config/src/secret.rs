@@ -8,7 +8,7 @@ use std::str::FromStr;
 use tightwire_protocol::{PresharedKey, PrivateKey, PublicKey};
 
 use crate::error::Warnings;
-use crate::source::{Contents, Place, Source};
+use crate::source::{Place, Source};
 use crate::{Error, redact};
 
 pub(crate) trait Key: FromStr<Err: Display> {
@@ -71,7 +71,7 @@ impl<'a, 'w> Secrets<'a, 'w> {
         } else {
             redact::path(&path)
         };
-        let contents = Contents::of_key_file(&path).map_err(|unreadable| {
+        let contents = self.source.read_key_file(&path).map_err(|unreadable| {
             if redact::holds_key(written) {
                 Error::new(
                     "this looks like a key, not like a file's path",

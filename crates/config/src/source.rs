@@ -9,10 +9,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::memory::{self, Budget};
-use crate::{Error, Format, limits, redact, wg_quick, whitespace};
+use crate::{Error, Format, Snapshot, limits, redact, wg_quick, whitespace};
 
 /// Bytes of text that one entry of the line index covers.
 const BLOCK: usize = 4096;
@@ -24,12 +25,22 @@ pub(crate) struct Source {
     text: Zeroizing<String>,
     pub(crate) access: Access,
     pub(crate) budget: Budget,
+    snapshot: Option<Snapshot>,
     /// How many line ends precede each block. It is built only when a message needs a line number.
     line_ends: OnceCell<Vec<usize>>,
 }
 
 impl Source {
     pub(crate) fn read(path: &Path, budget: &Budget) -> Result<Self, Error> {
+        Self::read_through(path, budget, None)
+    }
+
+    /// Takes this file and its key files from the snapshot, or else adds them to it.
+    pub(crate) fn read_through(
+        path: &Path,
+        budget: &Budget,
+        snapshot: Option<&Snapshot>,
+    ) -> Result<Self, Error> {
         let explain = |unreadable: Unreadable| {
             let name = path.to_string_lossy();
             let file = match unreadable {
@@ -41,24 +52,29 @@ impl Source {
                 _ => unreadable.explain().at(file),
             }
         };
-        // A missing or oversized file is refused below, before it takes any memory.
-        let size = match path.metadata() {
-            Ok(it) if it.is_file() && it.len() <= limits::FILE_BYTES as u64 => it.len() as usize,
-            Ok(it) if !it.is_file() && !it.is_dir() => limits::FILE_BYTES,
-            _ => 0,
-        };
         let charge = |bytes| budget.take(bytes).map_err(|it| it.at(redact::path(path)));
-        charge(size * memory::PER_FILE_BYTE)?;
-        let (bytes, access) = read_bytes(path, limits::FILE_BYTES).map_err(explain)?;
-        if str::from_utf8(&bytes).is_err() {
-            charge(bytes.len() * memory::PER_NON_UTF8_BYTE)?;
-        }
-        let contents = Contents::decode(bytes, access);
+        let contents = Contents::kept_or(snapshot, path, || {
+            // A missing or oversized file is refused below, before it takes any memory.
+            let size = match path.metadata() {
+                Ok(it) if it.is_file() && it.len() <= limits::FILE_BYTES as u64 => {
+                    it.len() as usize
+                }
+                Ok(it) if !it.is_file() && !it.is_dir() => limits::FILE_BYTES,
+                _ => 0,
+            };
+            charge(size * (memory::PER_FILE_BYTE + usize::from(snapshot.is_some())))?;
+            let (bytes, access) = read_bytes(path, limits::FILE_BYTES).map_err(explain)?;
+            if str::from_utf8(&bytes).is_err() {
+                charge(bytes.len() * memory::PER_NON_UTF8_BYTE)?;
+            }
+            Ok::<_, Error>(Contents::decode(bytes, access))
+        })?;
         let format = format_of(path, &contents.text);
         contents.check_encoding(Some(format)).map_err(explain)?;
         Ok(Self {
             access: contents.access,
             budget: budget.clone(),
+            snapshot: snapshot.cloned(),
             ..Self::in_memory(path, format, contents.text)?
         })
     }
@@ -91,6 +107,7 @@ impl Source {
             text,
             access: Access::default(),
             budget: Budget::unlimited(),
+            snapshot: None,
             line_ends: OnceCell::new(),
         })
     }
@@ -105,6 +122,14 @@ impl Source {
 
     pub(crate) fn text(&self) -> &str {
         &self.text
+    }
+
+    pub(crate) fn read_key_file(&self, path: &Path) -> Result<Contents, Unreadable> {
+        Contents::kept_or(self.snapshot.as_ref(), path, || {
+            let (bytes, access) = read_bytes(path, limits::KEY_FILE_BYTES)?;
+            let contents = Contents::decode(bytes, access);
+            contents.check_encoding(None).map(|()| contents)
+        })
     }
 
     /// The place of a byte of [`Self::text`].
@@ -160,10 +185,10 @@ pub(crate) struct Contents {
     pub(crate) text: Zeroizing<String>,
     pub(crate) access: Access,
     /// Decoding has put U+FFFD in place of invalid bytes.
-    has_replacements: bool,
+    pub(crate) has_replacements: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Access {
     pub(crate) others_can_read: bool,
     /// A user other than root and this process's user can write the file.
@@ -204,10 +229,16 @@ pub(crate) fn read_bytes(
 }
 
 impl Contents {
-    pub(crate) fn of_key_file(path: &Path) -> Result<Self, Unreadable> {
-        let (bytes, access) = read_bytes(path, limits::KEY_FILE_BYTES)?;
-        let contents = Self::decode(bytes, access);
-        contents.check_encoding(None).map(|()| contents)
+    fn kept_or<E>(
+        snapshot: Option<&Snapshot>,
+        path: &Path,
+        read: impl FnOnce() -> Result<Self, E>,
+    ) -> Result<Self, E> {
+        let Some(snapshot) = snapshot else {
+            return read();
+        };
+        let read_and_keep = || read().inspect(|contents| snapshot.insert(path, contents));
+        snapshot.get(path).map_or_else(read_and_keep, Ok)
     }
 
     /// Decodes UTF-8, or UTF-16 if a byte-order mark says so.

@@ -49,6 +49,8 @@ pub struct PeerState {
     pub(crate) tx_bytes: u64,
     /// An idle peer has none.
     pub(crate) health: Option<HealthState>,
+    #[serde(default)]
+    pub(crate) is_probing: bool,
 }
 
 impl PeerState {
@@ -69,7 +71,7 @@ impl PeerState {
     /// was a session, whoever takes up the rest calls the peer.
     pub fn forget_session(&mut self) {
         if self.has_session() {
-            self.attempts = Some(0);
+            (self.attempts, self.is_probing) = (Some(0), false);
             (self.timers.handshake, self.timers.last_handshake_sent) = (None, None);
         }
         self.transport = TransportState::default();

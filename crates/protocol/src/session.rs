@@ -1,6 +1,7 @@
 //! The keypair that one handshake yields, with its counters.
 
 use std::fmt;
+use std::hint::black_box;
 use std::sync::Arc;
 
 use tightwire_crypto::Key;
@@ -49,6 +50,16 @@ impl Session {
         local_index: u32,
         remote_index: u32,
     ) -> Box<Session> {
+        Box::new(Session::unboxed(now, role, keys, local_index, remote_index))
+    }
+
+    fn unboxed(
+        now: Instant,
+        role: Role,
+        keys: &TransportKeys,
+        local_index: u32,
+        remote_index: u32,
+    ) -> Session {
         let expires = now + REJECT_AFTER_TIME;
         // Only the initiator rekeys by age, so that the two do not both start at once.
         let (rekey_sending_at, rekey_receiving_at, send_until) = match role {
@@ -59,7 +70,7 @@ impl Session {
             ),
             Role::Responder => (expires, Instant::MAX, expires),
         };
-        Box::new(Session {
+        Session {
             send_key: Arc::new(Key::new(&keys.send)),
             send_counter: 0,
             rekey_sending_at,
@@ -71,7 +82,7 @@ impl Session {
             window: ReplayWindow::new(),
             send_until,
             role,
-        })
+        }
     }
 
     /// A keypair with these keys for sending and receiving, for measurements that skip the handshake.
@@ -126,22 +137,50 @@ impl Session {
     }
 }
 
-// Passing a keypair to the next process.
 impl Session {
-    pub(crate) fn export(&self) -> Box<KeypairState> {
-        Box::new(KeypairState {
-            is_initiator: self.role == Role::Initiator,
-            expires: self.expires,
-            local_index: self.local_index,
-            remote_index: self.remote_index,
-            send_key: KeyBytes::new(self.send_key.as_bytes()),
-            send_counter: self.send_counter,
-            receive_key: KeyBytes::new(self.receive_key.as_bytes()),
-            window: self.window.export(),
-        })
+    /// Reads the cache lines that a restart will touch first.
+    pub(crate) fn prefetch(&self) {
+        let keys = [&self.send_key, &self.receive_key];
+        black_box(keys.map(|it| (Arc::strong_count(it), it.as_bytes()[31])));
+        black_box((self.window.highest(), self.role));
+    }
+}
+
+/// The memory of keypairs that no transport has, during a restart.
+///
+/// Allocating and freeing the keypairs took a third of the pause. So the new process allocates before
+/// the pause, and the old one frees after it. A keypair in here is never used again, only overwritten.
+#[derive(Default)]
+#[expect(clippy::vec_box, reason = "the boxes themselves are handed out")]
+pub(crate) struct SpareKeypairs(Vec<Box<Session>>);
+
+impl SpareKeypairs {
+    pub(crate) fn allocate(count: usize) -> SpareKeypairs {
+        let blank = |_| Session::agreed(Instant::default(), [[0; 32]; 2], 0, 0);
+        SpareKeypairs((0..count).map(blank).collect())
     }
 
-    pub(crate) fn import(state: KeypairState) -> Box<Session> {
+    /// For the next `count` imports.
+    pub(crate) fn prefetch(&self, count: usize) {
+        self.0.iter().rev().take(count).for_each(|it| it.prefetch());
+    }
+
+    pub(crate) fn export(&mut self, session: Box<Session>) -> Box<KeypairState> {
+        let state = Box::new(KeypairState {
+            is_initiator: session.role == Role::Initiator,
+            expires: session.expires,
+            local_index: session.local_index,
+            remote_index: session.remote_index,
+            send_key: KeyBytes::new(session.send_key.as_bytes()),
+            send_counter: session.send_counter,
+            receive_key: KeyBytes::new(session.receive_key.as_bytes()),
+            window: session.window.export(),
+        });
+        self.0.push(session);
+        state
+    }
+
+    pub(crate) fn import(&mut self, state: KeypairState) -> Box<Session> {
         let lifetime = REJECT_AFTER_TIME.as_nanos() as u64;
         let born = Instant::from_nanos(state.expires.as_nanos().saturating_sub(lifetime));
         let role = match state.is_initiator {
@@ -152,10 +191,15 @@ impl Session {
             send: state.send_key.get().into(),
             receive: state.receive_key.get().into(),
         };
-        let mut session = Session::new(born, role, &keys, state.local_index, state.remote_index);
+        let mut session =
+            Session::unboxed(born, role, &keys, state.local_index, state.remote_index);
         session.send_counter = state.send_counter;
         session.window.import(state.window);
-        session
+        let Some(mut spare) = self.0.pop() else {
+            return Box::new(session);
+        };
+        *spare = session;
+        spare
     }
 }
 

@@ -6,14 +6,13 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use rustix::process::Signal;
 use serde_json::Value;
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::Family;
 use tightwire_tests::operator::{idle_peer, recording_hooks};
-use tightwire_tests::restart::{Installation, restart, without_loss};
+use tightwire_tests::restart::{Installation, restart, unit_restart_signal, without_loss};
 use tightwire_tests::rig::{Initiator, Setup, wait_for_status};
-use tightwire_tests::{binary, in_repository, wait_until};
+use tightwire_tests::{binary, in_repository};
 
 fn stored(name: &str) -> PathBuf {
     in_repository("tests/gateway/control/released").join(name)
@@ -89,28 +88,30 @@ fn a_running_release_is_upgraded() {
     let network = Setup::FAST.initiated_by(Initiator::Stock).network();
     let installation = Installation::of(Path::new(&released));
     let (hooks, ran) = recording_hooks(&network);
-    let mut words = network.write_conf(&hooks);
+    let mut words = network.write_conf(&format!("SaveConfig = true\n{hooks}"));
+    let file = words[2].clone();
     words[0] = installation.path().into();
     let mut gateway = network.launch(words);
     network.establish();
     network.command("reload", "").success().unwrap();
-    network.wg("set", &format!("peer {}", idle_peer("::/0").public_key));
-    let state = network.ours.name.control_socket().with_extension("state");
-    wait_until("a saved handshake", || {
-        fs::read_to_string(&state).unwrap().contains("is_active")
-    });
-    let (before, _) = (network.wg("showconf", ""), ran());
+    let added = idle_peer("::/0").public_key.to_base64();
+    network.wg("set", &format!("peer {added}"));
+    let (before, _) = (network.wg("show", "allowed-ips"), ran());
 
     installation.install(binary());
     let refusal = network.command("restart", "");
     assert!(refusal.stderr.contains("systemctl restart"), "{refusal:?}");
     network.establish();
 
-    // This is how the new unit file restarts the old program, which has no handler for the signal.
-    gateway.process().stop(Signal::USR1).unwrap();
+    // The new unit file is in force when `systemctl restart` stops the release.
+    let stopped = gateway.process().stop(unit_restart_signal());
+    stopped.unwrap().success().unwrap();
+    assert!(fs::read_to_string(file).unwrap().contains(&added));
     gateway.restart().unwrap();
-    wait_for_status(&gateway, "a handshake", |it| it.handshakes.completed == 1);
-    assert_eq!((network.wg("showconf", ""), ran()), (before, String::new()));
+    assert_eq!(network.wg("show", "allowed-ips"), before);
+    assert_eq!(ran(), "PreDown+ PostDown- PreUp+ PostUp+ ");
+    // The release has saved the peer's endpoint, but not that the peer was active.
+    network.outbound(Family::V4).carry(b"back again").unwrap();
     network.warm_up(&gateway);
     without_loss(&network.hosts(Family::V4), 2000, || restart(&gateway));
 

@@ -11,27 +11,42 @@ use tightwire_tests::network::{Family, LAN, WAN};
 use tightwire_tests::offload::Protocol::{Tcp, Udp};
 use tightwire_tests::offload::{Connection, conntrack, flow_of, wait_for_offload};
 use tightwire_tests::operator::{idle_peer, mock_program, recording_hooks};
-use tightwire_tests::restart::{Installation, children, restart, without_loss};
-use tightwire_tests::rig::{
-    DATA, Initiator, Network, Setup, exclusive_cpus, ip, message_type, snapshot, wait_for_status,
+use tightwire_tests::restart::{
+    Installation, Sender, children, restart, without_loss, without_loss_from,
 };
-use tightwire_tests::{Gateway, Status, binary, wait_for, wait_for_log, wait_until};
+use tightwire_tests::rig::{
+    DATA, Initiator, Network, Setup, exclusive_cpus, ip, message_type, run, snapshot,
+    wait_for_status,
+};
+use tightwire_tests::{Dataplane, Gateway, Status, binary, wait_for, wait_for_log, wait_until};
 
 const PER_SECOND: u32 = 2000;
+
+/// A number of restarts, and who sends meanwhile.
+type Series = (usize, Sender);
 
 fn handshake_messages(status: &Status) -> u64 {
     status.handshakes.initiations_sent + status.handshakes.initiations_received
 }
 
 /// Restarts under traffic in both directions, and uses the connections after each restart.
-fn assert_unnoticed(network: &Network, gateway: &Gateway, restarts: usize, open: &[Connection]) {
+fn assert_unnoticed(
+    network: &Network,
+    gateway: &Gateway,
+    (restarts, sender): Series,
+    open: &[Connection],
+) {
     let before = gateway.status().unwrap();
-    let flows = without_loss(&network.hosts(Family::V4), PER_SECOND, || {
+    let flows = without_loss_from(sender, &network.hosts(Family::V4), PER_SECOND, || {
         for _ in 0..restarts {
             restart(gateway);
             open.iter().for_each(Connection::exchange);
         }
     });
+    if sender == Sender::OpenLoop {
+        let least = u64::from(PER_SECOND) * 99 / 100;
+        assert!(flows.iter().all(|it| it.per_second >= least), "{flows:?}");
+    }
     let sent: u64 = flows.iter().map(|it| it.tally.delivered).sum();
     let after = wait_for_status(gateway, "every packet to be counted", |status| {
         let moved = status.packets.since(before.packets);
@@ -42,23 +57,25 @@ fn assert_unnoticed(network: &Network, gateway: &Gateway, restarts: usize, open:
     assert!(after.peers[0].rx_bytes - before.peers[0].rx_bytes > 64 * flows[1].tally.delivered);
 }
 
-fn restarts_on_the_fast_path(count: usize) {
+fn open_files(gateway: &Gateway) -> usize {
+    let folder = format!("/proc/{}/fd", gateway.id());
+    fs::read_dir(folder).unwrap().count()
+}
+
+fn restarts_on_the_fast_path(series: Series) {
     let (network, gateway) = Setup::FAST.connect();
-    let open_files = || {
-        fs::read_dir(format!("/proc/{}/fd", gateway.id()))
-            .unwrap()
-            .count()
-    };
-    let before = open_files();
-    assert_unnoticed(&network, &gateway, count, &[]);
+    let before = open_files(&gateway);
+    assert_unnoticed(&network, &gateway, series, &[]);
     assert!(children(gateway.id()).is_empty());
-    wait_until("no descriptor to be left over", || open_files() <= before);
+    wait_until("no descriptor to be left over", || {
+        open_files(&gateway) <= before
+    });
     network.setup.assert_paths(&gateway);
     network.warm_up(&gateway);
     assert_streams_on_path(&network, &gateway, Family::V4);
 }
 
-fn restarts_behind_masquerade(count: usize) {
+fn restarts_behind_masquerade(series: Series) {
     let (network, gateway) = Setup::FAST.connect_stateful();
     let (near, far) = network.hosts(Family::V4);
     let connections = [Tcp.connect(&far, &near), Udp.connect(&near, &far)];
@@ -79,7 +96,7 @@ fn restarts_behind_masquerade(count: usize) {
         let new = wait_for("the flow", || Ok(flow_of(&gateway, connection))).unwrap();
         assert!(new.original.packets >= old.original.packets, "{new:?}");
     }
-    assert_unnoticed(&network, &gateway, count, &connections);
+    assert_unnoticed(&network, &gateway, series, &connections);
     connections
         .iter()
         .for_each(|it| _ = wait_for_offload(&gateway, it));
@@ -89,15 +106,15 @@ fn restarts_behind_masquerade(count: usize) {
 #[test]
 fn restarts_lose_no_packet_and_need_no_handshake() {
     let _exclusive = exclusive_cpus();
-    restarts_on_the_fast_path(5);
-    restarts_behind_masquerade(5);
+    restarts_on_the_fast_path((5, Sender::Windowed));
+    restarts_behind_masquerade((5, Sender::Windowed));
 }
 
 #[test]
 #[ignore = "`cargo xtask soak` runs it"]
 fn fifty_restarts_lose_no_packet_and_need_no_handshake() {
-    restarts_on_the_fast_path(50);
-    restarts_behind_masquerade(50);
+    restarts_on_the_fast_path((50, Sender::OpenLoop));
+    restarts_behind_masquerade((50, Sender::OpenLoop));
 }
 
 #[test]
@@ -108,7 +125,7 @@ fn a_message_from_before_a_restart_is_still_a_replay_in_every_design() {
         pipe.carry(b"once").unwrap();
         let ours = network.near.outside(Family::V4).address;
         let message = tap.find(|it| it.destination.ip() == ours && message_type(it) == Some(DATA));
-        assert_unnoticed(&network, &gateway, 1, &[]);
+        assert_unnoticed(&network, &gateway, (1, Sender::Windowed), &[]);
         tap.inject(&message.unwrap()).unwrap();
         wait_for_status(&gateway, "the replay", |it| it.drops["replay"] == 1);
     }
@@ -179,6 +196,123 @@ fn start_installed(network: &Network, installation: &Installation) -> Gateway {
     let gateway = network.launch(vec![installation.path().into(), "up".into(), file.into()]);
     network.warm_up(&gateway);
     gateway
+}
+
+/// Installs a shell script, in which `$REAL` is the program under test.
+fn install_script(installation: &Installation, folder: &Path, script: &str) {
+    mock_program(
+        folder,
+        "script",
+        &format!("REAL={}\n{script}", binary().display()),
+    );
+    installation.install(&folder.join("script"));
+}
+
+#[test]
+fn a_new_program_that_fails_or_crashes_after_its_check_ends_no_tunnel() {
+    let setup = Setup::FAST.with_threading("single");
+    let (network, installation) = (setup.network(), Installation::of(binary()));
+    let gateway = start_installed(&network, &installation);
+    let folder = tempfile::tempdir().unwrap();
+    // The stand-in has another ID than the process, and so it starts well.
+    let restart_with = |in_process: &str, words: [&str; 2]| {
+        let script = format!(
+            "[ $$ = {} ] && {{ {in_process}; }}\nexec $REAL \"$@\"",
+            gateway.id()
+        );
+        install_script(&installation, folder.path(), &script);
+        without_loss(&network.hosts(Family::V4), PER_SECOND, || {
+            let failed = network.command("restart", "");
+            let names_all = words.iter().all(|it| failed.stderr.contains(it));
+            assert!(failed.status.code() == Some(1) && names_all, "{failed:?}");
+        });
+        let status = gateway.status().unwrap();
+        assert_eq!((status.lanes, status.handshakes.completed), (1, 1));
+        assert!(children(gateway.id()).is_empty());
+        assert_eq!(network.wg("show", "peers").trim(), network.far_key());
+        status
+    };
+
+    // The signal stays pending until the program is ready for a crash.
+    let crash = "sigprocmask(SIG_BLOCK, POSIX::SigSet->new(SIGSEGV)); kill SIGSEGV, $$; exec @ARGV";
+    restart_with(
+        &format!("exec perl -MPOSIX -e '{crash}' $REAL \"$@\""),
+        ["has crashed", "the old program goes on with the old"],
+    );
+    network.warm_up(&gateway);
+
+    // A start with one lane needs under 16 spare descriptors, and this one over 40. So it fails after it
+    // has bound the ports.
+    let many = Dataplane {
+        threading: "inline",
+        options: &["lanes = 32"],
+        ..Dataplane::AUTO
+    };
+    let text = network.ours.to_toml() + &many.to_toml();
+    network.ours.name.write_config(&text).unwrap();
+    restart_with(
+        &format!("ulimit -S -n {}", open_files(&gateway) + 28),
+        ["open files", "the old program goes on with the old"],
+    );
+    network.warm_up(&gateway);
+    assert_streams_on_path(&network, &gateway, Family::V4);
+    network.rewrite(&network.ours);
+
+    // The old program inherits this variable and fails too, and then the new one is run again.
+    let status = restart_with(
+        r#"ulimit -S -n 1024; [ "$TIGHTWIRE_HANG_SECONDS" ] && unset TIGHTWIRE_HANG_SECONDS \
+            || export TIGHTWIRE_HANG_SECONDS=0"#,
+        [
+            "is no number",
+            "the new program goes on with one lane and no ports",
+        ],
+    );
+    assert!(status.ports.is_empty());
+    network.command("reload", "").success().unwrap();
+    network.setup.assert_paths(&gateway);
+}
+
+#[test]
+fn the_process_runs_the_program_and_the_files_that_the_stand_in_has_checked() {
+    let (network, installation) = (Setup::KERNEL.network(), Installation::of(binary()));
+    let gateway = start_installed(&network, &installation);
+    let folder = tempfile::tempdir().unwrap();
+    let key = folder.path().join("key");
+    let secret = network.ours.private_key.to_base64();
+    fs::write(&key, &*secret).unwrap();
+    let text = network.ours.to_toml().replace(
+        &format!("private_key = \"{}\"", *secret),
+        &format!("private_key_file = \"{}\"", key.display()),
+    );
+    assert!(text.contains("private_key_file"));
+    let file = network.ours.name.write_config(&text).unwrap();
+    let script = format!(
+        "ln -sf /bin/false {}; [ $$ = {} ] && rm {} && echo broken > {}\nexec $REAL \"$@\"",
+        installation.path().display(),
+        gateway.id(),
+        key.display(),
+        file.display()
+    );
+    install_script(&installation, folder.path(), &script);
+    restart(&gateway);
+    assert!(!key.exists());
+    network.establish();
+    assert_eq!(gateway.status().unwrap().handshakes.completed, 1);
+}
+
+#[test]
+fn a_restart_moves_a_route_from_one_tunnel_to_another() {
+    let mut network = Setup::KERNEL.network();
+    let (mut second, _site, _stock) = network.add_second_tunnel();
+    second.peers.push(idle_peer("10.77.0.0/16"));
+    let gateway = network.start_with(&[network.ours.clone(), second.clone()]);
+    network.ours.peers.extend(second.peers.pop());
+    network.rewrite(&network.ours);
+    second.name.write_config(&second.to_toml()).unwrap();
+    restart(&gateway);
+    let routes = ip(&network.near.gateway, "route show 10.77.0.0/16");
+    assert!(routes.contains(network.ours.name.as_str()), "{routes}");
+    assert_eq!(routes.matches("unreachable").count(), 1, "{routes}");
 }
 
 #[test]
@@ -354,6 +488,42 @@ fn clients_are_served_throughout_and_no_change_through_wg_is_lost() {
 }
 
 #[test]
+fn a_reload_during_a_restart_waits_for_the_new_program() {
+    let (network, installation) = (Setup::KERNEL.network(), Installation::of(binary()));
+    let gateway = start_installed(&network, &installation);
+    let folder = tempfile::tempdir().unwrap();
+    let go = folder.path().join("go");
+    let wait = format!(
+        "echo waiting >&2; until [ -e {} ]; do sleep 0.01; done",
+        go.display()
+    );
+    install_script(
+        &installation,
+        folder.path(),
+        &format!("{wait}; exec $REAL \"$@\""),
+    );
+    thread::scope(|scope| {
+        scope.spawn(|| restart(&gateway));
+        wait_for_log(&gateway, "waiting");
+        let reload = scope.spawn(|| network.command("reload", ""));
+        // The listener is listed with its path, and so are the connections of both commands.
+        let accepted = || {
+            let sockets = run(&network.near.gateway, "cat /proc/self/net/unix");
+            let path = network.ours.name.control_socket();
+            sockets.matches(path.to_str().unwrap()).count() >= 3
+        };
+        wait_until("the reload's connection", accepted);
+        fs::write(&go, "").unwrap();
+        reload.join().unwrap().success().unwrap();
+    });
+    let log = gateway.log();
+    assert!(
+        log.find("restarted as").unwrap() < log.find("is reloaded").unwrap(),
+        "{log}"
+    );
+}
+
+#[test]
 fn a_containers_first_process_restarts_with_few_capabilities() {
     let network = Setup::FAST.network();
     let held = "-all,+net_admin,+net_raw,+ipc_lock,+perfmon,+bpf";
@@ -379,7 +549,7 @@ fn a_containers_first_process_restarts_with_few_capabilities() {
         status.lines().filter(is_kept).collect::<String>()
     };
     let before = privileges();
-    assert_unnoticed(&network, &gateway, 2, &[]);
+    assert_unnoticed(&network, &gateway, (2, Sender::Windowed), &[]);
     assert_eq!(privileges(), before);
     network.warm_up(&gateway);
     assert_all_on_path(network.setup, &gateway, 1, || {

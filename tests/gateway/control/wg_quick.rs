@@ -129,6 +129,35 @@ fn wg_quick_runs_tightwire_where_the_kernel_lacks_wireguard() {
     wait_for_fast_path(&network.near, &network.far, status);
     assert!(network.command("reload", "").stderr.contains("wg syncconf"));
 
+    let peer = |line: &str| {
+        let (name, conf) = (&network.ours.name, conf.display());
+        let line = format!("peer {line} --file {conf}").replace("NAME", name.as_str());
+        namespace.run(binary(), line.split(' ')).unwrap()
+    };
+    let added = peer("add NAME a --address 10.77.0.2 --preshared-key --endpoint hub.example");
+    assert!(
+        added.stderr.contains("10.77.0.2/32 has no route"),
+        "{added:?}"
+    );
+    peer(&format!("remove NAME {}", network.far_key()))
+        .success()
+        .unwrap();
+    let left = network.wg("show", "dump");
+    assert!(
+        left.contains("10.77.0.2/32") && !left.contains(&network.far_key()),
+        "{left}"
+    );
+    let preshared_key = added
+        .stdout
+        .lines()
+        .find_map(|it| it.strip_prefix("PresharedKey = "));
+    assert!(left.contains(preshared_key.unwrap()));
+    // wg-quick removes its rules only while a peer has a default route.
+    network.wg(
+        "set",
+        &format!("peer {} allowed-ips 0.0.0.0/0", network.far_key()),
+    );
+
     run(namespace, &format!("wg-quick down {}", conf.display()));
     let name = &network.ours.name;
     wait_until("the gateway to end", || !name.control_socket().exists());

@@ -1,14 +1,18 @@
 //! `peer add`, `remove` and `list` on a running hub.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
+use rustix::process::Signal;
+use tightwire_config::LockedFile;
 use tightwire_protocol::PublicKey;
 use tightwire_tests::checks::{STREAM, assert_ping};
 use tightwire_tests::network::{Family, Host, Namespace, Veth};
 use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::{Network, Setup, exclusive_cpus, ip, run};
-use tightwire_tests::{Finished, Gateway, Guest, Peer, TunnelName, binary};
+use tightwire_tests::{Finished, Gateway, Guest, Peer, TunnelName, binary, wait_for_log};
 
 use super::{assert_has_line, json, tightwire};
 
@@ -262,6 +266,55 @@ fn commands_at_once_lose_no_peer_and_spare_those_of_wg_set() {
         &["g ", "10.8.0.3,", "never"],
     );
     assert!(hub.peer("add", &["h"]).stderr.contains("--file"));
+}
+
+#[test]
+fn the_address_of_a_peer_that_is_commented_out_is_not_given_away() {
+    for (extension, line) in [
+        ("conf", "#AllowedIPs = 10.8.0.2/32, fd00:8::3/128"),
+        ("toml", "# allowed_ips = ['10.8.0.2', 'fd00:8::3']"),
+    ] {
+        let hub = Hub::start(extension);
+        fs::write(&hub.file, hub.text() + line).unwrap();
+        let conf = hub.peer("add", &["a"]).success().unwrap();
+        assert_has_line(&conf, &["Address = 10.8.0.3/32, fd00:8::2/128"]);
+    }
+}
+
+/// The test takes the steps of `peer add` itself, so that the stop comes between them.
+#[test]
+fn save_config_loses_no_peer_that_is_being_added() {
+    let network = Setup::KERNEL.network();
+    let words = network.write_conf("SaveConfig = true");
+    let path = PathBuf::from(&words[2]);
+    let mut gateway = network.launch(words);
+    let [set, added] = [(); 2].map(|()| new_key().public_key());
+    network.wg("set", &format!("peer {set}"));
+
+    let mut file = LockedFile::open(&path).unwrap();
+    let peer = tightwire_config::Peer {
+        name: Some("new".into()),
+        public_key: added,
+        preshared_key: None,
+        endpoint: None,
+        allowed_ips: vec!["10.77.0.2/32".parse().unwrap()],
+        persistent_keepalive: None,
+    };
+    file.add_peer(&peer).unwrap();
+    gateway.process().signal(Signal::TERM).unwrap();
+    wait_for_log(&gateway, "saving waits");
+    let mut socket = UnixStream::connect(network.ours.name.control_socket()).unwrap();
+    writeln!(socket, r#"{{"reloadpeer":"{added}"}}"#).unwrap();
+    let answer = BufReader::new(socket).lines().next().unwrap().unwrap();
+    assert_eq!(answer, r#"{"Ok":null}"#);
+    drop(file);
+
+    gateway.process().finish().unwrap().success().unwrap();
+    let text = fs::read_to_string(path).unwrap();
+    assert!(
+        [set, added].iter().all(|it| text.contains(&it.to_base64())),
+        "{text}"
+    );
 }
 
 #[test]

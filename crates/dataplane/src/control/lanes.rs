@@ -16,6 +16,14 @@ use crate::{
     Report, Status, Threads, TunnelId, Update, Work,
 };
 
+#[derive(Clone, Copy, PartialEq)]
+enum Urgency {
+    Usual,
+    /// For the thousands of sessions of a restart. Waking a lane for each would take longer than the
+    /// work, and no packet waits for a single one.
+    Bulk,
+}
+
 /// Once the lanes have stopped, whatever is sent to them is ignored.
 pub struct Lanes {
     shared: Arc<Shared>,
@@ -69,23 +77,38 @@ impl Lanes {
         self.send_to_all(|| Message::Update(update.clone()));
     }
 
-    /// Passes a command of the protocol to the lane that owns the peer.
+    /// Passes a command of the protocol to the lane that owns the peer. [`Command::Resume`] may wait
+    /// for the next message that wakes the lane, such as the one that ends a restart's pause.
     pub fn command(&self, id: PeerRef, command: Command) {
         // The index goes first, since the peer may answer as soon as the session is installed.
-        let indices = match &command {
-            Command::Install(session) => &[session.local_index()],
-            Command::Resume(resumption) => resumption.local_indices(),
-            _ => &[],
+        let announce = |index| move || Message::Session(id.tunnel, index, Some(id.peer));
+        let urgency = match &command {
+            Command::Resume(resumption) => {
+                for index in resumption.local_indices() {
+                    self.queue_for_all_as(Urgency::Bulk, announce(index));
+                }
+                Urgency::Bulk
+            }
+            Command::Install(session) => {
+                self.queue_for_all(announce(session.local_index()));
+                Urgency::Usual
+            }
+            _ => Urgency::Usual,
         };
-        for &index in indices {
-            self.queue_for_all(|| Message::Session(id.tunnel, index, Some(id.peer)));
-        }
+        let owner = self.owner(id);
         if self.shared.threads.ownership == Ownership::Shared {
             let once = Arc::new(Mutex::new(Some(command)));
-            self.queue_for_all(|| Message::Peer(id, PeerUpdate::SharedCommand(once.clone())));
-            self.owner(id).inspect(|&lane| self.wake(lane));
-        } else {
-            self.send_to_owner(id, PeerUpdate::Command(command));
+            let message = || Message::Peer(id, PeerUpdate::SharedCommand(once.clone()));
+            self.queue_for_all_as(urgency, message);
+        } else if let Some(lane) = owner {
+            self.queue_as(
+                urgency,
+                lane,
+                Message::Peer(id, PeerUpdate::Command(command)),
+            );
+        }
+        if let Some(lane) = owner.filter(|_| urgency == Urgency::Usual) {
+            self.wake(lane);
         }
     }
 
@@ -251,13 +274,25 @@ impl Lanes {
 
     /// Does not wake the lanes. Each handles its queue before it classifies its next packet.
     fn queue_for_all(&self, message: impl Fn() -> Message) {
-        (0..self.queues.len()).for_each(|lane| self.queue(lane, message()));
+        self.queue_for_all_as(Urgency::Usual, message);
+    }
+
+    fn queue_for_all_as(&self, urgency: Urgency, message: impl Fn() -> Message) {
+        (0..self.queues.len()).for_each(|lane| self.queue_as(urgency, lane, message()));
     }
 
     fn queue(&self, lane: usize, message: Message) {
+        self.queue_as(Urgency::Usual, lane, message);
+    }
+
+    fn queue_as(&self, urgency: Urgency, lane: usize, message: Message) {
+        let backlog = match urgency {
+            // A lane that is woken by a packet must not need long to catch up.
+            Urgency::Usual => QUEUE_LEN / 64,
+            Urgency::Bulk => QUEUE_LEN / 2,
+        };
         let queue = &self.queues[lane];
-        // A lane that is woken by a packet must not need long to catch up.
-        if queue.send(message).is_ok() && queue.len() > QUEUE_LEN / 64 {
+        if queue.send(message).is_ok() && queue.len() > backlog {
             self.wake(lane);
         }
     }

@@ -3,11 +3,11 @@
 //! | Old device | New device | Forwarding |
 //! |---|---|---|
 //! | [`Device::outline`] | [`Device::prepare`] does all that is slow: keys, allowed IPs and routes. | goes on in the old process |
-//! | [`Device::export`] | [`Device::resume`] takes up the sessions. | pauses |
+//! | [`Device::export`], for a part of the peers at a time | [`Device::import`] takes up a part, and [`Device::resume`] the last. | pauses |
 //!
 //! The settings must not change in between. Exporting takes the keypairs out of the old process, and
-//! resuming consumes them, so only one transport ever has a keypair. Without the sessions, `resume`
-//! calls the peers that were active, as a start after a crash does.
+//! importing consumes them, so only one transport ever has a keypair. An active peer whose session
+//! has not arrived is called, as in a start after a crash.
 
 #[cfg(test)]
 mod fuzz;
@@ -37,6 +37,8 @@ pub struct Outline {
     state: Option<State>,
     is_port_random: bool,
     endpoints: Vec<PeerEndpoint>,
+    #[serde(default)]
+    keypairs: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +51,7 @@ struct PeerEndpoint {
     current: EndpointState,
 }
 
-/// Everything that changes with each packet.
+/// Everything that changes with each packet, for some or all of the peers.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Sessions {
     public_key: Option<KeyBytes>,
@@ -73,6 +75,7 @@ impl Outline {
             state,
             is_port_random: file.listen_port.is_none(),
             endpoints: answers.iter().filter_map(resolved).collect(),
+            keypairs: 0,
         }
     }
 
@@ -131,6 +134,7 @@ impl Device {
             state: Some(self.state(now, unix)),
             is_port_random: self.is_port_random,
             endpoints: endpoints.collect(),
+            keypairs: self.protocol.count_keypairs(),
         }
     }
 
@@ -145,13 +149,22 @@ impl Device {
         now: Instant,
         transports: impl Iterator<Item = (PeerId, DetachedTransport)>,
     ) -> Sessions {
-        let mut peers = Vec::with_capacity(self.peers.count());
-        peers.extend(transports.filter_map(|(id, it)| self.protocol.export_peer(now, id, it)));
+        let transports = Vec::from_iter(transports);
+        self.protocol.prefetch(transports.iter().map(|it| it.0));
+        transports.iter().for_each(|it| it.1.prefetch());
+        let peers =
+            (transports.into_iter()).filter_map(|(id, it)| self.protocol.export_peer(now, id, it));
+        let peers = peers.collect();
         Sessions {
             public_key: self.key_bytes(),
             has_carrier: Some(self.failover.has_carrier()),
             peers,
         }
+    }
+
+    /// Both devices call this after the pause. It wipes the keys that were exported.
+    pub fn finish_handover(&mut self) {
+        self.protocol.free_spare_keypairs();
     }
 }
 
@@ -181,6 +194,7 @@ impl Device {
         for endpoint in outline.endpoints {
             self.prepare_endpoint(now, endpoint);
         }
+        self.protocol.allocate_keypairs(outline.keypairs);
     }
 
     /// Also for the old device, if the new one has failed. The sessions must then have
@@ -189,21 +203,38 @@ impl Device {
         // Without a word from the old process, a multipath member's carrier is set anew.
         let is_alive = !self.file.settings.multipath || self.protocol.has_live_peer();
         (self.failover).adopt_carrier(sessions.has_carrier.unwrap_or(!is_alive));
-        let moved = std::mem::take(&mut self.moved_by_file);
-        let has_same_key = sessions.public_key == self.key_bytes();
-        for mut state in sessions.peers.into_iter().filter(|_| has_same_key) {
-            let Some(id) = self.peers.id(&state.public_key()) else {
+        self.import(now, sessions);
+        self.moved_by_file = Default::default();
+        self.protocol.resume();
+    }
+
+    /// Takes up a part of the sessions, and leaves the device suspended.
+    pub fn import(&mut self, now: Instant, sessions: Sessions) {
+        if sessions.public_key != self.key_bytes() {
+            return;
+        }
+        // Each step is a loop of its own, so that the CPU overlaps its cache misses.
+        let ids = Vec::from_iter((sessions.peers.iter()).map(|it| self.peers.id(&it.public_key())));
+        for (id, _) in ids
+            .iter()
+            .zip(&sessions.peers)
+            .filter(|it| it.1.has_session())
+        {
+            if let Some(peer) = id.and_then(|id| self.peers.get_mut(id)) {
+                peer.restored_at = None;
+            }
+        }
+        self.protocol.prefetch(ids.iter().flatten().copied());
+        self.protocol.prefetch_keypairs(sessions.count());
+        for (id, mut state) in ids.into_iter().zip(sessions.peers) {
+            let Some(id) = id else {
                 continue;
             };
-            if moved.contains(&id) {
+            if self.moved_by_file.contains(&id) {
                 state.forget_endpoint();
-            }
-            if let Some(peer) = self.peers.get_mut(id).filter(|_| state.has_session()) {
-                peer.restored_at = None;
             }
             self.protocol.import_peer(now, id, state);
         }
-        self.protocol.resume();
     }
 
     fn prepare_endpoint(&mut self, now: Instant, known: PeerEndpoint) {

@@ -163,19 +163,25 @@ impl Control {
         self.device.suspend();
     }
 
-    pub fn export(&mut self, now: Instant, transports: PendingTransports) -> Sessions {
+    /// Each peer is a part of its own.
+    pub fn export(&mut self, now: Instant, transports: PendingTransports) -> Vec<Sessions> {
         let transports = transports.wait().map(|(id, it)| (id.peer, it));
         while let Some(report) = self.lanes.poll_report() {
             self.device.handle_report(now, report);
         }
-        self.device.export(now, transports)
+        (transports.map(|it| self.device.export(now, [it].into_iter()))).collect()
     }
 
-    pub fn resume(&mut self, (now, wall): (Instant, Duration), sessions: Sessions) {
+    pub fn resume(&mut self, (now, wall): (Instant, Duration), mut parts: Vec<Sessions>) {
         (self.is_suspended, self.has_resumed) = (false, true);
         self.device.set_wall_clock(now, wall);
-        self.device.resume(now, sessions);
+        let last = parts.pop().unwrap_or_default();
+        (parts.into_iter()).for_each(|it| self.device.import(now, it));
+        self.device.resume(now, last);
+        self.device.finish_handover();
         self.run_actions(now, wall);
+        // The daemon waits for its lanes here, which wakes them.
+        self.lanes.ask_status();
     }
 
     /// Follows the calling order of [`tightwire_device`]. Returns when the next round is due.

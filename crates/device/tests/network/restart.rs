@@ -94,9 +94,9 @@ pub struct Restart {
     pub jobs: Vec<Job>,
     paused_at: Duration,
     detaching: Option<PendingTransports>,
-    /// The sessions in the channel, and what the sender has kept of them.
-    sent: Option<Vec<u8>>,
-    kept: Option<Sessions>,
+    /// The parts of the sessions in the channel, and what the sender has kept of them.
+    sent: Vec<Vec<u8>>,
+    kept: Option<Vec<Sessions>>,
 }
 
 impl Fate {
@@ -140,7 +140,7 @@ pub fn begin(world: &mut World, site: usize, fate: Option<Fate>) {
         jobs: gateway.host.control.jobs.drain(..).collect(),
         paused_at: began,
         detaching: None,
-        sent: None,
+        sent: Vec::new(),
         kept: None,
     });
     world.note(format_args!("{site} restarts with {fate:?}"));
@@ -198,19 +198,18 @@ fn take(world: &mut World, site: usize, step: Step) {
             Some(transports) => {
                 let clock = gateway.clock(now);
                 let mut sessions = gateway.host.control.export(clock, transports);
-                restart.sent = Some(encode(&sessions));
-                sessions.forget_keys();
+                restart.sent = sessions.iter().map(encode).collect();
+                sessions.iter_mut().for_each(Sessions::forget_keys);
                 restart.kept = Some(sessions);
                 (Step::Resume, pause)
             }
         },
         Step::Resume => {
-            let sessions = restart.sent.take().and_then(|bytes| decode(&bytes).ok());
-            world.tally.add(
-                "sessions passed on",
-                sessions.as_ref().map_or(0, Sessions::count) as u64,
-            );
-            switch(world, site, sessions.unwrap_or_default());
+            let parts = restart.sent.drain(..).filter_map(|it| decode(&it).ok());
+            let sessions: Vec<Sessions> = parts.collect();
+            let count: usize = sessions.iter().map(Sessions::count).sum();
+            world.tally.add("sessions passed on", count as u64);
+            switch(world, site, sessions);
             (Step::Confirm, pause)
         }
         Step::Confirm if restart.is_second => {
@@ -235,7 +234,7 @@ fn strike(world: &mut World, site: usize, fate: Fate) {
     } = fate;
     if mishap == Mishap::Unreadable {
         world.tally.count(UNREADABLE);
-        restart(world, site).sent.as_mut().unwrap()[0] += 1;
+        (restart(world, site).sent.iter_mut()).for_each(|part| part[0] += 1);
         return take(world, site, step);
     }
     (world.tally).count(KILLS[mishap as usize][usize::from(is_in_second)][step as usize]);
@@ -261,17 +260,22 @@ fn strike(world: &mut World, site: usize, fate: Fate) {
             let kept = restart(world, site).kept.take().unwrap();
             switch(world, site, kept);
         }
-        // What the stand-in has sent stays in the channel.
-        (_, true, Step::Resume | Step::Confirm) => return take(world, site, step),
+        // What the stand-in has sent stays in the channel, but it may not have sent every part.
+        (_, true, Step::Resume) => {
+            let parts = world.random.pick(&[1, usize::MAX]);
+            restart(world, site).sent.truncate(parts);
+            return take(world, site, step);
+        }
+        (_, true, Step::Confirm) => return take(world, site, step),
         (_, true, Step::Pause | Step::Detach | Step::Export) => {
-            switch(world, site, Sessions::default());
+            switch(world, site, Vec::new());
         }
     }
     finish(world, site);
 }
 
 /// The other process takes the running one's place.
-fn switch(world: &mut World, site: usize, sessions: Sessions) {
+fn switch(world: &mut World, site: usize, sessions: Vec<Sessions>) {
     let machine = &mut world.machines[site];
     let running = machine.gateway.as_mut().unwrap();
     let other = machine.restart.as_mut().unwrap().other.as_mut().unwrap();
@@ -280,7 +284,7 @@ fn switch(world: &mut World, site: usize, sessions: Sessions) {
     resume(world, site, sessions);
 }
 
-fn resume(world: &mut World, site: usize, sessions: Sessions) {
+fn resume(world: &mut World, site: usize, sessions: Vec<Sessions>) {
     let (now, machine) = (world.age(), &mut world.machines[site]);
     let gateway = machine.gateway.as_mut().unwrap();
     let time = (gateway.clock(now), machine.epoch + now);

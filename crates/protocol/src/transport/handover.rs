@@ -5,6 +5,7 @@ use std::{fmt, iter, mem};
 use super::keypairs::{Keypairs, SLOTS};
 use super::{StagingBudget, Transport};
 use crate::handover::TransportState;
+use crate::session::SpareKeypairs;
 use crate::{Instant, Session};
 
 /// A transport that has left its lane, so that its counters and windows are final.
@@ -17,7 +18,6 @@ pub struct DetachedTransport {
 /// The keypairs and staged packets of an earlier process.
 pub struct Resumption {
     keypairs: Keypairs,
-    indices: Vec<u32>,
     installs: u64,
     is_keepalive_due: bool,
     staged: Vec<Box<[u8]>>,
@@ -49,10 +49,15 @@ impl Transport {
 }
 
 impl DetachedTransport {
-    pub(crate) fn export(mut self) -> TransportState {
+    /// See [`Tunnel::prefetch`](crate::Tunnel::prefetch).
+    pub fn prefetch(&self) {
+        self.transport.keypairs.all().for_each(Session::prefetch);
+    }
+
+    pub(crate) fn export(mut self, spare: &mut SpareKeypairs) -> TransportState {
         let keypairs = &mut self.transport.keypairs;
         TransportState {
-            keypairs: (keypairs.slots()).map(|slot| slot.as_deref().map(Session::export)),
+            keypairs: (keypairs.slots()).map(|slot| slot.take().map(|it| spare.export(it))),
             last_heard: keypairs.last_heard,
             is_keepalive_due: self.transport.keepalive_due,
             staged: self.staged,
@@ -62,20 +67,22 @@ impl DetachedTransport {
 
 impl Resumption {
     /// `installs` is the tunnel's count for this peer.
-    pub(crate) fn new(state: TransportState, installs: u64) -> Box<Resumption> {
-        let (mut keypairs, mut indices) = (Keypairs::default(), Vec::new());
+    pub(crate) fn new(
+        state: TransportState,
+        installs: u64,
+        spare: &mut SpareKeypairs,
+    ) -> Box<Resumption> {
+        let mut keypairs = Keypairs::default();
         for (slot, pair) in keypairs.slots().into_iter().zip(state.keypairs) {
-            *slot = pair.map(|pair| Session::import(*pair));
-            indices.extend(slot.as_deref().map(Session::local_index));
+            *slot = pair.map(|pair| spare.import(*pair));
         }
         keypairs.last_heard = state.last_heard;
-        if !indices.is_empty() {
+        if keypairs.all().next().is_some() {
             // Confirmation happens on the packet path, which must not allocate.
             keypairs.retired.reserve(SLOTS);
         }
         Box::new(Resumption {
             keypairs,
-            indices,
             installs,
             is_keepalive_due: state.is_keepalive_due,
             staged: state.staged,
@@ -83,15 +90,15 @@ impl Resumption {
     }
 
     /// The receiver indices in the data messages that the peer may send.
-    pub fn local_indices(&self) -> &[u32] {
-        &self.indices
+    pub fn local_indices(&self) -> impl Iterator<Item = u32> {
+        self.keypairs.all().map(Session::local_index)
     }
 }
 
 impl fmt::Debug for Resumption {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Resumption")
-            .field("indices", &self.indices)
+            .field("indices", &Vec::from_iter(self.local_indices()))
             .finish_non_exhaustive()
     }
 }

@@ -5,7 +5,7 @@ use crate::session::Role;
 
 type Slot = Option<Box<Session>>;
 
-pub(super) const SLOTS: usize = 4;
+pub(crate) const SLOTS: usize = 4;
 
 /// We send with `current` and receive with all.
 ///
@@ -39,6 +39,11 @@ impl Keypairs {
         self.slots()
             .into_iter()
             .find_map(|slot| slot.as_deref_mut().filter(|pair| pair.local_index == index))
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Session> {
+        let slots = [&self.current, &self.previous, &self.next, &self.lingering];
+        slots.into_iter().filter_map(Option::as_deref)
     }
 
     #[inline]

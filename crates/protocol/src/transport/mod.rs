@@ -12,6 +12,7 @@ use tightwire_crypto::Key;
 
 pub use self::handover::{DetachedTransport, Resumption};
 use self::keypairs::Keypairs;
+pub(crate) use self::keypairs::SLOTS;
 use self::staging::Staged;
 pub use self::staging::StagingBudget;
 use crate::data::Header;

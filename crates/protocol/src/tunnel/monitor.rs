@@ -172,6 +172,10 @@ impl Monitor {
         })
     }
 
+    pub(super) fn reserve(&mut self, peers: usize) {
+        self.records.reserve(peers);
+    }
+
     pub(super) fn import(&mut self, id: PeerId, state: HealthState) {
         let (record, [expected, received]) = (self.record(id), state.messages);
         record.silent_since = state.silent_since;

@@ -45,6 +45,8 @@ pub(super) struct Peer {
 
     /// Initiations sent since the last request for a handshake. `None` if no handshake is wanted.
     attempts: Option<u32>,
+    /// Only a probe wants the handshake, so a peer that does not answer it is merely idle.
+    is_probing: bool,
     /// The peer is in [`Shared::deferred`].
     is_deferred: bool,
     outstanding: Option<Box<Outstanding>>,
@@ -77,6 +79,7 @@ impl Peer {
             timers: Timers::new(config.persistent_keepalive),
             liveness: None,
             attempts: None,
+            is_probing: false,
             is_deferred: false,
             outstanding: None,
             unanswered: 0,
@@ -118,7 +121,12 @@ impl Peer {
 
     /// Whether we have traffic for the peer that needs a handshake, or will have by its keepalive.
     pub(super) fn is_called(&self) -> bool {
-        self.attempts.is_some() || self.timers.has_persistent_keepalive()
+        self.needs_handshake() || self.timers.has_persistent_keepalive()
+    }
+
+    /// Whether a handshake is wanted, and not merely by a probe of an idle peer.
+    fn needs_handshake(&self) -> bool {
+        self.attempts.is_some() && (!self.is_probing || self.timers.has_unanswered_data())
     }
 
     /// Frees the peer's indices, and returns those of its keypairs.
@@ -335,7 +343,7 @@ impl Peer {
 // The handshake.
 impl Peer {
     pub(super) fn want_handshake(&mut self, now: Instant, shared: &mut Shared) {
-        self.attempts = Some(0);
+        (self.attempts, self.is_probing) = (Some(0), false);
         // With an initiation outstanding, the timer is running and will retransmit.
         if self.outstanding.is_none() {
             self.initiate(now, shared);
@@ -358,6 +366,7 @@ impl Peer {
         }
         self.drop_outstanding(shared);
         self.send_initiation(now, shared).ok_or(ProbeError::NoKey)?;
+        self.is_probing |= self.attempts.is_none();
         self.attempts = Some(1);
         self.timers.handshake = Some(now + self.timeout() + shared.jitter());
         Ok(now)
@@ -430,7 +439,7 @@ impl Peer {
     /// Handles the expiry of the handshake timer: retransmits, or gives up.
     fn retry(&mut self, now: Instant, shared: &mut Shared) {
         let went_unanswered = self.drop_outstanding(shared);
-        if went_unanswered && self.attempts.is_some() {
+        if went_unanswered && self.needs_handshake() {
             self.unanswered = self.unanswered.saturating_add(1);
             if let Some(liveness) = &mut self.liveness {
                 liveness.on_initiation_unanswered(self.unanswered);

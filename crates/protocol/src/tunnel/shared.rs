@@ -11,6 +11,7 @@ use super::monitor::Monitor;
 use super::{Action, HandshakeCounters};
 use crate::keys::KeyExchange;
 use crate::limits::{INITIATION_BURST, MAX_JITTER};
+use crate::session::SpareKeypairs;
 use crate::timestamp::WallClock;
 use crate::{Command, Instant, PeerId, PrivateKey, SourceAddresses};
 
@@ -21,6 +22,7 @@ pub(super) struct Shared {
     pub(super) is_standby: bool,
     /// Another process has the sessions, so all initiations are deferred.
     pub(super) is_suspended: bool,
+    pub(super) spare_keypairs: SpareKeypairs,
     pub(super) probes_peers: bool,
     pub(super) sources: SourceAddresses,
     pub(super) rng: StdRng,
@@ -45,6 +47,7 @@ impl Shared {
             has_key: true,
             is_standby: false,
             is_suspended: false,
+            spare_keypairs: SpareKeypairs::default(),
             probes_peers: false,
             sources: SourceAddresses::default(),
             rng: StdRng::from_seed(seed),

@@ -65,6 +65,10 @@ impl Timers {
         was_off && interval.is_some()
     }
 
+    pub(super) fn has_unanswered_data(&self) -> bool {
+        self.new_handshake.is_some()
+    }
+
     pub(super) fn has_persistent_keepalive(&self) -> bool {
         self.persistent_interval.is_some()
     }

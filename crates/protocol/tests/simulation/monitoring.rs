@@ -126,6 +126,22 @@ fn silence_is_announced_once_and_is_a_finding_only_while_there_is_traffic() {
 }
 
 #[test]
+fn a_probe_does_not_make_an_idle_peer_silent() {
+    for mut sim in [Sim::new(), Sim::connected()] {
+        sim.lose(|_| true);
+        sim.run_until(40_000);
+        sim.control(A, |tunnel, now| _ = tunnel.probe(now, PEER).unwrap());
+        sim.run_until(80_000);
+        assert_eq!(notices(&mut sim, A), []);
+        assert_eq!(health(&sim, A).silent_since, None);
+
+        sim.stream_until(&[A], 1000, 100_000);
+        assert_eq!(notices(&mut sim, A), [Notice::Silent(PEER)]);
+        assert!(health(&sim, A).silent_since.is_some());
+    }
+}
+
+#[test]
 fn an_idle_peer_has_no_record() {
     let mut sim = Sim::new();
     assert_eq!(sim.nodes[A].tunnel.active_peers().count(), 0);

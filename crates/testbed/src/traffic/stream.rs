@@ -1,4 +1,4 @@
-//! Numbered datagrams over many flows, in a closed loop.
+//! Numbered datagrams over many flows.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -34,7 +34,27 @@ pub struct Tally {
 
 impl Stream {
     /// Sends until `more`, given the count so far, returns false. Then waits for the last arrivals.
-    pub fn run(&self, from: &Host, to: &Host, mut more: impl FnMut(u64) -> bool) -> Result<Tally> {
+    pub fn run(&self, from: &Host, to: &Host, more: impl FnMut(u64) -> bool) -> Result<Tally> {
+        self.send(from, to, Some(self.window), more)
+    }
+
+    /// Like [`Self::run`], but never waits for the network. `more` must set the pace.
+    pub fn run_open_loop(
+        &self,
+        from: &Host,
+        to: &Host,
+        more: impl FnMut(u64) -> bool,
+    ) -> Result<Tally> {
+        self.send(from, to, None, more)
+    }
+
+    fn send(
+        &self,
+        from: &Host,
+        to: &Host,
+        window: Option<usize>,
+        mut more: impl FnMut(u64) -> bool,
+    ) -> Result<Tally> {
         ensure!(
             *self.lengths.start() >= NUMBER_LENGTH,
             "a payload needs room for its number"
@@ -46,22 +66,23 @@ impl Stream {
         let destination = sink.local_addr()?;
         let mut tracker = Tracker::new(self);
         let mut buffer = vec![0; MAX_DATAGRAM];
-        let mut sending = true;
-        loop {
-            while sending && tracker.in_flight.len() < self.window {
-                sending = more(tracker.sent);
-                if sending {
-                    let (flow, payload) = tracker.issue(&mut buffer);
-                    sources[flow].send_to(payload, destination)?;
+        sink.set_nonblocking(window.is_none())?;
+        while more(tracker.sent) {
+            let (flow, payload) = tracker.issue(&mut buffer);
+            sources[flow].send_to(payload, destination)?;
+            while window.is_none_or(|it| tracker.in_flight.len() >= it) {
+                match receive(&sink, &mut buffer)? {
+                    Some(payload) => tracker.accept(payload)?,
+                    None if window.is_none() => break,
+                    None => return Ok(tracker.close()),
                 }
             }
-            if tracker.in_flight.is_empty() {
-                break;
-            }
-            match receive(&sink, &mut buffer)? {
-                Some(payload) => tracker.accept(payload)?,
-                None => break,
-            }
+        }
+        sink.set_nonblocking(false)?;
+        while !tracker.in_flight.is_empty()
+            && let Some(payload) = receive(&sink, &mut buffer)?
+        {
+            tracker.accept(payload)?;
         }
         Ok(tracker.close())
     }

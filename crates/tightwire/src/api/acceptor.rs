@@ -46,7 +46,7 @@ pub struct Connection<S> {
     pub stream: S,
     pub accepted_at: Instant,
     is_busy: AtomicBool,
-    _pass: Option<Pass>,
+    pass: Mutex<Option<Pass>>,
 }
 
 impl<S> Connection<S> {
@@ -55,8 +55,13 @@ impl<S> Connection<S> {
             stream,
             accepted_at: Instant::now(),
             is_busy: AtomicBool::new(false),
-            _pass: pass,
+            pass: Mutex::new(pass),
         })
+    }
+
+    /// A restart does not wait for this client once the pass is dropped.
+    pub fn take_pass(&self) -> Option<Pass> {
+        self.pass.lock().ok()?.take()
     }
 
     /// Marks the client as busy while its answer is being prepared or sent.

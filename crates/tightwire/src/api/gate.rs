@@ -3,8 +3,8 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// How long closing waits for the clients that are being served. A capture never ends by itself.
-const PATIENCE: Duration = Duration::from_millis(250);
+/// How long closing waits for the clients that are being served. Traffic does not wait meanwhile.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// For the clients of `wg`, who change the settings that a restart passes on first.
 pub static WG: Gate = Gate::new();
@@ -45,11 +45,11 @@ impl Gate {
         Pass(self)
     }
 
-    /// Waits a moment for all clients to leave, except for as many as are `staying`.
-    pub fn close(&'static self, staying: usize) -> Closed {
+    /// Waits for the clients to leave.
+    pub fn close(&'static self) -> Closed {
         let mut state = self.state();
         state.is_closed = true;
-        drop((self.changed).wait_timeout_while(state, PATIENCE, |it| it.clients > staying));
+        drop((self.changed).wait_timeout_while(state, PATIENCE, |it| it.clients > 0));
         Closed(self)
     }
 

@@ -113,15 +113,8 @@ fn launch(
             return Err(failure);
         }
     };
-    let supervisor = Supervisor {
-        server: Arc::clone(&threads.server),
-        requests: threads.requests.clone(),
-        tunnels,
-        sources,
-        process,
-        metrics,
-        program: Program::current(),
-    };
+    let program = Program::current();
+    let supervisor = Supervisor::new(&threads, tunnels, sources, process, metrics, program);
     let thread = threads.supervise(supervisor, Beginning::Start(on_ready));
     Ok((control, thread))
 }

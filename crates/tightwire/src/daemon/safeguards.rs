@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, io, panic, process};
 
+use tightwire_sandbox::exec::Rescue;
 use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::{self, Role, watchdog};
 use tightwire_sys::cure_for_shortage;
@@ -73,12 +74,19 @@ fn hang_limit() -> Result<Duration, Failure> {
 
 /// No hook runs and nothing is removed, as after SIGKILL.
 fn abort(why: &str) -> ! {
-    log::log_fatal(&format!("{why}; the gateway ends: {AFTERMATH}"));
+    match Rescue::is_armed() {
+        true => log::log_fatal(why),
+        false => log::log_fatal(&format!("{why}; the gateway ends: {AFTERMATH}")),
+    }
     process::abort()
 }
 
 /// The allocator calls this when memory runs out, in every command.
 pub fn exit_out_of_memory() -> ! {
+    if Rescue::is_armed() {
+        output::write("error: cannot allocate memory\n");
+        process::abort();
+    }
     output::write(
         "error: cannot allocate memory\n\
          help: free some, or raise the limit on memory (`ulimit -v`, `ulimit -d`); a tunnel that \

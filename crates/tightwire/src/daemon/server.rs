@@ -89,6 +89,7 @@ impl ControlServer {
             let _ = uapi::serve(client.stream(), get, set);
             // A connection without a request may come from `wg-quick down`.
             if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get()) {
+                drop(client.take_pass());
                 wg_quick_down.watch(client.stream());
             }
         };
@@ -118,6 +119,8 @@ impl ControlServer {
             Err(failure) => return client.answer::<()>(Err(failure)),
         };
         let is_early = |flag: &AtomicBool| !flag.load(Ordering::Acquire);
+        // A restart answers the requests that are queued for the supervisor, so it need not wait for them.
+        let pass = client.take_pass();
         let pass_on = |request| _ = self.supervisor.send(request);
         match request {
             Request::Down => pass_on(supervisor::Request::Stop(id, Some(client))),
@@ -164,6 +167,8 @@ impl ControlServer {
                 let _ = flows::send(&self.control, id, &client);
             }
             Request::Capture(filter) => {
+                // A capture never ends by itself.
+                drop(pass);
                 if self.captures.fetch_add(1, Ordering::Relaxed) < MAX_CAPTURES {
                     // A capture ends with an error when the client disconnects.
                     let _ = self.capture(id, filter, &client);

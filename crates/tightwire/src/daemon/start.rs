@@ -21,7 +21,7 @@ use tightwire_sandbox::threads::{Role, spawn};
 use super::control::{Channels, Control, Firewall, LaneThreads, Resolver, Router, Shared, Tunnel};
 use super::layout::Layout;
 use super::server::ControlServer;
-use super::supervisor::{self, Beginning, ManagedTunnel, Request, Supervisor};
+use super::supervisor::{self, Beginning, ManagedTunnel, Request, SignalThread, Supervisor};
 use super::{advice, safeguards, systemd};
 use crate::Failure;
 use crate::api::{control_socket, metrics};
@@ -32,6 +32,7 @@ const _: () = assert!(config::limits::LANES <= tightwire_dataplane::MAX_LANES);
 /// the start has succeeded.
 pub struct Threads {
     pub server: Arc<ControlServer>,
+    pub signals: SignalThread,
     pub requests: Receiver<Request>,
     launch: Sender<(Supervisor, Beginning)>,
     supervisor: JoinHandle<Result<(), Failure>>,
@@ -40,11 +41,12 @@ pub struct Threads {
 impl Threads {
     pub fn start() -> Result<(Self, Channels), Failure> {
         let (channels, handle, requests) = Channels::new()?;
-        supervisor::forward_signals(channels.supervisor.clone())?;
+        let signals = SignalThread::start(channels.supervisor.clone())?;
         let (launch, launched) = channel::bounded::<(Supervisor, Beginning)>(1);
         let supervise = move || launched.recv().map_or(Ok(()), |(it, how)| it.run(how));
         let threads = Self {
             server: ControlServer::new(handle, channels.supervisor.clone()),
+            signals,
             requests,
             launch,
             supervisor: spawn("keeper", Role::SUPERVISOR, supervise)?,
@@ -62,6 +64,7 @@ impl Threads {
         let has_ports = dataplane.auto_ports || !dataplane.ports.is_empty();
         let role = Role::of_control(has_ports).with_access_to(control_socket::DIRECTORY);
         role.assume();
+        supervisor::unblock_signals();
         safeguards::missing().for_each(|it| tracing::warn!("{it}"));
         self.server.is_running.store(true, Ordering::Release);
         let _ = self.launch.send((supervisor, beginning));
@@ -204,8 +207,11 @@ pub fn serve_clients(
     server: &Arc<ControlServer>,
 ) -> Result<(), Failure> {
     for tunnel in managed {
-        let served = server.serve_uapi(tunnel);
-        served.unwrap_or_else(|it| tracing::warn!("`wg` will not work: {it}"));
+        let is_inherited = tunnel.uapi.is_some();
+        match server.serve_uapi(tunnel) {
+            Err(failure) if !is_inherited => tracing::warn!("`wg` will not work: {failure}"),
+            served => served?,
+        }
     }
     if let Some(metrics) = metrics {
         server.serve_metrics(metrics)?;

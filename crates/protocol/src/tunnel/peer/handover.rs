@@ -1,5 +1,6 @@
 //! Exports and imports one peer's state.
 
+use std::hint::black_box;
 use std::time::Duration;
 
 use super::{Liveness, Peer, Shared};
@@ -12,6 +13,13 @@ use crate::{Command, DetachedTransport, Endpoint, Instant, PeerState, Resumption
 const REPEAT_AFTER: Duration = MIN_INITIATION_INTERVAL.saturating_mul(3);
 
 impl Peer {
+    /// Reads from each of the peer's cache lines that an export or an import touches.
+    pub(in crate::tunnel) fn prefetch(&self) {
+        black_box((self.next_deadline(), self.status(), self.remote.public_key));
+        black_box((self.indices.first().copied(), self.attempts, self.installs));
+        black_box(self.greatest_timestamp);
+    }
+
     pub(in crate::tunnel) fn export(
         &mut self,
         now: Instant,
@@ -36,7 +44,7 @@ impl Peer {
         PeerState {
             public_key: KeyBytes::new(self.remote.public_key.as_bytes()),
             endpoint: self.endpoint().map(Into::into),
-            transport: detached.export(),
+            transport: detached.export(&mut shared.spare_keypairs),
             timers: self.timers.export(),
             attempts: self.attempts,
             unanswered: self.unanswered,
@@ -47,6 +55,7 @@ impl Peer {
             rx_bytes: self.rx_bytes,
             tx_bytes: self.tx_bytes,
             health,
+            is_probing: self.is_probing,
         }
     }
 
@@ -61,6 +70,7 @@ impl Peer {
         }
         self.timers.import(state.timers);
         self.attempts = state.attempts.map(|it| it.min(MAX_INITIATIONS));
+        self.is_probing = state.is_probing;
         (self.unanswered, self.clock_offsets) = (state.unanswered, &[]);
         self.timestamps = TimestampSource::after(state.sent_timestamp.max(self.timestamps.last()));
         shared.latest_timestamp = shared.latest_timestamp.max(self.timestamps.last());
@@ -79,8 +89,9 @@ impl Peer {
         // A handshake that the transport has asked for while it had no keypairs is now needless.
         self.installs += 1;
         self.installs_when_initiated = self.installs;
-        let resumption = Resumption::new(state.transport, self.installs);
-        self.indices = resumption.local_indices().into();
+        let resumption =
+            Resumption::new(state.transport, self.installs, &mut shared.spare_keypairs);
+        self.indices = resumption.local_indices().collect();
         (shared.indices).extend(self.indices.iter().map(|&index| (index, self.id)));
         shared.command(self.id, Command::Resume(resumption));
         if self.attempts.is_some() && self.timers.handshake.is_none() {

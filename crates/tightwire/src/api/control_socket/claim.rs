@@ -24,6 +24,8 @@ const BACKLOG: i32 = 128;
 pub struct Claim {
     pub(super) listener: UnixListener,
     path: PathBuf,
+    /// Until an inherited socket is [owned](Self::own), dropping it leaves it to another program.
+    is_owned: bool,
 }
 
 impl Claim {
@@ -48,7 +50,11 @@ impl Claim {
     ) -> Result<Self, Failure> {
         let path = path(directory, name);
         match retry_while(ErrorKind::AddrInUse, || listen(directory, mode, &path)) {
-            Ok(listener) => Ok(Self { listener, path }),
+            Ok(listener) => Ok(Self {
+                listener,
+                path,
+                is_owned: true,
+            }),
             Err(os) if os.kind() == ErrorKind::AddrInUse => Err(in_use(&path)),
             Err(os) => {
                 let action = format_args!("listen on {}", path.display());
@@ -59,13 +65,23 @@ impl Claim {
 
     /// The control socket that an earlier program has bound.
     pub fn inherit(name: &str, socket: OwnedFd) -> Self {
-        let (listener, path) = (socket.into(), path(DIRECTORY, name));
-        Self { listener, path }
+        Self::inherit_at(path(DIRECTORY, name), socket)
     }
 
     pub fn inherit_uapi(name: &str, socket: OwnedFd) -> Self {
-        let (listener, path) = (socket.into(), path(uapi::DIRECTORY, name));
-        Self { listener, path }
+        Self::inherit_at(path(uapi::DIRECTORY, name), socket)
+    }
+
+    fn inherit_at(path: PathBuf, socket: OwnedFd) -> Self {
+        Self {
+            listener: socket.into(),
+            path,
+            is_owned: false,
+        }
+    }
+
+    pub fn own(&mut self) {
+        self.is_owned = true;
     }
 
     pub(super) fn gate(&self) -> &'static Gate {
@@ -90,6 +106,9 @@ impl AsFd for Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        if !self.is_owned {
+            return;
+        }
         // Unlink first: after the shutdown, the path may belong to a new gateway's socket.
         let _ = fs::remove_file(&self.path);
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);

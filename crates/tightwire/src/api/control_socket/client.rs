@@ -8,7 +8,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{DIRECTORY, Process, Request, SUFFIX, UNKNOWN_REQUEST, directory_failure, path};
+use super::{
+    DIRECTORY, Process, RESTARTING, Request, SUFFIX, UNKNOWN_REQUEST, directory_failure, path,
+};
 use crate::Failure;
 use crate::text::{escape, list};
 
@@ -81,6 +83,18 @@ pub fn none_running() -> Failure {
 
 /// Returns the answer and the stream that follows it, or `None` if no such tunnel runs.
 pub fn send<T: DeserializeOwned>(
+    name: &str,
+    request: &Request,
+) -> Result<Option<(T, BufReader<Socket>)>, Failure> {
+    loop {
+        match send_once(name, request) {
+            Err(failure) if failure.cause == RESTARTING => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+fn send_once<T: DeserializeOwned>(
     name: &str,
     request: &Request,
 ) -> Result<Option<(T, BufReader<Socket>)>, Failure> {

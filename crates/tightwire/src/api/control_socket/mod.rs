@@ -30,6 +30,8 @@ use crate::api::status::PeerFilter;
 pub const DIRECTORY: &str = "/run/tightwire";
 /// The cause with which a gateway of any release refuses a later release's request.
 const UNKNOWN_REQUEST: &str = "the gateway does not know this request";
+/// A client that is told this asks again, and waits for the next program in the socket's backlog.
+const RESTARTING: &str = "the gateway is restarting";
 const SUFFIX: &str = ".sock";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -78,6 +80,10 @@ impl Request {
         let word = || serde_json::from_value(line.into());
         serde_json::from_str(line).or_else(|_| word()).ok()
     }
+}
+
+pub fn restarting() -> Failure {
+    Failure::new(RESTARTING, "try again in a moment")
 }
 
 fn path(directory: &str, name: &str) -> PathBuf {

@@ -13,6 +13,7 @@ use tightwire_sys::{Context, Error};
 use super::{Claim, Request, UNKNOWN_REQUEST};
 use crate::Failure;
 use crate::api::acceptor::{Acceptor, Connection, Eviction};
+use crate::api::gate::Pass;
 
 const MAX_CLIENTS: usize = 64;
 /// How long a client may leave its answer unread.
@@ -30,6 +31,11 @@ impl Client {
 
     pub fn stream(&self) -> &UnixStream {
         &self.0.stream
+    }
+
+    /// See [`Connection::take_pass`].
+    pub fn take_pass(&self) -> Option<Pass> {
+        self.0.take_pass()
     }
 
     pub fn answer<T: Serialize>(&self, result: Result<T, Failure>) {

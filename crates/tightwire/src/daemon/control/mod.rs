@@ -24,6 +24,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, Sender};
 pub use firewall::Firewall;
 pub use handle::{ControlHandle, Job};
+pub use handover::Absent;
 pub use interface::plan;
 pub use lane_threads::LaneThreads;
 use monitor::HostMonitor;

@@ -146,6 +146,14 @@ impl TunnelSockets {
         }
     }
 
+    /// Inherited sockets may still have the old program's filter, which keeps its maps alive, and
+    /// those that were [added](Self::grow) have none.
+    pub fn replace_inherited_sampling(&mut self, filter: Option<&UdpFilter>) {
+        self.lanes.udp.iter().for_each(|it| _ = it.detach_filter());
+        self.is_sampled = false;
+        self.set_sampling(filter);
+    }
+
     pub fn set_mark(&self, mark: Option<u32>) -> Result<(), Error> {
         let marked = (self.control.set_mark(mark)).and(self.lanes.udp.set_mark(mark));
         marked.to("set the fwmark")

@@ -1,27 +1,28 @@
 //! The socket between a process and its stand-in. Each passes the sessions to the other once:
 //!
 //! 1. The receiver reports that it is prepared, or why it is not.
-//! 2. The sender sends the sessions.
+//! 2. The sender sends the sessions in several messages, and then an empty one.
 //! 3. The receiver reports that it forwards, perhaps with a warning.
 //!
 //! A message is its length in eight bytes, and then its content. Later releases must speak this too.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::iter;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightwire_sys::{Context, PollSet};
+use tightwire_sys::{Context, PollSet, sockopt};
 
 use crate::Failure;
 
 /// How long traffic waits for a process that has been stopped, or hangs.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The further time for the receiver to take up each byte of the sessions.
-const PER_BYTE: Duration = Duration::from_nanos(200);
-/// More than the sessions of a million peers take, with all staged packets.
-const MAX_BYTES: u64 = 16 << 30;
+/// The sessions of about 10,000 peers.
+const BUFFER_BYTES: i32 = 4 << 20;
+/// More than one part of the sessions takes, even with all staged packets.
+const MAX_BYTES: u64 = 256 << 20;
 
 /// A warning, or why the receiver has failed.
 type Report = Result<Option<String>, Failure>;
@@ -33,6 +34,8 @@ impl Channel {
     /// Also returns the other end.
     pub fn new() -> Result<(Self, OwnedFd), Failure> {
         let (ours, theirs) = UnixStream::pair().to("make a socket for the new program")?;
+        // With the default size, the two processes would take turns on one CPU.
+        let _ = [&ours, &theirs].map(|it| sockopt::set_buffers(it, BUFFER_BYTES));
         Ok((Self(Arc::new(ours)), theirs.into()))
     }
 
@@ -53,25 +56,27 @@ impl Channel {
         Ok(serde_json::from_slice(&self.receive(timeout)?)?)
     }
 
-    /// The sender's steps 2 and 3.
-    pub fn pass_sessions(&self, sessions: &[u8]) -> Report {
-        let timeout = PATIENCE + PER_BYTE * u32::try_from(sessions.len()).unwrap_or(u32::MAX);
-        let report = (self.send(sessions)).and_then(|()| self.read_report(timeout));
-        report.unwrap_or_else(|os| {
-            Err(Failure::new(
-                format_args!(
-                    "the new program has not taken the sessions: {}",
-                    explain(&os)
-                ),
-                "the old program goes on, and calls the peers again; the log may say more",
-            ))
-        })
+    pub fn send_sessions(&self, part: &[u8]) -> Result<(), Failure> {
+        self.send(part).map_err(not_taken)
     }
 
-    /// The receiver's steps 1 and 2.
-    pub fn ask_for_sessions(&self, timeout: Duration) -> Result<Vec<u8>, String> {
+    /// Says that all sessions are sent, and waits for step 3.
+    pub fn finish_sessions(&self) -> Report {
+        let report = self.send(&[]).and_then(|()| self.read_report(PATIENCE));
+        report.map_err(not_taken)?
+    }
+
+    /// The receiver's steps 1 and 2. The first part may take `timeout`.
+    pub fn ask_for_sessions(
+        &self,
+        mut timeout: Duration,
+    ) -> impl Iterator<Item = Result<Vec<u8>, String>> {
         self.report(Ok(None));
-        self.receive(timeout).map_err(|os| explain(&os))
+        let parts = iter::repeat_with(move || {
+            let part = self.receive(std::mem::replace(&mut timeout, PATIENCE));
+            part.map_err(|os| explain(&os))
+        });
+        parts.take_while(|it| !it.as_ref().is_ok_and(Vec::is_empty))
     }
 
     fn send(&self, message: &[u8]) -> io::Result<()> {
@@ -89,6 +94,14 @@ impl Channel {
         let mut message = vec![0; length.ok_or(ErrorKind::InvalidData)? as usize];
         stream.read_exact(&mut message).map(|()| message)
     }
+}
+
+fn not_taken(os: io::Error) -> Failure {
+    let why = explain(&os);
+    Failure::new(
+        format_args!("the new program has not taken the sessions: {why}"),
+        "the old program goes on, and calls the peers again; the log may say more",
+    )
 }
 
 fn explain(os: &io::Error) -> String {

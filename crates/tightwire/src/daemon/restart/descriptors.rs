@@ -1,8 +1,8 @@
 //! The descriptors that the next program inherits.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tightwire_sandbox::exec;
 use tightwire_sys::Context;
@@ -41,13 +41,19 @@ impl Descriptors {
         all.into_iter().map(|it| self.take(it)).collect()
     }
 
-    /// Lets the descriptors outlast `execve`, and returns their numbers.
-    pub(super) fn export(&self) -> Result<Vec<RawFd>, Failure> {
-        let export = |descriptor: &OwnedFd| {
-            fcntl_setfd(descriptor, FdFlags::empty()).to(PASSING)?;
-            Ok(descriptor.as_raw_fd())
-        };
-        self.0.iter().flatten().map(export).collect()
+    /// Each [`Fd`] stands for the same file in the copy.
+    pub(super) fn duplicate(&self) -> Result<Self, Failure> {
+        let mut copy = Self::default();
+        copy.add_all(self.0.iter().flatten()).map(|_| copy)
+    }
+
+    /// None may have been taken.
+    pub(super) fn numbers(&self) -> Vec<RawFd> {
+        self.0.iter().flatten().map(AsRawFd::as_raw_fd).collect()
+    }
+
+    pub(super) fn get(&self, Fd(index): Fd) -> Option<BorrowedFd<'_>> {
+        self.0.get(index)?.as_ref().map(AsFd::as_fd)
     }
 
     pub(super) fn import(numbers: &[RawFd]) -> Result<Self, Failure> {

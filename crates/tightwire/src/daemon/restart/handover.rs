@@ -6,36 +6,39 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::PathBuf;
-use std::process::Command;
+use std::{env, io};
 
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
-use tightwire_config::Overrides;
+use tightwire_config::{Dataplane, Overrides};
 use tightwire_device::state::json;
 use tightwire_io::NicsState;
 use tightwire_offload::FlowState;
-use tightwire_sandbox::exec;
+use tightwire_sandbox::exec::{self, Invocation};
 use tightwire_sys::Context;
 
-use super::{Descriptors, Fd, StandIn};
-use crate::Failure;
+use super::fallback::Attempt;
+use super::{Descriptors, Fd, Memfd, Program, StandIn};
 use crate::api::control_socket::Client;
 use crate::daemon::control::TunnelRecord;
 use crate::daemon::service::{Service, Unit};
 use crate::daemon::sources::{Sources, Stopped};
 use crate::daemon::supervisor::{ManagedRecord, Outcome, Supervisor};
+use crate::{Failure, log};
 
-/// Has the number of the memfd.
+/// Has the number of the memfd. After a failed start, a space and the next [`Attempt`] follow.
 pub const VARIABLE: &str = "TIGHTWIRE_HANDOVER";
 
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
     pub files: Vec<OsString>,
+    /// The new program's file. The stand-in and the process run the same one, whatever is installed
+    /// in between.
+    pub program: Fd,
+    /// A memfd, in which the stand-in leaves the files as it has checked them.
+    pub snapshot: Fd,
     pub has_xdp_program: bool,
     /// The address of the old program's metrics.
     pub metrics: Option<SocketAddr>,
@@ -49,6 +52,9 @@ pub struct Handover {
 pub struct ProcessRecord {
     /// Where the program is installed.
     pub program: OsString,
+    /// The old program's file and settings, to [fall back](super::fallback) on.
+    pub old_program: Fd,
+    pub old_dataplane: Dataplane,
     /// The stand-in's process ID, and the channel to it.
     pub stand_in: (i32, Fd),
     pub client: Option<Fd>,
@@ -68,51 +74,87 @@ struct Envelope<H> {
     handover: H,
 }
 
+/// A [`Handover`] as it was written, and the descriptors that it refers to.
+pub(super) struct Written<'a> {
+    pub memfd: &'a Memfd,
+    pub descriptors: &'a Descriptors,
+}
+
+/// All that a program has inherited.
+pub(super) struct Received {
+    pub handover: Handover,
+    pub memfd: Memfd,
+    pub descriptors: Descriptors,
+    pub attempt: Attempt,
+}
+
 impl Handover {
     pub fn paths(&self) -> Vec<PathBuf> {
         self.files.iter().map(PathBuf::from).collect()
     }
 
-    /// Makes the command inherit all this. The file must stay open until the command has started.
-    pub(super) fn send(
-        &self,
-        descriptors: &Descriptors,
-        to: &mut Command,
-    ) -> Result<File, Failure> {
+    pub fn write(&self, descriptors: &Descriptors) -> Result<Memfd, Failure> {
         let envelope = Envelope {
-            descriptors: descriptors.export()?,
+            descriptors: descriptors.numbers(),
             handover: self,
         };
-        let write = || {
-            let mut out =
-                BufWriter::new(File::from(memfd_create("handover", MemfdFlags::empty())?));
-            json::write(&mut out, &envelope)?;
-            let mut file = out.into_inner()?;
-            file.rewind().map(|()| file)
+        let write = |memfd: Memfd| {
+            memfd
+                .fill(|out| json::write(out, &envelope))
+                .map(|()| memfd)
         };
-        let file = write().to("describe the tunnels to the new program")?;
-        to.env(VARIABLE, file.as_raw_fd().to_string());
-        Ok(file)
+        let written = Memfd::new("handover").and_then(write);
+        Ok(written.to("describe the tunnels to the new program")?)
     }
 
-    pub(super) fn receive() -> Result<(Self, Descriptors), Failure> {
+    pub(super) fn receive() -> Result<Received, Failure> {
+        let value = env::var(VARIABLE).unwrap_or_default();
+        let (number, attempt) = value.split_once(' ').unwrap_or((&value, ""));
         let read = || {
-            let number = std::env::var(VARIABLE).ok().and_then(|it| it.parse().ok());
-            let mut file = File::from(exec::inherit(number.ok_or(io::ErrorKind::InvalidInput)?)?);
-            let mut bytes = Vec::new();
-            file.read_to_end(&mut bytes).map(|_| bytes)
+            let number = number.parse().map_err(|_| io::ErrorKind::InvalidInput)?;
+            let memfd = Memfd::from(exec::inherit(number)?);
+            memfd.read().map(|bytes| (memfd, bytes))
         };
-        let bytes = read().to(format_args!("read the descriptor in {VARIABLE}"));
-        let bytes =
-            bytes.map_err(|it| it.with_cure("unset that variable; only a restart sets it"))?;
+        let read = read().to(format_args!("read the descriptor in {VARIABLE}"));
+        let (memfd, bytes) =
+            read.map_err(|it| it.with_cure("unset that variable; only a restart sets it"))?;
         let envelope: Envelope<Self> = json::parse(&bytes).map_err(|cause| {
             let cause = format_args!("cannot read the old program's description: {cause}");
             Failure::new(cause, "stop the gateway, and start it again")
         })?;
-        Ok((
-            envelope.handover,
-            Descriptors::import(&envelope.descriptors)?,
-        ))
+        Ok(Received {
+            handover: envelope.handover,
+            memfd,
+            descriptors: Descriptors::import(&envelope.descriptors)?,
+            attempt: serde_json::from_str(attempt).unwrap_or_default(),
+        })
+    }
+}
+
+impl Written<'_> {
+    /// The process's next program gets `attempt`.
+    pub fn for_process(&self, program: Fd, attempt: &Attempt) -> Invocation {
+        let attempt = serde_json::to_string(attempt).unwrap_or_default();
+        let value = format!("{} {attempt}", self.memfd.as_fd().as_raw_fd());
+        self.invocation(program, &[(VARIABLE, Some(&value))])
+    }
+
+    /// The stand-in logs only errors, since the process's next program logs all else that it would.
+    pub fn for_stand_in(&self, program: Fd) -> Invocation {
+        let value = self.memfd.as_fd().as_raw_fd().to_string();
+        let variables = [
+            (VARIABLE, Some(&*value)),
+            (log::VARIABLE, Some("error")),
+            ("NOTIFY_SOCKET", None),
+        ];
+        self.invocation(program, &variables)
+    }
+
+    fn invocation(&self, program: Fd, variables: &[(&str, Option<&str>)]) -> Invocation {
+        let mut numbers = self.descriptors.numbers();
+        numbers.push(self.memfd.as_fd().as_raw_fd());
+        let program = self.descriptors.get(program);
+        Invocation::new(program.map_or(-1, |it| it.as_raw_fd()), numbers, variables)
     }
 }
 
@@ -133,6 +175,8 @@ impl ProcessRecord {
         let metrics = supervisor.metrics.as_ref();
         Ok(Self {
             program: supervisor.program.installed().into(),
+            old_program: descriptors.add(Program::open(Program::RUNNING.as_ref())?)?,
+            old_dataplane: supervisor.process.0.clone(),
             stand_in: (stand_in.id(), descriptors.add(stand_in.channel())?),
             client: client.map(|it| descriptors.add(it.stream())).transpose()?,
             outcome,
@@ -179,5 +223,6 @@ mod tests {
             (1, 2)
         );
         assert!(!process.flows.is_empty());
+        assert_eq!(process.old_dataplane.ports, ["lan0", "wan0"]);
     }
 }

@@ -13,7 +13,7 @@
 //!    prepares its peers and routes. If it fails, nothing has changed.
 //! 2. The old program closes its ports, and passes the sessions over the [`Channel`].
 //! 3. The new program inherits the same and the [`ProcessRecord`], and prepares too. It swaps its XDP
-//!    program into the old links, and binds the queues.
+//!    program into the old links, and binds the queues. If it fails, it [falls back](fallback).
 //! 4. The stand-in passes the sessions on.
 //! 5. The new program ends the stand-in, opens its ports, and answers the client.
 //!
@@ -23,7 +23,9 @@
 
 mod channel;
 mod descriptors;
+mod fallback;
 mod handover;
+mod memfd;
 mod program;
 mod stand_in;
 mod successor;
@@ -34,10 +36,12 @@ use std::time::Duration;
 
 pub use channel::Channel;
 pub use descriptors::{Descriptors, Fd};
+pub use fallback::Programs;
 pub use handover::{Handover, ProcessRecord, VARIABLE};
+pub use memfd::Memfd;
 pub use program::Program;
 pub use stand_in::StandIn;
-use tightwire_config::{self as config, Config, Dataplane, Overrides};
+use tightwire_config::{self as config, Config, Dataplane, Overrides, Snapshot};
 use tightwire_dataplane::TunnelId;
 use tightwire_io::NicsState;
 use tightwire_sandbox::secrets;
@@ -55,12 +59,10 @@ pub fn is_restarting() -> bool {
 
 /// Takes over as the stand-in, or as the process's new program.
 pub fn resume(overrides: Overrides) -> Result<(), Failure> {
-    let (mut handover, descriptors) = secrets::with_stack_wipe(Handover::receive)?;
-    match handover.process.take() {
-        None => stand_in::run(handover, descriptors, &overrides),
-        Some(process) => {
-            super::serve(|| successor::launch(handover, process, descriptors, overrides))
-        }
+    let mut received = secrets::with_stack_wipe(Handover::receive)?;
+    match received.handover.process.take() {
+        None => stand_in::run(received, &overrides),
+        Some(process) => successor::run(received, process, overrides),
     }
 }
 
@@ -69,13 +71,22 @@ pub fn time_to_prepare(peers: usize) -> Duration {
     Duration::from_secs(45) + Duration::from_micros(200) * peers as u32
 }
 
+/// The files as the stand-in has checked them. The snapshot is empty if the stand-in is of a release
+/// with another format, and the files are then read again.
+pub fn read_snapshot(memfd: &Memfd) -> Snapshot {
+    let bytes = memfd.read().unwrap_or_default();
+    tightwire_device::handover::decode(&bytes).unwrap_or_default()
+}
+
 /// Reads the files. Returns the process's settings, and the tunnels that are handed over.
 fn load(
     handover: &Handover,
     overrides: &Overrides,
+    snapshot: &Snapshot,
 ) -> Result<(Config, Vec<ManagedTunnel>), Failure> {
     secrets::with_stack_wipe(|| {
-        let mut config = config::load_within(&handover.paths(), overrides, memory::free())?;
+        let (paths, memory) = (handover.paths(), memory::free());
+        let mut config = config::load_through(&paths, overrides, memory, Some(snapshot))?;
         let files = Vec::from_iter(config.tunnels.drain(..).map(Arc::new));
         let records = handover.tunnels.iter().zip((0..).map(TunnelId));
         let tunnels = records.map(|((record, _), id)| record.tunnel(id, &files));

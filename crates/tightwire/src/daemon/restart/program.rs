@@ -1,20 +1,21 @@
 //! Where the program is installed, and how the process replaces it.
 
-use std::env;
 use std::ffi::{CString, OsStr};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{env, io};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, parent_process_death_signal, set_parent_process_death_signal};
-use tightwire_sys::Context;
+use tightwire_sys::Error;
 
-use super::{Descriptors, Handover};
-use crate::{Failure, log};
+use super::fallback::{Attempt, Programs};
+use super::handover::Written;
+use super::{Descriptors, Memfd};
+use crate::Failure;
 
-/// It stays this program, even if the file has been replaced or deleted.
-const RUNNING: &str = "/proc/self/exe";
+pub(super) const CURE: &str = "the old program goes on; install one that works, or see the log";
 
 pub struct Program {
     path: PathBuf,
@@ -23,6 +24,9 @@ pub struct Program {
 }
 
 impl Program {
+    /// It stays this program, even if the file has been replaced or deleted.
+    pub const RUNNING: &str = "/proc/self/exe";
+
     /// The path is the one by which the program was started, so that an upgrade may also repoint a
     /// symbolic link. The main thread must call this.
     pub fn current() -> Self {
@@ -31,7 +35,7 @@ impl Program {
             path.is_file() && !path.starts_with("/proc") && !path.starts_with("/dev/fd");
         let path = match is_lasting {
             true => Path::new(".").join(path),
-            false => env::current_exe().unwrap_or(RUNNING.into()),
+            false => env::current_exe().unwrap_or(Self::RUNNING.into()),
         };
         Self::at(path)
     }
@@ -51,38 +55,22 @@ impl Program {
         &self.path
     }
 
-    pub fn running(&self) -> &'static Path {
-        Path::new(RUNNING)
+    pub fn open(path: &Path) -> Result<OwnedFd, Failure> {
+        let opened = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        opened.map_err(|os| cannot_run(path, &os.into()))
     }
 
-    /// Calls `execve`. If `path` has gone since the stand-in started, this program starts anew, and
-    /// reports the failure.
-    pub fn replace(&self, path: &Path, mut handover: Handover, descriptors: &Descriptors) -> ! {
+    /// Calls `execve`, with the old program if the new one cannot be run after all.
+    pub fn replace(&self, programs: Programs, memfd: &Memfd, descriptors: &Descriptors) -> ! {
         let _ = set_parent_process_death_signal(self.death_signal);
-        for path in [path, self.running()] {
-            let mut command = command(path);
-            let failed = handover.send(descriptors, &mut command).and_then(|_file| {
-                Err::<(), _>(command.exec())
-                    .to(format_args!("run {}", path.display()))
-                    .map_err(Failure::from)
-            });
-            if let Err(failure) = failed {
-                log::log_fatal(&failure.to_string());
-                if let Some(process) = &mut handover.process {
-                    process.outcome.note::<()>(Err(failure));
-                }
-            }
-        }
-        // The host stays as after a crash.
-        signal_hook::low_level::exit(1)
+        Attempt::default().make(programs, &Written { memfd, descriptors })
     }
 }
 
-/// The program at `path`, with this process's command line.
-pub(super) fn command(path: &Path) -> Command {
-    let (mut command, mut words) = (Command::new(path), env::args_os());
-    command.arg0(words.next().unwrap_or_default()).args(words);
-    command
+pub(super) fn cannot_run(path: &Path, os: &io::Error) -> Failure {
+    let error = Error::system(format_args!("run {}", path.display()), os);
+    let cure = tightwire_sys::cure_for_shortage(os).unwrap_or(CURE);
+    error.with_cure(cure).into()
 }
 
 pub(super) fn set_name(name: &OsStr) {

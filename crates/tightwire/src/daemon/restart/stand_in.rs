@@ -2,33 +2,38 @@
 //!
 //! It runs no hook, answers no client, saves no state, and leaves the ports and the routes alone.
 
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::Stdio;
+use std::process;
 use std::time::{Duration, Instant};
-use std::{io, process};
 
 use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
 };
-use tightwire_config::{Dataplane, Metrics, Overrides};
+use tightwire_config::{Dataplane, Metrics, Overrides, Snapshot};
+use tightwire_device::handover::encode;
 use tightwire_io::{FastPath, NicsState};
 use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::{Role, spawn};
-use tightwire_sys::{Context, Error};
+use tightwire_sys::Context;
 
-use super::{Channel, Descriptors, Handover, program, time_to_prepare};
+use super::handover::{Received, Written};
+use super::program::{self, CURE};
+use super::{Channel, Descriptors, Handover, time_to_prepare};
 use crate::api::{control_socket, metrics};
-use crate::daemon::control::{Channels, Control, ControlHandle};
+use crate::daemon::control::{Absent, Channels, Control, ControlHandle};
 use crate::daemon::layout::Layout;
 use crate::daemon::{hooks, safeguards, start};
 use crate::{Failure, log};
 
 /// How often the wait for the stand-in checks for a stop signal.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const CURE: &str = "the old program goes on; install one that works, or see the log";
+/// The time for a stand-in that has passed its sessions on to wipe them.
+const LAST_STEPS: Duration = Duration::from_secs(1);
 
 /// The parent's handle. Dropping it ends the stand-in.
 pub struct StandIn {
@@ -37,7 +42,7 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    /// Returns once the program at `path` is prepared to take the sessions.
+    /// Returns once the handover's program, which was at `path`, is prepared to take the sessions.
     pub fn start(
         path: &Path,
         handover: &Handover,
@@ -45,20 +50,11 @@ impl StandIn {
         timeout: Duration,
     ) -> Result<Self, Failure> {
         let (channel, theirs) = Channel::new()?;
-        let mut command = program::command(path);
-        // The process's next program logs all else that the stand-in would.
-        command
-            .stdin(Stdio::from(theirs))
-            .env(log::VARIABLE, "error");
-        command.env_remove("NOTIFY_SOCKET");
-        let file = handover.send(descriptors, &mut command)?;
-        let child = command.spawn().map_err(|os| {
-            let error = Error::system(format_args!("run {}", path.display()), &os);
-            let cure = tightwire_sys::cure_for_shortage(&os).unwrap_or(CURE);
-            error.with_cure(cure)
-        })?;
-        drop((command, file));
-        let mut stand_in = Self::inherit(child.id().cast_signed(), channel);
+        let memfd = &handover.write(descriptors)?;
+        let invocation = Written { memfd, descriptors }.for_stand_in(handover.program);
+        let id = (invocation.spawn(theirs.as_fd())).map_err(|os| program::cannot_run(path, &os))?;
+        drop(theirs);
+        let mut stand_in = Self::inherit(id, channel);
 
         let deadline = Instant::now() + timeout;
         let failed = |why: &str| Failure::new(format_args!("{} {why}", path.display()), CURE);
@@ -94,6 +90,11 @@ impl StandIn {
         self.channel.clone()
     }
 
+    /// For a stand-in that has passed its sessions on, and ends by itself.
+    pub fn dismiss(self) {
+        self.channel.wait(Some(LAST_STEPS));
+    }
+
     /// Returns the exit status. The ID cannot have been reused, since nothing else reaps this child.
     fn end(&mut self) -> String {
         let ended = self.id.take().and_then(|id| {
@@ -112,14 +113,19 @@ impl Drop for StandIn {
 }
 
 /// The stand-in's main function. Its standard input is the channel.
-pub(super) fn run(
-    handover: Handover,
-    descriptors: Descriptors,
-    overrides: &Overrides,
-) -> Result<(), Failure> {
+pub(super) fn run(received: Received, overrides: &Overrides) -> Result<(), Failure> {
+    let Received {
+        handover,
+        memfd,
+        descriptors,
+        ..
+    } = received;
+    drop(memfd);
     // If the parent has died already, the channel shows that.
     let _ = set_parent_process_death_signal(Some(Signal::KILL));
     program::set_name("stand-in".as_ref());
+    // If memory runs out, Linux is to kill this process and not the gateway.
+    let _ = fs::write("/proc/self/oom_score_adj", "1000");
     log::start();
     let channel = io::stdin().as_fd().try_clone_to_owned();
     let channel = Channel::from(channel.to("open the channel to the gateway")?);
@@ -142,11 +148,10 @@ pub(super) fn run(
         .with_access_to(control_socket::DIRECTORY)
         .assume();
 
-    // Without a message, the parent is dead or has given up, and nobody wants a stand-in.
-    let Ok(sessions) = channel.ask_for_sessions(timeout) else {
+    let taken = secrets::with_stack_wipe(|| control.take_over(&channel, Absent::GiveUp));
+    let Ok(warning) = taken else {
         return Ok(());
     };
-    let warning = secrets::with_stack_wipe(|| control.take_over(Ok(sessions), false));
     channel.report(Ok(warning));
     drop(begin);
     control.run();
@@ -160,7 +165,11 @@ fn prepare(
     overrides: &Overrides,
 ) -> Result<(Control, ControlHandle), Failure> {
     safeguards::abort_on_thread_failure()?;
-    let (mut config, managed) = super::load(&handover, overrides)?;
+    let snapshot = Snapshot::default();
+    let (mut config, managed) = super::load(&handover, overrides, &snapshot)?;
+    let kept = File::from(descriptors.take(handover.snapshot)?).write_all(&encode(&snapshot));
+    kept.to("keep the files for the new program")?;
+    drop(snapshot);
     let (wanted, _) = start::choose_layout(&mut config.dataplane)?;
     let filters = start::filters(&config.dataplane);
     FastPath::check(&config.dataplane.ports, &filters, handover.has_xdp_program)?;
@@ -194,9 +203,7 @@ fn prepare(
         &mut descriptors,
         channels,
     )?;
-    control
-        .tunnels()
-        .iter()
-        .try_for_each(|it| it.check_edits())?;
+    let tunnels = control.tunnels();
+    tunnels.iter().try_for_each(|it| it.check_edits(tunnels))?;
     Ok((control, handle))
 }

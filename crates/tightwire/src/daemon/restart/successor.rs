@@ -1,53 +1,94 @@
 //! The start of the process's new program, while the stand-in forwards.
 //!
-//! The stand-in has checked all this a moment ago. A failure now ends the process as a crash would,
-//! so whatever need not be fatal is only reported.
+//! The signals that the supervisor acts on stay blocked meanwhile, so that they outlast a
+//! [fallback](super::fallback).
 
-use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use tightwire_config::Overrides;
 
-use tightwire_config::{Config, Overrides};
-
-use super::{Descriptors, Handover, ProcessRecord, Program, StandIn, time_to_prepare};
+use super::fallback::{Attempt, Fallback, Programs};
+use super::handover::Received;
+use super::{Channel, Handover, Memfd, ProcessRecord, Program, StandIn};
 use crate::Failure;
 use crate::api::control_socket::Client;
-use crate::api::{gate, metrics};
+use crate::api::gate::{self, Closed};
+use crate::api::metrics;
+use crate::daemon::control::Absent;
 use crate::daemon::start::{self, Threads};
 use crate::daemon::supervisor::{Arrival, Beginning, ManagedTunnel, Operation, Supervisor};
-use crate::daemon::{Launched, advice, hooks};
+use crate::daemon::{Launched, advice};
 
-/// How long a file may stay unreadable that the stand-in could read. An editor may be writing it.
-const FILE_TIMEOUT: Duration = Duration::from_secs(30);
-const FILE_RETRY: Duration = Duration::from_millis(500);
+/// What a failed start must not drop: the next attempt finds the same files and clients.
+struct Pending {
+    fallback: Fallback,
+    snapshot: Option<Memfd>,
+    gates: [Closed; 2],
+}
 
-pub(super) fn launch(
-    handover: Handover,
-    mut record: ProcessRecord,
-    mut descriptors: Descriptors,
+pub(super) fn run(
+    received: Received,
+    record: ProcessRecord,
     overrides: Overrides,
-) -> Result<Launched, Failure> {
+) -> Result<(), Failure> {
+    let Received {
+        handover,
+        memfd,
+        descriptors,
+        attempt,
+    } = received;
     let program = Program::inherit(record.program.clone().into());
-    let gates = [&gate::WG, &gate::OTHERS].map(|it| it.close(0));
-    let (id, channel) = record.stand_in;
-    let stand_in = StandIn::inherit(id, descriptors.take(channel)?.into());
+    if !(descriptors.get(record.stand_in.1)).is_some_and(|it| attempt.is_worthwhile(it)) {
+        return Err(Failure::new(
+            "no program could take over from the stand-in",
+            "the log has the causes; the leak guard stays, and the next start takes over",
+        ));
+    }
+    let programs = Programs {
+        new: handover.program,
+        old: record.old_program,
+    };
+    let mut pending = Some(Pending {
+        fallback: Fallback::arm(attempt.clone(), programs, memfd, descriptors),
+        snapshot: None,
+        gates: [&gate::WG, &gate::OTHERS].map(|it| it.close()),
+    });
+    let inherited = (handover, record, attempt);
+    let served = crate::daemon::serve(|| launch(inherited, program, overrides, &mut pending));
+    match (served, &pending) {
+        (Err(failure), Some(pending)) => pending.fallback.take(failure),
+        (served, _) => served,
+    }
+}
+
+/// Empties `slot` when nothing can fail any more.
+fn launch(
+    (handover, mut record, attempt): (Handover, ProcessRecord, Attempt),
+    program: Program,
+    overrides: Overrides,
+    slot: &mut Option<Pending>,
+) -> Result<Launched, Failure> {
+    let pending = slot.as_mut().expect("a start begins with its fallback");
+    let mut descriptors = pending.fallback.descriptors()?;
+    let snapshot = (pending.snapshot).insert(descriptors.take(handover.snapshot)?.into());
+    let channel = Channel::from(descriptors.take(record.stand_in.1)?);
     let client = record.client.map(|it| descriptors.take(it)).transpose()?;
     let (threads, channels) = Threads::start()?;
 
-    let (config, mut tunnels) = load_patiently(&handover, &overrides)?;
+    let (config, mut tunnels) =
+        super::load(&handover, &overrides, &super::read_snapshot(snapshot))?;
     let sources = record.sources(handover.paths(), overrides, &mut descriptors)?;
     if record.outcome.operation == Operation::Restart {
         record.outcome.warnings.extend(config.warnings);
     }
+    record.outcome.note(attempt.outcome());
     let inherited = record.metrics.map(|it| descriptors.take(it)).transpose()?;
     let inherited = inherited.filter(|_| handover.metrics == config.metrics.map(|it| it.listen));
     let metrics = inherited.map(metrics::Listener::from).or_else(|| {
         let bound = metrics::Listener::bind(config.metrics?.listen);
         record.outcome.note(bound)
     });
-    // If the address could not be bound, the next reload tries again.
+    // Where these differ from the files, the next reload tries again.
     let process = (
-        config.dataplane,
+        attempt.dataplane(config.dataplane, record.old_dataplane),
         config.metrics.filter(|_| metrics.is_some()),
     );
 
@@ -67,43 +108,22 @@ pub(super) fn launch(
     advice::on_busy_polling(&dataplane, &locations);
     start::serve_clients(&mut tunnels, metrics.as_ref(), &threads.server)?;
 
-    let channel = stand_in.channel();
-    let sessions = channel.ask_for_sessions(time_to_prepare(control.count_peers()));
-    (record.outcome.warnings).extend(control.take_over(sessions, true));
+    let gates = slot.take().expect("only this line empties the slot").gates;
+    drop(descriptors);
+    tunnels.iter_mut().for_each(ManagedTunnel::own_sockets);
+    control.add_readers();
+    let taken = control.take_over(&channel, Absent::CallPeers);
+    record.outcome.warnings.extend(taken.unwrap_or_else(Some));
     channel.report(Ok(None));
 
-    let supervisor = Supervisor {
-        server: Arc::clone(&threads.server),
-        requests: threads.requests.clone(),
-        tunnels,
-        sources,
-        process,
-        metrics,
-        program,
-    };
     let arrival = Arrival {
-        stand_in,
+        stand_in: StandIn::inherit(record.stand_in.0, channel),
         gates,
         dns,
         outcome: record.outcome,
         client: client.map(Client::inherit),
     };
+    let supervisor = Supervisor::new(&threads, tunnels, sources, process, metrics, program);
     let thread = threads.supervise(supervisor, Beginning::Restart(Box::new(arrival)));
     Ok((control, thread))
-}
-
-fn load_patiently(
-    handover: &Handover,
-    overrides: &Overrides,
-) -> Result<(Config, Vec<ManagedTunnel>), Failure> {
-    let deadline = Instant::now() + FILE_TIMEOUT;
-    loop {
-        match super::load(handover, overrides) {
-            Err(failure) if Instant::now() < deadline && !hooks::has_stop_signal() => {
-                tracing::warn!(target: "recurring", "the restart waits for its files: {failure}");
-                thread::sleep(FILE_RETRY);
-            }
-            loaded => return loaded,
-        }
-    }
 }

@@ -26,7 +26,7 @@ use crate::daemon::saved::{self, state_record};
 pub enum StopReason {
     /// SIGTERM or SIGINT.
     Signal,
-    /// SIGUSR1, which systemd sends if it is about to start the unit again.
+    /// systemd is about to start the unit again.
     UnitRestart,
     /// `tightwire down`.
     Down,
@@ -41,6 +41,12 @@ pub enum StopReason {
         has_run_hooks: bool,
     },
     FailedStart,
+}
+
+impl StopReason {
+    fn may_return(self) -> bool {
+        matches!(self, Self::Signal | Self::UnitRestart)
+    }
 }
 
 /// What an earlier run left on the host. A failed start leaves that in place.
@@ -172,23 +178,24 @@ impl ManagedTunnel {
         StopReason::WgQuickDown { has_run_hooks }
     }
 
-    /// Runs the PreDown hooks and saves the file, while the tunnel still carries traffic.
-    pub fn begin_stop(
-        &mut self,
-        reason: StopReason,
-        control: &ControlHandle,
-    ) -> Result<(), Failure> {
-        // A deleted interface has lost its addresses, so the file is not saved then.
-        let may_return = matches!(reason, StopReason::Signal | StopReason::UnitRestart);
-        let saves_file = (may_return || reason == StopReason::Down) && self.file.save_config;
+    pub fn run_pre_down(&self, reason: StopReason) -> Result<(), Failure> {
+        self.hooks_to_undo(reason).map_or(Ok(()), Hooks::pre_down)
+    }
+
+    /// A deleted interface has lost its addresses, so the file is not saved then.
+    pub fn saves_file(&self, reason: StopReason) -> bool {
+        (reason.may_return() || reason == StopReason::Down) && self.file.save_config
+    }
+
+    /// Saves the file for `SaveConfig`, and takes the state that the next start needs.
+    pub fn save(&mut self, reason: StopReason, control: &ControlHandle) -> Result<(), Failure> {
         match reason {
             StopReason::FailedStart => {}
             StopReason::InterfaceDeleted => self.state_after_stop = StateAfterStop::Keep,
             _ => self.state_after_stop = StateAfterStop::Remove,
         }
-        let hooks_result = self.hooks_to_undo(reason).map_or(Ok(()), Hooks::pre_down);
         let mut file = Arc::clone(&self.file);
-        if saves_file
+        if self.saves_file(reason)
             && let Some(live) = control.call_on(self.id, |tunnel, shared| {
                 tunnel.save_state();
                 tunnel.live_file(shared)
@@ -196,13 +203,13 @@ impl ManagedTunnel {
         {
             if let Err(error) = config::save_within(&live, super::memory::free()) {
                 self.state_after_stop = StateAfterStop::Keep;
-                return hooks_result.and(Err(error.into()));
+                return Err(error.into());
             }
             file = Arc::new(live);
         }
         // The next start needs the endpoints to call the peers. Leak guards that stay may also hide
         // the name server from it.
-        if may_return && has_file(&file) {
+        if reason.may_return() && has_file(&file) {
             let state = control.call_on(self.id, move |tunnel, _| {
                 let state = (tunnel.device).state_under(&file, clock::now(), clock::wall());
                 state.without_changes(&file)
@@ -211,7 +218,7 @@ impl ManagedTunnel {
                 .flatten()
                 .map_or(StateAfterStop::Remove, StateAfterStop::Replace);
         }
-        hooks_result
+        Ok(())
     }
 
     /// Removes what the tunnel has set up, except for leak guards that are to stay.

@@ -9,44 +9,44 @@ mod pre_up;
 mod reload;
 mod reload_peer;
 mod restart;
+mod save_lock;
+mod signals;
 mod wg_quick_down;
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, Sender};
+use crossbeam::channel::Receiver;
 pub use managed_tunnel::{ManagedRecord, ManagedTunnel, StopReason};
 pub use outcome::{Operation, Outcome};
 pub use restart::Arrival;
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+pub use signals::{SignalThread, unblock_signals};
 use tightwire_config::{Dataplane, Metrics};
 use tightwire_dataplane::TunnelId;
 use tightwire_protocol::PublicKey;
+use tightwire_sandbox::secrets;
 use tightwire_sandbox::threads::{self, Role};
-use tightwire_sandbox::{exec, secrets};
-use tightwire_sys::{Context, PollSet};
+use tightwire_sys::PollSet;
 pub use wg_quick_down::WgQuickDown;
 
 use super::restart::Program;
 use super::server::ControlServer;
 use super::sources::Sources;
+use super::start::Threads;
 use super::{advice, systemd};
 use crate::Failure;
 use crate::api::control_socket::{Client, Process};
 use crate::api::metrics;
-use crate::daemon::hooks;
 
 /// Requests that can be queued. Further senders block.
 pub const CAPACITY: usize = 256;
 /// How long to wait for wg-quick to exit. It never does if a hook stays in the foreground.
 const WG_QUICK_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// The signals that the supervisor acts on.
-pub const SIGNALS: [c_int; 4] = [SIGTERM, SIGINT, SIGUSR1, SIGHUP];
 
 pub enum Request {
     Signal(c_int),
@@ -67,10 +67,13 @@ pub enum Beginning {
 }
 
 pub struct Supervisor {
-    pub server: Arc<ControlServer>,
-    pub requests: Receiver<Request>,
+    server: Arc<ControlServer>,
+    signals: SignalThread,
+    requests: Receiver<Request>,
+    /// Requests that were taken from the queue out of turn, and come before it.
+    postponed: VecDeque<Request>,
     /// The running tunnels, in the order of their IDs.
-    pub tunnels: Vec<ManagedTunnel>,
+    tunnels: Vec<ManagedTunnel>,
     pub sources: Sources,
     /// The process's settings. To change them, a reload restarts the program.
     pub process: (Dataplane, Option<Metrics>),
@@ -79,8 +82,30 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
+    pub fn new(
+        threads: &Threads,
+        tunnels: Vec<ManagedTunnel>,
+        sources: Sources,
+        process: (Dataplane, Option<Metrics>),
+        metrics: Option<metrics::Listener>,
+        program: Program,
+    ) -> Self {
+        Self {
+            server: Arc::clone(&threads.server),
+            signals: threads.signals.clone(),
+            requests: threads.requests.clone(),
+            postponed: VecDeque::new(),
+            tunnels,
+            sources,
+            process,
+            metrics,
+            program,
+        }
+    }
+
     /// Returns once the last tunnel and the control thread have stopped.
     pub fn run(mut self, beginning: Beginning) -> Result<(), Failure> {
+        unblock_signals();
         match beginning {
             Beginning::Start(on_ready) => self.finish_start().map(|()| on_ready())?,
             Beginning::Restart(arrival) => self.finish_restart(*arrival),
@@ -88,14 +113,15 @@ impl Supervisor {
         while !self.tunnels.is_empty() {
             // The start and each reload have freed the memory of a parsed file.
             secrets::return_free_memory().unwrap_or_else(|it| tracing::warn!("{}", it.to_line()));
-            match self.requests.recv().unwrap_or(Request::Signal(SIGTERM)) {
+            let request = (self.postponed.pop_front()).or_else(|| self.requests.recv().ok());
+            match request.unwrap_or(Request::Signal(SIGTERM)) {
                 Request::Signal(SIGHUP) => self.reload(None, None),
-                Request::Signal(SIGUSR1) => return self.stop_all(StopReason::UnitRestart),
+                Request::Signal(SIGINT) if systemd::restarts_with_sigint() => {
+                    return self.stop_all(StopReason::UnitRestart);
+                }
                 Request::Signal(_) => return self.stop_all(StopReason::Signal),
                 Request::Reload(only, client) => self.reload(only, Some(client)),
-                Request::ReloadPeer(id, key, client) => {
-                    client.answer(secrets::with_stack_wipe(|| self.reload_peer(id, key)));
-                }
+                Request::ReloadPeer(id, key, client) => self.reload_peer(id, key, client),
                 Request::Restart(client) => self.restart(client),
                 Request::Process(client) => client.answer(Ok(Process {
                     tunnels: self.files().map(|it| it.name.clone()).collect(),
@@ -173,23 +199,33 @@ impl Supervisor {
 
     /// Stops one tunnel, while the control thread goes on.
     fn remove(&mut self, id: TunnelId, reason: StopReason) -> Result<(), Failure> {
-        let Some(mut tunnel) = self.tunnels.extract_if(.., |it| it.id == id).next() else {
+        let Some(index) = self.tunnels.iter().position(|it| it.id == id) else {
             return Ok(());
         };
-        let begun = tunnel.begin_stop(reason, &self.server.control);
+        let begun = self.begin_stop(index, reason);
+        let tunnel = self.tunnels.remove(index);
         let detached = self.server.control.call(move |it| it.detach(id));
         begun
             .and(detached.unwrap_or(Ok(())))
             .and(tunnel.finish_stop(reason))
     }
 
+    /// Runs the PreDown hooks and saves the file, while the tunnel still carries traffic.
+    fn begin_stop(&mut self, index: usize, reason: StopReason) -> Result<(), Failure> {
+        let tunnel = &self.tunnels[index];
+        let hooks_result = tunnel.run_pre_down(reason);
+        let file = tunnel.saves_file(reason).then(|| tunnel.file.file.clone());
+        let _lock = file.and_then(|it| self.lock_for_saving(&it));
+        hooks_result.and(self.tunnels[index].save(reason, &self.server.control))
+    }
+
     fn stop_all(&mut self, reason: StopReason) -> Result<(), Failure> {
         systemd::notify(NotifyState::Stopping);
-        let (control, mut outcome) = (&self.server.control, Ok(()));
-        for tunnel in self.tunnels.iter_mut().rev() {
-            outcome = outcome.and(tunnel.begin_stop(reason, control));
+        let mut outcome = Ok(());
+        for index in (0..self.tunnels.len()).rev() {
+            outcome = outcome.and(self.begin_stop(index, reason));
         }
-        if let Some(stopped) = control.call(|it| it.stop()) {
+        if let Some(stopped) = self.server.control.call(|it| it.stop()) {
             let _ = stopped.recv();
         }
         let finished = self
@@ -199,20 +235,4 @@ impl Supervisor {
             .map(|it| it.finish_stop(reason));
         finished.fold(outcome, Result::and)
     }
-}
-
-pub fn forward_signals(supervisor: Sender<Request>) -> Result<(), Failure> {
-    let mut signals = Signals::new(SIGNALS).to("catch signals")?;
-    // They are blocked during a restart.
-    exec::set_blocked(&SIGNALS, false);
-    let forward = move || {
-        for signal in &mut signals {
-            if signal != SIGHUP {
-                hooks::note_stop_signal();
-            }
-            let _ = supervisor.send(Request::Signal(signal));
-        }
-    };
-    threads::spawn("signals", Role::PLAIN, forward)?;
-    Ok(())
 }

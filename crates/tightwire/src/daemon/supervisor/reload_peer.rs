@@ -9,15 +9,21 @@ use tightwire_config as config;
 use tightwire_dataplane::TunnelId;
 use tightwire_device::File;
 use tightwire_protocol::PublicKey;
+use tightwire_sandbox::secrets;
 
 use super::reload::lacks_tunnel;
 use super::{Supervisor, memory};
 use crate::Failure;
+use crate::api::control_socket::Client;
 use crate::daemon::control;
 
 impl Supervisor {
+    pub(super) fn reload_peer(&mut self, id: TunnelId, key: PublicKey, client: Client) {
+        client.answer(secrets::with_stack_wipe(|| self.apply_peer(id, key)));
+    }
+
     /// All files are read, since they are checked against each other.
-    pub(super) fn reload_peer(&mut self, id: TunnelId, key: PublicKey) -> Result<(), Failure> {
+    fn apply_peer(&mut self, id: TunnelId, key: PublicKey) -> Result<(), Failure> {
         let stopped = || Failure::new("the tunnel has stopped", "start it, and try again");
         let paths = self.sources.needed_files(self.files());
         let config = config::load_within(&paths, &self.sources.overrides, memory::free())?;

@@ -2,36 +2,43 @@
 //! `execve`, and the new program's last ones.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use signal_hook::low_level::raise;
 use tightwire_config::{self as config, Dns};
 use tightwire_dataplane::TunnelId;
 use tightwire_device::handover::Outline;
+use tightwire_io::NicsState;
 use tightwire_io::udp::Listener;
 use tightwire_offload::FlowState;
-use tightwire_sandbox::{exec, secrets};
-use tightwire_sys::EventFd;
+use tightwire_sandbox::secrets;
+use tightwire_sys::{Context, EventFd};
 
 use super::reload::guard_moving_prefixes;
-use super::{ManagedTunnel, Operation, Outcome, Request, SIGNALS, StopReason, Supervisor, memory};
+use super::{ManagedTunnel, Operation, Outcome, Request, StopReason, Supervisor, memory};
 use crate::Failure;
-use crate::api::control_socket::Client;
+use crate::api::control_socket::{self, Client};
 use crate::api::gate::{self, Closed};
 use crate::daemon::control::{Control, Resolver, Tunnel};
-use crate::daemon::restart::{Descriptors, Handover, ProcessRecord, StandIn, time_to_prepare};
+use crate::daemon::restart::{
+    Channel, Descriptors, Fd, Handover, Memfd, ProcessRecord, Program, Programs, StandIn,
+    read_snapshot, time_to_prepare,
+};
 use crate::daemon::server::ControlServer;
-use crate::daemon::{advice, systemd};
+use crate::daemon::{advice, hooks, systemd};
+use crate::failure::in_any_order;
 
 /// The time for the lanes to take the last frames that the XDP program has given them.
 const LAST_FRAMES: Duration = Duration::from_millis(10);
-/// The time for a signal that has been caught to reach the queue of requests.
-const LAST_SIGNALS: Duration = Duration::from_millis(10);
+const SIGNALS_POLL: Duration = Duration::from_millis(1);
 const BINDING_POLL: Duration = Duration::from_millis(20);
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
+/// Far less than the stand-in waits for the sessions.
+const BINDING_TIMEOUT: Duration = Duration::from_secs(15);
 /// The ID of a new tunnel in the old program, where no lane has it.
 const NO_ID: TunnelId = TunnelId(u16::MAX);
 
@@ -88,6 +95,10 @@ fn undo_start(tunnel: ManagedTunnel) {
     undone.unwrap_or_else(|it| tracing::warn!("{it}"));
 }
 
+fn stopping() -> Failure {
+    Failure::with_optional_cure("the gateway is stopping", None)
+}
+
 // The old program.
 impl Supervisor {
     pub(super) fn restart(&mut self, client: Client) {
@@ -103,7 +114,7 @@ impl Supervisor {
         client: Option<&Client>,
         outcome: &mut Outcome,
     ) {
-        let wg = gate::WG.close(0);
+        let wg = gate::WG.close();
         let mut flows = Vec::new();
         let failed = self.try_to_replace(&mut new, &mut flows, client, outcome.clone());
         self.server.control.call(|it| it.cancel_restart(flows));
@@ -135,16 +146,17 @@ impl Supervisor {
             let cause = format_args!("{} cannot be read again", pipe.display());
             return Err(Failure::new(cause, "start the gateway from regular files"));
         }
-        self.guard_edits(&files)?;
         let timeout = time_to_prepare(peers + all().map(|it| it.peers.len()).sum::<usize>());
         // A reload is no upgrade, so it runs the program that is running.
         let path = match outcome.operation {
-            Operation::Reload => self.program.running(),
+            Operation::Reload => Path::new(Program::RUNNING),
             Operation::Restart => self.program.installed(),
         };
         tracing::info!("restarting with {}", path.display());
 
         let mut descriptors = Descriptors::default();
+        let program = descriptors.add(Program::open(path)?)?;
+        let snapshot = Memfd::new("files").to("make room for the files in memory")?;
         let running = self.with_descriptors(&mut descriptors, Control::record)?;
         let mut tunnels = Vec::new();
         for (managed, tunnel) in self.tunnels.iter().zip(running) {
@@ -155,49 +167,83 @@ impl Supervisor {
             tunnels.push((it.managed.record(true, &mut descriptors)?, tunnel));
         }
         let mut handover = Handover {
-            files: files.into_iter().map(Into::into).collect(),
+            files: files.iter().map(Into::into).collect(),
+            program,
+            snapshot: descriptors.add(&snapshot)?,
             has_xdp_program: self.on_control(|it| it.router().fast_path().has_program())?,
             metrics: self.process.1.map(|it| it.listen),
             tunnels,
             process: None,
         };
         let stand_in = StandIn::start(path, &handover, &descriptors, timeout)?;
+        self.guard_edits(&files, &snapshot)?;
 
         let mut process = ProcessRecord::new(self, &stand_in, client, outcome, &mut descriptors)?;
-        let _others = gate::OTHERS.close(usize::from(client.is_some()));
+        let programs = Programs {
+            new: program,
+            old: process.old_program,
+        };
+        let _others = gate::OTHERS.close();
         *flows = self.on_control(Control::close_ports)?;
         thread::sleep(LAST_FRAMES);
-        let (nics, warning) = loop {
-            let channel = stand_in.channel();
-            let handed_over =
-                self.with_descriptors(&mut descriptors, move |control, descriptors| {
-                    let Some(nics) = control.record_nics(descriptors)? else {
-                        return Ok(None);
-                    };
-                    Ok(Some((nics, control.hand_over(&channel)?)))
-                });
-            match handed_over? {
-                Some(done) => break done,
-                None => thread::sleep(BINDING_POLL),
-            }
-        };
+        let (nics, warning) = self.hand_over(&stand_in.channel(), &mut descriptors)?;
 
-        // The stand-in forwards now, and there is no way back.
+        // The stand-in forwards now, and this program's control thread has stopped for good.
         process.outcome.warnings.extend(warning);
         (process.nics, process.flows) = (nics, mem::take(flows));
         handover.process = Some(process);
         systemd::extend_watchdog(timeout);
+        let memfd = loop {
+            match handover.write(&descriptors) {
+                Ok(memfd) => break memfd,
+                // The host stays as after a crash.
+                Err(_) if hooks::has_stop_signal() => signal_hook::low_level::exit(1),
+                Err(failure) => tracing::warn!(target: "recurring", "{failure}"),
+            }
+            thread::sleep(SHORTAGE_PAUSE);
+        };
         self.pass_on_requests();
-        self.program.replace(path, handover, &descriptors)
+        self.program.replace(programs, &memfd, &descriptors)
+    }
+
+    /// Waits while the NICs are being bound. Returns their state, and the stand-in's warning.
+    fn hand_over(
+        &self,
+        channel: &Channel,
+        descriptors: &mut Descriptors,
+    ) -> Result<(NicsState<Fd>, Option<String>), Failure> {
+        let deadline = Instant::now() + BINDING_TIMEOUT;
+        while !hooks::has_stop_signal() {
+            let channel = channel.clone();
+            let handed_over = self.with_descriptors(descriptors, move |control, descriptors| {
+                let Some(nics) = control.record_nics(descriptors)? else {
+                    return Ok(None);
+                };
+                Ok(Some((nics, control.hand_over(&channel)?)))
+            });
+            match handed_over? {
+                Some(done) => return Ok(done),
+                None if Instant::now() < deadline => thread::sleep(BINDING_POLL),
+                None => {
+                    return Err(Failure::new(
+                        "the ports are still being bound",
+                        "try again, and look for a stuck driver in `dmesg`",
+                    ));
+                }
+            }
+        }
+        Err(stopping())
     }
 
     /// The next program applies the files' edits tunnel by tunnel, so a prefix that moves needs its new
-    /// guard first. Whether the files are valid is for that program to say.
-    fn guard_edits(&self, paths: &[PathBuf]) -> Result<(), Failure> {
+    /// guard first. The files may have settings that only that program knows.
+    fn guard_edits(&self, paths: &[PathBuf], snapshot: &Memfd) -> Result<(), Failure> {
         if self.tunnels.len() < 2 {
             return Ok(());
         }
-        let Ok(config) = config::load_within(paths, &self.sources.overrides, memory::free()) else {
+        let (overrides, snapshot) = (&self.sources.overrides, read_snapshot(snapshot));
+        let Ok(config) = config::load_through(paths, overrides, memory::free(), Some(&snapshot))
+        else {
             return Ok(());
         };
         let runs = |file: &config::Tunnel| self.files().any(|it| it.name == file.name);
@@ -208,11 +254,13 @@ impl Supervisor {
         })
     }
 
-    /// The next program gets the signals that wait here. Clients cannot be passed on, so they are told.
-    fn pass_on_requests(&self) {
-        exec::keep_pending(&SIGNALS);
-        thread::sleep(LAST_SIGNALS);
-        for request in self.requests.try_iter() {
+    /// The next program gets the signals that wait here. The clients are told to ask that program.
+    fn pass_on_requests(&mut self) {
+        self.signals.stop();
+        while !self.signals.has_ended() {
+            (self.postponed).extend(self.requests.recv_timeout(SIGNALS_POLL));
+        }
+        for request in self.postponed.drain(..).chain(self.requests.try_iter()) {
             match request {
                 Request::Signal(signal) => _ = raise(signal),
                 // The next program finds the interface gone too.
@@ -222,8 +270,7 @@ impl Supervisor {
                 | Request::ReloadPeer(.., client)
                 | Request::Restart(client)
                 | Request::Process(client) => {
-                    let busy = Failure::new("the gateway is restarting", "try again in a moment");
-                    client.answer::<()>(Err(busy));
+                    client.answer::<()>(Err(control_socket::restarting()))
                 }
             }
         }
@@ -233,8 +280,7 @@ impl Supervisor {
         &self,
         job: impl FnOnce(&mut Control) -> T + Send + 'static,
     ) -> Result<T, Failure> {
-        let stopped = || Failure::with_optional_cure("the gateway is stopping", None);
-        self.server.control.call(job).ok_or_else(stopped)
+        self.server.control.call(job).ok_or_else(stopping)
     }
 
     /// Lends the descriptors to a job on the control thread.
@@ -254,12 +300,13 @@ impl Supervisor {
 impl Supervisor {
     pub(super) fn finish_restart(&mut self, arrival: Arrival) {
         let (mut outcome, control) = (arrival.outcome, self.server.control.clone());
-        drop(arrival.stand_in);
+        arrival.stand_in.dismiss();
         systemd::extend_watchdog(Duration::ZERO);
-        for tunnel in &self.tunnels {
-            let settled = control.call_on(tunnel.id, |tunnel, shared| tunnel.settle(shared));
-            outcome.note(settled.unwrap_or(Ok(())));
-        }
+        let ids = self.tunnels.iter().map(|it| it.id).collect();
+        outcome.note(in_any_order(ids, |&id| {
+            let settled = control.call_on(id, |tunnel, shared| tunnel.settle(shared));
+            settled.unwrap_or(Ok(()))
+        }));
         self.server.is_ready.store(true, Ordering::Release);
         drop(arrival.gates);
 

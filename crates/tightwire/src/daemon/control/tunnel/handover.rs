@@ -1,5 +1,6 @@
 //! Passes a tunnel's TUN device, sockets and settings to the next program.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::sync::Arc;
 
@@ -90,31 +91,45 @@ impl Tunnel {
     }
 
     /// Fails if Linux would refuse the edits that the file has had since the old program read it.
-    pub fn check_edits(&self) -> Result<(), Failure> {
+    /// `all` are the process's tunnels.
+    pub fn check_edits(&self, all: &[Self]) -> Result<(), Failure> {
         let file = &self.device.file().settings;
         if let Some(port) = (self.socket_edits.as_ref()).and_then(|it| self.device.port_to_bind(it))
         {
             self.sockets.bind(port, None)?;
         }
         if self.interface.is_outdated() {
-            let netlink = &mut Netlink::open()?;
-            provision::check_routes(netlink, &file.name, file.routes(), file.multipath)?;
+            // No two files have the same route, so another tunnel that has one is about to give it up.
+            let edited = all.iter().filter(|it| it.interface.is_outdated());
+            let ours: HashSet<_> =
+                (edited.flat_map(|it| it.interface.plan(&it.device).routes)).collect();
+            let new = file.routes().filter(|route| !ours.contains(route));
+            provision::check_routes(&mut Netlink::open()?, &file.name, new, file.multipath)?;
         }
         Ok(())
     }
 
-    /// For the program that stays: makes the host and the sockets follow those edits.
+    /// For the program that stays: makes the host and the sockets follow those edits. After a failure
+    /// it may be called again.
     pub fn settle(&mut self, shared: &mut Shared) -> Result<(), Failure> {
         let file = Arc::clone(&self.device.file().settings);
         if has_file(&file) {
             self.device.enable_saving();
         }
         (self.sockets).set_transparent(!file.source_addresses.is_empty());
+        self.sockets
+            .replace_inherited_sampling(shared.router.udp_filter());
         if self.socket_edits.is_none() && !self.interface.is_outdated() {
             return Ok(());
         }
-        let change = self.socket_edits.take().unwrap_or_default();
+        let edits = self.socket_edits.as_ref();
+        let change = Change {
+            listen_port: edits.and_then(|it| it.listen_port),
+            mark: edits.and_then(|it| it.mark),
+            ..Change::default()
+        };
         let listener = self.change_host(&change, &file, false)?;
+        self.socket_edits = None;
         let (id, port) = (self.id(), listener.as_ref().map(|it| it.port));
         (self.device).apply(clock::now(), change, port, || shared.new_peer_id(id));
         self.finish_change(listener, shared);

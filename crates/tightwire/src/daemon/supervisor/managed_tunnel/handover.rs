@@ -83,6 +83,10 @@ impl ManagedRecord {
 }
 
 impl ManagedTunnel {
+    pub fn own_sockets(&mut self) {
+        (self.claim.iter_mut().chain(&mut self.uapi)).for_each(Claim::own);
+    }
+
     pub fn record(
         &self,
         is_starting: bool,

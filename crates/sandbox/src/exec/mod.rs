@@ -1,6 +1,9 @@
 //! What a process needs to replace its own program: descriptors and signals that outlast `execve`.
 #![allow(unsafe_code)]
 
+mod invocation;
+mod rescue;
+
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -8,6 +11,8 @@ use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Mutex, PoisonError};
 use std::{io, ptr};
 
+pub use invocation::Invocation;
+pub use rescue::Rescue;
 use tightwire_sys::error::check;
 
 /// Takes a descriptor that the previous program has left open, and closes it at the next `execve`.
@@ -44,6 +49,16 @@ pub fn set_blocked(signals: &[c_int], are_blocked: bool) {
             libc::sigaddset(set.as_mut_ptr(), signal);
         }
         libc::pthread_sigmask(how, set.as_ptr(), ptr::null_mut());
+    }
+}
+
+/// Whether any of these signals has come while it was blocked.
+pub fn is_pending(signals: &[c_int]) -> bool {
+    let mut set = MaybeUninit::zeroed();
+    // SAFETY: both calls get a set that is valid and initialised.
+    unsafe {
+        libc::sigpending(set.as_mut_ptr());
+        (signals.iter()).any(|&signal| libc::sigismember(set.as_ptr(), signal) == 1)
     }
 }
 
