@@ -11,25 +11,28 @@ use aya_ebpf::helpers::generated::bpf_jiffies64;
 use aya_ebpf::macros::btf_map;
 
 use crate::flow::{KEY_WORDS, Key};
+use crate::frame::Frame;
 use crate::select::Verdict;
 use crate::volatile::{read_once, write_once};
 
-/// Entries for each CPU, of 80 bytes each.
+/// Entries for each CPU, of 88 bytes each.
 const SLOTS: usize = 4096;
 /// For this many packets in a jiffy, a CPU has time to look everything up. So under light load, a
 /// change of the routes holds at once.
 const UNCACHED_PER_JIFFY: u64 = 8;
-/// The jiffies do not reach this bit in 34 years.
+/// The jiffies do not reach this bit in 34 years, nor [`Verdict::BRIDGED`] in 17.
 const GENERATION_SHIFT: u32 = 40;
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[repr(C)]
 struct Entry {
     /// The verdict's words XOR the slot's `stamp`. A mismatch reveals an outdated entry, or one
-    /// that two writers have torn under `PREEMPT_RT`.
+    /// that two writers have torn under `PREEMPT_RT`. [`Verdict::BRIDGED`] is left out, so that
+    /// only a mismatch leads to a look at `source_mac`, and other hosts pay nothing for bridges.
     check: u64,
     verdict: [u64; 2],
     key: [u64; KEY_WORDS],
+    source_mac: u64,
 }
 
 #[repr(C)]
@@ -67,7 +70,7 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub fn get(&self, key: &Key) -> Option<Verdict> {
+    pub fn get(&self, key: &Key, frame: &Frame) -> Option<Verdict> {
         // SAFETY: an entry's memory lives as long as its map, and holds plain integers.
         let entry = unsafe { &*self.entry };
         for (stored, word) in entry.key.iter().zip(key.words()) {
@@ -76,18 +79,29 @@ impl Slot {
             }
         }
         let words = [read_once(&entry.verdict[0]), read_once(&entry.verdict[1])];
-        (read_once(&entry.check) == self.check(words)).then_some(Verdict(words))
+        if read_once(&entry.check) != self.check(words) {
+            core::hint::cold_path();
+            let is_current = read_once(&entry.check) == self.check(words) ^ Verdict::BRIDGED;
+            if !is_current || read_once(&entry.source_mac) != frame.source_mac()? {
+                return None;
+            }
+        }
+        Some(Verdict(words))
     }
 
     #[inline(always)]
-    pub fn insert(&self, key: &Key, Verdict(words): Verdict) {
+    pub fn insert(&self, key: &Key, frame: &Frame, Verdict(words): Verdict) {
         if count_miss().is_some_and(|misses| misses > UNCACHED_PER_JIFFY) {
             // SAFETY: an entry's memory lives as long as its map, and holds plain integers.
             let entry = unsafe { &mut *self.entry };
             for (stored, word) in entry.key.iter_mut().zip(key.words()) {
                 write_once(stored, *word);
             }
-            (entry.verdict, entry.check) = (words, self.check(words));
+            let bridged = words[1] & Verdict::BRIDGED;
+            if bridged != 0 {
+                entry.source_mac = frame.source_mac().unwrap_or(u64::MAX);
+            }
+            (entry.verdict, entry.check) = (words, self.check(words) ^ bridged);
         }
     }
 

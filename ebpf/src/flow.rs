@@ -61,7 +61,7 @@ impl Flow {
 
     #[inline(always)]
     pub fn key<'a, H: IpHeader<'a>>(&self, frame: &Frame, ip: &H) -> Option<Key> {
-        // The first word of a frame ends with two bytes of the source MAC, which do not matter.
+        // The first word of a frame ends with two bytes of the source MAC, which the key leaves out.
         let link = u64::from_le_bytes(*frame.bytes(0)?) << 16 | u64::from(self.vlan);
         let arrival = u64::from(frame.ifindex()) << 32 | u64::from(u32::from_ne_bytes(self.ports));
         let kind = ip.key_bits() << 8 | u64::from(H::FAMILY) << 2 | self.payload as u64;

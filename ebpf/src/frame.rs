@@ -51,6 +51,12 @@ impl<'a> Frame<'a> {
         self.bytes(self.packet - 2).copied().map(u16::from_be_bytes)
     }
 
+    /// The address's first byte is the lowest.
+    #[inline(always)]
+    pub fn source_mac(&self) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.bytes(4)?) >> 16)
+    }
+
     /// `offset` counts from the start of the IP header.
     #[inline(always)]
     pub fn packet_bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {

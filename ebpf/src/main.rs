@@ -9,6 +9,7 @@
 #![no_std]
 #![no_main]
 
+mod bridge;
 mod cache;
 mod checksum;
 mod flow;
@@ -113,12 +114,12 @@ fn classify<'a, H: IpHeader<'a>>(frame: &'a Frame, vlan: u16) -> Option<(Verdict
     let flow = Flow::of(frame, vlan, &ip);
     let key = flow.key(frame, &ip)?;
     let slot = Slot::of(&key)?;
-    let verdict = match slot.get(&key) {
+    let verdict = match slot.get(&key, frame) {
         Some(cached) if cached.covers(frame, ip.total_len()) => cached,
         _ => {
             core::hint::cold_path();
             let verdict = select::decide(frame, &ip, &flow)?;
-            slot.insert(&key, verdict);
+            slot.insert(&key, frame, verdict);
             verdict
         }
     };

@@ -11,8 +11,8 @@ use aya_ebpf::macros::btf_map;
 use crate::ip::Address;
 use crate::volatile::store;
 use tightwire_xdp_abi::{
-    self as abi, CacheEntry, Device, Interface, Key, MAX_BYPASS_PREFIXES, MAX_INTERFACES,
-    MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, TrieKey, correction,
+    self as abi, BridgePort, CacheEntry, Device, Interface, Key, MAX_BYPASS_PREFIXES,
+    MAX_INTERFACES, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, TrieKey, correction,
 };
 
 /// Most hosts need only a few entries, so they are allocated on demand.
@@ -28,6 +28,12 @@ type Shortcuts<V> = Array<CacheEntry<V>, { abi::CACHE_ENTRIES as usize }>;
 static INTERFACES: HashMap<Key, Interface, { MAX_INTERFACES as usize }, SPARSE> = HashMap::new();
 #[btf_map]
 static TO_INTERFACES: Shortcuts<Interface> = Array::new();
+
+/// For the interfaces with [`Interface::IS_BRIDGED`], by the same key.
+#[btf_map]
+static BRIDGE_PORTS: HashMap<Key, BridgePort, { MAX_INTERFACES as usize }, SPARSE> = HashMap::new();
+#[btf_map]
+static TO_BRIDGE_PORTS: Shortcuts<BridgePort> = Array::new();
 
 #[btf_map]
 static BYPASS: LpmTrie<TrieKey, u8, { MAX_BYPASS_PREFIXES as usize }> = LpmTrie::new();
@@ -66,6 +72,12 @@ static TO_LOCAL_V6: Shortcuts<u32> = Array::new();
 #[inline(always)]
 pub fn interface(port: u32, vlan: u16) -> Option<Interface> {
     get(&TO_INTERFACES, &INTERFACES, abi::interface_key(port, vlan))
+}
+
+#[inline(always)]
+pub fn bridge_port(port: u32, vlan: u16) -> Option<BridgePort> {
+    let key = abi::interface_key(port, vlan);
+    get(&TO_BRIDGE_PORTS, &BRIDGE_PORTS, key)
 }
 
 #[inline(always)]

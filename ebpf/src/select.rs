@@ -7,18 +7,21 @@ use crate::frame::{Frame, field};
 use crate::ip::IpHeader;
 use crate::ipv4::Ipv4;
 use crate::route::RouteQuery;
-use crate::{maps, offload};
+use crate::{bridge, maps, offload};
 
 /// The index of `lo`, in every network namespace.
 const LOOPBACK_IFINDEX: u32 = 1;
 
 /// What the program does with a flow's frames. It is packed into the two words of a cache entry:
 /// the tag, and from the lowest bit on the longest packet, the longest frame, whether the NIC is
-/// virtual, and the NIC's index.
+/// virtual, [`Self::BRIDGED`], and the NIC's index.
 #[derive(Clone, Copy)]
 pub struct Verdict(pub [u64; 2]);
 
 impl Verdict {
+    /// The verdict holds only for one source MAC.
+    pub const BRIDGED: u64 = 1 << 39;
+
     #[inline(always)]
     fn new(taken: Taken, interface: &Interface) -> Self {
         let tag = Tag {
@@ -76,7 +79,7 @@ impl Taken {
 }
 
 /// The verdict is cached, so it may depend only on the maps, the routes, the packet's length and
-/// the fields in [`Flow::key`].
+/// the fields in [`Flow::key`], and behind a bridge on the source MAC.
 #[inline(always)]
 pub fn decide<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, flow: &Flow) -> Option<Verdict> {
     let interface = maps::interface(frame.ifindex(), flow.vlan)?;
@@ -87,7 +90,12 @@ pub fn decide<'a, H: IpHeader<'a>>(frame: &Frame, ip: &H, flow: &Flow) -> Option
         Some(permitted) => permitted,
         None => decide_stateless(frame, ip, flow, &interface)?,
     };
-    let verdict = Verdict::new(taken, &interface);
+    let mut verdict = Verdict::new(taken, &interface);
+    if interface.flags & Interface::IS_BRIDGED != 0 {
+        core::hint::cold_path();
+        bridge::check_source(frame, flow.vlan)?;
+        verdict.0[1] |= Verdict::BRIDGED;
+    }
     verdict.covers(frame, ip.total_len()).then_some(verdict)
 }
 

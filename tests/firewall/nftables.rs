@@ -70,7 +70,7 @@ fn rules_that_no_routed_packet_meets_do_not_count() {
     let host = Host::new();
     let found = host.survey_after(&format!(
         "nft 'table ip sleeping {{ flags dormant; {hooked}; }}'
-         nft 'table bridge t {{ {hooked}; }}'
+         nft 'table bridge t {{ chain c {{ type filter hook forward priority 0; counter; }}; }}'
          nft 'table arp t {{ chain c {{ type filter hook input priority 0; counter; }}; }}'
          nft 'table ip tightwire-ff000001 {{ {ours}; }}'
          nft 'table ip t {{ chain unhooked {{ drop; }}; chain c {{ type filter hook forward priority 0; }}; }}'"

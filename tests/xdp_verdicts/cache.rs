@@ -3,7 +3,9 @@
 use std::thread;
 use std::time::Duration;
 
-use tightwire_io::xdp::{DeviceSettings, InterfaceSettings, Kind, Plain, RpFilter, timing};
+use tightwire_io::xdp::{
+    BridgePort, DeviceSettings, InterfaceSettings, Kind, KnownSource, Plain, RpFilter, timing,
+};
 use tightwire_tests::xdp::frames::{Frame, IP, TCP, V4, V6};
 use tightwire_tests::xdp::gateway::*;
 
@@ -63,6 +65,44 @@ fn no_bit_of_a_header_that_matters_is_missing_from_the_key() {
         for packet in [family.plain().ttl(3), family.sealed()] {
             compare_near_misses(&mut gateway, port, &packet.frame());
         }
+    }
+}
+
+#[test]
+fn behind_a_bridge_the_verdict_holds_for_one_source_mac() {
+    let mut gateway = on_one_cpu();
+    let bridge_port = BridgePort {
+        member: 7,
+        vlan: 10,
+    };
+    let port = InterfaceSettings {
+        bridge_port: Some(bridge_port),
+        ..PORT
+    };
+    let known = KnownSource {
+        seen: tightwire_sys::clock::now(),
+        ageing_time: Duration::from_secs(3600),
+    };
+    for (frame, verdict) in [(V4.plain().frame(), PLAIN), (V6.sealed().frame(), SEALED)] {
+        let mac = frame.0[6..12].try_into().unwrap();
+        let mut learn = |behind, source| {
+            let sources = [((behind, mac), source)].into();
+            gateway.program.set_known_sources(&sources).unwrap();
+            gateway.set_port(port);
+            [(); 2].map(|()| gateway.receive(gateway.lan, 0, &frame))
+        };
+        for other in [(8, 10), (7, 11)].map(|(member, vlan)| BridgePort { member, vlan }) {
+            assert_eq!(learn(other, known), [PASSED; 2]);
+        }
+        let seen = tightwire_protocol::Instant::default();
+        let ageing_time = Duration::from_secs(4);
+        let due = KnownSource { seen, ageing_time };
+        assert_eq!(learn(bridge_port, due)[0], PASSED);
+        assert_eq!(learn(bridge_port, known), [verdict; 2]);
+        compare_near_misses(&mut gateway, port, &frame);
+        flood(&gateway, &frame);
+        gateway.program.set_known_sources(&[].into()).unwrap();
+        gateway.expect(PASSED, "a forgotten source", frame);
     }
 }
 

@@ -25,6 +25,7 @@ pub const EBPF: &[&str] = &["llvm"];
 pub const TESTBED: &[&str] = &["ethtool", "iproute2"];
 pub const TESTS: &[&str] = &[
     "conntrack",
+    "ebtables",
     "ipset",
     "iptables",
     "iputils-ping",

@@ -15,4 +15,4 @@ pub mod sysctl;
 pub mod topology;
 
 pub use provision::tun::Tun;
-pub use routing::routed_nics::routed_nics;
+pub use routing::routed_nics::{routed_devices, routed_nics};

@@ -102,6 +102,26 @@ pub fn rp_filter(device: &str) -> RpFilter {
     }
 }
 
+/// The settings of br_netfilter, which shows a bridge's frames to the rules on IP hooks.
+#[derive(Clone, Copy)]
+pub struct BridgeNetfilter {
+    /// It serves all bridges, for IPv4 or for IPv6.
+    pub calls_iptables: bool,
+    pub filters_tagged: bool,
+    /// The rules see a tagged frame on its VLAN's device, and not on the bridge.
+    pub passes_vlan_device: bool,
+}
+
+/// `None` while br_netfilter is not loaded.
+pub fn bridge_netfilter() -> Option<BridgeNetfilter> {
+    Some(BridgeNetfilter {
+        calls_iptables: read::<i32>("bridge/bridge-nf-call-iptables")? != 0
+            || is_on("bridge/bridge-nf-call-ip6tables"),
+        filters_tagged: is_on("bridge/bridge-nf-filter-vlan-tagged"),
+        passes_vlan_device: is_on("bridge/bridge-nf-pass-vlan-input-dev"),
+    })
+}
+
 pub fn default_ttl() -> u8 {
     read("ipv4/ip_default_ttl").unwrap_or(64)
 }

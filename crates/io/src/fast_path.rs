@@ -7,8 +7,8 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use tightwire_dataplane::{Lanes, Pools, QueueCounters, Threads};
-use tightwire_host::netlink::{ForeignUppers, Link, Netlink};
-use tightwire_host::routing::{Corrections, EgressDevices, View};
+use tightwire_host::netlink::{FdbKey, ForeignUppers, Link, Netlink};
+use tightwire_host::routing::{Corrections, EgressDevices, Station, View};
 use tightwire_host::topology::{InterruptCpus, Interrupts, NicLocation, QueueInterrupt, SysRoot};
 use tightwire_offload as offload;
 use tightwire_sandbox::secrets::Mapping;
@@ -16,7 +16,10 @@ use tightwire_sys::{Context, Error};
 
 use crate::binding::{Binder, NicPlan, Nics, NicsState};
 use crate::ports::{Filters, PortPaths, PortStatus, nics_beneath};
-use crate::xdp::{DeviceSettings, InterfaceSettings, Interfaces, OffloadParts, Program, XdpError};
+use crate::xdp::{
+    BridgePort, DeviceSettings, InterfaceSettings, Interfaces, KnownSource, OffloadParts, Program,
+    XdpError,
+};
 use crate::{FramePool, LaneNics, Mode};
 
 /// The memory in which aya reads all of the kernel's BTF before it loads a program.
@@ -35,6 +38,7 @@ pub struct FastPath {
     program: Option<Program>,
     /// The devices that the fast path's packets pass.
     layers: BTreeSet<u32>,
+    bridge_members: BTreeSet<u32>,
     offload_devices: BTreeMap<u32, offload::Device>,
     names: Vec<String>,
     ports: Vec<PortStatus>,
@@ -115,7 +119,7 @@ impl FastPath {
         let lane_nics = nics.bind(plans, program.as_mut(), inherited.unwrap_or_default());
 
         let foreign = ForeignUppers::default();
-        let mut paths = PortPaths::new(&view, &foreign, &nics.bound, &filters);
+        let mut paths = PortPaths::new(&names, &view, &foreign, &nics.bound, &filters);
         let mut ports = names.iter().map(|name| paths.add_port(name, &[]));
         if let Some(mode) = required_mode.filter(|_| is_start)
             && let Some(PortStatus { name, reason, .. }) = ports.find(|port| port.mode.is_none())
@@ -131,6 +135,7 @@ impl FastPath {
             is_open: false,
             program,
             layers: BTreeSet::new(),
+            bridge_members: BTreeSet::new(),
             offload_devices: BTreeMap::new(),
             names,
             ports: Vec::new(),
@@ -156,9 +161,30 @@ impl FastPath {
         self.layers.contains(&device)
     }
 
-    /// Which frames the XDP program takes, of those that would arrive on this device.
-    pub fn interface_settings(&self, device: u32) -> Option<&InterfaceSettings> {
-        self.program.as_ref()?.settings_of(device)
+    /// Which frames the XDP program takes, of those that would arrive on this device. A bridge has
+    /// an item for each accelerated member.
+    pub fn interface_settings(&self, device: u32) -> impl Iterator<Item = &InterfaceSettings> {
+        let all = self.program.iter().flat_map(Program::settings);
+        all.filter(move |it| it.device == device)
+    }
+
+    /// The accelerated members of bridges, whose hosts [`Self::follow_fdb`] needs.
+    pub fn bridge_members(&self) -> &BTreeSet<u32> {
+        &self.bridge_members
+    }
+
+    /// Tells the XDP program which hosts the bridges know.
+    pub fn follow_fdb(&mut self, view: &View) -> Result<(), XdpError> {
+        let source = |(key, Station { member, seen }): (FdbKey, Station)| {
+            let ageing_time = view.links.get(&key.bridge)?.bridge?.ageing_time;
+            let vlan = key.vlan.into();
+            Some((
+                (BridgePort { member, vlan }, key.mac),
+                KnownSource { seen, ageing_time },
+            ))
+        };
+        let sources = view.fdb.stations().filter_map(source).collect();
+        (self.program.iter_mut()).try_for_each(|program| program.set_known_sources(&sources))
     }
 
     /// The ports' devices on which flows may be offloaded, by index. Empty without a firewall.
@@ -245,7 +271,13 @@ impl FastPath {
         }
         self.nics.place_interrupts(&view.links);
         self.poll_other_namespaces(view);
-        let mut paths = PortPaths::new(view, &self.foreign, &self.nics.bound, &self.filters);
+        let mut paths = PortPaths::new(
+            &self.names,
+            view,
+            &self.foreign,
+            &self.nics.bound,
+            &self.filters,
+        );
         let ports = self.names.iter().map(|name| paths.add_port(name, tunnels));
         let ports: Vec<_> = ports.collect();
         if !self.is_open {
@@ -256,6 +288,7 @@ impl FastPath {
             ) = Default::default();
         }
         (self.layers, self.offload_devices) = (paths.layers, paths.offload_devices);
+        self.bridge_members = paths.bridge_members;
         if let Some(program) = &mut self.program {
             program.set_interfaces(paths.interfaces);
         }
@@ -275,8 +308,7 @@ impl FastPath {
 }
 
 fn links() -> Result<BTreeMap<u32, Link>, Error> {
-    let links = Netlink::open()?.links().to("list the host's devices")?;
-    Ok(links.into_iter().map(|link| (link.index, link)).collect())
+    (Netlink::open()?.links_by_index()).to("list the host's devices")
 }
 
 fn check_names(names: &[String], links: &BTreeMap<u32, Link>) -> Result<(), Error> {

@@ -15,6 +15,8 @@ pub struct Devices(pub BTreeMap<u32, Device>);
 pub struct Device {
     pub name: String,
     pub role: Role,
+    /// The device is a bridge, or a VLAN on one.
+    pub is_bridged: bool,
 }
 
 /// A flag is false if the lanes lack the device, or if a hook that cannot be judged is in the way.
@@ -27,7 +29,7 @@ pub enum Role {
         mark: u32,
         forwards: bool,
     },
-    /// A port, or a VLAN or bond above it.
+    /// A port, or a VLAN, bond or bridge above it.
     Port {
         takes_plaintext: bool,
         takes_messages: bool,
@@ -135,8 +137,12 @@ impl Devices {
     }
 
     pub(crate) fn for_rules(&self, index: Option<u32>) -> Option<tightwire_ruleset::Device<'_>> {
-        let name = self.0.get(&index?).map_or("", |it| &it.name);
-        index.map(|index| tightwire_ruleset::Device { index, name })
+        let device = self.0.get(&index?);
+        Some(tightwire_ruleset::Device {
+            index: index?,
+            name: device.map_or("", |it| &it.name),
+            is_bridged: device.is_some_and(|it| it.is_bridged),
+        })
     }
 
     pub fn role(&self, index: u32) -> Option<Role> {

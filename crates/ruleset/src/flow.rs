@@ -6,6 +6,8 @@ use tightwire_packet::Tuple;
 pub struct Device<'a> {
     pub index: u32,
     pub name: &'a str,
+    /// The device is a bridge or a VLAN on one, so a flow's packets may come from any of its ports.
+    pub is_bridged: bool,
 }
 
 /// A flow's conntrack entry, seen from one direction.

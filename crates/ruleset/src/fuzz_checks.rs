@@ -15,7 +15,13 @@ pub(crate) fn flow(is_ipv4: bool, port: u16) -> Flow<'static> {
         source: format!("{client}:{port}").parse().unwrap(),
         destination: format!("{server}:443").parse().unwrap(),
     };
-    let device = |index, name| Some(Device { index, name });
+    let device = |index, name| {
+        Some(Device {
+            index,
+            name,
+            is_bridged: false,
+        })
+    };
     Flow {
         input: device(1, "wg0"),
         output: device(2, "wan0"),

@@ -82,7 +82,7 @@ fn keeps_state(test: &Test, sets: &[Set]) -> bool {
         Test::Member(lookup) => sets[lookup.set].result_for_any_key() == Some(Truth::Stateful),
         Test::Not(test) => keeps_state(test, sets),
         Test::Any(tests) => tests.iter().any(|it| keeps_state(it, sets)),
-        Test::Range(..) | Test::HasEntry | Test::Counters => false,
+        Test::Range(..) | Test::HasEntry | Test::Counters | Test::InputBridgePort => false,
     }
 }
 

@@ -246,6 +246,10 @@ impl<'a> Packet<'a> {
             },
             Test::HasEntry => self.entry(marks).is_some().into(),
             Test::Counters => Truth::Varying,
+            Test::InputBridgePort => match self.flow.input.is_some_and(|it| it.is_bridged) {
+                true => Truth::Varying,
+                false => Truth::Unknown,
+            },
             Test::Fixed(truth) => *truth,
             Test::Not(test) => match self.evaluate(test, marks) {
                 Truth::True => Truth::False,

@@ -74,6 +74,8 @@ pub(crate) enum Test {
     HasEntry,
     /// Reads conntrack's counters, to which both directions add.
     Counters,
+    /// Compares the bridge port on which the packet has arrived.
+    InputBridgePort,
     Fixed(Truth),
     Not(Box<Test>),
     Any(Vec<Test>),

@@ -73,6 +73,7 @@ impl Datagrams<'_> {
             Test::Member(lookup) => self.look_up_alike(lookup),
             Test::HasEntry => true,
             Test::Counters => false,
+            Test::InputBridgePort => true,
             Test::Fixed(truth) => *truth < Truth::Varying,
             Test::Not(test) => self.test_alike(test),
             Test::Any(tests) => tests.iter().all(|it| self.test_alike(it)),

@@ -70,6 +70,14 @@ impl Extension<'_> {
         NEED_CONNTRACK.contains(&self.name) || (self.name == "CT" && !self.has_notrack_flag())
     }
 
+    /// For `physdev`. A routed packet fails `--physdev-is-bridged`, whichever port it has come from.
+    fn reads_input_port(&self) -> Option<bool> {
+        const XT_PHYSDEV_OP_IN: u8 = 1;
+        const XT_PHYSDEV_OP_BRIDGED: u8 = 4;
+        let (invert, tests) = (self.info.u8(64)?, self.info.u8(65)?);
+        Some(tests & XT_PHYSDEV_OP_IN != 0 && tests & !invert & XT_PHYSDEV_OP_BRIDGED == 0)
+    }
+
     fn has_notrack_flag(&self) -> bool {
         self.info.u16(0).is_some_and(|it| it & XT_CT_NOTRACK != 0)
     }
@@ -132,6 +140,7 @@ impl Extension<'_> {
                 Truth::False
             }
             ("ipv6header", 0) => self.ipv6header()?.into(),
+            ("physdev", 0) if self.reads_input_port()? => return Some(vec![Test::InputBridgePort]),
             ("addrtype" | "rpfilter" | "policy" | "physdev" | "devgroup" | "realm", 0)
             | ("owner", 1)
             | ("cgroup", 0..=2) => Truth::Unknown,

@@ -2,10 +2,12 @@
 //! `cargo xtask ebpf`.
 #![no_std]
 
+mod bridge;
 mod offload;
 #[cfg(feature = "aya")]
 mod pod;
 
+pub use bridge::{BridgePort, FdbRefresh, MAX_FDB_ENTRIES};
 pub use offload::{FlowKey, LANE_PRIORITY, MAX_FLOWS, OffloadSettings, Permit, Sample};
 
 /// Ports that one program serves.
@@ -123,6 +125,8 @@ impl Interface {
     pub const OFFLOADS: u8 = 8;
     /// The `CORRECTIONS` trie is not empty.
     pub const CORRECTS_IPV6: u8 = 16;
+    /// The frames pass a bridge, and the interface has a [`BridgePort`].
+    pub const IS_BRIDGED: u8 = 32;
 }
 
 /// The VLAN ID used for frames without a VLAN tag. No real VLAN has this ID.

@@ -1,7 +1,9 @@
 //! Lets aya copy the maps' values as bytes.
 #![allow(unsafe_code)]
 
-use crate::{CacheEntry, Device, FlowKey, Interface, OffloadSettings, Permit, Sample};
+use crate::{
+    BridgePort, CacheEntry, Device, FdbRefresh, FlowKey, Interface, OffloadSettings, Permit, Sample,
+};
 
 const _: () = assert!(size_of::<Interface>() == 4 + 6 + 2 + 4, "it has padding");
 const _: () = assert!(size_of::<Device>() == 2 * 2 + 4, "it has padding");
@@ -21,6 +23,10 @@ unsafe impl aya::Pod for Sample {}
 unsafe impl aya::Pod for Interface {}
 // SAFETY: `Device` is `repr(C)`, holds only integers and has no padding.
 unsafe impl aya::Pod for Device {}
+// SAFETY: `BridgePort` is `repr(C)`, and holds two integers of one size.
+unsafe impl aya::Pod for BridgePort {}
+// SAFETY: `FdbRefresh` is `repr(C)`, and holds two integers of one size.
+unsafe impl aya::Pod for FdbRefresh {}
 // SAFETY: `CacheEntry` is `repr(C)`, and the loader's `Table::new` asserts that it has no padding.
 unsafe impl<V: aya::Pod> aya::Pod for CacheEntry<V> {}
 

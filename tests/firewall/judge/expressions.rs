@@ -444,7 +444,11 @@ impl Trial {
         let (rules, mut faults) = (read(&self.router.host), String::new());
         let [input, output] = ["wg0", "up0"].map(|name| {
             let index = self.router.host.index(name);
-            Some(Device { index, name })
+            Some(Device {
+                index,
+                name,
+                is_bridged: false,
+            })
         });
         // A UDP entry becomes assured only after two seconds.
         let assured = if self.transport == Tcp {

@@ -37,7 +37,13 @@ fn tuple(transport: Transport, source: &str, destination: &str) -> Tuple {
 
 /// An established connection from `wg0` to `wan0`, without NAT.
 fn forwarded(tuple: Tuple) -> Flow<'static> {
-    let device = |index, name| Some(Device { index, name });
+    let device = |index, name| {
+        Some(Device {
+            index,
+            name,
+            is_bridged: false,
+        })
+    };
     Flow {
         input: device(10, "wg0"),
         output: device(11, "wan0"),

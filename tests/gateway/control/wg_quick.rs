@@ -10,7 +10,7 @@ use std::time::Duration;
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::{Family, LAN, Nic, Veth, WAN};
 use tightwire_tests::operator::{from_debian, idle_peer, mock_program, recording_hooks};
-use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_fast_path};
+use tightwire_tests::rig::{Network, Setup, run, snapshot, wait_for_fast_path};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{
     LeakDetector, Process, Status, binary, wait_for, wait_for_no_carrier, wait_until,
@@ -169,8 +169,6 @@ fn wg_quick_runs_tightwire_where_the_kernel_lacks_wireguard() {
 fn a_full_tunnel_from_a_conf_is_fast_on_automatic_ports_and_shields_its_addresses() {
     let mut network = Setup::FAST.network();
     network.allow_everything();
-    // XDP cannot evaluate the rule that suppresses this default route.
-    ip(&network.near.gateway, "-6 route del default");
     let mut words = network.write_conf("");
     words.splice(3.., ["--ports".into(), "auto".into()]);
     let mut gateway = network.launch(words);

@@ -1,11 +1,11 @@
 //! Ports that change under a running gateway, and ports that cannot be accelerated.
 
-use tightwire_tests::checks::{assert_kernel_streams, assert_streams_on_path};
+use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::jumbo::{enable_jumbo_at, set_mtus, wait_for_fast_packets};
-use tightwire_tests::network::{Cabling, Family, LAN, Link, Namespace, Nic, Veth, WAN};
+use tightwire_tests::network::{Family, LAN, Namespace, Nic, WAN};
 use tightwire_tests::overload::{assert_recovers, get_through, while_stopped};
 use tightwire_tests::rig::{Setup, ip, run, wait_for_port, wait_for_status};
-use tightwire_tests::{Dataplane, PortStatus};
+use tightwire_tests::{Dataplane, PortStatus, wait_until};
 
 #[test]
 fn queues_can_be_added_at_any_time_and_taken_while_the_port_is_down() {
@@ -98,45 +98,19 @@ fn a_port_may_go_by_an_alternative_name() {
     wait_for_port(&gateway, "inside", |port| port.rx_packets[0] > 0);
 }
 
-/// The gateway's end is a bridge over one veth.
-struct Bridged;
-
-impl Cabling for Bridged {
-    fn connect(
-        &self,
-        [far, (gateway, name)]: [(&Namespace, &str); 2],
-    ) -> anyhow::Result<[Link; 2]> {
-        let [far, member] = Veth::WIRE.connect([far, (gateway, "member")])?;
-        let bridge = gateway.add_bridge(name)?;
-        member.join_bridge(&bridge)?;
-        bridge.wait_until_usable()?;
-        Ok([far, bridge])
-    }
-}
-
-#[test]
-fn a_bridge_and_its_members_take_the_kernel_path_and_say_why() {
-    let mut setup = Setup::ON_VETH;
-    setup.dataplane.ports = &[LAN, "member", WAN];
-    let network = setup.network_over(&Bridged, &Veth::WIRE);
-    let gateway = network.start();
-    for name in [LAN, "member"] {
-        wait_for_port(&gateway, name, |port| {
-            port.path == "kernel" && port.reason().contains("bridge")
-        });
-    }
-    assert_kernel_streams(&network, &gateway);
-    let wan = wait_for_port(&gateway, WAN, |port| port.path == "copy");
-    assert!(wan.rx_packets[0] > 3000, "{wan:?}");
-}
-
 #[test]
 fn a_port_that_joins_a_bridge_and_leaves_it_is_accelerated_again() {
     let (network, gateway) = Setup::ON_VETH.connect();
     let namespace = &network.near.gateway;
     let bridge = namespace.add_bridge("br0").unwrap();
     namespace.link(LAN).unwrap().join_bridge(&bridge).unwrap();
-    wait_for_port(&gateway, LAN, |port| port.reason().contains("bridge"));
+    // The routes still name the port, but the fast path serves only the bridge now.
+    wait_until("Linux to get the packets for the LAN", || {
+        let before = gateway.status().unwrap().packets;
+        network.inbound(Family::V4).send(b"probe").unwrap();
+        let status = wait_for_status(&gateway, "a count", |it| it.packets != before);
+        status.packets.since(before).kernel.decrypted > 0
+    });
     ip(namespace, &format!("link set {LAN} nomaster"));
     network.warm_up(&gateway);
     assert_streams_on_path(&network, &gateway, Family::V6);

@@ -110,6 +110,10 @@ impl Port {
     pub fn mac(self, host: u8) -> Mac {
         [2, 0, 0, 0, self.net() as u8, host]
     }
+
+    pub fn mac_text(self, host: u8) -> String {
+        self.mac(host).map(|byte| format!("{byte:02x}")).join(":")
+    }
 }
 
 /// The peers that the test simulates.

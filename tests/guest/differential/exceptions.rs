@@ -2,7 +2,7 @@
 
 use tightwire_tests::Tunnel;
 use tightwire_tests::network::Family;
-use tightwire_tests::traffic::octets;
+use tightwire_tests::traffic::{octets, sum};
 
 use super::addresses::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
 use super::outer_packet::{OuterAnomaly, OuterPacket};
@@ -134,7 +134,7 @@ fn reassemble(outputs: &[Output]) -> Option<Output> {
 }
 
 /// In the ICMP unreachable for a packet without a peer, Tightwire quotes a masqueraded packet as it
-/// was sent. Linux restores only the quoted source address, and keeps NAT's checksum.
+/// was sent. Linux restores only the quoted source address, and keeps NAT's checksums.
 fn adopt_quoted_checksum(
     arrival: &Arrival,
     output: &mut Output,
@@ -156,8 +156,15 @@ fn adopt_quoted_checksum(
     if !is_as_meant {
         return None;
     }
+    let quoted_header = ip.header_len + 8..ip.header_len + 8 + quoted.header_len;
+    let has_right_ipv4_header =
+        quoted.header.source.is_ipv4() && sum(&output.packet[quoted_header.clone()]) == 0xffff;
     let (header, segment) = (ip.header, ip.header_len..ip.len);
     output.packet[at..at + 2].copy_from_slice(theirs);
+    if has_right_ipv4_header {
+        let field = quoted_header.start + 10..quoted_header.start + 12;
+        output.packet[field.clone()].copy_from_slice(model.packet.get(field)?);
+    }
     header.set_checksum(output.packet.get_mut(segment)?);
     Some(Exception::QuotedChecksum)
 }

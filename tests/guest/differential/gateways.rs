@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use tightwire_protocol::PrivateKey;
 use tightwire_tests::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
 use tightwire_tests::operator::new_key;
-use tightwire_tests::rig::{ip, shell};
+use tightwire_tests::rig::{run, shell};
 use tightwire_tests::traffic::Tap;
 use tightwire_tests::{Dataplane, Gateway, Peer, Stock, Tunnel, TunnelName, binary};
 
@@ -189,66 +189,40 @@ fn host(setup: &Setup) -> (Namespace, Namespace, Probe) {
     for (name, value) in SETTINGS {
         gateway.sysctl(name, value).unwrap();
     }
-    let macs = Port::BOTH.map(|port| {
+    for port in Port::BOTH {
         let ends = [(&outside, port.name()), (&gateway, port.name())];
-        let [far, near] = Nic::USUAL.connect(ends).unwrap();
+        let [far, _] = Nic::USUAL.connect(ends).unwrap();
         far.set_mtu(1600).unwrap();
-        near.mac().unwrap()
-    });
-    for namespace in [&outside, &gateway] {
-        ip_batch(namespace, "", &links(setup));
     }
+    let layout = setup.layout;
+    ip_batch(&outside, "", &layout.far_links());
+    ip_batch(&gateway, "", &layout.links());
+    batch(&gateway, "bridge ", &layout.bridging());
     let taps = Port::BOTH.map(|port| {
-        let device = device(setup, port);
+        let device = layout.device(port);
         let redirects = format!("ipv4/conf/{device}/send_redirects");
         gateway.sysctl(&redirects, "0").unwrap();
-        let [far, near] = [&outside, &gateway].map(|namespace| namespace.link(&device).unwrap());
+        let far = outside.link(&layout.far_device(port)).unwrap();
+        let near = gateway.link(&device).unwrap();
         far.wait_until_usable().unwrap();
         near.wait_until_usable().unwrap();
-        (Tap::open(&far).unwrap(), macs[port as usize])
+        (Tap::open(&far).unwrap(), near.mac().unwrap())
     });
     for (name, value) in setup.settings {
+        if name.starts_with("bridge/") {
+            run(&gateway, "/modprobe br_netfilter");
+        }
         gateway.sysctl(name, value).unwrap();
     }
     ip_for_both(&gateway, |family| addresses(setup, family));
     (gateway, outside, Probe::new(taps, setup.endpoint_port))
 }
 
-/// The device that has the port's addresses.
-fn device(setup: &Setup, port: Port) -> String {
-    match setup.has_vlans {
-        true => format!("{}.{}", port.name(), vlan(port)),
-        false => port.name().into(),
-    }
-}
-
-fn vlan(port: Port) -> u16 {
-    [10, 20][port as usize]
-}
-
-/// ICMP redirects have rate limits that no sysctl lifts, so the ports must send none. For IPv6,
-/// removing the link-local address achieves that.
-fn links(setup: &Setup) -> Vec<String> {
-    let mut lines = Vec::new();
-    for port in Port::BOTH {
-        let (name, device, id) = (port.name(), device(setup, port), vlan(port));
-        // The NICs would otherwise drop frames for other MACs.
-        lines.push(format!("link set {name} promisc on"));
-        lines.push(format!("address flush dev {name} scope link"));
-        if setup.has_vlans {
-            lines.push(format!("link add {device} link {name} type vlan id {id}"));
-            lines.push(format!("link set {device} addrgenmode none"));
-            lines.push(format!("link set {device} up"));
-        }
-    }
-    lines
-}
-
 /// Every neighbour that a packet can lead to is permanent, since resolving one involves timers.
 fn addresses(setup: &Setup, family: Family) -> Vec<String> {
     let mut lines = Vec::new();
     for port in Port::BOTH {
-        let (name, net) = (device(setup, port), port.net());
+        let (name, net) = (setup.layout.device(port), port.net());
         lines.push(format!(
             "address add {} dev {name}",
             net.interface(family, GATEWAY)
@@ -263,14 +237,16 @@ fn addresses(setup: &Setup, family: Family) -> Vec<String> {
             neighbours.push(("fe80::a".parse().unwrap(), HOSTS[0]));
         }
         for (address, host) in neighbours {
-            let mac = port.mac(host).map(|byte| format!("{byte:02x}")).join(":");
-            lines.push(format!("neighbour add {address} lladdr {mac} dev {name}"));
+            let mac = port.mac_text(host);
+            lines.push(format!(
+                "neighbour replace {address} lladdr {mac} dev {name}"
+            ));
         }
     }
     let second = Net::Wan.interface(family, SECOND_ADDRESS);
     lines.push(format!(
         "address add {second} dev {}",
-        device(setup, Port::Wan)
+        setup.layout.device(Port::Wan)
     ));
     lines.push(default_route(family));
     lines
@@ -323,12 +299,18 @@ fn ip_for_both(namespace: &Namespace, lines: impl Fn(Family) -> Vec<String>) {
     ip_batch(namespace, "-6 ", &lines(Family::V6));
 }
 
-/// Runs all lines in one `ip`, because the guest is slow to start a process.
 fn ip_batch(namespace: &Namespace, options: &str, lines: &[String]) {
-    let mut file = tempfile::NamedTempFile::new().unwrap();
-    writeln!(file, "{}", lines.join("\n")).unwrap();
-    ip(
-        namespace,
-        &format!("{options}-batch {}", file.path().display()),
-    );
+    batch(namespace, &format!("ip {options}"), lines);
+}
+
+/// Runs all lines in one process, because the guest is slow to start one.
+fn batch(namespace: &Namespace, program: &str, lines: &[String]) {
+    if !lines.is_empty() {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        writeln!(file, "{}", lines.join("\n")).unwrap();
+        run(
+            namespace,
+            &format!("{program}-batch {}", file.path().display()),
+        );
+    }
 }

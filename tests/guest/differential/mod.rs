@@ -14,6 +14,7 @@ mod exceptions;
 mod flows;
 mod framing;
 mod gateways;
+mod layout;
 mod outer_packet;
 mod output;
 mod packets;

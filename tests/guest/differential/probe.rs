@@ -10,7 +10,7 @@ use super::framing::Framing;
 use super::outer_packet::OuterPacket;
 use super::output::{Output, Reader, clear_random_fields};
 use super::stream::Arrival;
-use super::wire::{self, Header, ICMP};
+use super::wire::{self, ETHERNET_LEN, Header, ICMP};
 
 pub struct Probe {
     /// A capture for each port, and the real MAC of the gateway's NIC.
@@ -20,6 +20,8 @@ pub struct Probe {
     reader: Reader,
     awaited_markers: Vec<Net>,
     outputs: Vec<Output>,
+    /// The frames of the messages that the peers have sent since the outputs were last taken.
+    sent_messages: Vec<Vec<u8>>,
 }
 
 impl Probe {
@@ -31,6 +33,7 @@ impl Probe {
             reader: Reader::default(),
             awaited_markers: Vec::new(),
             outputs: Vec::new(),
+            sent_messages: Vec::new(),
         }
     }
 
@@ -67,7 +70,9 @@ impl Probe {
                 let peer = &mut self.peers[*spoke as usize];
                 peer.path = outer.path;
                 let message = peer.seal(plaintext);
-                self.inject_all(outer.wrap(message));
+                let frames = outer.wrap(message);
+                self.sent_messages.extend_from_slice(&frames);
+                self.inject_all(frames);
             }
         }
     }
@@ -109,6 +114,7 @@ impl Probe {
     }
 
     pub fn take_outputs(&mut self) -> Vec<Output> {
+        self.sent_messages.clear();
         std::mem::take(&mut self.outputs)
     }
 
@@ -135,6 +141,11 @@ impl Probe {
     fn record(&mut self, port: Port, mut frame: Vec<u8>) {
         if frame[6..12] == self.taps[port as usize].1 {
             frame[6..12].copy_from_slice(&port.mac(GATEWAY));
+        }
+        // A bridge has switched the message unchanged. Its bytes differ between the gateways, since
+        // each has its own session.
+        if self.sent_messages.contains(&frame) {
+            frame.truncate(ETHERNET_LEN);
         }
         let Some(mut output) = self.reader.read(port, &frame) else {
             return;

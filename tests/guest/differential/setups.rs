@@ -4,6 +4,7 @@ use tightwire_tests::network::{Family, LAN};
 
 use super::addresses::{HOSTS, LISTEN_PORT, Net, ROUTERS};
 use super::assert_gateways_agree;
+use super::layout::Layout;
 use super::packets::PORTS;
 use super::random_rules::Tool;
 use super::rules::{self, Firewall, bans, masquerade, port_forwards, redirect, stateful_firewall};
@@ -14,8 +15,7 @@ pub struct Setup {
     pub inputs: usize,
     /// Peer A has the default routes.
     pub is_full_tunnel: bool,
-    /// The gateway's addresses are on a VLAN of each port.
-    pub has_vlans: bool,
+    pub layout: Layout,
     /// Sysctls below `/proc/sys/net`, which are set before the tunnel's device exists.
     pub settings: &'static [(&'static str, &'static str)],
     /// Lines for `ip`, given the tunnel's device.
@@ -45,7 +45,7 @@ const USUAL: Setup = Setup {
     seed: 0,
     inputs: 2000,
     is_full_tunnel: false,
-    has_vlans: false,
+    layout: Layout::Nics,
     settings: &[],
     routing: |_, _| Vec::new(),
     firewall: Firewall::None,
@@ -191,7 +191,46 @@ fn narrow_path_to_the_peers() {
 fn vlans() {
     assert_gateways_agree(&Setup {
         seed: 12,
-        has_vlans: true,
+        layout: Layout::Vlans,
+        ..USUAL
+    });
+}
+
+#[test]
+fn one_bridge_for_both_ports() {
+    assert_gateways_agree(&Setup {
+        seed: 19,
+        layout: Layout::OneBridge,
+        inputs: 1000,
+        ..USUAL
+    });
+}
+
+#[test]
+fn vlan_aware_bridge_on_bonds_into_a_full_tunnel() {
+    assert_gateways_agree(&Setup {
+        seed: 20,
+        layout: Layout::VlanAwareBridge,
+        is_full_tunnel: true,
+        from_ports_to: &[Net::Internet, Net::Internet, Net::SiteB],
+        inputs: 1000,
+        ..USUAL
+    });
+}
+
+#[test]
+fn bridges_under_br_netfilter_with_firewall_and_nat() {
+    assert_gateways_agree(&Setup {
+        seed: 21,
+        layout: Layout::Bridges,
+        settings: &[("bridge/bridge-nf-call-iptables", "1")],
+        firewall: Firewall::Fixed(&[
+            &[],
+            &[stateful_firewall],
+            &[stateful_firewall, masquerade, port_forwards],
+        ]),
+        inputs: 1500,
+        flow_percent: 50,
         ..USUAL
     });
 }

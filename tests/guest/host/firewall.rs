@@ -3,9 +3,10 @@
 use std::fs;
 use std::net::SocketAddr;
 
-use tightwire_host::firewall::Place::{Egress, Everywhere};
+use tightwire_host::firewall::Place::{BridgeInput, BridgeOutput, Egress, Everywhere};
 use tightwire_tests::firewall::survey::*;
 use tightwire_tests::firewall::*;
+use tightwire_tests::kernel_is_at_least;
 use tightwire_tests::network::Family;
 use tightwire_tests::rig::{Network, Setup, shell};
 
@@ -52,6 +53,42 @@ fn the_default_qdisc_counts_only_with_a_filter() {
             Egress(host.index("tap0")),
             "a tc filter on tap0"
         )]
+    );
+}
+
+#[test]
+fn the_chains_of_legacy_ebtables_count_for_bridges_and_load_no_module() {
+    guest();
+    let host = Host::new();
+    let modules = || host.run("grep -o '^ebtable_[a-z]*' /proc/modules || true");
+    host.run("/modprobe br_netfilter; ip link add br0 up type bridge");
+    assert_eq!((host.survey(), modules()), (vec![], String::new()));
+    // Debian's newest kernel is built without the legacy tables, but its oldest has them.
+    if !host
+        .run("cat /kernel/lib/modules/*/modules.order")
+        .contains("ebtable_filter")
+    {
+        return assert!(kernel_is_at_least(6, 2, 0));
+    }
+    host.run("/modprobe ebtable_filter");
+    let switched = "ebtables-legacy -A FORWARD -p 0x800 -j DROP";
+    assert_eq!(host.survey_after(&format!("{switched}; {switched}")), []);
+    assert_eq!(modules(), "ebtable_filter\n");
+    let found = host.survey_after(
+        "ebtables-legacy -P OUTPUT DROP; ebtables-legacy -t broute -A BROUTING -j DROP",
+    );
+    let expected = [
+        (BridgeInput, "the ebtables-legacy chain `broute BROUTING`"),
+        (BridgeOutput, "the ebtables-legacy chain `filter OUTPUT`"),
+    ];
+    assert_eq!(
+        found,
+        expected.map(|(place, what)| filter_hook(place, what))
+    );
+    // Other tests survey without the privilege to read these tables.
+    host.run(
+        "ebtables-legacy --init-table; ebtables-legacy -t broute --init-table
+         /modprobe --remove ebtable_broute ebtable_filter",
     );
 }
 

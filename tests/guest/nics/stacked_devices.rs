@@ -1,4 +1,4 @@
-//! VLANs, bonds, VRFs and PPPoE, which only the guest's kernel has.
+//! VLANs, bonds, VLAN-aware bridges, VRFs and PPPoE, which only the guest's kernel has.
 
 use std::time::Duration;
 
@@ -6,11 +6,12 @@ use anyhow::Result;
 use tightwire_tests::checks::{
     assert_kernel_streams, assert_streams, assert_streams_on_path, counted,
 };
+use tightwire_tests::firewall::wait_until_stopped;
 use tightwire_tests::network::{
     Cabling, Family, Host, LAN, Link, Namespace, Nic, Pppoe, Veth, WAN,
 };
 use tightwire_tests::overload::{assert_recovers, get_through};
-use tightwire_tests::rig::{Network, Setup, ip, run, wait_for_port};
+use tightwire_tests::rig::{Network, Setup, ip, mac_text, run, shell, wait_for_port};
 use tightwire_tests::traffic::{Pipe, Tap};
 use tightwire_tests::{Gateway, wait_until};
 
@@ -237,6 +238,67 @@ fn a_bond_member_without_carrier_gets_no_flows() {
         };
         (0..32).all(arrives)
     });
+    assert_recovers(&network, &gateway);
+}
+
+/// The host's cable is in VLAN 10 of a VLAN-aware bridge, as on Proxmox or OpenWrt. The VLAN
+/// follows the PVID, which hides it from Linux's usual dump.
+struct BridgeVlan<C>(C);
+
+impl<C: Cabling> Cabling for BridgeVlan<C> {
+    fn connect(
+        &self,
+        [(far, far_name), (gateway, name)]: [(&Namespace, &str); 2],
+    ) -> Result<[Link; 2]> {
+        self.0.connect([(far, TRUNK), (gateway, TRUNK)])?;
+        let script = format!(
+            "ip link add br0 up type bridge vlan_filtering 1; ip link set {TRUNK} master br0
+             bridge vlan add vid 9 dev {TRUNK} pvid; bridge vlan add vid 10-11 dev {TRUNK}
+             bridge vlan add vid 10 dev br0 self
+             ip link add {name} link br0 up type vlan id 10"
+        );
+        shell(gateway, &script);
+        ip(
+            far,
+            &format!("link add {far_name} link {TRUNK} up type vlan id 10"),
+        );
+        let links = [far.link(far_name)?, gateway.link(name)?];
+        links.iter().try_for_each(Link::wait_until_usable)?;
+        Ok(links)
+    }
+}
+
+#[test]
+fn a_vlan_aware_bridge_on_a_bond_follows_its_vlans_and_their_states() {
+    let bond = Bond(Nic::Veth(Veth::WIRE), "active-backup miimon 100");
+    let network = Setup::FAST.network_over(&BridgeVlan(bond), &Nic::USUAL);
+    let gateway = start_fast(&network);
+    let (namespace, mac) = (&network.near.gateway, mac_text(&network.near.host_link));
+    // A dynamic entry would go with its VLAN, and so hide whether the gateway follows the VLAN.
+    run(
+        namespace,
+        &format!("bridge fdb replace {mac} dev {TRUNK} master static vlan 10"),
+    );
+    for (close, open) in [
+        (
+            "set vid 10 dev trunk state blocking",
+            "set vid 10 dev trunk state forwarding",
+        ),
+        (
+            "set vid 10 dev br0 state blocking",
+            "set vid 10 dev br0 state forwarding",
+        ),
+        ("delete vid 10 dev trunk", "add vid 10 dev trunk"),
+    ] {
+        run(namespace, &format!("bridge vlan {close}"));
+        for pipe in [Network::outbound, Network::inbound] {
+            wait_until_stopped(&gateway, close, &pipe(&network, Family::V4));
+        }
+        run(namespace, &format!("bridge vlan {open}"));
+        get_through(&network.outbound(Family::V4));
+        network.warm_up(&gateway);
+    }
+    ip(&network.near.host, &format!("link set {} down", MEMBERS[0]));
     assert_recovers(&network, &gateway);
 }
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::network::Host;
 use crate::rig::{Network, shell, wait_for_status};
 use crate::traffic::Pipe;
-use crate::{Gateway, Packets, Status};
+use crate::{Gateway, Packets, Status, wait_until};
 
 /// The tests' firewalls forward UDP from this source port, and nothing else.
 pub const ADMITTED_PORT: u16 = 4000;
@@ -78,6 +78,21 @@ pub fn assert_nothing_arrives(pipe: &Pipe) {
         pipe.send(b"this must not arrive").unwrap();
     }
     assert_eq!(pipe.receive(Duration::from_millis(300)).unwrap(), None);
+}
+
+/// Waits until the pipe's datagrams neither arrive nor take the fast path. Silence alone could also
+/// mean that the gateway was descheduled.
+#[track_caller]
+pub fn wait_until_stopped(gateway: &Gateway, what: &str, pipe: &Pipe) {
+    wait_until(what, || {
+        let before = gateway.status().unwrap().packets;
+        (0..5).for_each(|_| pipe.send(b"probe").unwrap());
+        let mut arrived = 0;
+        while pipe.receive(Duration::from_millis(200)).unwrap().is_some() {
+            arrived += 1;
+        }
+        arrived == 0 && gateway.status().unwrap().packets.since(before).fast.total() == 0
+    });
 }
 
 /// How the counters moved while `traffic` sent at least `each_way` packets in each direction.

@@ -39,6 +39,7 @@ pub const PORT: InterfaceSettings = InterfaceSettings {
     takes_sealed: true,
     offloads: false,
     is_virtual: false,
+    bridge_port: None,
 };
 pub const DEVICE: DeviceSettings = DeviceSettings {
     tunnel: TUNNEL,

@@ -40,7 +40,7 @@ impl Path {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortRoute {
     pub port: PortId,
-    /// The index of the egress device, which may be a VLAN or a bond above the port.
+    /// The index of the egress device, which may be a VLAN, bond or bridge above the port.
     pub device: u32,
     pub template: UdpTemplate,
     /// The path MTU. A longer packet goes through the socket, where Linux fragments it.
@@ -84,7 +84,7 @@ pub enum Target {
 #[derive(Clone)]
 pub struct NextHop {
     pub port: PortId,
-    /// The index of the egress device, which may be a VLAN or a bond above the port.
+    /// The index of the egress device, which may be a VLAN, bond or bridge above the port.
     pub device: u32,
     pub ethernet: ethernet::Header,
     pub mtu: u16,

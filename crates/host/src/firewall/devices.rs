@@ -52,7 +52,8 @@ pub(super) struct Devices {
     netlink: Netlink,
     events: LinkEvents,
     pub(super) names: DeviceNames,
-    /// Tunnels, VLANs and bonds. A NIC needs no check, since it holds only one XDP program: ours.
+    pub(super) has_bridge: bool,
+    /// Tunnels, VLANs, bonds and bridges. A NIC needs no check, since it holds only one XDP program: ours.
     virtual_devices: Vec<String>,
     is_stale: bool,
 }
@@ -63,6 +64,7 @@ impl Devices {
             netlink,
             events,
             names: DeviceNames::new(),
+            has_bridge: false,
             virtual_devices: Vec::new(),
             is_stale: true,
         }
@@ -74,10 +76,15 @@ impl Devices {
         if self.is_stale {
             let links = self.netlink.links()?;
             let is_virtual = |link: &&Link| {
-                link.mac.is_none() || matches!(link.kind, LinkKind::Vlan(_) | LinkKind::Bond { .. })
+                link.mac.is_none()
+                    || matches!(
+                        link.kind,
+                        LinkKind::Vlan(_) | LinkKind::Bond { .. } | LinkKind::Bridge
+                    )
             };
             let virtual_devices = links.iter().filter(is_virtual);
             self.virtual_devices = virtual_devices.map(|link| link.name.clone()).collect();
+            self.has_bridge = links.iter().any(|it| it.kind == LinkKind::Bridge);
             self.names = links.into_iter().map(|it| (it.index, it.name)).collect();
             self.is_stale = false;
         }

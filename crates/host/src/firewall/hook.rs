@@ -30,6 +30,21 @@ pub enum Place {
     Everywhere,
     Ingress(u32),
     Egress(u32),
+    /// Frames that any bridge hands to this host.
+    BridgeInput,
+    /// Frames that this host sends through any bridge.
+    BridgeOutput,
+}
+
+impl Place {
+    /// The place of one of the `NF_BR_*` hooks. A routed packet never meets the bridge's `forward`.
+    pub(super) fn of_bridge_hook(hook: u32) -> Option<Self> {
+        match hook.cast_signed() {
+            libc::NF_BR_FORWARD => None,
+            libc::NF_BR_LOCAL_OUT | libc::NF_BR_POST_ROUTING => Some(Self::BridgeOutput),
+            _ => Some(Self::BridgeInput),
+        }
+    }
 }
 
 impl FilterHook {

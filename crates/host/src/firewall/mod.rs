@@ -6,6 +6,7 @@
 
 mod bpf_links;
 mod devices;
+mod ebtables;
 mod hook;
 mod hook_list;
 mod iptables;

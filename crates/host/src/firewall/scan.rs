@@ -6,13 +6,16 @@ use tightwire_sys::{Context, Error};
 
 use super::bpf_links::BpfLinks;
 use super::devices::{DeviceNames, Devices, LinkEvents};
-use super::hook::{self, FilterHook, UNREADABLE};
+use super::ebtables::Ebtables;
+use super::hook::{self, FilterHook, Place, UNREADABLE};
 use super::hook_list::HookList;
 use super::nftables::Nftables;
 use super::tc::Tc;
 use super::xfrm::Xfrm;
 use super::{iptables, ipvs, tcx};
 use crate::netlink::Netlink;
+
+const ON_BRIDGES: [Place; 2] = [Place::BridgeInput, Place::BridgeOutput];
 
 /// Returns the hooks that a [`Watch`](super::Watch) would find now.
 pub fn scan_once() -> Result<Vec<FilterHook>, Error> {
@@ -27,6 +30,7 @@ pub(super) struct Scanner {
     nftables: Cached<Nftables>,
     tc: Cached<Tc>,
     xfrm: Xfrm,
+    ebtables: Ebtables,
     other_hooks: OtherHooks,
 }
 
@@ -43,6 +47,7 @@ impl Scanner {
             nftables: Cached::new(Nftables::new()),
             tc: Cached::new(Tc::new(events.clone())),
             xfrm: Xfrm::new(),
+            ebtables: Ebtables::default(),
             other_hooks: match HookList::open() {
                 Some(list) => OtherHooks::List(list),
                 None => OtherHooks::BpfLinks(BpfLinks::open()),
@@ -79,8 +84,17 @@ impl Scanner {
             or_unreadable("IPsec (xfrm) policies", self.xfrm.scan()),
         ]
         .concat();
+        let has_bridge = self.devices.has_bridge;
+        if has_bridge {
+            let tables = self.ebtables.scan();
+            found.extend(or_unreadable_at(
+                &ON_BRIDGES,
+                "ebtables-legacy tables",
+                tables,
+            ));
+        }
         if !found.iter().any(FilterHook::closes_fast_path) {
-            let mut others = or_unreadable("netfilter hooks", self.other_hooks.scan());
+            let mut others = or_unreadable("netfilter hooks", self.other_hooks.scan(has_bridge));
             // If there are rules, they explain conntrack's hooks.
             let has_rules = hook::any_everywhere(&found);
             others.retain(|it| !(has_rules && it.allows_offload));
@@ -91,9 +105,9 @@ impl Scanner {
 }
 
 impl OtherHooks {
-    fn scan(&mut self) -> io::Result<Vec<FilterHook>> {
+    fn scan(&mut self, has_bridge: bool) -> io::Result<Vec<FilterHook>> {
         match self {
-            Self::List(list) => list.scan(),
+            Self::List(list) => list.scan(has_bridge),
             Self::BpfLinks(Ok(links)) => links.as_ref().map_or(Ok(Vec::new()), BpfLinks::scan),
             Self::BpfLinks(Err(error)) => Err(io::Error::other(format!(
                 "{error}; that takes CAP_BPF and CAP_PERFMON, or the module nfnetlink_hook"
@@ -103,9 +117,17 @@ impl OtherHooks {
 }
 
 fn or_unreadable(subject: &str, found: io::Result<Vec<FilterHook>>) -> Vec<FilterHook> {
+    or_unreadable_at(&[Place::Everywhere], subject, found)
+}
+
+fn or_unreadable_at(
+    places: &[Place],
+    subject: &str,
+    found: io::Result<Vec<FilterHook>>,
+) -> Vec<FilterHook> {
     found.unwrap_or_else(|error| {
-        let what = format_args!("{subject} {UNREADABLE} ({error})");
-        vec![FilterHook::everywhere(what)]
+        let what = format!("{subject} {UNREADABLE} ({error})");
+        (places.iter().map(|&it| FilterHook::new(it, &what))).collect()
     })
 }
 

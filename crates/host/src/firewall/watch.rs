@@ -15,7 +15,7 @@ use super::scan::Scanner;
 use super::{FilterHook, hook};
 use crate::netlink::Events;
 
-/// Legacy iptables, IPVS and BPF links announce no changes, so they are polled at this interval.
+/// Legacy iptables and ebtables, IPVS and BPF links announce no changes, so they are polled at this interval.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// While all traffic takes the kernel path, Linux applies new rules anyway, so poll slowly.
 const POLL_INTERVAL_WHILE_CLOSED: Duration = Duration::from_millis(500);

@@ -23,6 +23,8 @@ pub struct ForeignUppers {
     /// Our devices that carry a VLAN of another namespace, or whose veth peer carries any VLAN or
     /// is bridged to a possible trunk.
     pub vlan_trunks: BTreeSet<u32>,
+    /// Our devices that carry a VLAN of another namespace, each with that VLAN's id if it is plain.
+    pub vlans: BTreeSet<(u32, Option<u16>)>,
     /// Our devices that carry an ipvlan or macvlan, each with that upper device's MAC.
     pub upper_macs: BTreeSet<(u32, Mac)>,
 }
@@ -69,7 +71,8 @@ impl ForeignUppers {
             let beneath = if_ours(lower).filter(|_| namespace.is_some());
             match device.kind {
                 LinkKind::MacOrIpVlan => found.upper_macs.extend(beneath.zip(device.mac)),
-                LinkKind::Vlan(_) => {
+                LinkKind::Vlan(id) => {
+                    found.vlans.extend(beneath.map(|device| (device, id)));
                     let veth = all.get(&lower).filter(|it| it.kind == LinkKind::Other);
                     let peer = veth.and_then(|it| if_ours(it.lower?));
                     found.vlan_trunks.extend(beneath.into_iter().chain(peer));

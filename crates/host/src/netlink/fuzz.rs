@@ -20,7 +20,7 @@ pub(crate) fn deserialize<M: NetlinkDeserializable>(bytes: &[u8]) -> Option<M> {
     connection::decode(bytes).ok()?
 }
 
-fn samples() -> [Vec<u8>; 5] {
+fn samples() -> [Vec<u8>; 6] {
     let (ip, inet6) = (Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 1), family(false));
     let mut hop = RouteNextHop::default();
     hop.attributes = vec![RouteAttribute::Gateway(ip.into())];
@@ -56,7 +56,15 @@ fn samples() -> [Vec<u8>; 5] {
         NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)),
         NeighbourAttribute::LinkLayerAddress(vec![2; 6]),
     ];
+    let mut learnt = NeighbourMessage::default();
+    learnt.header.family = AddressFamily::Bridge;
+    learnt.attributes = vec![
+        NeighbourAttribute::LinkLayerAddress(vec![2; 6]),
+        NeighbourAttribute::Controller(3),
+        NeighbourAttribute::Vlan(7),
+    ];
     let messages = [
+        NewNeighbour(learnt),
         NewRoute(route),
         NewRule(rule),
         NewLink(link),
@@ -83,7 +91,9 @@ fn route_messages() {
             true
         }
         Some(NewAddress(message)) => Address::read(message).is_some(),
-        Some(NewNeighbour(message)) => Neighbour::read(message).is_some(),
+        Some(NewNeighbour(message)) => {
+            FdbEntry::read(&message).is_some() || Neighbour::read(message).is_some()
+        }
         _ => false,
     });
 }

@@ -11,7 +11,7 @@ use netlink_packet_route::link::{
 };
 use tightwire_packet::ethernet::Mac;
 
-use super::{Netlink, nla_value};
+use super::{BridgePortSettings, BridgeSettings, BridgeVlans, Netlink, nla_value};
 
 const IFLA_TUN_NUM_QUEUES: u16 = 8;
 const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
@@ -48,6 +48,14 @@ pub struct Link {
     pub has_qdisc: bool,
     /// The device is a multi-queue TUN device that some process has open.
     pub has_open_queues: bool,
+    /// The device is neither a NIC nor a veth. It may be a tap or a VXLAN, for instance.
+    pub is_software: bool,
+    /// Present if the device is a bridge.
+    pub bridge: Option<BridgeSettings>,
+    /// Present if the device is a member of a bridge.
+    pub bridge_port: Option<BridgePortSettings>,
+    /// The VLANs of a bridge or of its member. Only [`Netlink::links_by_index`] reads them.
+    pub bridge_vlans: Vec<BridgeVlans>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,7 +130,8 @@ impl Link {
     }
 
     fn read_info(&mut self, info: &LinkInfo) {
-        use InfoKind::{Bridge, IpVlan, IpVtap, MacVlan, MacVtap, Vrf};
+        use InfoKind::{Bridge, IpVlan, IpVtap, MacVlan, MacVtap, Veth, Vrf};
+        self.is_software |= matches!(info, LinkInfo::Kind(kind) if *kind != Veth);
         match info {
             LinkInfo::Kind(Bridge) => self.kind = LinkKind::Bridge,
             LinkInfo::Kind(Vrf) => self.kind = LinkKind::Vrf,
@@ -131,6 +140,12 @@ impl Link {
             }
             LinkInfo::Data(InfoData::Vlan(vlan)) => self.kind = LinkKind::Vlan(plain_id(vlan)),
             LinkInfo::Data(InfoData::Bond(bond)) => self.kind = bond_kind(bond),
+            LinkInfo::Data(InfoData::Bridge(bridge)) => {
+                self.bridge = Some(BridgeSettings::read(bridge));
+            }
+            LinkInfo::PortData(InfoPortData::BridgePort(port)) => {
+                self.bridge_port = Some(BridgePortSettings::read(port));
+            }
             LinkInfo::Data(InfoData::Tun(tun)) => {
                 self.has_open_queues = tun.iter().any(counts_queues)
             }

@@ -1,12 +1,14 @@
-//! Talks to the kernel over netlink: links, addresses, neighbours, routes and rules.
+//! Talks to the kernel over netlink: links, bridges, addresses, neighbours, routes and rules.
 //!
 //! Each kind of object has a plain record with just the fields that we use.
 
 mod address;
 mod backlog;
+mod bridge;
 mod channel;
 pub(crate) mod connection;
 mod events;
+mod fdb;
 mod foreign;
 #[cfg(test)]
 pub(crate) mod fuzz;
@@ -25,8 +27,11 @@ use netlink_packet_route::AddressFamily;
 
 pub use address::Address;
 pub use backlog::Backlogs;
+pub(crate) use bridge::RTNLGRP_BRVLAN;
+pub use bridge::{BridgePortSettings, BridgeSettings, BridgeVlans};
 pub(crate) use channel::Channel;
 pub(crate) use events::{Event, Events};
+pub use fdb::{FdbEntry, FdbKey};
 pub use foreign::ForeignUppers;
 pub(crate) use link::IPV6_MIN_MTU;
 pub use link::{Link, LinkKind};

@@ -44,16 +44,18 @@ impl EndpointRoute {
         let route = self.route.as_ref().filter(|route| !route.is_conditional)?;
         let next = self.neighbour()?;
         let egress = egress_devices.get(&next.device)?;
-        let limits = egress.limits(route);
+        let mac = view.neighbours.get(&next)?.mac;
+        let nics = egress.nics_towards(mac, view)?;
+        let limits = egress.limits(route, nics);
         let source = (egress.mac, (route.source?, self.flow.source_port).into());
-        let destination = (view.neighbours.get(&next)?.mac, self.flow.destination);
+        let destination = (mac, self.flow.destination);
         // A peer stays on one member of a bond, so that its packets keep their order.
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.flow.destination);
-        let port = egress.ports[(hash as usize).checked_rem(egress.ports.len())?];
+        let port = nics.ports[(hash as usize).checked_rem(nics.ports.len())?];
         Some(PortRoute {
             port,
             device: next.device,
-            template: UdpTemplate::new(source, destination, limits.ttl)?.in_vlan(egress.vlan),
+            template: UdpTemplate::new(source, destination, limits.ttl)?.in_vlan(nics.vlan),
             mtu: limits.mtu,
             is_filtered: egress.is_filtered,
             is_translated: false,

@@ -1,4 +1,4 @@
-//! A copy of the kernel's devices, addresses and neighbours.
+//! A copy of the kernel's devices, addresses, neighbours and forwarding databases.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -8,12 +8,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelLink, DelNeighbour, NewLink, NewNeighbour};
 use netlink_packet_route::link::LinkFlags;
+use netlink_packet_route::neighbour::NeighbourMessage;
 use tightwire_sys::{Context, Error};
 
-use crate::netlink::{Address, Event, Events, Flow, Link, Neighbour, NeighbourId, Netlink, Route};
+use super::Fdb;
+use crate::netlink::{
+    Address, Event, Events, FdbEntry, Flow, Link, Neighbour, NeighbourId, Netlink, RTNLGRP_BRVLAN,
+    Route,
+};
 
-const GROUPS: [u32; 4] = [
+const GROUPS: [u32; 5] = [
     libc::RTNLGRP_LINK,
+    RTNLGRP_BRVLAN,
     libc::RTNLGRP_NEIGH,
     libc::RTNLGRP_IPV4_IFADDR,
     libc::RTNLGRP_IPV6_IFADDR,
@@ -27,6 +33,7 @@ pub struct View {
     pub links: BTreeMap<u32, Link>,
     pub addresses: Vec<Address>,
     pub neighbours: BTreeMap<NeighbourId, Neighbour>,
+    pub fdb: Fdb,
 }
 
 impl View {
@@ -54,11 +61,12 @@ impl View {
 pub struct Changes {
     /// A device or an address has changed.
     pub devices: bool,
-    /// A neighbour has been added or removed, or has a new MAC.
+    /// A neighbour has been added or removed, has a new MAC, or is behind another bridge port.
     pub neighbours: bool,
 }
 
-/// Keeps a [`View`] up to date. Neighbour events are applied one by one. Others cause a new dump.
+/// Keeps a [`View`] up to date. Neighbour and FDB events are applied one by one. Others cause a
+/// new dump.
 pub struct Mirror {
     requests: Netlink,
     events: Events,
@@ -138,13 +146,26 @@ impl Mirror {
         }
     }
 
+    /// Copies the hosts behind these members of bridges, and behind no others. Returns whether the
+    /// hosts have changed.
+    pub fn follow_bridge_members(&mut self, members: &BTreeSet<u32>) -> bool {
+        self.view.fdb.follow(members, &mut self.requests)
+    }
+
     fn request_full_dump(&mut self) {
         (self.pending.devices, self.pending.neighbours) = (true, true);
         self.lost_events = true;
     }
 
     fn handle(&mut self, event: Event) {
+        let is_fdb = |it: &NeighbourMessage| it.header.family == AddressFamily::Bridge;
         let entry = match event {
+            Event::Message(NewNeighbour(it), _) if is_fdb(&it) => {
+                return self.handle_fdb(&it, false);
+            }
+            Event::Message(DelNeighbour(it), _) if is_fdb(&it) => {
+                return self.handle_fdb(&it, true);
+            }
             Event::Message(NewNeighbour(message), _) => Neighbour::read(message),
             Event::Message(DelNeighbour(message), _) => {
                 Neighbour::read(message).map(|(id, _)| (id, None))
@@ -170,13 +191,22 @@ impl Mirror {
         self.pending.neighbours |= old.map(|old| old.mac) != new.map(|new| new.mac);
     }
 
+    fn handle_fdb(&mut self, message: &NeighbourMessage, is_deleted: bool) {
+        if let Some((key, entry)) = FdbEntry::read(message) {
+            let changes = self.view.fdb.handle(key, entry, is_deleted);
+            self.pending.devices |= changes.devices;
+            self.pending.neighbours |= changes.neighbours;
+        }
+    }
+
     fn dump(&mut self) -> io::Result<()> {
         if self.lost_events {
             self.events.discard();
+            self.view.fdb.forget_stations();
         }
         if self.pending.devices {
-            let links = self.requests.links()?.into_iter();
-            self.view.links = links.map(|link| (link.index, link)).collect();
+            self.view.links = self.requests.links_by_index()?;
+            (self.view.fdb).read_local(&self.view.links, &mut self.requests);
             self.view.addresses = self.requests.addresses()?;
         }
         if self.lost_events {

@@ -6,6 +6,7 @@
 mod changes;
 mod endpoint_route;
 mod expiry;
+mod fdb;
 mod feed;
 mod fib;
 mod mirror;
@@ -13,12 +14,15 @@ mod next_hops;
 mod policy;
 pub(crate) mod routed_nics;
 
+use std::collections::BTreeMap;
+
 use tightwire_dataplane::PortId;
 use tightwire_packet::ethernet::Mac;
 
-use crate::netlink::Route;
+use crate::netlink::{FdbKey, Route};
 pub use changes::{Concerned, RoutingChanges};
 pub use endpoint_route::EndpointRoute;
+pub use fdb::{Fdb, Station, fdb_key};
 pub use feed::{Feed, RouteUpdate};
 pub use fib::{Correction, Corrections, Table};
 pub use mirror::{Changes, Mirror, View};
@@ -28,11 +32,7 @@ pub use policy::all_addresses;
 /// A device that a lane can send on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EgressDevice {
-    /// The NIC beneath the device, or a bond's active members.
-    pub ports: Vec<PortId>,
-    /// Whether the choice among `ports` hashes the TCP and UDP ports too.
-    pub by_ports: bool,
-    pub vlan: Option<u16>,
+    pub lower: Lower,
     pub mac: Mac,
     pub ipv4: Limits,
     pub ipv6: Limits,
@@ -40,8 +40,33 @@ pub struct EgressDevice {
     pub is_filtered: bool,
 }
 
+/// What is beneath an egress device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Lower {
+    Nics(EgressNics),
+    /// A frame leaves by the member that the forwarding database has for its destination.
+    Bridge {
+        index: u32,
+        /// As in [`FdbKey`].
+        vlan: u16,
+        /// The members that a lane can send on, by interface index.
+        members: BTreeMap<u32, EgressNics>,
+    },
+}
+
+/// A NIC, or a bond's active members.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EgressNics {
+    pub ports: Vec<PortId>,
+    /// Whether the choice among `ports` hashes the TCP and UDP ports too.
+    pub by_ports: bool,
+    pub vlan: Option<u16>,
+    /// A bridge drops what exceeds the MTU of its member, whatever its own MTU is.
+    pub mtu: u16,
+}
+
 /// The egress devices, by interface index.
-pub type EgressDevices = std::collections::BTreeMap<u32, EgressDevice>;
+pub type EgressDevices = BTreeMap<u32, EgressDevice>;
 
 /// A device's defaults, which a route's own MTU or hop limit overrides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,11 +76,23 @@ pub struct Limits {
 }
 
 impl EgressDevice {
-    fn limits(&self, route: &Route) -> Limits {
+    /// Returns `None` if a bridge would flood the frame, or send it where a lane cannot.
+    pub fn nics_towards(&self, mac: Mac, view: &View) -> Option<&EgressNics> {
+        match &self.lower {
+            Lower::Nics(nics) => Some(nics),
+            &Lower::Bridge {
+                index: bridge,
+                vlan,
+                ref members,
+            } => members.get(&view.fdb.member(FdbKey { bridge, vlan, mac })?),
+        }
+    }
+
+    fn limits(&self, route: &Route, nics: &EgressNics) -> Limits {
         let is_ipv4 = route.destination.addr().is_ipv4();
         let own = if is_ipv4 { self.ipv4 } else { self.ipv6 };
         Limits {
-            mtu: own.mtu.min(mtu_of(route)),
+            mtu: own.mtu.min(nics.mtu).min(mtu_of(route)),
             ttl: route.hop_limit.unwrap_or(own.ttl),
         }
     }

@@ -127,21 +127,22 @@ impl<'a> Resolver<'a> {
         target
     }
 
-    /// Returns `None` unless a lane can send on the device and the neighbour is resolved.
+    /// Returns `None` unless the neighbour is resolved and a lane can send to it.
     fn neighbour(&mut self, route: &Route, id: NeighbourId) -> Option<Target> {
         let egress = self.egress_devices.get(&id.device)?;
         let mac = self.view.neighbours.get(&id)?.mac;
+        let nics = egress.nics_towards(mac, self.view)?;
         let usage = self.usage_of(id);
-        let hops = egress.ports.iter().map(|&port| NextHop {
+        let hops = nics.ports.iter().map(|&port| NextHop {
             port,
             device: id.device,
-            ethernet: ethernet::Header::new(egress.mac, mac, is_ipv4(route)).in_vlan(egress.vlan),
-            mtu: egress.limits(route).mtu,
+            ethernet: ethernet::Header::new(egress.mac, mac, is_ipv4(route)).in_vlan(nics.vlan),
+            mtu: egress.limits(route, nics).mtu,
             is_filtered: egress.is_filtered,
             usage: usage.clone(),
         });
         let hops = hops.map(|hop| (1, Target::NextHop(hop)));
-        Some(Multipath::over(hops, egress.by_ports))
+        Some(Multipath::over(hops, nics.by_ports))
     }
 
     fn usage_of(&mut self, id: NeighbourId) -> NeighbourUse {

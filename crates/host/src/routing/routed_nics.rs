@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use tightwire_sys::{Context, Error};
 
+use crate::driver::Driver;
 use crate::ethtool;
 use crate::netlink::{LOCAL_TABLE, Link, LinkKind, Netlink, Route, RouteFilter};
 
@@ -21,20 +22,31 @@ const TUNNELS: [&str; 10] = [
     "tun",
     "vxlan",
 ];
-/// Drivers of bridge members that lead to containers, which come and go by the hundred.
-const CONTAINER_LINKS: [&str; 2] = ["netkit", "veth"];
+/// The driver of a bridge member that leads to a container, and that has no XDP.
+const NETKIT: &str = "netkit";
 
 /// Returns the Ethernet NICs and bonds that unicast routes use, sorted. A VLAN, macvlan or bridge
 /// is replaced by its lower devices. This needs no privileges.
 pub fn routed_nics(netlink: &mut Netlink) -> Result<Vec<String>, Error> {
     let links = netlink.links().to("list the host's devices")?;
+    let driver_of = |link: &Link| ethtool::driver(&link.name).map(|it| it.name);
+    // Containers come and go by the hundred, and the kernel path is the faster one for their veths.
+    let is_for_container = |link: &Link| {
+        let driver = Driver::of(&link.name);
+        driver.name == NETKIT || driver.is_veth() && driver.passes_gso_packets(&link.name)
+    };
+    let devices = routed_devices(netlink)?;
+    Ok(beneath(&links, devices, driver_of, is_for_container))
+}
+
+/// Returns the indexes of the devices that unicast routes use.
+pub fn routed_devices(netlink: &mut Netlink) -> Result<BTreeSet<u32>, Error> {
     let mut devices = BTreeSet::new();
     let note = |route: Route| {
         devices.extend(route.devices().filter(|_| leads_beyond_its_link(&route)));
     };
     (netlink.for_each_route(RouteFilter::All, note)).to("list the host's routes")?;
-    let driver_of = |link: &Link| ethtool::driver(&link.name).map(|it| it.name);
-    Ok(beneath(&links, devices, driver_of))
+    Ok(devices)
 }
 
 /// Excludes the multicast and link-local routes, which every device that is up has.
@@ -50,10 +62,10 @@ fn beneath(
     links: &[Link],
     devices: BTreeSet<u32>,
     driver_of: impl Fn(&Link) -> Option<String>,
+    is_for_container: impl Fn(&Link) -> bool,
 ) -> Vec<String> {
     let by_index: BTreeMap<_, _> = links.iter().map(|link| (link.index, link)).collect();
-    let is_among =
-        |drivers: &[&str], link| driver_of(link).is_none_or(|it| drivers.contains(&&*it));
+    let is_tunnel = |link| driver_of(link).is_none_or(|it| TUNNELS.contains(&&*it));
     let is_bond = |it: &&&Link| matches!(it.kind, LinkKind::Bond { .. });
     let (mut waiting, mut seen) = (Vec::from_iter(devices), BTreeSet::new());
     let mut names = BTreeSet::new();
@@ -68,10 +80,10 @@ fn beneath(
             (LinkKind::Vlan(_) | LinkKind::MacOrIpVlan, _) => waiting.extend(link.lower),
             (LinkKind::Bridge, _) => {
                 let members = links.iter().filter(|it| it.master == Some(device));
-                let uplinks = members.filter(|it| !is_among(&CONTAINER_LINKS, it));
+                let uplinks = members.filter(|it| !is_for_container(it));
                 waiting.extend(uplinks.map(|it| it.index));
             }
-            (LinkKind::Other, _) if link.mac.is_none() || is_among(&TUNNELS, link) => {}
+            (LinkKind::Other, _) if link.mac.is_none() || is_tunnel(link) => {}
             (LinkKind::Other | LinkKind::Bond { .. }, _) => drop(names.insert(link.name.clone())),
             (LinkKind::Vrf, _) => {}
         }
@@ -118,15 +130,16 @@ mod tests {
             };
         let links: Vec<_> = host.iter().zip(0..).map(link).collect();
         let driver_of = |link: &Link| Some(host[link.index as usize].2.to_owned());
+        let is_for_container = |link: &Link| link.name == "guest0";
         for ((name, .., expected), index) in host.iter().zip(0..) {
             assert_eq!(
-                beneath(&links, [index].into(), driver_of),
+                beneath(&links, [index].into(), driver_of, is_for_container),
                 *expected,
                 "{name}"
             );
         }
         assert_eq!(
-            beneath(&links, (0..7).collect(), driver_of),
+            beneath(&links, (0..7).collect(), driver_of, is_for_container),
             ["bond0", "eth0", "eth2"]
         );
     }

@@ -62,11 +62,12 @@ impl Binder {
         let is_same =
             |old: &NicPlan, new: &NicPlan| (old.device, old.queues) == (new.device, new.queues);
         earlier.retain(|old| !old.is_detached && plans.iter().any(|plan| is_same(&old.plan, plan)));
-        let mut nics = Vec::new();
+        let mut nics = Vec::<BoundNic>::new();
         for plan in plans {
             let old = earlier.iter_mut().find(|it| it.plan.device == plan.device);
             let mut nic = BoundNic::new(plan, old, self.required_mode);
-            if nics.len() < MAX_PORTS as usize {
+            let attached = nics.iter().filter(|it| it.mode.is_some()).count();
+            if attached < MAX_PORTS as usize || nic.stays_unattached() {
                 nic.attach(&self.code, self.required_mode);
             } else {
                 nic.use_kernel_path(format!("a process accelerates at most {MAX_PORTS} NICs"));

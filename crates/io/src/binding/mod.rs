@@ -40,7 +40,7 @@ const LANE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Nics {
     binder: Binder,
-    /// Empty while the NICs are being bound.
+    /// Sorted by interface index. Empty while the NICs are being bound.
     pub bound: Vec<BoundNic>,
     binding: Option<Receiver<Binding>>,
     /// The channel to each lane.
@@ -144,6 +144,7 @@ impl Nics {
         for nic in &mut self.bound {
             nic.is_detached |= left.contains(&nic.plan.device);
         }
+        self.follow_unattached(plans);
         let matches = |(nic, plan): (&BoundNic, &NicPlan)| nic.matches(plan);
         if self.bound.len() == plans.len() && self.bound.iter().zip(plans).all(matches) {
             self.streak = 0;
@@ -153,12 +154,30 @@ impl Nics {
         self.streak < IMMEDIATE_BINDINGS || self.bound_at.elapsed() > SLOW_BINDING_PAUSE
     }
 
+    /// Adds and removes the veths that get no program. A bridge's containers come and go all the
+    /// time, and must not cost the other NICs their sockets.
+    fn follow_unattached(&mut self, plans: &[NicPlan]) {
+        let is_current = |nic: &BoundNic| !nic.is_detached && plans.contains(&nic.plan);
+        (self.bound).retain(|nic| !nic.stays_unattached() || is_current(nic));
+        for plan in plans.iter().filter(|it| it.avoids_copy_mode) {
+            let place = (self.bound).binary_search_by_key(&plan.device, |nic| nic.plan.device);
+            let Err(place) = place else { continue };
+            let mut nic = BoundNic::new(plan.clone(), None, self.binder.required_mode);
+            if nic.stays_unattached() {
+                nic.attach(&self.binder.code, self.binder.required_mode);
+                self.bound.insert(place, nic);
+            }
+        }
+    }
+
     /// Starts the thread that binds the NICs. The XDP program must have stopped taking frames.
     pub(crate) fn start_binding(&mut self, plans: Vec<NicPlan>, lanes: &Lanes) {
         let last = lanes.status(LANE_TIMEOUT).map(|status| status.queues);
         for BoundNic { plan, .. } in &self.bound {
             let counts = self.counters(&plan.name, last.as_deref().unwrap_or_default());
-            self.earlier.insert(plan.name.clone(), counts);
+            if !counts.is_empty() {
+                self.earlier.insert(plan.name.clone(), counts);
+            }
         }
         let count = self.handovers.len();
         let closing = self.hand_over(NicSet::sharing(Pools::for_lanes(count), count), lanes);

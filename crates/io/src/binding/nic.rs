@@ -173,9 +173,13 @@ impl BoundNic {
         self.plan.queues = queues_of(&self.plan.name);
     }
 
+    /// Attaching a program even for a moment would turn off the offloads of a veth's peer.
+    pub(super) fn stays_unattached(&self) -> bool {
+        self.plan.avoids_copy_mode && self.driver.is_veth()
+    }
+
     pub(super) fn attach(&mut self, code: &Result<Code, String>, required_mode: Option<Mode>) {
-        // Attaching a program even for a moment would turn off the offloads of the veth's peer.
-        if self.plan.avoids_copy_mode && self.driver.is_veth() {
+        if self.stays_unattached() {
             return self.fall_back(self.driver.no_zero_copy(), required_mode);
         }
         if let Some(refusal) = self.plan.refusal.clone() {

@@ -2,17 +2,18 @@
 
 mod nic;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tightwire_dataplane::Threads;
 use tightwire_host::driver::Driver;
 use tightwire_host::ethtool;
-use tightwire_host::netlink::{ForeignUppers, Link};
+use tightwire_host::netlink::{ForeignUppers, Link, Netlink};
+use tightwire_host::routing::Fdb;
 
 use crate::binding::NicPlan;
 use crate::binding::groups::{self, GroupPlan, Member};
-use crate::ports::Port;
 use crate::ports::ambiguity::{self, Ambiguity};
+use crate::ports::{BridgeFacts, Port};
 use crate::xsk::{UmemClass, UmemSettings, fill_level};
 use crate::{FastPath, Mode};
 pub use nic::{Limitation, NicForecast};
@@ -29,7 +30,10 @@ pub struct PortForecast {
     /// Why one of the port's devices takes the kernel path, whatever its NICs can do.
     pub refusal: Option<String>,
     /// The layer-3 devices that the port covers.
-    pub devices: Vec<u32>,
+    pub devices: BTreeSet<u32>,
+    pub bridges: Vec<u32>,
+    /// Which members and devices of those bridges are left to Linux, and why.
+    pub bridge_notes: Vec<String>,
     pub nics: Vec<NicForecast>,
 }
 
@@ -53,7 +57,10 @@ impl FastPath {
         required_mode: Option<Mode>,
     ) -> Forecast {
         let foreign = ForeignUppers::find(links);
-        let ports = names.iter().map(|name| port(links, &foreign, name));
+        let fdb = Netlink::open().map(|mut netlink| Fdb::of_local_entries(links, &mut netlink));
+        let fdb = fdb.unwrap_or_default();
+        let bridges = BridgeFacts::new(links, &fdb, names);
+        let ports = (names.iter()).map(|name| port(links, &foreign, &bridges, name));
         let mut ports: Vec<_> = ports.collect();
         for nic in ports.iter_mut().flat_map(|port| &mut port.nics) {
             nic.kernel_path_reason.take_if(|_| required_mode.is_some());
@@ -66,12 +73,17 @@ impl FastPath {
     }
 }
 
-fn port(links: &BTreeMap<u32, Link>, foreign: &ForeignUppers, name: &str) -> PortForecast {
+fn port(
+    links: &BTreeMap<u32, Link>,
+    foreign: &ForeignUppers,
+    bridges: &BridgeFacts,
+    name: &str,
+) -> PortForecast {
     let port = Port::find(links, name);
     let nic = |link: &&Link| {
         let mut nic = NicForecast::of(link, NicPlan::of(link).location());
         let driver = Driver::of(&link.name);
-        let hidden = ambiguity::hidden_tags(links, foreign, &port.stacks[0], link, &driver);
+        let hidden = ambiguity::hidden_tags(links, foreign, link, &driver);
         let shared = (port.stacks.iter()).find_map(|it| ambiguity::shared_mac(foreign, it.device));
         let shared = shared.map(|reason| Ambiguity { reason, cure: None });
         for Ambiguity { reason, cure } in hidden.into_iter().chain(shared) {
@@ -82,6 +94,8 @@ fn port(links: &BTreeMap<u32, Link>, foreign: &ForeignUppers, name: &str) -> Por
     PortForecast {
         name: name.into(),
         devices: port.stacks.iter().map(|it| it.device.index).collect(),
+        bridges: port.bridges.iter().map(|it| it.index).collect(),
+        bridge_notes: bridges.notes(&port),
         nics: port.nics.iter().map(nic).collect(),
         refusal: port.refusal,
     }

@@ -6,7 +6,8 @@ use tightwire_host::driver::Driver;
 use tightwire_host::ethtool;
 use tightwire_host::netlink::{ForeignUppers, Link, LinkKind};
 
-use super::stack::{Stack, vlans_on};
+use super::bridge::expects_tags;
+use super::stack::{bond_of, vlans_on};
 
 /// For 802.1Q and 802.1ad: the kernel's names of the features that strip a tag and that filter by
 /// tag, and the usual name of the first feature in `ethtool -K`.
@@ -41,11 +42,11 @@ struct Tagging<'a> {
 pub(crate) fn hidden_tags(
     links: &BTreeMap<u32, Link>,
     foreign: &ForeignUppers,
-    stack: &Stack,
     nic: &Link,
     driver: &Driver,
 ) -> Option<Ambiguity> {
-    let mut vlans = vlans_on(links, stack.base).peekable();
+    let base = bond_of(links, nic).unwrap_or(nic);
+    let mut vlans = vlans_on(links, base).peekable();
     let carries_others = |link: &Link| foreign.vlan_trunks.contains(&link.index);
     let tagging = Tagging {
         name: &nic.name,
@@ -54,10 +55,19 @@ pub(crate) fn hidden_tags(
             .unwrap_or_else(|_| vec![TAG_FEATURES[0][0].into()]),
         is_promiscuous: nic.is_promiscuous,
         is_veth: driver.may_hide_vlan_tags(),
-        has_vlans: vlans.peek().is_some() || carries_others(stack.base) || carries_others(nic),
+        has_vlans: vlans.peek().is_some()
+            || carries_others(base)
+            || carries_others(nic)
+            || expects_tags(links, &foreign.vlan_trunks, base),
         has_unusual_vlan: vlans.any(|vlan| vlan.kind == LinkKind::Vlan(None)),
     };
-    tagging.ambiguity(|| ethtool::changeable_offloads(&nic.name).unwrap_or_default())
+    let mut found =
+        tagging.ambiguity(|| ethtool::changeable_offloads(&nic.name).unwrap_or_default())?;
+    // A VLAN-aware bridge knows a message's sender only in the VLAN of the hidden tag.
+    if base.bridge_vlans.iter().any(|it| !it.is_pvid) {
+        found.reason += ", as do the data messages of its tagged VLANs";
+    }
+    Some(found)
 }
 
 /// Why a frame for the device's own MAC may belong to another namespace.

@@ -9,10 +9,8 @@ use tightwire_host::firewall::{FilterHook, Place};
 use tightwire_host::netlink::Link;
 use tightwire_packet::PrefixTable;
 
+use super::reasons::first_few;
 use super::stack::{Port, Stack};
-
-/// The most hooks that a reason names.
-const NAMED: usize = 3;
 
 pub struct Filters {
     /// The hooks that the fast path must not skip.
@@ -81,6 +79,11 @@ impl Filters {
         self.any(|place| is_on_egress(place, stack))
     }
 
+    /// Whether a hook is met only by the frames that a bridge sends to this stack's member.
+    pub(super) fn sees_member_egress(&self, stack: &Stack) -> bool {
+        self.any(|place| stack.lower_layers().any(|it| place == Place::Egress(it)))
+    }
+
     /// Whether the hooks leave the fast path no packet in either direction on this device.
     pub(super) fn block(&self, stack: &Stack) -> bool {
         self.prefixes.is_empty()
@@ -113,12 +116,10 @@ impl Filters {
         let mut met: Vec<_> = met.map(|it| &*it.what).collect();
         met.sort_unstable();
         met.dedup();
-        let mut names = met.get(..NAMED).unwrap_or(&met).join(", ");
-        match met.len() {
-            0 => return None,
-            1..=NAMED => {}
-            count => names += &format!(" and {} more", count - NAMED),
+        if met.is_empty() {
+            return None;
         }
+        let names = first_few(&met);
         let on_port = self.any_opaque(|place| is_on_port(place, stacks));
         let packets = if on_port { "packets" } else { "inner packets" };
         let which = match self.prefixes.is_empty() {
@@ -144,6 +145,7 @@ fn is_on_tunnel(place: Place, tunnel: u32) -> bool {
     match place {
         Place::Everywhere => true,
         Place::Ingress(device) | Place::Egress(device) => device == tunnel,
+        Place::BridgeInput | Place::BridgeOutput => false,
     }
 }
 
@@ -152,9 +154,19 @@ fn is_on_port(place: Place, stacks: &[Stack]) -> bool {
 }
 
 fn is_on_ingress(place: Place, stack: &Stack) -> bool {
-    place == Place::Everywhere || stack.layers().any(|it| place == Place::Ingress(it))
+    match place {
+        Place::Everywhere => true,
+        Place::Ingress(device) => stack.layers().any(|it| it == device),
+        Place::BridgeInput => stack.bridged.is_some(),
+        Place::Egress(_) | Place::BridgeOutput => false,
+    }
 }
 
 fn is_on_egress(place: Place, stack: &Stack) -> bool {
-    place == Place::Everywhere || stack.layers().any(|it| place == Place::Egress(it))
+    match place {
+        Place::Everywhere => true,
+        Place::Egress(device) => stack.layers().any(|it| it == device),
+        Place::BridgeOutput => stack.bridged.is_some(),
+        Place::Ingress(_) | Place::BridgeInput => false,
+    }
 }

@@ -8,6 +8,7 @@
 mod attachment;
 mod corrections;
 mod error;
+mod fdb;
 mod generation;
 mod offload;
 mod program;
@@ -19,11 +20,12 @@ pub(crate) use attachment::MULTI_BUFFER_SINCE;
 pub use attachment::{Attachment, Code};
 pub use error::XdpError;
 pub(crate) use error::os_error;
+pub use fdb::{KnownSource, KnownSources};
 pub use offload::{OffloadParts, Permits, Sampler, UdpFilter};
 pub(crate) use program::Interfaces;
 pub use program::{DeviceSettings, InterfaceSettings, Program};
 pub use tightwire_host::netlink::netdev::Features;
 pub use tightwire_xdp_abi::{
-    Kind, MAX_BYPASS_PREFIXES, MAX_INTERFACES, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES,
-    MAX_TUNNELS, Plain, RpFilter, Tag,
+    BridgePort, Kind, MAX_BYPASS_PREFIXES, MAX_INTERFACES, MAX_LOCAL_ADDRESSES, MAX_PORTS,
+    MAX_QUEUES, MAX_TUNNELS, Plain, RpFilter, Tag,
 };

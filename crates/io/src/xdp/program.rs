@@ -12,12 +12,13 @@ use aya::{Ebpf, EbpfLoader, Pod};
 use ipnet::IpNet;
 use tightwire_host::routing::Corrections;
 use tightwire_xdp_abi::{
-    self as abi, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES, MAX_TUNNELS, Plain,
-    RpFilter, TrieKey, UNTAGGED,
+    self as abi, BridgePort, Device, Interface, MAX_LOCAL_ADDRESSES, MAX_PORTS, MAX_QUEUES,
+    MAX_TUNNELS, Plain, RpFilter, TrieKey, UNTAGGED,
 };
 
 use super::attachment::has_multi_buffer;
 use super::corrections::CorrectionMap;
+use super::fdb::{FdbMap, KnownSources};
 use super::generation::Generation;
 use super::table::{ADDING, Table};
 use super::{Code, OffloadParts, XdpError};
@@ -28,8 +29,8 @@ use crate::lane_ports::GsoSockets;
 pub struct InterfaceSettings {
     /// The port's number in [`Program::set_socket`]. It is unique, and below [`MAX_PORTS`].
     pub nic_index: u8,
-    /// The device on which Linux would receive the frames: the NIC, its bond, or a VLAN. Zero if
-    /// that is not known.
+    /// The device on which Linux would receive the frames: the NIC, its bond or bridge, or a VLAN.
+    /// Zero if that is not known.
     pub device: u32,
     pub mac: [u8; 6],
     /// The longest frame to take, with its Ethernet header.
@@ -42,6 +43,8 @@ pub struct InterfaceSettings {
     pub offloads: bool,
     /// Senders behind the NIC may leave checksums unfinished.
     pub is_virtual: bool,
+    /// Take only frames from the sources that [`Program::set_known_sources`] has for this port.
+    pub bridge_port: Option<BridgePort>,
 }
 
 /// The settings of each NIC and VLAN.
@@ -67,6 +70,8 @@ pub struct Program {
     /// For the offload thread to take. Without them, only offload is lost.
     pub offload: Option<Result<OffloadParts, XdpError>>,
     interfaces: Table<Interface>,
+    bridge_ports: Table<BridgePort>,
+    fdb: FdbMap,
     bypass: LpmTrie<MapData, TrieKey, u8>,
     corrections: CorrectionMap,
     sockets: XskMap<MapData>,
@@ -102,6 +107,8 @@ impl Program {
             code: Code(Arc::new(fd.map_err(|error| XdpError::loading(&error))?)),
             offload: Some(OffloadParts::load(&mut object, generation.clone())),
             interfaces: take_table(&mut object, "INTERFACES", &generation),
+            bridge_ports: take_table(&mut object, "BRIDGE_PORTS", &generation),
+            fdb: FdbMap::new(take_map(&mut object, "FDB"), &generation),
             bypass: take_map(&mut object, "BYPASS"),
             corrections: CorrectionMap::new(take_map(&mut object, "CORRECTIONS"), &generation),
             sockets: take_map(&mut object, "SOCKETS"),
@@ -137,8 +144,13 @@ impl Program {
         self.settings = known;
     }
 
-    pub(crate) fn settings_of(&self, device: u32) -> Option<&InterfaceSettings> {
-        self.settings.values().find(|it| it.device == device)
+    pub(crate) fn settings(&self) -> impl Iterator<Item = &InterfaceSettings> {
+        self.settings.values()
+    }
+
+    /// Replaces the MACs that the bridges know. Frames from any other MAC go to Linux.
+    pub fn set_known_sources(&mut self, sources: &KnownSources) -> Result<(), XdpError> {
+        self.fdb.set(sources)
     }
 
     /// Adds an interface or changes its settings.
@@ -159,16 +171,21 @@ impl Program {
                 | (u8::from(settings.forwards_ipv6) * Interface::FORWARDS_IPV6)
                 | (u8::from(settings.offloads) * Interface::OFFLOADS)
                 | (u8::from(!self.corrections.is_empty()) * Interface::CORRECTS_IPV6)
+                | (u8::from(settings.bridge_port.is_some()) * Interface::IS_BRIDGED)
                 | (u8::from(settings.is_virtual) * Interface::IS_VIRTUAL),
         };
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
+        if let Some(port) = settings.bridge_port {
+            self.bridge_ports.insert(key, port)?;
+        }
         self.interfaces.insert(key, interface)
     }
 
     /// Leaves the interface's frames to Linux. The sockets stay in their map until they close.
     pub fn remove_interface(&mut self, (port, vlan): (u32, Option<u16>)) -> Result<(), XdpError> {
         let key = abi::interface_key(port, vlan.unwrap_or(UNTAGGED));
-        self.interfaces.remove(key)
+        self.interfaces.remove(key)?;
+        self.bridge_ports.remove(key)
     }
 
     pub fn add_bypass_prefix(&mut self, prefix: IpNet) -> Result<(), XdpError> {

@@ -105,6 +105,7 @@ fn time_flow(program: &mut Program, kind: Kind) -> Result<f64, XdpError> {
         takes_sealed: true,
         offloads: kind == Kind::Offloaded,
         is_virtual: false,
+        bridge_port: None,
     };
     program.set_interface((LOOPBACK_IFINDEX, None), port)?;
     time(program.code.0.as_fd(), &frame(mac), XDP_REDIRECT)

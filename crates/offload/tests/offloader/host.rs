@@ -156,6 +156,7 @@ impl Host {
                 Device {
                     name: format!("dev{index}"),
                     role,
+                    is_bridged: false,
                 },
             )
         };

@@ -58,9 +58,9 @@ impl Facts {
         if dataplane.auto_ports || !has_config {
             dataplane.ports = routed_nics(netlink)?;
         }
-        let links = netlink.links().to("list the host's devices")?;
+        let links = netlink.links_by_index().to("list the host's devices")?;
         let mut other_tunnels = Vec::new();
-        for link in &links {
+        for link in links.values() {
             if tunnels.iter().all(|it| it.name != link.name) && provision::is_ours(link) {
                 other_tunnels.push((link.name.clone(), state(netlink, &link.name, &links)?));
             }
@@ -73,7 +73,7 @@ impl Facts {
             dataplane,
             tunnels: tunnels?,
             other_tunnels,
-            links: links.into_iter().map(|link| (link.index, link)).collect(),
+            links,
             privileges,
         })
     }
@@ -136,8 +136,8 @@ impl State {
     }
 }
 
-fn state(netlink: &mut Netlink, name: &str, links: &[Link]) -> Result<State, Failure> {
-    let link = links.iter().find(|link| link.is_named(name));
+fn state(netlink: &mut Netlink, name: &str, links: &BTreeMap<u32, Link>) -> Result<State, Failure> {
+    let link = links.values().find(|link| link.is_named(name));
     if let Some(link) = link
         && !provision::is_ours(link)
     {

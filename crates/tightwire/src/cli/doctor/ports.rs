@@ -1,9 +1,11 @@
 //! Checks what keeps each port from its fastest path.
 
+use std::collections::BTreeSet;
+
 use tightwire_config::XdpMode;
 use tightwire_dataplane::geometry::{MAX_JUMBO_FRAME_LEN, RX_RING};
-use tightwire_host::netlink::Netlink;
-use tightwire_host::routed_nics;
+use tightwire_host::netlink::{LinkKind, Netlink};
+use tightwire_host::{routed_devices, routed_nics};
 use tightwire_io::forecast::{Forecast, Limitation, NicForecast, PortForecast};
 use tightwire_packet::ethernet;
 
@@ -45,6 +47,41 @@ pub fn check(
             check_queues(nic, lanes, report);
         }
     }
+    if !forecast.ports.is_empty() {
+        check_bridges(facts, forecast, report);
+    }
+}
+
+/// Names the members that are left to Linux, and the routed bridges that no port covers.
+fn check_bridges(facts: &Facts, forecast: &Forecast, report: &mut Report) {
+    let notes = forecast.ports.iter().flat_map(|port| &port.bridge_notes);
+    for note in BTreeSet::from_iter(notes) {
+        report.note(note);
+    }
+    let routed = Netlink::open().and_then(|mut netlink| routed_devices(&mut netlink));
+    let bridge_at = |device: &u32| {
+        let link = facts.links.get(device)?;
+        let lower = link.lower.and_then(|index| facts.links.get(&index));
+        let mut layers = [link].into_iter().chain(lower);
+        Some(layers.find(|it| it.kind == LinkKind::Bridge)?.index)
+    };
+    for bridge in BTreeSet::from_iter(routed.iter().flatten().filter_map(bridge_at)) {
+        let members = facts.links.values().filter(|it| it.master == Some(bridge));
+        let members = count(members.count(), "member");
+        let name = &facts.links[&bridge].name;
+        if facts.links[&bridge].has_carrier
+            && !(forecast.ports.iter()).any(|it| it.bridges.contains(&bridge) || it.name == *name)
+        {
+            let text = format_args!(
+                "no port covers the bridge {name}, so the traffic of its {members} takes the \
+                 kernel path"
+            );
+            report.note(text).help(
+                "for containers and guests that is the faster path; otherwise add the bridge to \
+                 `ports`",
+            );
+        }
+    }
 }
 
 /// Whether this keeps the NIC from passing packets on any path.
@@ -71,7 +108,7 @@ fn check_port(facts: &Facts, port: &PortForecast, report: &mut Report) {
         let which = if port.nics.is_empty() { "" } else { "part of " };
         let text = format_args!("{which}{name} takes the kernel path: {why}");
         (report.add(level, text))
-            .help("the fast path serves NICs, bonds, and plain VLANs on those");
+            .help("the fast path serves NICs, bonds, bridges, and plain VLANs on those");
     }
 }
 

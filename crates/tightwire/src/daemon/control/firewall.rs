@@ -56,10 +56,12 @@ impl Firewall {
         true
     }
 
-    /// Warns of hooks that are newly skipped. `is_on_fast_path` takes an interface index.
-    pub fn warn_of_skipped(&mut self, is_on_fast_path: impl Fn(u32) -> bool) {
+    /// Warns of hooks that are newly skipped. `is_on_fast_path` takes an interface index, and
+    /// `has_bridge` tells whether the fast path crosses a bridge.
+    pub fn warn_of_skipped(&mut self, is_on_fast_path: impl Fn(u32) -> bool, has_bridge: bool) {
         let relevant = self.skipped.iter().filter(|it| match it.place {
             Place::Ingress(ifindex) | Place::Egress(ifindex) => is_on_fast_path(ifindex),
+            Place::BridgeInput | Place::BridgeOutput => has_bridge,
             Place::Everywhere => true,
         });
         let relevant: BTreeSet<_> = relevant.map(|it| (it.what.clone(), it.is_nat)).collect();

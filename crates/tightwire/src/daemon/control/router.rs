@@ -10,10 +10,10 @@ use std::task::Waker;
 use tightwire_dataplane::{Forwarding, ForwardingTable, Lanes, NeighbourUse, Update};
 use tightwire_device::{Identity, Nat, Route, RouteQuery};
 use tightwire_host::conntrack::{OuterNat, OuterNatProbe};
-use tightwire_host::netlink::{Flow, Link, NeighbourId};
+use tightwire_host::netlink::{Flow, NeighbourId};
 use tightwire_host::routing::{
-    self, Correction, Corrections, EgressDevices, EndpointRoute, Feed, Mirror, Resolver, Table,
-    View,
+    self, Correction, Corrections, EgressDevice, EgressDevices, EndpointRoute, Feed, Mirror,
+    Resolver, Table, View,
 };
 use tightwire_host::{provision, sysctl};
 use tightwire_io::FastPath;
@@ -127,9 +127,9 @@ impl Router {
         &self.forwarding_table
     }
 
-    /// Whether the lanes can send on this interface.
-    pub fn has_exit(&self, ifindex: u32) -> bool {
-        self.exits.contains_key(&ifindex)
+    /// Present if the lanes can send on this interface.
+    pub fn exit(&self, ifindex: u32) -> Option<&EgressDevice> {
+        self.exits.get(&ifindex)
     }
 
     /// The smallest MTU among the routes into this interface.
@@ -274,6 +274,7 @@ impl Router {
         if mem::take(&mut self.are_ports_stale) {
             self.update_ports(lanes);
         }
+        self.update_fdb();
         self.update_corrections();
         // The old table's record of the neighbours in use is about to be dropped.
         self.refresh_used_neighbours();
@@ -292,7 +293,11 @@ impl Router {
         self.conntrack.forget_offloads();
         self.refresh_used_neighbours();
         self.update_corrections();
-        self.update_ports(lanes) || self.forwarding() != self.forwarding_table.forwarding
+        let have_exits_changed = self.update_ports(lanes);
+        let have_hosts_changed = self.follow_bridge_members();
+        have_exits_changed
+            || have_hosts_changed
+            || self.forwarding() != self.forwarding_table.forwarding
     }
 
     /// Returns whether the exits have changed.
@@ -300,22 +305,35 @@ impl Router {
         let tunnels = &self.tunnel_ifindices;
         let exits = (self.fast_path).follow_ports(self.mirror.view(), tunnels, lanes);
         let is_on_fast_path = |it| tunnels.contains(&it) || self.fast_path.passes(it);
-        self.firewall.warn_of_skipped(is_on_fast_path);
+        let has_bridge = !self.fast_path.bridge_members().is_empty();
+        self.firewall.warn_of_skipped(is_on_fast_path, has_bridge);
         self.update_offload();
         mem::replace(&mut self.exits, exits) != self.exits
     }
 
+    /// Returns whether the hosts behind the accelerated members of bridges have changed.
+    fn follow_bridge_members(&mut self) -> bool {
+        (self.mirror).follow_bridge_members(self.fast_path.bridge_members())
+    }
+
+    fn update_fdb(&mut self) {
+        self.follow_bridge_members();
+        (self.fast_path.follow_fdb(self.mirror.view()))
+            .unwrap_or_else(|error| tracing::warn!(target: "recurring", "{error}"));
+    }
+
     /// What the XDP program must use instead of its own IPv6 route lookups.
     pub fn corrections(&self) -> Corrections {
-        // A corrected packet skips the lookup that would have checked the device's IPv6 MTU.
-        let has_own_mtu = |link: &Link| sysctl::ipv6_mtu(&link.name) != Some(link.mtu);
-        let is_usable = |device| {
-            self.tunnel_ifindices.contains(&device)
-                && !self.view().links.get(&device).is_none_or(has_own_mtu)
-        };
         let mut corrections = Corrections::clone(&self.table.corrections);
+        if corrections.destinations.is_empty() {
+            return corrections;
+        }
+        // A corrected packet skips the lookup that would have checked the device's IPv6 MTU.
+        let tunnels = (self.tunnel_ifindices.iter()).filter_map(|it| self.view().links.get(it));
+        let usable = tunnels.filter(|link| sysctl::ipv6_mtu(&link.name) == Some(link.mtu));
+        let usable = Vec::from_iter(usable.map(|link| link.index));
         for (_, correction) in &mut corrections.destinations {
-            if matches!(*correction, Correction::Device(device) if !is_usable(device)) {
+            if matches!(*correction, Correction::Device(device) if !usable.contains(&device)) {
                 *correction = Correction::Kernel;
             }
         }
@@ -339,7 +357,16 @@ impl Router {
                 forwards: self.fast_path.filters.let_tunnel_offload(index),
             };
             let name = self.view().links.get(&index).map(|link| link.name.clone());
-            devices.extend(name.map(|name| (index, offload::Device { name, role })));
+            devices.extend(name.map(|name| {
+                (
+                    index,
+                    offload::Device {
+                        name,
+                        role,
+                        is_bridged: false,
+                    },
+                )
+            }));
         }
         if let Some(offload) = self
             .offload

@@ -3,6 +3,7 @@
 //! The control thread makes the trace, as if each flow that meets rules were offloaded. The client's
 //! thread then judges those flows, since it may have to wait for the rules.
 
+mod bridge;
 mod judgement;
 mod path;
 
@@ -341,11 +342,17 @@ impl<'a> Trace<'a> {
 
     fn note_next_hop(&mut self, next: NeighbourId) {
         let mac = self.router.view().neighbours.get(&next).map(|it| it.mac);
-        let mac = mac.map(|mac| format!(", at {}", mac.map(|it| format!("{it:02x}")).join(":")));
+        let mac = mac.map(|mac| format!(", at {}", mac_text(mac)));
+        let member = self.bridge_member(next).ok().flatten();
+        let member = member.map(|it| format!(", behind {}", self.name(it)));
         let (address, device) = (next.address, self.name(next.device));
         self.note(
             "next hop",
-            format_args!("{address} on {device}{}", mac.unwrap_or_default()),
+            format_args!(
+                "{address} on {device}{}{}",
+                mac.unwrap_or_default(),
+                member.unwrap_or_default()
+            ),
         );
     }
 
@@ -373,6 +380,10 @@ impl<'a> Trace<'a> {
         self.steps
             .push(Step(heading.into(), text.to_string(), None));
     }
+}
+
+fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|it| format!("{it:02x}")).join(":")
 }
 
 fn label(tunnel: &Tunnel, id: PeerId) -> String {

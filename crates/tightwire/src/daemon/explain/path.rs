@@ -25,9 +25,7 @@ impl Trace<'_> {
     /// Whether the XDP program takes the plaintext packet on this interface.
     pub(super) fn takes_plaintext(&mut self, device: u32, tunnel: &Tunnel) -> FastOrWhyNot {
         let fast_path = self.router.fast_path();
-        let intake = fast_path
-            .interface_settings(device)
-            .ok_or_else(|| self.not_accelerated(device))?;
+        let intake = self.intake(device, self.question.source)?;
         // An ingress hook also keeps the program from taking encrypted packets.
         let is_filtered = fast_path.filters.sees_tunnel(tunnel.interface.index)
             || !intake.takes_sealed
@@ -35,6 +33,8 @@ impl Trace<'_> {
         let is_offloaded = is_filtered && !self.bypasses(self.asked.source, self.asked.destination);
         if is_offloaded {
             self.offload_inner(device, tunnel.interface.index)?;
+            // Another member of the same bridge may allow offload.
+            intake.offloads.then_some(()).ok_or(FIREWALL)?;
         } else if intake.plain == Plain::None {
             return Err(self.not_accelerated(device));
         }
@@ -68,8 +68,7 @@ impl Trace<'_> {
         let arrival = endpoint.and_then(|it| Some((it.device()?, it.remote(), it.local()?)));
         let (device, remote, local) =
             arrival.ok_or("nothing has come from the peer, so its port is unknown")?;
-        let intake = self.router.fast_path().interface_settings(device);
-        let intake = intake.ok_or_else(|| self.not_accelerated(device))?;
+        let intake = self.intake(device, remote.ip())?;
         let sent = Tuple {
             transport: Transport::Udp,
             source: (local, tunnel.device.identity().listen_port).into(),
@@ -79,7 +78,7 @@ impl Trace<'_> {
             matches!(tunnel.device.path(peer), Some(Path::Port(it)) if it.is_translated);
         match self.router.offload_devices().role(device) {
             _ if intake.takes_sealed && !is_translated => Ok(()),
-            Some(Role::Port { takes_messages, .. }) if takes_messages => {
+            Some(Role::Port { .. }) if intake.offloads => {
                 self.offload_outer(Subject::FromPeer, tunnel, sent, device)
             }
             _ if intake.takes_sealed => Err(OUTER_NAT.into()),
@@ -197,14 +196,17 @@ impl Trace<'_> {
         Ok(())
     }
 
-    fn reaches(&self, next: NeighbourId) -> FastOrWhyNot {
-        if !self.router.has_exit(next.device) {
-            return Err(self.not_accelerated(next.device));
+    fn reaches(&mut self, next: NeighbourId) -> FastOrWhyNot {
+        let (exit, view) = (self.router.exit(next.device), self.router.view());
+        let exit = exit.ok_or_else(|| self.not_accelerated(next.device))?;
+        let neighbour = view.neighbours.get(&next);
+        let neighbour = neighbour.ok_or(format!("Linux has yet to resolve {}", next.address))?;
+        match self.bridge_member(next)? {
+            Some(member) if exit.nics_towards(neighbour.mac, view).is_none() => {
+                Err(self.left_out(next.address, member))
+            }
+            _ => Ok(()),
         }
-        if !self.router.view().neighbours.contains_key(&next) {
-            return Err(format!("Linux has yet to resolve {}", next.address));
-        }
-        Ok(())
     }
 
     /// Whether `bypass_prefixes` has both addresses.
@@ -213,7 +215,7 @@ impl Trace<'_> {
         table.check_firewall(source, destination).is_ok()
     }
 
-    fn not_accelerated(&self, device: u32) -> String {
+    pub(super) fn not_accelerated(&self, device: u32) -> String {
         let (fast_path, name) = (self.router.fast_path(), self.name(device));
         let port = fast_path.ports().iter().find(|port| port.name == name);
         match port.and_then(|port| port.reason.as_ref()) {
