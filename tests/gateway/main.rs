@@ -5,6 +5,7 @@
 //! and fail without them.
 
 mod commands;
+mod containers;
 mod control;
 mod firewall;
 mod forwarding;

@@ -7,12 +7,15 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strconv"
+	"time"
 
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
 
-const usage = "usage: wgctrl-probe get NAME | add NAME PUBKEY PREFIX | remove NAME PUBKEY"
+const usage = "usage: wgctrl-probe get NAME | add NAME PUBKEY PREFIX | remove NAME PUBKEY" +
+	" | replace NAME KEY PORT PUBKEY ENDPOINT PREFIX..."
 
 // The fields are named as in `tightwire show --json`.
 type device struct {
@@ -49,6 +52,8 @@ func main() {
 		configure(client, words[1], words[2], wgtypes.PeerConfig{AllowedIPs: []net.IPNet{*prefix}})
 	case len(words) == 3 && words[0] == "remove":
 		configure(client, words[1], words[2], wgtypes.PeerConfig{Remove: true})
+	case len(words) >= 7 && words[0] == "replace":
+		check(client.ConfigureDevice(words[1], replacement(words[2:])))
 	default:
 		fmt.Fprintln(os.Stderr, usage)
 		os.Exit(2)
@@ -60,6 +65,26 @@ func configure(client *wgctrl.Client, name, publicKey string, change wgtypes.Pee
 	check(err)
 	change.PublicKey = key
 	check(client.ConfigureDevice(name, wgtypes.Config{Peers: []wgtypes.PeerConfig{change}}))
+}
+
+// A request that replaces all of a device's settings, as controllers send it.
+func replacement(words []string) wgtypes.Config {
+	privateKey, err := wgtypes.ParseKey(words[0])
+	check(err)
+	port, err := strconv.Atoi(words[1])
+	check(err)
+	only := wgtypes.PeerConfig{ReplaceAllowedIPs: true, PersistentKeepaliveInterval: new(time.Duration)}
+	only.PublicKey, err = wgtypes.ParseKey(words[2])
+	check(err)
+	only.Endpoint, err = net.ResolveUDPAddr("udp", words[3])
+	check(err)
+	for _, word := range words[4:] {
+		_, prefix, err := net.ParseCIDR(word)
+		check(err)
+		only.AllowedIPs = append(only.AllowedIPs, *prefix)
+	}
+	peers := []wgtypes.PeerConfig{only}
+	return wgtypes.Config{PrivateKey: &privateKey, ListenPort: &port, ReplacePeers: true, Peers: peers}
 }
 
 func describe(found *wgtypes.Device) device {

@@ -35,7 +35,7 @@ const HANDSHAKE_BUDGET: usize = 16;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Identity {
     pub id: TunnelId,
-    /// The index of the tunnel's network interface.
+    /// The index of the tunnel's network interface, or zero while that is in another namespace.
     pub ifindex: u32,
     pub listen_port: u16,
     pub mark: Option<u32>,
@@ -513,6 +513,10 @@ impl Device {
 
     pub fn identity(&self) -> Identity {
         self.identity
+    }
+
+    pub fn set_ifindex(&mut self, ifindex: u32) {
+        self.identity.ifindex = ifindex;
     }
 
     pub fn file(&self) -> &File {

@@ -305,7 +305,7 @@ fn a_full_disk_leaves_the_old_files_whole_and_the_state_is_saved_once_there_is_r
     assert_eq!(snapshot(&network.near.gateway), before);
     assert_eq!(read("conf").unwrap(), conf);
     assert!(read("state").unwrap().contains(&added));
-    assert_eq!(disk.files(), ["*.conf", "*.state", "filler"]);
+    assert_eq!(disk.files(), ["*.conf", "*.namespace", "*.state", "filler"]);
 }
 
 /// The down hook prints a line before it removes its rule.

@@ -109,7 +109,7 @@ impl Netlink {
     }
 }
 
-fn namespace_id(reply: netlink_packet_route::RouteNetlinkMessage) -> Option<i32> {
+pub(super) fn namespace_id(reply: netlink_packet_route::RouteNetlinkMessage) -> Option<i32> {
     let NewNsId(message) = reply else {
         return None;
     };

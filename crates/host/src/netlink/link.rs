@@ -202,7 +202,10 @@ impl Netlink {
     }
 
     pub fn link_named(&mut self, name: &str) -> io::Result<Option<Link>> {
-        let request = message(0, vec![LinkAttribute::IfName(name.into())]);
+        self.link(message(0, vec![LinkAttribute::IfName(name.into())]))
+    }
+
+    pub(super) fn link(&mut self, request: LinkMessage) -> io::Result<Option<Link>> {
         match self.request(GetLink(request), 0) {
             Ok(Some(NewLink(link))) => Ok(Some(link.into())),
             Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),

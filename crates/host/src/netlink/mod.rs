@@ -14,6 +14,7 @@ mod foreign;
 pub(crate) mod fuzz;
 mod link;
 mod module;
+mod namespace;
 mod neighbour;
 pub mod netdev;
 mod route;

@@ -7,24 +7,25 @@ mod difference;
 mod leak_protection;
 mod mtu;
 mod multipath;
+mod namespace;
 mod nft_rules;
 mod routes;
 mod rules;
 pub(crate) mod tun;
 
 use std::net::SocketAddr;
-use std::os::unix::net::UnixDatagram;
 use std::{fmt, io};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use tightwire_sys::{Context, Error, retry_while, sockopt};
+use tightwire_sys::{Context, Error, retry_while};
 
 use crate::netlink::{Address, Link, Netlink};
 use crate::{Tun, sysctl};
 pub use difference::change_routes;
 pub use leak_protection::{Installed, LeakProtection};
 pub use multipath::set_carrier;
+pub use namespace::{Location, MovedDevice, OtherNamespace, cookie_of, locate, namespace_cookie};
 pub(crate) use nft_rules::RULE_COMMENT;
 pub use routes::check_routes;
 
@@ -67,15 +68,6 @@ pub struct Device {
 
 pub fn is_ours(link: &Link) -> bool {
     link.alias == ALIAS
-}
-
-/// Returns a number that distinguishes this network namespace from all others since the boot.
-pub fn namespace_cookie() -> Result<u64, Error> {
-    let read = |socket| sockopt::get(&socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE);
-    let words: [u32; 2] = UnixDatagram::unbound()
-        .and_then(read)
-        .to("identify the network namespace")?;
-    Ok(u64::from(words[1]) << 32 | u64::from(words[0]))
 }
 
 /// Whether an earlier run has left anything that [`remove`] would remove.
@@ -138,6 +130,20 @@ pub fn change(tun: &Tun, device: u32, old: &Plan, new: &Plan) -> Result<(), Erro
     };
     // Report the first error, not the rollback's.
     transition(old, new).inspect_err(|_| _ = transition(new, old))
+}
+
+/// Like [`change`], for a device in another namespace. Its addresses, routes and MTU are that
+/// namespace's business, so only the leak guards and rules here follow the plan.
+pub fn change_guards(tun: &Tun, old: &Plan, new: &Plan) -> Result<(), Error> {
+    let netlink = &mut Netlink::open()?;
+    let mut transition = |to: &Plan| {
+        (tun.set_persistent(to.leak_guard)).to(format_args!("change the device {}", to.name))?;
+        let had_nft_rules = may_have_nft_rules(netlink)?;
+        routes::apply_guards(netlink, to)?;
+        rules::apply(netlink, to)?;
+        nft_rules::apply(netlink, to, had_nft_rules)
+    };
+    transition(new).inspect_err(|_| _ = transition(old))
 }
 
 /// Updates the nftables rules after a change of only the listen port.

@@ -167,6 +167,20 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, index: u32) -> Result<(), Error
     })
 }
 
+/// Adds the missing guards, and then deletes the obsolete ones.
+pub fn apply_guards(netlink: &mut Netlink, plan: &Plan) -> Result<(), Error> {
+    let (wanted, present) = (
+        Vec::from_iter(wanted_guards(plan)),
+        guards(netlink, &plan.name)?,
+    );
+    let [wanted_keys, present_keys] =
+        [&wanted, &present].map(|it| it.iter().map(key).collect::<HashSet<_>>());
+    let missing = wanted.iter().filter(|it| !present_keys.contains(&key(it)));
+    add_all(netlink, &plan.name, &Vec::from_iter(missing))?;
+    let mut obsolete = present.iter().filter(|it| !wanted_keys.contains(&key(it)));
+    obsolete.try_for_each(|guard| delete(netlink, guard))
+}
+
 /// Atomically replaces a guard or multipath route that has the protocol of version 0.1.0.
 fn update_protocol(netlink: &mut Netlink, old: &Route) -> Result<(), Error> {
     if old.protocol == KERNEL_PROTOCOL || old.device().is_some() {

@@ -1,7 +1,7 @@
 //! Creates a tunnel's TUN device, and opens its queues.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -51,6 +51,28 @@ impl Tun {
     pub fn add_queue(&mut self, name: &str) -> Result<(), Error> {
         self.queues.push(open_queue(name)?);
         Ok(())
+    }
+
+    /// The device's present name, in whichever namespace it is. `None` if it has been deleted.
+    pub fn name(&self) -> io::Result<Option<String>> {
+        let mut request = ethtool::ifreq("");
+        // SAFETY: TUNGETIFF takes a pointer to an `ifreq`.
+        match check(unsafe { libc::ioctl(self.writer.as_raw_fd(), libc::TUNGETIFF, &mut request) })
+        {
+            Err(os) if os.raw_os_error() == Some(libc::EBADFD) => return Ok(None),
+            outcome => outcome?,
+        };
+        let bytes = request.ifr_name.map(|it| it.to_ne_bytes()[0]);
+        let name = CStr::from_bytes_until_nul(&bytes).map_err(io::Error::other)?;
+        Ok(Some(name.to_string_lossy().into_owned()))
+    }
+
+    /// Unlike netlink, this reaches the device in any namespace.
+    pub fn set_carrier(&self, is_on: bool) -> io::Result<()> {
+        let value = c_int::from(is_on);
+        // SAFETY: TUNSETCARRIER takes a pointer to an integer.
+        check(unsafe { libc::ioctl(self.writer.as_raw_fd(), libc::TUNSETCARRIER, &value) })
+            .map(drop)
     }
 
     /// Sets whether the device, with its addresses and routes, outlives this process.

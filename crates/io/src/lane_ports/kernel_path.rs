@@ -73,7 +73,7 @@ impl KernelPath {
 #[derive(Clone)]
 pub struct KernelPaths {
     slots: Arc<[Mutex<Weak<KernelPath>>]>,
-    pub(super) udp_gro: Arc<UdpGro>,
+    pub udp_gro: Arc<UdpGro>,
 }
 
 impl KernelPaths {

@@ -30,6 +30,9 @@ pub struct UdpGro {
     has_only_rules: AtomicBool,
     rules_allow: AtomicBool,
     has_bursts: AtomicBool,
+    /// The values of the first two flags while no device is in another namespace.
+    of_host: [AtomicBool; 2],
+    has_moved_device: AtomicBool,
     /// Wakes the thread that judges the rules.
     judge: OnceLock<Waker>,
 }
@@ -38,9 +41,17 @@ impl UdpGro {
     pub fn set_hooks(&self, hooks: &[FilterHook]) {
         let is_safe = KernelVersion::current().is_ok_and(|now| now >= SAFE_SINCE);
         let are_rules = !hooks.is_empty() && hooks.iter().all(|it| it.allows_offload);
-        self.has_no_hooks
-            .store(is_safe && hooks.is_empty(), Relaxed);
-        self.has_only_rules.store(is_safe && are_rules, Relaxed);
+        self.of_host[0].store(is_safe && hooks.is_empty(), Relaxed);
+        self.of_host[1].store(is_safe && are_rules, Relaxed);
+        self.set_moved_device(self.has_moved_device.load(Relaxed));
+    }
+
+    /// Nothing is merged while a tunnel's device is in another namespace, whose rules are unknown.
+    pub fn set_moved_device(&self, has_one: bool) {
+        self.has_moved_device.store(has_one, Relaxed);
+        let [no_hooks, only_rules] = self.of_host.each_ref().map(|it| it.load(Relaxed));
+        self.has_no_hooks.store(no_hooks && !has_one, Relaxed);
+        self.has_only_rules.store(only_rules && !has_one, Relaxed);
     }
 
     pub fn set_judge(&self, waker: Waker) {

@@ -4,7 +4,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -79,6 +79,11 @@ impl Namespace {
             self.join().context("cannot enter a network namespace")?;
             work()
         })
+    }
+
+    /// A path by which other programs can open the namespace, while this handle lives.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
     }
 
     /// Sets `/proc/sys/net/NAME`.

@@ -33,7 +33,7 @@ pub struct Status {
     pub name: String,
     /// A 0.1.0 gateway omits this field.
     pub health: Option<Health>,
-    /// The absolute path of the tunnel's file. A tunnel that wg-quick has set up has none.
+    /// The absolute path of the tunnel's file. A tunnel of `tightwire device` has none.
     pub file: Option<String>,
     /// `None` until the tunnel has a private key.
     pub public_key: Option<String>,
@@ -44,6 +44,9 @@ pub struct Status {
     pub multipath: Option<Liveness>,
     /// The tunnel is silent until the host has its source address.
     pub standby: bool,
+    /// The device is in another network namespace than the gateway. A 0.1.0 gateway omits this field.
+    #[serde(default)]
+    pub device_moved: bool,
     /// Current faults, each with its cure. They are repeated here because the log may be broken.
     pub warnings: Vec<String>,
     /// The first configured routes that the kernel lacks. A 0.1.0 gateway omits this field.

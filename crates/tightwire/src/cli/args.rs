@@ -7,7 +7,7 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::api::explanation::Question;
-use crate::cli::{capture, doctor, health, manual, peer, ping, service, show, top, up};
+use crate::cli::{capture, device, doctor, health, manual, peer, ping, service, show, top, up};
 
 /// A WireGuard gateway on AF_XDP.
 #[derive(Parser)]
@@ -88,15 +88,8 @@ pub enum Command {
     Service(service::Options),
     /// Print the man page, or a shell's completions
     Manual(manual::Options),
-    /// Run a device for wg-quick to set up
-    #[command(hide = true)]
-    Device {
-        #[arg(value_parser = tunnel_name)]
-        name: String,
-        /// wg-quick's process id
-        #[arg(default_value_t = 0, value_parser = clap::value_parser!(i32).range(0..))]
-        wg_quick: i32,
-    },
+    /// Run a device without settings in the foreground, for `wg` or a controller to set up
+    Device(device::Options),
     /// Print a new private key
     Genkey,
     /// Read a private key from standard input, and print its public key

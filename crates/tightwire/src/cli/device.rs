@@ -1,7 +1,8 @@
-//! `device`: runs a device for wg-quick to set up.
+//! `device`: runs a device for another program to set up, as wireguard-go does.
 //!
-//! wg-quick calls a userspace implementation as `tightwire NAME`. That process starts `tightwire
-//! device NAME` in the background, and exits once `wg` can configure the device.
+//! A controller runs it in the foreground. wg-quick calls a userspace implementation as `tightwire
+//! NAME`. That process starts `tightwire device NAME PID` in the background, and exits once `wg` can
+//! configure the device.
 
 use std::env;
 use std::ffi::OsString;
@@ -12,15 +13,44 @@ use std::path::Path;
 use std::process::{self, Command, Stdio};
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tightwire_config::Tunnel;
+use tightwire_device::blank_tunnel;
 use tightwire_sys::Context;
 
+use super::args::tunnel_name;
 use super::service;
+use super::up::DataplaneFlags;
 use crate::cli::terminal;
 use crate::daemon::service::Unit;
 use crate::daemon::{self, Sources};
 use crate::{Failure, log};
 
 const VARIABLE: &str = "WG_QUICK_USERSPACE_IMPLEMENTATION";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The device
+    #[arg(value_parser = tunnel_name)]
+    name: String,
+    /// wg-quick's process id
+    #[arg(hide = true, value_parser = clap::value_parser!(i32).range(0..))]
+    wg_quick: Option<i32>,
+    /// Let a crash delete the device; otherwise it stays, and its routes drop their packets
+    #[arg(long)]
+    transient: bool,
+    #[command(flatten)]
+    pub dataplane: DataplaneFlags,
+}
+
+/// The process's arguments, with wireguard-go's `-f NAME` in our words. A program that starts
+/// wireguard-go may take an existing device to mean that it runs, so that device is transient.
+pub fn arguments() -> Vec<OsString> {
+    let mut words = Vec::from_iter(env::args_os());
+    if words.len() == 3 && (words[1] == "-f" || words[1] == "--foreground") {
+        words.splice(1..2, ["device".into(), "--transient".into()]);
+    }
+    words
+}
 
 /// The tunnel's name, if wg-quick seems to be the caller. Otherwise a lone word is a mistyped
 /// command.
@@ -50,15 +80,23 @@ pub fn detach(name: &str) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Runs the background process.
-pub fn run(name: &str, wg_quick: i32) -> Result<(), Failure> {
+pub fn run(options: Options) -> Result<(), Failure> {
     // wg-quick is waiting for us, so its process id cannot have been reused.
-    let wg_quick = Pid::from_raw(wg_quick).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
+    let wg_quick = options.wg_quick.and_then(Pid::from_raw);
     let sources = Sources {
-        wg_quick,
-        ..service::sources(Unit::Device(name.into()))?
+        wg_quick: wg_quick.and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok()),
+        overrides: options.dataplane.overrides(),
+        ..service::sources(Unit::Device(options.name.clone()))?
     };
-    daemon::run_blank(name, sources, || {
+    let tunnel = Tunnel {
+        leak_guard: !options.transient,
+        ..blank_tunnel(&options.name)
+    };
+    let is_in_background = options.wg_quick.is_some();
+    daemon::run_blank(tunnel, sources, move || {
+        if !is_in_background {
+            return;
+        }
         // Close the inherited standard error, or a reader of wg-quick's output would wait forever.
         if !log::is_journal() {
             let null = File::options().write(true).open("/dev/null");

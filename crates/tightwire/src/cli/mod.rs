@@ -39,13 +39,14 @@ pub fn run() -> Result<(), Failure> {
     if let Some(name) = device::requested(is_command) {
         return device::detach(&name);
     }
-    let command = Cli::parse().command;
-    if let Command::Up(_) | Command::Service(_) | Command::Device { .. } = command {
+    let command = Cli::parse_from(device::arguments()).command;
+    if let Command::Up(_) | Command::Service(_) | Command::Device(_) = command {
         daemon::protect_memory();
         // A restart repeats the first command line, for its flags and for `ps`.
         if daemon::is_restarting() {
             return daemon::resume(match command {
-                Command::Up(options) => options.overrides(),
+                Command::Up(options) => options.dataplane.overrides(),
+                Command::Device(options) => options.dataplane.overrides(),
                 _ => Default::default(),
             });
         }
@@ -68,7 +69,7 @@ pub fn run() -> Result<(), Failure> {
         Command::Import { file } => import::run(file),
         Command::Service(options) => service::run(options),
         Command::Manual(options) => manual::run(options),
-        Command::Device { name, wg_quick } => device::run(&name, wg_quick),
+        Command::Device(options) => device::run(options),
         Command::Genkey => genkey::run(),
         Command::Pubkey => pubkey::run(),
         Command::Genpsk => genpsk::run(),

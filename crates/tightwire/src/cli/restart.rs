@@ -7,7 +7,7 @@ use crate::cli::terminal;
 /// Without a name, one process that fails does not keep the others from restarting.
 pub fn run(name: Option<String>) -> Result<(), Failure> {
     if let Some(name) = name {
-        return restart(&name);
+        return control_socket::ensure_here(&name).and_then(|()| restart(&name));
     }
     let processes = control_socket::processes()?;
     if processes.is_empty() {

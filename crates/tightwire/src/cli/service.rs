@@ -36,7 +36,8 @@ pub fn sources(unit: Unit) -> Result<Sources, Failure> {
 }
 
 fn reload() -> Result<(), Failure> {
-    let mut processes = control_socket::processes()?.into_iter();
+    let processes = control_socket::processes()?.into_iter();
+    let mut processes = processes.filter(|it| control_socket::ensure_here(&it.0).is_ok());
     if let Some((name, _)) =
         processes.find(|it| it.1.as_ref().is_some_and(|it| it.is_shared_service))
     {

@@ -7,12 +7,18 @@ use tightwire_config::{Cpus, Overrides, Threading};
 use crate::Failure;
 use crate::daemon::{self, Sources};
 
-// Each flag overrides the `[dataplane]` key of the same name.
 #[derive(clap::Args)]
 pub struct Options {
     /// TOML, or a wg-quick .conf file
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub dataplane: DataplaneFlags,
+}
+
+// Each flag overrides the `[dataplane]` key of the same name.
+#[derive(clap::Args)]
+pub struct DataplaneFlags {
     /// NICs to accelerate, as in lan0,wan0; or auto
     #[arg(long, value_delimiter = ',', value_name = "NIC")]
     ports: Option<Vec<String>>,
@@ -24,7 +30,7 @@ pub struct Options {
     cpus: Vec<Cpus>,
 }
 
-impl Options {
+impl DataplaneFlags {
     pub fn overrides(&self) -> Overrides {
         Overrides {
             ports: self.ports.clone(),
@@ -35,7 +41,7 @@ impl Options {
 }
 
 pub fn run(options: Options) -> Result<(), Failure> {
-    let overrides = options.overrides();
+    let overrides = options.dataplane.overrides();
     daemon::run(Sources::of_files(options.files, overrides))
 }
 

@@ -1,7 +1,7 @@
 //! Start-up warnings about settings that work, but probably not as the user intends.
 
 use tightwire_config::{Dataplane, Format, Table, Tunnel};
-use tightwire_host::netlink::Netlink;
+use tightwire_host::netlink::{Link, Netlink};
 use tightwire_host::topology::NicLocation;
 use tightwire_host::{routed_nics, sysctl};
 
@@ -55,6 +55,10 @@ pub fn on_guard(tunnel: &Tunnel) {
 /// Call this after the tunnel's hooks have run, since they may turn forwarding on.
 pub fn on_forwarding(tunnel: &Tunnel, dataplane: &Dataplane) {
     let name = &tunnel.name;
+    // A hook may have moved the device to another namespace.
+    if Link::named(name).is_none() {
+        return;
+    }
     let forwarding = sysctl::forwarding(name);
     let families = [
         (true, forwarding.ipv4, "net.ipv4.ip_forward"),

@@ -15,7 +15,7 @@ use tightwire_host::provision;
 use tightwire_sys::{Context, cure_for_shortage};
 
 use crate::daemon::restart;
-use crate::daemon::saved::Record;
+use crate::daemon::saved::{Record, owner};
 use crate::{Failure, log};
 
 /// Passes the command to bash, since any user can read arguments. `SCRIPT` empties it at once.
@@ -313,7 +313,7 @@ impl Hooks {
 }
 
 pub fn record(tunnel: &str) -> Record {
-    Record::in_run(tunnel, "hooks")
+    Record::of_namespace(tunnel, owner::HOOKS)
 }
 
 /// A command whose output goes to the log, and which cannot notify systemd on our behalf.

@@ -23,7 +23,8 @@ pub fn report(handle: &ControlHandle, id: TunnelId, status: &mut Status) {
             (Arc::clone(&it.device.file().settings), it.interface.index)
         })
     };
-    let Some((file, ifindex)) = current_file() else {
+    // The file does not say what a device should have in another namespace.
+    let Some((file, ifindex)) = current_file().filter(|_| !status.device_moved) else {
         return;
     };
     let plan = control::plan(&file, status.listen_port, Vec::new());

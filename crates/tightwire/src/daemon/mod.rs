@@ -8,6 +8,7 @@
 //! A program that takes over in a [`restart`] begins at [`resume`] instead of [`run`].
 
 mod advice;
+mod caller;
 mod control;
 mod explain;
 mod flows;
@@ -41,7 +42,6 @@ pub use start::insisted_mode;
 use supervisor::{Beginning, ManagedTunnel, StopReason, Supervisor};
 use tightwire_config::{self as config, Config};
 use tightwire_dataplane::TunnelId;
-use tightwire_device::blank_tunnel;
 use tightwire_sandbox::secrets;
 
 use crate::{Failure, log};
@@ -60,14 +60,14 @@ pub fn run(sources: Sources) -> Result<(), Failure> {
     serve(|| launch(config, sources, Box::new(|| {})))
 }
 
-/// Runs a tunnel without settings, for wg-quick to set up. The files have the process's settings.
+/// Runs a tunnel without a file, for another program to set up. The files have the process's settings.
 pub fn run_blank(
-    name: &str,
+    tunnel: config::Tunnel,
     sources: Sources,
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<(), Failure> {
     let config = Config {
-        tunnels: vec![blank_tunnel(name)],
+        tunnels: vec![tunnel],
         ..config::load(&sources.files, &sources.overrides)?
     };
     serve(|| launch(config, sources, Box::new(on_ready)))

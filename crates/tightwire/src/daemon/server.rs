@@ -13,6 +13,7 @@ use tightwire_dataplane::{Tap, TunnelId, Update};
 use tightwire_device::has_file;
 use tightwire_sys::clock;
 
+use super::caller::{self, Access};
 use super::control::ControlHandle;
 use super::supervisor::{self, ManagedTunnel};
 use super::{explain, flows, missing, probe};
@@ -43,6 +44,8 @@ pub struct ControlServer {
 
 impl ControlServer {
     pub fn new(control: ControlHandle, supervisor: Sender<supervisor::Request>) -> Arc<Self> {
+        // Finding this out takes a descriptor, which may be lacking when a client comes.
+        let _ = caller::own_namespace();
         Arc::new(Self {
             control,
             supervisor,
@@ -74,21 +77,34 @@ impl ControlServer {
         let claim = (tunnel.uapi.take()).map_or_else(|| Claim::uapi(&tunnel.file.name), Ok)?;
         let control = self.control.clone();
         let wg_quick_down = has_file(&tunnel.file).then(|| Arc::clone(&tunnel.wg_quick_down));
-        let id = tunnel.id;
+        let (id, name) = (tunnel.id, tunnel.file.name.clone());
         let serve = move |client: Client| {
             let has_asked = Cell::new(false);
-            let get = || {
+            let admit = |needed| {
                 has_asked.set(true);
+                let may = caller::access_for_wg(client.stream(), &control, id, &name) >= needed;
+                if !may {
+                    tracing::warn!(target: "recurring",
+                        "{name}: `wg` was refused, since it may mean another device of that name; \
+                         run it in the network namespace of this tunnel's device"
+                    );
+                }
+                may.then_some(())
+            };
+            let get = || {
+                admit(Access::Read)?;
                 control.call(move |it| it.snapshot(id))?
             };
             let set = |change| {
-                has_asked.set(true);
+                admit(Access::Change)?;
                 control.call_on(id, |tunnel, shared| tunnel.set(change, shared))
             };
             // This fails only if the client has gone or stalls.
             let _ = uapi::serve(client.stream(), get, set);
             // A connection without a request may come from `wg-quick down`.
-            if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get()) {
+            if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get())
+                && caller::access(client.stream(), Some(&control), id) == Access::Change
+            {
                 drop(client.take_pass());
                 wg_quick_down.watch(client.stream());
             }
@@ -119,10 +135,16 @@ impl ControlServer {
             Err(failure) => return client.answer::<()>(Err(failure)),
         };
         let is_early = |flag: &AtomicBool| !flag.load(Ordering::Acquire);
+        let control = Some(&self.control).filter(|_| !is_early(&self.is_running));
+        let needed = needed_access(&request);
+        if needed > Access::None && caller::access(client.stream(), control, id) < needed {
+            return client.answer::<()>(Err(control_socket::in_other_namespace(name)));
+        }
         // A restart answers the requests that are queued for the supervisor, so it need not wait for them.
         let pass = client.take_pass();
         let pass_on = |request| _ = self.supervisor.send(request);
         match request {
+            Request::IsHere => client.answer(Ok(())),
             Request::Down => pass_on(supervisor::Request::Stop(id, Some(client))),
             _ if is_early(&self.is_running)
                 || matches!(
@@ -239,5 +261,25 @@ impl ControlServer {
             }
         }
         out.flush()
+    }
+}
+
+fn needed_access(request: &Request) -> Access {
+    match request {
+        // These concern the process, and a command without a name sends them to every process.
+        Request::Process | Request::ReloadAll | Request::Restart => Access::None,
+        Request::Show
+        | Request::Peek
+        | Request::PeekAt(_)
+        | Request::Probe(_)
+        | Request::Explain(_)
+        | Request::Capture(_)
+        | Request::Flows => Access::Read,
+        // A health check must not pass because another namespace's tunnel runs.
+        Request::Health
+        | Request::IsHere
+        | Request::Down
+        | Request::Reload
+        | Request::ReloadPeer(_) => Access::Change,
     }
 }

@@ -115,7 +115,7 @@ impl Drop for Claim {
     }
 }
 
-/// Advises `down` only for a tunnel in this network namespace, since it would stop one anywhere.
+/// Advises `down` only for a tunnel whose device is in this network namespace.
 fn name_is_taken(name: &str) -> Failure {
     let link = Netlink::open()
         .ok()
@@ -130,7 +130,7 @@ fn name_is_taken(name: &str) -> Failure {
         format_args!(
             "a tunnel named {name} is running in another network namespace, or is starting or stopping"
         ),
-        "choose another name, since all namespaces share the tunnels' names",
+        "choose another name, since all namespaces that share /run share the tunnels' names",
     )
 }
 

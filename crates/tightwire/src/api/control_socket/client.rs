@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{
-    DIRECTORY, Process, RESTARTING, Request, SUFFIX, UNKNOWN_REQUEST, directory_failure, path,
+    DIRECTORY, IN_OTHER_NAMESPACE, Process, RESTARTING, Request, SUFFIX, UNKNOWN_REQUEST,
+    directory_failure, path,
 };
 use crate::Failure;
 use crate::text::{escape, list};
@@ -29,9 +30,10 @@ pub fn ask_each<T: DeserializeOwned>(
     request: impl Fn() -> Request,
 ) -> Result<(Vec<T>, Result<(), Failure>), Failure> {
     let (mut answers, mut outcome) = (Vec::new(), Ok(()));
-    for name in name.map_or_else(names, |name| Ok(vec![name.into()]))? {
-        match ask(&name, request()) {
+    for tunnel in name.map_or_else(names, |name| Ok(vec![name.into()]))? {
+        match ask(&tunnel, request()) {
             Ok(answer) => answers.extend(answer),
+            Err(refusal) if name.is_none() && is_in_other_namespace(&refusal) => {}
             Err(failure) => outcome = outcome.and(Err(failure)),
         }
     }
@@ -50,6 +52,19 @@ pub fn subscribe(name: &str, request: Request) -> Result<impl Read + use<>, Fail
 /// Whether the running gateway does not implement the request.
 pub fn is_unknown_request(failure: &Failure) -> bool {
     failure.cause == UNKNOWN_REQUEST
+}
+
+pub fn is_in_other_namespace(failure: &Failure) -> bool {
+    failure.cause.ends_with(IN_OTHER_NAMESPACE)
+}
+
+/// Fails if the tunnel of this name is another network namespace's. The next request reports any
+/// other failure.
+pub fn ensure_here(name: &str) -> Result<(), Failure> {
+    match ask::<()>(name, Request::IsHere) {
+        Err(refusal) if is_in_other_namespace(&refusal) => Err(refusal),
+        _ => Ok(()),
+    }
 }
 
 /// A tunnel of each running process, with that process if it says. Release 0.1.0 does not, and nor

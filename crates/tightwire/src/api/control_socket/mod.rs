@@ -1,4 +1,4 @@
-//! The control socket, through which commands reach a running tunnel from any network namespace.
+//! The control socket, through which commands reach a running tunnel.
 //!
 //! Each tunnel listens on `/run/tightwire/NAME.sock`, which only its owner can open. A client sends
 //! one line with a [`Request`], and reads one `Result` in JSON. The format is internal, but a new
@@ -16,7 +16,8 @@ use std::path::{Path, PathBuf};
 
 pub use claim::Claim;
 pub use client::{
-    ask, ask_each, is_unknown_request, names, none_running, not_running, processes, send, subscribe,
+    ask, ask_each, ensure_here, is_in_other_namespace, is_unknown_request, names, none_running,
+    not_running, processes, send, subscribe,
 };
 use serde::{Deserialize, Serialize};
 pub use server::{Client, serve};
@@ -32,6 +33,8 @@ pub const DIRECTORY: &str = "/run/tightwire";
 const UNKNOWN_REQUEST: &str = "the gateway does not know this request";
 /// A client that is told this asks again, and waits for the next program in the socket's backlog.
 const RESTARTING: &str = "the gateway is restarting";
+/// How the cause ends if a gateway refuses a client for its network namespace.
+const IN_OTHER_NAMESPACE: &str = "runs in another network namespace";
 const SUFFIX: &str = ".sock";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -48,6 +51,8 @@ pub enum Request {
     Probe(Probe),
     /// Applies only what the file says of the peer with this public key.
     ReloadPeer(String),
+    /// Fails unless the client is in the network namespace of the gateway or of the device.
+    IsHere,
     Down,
     Reload,
     /// Reloads all tunnels of the process, starts those of new files and stops those of removed ones.
@@ -84,6 +89,13 @@ impl Request {
 
 pub fn restarting() -> Failure {
     Failure::new(RESTARTING, "try again in a moment")
+}
+
+pub fn in_other_namespace(name: &str) -> Failure {
+    Failure::new(
+        format_args!("{name} {IN_OTHER_NAMESPACE}"),
+        "if you mean that tunnel, run the command there, with `ip netns exec` or `nsenter --net`",
+    )
 }
 
 fn path(directory: &str, name: &str) -> PathBuf {

@@ -19,8 +19,8 @@ use request::Request;
 
 pub const DIRECTORY: &str = "/var/run/wireguard";
 
-/// Answers requests until the client closes or stalls. `get` and `set` return `None` once the
-/// tunnel has stopped.
+/// Answers requests until the client closes or stalls. `get` and `set` return `None` if the tunnel
+/// has stopped, or is not the one that the client means. wgctrl would take silence for an empty device.
 pub fn serve(
     stream: &UnixStream,
     get: impl Fn() -> Option<Snapshot>,
@@ -31,7 +31,7 @@ pub fn serve(
         let outcome = match request {
             Ok(Request::Get) => match get() {
                 Some(device) => Ok(reply::write(&device, &mut writer)?),
-                None => return Ok(()),
+                None => Err(Errno::NODEV),
             },
             Ok(Request::Set(change)) => set(change).unwrap_or(Err(Errno::NODEV)),
             Err(errno) => Err(errno),

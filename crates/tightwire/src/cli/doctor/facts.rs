@@ -25,7 +25,7 @@ pub enum State {
     Stopped,
     /// The tunnel runs here. The error says why its status could not be read.
     Running(Result<Box<Status>, Failure>),
-    /// A gateway in another network namespace.
+    /// A gateway in another network namespace than we are, or than its device is.
     OtherNamespace(Box<Status>),
     /// A device that is not Tightwire's.
     ForeignDevice,
@@ -147,8 +147,9 @@ fn state(netlink: &mut Netlink, name: &str, links: &BTreeMap<u32, Link>) -> Resu
     let is_open = link.is_some_and(|link| link.has_carrier || link.has_open_queues);
     // The carrier also lingers for a second after a crash, but a crash leaves the socket behind.
     let has_socket = || names().is_ok_and(|all| all.iter().any(|it| it == name));
-    Ok(match ask(name, Request::Show) {
-        Ok(Some(status)) if link.is_some() => State::Running(Ok(status)),
+    Ok(match ask::<Box<Status>>(name, Request::Show) {
+        // A moved tunnel's NICs are in the namespace where its device is not.
+        Ok(Some(status)) if link.is_some() && !status.device_moved => State::Running(Ok(status)),
         Ok(Some(status)) => State::OtherNamespace(status),
         Err(failure) if is_open => State::Running(Err(failure)),
         Ok(None) if is_open && !has_socket() => State::Running(Err(Failure::new(

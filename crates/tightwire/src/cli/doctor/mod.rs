@@ -56,11 +56,17 @@ fn examine(files: Vec<PathBuf>, report: &mut Report) -> Result<(), Failure> {
     let mut netlink = Netlink::open()?;
     let facts = Facts::gather(files, config, privileges, &mut netlink)?;
     let mut tunnels = facts.tunnels.iter();
-    if let Some((tunnel, _)) = tunnels.find(|(_, state)| matches!(state, State::OtherNamespace(_)))
-    {
+    if let Some((tunnel, state)) = tunnels.find(|(_, it)| matches!(it, State::OtherNamespace(_))) {
         let name = &tunnel.name;
-        (report.note(format_args!("{name} runs in another network namespace")))
-            .help("run doctor there to see its NICs, routes and firewall");
+        if state.status().is_some_and(|it| it.device_moved) {
+            (report.note(format_args!(
+                "{name} was moved to another network namespace"
+            )))
+            .help("it takes the kernel path, and needs its addresses and routes set up there");
+        } else {
+            (report.note(format_args!("{name} runs in another network namespace")))
+                .help("run doctor there to see its NICs, routes and firewall");
+        }
     } else {
         kernel::check(&facts, report);
         let layout = tuning::check_threads(&facts, report);

@@ -26,6 +26,10 @@ impl<'a> Edit<'a> {
     /// Waits until no other command edits the file.
     pub fn begin(tunnel: &'a Tunnel) -> Result<Self, Failure> {
         let name = &*tunnel.name;
+        // A file that is named says which tunnel is meant, and that one need not run.
+        if tunnel.file.is_none() {
+            control_socket::ensure_here(name)?;
+        }
         let path = tunnel.path()?;
         let lock = FileLock::take(&path)?;
         // The peers are read under the lock, so that they include those of the previous command.
@@ -46,12 +50,19 @@ impl<'a> Edit<'a> {
                 "give the name and the file of one tunnel",
             ));
         }
+        let running = match running {
+            Err(refusal) if control_socket::is_in_other_namespace(&refusal) => None,
+            answer => answer?,
+        };
         let is_this_file = |it: &String| fs::canonicalize(it).ok() == fs::canonicalize(&path).ok();
         let key = (file.tunnel().private_key.as_ref()).map(|it| it.public_key().to_base64());
-        let running = running?.filter(|status| match &status.file {
+        let running = running.filter(|status| match &status.file {
             Some(path) => is_this_file(path),
             None => key.is_none() || key == status.public_key,
         });
+        if running.is_some() {
+            control_socket::ensure_here(name)?;
+        }
         Ok(Self {
             name,
             file,
@@ -148,7 +159,7 @@ impl Tunnel {
         };
         status.file.map(PathBuf::from).ok_or_else(|| {
             Failure::new(
-                format_args!("wg-quick has set {name} up, so the gateway knows no file"),
+                format_args!("another program has set {name} up, so the gateway knows no file"),
                 "name the file with --file",
             )
         })

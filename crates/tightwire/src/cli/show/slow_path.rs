@@ -12,7 +12,9 @@ pub fn reason(status: &Status) -> Option<String> {
     let (packets, offload) = (&status.packets, &status.offload);
     let is_notable = packets.kernel.total() > packets.total() / NEGLIGIBLE_PART;
     let left_to_linux = status.ports.iter().find(|port| port.path == "kernel");
-    let reason = if status.ports.is_empty() {
+    let reason = if status.device_moved {
+        "its device is in another network namespace".into()
+    } else if status.ports.is_empty() {
         "no NIC is accelerated; set `ports`, or see `tightwire doctor`".into()
     } else if let Some(cause) = &offload.unavailable {
         format!("no flow can be offloaded past the firewall: {cause}")

@@ -47,6 +47,7 @@ impl Control {
         }
         self.shared.is_restarting = true;
         let records = self.tunnels.iter_mut().map(|tunnel| {
+            tunnel.follow_device(&mut self.shared);
             // No process saves the state until the restart is over, and one of them may be killed.
             if has_file(&tunnel.device.file().settings) {
                 tunnel.save_state();
@@ -190,9 +191,14 @@ impl Control {
     /// so [`Self::take_over`] must follow at once.
     pub fn add_readers(&mut self) {
         let (threads, count) = (self.layout.threads, self.tunnels.len());
+        // Linux attaches a new queue only to a device of this namespace, by its name.
+        let here = self
+            .tunnels
+            .iter_mut()
+            .filter(|it| !it.interface.is_moved());
         for Tunnel {
             device, sockets, ..
-        } in &mut self.tunnels
+        } in here
         {
             let readers = KernelPaths::readers(threads, count, device.peers().count());
             let grown = sockets.grow(device.name(), device.identity().mark, readers);

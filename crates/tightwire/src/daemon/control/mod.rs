@@ -25,6 +25,7 @@ use crossbeam::channel::{self, Receiver, Sender};
 pub use firewall::Firewall;
 pub use handle::{ControlHandle, Job};
 pub use handover::Absent;
+use interface::Presence;
 pub use interface::plan;
 pub use lane_threads::LaneThreads;
 use monitor::HostMonitor;
@@ -257,18 +258,16 @@ impl Control {
     }
 
     fn report_deleted_interfaces(&mut self) {
-        let links = &self.shared.router.view().links;
         for Tunnel {
             device, interface, ..
         } in &mut self.tunnels
         {
             let request = Request::Stop(device.identity().id, None);
-            if !interface.is_deleted
-                && !links.contains_key(&device.identity().ifindex)
+            if interface.presence == (Presence::Deleted { is_reported: false })
                 && self.channels.supervisor.try_send(request).is_ok()
             {
                 tracing::warn!("the device {} has been deleted", device.name());
-                interface.is_deleted = true;
+                interface.presence = Presence::Deleted { is_reported: true };
             }
         }
     }
@@ -364,6 +363,9 @@ impl Control {
 
     /// Takes a tunnel out of the XDP program and the lanes, while the others go on.
     pub fn detach(&mut self, id: TunnelId) -> Result<(), Failure> {
+        if let Some(tunnel) = find(&mut self.tunnels, id) {
+            tunnel.follow_device(&mut self.shared);
+        }
         self.shared.lanes.send(Update::RemoveTunnel(id));
         let tunnel = self.tunnels.extract_if(.., |it| it.id() == id).next();
         let identity = tunnel.map(|it| it.device.identity());
@@ -377,6 +379,8 @@ impl Control {
 
     /// Ends the loop. The channel closes once the lanes have stopped and all sockets are closed.
     pub fn stop(&mut self) -> Receiver<()> {
+        // Once its queues are closed, a device is found only where it was last seen.
+        (self.tunnels.iter_mut()).for_each(|it| it.follow_device(&mut self.shared));
         let (stopping, stopped) = channel::bounded(0);
         self.stopping = Some(stopping);
         stopped

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightwire_dataplane::Update;
 use tightwire_host::netlink::Netlink;
-use tightwire_host::provision::Installed;
+use tightwire_host::provision::{self, Installed};
 use tightwire_packet::PrefixTable;
 use tightwire_protocol::Instant;
+use tightwire_sandbox::orphans;
 use tightwire_sys::{Error, clock};
 
 use super::{Shared, Tunnel};
@@ -85,6 +85,9 @@ impl HostMonitor {
         shared: &mut Shared,
     ) -> Result<(), Error> {
         let changes = shared.router.take_changes(&shared.lanes)?;
+        if changes.interfaces.is_some() {
+            follow_absent_devices(tunnels, shared);
+        }
         if changes.is_tunnel_deleted {
             rejoin_multipath_routes(tunnels, shared);
         }
@@ -104,6 +107,11 @@ impl HostMonitor {
     fn tick(&mut self, tunnels: &mut [Tunnel], shared: &mut Shared) {
         if self.lacks_leak_protection {
             self.restore_leak_protection(tunnels);
+        }
+        follow_absent_devices(tunnels, shared);
+        // Until the ports open, a restart's stand-in may be this thread's child.
+        if shared.router.fast_path().is_open {
+            orphans::reap();
         }
         if shared.router.tick(&shared.lanes) {
             publish(&PrefixTable::default(), tunnels, shared);
@@ -140,6 +148,18 @@ fn publish(changed: &PrefixTable<()>, tunnels: &mut [Tunnel], shared: &mut Share
     }
 }
 
+/// Looks for the devices that this namespace does not have under their index.
+fn follow_absent_devices(tunnels: &mut [Tunnel], shared: &mut Shared) {
+    for tunnel in &mut *tunnels {
+        let link = shared.router.view().links.get(&tunnel.interface.index);
+        if !link.is_some_and(|it| provision::is_ours(it) && it.name == tunnel.device.name()) {
+            tunnel.follow_device(shared);
+        }
+    }
+    let has_moved_device = tunnels.iter().any(|it| it.interface.is_moved());
+    (shared.kernel_paths.udp_gro).set_moved_device(has_moved_device);
+}
+
 /// Linux deletes a whole IPv4 multipath route when the interface of any member is deleted.
 fn rejoin_multipath_routes(tunnels: &[Tunnel], shared: &Shared) {
     for Tunnel {
@@ -157,10 +177,8 @@ fn rejoin_multipath_routes(tunnels: &[Tunnel], shared: &Shared) {
 fn follow_interfaces(restarted: &[u32], tunnels: &mut [Tunnel], shared: &Shared) {
     let view = shared.router.view();
     let addresses = Arc::new(view.local_addresses());
-    for Tunnel {
-        device, interface, ..
-    } in tunnels
-    {
+    for tunnel in tunnels {
+        let (device, interface) = (&mut tunnel.device, &tunnel.interface);
         // Linux deletes an interface's routes and IPv6 addresses when it is set down.
         if restarted.contains(&interface.index) && interface.restore_routes(device) {
             tracing::info!(
@@ -169,11 +187,8 @@ fn follow_interfaces(restarted: &[u32], tunnels: &mut [Tunnel], shared: &Shared)
             );
         }
         device.handle_addresses(clock::now(), &addresses);
-        let link = view.links.get(&interface.index);
-        if let Some(mtu) = link.and_then(|link| link.mtu.try_into().ok())
-            && std::mem::replace(&mut interface.mtu, mtu) != mtu
-        {
-            shared.lanes.send(Update::Mtu(device.identity().id, mtu));
+        if let Some(link) = view.links.get(&interface.index) {
+            tunnel.set_mtu(link.mtu, shared);
         }
     }
 }

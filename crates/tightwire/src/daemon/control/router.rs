@@ -23,6 +23,7 @@ use tightwire_packet::PrefixTable;
 use tightwire_sys::Error;
 
 use super::firewall::Firewall;
+use super::interface::NO_INDEX;
 use crate::daemon::offload::Offload;
 
 /// What has changed on the host, as far as it concerns the tunnels.
@@ -182,6 +183,9 @@ impl Router {
 
     /// Tells the XDP program which packets to take for a tunnel.
     pub fn set_tunnel(&mut self, tunnel: Identity) {
+        if tunnel.ifindex == NO_INDEX {
+            return;
+        }
         // An offloaded flow skips the route lookup, which would have checked the device's MTU.
         let link = self.view().links.get(&tunnel.ifindex);
         let link_mtu = link.and_then(|it| it.mtu.try_into().ok());
@@ -198,6 +202,18 @@ impl Router {
         .unwrap_or_else(|error| tracing::warn!("{error}"));
         self.tunnels.insert(tunnel.ifindex, tunnel);
         self.update_offload();
+    }
+
+    /// For a tunnel whose interface has left this namespace or has returned. Another device may get
+    /// the `old` index, so nothing may refer to that any more.
+    pub fn move_tunnel(&mut self, old: Identity, ifindex: u32) {
+        if let Some(slot) = self.tunnel_ifindices.get_mut(usize::from(old.id.0)) {
+            *slot = ifindex;
+        }
+        self.are_ports_stale = true;
+        self.stop_offloading(old.ifindex);
+        (self.remove_tunnel(old.ifindex, old.listen_port))
+            .unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
     /// For a tunnel that stops. [`Self::remove_tunnel`] must follow.

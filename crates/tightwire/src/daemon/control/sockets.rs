@@ -6,7 +6,6 @@ use std::sync::Arc;
 use socket2::Socket;
 use tightwire_dataplane::TunnelId;
 use tightwire_host::Tun;
-use tightwire_host::netlink::Netlink;
 use tightwire_io::KernelPath;
 use tightwire_io::udp::{Inbox, Listener, Sockets};
 use tightwire_io::xdp::UdpFilter;
@@ -36,20 +35,20 @@ pub struct TunnelSockets {
 }
 
 impl TunnelSockets {
-    pub fn new(name: &str, tun: Tun, listener: Listener) -> Result<Self, Error> {
+    pub fn new(tun: Tun, tun_drops: u64, listener: Listener) -> Self {
         let is_transparent = |socket: &Socket| socket.ip_transparent_v4().unwrap_or(false);
         let is_transparent = listener.control.iter().any(is_transparent);
-        Ok(Self {
+        Self {
             port: listener.port,
             control: listener.control,
             lanes: KernelPath::new(Arc::new(tun), listener.lane),
             is_with_lanes: false,
             is_transparent,
             is_sampled: false,
-            tun_drops_at_start: tun_drops(name)?,
+            tun_drops_at_start: tun_drops,
             drops_of_closed_sockets: 0,
             failed_sends: 0,
-        })
+        }
     }
 
     pub fn tun(&self) -> &Tun {
@@ -196,22 +195,16 @@ impl TunnelSockets {
     }
 
     /// Each count with the name of its counter.
-    pub fn drops(&self, name: &str) -> Result<[(&'static str, u64); 3], Error> {
-        let in_tun = tun_drops(name)?.saturating_sub(self.tun_drops_at_start);
-        Ok([
+    pub fn drops(&self, tun_drops: u64) -> [(&'static str, u64); 3] {
+        let in_tun = tun_drops.saturating_sub(self.tun_drops_at_start);
+        [
             ("tun_queue_full", in_tun),
             ("udp_queue_full", self.socket_drops()),
             ("handshake_send_failed", self.failed_sends),
-        ])
+        ]
     }
 
     fn socket_drops(&self) -> u64 {
         self.drops_of_closed_sockets + self.lanes.udp.overflows() + self.control.overflows()
     }
-}
-
-fn tun_drops(name: &str) -> Result<u64, Error> {
-    let link = Netlink::open()?.link_named(name);
-    let link = link.to(format_args!("read the counters of {name}"))?;
-    Ok(link.map_or(0, |link| link.tx_dropped))
 }

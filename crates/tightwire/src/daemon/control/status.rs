@@ -48,9 +48,11 @@ pub fn status(
             false => Liveness::Dead,
         }),
         standby: device.is_standby(),
+        device_moved: tunnel.interface.is_moved(),
         warnings: safeguards::missing()
             .chain(crate::log::output::loss())
             .chain(device.saving_failure().map(String::from))
+            .chain(tunnel.guard_warning())
             .collect(),
         missing_routes: Vec::new(),
         missing_addresses: Vec::new(),

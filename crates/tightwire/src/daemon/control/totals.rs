@@ -53,7 +53,7 @@ impl Totals {
         let (counters, handshakes) = (&counts.tunnels[index], device.protocol().counters());
         let drops = (DropReason::ALL.iter())
             .map(|&cause| (cause.name(), counters.drops(cause)))
-            .chain(tunnel.sockets.drops(device.name())?)
+            .chain(tunnel.sockets.drops(tunnel.interface.drops(device.name())?))
             .chain(handshakes.drops());
         // Every reason is present even without offload, so that its metric starts at zero.
         let summary = router.offload().map(|it| it.summary()).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Connects a [`Device`] to Linux and to the lanes: gives it input, and carries out its actions.
 
 mod handover;
+mod namespace;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -79,8 +80,8 @@ impl Tunnel {
         device.set_wall_clock(clock::now(), clock::wall());
         Ok(Self {
             device,
+            sockets: TunnelSockets::new(tun, interface.drops(&file.name)?, listener),
             interface,
-            sockets: TunnelSockets::new(&file.name, tun, listener)?,
             route_cache: HashMap::new(),
             earlier: Totals::default(),
             socket_edits: None,
@@ -140,6 +141,9 @@ impl Tunnel {
         only: Option<PublicKey>,
         shared: &mut Shared,
     ) -> Result<(), Failure> {
+        if self.sockets.is_with_lanes() {
+            self.follow_device(shared);
+        }
         let change = with_stack_wipe(|| match &only {
             Some(key) => self.device.diff_of_peer(&file, key),
             None => self.device.diff(&file),
@@ -312,15 +316,22 @@ impl Tunnel {
                         .into_iter()
                         .for_each(|it| shared.router.refresh_neighbour(it));
                 }
-                Action::SetCarrier(is_on) => {
-                    match provision::set_carrier(self.device.name(), self.interface.index, is_on) {
-                        Ok(()) => self.device.handle_carrier(is_on),
-                        Err(error) => tracing::warn!("{}", error.to_line()),
-                    }
-                }
+                Action::SetCarrier(is_on) => match self.set_carrier(is_on) {
+                    Ok(()) => self.device.handle_carrier(is_on),
+                    Err(error) => tracing::warn!("{}", error.to_line()),
+                },
                 Action::SaveState => with_stack_wipe(|| self.save_state()),
             }
         }
+    }
+
+    fn set_carrier(&self, is_on: bool) -> Result<(), Error> {
+        let name = self.device.name();
+        if self.interface.is_moved() {
+            let set = self.sockets.tun().set_carrier(is_on);
+            return set.to(format_args!("set the carrier of {name}"));
+        }
+        provision::set_carrier(name, self.interface.index, is_on)
     }
 
     fn look_up_route(&mut self, query: RouteQuery, Shared { router, .. }: &mut Shared) {
@@ -342,11 +353,15 @@ impl Tunnel {
         (self.device).handle_saved(&state, start..clock::now(), outcome);
     }
 
-    /// The file that `SaveConfig` is to write.
-    pub fn live_file(&self, shared: &Shared) -> config::Tunnel {
+    /// The file that `SaveConfig` is to write. A moved interface leaves its addresses as they are.
+    pub fn live_file(&mut self, shared: &mut Shared) -> config::Tunnel {
+        self.follow_device(shared);
         let addresses = shared.router.view().addresses.iter();
         let own = addresses.filter(|it| it.device == self.interface.index);
-        let own = own.map(|it| it.net).collect();
+        let own = match self.interface.is_moved() {
+            true => self.device.file().settings.addresses.clone(),
+            false => own.map(|it| it.net).collect(),
+        };
         (self.device.file()).updated(self.device.snapshot(), own, self.interface.mtu)
     }
 }

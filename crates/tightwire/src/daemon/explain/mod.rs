@@ -44,6 +44,13 @@ fn trace(
 ) -> Option<Result<Judgement, Failure>> {
     let (tunnels, router) = (control.tunnels(), control.router());
     let tunnel = tunnels.iter().find(|it| it.id() == id)?;
+    if tunnel.interface.is_moved() {
+        let name = tunnel.device.name();
+        return Some(Err(Failure::new(
+            format_args!("the device {name} is in another namespace, so all takes the kernel path"),
+            "run `ip route get` there",
+        )));
+    }
     let judgement = Netlink::open().map(|netlink| {
         let mut trace = Trace {
             tunnels,

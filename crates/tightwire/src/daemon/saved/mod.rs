@@ -1,6 +1,8 @@
 //! Reads and writes the files that outlive the process. Only their owner can read them.
 
 pub mod clock_mark;
+pub mod moved_device;
+pub mod owner;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -21,8 +23,13 @@ pub struct Record(PathBuf);
 
 impl Record {
     /// A file under /run, which lasts until the next boot.
-    pub fn in_run(tunnel: &str, extension: &str) -> Self {
+    fn in_run(tunnel: &str, extension: &str) -> Self {
         Self::within(Path::new(control_socket::DIRECTORY), tunnel, extension)
+    }
+
+    /// A file under /run about what this network namespace has.
+    pub fn of_namespace(tunnel: &str, extension: &str) -> Self {
+        Self(owner::path(tunnel, extension))
     }
 
     fn within(directory: &Path, tunnel: &str, extension: &str) -> Self {
@@ -100,7 +107,7 @@ impl Record {
 }
 
 pub fn state_record(tunnel: &str) -> Record {
-    Record::in_run(tunnel, "state")
+    Record::of_namespace(tunnel, owner::STATE)
 }
 
 /// To be called when a tunnel is taken down.

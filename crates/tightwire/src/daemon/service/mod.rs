@@ -26,7 +26,7 @@ pub enum Unit {
     Shared,
     /// tightwire@NAME.service.
     Instance(String),
-    /// A device that wg-quick sets up, with the process settings that its unit would have.
+    /// A device that another program sets up, with the process settings that its unit would have.
     Device(String),
 }
 
@@ -40,7 +40,7 @@ impl Service {
         let holder = match &unit {
             Unit::Shared => "tightwire.service".into(),
             Unit::Instance(name) => format!("tightwire@{name}.service"),
-            Unit::Device(name) => format!("wg-quick's {name}"),
+            Unit::Device(name) => format!("the device {name}"),
         };
         let leases = Leases::new(Path::new(control_socket::DIRECTORY), holder);
         Self { unit, leases }

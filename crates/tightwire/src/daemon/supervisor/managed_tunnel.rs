@@ -20,7 +20,7 @@ use crate::Failure;
 use crate::api::control_socket::Claim;
 use crate::daemon::control::ControlHandle;
 use crate::daemon::hooks::Hooks;
-use crate::daemon::saved::{self, state_record};
+use crate::daemon::saved::{self, moved_device, owner, state_record};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum StopReason {
@@ -32,9 +32,8 @@ pub enum StopReason {
     Down,
     /// A reload has found the tunnel's file gone.
     FileRemoved,
-    /// The interface was deleted or moved to another namespace, but nobody asked to stop the
-    /// tunnel. As after a crash, the leak guards stay. So does the hooks' work, which may be a kill
-    /// switch.
+    /// The interface was deleted, perhaps with its namespace, but nobody asked to stop the tunnel.
+    /// As after a crash, the leak guards stay. So does the hooks' work, which may be a kill switch.
     InterfaceDeleted,
     /// `wg-quick down` has deleted the interface, and has saved the file if `SaveConfig` is on.
     WgQuickDown {
@@ -100,8 +99,12 @@ impl ManagedTunnel {
     pub fn begin_start(&mut self) -> Result<Option<State>, Failure> {
         let file = Arc::clone(&self.file);
         let (name, mut netlink) = (&file.name, Netlink::open()?);
+        owner::take(name)?;
         // This fails if the interface is another program's, before any hook can disturb it.
         let has_interface = provision::has_device(&mut netlink, name)?;
+        if file.hooks.post_up.is_empty() {
+            moved_device::give_up(&mut netlink, name)?;
+        }
         if !provision::has_remains(&mut netlink, name)? {
             self.leftovers = Leftovers::Nothing;
         }
@@ -117,7 +120,7 @@ impl ManagedTunnel {
         let is_intact = has_interface
             && (state.as_ref()).is_some_and(|it| it.is_fully_restorable(&resumed_file));
         let hooks = Hooks::of(&file)?;
-        let mut remove_interface = || Ok(provision::remove_device(&mut netlink, name)?);
+        let mut remove_interface = || remove_device(&mut netlink, name);
         match old_hooks {
             Some(old) if is_intact && old.are_complete && old.match_config(&file) => {
                 if old.exist() {
@@ -137,12 +140,25 @@ impl ManagedTunnel {
             None if hooks.exist() => remove_interface()?,
             None => {}
         }
+        moved_device::remove(&mut netlink, name)?;
         let hooks = self.hooks.insert(hooks);
+        // A controller calls as soon as it sees the device, and then waits in this socket's backlog.
+        if !has_file(&file) {
+            self.uapi = Some(Claim::uapi(name)?);
+        } else if file.private_key.is_none() && file.hooks.pre_up.is_empty() {
+            self.uapi = Claim::uapi(name).ok();
+        }
         if file.hooks.pre_up.is_empty() {
             return hooks.pre_up().map(|()| state);
         }
         provision::make_device(&mut netlink, name)?;
         self.pre_up_settings = PreUpSettings::collect(name, || hooks.pre_up())?;
+        if !provision::has_device(&mut netlink, name)? {
+            return Err(Failure::new(
+                format_args!("a PreUp hook has moved or deleted the device {name}"),
+                "move it in a PostUp hook, and delete the device that this start has moved",
+            ));
+        }
         hooks.pre_up_settings = self.pre_up_settings.to_saved();
         self.file = self.pre_up_settings.complete(&file);
         Ok(state)
@@ -223,6 +239,12 @@ impl ManagedTunnel {
 
     /// Removes what the tunnel has set up, except for leak guards that are to stay.
     pub fn finish_stop(mut self, reason: StopReason) -> Result<(), Failure> {
+        let outcome = self.clean_up(reason);
+        owner::release(&self.file.name);
+        outcome
+    }
+
+    fn clean_up(&mut self, reason: StopReason) -> Result<(), Failure> {
         if reason == StopReason::FailedStart && self.leftovers == Leftovers::Everything {
             return Ok(());
         }
@@ -287,9 +309,11 @@ impl ManagedTunnel {
     fn remove_from_host(&self, reason: StopReason) -> Result<(), Failure> {
         let (name, keeps_guards) = (&self.file.name, self.keeps_guards(reason));
         if !keeps_guards {
-            provision::remove(&mut Netlink::open()?, name)?;
+            let netlink = &mut Netlink::open()?;
+            provision::remove(netlink, name)?;
+            moved_device::remove(netlink, name)?;
         } else if self.hooks.as_ref().is_some_and(Hooks::exist) {
-            provision::remove_device(&mut Netlink::open()?, name)?;
+            remove_device(&mut Netlink::open()?, name)?;
         }
         match (reason, keeps_guards) {
             (StopReason::FailedStart, _) => {}
@@ -300,4 +324,10 @@ impl ManagedTunnel {
         }
         Ok(())
     }
+}
+
+/// Deletes the tunnel's device, in whichever namespace it is.
+fn remove_device(netlink: &mut Netlink, name: &str) -> Result<(), Failure> {
+    provision::remove_device(netlink, name)?;
+    moved_device::remove(netlink, name)
 }

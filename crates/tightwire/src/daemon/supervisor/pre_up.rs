@@ -21,6 +21,7 @@ use tightwire_sys::clock;
 use crate::Failure;
 use crate::api::control_socket::{self, Claim, Client};
 use crate::api::uapi;
+use crate::daemon::caller;
 
 /// What the PreUp hooks have set through `wg`.
 #[derive(Default)]
@@ -35,6 +36,10 @@ impl PreUpSettings {
         let shared = Arc::new(Mutex::new(Some(OfflineDevice::new())));
         let device = Arc::clone(&shared);
         let serve = move |client: Client| {
+            if !caller::is_in_own_namespace(client.stream()) {
+                let _ = uapi::serve(client.stream(), || None, |_| None);
+                return;
+            }
             let lock = || device.lock().unwrap_or_else(PoisonError::into_inner);
             let get = || lock().as_ref().map(|it| it.device.snapshot());
             let set = |change| lock().as_mut().map(|it| it.apply(change));

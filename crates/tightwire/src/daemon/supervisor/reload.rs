@@ -59,7 +59,7 @@ impl Supervisor {
         if !self.files().all(has_file) {
             return steps.changes_process.then_some(steps).ok_or_else(|| {
                 Failure::new(
-                    "wg-quick has set this tunnel up, so the gateway knows no file",
+                    "another program has set this tunnel up, so the gateway knows no file",
                     "use `wg syncconf NAME <(wg-quick strip NAME)`",
                 )
             });

@@ -9,7 +9,7 @@ use tightwire_device::handover::Outline;
 use tightwire_device::{Change, has_file};
 use tightwire_host::Tun;
 use tightwire_host::netlink::Netlink;
-use tightwire_host::provision::{self, Plan};
+use tightwire_host::provision::{self, MovedDevice, Plan};
 use tightwire_io::udp::Listener;
 use tightwire_sandbox::secrets::with_stack_wipe;
 use tightwire_sys::{Context, clock};
@@ -23,6 +23,8 @@ use crate::daemon::supervisor::ManagedTunnel;
 #[derive(Serialize, Deserialize)]
 pub struct TunnelRecord {
     ifindex: u32,
+    #[serde(default)]
+    moved: Option<MovedDevice>,
     mtu: u16,
     mark: Option<u32>,
     plan: Plan,
@@ -43,6 +45,7 @@ impl Tunnel {
         let (tun, [control, lanes]) = (self.sockets.tun(), self.sockets.udp());
         Ok(TunnelRecord {
             ifindex: self.interface.index,
+            moved: self.interface.moved_device(),
             mtu: self.interface.mtu,
             mark: self.device.identity().mark,
             plan: self.interface.plan(&self.device),
@@ -77,7 +80,8 @@ impl Tunnel {
             mark: file.mark().or(record.plan.mark.and(Some(0))),
             ..Change::default()
         });
-        let interface = Interface::inherit(managed, record.ifindex, record.mtu, record.plan);
+        let place = (record.ifindex, record.moved);
+        let interface = Interface::inherit(managed, place, record.mtu, record.plan);
         let mut tunnel = Self::new(managed, interface, tun, listener, record.mark)?;
         tunnel.socket_edits = socket_edits;
         Ok((tunnel, record.outline))
@@ -98,7 +102,7 @@ impl Tunnel {
         {
             self.sockets.bind(port, None)?;
         }
-        if self.interface.is_outdated() {
+        if self.interface.is_outdated() && !self.interface.is_moved() {
             // No two files have the same route, so another tunnel that has one is about to give it up.
             let edited = all.iter().filter(|it| it.interface.is_outdated());
             let ours: HashSet<_> =

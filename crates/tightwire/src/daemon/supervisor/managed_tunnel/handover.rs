@@ -18,6 +18,9 @@ use crate::daemon::server::ControlServer;
 pub struct ManagedRecord {
     name: String,
     has_file: bool,
+    /// A tunnel without a file loses its device in a crash.
+    #[serde(default)]
+    is_transient: bool,
     hooks: Option<Hooks>,
     /// The name servers and search domains that resolvconf has been given.
     dns: (Vec<IpAddr>, Vec<String>),
@@ -39,7 +42,10 @@ impl ManagedRecord {
         files: &[Arc<config::Tunnel>],
     ) -> Result<ManagedTunnel, Failure> {
         let file = match files.iter().find(|it| it.name == self.name) {
-            _ if !self.has_file => Arc::new(blank_tunnel(&self.name)),
+            _ if !self.has_file => Arc::new(config::Tunnel {
+                leak_guard: !self.is_transient,
+                ..blank_tunnel(&self.name)
+            }),
             Some(file) => Arc::clone(file),
             None => {
                 return Err(Failure::new(
@@ -98,6 +104,7 @@ impl ManagedTunnel {
         Ok(ManagedRecord {
             name: self.file.name.clone(),
             has_file: has_file(&self.file),
+            is_transient: !self.file.leak_guard,
             hooks: self.hooks.clone(),
             dns: (servers, search),
             starting: is_starting.then_some(self.leftovers),

@@ -1,0 +1,68 @@
+//! Records where a tunnel's device has been moved, so that `up` and `down` find it without a gateway.
+
+use tightwire_host::netlink::Netlink;
+use tightwire_host::provision::MovedDevice;
+
+use super::{Record, owner};
+use crate::Failure;
+use crate::text::escape;
+
+fn record(tunnel: &str) -> Record {
+    Record::of_namespace(tunnel, owner::MOVED)
+}
+
+pub fn note(tunnel: &str, device: MovedDevice) {
+    (record(tunnel).write(&device)).unwrap_or_else(|it| tracing::warn!("{it}"));
+}
+
+pub fn forget(tunnel: &str) {
+    record(tunnel).remove();
+    record(tunnel).remove_copies();
+}
+
+/// The device that a gateway has left in another namespace.
+pub fn left_over(netlink: &mut Netlink, tunnel: &str) -> Result<Option<MovedDevice>, Failure> {
+    let Some(device): Option<MovedDevice> = record(tunnel).read()? else {
+        return Ok(None);
+    };
+    if device.is_left_over(netlink)? {
+        return Ok(Some(device));
+    }
+    forget(tunnel);
+    Ok(None)
+}
+
+pub fn remove(netlink: &mut Netlink, tunnel: &str) -> Result<(), Failure> {
+    if let Some(device) = left_over(netlink, tunnel)? {
+        device.delete(netlink)?;
+        forget(tunnel);
+    }
+    Ok(())
+}
+
+/// Deletes the device for a start that will not move the new one. Taking the old one over would
+/// need queues that are opened in its namespace, and those would keep that namespace alive.
+///
+/// The device's routes drop its namespace's packets. This fails if they could leak without those.
+pub fn give_up(netlink: &mut Netlink, tunnel: &str) -> Result<(), Failure> {
+    let Some(device) = left_over(netlink, tunnel)? else {
+        return Ok(());
+    };
+    if let Some(exit) = device.other_exit(netlink)? {
+        return Err(Failure::new(
+            format_args!(
+                "the last run's device {tunnel} is in another network namespace, whose packets \
+                 could leave through {} without it",
+                escape(&exit)
+            ),
+            format_args!(
+                "delete it with `tightwire down {tunnel}`; if a PostUp hook moves the device, \
+                 each start replaces it"
+            ),
+        ));
+    }
+    tracing::warn!(
+        "{tunnel} was in another network namespace, and starts in this one; move it again"
+    );
+    remove(netlink, tunnel)
+}
