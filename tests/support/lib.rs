@@ -21,6 +21,7 @@ pub mod network;
 pub mod offload;
 pub mod operator;
 pub mod overload;
+pub mod podman;
 mod raw_peer;
 mod relay;
 pub mod restart;

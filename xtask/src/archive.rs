@@ -1,6 +1,7 @@
 //! Packages of other Debian releases and architectures, unpacked into the cache. The system's
 //! apt settings and packages stay as they are.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -123,4 +124,15 @@ pub fn mirror() -> Result<String> {
         as_root("apt-get update")?.run()?;
     }
     find()?.context("apt knows no Debian mirror; this command needs Debian 12 or later")
+}
+
+/// The system's sources of Debian's packages, security updates included, as lines of sources.list.
+pub fn sources() -> Result<Vec<String>> {
+    // This fetches the lists if apt has none.
+    mirror()?;
+    let mut targets = command("apt-get", "indextargets --format");
+    targets.arg("deb $(REPO_URI) $(RELEASE) main");
+    targets.args(["Origin: Debian", "Identifier: Packages", "Component: main"]);
+    let lines = BTreeSet::from_iter(targets.read()?.lines().map(String::from));
+    Ok(Vec::from_iter(lines))
 }

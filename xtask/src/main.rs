@@ -89,7 +89,7 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
-    /// Build a Debian package, or check the ways of installing
+    /// Build a Debian package or a container image, or check the ways of installing
     Dist(dist::Options),
     /// Run tests in a QEMU guest, on zero-copy NICs and against kernel WireGuard
     Vm(vm::Options),

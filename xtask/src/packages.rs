@@ -48,6 +48,15 @@ pub const FOR_FIREWALLS: &[&str] = &[
 ];
 /// The guest of `bench instructions` runs these.
 pub const INSTRUCTIONS: &[&str] = &["iptables", "linux-perf", "nftables", "wireguard-tools"];
+/// These build and run the container image. A pod needs catatonit.
+pub const IMAGE: &[&str] = &[
+    "binutils",
+    "buildah",
+    "catatonit",
+    "mmdebstrap",
+    "podman",
+    "runc",
+];
 pub const VALGRIND: &[&str] = &["valgrind"];
 /// These set up the other gateways in the study.
 pub const PEERS: &[&str] = &["openssl", "openvpn", "wireguard-tools"];

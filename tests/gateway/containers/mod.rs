@@ -1,6 +1,7 @@
 //! Tunnels in and across network namespaces, under controllers, and in the container image.
 
 mod controllers;
+mod image;
 mod moved_device;
 mod same_name;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::command::{Run, cargo, command, target_directory, workspace};
+use crate::command::{Run, cargo, command, workspace};
 use crate::initramfs::copy;
 use crate::packages;
 
@@ -29,15 +29,10 @@ const MANUALS: [(&str, &str); 4] = [
 ];
 
 /// Returns the package's path.
-pub fn build(profile: &str) -> Result<PathBuf> {
+pub fn build(program: &Path) -> Result<PathBuf> {
     packages::install(&[&["binutils", "dpkg-dev", "git"]])?;
-    let mut build = cargo("build --locked --package tightwire --profile");
-    build.arg(profile).run()?;
-    let built = if profile == "dev" { "debug" } else { profile };
-    let built = target_directory()?.join(built).join("tightwire");
-
     let tree = Tree(super::scratch("deb")?.join("debian/tightwire"));
-    copy(built, &tree.0.join(PROGRAM))?;
+    copy(program, &tree.0.join(PROGRAM))?;
     tree.run("strip", PROGRAM)?;
     for unit in ["tightwire.service", "tightwire@.service"] {
         tree.copy(&format!("dist/{unit}"), &format!("{UNITS}/{unit}"))?;

@@ -45,9 +45,15 @@ fn every_example_loads_without_warnings() {
     assert!(files.len() >= 6, "{files:?}");
     for file in files {
         let name = file.file_name().unwrap().to_str().unwrap();
-        // The gateway suite tests the files that configure other programs.
-        if name != "keepalived.conf" && !name.ends_with(".bird") {
-            assert_loads_cleanly(name, &fs::read_to_string(&file).unwrap());
+        let text = fs::read_to_string(&file).unwrap();
+        if let Some((_, rest)) = text.split_once(".toml: |\n") {
+            // This is a ConfigMap, whose key file is mounted from a Secret.
+            let toml = rest.split_once("\n---").unwrap().0;
+            assert_loads_cleanly("link0.toml", &toml.replace("/etc/tightwire-key/", ""));
+        } else if name != "keepalived.conf" && !name.ends_with(".bird") && !name.ends_with(".yaml")
+        {
+            // The gateway suite tests the files that configure other programs.
+            assert_loads_cleanly(name, &text);
         }
     }
 }
