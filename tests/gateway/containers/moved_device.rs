@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tightwire_tests::checks::{assert_kernel, assert_streams, assert_streams_on_path, counted};
 use tightwire_tests::network::{Family, Host, Namespace};
@@ -198,16 +199,23 @@ fn a_start_replaces_a_device_left_elsewhere_only_if_nothing_can_leak_there() {
     gateway.restart().unwrap();
     assert!(has_device(home, &network) && !has_device(&container, &network));
 
+    // With a hook, a stop would delete a device that had not been moved.
+    let mut with_hook = network.ours.clone();
+    with_hook.options.push("post_up = [\"true\"]".into());
+    network.reload(&with_hook);
     ip(&container, "link add eth0 up type bridge");
-    move_device(&network, home, &container);
-    assert_carries(&network, &gateway, &container);
-    gateway.kill().unwrap();
-    let refusal = gateway.restart().unwrap_err().to_string();
-    assert!(refusal.contains("could leave through eth0"), "{refusal}");
-    assert!(has_device(&container, &network) && !has_device(home, &network));
-    network.down(&network.ours);
-    assert!(!has_device(&container, &network));
-    assert_eq!(files_in_run(name), [""; 0]);
+    for signal in [Signal::KILL, Signal::TERM] {
+        move_device(&network, home, &container);
+        assert_carries(&network, &gateway, &container);
+        gateway.process().stop(signal).unwrap();
+        let refusal = gateway.restart().unwrap_err().to_string();
+        assert!(refusal.contains("could leave through eth0"), "{refusal}");
+        assert!(has_device(&container, &network) && !has_device(home, &network));
+        network.down(&network.ours);
+        assert!(!has_device(&container, &network));
+        assert_eq!(files_in_run(name), [""; 0]);
+        gateway.restart().unwrap();
+    }
 }
 
 #[test]

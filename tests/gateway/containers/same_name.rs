@@ -4,13 +4,13 @@ use std::fs;
 
 use tightwire_tests::network::Namespace;
 use tightwire_tests::operator::{idle_peer, recording_hooks};
-use tightwire_tests::rig::{Setup, ip, snapshot};
+use tightwire_tests::rig::{Setup, ip, run, snapshot};
 use tightwire_tests::{Gateway, binary};
 
 use super::files_in_run;
 
 #[test]
-fn another_namespace_can_only_read_and_not_even_that_if_it_has_such_a_device() {
+fn commands_from_another_namespace_are_refused_if_it_has_a_device_of_that_name() {
     let (network, mut gateway) = Setup::KERNEL.connect();
     let (other, name) = (Namespace::new().unwrap(), &network.ours.name);
     let run = |namespace: &Namespace, line: &str| {
@@ -44,19 +44,11 @@ fn another_namespace_can_only_read_and_not_even_that_if_it_has_such_a_device() {
     };
     let before = settings();
 
-    let changes = [
-        "down NAME",
-        "reload NAME",
+    let only_inside = [
         "restart NAME",
         "health NAME",
         "peer add NAME guest",
         &format!("peer remove NAME {}", network.far_key()),
-        &format!(
-            "peer remove NAME {} --file {}",
-            network.far_key(),
-            file.display()
-        ),
-        "wg set NAME listen-port 7",
     ];
     let reads = [
         "show NAME",
@@ -64,17 +56,17 @@ fn another_namespace_can_only_read_and_not_even_that_if_it_has_such_a_device() {
         "peer list NAME",
         "wg showconf NAME",
     ];
-    changes.iter().for_each(|line| assert_refused(&other, line));
-    assert!(run(&other, "health").stdout.is_empty());
+    let changes = ["wg set NAME fwmark 9", "reload NAME", "down NAME"];
+    only_inside
+        .iter()
+        .for_each(|line| assert_refused(&other, line));
+    let (key, path) = (network.far_key(), file.display());
+    assert_refused(&other, &format!("peer remove NAME {key} --file {path}"));
     for line in reads {
         run(&other, line).success().unwrap();
     }
     ip(&other, &format!("link add {name} type bridge"));
-    for line in changes
-        .iter()
-        .chain(&reads)
-        .filter(|it| !it.contains("--file"))
-    {
+    for line in only_inside.iter().chain(&reads).chain(&changes) {
         assert_refused(&other, line);
     }
     gateway.process().ensure_running().unwrap();
@@ -89,6 +81,13 @@ fn another_namespace_can_only_read_and_not_even_that_if_it_has_such_a_device() {
         run(&container, line).success().unwrap();
     }
     assert_eq!(gateway.status().unwrap().listen_port, 7);
+
+    // Where the name has no other meaning, it means this tunnel.
+    ip(&other, &format!("link del {name}"));
+    for line in changes {
+        run(&other, line).success().unwrap();
+    }
+    gateway.process().finish().unwrap().success().unwrap();
 }
 
 #[test]
@@ -123,6 +122,7 @@ fn each_namespace_keeps_what_its_crash_has_left() {
     };
     down_other();
     let mut theirs = start_other();
+    assert!(!run(&other, &format!("wg show {name} peers")).contains(&added));
     down_other();
     theirs.process().finish().unwrap();
     assert_eq!(ran(), "PreUp+ PostUp+ PreDown+ PostDown- ");
@@ -134,10 +134,12 @@ fn each_namespace_keeps_what_its_crash_has_left() {
     ours.kill().unwrap();
     let mut theirs = start_other();
     ran();
+    ip(home, &format!("link del {name}"));
+    assert!(!network.command("reload", "").status.success());
     network.down(&network.ours);
     assert_eq!(
         (ran(), snapshot(home)),
-        ("PreDown+ PostDown- ".into(), before)
+        ("PreDown- PostDown- ".into(), before)
     );
     theirs.process().ensure_running().unwrap();
     down_other();

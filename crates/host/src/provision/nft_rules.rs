@@ -61,7 +61,8 @@ pub fn apply(netlink: &mut Netlink, plan: &Plan, may_exist: bool) -> Result<(), 
         if marks && !(is_set && sysctl::enable_src_valid_mark()) {
             tracing::warn!(
                 "{name} takes the default route, so a strict reverse-path filter drops its peers' \
-                 packets; install nftables and run as root, or set rp_filter=2 on the WAN"
+                 packets; install nftables and set net.ipv4.conf.all.src_valid_mark=1, or set \
+                 rp_filter=2 on the WAN"
             );
         } else if !is_set {
             tracing::warn!("{name}'s addresses can be reached from outside it; install nftables");

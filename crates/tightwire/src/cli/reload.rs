@@ -10,13 +10,15 @@ pub fn run(name: Option<String>) -> Result<(), Failure> {
     if let Some(name) = name {
         return ask(&name, Request::Reload)?.ok_or_else(|| control_socket::not_running(&name));
     }
-    let reloaded = in_any_order(
-        control_socket::processes()?,
-        |(name, process)| match process {
-            Some(_) => ask(name, Request::ReloadAll),
-            None => ask(name, Request::Reload),
-        },
-    )?;
+    let reloaded = in_any_order(control_socket::processes()?, |(name, process)| {
+        let request = process
+            .as_ref()
+            .map_or(Request::Reload, |_| Request::ReloadAll);
+        match ask(name, request) {
+            Err(refusal) if control_socket::is_in_other_namespace(&refusal) => Ok(None),
+            answer => answer,
+        }
+    })?;
     let any = reloaded.into_iter().flatten().next();
     any.ok_or_else(control_socket::none_running)
 }

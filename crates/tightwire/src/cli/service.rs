@@ -36,8 +36,10 @@ pub fn sources(unit: Unit) -> Result<Sources, Failure> {
 }
 
 fn reload() -> Result<(), Failure> {
-    let processes = control_socket::processes()?.into_iter();
-    let mut processes = processes.filter(|it| control_socket::ensure_here(&it.0).is_ok());
+    let mut processes = control_socket::processes()?;
+    // Another network namespace may have such a service too.
+    processes.sort_by_cached_key(|it| control_socket::ensure_here(&it.0).is_err());
+    let mut processes = processes.into_iter();
     if let Some((name, _)) =
         processes.find(|it| it.1.as_ref().is_some_and(|it| it.is_shared_service))
     {

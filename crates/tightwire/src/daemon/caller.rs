@@ -12,16 +12,17 @@ use tightwire_host::provision::{self, OtherNamespace};
 use tightwire_sys::Error;
 
 use super::control::ControlHandle;
+use super::saved::owner;
 
 /// Each level includes the ones before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Access {
-    /// The client's namespace has another device of the tunnel's name.
-    None,
-    /// The name means nothing there, so monitoring from another container works.
-    Read,
+    /// The client's namespace has another device of the tunnel's name, or such a tunnel's remains.
+    Namesake,
+    /// The name has no other meaning there.
+    Outside,
     /// The client is in the namespace of the gateway, or of the tunnel's device.
-    Change,
+    Inside,
 }
 
 /// The cookie of this process's namespace.
@@ -38,35 +39,39 @@ pub fn is_in_own_namespace(client: &UnixStream) -> bool {
 }
 
 /// `control` is `None` while the control thread takes no jobs.
-pub fn access(client: &UnixStream, control: Option<&ControlHandle>, id: TunnelId) -> Access {
+pub(super) fn access(client: &UnixStream, control: Option<&ControlHandle>, id: TunnelId) -> Access {
     if is_in_own_namespace(client) {
-        return Access::Change;
+        return Access::Inside;
     }
     // Of the threads that run jobs, only the control thread may look into another namespace.
     let examine = |(control, client): (&ControlHandle, UnixStream)| {
         control.call_on(id, move |tunnel, shared| {
             tunnel.follow_device(shared);
             let (name, device) = (tunnel.device.name(), tunnel.interface.moved_device());
-            OtherNamespace::of(&client, name, device).ok()
-        })?
+            let namespace = OtherNamespace::of(&client, name, device);
+            let has_files =
+                provision::cookie_of(&client).is_ok_and(|it| owner::has_files(name, it));
+            match namespace {
+                Ok(it) if it.has_namesake => Access::Namesake,
+                Ok(it) if it.has_device => Access::Inside,
+                _ if has_files => Access::Namesake,
+                _ => Access::Outside,
+            }
+        })
     };
-    match control.zip(client.try_clone().ok()).and_then(examine) {
-        Some(namespace) if namespace.has_namesake => Access::None,
-        Some(namespace) if namespace.has_device => Access::Change,
-        _ => Access::Read,
-    }
+    let examined = control.zip(client.try_clone().ok()).and_then(examine);
+    examined.unwrap_or(Access::Outside)
 }
 
 /// `wg` also serves the kernel's WireGuard, whose device may have taken the name of a moved tunnel.
-pub fn access_for_wg(
+pub(super) fn admits_wg(
     client: &UnixStream,
     control: &ControlHandle,
     id: TunnelId,
     name: &str,
-) -> Access {
-    let has_namesake = || Link::named(name).is_some_and(|it| !provision::is_ours(&it));
-    match is_in_own_namespace(client) && has_namesake() {
-        true => Access::None,
-        false => access(client, Some(control), id),
+) -> bool {
+    match is_in_own_namespace(client) {
+        true => Link::named(name).is_none_or(|it| provision::is_ours(&it)),
+        false => access(client, Some(control), id) > Access::Namesake,
     }
 }

@@ -8,7 +8,7 @@
 //! A program that takes over in a [`restart`] begins at [`resume`] instead of [`run`].
 
 mod advice;
-mod caller;
+pub mod caller;
 mod control;
 mod explain;
 mod flows;

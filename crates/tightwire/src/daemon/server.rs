@@ -80,9 +80,9 @@ impl ControlServer {
         let (id, name) = (tunnel.id, tunnel.file.name.clone());
         let serve = move |client: Client| {
             let has_asked = Cell::new(false);
-            let admit = |needed| {
+            let admit = || {
                 has_asked.set(true);
-                let may = caller::access_for_wg(client.stream(), &control, id, &name) >= needed;
+                let may = caller::admits_wg(client.stream(), &control, id, &name);
                 if !may {
                     tracing::warn!(target: "recurring",
                         "{name}: `wg` was refused, since it may mean another device of that name; \
@@ -92,18 +92,18 @@ impl ControlServer {
                 may.then_some(())
             };
             let get = || {
-                admit(Access::Read)?;
+                admit()?;
                 control.call(move |it| it.snapshot(id))?
             };
             let set = |change| {
-                admit(Access::Change)?;
+                admit()?;
                 control.call_on(id, |tunnel, shared| tunnel.set(change, shared))
             };
             // This fails only if the client has gone or stalls.
             let _ = uapi::serve(client.stream(), get, set);
             // A connection without a request may come from `wg-quick down`.
             if let Some(wg_quick_down) = wg_quick_down.as_ref().filter(|_| !has_asked.get())
-                && caller::access(client.stream(), Some(&control), id) == Access::Change
+                && caller::access(client.stream(), Some(&control), id) == Access::Inside
             {
                 drop(client.take_pass());
                 wg_quick_down.watch(client.stream());
@@ -137,7 +137,7 @@ impl ControlServer {
         let is_early = |flag: &AtomicBool| !flag.load(Ordering::Acquire);
         let control = Some(&self.control).filter(|_| !is_early(&self.is_running));
         let needed = needed_access(&request);
-        if needed > Access::None && caller::access(client.stream(), control, id) < needed {
+        if needed > Access::Namesake && caller::access(client.stream(), control, id) < needed {
             return client.answer::<()>(Err(control_socket::in_other_namespace(name)));
         }
         // A restart answers the requests that are queued for the supervisor, so it need not wait for them.
@@ -266,20 +266,20 @@ impl ControlServer {
 
 fn needed_access(request: &Request) -> Access {
     match request {
-        // These concern the process, and a command without a name sends them to every process.
-        Request::Process | Request::ReloadAll | Request::Restart => Access::None,
+        // An upgrade of the package restarts the processes of all namespaces.
+        Request::Process | Request::Restart => Access::Namesake,
         Request::Show
         | Request::Peek
         | Request::PeekAt(_)
         | Request::Probe(_)
         | Request::Explain(_)
         | Request::Capture(_)
-        | Request::Flows => Access::Read,
-        // A health check must not pass because another namespace's tunnel runs.
-        Request::Health
-        | Request::IsHere
+        | Request::Flows
         | Request::Down
         | Request::Reload
-        | Request::ReloadPeer(_) => Access::Change,
+        | Request::ReloadPeer(_)
+        | Request::ReloadAll => Access::Outside,
+        // A health check must not pass because another namespace's tunnel runs.
+        Request::Health | Request::IsHere => Access::Inside,
     }
 }

@@ -40,29 +40,32 @@ pub fn remove(netlink: &mut Netlink, tunnel: &str) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Deletes the device for a start that will not move the new one. Taking the old one over would
-/// need queues that are opened in its namespace, and those would keep that namespace alive.
+/// The device through which the other namespace's packets could leave, if the moved one were deleted.
+pub fn other_exit(netlink: &mut Netlink, tunnel: &str) -> Result<Option<String>, Failure> {
+    let device = left_over(netlink, tunnel)?;
+    let exit = device.map(|it| it.other_exit(netlink)).transpose()?;
+    Ok(exit.flatten().map(|name| escape(&name)))
+}
+
+/// A start replaces the device. Taking it over would need queues that are opened in its namespace,
+/// and those would keep that namespace alive.
 ///
 /// The device's routes drop its namespace's packets. This fails if they could leak without those.
-pub fn give_up(netlink: &mut Netlink, tunnel: &str) -> Result<(), Failure> {
-    let Some(device) = left_over(netlink, tunnel)? else {
-        return Ok(());
-    };
-    if let Some(exit) = device.other_exit(netlink)? {
+pub fn check_replaceable(netlink: &mut Netlink, tunnel: &str) -> Result<(), Failure> {
+    if let Some(exit) = other_exit(netlink, tunnel)? {
         return Err(Failure::new(
             format_args!(
                 "the last run's device {tunnel} is in another network namespace, whose packets \
-                 could leave through {} without it",
-                escape(&exit)
+                 could leave through {exit} without it"
             ),
-            format_args!(
-                "delete it with `tightwire down {tunnel}`; if a PostUp hook moves the device, \
-                 each start replaces it"
-            ),
+            format_args!("once that can do no harm, delete it with `tightwire down {tunnel}`"),
         ));
     }
-    tracing::warn!(
-        "{tunnel} was in another network namespace, and starts in this one; move it again"
-    );
-    remove(netlink, tunnel)
+    if left_over(netlink, tunnel)?.is_some() {
+        tracing::warn!(
+            "{tunnel} was in another network namespace, and starts in this one; move it again, \
+             unless a hook does"
+        );
+    }
+    Ok(())
 }

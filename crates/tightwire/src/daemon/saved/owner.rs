@@ -28,9 +28,9 @@ pub(super) fn path(tunnel: &str, extension: &str) -> PathBuf {
     }
 }
 
-/// Whether the plain names are another namespace's.
-pub fn is_foreign(tunnel: &str) -> bool {
-    owner(tunnel).is_some_and(|owner| own_namespace().is_ok_and(|own| own != owner))
+/// Whether the namespace with this cookie has files set aside.
+pub fn has_files(tunnel: &str, cookie: u64) -> bool {
+    (EXTENSIONS.iter()).any(|it| set_aside(tunnel, it, cookie).exists())
 }
 
 /// Gives the plain names to this namespace. The caller must hold the tunnel's name.

@@ -102,9 +102,7 @@ impl ManagedTunnel {
         owner::take(name)?;
         // This fails if the interface is another program's, before any hook can disturb it.
         let has_interface = provision::has_device(&mut netlink, name)?;
-        if file.hooks.post_up.is_empty() {
-            moved_device::give_up(&mut netlink, name)?;
-        }
+        moved_device::check_replaceable(&mut netlink, name)?;
         if !provision::has_remains(&mut netlink, name)? {
             self.leftovers = Leftovers::Nothing;
         }
@@ -313,7 +311,15 @@ impl ManagedTunnel {
             provision::remove(netlink, name)?;
             moved_device::remove(netlink, name)?;
         } else if self.hooks.as_ref().is_some_and(Hooks::exist) {
-            remove_device(&mut Netlink::open()?, name)?;
+            let netlink = &mut Netlink::open()?;
+            // In another namespace, the device's routes are the only guard.
+            match moved_device::other_exit(netlink, name)? {
+                Some(exit) => tracing::info!(
+                    "{name}: its device stays in another network namespace, whose packets could \
+                     otherwise leave through {exit}"
+                ),
+                None => remove_device(netlink, name)?,
+            }
         }
         match (reason, keeps_guards) {
             (StopReason::FailedStart, _) => {}
