@@ -1,19 +1,16 @@
 //! Traffic that goes on while a gateway restarts or reloads.
 
-use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, panic, thread};
 
-use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::network::Host;
-use crate::operator::with_environment;
 use crate::traffic::{Stream, Tally};
-use crate::{Gateway, binary, in_repository};
+use crate::{Gateway, binary};
 
 const STREAM: Stream = Stream {
     flows: 4,
@@ -85,30 +82,6 @@ pub fn without_loss_from(
 pub fn restart(gateway: &Gateway) {
     let restarted = gateway.command(&["restart", gateway.name().as_str()]);
     restarted.unwrap().success().unwrap();
-}
-
-/// The value that both systemd units give this key.
-fn unit_setting(key: &str) -> String {
-    let [shared, instance] = ["dist/tightwire.service", "dist/tightwire@.service"].map(|path| {
-        let text = fs::read_to_string(in_repository(path)).unwrap();
-        let mut values = text
-            .lines()
-            .filter_map(|it| it.strip_prefix(key)?.strip_prefix('='));
-        values.next().unwrap().to_owned()
-    });
-    assert_eq!(shared, instance);
-    shared
-}
-
-/// Gives a gateway's command the units' environment.
-pub fn as_in_unit(words: Vec<OsString>) -> Vec<OsString> {
-    with_environment(&[&unit_setting("Environment")], words)
-}
-
-/// The signal with which `systemctl restart` stops a unit.
-pub fn unit_restart_signal() -> Signal {
-    assert_eq!(unit_setting("RestartKillSignal"), "SIGINT");
-    Signal::INT
 }
 
 /// The process's children, among which is its stand-in.

@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use rustix::process::Signal;
 use tightwire_tests::network::Family;
 use tightwire_tests::operator::{idle_peer, recording_hooks};
-use tightwire_tests::restart::{as_in_unit, unit_restart_signal};
 use tightwire_tests::rig::{
     Initiator, Network, Setup, snapshot, wait_for_snapshot, wait_for_status,
 };
@@ -103,9 +103,14 @@ fn a_conf_keeps_its_guard_when_systemd_restarts_its_unit() {
     network.allow_all_ipv4();
     let before = snapshot(&network.near.gateway);
     let (hooks, ran) = recording_hooks(&network);
-    let mut gateway = network.launch(as_in_unit(network.write_conf(&hooks)));
-    let stopped = gateway.process().stop(unit_restart_signal());
-    stopped.unwrap().success().unwrap();
+    let mut gateway = network.launch(network.write_conf(&hooks));
+    // The units have `RestartKillSignal=SIGUSR1`.
+    gateway
+        .process()
+        .stop(Signal::USR1)
+        .unwrap()
+        .success()
+        .unwrap();
     let route = (network.near.gateway).run("ip", ["route", "get", "192.0.2.222"]);
     assert!(route.unwrap().stderr.contains("No route to host"));
     gateway.restart().unwrap();

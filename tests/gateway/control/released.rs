@@ -6,13 +6,14 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tightwire_tests::checks::assert_streams_on_path;
 use tightwire_tests::network::Family;
 use tightwire_tests::operator::{idle_peer, recording_hooks};
-use tightwire_tests::restart::{Installation, restart, unit_restart_signal, without_loss};
+use tightwire_tests::restart::{Installation, restart, without_loss};
 use tightwire_tests::rig::{Initiator, Setup, wait_for_status};
-use tightwire_tests::{binary, in_repository};
+use tightwire_tests::{binary, in_repository, wait_until};
 
 fn stored(name: &str) -> PathBuf {
     in_repository("tests/gateway/control/released").join(name)
@@ -96,22 +97,24 @@ fn a_running_release_is_upgraded() {
     network.command("reload", "").success().unwrap();
     let added = idle_peer("::/0").public_key.to_base64();
     network.wg("set", &format!("peer {added}"));
-    let (before, _) = (network.wg("show", "allowed-ips"), ran());
+    let state = network.ours.name.control_socket().with_extension("state");
+    wait_until("a saved handshake", || {
+        fs::read_to_string(&state).unwrap().contains("is_active")
+    });
+    let (before, _) = (network.wg("showconf", ""), ran());
 
     installation.install(binary());
     let refusal = network.command("restart", "");
     assert!(refusal.stderr.contains("systemctl restart"), "{refusal:?}");
     network.establish();
 
-    // The new unit file is in force when `systemctl restart` stops the release.
-    let stopped = gateway.process().stop(unit_restart_signal());
-    stopped.unwrap().success().unwrap();
-    assert!(fs::read_to_string(file).unwrap().contains(&added));
+    // This is how the new unit file restarts the old program, which has no handler for the signal.
+    gateway.process().stop(Signal::USR1).unwrap();
+    let guards = (network.near.gateway).run("ip", ["route", "show", "type", "unreachable"]);
+    assert!(!guards.unwrap().stdout.is_empty());
     gateway.restart().unwrap();
-    assert_eq!(network.wg("show", "allowed-ips"), before);
-    assert_eq!(ran(), "PreDown+ PostDown- PreUp+ PostUp+ ");
-    // The release has saved the peer's endpoint, but not that the peer was active.
-    network.outbound(Family::V4).carry(b"back again").unwrap();
+    wait_for_status(&gateway, "a handshake", |it| it.handshakes.completed == 1);
+    assert_eq!((network.wg("showconf", ""), ran()), (before, String::new()));
     network.warm_up(&gateway);
     without_loss(&network.hosts(Family::V4), 2000, || restart(&gateway));
 
@@ -123,4 +126,5 @@ fn a_running_release_is_upgraded() {
     assert_eq!(gateway.status().unwrap().handshakes.completed, 1);
     gateway.terminate().unwrap().success().unwrap();
     assert_eq!(ran(), "PreDown+ PostDown- ");
+    assert!(fs::read_to_string(file).unwrap().contains(&added));
 }

@@ -17,12 +17,6 @@ pub fn notify(state: NotifyState) {
     }
 }
 
-/// Whether the unit says that it has `RestartKillSignal=SIGINT`. A signal of its own would kill a
-/// gateway of release 0.1.0 that is still running after an upgrade.
-pub fn restarts_with_sigint() -> bool {
-    std::env::var_os("TIGHTWIRE_RESTART_SIGNAL").is_some_and(|it| it == "SIGINT")
-}
-
 /// Feeds the watchdog, and lets it wait this much longer than usual from now on.
 pub fn extend_watchdog(extra: Duration) {
     if let Some(timeout) = sd_notify::watchdog_enabled() {

@@ -13,6 +13,8 @@ use crate::api::acceptor::Connection;
 /// From connecting to the last byte; this is Prometheus's default timeout. A page is shared for a
 /// second, so the timeout also bounds the number of pages that slow readers keep in memory.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// A client that has sent nothing for this long is taken to be idle.
+const IDLE_TIME: Duration = Duration::from_millis(250);
 pub const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
 /// How much input after the request is read and discarded.
@@ -60,6 +62,11 @@ pub fn answer(connection: &Connection<TcpStream>, site: &Site) -> io::Result<()>
     let (stream, deadline) = (&connection.stream, connection.accepted_at + TIMEOUT);
     // Head and body are two writes, and the second must not wait for an ACK.
     let _ = stream.set_nodelay(true);
+    // A restart must not wait for a client that only holds its connection open.
+    stream.set_read_timeout(Some(IDLE_TIME))?;
+    if stream.peek(&mut [0]).is_err() {
+        drop(connection.take_pass());
+    }
     let mut client = TimedStream { stream, deadline };
     let request = read_request(&mut client)?;
     connection.set_busy(true);

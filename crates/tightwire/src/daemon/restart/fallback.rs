@@ -13,14 +13,16 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 use tightwire_config::{Dataplane, Threading};
 use tightwire_sandbox::exec::{self, Rescue};
 use tightwire_sys::{Error, PollSet};
 
 use super::handover::Written;
 use super::{Descriptors, Fd, Memfd};
+use crate::daemon::systemd;
 use crate::{Failure, log};
 
 /// After these attempts each kind has failed once, so only a shortage that passes can help.
@@ -72,7 +74,9 @@ impl Attempt {
         let mut poll = PollSet::default();
         let entry = poll.add(&stand_in);
         poll.wait(Some(PAUSE));
-        !poll.is_ready(entry) && !exec::is_pending(&[SIGTERM, SIGINT])
+        // systemd's watchdog would end the unit, and with it the stand-in, which still forwards.
+        systemd::notify(NotifyState::Watchdog);
+        !poll.is_ready(entry) && !exec::is_pending(&[SIGTERM, SIGINT, SIGUSR1])
     }
 
     pub fn dataplane(&self, new: Dataplane, old: Dataplane) -> Dataplane {

@@ -11,7 +11,8 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::{env, io};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use tightwire_config::{Dataplane, Overrides};
 use tightwire_device::state::json;
 use tightwire_io::NicsState;
@@ -54,6 +55,7 @@ pub struct ProcessRecord {
     pub program: OsString,
     /// The old program's file and settings, to [fall back](super::fallback) on.
     pub old_program: Fd,
+    #[serde(deserialize_with = "dataplane_of_any_release")]
     pub old_dataplane: Dataplane,
     /// The stand-in's process ID, and the channel to it.
     pub stand_in: (i32, Fd),
@@ -209,6 +211,11 @@ impl ProcessRecord {
     }
 }
 
+/// Only the old program needs its settings, so values that this release lacks must not stop it.
+fn dataplane_of_any_release<'de, D: Deserializer<'de>>(from: D) -> Result<Dataplane, D::Error> {
+    Ok(serde_json::from_value(Value::deserialize(from)?).unwrap_or_default())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -224,5 +231,14 @@ mod tests {
         );
         assert!(!process.flows.is_empty());
         assert_eq!(process.old_dataplane.ports, ["lan0", "wan0"]);
+    }
+
+    #[test]
+    fn a_later_releases_dataplane_does_not_stop_a_downgrade() {
+        let mut sample: Value = serde_json::from_slice(include_bytes!("version-1.json")).unwrap();
+        *sample
+            .pointer_mut("/handover/process/old_dataplane/threading")
+            .unwrap() = "unknown".into();
+        json::parse::<Envelope<Handover>>(sample.to_string().as_bytes()).unwrap();
     }
 }

@@ -24,7 +24,7 @@ pub use managed_tunnel::{ManagedRecord, ManagedTunnel, StopReason};
 pub use outcome::{Operation, Outcome};
 pub use restart::Arrival;
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGTERM, SIGUSR1};
 pub use signals::{SignalThread, unblock_signals};
 use tightwire_config::{Dataplane, Metrics};
 use tightwire_dataplane::TunnelId;
@@ -116,9 +116,7 @@ impl Supervisor {
             let request = (self.postponed.pop_front()).or_else(|| self.requests.recv().ok());
             match request.unwrap_or(Request::Signal(SIGTERM)) {
                 Request::Signal(SIGHUP) => self.reload(None, None),
-                Request::Signal(SIGINT) if systemd::restarts_with_sigint() => {
-                    return self.stop_all(StopReason::UnitRestart);
-                }
+                Request::Signal(SIGUSR1) => return self.stop_all(StopReason::UnitRestart),
                 Request::Signal(_) => return self.stop_all(StopReason::Signal),
                 Request::Reload(only, client) => self.reload(only, Some(client)),
                 Request::ReloadPeer(id, key, client) => self.reload_peer(id, key, client),

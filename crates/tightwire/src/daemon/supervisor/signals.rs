@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use crossbeam::channel::Sender;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::{Handle, Signals};
 use tightwire_sandbox::exec;
 use tightwire_sandbox::threads::{self, Role};
@@ -15,7 +15,7 @@ use super::Request;
 use crate::Failure;
 use crate::daemon::hooks;
 
-const SIGNALS: [c_int; 3] = [SIGTERM, SIGINT, SIGHUP];
+const SIGNALS: [c_int; 4] = [SIGTERM, SIGINT, SIGUSR1, SIGHUP];
 
 #[derive(Clone)]
 pub struct SignalThread {
