@@ -37,6 +37,7 @@ pub(crate) use steering::Steering;
 pub(crate) use taps::Taps;
 pub(crate) use tx::Tx;
 
+use crate::counters::SentCounter;
 use crate::forward::Tables;
 use crate::sched::CryptoScheduler;
 use crate::{BATCH, Pools, PortId, Ports, TunnelId, TxQueue};
@@ -146,7 +147,16 @@ impl<P: Ports> Pipeline<P> {
         // Newer packets may overtake only if the staged ones lack a frame and no batch in flight
         // will free one. The newer packets may be holding the very frames.
         let is_stuck = staged.is_empty() && self.crypto.is_idle();
-        let room = match !self.peers.has_staged() || is_stuck {
+        // A keepalive may announce a new source address. A message from that peer in the same batch
+        // would bring the old address back before the keepalive is sent.
+        let must_go_first = |it: &Packet| {
+            let mut newer = self.steering.backlog().take(BATCH).chain(&batch.packets.0);
+            matches!(it.counts_as, SentCounter::Keepalive)
+                && newer.any(|new| new.action == Action::Decrypt && new.peer_ref() == it.peer_ref())
+        };
+        let admits_newer =
+            (!self.peers.has_staged() || is_stuck) && !staged.iter().any(must_go_first);
+        let room = match admits_newer {
             true => BATCH - staged.len(),
             false => 0,
         };

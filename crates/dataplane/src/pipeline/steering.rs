@@ -132,6 +132,10 @@ impl Steering {
             .add(handed_over);
     }
 
+    pub(super) fn backlog(&self) -> impl Iterator<Item = &Packet> {
+        self.backlog.iter()
+    }
+
     pub(super) fn backlog_len(&self) -> usize {
         self.backlog.len()
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tightwire_dataplane::{BATCH, Directions, DropReason, PeerRef, TunnelId, Update};
 use tightwire_engine_rig::*;
-use tightwire_protocol::Endpoint;
+use tightwire_protocol::{Action, Endpoint};
 
 const SECOND: TunnelId = TunnelId(1);
 
@@ -180,4 +180,23 @@ fn removing_a_tunnel_under_load_spares_the_other() {
             rig.assert_carries(B, &packets(B, 5));
         }
     }
+}
+
+#[test]
+fn the_keepalive_for_a_new_source_leaves_before_a_packet_brings_the_old_one_back() {
+    let mut rig = Rig::connected(Setup::default());
+    let to_old_source = rig.seal(A, &packets(A, 1)).remove(0);
+    let (site, now) = (&mut rig.sites[B], rig.now);
+    let without_source = site.endpoint().without_local();
+    site.tunnels[0].forget_source(PEER);
+    // No path follows, so the socket shows which source the lane has chosen.
+    while let Some(action) = site.tunnels[0].poll_action() {
+        if let Action::Command { peer, command } = action {
+            site.handle.command(PeerRef::new(TUNNEL, peer), command);
+        }
+    }
+    site.arrive_on_wan(now, &to_old_source);
+    site.poll_until_idle(now);
+    let endpoints = Vec::from_iter(site.ports().udp.iter().map(|it| it.1));
+    assert_eq!(endpoints, [without_source]);
 }
