@@ -15,7 +15,7 @@ const COPIES: u64 = 40;
 /// Sends datagrams with these addresses from `link` to the port `to`. Between them, the true
 /// connection goes on, and its ends would notice a datagram that is not theirs.
 fn send_copies(link: &Link, to: &Link, ends: [SocketAddr; 2], payload: &[u8], beside: &Connection) {
-    let frame = UdpFrame {
+    let mut frame = UdpFrame {
         destination_mac: to.mac().unwrap(),
         source_mac: link.mac().unwrap(),
         source: ends[0],
@@ -25,6 +25,8 @@ fn send_copies(link: &Link, to: &Link, ends: [SocketAddr; 2], payload: &[u8], be
     };
     let tap = Tap::open(link).unwrap();
     for _ in 0..COPIES {
+        // Equal headers would let the gateway merge a burst, which a rule counts as one packet.
+        frame.ttl += 1;
         tap.inject(&frame).unwrap();
         beside.exchange();
     }
