@@ -14,7 +14,7 @@ use crate::{Change, PeerChange, PeerSnapshot, Peers, Snapshot};
 /// A tunnel's configuration file, with its peers indexed by public key.
 pub struct File {
     pub settings: Arc<config::Tunnel>,
-    indices: HashMap<PublicKey, usize>,
+    indices: HashMap<PublicKey, u32>,
 }
 
 impl File {
@@ -101,7 +101,7 @@ impl File {
     }
 
     pub(crate) fn entry(&self, key: &PublicKey) -> Option<&config::Peer> {
-        Some(&self.settings.peers[*self.indices.get(key)?])
+        Some(&self.settings.peers[*self.indices.get(key)? as usize])
     }
 }
 

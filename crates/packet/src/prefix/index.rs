@@ -117,6 +117,8 @@ impl<A: Address> Index<A> {
             drift,
         };
         index.add_node(entries, 0);
+        index.nodes.shrink_to_fit();
+        index.buckets.shrink_to_fit();
         index
     }
 
