@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::task::Waker;
+use std::thread;
 
 use tightwire_host::firewall::FilterHook;
 use tightwire_host::firewall::Place::{self, *};
@@ -176,6 +177,26 @@ fn rules_are_followed_as_they_come_and_go() {
     expect(&[chain(Everywhere, "ip t c")]);
     host.run("nft flush chain ip t c");
     expect(&[]);
+}
+
+#[test]
+fn a_chain_counts_all_through_a_reload_that_keeps_it() {
+    let host = Host::new();
+    let reload = slow_reload(
+        "table netdev t { chain c { type filter hook ingress device lan0 priority 0; counter; }; }",
+    );
+    host.run(&reload);
+    let expected = vec![chain(Ingress(host.index("lan0")), "netdev t c")];
+    let watch = host.watch(Waker::noop().clone());
+    assert_eq!(watch.take_update(), Some(expected.clone()));
+    thread::scope(|scope| {
+        let reloads = scope.spawn(|| host.run(&format!("for _ in $(seq 15); do {reload}; done")));
+        while !reloads.is_finished() {
+            watch.catch_up();
+            assert_eq!(watch.take_update(), None);
+            assert_eq!(host.survey(), expected, "at a start");
+        }
+    });
 }
 
 #[test]

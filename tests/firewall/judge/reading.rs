@@ -6,6 +6,8 @@ use std::thread;
 use tightwire_host::firewall::RuleEvents;
 use tightwire_packet::Transport::Tcp;
 
+use tightwire_tests::firewall::survey::slow_reload;
+
 use super::*;
 
 fn flow() -> Flow<'static> {
@@ -64,13 +66,13 @@ fn reading_creates_no_legacy_table() {
 fn a_snapshot_never_mixes_two_rule_sets() {
     let host = Host::new();
     // Each version drops the flow, but one's base chain with the other's set would not.
-    let load = |address: &str, test: &str| {
-        format!(
-            "nft 'flush ruleset; table ip t {{ set s {{ type ipv4_addr; elements = {{ {address} }}; }}
-                 chain c {{ type filter hook forward priority 0; ip {test} @s drop; }}; }}'"
-        )
+    let version = |address: &str, test: &str| {
+        slow_reload(&format!(
+            "table ip t {{ set s {{ type ipv4_addr; elements = {{ {address} }}; }}
+                 chain c {{ type filter hook forward priority 0; ip {test} @s drop; }}; }}"
+        ))
     };
-    let (one, other) = (load("10.1.0.2", "saddr"), load("192.0.2.7", "daddr"));
+    let (one, other) = (version("10.1.0.2", "saddr"), version("192.0.2.7", "daddr"));
     host.run(&one);
     let is_done = AtomicBool::new(false);
     thread::scope(|scope| {

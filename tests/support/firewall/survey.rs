@@ -106,6 +106,15 @@ impl Host {
     }
 }
 
+/// A command that replaces the rule set with `tables` in one transaction. Another table comes first
+/// in it, whose many rules make the commit long enough for a reader to run into.
+pub fn slow_reload(tables: &str) -> String {
+    format!(
+        "{{ echo 'flush ruleset; table arp filler {{ chain c {{'; yes counter | head -5000
+           echo '}}; }}; {tables}'; }} | nft -f -"
+    )
+}
+
 pub fn filter_hook(place: Place, what: &str) -> FilterHook {
     FilterHook {
         place,

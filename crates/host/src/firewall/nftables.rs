@@ -5,6 +5,7 @@
 mod fuzz;
 mod rules;
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow::Continue;
 use std::{io, mem};
 
@@ -26,6 +27,7 @@ const NF_NETDEV_INGRESS: u32 = 0;
 const NF_NETDEV_EGRESS: u32 = 1;
 const NF_INET_INGRESS: u32 = 5;
 const NFTA_GEN_ID: u16 = 1;
+const NFNL_BATCH_GENID: u16 = 1;
 
 pub(super) struct Nftables {
     channel: Channel,
@@ -33,6 +35,8 @@ pub(super) struct Nftables {
     generation: Option<u32>,
     /// Compared too, because a table that goes with its owner's socket starts no new generation.
     tables: Vec<Table>,
+    /// Where the last scan found hooks. `None` before the first.
+    places: Option<BTreeSet<Place>>,
 }
 
 impl Nftables {
@@ -42,7 +46,43 @@ impl Nftables {
             module: Module::new("/sys/module/nf_tables"),
             generation: None,
             tables: Vec::new(),
+            places: None,
         }
+    }
+
+    /// Returns once Linux has applied all of the generation that [`Subsystem::has_changed`] last
+    /// found. This also waits for a transaction that another program has begun since.
+    ///
+    /// A commit starts its generation first. Until it ends, policies and table flags are the old
+    /// ones, and a request by name finds a replaced table, whose chains look empty.
+    pub(super) fn wait_for_commit(&mut self) -> io::Result<()> {
+        let Some(generation) = self.generation else {
+            return Ok(());
+        };
+        match self.channel.change(outdated_batch(generation)) {
+            Err(error) if error.raw_os_error() == Some(libc::ERESTART) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    fn hooks(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
+        let mut found = Vec::new();
+        if self.tables.is_empty() {
+            return Ok(found);
+        }
+        for chain in self.base_chains()? {
+            let places = places(&chain, devices);
+            if !places.is_empty()
+                && (self.tables.iter()).any(|table| chain.is_in(table) && !table.is_dormant)
+                && (chain.drops_by_policy || rules::has_foreign_rule(&mut self.channel, &chain)?)
+            {
+                found.extend(places.into_iter().map(|place| to_hook(&chain, place)));
+            }
+        }
+        if !hook::any_everywhere(&found) {
+            found.extend(rules::find_conntrack_user(&mut self.channel)?);
+        }
+        Ok(found)
     }
 
     fn base_chains(&mut self) -> io::Result<Vec<BaseChain>> {
@@ -97,25 +137,33 @@ impl Subsystem for Nftables {
         Ok(last_generation != generation || last_tables != self.tables)
     }
 
+    /// Waits for the commit only if the result would open the fast path somewhere, because a wait
+    /// behind another program's long transaction would delay new hooks.
     fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
-        let mut found = Vec::new();
-        if self.tables.is_empty() {
-            return Ok(found);
+        let places = |hooks: &[FilterHook]| BTreeSet::from_iter(hooks.iter().map(|it| it.place));
+        let mut found = self.hooks(devices)?;
+        if !(self.places.as_ref()).is_some_and(|last| last.is_subset(&places(&found))) {
+            self.wait_for_commit()?;
+            found = self.hooks(devices)?;
         }
-        for chain in self.base_chains()? {
-            let places = places(&chain, devices);
-            if !places.is_empty()
-                && (self.tables.iter()).any(|table| chain.is_in(table) && !table.is_dormant)
-                && (chain.drops_by_policy || rules::has_foreign_rule(&mut self.channel, &chain)?)
-            {
-                found.extend(places.into_iter().map(|place| to_hook(&chain, place)));
-            }
-        }
-        if !hook::any_everywhere(&found) {
-            found.extend(rules::find_conntrack_user(&mut self.channel)?);
-        }
+        self.places = Some(places(&found));
         Ok(found)
     }
+}
+
+/// The start of a transaction for another generation than `current`. Linux takes the commit mutex
+/// to compare the two, and then refuses the transaction.
+fn outdated_batch(current: u32) -> NetfilterMessage {
+    // Zero stands for any generation.
+    let outdated = if current > 1 { current - 1 } else { u32::MAX };
+    let id = DefaultNla::new(NFNL_BATCH_GENID, outdated.to_be_bytes().into());
+    let message = NetfilterMessageInner::Other {
+        subsys: NetfilterSubsystem::None,
+        message_type: libc::NFNL_MSG_BATCH_BEGIN as u8,
+        attributes: vec![id],
+    };
+    let subsystem = u8::from(NetfilterSubsystem::NfTables).into();
+    NetfilterMessage::new(NetfilterHeader::new(Family::Unspec, 0, subsystem), message)
 }
 
 /// In each of our requests, the first attribute names a table and the second a chain or a set.

@@ -44,6 +44,7 @@ impl RuleReader {
         self.legacy = None;
         self.nftables.has_changed()?;
         for _ in 0..ATTEMPTS {
+            self.nftables.wait_for_commit()?;
             let mut rules = RuleSet::default();
             // A transaction can remove a set that is about to be read, so errors wait too.
             let outcome = self.nftables.read_into(&mut rules);
@@ -62,9 +63,6 @@ impl RuleReader {
     }
 
     /// Whether the rules differ from the last `read`. True before the first, and after a failure.
-    ///
-    /// Linux starts a generation before it has applied a transaction's policies and table flags. So
-    /// an event from [`RuleEvents`], which comes afterwards, calls for a new `read` in any case.
     pub fn has_changed(&mut self) -> io::Result<bool> {
         if let Some(legacy) = self.legacy.take()
             && !self.nftables.has_changed()?

@@ -69,7 +69,7 @@ impl Scanner {
         .concat()
     }
 
-    /// For a transaction's event. The last scan may have seen its generation, but not yet its policies.
+    /// For the end of a commit. The last scan may have seen its generation, but not yet its new hooks.
     pub(super) fn forget_nftables(&mut self) {
         self.nftables.valid_for = None;
     }

@@ -154,9 +154,10 @@ impl Monitor {
         let mut found = self.scanner.netfilter();
         if found.iter().any(FilterHook::closes_fast_path) {
             self.rule_events = None;
-        } else {
-            // The hold-down covers a change between the scan and a new subscription.
-            self.rule_events.get_or_insert_with(subscribe_to_rules);
+        } else if self.rule_events.is_none() {
+            // A commit may have ended unheard. The hold-down covers the time until the next scan.
+            self.rule_events = Some(subscribe_to_rules());
+            self.scanner.forget_nftables();
         }
         // Rules that allow offload must not shorten the hold-down of a hook that forbids it.
         let now = Instant::now();

@@ -161,8 +161,6 @@ impl EventLoop {
             return;
         };
         let (offloader, linux) = (&mut self.offloader, &mut self.linux);
-        // Linux starts a generation before it has applied all of the transaction, so rules that were
-        // read in between can look current. Only the event comes after.
         if subscriptions.rules.as_ref().is_some_and(RuleEvents::take) {
             linux.forget_rules();
         } else if offloader.has_flows() && clock::now() >= linux.rules_checked() + RULES_POLL {
