@@ -4,7 +4,7 @@
 /busybox mount -t proc proc /proc
 mount -t devtmpfs dev /dev
 mount -t sysfs sys /sys
-mkdir -p /run /tmp /var /root /dev/pts
+mkdir -p /run /tmp /var/lib /root /dev/pts
 mount -t devpts devpts /dev/pts
 ln -s /run /var/run
 ln -s /proc/self/fd /dev/fd
