@@ -28,4 +28,4 @@ pub use status::{
 };
 pub use tunnel::{Peer, Tunnel};
 pub use tunnel_name::TunnelName;
-pub use wait::{TIMEOUT, wait_for, wait_up_to};
+pub use wait::{TIMEOUT, run_time_limit, wait_for, wait_up_to};

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{self, Pid, PidfdFlags, PidfdGetfdFlags, Signal};
 
-use crate::wait_for;
+use crate::{run_time_limit, wait_for, wait_up_to};
 
 /// A running program whose output is kept in memory. Dropping it kills it.
 pub struct Process {
@@ -94,7 +94,7 @@ impl Process {
     /// Waits for the process to exit.
     pub fn finish(&mut self) -> Result<Finished> {
         let what = format!("{} to end", self.program);
-        let status = wait_for(&what, || Ok(self.child.try_wait()?))
+        let status = wait_up_to(run_time_limit(), &what, || Ok(self.child.try_wait()?))
             .with_context(|| format!("{} is still running:\n{}", self.program, self.log()))?;
         Ok(Finished {
             status,

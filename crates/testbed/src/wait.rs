@@ -1,7 +1,7 @@
 //! Bounded waits.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 
@@ -11,6 +11,15 @@ pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
+/// The time after which a program or a script counts as hung. Emulation makes programs in the guest
+/// about ten times slower, so that a gateway's start alone takes seconds.
+pub fn run_time_limit() -> Duration {
+    match env::var_os("TIGHTWIRE_GUEST") {
+        Some(_) => TIMEOUT * 6,
+        None => TIMEOUT,
+    }
+}
 
 /// Calls `check` until it gives a value or an error, for at most [`TIMEOUT`].
 pub fn wait_for<T>(what: &str, check: impl FnMut() -> Result<Option<T>>) -> Result<T> {

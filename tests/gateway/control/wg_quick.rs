@@ -13,7 +13,8 @@ use tightwire_tests::operator::{from_debian, idle_peer, mock_program, recording_
 use tightwire_tests::rig::{Network, Setup, run, snapshot, wait_for_fast_path};
 use tightwire_tests::traffic::Pipe;
 use tightwire_tests::{
-    LeakDetector, Process, Status, binary, wait_for, wait_for_no_carrier, wait_until,
+    LeakDetector, Process, Status, binary, run_time_limit, wait_for, wait_for_no_carrier,
+    wait_until, wait_up_to,
 };
 
 /// A stand-in for `ip` on a kernel that lacks WireGuard.
@@ -269,7 +270,8 @@ fn with_newest_tools(
         process.ensure_running()?;
         Ok(process.log().contains("finished").then_some(()))
     };
-    wait_for("the script", has_finished).unwrap_or_else(|it| panic!("{it:#}\n{}", process.log()));
+    wait_up_to(run_time_limit(), "the script", has_finished)
+        .unwrap_or_else(|it| panic!("{it:#}\n{}", process.log()));
     process
 }
 
