@@ -6,7 +6,7 @@ use crate::firewall::moved_by;
 use crate::network::{Family, Host};
 use crate::operator::unpacked;
 use crate::rig::{Network, exclusive_cpus};
-use crate::{Gateway, Packets, wait_until};
+use crate::{Gateway, Guest, Packets, wait_until};
 
 pub const IPERF: u16 = 5201;
 
@@ -17,7 +17,7 @@ pub fn assert_iperf_is_fast_between_hosts(network: &Network, gateway: &Gateway) 
     }
 }
 
-/// At least 95% of the packets in each direction are fast, while iperf3 sends both ways for 3 s.
+/// At least 95% of the packets in each direction are fast, while iperf3 sends both ways.
 /// The client calls `called`, which leads to `server`.
 pub fn assert_iperf_is_fast(gateway: &Gateway, client: &Host, server: &Host, called: (&Host, u16)) {
     let iperf = |host: &Host, words: String| {
@@ -26,11 +26,14 @@ pub fn assert_iperf_is_fast(gateway: &Gateway, client: &Host, server: &Host, cal
         host.namespace.spawn(command).unwrap()
     };
     let _cpus = exclusive_cpus();
+    // Each connection begins on the kernel path, and an emulated CPU carries few packets after that.
+    let seconds = Guest::current().map_or(3, |_| 15);
     let measure = || {
         let listener = iperf(server, format!("-s -1 --forceflush -B {}", server.address));
         wait_until("iperf3 to listen", || listener.log().contains("listening"));
         moved_by(gateway, 1000, || {
-            let words = format!("-c {} -p {} -t 3 --bidir", called.0.address, called.1);
+            let (address, port) = (called.0.address, called.1);
+            let words = format!("-c {address} -p {port} -t {seconds} --bidir");
             iperf(client, words).finish().unwrap().success().unwrap();
         })
     };
