@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 
 use crate::network::WAN;
-use crate::rig::Network;
+use crate::rig::{INITIATION, Network};
 use crate::traffic::{IpPacket, Tap};
 
+const UDP_HEADER: usize = 8;
 /// An IPv6 header, UDP and a keepalive.
-const LONGEST_KEEPALIVE: usize = 40 + 8 + 32;
+const LONGEST_KEEPALIVE: usize = 40 + UDP_HEADER + 32;
 
 pub struct Relay {
     from_far: Tap,
@@ -31,10 +32,14 @@ impl Relay {
         }
     }
 
-    /// Takes the next `count` packets for Tightwire, and skips keepalives.
+    /// Takes the next `count` packets for Tightwire. Skips keepalives, and the initiations that the
+    /// far side sends after 15 s without an answer.
     pub fn take(&self, count: usize) -> Vec<IpPacket> {
         let is_wanted = |packet: &IpPacket| {
-            let has_data = packet.is_fragment() || packet.length() > LONGEST_KEEPALIVE;
+            let message_type = packet.payload().get(UDP_HEADER..UDP_HEADER + 4);
+            let is_initiation = message_type == Some(&INITIATION.to_le_bytes());
+            let has_data =
+                packet.is_fragment() || packet.length() > LONGEST_KEEPALIVE && !is_initiation;
             packet.destination() == self.ours && has_data
         };
         let packets = (self.from_far).gather(count, |packet| Some(packet).filter(is_wanted));
