@@ -9,7 +9,7 @@ use tightwire_tests::network::{Family, Host, WAN};
 use tightwire_tests::offload::Protocol::{Tcp, Udp};
 use tightwire_tests::offload::*;
 use tightwire_tests::rig::Setup;
-use tightwire_tests::wait_until;
+use tightwire_tests::{Guest, wait_until};
 
 const OPEN: u16 = 5001;
 const CLOSED: u16 = 5002;
@@ -132,6 +132,10 @@ fn flows_that_a_mark_routes_elsewhere_keep_going_there() {
 #[test]
 fn a_connection_with_a_helper_is_left_to_linux() {
     let network = Setup::FAST.stateful_network();
+    // nftables loads the helper's module, but not the one that translates its commands.
+    if Guest::current().is_some() {
+        run(&network, "/modprobe nf_nat_ftp");
+    }
     run(
         &network,
         r#"nft 'table inet test {
