@@ -1,9 +1,10 @@
 //! Reads and changes a NIC's settings through the ethtool ioctl.
 //!
 //! The structures of `linux/ethtool.h` are arrays of 32-bit words here. Each call acts in the
-//! network namespace of the calling thread.
+//! network namespace in which the calling thread made its first.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -215,12 +216,20 @@ fn run<const N: usize>(device: &str, cmd: Command<N>, mut words: [u32; N]) -> io
 /// # Safety
 /// `words` begins with a command, and has room for all that the command reads and writes.
 unsafe fn ethtool(device: &str, words: &mut [u32]) -> io::Result<()> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    thread_local! {
+        /// The socket is kept, since a query that failed for lack of descriptors would look like a
+        /// change of the NIC, and cost the NIC its working sockets.
+        static SOCKET: Cell<Option<Socket>> = const { Cell::new(None) };
+    }
+    let open = || Socket::new(Domain::IPV4, Type::DGRAM, None);
+    let socket = SOCKET.take().map_or_else(open, Ok)?;
     let mut request = ifreq(device);
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     // SAFETY: the request points to a structure of the size that the command fills.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) })
-        .map(drop)
+    let outcome =
+        check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) });
+    SOCKET.set(Some(socket));
+    outcome.map(drop)
 }
 
 /// An ioctl's argument, empty but for the device's name.

@@ -7,6 +7,8 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
@@ -106,6 +108,8 @@ fn a_gateway_that_runs_out_of_descriptors_forwards_and_refuses_a_reload_whole() 
     more.peers.push(idle_peer("10.1.0.0/16"));
     network.rewrite(&more);
     limit(&network, &gateway, "nofile=7");
+    // The gateway reads its NICs' settings once a second, and must not take them to have changed.
+    thread::sleep(Duration::from_millis(1500));
     let refusal = network.command("reload", "");
     assert!(refusal.stderr.contains(FOR_DESCRIPTORS), "{refusal:?}");
     assert_eq!(snapshot(&network.near.gateway), before);
