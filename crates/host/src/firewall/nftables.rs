@@ -137,12 +137,15 @@ impl Subsystem for Nftables {
         Ok(last_generation != generation || last_tables != self.tables)
     }
 
-    /// Waits for the commit only if the result would open the fast path somewhere, because a wait
+    /// Waits for the commit only if the result could open the fast path somewhere, because a wait
     /// behind another program's long transaction would delay new hooks.
     fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
         let places = |hooks: &[FilterHook]| BTreeSet::from_iter(hooks.iter().map(|it| it.place));
+        if self.places.is_none() {
+            self.wait_for_commit()?;
+        }
         let mut found = self.hooks(devices)?;
-        if !(self.places.as_ref()).is_some_and(|last| last.is_subset(&places(&found))) {
+        if (self.places.as_ref()).is_some_and(|last| !last.is_subset(&places(&found))) {
             self.wait_for_commit()?;
             found = self.hooks(devices)?;
         }
