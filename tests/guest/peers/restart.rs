@@ -1,25 +1,17 @@
 //! `tightwire restart` on zero-copy NICs, against the kernel's WireGuard.
 
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use tightwire_tests::checks::assert_fast_exchange;
 use tightwire_tests::network::Family;
 use tightwire_tests::offload::Protocol::Tcp;
+use tightwire_tests::restart::restart;
 use tightwire_tests::rig::Setup;
 use tightwire_tests::traffic::Pipe;
-use tightwire_tests::{Gateway, binary};
 
 /// A NIC drops what arrives while its queue is bound or released, so a probe may be lost.
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
-
-/// Under emulation, starting the program twice may take longer than a test's usual wait.
-fn restart(gateway: &Gateway) {
-    let mut command = Command::new(binary());
-    let output = command.args(["restart", gateway.name().as_str()]).output();
-    assert!(output.as_ref().unwrap().status.success(), "{output:?}");
-}
 
 #[test]
 fn tcp_survives_restarts_and_no_gap_exceeds_a_second() {
