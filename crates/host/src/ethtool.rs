@@ -1,7 +1,7 @@
 //! Reads and changes a NIC's settings through the ethtool ioctl.
 //!
-//! The structures of `linux/ethtool.h` are arrays of 32-bit words here. Each call acts in the
-//! network namespace in which the calling thread made its first.
+//! The structures of `linux/ethtool.h` are arrays of 32-bit words here. Each thread keeps one
+//! socket for the ioctl, so a thread must not change its network namespace after its first call.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;

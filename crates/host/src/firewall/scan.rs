@@ -69,7 +69,8 @@ impl Scanner {
         .concat()
     }
 
-    /// For the end of a commit. The last scan may have seen its generation, but not yet its new hooks.
+    /// Makes the next scan read nftables again. A scan during a commit sees the new generation, but
+    /// may miss the new hooks.
     pub(super) fn forget_nftables(&mut self) {
         self.nftables.valid_for = None;
     }

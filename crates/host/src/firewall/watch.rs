@@ -155,7 +155,8 @@ impl Monitor {
         if found.iter().any(FilterHook::closes_fast_path) {
             self.rule_events = None;
         } else if self.rule_events.is_none() {
-            // A commit may have ended unheard. The hold-down covers the time until the next scan.
+            // A commit's event may have come before the subscription, so the next scan reads nftables
+            // again. The hold-down keeps the fast path closed until then.
             self.rule_events = Some(subscribe_to_rules());
             self.scanner.forget_nftables();
         }
