@@ -12,7 +12,7 @@ use tightwire_protocol::Instant;
 
 use crate::Kernel;
 use crate::conntrack::{Entry, IPS_ASSURED, IPS_SEEN_REPLY, TcpState, Update};
-use crate::flows::{EntryState, Flows};
+use crate::flows::{EntryState, Flows, Record};
 
 /// The time between two checks of a busy flow, on a host with few flows.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
@@ -197,17 +197,58 @@ fn sync(
     flows: &mut Flows,
     kernel: &mut impl Kernel,
 ) -> Option<Duration> {
+    let progress = flows.table.tcp_progress(id);
     let update = match entry.tcp {
-        Some(tcp) => tcp_update(id, (tcp.state, entry.timeout), is_active, flows, kernel)?,
+        Some(tcp) => {
+            follow_rejections(id, is_active, flows, kernel.now());
+            let known = (tcp.state, entry.timeout);
+            tcp_update(flows.get_mut(id), known, progress, is_active, kernel)?
+        }
         None if is_active => udp_update(entry, flows.get(id).added_at, kernel),
         None => Update::default(),
     };
+    // The lanes go on watching for a SYN until the caller retires the flow.
+    if progress.has_ended() {
+        flows.revoke_both(id, kernel);
+    }
     if update != Update::default() {
         kernel.update_entry(entry.tuples[0], update).ok()?;
     }
-    flows
-        .is_live(id)
-        .then(|| update.timeout.unwrap_or(entry.timeout))
+    if let Some((written, _)) = update.tcp_state
+        && has_closed_next_connection(id, written, flows, kernel)
+    {
+        let established = Update {
+            timeout: Some(kernel.timeouts().established),
+            tcp_state: Some((TcpState::Established, [false; 2])),
+            makes_liberal: true,
+            ..Update::default()
+        };
+        kernel.update_entry(entry.tuples[0], established).ok()?;
+        return None;
+    }
+    (!progress.has_ended()).then(|| update.timeout.unwrap_or(entry.timeout))
+}
+
+/// Whether the state that we have just written for a closing connection is now that of the next
+/// one with its tuple. Ctnetlink changes an entry by its tuple alone, and conntrack would leave the
+/// new connection closed, with a time-out of seconds.
+fn has_closed_next_connection(
+    id: FlowId,
+    written: TcpState,
+    flows: &Flows,
+    kernel: &mut impl Kernel,
+) -> bool {
+    if written == TcpState::Established {
+        return false;
+    }
+    let (progress, known) = (flows.table.tcp_progress(id), flows.get(id).entry);
+    let Ok(Some(entry)) = kernel.entry(flows.tuples(id)[0]) else {
+        return false;
+    };
+    // A SYN from a port replaces a closed entry before it reaches a lane.
+    let is_replaced = known.is_some_and(|it| it.id != entry.id);
+    (is_replaced || progress.has_ended() && progress.has_new_syn)
+        && entry.tcp.is_some_and(|it| it.state == written)
 }
 
 fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Update {
@@ -227,19 +268,17 @@ fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Upd
     }
 }
 
-/// Returns `None` if conntrack alone is to track the connection from now on. Retires a flow that has ended.
+/// Returns `None` if conntrack alone is to track the connection from now on.
 ///
 /// A liberal entry believes any FIN or RST that reaches it, so the lanes' state is the true one.
 fn tcp_update(
-    id: FlowId,
+    record: &mut Record,
     (state, remaining): (TcpState, Duration),
+    progress: TcpProgress,
     is_active: bool,
-    flows: &mut Flows,
     kernel: &mut impl Kernel,
 ) -> Option<Update> {
-    let (now, progress) = (kernel.now(), flows.table.tcp_progress(id));
-    follow_rejections(id, is_active, flows, now);
-    let record = flows.get_mut(id);
+    let now = kernel.now();
     if !record.is_liberal {
         return (state.is_open() && !progress.has_ended()).then(Update::default);
     }
@@ -249,7 +288,6 @@ fn tcp_update(
     };
     // The new connection's first segments may have gone round conntrack, but its state is Linux's.
     if progress.is_reopened {
-        flows.retire(id, kernel);
         return Some(update);
     } else if state == TcpState::Opening {
         return None;
@@ -270,9 +308,6 @@ fn tcp_update(
     }
     if update.makes_liberal {
         record.expires_at = now + *update.timeout.insert(kernel.timeouts().of_tcp(true_state));
-    }
-    if progress.has_ended() {
-        flows.retire(id, kernel);
     }
     Some(update)
 }

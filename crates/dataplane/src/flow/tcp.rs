@@ -43,6 +43,8 @@ pub struct TcpProgress {
     /// By direction.
     pub fins: [bool; 2],
     pub is_reset: bool,
+    /// A SYN has come since the last FIN or reset.
+    pub has_new_syn: bool,
     /// The tuple has been taken by a new connection.
     pub is_reopened: bool,
 }
@@ -63,7 +65,7 @@ pub(crate) enum Check {
     OutOfWindow,
 }
 
-/// One side of a connection. Only the packets that this side sends change it.
+/// One side of a connection. The other side's packets change it only when they close.
 #[derive(Default)]
 pub(super) struct TcpState {
     /// The highest sequence number sent, plus one.
@@ -217,8 +219,15 @@ fn accept(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
     sender.advance(segment, end);
     // A FIN for data that the receiver already has is not this connection's.
     if has_fin && end.wrapping_sub(receiver.ack.load(Relaxed)).cast_signed() >= 0 {
-        sender.set(SENT_FIN);
+        note_end(sender, receiver, SENT_FIN);
     }
+}
+
+/// A SYN from before a FIN or reset has not begun the next connection, so it is forgotten.
+fn note_end(sender: &TcpState, receiver: &TcpState, flag: u8) {
+    sender.syn_end.store(0, Relaxed);
+    receiver.syn_end.store(0, Relaxed);
+    sender.set(flag);
 }
 
 /// A side is confirmed by a segment that fits the other side's numbers. A segment that does not
@@ -226,7 +235,7 @@ fn accept(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
 fn learn(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
     if segment.flags & RST != 0 {
         if receiver.has(IS_SEEN) && segment.seq == receiver.ack.load(Relaxed) {
-            sender.set(SENT_RST);
+            note_end(sender, receiver, SENT_RST);
         }
         return;
     }
@@ -250,7 +259,7 @@ fn learn(sender: &TcpState, receiver: &TcpState, segment: &Segment) {
 fn track_reset(sender: &TcpState, receiver: &TcpState, segment: &Segment) -> bool {
     let expected = receiver.ack.load(Relaxed);
     if segment.seq == expected || segment.seq == sender.end.load(Relaxed) {
-        sender.set(SENT_RST);
+        note_end(sender, receiver, SENT_RST);
         return true;
     }
     segment.seq.wrapping_sub(expected) <= receiver.scaled(receiver.window.load(Relaxed))
@@ -288,11 +297,13 @@ pub(super) fn note_unverified_end(
 }
 
 pub(super) fn progress(first: &TcpState, second: &TcpState) -> TcpProgress {
+    let has_new_syn = first.syn_end.load(Relaxed) | second.syn_end.load(Relaxed) != 0;
     let [first, second] = [first, second].map(|it| it.flags.load(Relaxed));
     TcpProgress {
         is_guarded: first & second & IS_CONFIRMED != 0,
         fins: [first, second].map(|it| it & SENT_FIN != 0),
         is_reset: (first | second) & SENT_RST != 0,
+        has_new_syn,
         is_reopened: (first | second) & REOPENED != 0,
     }
 }

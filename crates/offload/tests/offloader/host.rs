@@ -41,6 +41,8 @@ pub struct FakeKernel {
     pub has_backlog: bool,
     pub have_rules_changed: bool,
     pub requests: usize,
+    /// What a packet does to the entry just before the next update reaches it.
+    pub before_update: Option<fn(&mut Tracked)>,
 }
 
 impl FakeKernel {
@@ -75,8 +77,11 @@ impl Kernel for FakeKernel {
     }
 
     fn update_entry(&mut self, original: Tuple, update: Update) -> io::Result<()> {
-        let now = self.now;
+        let (now, change) = (self.now, self.before_update.take());
         let tracked = self.find(original).ok_or(io::ErrorKind::NotFound)?;
+        if let Some(change) = change {
+            change(tracked);
+        }
         tracked.expires = update.timeout.map_or(tracked.expires, |it| now + it);
         tracked.entry.status = update.status.unwrap_or(tracked.entry.status);
         tracked.is_liberal |= update.makes_liberal;

@@ -7,7 +7,7 @@ use tightwire_dataplane::{DropReason, Ingress};
 use tightwire_engine_rig::*;
 use tightwire_offload::conntrack::{IPS_ASSURED, TcpState};
 use tightwire_packet::checksum::Sum;
-use tightwire_packet::tcp::{ACK, FIN, RST};
+use tightwire_packet::tcp::{ACK, FIN, RST, SYN};
 use tightwire_packet::{Transport, Tuple};
 
 use crate::host::*;
@@ -162,6 +162,36 @@ fn fins_and_a_true_reset_close_the_entry() {
         (host.lifetime(flow), host.rig.drops(B)),
         (TIMEOUTS.close, vec![])
     );
+}
+
+#[test]
+fn the_end_of_a_connection_does_not_close_the_next_with_its_tuple() {
+    let overtakings: [fn(&mut Host, Flow); 2] = [
+        |host, flow| host.send_original(flow, SYN, FAR),
+        |host, _| host.kernel.before_update = Some(|it| it.entry.id += 1),
+    ];
+    for overtake in overtakings {
+        for flags in [RST, ACK | FIN] {
+            let (mut host, flow) = connected();
+            host.send_original(flow, flags, 0);
+            host.send_reply(flow, flags, 0);
+            overtake(&mut host, flow);
+            host.wait_ms(0);
+            assert_eq!(
+                (*host.state(flow), host.lifetime(flow), host.reasons(flow)),
+                (TcpState::Established, TIMEOUTS.established, None)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_guessed_syn_does_not_keep_the_entry_from_closing_later() {
+    let (mut host, flow) = connected();
+    host.send_original(flow, SYN, FAR);
+    host.send_reply(flow, RST, 0);
+    host.wait_ms(0);
+    assert_eq!(*host.state(flow), TcpState::Close);
 }
 
 #[test]
