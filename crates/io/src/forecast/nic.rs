@@ -86,16 +86,16 @@ impl NicForecast {
             .max_receive
             .saturating_sub(location.queues);
         let gains_queues = spare as usize >= Topology::of_host().cpus.len();
-        let no_zero_copy = match features.zero_copy {
+        // Before Linux 6.3 no driver announces its features, but a veth's are known.
+        let no_zero_copy = match features.zero_copy.or(driver.is_veth().then_some(false)) {
             Some(false) => Some(driver.no_zero_copy()),
             _ => driver.zero_copy_bug(name, ring.unwrap_or_default(), gains_queues),
         };
         // Lowering the MTU for copy mode's limit also meets zero-copy's limit.
         let own_limit = mtu_limit(Mode::ZeroCopy).filter(|_| settings.mtu_limit.is_none());
         let no_zero_copy = no_zero_copy.or(own_limit.map(|it| it.to_string()));
-        let lacks_zero_copy = no_zero_copy.is_some() || driver.is_veth();
         Self {
-            kernel_path_reason: (lacks_zero_copy && driver.passes_gso_packets(name))
+            kernel_path_reason: (no_zero_copy.is_some() && driver.passes_gso_packets(name))
                 .then_some(OFFLOADS_BEAT_COPY_MODE),
             limitations: settings.limitations(link),
             max_queues: settings.max_queues(),
