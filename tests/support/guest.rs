@@ -44,6 +44,11 @@ pub fn kernel_is_at_least(major: u8, minor: u8, patch: u16) -> bool {
     KernelVersion::current().unwrap() >= KernelVersion::new(major, minor, patch)
 }
 
+/// How many times slower than on the build machine the programs run. Tests divide their load by it.
+pub fn slowdown() -> u32 {
+    Guest::current().map_or(1, |_| 10)
+}
+
 impl Guest {
     /// Returns `None` outside the guest.
     pub fn current() -> Option<&'static Self> {

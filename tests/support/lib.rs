@@ -34,7 +34,7 @@ pub mod xdp;
 
 pub use crowd::{Attendance, Crowd, Junk};
 pub use files::{BINARY_VARIABLE, binary, in_repository, relative_binary};
-pub use guest::{Guest, kernel_is_at_least};
+pub use guest::{Guest, kernel_is_at_least, slowdown};
 pub use ipsec::{Ipsec, IpsecEnd};
 pub use leak_detector::{LeakDetector, wait_for_no_carrier};
 pub use raw_peer::{RawPeer, UdpPath};

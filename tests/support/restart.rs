@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::network::Host;
 use crate::traffic::{Stream, Tally};
-use crate::{Gateway, binary};
+use crate::{Gateway, binary, slowdown};
 
 const STREAM: Stream = Stream {
     flows: 4,
@@ -35,6 +35,8 @@ pub struct Flow {
 }
 
 /// Sends up to `per_second` datagrams each way while `event` runs. Panics if any is lost or comes twice.
+///
+/// A NIC drops packets as its driver resets a queue for XDP, so an event that binds ports needs veths.
 pub fn without_loss(hosts: &(Host, Host), per_second: u32, event: impl FnOnce()) -> [Flow; 2] {
     without_loss_from(Sender::Windowed, hosts, per_second, event)
 }
@@ -50,7 +52,7 @@ pub fn without_loss_from(
         let (mut start, mut elapsed) = (None, Duration::ZERO);
         let pace = |sent| {
             let start = *start.get_or_insert_with(Instant::now);
-            let due = Duration::from_secs(sent) / per_second;
+            let due = Duration::from_secs(sent) * slowdown() / per_second;
             thread::sleep(due.saturating_sub(start.elapsed()));
             elapsed = start.elapsed();
             // A short event may be over before this thread has first run.

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use crate::network::{LAN, Namespace, WAN};
 use crate::tunnel::toml_list;
-use crate::{Finished, Process, Status, Tunnel, TunnelName, wait_for};
+use crate::{Finished, Process, Status, Tunnel, TunnelName, run_time_limit, wait_up_to};
 
 /// The `[dataplane]` table.
 #[derive(Clone, Copy, Debug)]
@@ -181,7 +181,7 @@ impl Gateway {
 
     fn wait_until_ready(&mut self) -> Result<()> {
         for name in self.names.clone() {
-            let ready = wait_for("`show` to succeed", || {
+            let ready = wait_up_to(run_time_limit(), "`show` to succeed", || {
                 self.process.ensure_running()?;
                 Ok(self.show(&name)?.status.success().then_some(()))
             });

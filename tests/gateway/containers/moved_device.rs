@@ -65,7 +65,7 @@ fn has_device(namespace: &Namespace, network: &Network) -> bool {
 
 #[test]
 fn it_works_through_a_reload_and_a_restart_and_is_fast_again_when_it_returns() {
-    let (network, gateway) = Setup::FAST.connect();
+    let (network, gateway) = Setup::ON_VETH.connect();
     let (home, name) = (&network.near.gateway, &network.ours.name);
     // The device's index is taken in the container, so it returns with another one.
     let container = Namespace::new().unwrap();

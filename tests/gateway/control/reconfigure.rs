@@ -22,7 +22,8 @@ const PER_SECOND: u32 = 2000;
 
 #[test]
 fn ports_lanes_and_metrics_come_and_go_without_loss() {
-    let mut network = Setup::KERNEL.with_threading("single").network();
+    let setup = Setup::ON_VETH.with_dataplane(Dataplane::KERNEL);
+    let mut network = setup.with_threading("single").network();
     network.ours.peers.push(idle_peer("10.77.0.0/16"));
     let gateway = network.start_established();
     let (namespace, name) = (&network.near.gateway, &network.ours.name);
@@ -180,7 +181,7 @@ impl Service<'_> {
 
 #[test]
 fn the_shared_service_starts_and_stops_tunnels_while_the_others_lose_nothing() {
-    let network = Setup::FAST.network();
+    let network = Setup::ON_VETH.network();
     let (mut second, site, _stock) = network.add_second_tunnel();
     let service = Service {
         network: &network,

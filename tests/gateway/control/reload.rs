@@ -11,7 +11,7 @@ use tightwire_tests::rig::{
     Setup, exclusive_cpus, ip, snapshot, wait_for_fast_path, wait_for_status,
 };
 use tightwire_tests::traffic::Pipe;
-use tightwire_tests::{Stock, wait_for, wait_until};
+use tightwire_tests::{Stock, slowdown, wait_for, wait_until};
 
 #[test]
 fn a_hundred_reloads_under_traffic_lose_no_packet_session_or_roamed_endpoint() {
@@ -25,7 +25,8 @@ fn a_hundred_reloads_under_traffic_lose_no_packet_session_or_roamed_endpoint() {
     assert_eq!(before.peers[0].endpoint.unwrap().port(), 51999);
 
     let reloads = || {
-        for round in 0..100 {
+        let rounds = 100 / slowdown();
+        for round in 0..rounds {
             let mut next = network.ours.clone();
             if round % 2 == 0 {
                 next.peers.insert(0, idle_peer("10.77.0.0/16"));
@@ -34,7 +35,7 @@ fn a_hundred_reloads_under_traffic_lose_no_packet_session_or_roamed_endpoint() {
                     .push("2001:db8:77::/48".parse().unwrap());
             }
             network.reload(&next);
-            if round == 50 {
+            if round == rounds / 2 {
                 next.name
                     .write_config(&(network.ours.to_toml() + "colour = 1"))
                     .unwrap();

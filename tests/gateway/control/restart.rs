@@ -63,7 +63,7 @@ fn open_files(gateway: &Gateway) -> usize {
 }
 
 fn restarts_on_the_fast_path(series: Series) {
-    let (network, gateway) = Setup::FAST.connect();
+    let (network, gateway) = Setup::ON_VETH.connect();
     let before = open_files(&gateway);
     assert_unnoticed(&network, &gateway, series, &[]);
     assert!(children(gateway.id()).is_empty());
@@ -76,7 +76,7 @@ fn restarts_on_the_fast_path(series: Series) {
 }
 
 fn restarts_behind_masquerade(series: Series) {
-    let (network, gateway) = Setup::FAST.connect_stateful();
+    let (network, gateway) = Setup::ON_VETH.connect_stateful();
     let (near, far) = network.hosts(Family::V4);
     let connections = [Tcp.connect(&far, &near), Udp.connect(&near, &far)];
     let entry = || {
@@ -120,7 +120,7 @@ fn fifty_restarts_lose_no_packet_and_need_no_handshake() {
 #[test]
 fn a_message_from_before_a_restart_is_still_a_replay_in_every_design() {
     for threading in ["pipeline", "rss"] {
-        let (network, gateway) = Setup::FAST.with_threading(threading).connect();
+        let (network, gateway) = Setup::ON_VETH.with_threading(threading).connect();
         let (tap, pipe) = (network.wan_tap(), network.inbound(Family::V4));
         pipe.carry(b"once").unwrap();
         let ours = network.near.outside(Family::V4).address;
@@ -210,7 +210,7 @@ fn install_script(installation: &Installation, folder: &Path, script: &str) {
 
 #[test]
 fn a_new_program_that_fails_or_crashes_after_its_check_ends_no_tunnel() {
-    let setup = Setup::FAST.with_threading("single");
+    let setup = Setup::ON_VETH.with_threading("single");
     let (network, installation) = (setup.network(), Installation::of(binary()));
     let gateway = start_installed(&network, &installation);
     let folder = tempfile::tempdir().unwrap();
@@ -525,7 +525,7 @@ fn a_reload_during_a_restart_waits_for_the_new_program() {
 
 #[test]
 fn a_containers_first_process_restarts_with_few_capabilities() {
-    let network = Setup::FAST.network();
+    let network = Setup::ON_VETH.network();
     let held = "-all,+net_admin,+net_raw,+ipc_lock,+perfmon,+bpf";
     let line = format!(
         "unshare --pid --fork --kill-child --mount-proc setpriv --no-new-privs --bounding-set={held}"

@@ -13,7 +13,7 @@ use tightwire_tests::network::{Cabling, Family, Host, LAN, Link, Veth, WAN};
 use tightwire_tests::overload::while_stopped;
 use tightwire_tests::rig::{Network, Setup, exclusive_cpus, ip, set_link};
 use tightwire_tests::traffic::{Tally, Tap, UdpFrame};
-use tightwire_tests::{Dataplane, Gateway, Guest, wait_for, wait_up_to};
+use tightwire_tests::{Dataplane, Gateway, slowdown, wait_for, wait_up_to};
 
 const SECOND_LAN: &str = "lan1";
 const FLOWS: usize = 48;
@@ -225,8 +225,7 @@ fn on_a_multipath_route_each_flow_keeps_one_live_member() {
 #[test]
 fn a_million_routes_stall_nothing_and_lost_events_lead_to_a_fresh_dump() {
     let _exclusive = exclusive_cpus();
-    // An emulated CPU would take too long. This many still overflow the event socket.
-    let count = Guest::current().map_or(1_000_000, |_| 100_000);
+    let count = 1_000_000 / slowdown();
     let mut net = TwoCables::new(Family::V4);
     net.ip("route add HOST FIRST");
     net.settle(true, &[0]);

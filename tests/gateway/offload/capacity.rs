@@ -10,7 +10,7 @@ use tightwire_tests::offload::Protocol::Tcp;
 use tightwire_tests::offload::*;
 use tightwire_tests::rig::{Network, Setup, exclusive_cpus, shell};
 use tightwire_tests::traffic::{Tap, UdpFrame};
-use tightwire_tests::{Gateway, Stock, Tunnel, wait_until, wait_up_to};
+use tightwire_tests::{Gateway, Stock, Tunnel, slowdown, wait_until, wait_up_to};
 
 /// The greedy client opens this many flows at a time, each to another port.
 const BLOCK: usize = 256;
@@ -172,7 +172,8 @@ impl Hub {
 #[test]
 fn a_client_that_keeps_opening_flows_disturbs_no_other_flow_and_no_handshake() {
     let _cpus = exclusive_cpus();
-    Hub::start().assert_fair(100_000, 5000, Duration::from_secs(60));
+    let wanted = 5000 / slowdown() as usize;
+    Hub::start().assert_fair(100_000, wanted, Duration::from_secs(60));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use tightwire_tests::offload::Protocol::{Tcp, Udp};
 use tightwire_tests::offload::*;
 use tightwire_tests::rig::{Network, Setup};
 use tightwire_tests::traffic::Stream;
-use tightwire_tests::{Gateway, wait_until};
+use tightwire_tests::{Gateway, slowdown, wait_until};
 
 /// The script `change` stops an offloaded flow between the hosts within `limit`.
 fn assert_holds(
@@ -167,13 +167,14 @@ fn a_rule_that_changes_every_second_loses_nothing() {
                 }
             });
             let changes = scope.spawn(|| {
+                let half_period = Duration::from_millis(500) * slowdown();
                 for port in 1..=4 {
-                    thread::sleep(Duration::from_millis(500));
+                    thread::sleep(half_period);
                     run(
                         &network,
                         &format!("nft add rule inet test first tcp dport {port} drop"),
                     );
-                    thread::sleep(Duration::from_millis(500));
+                    thread::sleep(half_period);
                 }
             });
             let outcome = changes.join();

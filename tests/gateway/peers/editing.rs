@@ -12,7 +12,7 @@ use tightwire_tests::checks::{STREAM, assert_ping};
 use tightwire_tests::network::{Family, Host, Namespace, Veth};
 use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::{Network, Setup, exclusive_cpus, ip, run};
-use tightwire_tests::{Finished, Gateway, Guest, Peer, TunnelName, binary, wait_for_log};
+use tightwire_tests::{Finished, Gateway, Peer, TunnelName, binary, slowdown, wait_for_log};
 
 use super::{assert_has_line, json, tightwire};
 
@@ -321,8 +321,7 @@ fn save_config_loses_no_peer_that_is_being_added() {
 fn among_ten_thousand_peers_a_change_loses_no_packet() {
     let _exclusive = exclusive_cpus();
     let mut network = Setup::FAST.network();
-    // The emulated guest would take longer to start with them all than a test may wait.
-    let count: u16 = Guest::current().map_or(10_000, |_| 1000);
+    let count = 10_000 / slowdown() as u16;
     let address = |number: u16| format!("10.8.{}.{}/32", number / 256, number % 256);
     network.ours.peers.extend((2..2 + count).map(|number| Peer {
         public_key: PublicKey::from_bytes(rand::random()),

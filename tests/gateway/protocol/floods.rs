@@ -8,7 +8,7 @@ use tightwire_tests::network::Family;
 use tightwire_tests::overload::{get_through, repeat_during};
 use tightwire_tests::rig::{Setup, exclusive_cpus};
 use tightwire_tests::traffic::Flood;
-use tightwire_tests::{Crowd, Guest, Junk, Status, machine, wait_up_to};
+use tightwire_tests::{Crowd, Guest, Junk, Status, machine, slowdown, wait_up_to};
 
 /// A handshake retry takes five seconds, and a cookie costs one retry.
 const LIMIT: Duration = Duration::from_secs(90);
@@ -54,8 +54,7 @@ fn assert_withstands(setup: Setup, kinds: &[Junk]) {
     setup.assert_paths(&gateway);
     network.warm_up(&gateway);
     assert_eq!(crowd.call(VICTIM..1, 1, LIMIT).unwrap().arrived, 1);
-    // An emulated gateway would take minutes for the full number.
-    let messages = MESSAGES / Guest::current().map_or(1, |_| 10);
+    let messages = MESSAGES / u64::from(slowdown());
 
     for (&junk, new_peer) in kinds.iter().zip(1..) {
         println!("{junk}");
