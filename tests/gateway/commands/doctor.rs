@@ -13,7 +13,7 @@ use tightwire_tests::doctor::{Doctor, Report, cures};
 use tightwire_tests::jumbo::has_multi_buffer;
 use tightwire_tests::network::{Family, LAN, WAN};
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_port, wait_for_status};
-use tightwire_tests::{Dataplane, Stock, wait_for, wait_until};
+use tightwire_tests::{Dataplane, Stock, kernel_is_at_least, wait_for, wait_until};
 
 #[test]
 fn no_cure_breaks_traffic_or_changes_a_verdict_of_the_firewall() {
@@ -149,7 +149,10 @@ fn printed_commands_quote_a_nic_name_with_shell_syntax() {
     if !has_multi_buffer() {
         doctor.cure_by_command("problem", "its MTU is 9000");
     }
-    doctor.cure_by_command("problem", "sends on more queues");
+    // Older kernels do not tell that this veth would refuse XDP.
+    if kernel_is_at_least(6, 3, 0) {
+        doctor.cure_by_command("problem", "sends on more queues");
+    }
     run(namespace, "ethtool -L end0 tx 1");
     run(namespace, &format!("ethtool -L {ODD} rx 1"));
     doctor.cure_by_command("note", "1 queue for 2 lanes");

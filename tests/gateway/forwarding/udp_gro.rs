@@ -4,7 +4,7 @@ use tightwire_tests::firewall::load;
 use tightwire_tests::network::{Family, Nic, Veth};
 use tightwire_tests::rig::{Network, Setup, link_counts, shell};
 use tightwire_tests::traffic::{Pipe, pattern, send_gso};
-use tightwire_tests::{Gateway, Relay, TIMEOUT, wait_until};
+use tightwire_tests::{Gateway, Relay, TIMEOUT, kernel_is_at_least, wait_until};
 
 const BURST: u64 = 32;
 const LENGTH: usize = 300;
@@ -57,6 +57,10 @@ impl Rig {
 fn bursts_are_merged_while_no_rule_or_hook_could_tell() {
     let rig = Rig::new();
     let pipes = Family::BOTH.map(|family| rig.network.inbound(family));
+    // An older TUN device takes no UDP GSO packets, so the datagrams must arrive one by one.
+    if !kernel_is_at_least(6, 2, 0) {
+        return pipes.iter().for_each(|pipe| assert!(!rig.burst(pipe)));
+    }
     pipes.iter().for_each(|pipe| rig.wait_for(pipe, true));
 
     let masquerade = "table inet test {
