@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cables;
 use super::machine::Machine;
@@ -28,12 +28,18 @@ const BOOT_PARAMETERS: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic miti
 /// turn off hardening.
 const SPEED_PARAMETERS: &str = "norandmaps rcupdate.rcu_expedited=1 init_on_alloc=0 \
     hardened_usercopy=off randomize_kstack_offset=off audit=0 lsm=bpf";
-/// Executes its arguments, and leaves a child that kills them if process `$0` ends first. That
-/// process is xtask, which may not signal root's processes itself.
+/// Executes its arguments from `$2` on, and leaves a child that kills them if process `$0` ends
+/// first, or if the file `$1` has not appeared in three minutes. That process is xtask, which may
+/// not signal root's processes itself.
 const LAUNCH: &str = r#"
-setpriv --pdeathsig KILL sh -c "while [ -d /proc/$0 ]; do sleep 1; done; kill $$" >/dev/null 2>&1 &
+setpriv --pdeathsig KILL sh -c '
+    while [ -d /proc/$1 ] && { [ -e "$2" ] || [ $((waited += 1)) -lt 180 ]; }; do sleep 1; done
+    kill $0' $$ "$0" "$1" >/dev/null 2>&1 &
+shift
 exec "$@"
 "#;
+/// The file in `/results` that init.sh makes just before it starts the job.
+const BOOTED: &str = "booted";
 const MODPROBE: &str = "#!/busybox sh\nexec /sbin/modprobe --dirname /kernel \"$@\"\n";
 /// tcpdump changes to a user of its own, even to read a file.
 const USERS: &str = "root::0:0::/root:/bin/bash\ntcpdump:*:100:100::/nonexistent:/bin/false\n";
@@ -52,7 +58,19 @@ pub enum Job {
     CountInstructions(Vec<OsString>, u32),
 }
 
+/// Now and then QEMU hangs or crashes during the boot. None of the job has run then, so it is
+/// safe to boot again.
 pub fn run(machine: &Machine, job: &Job) -> Result<()> {
+    match boot_and_run(machine, job) {
+        Err(error) if error.is::<NotBooted>() => {
+            eprintln!("warning: {error}; trying once more");
+            boot_and_run(machine, job)
+        }
+        outcome => outcome,
+    }
+}
+
+fn boot_and_run(machine: &Machine, job: &Job) -> Result<()> {
     let kernel = Kernel::install(&machine.kernel)?;
     let qemu = qemu::install()?;
     let directory = target_directory()?.join(format!("vm/{}", std::process::id()));
@@ -81,7 +99,8 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
     let (hardware, tsc_khz) = if let Job::CountInstructions(benchmark, _) = job {
         // The user's paths are relative to the shell's directory.
         command.current_dir(std::env::current_dir()?);
-        command.args([LAUNCH, &xtask]).args(benchmark);
+        // The benchmark decides when to boot, so the file that is awaited exists already.
+        command.args([LAUNCH, &xtask]).arg(&results).args(benchmark);
         command.arg("--shared").arg(&results).arg("--");
         // QEMU counts each round of a `rep` instruction, and with ERMS a round copies one byte.
         // The TSC advances by one for each instruction, which stands for a nanosecond.
@@ -91,6 +110,7 @@ pub fn run(machine: &Machine, job: &Job) -> Result<()> {
         )
     } else {
         command.args([cables::setup_script(machine.nic) + LAUNCH, xtask]);
+        command.arg(results.join(BOOTED));
         let nics = cables::qemu_options(machine.nic);
         let terminal = format!("-chardev stdio,id=tty,signal={signals} -serial chardev:tty");
         let hardware = format!("{}{nics} {terminal}", machine.qemu_options(""));
@@ -124,24 +144,36 @@ fn check_outcome(job: &Job, status: ExitStatus, results: &Path, console: &Path) 
         let text = fs::read_to_string(results.join(name)).ok()?;
         text.trim().parse().ok()
     };
+    let is_benchmark = matches!(job, Job::CountInstructions(..));
     let failure = match (number("status"), number("tainted")) {
         _ if status.code().is_some_and(|code| TIMED_OUT.contains(&code)) => {
-            "the guest has exceeded its time limit, which `cargo xtask vm --minutes` sets".into()
+            anyhow!("the guest has exceeded its time limit, which `cargo xtask vm --minutes` sets")
         }
-        (_, Some(flags)) if flags & TAINT_WARN != 0 => "the guest's kernel has warned".into(),
+        (_, Some(flags)) if flags & TAINT_WARN != 0 => anyhow!("the guest's kernel has warned"),
         (Some(code), _) => {
             ensure!(code == 0, Failed(code as u8));
             return Ok(());
         }
-        _ if status.success() => "the guest has crashed".into(),
-        _ if matches!(job, Job::CountInstructions(..)) => "the benchmark has failed".into(),
-        _ => format!("QEMU failed ({status})"),
+        _ if !is_benchmark && !results.join(BOOTED).exists() => anyhow!(NotBooted(status)),
+        _ if status.success() => anyhow!("the guest has crashed"),
+        _ if is_benchmark => anyhow!("the benchmark has failed"),
+        _ => anyhow!("QEMU failed ({status})"),
     };
     let console = String::from_utf8_lossy(&fs::read(console)?).replace('\r', "");
     if !console.is_empty() {
         eprintln!("\n--- the guest's console\n{console}");
     }
-    bail!(failure)
+    Err(failure)
+}
+
+/// Holds QEMU's exit status.
+#[derive(Debug)]
+struct NotBooted(ExitStatus);
+
+impl std::fmt::Display for NotBooted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the guest has not booted (QEMU's {})", self.0)
+    }
 }
 
 /// The job's exit status, with which xtask exits too.
@@ -208,7 +240,7 @@ fn tsc_khz() -> Result<u128> {
             let (end, last) = read();
             Ok(u128::from(last - first) * 1_000_000 / (end - start).as_nanos())
         }
-        _ => bail!("this command needs an x86-64 host"),
+        _ => anyhow::bail!("this command needs an x86-64 host"),
     }
 }
 

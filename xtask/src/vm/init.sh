@@ -23,6 +23,7 @@ export PATH=/usr/sbin:/usr/bin:/tools HOME=/root
 echo /modprobe >/proc/sys/kernel/modprobe
 /modprobe --all virtio_net igb vmxnet3 tun
 ip link set lo up
+touch /results/booted
 
 # The first serial port is the kernel's console, and the second the user's terminal.
 setsid -c /bin/sh /job <>/dev/ttyS1 >&0 2>&0

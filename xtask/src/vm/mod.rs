@@ -44,7 +44,7 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["minutes", "filter"])]
     shell: bool,
     /// End a guest that takes longer, and show its console
-    #[arg(long, default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 240, value_parser = clap::value_parser!(u32).range(1..))]
     minutes: u32,
     /// Filters and options for all test binaries [default: the tests that need the guest]
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
