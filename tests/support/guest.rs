@@ -44,7 +44,8 @@ pub fn kernel_is_at_least(major: u8, minor: u8, patch: u16) -> bool {
     KernelVersion::current().unwrap() >= KernelVersion::new(major, minor, patch)
 }
 
-/// How many times slower than on the build machine the programs run. Tests divide their load by it.
+/// The factor by which emulation slows programs down, or 1 outside the guest. Tests divide their
+/// load by it.
 pub fn slowdown() -> u32 {
     Guest::current().map_or(1, |_| 10)
 }

@@ -229,9 +229,8 @@ fn sync(
     (!progress.has_ended()).then(|| update.timeout.unwrap_or(entry.timeout))
 }
 
-/// Whether the state that we have just written for a closing connection is now that of the next
-/// one with its tuple. Ctnetlink changes an entry by its tuple alone, and conntrack would leave the
-/// new connection closed, with a time-out of seconds.
+/// Whether our last update has closed a new connection that reuses the tuple. Ctnetlink finds an
+/// entry by its tuple alone, and conntrack would leave that connection closed, with a short time-out.
 fn has_closed_next_connection(
     id: FlowId,
     written: TcpState,

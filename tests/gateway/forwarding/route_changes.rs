@@ -225,6 +225,7 @@ fn on_a_multipath_route_each_flow_keeps_one_live_member() {
 #[test]
 fn a_million_routes_stall_nothing_and_lost_events_lead_to_a_fresh_dump() {
     let _exclusive = exclusive_cpus();
+    // The guest's smaller number still overflows the event socket.
     let count = 1_000_000 / slowdown();
     let mut net = TwoCables::new(Family::V4);
     net.ip("route add HOST FIRST");

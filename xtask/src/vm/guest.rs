@@ -99,7 +99,7 @@ fn boot_and_run(machine: &Machine, job: &Job) -> Result<()> {
     let (hardware, tsc_khz) = if let Job::CountInstructions(benchmark, _) = job {
         // The user's paths are relative to the shell's directory.
         command.current_dir(std::env::current_dir()?);
-        // The benchmark decides when to boot, so the file that is awaited exists already.
+        // The benchmark decides when to boot, so the boot has no time limit: `results` exists.
         command.args([LAUNCH, &xtask]).arg(&results).args(benchmark);
         command.arg("--shared").arg(&results).arg("--");
         // QEMU counts each round of a `rep` instruction, and with ERMS a round copies one byte.

@@ -65,7 +65,7 @@ pub(crate) enum Check {
     OutOfWindow,
 }
 
-/// One side of a connection. The other side's packets change it only when they close.
+/// One side of a connection. The other side changes it only with a FIN or a reset.
 #[derive(Default)]
 pub(super) struct TcpState {
     /// The highest sequence number sent, plus one.
