@@ -81,6 +81,17 @@ fn captured_frame_is_accepted_again_from_a_tap_and_from_a_flood() {
 }
 
 #[test]
+fn the_router_keeps_its_mac_when_a_device_with_a_lower_one_joins_its_switch() {
+    let router = Router::new().unwrap();
+    let site = router.add_one_armed_site(0, &Veth::WIRE).unwrap();
+    let switch = router.link(&site).unwrap();
+    let (before, name) = (switch.mac().unwrap(), switch.name());
+    let member = format!("link add member0 address 2:0:0:0:0:1 master {name} type veth");
+    router.namespace().ip(&member).unwrap();
+    assert_eq!(switch.mac().unwrap(), before);
+}
+
+#[test]
 fn only_an_unused_nic_is_borrowed() {
     let [machine, borrower] = [(); 2].map(|()| Namespace::new().unwrap());
     let borrow = |name| machine.enter(|| borrow_nic(&borrower, name));

@@ -43,6 +43,8 @@ impl Router {
         };
         let host_link = plug_in("eth0", &Veth::WIRE)?;
         let site = Site::with_lan(number, host_link, &plug_in(WAN, cabling)?)?;
+        // A new MAC would make the gateway's neighbour entry for this router wrong.
+        switch.keep_mac()?;
         switch.wait_until_usable()?;
         address_uplink(&switch, &site)?;
         Ok(site)

@@ -109,6 +109,11 @@ impl Link {
         self.change(self.message([LinkAttribute::Mtu(mtu)]))
     }
 
+    /// Stops a bridge from taking the lowest MAC among its members whenever one joins.
+    pub fn keep_mac(&self) -> Result<()> {
+        self.change(self.message([LinkAttribute::Address(self.mac()?.into())]))
+    }
+
     /// Returns the device in its new namespace, where it is down and has no addresses.
     pub fn move_to(&self, namespace: &Namespace) -> Result<Link> {
         self.change(self.message([LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd())]))?;
