@@ -33,14 +33,18 @@ impl Driver {
         }
     }
 
-    /// Why zero-copy would not work although the driver announces it. `ring` has the current and
-    /// the maximum size of the NIC's receive rings.
-    pub fn zero_copy_bug(
+    /// Why zero-copy would not work. `is_announced` is `None` before Linux 6.3, where no driver
+    /// announces its features. `ring` has the current and the maximum size of the receive rings.
+    pub fn zero_copy_obstacle(
         &self,
         device: &str,
+        is_announced: Option<bool>,
         ring: (u32, u32),
         has_gained_queues: bool,
     ) -> Option<String> {
+        if is_announced == Some(false) || self.is_veth() {
+            return Some(self.no_zero_copy());
+        }
         let kernel = KernelVersion::current().ok();
         match &*self.name {
             // The added queues go with the program, and the driver then never frees their frames.

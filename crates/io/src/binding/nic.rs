@@ -229,10 +229,8 @@ impl BoundNic {
         let limit =
             MultiBuffer::of(&self.driver, features).limit_below(self.plan.mtu, Mode::ZeroCopy);
         let has_gained_queues = self.plan.queues.receive > own_queues;
-        let reason = match features.zero_copy {
-            Some(false) => Some(self.driver.no_zero_copy()),
-            _ => self.driver.zero_copy_bug(name, ring, has_gained_queues),
-        };
+        let reason =
+            (self.driver).zero_copy_obstacle(name, features.zero_copy, ring, has_gained_queues);
         let reason = reason.or(limit.map(|it| it.to_string()));
         if let Some(reason) = reason.filter(|_| self.mode == Some(Mode::ZeroCopy)) {
             self.fall_back(reason, required_mode);

@@ -86,11 +86,8 @@ impl NicForecast {
             .max_receive
             .saturating_sub(location.queues);
         let gains_queues = spare as usize >= Topology::of_host().cpus.len();
-        // Before Linux 6.3 no driver announces its features, but a veth's are known.
-        let no_zero_copy = match features.zero_copy.or(driver.is_veth().then_some(false)) {
-            Some(false) => Some(driver.no_zero_copy()),
-            _ => driver.zero_copy_bug(name, ring.unwrap_or_default(), gains_queues),
-        };
+        let sizes = ring.unwrap_or_default();
+        let no_zero_copy = driver.zero_copy_obstacle(name, features.zero_copy, sizes, gains_queues);
         // Lowering the MTU for copy mode's limit also meets zero-copy's limit.
         let own_limit = mtu_limit(Mode::ZeroCopy).filter(|_| settings.mtu_limit.is_none());
         let no_zero_copy = no_zero_copy.or(own_limit.map(|it| it.to_string()));
