@@ -4,9 +4,8 @@ use std::net::IpAddr;
 
 use crate::network::WAN;
 use crate::rig::{INITIATION, Network};
-use crate::traffic::{IpPacket, Tap};
+use crate::traffic::{IpPacket, Tap, UDP_HEADER};
 
-const UDP_HEADER: usize = 8;
 /// An IPv6 header, UDP and a keepalive.
 const LONGEST_KEEPALIVE: usize = 40 + UDP_HEADER + 32;
 

@@ -8,7 +8,7 @@ use tightwire_tests::checks::{
 };
 use tightwire_tests::network::{Family, Host, LAN, Nic, Veth, WAN};
 use tightwire_tests::rig::{Network, Setup, ip, link_counts, wait_for_status};
-use tightwire_tests::traffic::{IpPacket, Pipe, Tap, pattern, send_gso, transfer};
+use tightwire_tests::traffic::{IpPacket, Pipe, Tap, UDP_HEADER, pattern, send_gso, transfer};
 use tightwire_tests::{Dataplane, Gateway, Guest, Relay, TIMEOUT, TunnelName, binary};
 
 /// Senders behind such a veth leave partial checksums, and hand over GSO packets.
@@ -130,7 +130,6 @@ fn allow_merging(network: &Network, mtu: u32) {
 fn bursts_that_gro_merges_on_the_wan_are_all_decrypted() {
     const BURST: u64 = 32;
     const LENGTH: usize = 300;
-    const UDP_HEADER: usize = 8;
     for outer in Family::BOTH {
         // XDP sees the packets before they are merged.
         for (mtu, path) in [(1500, Setup::FAST), (9000, Setup::KERNEL)] {

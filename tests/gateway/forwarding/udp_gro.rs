@@ -3,12 +3,11 @@
 use tightwire_tests::firewall::load;
 use tightwire_tests::network::{Family, Nic, Veth};
 use tightwire_tests::rig::{Network, Setup, link_counts, shell};
-use tightwire_tests::traffic::{Pipe, pattern, send_gso};
+use tightwire_tests::traffic::{Pipe, UDP_HEADER, pattern, send_gso};
 use tightwire_tests::{Gateway, Relay, TIMEOUT, kernel_is_at_least, wait_until};
 
 const BURST: u64 = 32;
 const LENGTH: usize = 300;
-const UDP_HEADER: usize = 8;
 
 /// A gateway whose ports `xdp = "auto"` has left to Linux, because of their offloads.
 struct Rig {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 pub(super) const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub(super) const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
 const UDP: u8 = 17;
-const UDP_HEADER: usize = 8;
+pub const UDP_HEADER: usize = 8;
 
 /// An unfragmented UDP datagram without IP options. Both addresses are of one family.
 #[derive(Clone, Debug, PartialEq, Eq)]

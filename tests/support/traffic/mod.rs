@@ -9,7 +9,7 @@ mod sender;
 mod tap;
 
 pub use flood::Flood;
-pub use frame::{UdpFrame, array, octets, sum};
+pub use frame::{UDP_HEADER, UdpFrame, array, octets, sum};
 pub use gso::send_gso;
 pub use multicast::multicast;
 pub use packet::IpPacket;
