@@ -145,6 +145,7 @@ pub fn conntrack_timeouts() -> Option<Timeouts> {
     Some(Timeouts {
         udp: seconds("udp_timeout")?,
         udp_stream: seconds("udp_timeout_stream")?,
+        syn_sent: seconds("tcp_timeout_syn_sent")?,
         established: seconds("tcp_timeout_established")?,
         close_wait: seconds("tcp_timeout_close_wait")?,
         time_wait: seconds("tcp_timeout_time_wait")?,

@@ -94,6 +94,7 @@ pub struct Update {
 pub struct Timeouts {
     pub udp: Duration,
     pub udp_stream: Duration,
+    pub syn_sent: Duration,
     pub established: Duration,
     pub close_wait: Duration,
     pub time_wait: Duration,
@@ -103,10 +104,11 @@ pub struct Timeouts {
 impl Timeouts {
     pub(crate) fn of_tcp(&self, state: TcpState) -> Duration {
         match state {
+            TcpState::Opening => self.syn_sent,
             TcpState::Established => self.established,
             TcpState::FinWait | TcpState::CloseWait => self.close_wait,
             TcpState::LastAck | TcpState::TimeWait => self.time_wait,
-            TcpState::Opening | TcpState::Close => self.close,
+            TcpState::Close => self.close,
         }
     }
 }

@@ -215,10 +215,12 @@ fn sync(
         kernel.update_entry(entry.tuples[0], update).ok()?;
     }
     if let Some((written, _)) = update.tcp_state
-        && has_closed_next_connection(id, written, flows, kernel)
+        && let Some(next) = wrongly_closed_connection(id, written, flows, kernel)
     {
+        // The handshake may go on during this update, and only ESTABLISHED lets all of it pass.
+        // Conntrack extends the time-out with the first segment after the handshake.
         let established = Update {
-            timeout: Some(kernel.timeouts().established),
+            timeout: Some(kernel.timeouts().of_tcp(next)),
             tcp_state: Some((TcpState::Established, [false; 2])),
             makes_liberal: true,
             ..Update::default()
@@ -229,25 +231,32 @@ fn sync(
     (!progress.has_ended()).then(|| update.timeout.unwrap_or(entry.timeout))
 }
 
-/// Whether our last update has closed a new connection that reuses the tuple. Ctnetlink finds an
-/// entry by its tuple alone, and conntrack would leave that connection closed, with a short time-out.
-fn has_closed_next_connection(
+/// Returns the true state of a new connection that reuses the tuple, if our last update has closed
+/// it. Ctnetlink finds an entry by its tuple alone, so a handshake can overtake that update.
+fn wrongly_closed_connection(
     id: FlowId,
     written: TcpState,
     flows: &Flows,
     kernel: &mut impl Kernel,
-) -> bool {
+) -> Option<TcpState> {
     if written == TcpState::Established {
-        return false;
+        return None;
     }
-    let (progress, known) = (flows.table.tcp_progress(id), flows.get(id).entry);
-    let Ok(Some(entry)) = kernel.entry(flows.tuples(id)[0]) else {
-        return false;
-    };
+    // A SYN from the server does not count. Conntrack finds it invalid on an open entry, and the
+    // rules must judge its retransmission as a new connection.
+    let is_reconnecting = flows.table.is_client_reconnecting(id);
+    let is_reopened = flows.table.tcp_progress(id).is_reopened;
+    let entry = kernel.entry(flows.tuples(id)[0]).ok()??;
+    if entry.tcp?.state != written {
+        return None;
+    }
     // A SYN from a port replaces a closed entry before it reaches a lane.
-    let is_replaced = known.is_some_and(|it| it.id != entry.id);
-    (is_replaced || progress.has_ended() && progress.has_new_syn)
-        && entry.tcp.is_some_and(|it| it.state == written)
+    let is_replaced = flows.get(id).entry?.id != entry.id;
+    if is_reopened || is_replaced && entry.status & IPS_SEEN_REPLY != 0 {
+        Some(TcpState::Established)
+    } else {
+        (is_replaced || is_reconnecting).then_some(TcpState::Opening)
+    }
 }
 
 fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Update {

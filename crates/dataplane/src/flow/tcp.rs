@@ -43,8 +43,6 @@ pub struct TcpProgress {
     /// By direction.
     pub fins: [bool; 2],
     pub is_reset: bool,
-    /// A SYN has come since the last FIN or reset.
-    pub has_new_syn: bool,
     /// The tuple has been taken by a new connection.
     pub is_reopened: bool,
 }
@@ -95,6 +93,11 @@ impl TcpState {
 
     pub fn note_fin(&self) {
         self.set(SENT_FIN);
+    }
+
+    /// Whether this side has sent a SYN since the last FIN or reset that was tracked.
+    pub fn has_sent_syn(&self) -> bool {
+        self.syn_end.load(Relaxed) != 0
     }
 
     pub fn learn_again(&self) {
@@ -297,13 +300,11 @@ pub(super) fn note_unverified_end(
 }
 
 pub(super) fn progress(first: &TcpState, second: &TcpState) -> TcpProgress {
-    let has_new_syn = first.syn_end.load(Relaxed) | second.syn_end.load(Relaxed) != 0;
     let [first, second] = [first, second].map(|it| it.flags.load(Relaxed));
     TcpProgress {
         is_guarded: first & second & IS_CONFIRMED != 0,
         fins: [first, second].map(|it| it & SENT_FIN != 0),
         is_reset: (first | second) & SENT_RST != 0,
-        has_new_syn,
         is_reopened: (first | second) & REOPENED != 0,
     }
 }

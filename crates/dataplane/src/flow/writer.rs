@@ -168,6 +168,11 @@ impl FlowWriter {
         tcp::progress(original, reply)
     }
 
+    /// Whether the connection has ended, and its client has sent a SYN since.
+    pub fn is_client_reconnecting(&self, id: FlowId) -> bool {
+        self.tcp_progress(id).has_ended() && self.entry(id, Direction::Original).tcp.has_sent_syn()
+    }
+
     /// For a FIN that conntrack has checked, and that the lanes may have missed.
     pub fn note_fin(&mut self, id: FlowId, direction: Direction) {
         self.entry(id, direction).tcp.note_fin();

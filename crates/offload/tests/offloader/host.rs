@@ -18,6 +18,7 @@ pub const TUN_DEVICE: u32 = 9;
 pub const TIMEOUTS: Timeouts = Timeouts {
     udp: Duration::from_secs(30),
     udp_stream: Duration::from_secs(120),
+    syn_sent: Duration::from_secs(90),
     established: Duration::from_secs(1000),
     close_wait: Duration::from_secs(60),
     time_wait: Duration::from_secs(110),

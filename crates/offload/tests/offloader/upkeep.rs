@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tightwire_dataplane::{DropReason, Ingress};
 use tightwire_engine_rig::*;
-use tightwire_offload::conntrack::{IPS_ASSURED, TcpState};
+use tightwire_offload::conntrack::{IPS_ASSURED, IPS_SEEN_REPLY, TcpState};
 use tightwire_packet::checksum::Sum;
 use tightwire_packet::tcp::{ACK, FIN, RST, SYN};
 use tightwire_packet::{Transport, Tuple};
@@ -164,25 +164,58 @@ fn fins_and_a_true_reset_close_the_entry() {
     );
 }
 
+/// The entry's state and time-out after a reset and after both FINs, if `overtake` comes before
+/// the offloader closes the entry.
+fn entries_after_overtaken_ends(overtake: fn(&mut Host, Flow)) -> [(TcpState, Duration); 2] {
+    [RST, ACK | FIN].map(|flags| {
+        let (mut host, flow) = connected();
+        host.send_original(flow, flags, 0);
+        host.send_reply(flow, flags, 0);
+        overtake(&mut host, flow);
+        host.wait_ms(0);
+        assert_eq!(host.reasons(flow), None);
+        (*host.state(flow), host.lifetime(flow))
+    })
+}
+
 #[test]
 fn the_end_of_a_connection_does_not_close_the_next_with_its_tuple() {
+    assert_eq!(
+        entries_after_overtaken_ends(|host, _| {
+            host.kernel.before_update = Some(|it| it.entry.id += 1);
+        }),
+        [(TcpState::Established, TIMEOUTS.established); 2]
+    );
+}
+
+#[test]
+fn an_unanswered_syn_keeps_the_entry_only_for_the_time_of_a_handshake() {
     let overtakings: [fn(&mut Host, Flow); 2] = [
         |host, flow| host.send_original(flow, SYN, FAR),
-        |host, _| host.kernel.before_update = Some(|it| it.entry.id += 1),
+        |host, _| {
+            host.kernel.before_update = Some(|it| {
+                it.entry.id += 1;
+                it.entry.status &= !IPS_SEEN_REPLY;
+            });
+        },
     ];
     for overtake in overtakings {
-        for flags in [RST, ACK | FIN] {
-            let (mut host, flow) = connected();
-            host.send_original(flow, flags, 0);
-            host.send_reply(flow, flags, 0);
-            overtake(&mut host, flow);
-            host.wait_ms(0);
-            assert_eq!(
-                (*host.state(flow), host.lifetime(flow), host.reasons(flow)),
-                (TcpState::Established, TIMEOUTS.established, None)
-            );
-        }
+        assert_eq!(
+            entries_after_overtaken_ends(overtake),
+            [(TcpState::Established, TIMEOUTS.syn_sent); 2]
+        );
     }
+}
+
+#[test]
+fn a_syn_from_the_server_does_not_open_an_ended_connection() {
+    assert_eq!(
+        entries_after_overtaken_ends(|host, flow| host.forward_reply(flow, SYN, FAR)),
+        [
+            (TcpState::Close, TIMEOUTS.close),
+            (TcpState::TimeWait, TIMEOUTS.time_wait)
+        ]
+    );
 }
 
 #[test]
