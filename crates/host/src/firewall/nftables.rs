@@ -35,8 +35,6 @@ pub(super) struct Nftables {
     generation: Option<u32>,
     /// Compared too, because a table that goes with its owner's socket starts no new generation.
     tables: Vec<Table>,
-    /// Where the last scan found hooks. `None` before the first.
-    places: Option<BTreeSet<Place>>,
 }
 
 impl Nftables {
@@ -46,7 +44,6 @@ impl Nftables {
             module: Module::new("/sys/module/nf_tables"),
             generation: None,
             tables: Vec::new(),
-            places: None,
         }
     }
 
@@ -139,18 +136,20 @@ impl Subsystem for Nftables {
 
     /// Waits for the commit only if the result could open the fast path somewhere, because a wait
     /// behind another program's long transaction would delay new hooks.
-    fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
+    fn scan(
+        &mut self,
+        devices: &DeviceNames,
+        last: Option<&[FilterHook]>,
+    ) -> io::Result<Vec<FilterHook>> {
         let places = |hooks: &[FilterHook]| BTreeSet::from_iter(hooks.iter().map(|it| it.place));
-        if self.places.is_none() {
-            self.wait_for_commit()?;
+        if let Some(last) = last {
+            let found = self.hooks(devices)?;
+            if places(last).is_subset(&places(&found)) {
+                return Ok(found);
+            }
         }
-        let mut found = self.hooks(devices)?;
-        if (self.places.as_ref()).is_some_and(|last| !last.is_subset(&places(&found))) {
-            self.wait_for_commit()?;
-            found = self.hooks(devices)?;
-        }
-        self.places = Some(places(&found));
-        Ok(found)
+        self.wait_for_commit()?;
+        self.hooks(devices)
     }
 }
 

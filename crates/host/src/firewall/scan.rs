@@ -136,13 +136,19 @@ fn or_unreadable_at(
 pub(super) trait Subsystem {
     /// Whether anything has changed since the last call.
     fn has_changed(&mut self) -> io::Result<bool>;
-    fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>>;
+    /// `last` has the hooks that are in force, and is `None` for the first scan.
+    fn scan(
+        &mut self,
+        devices: &DeviceNames,
+        last: Option<&[FilterHook]>,
+    ) -> io::Result<Vec<FilterHook>>;
 }
 
 /// Scans a subsystem only after a change.
 struct Cached<S> {
     subsystem: S,
-    found: Vec<FilterHook>,
+    /// `None` until a scan has succeeded.
+    found: Option<Vec<FilterHook>>,
     /// The devices of the last scan. `None` if that scan failed or raced with a change.
     valid_for: Option<DeviceNames>,
 }
@@ -151,7 +157,7 @@ impl<S: Subsystem> Cached<S> {
     fn new(subsystem: S) -> Self {
         Self {
             subsystem,
-            found: Vec::new(),
+            found: None,
             valid_for: None,
         }
     }
@@ -160,29 +166,34 @@ impl<S: Subsystem> Cached<S> {
         let valid_for = self.valid_for.take();
         if !self.subsystem.has_changed()? && valid_for.as_ref() == Some(devices) {
             self.valid_for = valid_for;
-            return Ok(self.found.clone());
+            return Ok(self.found.clone().unwrap_or_default());
         }
-        let mut found = self.subsystem.scan(devices)?;
+        let mut found = self.subsystem.scan(devices, self.found.as_deref())?;
         if self.subsystem.has_changed()? {
             // A rule set that was replaced during the scan can look empty, so the old hooks stay.
-            found.append(&mut self.found);
+            found.extend(self.found.take().unwrap_or_default());
         } else {
             self.valid_for = Some(devices.clone());
         }
         hook::normalize(&mut found);
-        self.found.clone_from(&found);
+        self.found = Some(found.clone());
         Ok(found)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+    use std::rc::Rc;
+
     use super::*;
 
     /// Returns these results in turn, and panics when they run out.
     struct Script {
         changes: std::vec::IntoIter<bool>,
         scans: std::vec::IntoIter<io::Result<Vec<FilterHook>>>,
+        /// What the next scan must be given as `last`.
+        in_force: Rc<RefCell<Option<Vec<FilterHook>>>>,
     }
 
     impl Subsystem for Script {
@@ -190,7 +201,12 @@ mod tests {
             Ok(self.changes.next().unwrap())
         }
 
-        fn scan(&mut self, _: &DeviceNames) -> io::Result<Vec<FilterHook>> {
+        fn scan(
+            &mut self,
+            _: &DeviceNames,
+            last: Option<&[FilterHook]>,
+        ) -> io::Result<Vec<FilterHook>> {
+            assert_eq!(last, self.in_force.borrow().as_deref());
             self.scans.next().unwrap()
         }
     }
@@ -199,11 +215,17 @@ mod tests {
         changes: Vec<bool>,
         scans: Vec<io::Result<Vec<FilterHook>>>,
     ) -> impl FnMut() -> Option<Vec<FilterHook>> {
+        let in_force = Rc::new(RefCell::new(None));
         let mut cached = Cached::new(Script {
+            in_force: in_force.clone(),
             changes: changes.into_iter(),
             scans: scans.into_iter(),
         });
-        move || cached.scan(&DeviceNames::new()).ok()
+        move || {
+            let found = cached.scan(&DeviceNames::new()).ok()?;
+            in_force.replace(Some(found.clone()));
+            Some(found)
+        }
     }
 
     fn chain() -> Vec<FilterHook> {

@@ -64,7 +64,11 @@ impl Subsystem for Tc {
         Ok(self.events.take())
     }
 
-    fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
+    fn scan(
+        &mut self,
+        devices: &DeviceNames,
+        _: Option<&[FilterHook]>,
+    ) -> io::Result<Vec<FilterHook>> {
         let all = GetQueueDiscipline(TcMessage::default());
         let qdiscs = match self.channel.dump(all, Qdisc::read) {
             // The kernel was built without `NET_SCHED`.
