@@ -7,7 +7,7 @@ use tightwire_tests::checks::assert_streams;
 use tightwire_tests::firewall::*;
 use tightwire_tests::network::{Family, Nic, Veth};
 use tightwire_tests::rig::{DATA, Initiator, Network, Setup, message_type};
-use tightwire_tests::{Dataplane, Packets};
+use tightwire_tests::{Dataplane, wait_until};
 
 #[test]
 fn a_ban_on_input_or_output_stops_a_peer_that_has_a_session() {
@@ -52,11 +52,20 @@ fn assert_translated(network: &Network, port: u16) {
         let frame = tap.find(|it| it.source.ip() == ours && message_type(it) == Some(DATA));
         assert_eq!(frame.unwrap().source.port(), port);
     }
-    let Packets { fast, .. } = moved_by(&gateway, 100, || assert_streams(&near, &far));
+    let streams = || moved_by(&gateway, 100, || assert_streams(&far, &near)).fast;
     // Only offload can translate a data message, and a full bypass has no offload.
     let Dataplane { ports, options, .. } = network.setup.dataplane;
-    let is_offloaded = !ports.is_empty() && !options.contains(&FULL_BYPASS);
-    assert_eq!(fast.encrypted > 0, is_offloaded, "{fast:?}");
+    if ports.is_empty() || options.contains(&FULL_BYPASS) {
+        assert_eq!(streams().encrypted, 0);
+    } else {
+        wait_until("data messages to be fast", || streams().encrypted > 0);
+    }
+    // The peer would have roamed to any other port.
+    let endpoint = network.far_wg("show", "endpoints");
+    assert!(
+        endpoint.trim_end().ends_with(&format!(":{port}")),
+        "{endpoint}"
+    );
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use tightwire_protocol::PrivateKey;
+use tightwire_tests::firewall::wait_for_rules;
 use tightwire_tests::network::{Cabling, Family, LAN, Namespace, Nic, Site, Veth, WAN};
 use tightwire_tests::operator::new_key;
 use tightwire_tests::rig::{run, shell};
@@ -121,6 +122,10 @@ impl Gateways {
             shell(namespace, &change.script);
         }
         thread::sleep(RULE_CHANGE_TIME);
+        // The gateway expects new rules for two seconds after the last has gone.
+        if !change.leaves_rules {
+            wait_for_rules(&self.gateway, false);
+        }
     }
 
     pub fn handshake(&mut self) {
