@@ -1,11 +1,12 @@
-//! Measures the start-up time and memory of a gateway with many idle peers, each with ten routed
-//! prefixes.
+//! Measures the start, the memory and `peer add` of a gateway with many idle peers, each with ten
+//! routed prefixes.
 
 use std::net::Ipv6Addr;
+use std::process::Command;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use tightwire_benches::{Progress, Quartiles};
 use tightwire_protocol::PublicKey;
@@ -19,6 +20,9 @@ use crate::report::{Axis, Basis, Goal, Study};
 const PREFIXES: usize = 10;
 const START_SECONDS: f64 = 5.0;
 const PEER_KIB: f64 = 4.0;
+const ADD_SECONDS: f64 = 0.5;
+/// `peer add` takes an address from this network, which no other peer's prefix overlaps.
+const POOL: &str = "100.64.0.1/24";
 /// A gateway has settled once it uses almost no CPU for this long.
 const IDLE_TIME: Duration = Duration::from_millis(1200);
 
@@ -27,12 +31,21 @@ struct Measurement {
     peers: usize,
     seconds: Quartiles,
     kib_each: Quartiles,
+    add_seconds: Quartiles,
+}
+
+struct Round {
+    /// The time until the gateway is ready.
+    start: Duration,
+    /// The gateway's memory once it has settled.
+    kib: f64,
+    add: Duration,
 }
 
 pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
     let steps = sizes.iter().map(|&peers| 2 * rounds_for(peers, rounds));
     let mut progress = Progress::new("Scale", steps.sum());
-    let (_, baseline) = measure(0, Family::V4)?;
+    let baseline = measure(0, Family::V4)?.kib;
     let mut measured = Vec::new();
     let cases = Family::BOTH.map(|family| sizes.iter().map(move |&it| (family, it)));
     for (family, peers) in cases.into_iter().flatten() {
@@ -45,8 +58,9 @@ pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
         measured.push(Measurement {
             family,
             peers,
-            seconds: Quartiles::of(rounds.iter().map(|it| it.0)),
-            kib_each: Quartiles::of(rounds.iter().map(|it| (it.1 - baseline) / peers as f64)),
+            seconds: Quartiles::of(rounds.iter().map(|it| it.start.as_secs_f64())),
+            kib_each: Quartiles::of(rounds.iter().map(|it| (it.kib - baseline) / peers as f64)),
+            add_seconds: Quartiles::of(rounds.iter().map(|it| it.add.as_secs_f64())),
         });
     }
     drop(progress);
@@ -55,9 +69,11 @@ pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
     let mut starts = Basis::OnVeth.table("veth-scale-start", "Start, until ready", axis, "s");
     let mut memory =
         Basis::OnVeth.table("veth-scale-memory", "Memory of an idle peer", axis, "KiB");
+    let mut additions = Basis::OnVeth.table("veth-scale-add", "Adding a peer", axis, "s");
     for case in &measured {
         let peers = case.peers.to_string();
         starts.add(name_of(case.family), &*peers, case.seconds);
+        additions.add(name_of(case.family), &*peers, case.add_seconds);
         memory.add(name_of(case.family), peers, case.kib_each);
     }
     starts.note(format!(
@@ -69,7 +85,9 @@ pub fn run(study: &mut Study, sizes: &[usize], rounds: usize) -> Result<()> {
         baseline / 1024.0
     ));
     (measured.chunk_by(|a, b| a.family == b.family)).for_each(|it| add_targets(study, it));
-    study.publish(&starts).and(study.publish(&memory))
+    [starts, memory, additions]
+        .iter()
+        .try_for_each(|it| study.publish(it))
 }
 
 fn add_targets(study: &mut Study, sizes: &[Measurement]) {
@@ -85,6 +103,8 @@ fn add_targets(study: &mut Study, sizes: &[Measurement]) {
     at_most(measure, reference.seconds, START_SECONDS);
     let measure = format!("memory of an idle peer among {TARGET_PEERS}, over {PEER_KIB} KiB");
     at_most(measure, reference.kib_each, PEER_KIB);
+    let measure = format!("adding a peer to {TARGET_PEERS}, over {ADD_SECONDS} s");
+    at_most(measure, reference.add_seconds, ADD_SECONDS);
     for case in sizes.iter().filter(|it| it.peers > TARGET_PEERS) {
         let against = format!(
             "for each of {} peers, over each of {TARGET_PEERS}",
@@ -116,9 +136,9 @@ fn prefixes(peer: usize, family: Family) -> Vec<IpNet> {
     Crowd::prefixes(peer).take(PREFIXES).map(as_ipv6).collect()
 }
 
-/// Returns the seconds until the gateway is ready, and its memory in KiB once it has settled.
-fn measure(peers: usize, family: Family) -> Result<(f64, f64)> {
+fn measure(peers: usize, family: Family) -> Result<Round> {
     let mut topology = Topology::new()?;
+    topology.tunnel.addresses.push(POOL.parse()?);
     let peer = |number| Peer {
         public_key: PublicKey::from_bytes(rand::random()),
         preshared_key: None,
@@ -126,7 +146,7 @@ fn measure(peers: usize, family: Family) -> Result<(f64, f64)> {
         allowed_ips: prefixes(number, family),
     };
     topology.tunnel.peers = (0..peers).map(peer).collect();
-    let (mut process, took) = topology.up(&topology.site.gateway, &topology.config(""))?;
+    let (mut process, start) = topology.up(&topology.site.gateway, &topology.config(""))?;
     let mut used = Duration::ZERO;
     loop {
         thread::sleep(IDLE_TIME);
@@ -136,9 +156,23 @@ fn measure(peers: usize, family: Family) -> Result<(f64, f64)> {
             break;
         }
     }
-    let memory = machine::own_memory(process.id())?;
+    let kib = machine::own_memory(process.id())? as f64 / 1024.0;
+    let add = time_peer_add(&topology)?;
     drop((process, topology));
     // Linux frees the routes in the background, which would slow the next start.
-    thread::sleep(took / 4);
-    Ok((took.as_secs_f64(), memory as f64 / 1024.0))
+    thread::sleep(start / 4);
+    Ok(Round { start, kib, add })
+}
+
+/// `Namespace::run` polls for the end of a program, which would add up to 50 ms.
+fn time_peer_add(topology: &Topology) -> Result<Duration> {
+    let mut command = Command::new(crate::network::binary()?);
+    command.args(["peer", "add", topology.tunnel.name.as_str(), "new"]);
+    topology.site.gateway.enter(|| {
+        let start = Instant::now();
+        let output = command.output()?;
+        let error = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`peer add` failed: {error}");
+        Ok(start.elapsed())
+    })
 }
