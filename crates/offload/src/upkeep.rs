@@ -217,8 +217,8 @@ fn sync(
     if let Some((written, _)) = update.tcp_state
         && let Some(next) = wrongly_closed_connection(id, written, flows, kernel)
     {
-        // The handshake may go on during this update, and only ESTABLISHED lets all of it pass.
-        // Conntrack extends the time-out with the first segment after the handshake.
+        // The TCP handshake may advance during this update. ESTABLISHED admits all its segments,
+        // whereas SYN_SENT would make the last ACK invalid. Later segments extend the time-out.
         let established = Update {
             timeout: Some(kernel.timeouts().of_tcp(next)),
             tcp_state: Some((TcpState::Established, [false; 2])),

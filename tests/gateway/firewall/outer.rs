@@ -60,7 +60,7 @@ fn assert_translated(network: &Network, port: u16) {
     } else {
         wait_until("data messages to be fast", || streams().encrypted > 0);
     }
-    // The peer would have roamed to any other port.
+    // If our data messages had left from another port, the peer would have roamed to that port.
     let endpoint = network.far_wg("show", "endpoints");
     assert!(
         endpoint.trim_end().ends_with(&format!(":{port}")),

@@ -122,7 +122,7 @@ impl Gateways {
             shell(namespace, &change.script);
         }
         thread::sleep(RULE_CHANGE_TIME);
-        // The gateway expects new rules for two seconds after the last has gone.
+        // The gateway acts as if the host had rules for two seconds after the last is removed.
         if !change.leaves_rules {
             wait_for_rules(&self.gateway, false);
         }
