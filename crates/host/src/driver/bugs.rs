@@ -6,7 +6,7 @@ use aya::util::KernelVersion;
 use tightwire_dataplane::geometry::FRAME_SIZE;
 use tightwire_packet::ethernet;
 
-use super::{Driver, VIRTIO, VMXNET3};
+use super::{Driver, VETH, VIRTIO, VMXNET3};
 use crate::ethtool;
 use crate::netlink::Link;
 
@@ -42,7 +42,8 @@ impl Driver {
         ring: (u32, u32),
         has_gained_queues: bool,
     ) -> Option<String> {
-        if is_announced == Some(false) || self.is_veth() {
+        // virtio_net and gve got zero-copy only after Linux 6.3, and veth has none.
+        if !is_announced.unwrap_or(!matches!(&*self.name, VETH | VIRTIO | "gve")) {
             return Some(self.no_zero_copy());
         }
         let kernel = KernelVersion::current().ok();

@@ -37,6 +37,15 @@ fn virtio_has_zero_copy_on_old_kernels_only_with_a_ring_that_cannot_grow() {
 }
 
 #[test]
+fn a_driver_that_had_no_zero_copy_before_linux_6_3_gets_no_advice_on_it() {
+    let obstacle = |name| Driver::named(name).zero_copy_obstacle("eth0", None, (256, 1024), true);
+    for name in ["virtio_net", "gve", "veth"] {
+        assert_eq!(obstacle(name), Some(format!("{name} has no zero-copy")));
+    }
+    assert_eq!(obstacle("ice"), None);
+}
+
+#[test]
 fn vmxnet3_is_left_to_linux_where_it_gives_xdp_wrong_lengths() {
     let is_refused = |(minor, patch)| vmxnet3_bug(kernel(6, minor, patch)).is_some();
     let buggy = [(1, 170), (6, 88), (8, 12), (12, 25), (13, 12), (14, 4)];
