@@ -35,6 +35,8 @@ pub struct Route {
     pub is_selective: bool,
     /// The route encapsulates, or Linux may skip it because it has expired or its link is down.
     pub is_conditional: bool,
+    /// Linux has marked the route neither `dead` nor `linkdown`.
+    pub is_live: bool,
     /// The time until the route expires, which is zero afterwards.
     pub lifetime: Option<Duration>,
     pub source: Option<IpAddr>,
@@ -104,6 +106,7 @@ impl Route {
             via,
             is_selective: false,
             is_conditional: false,
+            is_live: true,
             lifetime: None,
             source: None,
             mtu: None,
@@ -133,9 +136,11 @@ impl Route {
     pub fn read(message: RouteMessage) -> Option<Self> {
         let header = message.header;
         let mut destination = unspecified(header.address_family)?;
+        let is_live = !(header.flags).intersects(RouteFlags::Dead | RouteFlags::Linkdown);
         let mut route = Self {
             is_selective: header.tos != 0,
-            is_conditional: (header.flags).intersects(RouteFlags::Dead | RouteFlags::Linkdown),
+            is_conditional: !is_live,
+            is_live,
             protocol: header.protocol.into(),
             ..Self::new(header.table.into(), destination.into(), 0, Via::Other)
         };

@@ -217,6 +217,7 @@ impl Monitor {
                 let link = Link::from(link);
                 let earlier = self.states.insert(link.index, state(&link));
                 earlier != Some(state(&link)) && leads_through(link.index)
+                    || any_info(&|info| contradicts_carrier(info, &link))
             }
             Event::Message(DelLink(link), _) => {
                 self.states.remove(&link.header.index);
@@ -315,6 +316,60 @@ fn state(link: &Link) -> (bool, bool) {
     (link.is_up, link.has_carrier)
 }
 
+/// A route that is added during a short loss of carrier is marked `linkdown`. Linux clears the mark
+/// up to a second later, and its only event then shows the device in its earlier state.
+fn contradicts_carrier(info: &Route, link: &Link) -> bool {
+    let contradicts = |device, is_live| device == link.index && is_live != link.has_carrier;
+    match &info.via {
+        &Via::Device { index, .. } => contradicts(index, info.is_live),
+        Via::Multipath(members) => members.iter().any(|it| contradicts(it.device, it.is_live)),
+        Via::Local | Via::Unreachable | Via::Other => false,
+    }
+}
+
 fn has_dead_member(info: &Route) -> bool {
     matches!(&info.via, Via::Multipath(members) if members.iter().any(|it| !it.is_live))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::netlink::{MAIN_TABLE, Member};
+
+    #[test]
+    fn a_link_event_outdates_only_the_next_hops_that_contradict_its_carrier() {
+        let routes = |index, is_live| {
+            let gateway = None;
+            let member = Member {
+                device: index,
+                gateway,
+                weight: 1,
+                is_live,
+            };
+            let route = |via| Route::new(MAIN_TABLE, "192.0.2.0/24".parse().unwrap(), 0, via);
+            [
+                Route {
+                    is_live,
+                    ..route(Via::Device { index, gateway })
+                },
+                route(Via::Multipath(vec![member])),
+            ]
+        };
+        for (device, is_live, has_carrier, expected) in [
+            (7, false, true, true),
+            (7, true, false, true),
+            (7, true, true, false),
+            (7, false, false, false),
+            (8, false, true, false),
+        ] {
+            let link = Link {
+                index: 7,
+                has_carrier,
+                ..Link::default()
+            };
+            for route in routes(device, is_live) {
+                assert_eq!(contradicts_carrier(&route, &link), expected, "{route:?}");
+            }
+        }
+    }
 }
