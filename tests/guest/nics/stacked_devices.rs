@@ -88,20 +88,25 @@ impl Cabling for Bond {
         for (namespace, name) in ends {
             ip(
                 namespace,
-                &format!("link add {name} type bond mode {}", self.1),
+                &format!("link add {name} up type bond mode {}", self.1),
             );
             for member in MEMBERS {
                 let offloads = [("rx-vlan-hw-parse", false), ("tx-vlan-hw-insert", false)];
                 namespace.link(member)?.set_features(&offloads)?;
                 ip(namespace, &format!("link set {member} down"));
+            }
+        }
+        // Both bonds must choose the same active member, since they drop what the other receives.
+        for member in MEMBERS {
+            for (namespace, name) in ends {
                 ip(namespace, &format!("link set {member} master {name}"));
             }
-            ip(namespace, &format!("link set {name} up"));
+            for (namespace, name) in ends {
+                namespace.link(name)?.wait_until_usable()?;
+            }
         }
         let [far, port] = ends.map(|(namespace, name)| namespace.link(name));
-        let links = [far?, port?];
-        links.iter().try_for_each(Link::wait_until_usable)?;
-        Ok(links)
+        Ok([far?, port?])
     }
 }
 
