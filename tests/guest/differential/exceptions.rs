@@ -4,7 +4,7 @@ use tightwire_tests::Tunnel;
 use tightwire_tests::network::Family;
 use tightwire_tests::traffic::{octets, sum};
 
-use super::addresses::{LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
+use super::addresses::{BROADCAST, LEARNT_MTU, Net, Port, ROUTERS, is_gateway};
 use super::outer_packet::{OuterAnomaly, OuterPacket};
 use super::output::{Outer, Output, clear_random_fields};
 use super::stream::Arrival;
@@ -16,6 +16,7 @@ pub enum Exception {
     OuterUdpLength,
     PartialChecksum,
     UnreachableSource,
+    UnreachableToBroadcast,
     QuotedChecksum,
     InnerChecksum,
     LearntMtuPadding,
@@ -68,6 +69,9 @@ pub fn reconcile(
     if tightwire.is_empty() && is_corrupt_and_for_gateway(arrival) == Some(true) {
         return Some(vec![Exception::InnerChecksum]);
     }
+    if tightwire.is_empty() && is_unreachable_to_broadcast(linux) == Some(true) {
+        return Some(vec![Exception::UnreachableToBroadcast]);
+    }
     if is_reassembled_alike(arrival, linux, tightwire) == Some(true) {
         return Some(vec![Exception::Refragmented]);
     }
@@ -93,6 +97,27 @@ fn is_corrupt_and_for_gateway(arrival: &Arrival) -> Option<bool> {
     let to = header.destination;
     let is_anycast = to == Net::Lan.host(Family::V6, 0);
     Some(is_corrupt && (is_gateway(to) || is_anycast || to.is_multicast()))
+}
+
+/// An older Linux reports a missing peer even to a sender that claims a broadcast address.
+fn is_unreachable_to_broadcast(linux: &[Output]) -> Option<bool> {
+    let [output] = linux else { return None };
+    let ip = wire::parse(&output.packet)?;
+    let quoted = quoted_for_missing_peer(&ip)?;
+    let broadcast = output.port.net().host(Family::V4, BROADCAST);
+    Some(ip.header.destination == broadcast && quoted.header.source == broadcast)
+}
+
+/// Returns the quoted packet, if `ip` is the ICMP unreachable for a packet without a peer.
+fn quoted_for_missing_peer<'a>(ip: &wire::Parsed<'a>) -> Option<wire::Parsed<'a>> {
+    let quoted = match (ip.header.protocol, ip.payload.split_at_checked(8)?) {
+        (ICMP, ([3, 1, ..], quoted)) | (ICMP_V6, ([1, 3, ..], quoted)) => wire::parse(quoted)?,
+        _ => return None,
+    };
+    [Net::NoPeer, Net::NoEndpoint, Net::Tunnel, Net::Internet]
+        .iter()
+        .any(|net| net.contains(quoted.header.destination))
+        .then_some(quoted)
 }
 
 /// Conntrack reassembles IPv6 fragments. Linux then fragments the packet again under a random ID,
@@ -173,15 +198,8 @@ fn adopt_quoted_checksum(
 fn adopt_source(output: &mut Output, model: &Output) -> Option<Exception> {
     let source = wire::parse(&model.packet)?.header.source;
     let ip = wire::parse(&output.packet)?;
-    let quoted = match (ip.header.protocol, ip.payload.split_at_checked(8)?) {
-        (ICMP, ([3, 1, ..], quoted)) | (ICMP_V6, ([1, 3, ..], quoted)) => wire::parse(quoted)?,
-        _ => return None,
-    };
-    let lacks_peer = [Net::NoPeer, Net::NoEndpoint, Net::Tunnel, Net::Internet]
-        .iter()
-        .any(|net| net.contains(ip.header.source));
-    let is_as_meant = lacks_peer
-        && is_gateway(source)
+    let quoted = quoted_for_missing_peer(&ip)?;
+    let is_as_meant = is_gateway(source)
         && ip.header.source == quoted.header.destination
         && ip.header.checksum(ip.payload) == 0;
     if !is_as_meant {

@@ -164,11 +164,29 @@ impl Probe {
         if let Some(place) = self.awaited_markers.iter().position(is_answered) {
             self.awaited_markers.remove(place);
         } else if !is_keepalive {
+            self.clear_quoted_message(&mut output.packet);
             clear_random_fields(&mut output.packet);
             self.outputs.push(output);
             // Order holds only within one path.
             self.outputs.sort();
         }
+    }
+
+    /// Zeroes the quote from the UDP checksum on, if an ICMP error quotes a sent message exactly.
+    /// A message's bytes differ between the gateways.
+    fn clear_quoted_message(&self, packet: &mut [u8]) -> Option<()> {
+        let ip = wire::parse(packet)?;
+        let quote = ip.payload.get(8..)?;
+        let udp_checksum = 8 + wire::parse(quote)?.header_len + 6;
+        let is_quoted = |frame: &Vec<u8>| frame[ETHERNET_LEN..].starts_with(quote);
+        let is_exact = ip.header.protocol == wire::icmp_of(ip.header.family())
+            && ip.header.checksum(ip.payload) == 0
+            && self.sent_messages.iter().any(is_quoted);
+        let (header, segment) = is_exact.then_some((ip.header, ip.header_len..ip.len))?;
+        let segment = packet.get_mut(segment)?;
+        segment.get_mut(udp_checksum..)?.fill(0);
+        header.set_checksum(segment);
+        Some(())
     }
 }
 
