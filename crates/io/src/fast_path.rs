@@ -264,8 +264,8 @@ impl FastPath {
     /// that a lane can send on. The program takes no frame before the first call.
     pub fn follow_ports(&mut self, view: &View, tunnels: &[u32], lanes: &Lanes) -> EgressDevices {
         self.nics.check(&view.links);
-        let plans = self.nics.plans(&view.links, &self.names);
-        if self.nics.need_binding(&plans) {
+        let mut plans = self.nics.plans(&view.links, &self.names);
+        if self.nics.need_binding(&mut plans) {
             (self.program.iter_mut()).for_each(|it| it.set_interfaces(Interfaces::new()));
             self.nics.start_binding(plans, lanes);
         }

@@ -438,4 +438,14 @@ fn containers_come_and_go_without_disturbing_the_other_members() {
     run(&network, "ip link delete veth1234");
     wait_for_no_reason(&gateway, "veth1234");
     assert_eq!(sockets(), before);
+
+    // Some of these veths are gone by the time the gateway asks for their drivers.
+    let script = format!(
+        "for i in $(seq 40); do
+             ip link add brief$i up master {LAN} type veth peer name peer$i; ip link delete brief$i
+         done; ip link add last up master {LAN} type veth peer name peer"
+    );
+    shell(&network.near.gateway, &script);
+    wait_for_reason(&gateway, "last: veth has no zero-copy");
+    assert_eq!(sockets(), before);
 }

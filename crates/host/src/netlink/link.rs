@@ -125,6 +125,11 @@ impl Link {
         Netlink::open().ok()?.link_named(name).ok()?
     }
 
+    /// Whether Linux says that no device has this index. Returns false if netlink fails.
+    pub fn is_gone(index: u32) -> bool {
+        Netlink::open().is_ok_and(|mut netlink| matches!(netlink.link_at(index), Ok(None)))
+    }
+
     pub fn is_named(&self, name: &str) -> bool {
         self.name == name || self.other_names.iter().any(|other| other == name)
     }
@@ -205,6 +210,10 @@ impl Netlink {
         self.link(message(0, vec![LinkAttribute::IfName(name.into())]))
     }
 
+    pub(crate) fn link_at(&mut self, index: u32) -> io::Result<Option<Link>> {
+        self.link(message(index, Vec::new()))
+    }
+
     pub(super) fn link(&mut self, request: LinkMessage) -> io::Result<Option<Link>> {
         match self.request(GetLink(request), 0) {
             Ok(Some(NewLink(link))) => Ok(Some(link.into())),
@@ -232,9 +241,13 @@ impl Netlink {
         self.set_tunnel_mtu(index, IPV6_MIN_MTU - 1, mtu)
     }
 
+    pub(crate) fn set_mtu(&mut self, index: u32, mtu: u32) -> io::Result<()> {
+        self.set_attribute(index, LinkAttribute::Mtu(mtu))
+    }
+
     /// Sets the MTU. A device that regains IPv6 by that is kept from getting a link-local address.
     pub(crate) fn set_tunnel_mtu(&mut self, index: u32, old: u32, new: u16) -> io::Result<()> {
-        self.set_attribute(index, LinkAttribute::Mtu(new.into()))?;
+        self.set_mtu(index, new.into())?;
         if old >= IPV6_MIN_MTU {
             return Ok(());
         }

@@ -136,7 +136,8 @@ impl Nics {
         }
     }
 
-    pub(crate) fn need_binding(&mut self, plans: &[NicPlan]) -> bool {
+    /// Returns whether the NICs must be bound again, and removes the plans of deleted devices.
+    pub(crate) fn need_binding(&mut self, plans: &mut Vec<NicPlan>) -> bool {
         if self.binding.is_some() {
             return false;
         }
@@ -145,8 +146,11 @@ impl Nics {
             nic.is_detached |= left.contains(&nic.plan.device);
         }
         self.follow_unattached(plans);
+        // A deleted veth answers no query, so it would pass for a new NIC until its event is read.
+        let is_bound = |plan: &NicPlan| self.bound.iter().any(|it| it.plan.device == plan.device);
+        plans.retain(|plan| is_bound(plan) || !Link::is_gone(plan.device));
         let matches = |(nic, plan): (&BoundNic, &NicPlan)| nic.matches(plan);
-        if self.bound.len() == plans.len() && self.bound.iter().zip(plans).all(matches) {
+        if self.bound.len() == plans.len() && self.bound.iter().zip(&*plans).all(matches) {
             self.streak = 0;
             return false;
         }
