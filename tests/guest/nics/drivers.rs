@@ -14,7 +14,7 @@ use tightwire_tests::overload::{
 };
 use tightwire_tests::rig::{Network, Setup, run, set_link, wait_for_port, wait_for_status};
 use tightwire_tests::traffic::{Pipe, pattern};
-use tightwire_tests::{Dataplane, Gateway, wait_for, wait_for_log};
+use tightwire_tests::{Dataplane, Gateway, kernel_is_at_least, wait_for, wait_for_log};
 
 use crate::guest;
 
@@ -145,6 +145,36 @@ fn virtio_leaves_zero_copy_when_its_mtu_grows_to_a_jumbo_one() {
     wait_for_fast_packets(&network, &gateway, JUMBO_TUNNEL);
     let (near, far) = network.hosts(Family::V6);
     assert_long_streams(setup, &gateway, &near, &far);
+}
+
+/// Before Linux 6.3, the gateway must lower the MTU to detach its program, which lowers the VLANs'.
+#[test]
+fn virtio_and_its_vlans_keep_a_jumbo_mtu_that_was_set_under_xdp() {
+    let (network, mut gateway) = Setup {
+        lan: Some(Nic::Virtio),
+        ..Setup::FAST
+    }
+    .connect();
+    let namespace = &network.near.gateway;
+    let stack = [(LAN, JUMBO), ("outer", JUMBO - 4), ("inner", JUMBO - 8)];
+    while_stopped(&mut gateway, |_| {
+        network.set_lan_mtu(JUMBO);
+        for ((lower, _), (name, mtu)) in stack.iter().zip(&stack[1..]) {
+            let command = format!("ip link add {name} link {lower} mtu {mtu} type vlan id 10");
+            run(namespace, &command);
+        }
+    });
+    wait_for_log(&gateway, "being bound");
+    wait_for_port(&gateway, LAN, |port| !port.reason().contains("being bound"));
+    let was_lowered = gateway.log().contains("gets an MTU of 4064");
+    assert_eq!(was_lowered, !kernel_is_at_least(6, 3, 0));
+    assert_host_takes_full_frames(&network, JUMBO);
+
+    gateway.terminate().unwrap();
+    for (name, mtu) in stack {
+        assert_eq!(namespace.link(name).unwrap().mtu().unwrap(), mtu, "{name}");
+    }
+    assert_host_takes_full_frames(&network, JUMBO);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! How each NIC driver behaves under XDP, according to its source in Linux 6.1, 6.12 and 7.3.
 
 mod bugs;
+mod lowered_mtu;
 mod requirements;
 #[cfg(test)]
 mod tests;
@@ -8,6 +9,7 @@ mod tests;
 use std::io;
 
 use crate::ethtool::{self, Queues};
+pub use lowered_mtu::LoweredMtu;
 pub use requirements::Requirements;
 
 const VETH: &str = "veth";

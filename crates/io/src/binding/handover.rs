@@ -103,8 +103,9 @@ impl Nics {
                 false => Mode::Copy,
             };
             let mut nic = BoundNic::new(plan.clone(), None, Some(mode));
+            let code = self.binder.code.as_ref().ok()?;
             nic.attachment = Some(Attached {
-                link: self.binder.code.as_ref().ok()?.replace(link).ok()?,
+                link: code.replace(link, old.device).ok()?,
                 own_queues: old.own_queues,
                 carrier_changes: old.carrier_changes,
             });

@@ -37,6 +37,8 @@ const IMMEDIATE_BINDINGS: u32 = 4;
 const SLOW_BINDING_PAUSE: Duration = Duration::from_secs(10);
 /// The wait for the lanes' final counters. A lane answers between two batches.
 const LANE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a stop waits for a binding in progress.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Nics {
     binder: Binder,
@@ -67,6 +69,15 @@ struct Binding {
     sets: Vec<NicSet>,
     /// For each NIC, the frames that were lost in the transmit rings of its closed sockets.
     abandoned: Vec<(String, u64)>,
+}
+
+/// The thread that binds the NICs may have lowered an MTU, which an exit would leave that way.
+impl Drop for Nics {
+    fn drop(&mut self) {
+        if let Some(binding) = &self.binding {
+            let _ = binding.recv_timeout(STOP_TIMEOUT);
+        }
+    }
 }
 
 impl Nics {

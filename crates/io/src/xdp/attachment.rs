@@ -7,6 +7,7 @@ use std::sync::Arc;
 use aya::programs::ProgramFd;
 use aya::util::KernelVersion;
 use libbpf_rs::XdpFlags;
+use tightwire_host::driver::LoweredMtu;
 use tightwire_sys::retry_while;
 
 use super::{Features, XdpError, sys};
@@ -25,6 +26,18 @@ pub struct Code(pub(super) Arc<ProgramFd>);
 #[must_use = "dropping an attachment detaches the program"]
 pub struct Attachment {
     link: OwnedFd,
+    ifindex: u32,
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        // Closing the link would be too late, since the MTU is restored by then.
+        if let Some(_lowered) = LoweredMtu::for_detaching(self.ifindex)
+            && let Err(error) = sys::detach_link(self.link.as_fd())
+        {
+            tracing::warn!("cannot detach the XDP program: {error}");
+        }
+    }
 }
 
 impl AsFd for Attachment {
@@ -44,14 +57,14 @@ impl Code {
         retry_while(io::ErrorKind::ResourceBusy, || {
             sys::create_native_link(self.0.as_fd(), ifindex)
         })
-        .map(|link| Attachment { link })
+        .map(|link| Attachment { link, ifindex })
         .map_err(XdpError::attaching)
     }
 
     /// Takes the place of an earlier process's program, whose maps go with it.
-    pub fn replace(&self, link: OwnedFd) -> Result<Attachment, XdpError> {
+    pub fn replace(&self, link: OwnedFd, ifindex: u32) -> Result<Attachment, XdpError> {
         sys::update_link(link.as_fd(), self.0.as_fd()).map_err(XdpError::attaching)?;
-        Ok(Attachment { link })
+        Ok(Attachment { link, ifindex })
     }
 
     /// Asks the driver what it supports. Only attaching and binding prove a feature.

@@ -6,8 +6,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libbpf_rs::libbpf_sys::{
-    BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts, bpf_link_update,
-    bpf_prog_test_run_opts, bpf_test_run_opts,
+    BPF_XDP, XDP_FLAGS_DRV_MODE, bpf_link_create, bpf_link_create_opts, bpf_link_detach,
+    bpf_link_update, bpf_prog_test_run_opts, bpf_test_run_opts,
 };
 
 /// Attaches `program` in the driver, for as long as the returned descriptor is open.
@@ -50,6 +50,15 @@ pub(super) fn test_run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Re
 pub(crate) fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     // SAFETY: the options may be null, and the call only reads the two descriptors.
     match unsafe { bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), std::ptr::null()) } {
+        result @ ..0 => Err(io::Error::from_raw_os_error(-result)),
+        _ => Ok(()),
+    }
+}
+
+/// Detaches the link's program now, even if another descriptor keeps the link open.
+pub(crate) fn detach_link(link: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the call only reads the descriptor.
+    match unsafe { bpf_link_detach(link.as_raw_fd()) } {
         result @ ..0 => Err(io::Error::from_raw_os_error(-result)),
         _ => Ok(()),
     }
