@@ -28,8 +28,11 @@ fn start(network: &Network, file: &Path, more: &str) -> Process {
 /// Returns tshark's output: a line of `fields` for each packet.
 fn dissect(network: &Network, file: &Path, fields: &str) -> String {
     let fields = fields.split(' ').flat_map(|field| ["-e", field]);
+    // tshark would take some of the hosts' random ports for other protocols.
+    let as_data = "-d udp.port==1-51819,data -d udp.port==51821-65535,data".split(' ');
     let words = ["-n", "-T", "fields", "-r", file.to_str().unwrap()]
         .into_iter()
+        .chain(as_data)
         .chain(fields);
     let lines = network
         .near
