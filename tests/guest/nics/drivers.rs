@@ -147,7 +147,7 @@ fn virtio_leaves_zero_copy_when_its_mtu_grows_to_a_jumbo_one() {
     assert_long_streams(setup, &gateway, &near, &far);
 }
 
-/// Before Linux 6.3, the gateway must lower the MTU to detach its program, which lowers the VLANs'.
+/// Before Linux 6.3, the gateway lowers the NIC's MTU to detach XDP. Linux lowers each VLAN's too.
 #[test]
 fn virtio_and_its_vlans_keep_a_jumbo_mtu_that_was_set_under_xdp() {
     let (network, mut gateway) = Setup {

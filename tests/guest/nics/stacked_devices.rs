@@ -96,7 +96,7 @@ impl Cabling for Bond {
                 ip(namespace, &format!("link set {member} down"));
             }
         }
-        // Both bonds must choose the same active member, since they drop what the other receives.
+        // Both bonds must choose the same active member, since a backup member drops its frames.
         for member in MEMBERS {
             for (namespace, name) in ends {
                 ip(namespace, &format!("link set {member} master {name}"));

@@ -1,4 +1,4 @@
-//! Lowers a virtio_net's MTU while its XDP program is detached.
+//! Lowers a virtio_net's MTU for the moment that detaching its XDP program takes.
 //!
 //! Before Linux 6.3, virtio_net accepts a jumbo MTU while it has a program, but refuses to detach
 //! the program at that MTU. Linux then shows no program, while the driver goes on running it and

@@ -317,7 +317,7 @@ fn state(link: &Link) -> (bool, bool) {
 }
 
 /// A route that is added during a short loss of carrier is marked `linkdown`. Linux clears the mark
-/// up to a second later, and its only event then shows the device in its earlier state.
+/// up to a second later, and sends only a link event in which the carrier seems unchanged.
 fn contradicts_carrier(info: &Route, link: &Link) -> bool {
     let contradicts = |device, is_live| device == link.index && is_live != link.has_carrier;
     match &info.via {

@@ -71,7 +71,7 @@ struct Binding {
     abandoned: Vec<(String, u64)>,
 }
 
-/// The thread that binds the NICs may have lowered an MTU, which an exit would leave that way.
+/// Waits for the thread that binds the NICs, since that thread may still have to restore an MTU.
 impl Drop for Nics {
     fn drop(&mut self) {
         if let Some(binding) = &self.binding {

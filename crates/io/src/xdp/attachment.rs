@@ -31,7 +31,7 @@ pub struct Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        // Closing the link would be too late, since the MTU is restored by then.
+        // The program must be detached while the MTU is low, and the link closes only later.
         if let Some(_lowered) = LoweredMtu::for_detaching(self.ifindex)
             && let Err(error) = sys::detach_link(self.link.as_fd())
         {
