@@ -15,7 +15,7 @@ mod xsk;
 
 pub use binding::{AttachedNic, NicsState};
 pub use fast_path::{FastPath, Tuning};
-pub use lane_ports::{KernelPath, KernelPaths, LaneNics, LanePorts, UdpGro};
+pub use lane_ports::{Bursts, KernelPath, KernelPaths, LaneNics, LanePorts, UdpGro};
 pub use ports::{Filters, PortStatus};
 use xsk::Nic;
 pub use xsk::{FramePool, Mode, MtuLimit};

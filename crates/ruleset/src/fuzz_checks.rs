@@ -2,7 +2,7 @@
 
 use tightwire_packet::{Transport, Tuple};
 
-use crate::{Conntrack, Device, Flow, Objection, RuleSet};
+use crate::{Conntrack, Device, Flow, MergedUdp, Objection, RuleSet};
 
 /// A TCP connection to port 443, from a client's port.
 pub(crate) fn flow(is_ipv4: bool, port: u16) -> Flow<'static> {
@@ -37,6 +37,10 @@ pub(crate) fn flow(is_ipv4: bool, port: u16) -> Flow<'static> {
 }
 
 pub(crate) fn check(rules: &RuleSet) {
+    // Knowing the port never brings an objection that an unknown port does not.
+    if rules.judge_merged(MergedUdp::Decrypted).is_ok() {
+        assert!(rules.judge_merged(MergedUdp::ArrivingAt(443)).is_ok());
+    }
     for is_ipv4 in [true, false] {
         let flows = [0, 40000].map(|port| flow(is_ipv4, port));
         let [of_any_port, of_one] = flows.map(|it| rules.judge(&it));

@@ -137,7 +137,12 @@ impl RuleSet {
         }
     }
 
-    fn per_packet(&self, flow: &Flow, (site, reason): Blame, concerns_both: bool) -> Objection {
+    pub(crate) fn per_packet(
+        &self,
+        flow: &Flow,
+        (site, reason): Blame,
+        concerns_both: bool,
+    ) -> Objection {
         let chain = &self.chains[site.chain];
         let step = (site.step).and_then(|(position, step)| chain.rules[position].steps.get(step));
         let render = |it: &Step| it.label.render(chain.name.tool, &flow.before);

@@ -1,6 +1,7 @@
 //! Evaluates values and tests for all packets of a flow at once, as one base chain sees them.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use tightwire_packet::tcp::{CWR, ECE, SYN, URG, is_offloadable};
@@ -21,6 +22,7 @@ const IPS_CONFIRMED: u32 = 1 << 3;
 pub(crate) const IPS_NAT_MASK: u32 = 3 << 4;
 const CT_STATE_INVALID: u32 = 1 << 0;
 const CT_STATE_ESTABLISHED: u32 = 1 << 1;
+const CT_STATE_RELATED: u32 = 1 << 2;
 const CT_STATE_NEW: u32 = 1 << 3;
 pub(crate) const CT_STATE_UNTRACKED: u32 = 1 << 6;
 /// `NFT_DATA_VALUE_MAXLEN`, and room for one more field.
@@ -50,6 +52,8 @@ pub(crate) enum Subject {
     Assumed,
     /// The packet that would begin the connection.
     First,
+    /// The datagrams of any one GSO packet. Its devices and its conntrack entry are unknown.
+    Merged,
 }
 
 /// How far a packet has come, and what is known about it there.
@@ -63,6 +67,7 @@ pub(crate) struct Stage {
     /// The status bits that tell of NAT may be wrong.
     pub is_nat_unknown: bool,
     pub is_first: bool,
+    pub is_merged: bool,
 }
 
 /// The IP header and the start of the transport header, as the three parts of [`Bits`].
@@ -126,6 +131,17 @@ impl Headers {
         headers
     }
 
+    /// The datagrams of a GSO packet differ only in lengths, IPv4 IDs, checksums and payloads.
+    fn merge(&mut self, is_ipv4: bool) {
+        let shared: &[Range<usize>] = match is_ipv4 {
+            true => &[0..2, 6..10],
+            false => &[0..4, 6..8],
+        };
+        for offset in shared.iter().cloned().flatten() {
+            self.unknown[offset] |= std::mem::take(&mut self.varying[offset]);
+        }
+    }
+
     /// Sets an address or a port, which is unknown if it is zero.
     fn set_end(&mut self, offset: usize, bytes: &[u8]) {
         self.set(offset, bytes);
@@ -164,11 +180,15 @@ impl<'a> Packet<'a> {
             source: tuple(stage.is_after_snat).source,
             destination: tuple(stage.is_after_dnat).destination,
         };
+        let mut headers = Headers::new(tuple, stage.is_first);
+        if stage.is_merged {
+            headers.merge(tuple.source.is_ipv4());
+        }
         Self {
             flow,
             sets,
             stage,
-            headers: Headers::new(tuple, stage.is_first),
+            headers,
             read: (0, 0),
             has_read_ct_mark: false,
         }
@@ -191,7 +211,7 @@ impl<'a> Packet<'a> {
     pub fn test(&mut self, test: &Test, marks: &Marks) -> Truth {
         self.read = (usize::MAX, 0);
         let truth = self.evaluate(test, marks);
-        if truth != Truth::Varying || self.stage.is_first {
+        if truth != Truth::Varying || self.stage.is_first || self.stage.is_merged {
             return truth;
         }
         let read = self.read.0..self.read.1;
@@ -241,7 +261,7 @@ impl<'a> Packet<'a> {
             Test::Range(value, low, high) => is_within(self.load(value, marks), *low, *high),
             Test::Member(lookup) => match self.sets[lookup.set].result_for_any_key() {
                 // A set that was not read is constant only for a key that is.
-                Some(truth) if truth != Truth::Unknown => truth,
+                Some(truth) if self.of_set(truth) != Truth::Unknown => truth,
                 _ => (self.find(lookup, marks)).map_or_else(|it| it, |it| it.is_some().into()),
             },
             Test::HasEntry => self.entry(marks).is_some().into(),
@@ -283,9 +303,17 @@ impl<'a> Packet<'a> {
         }
         let set = &self.sets[lookup.set];
         key.truncate(set.key_len);
-        match (set.find(&key), open) {
+        match (set.find(&key).map_err(|it| self.of_set(it)), open) {
             (found, None) => found,
             (found, Some(open)) => Err(found.err().map_or(open, |it| it.max(open))),
+        }
+    }
+
+    /// A set whose elements come and go still gives a GSO packet's datagrams one result.
+    fn of_set(&self, truth: Truth) -> Truth {
+        match truth {
+            Truth::Varying if self.stage.is_merged => Truth::Unknown,
+            _ => truth,
         }
     }
 
@@ -293,7 +321,8 @@ impl<'a> Packet<'a> {
         match value {
             Value::Constant(number) => Bits::known(*number),
             Value::Unknown => Bits::UNKNOWN,
-            Value::Varying => Bits::VARYING,
+            Value::VaryingBetweenBursts if self.stage.is_merged => Bits::UNKNOWN,
+            Value::Varying | Value::VaryingBetweenBursts => Bits::VARYING,
             Value::Field(field) => self.field(*field, marks),
             Value::Payload(header, offset, len) => {
                 let start = self.offset(*header, *offset);
@@ -348,6 +377,12 @@ impl<'a> Packet<'a> {
             Field::EtherType => 0x86dd,
             Field::L4Proto => flow.before.transport as u128,
             Field::Mark => return marks.packet,
+            Field::InputIndex | Field::InputName if self.stage.is_merged && input.is_some() => {
+                return Bits::UNKNOWN;
+            }
+            Field::OutputIndex | Field::OutputName if self.stage.is_merged && output.is_some() => {
+                return Bits::UNKNOWN;
+            }
             Field::InputIndex => index(input),
             Field::InputName => name(input),
             Field::OutputIndex | Field::OutputName if !self.stage.is_output_known => {
@@ -376,6 +411,13 @@ impl<'a> Packet<'a> {
                 _ => Bits::known(0),
             };
         };
+        if self.stage.is_merged && field != Field::CtMark {
+            let valid = CT_STATE_NEW | CT_STATE_ESTABLISHED | CT_STATE_RELATED;
+            return match field {
+                Field::CtState => Bits::new(0, host(valid), 0),
+                _ => Bits::UNKNOWN,
+            };
+        }
         let status = match (self.stage.is_first, entry.is_reply) {
             (true, _) => entry.status & IPS_NAT_MASK,
             (_, true) => entry.status | IPS_CONFIRMED | IPS_SEEN_REPLY,

@@ -94,6 +94,8 @@ pub(crate) enum Value {
     /// Constant for a flow until rules, routes or devices change, but not evaluated.
     Unknown,
     Varying,
+    /// Varies within a flow, but not between the segments of one GSO packet.
+    VaryingBetweenBursts,
     Field(Field),
     /// An offset and a length in bytes.
     Payload(Header, u16, u8),

@@ -92,6 +92,8 @@ pub(crate) struct Walk<'a> {
     /// Holds for one base chain at one stage.
     known: FxHashMap<(ChainId, State), Exits>,
     pub ct_mark: CtMarkUse,
+    /// The first blame that a way has taken into a drop.
+    pub blame_of_dropped: Option<Blame>,
 }
 
 impl State {
@@ -134,6 +136,7 @@ impl<'a> Walk<'a> {
             last_notrack: None,
             known: FxHashMap::default(),
             ct_mark: CtMarkUse::default(),
+            blame_of_dropped: None,
         }
     }
 
@@ -231,6 +234,7 @@ impl<'a> Walk<'a> {
                 is_output_known: !(hook == Hook::Output && is_rerouted),
                 is_nat_unknown: self.family.has_nat && self.subject != Subject::Carried,
                 is_first: self.subject == Subject::First,
+                is_merged: self.subject == Subject::Merged,
             }
         });
         let mut passed = self.at_stage(early, base, state)?;
@@ -264,10 +268,15 @@ impl<'a> Walk<'a> {
         let mut exits = exits?;
         if !base.drops_by_policy {
             join(&mut exits.accepted, exits.returned);
-        } else if exits.returned.is_some() {
-            self.last_drop = Site::policy(base.chain);
+        } else if let Some(returned) = exits.returned {
+            self.note_drop(Site::policy(base.chain), returned);
         }
         Ok(exits.accepted)
+    }
+
+    fn note_drop(&mut self, site: Site, state: State) {
+        self.last_drop = site;
+        self.blame_of_dropped = self.blame_of_dropped.or(state.blame);
     }
 
     fn chain(
@@ -421,7 +430,7 @@ impl<'a> Walk<'a> {
             Verdict::Continue => return Ok(Some(state)),
             Verdict::Accept => join(&mut exits.accepted, Some(state)),
             Verdict::Return => join(&mut exits.returned, Some(state)),
-            Verdict::Drop => self.last_drop = site,
+            Verdict::Drop => self.note_drop(site, state),
             Verdict::Unknown => return Err(Halt::Lost((site, Reason::Unknown))),
             _ if depth == MAX_DEPTH => return Err(Halt::Lost((site, Reason::TooComplex))),
             Verdict::Jump(chain) | Verdict::Goto(chain) => {

@@ -144,12 +144,12 @@ impl Extension<'_> {
             ("addrtype" | "rpfilter" | "policy" | "physdev" | "devgroup" | "realm", 0)
             | ("owner", 1)
             | ("cgroup", 0..=2) => Truth::Unknown,
-            (
-                "length" | "dscp" | "ecn" | "mac" | "eui64" | "time" | "u32" | "tcpmss" | "cpu",
-                0,
-            )
-            | ("tos" | "string", 1)
-            | ("set", 0..=4) => Truth::Varying,
+            ("length" | "u32" | "tcpmss", 0) | ("string", 1) => Truth::Varying,
+            ("dscp" | "ecn" | "mac" | "eui64" | "time" | "cpu", 0)
+            | ("tos", 1)
+            | ("set", 0..=4) => {
+                return Some(vec![Value::VaryingBetweenBursts.equals(0)]);
+            }
             ("limit" | "hashlimit" | "quota" | "recent" | "statistic" | "nfacct", _)
             | ("connlimit" | "connlabel", _) => Truth::Stateful,
             _ => return None,

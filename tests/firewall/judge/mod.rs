@@ -1,9 +1,9 @@
 //! Rules that the real tools have loaded, as `RuleReader` reads them and `RuleSet` judges them.
 
 mod expressions;
+mod merged_udp;
 mod reading;
 mod router;
-mod udp_gro;
 mod walks;
 
 use tightwire_host::firewall::RuleReader;

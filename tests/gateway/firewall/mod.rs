@@ -6,6 +6,7 @@ mod bypass;
 mod changes;
 mod effects;
 mod hooks;
+mod merged_outer;
 mod outer;
 mod programs;
 mod rule_sets;

@@ -2,6 +2,8 @@
 //!
 //! The scripts in `models` are written after those programs, with their chains and matches.
 
+use tightwire_host::firewall::RuleReader;
+use tightwire_ruleset::MergedUdp;
 use tightwire_tests::Gateway;
 use tightwire_tests::firewall::run;
 use tightwire_tests::iperf::{IPERF, assert_iperf_is_fast};
@@ -49,6 +51,17 @@ pub(super) fn assert_fast_to_the_internet(
     }
     let (client, internet) = ends(families[0]);
     assert_iperf_is_fast(gateway, &client, &internet, (&internet, IPERF));
+
+    // On a port that is left to Linux, the speed depends on merging the outer packets.
+    let read = || Ok(RuleReader::new().read()?);
+    let (rules, port) = (
+        network.near.gateway.enter(read).unwrap(),
+        network.ours.listen_port,
+    );
+    for datagrams in [MergedUdp::SentFrom(port), MergedUdp::ArrivingAt(port)] {
+        let judgement = rules.judge_merged(datagrams);
+        assert_eq!(judgement.map_err(|it| it.to_string()), Ok(()));
+    }
 }
 
 /// Runs a script of `models`, which finds the tunnel's device in `$wg` and its clients' networks in

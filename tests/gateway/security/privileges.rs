@@ -275,6 +275,7 @@ fn each_thread_keeps_only_what_it_needs_and_all_but_the_supervisor_have_seccomp(
                 }
                 "tightwire-test" => Set::NET_ADMIN | Set::NET_BIND_SERVICE | for_ports,
                 "firewall" | "offload" | "bind" => Set::NET_ADMIN | for_ports,
+                "merging" => Set::NET_ADMIN | Set::NET_RAW,
                 // It starts the next program, and hooks that a reload may add.
                 "keeper" => capabilities(&ours, "CapPrm"),
                 _ => Set::empty(),
@@ -287,7 +288,7 @@ fn each_thread_keeps_only_what_it_needs_and_all_but_the_supervisor_have_seccomp(
                 assert!(filters(status) > filters(&ours), "{name}");
             }
         }
-        for name in ["lane", "crypto-1", "routes", "metrics", "keeper"] {
+        for name in ["lane", "crypto-1", "routes", "merging", "metrics", "keeper"] {
             assert!(all.iter().any(|it| field(it, "Name") == name), "{name}");
         }
     }

@@ -69,7 +69,9 @@ fn assert_each_ends(fault: &str, names: &[&str], verdict: &str) {
     }
 }
 
-const WATCHED: [&str; 5] = ["lane", "crypto-1", "control", "routes", "firewall"];
+const WATCHED: [&str; 6] = [
+    "lane", "crypto-1", "control", "routes", "firewall", "merging",
+];
 
 #[test]
 fn a_panic_in_any_thread_ends_the_process() {

@@ -5,6 +5,7 @@
 //! filtering every packet. [`RuleReader`] reads the rules themselves, for flow offload.
 
 mod bpf_links;
+mod device_rules;
 mod devices;
 mod ebtables;
 mod hook;
@@ -19,6 +20,7 @@ mod tcx;
 mod watch;
 mod xfrm;
 
+pub use device_rules::DeviceRules;
 pub use hook::{FilterHook, Place};
 pub use reader::{RuleEvents, RuleReader};
 pub use scan::scan_once;

@@ -72,7 +72,7 @@ impl Scanner {
     /// Makes the next scan read nftables again. A scan during a commit sees the new generation, but
     /// may miss the new hooks.
     pub(super) fn forget_nftables(&mut self) {
-        self.nftables.valid_for = None;
+        self.nftables.forget();
     }
 
     /// Scans netfilter and IPsec, for the devices that [`Self::devices`] last found.
@@ -145,7 +145,7 @@ pub(super) trait Subsystem {
 }
 
 /// Scans a subsystem only after a change.
-struct Cached<S> {
+pub(super) struct Cached<S> {
     subsystem: S,
     /// `None` until a scan has succeeded.
     found: Option<Vec<FilterHook>>,
@@ -154,7 +154,7 @@ struct Cached<S> {
 }
 
 impl<S: Subsystem> Cached<S> {
-    fn new(subsystem: S) -> Self {
+    pub(super) fn new(subsystem: S) -> Self {
         Self {
             subsystem,
             found: None,
@@ -162,7 +162,11 @@ impl<S: Subsystem> Cached<S> {
         }
     }
 
-    fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
+    pub(super) fn forget(&mut self) {
+        self.valid_for = None;
+    }
+
+    pub(super) fn scan(&mut self, devices: &DeviceNames) -> io::Result<Vec<FilterHook>> {
         let valid_for = self.valid_for.take();
         if !self.subsystem.has_changed()? && valid_for.as_ref() == Some(devices) {
             self.valid_for = valid_for;

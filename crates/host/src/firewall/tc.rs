@@ -9,7 +9,7 @@ use netlink_packet_core::NlasIterator;
 use netlink_packet_route::RouteNetlinkMessage::{
     self, GetQueueDiscipline, GetTrafficFilter, NewQueueDiscipline,
 };
-use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcMessageBuffer, TcOption};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::devices::{DeviceNames, LinkEvents};
@@ -35,6 +35,7 @@ const UNLIMITED: [u8; 4] = u32::MAX.to_ne_bytes();
 pub(super) struct Tc {
     channel: Channel,
     events: LinkEvents,
+    finds_shapers_and_bpf: bool,
 }
 
 struct Qdisc {
@@ -47,14 +48,25 @@ struct Qdisc {
 
 impl Tc {
     pub(super) fn new(events: LinkEvents) -> Self {
-        let channel = Channel::new(NETLINK_ROUTE);
-        Self { channel, events }
+        Self {
+            channel: Channel::new(NETLINK_ROUTE),
+            events,
+            finds_shapers_and_bpf: true,
+        }
+    }
+
+    pub(super) fn without_shapers_and_bpf(events: LinkEvents) -> Self {
+        Self {
+            finds_shapers_and_bpf: false,
+            ..Self::new(events)
+        }
     }
 
     fn has_filter(&mut self, device: u32, parent: TcHandle) -> io::Result<bool> {
         let mut filters = TcMessage::with_index(device.cast_signed());
         filters.header.parent = parent;
-        let first = self.channel.find(GetTrafficFilter(filters), |_| Some(()))?;
+        let counts = |filter: &[u8]| (self.finds_shapers_and_bpf || !is_bpf(filter)).then_some(());
+        let first = self.channel.find(GetTrafficFilter(filters), counts)?;
         Ok(first.is_some())
     }
 }
@@ -83,7 +95,8 @@ impl Subsystem for Tc {
             };
             if qdisc.shapes() {
                 let what = format!("the {} qdisc on {name}", qdisc.kind);
-                found.push(FilterHook::new(Place::Egress(qdisc.device), what));
+                let shaper = FilterHook::new(Place::Egress(qdisc.device), what);
+                found.extend(self.finds_shapers_and_bpf.then_some(shaper));
                 continue;
             }
             for (place, parent) in qdisc.filter_hooks() {
@@ -149,6 +162,16 @@ impl Qdisc {
             _ => Vec::new(),
         }
     }
+}
+
+fn is_bpf(filter: &[u8]) -> bool {
+    NlasIterator::new(
+        filter
+            .get(size_of::<TcMessageBuffer>()..)
+            .unwrap_or_default(),
+    )
+    .flatten()
+    .any(|attribute| attribute.kind() == libc::TCA_KIND && attribute.value() == b"bpf\0")
 }
 
 /// netlink-packet-route leaves fq's options as one opaque attribute.

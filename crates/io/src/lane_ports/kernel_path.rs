@@ -6,14 +6,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use tightwire_dataplane::{Lanes, Ownership, Threads, TunnelId, Update};
 use tightwire_host::Tun;
+use tightwire_sys::{Error, EventFd};
 
-use super::UdpGro;
-use crate::udp::Sockets;
+use super::{Bursts, UdpGro};
+use crate::udp::{Listener, Sockets};
 
 /// One tunnel's TUN device and UDP sockets. Every lane writes to them, and each has one reader.
 pub struct KernelPath {
     pub tun: Arc<Tun>,
+    pub port: u16,
     pub udp: Sockets,
+    /// The other sockets on the port, which only the control thread uses.
+    pub control_udp: Sockets,
     is_paused: AtomicBool,
 }
 
@@ -26,13 +30,20 @@ pub(super) enum Descriptor {
 }
 
 impl KernelPath {
-    pub fn new(tun: Arc<Tun>, udp: Sockets) -> Arc<Self> {
-        let is_paused = AtomicBool::new(false);
+    pub fn new(tun: Arc<Tun>, listener: Listener) -> Arc<Self> {
         Arc::new(Self {
             tun,
-            udp,
-            is_paused,
+            port: listener.port,
+            udp: listener.lane,
+            control_udp: listener.control,
+            is_paused: AtomicBool::new(false),
         })
+    }
+
+    /// Linux asks any socket on the port whether to merge arriving datagrams.
+    pub fn set_gro(&self, is_on: bool) {
+        self.udp.set_gro(is_on);
+        self.control_udp.set_gro(is_on);
     }
 
     /// The lanes only write to a paused path, so its packets wait in Linux. They notice the change
@@ -74,12 +85,16 @@ impl KernelPath {
 pub struct KernelPaths {
     slots: Arc<[Mutex<Weak<KernelPath>>]>,
     pub udp_gro: Arc<UdpGro>,
+    pub bursts: Arc<Bursts>,
 }
 
 impl KernelPaths {
-    pub fn new(tunnels: usize, udp_gro: Arc<UdpGro>) -> Self {
-        let slots = (0..tunnels).map(|_| Mutex::default()).collect();
-        Self { slots, udp_gro }
+    pub fn new(tunnels: usize, udp_gro: Arc<UdpGro>) -> Result<Self, Error> {
+        Ok(Self {
+            slots: (0..tunnels).map(|_| Mutex::default()).collect(),
+            udp_gro,
+            bursts: Arc::new(Bursts::new(EventFd::new()?)),
+        })
     }
 
     /// How many lanes read each tunnel: just enough that every lane reads one tunnel, since each
@@ -96,6 +111,14 @@ impl KernelPaths {
     pub fn offer(&self, tunnel: TunnelId, path: &Arc<KernelPath>, lanes: &Lanes) {
         *self.slot(tunnel) = Arc::downgrade(path);
         lanes.send(Update::ReopenTunnel(tunnel));
+        // The rules have not been judged for these sockets, and inherited ones may have GRO on.
+        self.bursts.waker.notify();
+    }
+
+    /// The paths that have been offered. Holding one keeps its port in use.
+    pub fn iter(&self) -> impl Iterator<Item = Arc<KernelPath>> {
+        let tunnels = (0..).map(TunnelId).take(self.tunnels());
+        tunnels.filter_map(|tunnel| self.get(tunnel))
     }
 
     pub(crate) fn tunnels(&self) -> usize {

@@ -1,13 +1,16 @@
 //! Reads packets from the TUN devices and UDP sockets into frames.
 
 use std::io;
+use std::sync::Arc;
 
+use socket2::Socket;
 use tightwire_dataplane::{Frame, Ingress, Pools, Ports, RxPacket, Slots, TunnelId, UmemId};
 use tightwire_packet::Ecn;
 use tightwire_packet::offload::{Segmenter, VirtioNetHdr};
 
+use super::bursts::MIN_BURST;
 use super::kernel_path::Descriptor;
-use super::{KernelPath, LanePorts};
+use super::{Bursts, KernelPath, LanePorts};
 use crate::tun;
 use crate::udp::{Datagram, Inbox};
 
@@ -25,10 +28,11 @@ pub(super) struct KernelRx {
     inbox: Inbox,
     gso_packet: Box<[u8]>,
     segmenter: Option<Segmenter>,
+    bursts: Arc<Bursts>,
 }
 
 impl KernelRx {
-    pub fn new() -> Self {
+    pub fn new(bursts: Arc<Bursts>) -> Self {
         Self {
             origin: TunnelFd {
                 tunnel: TunnelId(0),
@@ -37,6 +41,7 @@ impl KernelRx {
             inbox: Inbox::default(),
             gso_packet: vec![0; VirtioNetHdr::LEN + usize::from(u16::MAX) + 1].into(),
             segmenter: None,
+            bursts,
         }
     }
 
@@ -63,7 +68,7 @@ impl KernelRx {
         while has_more && self.is_empty() && !slots.is_full() && pools[UmemId::KERNEL].has_free() {
             has_more = match origin.descriptor {
                 Descriptor::Socket(index) => match path.udp.iter().nth(index) {
-                    Some(socket) => self.inbox.fill(socket)?,
+                    Some(socket) => self.read_socket(socket, path)?,
                     None => false,
                 },
                 Descriptor::Missteered => self.take_missteered(path, pools, slots),
@@ -115,6 +120,17 @@ impl KernelRx {
                 });
             }
         }
+    }
+
+    fn read_socket(&mut self, socket: &Socket, path: &KernelPath) -> io::Result<bool> {
+        let has_more = self.inbox.fill(socket)?;
+        if path.udp.has_lost_gro() {
+            self.inbox.find_message_lengths();
+        }
+        if self.inbox.datagrams() >= MIN_BURST {
+            self.bursts.note();
+        }
+        Ok(has_more)
     }
 
     fn take_missteered(&self, path: &KernelPath, pools: &mut Pools, slots: &mut Slots) -> bool {

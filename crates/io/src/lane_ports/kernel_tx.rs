@@ -8,13 +8,11 @@ use tightwire_packet::offload::{Coalescer, VirtioNetHdr};
 use tightwire_packet::{Ecn, FlowKey, IpPacket, Transport};
 use tightwire_protocol::{Endpoint, data};
 
+use super::bursts::MIN_BURST;
 use super::udp_gro::Merging;
-use super::{KernelPath, UdpGro};
+use super::{Bursts, KernelPath, KernelPaths, UdpGro};
 use crate::tun;
 use crate::udp::Outbox;
-
-/// With fewer datagrams in a flush, merging is not worth reading the rules.
-const MIN_BURST: usize = 8;
 
 /// Indexed by tunnel.
 type Paths = [Option<Arc<KernelPath>>];
@@ -25,6 +23,7 @@ pub(super) struct KernelTx {
     outbox: Box<Outbox<Frame>>,
     gro: Box<Coalescer<Frame, BATCH>>,
     udp_gro: Arc<UdpGro>,
+    bursts: Arc<Bursts>,
     /// The UDP packets for the TUN device since the last flush.
     datagrams: usize,
     /// The flow of the last of them.
@@ -34,15 +33,16 @@ pub(super) struct KernelTx {
 }
 
 impl KernelTx {
-    pub fn new(tunnels: usize, udp_gro: Arc<UdpGro>) -> Self {
+    pub fn new(paths: &KernelPaths) -> Self {
         Self {
             tunnel: TunnelId(0),
             outbox: Box::default(),
             gro: Box::default(),
-            udp_gro,
+            udp_gro: Arc::clone(&paths.udp_gro),
+            bursts: Arc::clone(&paths.bursts),
             datagrams: 0,
             last_flow: None,
-            refused: Vec::with_capacity(tunnels),
+            refused: Vec::with_capacity(paths.tunnels()),
         }
     }
 
@@ -122,8 +122,8 @@ impl KernelTx {
     #[inline]
     pub fn flush(&mut self, paths: &Paths, pools: &mut Pools) {
         self.last_flow = None;
-        if std::mem::take(&mut self.datagrams) >= MIN_BURST {
-            self.udp_gro.note_burst();
+        if std::mem::take(&mut self.datagrams) >= MIN_BURST && self.udp_gro.depends_on_rules() {
+            self.bursts.note();
         }
         if !(self.outbox.is_empty() && self.gro.is_empty())
             && let Some(path) = &paths[usize::from(self.tunnel.0)]
@@ -155,7 +155,9 @@ impl KernelTx {
     #[inline(never)]
     fn flush_udp(&mut self, path: &KernelPath, pools: &mut Pools) {
         let sealed = self.outbox.send(&path.udp);
-        self.outbox.drain().for_each(|frame| pools.put(frame));
+        if self.outbox.drain().map(|frame| pools.put(frame)).count() >= MIN_BURST {
+            self.bursts.note();
+        }
         self.note_refused(sealed, 0);
     }
 

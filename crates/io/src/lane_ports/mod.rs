@@ -1,5 +1,6 @@
 //! A lane's ports on Linux: AF_XDP sockets, and each tunnel's TUN device and UDP sockets.
 
+mod bursts;
 mod gso;
 mod kernel_path;
 mod kernel_rx;
@@ -23,6 +24,7 @@ use tightwire_protocol::{Endpoint, Instant};
 use tightwire_sys::{Error, EventFd, PollSet};
 
 use crate::Nic;
+pub use bursts::Bursts;
 pub(crate) use gso::{GsoSender, GsoSockets, link_address};
 use kernel_path::Descriptor;
 pub use kernel_path::{KernelPath, KernelPaths};
@@ -101,8 +103,8 @@ impl LanePorts {
             gso: first.gso,
             handovers: nics.handovers,
             tunnels: vec![None; paths.tunnels()],
-            kernel_rx: KernelRx::new(),
-            kernel_tx: KernelTx::new(paths.tunnels(), Arc::clone(&paths.udp_gro)),
+            kernel_rx: KernelRx::new(Arc::clone(&paths.bursts)),
+            kernel_tx: KernelTx::new(&paths),
             paths,
             sources: Vec::new(),
             first_source: 0,
@@ -331,7 +333,7 @@ impl Ports for LanePorts {
     fn close_tunnel(&mut self, closed: TunnelId) {
         self.tunnels[usize::from(closed.0)] = None;
         if self.kernel_rx.origin.tunnel == closed {
-            self.kernel_rx = KernelRx::new();
+            self.kernel_rx = KernelRx::new(Arc::clone(&self.paths.bursts));
         }
         self.list_sources();
     }

@@ -2,13 +2,11 @@
 //!
 //! Linux then routes and filters 64 datagrams for the price of one. But kernel WireGuard does not
 //! merge UDP, so a limit or a length match in the firewall would work differently. The control
-//! thread says which hooks the host has. If those are netfilter's, the offload thread judges the
+//! thread says which hooks the host has. If those are netfilter's, the merging thread judges the
 //! rules, for as long as the lanes have bursts to merge.
 
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 
 use aya::util::KernelVersion;
 use tightwire_host::firewall::FilterHook;
@@ -29,12 +27,9 @@ pub struct UdpGro {
     has_no_hooks: AtomicBool,
     has_only_rules: AtomicBool,
     rules_allow: AtomicBool,
-    has_bursts: AtomicBool,
     /// The values of the first two flags while no device is in another namespace.
     of_host: [AtomicBool; 2],
     has_moved_device: AtomicBool,
-    /// Wakes the thread that judges the rules.
-    judge: OnceLock<Waker>,
 }
 
 impl UdpGro {
@@ -54,17 +49,8 @@ impl UdpGro {
         self.has_only_rules.store(only_rules && !has_one, Relaxed);
     }
 
-    pub fn set_judge(&self, waker: Waker) {
-        self.judge.get_or_init(|| waker);
-    }
-
     pub fn set_rules_allow(&self, allow: bool) {
         self.rules_allow.store(allow, Relaxed);
-    }
-
-    /// Whether a lane has had a burst for the rules to decide on, since the last call.
-    pub fn take_bursts(&self) -> bool {
-        self.has_bursts.load(Relaxed) && self.has_bursts.swap(false, Relaxed)
     }
 
     #[inline]
@@ -78,10 +64,8 @@ impl UdpGro {
         }
     }
 
-    pub(super) fn note_burst(&self) {
-        if self.has_only_rules.load(Relaxed) && !self.has_bursts.load(Relaxed) {
-            self.has_bursts.store(true, Relaxed);
-            self.judge.get().into_iter().for_each(Waker::wake_by_ref);
-        }
+    /// Whether the rules decide, and not the other hooks.
+    pub(super) fn depends_on_rules(&self) -> bool {
+        self.has_only_rules.load(Relaxed)
     }
 }

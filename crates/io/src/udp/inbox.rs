@@ -6,8 +6,9 @@ use std::os::fd::AsRawFd;
 use std::{array, io, mem, ptr};
 
 use arrayvec::ArrayVec;
+use memchr::memmem;
 use socket2::{SockAddr, SockAddrStorage, Socket};
-use tightwire_protocol::Endpoint;
+use tightwire_protocol::{Endpoint, data};
 use tightwire_sys::error::check;
 
 use super::cmsg::{CONTROL_LEN, Received};
@@ -16,6 +17,7 @@ use super::cmsg::{CONTROL_LEN, Received};
 const SLOTS: usize = 16;
 /// No datagram or GRO batch is longer. Pages that are never written take no memory.
 const SLOT_LEN: usize = 1 << 16;
+const TYPE_AND_INDEX_LEN: usize = 8;
 
 pub struct Datagram<'a> {
     pub bytes: &'a [u8],
@@ -90,6 +92,26 @@ impl Inbox {
             }));
         }
         Ok(count as usize == SLOTS)
+    }
+
+    /// How many datagrams have yet to be popped, not counting empty ones.
+    pub fn datagrams(&self) -> usize {
+        let count = |it: &GroBatch| it.bytes.len().div_ceil(it.datagram_len.max(1));
+        self.batches.iter().map(count).sum()
+    }
+
+    /// Splits the batches of data messages that were waiting when GRO was turned off. Linux then no
+    /// longer reports their segment size, but each message starts with the same type and index.
+    pub fn find_message_lengths(&mut self) {
+        for batch in (self.batches.iter_mut()).filter(|it| it.datagram_len == it.bytes.len()) {
+            let bytes = &self.buffer[batch.bytes.clone()];
+            if data::is_data(bytes)
+                && let Some(rest) = bytes.get(data::OVERHEAD..)
+                && let Some(offset) = memmem::find(rest, &bytes[..TYPE_AND_INDEX_LEN])
+            {
+                batch.datagram_len = data::OVERHEAD + offset;
+            }
+        }
     }
 
     pub fn pop(&mut self) -> Option<Datagram<'_>> {

@@ -37,7 +37,10 @@ pub struct Sockets {
     /// One socket for each reader, or none if the kernel has no IPv6.
     ipv6: Vec<Socket>,
     has_gso: bool,
-    is_gso_allowed: AtomicBool,
+    nat_allows_gso: AtomicBool,
+    rules_allow_gso: AtomicBool,
+    /// GRO has been turned off at some time, so batches without their segment size may be waiting.
+    has_lost_gro: AtomicBool,
     /// The missteered datagrams for this side, and those for the other side.
     missteered: [Arc<MissteeredQueue>; 2],
 }
@@ -52,7 +55,9 @@ impl Datagram<'_> {
 impl Sockets {
     fn new(ipv4: Vec<Socket>, ipv6: Vec<Socket>, missteered: [Arc<MissteeredQueue>; 2]) -> Self {
         Self {
-            is_gso_allowed: AtomicBool::new(true),
+            nat_allows_gso: AtomicBool::new(true),
+            rules_allow_gso: AtomicBool::new(false),
+            has_lost_gro: AtomicBool::new(false),
             has_gso: sockopt::get::<1>(&ipv4[0], libc::SOL_UDP, libc::UDP_SEGMENT).is_ok(),
             ipv4,
             ipv6,
@@ -60,15 +65,36 @@ impl Sockets {
         }
     }
 
-    pub fn allow_gso(&self, is_allowed: bool) {
-        // A store on each call would take the cache line from the lanes.
-        if self.is_gso_allowed.load(Ordering::Relaxed) != is_allowed {
-            self.is_gso_allowed.store(is_allowed, Ordering::Relaxed);
-        }
+    pub fn set_nat_allows_gso(&self, allows: bool) {
+        store_if_different(&self.nat_allows_gso, allows);
+    }
+
+    pub fn set_rules_allow_gso(&self, allow: bool) {
+        store_if_different(&self.rules_allow_gso, allow);
     }
 
     fn sends_gso(&self) -> bool {
-        self.has_gso && self.is_gso_allowed.load(Ordering::Relaxed)
+        self.has_gso && self.nat_allows_gso.load(Ordering::Relaxed) && self.rules_allow_gso()
+    }
+
+    fn rules_allow_gso(&self) -> bool {
+        self.rules_allow_gso.load(Ordering::Relaxed)
+    }
+
+    /// Asks the socket for its state, since another process shares it during a restart.
+    pub fn set_gro(&self, is_on: bool) {
+        let was_on = sockopt::get(&self.ipv4[0], libc::SOL_UDP, libc::UDP_GRO).map(|[it]| it != 0);
+        // A kernel without UDP GRO merges nothing.
+        if was_on.is_ok_and(|it| it != is_on) {
+            self.has_lost_gro.fetch_or(!is_on, Ordering::SeqCst);
+            for socket in self.iter() {
+                let _ = sockopt::set(socket, libc::SOL_UDP, libc::UDP_GRO, i32::from(is_on));
+            }
+        }
+    }
+
+    pub(crate) fn has_lost_gro(&self) -> bool {
+        self.has_lost_gro.load(Ordering::SeqCst)
     }
 
     /// The datagrams for this side that arrived on the other side's sockets.
@@ -112,10 +138,11 @@ impl Sockets {
             let header = header.with_control(control.bytes());
             socket.sendmsg(&header, 0).map(drop)
         };
+        // Netfilter's drop is `EPERM`, and must not be undone by a second try.
+        let is_final =
+            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EPERM));
         match send_from(to.local()) {
-            Err(error) if to.local().is_some() && error.kind() != ErrorKind::WouldBlock => {
-                send_from(None)
-            }
+            Err(error) if to.local().is_some() && !is_final(&error) => send_from(None),
             result => result,
         }
     }
@@ -125,6 +152,13 @@ impl Sockets {
             SocketAddr::V4(_) => Ok(&self.ipv4[0]),
             SocketAddr::V6(_) => Ok(self.ipv6.first().ok_or(ErrorKind::Unsupported)?),
         }
+    }
+}
+
+/// A store on each call would take the cache line from the lanes.
+fn store_if_different(flag: &AtomicBool, value: bool) {
+    if flag.load(Ordering::Relaxed) != value {
+        flag.store(value, Ordering::Relaxed);
     }
 }
 
@@ -223,8 +257,11 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     let socket = open(address)?;
     socket.set_reuse_port(true)?;
     sockopt::set_buffers(&socket, BUFFER_BYTES)?;
-    // Linux asks any socket of the group whether to merge. A kernel without UDP GRO merges nothing.
-    let _ = sockopt::set(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    // GRO looks for a datagram's socket only if some socket has had this option. Otherwise
+    // `rx-udp-gro-forwarding` would merge our datagrams, whatever the rules are.
+    for is_on in [1, 0] {
+        let _ = sockopt::set(&socket, libc::SOL_UDP, libc::UDP_GRO, is_on);
+    }
     if let Some(mark) = mark {
         socket.set_mark(mark)?;
     }

@@ -76,6 +76,16 @@ impl<M: Deref<Target = [u8]>> Outbox<M> {
     /// Returns how many datagrams Linux has refused. [`Self::drain`] must follow.
     pub fn send(&self, sockets: &Sockets) -> usize {
         let parts: ArrayVec<_, BATCH> = self.messages.iter().map(|it| IoSlice::new(it)).collect();
+        let send_singly = |batch: &GsoBatch| {
+            (parts[batch.messages.clone()].iter())
+                .filter(|it| sockets.send(&batch.to, batch.tos, it).is_err())
+                .count()
+        };
+        // `sendmmsg` does not say why it has stopped, so its last message is sent again. That would
+        // give a message that a limit has dropped a second chance.
+        if !sockets.rules_allow_gso() {
+            return self.batches.iter().map(send_singly).sum();
+        }
         let mut refused = 0;
         let is_ipv4 = |batch: &GsoBatch| batch.to.remote().is_ipv4();
         for mut batches in self.batches.chunk_by(|a, b| is_ipv4(a) == is_ipv4(b)) {
@@ -84,9 +94,7 @@ impl<M: Deref<Target = [u8]>> Outbox<M> {
                 let sent = socket.map_or(0, |socket| send_some(socket, batches, &parts));
                 if sent == 0 {
                     // Single datagrams may still succeed, as fragments or from another address.
-                    refused += (parts[first.messages.clone()].iter())
-                        .filter(|it| sockets.send(&first.to, first.tos, it).is_err())
-                        .count();
+                    refused += send_singly(first);
                 }
                 batches = &batches[sent.max(1)..];
             }

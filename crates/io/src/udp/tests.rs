@@ -100,6 +100,8 @@ fn an_outbox_keeps_every_datagram_and_the_order_and_counts_the_refused() {
     let to = |source: [u8; 4], port| {
         Endpoint::new((Ipv4Addr::LOCALHOST, port).into(), Some(source.into()))
     };
+    near.lane.set_rules_allow_gso(true);
+    far.lane.set_gro(true);
     let (here, gone, nowhere) = (
         to([127, 0, 0, 2], far.port),
         to([192, 0, 2, 77], far.port),
@@ -131,4 +133,33 @@ fn an_outbox_keeps_every_datagram_and_the_order_and_counts_the_refused() {
         .into_iter()
         .map(|(bytes, _, tos)| (bytes, tos));
     assert!(received.eq(sent));
+}
+
+#[test]
+fn a_batch_that_waits_while_gro_is_turned_off_is_still_split() {
+    let [near, far] = [(); 2].map(|()| Listener::bind(None, None, 1).unwrap());
+    let to = Endpoint::new((Ipv4Addr::LOCALHOST, far.port).into(), None);
+    near.lane.set_rules_allow_gso(true);
+    for lengths in [&[32, 32, 32][..], &[1452, 1452, 96], &[100, 32], &[1452]] {
+        far.lane.set_gro(true);
+        let message = |(number, &length)| {
+            let mut message = vec![number as u8; length];
+            message[..8].copy_from_slice(b"\x04\0\0\0peer");
+            message
+        };
+        let (sent, mut outbox) = (lengths.iter().enumerate().map(message), Outbox::default());
+        (sent.clone()).for_each(|it| outbox.push(&near.lane, &to, 0, it));
+        assert_eq!(outbox.send(&near.lane), 0);
+        let (socket, mut set) = (far.lane.socket_for(&to).unwrap(), PollSet::default());
+        set.add(socket);
+        set.wait(Some(Duration::from_secs(10)));
+
+        far.lane.set_gro(false);
+        let mut inbox = Inbox::default();
+        inbox.fill(socket).unwrap();
+        assert!(far.lane.has_lost_gro());
+        assert_eq!(inbox.datagrams(), 1, "Linux has reported the segment size");
+        inbox.find_message_lengths();
+        assert!(std::iter::from_fn(|| Some(inbox.pop()?.bytes.to_vec())).eq(sent));
+    }
 }

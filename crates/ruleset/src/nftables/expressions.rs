@@ -185,22 +185,23 @@ impl Decoder<'_, '_> {
                 Label::Payload(header, offset),
             )
         };
-        let may_be_missing = match base.u32()? {
-            1 => u32::from(offset) + u32::from(len) > 40,
-            2 => u32::from(offset) + u32::from(len) > 20,
-            _ => true,
+        // A packet that lacks the header, or is too short for the load, ends the rule.
+        let end = u32::from(offset) + u32::from(len);
+        let is_present = match (base.u32()?, end) {
+            (0, _) => Some(Value::VaryingBetweenBursts.equals(0)),
+            (1, ..=40) | (2, ..=20) => None,
+            _ => Some(Test::Fixed(Truth::Varying)),
         };
         let loaded = match base.u32()? {
-            0 => Loaded::new(Value::Varying, len, "ether"),
+            0 => Loaded::new(Value::VaryingBetweenBursts, len, "ether"),
             1 => of(Header::Network),
             2 => of(Header::Transport),
             _ => Loaded::new(Value::Varying, len, "@ih"),
         };
-        match sreg.get() {
-            Some(_) => self.push(Action::Mangle, loaded.label),
-            // A packet that is too short for the load ends the rule.
-            None if may_be_missing => self.store_if(Test::Fixed(Truth::Varying), dreg, loaded),
-            None => self.store(dreg, loaded),
+        match (sreg.get(), is_present) {
+            (Some(_), _) => self.push(Action::Mangle, loaded.label),
+            (None, Some(is_present)) => self.store_if(is_present, dreg, loaded),
+            (None, None) => self.store(dreg, loaded),
         }
     }
 
@@ -540,6 +541,7 @@ fn meta_value(key: i32) -> Option<Loaded> {
     const NFT_META_SDIFNAME: i32 = 34;
     let constant = |value: Value, len| Loaded::new(value, len, "meta");
     let varying = |len, label| Loaded::new(Value::Varying, len, label);
+    let by_burst = |len, label| Loaded::new(Value::VaryingBetweenBursts, len, label);
     Some(match key {
         libc::NFT_META_MARK => Loaded::new(Field::Mark, 4, "meta mark"),
         libc::NFT_META_PROTOCOL => constant(Field::EtherType.into(), 2),
@@ -560,13 +562,13 @@ fn meta_value(key: i32) -> Option<Loaded> {
         libc::NFT_META_RTCLASSID | NFT_META_SDIF => constant(Value::Unknown, 4),
         NFT_META_IIFKIND | NFT_META_OIFKIND | NFT_META_SDIFNAME => constant(Value::Unknown, 16),
         libc::NFT_META_LEN => varying(4, "meta length"),
-        libc::NFT_META_PRIORITY => varying(4, "meta priority"),
-        libc::NFT_META_SECMARK => varying(4, "meta secmark"),
-        libc::NFT_META_CPU => varying(4, "meta cpu"),
+        libc::NFT_META_PRIORITY => by_burst(4, "meta priority"),
+        libc::NFT_META_SECMARK => by_burst(4, "meta secmark"),
+        libc::NFT_META_CPU => by_burst(4, "meta cpu"),
         libc::NFT_META_PRANDOM => varying(4, "meta random"),
-        NFT_META_TIME_NS => varying(8, "meta time"),
-        NFT_META_TIME_DAY => varying(1, "meta day"),
-        NFT_META_TIME_HOUR => varying(4, "meta hour"),
+        NFT_META_TIME_NS => by_burst(8, "meta time"),
+        NFT_META_TIME_DAY => by_burst(1, "meta day"),
+        NFT_META_TIME_HOUR => by_burst(4, "meta hour"),
         _ => return None,
     })
 }

@@ -42,7 +42,13 @@ impl Role {
         }
     }
 
-    /// For the threads that bind NICs or read the firewall.
+    /// For a thread that only reads the firewall's rules.
+    pub fn of_rules() -> Self {
+        let capabilities = ALWAYS | Set::NET_ADMIN | Set::NET_RAW;
+        Self::new(capabilities, Some(Filter::NoExec)).with_access_to("/proc")
+    }
+
+    /// For the threads that bind NICs, or look for the hooks that the fast path would skip.
     pub fn of_ports() -> Self {
         let capabilities = ALWAYS | Set::NET_ADMIN | FOR_PORTS;
         Self::new(capabilities, Some(Filter::NoExec)).with_access_to("/proc")

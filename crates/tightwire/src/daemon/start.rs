@@ -173,7 +173,8 @@ impl Ports {
         let waker = Waker::from(Arc::clone(&channels.waker));
         let interfaces =
             (tunnels.iter()).map(|it| (it.device.name().to_owned(), it.interface.index));
-        let kernel_paths = KernelPaths::new(tunnels.len(), self.firewall.udp_gro.clone());
+        let kernel_paths = KernelPaths::new(tunnels.len(), self.firewall.udp_gro.clone())?;
+        super::merging::start(kernel_paths.clone())?;
         let mut router = Router::new(self.fast_path, self.firewall, interfaces, waker.clone())?;
         let lane_ports = LanePorts::for_lanes(layout.threads, self.supplies, &kernel_paths)?;
         let setups = tunnels.iter().map(|tunnel| TunnelSetup {

@@ -95,7 +95,7 @@ impl Router {
         let bypass = self.fast_path.filters.bypass();
         let parts = parts.filter(|_| !self.firewall.is_bypassed());
         self.offload = parts
-            .map(|it| Offload::start(it, lanes, bypass, Arc::clone(&self.firewall.udp_gro)))
+            .map(|it| Offload::start(it, lanes, bypass))
             .transpose()?;
         Ok(())
     }

@@ -16,9 +16,9 @@ use tightwire_ruleset::RuleSet;
 use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat};
 use tightwire_sys::{EventFd, PollSet, clock};
 
-use super::gro_rules::GroRules;
 use super::linux::Linux;
 use super::{Job, Mailbox};
+use crate::daemon::pacing::{RETRY, RULES_POLL, pause_after};
 
 /// The most time that a round spends on upkeep, and again on samples.
 const SLICE: Duration = Duration::from_millis(1);
@@ -26,11 +26,6 @@ const SLICE: Duration = Duration::from_millis(1);
 const MIN_SAMPLE_PAUSE: Duration = Duration::from_millis(1);
 /// Changed routes are collected for this long, since each round of them takes a look at every flow.
 const MIN_ROUTING_PAUSE: Duration = Duration::from_millis(10);
-/// The pause after samples, changed routes or reading the rules, in multiples of the time taken.
-const PAUSE_FACTOR: u32 = 2;
-/// Legacy iptables announces no change.
-const RULES_POLL: Duration = Duration::from_millis(100);
-const RETRY: Duration = Duration::from_secs(1);
 /// The most deleted entries to handle in a round.
 const DELETION_BUDGET: usize = 256;
 
@@ -48,7 +43,6 @@ pub(super) struct EventLoop {
     sampler: Sampler,
     mailbox: Arc<Mutex<Mailbox>>,
     subscriptions: Option<Subscriptions>,
-    gro: GroRules,
     /// Devices for which the subscriptions or the taps have failed, and when to try again.
     retry: Option<(Devices, Instant)>,
     offloader_has_rules: bool,
@@ -64,7 +58,6 @@ impl EventLoop {
         permits: Permits,
         sampler: Sampler,
         mailbox: Arc<Mutex<Mailbox>>,
-        gro: GroRules,
     ) -> Self {
         Self {
             offloader,
@@ -72,7 +65,6 @@ impl EventLoop {
             sampler,
             mailbox,
             subscriptions: None,
-            gro,
             retry: None,
             offloader_has_rules: false,
             next_read: Instant::default(),
@@ -88,7 +80,6 @@ impl EventLoop {
             heartbeat.beat();
             self.follow_devices();
             self.follow_host();
-            self.follow_rules_for_gro();
             let end = clock::now() + SLICE;
             let mut has_more = false;
             while !has_more && self.offloader.work(&mut self.linux) {
@@ -191,29 +182,13 @@ impl EventLoop {
         self.drop_changed_rules();
     }
 
-    fn follow_rules_for_gro(&mut self) {
-        let now = clock::now();
-        if self.gro.poll(now, self.subscriptions.is_some()) {
-            self.linux.forget_rules();
-        }
-        let is_active = self.gro.is_active();
-        if is_active && now >= self.linux.rules_checked() + RULES_POLL {
-            self.linux.check_rules();
-        }
-        self.drop_changed_rules();
-        if is_active && self.linux.rules().is_none() && now >= self.next_read {
-            let _ = self.read_rules();
-        }
-    }
-
     fn drop_changed_rules(&mut self) {
-        self.gro.judge(self.linux.rules());
         if self.linux.rules().is_none() && std::mem::take(&mut self.offloader_has_rules) {
             self.offloader.set_rules(None, &mut self.linux);
         }
     }
 
-    /// Rules are read only for a sample, a burst or a client, so an idle gateway ignores their changes.
+    /// Rules are read only for a sample or a client, so an idle gateway ignores their changes.
     fn read_rules(&mut self) -> Result<Arc<RuleSet>, String> {
         let start = clock::now();
         let rules = self.linux.read_rules();
@@ -225,7 +200,6 @@ impl EventLoop {
         let failure = rules.clone().err().filter(|_| !has_raced);
         (self.offloader).set_rules(rules.clone().ok(), &mut self.linux);
         self.offloader_has_rules = rules.is_ok();
-        self.gro.judge(self.linux.rules());
         self.next_read = pause_after(start, failure.as_ref().map_or(Duration::ZERO, |_| RETRY));
         if self.retry.is_none() && self.subscriptions.is_some() {
             self.failure = failure;
@@ -297,9 +271,7 @@ impl EventLoop {
             it.rules.iter().for_each(|events| _ = poll.add(events));
             it.deletions.iter().for_each(|events| _ = poll.add(events));
         }
-        self.gro.events().inspect(|events| _ = poll.add(events));
-        let polls_rules =
-            self.subscriptions.is_some() && self.offloader.has_flows() || self.gro.is_active();
+        let polls_rules = self.subscriptions.is_some() && self.offloader.has_flows();
         let deadlines = [
             self.offloader.next_work(),
             is_pausing.then_some(self.next_samples),
@@ -317,10 +289,4 @@ impl EventLoop {
     fn mailbox(&self) -> std::sync::MutexGuard<'_, Mailbox> {
         self.mailbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// When work that began at `start` and has just ended may be done again.
-fn pause_after(start: Instant, least: Duration) -> Instant {
-    let end = clock::now();
-    end + least.max(end.saturating_duration_since(start) * PAUSE_FACTOR)
 }

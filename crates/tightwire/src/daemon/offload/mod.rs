@@ -3,17 +3,14 @@
 //! It has a thread of its own so that no number of flows can delay a handshake.
 
 mod event_loop;
-mod gro_rules;
 mod linux;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crossbeam::channel::{self, Sender};
 use event_loop::EventLoop;
-use gro_rules::GroRules;
 use rand::RngExt;
 use tightwire_dataplane::{Lanes, MAX_FLOWS};
-use tightwire_io::UdpGro;
 use tightwire_io::xdp::{OffloadParts, UdpFilter, XdpError};
 use tightwire_offload::{Devices, FlowReport, FlowState, Offloader, Summary};
 use tightwire_packet::PrefixTable;
@@ -49,7 +46,6 @@ impl Offload {
         parts: Result<OffloadParts, XdpError>,
         lanes: &mut Lanes,
         bypass: Arc<PrefixTable<()>>,
-        udp_gro: Arc<UdpGro>,
     ) -> Result<Self, Error> {
         let (jobs, queued) = channel::unbounded();
         let mut handle = Self {
@@ -74,9 +70,7 @@ impl Offload {
                 let offloader = Offloader::new(table.expect("there is one offload thread"), bypass);
                 handle.udp_filter = Some(parts.udp_filter);
                 let mailbox = Arc::clone(&handle.mailbox);
-                let gro = GroRules::new(udp_gro, Arc::clone(&waker).into());
-                let event_loop =
-                    EventLoop::new(offloader, parts.permits, parts.sampler, mailbox, gro);
+                let event_loop = EventLoop::new(offloader, parts.permits, parts.sampler, mailbox);
                 threads::spawn("offload", Role::of_ports(), move || {
                     event_loop.run(&queued, waker)
                 })?;
