@@ -8,13 +8,13 @@ use crate::packet::Subject;
 use crate::walk::{Halt, UNKNOWN_MARK, Walk};
 use crate::{Conntrack, Device, Flow, Objection, RuleSet};
 
-/// The walk takes no name or index from it, since merged datagrams may use any device.
+/// The walk ignores this device's name and index, since merged datagrams may use any device.
 const ANY_DEVICE: Option<Device> = Some(Device {
     index: 0,
     name: "",
     is_bridged: false,
 });
-/// The walk takes only the existence of an entry from it.
+/// The walk ignores this entry's fields, since merged datagrams may belong to any connection.
 const ANY_ENTRY: Option<Conntrack> = Some(Conntrack {
     is_reply: false,
     status: 0,
@@ -24,11 +24,11 @@ const ANY_ENTRY: Option<Conntrack> = Some(Conntrack {
 /// Datagrams that netfilter would see merged, where kernel WireGuard has it see each one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MergedUdp {
-    /// Those that the lanes write to a TUN device.
+    /// Datagrams that the lanes write to a TUN device.
     Decrypted,
-    /// Those that the socket with this port sends.
+    /// Datagrams that the socket with this port sends.
     SentFrom(u16),
-    /// Those for this port. GRO looks for the socket before routing, so they may be forwarded too.
+    /// Datagrams for this port. GRO looks for the socket before routing, so they may be forwarded too.
     ArrivingAt(u16),
 }
 

@@ -145,6 +145,8 @@ impl Extension<'_> {
             | ("owner", 1)
             | ("cgroup", 0..=2) => Truth::Unknown,
             ("length" | "u32" | "tcpmss", 0) | ("string", 1) => Truth::Varying,
+            // These bytes hold the comparisons with an element's packet and byte counters.
+            ("set", 3 | 4) if info.bytes(8, 32)?.iter().any(|&it| it != 0) => Truth::Varying,
             ("dscp" | "ecn" | "mac" | "eui64" | "time" | "cpu", 0)
             | ("tos", 1)
             | ("set", 0..=4) => {

@@ -124,6 +124,7 @@ fn only_rules_that_outer_packets_can_reach_keep_them_apart() {
             BOTH,
         ),
         ("input", "ether saddr 02:00:00:00:00:01 drop", BOTH),
+        ("input", "@ll,128,16 > 500 drop", NO_GRO),
         ("forward", "udp dport 51820 meta length > 500 drop", NO_GRO),
         ("forward", "udp dport 5001 meta length > 500 drop", BOTH),
     ] {
@@ -137,11 +138,16 @@ fn only_rules_that_outer_packets_can_reach_keep_them_apart() {
         ));
         assert_eq!(allows_outer(&host), allows, "{hook}: {rules}");
     }
-    host.run("nft flush ruleset");
+    host.run("nft flush ruleset; ipset create banned hash:ip counters");
     for iptables in IPTABLES {
         for (rule, allows) in [
             ("OUTPUT -p udp -m length --length 1000:1200 -j DROP", NO_GSO),
             ("INPUT -p udp --dport 51820 -m recent --set", NO_GRO),
+            ("INPUT -m set --match-set banned src -j DROP", BOTH),
+            (
+                "INPUT -m set --match-set banned src --packets-gt 9 -j DROP",
+                NO_GRO,
+            ),
             ("INPUT -p udp -m u32 --u32 28=0x01000000 -j DROP", NO_GRO),
             (
                 "INPUT -m time --weekdays Sun -m dscp --dscp 8 -j DROP",
@@ -161,7 +167,7 @@ fn chains_and_filters_on_a_device_are_found_but_not_shapers_or_bpf() {
     let mut rules = host.namespace.enter(|| Ok(DeviceRules::open()?)).unwrap();
     for (script, expected) in [
         ("iptables-nft -A INPUT -j DROP", None),
-        ("tc qdisc add dev wan0 root htb", None),
+        ("tc qdisc add dev wan0 root handle 1: htb", None),
         ("tc qdisc add dev wan0 clsact", None),
         (
             "tc filter add dev wan0 egress bpf bytecode '1,6 0 0 0'",
@@ -172,6 +178,16 @@ fn chains_and_filters_on_a_device_are_found_but_not_shapers_or_bpf() {
             Some("a tc filter on wan0"),
         ),
         ("tc qdisc del dev wan0 clsact", None),
+        (
+            "tc filter add dev wan0 parent 1: u32 match u32 0 0",
+            Some("a tc filter on wan0"),
+        ),
+        ("tc qdisc del dev wan0 root", None),
+        (
+            "nft 'table bridge t { chain c { type filter hook forward priority 0; drop; }; }'",
+            Some("bridge t c"),
+        ),
+        ("nft delete table bridge t", None),
         (
             "nft 'table netdev t { chain c { type filter hook ingress device wan0 priority 0; drop; }; }'",
             Some("netdev t c"),

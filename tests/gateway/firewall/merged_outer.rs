@@ -9,9 +9,10 @@ use tightwire_tests::{Gateway, Relay, TIMEOUT, wait_until};
 
 const BURST: u64 = 32;
 const LENGTH: usize = 300;
+const LOG_LINE: &str = "cannot merge outer packets";
 /// In the order of the rules with counters.
 #[derive(Clone, Copy, Debug)]
-enum Way {
+enum Hook {
     Output,
     Input,
 }
@@ -20,14 +21,14 @@ struct Rig {
     network: Network,
     relay: Relay,
     gateway: Gateway,
-    /// Input makes the router the peer's endpoint, so a rig serves one way.
-    way: Way,
+    /// An arriving burst makes the router the peer's endpoint, so a rig tests only one hook.
+    hook: Hook,
     pipe: Pipe,
 }
 
 impl Rig {
     /// With or without ports, the default offloads of veth leave all traffic to Linux.
-    fn new(setup: Setup, way: Way, rules: &str) -> Self {
+    fn new(setup: Setup, hook: Hook, rules: &str) -> Self {
         let network = setup.on(Nic::Veth(Veth::DEFAULT)).network();
         // The router segments its bursts, so only the gateway's GRO can merge them.
         let router = network.router.link(&network.near).unwrap();
@@ -54,11 +55,11 @@ impl Rig {
         Self {
             gateway: network.start_established(),
             relay: Relay::new(&network),
-            pipe: match way {
-                Way::Output => network.outbound(Family::V4),
-                Way::Input => network.inbound(Family::V4),
+            pipe: match hook {
+                Hook::Output => network.outbound(Family::V4),
+                Hook::Input => network.inbound(Family::V4),
             },
-            way,
+            hook,
             network,
         }
     }
@@ -68,7 +69,7 @@ impl Rig {
         let (network, pipe) = (&self.network, &self.pipe);
         while_stopped(&mut self.gateway, |_| {
             (0..BURST).for_each(|number| pipe.send(pattern(number, length)).unwrap());
-            if matches!(self.way, Way::Input) {
+            if matches!(self.hook, Hook::Input) {
                 let sealed = self.relay.take(BURST as usize);
                 let messages = Vec::from_iter(sealed.iter().map(|it| &it.payload()[UDP_HEADER..]));
                 let near = &network.near;
@@ -80,7 +81,7 @@ impl Rig {
     }
 
     fn seen(&self) -> u64 {
-        counters(&self.network)[self.way as usize]
+        counters(&self.network)[self.hook as usize]
     }
 
     /// Checks that a burst arrives whole and in order. Returns whether netfilter saw it merged.
@@ -93,22 +94,24 @@ impl Rig {
                 arrived.as_deref(),
                 Some(pattern(number, LENGTH)),
                 "{:?}",
-                self.way
+                self.hook
             );
         }
         self.seen() - before < BURST
     }
 
     fn wait_for(&mut self, is_merged: bool) {
-        wait_until(&format!("{:?} to be merged: {is_merged}", self.way), || {
-            self.carry_burst() == is_merged
-        });
+        wait_until(
+            &format!("{:?} to be merged: {is_merged}", self.hook),
+            || self.carry_burst() == is_merged,
+        );
     }
 }
 
 fn each_rig(rules: &str) -> impl Iterator<Item = Rig> {
-    let ways = |setup| [Way::Output, Way::Input].map(|way| (setup, way));
-    (Setup::BOTH_PATHS.into_iter().flat_map(ways)).map(|(setup, way)| Rig::new(setup, way, rules))
+    let hooks = |setup| [Hook::Output, Hook::Input].map(|hook| (setup, hook));
+    (Setup::BOTH_PATHS.into_iter().flat_map(hooks))
+        .map(|(setup, hook)| Rig::new(setup, hook, rules))
 }
 
 #[test]
@@ -125,7 +128,7 @@ fn a_length_match_drops_each_message_of_every_burst() {
             // A long message that had passed would arrive before these.
             assert!(!rig.carry_burst());
             wait_until("the log to name the rule", || {
-                (rig.gateway.log()).contains("cannot merge outer packets: `udp length` in `nft`")
+                (rig.gateway.log()).contains(&format!("{LOG_LINE}: `udp length` in `nft`"))
             });
         }
     }
@@ -134,7 +137,7 @@ fn a_length_match_drops_each_message_of_every_burst() {
 #[test]
 fn a_message_that_a_rule_has_dropped_is_not_sent_again() {
     let every_other = "udp length > 300 numgen inc mod 2 1 drop";
-    let mut rig = Rig::new(Setup::KERNEL, Way::Output, every_other);
+    let mut rig = Rig::new(Setup::KERNEL, Hook::Output, every_other);
     for _ in 0..3 {
         rig.send_burst(LENGTH);
         for number in (0..BURST).step_by(2) {
@@ -170,8 +173,17 @@ fn merging_follows_the_rules_and_loses_nothing() {
                 [false, false],
             ),
         ] {
+            let logged = rig.gateway.log().matches(LOG_LINE).count();
             run(&rig.network, add);
-            rig.wait_for(is_merged[rig.way as usize]);
+            // The gateway follows the rules only while it has bursts.
+            wait_until("the gateway to judge the new rule", || {
+                rig.carry_burst();
+                rig.gateway.log().matches(LOG_LINE).count() > logged
+            });
+            match is_merged[rig.hook as usize] {
+                true => rig.wait_for(true),
+                false => assert!(!rig.carry_burst() && !rig.carry_burst(), "{add}"),
+            }
             run(&rig.network, remove);
             rig.wait_for(true);
         }

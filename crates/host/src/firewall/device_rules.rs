@@ -1,6 +1,7 @@
 //! Finds the rules on devices and bridges, which [`RuleReader`](super::RuleReader) does not read.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use super::devices::{Devices, LinkEvents};
 use super::ebtables::Ebtables;
@@ -17,6 +18,7 @@ pub struct DeviceRules {
     nftables: Cached<Nftables>,
     tc: Cached<Tc>,
     ebtables: Ebtables,
+    events: LinkEvents,
 }
 
 impl DeviceRules {
@@ -25,9 +27,15 @@ impl DeviceRules {
         Ok(Self {
             devices: Devices::new(Netlink::open().map_err(io::Error::other)?, events.clone()),
             nftables: Cached::new(Nftables::new()),
-            tc: Cached::new(Tc::without_shapers_and_bpf(events)),
+            tc: Cached::new(Tc::without_shapers_and_bpf(events.clone())),
             ebtables: Ebtables::default(),
+            events,
         })
+    }
+
+    /// Returns whether a device or its tc filters have changed since the last call.
+    pub fn take_event(&mut self) -> bool {
+        self.events.take()
     }
 
     /// Makes the next search read nftables again, since one during a commit may miss its chains.
@@ -44,5 +52,12 @@ impl DeviceRules {
             found.extend(self.ebtables.scan()?);
         }
         Ok(found.into_iter().find(|it| it.place != Place::Everywhere))
+    }
+}
+
+/// Becomes readable when a device or its tc filters have changed.
+impl AsFd for DeviceRules {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
     }
 }

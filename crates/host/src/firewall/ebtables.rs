@@ -93,7 +93,7 @@ impl Ebtables {
                     "the ebtables-legacy chain `{table} {}`",
                     CHAINS[hook as usize]
                 );
-                found.extend(Place::of_bridge_hook(hook).map(|place| FilterHook::new(place, what)));
+                found.push(FilterHook::new(Place::of_bridge_hook(hook), what));
             }
         }
         Ok(found)

@@ -34,15 +34,18 @@ pub enum Place {
     BridgeInput,
     /// Frames that this host sends through any bridge.
     BridgeOutput,
+    /// Frames that any bridge switches. The fast path carries none, so only
+    /// [`DeviceRules`](super::DeviceRules) reports this.
+    BridgeForward,
 }
 
 impl Place {
-    /// The place of one of the `NF_BR_*` hooks. A routed packet never meets the bridge's `forward`.
-    pub(super) fn of_bridge_hook(hook: u32) -> Option<Self> {
+    /// The place of one of the `NF_BR_*` hooks.
+    pub(super) fn of_bridge_hook(hook: u32) -> Self {
         match hook.cast_signed() {
-            libc::NF_BR_FORWARD => None,
-            libc::NF_BR_LOCAL_OUT | libc::NF_BR_POST_ROUTING => Some(Self::BridgeOutput),
-            _ => Some(Self::BridgeInput),
+            libc::NF_BR_FORWARD => Self::BridgeForward,
+            libc::NF_BR_LOCAL_OUT | libc::NF_BR_POST_ROUTING => Self::BridgeOutput,
+            _ => Self::BridgeInput,
         }
     }
 }

@@ -75,9 +75,10 @@ impl HookList {
             for family in [Family::IPv4, Family::IPv6] {
                 found.extend(self.functions(family, hook, Place::Everywhere)?);
             }
-            let Some(place) = Place::of_bridge_hook(hook).filter(|_| has_bridge) else {
+            let place = Place::of_bridge_hook(hook);
+            if !has_bridge || place == Place::BridgeForward {
                 continue;
-            };
+            }
             match self.functions(Family::Bridge, hook, place) {
                 // The kernel has no netfilter for bridges.
                 Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {}

@@ -216,7 +216,7 @@ fn places(chain: &BaseChain, devices: &DeviceNames) -> Vec<Place> {
         (Family::NetDev, NF_NETDEV_INGRESS) | (Family::Inet, NF_INET_INGRESS) => Place::Ingress,
         (Family::NetDev, NF_NETDEV_EGRESS) => Place::Egress,
         (Family::IPv4 | Family::IPv6 | Family::Inet, _) => return vec![Place::Everywhere],
-        (Family::Bridge, hook) => return Vec::from_iter(Place::of_bridge_hook(hook)),
+        (Family::Bridge, hook) => return vec![Place::of_bridge_hook(hook)],
         _ => return Vec::new(),
     };
     let devices = devices.iter().filter(|(_, name)| chain.is_on_device(name));

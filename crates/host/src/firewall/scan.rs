@@ -101,6 +101,7 @@ impl Scanner {
             others.retain(|it| !(has_rules && it.allows_offload));
             found.extend(others);
         }
+        found.retain(|it| it.place != Place::BridgeForward);
         found
     }
 }

@@ -93,10 +93,9 @@ impl Subsystem for Tc {
             let Some(name) = devices.get(&qdisc.device) else {
                 continue;
             };
-            if qdisc.shapes() {
+            if qdisc.shapes() && self.finds_shapers_and_bpf {
                 let what = format!("the {} qdisc on {name}", qdisc.kind);
-                let shaper = FilterHook::new(Place::Egress(qdisc.device), what);
-                found.extend(self.finds_shapers_and_bpf.then_some(shaper));
+                found.push(FilterHook::new(Place::Egress(qdisc.device), what));
                 continue;
             }
             for (place, parent) in qdisc.filter_hooks() {

@@ -49,7 +49,10 @@ impl KernelPath {
     /// The lanes only write to a paused path, so its packets wait in Linux. They notice the change
     /// when the path is next [offered](KernelPaths::offer).
     pub fn set_paused(&self, is_paused: bool) {
-        self.is_paused.store(is_paused, Ordering::Relaxed);
+        if self.is_paused.swap(is_paused, Ordering::Relaxed) && !is_paused {
+            // A new process that has failed to take over may have changed the sockets meanwhile.
+            self.udp.expect_unsized_batches();
+        }
     }
 
     /// Drops the packets that wait in Linux. Only a flood outlasts the reads, and its packets are

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use socket2::Socket;
 use tightwire_dataplane::{Frame, Ingress, Pools, Ports, RxPacket, Slots, TunnelId, UmemId};
 use tightwire_packet::Ecn;
 use tightwire_packet::offload::{Segmenter, VirtioNetHdr};
@@ -67,10 +66,7 @@ impl KernelRx {
         let mut has_more = true;
         while has_more && self.is_empty() && !slots.is_full() && pools[UmemId::KERNEL].has_free() {
             has_more = match origin.descriptor {
-                Descriptor::Socket(index) => match path.udp.iter().nth(index) {
-                    Some(socket) => self.read_socket(socket, path)?,
-                    None => false,
-                },
+                Descriptor::Socket(index) => self.read_socket(index, path)?,
                 Descriptor::Missteered => self.take_missteered(path, pools, slots),
                 Descriptor::Tun(queue) => {
                     let (offload, whole) = tun::read(&path.tun, queue, &mut self.gso_packet)?;
@@ -122,11 +118,8 @@ impl KernelRx {
         }
     }
 
-    fn read_socket(&mut self, socket: &Socket, path: &KernelPath) -> io::Result<bool> {
-        let has_more = self.inbox.fill(socket)?;
-        if path.udp.has_lost_gro() {
-            self.inbox.find_message_lengths();
-        }
+    fn read_socket(&mut self, index: usize, path: &KernelPath) -> io::Result<bool> {
+        let has_more = path.udp.receive(index, &mut self.inbox)?;
         if self.inbox.datagrams() >= MIN_BURST {
             self.bursts.note();
         }

@@ -145,7 +145,7 @@ fn is_on_tunnel(place: Place, tunnel: u32) -> bool {
     match place {
         Place::Everywhere => true,
         Place::Ingress(device) | Place::Egress(device) => device == tunnel,
-        Place::BridgeInput | Place::BridgeOutput => false,
+        Place::BridgeInput | Place::BridgeOutput | Place::BridgeForward => false,
     }
 }
 
@@ -158,7 +158,7 @@ fn is_on_ingress(place: Place, stack: &Stack) -> bool {
         Place::Everywhere => true,
         Place::Ingress(device) => stack.layers().any(|it| it == device),
         Place::BridgeInput => stack.bridged.is_some(),
-        Place::Egress(_) | Place::BridgeOutput => false,
+        Place::Egress(_) | Place::BridgeOutput | Place::BridgeForward => false,
     }
 }
 
@@ -167,6 +167,6 @@ fn is_on_egress(place: Place, stack: &Stack) -> bool {
         Place::Everywhere => true,
         Place::Egress(device) => stack.layers().any(|it| it == device),
         Place::BridgeOutput => stack.bridged.is_some(),
-        Place::Ingress(_) | Place::BridgeInput => false,
+        Place::Ingress(_) | Place::BridgeInput | Place::BridgeForward => false,
     }
 }

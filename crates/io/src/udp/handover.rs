@@ -47,6 +47,7 @@ impl Sockets {
         let (ipv4, ipv6) = (another(&self.ipv4[0])?, self.ipv6.first().map(another));
         self.ipv6.extend(ipv6.transpose()?);
         self.ipv4.push(ipv4);
+        (self.backlogs).resize_with(self.ipv4.len() + self.ipv6.len(), Default::default);
         steering::attach(&self.ipv4[0], true, self.readers())?;
         (self.ipv6.first()).map_or(Ok(()), |it| steering::attach(it, false, self.readers()))
     }

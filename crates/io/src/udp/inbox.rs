@@ -100,9 +100,9 @@ impl Inbox {
         self.batches.iter().map(count).sum()
     }
 
-    /// Splits the batches of data messages that were waiting when GRO was turned off. Linux then no
-    /// longer reports their segment size, but each message starts with the same type and index.
-    pub fn find_message_lengths(&mut self) {
+    /// Splits batches of data messages whose segment size Linux has not reported. Each message of a
+    /// batch starts with the same type and index.
+    pub(super) fn find_message_lengths(&mut self) {
         for batch in (self.batches.iter_mut()).filter(|it| it.datagram_len == it.bytes.len()) {
             let bytes = &self.buffer[batch.bytes.clone()];
             if data::is_data(bytes)

@@ -7,6 +7,7 @@
 mod cmsg;
 #[cfg(test)]
 mod fuzz;
+mod gro;
 mod handover;
 mod inbox;
 mod missteered;
@@ -23,6 +24,7 @@ use tightwire_protocol::{Endpoint, data};
 use tightwire_sys::{Error, retry_while, sockopt};
 
 use cmsg::Control;
+use gro::Backlog;
 pub use inbox::{Datagram, Inbox};
 pub use missteered::MissteeredQueue;
 pub(crate) use outbox::Outbox;
@@ -39,8 +41,8 @@ pub struct Sockets {
     has_gso: bool,
     nat_allows_gso: AtomicBool,
     rules_allow_gso: AtomicBool,
-    /// GRO has been turned off at some time, so batches without their segment size may be waiting.
-    has_lost_gro: AtomicBool,
+    /// In the order of [`Self::iter`].
+    backlogs: Vec<Backlog>,
     /// The missteered datagrams for this side, and those for the other side.
     missteered: [Arc<MissteeredQueue>; 2],
 }
@@ -57,7 +59,11 @@ impl Sockets {
         Self {
             nat_allows_gso: AtomicBool::new(true),
             rules_allow_gso: AtomicBool::new(false),
-            has_lost_gro: AtomicBool::new(false),
+            backlogs: ipv4
+                .iter()
+                .chain(&ipv6)
+                .map(|_| Backlog::default())
+                .collect(),
             has_gso: sockopt::get::<1>(&ipv4[0], libc::SOL_UDP, libc::UDP_SEGMENT).is_ok(),
             ipv4,
             ipv6,
@@ -79,22 +85,6 @@ impl Sockets {
 
     fn rules_allow_gso(&self) -> bool {
         self.rules_allow_gso.load(Ordering::Relaxed)
-    }
-
-    /// Asks the socket for its state, since another process shares it during a restart.
-    pub fn set_gro(&self, is_on: bool) {
-        let was_on = sockopt::get(&self.ipv4[0], libc::SOL_UDP, libc::UDP_GRO).map(|[it]| it != 0);
-        // A kernel without UDP GRO merges nothing.
-        if was_on.is_ok_and(|it| it != is_on) {
-            self.has_lost_gro.fetch_or(!is_on, Ordering::SeqCst);
-            for socket in self.iter() {
-                let _ = sockopt::set(socket, libc::SOL_UDP, libc::UDP_GRO, i32::from(is_on));
-            }
-        }
-    }
-
-    pub(crate) fn has_lost_gro(&self) -> bool {
-        self.has_lost_gro.load(Ordering::SeqCst)
     }
 
     /// The datagrams for this side that arrived on the other side's sockets.
@@ -138,9 +128,8 @@ impl Sockets {
             let header = header.with_control(control.bytes());
             socket.sendmsg(&header, 0).map(drop)
         };
-        // Netfilter's drop is `EPERM`, and must not be undone by a second try.
         let is_final =
-            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EPERM));
+            |error: &io::Error| error.kind() == ErrorKind::WouldBlock || is_filtered(error);
         match send_from(to.local()) {
             Err(error) if to.local().is_some() && !is_final(&error) => send_from(None),
             result => result,
@@ -153,6 +142,11 @@ impl Sockets {
             SocketAddr::V6(_) => Ok(self.ipv6.first().ok_or(ErrorKind::Unsupported)?),
         }
     }
+}
+
+/// Whether netfilter has dropped the packet, which a second try must not undo.
+fn is_filtered(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EPERM)
 }
 
 /// A store on each call would take the cache line from the lanes.
@@ -257,11 +251,7 @@ fn join(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     let socket = open(address)?;
     socket.set_reuse_port(true)?;
     sockopt::set_buffers(&socket, BUFFER_BYTES)?;
-    // GRO looks for a datagram's socket only if some socket has had this option. Otherwise
-    // `rx-udp-gro-forwarding` would merge our datagrams, whatever the rules are.
-    for is_on in [1, 0] {
-        let _ = sockopt::set(&socket, libc::SOL_UDP, libc::UDP_GRO, is_on);
-    }
+    gro::enable_socket_lookup(&socket);
     if let Some(mark) = mark {
         socket.set_mark(mark)?;
     }

@@ -1,7 +1,7 @@
 //! Sends many datagrams with one `sendmmsg`, and those for one endpoint as GSO batches.
 #![allow(unsafe_code)]
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::mem;
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
@@ -10,9 +10,10 @@ use arrayvec::ArrayVec;
 use socket2::{SockAddr, Socket};
 use tightwire_dataplane::BATCH;
 use tightwire_protocol::Endpoint;
+use tightwire_sys::error::check;
 
-use super::Sockets;
 use super::cmsg::Control;
+use super::{Sockets, is_filtered};
 
 /// `UDP_MAX_SEGMENTS` in Linux 6.1.
 const UDP_MAX_SEGMENTS: usize = 64;
@@ -90,13 +91,15 @@ impl<M: Deref<Target = [u8]>> Outbox<M> {
         let is_ipv4 = |batch: &GsoBatch| batch.to.remote().is_ipv4();
         for mut batches in self.batches.chunk_by(|a, b| is_ipv4(a) == is_ipv4(b)) {
             while let Some(first) = batches.first() {
-                let socket = sockets.socket_for(&first.to).ok();
-                let sent = socket.map_or(0, |socket| send_some(socket, batches, &parts));
-                if sent == 0 {
+                let socket = sockets.socket_for(&first.to);
+                let sent = socket.and_then(|socket| send_some(socket, batches, &parts));
+                refused += match &sent {
+                    Ok(_) => 0,
+                    Err(error) if is_filtered(error) => first.messages.len(),
                     // Single datagrams may still succeed, as fragments or from another address.
-                    refused += send_singly(first);
-                }
-                batches = &batches[sent.max(1)..];
+                    Err(_) => send_singly(first),
+                };
+                batches = &batches[sent.unwrap_or(1).max(1)..];
             }
         }
         refused
@@ -109,7 +112,7 @@ impl<M: Deref<Target = [u8]>> Outbox<M> {
 }
 
 /// Returns how many batches from the front Linux has accepted.
-fn send_some(socket: &Socket, batches: &[GsoBatch], messages: &[IoSlice]) -> usize {
+fn send_some(socket: &Socket, batches: &[GsoBatch], messages: &[IoSlice]) -> io::Result<usize> {
     let prepare = |batch: &GsoBatch| {
         let (to, messages) = (batch.to.remote(), &messages[batch.messages.clone()]);
         let mut control = Control::new(to, batch.to.local(), batch.tos);
@@ -137,7 +140,7 @@ fn send_some(socket: &Socket, batches: &[GsoBatch], messages: &[IoSlice]) -> usi
     let (fd, count) = (socket.as_raw_fd(), headers.len());
     // SAFETY: the headers point into `parts` and `messages`, which the kernel only reads.
     let sent = unsafe { libc::sendmmsg(fd, headers.as_mut_ptr(), count as _, 0) };
-    sent.max(0) as usize
+    Ok(check(sent)? as usize)
 }
 
 impl GsoBatch {

@@ -156,10 +156,14 @@ fn a_batch_that_waits_while_gro_is_turned_off_is_still_split() {
 
         far.lane.set_gro(false);
         let mut inbox = Inbox::default();
-        inbox.fill(socket).unwrap();
-        assert!(far.lane.has_lost_gro());
-        assert_eq!(inbox.datagrams(), 1, "Linux has reported the segment size");
-        inbox.find_message_lengths();
-        assert!(std::iter::from_fn(|| Some(inbox.pop()?.bytes.to_vec())).eq(sent));
+        far.lane.receive(0, &mut inbox).unwrap();
+        assert!(std::iter::from_fn(|| Some(inbox.pop()?.bytes.to_vec())).eq(sent.clone()));
+
+        // Now that the socket has been emptied, one datagram is one message again.
+        let joined = sent.flatten().collect::<Vec<_>>();
+        near.lane.send(&to, 0, &joined).unwrap();
+        set.wait(Some(Duration::from_secs(10)));
+        far.lane.receive(0, &mut inbox).unwrap();
+        assert_eq!(inbox.pop().unwrap().bytes, joined);
     }
 }

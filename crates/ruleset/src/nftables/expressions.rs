@@ -188,12 +188,14 @@ impl Decoder<'_, '_> {
         // A packet that lacks the header, or is too short for the load, ends the rule.
         let end = u32::from(offset) + u32::from(len);
         let is_present = match (base.u32()?, end) {
-            (0, _) => Some(Value::VaryingBetweenBursts.equals(0)),
+            (0, ..=14) => Some(Value::VaryingBetweenBursts.equals(0)),
             (1, ..=40) | (2, ..=20) => None,
             _ => Some(Test::Fixed(Truth::Varying)),
         };
         let loaded = match base.u32()? {
-            0 => Loaded::new(Value::VaryingBetweenBursts, len, "ether"),
+            0 if end <= 14 => Loaded::new(Value::VaryingBetweenBursts, len, "ether"),
+            // Linux reads on beyond the Ethernet header.
+            0 => Loaded::new(Value::Varying, len, "ether"),
             1 => of(Header::Network),
             2 => of(Header::Transport),
             _ => Loaded::new(Value::Varying, len, "@ih"),

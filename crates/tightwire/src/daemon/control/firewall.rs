@@ -62,6 +62,7 @@ impl Firewall {
         let relevant = self.skipped.iter().filter(|it| match it.place {
             Place::Ingress(ifindex) | Place::Egress(ifindex) => is_on_fast_path(ifindex),
             Place::BridgeInput | Place::BridgeOutput => has_bridge,
+            Place::BridgeForward => false,
             Place::Everywhere => true,
         });
         let relevant: BTreeSet<_> = relevant.map(|it| (it.what.clone(), it.is_nat)).collect();

@@ -4,12 +4,12 @@
 //! is merged until the rules have been judged. They are followed only while the lanes have bursts,
 //! so an idle gateway ignores their changes.
 
-mod judge;
+mod follower;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use judge::{Judge, Verdicts};
+use follower::{RuleFollower, Verdicts};
 use tightwire_io::KernelPaths;
 use tightwire_protocol::Instant;
 use tightwire_sandbox::threads::watchdog::{HangLimit, Heartbeat};
@@ -22,7 +22,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 struct Merging {
     paths: KernelPaths,
     /// Present during a period, with the end of that period.
-    judge: Option<(Judge, Instant)>,
+    follower: Option<(RuleFollower, Instant)>,
     /// What the log last said about outer packets.
     logged_causes: BTreeSet<String>,
 }
@@ -31,7 +31,7 @@ pub fn start(paths: KernelPaths) -> Result<(), Error> {
     let run = move || {
         let merging = Merging {
             paths,
-            judge: None,
+            follower: None,
             logged_causes: BTreeSet::new(),
         };
         merging.run()
@@ -48,33 +48,34 @@ impl Merging {
             waker.clear();
             self.renew_period();
             let ports = Vec::from_iter(self.paths.iter().map(|it| it.port));
-            if let Some((judge, _)) = &mut self.judge {
-                judge.follow_changes(&ports);
+            if let Some((follower, _)) = &mut self.follower {
+                follower.follow_changes(&ports);
             }
             // Reading the rules may take long, so outdated verdicts are withdrawn first.
             self.apply_verdicts();
-            if (self.judge.as_mut()).is_some_and(|(judge, _)| judge.judge_if_due(&ports)) {
+            if (self.follower.as_mut()).is_some_and(|(follower, _)| follower.judge_if_due(&ports)) {
                 self.apply_verdicts();
             }
             let mut poll = PollSet::default();
             poll.add(&waker);
-            let timeout = (self.judge.as_ref()).map(|(judge, _)| judge.prepare_wait(&mut poll));
+            let timeout =
+                (self.follower.as_ref()).map(|(follower, _)| follower.prepare_wait(&mut poll));
             poll.wait(timeout);
         }
     }
 
     fn renew_period(&mut self) {
         let now = clock::now();
-        if self.judge.as_ref().is_none_or(|&(_, end)| now >= end) {
-            let judge = self.judge.take().map(|(judge, _)| judge);
-            let renew = || (judge.unwrap_or_else(Judge::new), now + PERIOD);
-            self.judge = self.paths.bursts.take().then(renew);
+        if self.follower.as_ref().is_none_or(|&(_, end)| now >= end) {
+            let follower = self.follower.take().map(|(follower, _)| follower);
+            let renew = || (follower.unwrap_or_else(RuleFollower::new), now + PERIOD);
+            self.follower = self.paths.bursts.take().then(renew);
         }
     }
 
     fn apply_verdicts(&mut self) {
-        let judge = self.judge.as_ref().map(|(judge, _)| judge);
-        let verdicts = judge.and_then(Judge::verdicts);
+        let follower = self.follower.as_ref().map(|(follower, _)| follower);
+        let verdicts = follower.and_then(RuleFollower::verdicts);
         (self.paths.udp_gro).set_rules_allow(verdicts.is_some_and(|it| it.allows_decrypted));
         for path in self.paths.iter() {
             let outer = verdicts

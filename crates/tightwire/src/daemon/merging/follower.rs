@@ -12,7 +12,7 @@ use tightwire_sys::{PollSet, clock};
 
 use crate::daemon::pacing::{RETRY, RULES_POLL, pause_after};
 
-pub(super) struct Judge {
+pub(super) struct RuleFollower {
     reader: RuleReader,
     /// Absent on a host without nftables, where the poll would find it being loaded.
     events: Option<RuleEvents>,
@@ -20,7 +20,10 @@ pub(super) struct Judge {
     device_rules: Option<DeviceRules>,
     /// Absent from a change until the rules have been read again.
     verdicts: Option<Verdicts>,
+    next_check: Instant,
     next_read: Instant,
+    /// The rules on devices may have changed, and are scanned at `next_scan`.
+    needs_scan: bool,
     next_scan: Instant,
 }
 
@@ -41,14 +44,16 @@ pub(super) struct Outer {
     pub allows_gro: bool,
 }
 
-impl Judge {
+impl RuleFollower {
     pub fn new() -> Self {
         Self {
             reader: RuleReader::new(),
             events: None,
             device_rules: None,
             verdicts: None,
+            next_check: Instant::default(),
             next_read: Instant::default(),
+            needs_scan: false,
             next_scan: Instant::default(),
         }
     }
@@ -60,11 +65,18 @@ impl Judge {
     /// Drops the verdicts if the rules or the listen ports have changed.
     pub fn follow_changes(&mut self, ports: &[u16]) {
         let has_event = self.events.as_ref().is_some_and(RuleEvents::take);
-        self.verdicts.take_if(|verdicts| {
-            has_event
-                || ports.iter().any(|it| !verdicts.outer.contains_key(it))
-                || self.reader.has_changed().unwrap_or(true)
-        });
+        let lacks_port = |it: &Verdicts| ports.iter().any(|port| !it.outer.contains_key(port));
+        self.verdicts.take_if(|it| has_event || lacks_port(it));
+        let start = clock::now();
+        if start >= self.next_check {
+            (self.verdicts).take_if(|_| self.reader.has_changed().unwrap_or(true));
+            self.next_check = pause_after(start, RULES_POLL);
+            self.needs_scan = true;
+        }
+        self.needs_scan |= self
+            .device_rules
+            .as_mut()
+            .is_some_and(DeviceRules::take_event);
     }
 
     /// Returns whether there may be new verdicts.
@@ -82,7 +94,7 @@ impl Judge {
                 }
             };
             self.next_read = pause_after(start, pause);
-        } else if self.verdicts.is_some() && start >= self.next_scan {
+        } else if self.verdicts.is_some() && self.needs_scan && start >= self.next_scan {
             let veto = self.find_device_rule();
             (self.verdicts.iter_mut()).for_each(|it| it.veto.clone_from(&veto));
         } else {
@@ -91,13 +103,16 @@ impl Judge {
         true
     }
 
-    /// Adds the source of changes to `poll`, and returns the longest time to wait.
+    /// Adds the sources of changes to `poll`, and returns the longest time to wait.
     pub fn prepare_wait(&self, poll: &mut PollSet) -> Duration {
         self.events.iter().for_each(|events| _ = poll.add(events));
-        match self.verdicts {
-            Some(_) => RULES_POLL,
-            None => self.next_read.saturating_duration_since(clock::now()),
-        }
+        self.device_rules.iter().for_each(|it| _ = poll.add(it));
+        let deadline = match self.verdicts {
+            None => self.next_read,
+            Some(_) if self.needs_scan => self.next_check.min(self.next_scan),
+            Some(_) => self.next_check,
+        };
+        deadline.saturating_duration_since(clock::now())
     }
 
     fn read(&mut self, ports: &[u16]) -> io::Result<Verdicts> {
@@ -130,7 +145,7 @@ impl Judge {
         let start = clock::now();
         let scanner = self.device_rules.take().map_or_else(DeviceRules::open, Ok);
         let found = scanner.and_then(|it| self.device_rules.insert(it).find());
-        self.next_scan = pause_after(start, Duration::ZERO);
+        (self.needs_scan, self.next_scan) = (false, pause_after(start, Duration::ZERO));
         match found {
             Ok(hook) => hook.map(|it| format!("{} cannot be judged", it.what)),
             Err(error) => Some(format!("cannot read the devices' rules: {error}")),
