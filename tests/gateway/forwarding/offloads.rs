@@ -7,9 +7,10 @@ use tightwire_tests::checks::{
     ONE_AT_A_TIME, assert_all_on_path, assert_path, counted, exchange_with,
 };
 use tightwire_tests::network::{Family, Host, LAN, Nic, Veth, WAN};
-use tightwire_tests::rig::{Network, Setup, ip, link_counts, wait_for_status};
+use tightwire_tests::overload::while_stopped;
+use tightwire_tests::rig::{Network, Setup, ip, link_counts, shell, wait_for_status};
 use tightwire_tests::traffic::{IpPacket, Pipe, Tap, UDP_HEADER, pattern, send_gso, transfer};
-use tightwire_tests::{Dataplane, Gateway, Guest, Relay, TIMEOUT, TunnelName, binary};
+use tightwire_tests::{Dataplane, Gateway, Guest, Relay, TIMEOUT, TunnelName, binary, wait_until};
 
 /// Senders behind such a veth leave partial checksums, and hand over GSO packets.
 #[test]
@@ -139,10 +140,12 @@ fn bursts_that_gro_merges_on_the_wan_are_all_decrypted() {
                 .with_options(&["mtu = 1420"])
                 .network();
             allow_merging(&network, mtu);
-            let gateway = network.start();
-            match mtu {
-                1500 => network.warm_up(&gateway),
-                _ => network.establish(),
+            let mut gateway = network.start();
+            if mtu == 1500 {
+                network.warm_up(&gateway);
+            } else {
+                network.establish();
+                wait_for_gro(&network, &mut gateway);
             }
 
             let (near, relay) = (&network.near, Relay::new(&network));
@@ -236,10 +239,40 @@ fn router_socket_and_target(network: &Network) -> (UdpSocket, SocketAddr) {
     (router.udp_socket().unwrap(), ours)
 }
 
+/// A keepalive for no session.
+const FORGED: [u8; 32] = {
+    let mut message = [0; 32];
+    message[0] = 4;
+    message
+};
+
+/// Sends bursts until the gateway has judged its rules, and its sockets take a GSO packet whole.
+/// Returns how many messages that has added to `unknown_index`.
+fn wait_for_gro(network: &Network, gateway: &mut Gateway) -> u64 {
+    let (router, ours) = router_socket_and_target(network);
+    let reads = || {
+        let listing = shell(&network.near.gateway, "nstat -asz UdpInDatagrams");
+        let count = listing.split_whitespace().nth(2).unwrap();
+        count.parse::<u64>().unwrap()
+    };
+    let mut sent = 0;
+    wait_until("GRO to be on", || {
+        let before = reads();
+        while_stopped(gateway, |_| {
+            send_gso(&router, ours, &[&FORGED[..]; 64]).unwrap()
+        });
+        sent += 64;
+        wait_for_status(gateway, "the burst", |it| it.drops["unknown_index"] == sent);
+        reads() - before < 64
+    });
+    sent
+}
+
 #[test]
 fn handshakes_and_data_in_one_gso_packet_each_reach_their_thread() {
-    let (network, gateway) = Setup::KERNEL.on(Nic::Veth(Veth::WIRE)).connect();
+    let (network, mut gateway) = Setup::KERNEL.on(Nic::Veth(Veth::WIRE)).connect();
     allow_merging(&network, 1500);
+    wait_for_gro(&network, &mut gateway);
     let (relay, pipe) = (Relay::new(&network), network.inbound(Family::V4));
     let (router, ours) = router_socket_and_target(&network);
     let mut initiation = [0; 148];
@@ -273,12 +306,11 @@ fn a_backlog_of_gso_packets_does_not_starve_the_tun_device() {
     let (pipe, relay) = (network.inbound(Family::V4), Relay::new(&network));
     pipe.send(b"behind the backlog").unwrap();
     let last = relay.take(1);
-    let mut forged = [0; 32];
-    forged[0] = 4;
+    let earlier = wait_for_gro(&network, &mut gateway);
 
     let before = gateway.status().unwrap().packets;
     gateway.process().signal(Signal::STOP).unwrap();
-    (0..GSO_PACKETS).for_each(|_| send_gso(&router, ours, &[&forged[..]; 64]).unwrap());
+    (0..GSO_PACKETS).for_each(|_| send_gso(&router, ours, &[&FORGED[..]; 64]).unwrap());
     send_gso(&router, ours, &[&last[0].payload()[8..]]).unwrap();
     // The ICMP error for this address shows when the lane has read the TUN device.
     let nowhere = "10.99.0.1:9";
@@ -302,6 +334,6 @@ fn a_backlog_of_gso_packets_does_not_starve_the_tun_device() {
     assert_eq!(first.protocol(), IpPacket::ICMP);
     assert!(pipe.receive(TIMEOUT).unwrap().is_some());
     wait_for_status(&gateway, "every count", |it| {
-        it.drops["unknown_index"] == 64 * GSO_PACKETS && it.packets != before
+        it.drops["unknown_index"] == earlier + 64 * GSO_PACKETS && it.packets != before
     });
 }
