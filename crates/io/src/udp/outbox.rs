@@ -82,8 +82,8 @@ impl<M: Deref<Target = [u8]>> Outbox<M> {
                 .filter(|it| sockets.send(&batch.to, batch.tos, it).is_err())
                 .count()
         };
-        // `sendmmsg` does not say why it has stopped, so its last message is sent again. That would
-        // give a message that a limit has dropped a second chance.
+        // `sendmmsg` hides the error of any message but its first, so the loop below sends a failed
+        // message again. That would give a second chance to a message that a limit has dropped.
         if !sockets.rules_allow_gso() {
             return self.batches.iter().map(send_singly).sum();
         }

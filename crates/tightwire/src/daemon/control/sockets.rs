@@ -50,13 +50,13 @@ impl TunnelSockets {
         &self.path.tun
     }
 
+    fn control(&self) -> &Sockets {
+        &self.path.control_udp
+    }
+
     /// The descriptors that the control thread polls.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        (self.path.control_udp.iter().map(AsFd::as_fd)).chain([self
-            .path
-            .control_udp
-            .missteered()
-            .as_fd()])
+        (self.control().iter().map(AsFd::as_fd)).chain([self.control().missteered().as_fd()])
     }
 
     /// Returns once the lanes read these descriptors, and have released any earlier ones.
@@ -79,7 +79,7 @@ impl TunnelSockets {
 
     /// The control thread's sockets, and the lanes'.
     pub fn udp(&self) -> [&Sockets; 2] {
-        [&self.path.control_udp, &self.path.udp]
+        [self.control(), &self.path.udp]
     }
 
     /// Adds TUN queues and sockets until that many lanes can read. The lanes must not have these yet.
@@ -121,7 +121,7 @@ impl TunnelSockets {
     /// Any other source would make the peer roam to a machine that is about to become the standby.
     pub fn set_transparent(&mut self, is_on: bool) {
         if std::mem::replace(&mut self.is_transparent, is_on) != is_on {
-            let mut sockets = self.path.control_udp.iter().chain(self.path.udp.iter());
+            let mut sockets = self.control().iter().chain(self.path.udp.iter());
             // Linux has one flag for both families.
             if let Err(error) = sockets.try_for_each(|it| it.set_ip_transparent_v4(is_on)) {
                 tracing::warn!("cannot tie the sockets to the source address: {error}");
@@ -153,7 +153,7 @@ impl TunnelSockets {
     }
 
     pub fn set_mark(&self, mark: Option<u32>) -> Result<(), Error> {
-        let marked = (self.path.control_udp.set_mark(mark)).and(self.path.udp.set_mark(mark));
+        let marked = (self.control().set_mark(mark)).and(self.path.udp.set_mark(mark));
         marked.to("set the fwmark")
     }
 
@@ -164,29 +164,27 @@ impl TunnelSockets {
     /// Calls `handle` for each handshake message. A data message that Linux delivered to a control
     /// socket is passed to the lanes, and they pass handshake messages here in the same way.
     pub fn receive(&self, inbox: &mut Inbox, mut handle: impl FnMut(Endpoint, &[u8])) {
-        for socket in self.path.control_udp.iter() {
+        for socket in self.control().iter() {
             let (mut read, mut has_more) = (0, true);
             while has_more && read < READ_BUDGET {
                 has_more = inbox.fill(socket).unwrap_or(false);
                 while let Some(datagram) = inbox.pop() {
                     read += 1;
                     match datagram.is_data() {
-                        true => self.path.control_udp.hand_over_missteered(&datagram),
+                        true => self.control().hand_over_missteered(&datagram),
                         false => handle(datagram.from, datagram.bytes),
                     }
                 }
             }
         }
-        for passed in
-            std::iter::from_fn(|| self.path.control_udp.missteered().pop()).take(READ_BUDGET)
-        {
+        for passed in std::iter::from_fn(|| self.control().missteered().pop()).take(READ_BUDGET) {
             let datagram = passed.datagram();
             handle(datagram.from, datagram.bytes);
         }
     }
 
     pub fn send(&mut self, name: &str, to: &Endpoint, tos: u8, message: &[u8]) {
-        if let Err(error) = self.path.control_udp.send(to, tos, message) {
+        if let Err(error) = self.control().send(to, tos, message) {
             self.failed_sends += 1;
             tracing::warn!(target: "recurring",
                 "{name}: cannot send a handshake to {}: {error}",
@@ -206,6 +204,6 @@ impl TunnelSockets {
     }
 
     fn socket_drops(&self) -> u64 {
-        self.drops_of_closed_sockets + self.path.udp.overflows() + self.path.control_udp.overflows()
+        self.drops_of_closed_sockets + self.path.udp.overflows() + self.control().overflows()
     }
 }

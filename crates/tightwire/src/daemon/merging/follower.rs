@@ -73,10 +73,7 @@ impl RuleFollower {
             self.next_check = pause_after(start, RULES_POLL);
             self.needs_scan = true;
         }
-        self.needs_scan |= self
-            .device_rules
-            .as_mut()
-            .is_some_and(DeviceRules::take_event);
+        self.needs_scan |= (self.device_rules.as_mut()).is_some_and(DeviceRules::take_event);
     }
 
     /// Returns whether there may be new verdicts.

@@ -1,8 +1,8 @@
 //! The merging thread, which lets the kernel path merge UDP for as long as no rule could tell.
 //!
-//! Netfilter sees a GSO packet once, whereas kernel WireGuard has it see each datagram. So nothing
-//! is merged until the rules have been judged. They are followed only while the lanes have bursts,
-//! so an idle gateway ignores their changes.
+//! Netfilter sees a GSO packet once, whereas kernel WireGuard has it see each datagram. So merging
+//! waits until the rules have been judged. They are followed only while the lanes have bursts, so
+//! an idle gateway ignores their changes.
 
 mod follower;
 
