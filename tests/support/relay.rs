@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::network::WAN;
 use crate::rig::{INITIATION, Network};
-use crate::traffic::{IpPacket, Tap, UDP_HEADER};
+use crate::traffic::{IpPacket, Tap, UDP_HEADER, send_gso};
 
 /// An IPv6 header, UDP and a keepalive.
 const LONGEST_KEEPALIVE: usize = 40 + UDP_HEADER + 32;
@@ -45,6 +45,15 @@ impl Relay {
         let packets = packets.unwrap();
         assert_eq!(packets.len(), count);
         packets
+    }
+
+    /// Sends the packets' messages to Tightwire as one GSO packet, from a socket on the router.
+    pub fn pass_as_burst(network: &Network, packets: &[IpPacket]) {
+        let (near, outer) = (&network.near, network.setup.outer);
+        let messages = Vec::from_iter(packets.iter().map(|it| &it.payload()[UDP_HEADER..]));
+        let router = network.router.host(near, outer).udp_socket().unwrap();
+        let ours = (near.outside(outer).address, network.ours.listen_port).into();
+        send_gso(&router, ours, &messages).unwrap();
     }
 
     pub fn pass(&self, packet: &IpPacket) {

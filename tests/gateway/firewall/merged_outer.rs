@@ -1,10 +1,10 @@
-//! On the kernel path, outer packets pass netfilter merged, unless a rule could tell.
+//! On the kernel path, outer packets pass netfilter merged, unless a rule needs them apart.
 
 use tightwire_tests::firewall::{counters, load, run};
 use tightwire_tests::network::{Family, Nic, Veth, WAN};
 use tightwire_tests::overload::while_stopped;
 use tightwire_tests::rig::{Network, Setup};
-use tightwire_tests::traffic::{Pipe, UDP_HEADER, pattern, send_gso};
+use tightwire_tests::traffic::{Pipe, pattern};
 use tightwire_tests::{Gateway, Relay, TIMEOUT, wait_until};
 
 const BURST: u64 = 32;
@@ -27,9 +27,7 @@ struct Rig {
 }
 
 impl Rig {
-    /// With or without ports, the default offloads of veth leave all traffic to Linux.
-    fn new(setup: Setup, hook: Hook, rules: &str) -> Self {
-        let network = setup.on(Nic::Veth(Veth::DEFAULT)).network();
+    fn new(network: Network, hook: Hook, rules: &str) -> Self {
         // The router segments its bursts, so only the gateway's GRO can merge them.
         let router = network.router.link(&network.near).unwrap();
         let segmentation = [
@@ -70,12 +68,7 @@ impl Rig {
         while_stopped(&mut self.gateway, |_| {
             (0..BURST).for_each(|number| pipe.send(pattern(number, length)).unwrap());
             if matches!(self.hook, Hook::Input) {
-                let sealed = self.relay.take(BURST as usize);
-                let messages = Vec::from_iter(sealed.iter().map(|it| &it.payload()[UDP_HEADER..]));
-                let near = &network.near;
-                let router = network.router.host(near, Family::V4).udp_socket().unwrap();
-                let ours = (near.outside(Family::V4).address, network.ours.listen_port).into();
-                send_gso(&router, ours, &messages).unwrap();
+                Relay::pass_as_burst(network, &self.relay.take(BURST as usize));
             }
         });
     }
@@ -108,10 +101,15 @@ impl Rig {
     }
 }
 
+/// With or without ports, the default offloads of veth leave all traffic to Linux.
+fn network(setup: Setup) -> Network {
+    setup.on(Nic::Veth(Veth::DEFAULT)).network()
+}
+
 fn each_rig(rules: &str) -> impl Iterator<Item = Rig> {
     let hooks = |setup| [Hook::Output, Hook::Input].map(|hook| (setup, hook));
     (Setup::BOTH_PATHS.into_iter().flat_map(hooks))
-        .map(|(setup, hook)| Rig::new(setup, hook, rules))
+        .map(|(setup, hook)| Rig::new(network(setup), hook, rules))
 }
 
 #[test]
@@ -137,7 +135,7 @@ fn a_length_match_drops_each_message_of_every_burst() {
 #[test]
 fn a_message_that_a_rule_has_dropped_is_not_sent_again() {
     let every_other = "udp length > 300 numgen inc mod 2 1 drop";
-    let mut rig = Rig::new(Setup::KERNEL, Hook::Output, every_other);
+    let mut rig = Rig::new(network(Setup::KERNEL), Hook::Output, every_other);
     for _ in 0..3 {
         rig.send_burst(LENGTH);
         for number in (0..BURST).step_by(2) {
@@ -145,6 +143,29 @@ fn a_message_that_a_rule_has_dropped_is_not_sent_again() {
             assert_eq!(arrived.as_deref(), Some(pattern(number, LENGTH)));
         }
     }
+}
+
+/// Linux would damage the checksum of each segment.
+#[test]
+fn translated_packets_are_merged_only_on_a_link_with_checksum_offload() {
+    let network = network(Setup::KERNEL);
+    let wan = network.near.gateway.link(WAN).unwrap();
+    let offload_checksums = |on| wan.set_features(&[("tx-checksum-ip-generic", on)]).unwrap();
+    offload_checksums(false);
+    let nat = "-t nat -A POSTROUTING -p udp --sport 51820 -j MASQUERADE --to-ports 4500";
+    run(&network, &format!("iptables-legacy -w {nat}"));
+    let mut rig = Rig::new(network, Hook::Output, "");
+    // This rule leaves GSO on, and its line in the log shows that the rules have been judged.
+    let limit = "iptables-legacy -w -A INPUT -p udp --dport 51820 -m limit";
+    run(&rig.network, limit);
+    wait_until("the gateway to judge the rules", || {
+        let is_judged = rig.gateway.log().contains(LOG_LINE);
+        assert!(!rig.carry_burst());
+        is_judged
+    });
+
+    offload_checksums(true);
+    rig.wait_for(true);
 }
 
 #[test]

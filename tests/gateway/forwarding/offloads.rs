@@ -152,12 +152,9 @@ fn bursts_that_gro_merges_on_the_wan_are_all_decrypted() {
             let pipe = network.inbound(Family::V4);
             (0..BURST).for_each(|number| pipe.send(pattern(number, LENGTH)).unwrap());
             let sealed = relay.take(BURST as usize);
-            let messages = Vec::from_iter(sealed.iter().map(|it| &it.payload()[UDP_HEADER..]));
             let linux = Tap::open(&near.gateway.link(WAN).unwrap()).unwrap();
-            let router = network.router.host(near, outer).udp_socket().unwrap();
-            let ours = (near.outside(outer).address, network.ours.listen_port).into();
             assert_all_on_path(path, &gateway, BURST, || {
-                send_gso(&router, ours, &messages).unwrap()
+                Relay::pass_as_burst(&network, &sealed)
             });
             for number in 0..BURST {
                 let arrived = pipe.receive(TIMEOUT).unwrap();
@@ -280,7 +277,7 @@ fn handshakes_and_data_in_one_gso_packet_each_reach_their_thread() {
     for (length, refused) in [(300, 1), (10, 2)] {
         pipe.send(pattern(0, length)).unwrap();
         let sealed = relay.take(1);
-        let mut segments = [&sealed[0].payload()[8..], &initiation];
+        let mut segments = [&sealed[0].payload()[UDP_HEADER..], &initiation];
         // Only the last segment of a GSO packet may be shorter.
         segments.sort_by_key(|it| std::cmp::Reverse(it.len()));
         send_gso(&router, ours, &segments).unwrap();
@@ -311,7 +308,7 @@ fn a_backlog_of_gso_packets_does_not_starve_the_tun_device() {
     let before = gateway.status().unwrap().packets;
     gateway.process().signal(Signal::STOP).unwrap();
     (0..GSO_PACKETS).for_each(|_| send_gso(&router, ours, &[&FORGED[..]; 64]).unwrap());
-    send_gso(&router, ours, &[&last[0].payload()[8..]]).unwrap();
+    send_gso(&router, ours, &[&last[0].payload()[UDP_HEADER..]]).unwrap();
     // The ICMP error for this address shows when the lane has read the TUN device.
     let nowhere = "10.99.0.1:9";
     ip(

@@ -1,9 +1,9 @@
-//! On the kernel path, decrypted datagrams enter the TUN device merged, unless a rule could tell.
+//! On the kernel path, decrypted datagrams enter the TUN device merged, unless a rule needs them apart.
 
 use tightwire_tests::firewall::load;
 use tightwire_tests::network::{Family, Nic, Veth};
 use tightwire_tests::rig::{Network, Setup, link_counts, shell};
-use tightwire_tests::traffic::{Pipe, UDP_HEADER, pattern, send_gso};
+use tightwire_tests::traffic::{Pipe, pattern};
 use tightwire_tests::{Gateway, Relay, TIMEOUT, kernel_is_at_least, wait_until};
 
 const BURST: u64 = 32;
@@ -34,11 +34,8 @@ impl Rig {
         let written = || link_counts(&near.gateway, network.ours.name.as_str(), "rx").1;
         (0..BURST).for_each(|number| pipe.send(pattern(number, LENGTH)).unwrap());
         let sealed = self.relay.take(BURST as usize);
-        let messages = Vec::from_iter(sealed.iter().map(|it| &it.payload()[UDP_HEADER..]));
-        let router = network.router.host(near, Family::V4).udp_socket().unwrap();
-        let ours = (near.outside(Family::V4).address, network.ours.listen_port).into();
         let before = written();
-        send_gso(&router, ours, &messages).unwrap();
+        Relay::pass_as_burst(network, &sealed);
         for number in 0..BURST {
             let arrived = pipe.receive(TIMEOUT).unwrap();
             assert_eq!(arrived.as_deref(), Some(pattern(number, LENGTH)));
@@ -53,7 +50,7 @@ impl Rig {
 }
 
 #[test]
-fn bursts_are_merged_while_no_rule_or_hook_could_tell() {
+fn bursts_are_merged_while_no_rule_or_hook_needs_them_apart() {
     let rig = Rig::new();
     let pipes = Family::BOTH.map(|family| rig.network.inbound(family));
     // An older TUN device takes no UDP GSO packets, so the datagrams must arrive one by one.
