@@ -1,4 +1,4 @@
-//! The merging thread, which lets the kernel path merge UDP for as long as no rule could tell.
+//! The merging thread, which lets the kernel path merge datagrams unless a rule needs them apart.
 //!
 //! Netfilter sees a GSO packet once, whereas kernel WireGuard has it see each datagram. So merging
 //! waits until the rules have been judged. They are followed only while the lanes have bursts, so
