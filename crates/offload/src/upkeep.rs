@@ -215,30 +215,25 @@ fn sync(
         kernel.update_entry(entry.tuples[0], update).ok()?;
     }
     if let Some((written, _)) = update.tcp_state
-        && let Some(next) = wrongly_closed_connection(id, written, flows, kernel)
+        && let Some(correction) = correction_after(written, id, flows, kernel)
     {
-        // The TCP handshake may advance during this update. ESTABLISHED admits all its segments,
-        // whereas SYN_SENT would make the last ACK invalid. Later segments extend the time-out.
-        let established = Update {
-            timeout: Some(kernel.timeouts().of_tcp(next)),
-            tcp_state: Some((TcpState::Established, [false; 2])),
-            makes_liberal: true,
-            ..Update::default()
-        };
-        kernel.update_entry(entry.tuples[0], established).ok()?;
-        return None;
+        kernel.update_entry(entry.tuples[0], correction).ok()?;
+        // A correction sets the state only for a new connection, which is not this flow.
+        if correction.tcp_state.is_some() {
+            return None;
+        }
     }
     (!progress.has_ended()).then(|| update.timeout.unwrap_or(entry.timeout))
 }
 
-/// Returns the true state of a new connection that reuses the tuple, if our last update has closed
-/// it. Ctnetlink finds an entry by its tuple alone, so a handshake can overtake that update.
-fn wrongly_closed_connection(
-    id: FlowId,
+/// Reads the entry back after we have written a closing state, because packets race with that
+/// update. Ctnetlink finds an entry by its tuple alone, so it may have closed a new connection.
+fn correction_after(
     written: TcpState,
+    id: FlowId,
     flows: &Flows,
     kernel: &mut impl Kernel,
-) -> Option<TcpState> {
+) -> Option<Update> {
     if written == TcpState::Established {
         return None;
     }
@@ -252,11 +247,36 @@ fn wrongly_closed_connection(
     }
     // A SYN from a port replaces a closed entry before it reaches a lane.
     let is_replaced = flows.get(id).entry?.id != entry.id;
-    if is_reopened || is_replaced && entry.status & IPS_SEEN_REPLY != 0 {
-        Some(TcpState::Established)
+    let new_state = if is_reopened || is_replaced && entry.status & IPS_SEEN_REPLY != 0 {
+        TcpState::Established
+    } else if is_replaced || is_reconnecting {
+        TcpState::Opening
     } else {
-        (is_replaced || is_reconnecting).then_some(TcpState::Opening)
-    }
+        return shorter_timeout(written, entry.timeout, kernel);
+    };
+    // The TCP handshake may advance during this update. ESTABLISHED admits all its segments,
+    // whereas SYN_SENT would make the last ACK invalid. Later segments extend the time-out.
+    Some(Update {
+        timeout: Some(kernel.timeouts().of_tcp(new_state)),
+        tcp_state: Some((TcpState::Established, [false; 2])),
+        makes_liberal: true,
+        ..Update::default()
+    })
+}
+
+/// No lock covers both an entry's state and its time-out. If a segment passes conntrack during one
+/// of our updates, a closing entry can be left with the five days of an established one.
+fn shorter_timeout(
+    state: TcpState,
+    remaining: Duration,
+    kernel: &mut impl Kernel,
+) -> Option<Update> {
+    use TcpState::{Close, CloseWait, TimeWait};
+    let limit = kernel.timeouts().of_tcp(state);
+    (matches!(state, CloseWait | TimeWait | Close) && remaining > limit).then(|| Update {
+        timeout: Some(limit),
+        ..Update::default()
+    })
 }
 
 fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Update {
@@ -312,11 +332,9 @@ fn tcp_update(
     if !states_agree {
         update.tcp_state = Some((true_state, progress.fins.map(|it| it || progress.is_reset)));
     } else if progress.has_ended() || !(is_active || is_cut_short) {
-        update = Update::default();
+        return Some(shorter_timeout(state, remaining, kernel).unwrap_or_default());
     }
-    if update.makes_liberal {
-        record.expires_at = now + *update.timeout.insert(kernel.timeouts().of_tcp(true_state));
-    }
+    record.expires_at = now + *update.timeout.insert(kernel.timeouts().of_tcp(true_state));
     Some(update)
 }
 

@@ -44,6 +44,9 @@ pub struct FakeKernel {
     pub requests: usize,
     /// What a packet does to the entry just before the next update reaches it.
     pub before_update: Option<fn(&mut Tracked)>,
+    /// A segment refreshes the established entry after the next update has set the time-out, and
+    /// before it sets the state.
+    pub has_segment_during_update: bool,
 }
 
 impl FakeKernel {
@@ -79,11 +82,15 @@ impl Kernel for FakeKernel {
 
     fn update_entry(&mut self, original: Tuple, update: Update) -> io::Result<()> {
         let (now, change) = (self.now, self.before_update.take());
+        let has_segment = std::mem::take(&mut self.has_segment_during_update);
         let tracked = self.find(original).ok_or(io::ErrorKind::NotFound)?;
         if let Some(change) = change {
             change(tracked);
         }
         tracked.expires = update.timeout.map_or(tracked.expires, |it| now + it);
+        if has_segment {
+            tracked.expires = now + TIMEOUTS.established;
+        }
         tracked.entry.status = update.status.unwrap_or(tracked.entry.status);
         tracked.is_liberal |= update.makes_liberal;
         if let Some((tcp, state)) = tracked.entry.tcp.as_mut().zip(update.tcp_state) {

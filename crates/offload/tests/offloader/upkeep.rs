@@ -179,6 +179,42 @@ fn entries_after_overtaken_ends(overtake: fn(&mut Host, Flow)) -> [(TcpState, Du
 }
 
 #[test]
+fn a_segment_during_the_closing_update_does_not_prolong_the_entry() {
+    assert_eq!(
+        entries_after_overtaken_ends(|host, _| host.kernel.has_segment_during_update = true),
+        [
+            (TcpState::Close, TIMEOUTS.close),
+            (TcpState::TimeWait, TIMEOUTS.time_wait)
+        ]
+    );
+
+    let (mut host, flow) = connected();
+    host.send_original(flow, ACK | FIN, 0);
+    host.kernel.has_segment_during_update = true;
+    host.wait_ms(0);
+    assert_eq!(
+        (*host.state(flow), host.lifetime(flow)),
+        (TcpState::CloseWait, TIMEOUTS.close_wait)
+    );
+}
+
+#[test]
+fn a_refresh_just_after_conntrack_has_seen_the_end_does_not_prolong_the_entry() {
+    for (flags, state, timeout) in [
+        (RST, TcpState::Close, TIMEOUTS.close),
+        (ACK | FIN, TcpState::TimeWait, TIMEOUTS.time_wait),
+    ] {
+        let (mut host, flow) = connected();
+        host.send_original(flow, flags, 0);
+        host.send_reply(flow, flags, 0);
+        *host.state(flow) = state;
+        host.tracked(flow).expires = host.kernel.now + TIMEOUTS.established;
+        host.wait_ms(0);
+        assert_eq!((*host.state(flow), host.lifetime(flow)), (state, timeout));
+    }
+}
+
+#[test]
 fn the_end_of_a_connection_does_not_close_the_next_with_its_tuple() {
     assert_eq!(
         entries_after_overtaken_ends(|host, _| {
