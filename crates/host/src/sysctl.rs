@@ -147,6 +147,7 @@ pub fn conntrack_timeouts() -> Option<Timeouts> {
         udp_stream: seconds("udp_timeout_stream")?,
         syn_sent: seconds("tcp_timeout_syn_sent")?,
         established: seconds("tcp_timeout_established")?,
+        fin_wait: seconds("tcp_timeout_fin_wait")?,
         close_wait: seconds("tcp_timeout_close_wait")?,
         time_wait: seconds("tcp_timeout_time_wait")?,
         close: seconds("tcp_timeout_close")?,

@@ -96,6 +96,7 @@ pub struct Timeouts {
     pub udp_stream: Duration,
     pub syn_sent: Duration,
     pub established: Duration,
+    pub fin_wait: Duration,
     pub close_wait: Duration,
     pub time_wait: Duration,
     pub close: Duration,
@@ -106,7 +107,8 @@ impl Timeouts {
         match state {
             TcpState::Opening => self.syn_sent,
             TcpState::Established => self.established,
-            TcpState::FinWait | TcpState::CloseWait => self.close_wait,
+            TcpState::FinWait => self.fin_wait,
+            TcpState::CloseWait => self.close_wait,
             TcpState::LastAck | TcpState::TimeWait => self.time_wait,
             TcpState::Close => self.close,
         }

@@ -215,25 +215,57 @@ fn sync(
         kernel.update_entry(entry.tuples[0], update).ok()?;
     }
     if let Some((written, _)) = update.tcp_state
-        && let Some(correction) = correction_after(written, id, flows, kernel)
+        && let Some(race) = race_with_closing(id, written, flows, kernel)
     {
-        kernel.update_entry(entry.tuples[0], correction).ok()?;
-        // A correction sets the state only for a new connection, which is not this flow.
-        if correction.tcp_state.is_some() {
+        kernel
+            .update_entry(entry.tuples[0], race.correction())
+            .ok()?;
+        if matches!(race, Race::ClosedNewConnection { .. }) {
             return None;
         }
     }
     (!progress.has_ended()).then(|| update.timeout.unwrap_or(entry.timeout))
 }
 
-/// Reads the entry back after we have written a closing state, because packets race with that
-/// update. Ctnetlink finds an entry by its tuple alone, so it may have closed a new connection.
-fn correction_after(
-    written: TcpState,
+/// What packets can do while we write a closing state. `timeout` is the one that the entry needs.
+#[derive(Clone, Copy)]
+enum Race {
+    /// Ctnetlink finds an entry by its tuple alone, so a handshake can overtake our update.
+    ClosedNewConnection { timeout: Duration },
+    /// `ctnetlink_change_conntrack` sets the time-out before the state. A segment in between
+    /// refreshes the entry as an established one, which by default lasts five days.
+    ExtendedTimeout { timeout: Duration },
+}
+
+impl Race {
+    fn correction(self) -> Update {
+        match self {
+            // The TCP handshake may advance during this update. ESTABLISHED admits all its segments,
+            // whereas SYN_SENT would make the last ACK invalid. Later segments extend the time-out.
+            Self::ClosedNewConnection { timeout } => Update {
+                timeout: Some(timeout),
+                tcp_state: Some((TcpState::Established, [false; 2])),
+                makes_liberal: true,
+                ..Update::default()
+            },
+            Self::ExtendedTimeout { timeout } => Update {
+                timeout: Some(timeout),
+                ..Update::default()
+            },
+        }
+    }
+}
+
+/// Reads the entry back, if the state that we have just written is a closing one.
+///
+/// Conntrack stores a segment's time-out after it has released the entry's lock. If a CPU stalls
+/// just there for a whole netlink request, this read misses it, and the entry expires late.
+fn race_with_closing(
     id: FlowId,
+    written: TcpState,
     flows: &Flows,
     kernel: &mut impl Kernel,
-) -> Option<Update> {
+) -> Option<Race> {
     if written == TcpState::Established {
         return None;
     }
@@ -247,36 +279,27 @@ fn correction_after(
     }
     // A SYN from a port replaces a closed entry before it reaches a lane.
     let is_replaced = flows.get(id).entry?.id != entry.id;
-    let new_state = if is_reopened || is_replaced && entry.status & IPS_SEEN_REPLY != 0 {
-        TcpState::Established
+    let timeout = if is_reopened || is_replaced && entry.status & IPS_SEEN_REPLY != 0 {
+        kernel.timeouts().established
     } else if is_replaced || is_reconnecting {
-        TcpState::Opening
+        kernel.timeouts().syn_sent
     } else {
-        return shorter_timeout(written, entry.timeout, kernel);
+        let timeout = exceeded_timeout(written, entry.timeout, kernel)?;
+        return Some(Race::ExtendedTimeout { timeout });
     };
-    // The TCP handshake may advance during this update. ESTABLISHED admits all its segments,
-    // whereas SYN_SENT would make the last ACK invalid. Later segments extend the time-out.
-    Some(Update {
-        timeout: Some(kernel.timeouts().of_tcp(new_state)),
-        tcp_state: Some((TcpState::Established, [false; 2])),
-        makes_liberal: true,
-        ..Update::default()
-    })
+    Some(Race::ClosedNewConnection { timeout })
 }
 
-/// No lock covers both an entry's state and its time-out. If a segment passes conntrack during one
-/// of our updates, a closing entry can be left with the five days of an established one.
-fn shorter_timeout(
+/// Returns the time-out of a closing state, if an entry in that state has more time left.
+fn exceeded_timeout(
     state: TcpState,
     remaining: Duration,
     kernel: &mut impl Kernel,
-) -> Option<Update> {
-    use TcpState::{Close, CloseWait, TimeWait};
-    let limit = kernel.timeouts().of_tcp(state);
-    (matches!(state, CloseWait | TimeWait | Close) && remaining > limit).then(|| Update {
-        timeout: Some(limit),
-        ..Update::default()
-    })
+) -> Option<Duration> {
+    if state == TcpState::Established {
+        return None;
+    }
+    Some(kernel.timeouts().of_tcp(state)).filter(|&limit| remaining > limit)
 }
 
 fn udp_update(entry: &Entry, added_at: Instant, kernel: &mut impl Kernel) -> Update {
@@ -332,7 +355,11 @@ fn tcp_update(
     if !states_agree {
         update.tcp_state = Some((true_state, progress.fins.map(|it| it || progress.is_reset)));
     } else if progress.has_ended() || !(is_active || is_cut_short) {
-        return Some(shorter_timeout(state, remaining, kernel).unwrap_or_default());
+        // Our last refresh may have come just after conntrack saw a FIN or a reset.
+        return Some(Update {
+            timeout: exceeded_timeout(state, remaining, kernel),
+            ..Update::default()
+        });
     }
     record.expires_at = now + *update.timeout.insert(kernel.timeouts().of_tcp(true_state));
     Some(update)

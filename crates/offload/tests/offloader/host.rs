@@ -20,6 +20,7 @@ pub const TIMEOUTS: Timeouts = Timeouts {
     udp_stream: Duration::from_secs(120),
     syn_sent: Duration::from_secs(90),
     established: Duration::from_secs(1000),
+    fin_wait: Duration::from_secs(100),
     close_wait: Duration::from_secs(60),
     time_wait: Duration::from_secs(110),
     close: Duration::from_secs(10),
@@ -46,7 +47,7 @@ pub struct FakeKernel {
     pub before_update: Option<fn(&mut Tracked)>,
     /// A segment refreshes the established entry after the next update has set the time-out, and
     /// before it sets the state.
-    pub has_segment_during_update: bool,
+    pub segment_races_next_update: bool,
 }
 
 impl FakeKernel {
@@ -82,13 +83,13 @@ impl Kernel for FakeKernel {
 
     fn update_entry(&mut self, original: Tuple, update: Update) -> io::Result<()> {
         let (now, change) = (self.now, self.before_update.take());
-        let has_segment = std::mem::take(&mut self.has_segment_during_update);
+        let segment_races = std::mem::take(&mut self.segment_races_next_update);
         let tracked = self.find(original).ok_or(io::ErrorKind::NotFound)?;
         if let Some(change) = change {
             change(tracked);
         }
         tracked.expires = update.timeout.map_or(tracked.expires, |it| now + it);
-        if has_segment {
+        if segment_races {
             tracked.expires = now + TIMEOUTS.established;
         }
         tracked.entry.status = update.status.unwrap_or(tracked.entry.status);

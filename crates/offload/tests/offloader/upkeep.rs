@@ -164,7 +164,7 @@ fn fins_and_a_true_reset_close_the_entry() {
     );
 }
 
-/// The entry's state and time-out after a reset and after both FINs, if `overtake` comes before
+/// The entry's state and time-out after a reset and after both FINs, if `overtake` runs before
 /// the offloader closes the entry.
 fn entries_after_overtaken_ends(overtake: fn(&mut Host, Flow)) -> [(TcpState, Duration); 2] {
     [RST, ACK | FIN].map(|flags| {
@@ -181,7 +181,7 @@ fn entries_after_overtaken_ends(overtake: fn(&mut Host, Flow)) -> [(TcpState, Du
 #[test]
 fn a_segment_during_the_closing_update_does_not_prolong_the_entry() {
     assert_eq!(
-        entries_after_overtaken_ends(|host, _| host.kernel.has_segment_during_update = true),
+        entries_after_overtaken_ends(|host, _| host.kernel.segment_races_next_update = true),
         [
             (TcpState::Close, TIMEOUTS.close),
             (TcpState::TimeWait, TIMEOUTS.time_wait)
@@ -190,7 +190,7 @@ fn a_segment_during_the_closing_update_does_not_prolong_the_entry() {
 
     let (mut host, flow) = connected();
     host.send_original(flow, ACK | FIN, 0);
-    host.kernel.has_segment_during_update = true;
+    host.kernel.segment_races_next_update = true;
     host.wait_ms(0);
     assert_eq!(
         (*host.state(flow), host.lifetime(flow)),
@@ -207,6 +207,23 @@ fn a_refresh_just_after_conntrack_has_seen_the_end_does_not_prolong_the_entry() 
         let (mut host, flow) = connected();
         host.send_original(flow, flags, 0);
         host.send_reply(flow, flags, 0);
+        *host.state(flow) = state;
+        host.tracked(flow).expires = host.kernel.now + TIMEOUTS.established;
+        host.wait_ms(0);
+        assert_eq!((*host.state(flow), host.lifetime(flow)), (state, timeout));
+    }
+}
+
+#[test]
+fn a_refresh_just_after_conntrack_has_seen_one_fin_does_not_prolong_the_entry() {
+    for (state, timeout) in [
+        (TcpState::FinWait, TIMEOUTS.fin_wait),
+        (TcpState::CloseWait, TIMEOUTS.close_wait),
+    ] {
+        let (mut host, flow) = connected();
+        host.offloader.revoke_all(&mut host.kernel);
+        host.wait_ms(1000);
+        host.forward_reply(flow, ACK | FIN, 0);
         *host.state(flow) = state;
         host.tracked(flow).expires = host.kernel.now + TIMEOUTS.established;
         host.wait_ms(0);
