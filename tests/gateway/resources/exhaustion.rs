@@ -13,7 +13,11 @@ use std::time::Duration;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
 use tightwire_protocol::PublicKey;
+use tightwire_tests::checks::assert_fast;
+use tightwire_tests::firewall::moved_by;
 use tightwire_tests::network::Family;
+use tightwire_tests::offload::Protocol::Tcp;
+use tightwire_tests::offload::{conntrack, wait_for_offload};
 use tightwire_tests::operator::idle_peer;
 use tightwire_tests::rig::{Network, Setup, ip, run, snapshot, wait_for_status};
 use tightwire_tests::{Finished, Gateway, Peer, Process, Status, binary, wait_for};
@@ -120,6 +124,29 @@ fn a_gateway_that_runs_out_of_descriptors_forwards_and_refuses_a_reload_whole() 
     network.reload(&more);
     assert_eq!(gateway.status().unwrap().peers.len(), 2);
     network.warm_up(&gateway);
+}
+
+/// The gateway reads conntrack's time-outs from files, which it cannot open then.
+#[test]
+fn offloaded_connections_keep_their_entries_when_descriptors_run_out() {
+    let (network, gateway) = Setup::ON_VETH.connect_stateful();
+    let (near, far) = network.hosts(Family::V4);
+    let connection = Tcp.connect(&far, &near);
+    wait_for_offload(&gateway, &connection);
+    let entry = || conntrack::entry(&network, Tcp, connection.source).unwrap();
+    let before = entry();
+
+    // The gateway's copy of the time-outs expires during this pause, and the exchange makes it
+    // refresh the entry at the flow's next check.
+    thread::sleep(Duration::from_millis(1200));
+    assert_fast(moved_by(&gateway, 1, || connection.exchange()));
+    limit(&network, &gateway, "nofile=7");
+    thread::sleep(Duration::from_secs(2));
+    let after = entry();
+    assert_eq!(after.id, before.id);
+    assert!(after.seconds_left > 3600, "{after:?}");
+    limit(&network, &gateway, "nofile=1024");
+    wait_for_offload(&gateway, &connection);
 }
 
 /// Limits the gateway's data segment to its current size plus `mebibytes`.

@@ -23,7 +23,9 @@ pub(super) struct Linux {
     pub permits: Permits,
     conntrack: Conntrack,
     backlogs: Backlogs,
-    timeouts: Option<(Timeouts, Instant)>,
+    /// Zero until the sysctls have been read once, which keeps tracked flows on the kernel path.
+    timeouts: Timeouts,
+    timeouts_expire: Instant,
     reader: RuleReader,
     /// `None` once the rules are known to have changed.
     rules: Option<Arc<RuleSet>>,
@@ -39,7 +41,8 @@ impl Linux {
             permits,
             conntrack: Conntrack::default(),
             backlogs: Backlogs::default(),
-            timeouts: None,
+            timeouts: Timeouts::default(),
+            timeouts_expire: Instant::default(),
             reader: RuleReader::new(),
             rules: None,
             rules_checked: Instant::default(),
@@ -102,10 +105,13 @@ impl Kernel for Linux {
 
     fn timeouts(&mut self) -> Timeouts {
         let now = clock::now();
-        let known = self.timeouts.filter(|it| now < it.1 + TIMEOUTS_LIFETIME);
-        // Time-outs of zero, for unreadable sysctls, keep tracked flows on the kernel path.
-        let read = || (sysctl::conntrack_timeouts().unwrap_or_default(), now);
-        self.timeouts.insert(known.unwrap_or_else(read)).0
+        if now >= self.timeouts_expire {
+            // The last values stay if the sysctls cannot be read, as when descriptors run out. A
+            // refresh with a time-out of zero would delete a live connection's entry.
+            self.timeouts = sysctl::conntrack_timeouts().unwrap_or(self.timeouts);
+            self.timeouts_expire = now + TIMEOUTS_LIFETIME;
+        }
+        self.timeouts
     }
 
     fn permit(&mut self, tuple: Tuple, input: u32, permit: XdpPermit) -> io::Result<()> {
