@@ -5,6 +5,8 @@
 
 use std::{array, io};
 
+use tightwire_packet::ethernet;
+
 use super::elements::NFT_OBJECT_COUNTER;
 use super::registers::{Loaded, Registers};
 use super::{Attributes, Loader, comment, expression_name, expressions};
@@ -167,6 +169,9 @@ impl Decoder<'_, '_> {
     }
 
     fn payload(&mut self, data: Attributes) -> Option<()> {
+        const NFT_PAYLOAD_LL_HEADER: u32 = 0;
+        const NFT_PAYLOAD_NETWORK_HEADER: u32 = 1;
+        const NFT_PAYLOAD_TRANSPORT_HEADER: u32 = 2;
         let [
             dreg,
             base,
@@ -186,19 +191,20 @@ impl Decoder<'_, '_> {
             )
         };
         // A packet that lacks the header, or is too short for the load, ends the rule.
-        let end = u32::from(offset) + u32::from(len);
-        let is_present = match (base.u32()?, end) {
-            (0, ..=14) => Some(Value::VaryingBetweenBursts.equals(0)),
-            (1, ..=40) | (2, ..=20) => None,
-            _ => Some(Test::Fixed(Truth::Varying)),
-        };
-        let loaded = match base.u32()? {
-            0 if end <= 14 => Loaded::new(Value::VaryingBetweenBursts, len, "ether"),
+        let end = usize::from(offset) + usize::from(len);
+        let may_be_short = Some(Test::Fixed(Truth::Varying));
+        let (loaded, is_present) = match base.u32()? {
+            NFT_PAYLOAD_LL_HEADER if end <= ethernet::HEADER_LEN => (
+                Loaded::new(Value::VaryingBetweenBursts, len, "ether"),
+                Some(Value::VaryingBetweenBursts.equals(0)),
+            ),
             // Linux reads on beyond the Ethernet header.
-            0 => Loaded::new(Value::Varying, len, "ether"),
-            1 => of(Header::Network),
-            2 => of(Header::Transport),
-            _ => Loaded::new(Value::Varying, len, "@ih"),
+            NFT_PAYLOAD_LL_HEADER => (Loaded::new(Value::Varying, len, "ether"), may_be_short),
+            NFT_PAYLOAD_NETWORK_HEADER => (of(Header::Network), may_be_short.filter(|_| end > 40)),
+            NFT_PAYLOAD_TRANSPORT_HEADER => {
+                (of(Header::Transport), may_be_short.filter(|_| end > 20))
+            }
+            _ => (Loaded::new(Value::Varying, len, "@ih"), may_be_short),
         };
         match (sreg.get(), is_present) {
             (Some(_), _) => self.push(Action::Mangle, loaded.label),
