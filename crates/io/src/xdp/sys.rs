@@ -22,12 +22,9 @@ pub(crate) fn create_native_link(program: BorrowedFd, ifindex: u32) -> io::Resul
     };
     let (program, ifindex) = (program.as_raw_fd(), ifindex.cast_signed());
     // SAFETY: `options` outlives the call and states its own size.
-    let result = unsafe { bpf_link_create(program, ifindex, BPF_XDP, &options) };
-    if result < 0 {
-        return Err(io::Error::from_raw_os_error(-result));
-    }
+    let link = checked(unsafe { bpf_link_create(program, ifindex, BPF_XDP, &options) })?;
     // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(result) })
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
 /// Runs `program` on one frame `repeat` times. Returns the last action and the mean nanoseconds.
@@ -40,26 +37,28 @@ pub(super) fn test_run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Re
         ..Default::default()
     };
     // SAFETY: `options` states its own size, and its only pointer is to the frame, which is read.
-    match unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) } {
-        0 => Ok((options.retval, options.duration)),
-        error => Err(io::Error::from_raw_os_error(-error)),
-    }
+    checked(unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) })?;
+    Ok((options.retval, options.duration))
 }
 
 /// Replaces the link's program atomically. Unlike attaching, that makes no driver reset its NIC.
 pub(crate) fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     // SAFETY: the options may be null, and the call only reads the two descriptors.
-    match unsafe { bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), std::ptr::null()) } {
-        result @ ..0 => Err(io::Error::from_raw_os_error(-result)),
-        _ => Ok(()),
-    }
+    checked(unsafe { bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), std::ptr::null()) })?;
+    Ok(())
 }
 
 /// Detaches the link's program now, even if another descriptor keeps the link open.
 pub(crate) fn detach_link(link: BorrowedFd) -> io::Result<()> {
     // SAFETY: the call only reads the descriptor.
-    match unsafe { bpf_link_detach(link.as_raw_fd()) } {
-        result @ ..0 => Err(io::Error::from_raw_os_error(-result)),
-        _ => Ok(()),
+    checked(unsafe { bpf_link_detach(link.as_raw_fd()) })?;
+    Ok(())
+}
+
+/// Libbpf returns an error as its negative number.
+fn checked(result: i32) -> io::Result<i32> {
+    match result {
+        ..0 => Err(io::Error::from_raw_os_error(-result)),
+        _ => Ok(result),
     }
 }
