@@ -227,7 +227,8 @@ fn sync(
     (!progress.has_ended()).then(|| update.timeout.unwrap_or(entry.timeout))
 }
 
-/// What packets can do while we write a closing state. `timeout` is the one that the entry needs.
+/// The outcome of a race between a packet and our update to a closing state. `timeout` is the
+/// time-out that the entry should have.
 #[derive(Clone, Copy)]
 enum Race {
     /// Ctnetlink finds an entry by its tuple alone, so a handshake can overtake our update.
@@ -256,10 +257,10 @@ impl Race {
     }
 }
 
-/// Reads the entry back, if the state that we have just written is a closing one.
+/// Reads the entry back after an update to a closing state, and returns any race that it shows.
 ///
-/// Conntrack stores a segment's time-out after it has released the entry's lock. If a CPU stalls
-/// just there for a whole netlink request, this read misses it, and the entry expires late.
+/// One race remains. Conntrack refreshes an entry after it has released the entry's lock, so a CPU
+/// that stalls between the two can extend the time-out after this read. The entry then expires late.
 fn race_with_closing(
     id: FlowId,
     written: TcpState,
@@ -355,7 +356,8 @@ fn tcp_update(
     if !states_agree {
         update.tcp_state = Some((true_state, progress.fins.map(|it| it || progress.is_reset)));
     } else if progress.has_ended() || !(is_active || is_cut_short) {
-        // Our last refresh may have come just after conntrack saw a FIN or a reset.
+        // If our last refresh came just after conntrack saw a FIN or a reset, the closing entry still
+        // has an established connection's time-out.
         return Some(Update {
             timeout: exceeded_timeout(state, remaining, kernel),
             ..Update::default()

@@ -126,7 +126,7 @@ fn a_gateway_that_runs_out_of_descriptors_forwards_and_refuses_a_reload_whole() 
     network.warm_up(&gateway);
 }
 
-/// The gateway reads conntrack's time-outs from files, which it cannot open then.
+/// Without a free descriptor, the gateway cannot read conntrack's time-outs from `/proc/sys`.
 #[test]
 fn offloaded_connections_keep_their_entries_when_descriptors_run_out() {
     let (network, gateway) = Setup::ON_VETH.connect_stateful();

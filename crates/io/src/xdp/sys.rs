@@ -55,7 +55,7 @@ pub(crate) fn detach_link(link: BorrowedFd) -> io::Result<()> {
     Ok(())
 }
 
-/// Libbpf returns an error as its negative number.
+/// Libbpf reports a failure as a negative errno.
 fn checked(result: i32) -> io::Result<i32> {
     match result {
         ..0 => Err(io::Error::from_raw_os_error(-result)),

@@ -23,7 +23,7 @@ pub(super) struct Linux {
     pub permits: Permits,
     conntrack: Conntrack,
     backlogs: Backlogs,
-    /// Zero until the sysctls have been read once, which keeps tracked flows on the kernel path.
+    /// All zero until the sysctls have been read. No tracked flow is offloaded with such time-outs.
     timeouts: Timeouts,
     timeouts_expire: Instant,
     reader: RuleReader,
